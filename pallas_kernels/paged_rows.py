@@ -1,0 +1,77 @@
+"""The ragged batch that paged attention reads, and how it is cut into tiles of queries."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+# A finite start for a running maximum, so that a query which has seen no key yet makes no NaN.
+NO_SCORE = -1e30
+
+
+class PagedRows(NamedTuple):
+    """Where each row's queries and keys lie. A row with no queries is padding.
+
+    A row's queries are its last `query_len` positions, its *tail*, and their keys and values are
+    already in the pool. Attention is causal unless `tail_mask` is given. Then entry [t, w] says
+    whether query t sees position w of its row's tail, even a later one. Everything before the tail
+    is always seen, and tail positions from W on stay causal.
+    """
+
+    query_start: Array  # i32[R], index into the T tokens
+    query_len: Array  # i32[R]
+    context_len: Array  # i32[R], the tail included
+    page_table: Array  # i32[R, M]; entries beyond the context may hold anything
+    tail_mask: Array | None = None  # bool[T, W]
+
+
+class Tiles(NamedTuple):
+    """Runs of consecutive queries of one row. Each field is i32[tiles]; used tiles come first."""
+
+    row: Array
+    first_token: Array  # index into the T tokens
+    num_tokens: Array  # 0 for an unused tile
+    position: Array  # of the first query, in its row's context
+    tail_start: Array
+    reach: Array  # no query of the tile sees a position from here on
+
+
+def cut_tiles(rows: PagedRows, chosen: Array, tile_tokens: int, num_tiles: int) -> Tiles:
+    """Cut the rows that `chosen` (bool[R]) marks into at most `num_tiles` tiles."""
+    query_len = jnp.where(chosen, rows.query_len, 0)
+    tiles_in_row = -(-query_len // tile_tokens)
+    ends = jnp.cumsum(tiles_in_row)
+    tile = jnp.arange(num_tiles)
+    row = jnp.minimum((ends <= tile[:, None]).sum(axis=1), len(ends) - 1)
+    offset = (tile - (ends - tiles_in_row)[row]) * tile_tokens
+    num_tokens = jnp.clip(query_len[row] - offset, 0, tile_tokens)
+    tail_start = (rows.context_len - rows.query_len)[row]
+    mask_width = 0 if rows.tail_mask is None else rows.tail_mask.shape[1]
+    tail_reach = jnp.maximum(offset + num_tokens, jnp.minimum(mask_width, query_len[row]))
+    return Tiles(
+        row=row,
+        first_token=rows.query_start[row] + offset,
+        num_tokens=num_tokens,
+        position=tail_start + offset,
+        tail_start=tail_start,
+        reach=jnp.where(num_tokens > 0, tail_start + tail_reach, 0),
+    )
+
+
+def max_tiles(num_tokens: int, num_rows: int, tile_tokens: int) -> int:
+    """The most tiles that `num_tokens` can need, however they are spread over the rows."""
+    num_rows = min(num_rows, num_tokens)
+    return num_rows + (num_tokens - num_rows) // tile_tokens
+
+
+def check_shapes(queries: Array, pool: Array, rows: PagedRows) -> None:
+    if queries.ndim != 3 or pool.ndim != 5 or len(pool) != 2 or pool.shape[4] != queries.shape[2]:
+        raise ValueError(
+            f"need queries [T, H, D] and a pool [2, J, N, P, D], got {queries.shape}, {pool.shape}"
+        )
+    if queries.shape[1] % pool.shape[1]:
+        raise ValueError(f"{queries.shape[1]} heads do not divide among {pool.shape[1]} KV heads")
+    if queries.dtype != pool.dtype:
+        raise ValueError(f"queries are {queries.dtype} but the pool is {pool.dtype}")
+    if rows.tail_mask is not None and len(rows.tail_mask) != len(queries):
+        raise ValueError(f"tail_mask has {len(rows.tail_mask)} rows for {len(queries)} tokens")
