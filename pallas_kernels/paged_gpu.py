@@ -142,7 +142,7 @@ def _kernel(
     group = num_heads // pool_ref.shape[1]
 
     @pl.when(tile.num_tokens > 0)
-    def _() -> None:
+    def attend() -> None:
         line = jnp.arange(launch.tile_lines)
         offset, head = lax.div(line, group), kv_head * group + lax.rem(line, group)
         dim = jnp.arange(_padded(head_dim))[None]

@@ -37,7 +37,9 @@ def make_case(lengths, heads=4, kv_heads=2, head_dim=32, dtype="float32", paddin
         fill = rng.normal(size=(2, kv_heads, length, head_dim))
         pool[:, :, table[row, at // PAGE], at % PAGE] = fill
     queries = 2 * rng.normal(size=(query_len.sum() + padding, heads, head_dim))
-    rows = PagedRows(np.cumsum(query_len, dtype=np.int32) - query_len, query_len, context_len, table)
+    rows = PagedRows(
+        np.cumsum(query_len, dtype=np.int32) - query_len, query_len, context_len, table
+    )
     return jnp.asarray(queries, dtype), jnp.asarray(pool, dtype), rows
 
 

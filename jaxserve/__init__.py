@@ -1,0 +1,1 @@
+"""An LLM serving engine in JAX. Its public surface is the `jaxserve` command and its routes."""

@@ -1,0 +1,1 @@
+"""The OpenAI API: request schemas, reply shapes and aiohttp routes."""

@@ -1,0 +1,115 @@
+"""What completions and chat replies share: the envelope, usage, streaming and collecting."""
+
+import abc
+import contextlib
+import time
+import uuid
+from collections.abc import AsyncGenerator, Iterator, Sequence
+from typing import Any, ClassVar
+
+from jaxserve.api.schemas import GenerationBody, StreamOptions
+from jaxserve.request import Request, TokenScore, Update
+from jaxserve.tasks.generation import Generator
+
+Json = dict[str, Any]
+
+
+class Reply(abc.ABC):
+    """An accepted request, not yet started. It knows no HTTP: use `chunks` or `whole`, once."""
+
+    ID_PREFIX: ClassVar[str]
+    OBJECT: ClassVar[str]
+    CHUNK_OBJECT: ClassVar[str]
+
+    def __init__(
+        self, generator: Generator, body: GenerationBody, requests: Sequence[Request]
+    ) -> None:
+        self.is_streamed = body.stream
+        self._generator = generator
+        self._tokenizer = generator.engine.text.tokenizer
+        self._body = body
+        self._requests = requests
+        self._envelope = {
+            "id": f"{self.ID_PREFIX}-{uuid.uuid4().hex}",
+            "created": int(time.time()),
+            "model": generator.engine.model_name,
+        }
+        first_choices = requests[:: requests[0].params.n]  # a prompt counts once, whatever n is
+        self._num_prompt_tokens = sum(len(request.prompt_ids) for request in first_choices)
+        self._num_cached_tokens = self._num_completion_tokens = 0
+
+    async def whole(self) -> Json:
+        updates = await self._generator.collect(self._requests)
+        for update in updates:
+            self._count(update)
+        content = self._whole_content(updates)
+        return {**self._envelope, "object": self.OBJECT, **content, "usage": self._usage()}
+
+    async def chunks(self) -> AsyncGenerator[Json, None]:
+        options = self._body.stream_options or StreamOptions()
+        envelope = {**self._envelope, "object": self.CHUNK_OBJECT}
+        async with contextlib.aclosing(self._generator.stream(self._requests)) as updates:
+            async for update in updates:
+                self._count(update)
+                for content in self._chunk_contents(update):
+                    if options.include_usage:
+                        content["usage"] = self._usage() if options.continuous_usage_stats else None
+                    yield {**envelope, **content}
+        if options.include_usage:
+            yield {**envelope, "choices": [], "usage": self._usage()}
+
+    @abc.abstractmethod
+    def _whole_content(self, updates: Sequence[Update]) -> Json:
+        """`choices` and whatever stands beside it, from one merged update per choice."""
+
+    @abc.abstractmethod
+    def _chunk_contents(self, update: Update) -> Iterator[Json]:
+        """The same, for each chunk that one update becomes."""
+
+    def _count(self, update: Update) -> None:
+        self._num_completion_tokens += len(update.token_ids)
+        if update.is_first and update.request.index % update.request.params.n == 0:
+            self._num_cached_tokens += update.num_cached_tokens
+
+    def _usage(self) -> Json:
+        return {
+            "prompt_tokens": self._num_prompt_tokens,
+            "completion_tokens": self._num_completion_tokens,
+            "total_tokens": self._num_prompt_tokens + self._num_completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": self._num_cached_tokens},
+        }
+
+    def _choice(self, update: Update, **content: Any) -> Json:
+        finish = update.finish
+        choice = {
+            "index": update.request.index,
+            **content,
+            "finish_reason": finish.finish_reason if finish else None,
+            "stop_reason": finish.stop_reason if finish else None,
+        }
+        if self._body.return_token_ids:
+            choice["token_ids"] = update.token_ids
+        return choice
+
+    def _prompt_fields(self, update: Update) -> Json:
+        """What was asked about the prompt. It goes out once, with the first update."""
+        fields: Json = {}
+        if self._body.return_token_ids:
+            fields["prompt_token_ids"] = update.request.prompt_ids
+        if self._body.prompt_logprobs is not None:
+            fields["prompt_logprobs"] = [None, *map(self._ranked, update.prompt_scores)]
+        return fields
+
+    def _ranked(self, score: TokenScore) -> Json:
+        top = score.top[: self._body.prompt_logprobs]
+        entries = [(score.token_id, score.logprob, score.rank)]
+        entries += [(token_id, logprob, rank) for rank, (token_id, logprob) in enumerate(top, 1)]
+        return {
+            str(token_id): {"logprob": logprob, "rank": rank, "decoded_token": self._name(token_id)}
+            for token_id, logprob, rank in entries
+        }
+
+    def _name(self, token_id: int) -> str:
+        if self._body.return_tokens_as_token_ids:
+            return f"token_id:{token_id}"
+        return self._tokenizer.token_bytes(token_id).decode(errors="replace")

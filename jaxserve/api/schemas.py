@@ -1,0 +1,238 @@
+"""Request bodies. A field that would change the output is honoured or refused, never ignored."""
+
+import dataclasses
+import logging
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self, TypeVar
+
+import pydantic
+from pydantic import BaseModel, ConfigDict, Field
+
+from jaxserve.config import MAX_LOGPROBS
+from jaxserve.errors import RequestError
+from jaxserve.request import SamplingParams
+
+logger = logging.getLogger(__name__)
+
+# Fields of OpenAI's and vLLM's that are not implemented, with the values that ask for nothing.
+_UNSUPPORTED: dict[str, tuple[Any, ...]] = {
+    "tools": ([],),
+    "tool_choice": ("none", "auto"),
+    "functions": ([],),
+    "function_call": ("none", "auto"),
+    "response_format": ({"type": "text"},),
+    "modalities": (["text"],),
+    "best_of": (1,),
+    "suffix": ("",),
+    "echo": (False,),  # in chat
+    "use_beam_search": (False,),
+    "length_penalty": (1,),
+    "continue_final_message": (False,),
+    "reasoning_compression": (False,),
+    "include_reasoning": (True,),
+    "return_token_strs": (False,),
+    "bad_words": ([],),
+    "priority": (0,),
+} | dict.fromkeys(
+    (
+        *("structured_outputs", "guided_json", "guided_regex", "guided_choice", "guided_grammar"),
+        *("allowed_token_ids", "logits_processors", "truncate_prompt_tokens", "prompt_embeds"),
+        *("reasoning_effort", "thinking_token_budget", "verbosity", "web_search_options"),
+        *("audio", "chat_template", "documents", "cache_salt"),
+    ),
+    (),
+)
+_BOOKKEEPING = {
+    *("user", "metadata", "store", "service_tier", "safety_identifier", "request_id"),
+    *("prompt_cache_key", "prompt_cache_retention", "prediction", "parallel_tool_calls"),
+}
+_MAX_LOGGED_FIELDS = 256
+_logged_fields: set[str] = set()
+
+NumLogprobs = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
+
+
+class Schema(BaseModel):
+    model_config = ConfigDict(strict=True, extra="allow", allow_inf_nan=False)
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _null_means_absent(cls, fields: Any) -> Any:
+        if not isinstance(fields, dict):
+            return fields
+        return {name: value for name, value in fields.items() if value is not None}
+
+
+class Body(Schema):
+    model: str | None = None
+
+
+class StreamOptions(Schema):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+class GenerationBody(Body):
+    """`None` leaves a field to generation_config.json, and then to SamplingParams."""
+
+    n: int | None = None
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    frequency_penalty: float | None = None
+    presence_penalty: float | None = None
+    logit_bias: dict[Annotated[int, Field(strict=False)], float] | None = None
+    seed: int | None = None
+    max_tokens: int | None = None
+    min_tokens: int | None = None
+    stop: list[str] | None = None
+    stop_token_ids: list[int] | None = None
+    ignore_eos: bool | None = None
+    include_stop_str_in_output: bool | None = None
+    skip_special_tokens: bool | None = None
+    prompt_logprobs: int | None = None
+
+    stream: bool = False
+    stream_options: StreamOptions | None = None
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+
+    @pydantic.field_validator("stop", mode="before")
+    @classmethod
+    def _one_stop_string(cls, stop: Any) -> Any:
+        return [stop] if isinstance(stop, str) else stop
+
+    @pydantic.model_validator(mode="after")
+    def _check_streaming(self) -> Self:
+        if self.stream_options and not self.stream:
+            raise RequestError("stream_options", "needs stream: true")
+        if self.prompt_logprobs and self.stream:
+            raise RequestError("prompt_logprobs", "cannot be streamed")
+        return self
+
+    def sampling_params(self, defaults: Mapping[str, Any], **overrides: Any) -> SamplingParams:
+        given = {
+            field.name: getattr(self, field.name) for field in dataclasses.fields(SamplingParams)
+        }
+        given = {name: value for name, value in (given | overrides).items() if value is not None}
+        return SamplingParams(**{**defaults, **given})
+
+
+class CompletionBody(GenerationBody):
+    prompt: list[str | list[int]]
+    echo: bool = False
+    logprobs: int | None = None
+    add_special_tokens: bool = True
+
+    @pydantic.field_validator("prompt", mode="wrap")
+    @classmethod
+    def _as_list_of_prompts(cls, prompt: Any, validate: Any) -> Any:
+        is_one = not isinstance(prompt, list) or not prompt or isinstance(prompt[0], int)
+        try:
+            return validate([prompt] if is_one else prompt)
+        except pydantic.ValidationError:
+            raise ValueError("must be a string, a list of token ids, or a list of either") from None
+
+    @pydantic.model_validator(mode="after")
+    def _check_budget(self) -> Self:
+        if self.max_tokens == 0 and not self.echo:
+            raise RequestError("max_tokens", "must be at least 1, unless echo is true")
+        return self
+
+
+class TextPart(Schema):
+    type: Literal["text"]
+    text: str
+
+
+class Message(Schema):
+    role: Literal["system", "developer", "user", "assistant"]
+    content: list[TextPart] = []
+    tool_calls: list[Any] = []
+
+    @pydantic.field_validator("content", mode="before")
+    @classmethod
+    def _as_parts(cls, content: Any) -> Any:
+        if not isinstance(content, str | list):
+            raise ValueError("must be a string or a list of text parts")
+        return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+    @pydantic.model_validator(mode="after")
+    def _check_content(self) -> Self:
+        if self.tool_calls:
+            raise ValueError("tool_calls are not supported")
+        if self.role != "assistant" and "content" not in self.model_fields_set:
+            raise ValueError(f"a {self.role} message needs content")
+        return self
+
+    def for_template(self) -> dict[str, Any]:
+        """Templates know no developer role and expect one string. Other keys pass through."""
+        return {
+            **(self.model_extra or {}),
+            "role": "system" if self.role == "developer" else self.role,
+            "content": "\n".join(part.text for part in self.content),
+        }
+
+
+class Conversation(Body):
+    messages: list[Message] = Field(min_length=1)
+    add_generation_prompt: bool = True
+    add_special_tokens: bool = False  # the template writes them
+    chat_template_kwargs: dict[str, Any] = {}
+
+
+class ChatBody(GenerationBody, Conversation):
+    max_tokens: Annotated[int, Field(ge=1)] | None = None
+    max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
+    logprobs: bool = False
+    top_logprobs: NumLogprobs = 0
+
+    @pydantic.model_validator(mode="after")
+    def _check_logprobs(self) -> Self:
+        if self.top_logprobs and not self.logprobs:
+            raise RequestError("top_logprobs", "needs logprobs: true")
+        return self
+
+
+class TokenizeBody(Body):
+    prompt: str
+    add_special_tokens: bool = True
+
+
+class DetokenizeBody(Body):
+    tokens: list[int]
+
+
+AnyBody = TypeVar("AnyBody", bound=Body)
+
+
+def parse(schema: type[AnyBody], fields: Mapping[str, Any]) -> AnyBody:
+    try:
+        body = schema.model_validate(fields)
+    except pydantic.ValidationError as error:
+        raise _refusal(error) from None
+    for name, value in (body.model_extra or {}).items():
+        if name in _UNSUPPORTED:
+            if value not in _UNSUPPORTED[name]:
+                raise RequestError(name, "is not supported")
+        elif name not in _BOOKKEEPING:
+            _log_unknown(f"{name!r:.80}")
+    return body
+
+
+def _refusal(error: pydantic.ValidationError) -> RequestError:
+    first = error.errors(include_input=False)[0]
+    cause = first.get("ctx", {}).get("error")
+    if isinstance(cause, RequestError):
+        return cause
+    field, *inner = map(str, first["loc"] or ["body"])
+    where = f"at {'.'.join(inner)}: " if inner else ""
+    return RequestError(field, f"{where}{cause or first['msg']}")
+
+
+def _log_unknown(name: str) -> None:
+    if name not in _logged_fields and len(_logged_fields) < _MAX_LOGGED_FIELDS:
+        _logged_fields.add(name)
+        logger.warning("Ignoring the unknown request field %s", name)

@@ -1,0 +1,41 @@
+"""The flags of every command that loads a model."""
+
+import argparse
+import dataclasses
+from typing import Any
+
+from jaxserve.config import CHOICES, EngineConfig
+
+_FLAGS: dict[str, tuple[Any, str]] = {
+    "model": (str, "a Hugging Face id or a folder"),
+    "revision": (str, "the hub branch, tag or commit"),
+    "served_model_name": (str, "the name that clients use (default: --model)"),
+    "dtype": (str, "auto is bfloat16 on a GPU and float32 on a CPU"),
+    "load_format": (str, "dummy makes weights up, and needs only config.json"),
+    "chat_template": (str, "a Jinja file or string to use in place of the model's"),
+    "max_model_len": (int, "tokens of prompt and reply (default: the model's, or what fits)"),
+    "max_num_seqs": (int, "requests in a step (default: 256 on a GPU, 32 on a CPU)"),
+    "max_num_batched_tokens": (int, "tokens in a step (default: 2048 on a GPU, 256 on a CPU)"),
+    "kv_cache_tokens": (int, "the KV cache's capacity (default: from free memory)"),
+    "gpu_memory_utilization": (float, "the share of the card's memory to take"),
+    "enable_prefix_caching": (bool, "reuse the KV of prompts that begin alike"),
+    "attention_backend": (str, "auto is pallas on a GPU; on a CPU pallas is interpreted, slowly"),
+    "seed": (int, "seeds the requests that bring no seed"),
+}
+
+
+def add_engine_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("engine")
+    for field in dataclasses.fields(EngineConfig):
+        kind, text = _FLAGS[field.name]
+        options: dict[str, Any] = {"type": kind, "choices": CHOICES.get(field.name)}
+        if kind is bool:
+            options = {"action": argparse.BooleanOptionalAction}
+        elif field.default is not None:
+            text += " (default: %(default)s)"
+        flag = "--" + field.name.replace("_", "-")
+        group.add_argument(flag, default=field.default, help=text, **options)
+
+
+def engine_config(args: argparse.Namespace) -> EngineConfig:
+    return EngineConfig(**{name: getattr(args, name) for name in _FLAGS})

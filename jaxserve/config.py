@@ -1,0 +1,72 @@
+"""The engine's settings, as the user gives them."""
+
+from dataclasses import dataclass
+
+from jaxserve.errors import StartError
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PAGE_TOKENS = 16
+MAX_LOGPROBS = 20
+
+CHOICES = {
+    "dtype": ("auto", "float32", "bfloat16"),
+    "attention_backend": ("auto", "pallas", "xla"),
+    "load_format": ("auto", "dummy"),
+}
+
+
+@dataclass(frozen=True)
+class EngineConfig:
+    """One field per flag. `None` and "auto" leave the choice to the model and the device."""
+
+    model: str = DEFAULT_MODEL
+    revision: str | None = None
+    served_model_name: str | None = None
+    dtype: str = "auto"
+    load_format: str = "auto"
+    chat_template: str | None = None
+    max_model_len: int | None = None
+    max_num_seqs: int | None = None
+    max_num_batched_tokens: int | None = None
+    kv_cache_tokens: int | None = None
+    gpu_memory_utilization: float = 0.9
+    enable_prefix_caching: bool = True
+    attention_backend: str = "auto"
+    seed: int | None = None
+
+    def __post_init__(self) -> None:
+        for name, choices in CHOICES.items():
+            if getattr(self, name) not in choices:
+                self._refuse(name, f"one of {', '.join(choices)}")
+        minimums = {
+            "max_model_len": 2,
+            "max_num_seqs": 1,
+            "max_num_batched_tokens": 1,
+            "kv_cache_tokens": PAGE_TOKENS,
+        }
+        for name, minimum in minimums.items():
+            if getattr(self, name) is not None and getattr(self, name) < minimum:
+                self._refuse(name, f"at least {minimum}")
+        if not 0 < self.gpu_memory_utilization <= 1:
+            self._refuse("gpu_memory_utilization", "above 0 and at most 1")
+
+    def _refuse(self, name: str, wanted: str) -> None:
+        raise StartError(f"--{name.replace('_', '-')} must be {wanted}, not {getattr(self, name)}")
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What the engine holds at once, with every automatic choice made."""
+
+    max_model_len: int
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    num_pages: int
+
+    @property
+    def kv_cache_tokens(self) -> int:
+        return self.num_pages * PAGE_TOKENS
+
+
+def pages_for(num_tokens: int) -> int:
+    return -(-num_tokens // PAGE_TOKENS)

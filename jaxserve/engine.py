@@ -1,0 +1,204 @@
+"""One thread that plans a step, launches it, and commits the step before it."""
+
+import functools
+import logging
+import math
+import queue
+import threading
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+
+from jaxserve.architecture import read_architecture
+from jaxserve.config import EngineConfig
+from jaxserve.errors import EngineError
+from jaxserve.metrics import Metrics, RequestClock
+from jaxserve.request import Finish, Request, StopCause, TokenScore, Update
+from jaxserve.runtime.loading import load_runner
+from jaxserve.runtime.runner import RowResult, Step
+from jaxserve.runtime.warmup import num_compilations
+from jaxserve.scheduling.scheduler import Plan, Row, Scheduler
+from jaxserve.scheduling.sequence import Sequence
+from jaxserve.text.detokenizer import Detokenizer
+from jaxserve.text.settings import read_text_settings
+from jaxserve.weights.source import Source, read_json
+
+logger = logging.getLogger(__name__)
+
+# Called on the engine's thread, so it must be quick. An error or a finish is a request's last word.
+Listener = Callable[[Update | EngineError], None]
+
+
+@dataclass
+class _Reply:
+    """What the engine keeps for a request beside the scheduler's sequence."""
+
+    sequence: Sequence
+    listener: Listener
+    detokenizer: Detokenizer
+    clock: RequestClock
+    prompt_scores: list[TokenScore] = field(default_factory=list)
+
+
+class Engine:
+    """Loads the model and is warm when constructed. Any thread may submit, abort and close."""
+
+    def __init__(self, config: EngineConfig) -> None:
+        source = Source(config.model, config.revision)
+        folder = source.settings_folder()
+        self.config = config
+        self.model_name = config.served_model_name or config.model
+        self.arch = read_architecture(read_json(folder / "config.json", required=True))
+        self.text = read_text_settings(folder, config, self.arch.vocab_size)
+        self.runner = load_runner(config, source, self.arch)
+        self.limits = self.runner.limits
+        self.scheduler = Scheduler(self.limits, config.enable_prefix_caching)
+        self.metrics = Metrics(self.model_name, self.limits, config.enable_prefix_caching)
+        self.stopped: Future[EngineError] = Future()  # set when the thread ends, with the reason
+
+        self._replies: dict[Request, _Reply] = {}
+        self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._submitting = threading.Lock()
+        self._is_closing = False
+        self._num_compilations = 0
+        self._report_load()
+        self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
+        self._thread.start()
+
+    def submit(self, requests: Iterable[Request], listener: Listener) -> None:
+        """Queue the requests together, so that they can share a step and a prefix."""
+        replies = [
+            _Reply(
+                Sequence(request),
+                listener,
+                Detokenizer(self.text.tokenizer, request.params),
+                RequestClock(self.metrics, request),
+            )
+            for request in requests
+        ]
+        with self._submitting:
+            if self.stopped.done():
+                raise self.stopped.result()
+            self._inbox.put(functools.partial(self._add, replies))
+
+    def abort(self, requests: Iterable[Request]) -> None:
+        """Drop the requests wherever they are. Those that have finished are passed over."""
+        self._inbox.put(functools.partial(self._abort, list(requests)))
+
+    def close(self) -> None:
+        """Stop the thread. Unfinished requests get an error."""
+        self._is_closing = True
+        self._inbox.put(lambda: None)
+        self._thread.join()
+
+    def _run(self) -> None:
+        reason = EngineError("the server is shutting down")
+        try:
+            running: Step | None = None
+            while not self._is_closing:
+                running = self._turn(running)
+        except Exception as error:
+            logger.exception("The engine failed")
+            reason = EngineError(f"the engine failed: {error}")
+        with self._submitting:
+            self.stopped.set_result(reason)
+        self._read_inbox(wait=False)
+        for reply in self._replies.values():
+            reply.listener(reason)
+
+    def _turn(self, running: Step | None) -> Step | None:
+        """Launch the next step before waiting for the running one, so the device never idles."""
+        self._read_inbox(wait=running is None and not self._replies)
+        plan = self.scheduler.plan()
+        self._report_plan(plan)
+        launched = self.runner.launch(plan) if plan.rows else None
+        if running:
+            for row, result in running.results():
+                if not row.sequence.is_finished:
+                    self._commit(row, result)
+                self.scheduler.landed(row)
+        self._report_load()
+        return launched
+
+    def _read_inbox(self, *, wait: bool) -> None:
+        if wait:
+            self._inbox.get()()
+        for _ in range(self._inbox.qsize()):
+            self._inbox.get()()
+
+    def _add(self, replies: list[_Reply]) -> None:
+        for reply in replies:
+            self._replies[reply.sequence.request] = reply
+            self.scheduler.add(reply.sequence)
+
+    def _abort(self, requests: list[Request]) -> None:
+        for request in requests:
+            if request in self._replies:
+                self._retire(self._replies[request], "abort")
+
+    def _commit(self, row: Row, result: RowResult) -> None:
+        """The one place where tokens join a reply."""
+        sequence = row.sequence
+        reply = self._replies[sequence.request]
+        reply.prompt_scores += result.prompt_scores
+        if row.start + row.num_tokens < sequence.num_prefill_tokens:
+            return
+        is_first = sequence.num_output_tokens == 0
+        prompt_scores = reply.prompt_scores if is_first else []
+        if result.cause is StopCause.FAULT or any(math.isnan(s.logprob) for s in prompt_scores):
+            self._retire(reply, "error")
+            reply.listener(EngineError("the model's logits are not numbers; check its weights"))
+            return
+        num_kept, text, finish = _read_span(reply.detokenizer, result)
+        token_ids = result.token_ids[:num_kept]
+        sequence.token_ids += token_ids
+        reply.clock.produced(num_kept)
+        if finish:
+            self._retire(reply, finish.finish_reason)
+        update = Update(
+            request=sequence.request,
+            token_ids=token_ids,
+            text=text,
+            scores=result.scores[:num_kept],
+            finish=finish,
+            is_first=is_first,
+            num_cached_tokens=sequence.num_cached_tokens or 0,
+            prompt_scores=prompt_scores,
+        )
+        reply.listener(update)
+
+    def _retire(self, reply: _Reply, reason: str) -> None:
+        del self._replies[reply.sequence.request]
+        self.scheduler.finish(reply.sequence)
+        reply.clock.ended(reason)
+
+    def _report_plan(self, plan: Plan) -> None:
+        self.metrics.preemptions.inc(plan.num_preempted)
+        if plan.rows:
+            self.metrics.iteration_tokens.observe(plan.num_tokens)
+        for row in plan.admitted:
+            self._replies[row.sequence.request].clock.admitted(row.start)
+
+    def _report_load(self) -> None:
+        metrics, scheduler = self.metrics, self.scheduler
+        metrics.running.set(len(scheduler.running))
+        metrics.waiting.set(len(scheduler.waiting))
+        metrics.kv_usage.set(1 - scheduler.pool.num_free / scheduler.pool.num_pages)
+        counted, self._num_compilations = self._num_compilations, num_compilations()
+        metrics.compilations.inc(self._num_compilations - counted)
+
+
+def _read_span(detokenizer: Detokenizer, result: RowResult) -> tuple[int, str, Finish | None]:
+    """-> how many of the step's tokens the reply keeps, their text, and the finish if it ends."""
+    if not result.token_ids:  # max_tokens is 0: only the prompt was wanted
+        return 0, "", Finish(StopCause.LENGTH)
+    cause, text = result.cause, ""
+    for count, token_id in enumerate(result.token_ids, start=1):
+        is_last = count == len(result.token_ids) and cause is not StopCause.NONE
+        is_trigger = is_last and cause is not StopCause.LENGTH
+        text += detokenizer.push(token_id, is_last=is_last, is_trigger=is_trigger)
+        if detokenizer.stop_string is not None:
+            return count, text, Finish(StopCause.STOP_STRING, detokenizer.stop_string)
+    if cause is StopCause.NONE:
+        return count, text, None
+    return count, text, Finish(cause, token_id if cause is StopCause.STOP_TOKEN else None)

@@ -1,0 +1,4 @@
+"""Flax models and their weight maps.
+
+Axes: T tokens, R rows, E hidden size, V vocabulary, and those of `pallas_kernels`.
+"""

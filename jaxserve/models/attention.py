@@ -1,0 +1,93 @@
+"""The attention layer, and the choice of what runs it."""
+
+import functools
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.sharding import Mesh
+
+from jaxserve.architecture import Architecture
+from jaxserve.models.layers import Linear, RMSNorm
+from jaxserve.models.rope import Rotation
+from jaxserve.sharding import split_on
+from pallas_kernels import PagedRows, paged_attention, paged_attention_xla
+
+POOL_HEAD_AXIS = 1  # of a layer's pool, [2, J, N, P, D]
+
+
+class CacheView(NamedTuple):
+    """Where a step's tokens go in every layer's pool, and what they read there."""
+
+    write_at: Array  # i32[T], page * P + offset; padding points past the end
+    rows: PagedRows
+
+
+@dataclass(frozen=True)
+class AttentionBackend:
+    name: str  # "pallas" or "xla"
+    mesh: Mesh
+    interpret: bool = False
+
+    def __call__(
+        self, queries: Array, keys_values: Array, pool: Array, view: CacheView
+    ) -> tuple[Array, Array]:
+        """Store keys_values [T, J, 2, D], then attend queries [T, H, D] -> [T, H, D], new pool."""
+        return _store_and_attend(self, queries, keys_values, pool, view)
+
+
+@functools.partial(jax.jit, static_argnums=0)  # so that all layers share one trace
+def _store_and_attend(
+    backend: AttentionBackend, queries: Array, keys_values: Array, pool: Array, view: CacheView
+) -> tuple[Array, Array]:
+    def on_shard(
+        queries: Array, keys_values: Array, pool: Array, view: CacheView
+    ) -> tuple[Array, Array]:
+        pool = _store(pool, keys_values, view.write_at)
+        if backend.name == "pallas":
+            return paged_attention(queries, pool, view.rows, interpret=backend.interpret), pool
+        return paged_attention_xla(queries, pool, view.rows), pool
+
+    heads, pool_heads = split_on(1), split_on(POOL_HEAD_AXIS)
+    return jax.shard_map(
+        on_shard,
+        mesh=backend.mesh,
+        in_specs=(heads, heads, pool_heads, split_on(None)),
+        out_specs=(heads, pool_heads),
+        check_vma=False,
+    )(queries, keys_values, pool, view)
+
+
+def _store(pool: Array, keys_values: Array, write_at: Array) -> Array:
+    _, num_kv_heads, _, page_tokens, _ = pool.shape
+    at = write_at[:, None, None]
+    # Indexing every leading axis lets XLA write in place; slicing one makes it transpose the pool.
+    half, head = jnp.arange(2), jnp.arange(num_kv_heads)[:, None]
+    return pool.at[half, head, at // page_tokens, at % page_tokens].set(keys_values, mode="drop")
+
+
+class Attention(nn.Module):
+    arch: Architecture
+    backend: AttentionBackend
+
+    @nn.compact
+    def __call__(
+        self, x: Array, rotation: Rotation, pool: Array, view: CacheView
+    ) -> tuple[Array, Array]:
+        """x: [T, E] -> [T, E], new pool."""
+        arch = self.arch
+        group = arch.num_heads // arch.num_kv_heads
+        # Each KV head lies beside its query heads, so one split over J shards all three.
+        qkv = Linear((arch.num_kv_heads, group + 2, arch.head_dim), arch.qkv_bias, name="qkv")(x)
+        queries, keys, values = qkv[:, :, :group], qkv[:, :, group], qkv[:, :, group + 1]
+        if arch.qk_norm:
+            queries = RMSNorm(arch.norm_eps, name="q_norm")(queries)
+            keys = RMSNorm(arch.norm_eps, name="k_norm")(keys)
+        queries = rotation.apply(queries).reshape(len(x), arch.num_heads, -1).astype(pool.dtype)
+        keys_values = jnp.stack([rotation.apply(keys), values], axis=2).astype(pool.dtype)
+        attended, pool = self.backend(queries, keys_values, pool, view)
+        out = Linear(x.shape[1:], arch.output_bias, name="out")(attended.reshape(len(x), -1))
+        return out, pool

@@ -1,0 +1,56 @@
+"""Rotary position embeddings, plain and with llama3 or YaRN scaling."""
+
+import math
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxserve.architecture import Llama3Scaling, Rope, YarnScaling
+
+
+class Rotation(NamedTuple):
+    cos: Array  # f32[T, D/2]
+    sin: Array
+
+    def apply(self, x: Array) -> Array:
+        """x: [T, ..., D] -> f32. Dimension i turns with dimension i + D/2."""
+        cos, sin = (jnp.expand_dims(part, tuple(range(1, x.ndim - 1))) for part in self)
+        first, second = jnp.split(x, 2, axis=-1)
+        return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
+
+
+def rotation_at(positions: Array, rope: Rope, head_dim: int) -> Rotation:
+    """positions: i32[T]."""
+    angles = positions[:, None].astype(jnp.float32) * _frequencies(rope, head_dim)
+    gain = rope.scaling.attention_factor if isinstance(rope.scaling, YarnScaling) else 1.0
+    return Rotation(jnp.cos(angles) * gain, jnp.sin(angles) * gain)
+
+
+def _frequencies(rope: Rope, head_dim: int) -> np.ndarray:
+    """Radians per position -> f32[D/2]. Both scalings slow the slow pairs and keep the fast."""
+    pairs = np.arange(head_dim // 2)
+    # Rounded before the division, as in training: a last-bit difference grows with the position.
+    plain = 1 / (rope.theta ** (2 * pairs / head_dim)).astype(np.float32)
+    scaling = rope.scaling
+    if scaling is None:
+        return plain
+    if isinstance(scaling, Llama3Scaling):
+        turns = scaling.original_positions * plain / (2 * math.pi)
+        slowed = np.interp(turns, [scaling.low_freq_factor, scaling.high_freq_factor], [1, 0])
+    else:
+        slowed = np.interp(pairs, _yarn_ramp(scaling, rope.theta, head_dim), [0, 1])
+    return (plain * (1 - slowed + slowed / scaling.factor)).astype(np.float32)
+
+
+def _yarn_ramp(scaling: YarnScaling, theta: float, head_dim: int) -> tuple[float, float]:
+    """The pairs that make beta_fast and beta_slow turns within the original window."""
+    first, last = (
+        head_dim / 2 * math.log(scaling.original_positions / (2 * math.pi * turns), theta)
+        for turns in (scaling.beta_fast, scaling.beta_slow)
+    )
+    if scaling.truncate:
+        first, last = math.floor(first), math.ceil(last)
+    first = max(first, 0)
+    return first, max(min(last, head_dim - 1), first + 1e-3)

@@ -1,0 +1,134 @@
+"""The records that enter and leave the engine."""
+
+import enum
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxserve.config import MAX_LOGPROBS
+from jaxserve.errors import RequestError
+
+MAX_CHOICES = 128
+
+# Inclusive. The open-ended ones are bounded so that no logit can leave float32's range.
+_RANGES: dict[str, tuple[float, float]] = {
+    "n": (1, MAX_CHOICES),
+    "temperature": (0, 100),
+    "top_k": (-1, 2**63),
+    "top_p": (0, 1),
+    "min_p": (0, 1),
+    "repetition_penalty": (0.01, 100),
+    "frequency_penalty": (-2, 2),
+    "presence_penalty": (-2, 2),
+    "max_tokens": (0, 2**63),
+    "min_tokens": (0, 2**63),
+    "logprobs": (0, MAX_LOGPROBS),
+    "prompt_logprobs": (0, MAX_LOGPROBS),
+}
+
+
+@dataclass(frozen=True)
+class SamplingParams:
+    """What a client chooses. `max_tokens=None` runs to the end of the context window."""
+
+    n: int = 1
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    seed: int | None = None
+    max_tokens: int | None = None
+    min_tokens: int = 0
+    stop: Sequence[str] = ()
+    stop_token_ids: Sequence[int] = ()
+    ignore_eos: bool = False
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+
+    def __post_init__(self) -> None:
+        for name, (low, high) in _RANGES.items():
+            value = getattr(self, name)
+            if value is not None and not low <= value <= high:
+                wanted = f"at least {low}" if high == 2**63 > value else f"from {low} to {high}"
+                raise RequestError(name, f"must be {wanted}, not {value}")
+        if "" in self.stop:
+            raise RequestError("stop", "a stop string cannot be empty")
+
+
+@dataclass(frozen=True, eq=False)
+class StopPolicy:
+    """Which tokens end a reply. The sets are packed bits, u32[V/32], so their size is free."""
+
+    eos_id: int | None  # the primary EOS, unless it is ignored
+    stop_bits: np.ndarray  # explicit stop ids, and secondary EOS ids unless they are ignored
+    early_bits: np.ndarray  # what cannot be sampled before min_tokens
+
+
+def token_bits(token_ids: Sequence[int], vocab_size: int) -> np.ndarray:
+    """A set of ids -> u32[V/32], with id i at bit i % 32 of word i // 32."""
+    members = np.zeros(-(-vocab_size // 32) * 32, bool)
+    members[np.asarray(token_ids, np.int64)] = True
+    return np.packbits(members, bitorder="little").view("<u4")
+
+
+@dataclass(frozen=True, eq=False)
+class Request:
+    """One choice for one prompt, checked against the model: the engine can always finish it."""
+
+    prompt_ids: Sequence[int]
+    params: SamplingParams
+    stops: StopPolicy
+    max_tokens: int
+    noise_key: tuple[int, int]  # two u32 words that stand for the seed and the choice
+    index: int = 0  # among the choices of the whole reply
+
+
+class StopCause(enum.IntEnum):
+    """Why a reply ended. The device decides all but the last."""
+
+    NONE = 0
+    EOS = 1
+    STOP_TOKEN = 2
+    LENGTH = 3
+    FAULT = 4  # the model's logits were not numbers
+    STOP_STRING = 5
+
+
+class Finish(NamedTuple):
+    cause: StopCause
+    stop_reason: int | str | None = None
+
+    @property
+    def finish_reason(self) -> str:
+        return "length" if self.cause is StopCause.LENGTH else "stop"
+
+
+class TokenScore(NamedTuple):
+    """A token's raw logprob and rank (from 1), and the likeliest (id, logprob) pairs there."""
+
+    token_id: int
+    logprob: float
+    rank: int
+    top: Sequence[tuple[int, float]]
+
+
+@dataclass(frozen=True, slots=True)
+class Update:
+    """What one step added to one request. The first update also reports on the prompt."""
+
+    request: Request
+    token_ids: Sequence[int] = ()
+    text: str = ""
+    scores: Sequence[TokenScore] = ()
+    finish: Finish | None = None
+    is_first: bool = False
+    num_cached_tokens: int = 0
+    prompt_scores: Sequence[TokenScore] = ()  # from the second prompt token on

@@ -1,0 +1,1 @@
+"""All jit, donation, buckets and warm-up."""

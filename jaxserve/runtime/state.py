@@ -1,0 +1,81 @@
+"""What stays on the device between steps."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.sharding import Mesh
+from jax.typing import DTypeLike
+
+from jaxserve.architecture import Architecture
+from jaxserve.config import PAGE_TOKENS, Limits
+from jaxserve.models.attention import POOL_HEAD_AXIS
+from jaxserve.request import Request, SamplingParams, StopPolicy, token_bits
+from jaxserve.sampling.state import SamplerState
+from jaxserve.sharding import sharding
+
+
+class ModelState(NamedTuple):
+    pools: list[Array]  # one [2, J, N, P, D] for each layer
+    length: Array  # i32[S], the tokens of each slot that have KV
+    hidden: Array  # f32[max T, E], the last step's output; one shape, whatever that step's bucket
+
+
+class DeviceState(NamedTuple):
+    model: ModelState
+    slots: SamplerState  # with a leading axis S
+
+
+def state_shapes(arch: Architecture, limits: Limits, dtype: DTypeLike, mesh: Mesh) -> DeviceState:
+    """The state as shapes with shardings."""
+
+    def shape(dims: tuple[int, ...], dtype: DTypeLike, split_axis: int | None = None) -> Any:
+        return jax.ShapeDtypeStruct(dims, dtype, sharding=sharding(mesh, split_axis))
+
+    pool = (2, arch.num_kv_heads, limits.num_pages, PAGE_TOKENS, arch.head_dim)
+    model = ModelState(
+        pools=[shape(pool, dtype, POOL_HEAD_AXIS)] * arch.num_layers,
+        length=shape((limits.max_num_seqs,), jnp.int32),
+        hidden=shape((limits.max_num_batched_tokens, arch.hidden_size), jnp.float32),
+    )
+    one = slot_contents(blank_request(1, arch.vocab_size), [], arch.vocab_size)
+    slots = jax.tree.map(lambda field: shape((limits.max_num_seqs, *field.shape), field.dtype), one)
+    return DeviceState(model, slots)
+
+
+def blank_request(num_prompt_tokens: int, vocab_size: int) -> Request:
+    no_ids = token_bits([], vocab_size)
+    params = SamplingParams(temperature=0)
+    return Request([0] * num_prompt_tokens, params, StopPolicy(None, no_ids, no_ids), 1, (0, 0))
+
+
+def slot_contents(request: Request, output_ids: list[int], vocab_size: int) -> SamplerState:
+    """A request's slot, on the host. After a preemption it carries on from `output_ids`."""
+    params = request.params
+    bias = np.zeros(vocab_size, np.float32)
+    bias[list(params.logit_bias)] = np.clip(list(params.logit_bias.values()), -100, 100)
+    fields: dict[str, Any] = {
+        "temperature": np.float32(params.temperature),
+        "top_k": np.int32(params.top_k if 0 < params.top_k < vocab_size else 0),
+        "top_p": np.float32(params.top_p),
+        "min_p": np.float32(params.min_p),
+        "repetition_penalty": np.float32(params.repetition_penalty),
+        "frequency_penalty": np.float32(params.frequency_penalty),
+        "presence_penalty": np.float32(params.presence_penalty),
+        "logit_bias": bias,
+        "noise_key": np.array(request.noise_key, np.uint32),
+        "wants_logprobs": np.bool_(params.logprobs is not None),
+        "min_tokens": np.int32(params.min_tokens),
+        "max_tokens": np.int32(request.max_tokens),
+        "eos_id": np.int32(-1 if request.stops.eos_id is None else request.stops.eos_id),
+        "stop_bits": request.stops.stop_bits,
+        "early_bits": request.stops.early_bits,
+        "prompt_bits": token_bits(request.prompt_ids, vocab_size),
+        "counts": np.bincount(np.array(output_ids, int), minlength=vocab_size).astype(np.int32),
+        "num_output": np.int32(len(output_ids)),
+        "last_token": np.int32(0),
+        "is_done": np.False_,
+    }
+    return SamplerState(**fields)

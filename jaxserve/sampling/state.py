@@ -1,0 +1,46 @@
+"""What the sampler knows about a request."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+
+class SamplerState(NamedTuple):
+    """Shapes are for one request. In a batch or in the slots, every field has a leading axis."""
+
+    # Chosen by the request.
+    temperature: Array  # f32; 0 is greedy
+    top_k: Array  # i32; 0 is off
+    top_p: Array  # f32; 1 is off
+    min_p: Array  # f32
+    repetition_penalty: Array  # f32
+    frequency_penalty: Array  # f32
+    presence_penalty: Array  # f32
+    logit_bias: Array  # f32[V]
+    noise_key: Array  # u32[2]
+    wants_logprobs: Array  # bool
+    min_tokens: Array  # i32
+    max_tokens: Array  # i32
+    eos_id: Array  # i32; -1 matches no token
+    stop_bits: Array  # u32[V/32]
+    early_bits: Array  # u32[V/32], masked until min_tokens
+    prompt_bits: Array  # u32[V/32]
+
+    # Advanced by each token.
+    counts: Array  # i32[V], over the output only
+    num_output: Array  # i32
+    last_token: Array  # i32
+    is_done: Array  # bool; a step that was planned before the host knew must do nothing
+
+
+def unpack_bits(bits: Array, vocab_size: int) -> Array:
+    """u32[R, V/32] -> bool[R, V]."""
+    members = (bits[:, :, None] >> jnp.arange(32, dtype=jnp.uint32)) & 1
+    return members.reshape(len(bits), -1)[:, :vocab_size] != 0
+
+
+def has_bit(bits: Array, token_ids: Array) -> Array:
+    """u32[R, V/32], i32[R] -> bool[R]."""
+    words = bits[jnp.arange(len(bits)), token_ids // 32]
+    return (words >> (token_ids % 32).astype(jnp.uint32)) & 1 != 0

@@ -1,0 +1,69 @@
+"""The pool of KV pages, which is also the prefix cache."""
+
+import hashlib
+from array import array
+from collections import OrderedDict
+from collections.abc import Iterable, Sequence
+
+
+def page_key(parent_key: bytes, token_ids: Sequence[int]) -> bytes:
+    """Names a full page by its tokens and all before them. A collision would be a wrong answer."""
+    return hashlib.blake2b(parent_key + array("i", token_ids).tobytes(), digest_size=16).digest()
+
+
+class PagePool:
+    """A page that no request holds counts as free, and keeps its contents until it is needed."""
+
+    def __init__(self, num_pages: int) -> None:
+        self.num_pages = num_pages
+        self._holders = [0] * num_pages
+        self._blank = list(reversed(range(num_pages)))
+        self._idle: OrderedDict[int, None] = OrderedDict()  # cached, least recently used first
+        self._page_by_key: dict[bytes, int] = {}
+        self._key_by_page: dict[int, bytes] = {}
+
+    @property
+    def num_free(self) -> int:
+        return len(self._blank) + len(self._idle)
+
+    def count_free(self, pages: Iterable[int]) -> int:
+        return sum(not self._holders[page] for page in pages)
+
+    def allocate(self) -> int:
+        if self._blank:
+            page = self._blank.pop()
+        else:
+            page, _ = self._idle.popitem(last=False)
+            del self._page_by_key[self._key_by_page.pop(page)]
+        self._holders[page] = 1
+        return page
+
+    def lookup(self, keys: Iterable[bytes]) -> list[int]:
+        """The cached pages for the longest leading run of `keys`."""
+        pages = []
+        for key in keys:
+            if key not in self._page_by_key:
+                break
+            pages.append(self._page_by_key[key])
+        return pages
+
+    def share(self, pages: Iterable[int]) -> None:
+        for page in pages:
+            self._idle.pop(page, None)
+            self._holders[page] += 1
+
+    def publish(self, page: int, key: bytes) -> None:
+        """Offer a full page to later requests, unless one like it is on offer already."""
+        if self._page_by_key.setdefault(key, page) == page:
+            self._key_by_page[page] = key
+
+    def release(self, pages: Sequence[int]) -> None:
+        for page in reversed(pages):  # a prefix's end is evicted first: it is useless on its own
+            assert self._holders[page] > 0
+            self._holders[page] -= 1
+            if self._holders[page]:
+                continue
+            if page in self._key_by_page:
+                self._idle[page] = None
+            else:
+                self._blank.append(page)

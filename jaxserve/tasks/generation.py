@@ -1,0 +1,144 @@
+"""Check prompts against the model, run them, and gather what comes back."""
+
+import asyncio
+import contextlib
+import dataclasses
+import hashlib
+import random
+import struct
+from collections.abc import AsyncGenerator, Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxserve.engine import Engine
+from jaxserve.errors import EngineError, RequestError
+from jaxserve.request import Request, SamplingParams, StopPolicy, Update, token_bits
+
+
+class FieldNames(NamedTuple):
+    """What the client called these, for error messages."""
+
+    prompt: str = "prompt"
+    max_tokens: str = "max_tokens"
+
+
+_PLAIN_NAMES = FieldNames()
+
+
+class Generator:
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+        self._seeds = random.Random(engine.config.seed)
+
+    def prepare(
+        self,
+        prompts: Sequence[Sequence[int]],
+        params: SamplingParams,
+        *,
+        default_max_tokens: int | None = None,
+        names: FieldNames = _PLAIN_NAMES,
+    ) -> list[Request]:
+        """`params.n` requests for each prompt, or a RequestError if any could not finish."""
+        self.check_ids("logit_bias", params.logit_bias)
+        stops = self._stop_policy(params)
+        requests: list[Request] = []
+        for prompt_ids in prompts:
+            max_tokens = self._budget(names, len(prompt_ids), params, default_max_tokens)
+            self.check_ids(names.prompt, prompt_ids)
+            seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
+            for choice in range(params.n):
+                key = _noise_key(seed, choice)
+                requests.append(Request(prompt_ids, params, stops, max_tokens, key, len(requests)))
+        return requests
+
+    async def stream(self, requests: Sequence[Request]) -> AsyncGenerator[Update, None]:
+        """Updates as they come. Closing or cancelling the stream aborts what is unfinished."""
+        loop = asyncio.get_running_loop()
+        arrivals: asyncio.Queue[Update | EngineError] = asyncio.Queue()
+
+        def listener(arrival: Update | EngineError) -> None:
+            with contextlib.suppress(RuntimeError):  # the loop has closed, and an abort is queued
+                loop.call_soon_threadsafe(arrivals.put_nowait, arrival)
+
+        unfinished = set(requests)
+        self.engine.submit(requests, listener)
+        try:
+            while unfinished:
+                arrival = await arrivals.get()
+                if isinstance(arrival, EngineError):
+                    raise arrival
+                if arrival.finish:
+                    unfinished.remove(arrival.request)
+                yield arrival
+        finally:
+            if unfinished:
+                self.engine.abort(unfinished)
+
+    async def collect(self, requests: Sequence[Request]) -> list[Update]:
+        """One update for each request, holding its whole stream."""
+        parts: dict[Request, list[Update]] = {request: [] for request in requests}
+        async for update in self.stream(requests):
+            parts[update.request].append(update)
+        return [merge(updates) for updates in parts.values()]
+
+    def check_ids(self, param: str, token_ids: Iterable[int]) -> None:
+        vocab_size = self.engine.arch.vocab_size
+        for token_id in token_ids:
+            if not 0 <= token_id < vocab_size:
+                raise RequestError(param, f"id {token_id} is not in the vocabulary of {vocab_size}")
+
+    def _budget(
+        self, names: FieldNames, num_prompt_tokens: int, params: SamplingParams, default: int | None
+    ) -> int:
+        """A default shrinks to the room that is left. A number that was asked for does not."""
+        window = self.engine.limits.max_model_len
+        room, asked = window - num_prompt_tokens, params.max_tokens
+        if not num_prompt_tokens:
+            raise RequestError(names.prompt, "must hold at least one token")
+        if room < (0 if asked == 0 else 1):
+            raise RequestError(
+                names.prompt,
+                f"{num_prompt_tokens} tokens leave no room for a reply; "
+                f"this model's maximum context length is {window} tokens",
+            )
+        if asked is None:
+            default = self.engine.text.default_max_tokens or default or room
+            asked = min(max(default, params.min_tokens), room)
+        if asked > room:
+            raise RequestError(
+                names.max_tokens,
+                f"{asked} is over the {room} that a prompt of {num_prompt_tokens} leaves; "
+                f"this model's maximum context length is {window} tokens",
+            )
+        if params.min_tokens > asked:
+            raise RequestError("min_tokens", f"{params.min_tokens} is over max_tokens, {asked}")
+        return asked
+
+    def _stop_policy(self, params: SamplingParams) -> StopPolicy:
+        self.check_ids("stop_token_ids", params.stop_token_ids)
+        vocab_size, eos_ids = self.engine.arch.vocab_size, self.engine.text.eos_ids
+        explicit = token_bits(params.stop_token_ids, vocab_size)
+        with_eos = explicit | token_bits(eos_ids, vocab_size)
+        if params.min_tokens and np.bitwise_count(with_eos).sum() == vocab_size:
+            raise RequestError("min_tokens", "cannot be met when every token is a stop token")
+        if params.ignore_eos or not eos_ids:
+            return StopPolicy(None, explicit, with_eos)
+        return StopPolicy(eos_ids[0], with_eos, with_eos)
+
+
+def merge(updates: Sequence[Update]) -> Update:
+    """One request's consecutive updates as one."""
+    return dataclasses.replace(
+        updates[0],
+        token_ids=[token_id for update in updates for token_id in update.token_ids],
+        text="".join(update.text for update in updates),
+        scores=[score for update in updates for score in update.scores],
+        finish=updates[-1].finish,
+    )
+
+
+def _noise_key(seed: int, choice: int) -> tuple[int, int]:
+    """Hashed, so that choice 1 of one seed is not choice 0 of the next."""
+    digest = hashlib.blake2b(f"{seed:x}/{choice}".encode(), digest_size=8).digest()
+    return struct.unpack("<2I", digest)

@@ -1,0 +1,62 @@
+"""A reply's text, a token at a time, cut at its first stop string."""
+
+import codecs
+
+from jaxserve.request import SamplingParams
+from jaxserve.text.tokenizer import Tokenizer
+
+_Utf8Decoder = codecs.getincrementaldecoder("utf-8")
+
+
+class Detokenizer:
+    """Releases only text that is final: whole characters that no stop string can still claim.
+
+    It keeps no more than the longest stop string, so the cost of a token does not grow.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, params: SamplingParams) -> None:
+        self._tokenizer = tokenizer
+        self._params = params
+        self._utf8 = _Utf8Decoder(errors="replace")
+        self._tail = ""  # the end of the text so far that could begin a stop string
+        self._num_tokens = 0
+        self.stop_string: str | None = None
+
+    def push(self, token_id: int, *, is_last: bool = False, is_trigger: bool = False) -> str:
+        """The text that this token releases. Push nothing more once `stop_string` is set."""
+        params = self._params
+        self._num_tokens += 1
+        piece = self._tokenizer.token_bytes(token_id, skip_special=params.skip_special_tokens)
+        if is_trigger and not params.include_stop_str_in_output:
+            piece = b""
+        new_from = len(self._tail)
+        text = self._tail + self._utf8.decode(piece, final=is_last)
+        # A stop string that is to be included needs no holding back: the tail is already out.
+        release_from = new_from if params.include_stop_str_in_output else 0
+
+        if self._num_tokens > params.min_tokens and (match := self._first_match(text, new_from)):
+            end, self.stop_string = match
+            cut = end if params.include_stop_str_in_output else end - len(self.stop_string)
+            return text[release_from:cut]
+        tail_from = min((_open_match(text, stop) for stop in params.stop), default=len(text))
+        self._tail = text[tail_from:]
+        if is_last or params.include_stop_str_in_output:
+            return text[release_from:]
+        return text[:tail_from]
+
+    def _first_match(self, text: str, new_from: int) -> tuple[int, str] | None:
+        """The stop string that ends first in the new text, and where. Ties go by list order."""
+        matches = [
+            (start + len(stop), stop)
+            for stop in self._params.stop
+            if (start := text.find(stop, max(new_from - len(stop) + 1, 0))) >= 0
+        ]
+        return min(matches, key=lambda match: match[0], default=None)
+
+
+def _open_match(text: str, stop: str) -> int:
+    """Where the longest unfinished match of `stop` starts, or the end of the text."""
+    start = text.find(stop[0], max(len(text) - len(stop) + 1, 0))
+    while start >= 0 and not stop.startswith(text[start:]):
+        start = text.find(stop[0], start + 1)
+    return start if start >= 0 else len(text)

@@ -1,0 +1,95 @@
+"""What a checkpoint says about text: its tokenizer, template, EOS ids and sampling defaults."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from jaxserve.config import EngineConfig
+from jaxserve.errors import RequestError, StartError
+from jaxserve.request import SamplingParams
+from jaxserve.text.chat_template import ChatTemplate
+from jaxserve.text.tokenizer import Tokenizer
+from jaxserve.weights.source import read_json
+
+_SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+
+
+@dataclass(frozen=True)
+class TextSettings:
+    tokenizer: Tokenizer
+    chat_template: ChatTemplate | None
+    eos_ids: tuple[int, ...]  # the primary one first
+    sampling_defaults: Mapping[str, Any]
+    default_max_tokens: int | None
+
+
+def read_text_settings(folder: Path, config: EngineConfig, vocab_size: int) -> TextSettings:
+    path = folder / "tokenizer.json"
+    if not path.exists() and config.load_format != "dummy":
+        raise StartError(f"{path} is missing")
+    tokenizer = Tokenizer(path if path.exists() else None)
+    tokenizer_config = read_json(folder / "tokenizer_config.json")
+    special = _special_tokens(read_json(folder / "special_tokens_map.json"))
+    special |= _special_tokens(tokenizer_config)
+    generation = read_json(folder / "generation_config.json")
+
+    listed = generation.get("eos_token_id")
+    if listed is None:
+        listed = read_json(folder / "config.json").get("eos_token_id")
+    primary = tokenizer.token_id(special.get("eos_token", ""))
+    candidates = [primary, *(listed if isinstance(listed, list) else [listed])]
+    eos_ids = [token_id for token_id in candidates if token_id is not None]
+    for token_id in eos_ids:
+        if not isinstance(token_id, int) or not 0 <= token_id < vocab_size:
+            raise StartError(f"eos_token_id {token_id!r} is outside the vocabulary of {vocab_size}")
+
+    source = _template_source(folder, config.chat_template, tokenizer_config)
+    return TextSettings(
+        tokenizer=tokenizer,
+        chat_template=ChatTemplate(source, special) if source else None,
+        eos_ids=tuple(dict.fromkeys(eos_ids)),
+        sampling_defaults=_sampling_defaults(generation),
+        default_max_tokens=generation.get("max_new_tokens"),
+    )
+
+
+def _special_tokens(settings: Mapping[str, Any]) -> dict[str, str]:
+    """`bos_token` and its kin, each stored as a string or as an object with `content`."""
+    tokens = {
+        key: value.get("content") if isinstance(value, dict) else value
+        for key, value in settings.items()
+        if key.endswith("_token")
+    }
+    return {key: token for key, token in tokens.items() if isinstance(token, str)}
+
+
+def _template_source(
+    folder: Path, override: str | None, tokenizer_config: Mapping[str, Any]
+) -> str | None:
+    if override and ("{{" in override or "{%" in override):
+        return override
+    path = Path(override).expanduser() if override else folder / "chat_template.jinja"
+    if override or path.exists():
+        try:
+            return path.read_text(encoding="utf-8-sig")
+        except (OSError, UnicodeDecodeError) as error:
+            raise StartError(f"cannot read the chat template {path} as UTF-8: {error}") from error
+    source = (read_json(folder / "chat_template.json") or tokenizer_config).get("chat_template")
+    if isinstance(source, list):
+        return {entry["name"]: entry["template"] for entry in source}.get("default")
+    return source
+
+
+def _sampling_defaults(generation: Mapping[str, Any]) -> dict[str, Any]:
+    defaults = {key: generation[key] for key in _SAMPLING_KEYS if generation.get(key) is not None}
+    if generation.get("do_sample") is False:
+        defaults["temperature"] = 0.0
+    for key, value in {**defaults, "max_new_tokens": generation.get("max_new_tokens") or 0}.items():
+        if not isinstance(value, int | float):
+            raise StartError(f"generation_config.json: {key} must be a number, not {value!r}")
+    try:
+        SamplingParams(**defaults, max_tokens=generation.get("max_new_tokens"))
+    except RequestError as error:
+        raise StartError(f"generation_config.json: {error}") from error
+    return defaults

@@ -1,0 +1,101 @@
+"""Strings to token ids, and token ids to bytes."""
+
+import json
+import re
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from jaxserve.errors import RequestError, StartError
+
+_BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+
+class Tokenizer:
+    """Wraps tokenizer.json. Without that file (dummy weights) ids still work, but have no text.
+
+    Decoding goes through each token's bytes, not the library's decoder. That makes it incremental
+    and linear, and lets logprobs report the true bytes of a token that is part of a character.
+    """
+
+    def __init__(self, path: Path | None) -> None:
+        self._backend: tokenizers.Tokenizer | None = None
+        self._pieces: dict[int, bytes] = {}
+        self._special_ids: set[int] = set()
+        self._adds_leading_space = False
+        if path is None:
+            return
+        try:
+            source = path.read_text(encoding="utf-8-sig")
+            self._backend = backend = tokenizers.Tokenizer.from_str(source)
+        except Exception as error:  # the library raises the bare Exception
+            raise StartError(f"cannot read {path}: {error}") from error
+        backend.no_truncation()
+        backend.no_padding()
+        to_bytes, self._adds_leading_space = _read_decoder(json.loads(source).get("decoder") or {})
+        vocabulary = backend.get_vocab(with_added_tokens=False)
+        self._pieces = {token_id: to_bytes(piece) for piece, token_id in vocabulary.items()}
+        for token_id, token in backend.get_added_tokens_decoder().items():
+            self._pieces[token_id] = token.content.encode()
+            if token.special:
+                self._special_ids.add(token_id)
+
+    def encode(self, text: str, *, add_special_tokens: bool, param: str = "prompt") -> list[int]:
+        if self._backend is None:
+            raise RequestError(param, "this model has no tokenizer.json; send token ids")
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise RequestError(param, "holds a lone surrogate, which is not text") from error
+        # The batch call releases the GIL, so a long prompt does not hold up the engine.
+        return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+
+    def token_id(self, token: str) -> int | None:
+        return self._backend.token_to_id(token) if self._backend else None
+
+    def token_bytes(self, token_id: int, *, skip_special: bool = False) -> bytes:
+        """Empty for the ids that pad a model's vocabulary beyond its tokenizer's."""
+        if skip_special and token_id in self._special_ids:
+            return b""
+        return self._pieces.get(token_id, b"")
+
+    def decode(self, token_ids: Sequence[int]) -> str:
+        """The text of a whole prompt, special tokens included."""
+        text = b"".join(map(self.token_bytes, token_ids)).decode(errors="replace")
+        return text.removeprefix(" ") if self._adds_leading_space else text
+
+
+def _read_decoder(decoder: Mapping[str, Any]) -> tuple[Callable[[str], bytes], bool]:
+    """-> how a vocabulary piece becomes bytes, and whether encoding puts a space before a text."""
+    steps = {step.get("type"): step for step in decoder.get("decoders", [decoder])}
+    if steps.keys() == {"ByteLevel"}:
+        return _byte_level_bytes, False
+    spaces = steps.keys() & {"Replace", "Metaspace"}
+    if spaces and steps.keys() - spaces <= {"ByteFallback", "Fuse", "Strip"}:
+        prepends = steps.get("Metaspace", {"prepend_scheme": "never"}).get("prepend_scheme")
+        return _sentencepiece_bytes, "Strip" in steps or prepends != "never"
+    raise StartError(f"tokenizer.json: decoder {', '.join(map(str, steps))} is not supported")
+
+
+def _byte_level_table() -> dict[int, int]:
+    """Byte-level BPE writes unprintable bytes as the characters from U+0100 on, in order."""
+    unprintable = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
+    return {0x100 + rank: byte for rank, byte in enumerate(unprintable)}
+
+
+_BYTE_LEVEL = _byte_level_table()
+
+
+def _byte_level_bytes(piece: str) -> bytes:
+    try:
+        return piece.translate(_BYTE_LEVEL).encode("latin-1")
+    except UnicodeEncodeError:  # a special token that the vocabulary lists as plain text
+        return piece.encode()
+
+
+def _sentencepiece_bytes(piece: str) -> bytes:
+    if match := _BYTE_PIECE.fullmatch(piece):
+        return bytes.fromhex(match[1])
+    return piece.replace("\N{LOWER ONE EIGHTH BLOCK}", " ").encode()

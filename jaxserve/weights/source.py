@@ -1,0 +1,59 @@
+"""Find a checkpoint's files, in a folder or on the Hugging Face hub."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+
+from jaxserve.errors import StartError
+
+_SETTINGS = ["*config.json", "tokenizer.json", "special_tokens_map.json", "chat_template.*"]
+_WEIGHTS = ["model*.safetensors", "model.safetensors.index.json"]
+
+
+@dataclass(frozen=True)
+class Source:
+    """Settings and weights are fetched apart, so an unsupported model costs no large download."""
+
+    model: str
+    revision: str | None = None
+
+    def settings_folder(self) -> Path:
+        return self._fetch(_SETTINGS)
+
+    def weights_folder(self) -> Path:
+        return self._fetch(_WEIGHTS)
+
+    def _fetch(self, patterns: list[str]) -> Path:
+        folder = Path(self.model).expanduser()
+        if folder.is_dir():
+            return folder
+        if folder.exists():
+            raise StartError(f"--model {self.model} is a file; give the folder with config.json")
+        try:
+            snapshot = huggingface_hub.snapshot_download(
+                self.model, revision=self.revision, allow_patterns=patterns, ignore_patterns="*/*"
+            )
+        except Exception as error:  # the hub client passes on its HTTP library's errors as well
+            reason = " ".join(str(error).split())
+            raise StartError(
+                f"--model {self.model} is not a folder and could not be downloaded: {reason:.300}"
+            ) from error
+        return Path(snapshot)
+
+
+def read_json(path: Path, *, required: bool = False) -> dict[str, Any]:
+    """A JSON object from a checkpoint; empty if the file is optional and absent."""
+    if not required and not path.exists():
+        return {}
+    try:
+        content = json.loads(path.read_bytes())  # from bytes, a BOM or UTF-16 is recognised
+    except OSError as error:
+        raise StartError(f"cannot read {path}: {error.strerror}") from error
+    except ValueError as error:
+        raise StartError(f"{path} is not valid JSON: {error}") from error
+    if not isinstance(content, dict):
+        raise StartError(f"{path} must hold a JSON object")
+    return content

@@ -1,0 +1,85 @@
+"""Named tensors, read one at a time from safetensors files or made up."""
+
+import json
+import math
+import zlib
+from pathlib import Path
+from typing import Protocol
+
+import ml_dtypes  # noqa: F401  (teaches numpy the bfloat16 that safetensors asks it for)
+import numpy as np
+from safetensors import SafetensorError, safe_open
+
+from jaxserve.errors import StartError
+from jaxserve.weights.source import read_json
+
+Shape = tuple[int, ...]
+
+
+class Tensors(Protocol):
+    def names(self) -> set[str]: ...
+
+    def read(self, name: str, shape: Shape) -> np.ndarray: ...
+
+
+class SafetensorsFolder:
+    def __init__(self, folder: Path) -> None:
+        index = read_json(folder / "model.safetensors.index.json")
+        file_names = set(index.get("weight_map", {}).values()) or {"model.safetensors"}
+        self._folder = folder
+        self._paths: dict[str, Path] = {}
+        for path in sorted(folder / file_name for file_name in file_names):
+            if not path.is_file():
+                raise StartError(f"the weights file {path} is missing")
+            try:
+                with safe_open(path, "numpy") as file:
+                    self._paths |= dict.fromkeys(file.keys(), path)
+            except (SafetensorError, OSError) as error:
+                raise StartError(f"{path} {_damage(path, error)}") from error
+
+    def names(self) -> set[str]:
+        return set(self._paths)
+
+    def read(self, name: str, shape: Shape) -> np.ndarray:
+        if name not in self._paths:
+            raise StartError(f"tensor {name} is missing from {self._folder}")
+        # Opened anew each time, so that mapped pages do not pile up beside the placed weights.
+        with safe_open(self._paths[name], "numpy") as file:
+            header = file.get_slice(name)
+            if tuple(header.get_shape()) != shape:
+                raise StartError(
+                    f"tensor {name} has shape {header.get_shape()}, "
+                    f"but config.json implies {list(shape)}"
+                )
+            if header.get_dtype() not in ("BF16", "F16", "F32"):
+                raise StartError(f"tensor {name} is {header.get_dtype()}, which is not supported")
+            return file.get_tensor(name)
+
+
+def _damage(path: Path, error: Exception) -> str:
+    """The library only says that a file is bad. Its header can tell which tensor was cut."""
+    try:
+        with path.open("rb") as file:
+            header_bytes = int.from_bytes(file.read(8), "little")
+            data_bytes = path.stat().st_size - 8 - header_bytes
+            header = json.loads(file.read(header_bytes if data_bytes >= 0 else 0))
+        header.pop("__metadata__", None)
+        ends = [(entry["data_offsets"][1], name) for name, entry in header.items()]
+        _, name = min(end for end in ends if end[0] > data_bytes)
+    except (OSError, ValueError, LookupError, TypeError, AttributeError):
+        return f"is truncated or is not a safetensors file ({error})"
+    return f"is truncated in tensor {name}; download or copy it again"
+
+
+class DummyTensors:
+    """Small repeatable noise, and ones for norms, at the speed of a memory copy."""
+
+    def names(self) -> set[str]:
+        return set()
+
+    def read(self, name: str, shape: Shape) -> np.ndarray:
+        if name.endswith("norm.weight"):
+            return np.ones(shape, np.float32)
+        rng = np.random.default_rng(zlib.crc32(name.encode()))
+        period = min(math.prod(shape), 262_147)  # a prime, so that no two rows are alike
+        return np.resize(0.02 * rng.standard_normal(period, np.float32), shape)
