@@ -4,6 +4,8 @@ Gathering a whole page table would cost its width. The loops here have dynamic b
 costs what its rows really hold.
 """
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
@@ -17,80 +19,131 @@ from pallas_kernels.paged_rows import (
     max_tiles,
 )
 
-PREFILL_TILE_TOKENS = 64
 DECODE_BLOCK_KEYS = 64
+DECODE_BLOCKS_AT_ONCE = 8
+PREFILL_TILE_TOKENS = 64
 PREFILL_BLOCK_KEYS = 128
 
-Softmax = tuple[Array, Array, Array]  # running maximum, sum of weights, weighted values
+
+class Softmax(NamedTuple):
+    """Attention over some of the keys, before normalising. Leading axes are [J, G, tokens]."""
+
+    top: Array  # f32[..., 1], the largest score
+    total: Array  # f32[..., 1], the sum of exp(score - top)
+    weighted: Array  # f32[..., D], the values times those weights
+
+    @classmethod
+    def empty(cls, shape: tuple[int, ...]) -> "Softmax":
+        zeros = jnp.zeros((*shape[:-1], 1), jnp.float32)
+        return cls(zeros + NO_SCORE, zeros, jnp.zeros(shape, jnp.float32))
+
+    def raised_to(self, top: Array) -> "Softmax":
+        decay = jnp.exp(self.top - top)
+        return Softmax(top, self.total * decay, self.weighted * decay)
+
+    def result(self) -> Array:
+        return self.weighted / jnp.where(self.total > 0, self.total, 1)
 
 
 @jax.jit
 def paged_attention_xla(queries: Array, pool: Array, rows: PagedRows) -> Array:
     """The same contract as `paged_attention`, on any device."""
     check_shapes(queries, pool, rows)
-    out = jnp.zeros_like(queries)
-    out = _attend_rows(out, queries, pool, rows, rows.query_len == 1, 1, DECODE_BLOCK_KEYS)
-    if len(queries) > 1:
-        tile_tokens = min(len(queries), PREFILL_TILE_TOKENS)
-        longer = rows.query_len > 1
-        out = _attend_rows(out, queries, pool, rows, longer, tile_tokens, PREFILL_BLOCK_KEYS)
-    return out
+    num_tokens, _, head_dim = queries.shape
+    grouped = queries.reshape(num_tokens, pool.shape[1], -1, head_dim).astype(jnp.float32)
+    grouped *= head_dim**-0.5
+    out = _decode(grouped, pool, rows)
+    if num_tokens > 1:
+        out = _prefill(out, grouped, pool, rows)
+    return out.reshape(queries.shape).astype(queries.dtype)
 
 
-def _attend_rows(
-    out: Array,
-    queries: Array,
-    pool: Array,
-    rows: PagedRows,
-    chosen: Array,
-    tile_tokens: int,
-    block_keys: int,
-) -> Array:
-    """Fill `out` [T, H, D] for the rows that `chosen` marks, one tile at a time."""
-    tiles = cut_tiles(rows, chosen, tile_tokens, max_tiles(len(queries), len(chosen), tile_tokens))
-    table = jnp.stack(tiles, axis=1)
+def _decode(queries: Array, pool: Array, rows: PagedRows) -> Array:
+    """The rows of one query: f32[T, J, G, D] -> the same, zero elsewhere.
+
+    One block of one such row is too little work for a loop step, so the blocks of all rows form
+    one list that is taken several at a time.
+    """
+    num_tiles = max_tiles(len(queries), len(rows.query_len), 1)
+    tiles = cut_tiles(rows, rows.query_len == 1, 1, num_tiles)
+    block_keys = _whole_pages(DECODE_BLOCK_KEYS, pool)
+    num_blocks = -(-tiles.reach // block_keys)
+    ends = jnp.cumsum(num_blocks)
+    at_once = min(DECODE_BLOCKS_AT_ONCE, 2 * num_tiles)
+
+    def attend(item: Array) -> tuple[Array, Softmax]:
+        # An item beyond the list becomes a block beyond the last tile's reach, which adds nothing.
+        index = jnp.minimum((ends <= item).sum(), num_tiles - 1)
+        tile = Tiles(*jnp.stack(tiles, axis=1)[index])
+        first_key = (item - (ends - num_blocks)[index]) * block_keys
+        tokens = tile.first_token[None]
+        return index, _attend_block(queries, pool, rows, tile, tokens, first_key, block_keys)
+
+    def fold(step: Array, so_far: Softmax) -> Softmax:
+        index, parts = jax.vmap(attend)(step * at_once + jnp.arange(at_once))
+        so_far = so_far.raised_to(so_far.top.at[index].max(parts.top))
+        parts = parts.raised_to(so_far.top[index])
+        total = so_far.total.at[index].add(parts.total)
+        return Softmax(so_far.top, total, so_far.weighted.at[index].add(parts.weighted))
+
+    empty = Softmax.empty((num_tiles, *queries.shape[1:3], 1, queries.shape[3]))
+    attended = lax.fori_loop(0, -(-ends[-1] // at_once), fold, empty).result()[:, :, :, 0]
+    tokens = jnp.where(tiles.num_tokens > 0, tiles.first_token, len(queries))
+    return jnp.zeros_like(queries).at[tokens].set(attended, mode="drop")
+
+
+def _prefill(out: Array, queries: Array, pool: Array, rows: PagedRows) -> Array:
+    """Fill `out`, f32[T, J, G, D], for the rows of several queries, one tile at a time."""
+    tile_tokens = min(len(queries), PREFILL_TILE_TOKENS)
+    num_tiles = max_tiles(len(queries), len(rows.query_len), tile_tokens)
+    tiles = cut_tiles(rows, rows.query_len > 1, tile_tokens, num_tiles)
+    block_keys = _whole_pages(PREFILL_BLOCK_KEYS, pool)
 
     def attend(index: Array, out: Array) -> Array:
-        tile = Tiles(*table[index])
+        tile = Tiles(*jnp.stack(tiles, axis=1)[index])
         offsets = jnp.arange(tile_tokens)
         tokens = jnp.where(offsets < tile.num_tokens, tile.first_token + offsets, len(queries))
-        attended = _attend_tile(queries, pool, rows, tile, tokens, block_keys)
-        return out.at[tokens].set(attended.astype(out.dtype), mode="drop")
+
+        def fold(block: Array, so_far: Softmax) -> Softmax:
+            part = _attend_block(queries, pool, rows, tile, tokens, block * block_keys, block_keys)
+            top = jnp.maximum(so_far.top, part.top)
+            so_far, part = so_far.raised_to(top), part.raised_to(top)
+            return Softmax(top, so_far.total + part.total, so_far.weighted + part.weighted)
+
+        empty = Softmax.empty((*queries.shape[1:3], tile_tokens, queries.shape[3]))
+        attended = lax.fori_loop(0, -(-tile.reach // block_keys), fold, empty).result()
+        return out.at[tokens].set(attended.transpose(2, 0, 1, 3), mode="drop")
 
     return lax.fori_loop(0, jnp.count_nonzero(tiles.num_tokens), attend, out)
 
 
-def _attend_tile(
-    queries: Array, pool: Array, rows: PagedRows, tile: Tiles, tokens: Array, block_keys: int
-) -> Array:
-    """tokens: i32[t], the tile's queries -> f32[t, H, D], by an online softmax over key blocks."""
-    _, num_kv_heads, _, page_tokens, head_dim = pool.shape
-    block_pages = -(-block_keys // page_tokens)
-    block_keys = block_pages * page_tokens
-    grouped = jnp.take(queries, tokens, axis=0, mode="clip").astype(jnp.float32) * head_dim**-0.5
-    grouped = grouped.reshape(len(tokens), num_kv_heads, -1, head_dim).transpose(1, 2, 0, 3)
+def _whole_pages(num_keys: int, pool: Array) -> int:
+    return -(-num_keys // pool.shape[3]) * pool.shape[3]
 
-    def fold(block: Array, softmax: Softmax) -> Softmax:
-        top, total, weighted = softmax
-        columns = block * block_pages + jnp.arange(block_pages)
-        pages = rows.page_table.at[tile.row, columns].get(mode="clip")
-        positions = block * block_keys + jnp.arange(block_keys)
-        keys = _gather(pool, 0, pages)
-        # A zero weight would not silence a stale NaN in a page that the row does not own.
-        values = jnp.where((positions < tile.reach)[:, None], _gather(pool, 1, pages), 0)
-        scores = jnp.einsum("jgtd,jkd->jgtk", grouped, keys, precision="highest")
-        scores = jnp.where(_visible(rows, tile, tokens, positions), scores, -jnp.inf)
-        new_top = jnp.maximum(top, scores.max(axis=-1, keepdims=True))
-        weights, decay = jnp.exp(scores - new_top), jnp.exp(top - new_top)
-        mixed = jnp.einsum("jgtk,jkd->jgtd", weights, values, precision="highest")
-        total = total * decay + weights.sum(axis=-1, keepdims=True)
-        return new_top, total, weighted * decay + mixed
 
-    zeros = jnp.zeros((*grouped.shape[:-1], 1), jnp.float32)
-    start = zeros + NO_SCORE, zeros, jnp.zeros_like(grouped)
-    _, total, weighted = lax.fori_loop(0, -(-tile.reach // block_keys), fold, start)
-    attended = weighted / jnp.where(total > 0, total, 1)
-    return attended.transpose(2, 0, 1, 3).reshape(len(tokens), -1, head_dim)
+def _attend_block(
+    queries: Array,
+    pool: Array,
+    rows: PagedRows,
+    tile: Tiles,
+    tokens: Array,
+    first_key: Array,
+    num_keys: int,
+) -> Softmax:
+    """The tile's queries, at `tokens` i32[t], over one block of its row's keys."""
+    page_tokens = pool.shape[3]
+    columns = first_key // page_tokens + jnp.arange(num_keys // page_tokens)
+    pages = rows.page_table.at[tile.row, columns].get(mode="clip")
+    positions = first_key + jnp.arange(num_keys)
+    # A zero weight would not silence a stale NaN in a page that the row does not own.
+    values = jnp.where((positions < tile.reach)[:, None], _gather(pool, 1, pages), 0)
+    own = queries.at[tokens].get(mode="clip").transpose(1, 2, 0, 3)
+    scores = jnp.einsum("jgtd,jkd->jgtk", own, _gather(pool, 0, pages), precision="highest")
+    scores = jnp.where(_visible(rows, tile, tokens, positions), scores, -jnp.inf)
+    top = scores.max(axis=-1, keepdims=True, initial=NO_SCORE)
+    weights = jnp.exp(scores - top)
+    weighted = jnp.einsum("jgtk,jkd->jgtd", weights, values, precision="highest")
+    return Softmax(top, weights.sum(axis=-1, keepdims=True), weighted)
 
 
 def _gather(pool: Array, half: int, pages: Array) -> Array:
