@@ -87,6 +87,7 @@ def _launches(queries: Array, pool: Array, num_rows: int) -> tuple[Launch, Launc
     lines = max(lines, MIN_DOT if exact else 64)
     tokens = lines // group
     num_tiles = max_tiles(num_tokens, num_rows, tokens)
+    block_keys = min(block_keys, 32)  # with 64 lines, 64 keys spill on an A100 and an L4
     return narrow, Launch(lines, tokens, block_keys, narrow.num_warps, num_tiles, 1)
 
 

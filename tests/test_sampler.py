@@ -1,0 +1,110 @@
+"""The jitted sampler against a plain float64 one, written from the documented order."""
+
+import jax
+import numpy as np
+import pytest
+from scipy import stats
+
+from jaxserve.request import Request, SamplingParams, StopCause, StopPolicy, token_bits
+from jaxserve.runtime.state import slot_contents
+from jaxserve.sampling.sampler import sample
+from jaxserve.sampling.transforms import adjust, narrow
+
+VOCAB = 45  # not a whole number of words
+PROMPT, OUTPUT, STOPS = [1, 2, 3, 44], [3, 4, 4, 5], [0, 33]
+EVERYTHING = SamplingParams(
+    temperature=1.4,
+    top_k=12,
+    top_p=0.9,
+    min_p=0.02,
+    repetition_penalty=1.3,
+    frequency_penalty=0.2,
+    presence_penalty=0.3,
+    logit_bias={4: 3.0, 7: -1.0, 33: 9.0},
+    min_tokens=5,
+)
+
+
+def slots_for(all_params):
+    bits = token_bits(STOPS, VOCAB)
+    requests = [
+        Request(PROMPT, params, StopPolicy(None, bits, bits), 99, (7, index))
+        for index, params in enumerate(all_params)
+    ]
+    contents = [slot_contents(request, OUTPUT, VOCAB) for request in requests]
+    return jax.tree.map(lambda *fields: np.stack(fields), *contents)
+
+
+def distribution(logits, params):
+    z = logits.astype(float)
+    for token_id, bias in params.logit_bias.items():
+        z[token_id] += bias
+    if len(OUTPUT) < params.min_tokens:
+        z[STOPS] = -np.inf
+    for token_id in {*PROMPT, *OUTPUT}:
+        z[token_id] *= params.repetition_penalty ** (-1 if z[token_id] > 0 else 1)
+    for token_id in set(OUTPUT):
+        z[token_id] -= params.frequency_penalty * OUTPUT.count(token_id) + params.presence_penalty
+    p = np.exp((z - z.max()) / params.temperature)
+    p[p < params.min_p] = 0
+    order = np.argsort(-p)
+    p[order[params.top_k or VOCAB :]] = 0
+    mass_before = (np.cumsum(p[order]) - p[order]) / p.sum()
+    p[order[1:][mass_before[1:] >= params.top_p + (params.top_p == 1)]] = 0
+    return p / p.sum()
+
+
+def test_each_row_gets_its_own_transforms_in_order():
+    rng = np.random.default_rng(0)
+    all_params = [
+        SamplingParams(
+            temperature=rng.uniform(0.3, 2),
+            top_k=rng.choice([0, 1, 5, 20, 1000]),
+            top_p=rng.choice([0, 0.3, 0.8, 0.95, 1]),
+            min_p=rng.choice([0, 0.01, 0.2]),
+            repetition_penalty=rng.choice([1, 0.7, 1.5]),
+            frequency_penalty=rng.uniform(-1, 1),
+            presence_penalty=rng.uniform(-1, 1),
+            logit_bias={int(rng.integers(VOCAB)): rng.uniform(-5, 5), 4: 2.0},
+            min_tokens=rng.choice([0, 4, 5]),
+        )
+        for _ in range(300)
+    ]
+    logits = 2 * rng.standard_normal((300, VOCAB), np.float32)
+    state = slots_for(all_params)
+    got = jax.nn.softmax(jax.jit(lambda z, s: narrow(adjust(z, s), s))(logits, state))
+    wanted = list(map(distribution, logits, all_params))
+    np.testing.assert_allclose(got, wanted, atol=1e-5)
+
+
+def test_draws_follow_the_distribution():
+    count = 4000
+    logits = np.random.default_rng(1).standard_normal(VOCAB, np.float32)
+    slots = slots_for([EVERYTHING] * count)
+    _, sampled = jax.jit(sample)(np.tile(logits, (count, 1)), slots, np.arange(count))
+    seen = np.bincount(np.ravel(sampled.token_ids), minlength=VOCAB)
+    wanted = count * distribution(logits, EVERYTHING)
+    assert not seen[wanted == 0].any()
+    assert stats.chisquare(seen[wanted > 0], wanted[wanted > 0]).pvalue > 1e-3
+
+
+def test_logprobs_are_raw_and_greedy_ignores_the_cuts():
+    logits = np.linspace(0, 4, VOCAB, dtype=np.float32)[None]
+    params = SamplingParams(temperature=0, top_k=1, logit_bias={10: 50}, logprobs=2)
+    _, sampled = jax.jit(sample)(logits, slots_for([params]), np.arange(1))
+    assert sampled.token_ids.tolist() == [[10]]
+    assert sampled.scores.logprob[0, 0] == pytest.approx(jax.nn.log_softmax(logits)[0, 10])
+    assert sampled.scores.rank[0, 0] == VOCAB - 10
+    assert sampled.scores.top_ids[0, 0, :2].tolist() == [44, 43]
+
+
+def test_padding_and_finished_rows_change_no_slot():
+    slots = slots_for([SamplingParams(temperature=0)] * 2)
+    logits = np.zeros((2, VOCAB), np.float32)
+    logits[:, 33] = 1
+    after_stop, sampled = jax.jit(sample)(logits, slots, np.array([0, 2]))
+    assert (sampled.num_tokens.tolist(), sampled.cause[0]) == ([1, 0], StopCause.STOP_TOKEN)
+    assert after_stop.num_output.tolist() == [5, 4]
+    again, sampled = jax.jit(sample)(logits, after_stop, np.array([0, 2]))
+    assert sampled.num_tokens.tolist() == [0, 0]
+    assert jax.tree.all(jax.tree.map(np.array_equal, again, after_stop))
