@@ -52,30 +52,40 @@ class Architecture:
     mlp_bias: bool
     tied_head: bool
 
+    @property
+    def pool_heads(self) -> list[tuple[int, int]]:
+        """(KV heads, head size) for each layer."""
+        return [(self.num_kv_heads, self.head_dim)] * self.num_layers
+
 
 def read_architecture(config: Mapping[str, Any]) -> Architecture:
     """Absent keys take the defaults that transformers gives the same family."""
     family = _family(config)
-    num_layers = _count(config, "num_hidden_layers")
+    num_layers = read_count(config, "num_hidden_layers")
     _refuse_unsupported(config, num_layers)
-    hidden_size, num_heads = _count(config, "hidden_size"), _count(config, "num_attention_heads")
-    num_kv_heads = _count(config, "num_key_value_heads", num_heads)
+    hidden_size, num_heads = (
+        read_count(config, "hidden_size"),
+        read_count(config, "num_attention_heads"),
+    )
+    num_kv_heads = read_count(config, "num_key_value_heads", num_heads)
     if num_heads % num_kv_heads:
         raise StartError("config.json: num_key_value_heads must divide num_attention_heads")
-    positions = _count(config, "max_position_embeddings", 2048 if family == "llama" else 32768)
+    positions = read_count(config, "max_position_embeddings", 2048 if family == "llama" else 32768)
     rope = _read_rope(config, positions)
     if isinstance(rope.scaling, YarnScaling):
         # Model cards have users add YaRN without raising max_position_embeddings.
         positions = max(positions, int(rope.scaling.original_positions * rope.scaling.factor))
     attention_bias = family != "qwen2" and bool(config.get("attention_bias"))
     return Architecture(
-        vocab_size=_count(config, "vocab_size"),
+        vocab_size=read_count(config, "vocab_size"),
         hidden_size=hidden_size,
-        intermediate_size=_count(config, "intermediate_size"),
+        intermediate_size=read_count(config, "intermediate_size"),
         num_layers=num_layers,
         num_heads=num_heads,
         num_kv_heads=num_kv_heads,
-        head_dim=_count(config, "head_dim", 128 if family == "qwen3" else hidden_size // num_heads),
+        head_dim=read_count(
+            config, "head_dim", 128 if family == "qwen3" else hidden_size // num_heads
+        ),
         max_positions=positions,
         norm_eps=_number(config, "rms_norm_eps", 1e-6),
         rope=rope,
@@ -125,7 +135,7 @@ def _read_rope(config: Mapping[str, Any], max_positions: int) -> Rope:
     kind = rope.get("rope_type", "default")
     if kind == "default":
         return Rope(theta, None)
-    original = _count(rope, "original_max_position_embeddings", max_positions)
+    original = read_count(rope, "original_max_position_embeddings", max_positions)
     if kind == "llama3":
         low, high = _number(rope, "low_freq_factor"), _number(rope, "high_freq_factor")
         return Rope(theta, Llama3Scaling(_number(rope, "factor"), original, low, high))
@@ -159,7 +169,7 @@ def _number(config: Mapping[str, Any], key: str, default: float | None = None) -
     return float(value)
 
 
-def _count(config: Mapping[str, Any], key: str, default: int | None = None) -> int:
+def read_count(config: Mapping[str, Any], key: str, default: int | None = None) -> int:
     value = _number(config, key, default)
     if not value.is_integer():
         raise StartError(f"config.json: {key} must be a whole number, not {value}")

@@ -7,6 +7,9 @@ from jaxserve.errors import StartError
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PAGE_TOKENS = 16
 MAX_LOGPROBS = 20
+MAX_DRAFTS = 32
+MAX_HEDGES = 16
+MAX_NODES = 512  # with drafts; each node holds several arrays as long as the vocabulary
 
 CHOICES = {
     "dtype": ("auto", "float32", "bfloat16"),
@@ -33,6 +36,10 @@ class EngineConfig:
     enable_prefix_caching: bool = True
     attention_backend: str = "auto"
     seed: int | None = None
+    draft: str | None = None
+    num_speculative_tokens: int | None = None
+    hedge: int | str = "auto"
+    adaptive_speculation: bool = True
 
     def __post_init__(self) -> None:
         for name, choices in CHOICES.items():
@@ -49,6 +56,18 @@ class EngineConfig:
                 self._refuse(name, f"at least {minimum}")
         if not 0 < self.gpu_memory_utilization <= 1:
             self._refuse("gpu_memory_utilization", "above 0 and at most 1")
+        if self.num_speculative_tokens not in (None, *range(1, MAX_DRAFTS + 1)):
+            self._refuse("num_speculative_tokens", f"from 1 to {MAX_DRAFTS}")
+        if str(self.hedge) not in ("auto", *map(str, range(MAX_HEDGES + 1))):
+            self._refuse("hedge", f"auto or from 0 to {MAX_HEDGES}")
+        needs_draft = {
+            "--num-speculative-tokens": self.num_speculative_tokens,
+            "--hedge": self.hedge != "auto",
+            "--no-adaptive-speculation": not self.adaptive_speculation,
+        }
+        for flag, is_given in needs_draft.items():
+            if is_given and self.draft is None:
+                raise StartError(f"{flag} needs --draft")
 
     def _refuse(self, name: str, wanted: str) -> None:
         raise StartError(f"--{name.replace('_', '-')} must be {wanted}, not {getattr(self, name)}")
@@ -62,6 +81,14 @@ class Limits:
     max_num_seqs: int
     max_num_batched_tokens: int
     num_pages: int
+    max_drafts: int = 0  # in a chain
+    num_chains: int = 1
+
+    @property
+    def max_nodes(self) -> int:
+        """Tokens of a step that reach the vocabulary."""
+        wanted = self.max_num_seqs * (1 + self.num_chains * self.max_drafts)
+        return max(min(wanted, self.max_num_batched_tokens, MAX_NODES), self.max_num_seqs)
 
     @property
     def kv_cache_tokens(self) -> int:

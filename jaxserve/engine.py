@@ -14,10 +14,11 @@ from jaxserve.config import EngineConfig
 from jaxserve.errors import EngineError
 from jaxserve.metrics import Metrics, RequestClock
 from jaxserve.request import Finish, Request, StopCause, TokenScore, Update
-from jaxserve.runtime.loading import load_runner
+from jaxserve.runtime.drafters.source import read_draft_source
+from jaxserve.runtime.loading import load
 from jaxserve.runtime.runner import RowResult, Step
 from jaxserve.runtime.warmup import num_compilations
-from jaxserve.scheduling.scheduler import Plan, Row, Scheduler
+from jaxserve.scheduling.scheduler import Plan, Row
 from jaxserve.scheduling.sequence import Sequence
 from jaxserve.text.detokenizer import Detokenizer
 from jaxserve.text.settings import read_text_settings
@@ -50,9 +51,9 @@ class Engine:
         self.model_name = config.served_model_name or config.model
         self.arch = read_architecture(read_json(folder / "config.json", required=True))
         self.text = read_text_settings(folder, config, self.arch.vocab_size)
-        self.runner = load_runner(config, source, self.arch)
+        draft = read_draft_source(config, self.arch, self.text.tokenizer)
+        self.runner, self.scheduler, self.speculator = load(config, source, self.arch, draft)
         self.limits = self.runner.limits
-        self.scheduler = Scheduler(self.limits, config.enable_prefix_caching)
         self.metrics = Metrics(self.model_name, self.limits, config.enable_prefix_caching)
         self.stopped: Future[EngineError] = Future()  # set when the thread ends, with the reason
 
@@ -107,18 +108,33 @@ class Engine:
             reply.listener(reason)
 
     def _turn(self, running: Step | None) -> Step | None:
-        """Launch the next step before waiting for the running one, so the device never idles."""
+        """Launch a step before waiting for the running one, unless drafts need its tokens."""
         self._read_inbox(wait=running is None and not self._replies)
         plan = self.scheduler.plan()
+        if self.speculator and (depth := self.speculator.depth(plan)):
+            self._land(running)
+            running = None
+            self.speculator.add_drafts(plan, depth)
         self._report_plan(plan)
         launched = self.runner.launch(plan) if plan.rows else None
-        if running:
-            for row, result in running.results():
-                if not row.sequence.is_finished:
-                    self._commit(row, result)
-                self.scheduler.landed(row)
+        if self.speculator:
+            self.speculator.launched(plan)
+        self._land(running)
+        if plan.has_drafts:
+            self._land(launched)
+            launched = None
         self._report_load()
         return launched
+
+    def _land(self, step: Step | None) -> None:
+        if step is None:
+            return
+        for row, result in zip(step.plan.rows, self.runner.land(step), strict=True):
+            if not row.sequence.is_finished:
+                self._commit(row, result)
+            self.scheduler.landed(row)
+        if self.speculator:
+            self.speculator.landed(step.plan)
 
     def _read_inbox(self, *, wait: bool) -> None:
         if wait:
@@ -146,13 +162,24 @@ class Engine:
         is_first = sequence.num_output_tokens == 0
         prompt_scores = reply.prompt_scores if is_first else []
         if result.cause is StopCause.FAULT or any(math.isnan(s.logprob) for s in prompt_scores):
-            self._retire(reply, "error")
-            reply.listener(EngineError("the model's logits are not numbers; check its weights"))
+            self._fail(reply, "the model's logits are not numbers; check its weights")
+            return
+        if _passes_a_terminal(sequence, result):
+            logger.error("The verifier kept tokens after a stop: %s", result.token_ids)
+            self._fail(reply, "the verifier kept tokens after a stop, which is a bug in jaxserve")
             return
         num_kept, text, finish = _read_span(reply.detokenizer, result)
         token_ids = result.token_ids[:num_kept]
         sequence.token_ids += token_ids
         reply.clock.produced(num_kept)
+        if row.chains:
+            self.metrics.count_round(
+                num_drafts=len(row.chains[0].token_ids),
+                num_verified=row.num_tokens - 1,
+                num_accepted=num_kept - 1,
+                is_hedged=len(row.chains) > 1,
+                hedge_won=result.winner > 0 and num_kept > result.num_lead_tokens,
+            )
         if finish:
             self._retire(reply, finish.finish_reason)
         update = Update(
@@ -166,6 +193,10 @@ class Engine:
             prompt_scores=prompt_scores,
         )
         reply.listener(update)
+
+    def _fail(self, reply: _Reply, message: str) -> None:
+        self._retire(reply, "error")
+        reply.listener(EngineError(message))
 
     def _retire(self, reply: _Reply, reason: str) -> None:
         del self._replies[reply.sequence.request]
@@ -186,6 +217,13 @@ class Engine:
         metrics.kv_usage.set(1 - scheduler.pool.num_free / scheduler.pool.num_pages)
         counted, self._num_compilations = self._num_compilations, num_compilations()
         metrics.compilations.inc(self._num_compilations - counted)
+
+
+def _passes_a_terminal(sequence: Sequence, result: RowResult) -> bool:
+    """Cutting here would hide the fault, and leave the device's state ahead of the reply."""
+    request = sequence.request
+    is_too_long = sequence.num_output_tokens + len(result.token_ids) > request.max_tokens
+    return is_too_long or any(map(request.stops.is_stop, result.token_ids[:-1]))
 
 
 def _read_span(detokenizer: Detokenizer, result: RowResult) -> tuple[int, str, Finish | None]:

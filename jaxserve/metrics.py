@@ -48,6 +48,19 @@ class Metrics:
             for reason in ("stop", "length", "abort", "error")
         }
 
+        self._rounds = counter("spec_decode_num_drafts", "Rounds: steps of one request with drafts")
+        self._drafts = counter("spec_decode_num_draft_tokens", "Drafts verified in lead chains")
+        self._verified = counter("spec_decode_num_verified_tokens", "Drafts verified in all chains")
+        self._accepted = counter("spec_decode_num_accepted_tokens", "Tokens that drafts added")
+        self._hedge_rounds = counter("spec_decode_hedge_rounds", "Rounds with a hedge")
+        self._hedge_wins = counter("spec_decode_hedge_wins", "Rounds that a hedge made longer")
+        name = "spec_decode_num_accepted_tokens_per_pos"
+        by_position = self._series(Counter, name, "The same, by place in a chain", ["position"])
+        self._accepted_at = [
+            by_position.labels(**self._labels, position=position)
+            for position in range(limits.max_drafts)
+        ]
+
         self.time_to_first_token = histogram("time_to_first_token_seconds", "Arrival to token 1")
         self.inter_token_latency = histogram("inter_token_latency_seconds", "Between two steps")
         self.time_per_token = histogram("request_time_per_output_token_seconds", "After token 1")
@@ -61,6 +74,24 @@ class Metrics:
         self.iteration_tokens = histogram("iteration_tokens_total", "Tokens in one step")
         self.params_n = histogram("request_params_n", "The n that was asked for")
         self.params_max_tokens = histogram("request_params_max_tokens", "The reply's budget")
+
+    def count_round(
+        self,
+        *,
+        num_drafts: int,
+        num_verified: int,
+        num_accepted: int,
+        is_hedged: bool,
+        hedge_won: bool,
+    ) -> None:
+        self._rounds.inc()
+        self._drafts.inc(num_drafts)
+        self._verified.inc(num_verified)
+        self._accepted.inc(num_accepted)
+        self._hedge_rounds.inc(is_hedged)
+        self._hedge_wins.inc(hedge_won)
+        for position in self._accepted_at[:num_accepted]:
+            position.inc()
 
     def _series(
         self, kind: type, name: str, text: str, extra: Sequence[str] = (), **options: Any

@@ -71,6 +71,9 @@ class StopPolicy:
     stop_bits: np.ndarray  # explicit stop ids, and secondary EOS ids unless they are ignored
     early_bits: np.ndarray  # what cannot be sampled before min_tokens
 
+    def is_stop(self, token_id: int) -> bool:
+        return token_id == self.eos_id or bool(self.stop_bits[token_id // 32] >> token_id % 32 & 1)
+
 
 def token_bits(token_ids: Sequence[int], vocab_size: int) -> np.ndarray:
     """A set of ids -> u32[V/32], with id i at bit i % 32 of word i // 32."""

@@ -19,6 +19,7 @@ from pallas_kernels.paged_rows import (
     max_tiles,
 )
 
+DECODE_ROW_TOKENS = 4  # up to here, the tokens of a row cost less one by one than as a tile
 DECODE_BLOCK_KEYS = 64
 DECODE_BLOCKS_AT_ONCE = 8
 PREFILL_TILE_TOKENS = 64
@@ -53,19 +54,19 @@ def paged_attention_xla(queries: Array, pool: Array, rows: PagedRows) -> Array:
     grouped = queries.reshape(num_tokens, pool.shape[1], -1, head_dim).astype(jnp.float32)
     grouped *= head_dim**-0.5
     out = _decode(grouped, pool, rows)
-    if num_tokens > 1:
+    if num_tokens > DECODE_ROW_TOKENS:
         out = _prefill(out, grouped, pool, rows)
     return out.reshape(queries.shape).astype(queries.dtype)
 
 
 def _decode(queries: Array, pool: Array, rows: PagedRows) -> Array:
-    """The rows of one query: f32[T, J, G, D] -> the same, zero elsewhere.
+    """The short rows: f32[T, J, G, D] -> the same, zero elsewhere.
 
-    One block of one such row is too little work for a loop step, so the blocks of all rows form
+    One block for one query is too little work for a loop step, so the blocks of all rows form
     one list that is taken several at a time.
     """
-    num_tiles = max_tiles(len(queries), len(rows.query_len), 1)
-    tiles = cut_tiles(rows, rows.query_len == 1, 1, num_tiles)
+    num_tiles = min(len(queries), len(rows.query_len) * DECODE_ROW_TOKENS)
+    tiles = cut_tiles(rows, rows.query_len <= DECODE_ROW_TOKENS, 1, num_tiles)
     block_keys = _whole_pages(DECODE_BLOCK_KEYS, pool)
     num_blocks = -(-tiles.reach // block_keys)
     ends = jnp.cumsum(num_blocks)
@@ -93,10 +94,10 @@ def _decode(queries: Array, pool: Array, rows: PagedRows) -> Array:
 
 
 def _prefill(out: Array, queries: Array, pool: Array, rows: PagedRows) -> Array:
-    """Fill `out`, f32[T, J, G, D], for the rows of several queries, one tile at a time."""
+    """Fill `out`, f32[T, J, G, D], for the longer rows, one tile at a time."""
     tile_tokens = min(len(queries), PREFILL_TILE_TOKENS)
     num_tiles = max_tiles(len(queries), len(rows.query_len), tile_tokens)
-    tiles = cut_tiles(rows, rows.query_len > 1, tile_tokens, num_tiles)
+    tiles = cut_tiles(rows, rows.query_len > DECODE_ROW_TOKENS, tile_tokens, num_tiles)
     block_keys = _whole_pages(PREFILL_BLOCK_KEYS, pool)
 
     def attend(index: Array, out: Array) -> Array:

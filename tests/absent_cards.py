@@ -10,7 +10,6 @@ import numpy as np
 from flax import traverse_util
 from jax.experimental import topologies
 
-from jaxserve.models.weight_map import decoder_weights
 from jaxserve.sharding import make_mesh, sharding
 
 
@@ -62,10 +61,10 @@ def shape_on(mesh, dims, dtype="int32", split_axis=None):
     return jax.ShapeDtypeStruct(dims, dtype, sharding=sharding(mesh, split_axis))
 
 
-def param_shapes(arch, mesh):
+def param_shapes(weights, mesh):
     """The tree that the loader would place, from arrays whose items take no memory."""
     shapes = {}
-    for weight in decoder_weights(arch):
+    for weight in weights:
         dims = weight.arrange(*(np.empty(dims, "V0") for dims in weight.sources.values())).shape
         shapes[weight.path] = shape_on(mesh, dims, "bfloat16", weight.split_axis)
     return traverse_util.unflatten_dict(shapes, sep="/")

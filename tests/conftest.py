@@ -22,13 +22,13 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(scope="session")
-def _tiny():
+def shared_tiny():
     with Served(start_engine(warm=True)) as served:
         yield served
 
 
 @pytest.fixture
-def tiny(_tiny):
+def tiny(shared_tiny):
     """tiny-qwen3 behind HTTP. Every test that uses it also proves that it leaked nothing."""
-    with _tiny.audited():
-        yield _tiny
+    with shared_tiny.audited():
+        yield shared_tiny

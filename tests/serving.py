@@ -8,6 +8,7 @@ import random
 import shutil
 import threading
 import time
+from collections import Counter
 from pathlib import Path
 from unittest import mock
 
@@ -128,6 +129,12 @@ def metric(engine, name, **labels):
         for sample in family.samples
         if sample.name == f"jaxserve:{name}" and labels.items() <= sample.labels.items()
     )
+
+
+def speculation_counts(engine):
+    names = ["num_drafts", "num_draft_tokens", "num_verified_tokens", "num_accepted_tokens"]
+    names += ["hedge_rounds", "hedge_wins"]
+    return Counter({name: metric(engine, f"spec_decode_{name}_total") for name in names})
 
 
 def edited_copy(source, folder, file_name="config.json", **changes):

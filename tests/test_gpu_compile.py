@@ -1,5 +1,6 @@
 """What XLA's GPU compiler can tell without a card: legality, spills, copies and memory."""
 
+import dataclasses
 import importlib.util
 import math
 import re
@@ -9,13 +10,17 @@ import jax.numpy as jnp
 import pytest
 
 from jaxserve.architecture import read_architecture
+from jaxserve.block_architecture import read_block_architecture
 from jaxserve.config import Limits
 from jaxserve.models.attention import AttentionBackend
+from jaxserve.models.block_drafter import BlockLayers, WithBlockDrafter
 from jaxserve.models.decoder import Decoder
-from jaxserve.runtime.batch import BatchShape
+from jaxserve.models.weight_map import block_weights, decoder_weights
+from jaxserve.runtime.batch import BatchShape, NodesShape
 from jaxserve.runtime.capacity import GPU_STEP, working_bytes
+from jaxserve.runtime.drafters.block import jit_draft
 from jaxserve.runtime.programs import Programs
-from jaxserve.runtime.state import state_shapes
+from jaxserve.runtime.state import model_state_shapes, slot_shapes
 from pallas_kernels import PagedRows, paged_attention
 from tests.absent_cards import CARDS, compile_for, mesh_of, param_shapes, shape_on, spilled_bytes
 
@@ -23,21 +28,29 @@ pytestmark = pytest.mark.skipif(
     not importlib.util.find_spec("jax_cuda12_plugin"), reason="needs the gpu-compiler extra"
 )
 
-QWEN3_4B = read_architecture(
-    {
-        "architectures": ["Qwen3ForCausalLM"],
-        "vocab_size": 151_936,
-        "hidden_size": 2560,
-        "intermediate_size": 9728,
-        "num_hidden_layers": 36,
-        "num_attention_heads": 32,
-        "num_key_value_heads": 8,
-        "head_dim": 128,
-        "max_position_embeddings": 40_960,
-        "rope_theta": 1e6,
-        "tie_word_embeddings": True,
-    }
-)
+QWEN3_4B_CONFIG = {
+    "architectures": ["Qwen3ForCausalLM"],
+    "vocab_size": 151_936,
+    "hidden_size": 2560,
+    "intermediate_size": 9728,
+    "num_hidden_layers": 36,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "max_position_embeddings": 40_960,
+    "rope_theta": 1e6,
+    "tie_word_embeddings": True,
+}
+QWEN3_4B = read_architecture(QWEN3_4B_CONFIG)
+DSPARK = {
+    "num_hidden_layers": 5,
+    "num_target_layers": 36,
+    "block_size": 7,
+    "mask_token_id": 151_669,
+    "markov_rank": 256,
+    "enable_confidence_head": True,
+    "confidence_head_with_markov": True,
+}
 LIMITS = Limits(40_960, *GPU_STEP, num_pages=4096)
 
 
@@ -64,36 +77,66 @@ def test_the_kernel_fits_the_registers(tmp_path, card, heads, kv_heads, head_dim
     assert spilled_bytes(tmp_path, "paged_attention") == [0, 0]  # the narrow and wide launches
 
 
+def zeros_like_upload(mesh, shape):
+    return shape_on(mesh, shape.pack([]).shape)
+
+
+def compile_step(mesh, model, params, limits, num_tokens, dump):
+    """Compiles forward, head and verify, and checks what they must all keep."""
+    state = model_state_shapes(model, limits, jnp.bfloat16)
+    slots, programs = slot_shapes(QWEN3_4B.vocab_size, limits, mesh), Programs(state)
+    batch = BatchShape(num_tokens, limits)
+    nodes = NodesShape(min(num_tokens, limits.max_nodes), limits)
+    inputs = slots.last_token, slots.is_done, zeros_like_upload(mesh, batch)
+    packed = zeros_like_upload(mesh, nodes)
+    logits = shape_on(mesh, (nodes.num_nodes, QWEN3_4B.vocab_size), jnp.float32)
+    step = [
+        compile_for(mesh, programs.forward, model, batch, params, state, *inputs, dump_to=dump),
+        compile_for(mesh, programs.head, model, nodes, params, state.hidden, packed),
+        compile_for(mesh, programs.verify, nodes, logits, slots, packed),
+    ]
+    assert set(spilled_bytes(dump, "paged_attention")) == {0}
+    assert_in_place(step[0], state)
+    temporary = max(program.memory_analysis().temp_size_in_bytes for program in step)
+    if num_tokens <= 64:  # too little room for one layer's pool, or for the tied table
+        assert temporary < num_bytes(state.pools[0])
+    assert num_bytes([slots, state.hidden, logits]) + temporary < working_bytes(QWEN3_4B, limits)
+    return programs, state, slots
+
+
+def assert_in_place(program, state):
+    pool_shape = ",".join(map(str, state.pools[0].shape))
+    assert not re.search(rf"\[{pool_shape}\]\S* (copy|transpose)\(", program.as_text())
+    assert program.memory_analysis().alias_size_in_bytes >= num_bytes(state.pools)
+
+
 @pytest.mark.parametrize(
     ("card", "num_tokens"), [("A100", 64), ("L4", 8), ("H100", 1), ("H100", GPU_STEP[1])]
 )
 def test_a_qwen3_4b_step_works_in_place(tmp_path, card, num_tokens):
     mesh = mesh_of(CARDS[card])
     model = Decoder(QWEN3_4B, AttentionBackend("pallas", mesh))
-    params = param_shapes(QWEN3_4B, mesh)
-    state, slots = shapes = state_shapes(QWEN3_4B, LIMITS, jnp.bfloat16, mesh)
-    programs, batch = Programs(shapes), BatchShape.of(num_tokens, LIMITS)
-    num_rows = min(num_tokens, LIMITS.max_num_seqs)
-    packed, picks = shape_on(mesh, (batch.num_words,)), shape_on(mesh, (2, LIMITS.max_num_seqs))
-    logits = shape_on(mesh, (num_rows, QWEN3_4B.vocab_size), jnp.float32)
+    params = param_shapes(decoder_weights(QWEN3_4B), mesh)
+    compile_step(mesh, model, params, LIMITS, num_tokens, tmp_path)
 
-    step = [
-        compile_for(
-            mesh, programs.forward, model, batch, params, state, slots, packed, dump_to=tmp_path
-        ),
-        compile_for(mesh, programs.head, model, num_rows, params, state.hidden, picks),
-        compile_for(mesh, programs.sample, logits, slots, picks),
-    ]
 
-    assert set(spilled_bytes(tmp_path, "paged_attention")) == {0}
-    pool_shape = ",".join(map(str, state.pools[0].shape))
-    assert not re.search(rf"\[{pool_shape}\]\S* (copy|transpose)\(", step[0].as_text())
-    assert step[0].memory_analysis().alias_size_in_bytes >= num_bytes(state.pools)
-    temporary = max(program.memory_analysis().temp_size_in_bytes for program in step)
-    if num_tokens <= 64:  # too little room for one layer's pool, or for the tied table
-        assert temporary < num_bytes(state.pools[0])
-    held = num_bytes([slots, state.hidden, logits])
-    assert held + temporary < working_bytes(QWEN3_4B, *GPU_STEP)
+def test_a_hedged_dspark_round_works_in_place(tmp_path):
+    mesh, limits = mesh_of(CARDS["H100"]), dataclasses.replace(LIMITS, max_drafts=7, num_chains=4)
+    backend = AttentionBackend("pallas", mesh)
+    block = read_block_architecture(QWEN3_4B_CONFIG | DSPARK, QWEN3_4B)
+    model = WithBlockDrafter(Decoder(QWEN3_4B, backend), BlockLayers(block, backend))
+    params = {
+        "target": param_shapes(decoder_weights(QWEN3_4B), mesh),
+        "drafter": param_shapes(block_weights(block), mesh),
+    }
+    programs, state, slots = compile_step(mesh, model, params, limits, 512, tmp_path)
+    assert_in_place(compile_for(mesh, programs.move, state, shape_on(mesh, (2, 32))), state)
+    batch, jitted = BatchShape(128 * 7, limits), jit_draft(programs)
+    packed, dump = zeros_like_upload(mesh, batch), tmp_path / "draft"
+    drafting = compile_for(mesh, jitted, model, batch, params, state, slots, packed, dump_to=dump)
+    assert set(spilled_bytes(dump, "paged_attention")) == {0}
+    assert_in_place(drafting, state)
+    assert drafting.memory_analysis().temp_size_in_bytes < working_bytes(QWEN3_4B, limits)
 
 
 def num_bytes(shapes):

@@ -7,8 +7,8 @@ from scipy import stats
 
 from jaxserve.request import Request, SamplingParams, StopCause, StopPolicy, token_bits
 from jaxserve.runtime.state import slot_contents
-from jaxserve.sampling.sampler import sample
 from jaxserve.sampling.transforms import adjust, narrow
+from jaxserve.sampling.verifier import Chains, verify
 
 VOCAB = 45  # not a whole number of words
 PROMPT, OUTPUT, STOPS = [1, 2, 3, 44], [3, 4, 4, 5], [0, 33]
@@ -35,16 +35,23 @@ def slots_for(all_params):
     return jax.tree.map(lambda *fields: np.stack(fields), *contents)
 
 
-def distribution(logits, params):
+def sample(logits, slots, slot):
+    """Plain decoding: one node for each row, and no drafts."""
+    index = np.arange(len(slot))
+    chains = Chains(slot, np.zeros((len(slot), 1, 0), int), index[:, None, None], index, 0 * index)
+    return jax.jit(verify)(logits, slots, chains)
+
+
+def distribution(logits, params, output=OUTPUT):
     z = logits.astype(float)
     for token_id, bias in params.logit_bias.items():
         z[token_id] += bias
-    if len(OUTPUT) < params.min_tokens:
+    if len(output) < params.min_tokens:
         z[STOPS] = -np.inf
-    for token_id in {*PROMPT, *OUTPUT}:
+    for token_id in {*PROMPT, *output}:
         z[token_id] *= params.repetition_penalty ** (-1 if z[token_id] > 0 else 1)
-    for token_id in set(OUTPUT):
-        z[token_id] -= params.frequency_penalty * OUTPUT.count(token_id) + params.presence_penalty
+    for token_id in set(output):
+        z[token_id] -= params.frequency_penalty * output.count(token_id) + params.presence_penalty
     p = np.exp((z - z.max()) / params.temperature)
     p[p < params.min_p] = 0
     order = np.argsort(-p)
@@ -81,7 +88,7 @@ def test_draws_follow_the_distribution():
     count = 4000
     logits = np.random.default_rng(1).standard_normal(VOCAB, np.float32)
     slots = slots_for([EVERYTHING] * count)
-    _, sampled = jax.jit(sample)(np.tile(logits, (count, 1)), slots, np.arange(count))
+    _, sampled = sample(np.tile(logits, (count, 1)), slots, np.arange(count))
     seen = np.bincount(np.ravel(sampled.token_ids), minlength=VOCAB)
     wanted = count * distribution(logits, EVERYTHING)
     assert not seen[wanted == 0].any()
@@ -91,20 +98,20 @@ def test_draws_follow_the_distribution():
 def test_logprobs_are_raw_and_greedy_ignores_the_cuts():
     logits = np.linspace(0, 4, VOCAB, dtype=np.float32)[None]
     params = SamplingParams(temperature=0, top_k=1, logit_bias={10: 50}, logprobs=2)
-    _, sampled = jax.jit(sample)(logits, slots_for([params]), np.arange(1))
+    _, sampled = sample(logits, slots_for([params]), np.arange(1))
     assert sampled.token_ids.tolist() == [[10]]
-    assert sampled.scores.logprob[0, 0] == pytest.approx(jax.nn.log_softmax(logits)[0, 10])
-    assert sampled.scores.rank[0, 0] == VOCAB - 10
-    assert sampled.scores.top_ids[0, 0, :2].tolist() == [44, 43]
+    assert sampled.scores.logprob[0] == pytest.approx(jax.nn.log_softmax(logits)[0, 10])
+    assert sampled.scores.rank[0] == VOCAB - 10
+    assert sampled.scores.top_ids[0, :2].tolist() == [44, 43]
 
 
 def test_padding_and_finished_rows_change_no_slot():
     slots = slots_for([SamplingParams(temperature=0)] * 2)
     logits = np.zeros((2, VOCAB), np.float32)
     logits[:, 33] = 1
-    after_stop, sampled = jax.jit(sample)(logits, slots, np.array([0, 2]))
-    assert (sampled.num_tokens.tolist(), sampled.cause[0]) == ([1, 0], StopCause.STOP_TOKEN)
+    after_stop, sampled = sample(logits, slots, np.array([0, 2]))
+    assert (sampled.kept[:, 0].tolist(), sampled.cause[0]) == ([1, 0], StopCause.STOP_TOKEN)
     assert after_stop.num_output.tolist() == [5, 4]
-    again, sampled = jax.jit(sample)(logits, after_stop, np.array([0, 2]))
-    assert sampled.num_tokens.tolist() == [0, 0]
+    again, sampled = sample(logits, after_stop, np.array([0, 2]))
+    assert sampled.kept[:, 0].tolist() == [0, 0]
     assert jax.tree.all(jax.tree.map(np.array_equal, again, after_stop))

@@ -21,6 +21,10 @@ _FLAGS: dict[str, tuple[Any, str]] = {
     "enable_prefix_caching": (bool, "reuse the KV of prompts that begin alike"),
     "attention_backend": (str, "auto is pallas on a GPU; on a CPU pallas is interpreted, slowly"),
     "seed": (int, "seeds the requests that bring no seed"),
+    "draft": (str, "speculate with ngram, or a smaller model, DFlash or DSpark (an id or folder)"),
+    "num_speculative_tokens": (int, "drafts in a chain (default: ngram 15, a model 5, or a block)"),
+    "hedge": (str, "extra chains that take the runner-up: a number, or auto for those that pay"),
+    "adaptive_speculation": (bool, "verify only the drafts that pay, down to none"),
 }
 
 

@@ -70,5 +70,7 @@ def _banner(engine: "Engine", url: str) -> str:
         "context": f"{limits.max_model_len:,} tokens",
         "batch": f"{limits.max_num_seqs} requests, {limits.max_num_batched_tokens} tokens a step",
     }
+    if draft := engine.config.draft:
+        facts["drafts"] = f"{draft}, up to {limits.max_drafts}, {limits.num_chains - 1} hedges"
     lines = (f"  {name:<10} {value}" for name, value in facts.items())
     return "\n".join([f"Serving {engine.model_name} at {url}", *lines])

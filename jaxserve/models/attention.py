@@ -46,7 +46,7 @@ def _store_and_attend(
     def on_shard(
         queries: Array, keys_values: Array, pool: Array, view: CacheView
     ) -> tuple[Array, Array]:
-        pool = _store(pool, keys_values, view.write_at)
+        pool = store_tokens(pool, keys_values, view.write_at)
         if backend.name == "pallas":
             return paged_attention(queries, pool, view.rows, interpret=backend.interpret), pool
         return paged_attention_xla(queries, pool, view.rows), pool
@@ -61,12 +61,20 @@ def _store_and_attend(
     )(queries, keys_values, pool, view)
 
 
-def _store(pool: Array, keys_values: Array, write_at: Array) -> Array:
+def store_tokens(pool: Array, keys_values: Array, write_at: Array) -> Array:
+    """keys_values: [T, J, 2, D]; write_at: i32[T]."""
+    return pool.at[_cells(pool, write_at)].set(keys_values, mode="drop")
+
+
+def move_tokens(pool: Array, read_at: Array, write_at: Array) -> Array:
+    return store_tokens(pool, pool.at[_cells(pool, read_at)].get(mode="clip"), write_at)
+
+
+def _cells(pool: Array, places: Array) -> tuple[Array, ...]:
+    """Indexing every leading axis lets XLA work in place. Slicing one transposes the pool."""
     _, num_kv_heads, _, page_tokens, _ = pool.shape
-    at = write_at[:, None, None]
-    # Indexing every leading axis lets XLA write in place; slicing one makes it transpose the pool.
-    half, head = jnp.arange(2), jnp.arange(num_kv_heads)[:, None]
-    return pool.at[half, head, at // page_tokens, at % page_tokens].set(keys_values, mode="drop")
+    at = places[:, None, None]
+    return jnp.arange(2), jnp.arange(num_kv_heads)[:, None], at // page_tokens, at % page_tokens
 
 
 class Attention(nn.Module):

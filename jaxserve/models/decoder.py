@@ -42,18 +42,34 @@ class Decoder(nn.Module):
         self.layers = [DecoderLayer(arch, self.backend) for _ in range(arch.num_layers)]
         self.norm = RMSNorm(arch.norm_eps)
 
+    @property
+    def pool_heads(self) -> list[tuple[int, int]]:
+        return self.arch.pool_heads
+
     def __call__(
         self, token_ids: Array, positions: Array, pools: list[Array], view: CacheView
     ) -> tuple[Array, list[Array]]:
         """token_ids, positions: i32[T] -> final hidden states f32[T, E], and the new pools."""
-        embedded = self.head[:, token_ids].T if self.arch.tied_head else self.embedding[token_ids]
-        x = embedded.astype(jnp.float32)
+        streams, pools = self.residual_streams(token_ids, positions, pools, view)
+        return self.norm(streams[-1]), pools
+
+    def residual_streams(
+        self, token_ids: Array, positions: Array, pools: list[Array], view: CacheView
+    ) -> tuple[list[Array], list[Array]]:
+        """-> the embeddings and each layer's output, f32[T, E], and the new pools."""
         rotation = rotation_at(positions, self.arch.rope, self.arch.head_dim)
-        new_pools = []
+        streams, new_pools = [self.embed(token_ids)], []
         for layer, pool in zip(self.layers, pools, strict=True):
-            x, pool = layer(x, rotation, pool, view)
+            x, pool = layer(streams[-1], rotation, pool, view)
+            streams.append(x)
             new_pools.append(pool)
-        return self.norm(x), new_pools
+        return streams, new_pools
+
+    def embed(self, token_ids: Array) -> Array:
+        """i32[T] -> f32[T, E]. A draft model may be given ids that only its target has."""
+        token_ids = jnp.minimum(token_ids, self.arch.vocab_size - 1)
+        embedded = self.head[:, token_ids].T if self.arch.tied_head else self.embedding[token_ids]
+        return embedded.astype(jnp.float32)
 
     def logits(self, hidden: Array) -> Array:
         """f32[R, E] -> f32[R, V]."""

@@ -1,8 +1,9 @@
-"""From a checkpoint's tensors to the decoder's parameter tree."""
+"""From a checkpoint's tensors to a model's parameter tree."""
 
 import dataclasses
+import functools
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ from jax.typing import DTypeLike
 from tqdm import tqdm
 
 from jaxserve.architecture import Architecture
+from jaxserve.block_architecture import BlockArchitecture
 from jaxserve.sharding import place
 from jaxserve.weights.tensors import Shape, Tensors
 
@@ -37,18 +39,47 @@ def decoder_weights(arch: Architecture) -> Iterator[Weight]:
         yield Weight("embedding", {EMBEDDING: table})
     yield Weight("norm/scale", {"model.norm.weight": vector})
     for index in range(arch.num_layers):
-        for weight in _layer_weights(arch):
-            sources = {f"model.layers.{index}.{key}": dims for key, dims in weight.sources.items()}
-            yield weight._replace(path=f"layers_{index}/{weight.path}", sources=sources)
+        yield from _within(f"layers_{index}/", f"model.layers.{index}.", _layer_weights(arch))
+
+
+def block_weights(block: BlockArchitecture) -> Iterator[Weight]:
+    arch, rank = block.layers, block.markov_rank
+    hidden, kv_width = arch.hidden_size, arch.num_kv_heads * arch.head_dim
+    yield Weight("fc/kernel", {"fc.weight": (hidden, len(block.taps) * hidden)}, np.transpose)
+    for name in ("hidden_norm", "norm"):
+        yield Weight(f"{name}/scale", {f"{name}.weight": (hidden,)})
+    fuse = functools.partial(_by_kv_head, arch)
+    for index in range(arch.num_layers):
+        yield from _within(f"layers_{index}/", f"layers.{index}.", _layer_weights(arch))
+        source = f"layers.{index}.self_attn."
+        kv = {f"{source}k_proj": kv_width, f"{source}v_proj": kv_width}
+        yield from _projection(f"context_{index}", hidden, kv, fuse, 1, arch.qkv_bias)
+        yield Weight(f"context_norm_{index}/scale", {f"{source}k_norm.weight": (arch.head_dim,)})
+    if rank:
+        table = (arch.vocab_size, rank)
+        yield Weight("markov_in", {"markov_head.markov_w1.weight": table})
+        yield Weight("markov_out/kernel", {"markov_head.markov_w2.weight": table}, np.transpose)
+    if block.has_confidence_head:
+        row = (1, hidden + rank * block.confidence_reads_markov)
+        yield Weight("confidence/kernel", {"confidence_head.proj.weight": row}, np.transpose)
+        yield Weight("confidence/bias", {"confidence_head.proj.bias": (1,)})
+
+
+def _within(path: str, source: str, weights: Iterable[Weight]) -> Iterator[Weight]:
+    for weight in weights:
+        sources = {source + name: dims for name, dims in weight.sources.items()}
+        yield weight._replace(path=path + weight.path, sources=sources)
+
+
+def _by_kv_head(arch: Architecture, *parts: np.ndarray) -> np.ndarray:
+    shape = (*parts[0].shape[:-1], arch.num_kv_heads, -1, arch.head_dim)
+    return np.concatenate([part.reshape(shape) for part in parts], axis=-2)
 
 
 def _layer_weights(arch: Architecture) -> Iterator[Weight]:
     hidden, width, head_dim = arch.hidden_size, arch.intermediate_size, arch.head_dim
     q_width, kv_width = arch.num_heads * head_dim, arch.num_kv_heads * head_dim
-
-    def by_kv_head(*parts: np.ndarray) -> np.ndarray:
-        shape = (*parts[0].shape[:-1], arch.num_kv_heads, -1, head_dim)
-        return np.concatenate([part.reshape(shape) for part in parts], axis=-2)
+    by_kv_head = functools.partial(_by_kv_head, arch)
 
     def side_by_side(*parts: np.ndarray) -> np.ndarray:
         return np.stack(parts, axis=-2)
@@ -92,10 +123,10 @@ def settle_tying(arch: Architecture, tensors: Tensors) -> Architecture:
     return dataclasses.replace(arch, tied_head=same)
 
 
-def load_params(arch: Architecture, tensors: Tensors, dtype: DTypeLike, mesh: Mesh) -> Params:
+def load_params(weights: list[Weight], tensors: Tensors, dtype: DTypeLike, mesh: Mesh) -> Params:
     """Places one parameter at a time, so the host never holds the whole model."""
-    weights = list(decoder_weights(arch))
-    unused = tensors.names().difference([HEAD], *(weight.sources for weight in weights))
+    copies = [HEAD, "embed_tokens.weight"]  # of a tied table, or in a drafter of its target's
+    unused = tensors.names().difference(copies, *(weight.sources for weight in weights))
     if unused := {name for name in unused if not name.endswith("rotary_emb.inv_freq")}:
         logger.warning(
             "config.json has no use for %d tensors, such as %s", len(unused), min(unused)

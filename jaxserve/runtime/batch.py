@@ -1,4 +1,4 @@
-"""A plan as one flat int32 upload, and a step's results as one download."""
+"""Rows as flat int32 uploads, and a step's results as one download."""
 
 import math
 from collections.abc import Sequence
@@ -11,68 +11,116 @@ import numpy as np
 from jax import Array, lax
 
 from jaxserve.config import Limits, pages_for
+from jaxserve.sampling.verifier import Chains
+from jaxserve.scheduling.chains import NO_DRAFT
 from jaxserve.scheduling.scheduler import Row
 
 NEWEST_TOKEN = -1  # stands for the slot's last token, which the host may not have seen yet
 
 
 class Batch(NamedTuple):
-    """Views into the upload: numpy on the host, traced arrays on the device.
+    """Views into the model's upload: numpy on the host, traced arrays on the device.
 
-    Padding rows have no tokens, and a slot past the end. Positions are not here: the device derives
-    them from each slot's length.
+    Padding rows have no tokens, and a slot past the end. A hedge's token has a *gap*: the part of
+    its row that belongs to other chains, which it does not see and which takes no positions.
     """
 
     token_ids: Any  # i32[T]
+    gap_start: Any  # i32[T], as an offset in the row
+    gap_end: Any  # i32[T]
+    start: Any  # i32[R], the position of the row's first token
     query_len: Any  # i32[R]
     slot: Any  # i32[R]
     page_table: Any  # i32[R, M]
-    picks: Any  # i32[2, S]: for each row that samples, the index of its last token, and its slot
 
 
 class BatchShape(NamedTuple):
     """Follows from the token bucket alone, so the model has one program for each bucket."""
 
     num_tokens: int
-    num_slots: int
-    table_width: int
-
-    @classmethod
-    def of(cls, num_tokens: int, limits: Limits) -> "BatchShape":
-        return cls(num_tokens, limits.max_num_seqs, pages_for(limits.max_model_len))
+    limits: Limits
 
     @property
-    def field_shapes(self) -> Batch:
-        rows = min(self.num_tokens, self.num_slots)
-        table = (rows, self.table_width)
-        return Batch((self.num_tokens,), (rows,), (rows,), table, (2, self.num_slots))
-
-    @property
-    def num_words(self) -> int:
-        return sum(map(math.prod, self.field_shapes))
+    def field_shapes(self) -> list[tuple[int, ...]]:
+        rows = min(self.num_tokens, self.limits.max_num_seqs)
+        table = (rows, pages_for(self.limits.max_model_len))
+        return [*[(self.num_tokens,)] * 3, *[(rows,)] * 3, table]
 
     def views(self, packed: Any) -> Batch:
         return Batch(*_split(packed, self.field_shapes))
 
     def pack(self, rows: Sequence[Row]) -> np.ndarray:
-        packed = np.zeros(self.num_words, np.int32)
+        packed = _zeros(self.field_shapes)
         batch = self.views(packed)
-        batch.slot[:] = batch.picks[1] = self.num_slots
-        end = num_picks = 0
-        for index, (sequence, start, num_tokens, is_decode, samples, _) in enumerate(rows):
-            end += num_tokens
-            if is_decode:
-                batch.token_ids[end - 1] = NEWEST_TOKEN
+        batch.slot[:] = self.limits.max_num_seqs
+        at = 0
+        for index, row in enumerate(rows):
+            sequence = row.sequence
+            if row.is_decode:
+                batch.token_ids[at] = NEWEST_TOKEN
             else:
-                chunk = sequence.token_ids[start : start + num_tokens]
-                batch.token_ids[end - num_tokens : end] = chunk
-            batch.query_len[index] = num_tokens
+                chunk = sequence.token_ids[row.start : row.start + row.num_tokens]
+                batch.token_ids[at : at + row.num_tokens] = chunk
+            for chain in row.chains:
+                own = slice(at + chain.first, at + chain.end)
+                batch.token_ids[own] = chain.own_ids
+                batch.gap_start[own], batch.gap_end[own] = chain.fork + 1, chain.first
+            batch.start[index] = row.start
+            batch.query_len[index] = row.num_tokens
             batch.slot[index] = sequence.slot
             batch.page_table[index, : len(sequence.pages)] = sequence.pages
-            if samples:
-                batch.picks[0, num_picks], batch.picks[1, num_picks] = end - 1, sequence.slot
-                num_picks += 1
+            at += row.num_tokens
         return packed
+
+
+class NodesShape(NamedTuple):
+    """The verifier's upload, which is packed while the model runs."""
+
+    num_nodes: int
+    limits: Limits
+
+    @property
+    def field_shapes(self) -> list[tuple[int, ...]]:
+        nodes, rows = self.num_nodes, min(self.num_nodes, self.limits.max_num_seqs)
+        chains, drafts = self.limits.num_chains, self.limits.max_drafts
+        by_row = [(rows,), (rows, chains, drafts), (rows, chains, drafts + 1)]
+        return [(nodes,), *by_row, (nodes,), (nodes,)]
+
+    def views(self, packed: Any) -> tuple[Any, Any]:
+        """-> each node's index into the step's tokens, i32[N], and the Chains."""
+        token, *chains = _split(packed, self.field_shapes)
+        return token, Chains(*chains)
+
+    def pack(self, rows: Sequence[Row]) -> np.ndarray:
+        """Nodes lie in the order of their tokens, and rows that do not sample are left out."""
+        packed = _zeros(self.field_shapes)
+        token, chains = self.views(packed)
+        num_chains = self.limits.num_chains
+        chains.slot[:] = self.limits.max_num_seqs
+        chains.drafts[:] = NO_DRAFT
+        chains.chain[:] = len(chains.slot) * num_chains
+        end = node = index = 0
+        for row in rows:
+            end += row.num_tokens
+            if not row.samples:
+                continue
+            token[node : node + row.num_nodes] = range(end - row.num_nodes, end)
+            chains.slot[index] = row.sequence.slot
+            chains.node[index] = node
+            chains.chain[node] = index * num_chains
+            for rank, chain in enumerate(row.chains):
+                length, own = len(chain.token_ids), slice(node + chain.first, node + chain.end)
+                chains.drafts[index, rank, :length] = chain.token_ids
+                chains.node[index, rank, : length + 1] += chain.offsets
+                chains.chain[own] = index * num_chains + rank
+                chains.depth[own] = range(chain.fork + 1, length + 1)
+            node += row.num_nodes
+            index += 1
+        return packed
+
+
+def _zeros(shapes: Sequence[tuple[int, ...]]) -> np.ndarray:
+    return np.zeros(sum(map(math.prod, shapes)), np.int32)
 
 
 def _split(packed: Any, shapes: Sequence[tuple[int, ...]]) -> list[Any]:

@@ -3,12 +3,14 @@
 import contextlib
 import logging
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from jaxserve.architecture import Architecture
 from jaxserve.config import PAGE_TOKENS, EngineConfig, Limits, pages_for
 from jaxserve.errors import StartError
+from jaxserve.runtime.drafters.source import DraftSource
 
 logger = logging.getLogger(__name__)
 
@@ -19,16 +21,23 @@ MAX_CPU_POOL_BYTES = 2 * GIB  # on a CPU, the engine is one program among others
 CPU_STEP, GPU_STEP = (32, 256), (256, 2048)
 
 
-def choose_limits(config: EngineConfig, arch: Architecture, itemsize: int, device: Any) -> Limits:
+def choose_limits(
+    config: EngineConfig, arch: Architecture, draft: DraftSource | None, itemsize: int, device: Any
+) -> Limits:
     """Call this once the weights are on the device."""
     on_cpu = device.platform == "cpu"
     default_seqs, default_tokens = CPU_STEP if on_cpu else GPU_STEP
     step_tokens = config.max_num_batched_tokens or max(default_tokens, config.max_num_seqs or 0)
     num_seqs = min(config.max_num_seqs or default_seqs, step_tokens)
     window = config.max_model_len or arch.max_positions
+    limits, stacks = Limits(window, num_seqs, step_tokens, num_pages=0), [arch]
+    if draft:
+        limits = replace(limits, max_drafts=draft.max_drafts, num_chains=draft.num_chains)
+        stacks += draft.layers
 
-    page_bytes = 2 * arch.num_layers * arch.num_kv_heads * arch.head_dim * itemsize * PAGE_TOKENS
-    room = _free_bytes(device) - working_bytes(arch, num_seqs, step_tokens)
+    token_values = sum(2 * heads * width for stack in stacks for heads, width in stack.pool_heads)
+    page_bytes = token_values * itemsize * PAGE_TOKENS
+    room = _free_bytes(device) - working_bytes(arch, limits)
     if config.kv_cache_tokens:
         num_pages = config.kv_cache_tokens // PAGE_TOKENS
     else:
@@ -52,14 +61,14 @@ def choose_limits(config: EngineConfig, arch: Architecture, itemsize: int, devic
             window,
             capacity,
         )
-    return Limits(min(window, capacity), num_seqs, step_tokens, num_pages)
+    return replace(limits, max_model_len=min(window, capacity), num_pages=num_pages)
 
 
-def working_bytes(arch: Architecture, num_seqs: int, step_tokens: int) -> int:
+def working_bytes(arch: Architecture, limits: Limits) -> int:
     """A generous bound on all but weights and KV: slots, logits, one layer's activations."""
-    vocabulary_arrays = 12 * max(num_seqs, 64) * arch.vocab_size
+    vocabulary_arrays = 12 * max(limits.max_nodes, 64) * arch.vocab_size
     layer_width = 4 * arch.intermediate_size + 8 * arch.num_heads * arch.head_dim
-    return 4 * (vocabulary_arrays + step_tokens * layer_width) + GIB // 4
+    return 4 * (vocabulary_arrays + limits.max_num_batched_tokens * layer_width) + GIB // 4
 
 
 def _free_bytes(device: Any) -> int:

@@ -7,88 +7,103 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxserve.config import PAGE_TOKENS
-from jaxserve.models.attention import CacheView
-from jaxserve.models.decoder import Decoder
+from jaxserve.models.attention import CacheView, move_tokens
+from jaxserve.models.block_drafter import Model
 from jaxserve.models.weight_map import Params
-from jaxserve.runtime.batch import NEWEST_TOKEN, BatchShape, Download
-from jaxserve.runtime.state import DeviceState, ModelState
-from jaxserve.sampling import sampler, scores
+from jaxserve.runtime.batch import NEWEST_TOKEN, Batch, BatchShape, Download, NodesShape
+from jaxserve.runtime.state import ModelState
+from jaxserve.sampling import scores, verifier
 from jaxserve.sampling.state import SamplerState
 from pallas_kernels import PagedRows
 
 
-def admit(
-    length: Array, slots: SamplerState, slot: Array, num_cached: Array, contents: SamplerState
-) -> tuple[Array, SamplerState]:
-    slots = jax.tree.map(lambda field, value: field.at[slot].set(value), slots, contents)
-    return length.at[slot].set(num_cached), slots
+def admit(slots: SamplerState, slot: Array, contents: SamplerState) -> SamplerState:
+    return jax.tree.map(lambda field, value: field.at[slot].set(value), slots, contents)
 
 
 def forward(
-    model: Decoder,
+    model: Model,
     shape: BatchShape,
     params: Params,
     state: ModelState,
-    slots: SamplerState,
+    newest: Array,
+    is_done: Array,
     packed: Array,
-) -> tuple[ModelState, Array]:
-    """Run the batch through the model. Also hands on its picks, i32[2, S], for `head`."""
+) -> ModelState:
+    """newest: i32[S], the token that follows each slot's KV; is_done: bool[S]."""
     batch = shape.views(packed)
+    row, positions, view = locate(shape, batch, is_done)
+    stand_in = newest.at[batch.slot[row]].get(mode="clip")
+    token_ids = jnp.where(batch.token_ids == NEWEST_TOKEN, stand_in, batch.token_ids)
+    outputs: Any = model.apply({"params": params}, token_ids, positions, state.pools, view)
+    hidden, pools = outputs
+    return ModelState(pools, state.hidden.at[: len(hidden)].set(hidden))
+
+
+def locate(shape: BatchShape, batch: Batch, is_done: Array) -> tuple[Array, Array, CacheView]:
+    """-> each token's row and position, i32[T], and where it writes and reads."""
+    limits = shape.limits
     query_end = jnp.cumsum(batch.query_len)
     query_start = query_end - batch.query_len
-    is_done = slots.is_done.at[batch.slot].get(mode="fill", fill_value=True)
-    query_len = jnp.where(is_done, 0, batch.query_len)
-    start = state.length.at[batch.slot].get(mode="fill", fill_value=0)
+    is_idle = is_done.at[batch.slot].get(mode="fill", fill_value=True)
+    query_len = jnp.where(is_idle, 0, batch.query_len)
 
     token = jnp.arange(shape.num_tokens)
     row = jnp.minimum((query_end <= token[:, None]).sum(axis=1), len(query_end) - 1)
     offset = token - query_start[row]
-    positions = start[row] + offset
-    page = batch.page_table.at[row, positions // PAGE_TOKENS].get(mode="clip")
-    past_the_end = state.pools[0].shape[2] * PAGE_TOKENS
-    write_at = page * PAGE_TOKENS + positions % PAGE_TOKENS
-    view = CacheView(
-        write_at=jnp.where(offset < query_len[row], write_at, past_the_end),
-        rows=PagedRows(query_start, query_len, start + query_len, batch.page_table),
-    )
-    newest = slots.last_token.at[batch.slot[row]].get(mode="clip")
-    token_ids = jnp.where(batch.token_ids == NEWEST_TOKEN, newest, batch.token_ids)
+    place = batch.start[row] + offset
+    page = batch.page_table.at[row, place // PAGE_TOKENS].get(mode="clip")
+    write_at = page * PAGE_TOKENS + place % PAGE_TOKENS
+    write_at = jnp.where(offset < query_len[row], write_at, limits.kv_cache_tokens)
 
-    outputs: Any = model.apply({"params": params}, token_ids, positions, state.pools, view)
-    hidden, pools = outputs
-    length = state.length.at[batch.slot].add(query_len, mode="drop")
-    return ModelState(pools, length, state.hidden.at[: len(hidden)].set(hidden)), batch.picks
+    tail_mask = None
+    if limits.num_chains > 1:
+        seen = jnp.arange(1 + limits.num_chains * limits.max_drafts)
+        in_gap = (seen >= batch.gap_start[:, None]) & (seen < batch.gap_end[:, None])
+        tail_mask = (seen <= offset[:, None]) & ~in_gap
+    rows = PagedRows(query_start, query_len, batch.start + query_len, batch.page_table, tail_mask)
+    return row, place - (batch.gap_end - batch.gap_start), CacheView(write_at, rows)
 
 
-def head(model: Decoder, num_rows: int, params: Params, hidden: Array, picks: Array) -> Array:
-    """Only the picked tokens reach the vocabulary -> f32[R, V]."""
-    return _logits(model, params, hidden[picks[0, :num_rows]])
+def head(model: Model, shape: NodesShape, params: Params, hidden: Array, packed: Array) -> Array:
+    """Only nodes reach the vocabulary -> f32[N, V]."""
+    token, _ = shape.views(packed)
+    return _logits(model, params, hidden[token])
 
 
-def sample(logits: Array, slots: SamplerState, picks: Array) -> tuple[SamplerState, Download]:
-    slots, sampled = sampler.sample(logits, slots, picks[1, : len(logits)])
-    return slots, Download.of(sampled)
+def verify(
+    shape: NodesShape, logits: Array, slots: SamplerState, packed: Array
+) -> tuple[SamplerState, Download]:
+    _, chains = shape.views(packed)
+    slots, verified = verifier.verify(logits, slots, chains)
+    return slots, Download.of(verified)
 
 
-def score(model: Decoder, params: Params, hidden: Array, targets: Array) -> Download:
+def score(model: Model, params: Params, hidden: Array, targets: Array) -> Download:
     """targets: i32[2, R], indices into the step's tokens, and the ids that follow them."""
     return Download.of(scores.score(_logits(model, params, hidden[targets[0]]), targets[1]))
 
 
-def _logits(model: Decoder, params: Params, hidden: Array) -> Any:
-    return model.apply({"params": params}, hidden, method=Decoder.logits)
+def move(state: ModelState, moves: Array) -> ModelState:
+    """moves: i32[2, T], places in the pools to copy from and to."""
+    return state._replace(pools=[move_tokens(pool, *moves) for pool in state.pools])
+
+
+def _logits(model: Model, params: Params, hidden: Array) -> Any:
+    return model.apply({"params": params}, hidden, method="logits")
 
 
 class Programs:
     """The jits. Output shardings are pinned, so state that comes back never causes a retrace."""
 
-    def __init__(self, shapes: DeviceState) -> None:
-        placed = jax.tree.map(lambda shape: shape.sharding, shapes)
-        whole = placed.model.length
-        self.admit = jax.jit(admit, donate_argnums=(0, 1), out_shardings=whole)
+    def __init__(self, shapes: ModelState) -> None:
+        self.placed = placed = jax.tree.map(lambda shape: shape.sharding, shapes)
+        self.whole = whole = placed.hidden
+        self.admit = jax.jit(admit, donate_argnums=0, out_shardings=whole)
         self.forward = jax.jit(
-            forward, static_argnums=(0, 1), donate_argnums=3, out_shardings=(placed.model, whole)
+            forward, static_argnums=(0, 1), donate_argnums=3, out_shardings=placed
         )
         self.head = jax.jit(head, static_argnums=(0, 1), out_shardings=whole)
-        self.sample = jax.jit(sample, donate_argnums=1, out_shardings=whole)
+        self.verify = jax.jit(verify, static_argnums=0, donate_argnums=2, out_shardings=whole)
         self.score = jax.jit(score, static_argnums=0, out_shardings=whole)
+        self.move = jax.jit(move, donate_argnums=0, out_shardings=placed)

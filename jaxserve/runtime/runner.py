@@ -1,143 +1,165 @@
 """Turn a plan into device work, without waiting for it, and read the results later."""
 
-import bisect
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
+from jax import Array
 from jax.typing import DTypeLike
 
-from jaxserve.config import Limits
-from jaxserve.models.decoder import Decoder
+from jaxserve.config import PAGE_TOKENS, Limits
+from jaxserve.models.block_drafter import Model
 from jaxserve.models.weight_map import Params
-from jaxserve.request import StopCause, TokenScore
-from jaxserve.runtime.batch import BatchShape, Download
-from jaxserve.runtime.programs import Programs
-from jaxserve.runtime.state import slot_contents, state_shapes
+from jaxserve.request import Request, StopCause, TokenScore
+from jaxserve.runtime.batch import Download
+from jaxserve.runtime.placed_model import PlacedModel, Trial, trials_of
+from jaxserve.runtime.state import allocate, blank_request, slot_contents, slot_shapes
 from jaxserve.sampling.scores import Scores
+from jaxserve.sampling.verifier import Verified
 from jaxserve.scheduling.scheduler import Plan, Row
 
 SCORE_ROWS = 64  # prompt positions that reach the vocabulary at a time
+MOVE_TOKENS = 32  # tokens whose KV is moved at a time
 
 
 class RowResult(NamedTuple):
-    token_ids: list[int]
-    scores: list[TokenScore]
-    cause: StopCause
-    prompt_scores: list[TokenScore]
+    token_ids: Sequence[int] = ()
+    scores: Sequence[TokenScore] = ()
+    cause: StopCause = StopCause.NONE
+    winner: int = 0  # among the row's chains
+    num_lead_tokens: int = 0  # what the lead chain alone would have kept
+    prompt_scores: Sequence[TokenScore] = ()
 
 
-@dataclass(frozen=True)
-class Step:
+class Step(NamedTuple):
     """A launched plan."""
 
     plan: Plan
-    sampled: Download | None
+    verified: Download | None
     scored: list[Download]
 
-    def results(self) -> Iterator[tuple[Row, RowResult]]:
-        """Waits for the device."""
-        scored = [download.wait() for download in self.scored]
-        sampled = self.sampled.wait() if self.sampled else None
-        pick = num_scored = 0
-        for row in self.plan.rows:
-            params = row.sequence.request.params
-            prompt_scores = []
-            for position in row.scored:
-                block, at = divmod(num_scored, SCORE_ROWS)
-                token_id = row.sequence.token_ids[position + 1]
-                prompt_scores.append(_score(scored[block], at, token_id, params.prompt_logprobs))
-                num_scored += 1
-            token_ids, scores, cause = [], [], StopCause.NONE
-            if sampled and row.samples:
-                token_ids = sampled.token_ids[pick, : sampled.num_tokens[pick]].tolist()
-                cause = StopCause(sampled.cause[pick])
-                if params.logprobs is not None:
-                    scores = [
-                        _score(sampled.scores, (pick, index), token_id, params.logprobs)
-                        for index, token_id in enumerate(token_ids)
-                    ]
-                pick += 1
-            yield row, RowResult(token_ids, scores, cause, prompt_scores)
 
+class Runner(PlacedModel):
+    """The target model, and the slots of the requests that it runs."""
 
-def _score(
-    scores: Scores, at: int | tuple[int, int], token_id: int, num_top: int | None
-) -> TokenScore:
-    top_ids, top_logprobs = scores.top_ids[at][:num_top], scores.top_logprobs[at][:num_top]
-    top = list(zip(top_ids.tolist(), top_logprobs.tolist(), strict=True))
-    return TokenScore(token_id, float(scores.logprob[at]), int(scores.rank[at]), top)
-
-
-def buckets(largest: int, smallest: int = 1) -> list[int]:
-    """The padded lengths that get a program: powers of two, and `largest` itself."""
-    powers = (smallest << shift for shift in range(largest.bit_length()))
-    return [*(power for power in powers if power < largest), largest]
-
-
-def _bucket_for(count: int, choices: list[int]) -> int:
-    return choices[bisect.bisect_left(choices, count)]
-
-
-class Runner:
-    def __init__(self, model: Decoder, params: Params, limits: Limits, dtype: DTypeLike) -> None:
-        self.model = model
-        self.params = params
-        self.limits = limits
-        self.dtype = dtype
-        self.device = model.backend.mesh.devices.flat[0]
-        # XLA:CPU multiplies a single bfloat16 row by first widening every weight.
-        smallest = 2 if self.device.platform == "cpu" and dtype == jnp.bfloat16 else 1
-        self.token_buckets = buckets(limits.max_num_batched_tokens, smallest)
-        self.row_buckets = buckets(limits.max_num_seqs, smallest)
-        shapes = state_shapes(model.arch, limits, dtype, model.backend.mesh)
-        self._programs = Programs(shapes)
-        self._state, self._slots = jax.tree.map(
-            lambda shape: jnp.zeros(shape.shape, shape.dtype, device=shape.sharding), shapes
-        )
+    def __init__(self, model: Model, params: Params, limits: Limits, dtype: DTypeLike) -> None:
+        super().__init__(model, params, limits, dtype)
+        self.slots = allocate(slot_shapes(model.arch.vocab_size, limits, model.backend.mesh))
 
     def launch(self, plan: Plan) -> Step:
-        programs = self._programs
         for row in plan.admitted:
-            self._admit(row)
-        shape = BatchShape.of(_bucket_for(plan.num_tokens, self.token_buckets), self.limits)
-        self._state, picks = programs.forward(
-            self.model, shape, self.params, self._state, self._slots, shape.pack(plan.rows)
-        )
-        scored = [
-            programs.score(self.model, self.params, self._state.hidden, targets)
-            for targets in _score_targets(plan.rows)
+            sequence = row.sequence
+            output_ids = sequence.token_ids[sequence.num_prompt_tokens :]
+            self._admit(sequence.slot, sequence.request, output_ids)
+        self._forward(plan.rows)
+        scored = self._score(_score_targets(plan.rows))
+        samples = any(row.samples for row in plan.rows)
+        return Step(plan, self._verify(plan.rows) if samples else None, scored)
+
+    def land(self, step: Step) -> list[RowResult]:
+        """Wait for the step, and move the KV of hedges that won to where the lead's lies."""
+        scored = [download.wait() for download in step.scored]
+        verified = step.verified.wait() if step.verified else None
+        results, moves = [], []
+        index = node = num_scored = 0
+        for row in step.plan.rows:
+            result = RowResult()
+            if verified and row.samples:
+                result = _read_row(verified, index, node, row)
+                index, node = index + 1, node + row.num_nodes
+            if row.scored:
+                result = result._replace(prompt_scores=_read_prompt(scored, num_scored, row))
+                num_scored += len(row.scored)
+            if result.winner:
+                moves += _moves(row, result)
+            results.append(result)
+        self._move(moves)
+        return results
+
+    def trials(self) -> Iterator[Trial]:
+        yield Trial(lambda: self._admit(0, blank_request(self.model.arch.vocab_size), []))
+        yield from trials_of(self.token_buckets, lambda count: self._forward([], count))
+        yield from trials_of(self.node_buckets, lambda count: self._verify([], count))
+        yield Trial(lambda: self._score([(0, 0)]))
+        if self.limits.num_chains > 1:
+            yield Trial(lambda: self._move([(0, 0)]))
+
+    def _admit(self, slot: int, request: Request, output_ids: list[int]) -> None:
+        contents = slot_contents(request, output_ids, self.model.arch.vocab_size)
+        self.slots = self.programs.admit(self.slots, np.int32(slot), contents)
+
+    def _forward(self, rows: Sequence[Row], at_least: int = 0) -> Array:
+        return self.forward(rows, self.slots.last_token, self.slots.is_done, at_least)
+
+    def _verify(self, rows: Sequence[Row], at_least: int = 0) -> Download:
+        shape, logits, packed = self.head(rows, at_least)
+        self.slots, verified = self.programs.verify(shape, logits, self.slots, packed)
+        verified.words.copy_to_host_async()
+        return verified
+
+    def _score(self, targets: list[tuple[int, int]]) -> list[Download]:
+        return [
+            self.programs.score(self.model, self.params, self.state.hidden, block)
+            for block in _blocks(targets, SCORE_ROWS, 0)
         ]
-        sampled = None
-        if num_picks := sum(row.samples for row in plan.rows):
-            num_rows = _bucket_for(num_picks, self.row_buckets)
-            logits = programs.head(self.model, num_rows, self.params, self._state.hidden, picks)
-            self._slots, sampled = programs.sample(logits, self._slots, picks)
-            sampled.words.copy_to_host_async()
-        return Step(plan, sampled, scored)
 
-    def _admit(self, row: Row) -> None:
-        sequence = row.sequence
-        output_ids = sequence.token_ids[sequence.num_prompt_tokens :]
-        contents = slot_contents(sequence.request, output_ids, self.model.arch.vocab_size)
-        length, self._slots = self._programs.admit(
-            self._state.length, self._slots, np.int32(sequence.slot), np.int32(row.start), contents
-        )
-        self._state = self._state._replace(length=length)
+    def _move(self, moves: list[tuple[int, int]]) -> None:
+        for block in _blocks(moves, MOVE_TOKENS, self.limits.kv_cache_tokens):
+            self.state = self.programs.move(self.state, block)
 
 
-def _score_targets(rows: list[Row]) -> Iterator[np.ndarray]:
-    """Blocks of i32[2, SCORE_ROWS]: an index into the step's tokens, and the id that follows."""
+def _blocks(pairs: list[tuple[int, int]], length: int, padding: int) -> Iterator[np.ndarray]:
+    """-> arrays i32[2, length]."""
+    pairs = pairs + [(padding, padding)] * (-len(pairs) % length)
+    for start in range(0, len(pairs), length):
+        yield np.array(pairs[start : start + length], np.int32).T
+
+
+def _score_targets(rows: list[Row]) -> list[tuple[int, int]]:
+    """For each prompt position to score: its index in the step, and the id that follows."""
     targets, first_token = [], 0
     for row in rows:
-        for position in row.scored:
-            targets.append(
-                (first_token + position - row.start, row.sequence.token_ids[position + 1])
-            )
+        token_ids, shift = row.sequence.token_ids, first_token - row.start
+        targets += [(position + shift, token_ids[position + 1]) for position in row.scored]
         first_token += row.num_tokens
-    targets += [(0, 0)] * (-len(targets) % SCORE_ROWS)
-    for start in range(0, len(targets), SCORE_ROWS):
-        yield np.array(targets[start : start + SCORE_ROWS], np.int32).T
+    return targets
+
+
+def _moves(row: Row, result: RowResult) -> list[tuple[int, int]]:
+    """Places in the pool, from and to. The last token that is kept has no KV yet."""
+
+    def place(offset: int) -> int:
+        column, within = divmod(row.start + offset, PAGE_TOKENS)
+        return row.sequence.pages[column] * PAGE_TOKENS + within
+
+    offsets = row.chains[result.winner].offsets[: len(result.token_ids)]
+    return [
+        (place(offset), place(depth)) for depth, offset in enumerate(offsets) if offset != depth
+    ]
+
+
+def _read_row(verified: Verified, index: int, first_node: int, row: Row) -> RowResult:
+    winner, kept = int(verified.winner[index]), verified.kept[index].tolist()
+    token_ids = verified.token_ids[index, : kept[winner]].tolist()
+    num_top, scores = row.sequence.request.params.logprobs, []
+    if num_top is not None:
+        offsets = row.chains[winner].offsets if row.chains else [0]
+        scores = [
+            _read_score(verified.scores, first_node + offset, token_id, num_top)
+            for token_id, offset in zip(token_ids, offsets, strict=False)
+        ]
+    return RowResult(token_ids, scores, StopCause(int(verified.cause[index])), winner, kept[0])
+
+
+def _read_prompt(blocks: list[Scores], first: int, row: Row) -> list[TokenScore]:
+    token_ids, num_top = row.sequence.token_ids, row.sequence.request.params.prompt_logprobs
+    return [
+        _read_score(blocks[at // SCORE_ROWS], at % SCORE_ROWS, token_ids[position + 1], num_top)
+        for at, position in enumerate(row.scored, first)
+    ]
+
+
+def _read_score(scores: Scores, at: int, token_id: int, num_top: int | None) -> TokenScore:
+    top_ids, top_logprobs = scores.top_ids[at, :num_top], scores.top_logprobs[at, :num_top]
+    top = list(zip(top_ids.tolist(), top_logprobs.tolist(), strict=True))
+    return TokenScore(token_id, float(scores.logprob[at]), int(scores.rank[at]), top)

@@ -9,9 +9,9 @@ from jax import Array
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
-from jaxserve.architecture import Architecture
 from jaxserve.config import PAGE_TOKENS, Limits
 from jaxserve.models.attention import POOL_HEAD_AXIS
+from jaxserve.models.block_drafter import Model
 from jaxserve.request import Request, SamplingParams, StopPolicy, token_bits
 from jaxserve.sampling.state import SamplerState
 from jaxserve.sharding import sharding
@@ -19,36 +19,35 @@ from jaxserve.sharding import sharding
 
 class ModelState(NamedTuple):
     pools: list[Array]  # one [2, J, N, P, D] for each layer
-    length: Array  # i32[S], the tokens of each slot that have KV
     hidden: Array  # f32[max T, E], the last step's output; one shape, whatever that step's bucket
 
 
-class DeviceState(NamedTuple):
-    model: ModelState
-    slots: SamplerState  # with a leading axis S
+def model_state_shapes(model: Model, limits: Limits, dtype: DTypeLike) -> ModelState:
+    mesh, num_pages = model.backend.mesh, limits.num_pages
+    pools = [
+        _shape((2, num_heads, num_pages, PAGE_TOKENS, head_dim), dtype, mesh, POOL_HEAD_AXIS)
+        for num_heads, head_dim in model.pool_heads
+    ]
+    hidden = (limits.max_num_batched_tokens, model.arch.hidden_size)
+    return ModelState(pools, _shape(hidden, jnp.float32, mesh))
 
 
-def state_shapes(arch: Architecture, limits: Limits, dtype: DTypeLike, mesh: Mesh) -> DeviceState:
-    """The state as shapes with shardings."""
-
-    def shape(dims: tuple[int, ...], dtype: DTypeLike, split_axis: int | None = None) -> Any:
-        return jax.ShapeDtypeStruct(dims, dtype, sharding=sharding(mesh, split_axis))
-
-    pool = (2, arch.num_kv_heads, limits.num_pages, PAGE_TOKENS, arch.head_dim)
-    model = ModelState(
-        pools=[shape(pool, dtype, POOL_HEAD_AXIS)] * arch.num_layers,
-        length=shape((limits.max_num_seqs,), jnp.int32),
-        hidden=shape((limits.max_num_batched_tokens, arch.hidden_size), jnp.float32),
-    )
-    one = slot_contents(blank_request(1, arch.vocab_size), [], arch.vocab_size)
-    slots = jax.tree.map(lambda field: shape((limits.max_num_seqs, *field.shape), field.dtype), one)
-    return DeviceState(model, slots)
+def slot_shapes(vocab_size: int, limits: Limits, mesh: Mesh) -> SamplerState:
+    one = slot_contents(blank_request(vocab_size), [], vocab_size)
+    return jax.tree.map(lambda f: _shape((limits.max_num_seqs, *f.shape), f.dtype, mesh), one)
 
 
-def blank_request(num_prompt_tokens: int, vocab_size: int) -> Request:
+def _shape(dims: tuple[int, ...], dtype: DTypeLike, mesh: Mesh, split: int | None = None) -> Any:
+    return jax.ShapeDtypeStruct(dims, dtype, sharding=sharding(mesh, split))
+
+
+def allocate(shapes: Any) -> Any:
+    return jax.tree.map(lambda s: jnp.zeros(s.shape, s.dtype, device=s.sharding), shapes)
+
+
+def blank_request(vocab_size: int) -> Request:
     no_ids = token_bits([], vocab_size)
-    params = SamplingParams(temperature=0)
-    return Request([0] * num_prompt_tokens, params, StopPolicy(None, no_ids, no_ids), 1, (0, 0))
+    return Request([0], SamplingParams(temperature=0), StopPolicy(None, no_ids, no_ids), 1, (0, 0))
 
 
 def slot_contents(request: Request, output_ids: list[int], vocab_size: int) -> SamplerState:

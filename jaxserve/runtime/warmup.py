@@ -4,18 +4,16 @@ import logging
 import os
 import time
 from collections import Counter
-from collections.abc import Iterator
 from pathlib import Path
 
 import jax
 from tqdm import tqdm
 
-from jaxserve.runtime.runner import Runner
-from jaxserve.runtime.state import blank_request
-from jaxserve.scheduling.scheduler import Plan, Row
-from jaxserve.scheduling.sequence import Sequence
+from jaxserve.runtime.placed_model import Trial
 
 logger = logging.getLogger(__name__)
+
+TIMINGS = 3
 
 _BUILT = "/jax/core/compile/backend_compile_duration"
 _READ_FROM_DISK = "/jax/compilation_cache/cache_retrieval_time_sec"
@@ -38,11 +36,13 @@ def enable_compile_cache() -> None:
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
-def warm_up(runner: Runner) -> None:
-    """Launch a step of every shape, through the code that launches real ones."""
+def warm_up(trials: list[Trial], *, timed: bool) -> None:
+    """Launch every shape, through the code that launches real steps."""
     started, before = time.monotonic(), _events.copy()
-    for plan in tqdm(list(_plans(runner)), desc="Compiling", unit="shape", leave=False):
-        list(runner.launch(plan).results())
+    for trial in tqdm(trials, desc="Compiling", unit="shape", leave=False):
+        _seconds(trial)
+    if timed:
+        _measure(trials)
     new = _events - before
     logger.info(
         "Warmed up in %.0f s: %d programs compiled, %d read from %s",
@@ -53,16 +53,16 @@ def warm_up(runner: Runner) -> None:
     )
 
 
-def _plans(runner: Runner) -> Iterator[Plan]:
-    """Rows that own no pages. They scribble on page 0, which no request has seen yet."""
-    vocab_size = runner.model.arch.vocab_size
-    for num_tokens in runner.token_buckets:
-        # Row buckets are token buckets too, but for the last, which the next one up covers.
-        num_rows = min(num_tokens, runner.limits.max_num_seqs)
-        plan = Plan(num_tokens=num_tokens)
-        for slot in range(num_rows):
-            sequence = Sequence(blank_request(2, vocab_size))
-            sequence.slot = slot
-            plan.rows.append(Row(sequence, 0, 1, False, True, range(1 if slot == 0 else 0)))
-        plan.admitted = plan.rows
-        yield plan
+def _measure(trials: list[Trial]) -> None:
+    """The best of several rounds, so that a busy moment does not mark a shape as slow."""
+    trials = [trial for trial in trials if trial.buckets]
+    times = [_seconds(trial) for trial in tqdm(trials * TIMINGS, desc="Timing", leave=False)]
+    for index, (_, buckets, bucket) in enumerate(trials):
+        assert buckets
+        buckets.seconds[bucket] = min(times[index :: len(trials)])
+
+
+def _seconds(trial: Trial) -> float:
+    started = time.perf_counter()
+    jax.block_until_ready(trial.launch())
+    return time.perf_counter() - started

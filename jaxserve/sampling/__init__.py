@@ -1,1 +1,4 @@
-"""Pure array functions from logits to tokens. Axes: S slots, R rows, V vocabulary."""
+"""Pure array functions from logits to tokens.
+
+Axes: S slots, R rows, N nodes, C chains, K drafts in a chain, V vocabulary.
+"""

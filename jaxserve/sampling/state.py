@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -32,6 +33,18 @@ class SamplerState(NamedTuple):
     num_output: Array  # i32
     last_token: Array  # i32
     is_done: Array  # bool; a step that was planned before the host knew must do nothing
+
+
+def read_slots(slots: SamplerState, slot: Array) -> SamplerState:
+    """slot: i32[R]. A slot past the end reads as a request that asks for nothing."""
+    return jax.tree.map(lambda field: field.at[slot].get(mode="fill", fill_value=0), slots)
+
+
+def after_drafts(state: SamplerState, drafts: Array, depth: Array) -> SamplerState:
+    """The state as it would be had the first `depth` (i32[R]) of `drafts` (i32[R, K]) been said."""
+    is_said = (jnp.arange(drafts.shape[1]) < depth[:, None]).astype(jnp.int32)
+    counts = state.counts.at[jnp.arange(len(drafts))[:, None], drafts].add(is_said)
+    return state._replace(counts=counts, num_output=state.num_output + depth)
 
 
 def unpack_bits(bits: Array, vocab_size: int) -> Array:

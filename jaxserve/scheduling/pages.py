@@ -16,6 +16,7 @@ class PagePool:
 
     def __init__(self, num_pages: int) -> None:
         self.num_pages = num_pages
+        self.mirrored: set[int] = set()  # full pages that hold a draft model's KV as well
         self._holders = [0] * num_pages
         self._blank = list(reversed(range(num_pages)))
         self._idle: OrderedDict[int, None] = OrderedDict()  # cached, least recently used first
@@ -36,6 +37,7 @@ class PagePool:
             page, _ = self._idle.popitem(last=False)
             del self._page_by_key[self._key_by_page.pop(page)]
         self._holders[page] = 1
+        self.mirrored.discard(page)
         return page
 
     def lookup(self, keys: Iterable[bytes]) -> list[int]:

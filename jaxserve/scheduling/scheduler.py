@@ -1,7 +1,8 @@
 """Continuous batching: first come, first served, and the youngest yields when pages run out.
 
 A step is planned while the one before it is still running, so planning never looks at a token that
-has not been committed. It counts positions, and the device supplies the newest token itself.
+has not been committed. It counts positions, and the device supplies the newest token itself. Only a
+step with drafts, whose length is not known, has to land before the next is planned.
 """
 
 from collections import deque
@@ -9,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from jaxserve.config import PAGE_TOKENS, Limits, pages_for
+from jaxserve.scheduling.chains import Chain
 from jaxserve.scheduling.pages import PagePool
 from jaxserve.scheduling.sequence import Sequence
 
@@ -21,7 +23,16 @@ class Row(NamedTuple):
     num_tokens: int
     is_decode: bool  # its token is the newest one, which only the device may know yet
     samples: bool
-    scored: range  # positions whose logits score the prompt's next token
+    scored: range = range(0)  # positions whose logits score the prompt's next token
+    chains: tuple[Chain, ...] = ()  # the drafts that follow a decode's token
+
+    @property
+    def num_nodes(self) -> int:
+        """Its last tokens, whose logits go to the verifier."""
+        return self.num_tokens if self.chains else int(self.samples)
+
+    def with_chains(self, chains: list[Chain]) -> "Row":
+        return self._replace(num_tokens=chains[-1].end, chains=tuple(chains)) if chains else self
 
 
 @dataclass
@@ -31,6 +42,10 @@ class Plan:
     num_preempted: int = 0
     num_tokens: int = 0
 
+    @property
+    def has_drafts(self) -> bool:
+        return any(row.chains for row in self.rows)
+
 
 class Scheduler:
     def __init__(self, limits: Limits, prefix_caching: bool) -> None:
@@ -39,6 +54,7 @@ class Scheduler:
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # oldest first, so any prefill comes after the decodes
         self._max_step_tokens = limits.max_num_batched_tokens
+        self._window = limits.max_model_len
         self._prefix_caching = prefix_caching
 
     def add(self, sequence: Sequence) -> None:
@@ -64,8 +80,25 @@ class Scheduler:
         """The row's step has run, and whatever it produced has been committed."""
         sequence = row.sequence
         sequence.num_steps_in_flight -= 1
+        if row.chains:
+            sequence.num_planned = len(sequence.token_ids) - 1
+            self.fit_pages(sequence, sequence.num_planned)
         self._publish(sequence, min(row.start + row.num_tokens, len(sequence.token_ids) - 1))
         self._release_if_done(sequence)
+
+    def room(self, row: Row) -> int:
+        """How many tokens the row could hold if it took every free page."""
+        num_pages = len(row.sequence.pages) + self.pool.num_free
+        return min(num_pages * PAGE_TOKENS, self._window) - row.start
+
+    def fit_pages(self, sequence: Sequence, num_tokens: int) -> None:
+        """Drafts borrow pages for one step, so they never cause a preemption."""
+        num_pages = pages_for(max(num_tokens, sequence.num_planned))
+        self.pool.release(sequence.pages[num_pages:])
+        del sequence.pages[num_pages:]
+        sequence.pages.extend(
+            [self.pool.allocate() for _ in range(num_pages - len(sequence.pages))]
+        )
 
     def finish(self, sequence: Sequence) -> None:
         """Plan no more for it. Its pages and slot return when its last step has landed."""
@@ -108,6 +141,7 @@ class Scheduler:
         sequence.num_published_pages = len(hits)
         sequence.num_planned = len(hits) * PAGE_TOKENS
         sequence.num_prefill_tokens = num_tokens
+        sequence.num_mirrored = 0
         if sequence.num_cached_tokens is None:
             sequence.num_cached_tokens = sequence.num_planned
         self.running.append(sequence)

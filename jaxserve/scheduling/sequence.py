@@ -22,6 +22,7 @@ class Sequence:
         self.num_published_pages = 0
         self.num_prefill_tokens = 0  # more than the prompt after a preemption
         self.num_planned = 0  # tokens whose KV is written once every planned step has run
+        self.num_mirrored = 0  # tokens that have KV in a draft model
         self.num_steps_in_flight = 0
 
     @property

@@ -42,6 +42,10 @@ class Tokenizer:
             if token.special:
                 self._special_ids.add(token_id)
 
+    @property
+    def has_text(self) -> bool:
+        return self._backend is not None
+
     def encode(self, text: str, *, add_special_tokens: bool, param: str = "prompt") -> list[int]:
         if self._backend is None:
             raise RequestError(param, "this model has no tokenizer.json; send token ids")

@@ -19,6 +19,7 @@ class Source:
 
     model: str
     revision: str | None = None
+    flag: str = "--model"
 
     def settings_folder(self) -> Path:
         return self._fetch(_SETTINGS)
@@ -31,7 +32,9 @@ class Source:
         if folder.is_dir():
             return folder
         if folder.exists():
-            raise StartError(f"--model {self.model} is a file; give the folder with config.json")
+            raise StartError(
+                f"{self.flag} {self.model} is a file; give the folder with config.json"
+            )
         try:
             snapshot = huggingface_hub.snapshot_download(
                 self.model, revision=self.revision, allow_patterns=patterns, ignore_patterns="*/*"
@@ -39,7 +42,8 @@ class Source:
         except Exception as error:  # the hub client passes on its HTTP library's errors as well
             reason = " ".join(str(error).split())
             raise StartError(
-                f"--model {self.model} is not a folder and could not be downloaded: {reason:.300}"
+                f"{self.flag} {self.model} is not a folder and could not be downloaded: "
+                f"{reason:.300}"
             ) from error
         return Path(snapshot)
 

@@ -1,0 +1,22 @@
+"""The padded lengths that get a program, and what each costs."""
+
+import bisect
+from typing import Any
+
+import numpy as np
+
+
+class Buckets:
+    """Powers of two, and `largest` itself. Warm-up fills in `seconds` if a drafter needs them."""
+
+    def __init__(self, largest: int, smallest: int = 1) -> None:
+        powers = (smallest << shift for shift in range(largest.bit_length()))
+        self.lengths = [*(power for power in powers if power < largest), largest]
+        self.seconds = np.ones(len(self.lengths))
+
+    def pad(self, count: int) -> int:
+        return self.lengths[bisect.bisect_left(self.lengths, count)]
+
+    def cost(self, counts: Any) -> Any:
+        """Seconds for a count, or for each in an array."""
+        return self.seconds[np.searchsorted(self.lengths, counts)]
