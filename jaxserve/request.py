@@ -11,6 +11,7 @@ from jaxserve.config import MAX_LOGPROBS
 from jaxserve.errors import RequestError
 
 MAX_CHOICES = 128
+MAX_STOP_STRINGS = 64  # each is searched for after every token, on the thread that all share
 
 # Inclusive. The open-ended ones are bounded so that no logit can leave float32's range.
 _RANGES: dict[str, tuple[float, float]] = {
@@ -59,6 +60,10 @@ class SamplingParams:
             if value is not None and not low <= value <= high:
                 wanted = f"at least {low}" if high == 2**63 > value else f"from {low} to {high}"
                 raise RequestError(name, f"must be {wanted}, not {value}")
+        if len(self.stop) > MAX_STOP_STRINGS:
+            raise RequestError(
+                "stop", f"has {len(self.stop)} strings; the limit is {MAX_STOP_STRINGS}"
+            )
         if "" in self.stop:
             raise RequestError("stop", "a stop string cannot be empty")
 

@@ -88,7 +88,8 @@ def _launches(queries: Array, pool: Array, num_rows: int) -> tuple[Launch, Launc
     tokens = lines // group
     num_tiles = max_tiles(num_tokens, num_rows, tokens)
     block_keys = min(block_keys, 32)  # with 64 lines, 64 keys spill on an A100 and an L4
-    return narrow, Launch(lines, tokens, block_keys, narrow.num_warps, num_tiles, 1)
+    num_warps = 8 if group == 1 else narrow.num_warps  # as do 64 distinct tokens on 4 warps
+    return narrow, Launch(lines, tokens, block_keys, num_warps, num_tiles, 1)
 
 
 def _padded(length: int) -> int:

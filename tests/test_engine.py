@@ -149,6 +149,10 @@ def test_logits_that_are_not_numbers_fail_one_request_only(tmp_path):
         )
         # Its pages hold NaN now, and the next request reuses them.
         assert generate(served.engine, COUNT["prompt_ids"]).token_ids == COUNT["output_ids"]
+        # A fault in a later token leaves the pages before it fit for others.
+        prefix = list(range(20, 40))
+        assert served.send("/v1/completions", {"prompt": [*prefix, 9, 5]})[0] == 500
+        assert generate(served.engine, [*prefix, 11], max_tokens=2).num_cached_tokens == 16
         assert_idle(served.engine)
 
 

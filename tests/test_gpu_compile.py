@@ -60,7 +60,7 @@ LIMITS = Limits(40_960, *GPU_STEP, num_pages=4096)
     [
         (8, 8, 32, "bfloat16", True),
         (9, 3, 64, "bfloat16", False),
-        (32, 8, 128, "bfloat16", False),
+        (32, 32, 128, "bfloat16", False),
         (32, 8, 128, "bfloat16", True),
         (16, 4, 256, "bfloat16", True),
         (32, 8, 128, "float32", True),

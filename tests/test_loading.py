@@ -53,6 +53,7 @@ def test_a_tensor_that_cannot_work(tmp_path, replacement, cause):
     [
         ("model.safetensors", -10, "truncated in tensor model.norm.weight"),
         ("model.safetensors", 100, "model.safetensors is truncated"),
+        ("chat_template.jinja", 0, "chat_template.jinja is empty"),
         ("config.json", 50, "config.json is not valid JSON"),
         ("tokenizer.json", 50, "cannot read .*tokenizer.json"),
     ],
@@ -76,6 +77,7 @@ def test_a_missing_shard(tmp_path):
         ({"max_model_len": 4096}, "over the model's 2048"),
         ({"kv_cache_tokens": 256}, "--max-model-len 512 is over --kv-cache-tokens 256"),
         ({"kv_cache_tokens": 10**12}, "GiB is left"),
+        ({"model": "./absent"}, "there is no such folder"),
         ({"max_num_seqs": 0}, "--max-num-seqs must be at least 1"),
         ({"dtype": "float16"}, "--dtype must be one of"),
         ({"chat_template": "absent.jinja"}, "cannot read the chat template"),
@@ -91,8 +93,8 @@ def test_the_window_shrinks_to_the_pool_and_the_log_says_so(caplog):
         caplog.at_level(logging.WARNING),
         running(max_model_len=None, kv_cache_tokens=70) as engine,
     ):
-        assert engine.limits.max_model_len == 64
-    assert "shrinks from 2048 to 64" in caplog.text
+        assert engine.limits.max_model_len == 80
+    assert "shrinks from 2048 to 80" in caplog.text
 
 
 def test_dummy_weights_need_only_a_config(tmp_path):

@@ -25,6 +25,7 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "best_of": (1,),
     "suffix": ("",),
     "echo": (False,),  # in chat
+    "top_logprobs": (0,),  # in completions
     "use_beam_search": (False,),
     "length_penalty": (1,),
     "continue_final_message": (False,),
@@ -38,7 +39,9 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
         *("structured_outputs", "guided_json", "guided_regex", "guided_choice", "guided_grammar"),
         *("allowed_token_ids", "logits_processors", "truncate_prompt_tokens", "prompt_embeds"),
         *("reasoning_effort", "thinking_token_budget", "verbosity", "web_search_options"),
-        *("audio", "chat_template", "documents", "cache_salt"),
+        *("audio", "chat_template", "documents", "cache_salt", "repetition_detection"),
+        "max_completion_tokens",  # in completions
+        "enable_thinking",  # outside chat_template_kwargs
     ),
     (),
 )
@@ -161,6 +164,8 @@ class Message(Schema):
 
     @pydantic.model_validator(mode="after")
     def _check_content(self) -> Self:
+        if "function_call" in (self.model_extra or {}):
+            raise ValueError("function_call is not supported")
         if self.tool_calls:
             raise ValueError("tool_calls are not supported")
         if self.role != "assistant" and "content" not in self.model_fields_set:

@@ -87,7 +87,7 @@ class Server:
 
     async def _tokenize(self, request: web.Request) -> web.Response:
         fields, engine = await _read_json(request), self._generator.engine
-        if "messages" in fields:
+        if fields.get("messages") is not None:
             chat = self._parse(schemas.Conversation, fields)
             ids = await asyncio.to_thread(encode_conversation, engine.text, chat)
         else:
@@ -137,6 +137,8 @@ class Server:
 async def _read_json(request: web.Request) -> Json:
     try:
         fields = json.loads(await request.read())
+    except web.RequestPayloadError as error:
+        raise RequestError(None, "the body does not match its encoding or length") from error
     except (ValueError, RecursionError) as error:
         raise RequestError(None, f"the body is not valid JSON: {error}") from error
     if not isinstance(fields, dict):

@@ -2,26 +2,22 @@
 
 import argparse
 import asyncio
+import itertools
 import json
 import os
-import random
+import re
 import statistics
 import sys
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from typing import Any, NamedTuple
 
 import aiohttp
 
+from jaxserve.cli.bench_tasks import TASKS, task_request
 from jaxserve.errors import StartError
 
-# With a space before it, each of these is one token in the common vocabularies.
-_WORDS = (
-    "time year people way day man thing woman life child world school state family student group "
-    "country problem hand part place case week company system program question work night point "
-    "home water room mother area money story fact month lot right study book eye job word business "
-    "issue side kind head house service friend father power hour game line end member law car city"
-)
+_HEADING = "clients  tokens in/out  output tok/s  ratio  TTFT ms (max)  ms/token  tok/round  server"
 
 
 class Timing(NamedTuple):
@@ -42,6 +38,7 @@ class Result(NamedTuple):
     ms_per_token: float
     prompt_tokens: float
     output_tokens: float
+    tokens_per_round: float  # of speculation; 0 if the server ran none or does not say
 
 
 def _positive(text: str) -> int:
@@ -56,8 +53,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     add("--url", ["http://127.0.0.1:8000"], "servers; ratios are to the last", nargs="+")
     add("--concurrency", [1, 8, 32], "numbers of clients", nargs="+", type=_positive)
-    add("--input-len", 128, "random words in a prompt, about a token each", type=_positive)
-    add("--output-len", 128, "tokens in a reply", type=_positive)
+    add("--task", "random", "random words, ordinary chat, or editing a given text", choices=TASKS)
+    add("--input-len", 128, "words in a random prompt, about a token each", type=_positive)
+    add("--output-len", 128, "tokens in a reply; chat and edit may end sooner", type=_positive)
     add("--requests-per-client", 2, "requests that a client sends in turn", type=_positive)
     add("--repeats", 3, "runs on each server, alternating; medians are shown", type=_positive)
     parser.add_argument("--model", help="default: the first that each server lists")
@@ -85,7 +83,7 @@ async def _compare(args: argparse.Namespace) -> None:
     ) as session:
         targets = [await _Target.connect(session, url, args) for url in args.url]
         if not args.json:
-            print("clients  tokens in/out  output tok/s  ratio  TTFT ms (max)  ms/token  server")
+            print(_HEADING)
         for num_clients in args.concurrency:
             runs = defaultdict(list)
             for _ in range(args.repeats):
@@ -109,7 +107,8 @@ def _report(url: str, num_clients: int, result: Result, ratio: float, *, as_json
         first = f"{result.first_token_ms:.0f} ({result.slowest_first_token_ms:.0f})"
         print(
             f"{num_clients:7}  {lengths:>13}  {result.output_tokens_per_second:12.1f}  "
-            f"{ratio:5.2f}  {first:>13}  {result.ms_per_token:8.1f}  {url}"
+            f"{ratio:5.2f}  {first:>13}  {result.ms_per_token:8.1f}  "
+            f"{result.tokens_per_round or 1:9.2f}  {url}"
         )
     sys.stdout.flush()
 
@@ -120,6 +119,7 @@ class _Target:
         self._session = session
         self._args = args
         self._model = args.model
+        self._numbers = itertools.count()  # so that every server gets the same natural prompts
 
     @classmethod
     async def connect(
@@ -138,9 +138,12 @@ class _Target:
             turns = range(self._args.requests_per_client)
             return [await self._request(self._args.output_len) for _ in turns]
 
+        before = await self._speculation_counts()
         started = time.perf_counter()
         clients = await asyncio.gather(*(client() for _ in range(num_clients)))
         seconds = time.perf_counter() - started
+        counts = await self._speculation_counts() - before
+        rounds, accepted = counts["drafts"], counts["accepted_tokens"]
         timings = [timing for client in clients for timing in client]
         first_ms = [1000 * timing.first_token_seconds for timing in timings]
         token_ms = [
@@ -154,21 +157,30 @@ class _Target:
             ms_per_token=statistics.median(token_ms),
             prompt_tokens=statistics.mean(timing.prompt_tokens for timing in timings),
             output_tokens=statistics.mean(timing.output_tokens for timing in timings),
+            tokens_per_round=1 + accepted / rounds if rounds else 0,
         )
 
+    async def _speculation_counts(self) -> Counter[str]:
+        """From jaxserve's or vLLM's /metrics."""
+        async with self._session.get(f"{self.url}/metrics") as response:
+            text = await response.text(errors="replace")
+        counts: Counter[str] = Counter()
+        for name, value in re.findall(r"^\w+:spec_decode_num_(\w+)_total{.*} (\S+)", text, re.M):
+            counts[name] += int(float(value))
+        return counts
+
     async def _request(self, num_tokens: int) -> Timing:
+        path, fields = task_request(self._args.task, next(self._numbers), self._args.input_len)
         body = {
+            **fields,
             "model": self._model,
-            # Fresh every time, so that no prefix cache can help.
-            "prompt": " ".join(random.choices(_WORDS.split(), k=self._args.input_len)),
             "max_tokens": num_tokens,
             "temperature": 0,
-            "ignore_eos": True,
             "stream": True,
             "stream_options": {"include_usage": True},
         }
         started, first_token, usage = time.perf_counter(), None, None
-        async with self._session.post(f"{self.url}/v1/completions", json=body) as response:
+        async with self._session.post(self.url + path, json=body) as response:
             await _check(response)
             async for line in response.content:
                 if not line.startswith(b"data:") or line[5:].strip() == b"[DONE]":

@@ -62,7 +62,13 @@ def _store_and_attend(
 
 
 def store_tokens(pool: Array, keys_values: Array, write_at: Array) -> Array:
-    """keys_values: [T, J, 2, D]; write_at: i32[T]."""
+    """keys_values: [T, J, 2, D]; write_at: i32[T].
+
+    A value that is not a number would reach even the queries that give it no weight, and their
+    pages may be shared. It is stored as zero beside a NaN key, which only those that see it meet.
+    """
+    is_sound = jnp.isfinite(keys_values[:, :, 1:])
+    keys_values = jnp.where(is_sound, keys_values, jnp.array([[jnp.nan], [0]], pool.dtype))
     return pool.at[_cells(pool, write_at)].set(keys_values, mode="drop")
 
 

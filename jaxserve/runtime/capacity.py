@@ -29,6 +29,8 @@ def choose_limits(
     default_seqs, default_tokens = CPU_STEP if on_cpu else GPU_STEP
     step_tokens = config.max_num_batched_tokens or max(default_tokens, config.max_num_seqs or 0)
     num_seqs = min(config.max_num_seqs or default_seqs, step_tokens)
+    if num_seqs < (config.max_num_seqs or 0):
+        logger.warning("--max-num-seqs is lowered to --max-num-batched-tokens, %d", num_seqs)
     window = config.max_model_len or arch.max_positions
     limits, stacks = Limits(window, num_seqs, step_tokens, num_pages=0), [arch]
     if draft:
@@ -39,7 +41,7 @@ def choose_limits(
     page_bytes = token_values * itemsize * PAGE_TOKENS
     room = _free_bytes(device) - working_bytes(arch, limits)
     if config.kv_cache_tokens:
-        num_pages = config.kv_cache_tokens // PAGE_TOKENS
+        num_pages = pages_for(config.kv_cache_tokens)
     else:
         budget = min(room // 2, MAX_CPU_POOL_BYTES) if on_cpu else room
         num_pages = min(budget // page_bytes, num_seqs * pages_for(window))
@@ -54,10 +56,12 @@ def choose_limits(
     capacity = num_pages * PAGE_TOKENS
     if capacity < window:
         if config.max_model_len:
-            raise StartError(f"--max-model-len {window} is over --kv-cache-tokens {capacity}")
+            raise StartError(
+                f"--max-model-len {window} is over --kv-cache-tokens {config.kv_cache_tokens}"
+            )
         logger.warning(
             "The context window shrinks from %d to %d tokens, which is what the KV cache holds; "
-            "raise --kv-cache-tokens or --max-model-len for more",
+            "raise --kv-cache-tokens for more",
             window,
             capacity,
         )

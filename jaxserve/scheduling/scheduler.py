@@ -5,7 +5,7 @@ has not been committed. It counts positions, and the device supplies the newest 
 step with drafts, whose length is not known, has to land before the next is planned.
 """
 
-from collections import deque
+from collections import OrderedDict
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -51,14 +51,14 @@ class Scheduler:
     def __init__(self, limits: Limits, prefix_caching: bool) -> None:
         self.pool = PagePool(limits.num_pages)
         self.free_slots = list(reversed(range(limits.max_num_seqs)))
-        self.waiting: deque[Sequence] = deque()
+        self.waiting: OrderedDict[Sequence, None] = OrderedDict()  # any can leave at no cost
         self.running: list[Sequence] = []  # oldest first, so any prefill comes after the decodes
         self._max_step_tokens = limits.max_num_batched_tokens
         self._window = limits.max_model_len
         self._prefix_caching = prefix_caching
 
     def add(self, sequence: Sequence) -> None:
-        self.waiting.append(sequence)
+        self.waiting[sequence] = None
 
     def plan(self) -> Plan:
         """The next step. It has no rows if there is no work, or a running step must land first."""
@@ -71,9 +71,10 @@ class Scheduler:
         while (
             self.waiting
             and plan.num_tokens < self._max_step_tokens
-            and self._admit(self.waiting[0])
+            and self._admit(next(iter(self.waiting)))
         ):
-            plan.admitted.append(self._add_row(plan, self.waiting.popleft()))
+            sequence, _ = self.waiting.popitem(last=False)
+            plan.admitted.append(self._add_row(plan, sequence))
         return plan
 
     def landed(self, row: Row) -> None:
@@ -104,7 +105,7 @@ class Scheduler:
         """Plan no more for it. Its pages and slot return when its last step has landed."""
         sequence.is_finished = True
         if sequence.slot < 0:
-            self.waiting.remove(sequence)
+            del self.waiting[sequence]
         else:
             self._release_if_done(sequence)
 
@@ -117,7 +118,8 @@ class Scheduler:
                     return False  # that step may free pages, and a victim must not be in it
                 victim = self.running[-1]
                 self._release(victim)
-                self.waiting.appendleft(victim)
+                self.waiting[victim] = None
+                self.waiting.move_to_end(victim, last=False)
                 plan.num_preempted += 1
             if sequence.slot >= 0:
                 sequence.pages.append(self.pool.allocate())

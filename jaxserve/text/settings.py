@@ -72,13 +72,16 @@ def _template_source(
     path = Path(override).expanduser() if override else folder / "chat_template.jinja"
     if override or path.exists():
         try:
-            return path.read_text(encoding="utf-8-sig")
+            text = path.read_text(encoding="utf-8-sig")
         except (OSError, UnicodeDecodeError) as error:
             raise StartError(f"cannot read the chat template {path} as UTF-8: {error}") from error
+        if not text.strip():
+            raise StartError(f"the chat template {path} is empty")
+        return text
     source = (read_json(folder / "chat_template.json") or tokenizer_config).get("chat_template")
     if isinstance(source, list):
-        return {entry["name"]: entry["template"] for entry in source}.get("default")
-    return source
+        source = {entry["name"]: entry["template"] for entry in source}
+    return source.get("default") if isinstance(source, dict) else source
 
 
 def _sampling_defaults(generation: Mapping[str, Any]) -> dict[str, Any]:

@@ -35,6 +35,8 @@ class Source:
             raise StartError(
                 f"{self.flag} {self.model} is a file; give the folder with config.json"
             )
+        if self.model.startswith((".", "/", "~")):
+            raise StartError(f"{self.flag} {self.model}: there is no such folder")
         try:
             snapshot = huggingface_hub.snapshot_download(
                 self.model, revision=self.revision, allow_patterns=patterns, ignore_patterns="*/*"

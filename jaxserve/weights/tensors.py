@@ -24,11 +24,9 @@ class Tensors(Protocol):
 
 class SafetensorsFolder:
     def __init__(self, folder: Path) -> None:
-        index = read_json(folder / "model.safetensors.index.json")
-        file_names = set(index.get("weight_map", {}).values()) or {"model.safetensors"}
         self._folder = folder
         self._paths: dict[str, Path] = {}
-        for path in sorted(folder / file_name for file_name in file_names):
+        for path in sorted(folder / file_name for file_name in _file_names(folder)):
             if not path.is_file():
                 raise StartError(f"the weights file {path} is missing")
             try:
@@ -54,6 +52,17 @@ class SafetensorsFolder:
             if header.get_dtype() not in ("BF16", "F16", "F32"):
                 raise StartError(f"tensor {name} is {header.get_dtype()}, which is not supported")
             return file.get_tensor(name)
+
+
+def _file_names(folder: Path) -> set[str]:
+    """As in transformers, a single file wins over an index, which may be left from an old save."""
+    index = folder / "model.safetensors.index.json"
+    if (folder / "model.safetensors").exists() or not index.exists():
+        return {"model.safetensors"}
+    files = read_json(index).get("weight_map")
+    if not isinstance(files, dict):
+        raise StartError(f"{index} has no weight_map")
+    return set(map(str, files.values()))
 
 
 def _damage(path: Path, error: Exception) -> str:
