@@ -8,7 +8,7 @@ import numpy as np
 from jaxserve.scheduling.buckets import Buckets
 
 MIN_GAIN = 0.02  # even padding is not quite free to fill
-MARGIN = 1.05  # drafting must promise this much, since the costs are estimates
+MARGIN = 1.15  # drafting must promise this much, since costs and gains are both estimates
 PACE_WEIGHT, STALE_PACE_WEIGHT = 0.1, 0.01
 # Above any gain, so that these drafts go first and are never traded for time.
 _FORCED_LEAD, _FORCED_HEDGE = 3.0, 2.0
