@@ -7,21 +7,22 @@ import queue
 import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from jaxserve.architecture import read_architecture
 from jaxserve.config import EngineConfig
 from jaxserve.errors import EngineError
 from jaxserve.metrics import Metrics, RequestClock
-from jaxserve.request import Finish, Request, StopCause, TokenScore, Update
+from jaxserve.request import Request, StopCause, TokenScore, Update
 from jaxserve.runtime.drafters.source import read_draft_source
 from jaxserve.runtime.loading import load
 from jaxserve.runtime.runner import RowResult, Step
 from jaxserve.runtime.warmup import num_compilations
 from jaxserve.scheduling.scheduler import Plan, Row
 from jaxserve.scheduling.sequence import Sequence
-from jaxserve.text.detokenizer import Detokenizer
+from jaxserve.text.guide import Guide
 from jaxserve.text.settings import read_text_settings
+from jaxserve.text.transcript import Transcript
 from jaxserve.weights.source import Source, read_json
 
 logger = logging.getLogger(__name__)
@@ -36,7 +37,7 @@ class _Reply:
 
     sequence: Sequence
     listener: Listener
-    detokenizer: Detokenizer
+    transcript: Transcript
     clock: RequestClock
     prompt_scores: list[TokenScore] = field(default_factory=list)
 
@@ -72,7 +73,7 @@ class Engine:
             _Reply(
                 Sequence(request),
                 listener,
-                Detokenizer(self.text.tokenizer, request.params),
+                Transcript(self.text.tokenizer, request),
                 RequestClock(self.metrics, request),
             )
             for request in requests
@@ -117,6 +118,11 @@ class Engine:
             self.speculator.add_drafts(plan, depth)
         self._report_plan(plan)
         launched = self.runner.launch(plan) if plan.rows else None
+        if launched:
+            if self._guides(plan):  # masks follow from the newest tokens; the model runs meanwhile
+                self._land(running)
+                running = None
+            self.runner.verify(launched, self._guides(plan))
         if self.speculator:
             self.speculator.launched(plan)
         self._land(running)
@@ -126,12 +132,19 @@ class Engine:
         self._report_load()
         return launched
 
+    def _guides(self, plan: Plan) -> dict[Sequence, Guide]:
+        sequences = (row.sequence for row in plan.rows if row.samples)
+        guides = {
+            s: self._replies[s.request].transcript.guide for s in sequences if not s.is_finished
+        }
+        return {sequence: guide for sequence, guide in guides.items() if guide.needs_masks}
+
     def _land(self, step: Step | None) -> None:
         if step is None:
             return
         for row, result in zip(step.plan.rows, self.runner.land(step), strict=True):
             if not row.sequence.is_finished:
-                self._commit(row, result)
+                self._commit(row, result, step.grammar_failures.get(row.sequence))
             self.scheduler.landed(row)
         if self.speculator:
             self.speculator.landed(step.plan)
@@ -152,7 +165,7 @@ class Engine:
             if request in self._replies:
                 self._retire(self._replies[request], "abort")
 
-    def _commit(self, row: Row, result: RowResult) -> None:
+    def _commit(self, row: Row, result: RowResult, grammar_failure: str | None) -> None:
         """The one place where tokens join a reply."""
         sequence = row.sequence
         reply = self._replies[sequence.request]
@@ -161,6 +174,9 @@ class Engine:
             return
         is_first = sequence.num_output_tokens == 0
         prompt_scores = reply.prompt_scores if is_first else []
+        if result.cause is StopCause.FAULT and grammar_failure:
+            self._fail(reply, f"the grammar failed: {grammar_failure}")
+            return
         if result.cause is StopCause.FAULT or any(math.isnan(s.logprob) for s in prompt_scores):
             self._fail(reply, "the model's logits are not numbers; check its weights")
             return
@@ -168,9 +184,9 @@ class Engine:
             logger.error("The verifier kept tokens after a stop: %s", result.token_ids)
             self._fail(reply, "the verifier kept tokens after a stop, which is a bug in jaxserve")
             return
-        num_kept, text, finish = _read_span(reply.detokenizer, result)
-        token_ids = result.token_ids[:num_kept]
-        sequence.token_ids += token_ids
+        update = reply.transcript.read(result.token_ids, result.cause)
+        num_kept = len(update.token_ids)
+        sequence.token_ids += update.token_ids
         reply.clock.produced(num_kept)
         if row.chains:
             self.metrics.count_round(
@@ -180,14 +196,11 @@ class Engine:
                 is_hedged=len(row.chains) > 1,
                 hedge_won=result.winner > 0 and num_kept > result.num_lead_tokens,
             )
-        if finish:
-            self._retire(reply, finish.finish_reason)
-        update = Update(
-            request=sequence.request,
-            token_ids=token_ids,
-            text=text,
+        if update.finish:
+            self._retire(reply, update.finish.finish_reason)
+        update = replace(
+            update,
             scores=result.scores[:num_kept],
-            finish=finish,
             is_first=is_first,
             num_cached_tokens=sequence.num_cached_tokens or 0,
             prompt_scores=prompt_scores,
@@ -224,19 +237,3 @@ def _passes_a_terminal(sequence: Sequence, result: RowResult) -> bool:
     request = sequence.request
     is_too_long = sequence.num_output_tokens + len(result.token_ids) > request.max_tokens
     return is_too_long or any(map(request.stops.is_stop, result.token_ids[:-1]))
-
-
-def _read_span(detokenizer: Detokenizer, result: RowResult) -> tuple[int, str, Finish | None]:
-    """-> how many of the step's tokens the reply keeps, their text, and the finish if it ends."""
-    if not result.token_ids:  # max_tokens is 0: only the prompt was wanted
-        return 0, "", Finish(StopCause.LENGTH)
-    cause, text = result.cause, ""
-    for count, token_id in enumerate(result.token_ids, start=1):
-        is_last = count == len(result.token_ids) and cause is not StopCause.NONE
-        is_trigger = is_last and cause is not StopCause.LENGTH
-        text += detokenizer.push(token_id, is_last=is_last, is_trigger=is_trigger)
-        if detokenizer.stop_string is not None:
-            return count, text, Finish(StopCause.STOP_STRING, detokenizer.stop_string)
-    if cause is StopCause.NONE:
-        return count, text, None
-    return count, text, Finish(cause, token_id if cause is StopCause.STOP_TOKEN else None)

@@ -3,12 +3,15 @@
 import enum
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from jaxserve.config import MAX_LOGPROBS
 from jaxserve.errors import RequestError
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher
 
 MAX_CHOICES = 128
 MAX_STOP_STRINGS = 64  # each is searched for after every token, on the thread that all share
@@ -77,7 +80,7 @@ class StopPolicy:
     early_bits: np.ndarray  # what cannot be sampled before min_tokens
 
     def is_stop(self, token_id: int) -> bool:
-        return token_id == self.eos_id or bool(self.stop_bits[token_id // 32] >> token_id % 32 & 1)
+        return token_id == self.eos_id or has_token(self.stop_bits, token_id)
 
 
 def token_bits(token_ids: Sequence[int], vocab_size: int) -> np.ndarray:
@@ -85,6 +88,34 @@ def token_bits(token_ids: Sequence[int], vocab_size: int) -> np.ndarray:
     members = np.zeros(-(-vocab_size // 32) * 32, bool)
     members[np.asarray(token_ids, np.int64)] = True
     return np.packbits(members, bitorder="little").view("<u4")
+
+
+def has_token(bits: np.ndarray, token_id: int) -> bool:
+    return bool(bits[token_id // 32] >> token_id % 32 & 1)
+
+
+class Thinking(NamedTuple):
+    """A think block that the prompt has opened, or that the reply's first token may."""
+
+    open_id: int
+    close_id: int
+    is_open: bool
+    budget: int | None = None  # tokens between the tags
+    call_id: int | None = None  # opens a tool call, which closes the block too
+
+
+class Structure(NamedTuple):
+    """The form of a reply: reasoning, if any, and then an answer that may have a grammar."""
+
+    thinking: Thinking | None = None
+    grammar: "LLMatcher | None" = None  # at its start, and shared
+    eos_ids: Sequence[int] = ()  # which end a match
+    needs_answer: bool = False  # the reply may not end in its reasoning
+    is_exact: bool = False  # newlines at the answer's start are kept
+    visible_ids: frozenset[int] = frozenset()  # decoded even if they are special
+
+
+NO_STRUCTURE = Structure()
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,6 +128,7 @@ class Request:
     max_tokens: int
     noise_key: tuple[int, int]  # two u32 words that stand for the seed and the choice
     index: int = 0  # among the choices of the whole reply
+    structure: Structure = NO_STRUCTURE
 
 
 class StopCause(enum.IntEnum):
@@ -106,7 +138,7 @@ class StopCause(enum.IntEnum):
     EOS = 1
     STOP_TOKEN = 2
     LENGTH = 3
-    FAULT = 4  # the model's logits were not numbers
+    FAULT = 4  # the model's logits were not numbers, or a failed grammar allowed no token
     STOP_STRING = 5
 
 
@@ -135,6 +167,8 @@ class Update:
     request: Request
     token_ids: Sequence[int] = ()
     text: str = ""
+    reasoning: str = ""
+    num_reasoning_tokens: int = 0
     scores: Sequence[TokenScore] = ()
     finish: Finish | None = None
     is_first: bool = False

@@ -247,8 +247,44 @@ class Served:
     def chat(self, content, **fields):
         return self.json("/v1/chat/completions", chat_body(content, **fields))
 
+    def chat_both_ways(self, content, **fields):
+        """-> the whole reply's choice, with its usage, once a stream has added up to the same."""
+        whole = self.chat(content, **fields)
+        options = {"stream_options": {"include_usage": True}}
+        *frames, last = self.frames("/v1/chat/completions", chat_body(content, **fields | options))
+        choice, chunks = whole["choices"][0], [frame["choices"][0] for frame in frames]
+        assert gist(joined(chunk["delta"] for chunk in chunks)) == gist(choice["message"])
+        assert chunks[-1]["finish_reason"] == choice["finish_reason"]
+        for key in ("completion_tokens", "completion_tokens_details"):
+            assert last["usage"][key] == whole["usage"][key]
+        return choice | {"usage": whole["usage"]}
+
     def metrics(self):
         return list(text_string_to_metric_families(self.send("/metrics")[1]))
+
+
+def joined(deltas):
+    """The message that a client builds from a stream."""
+    message = {"content": "", "reasoning_content": "", "tool_calls": []}
+    for delta in deltas:
+        for key in ("content", "reasoning_content"):
+            message[key] += delta.get(key, "")
+        for fragment in delta.get("tool_calls", []):
+            if "id" in fragment:
+                assert fragment["index"] == len(message["tool_calls"])
+                message["tool_calls"].append(fragment)
+            else:
+                function = message["tool_calls"][fragment["index"]]["function"]
+                function["arguments"] += fragment["function"]["arguments"]
+    return message
+
+
+def gist(message):
+    """-> reasoning, content, and each call's name and arguments."""
+    calls = message.get("tool_calls", [])
+    assert len({call["id"] for call in calls}) == len(calls)
+    functions = [(call["function"]["name"], call["function"]["arguments"]) for call in calls]
+    return message["reasoning_content"] or "", message["content"] or "", functions
 
 
 def chat_body(content, **fields):

@@ -12,9 +12,10 @@ from safetensors.numpy import load_file, save_file
 from jaxserve.config import PAGE_TOKENS
 from jaxserve.runtime.warmup import num_compilations
 from jaxserve.scheduling.pages import page_key
-from tests.serving import TINY, assert_idle, edited_copy, start_engine
+from tests.serving import TINY, Served, assert_idle, edited_copy, start_engine
 
 DRAFTERS = ["ngram", "model", "tiny-dflash", "tiny-dspark"]
+SMALL_POOL = {"kv_cache_tokens": 256, "warm": True}
 FOLDERS = tempfile.TemporaryDirectory()
 
 
@@ -54,6 +55,15 @@ def speculating(name, hedge, **options):
     yield engine
     assert_idle(engine)
     assert not options.get("warm") or num_compilations() == before
+
+
+@contextlib.contextmanager
+def served(name, hedge, **options):
+    with speculating(name, hedge, **options) as engine, Served(engine) as server:
+        try:
+            yield server
+        finally:
+            server.engine = None  # so that it is not closed
 
 
 @contextlib.contextmanager

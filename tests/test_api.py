@@ -52,7 +52,7 @@ def test_a_chat_stream_adds_up_for_every_choice(tiny):
         own = [f["choices"][0] for f in frames if f["choices"][0]["index"] == choice["index"]]
         assert own[0]["delta"] == {"role": "assistant", "content": ""}
         text = choice["message"]["content"]
-        assert "".join(chunk["delta"]["content"] for chunk in own) == text
+        assert "".join(chunk["delta"].get("content", "") for chunk in own) == text
         entries = choice["logprobs"]["content"]
         streamed = [entry for chunk in own[1:] for entry in chunk["logprobs"]["content"]]
         assert [entry["bytes"] for entry in streamed] == [entry["bytes"] for entry in entries]

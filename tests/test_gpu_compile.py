@@ -19,6 +19,7 @@ from jaxserve.models.weight_map import block_weights, decoder_weights
 from jaxserve.runtime.batch import BatchShape, NodesShape
 from jaxserve.runtime.capacity import GPU_STEP, working_bytes
 from jaxserve.runtime.drafters.block import jit_draft
+from jaxserve.runtime.masks import open_masks
 from jaxserve.runtime.programs import Programs
 from jaxserve.runtime.state import model_state_shapes, slot_shapes
 from pallas_kernels import PagedRows, paged_attention
@@ -90,10 +91,12 @@ def compile_step(mesh, model, params, limits, num_tokens, dump):
     inputs = slots.last_token, slots.is_done, zeros_like_upload(mesh, batch)
     packed = zeros_like_upload(mesh, nodes)
     logits = shape_on(mesh, (nodes.num_nodes, QWEN3_4B.vocab_size), jnp.float32)
+    masks = open_masks(nodes, QWEN3_4B.vocab_size)
+    masks = jax.tree.map(lambda array: shape_on(mesh, array.shape, array.dtype), masks)
     step = [
         compile_for(mesh, programs.forward, model, batch, params, state, *inputs, dump_to=dump),
         compile_for(mesh, programs.head, model, nodes, params, state.hidden, packed),
-        compile_for(mesh, programs.verify, nodes, logits, slots, packed),
+        compile_for(mesh, programs.verify, nodes, logits, slots, packed, masks),
     ]
     assert set(spilled_bytes(dump, "paged_attention")) == {0}
     assert_in_place(step[0], state)

@@ -132,4 +132,4 @@ def test_the_template_can_be_replaced_or_live_in_the_tokenizer_config(tmp_path):
     (tmp_path / "chat_template.jinja").unlink()
     for override, wanted in [(None, "<|im_end|>"), ("{{ messages | tojson }}", json.dumps([]))]:
         with running(tmp_path, chat_template=override) as engine:
-            assert engine.text.chat_template.render([]) == wanted
+            assert engine.text.chat.template.render([]) == wanted

@@ -8,7 +8,7 @@ from scipy import stats
 from jaxserve.request import Request, SamplingParams, StopCause, StopPolicy, token_bits
 from jaxserve.runtime.state import slot_contents
 from jaxserve.sampling.transforms import adjust, narrow
-from jaxserve.sampling.verifier import Chains, verify
+from jaxserve.sampling.verifier import Chains, Masks, verify
 
 VOCAB = 45  # not a whole number of words
 PROMPT, OUTPUT, STOPS = [1, 2, 3, 44], [3, 4, 4, 5], [0, 33]
@@ -35,11 +35,15 @@ def slots_for(all_params):
     return jax.tree.map(lambda *fields: np.stack(fields), *contents)
 
 
+def no_masks(chains):
+    return Masks(token_bits(range(VOCAB), VOCAB)[None], np.zeros_like(chains.node))
+
+
 def sample(logits, slots, slot):
     """Plain decoding: one node for each row, and no drafts."""
     index = np.arange(len(slot))
     chains = Chains(slot, np.zeros((len(slot), 1, 0), int), index[:, None, None], index, 0 * index)
-    return jax.jit(verify)(logits, slots, chains)
+    return jax.jit(verify)(logits, slots, chains, no_masks(chains))
 
 
 def distribution(logits, params, output=OUTPUT):

@@ -11,21 +11,18 @@ from jaxserve.request import StopCause
 from tests.serving import (
     COUNT,
     EXPECTED,
-    Served,
     assert_same_reply,
     generate,
     generate_together,
     metric,
     mixed_jobs,
     speculation_counts,
-    start_engine,
 )
-from tests.speculating import DRAFTERS, cached_kv, draft_flag, recorded_rounds, speculating
+from tests.speculating import DRAFTERS, SMALL_POOL, cached_kv, recorded_rounds, served, speculating
 from tests.stop_probe import Probe
 
 HEDGED = EXPECTED[1]  # the block drafters' first draft is wrong here, and their runner-up is right
 ADD_TWICE = EXPECTED[5]  # its second call repeats the first, which prompt lookup finds
-SMALL_POOL = {"kv_cache_tokens": 256, "warm": True}
 
 
 def sweep():
@@ -211,21 +208,14 @@ def test_a_reply_may_fill_the_window_and_the_pool(shared_tiny):
 
 
 def test_streams_keep_the_stop_contract_and_metrics_are_exported():
-    options = {"max_num_batched_tokens": 64, "max_model_len": 256, "kv_cache_tokens": 256}
-    options |= {"draft": draft_flag("tiny-dspark"), "hedge": 3, "adaptive_speculation": False}
-    with Served(start_engine(**options)) as served:
-        assert Probe(served.url).run() > 20
-        frames = served.frames("/v1/completions", {"prompt": COUNT["prompt_ids"], "temperature": 0})
-        assert [frame["choices"][0]["text"] for frame in frames][:2] == [
-            "<think>",
-            "\nI count 3, 4, 5",
-        ]
-        counts = speculation_counts(served.engine)
-        by_position = [
-            metric(served.engine, "spec_decode_num_accepted_tokens_per_pos_total", position=str(at))
-            for at in range(7)
-        ]
-        assert "jaxserve:spec_decode_hedge_wins_total" in served.send("/metrics")[1]
+    with served("tiny-dspark", 3, **SMALL_POOL) as server:
+        assert Probe(server.url).run() > 20
+        frames = server.frames("/v1/completions", {"prompt": COUNT["prompt_ids"], "temperature": 0})
+        assert frames[1]["choices"][0]["text"] == "\nI count 3, 4, 5"
+        counts = speculation_counts(server.engine)
+        name = "spec_decode_num_accepted_tokens_per_pos_total"
+        by_position = [metric(server.engine, name, position=str(at)) for at in range(7)]
+        assert "jaxserve:spec_decode_hedge_wins_total" in server.send("/metrics")[1]
     assert sum(by_position) == counts["num_accepted_tokens"] > 0
     assert by_position == sorted(by_position, reverse=True)
     assert counts["num_verified_tokens"] > counts["num_draft_tokens"]

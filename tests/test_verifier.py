@@ -8,7 +8,7 @@ from scipy import stats
 from jaxserve.request import StopCause
 from jaxserve.sampling import verifier
 from jaxserve.sampling.verifier import Chains, rank_chains
-from tests.test_sampler import EVERYTHING, OUTPUT, VOCAB, distribution, slots_for
+from tests.test_sampler import EVERYTHING, OUTPUT, VOCAB, distribution, no_masks, slots_for
 
 GO, STOP, LENGTH = StopCause.NONE, StopCause.STOP_TOKEN, StopCause.LENGTH
 
@@ -55,7 +55,9 @@ def verify_many(nodes_per_row, node, depth, chain):
         depth=np.tile(depth, COUNT),
     )
     logits, slots = np.tile(TABLE[last_tokens], (COUNT, 1)), slots_for([EVERYTHING] * COUNT)
-    _, verified = jax.jit(lambda *args: verifier.verify(*args))(logits, slots, chains)
+    _, verified = jax.jit(lambda *args: verifier.verify(*args))(
+        logits, slots, chains, no_masks(chains)
+    )
     return np.asarray(verified.token_ids), np.asarray(verified.kept).max(axis=1)
 
 
@@ -98,7 +100,7 @@ def test_slots_advance_by_the_kept_tokens_only():
     depth = np.arange(4)
     chains = Chains(np.arange(1), np.array([[said[:3]]]), depth[None, None], 0 * depth, depth)
     before = slots_for([EVERYTHING])
-    after, verified = jax.jit(verifier.verify)(logits, before, chains)
+    after, verified = jax.jit(verifier.verify)(logits, before, chains, no_masks(chains))
     assert (verified.kept.tolist(), verified.cause.tolist()) == ([[3]], [STOP])
     assert np.flatnonzero(after.counts - before.counts).tolist() == [7, 8, 33]
     assert (after.num_output[0], after.last_token[0]) == (len(OUTPUT) + 3, 33)

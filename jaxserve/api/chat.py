@@ -1,22 +1,30 @@
 """/v1/chat/completions."""
 
+import uuid
 from collections.abc import Iterator, Sequence
 
 from jaxserve.api.reply import Json, Reply
 from jaxserve.api.schemas import ChatBody, Conversation
 from jaxserve.errors import RequestError
-from jaxserve.request import TokenScore, Update
+from jaxserve.request import StopCause, TokenScore, Update
 from jaxserve.tasks.generation import FieldNames, Generator
+from jaxserve.text.conversation import ChatFormat
 from jaxserve.text.settings import TextSettings
+from jaxserve.text.tools.call_parser import CallFragment, CallParser, Parsed
 
 
-def encode_conversation(text: TextSettings, body: Conversation) -> list[int]:
-    if text.chat_template is None:
+def _chat_format(text: TextSettings) -> ChatFormat:
+    if text.chat is None:
         raise RequestError(
             "messages", "this model has no chat template; use /v1/completions or --chat-template"
         )
-    prompt = text.chat_template.render(
+    return text.chat
+
+
+def encode_conversation(text: TextSettings, body: Conversation) -> list[int]:
+    prompt = _chat_format(text).render(
         [message.for_template() for message in body.messages],
+        [tool.for_template() for tool in body.tools],
         add_generation_prompt=body.add_generation_prompt,
         variables=body.chat_template_kwargs,
     )
@@ -40,32 +48,62 @@ class ChatReply(Reply):
         names = FieldNames(
             "messages", "max_completion_tokens" if body.max_completion_tokens else "max_tokens"
         )
-        requests = generator.prepare([encode_conversation(text, body)], params, names=names)
+        chat, prompt_ids = _chat_format(text), encode_conversation(text, body)
+        content, use = body.grammar(), body.tool_use()
+        structure = chat.structure(prompt_ids, content, use, body.thinking_token_budget)
+        requests = generator.prepare([prompt_ids], params, structure=structure, names=names)
         super().__init__(generator, body, requests)
         self._has_started = False
+        self._parsers: list[CallParser] = []  # one for each choice
+        if use and use.choice != "none":
+            self._parsers = [chat.call_parser(use, content) for _ in requests]
 
     def _whole_content(self, updates: Sequence[Update]) -> Json:
-        choices = [
-            self._choice(
-                update,
-                message={"role": "assistant", "content": update.text},
-                logprobs=self._logprobs(update),
-            )
-            for update in updates
-        ]
+        choices = []
+        for update in updates:
+            parsed = self._parse(update)
+            message: Json = {"role": "assistant", "content": parsed.content}
+            message["reasoning_content"] = update.reasoning or None
+            if parsed.calls:
+                message["content"] = parsed.content or None
+                message["tool_calls"] = list(map(_call, parsed.calls))
+            choices.append(self._chat_choice(update, message=message))
         return {"choices": choices, **self._prompt_fields(updates[0])}
 
     def _chunk_contents(self, update: Update) -> Iterator[Json]:
         if update.is_first:
-            delta = {"role": "assistant", "content": ""}
+            delta: Json = {"role": "assistant", "content": ""}
             opening = self._choice(Update(update.request), delta=delta, logprobs=None)
             yield {
                 "choices": [opening],
                 **({} if self._has_started else self._prompt_fields(update)),
             }
             self._has_started = True
-        delta = {"content": update.text}
-        yield {"choices": [self._choice(update, delta=delta, logprobs=self._logprobs(update))]}
+        parsed = self._parse(update)
+        calls = [{"index": fragment.index, **_call(fragment)} for fragment in parsed.calls]
+        parts = {
+            "reasoning_content": update.reasoning,
+            "content": parsed.content,
+            "tool_calls": calls,
+        }
+        delta = {name: part for name, part in parts.items() if part} or {"content": ""}
+        yield {"choices": [self._chat_choice(update, delta=delta)]}
+
+    def _parse(self, update: Update) -> Parsed:
+        if not self._parsers:
+            return Parsed(update.text)
+        return self._parsers[update.request.index].feed(update.text, is_last=bool(update.finish))
+
+    def _chat_choice(self, update: Update, **content: Json) -> Json:
+        """Follows `_parse`. A call that anything cut short must not pass for a whole one."""
+        choice = self._choice(update, **content, logprobs=self._logprobs(update))
+        if update.finish and self._parsers:
+            parser = self._parsers[update.request.index]
+            if parser.is_in_call:
+                choice["finish_reason"] = "length"
+            elif parser.num_calls and update.finish.cause is not StopCause.LENGTH:
+                choice["finish_reason"] = "tool_calls"
+        return choice
 
     def _logprobs(self, update: Update) -> Json | None:
         return {"content": list(map(self._scored, update.scores))} if self._body.logprobs else None
@@ -79,3 +117,10 @@ class ChatReply(Reply):
     def _entry(self, token_id: int, logprob: float) -> Json:
         piece = self._tokenizer.token_bytes(token_id)
         return {"token": self._name(token_id), "logprob": logprob, "bytes": list(piece)}
+
+
+def _call(fragment: CallFragment) -> Json:
+    if fragment.name is None:
+        return {"function": {"arguments": fragment.arguments}}
+    function = {"name": fragment.name, "arguments": fragment.arguments}
+    return {"id": f"call_{uuid.uuid4().hex[:24]}", "type": "function", "function": function}

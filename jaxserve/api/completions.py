@@ -29,7 +29,10 @@ class CompletionReply(Reply):
             else prompt
             for prompt in body.prompt
         ]
-        requests = generator.prepare(prompts, params, default_max_tokens=DEFAULT_MAX_TOKENS)
+        structure = text.grammars.structure(body.grammar())
+        requests = generator.prepare(
+            prompts, params, structure=structure, default_max_tokens=DEFAULT_MAX_TOKENS
+        )
         super().__init__(generator, body, requests)
         self._text_offsets: Counter[int] = Counter()
 

@@ -36,7 +36,7 @@ class Reply(abc.ABC):
         }
         first_choices = requests[:: requests[0].params.n]  # a prompt counts once, whatever n is
         self._num_prompt_tokens = sum(len(request.prompt_ids) for request in first_choices)
-        self._num_cached_tokens = self._num_completion_tokens = 0
+        self._num_cached_tokens = self._num_completion_tokens = self._num_reasoning_tokens = 0
 
     async def whole(self) -> Json:
         updates = await self._generator.collect(self._requests)
@@ -68,6 +68,7 @@ class Reply(abc.ABC):
 
     def _count(self, update: Update) -> None:
         self._num_completion_tokens += len(update.token_ids)
+        self._num_reasoning_tokens += update.num_reasoning_tokens
         if update.is_first and update.request.index % update.request.params.n == 0:
             self._num_cached_tokens += update.num_cached_tokens
 
@@ -77,6 +78,7 @@ class Reply(abc.ABC):
             "completion_tokens": self._num_completion_tokens,
             "total_tokens": self._num_prompt_tokens + self._num_completion_tokens,
             "prompt_tokens_details": {"cached_tokens": self._num_cached_tokens},
+            "completion_tokens_details": {"reasoning_tokens": self._num_reasoning_tokens},
         }
 
     def _choice(self, update: Update, **content: Any) -> Json:

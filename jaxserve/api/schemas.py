@@ -6,21 +6,24 @@ from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 import pydantic
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import Field
 
+from jaxserve.api.base_schema import Schema
+from jaxserve.api.structure_schemas import PastCall, ResponseFormat, StructuredOutputs, ToolSpec
 from jaxserve.config import MAX_LOGPROBS
 from jaxserve.errors import RequestError
 from jaxserve.request import SamplingParams
+from jaxserve.text.grammar import Grammar
+from jaxserve.text.tools.call_grammar import ToolUse
 
 logger = logging.getLogger(__name__)
 
 # Fields of OpenAI's and vLLM's that are not implemented, with the values that ask for nothing.
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    "tools": ([],),
+    "tools": ([],),  # in completions, as is the next
     "tool_choice": ("none", "auto"),
     "functions": ([],),
     "function_call": ("none", "auto"),
-    "response_format": ({"type": "text"},),
     "modalities": (["text"],),
     "best_of": (1,),
     "suffix": ("",),
@@ -36,11 +39,11 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "priority": (0,),
 } | dict.fromkeys(
     (
-        *("structured_outputs", "guided_json", "guided_regex", "guided_choice", "guided_grammar"),
+        *("guided_json", "guided_regex", "guided_choice", "guided_grammar"),
         *("allowed_token_ids", "logits_processors", "truncate_prompt_tokens", "prompt_embeds"),
-        *("reasoning_effort", "thinking_token_budget", "verbosity", "web_search_options"),
+        *("reasoning_effort", "verbosity", "web_search_options"),
         *("audio", "chat_template", "documents", "cache_salt", "repetition_detection"),
-        "max_completion_tokens",  # in completions
+        *("max_completion_tokens", "thinking_token_budget"),  # in completions
         "enable_thinking",  # outside chat_template_kwargs
     ),
     (),
@@ -53,17 +56,6 @@ _MAX_LOGGED_FIELDS = 256
 _logged_fields: set[str] = set()
 
 NumLogprobs = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
-
-
-class Schema(BaseModel):
-    model_config = ConfigDict(strict=True, extra="allow", allow_inf_nan=False)
-
-    @pydantic.model_validator(mode="before")
-    @classmethod
-    def _null_means_absent(cls, fields: Any) -> Any:
-        if not isinstance(fields, dict):
-            return fields
-        return {name: value for name, value in fields.items() if value is not None}
 
 
 class Body(Schema):
@@ -97,6 +89,9 @@ class GenerationBody(Body):
     skip_special_tokens: bool | None = None
     prompt_logprobs: int | None = None
 
+    response_format: ResponseFormat = ResponseFormat(type="text")
+    structured_outputs: StructuredOutputs | None = None
+
     stream: bool = False
     stream_options: StreamOptions | None = None
     return_token_ids: bool = False
@@ -114,6 +109,12 @@ class GenerationBody(Body):
         if self.prompt_logprobs and self.stream:
             raise RequestError("prompt_logprobs", "cannot be streamed")
         return self
+
+    def grammar(self) -> Grammar | None:
+        grammar = self.response_format.grammar()
+        if grammar and self.structured_outputs:
+            raise RequestError("structured_outputs", "cannot be combined with response_format")
+        return self.structured_outputs.grammar() if self.structured_outputs else grammar
 
     def sampling_params(self, defaults: Mapping[str, Any], **overrides: Any) -> SamplingParams:
         given = {
@@ -151,9 +152,9 @@ class TextPart(Schema):
 
 
 class Message(Schema):
-    role: Literal["system", "developer", "user", "assistant"]
+    role: Literal["system", "developer", "user", "assistant", "tool"]
     content: list[TextPart] = []
-    tool_calls: list[Any] = []
+    tool_calls: list[PastCall] = []
 
     @pydantic.field_validator("content", mode="before")
     @classmethod
@@ -165,17 +166,19 @@ class Message(Schema):
     @pydantic.model_validator(mode="after")
     def _check_content(self) -> Self:
         if "function_call" in (self.model_extra or {}):
-            raise ValueError("function_call is not supported")
-        if self.tool_calls:
-            raise ValueError("tool_calls are not supported")
+            raise ValueError("function_call is not supported; use tool_calls")
+        if self.tool_calls and self.role != "assistant":
+            raise ValueError(f"a {self.role} message cannot have tool_calls")
         if self.role != "assistant" and "content" not in self.model_fields_set:
             raise ValueError(f"a {self.role} message needs content")
         return self
 
     def for_template(self) -> dict[str, Any]:
         """Templates know no developer role and expect one string. Other keys pass through."""
+        calls = [call.model_dump() for call in self.tool_calls]
         return {
             **(self.model_extra or {}),
+            **({"tool_calls": calls} if calls else {}),
             "role": "system" if self.role == "developer" else self.role,
             "content": "\n".join(part.text for part in self.content),
         }
@@ -183,6 +186,7 @@ class Message(Schema):
 
 class Conversation(Body):
     messages: list[Message] = Field(min_length=1)
+    tools: list[ToolSpec] = []
     add_generation_prompt: bool = True
     add_special_tokens: bool = False  # the template writes them
     chat_template_kwargs: dict[str, Any] = {}
@@ -193,12 +197,40 @@ class ChatBody(GenerationBody, Conversation):
     max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
     logprobs: bool = False
     top_logprobs: NumLogprobs = 0
+    tool_choice: Literal["none", "auto", "required"] | ToolSpec = "auto"
+    parallel_tool_calls: bool = True
+    thinking_token_budget: Annotated[int, Field(ge=0)] | None = None
+
+    @pydantic.field_validator("tool_choice", mode="wrap")
+    @classmethod
+    def _name_the_forms(cls, choice: Any, validate: Any) -> Any:
+        try:
+            return validate(choice)
+        except pydantic.ValidationError:
+            raise ValueError("must be none, auto, required or a named function") from None
 
     @pydantic.model_validator(mode="after")
     def _check_logprobs(self) -> Self:
         if self.top_logprobs and not self.logprobs:
             raise RequestError("top_logprobs", "needs logprobs: true")
         return self
+
+    def tool_use(self) -> ToolUse | None:
+        tools = {spec.function.name: spec.tool() for spec in self.tools}
+        if len(tools) < len(self.tools):
+            raise RequestError("tools", "two functions have the same name")
+        if isinstance(self.tool_choice, ToolSpec):
+            name = self.tool_choice.function.name
+            if name not in tools:
+                raise RequestError("tool_choice", f"{name} is not among the tools")
+            return ToolUse([tools[name]], "required", is_parallel=False)
+        if self.tool_choice == "required" and not tools:
+            raise RequestError("tool_choice", "required needs tools")
+        return (
+            ToolUse([*tools.values()], self.tool_choice, self.parallel_tool_calls)
+            if tools
+            else None
+        )
 
 
 class TokenizeBody(Body):

@@ -51,11 +51,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     def add(flag: str, default: Any, text: str, **options: Any) -> None:
         parser.add_argument(flag, default=default, help=f"{text} (default: {default})", **options)
 
-    add("--url", ["http://127.0.0.1:8000"], "servers; ratios are to the last", nargs="+")
+    add(
+        "--url",
+        ["http://127.0.0.1:8000"],
+        "servers; ratios are to the last and its last task",
+        nargs="+",
+    )
     add("--concurrency", [1, 8, 32], "numbers of clients", nargs="+", type=_positive)
-    add("--task", "random", "random words, ordinary chat, or editing a given text", choices=TASKS)
+    add("--task", ["random"], "json is chat under a schema; edit copies", choices=TASKS, nargs="+")
     add("--input-len", 128, "words in a random prompt, about a token each", type=_positive)
-    add("--output-len", 128, "tokens in a reply; chat and edit may end sooner", type=_positive)
+    add("--output-len", 128, "tokens in a reply; natural ones may end sooner", type=_positive)
     add("--requests-per-client", 2, "requests that a client sends in turn", type=_positive)
     add("--repeats", 3, "runs on each server, alternating; medians are shown", type=_positive)
     parser.add_argument("--model", help="default: the first that each server lists")
@@ -81,7 +86,11 @@ async def _compare(args: argparse.Namespace) -> None:
         timeout=aiohttp.ClientTimeout(sock_connect=10, sock_read=600),
         headers={"Authorization": f"Bearer {key}"} if key else None,
     ) as session:
-        targets = [await _Target.connect(session, url, args) for url in args.url]
+        targets = [
+            await _Target.connect(session, url, task, args)
+            for url in args.url
+            for task in args.task
+        ]
         if not args.json:
             print(_HEADING)
         for num_clients in args.concurrency:
@@ -96,26 +105,32 @@ async def _compare(args: argparse.Namespace) -> None:
             baseline = medians[targets[-1]].output_tokens_per_second
             for target, result in medians.items():
                 ratio = result.output_tokens_per_second / baseline
-                _report(target.url, num_clients, result, ratio, as_json=args.json)
+                _report(target, num_clients, result, ratio, as_json=args.json)
 
 
-def _report(url: str, num_clients: int, result: Result, ratio: float, *, as_json: bool) -> None:
+def _report(
+    target: "_Target", num_clients: int, result: Result, ratio: float, *, as_json: bool
+) -> None:
     if as_json:
-        print(json.dumps({"url": url, "clients": num_clients, "ratio": ratio, **result._asdict()}))
+        load = {"url": target.url, "task": target.task, "clients": num_clients}
+        print(json.dumps({**load, "ratio": ratio, **result._asdict()}))
     else:
         lengths = f"{result.prompt_tokens:.0f}/{result.output_tokens:.0f}"
         first = f"{result.first_token_ms:.0f} ({result.slowest_first_token_ms:.0f})"
         print(
             f"{num_clients:7}  {lengths:>13}  {result.output_tokens_per_second:12.1f}  "
             f"{ratio:5.2f}  {first:>13}  {result.ms_per_token:8.1f}  "
-            f"{result.tokens_per_round or 1:9.2f}  {url}"
+            f"{result.tokens_per_round or 1:9.2f}  {target.url} {target.task}"
         )
     sys.stdout.flush()
 
 
 class _Target:
-    def __init__(self, session: aiohttp.ClientSession, url: str, args: argparse.Namespace) -> None:
+    def __init__(
+        self, session: aiohttp.ClientSession, url: str, task: str, args: argparse.Namespace
+    ) -> None:
         self.url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
+        self.task = task
         self._session = session
         self._args = args
         self._model = args.model
@@ -123,9 +138,9 @@ class _Target:
 
     @classmethod
     async def connect(
-        cls, session: aiohttp.ClientSession, url: str, args: argparse.Namespace
+        cls, session: aiohttp.ClientSession, url: str, task: str, args: argparse.Namespace
     ) -> "_Target":
-        target = cls(session, url, args)
+        target = cls(session, url, task, args)
         if not target._model:
             async with session.get(f"{target.url}/v1/models") as response:
                 await _check(response)
@@ -170,7 +185,7 @@ class _Target:
         return counts
 
     async def _request(self, num_tokens: int) -> Timing:
-        path, fields = task_request(self._args.task, next(self._numbers), self._args.input_len)
+        path, fields = task_request(self.task, next(self._numbers), self._args.input_len)
         body = {
             **fields,
             "model": self._model,

@@ -3,7 +3,7 @@
 import random
 from typing import Any
 
-TASKS = ("random", "chat", "edit")
+TASKS = ("random", "chat", "edit", "json")
 
 # With a space before it, each of these is one token in the common vocabularies.
 _WORDS = (
@@ -50,17 +50,30 @@ _TEXTS = (
 )
 
 
+_SENTENCES = {"type": "array", "items": {"type": "string", "maxLength": 120}, "minItems": 12}
+_SCHEMA = {
+    "type": "object",
+    "properties": {"title": {"type": "string", "maxLength": 60}, "sentences": _SENTENCES},
+    "required": ["title", "sentences"],
+    "additionalProperties": False,
+}
+
+
 def task_request(task: str, number: int, input_len: int) -> tuple[str, dict[str, Any]]:
     """-> the route and the fields of a task's request of that number."""
     if task == "random":  # fresh every time, so that no prefix cache can help
         prompt = " ".join(random.choices(_WORDS.split(), k=input_len))
         return "/v1/completions", {"prompt": prompt, "ignore_eos": True}
     # These end at EOS: what a model says past it repeats itself, which would flatter a drafter.
-    if task == "chat":
+    if task in ("chat", "json"):
         topics = _TOPICS.split(", ")
         content = _QUESTIONS[number % len(_QUESTIONS)].format(topics[number % len(topics)])
     else:
         old, new = (_NAMES[(number + step) % len(_NAMES)] for step in (0, 3))
         text = _TEXTS[number % len(_TEXTS)].format(name=old)
         content = f"{text}\n\nCopy the text above word for word, but change {old} to {new}."
-    return "/v1/chat/completions", {"messages": [{"role": "user", "content": content}]}
+    fields: dict[str, Any] = {"messages": [{"role": "user", "content": content}]}
+    if task == "json":  # the chat prompts, under a schema that is mostly free text
+        named = {"name": "answer", "schema": _SCHEMA}
+        fields["response_format"] = {"type": "json_schema", "json_schema": named}
+    return "/v1/chat/completions", fields

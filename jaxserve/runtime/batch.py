@@ -80,8 +80,12 @@ class NodesShape(NamedTuple):
     limits: Limits
 
     @property
+    def num_rows(self) -> int:
+        return min(self.num_nodes, self.limits.max_num_seqs)
+
+    @property
     def field_shapes(self) -> list[tuple[int, ...]]:
-        nodes, rows = self.num_nodes, min(self.num_nodes, self.limits.max_num_seqs)
+        nodes, rows = self.num_nodes, self.num_rows
         chains, drafts = self.limits.num_chains, self.limits.max_drafts
         by_row = [(rows,), (rows, chains, drafts), (rows, chains, drafts + 1)]
         return [(nodes,), *by_row, (nodes,), (nodes,)]

@@ -27,6 +27,14 @@ class Trial(NamedTuple):
     bucket: int = 0
 
 
+class Nodes(NamedTuple):
+    """Logits on the device, and the upload that says whose they are."""
+
+    shape: NodesShape
+    logits: Array
+    packed: Array
+
+
 def trials_of(buckets: Buckets, launch: Callable[[int], Any]) -> Iterator[Trial]:
     for bucket, length in enumerate(buckets.lengths):
         yield Trial(functools.partial(launch, length), buckets, bucket)
@@ -58,10 +66,10 @@ class PlacedModel:
         )
         return self.state.hidden
 
-    def head(self, rows: Sequence[Row], at_least: int = 0) -> tuple[NodesShape, Array, Array]:
-        """For the rows of the last forward -> their nodes' shape, logits and upload."""
+    def head(self, rows: Sequence[Row], at_least: int = 0) -> Nodes:
+        """`rows` are those of the last forward."""
         num_nodes = max(sum(row.num_nodes for row in rows), at_least)
         shape = NodesShape(self.node_buckets.pad(num_nodes), self.limits)
         packed = place(shape.pack(rows), self.model.backend.mesh)
         logits = self.programs.head(self.model, shape, self.params, self.state.hidden, packed)
-        return shape, logits, packed
+        return Nodes(shape, logits, packed)

@@ -72,10 +72,10 @@ def head(model: Model, shape: NodesShape, params: Params, hidden: Array, packed:
 
 
 def verify(
-    shape: NodesShape, logits: Array, slots: SamplerState, packed: Array
+    shape: NodesShape, logits: Array, slots: SamplerState, packed: Array, masks: verifier.Masks
 ) -> tuple[SamplerState, Download]:
     _, chains = shape.views(packed)
-    slots, verified = verifier.verify(logits, slots, chains)
+    slots, verified = verifier.verify(logits, slots, chains, masks)
     return slots, Download.of(verified)
 
 

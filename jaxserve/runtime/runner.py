@@ -1,7 +1,8 @@
 """Turn a plan into device work, without waiting for it, and read the results later."""
 
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 from jax import Array
@@ -11,12 +12,15 @@ from jaxserve.config import PAGE_TOKENS, Limits
 from jaxserve.models.block_drafter import Model
 from jaxserve.models.weight_map import Params
 from jaxserve.request import Request, StopCause, TokenScore
-from jaxserve.runtime.batch import Download
-from jaxserve.runtime.placed_model import PlacedModel, Trial, trials_of
+from jaxserve.runtime.batch import Download, NodesShape
+from jaxserve.runtime.masks import MaskFiller, open_masks
+from jaxserve.runtime.placed_model import Nodes, PlacedModel, Trial, trials_of
 from jaxserve.runtime.state import allocate, blank_request, slot_contents, slot_shapes
 from jaxserve.sampling.scores import Scores
-from jaxserve.sampling.verifier import Verified
+from jaxserve.sampling.verifier import Masks, Verified
 from jaxserve.scheduling.scheduler import Plan, Row
+from jaxserve.sharding import place
+from jaxserve.text.guide import Guide
 
 SCORE_ROWS = 64  # prompt positions that reach the vocabulary at a time
 MOVE_TOKENS = 32  # tokens whose KV is moved at a time
@@ -31,12 +35,15 @@ class RowResult(NamedTuple):
     prompt_scores: Sequence[TokenScore] = ()
 
 
-class Step(NamedTuple):
+@dataclass
+class Step:
     """A launched plan."""
 
     plan: Plan
-    verified: Download | None
+    nodes: Nodes | None  # until they are verified
     scored: list[Download]
+    verified: Download | None = None
+    grammar_failures: Mapping[Any, str] = field(default_factory=dict)  # by sequence
 
 
 class Runner(PlacedModel):
@@ -45,8 +52,13 @@ class Runner(PlacedModel):
     def __init__(self, model: Model, params: Params, limits: Limits, dtype: DTypeLike) -> None:
         super().__init__(model, params, limits, dtype)
         self.slots = allocate(slot_shapes(model.arch.vocab_size, limits, model.backend.mesh))
+        self._open_masks = {  # so that a step without grammars uploads none
+            count: self._place(open_masks(NodesShape(count, limits), model.arch.vocab_size))
+            for count in self.node_buckets.lengths
+        }
 
     def launch(self, plan: Plan) -> Step:
+        """Launch the model. Masks can be filled while it runs, before `verify`."""
         for row in plan.admitted:
             sequence = row.sequence
             output_ids = sequence.token_ids[sequence.num_prompt_tokens :]
@@ -54,7 +66,19 @@ class Runner(PlacedModel):
         self._forward(plan.rows)
         scored = self._score(_score_targets(plan.rows))
         samples = any(row.samples for row in plan.rows)
-        return Step(plan, self._verify(plan.rows) if samples else None, scored)
+        return Step(plan, self.head(plan.rows) if samples else None, scored)
+
+    def verify(self, step: Step, guides: Mapping[Any, Guide]) -> None:
+        """Launch the rest of the step. Each sequence's guide has seen all its earlier tokens."""
+        nodes, step.nodes = step.nodes, None
+        if nodes is None:
+            return
+        masks = None
+        if guides:
+            filler = MaskFiller(nodes.shape, self.model.arch.vocab_size)
+            filler.fill(step.plan.rows, guides)
+            masks, step.grammar_failures = self._place(filler.masks), filler.failures
+        step.verified = self._verify(nodes, masks)
 
     def land(self, step: Step) -> list[RowResult]:
         """Wait for the step, and move the KV of hedges that won to where the lead's lies."""
@@ -79,7 +103,7 @@ class Runner(PlacedModel):
     def trials(self) -> Iterator[Trial]:
         yield Trial(lambda: self._admit(0, blank_request(self.model.arch.vocab_size), []))
         yield from trials_of(self.token_buckets, lambda count: self._forward([], count))
-        yield from trials_of(self.node_buckets, lambda count: self._verify([], count))
+        yield from trials_of(self.node_buckets, lambda count: self._verify(self.head([], count)))
         yield Trial(lambda: self._score([(0, 0)]))
         if self.limits.num_chains > 1:
             yield Trial(lambda: self._move([(0, 0)]))
@@ -91,9 +115,13 @@ class Runner(PlacedModel):
     def _forward(self, rows: Sequence[Row], at_least: int = 0) -> Array:
         return self.forward(rows, self.slots.last_token, self.slots.is_done, at_least)
 
-    def _verify(self, rows: Sequence[Row], at_least: int = 0) -> Download:
-        shape, logits, packed = self.head(rows, at_least)
-        self.slots, verified = self.programs.verify(shape, logits, self.slots, packed)
+    def _place(self, masks: Masks) -> Masks:
+        return Masks(*(place(array, self.model.backend.mesh) for array in masks))
+
+    def _verify(self, nodes: Nodes, masks: Masks | None = None) -> Download:
+        shape, logits, packed = nodes
+        masks = masks or self._open_masks[shape.num_nodes]
+        self.slots, verified = self.programs.verify(shape, logits, self.slots, packed, masks)
         verified.words.copy_to_host_async()
         return verified
 
@@ -128,13 +156,13 @@ def _score_targets(rows: list[Row]) -> list[tuple[int, int]]:
 def _moves(row: Row, result: RowResult) -> list[tuple[int, int]]:
     """Places in the pool, from and to. The last token that is kept has no KV yet."""
 
-    def place(offset: int) -> int:
+    def in_pool(offset: int) -> int:
         column, within = divmod(row.start + offset, PAGE_TOKENS)
         return row.sequence.pages[column] * PAGE_TOKENS + within
 
     offsets = row.chains[result.winner].offsets[: len(result.token_ids)]
     return [
-        (place(offset), place(depth)) for depth, offset in enumerate(offsets) if offset != depth
+        (in_pool(offset), in_pool(depth)) for depth, offset in enumerate(offsets) if offset != depth
     ]
 
 

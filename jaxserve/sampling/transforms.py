@@ -12,8 +12,14 @@ def adjust(logits: Array, state: SamplerState) -> Array:
     """Bias, the min_tokens mask and penalties: f32[R, V] -> f32[R, V]."""
     vocab_size = logits.shape[1]
     logits += state.logit_bias
-    too_early = (state.num_output < state.min_tokens)[:, None]
-    logits = jnp.where(too_early & unpack_bits(state.early_bits, vocab_size), -jnp.inf, logits)
+
+    def forbid_stops(logits: Array) -> Array:
+        """Unless a grammar has left nothing else."""
+        rest = jnp.where(unpack_bits(state.early_bits, vocab_size), -jnp.inf, logits)
+        return jnp.where((too_early & (rest.max(axis=1) > -jnp.inf))[:, None], rest, logits)
+
+    too_early = state.num_output < state.min_tokens
+    logits = lax.cond(too_early.any(), forbid_stops, lambda logits: logits, logits)
     in_output = state.counts > 0
     seen = in_output | unpack_bits(state.prompt_bits, vocab_size)
     repetition = jnp.where(seen, state.repetition_penalty[:, None], 1)

@@ -5,7 +5,7 @@ ordinary sampler chooses a token, and a draft is accepted exactly when it equals
 the node before it. So drafts decide how far a step gets, and never what it says.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -13,7 +13,7 @@ from jax import Array, lax
 from jaxserve.request import StopCause
 from jaxserve.sampling.sampler import choose, stop_cause
 from jaxserve.sampling.scores import Scores, no_scores, score
-from jaxserve.sampling.state import SamplerState, after_drafts, read_slots
+from jaxserve.sampling.state import SamplerState, after_drafts, read_slots, unpack_bits
 
 
 class Chains(NamedTuple):
@@ -26,6 +26,13 @@ class Chains(NamedTuple):
     depth: Array  # i32[N], how many of that chain's drafts lead to the node
 
 
+class Masks(NamedTuple):
+    """Which tokens a grammar allows: numpy on the host, traced arrays on the device."""
+
+    bits: Any  # u32[1 + N, V/32]; mask 0 allows everything
+    index: Any  # i32[R, C, K+1], the mask of the node after 0 to K of a chain's drafts
+
+
 class Verified(NamedTuple):
     token_ids: Array  # i32[R, K+1], chosen along the winning chain
     kept: Array  # i32[R, C], the tokens that each chain would commit; 0 if the row had ended
@@ -34,13 +41,20 @@ class Verified(NamedTuple):
     scores: Scores  # of each node's token, with a leading axis N
 
 
-def verify(logits: Array, slots: SamplerState, chains: Chains) -> tuple[SamplerState, Verified]:
+def verify(
+    logits: Array, slots: SamplerState, chains: Chains, masks: Masks
+) -> tuple[SamplerState, Verified]:
     """logits: f32[N, V]. The slots advance by what the winners keep, and by nothing else."""
     num_rows, num_chains, max_drafts = chains.drafts.shape
     num_slots = len(slots.is_done)
     node_slot = chains.slot.at[chains.chain // num_chains].get(mode="fill", fill_value=num_slots)
     paths = chains.drafts.reshape(num_rows * num_chains, max_drafts)[chains.chain]
     state = after_drafts(read_slots(slots, node_slot), paths, chains.depth)
+    by_chain = masks.index.reshape(num_rows * num_chains, -1)
+    mask = by_chain.at[chains.chain, chains.depth].get(mode="fill", fill_value=0)
+    logits = lax.cond(
+        mask.any(), _allowed_only, lambda logits, *_: logits, logits, masks.bits, mask
+    )
     chosen = choose(logits, state)
     causes = jnp.where(jnp.isfinite(logits.max(axis=1)), stop_cause(chosen, state), StopCause.FAULT)
     scores = lax.cond(state.wants_logprobs.any(), score, no_scores, logits, chosen)
@@ -61,6 +75,10 @@ def verify(logits: Array, slots: SamplerState, chains: Chains) -> tuple[SamplerS
         is_done=slots.is_done.at[at].set(causes[last] != StopCause.NONE, mode="drop"),
     )
     return slots, Verified(token_ids, kept * is_live[:, None], winner, causes[last], scores)
+
+
+def _allowed_only(logits: Array, bits: Array, mask: Array) -> Array:
+    return jnp.where(unpack_bits(bits[mask], logits.shape[1]), logits, -jnp.inf)
 
 
 def rank_chains(drafts: Array, chosen: Array, causes: Array) -> tuple[Array, Array]:

@@ -13,7 +13,15 @@ import numpy as np
 
 from jaxserve.engine import Engine
 from jaxserve.errors import EngineError, RequestError
-from jaxserve.request import Request, SamplingParams, StopPolicy, Update, token_bits
+from jaxserve.request import (
+    NO_STRUCTURE,
+    Request,
+    SamplingParams,
+    StopPolicy,
+    Structure,
+    Update,
+    token_bits,
+)
 
 
 class FieldNames(NamedTuple):
@@ -36,6 +44,7 @@ class Generator:
         prompts: Sequence[Sequence[int]],
         params: SamplingParams,
         *,
+        structure: Structure = NO_STRUCTURE,
         default_max_tokens: int | None = None,
         names: FieldNames = _PLAIN_NAMES,
     ) -> list[Request]:
@@ -49,7 +58,9 @@ class Generator:
             seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
             for choice in range(params.n):
                 key = _noise_key(seed, choice)
-                requests.append(Request(prompt_ids, params, stops, max_tokens, key, len(requests)))
+                requests.append(
+                    Request(prompt_ids, params, stops, max_tokens, key, len(requests), structure)
+                )
         return requests
 
     async def stream(self, requests: Sequence[Request]) -> AsyncGenerator[Update, None]:
@@ -133,6 +144,8 @@ def merge(updates: Sequence[Update]) -> Update:
         updates[0],
         token_ids=[token_id for update in updates for token_id in update.token_ids],
         text="".join(update.text for update in updates),
+        reasoning="".join(update.reasoning for update in updates),
+        num_reasoning_tokens=sum(update.num_reasoning_tokens for update in updates),
         scores=[score for update in updates for score in update.scores],
         finish=updates[-1].finish,
     )

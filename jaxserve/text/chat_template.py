@@ -7,6 +7,7 @@ from typing import Any, ClassVar, NoReturn
 
 import jinja2
 import jinja2.ext
+import jinja2.meta
 import jinja2.parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
@@ -46,22 +47,25 @@ class ChatTemplate:
             self._template = environment.from_string(source)
         except jinja2.TemplateSyntaxError as error:
             raise StartError(f"chat template, line {error.lineno}: {error.message}") from error
+        self.source = source
+        self.variables = jinja2.meta.find_undeclared_variables(environment.parse(source))
         self._special_tokens = special_tokens
 
     def render(
         self,
         messages: Sequence[Mapping[str, Any]],
         *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
         add_generation_prompt: bool = True,
         variables: Mapping[str, Any] | None = None,
     ) -> str:
         context = {
-            "tools": None,
             "documents": None,
             **self._special_tokens,
             "add_generation_prompt": add_generation_prompt,
             **(variables or {}),
             "messages": messages,
+            "tools": tools,
         }
         try:
             return self._template.render(context)

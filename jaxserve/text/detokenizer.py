@@ -1,6 +1,7 @@
 """A reply's text, a token at a time, cut at its first stop string."""
 
 import codecs
+from collections.abc import Container
 
 from jaxserve.request import SamplingParams
 from jaxserve.text.tokenizer import Tokenizer
@@ -14,27 +15,44 @@ class Detokenizer:
     It keeps no more than the longest stop string, so the cost of a token does not grow.
     """
 
-    def __init__(self, tokenizer: Tokenizer, params: SamplingParams) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, params: SamplingParams, visible_ids: Container[int] = ()
+    ) -> None:
         self._tokenizer = tokenizer
         self._params = params
         self._utf8 = _Utf8Decoder(errors="replace")
         self._tail = ""  # the end of the text so far that could begin a stop string
-        self._num_tokens = 0
+        self._visible_ids = visible_ids
+        self._skips_newlines = False
         self.stop_string: str | None = None
 
-    def push(self, token_id: int, *, is_last: bool = False, is_trigger: bool = False) -> str:
+    def skip_newlines(self) -> None:
+        """Drop newlines until other text comes. No stop string sees them."""
+        self._skips_newlines = True
+
+    def push(
+        self,
+        token_id: int,
+        *,
+        is_last: bool = False,
+        is_trigger: bool = False,
+        may_stop: bool = True,
+    ) -> str:
         """The text that this token releases. Push nothing more once `stop_string` is set."""
         params = self._params
-        self._num_tokens += 1
-        piece = self._tokenizer.token_bytes(token_id, skip_special=params.skip_special_tokens)
+        skip_special = params.skip_special_tokens and token_id not in self._visible_ids
+        piece = self._tokenizer.token_bytes(token_id, skip_special=skip_special)
         if is_trigger and not params.include_stop_str_in_output:
             piece = b""
+        if self._skips_newlines:
+            piece = piece.lstrip(b"\n")
+            self._skips_newlines = not piece
         new_from = len(self._tail)
         text = self._tail + self._utf8.decode(piece, final=is_last)
         # A stop string that is to be included needs no holding back: the tail is already out.
         release_from = new_from if params.include_stop_str_in_output else 0
 
-        if self._num_tokens > params.min_tokens and (match := self._first_match(text, new_from)):
+        if may_stop and (match := self._first_match(text, new_from)):
             end, self.stop_string = match
             cut = end if params.include_stop_str_in_output else end - len(self.stop_string)
             return text[release_from:cut]

@@ -9,6 +9,8 @@ from jaxserve.config import EngineConfig
 from jaxserve.errors import RequestError, StartError
 from jaxserve.request import SamplingParams
 from jaxserve.text.chat_template import ChatTemplate
+from jaxserve.text.conversation import ChatFormat
+from jaxserve.text.grammar import GrammarCompiler
 from jaxserve.text.tokenizer import Tokenizer
 from jaxserve.weights.source import read_json
 
@@ -18,7 +20,8 @@ _SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty"
 @dataclass(frozen=True)
 class TextSettings:
     tokenizer: Tokenizer
-    chat_template: ChatTemplate | None
+    grammars: GrammarCompiler
+    chat: ChatFormat | None
     eos_ids: tuple[int, ...]  # the primary one first
     sampling_defaults: Mapping[str, Any]
     default_max_tokens: int | None
@@ -45,10 +48,13 @@ def read_text_settings(folder: Path, config: EngineConfig, vocab_size: int) -> T
             raise StartError(f"eos_token_id {token_id!r} is outside the vocabulary of {vocab_size}")
 
     source = _template_source(folder, config.chat_template, tokenizer_config)
+    eos_ids = list(dict.fromkeys(eos_ids))
+    grammars = GrammarCompiler(path, vocab_size, eos_ids)
     return TextSettings(
         tokenizer=tokenizer,
-        chat_template=ChatTemplate(source, special) if source else None,
-        eos_ids=tuple(dict.fromkeys(eos_ids)),
+        grammars=grammars,
+        chat=ChatFormat(ChatTemplate(source, special), tokenizer, grammars) if source else None,
+        eos_ids=tuple(eos_ids),
         sampling_defaults=_sampling_defaults(generation),
         default_max_tokens=generation.get("max_new_tokens"),
     )

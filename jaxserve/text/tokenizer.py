@@ -23,6 +23,7 @@ class Tokenizer:
     def __init__(self, path: Path | None) -> None:
         self._backend: tokenizers.Tokenizer | None = None
         self._pieces: dict[int, bytes] = {}
+        self._added_ids: dict[str, int] = {}
         self._special_ids: set[int] = set()
         self._adds_leading_space = False
         if path is None:
@@ -39,6 +40,7 @@ class Tokenizer:
         self._pieces = {token_id: to_bytes(piece) for piece, token_id in vocabulary.items()}
         for token_id, token in backend.get_added_tokens_decoder().items():
             self._pieces[token_id] = token.content.encode()
+            self._added_ids[token.content] = token_id
             if token.special:
                 self._special_ids.add(token_id)
 
@@ -58,6 +60,9 @@ class Tokenizer:
 
     def token_id(self, token: str) -> int | None:
         return self._backend.token_to_id(token) if self._backend else None
+
+    def added_token_id(self, token: str) -> int | None:
+        return self._added_ids.get(token)
 
     def token_bytes(self, token_id: int, *, skip_special: bool = False) -> bytes:
         """Empty for the ids that pad a model's vocabulary beyond its tokenizer's."""

@@ -1,0 +1,16 @@
+"""What every part of a request body has in common."""
+
+from typing import Any
+
+import pydantic
+
+
+class Schema(pydantic.BaseModel):
+    model_config = pydantic.ConfigDict(strict=True, extra="allow", allow_inf_nan=False)
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _null_means_absent(cls, fields: Any) -> Any:
+        if not isinstance(fields, dict):
+            return fields
+        return {name: value for name, value in fields.items() if value is not None}

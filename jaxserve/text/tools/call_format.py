@@ -1,0 +1,50 @@
+"""What the formats share: both put each call between the same two tags."""
+
+import abc
+from collections.abc import Callable, Generator, Mapping
+from typing import Any, NamedTuple
+
+OPEN_TAG, CLOSE_TAG = "<tool_call>", "</tool_call>"
+
+# A reader is sent the reply a character at a time, so how it was split cannot matter.
+Reading = Generator[None, str, Any]
+
+
+class Tool(NamedTuple):
+    name: str
+    parameters: Mapping[str, Any]  # a JSON schema
+    is_strict: bool = False
+
+    @property
+    def takes_nothing(self) -> bool:
+        said = self.parameters.keys() - {"type", "title", "description", "$schema"}
+        return not any(self.parameters[keyword] for keyword in said)
+
+
+class CallFormat(abc.ABC):
+    """The text between the tags: `before_name`, the name, `after_name`, the arguments, `ending`."""
+
+    before_name: str
+    after_name: str
+    ending: str
+    no_arguments: str
+
+    @abc.abstractmethod
+    def argument_rules(self, rule: str, schema: Mapping[str, Any] | None) -> list[str]:
+        """Lark lines that define `rule` as arguments that fit the schema, or as any arguments."""
+
+    @abc.abstractmethod
+    def read_arguments(self, tool: Tool, emit: Callable[[str], None]) -> Reading:
+        """Read up to the end of `ending`, and emit the arguments as JSON as they form."""
+
+
+def read_until(marker: str, emit: Callable[[str], None] = lambda text: None) -> Reading:
+    """-> the text before the marker. Each piece is emitted once it cannot be part of the marker."""
+    text, held = [], ""
+    while held != marker:
+        held += yield
+        while not marker.startswith(held):
+            text.append(held[0])
+            emit(held[0])
+            held = held[1:]
+    return "".join(text)

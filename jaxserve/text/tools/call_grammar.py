@@ -1,0 +1,82 @@
+"""The grammar of an answer when there are tools: text, calls, or a choice between them."""
+
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+from jaxserve.errors import RequestError
+from jaxserve.text.grammar import Grammar, GrammarCompiler, literal
+from jaxserve.text.tokenizer import Tokenizer
+from jaxserve.text.tools.call_format import CLOSE_TAG, OPEN_TAG, CallFormat, Tool
+
+_ANY_TEXT = "/(?s:.*)/"
+
+
+class ToolUse(NamedTuple):
+    """A named function is `required`, with that tool alone and no parallel calls."""
+
+    tools: Sequence[Tool]
+    choice: Literal["none", "auto", "required"]
+    is_parallel: bool
+
+
+class CallGrammars:
+    def __init__(
+        self, call_format: CallFormat, tokenizer: Tokenizer, compiler: GrammarCompiler
+    ) -> None:
+        self._format = call_format
+        self._compiler = compiler
+        # No grammar can spell an added token, and a tag that is not one has to be spelt.
+        self._open, self._close = (
+            literal(tag)
+            if (token_id := tokenizer.added_token_id(tag)) is None
+            else f"<[{token_id}]>"
+            for tag in (OPEN_TAG, CLOSE_TAG)
+        )
+
+    def answer(self, use: ToolUse, content: Grammar | None) -> Grammar:
+        """`content` is what the answer must be if it is not calls."""
+        if use.choice == "none":
+            return content or Grammar("tools", "\n".join(["start: TEXT", *self._text_rules()]))
+        more = f"(SPACE? {self._open} call)* SPACE?" if use.is_parallel else ""
+        options = [f"SPACE? {self._open} calls"]
+        lines = [f"calls: call {more}", "SPACE: /\\n\\n?/", *self._call_rules(use)]
+        if use.choice == "auto" and content:
+            options.append("@content")
+        elif use.choice == "auto" and self._open == literal(OPEN_TAG):
+            options = ["TEXT", "opening calls"]
+            lines += [f"opening[lazy]: {_ANY_TEXT} {self._open}", *self._text_rules()]
+        elif use.choice == "auto":
+            options = [f"TEXT? ({self._open} calls)?"]
+            lines += self._text_rules()
+        lark = "\n".join([f"start: {' | '.join(options)}", *lines])
+        if "@content" in options and content:
+            return Grammar("tools", lark, (("content", content.lark),), content.is_exact)
+        return Grammar("tools", lark)
+
+    def _text_rules(self) -> list[str]:
+        return [f"TEXT: {_ANY_TEXT} & ~/(?s:.*)<\\/?tool_call>(?s:.*)/"]
+
+    def _call_rules(self, use: ToolUse) -> list[str]:
+        form, options, lines = self._format, [], []
+        for index, tool in enumerate(use.tools):
+            rule = f"arguments_{index}"
+            options.append(f"{literal(form.before_name + tool.name + form.after_name)} {rule}")
+            lines += self._argument_rules(rule, tool, is_forced=use.choice == "required")
+        return [f"call: ({' | '.join(options)}) {literal(form.ending)} {self._close}", *lines]
+
+    def _argument_rules(self, rule: str, tool: Tool, *, is_forced: bool) -> list[str]:
+        """A model that is made to call is held to the schema too, if that can be done."""
+        if tool.takes_nothing:
+            return [f"{rule}: {literal(self._format.no_arguments)}"]
+        if tool.is_strict or is_forced:
+            try:
+                lines = self._format.argument_rules(rule, tool.parameters)
+                self._compiler.compile(Grammar("tools", "\n".join([f"start: {rule}", *lines])))
+                return lines
+            except (RequestError, AttributeError, LookupError, TypeError) as error:
+                if tool.is_strict:
+                    reason = str(error).removeprefix("tools: ")
+                    raise RequestError(
+                        "tools", f"the parameters of {tool.name}: {reason}"
+                    ) from error
+        return self._format.argument_rules(rule, None)

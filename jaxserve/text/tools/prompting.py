@@ -1,0 +1,52 @@
+"""Which call format a chat template teaches, and how to teach one where it does not."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from jaxserve.text.chat_template import ChatTemplate
+from jaxserve.text.tools.call_format import CLOSE_TAG, OPEN_TAG, CallFormat
+from jaxserve.text.tools.json_format import JsonFormat
+from jaxserve.text.tools.xml_format import XmlFormat
+
+Message = Mapping[str, Any]
+
+
+def native_format(template: ChatTemplate) -> CallFormat | None:
+    """None also for a template that lists tools but writes calls in a format of its own."""
+    if "tools" not in template.variables or OPEN_TAG not in template.source:
+        return None
+    return XmlFormat() if "<function=" in template.source else JsonFormat()
+
+
+def spell_out_tools(
+    messages: Sequence[Message], tools: Sequence[Mapping[str, Any]]
+) -> list[Message]:
+    """The conversation in plain system, user and assistant text, with calls in the JSON format."""
+    plain: list[Message] = []
+    for message in messages:
+        role, content = message["role"], message["content"]
+        if role == "tool":
+            role, content = "user", f"<tool_response>\n{content}\n</tool_response>"
+            if plain and plain[-1]["role"] == "user":  # some templates insist that roles alternate
+                content = f"{plain.pop()['content']}\n{content}"
+        functions = (call["function"] for call in message.get("tool_calls", []))
+        calls = [_call(function["name"], _dump(function["arguments"])) for function in functions]
+        rest = {key: value for key, value in message.items() if key != "tool_calls"}
+        plain.append({**rest, "role": role, "content": "\n".join(filter(None, [content, *calls]))})
+    if not tools:
+        return plain
+    lines = ["You can call these functions:", *(_dump(tool["function"]) for tool in tools)]
+    lines += ["To call one, write its name and its arguments like this:", _call("NAME", "{...}")]
+    if plain[0]["role"] == "system":
+        lines.insert(0, plain.pop(0)["content"] + "\n")
+    return [{"role": "system", "content": "\n".join(lines)}, *plain]
+
+
+def _call(name: str, arguments: str) -> str:
+    form = JsonFormat
+    return f"{OPEN_TAG}{form.before_name}{name}{form.after_name}{arguments}{form.ending}{CLOSE_TAG}"
+
+
+def _dump(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)

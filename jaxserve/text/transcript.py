@@ -1,0 +1,69 @@
+"""Turn the tokens that a step produced into a reply's reasoning, answer and finish."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from jaxserve.request import Finish, Request, StopCause, Update
+from jaxserve.text.detokenizer import Detokenizer
+from jaxserve.text.guide import Guide, Part
+from jaxserve.text.tokenizer import Tokenizer
+
+
+class Transcript:
+    """Newlines that only set the think tags apart are left out of the reasoning and the answer."""
+
+    def __init__(self, tokenizer: Tokenizer, request: Request) -> None:
+        self.guide = Guide(request.structure)
+        self._request = request
+        self._answer = Detokenizer(tokenizer, request.params, request.structure.visible_ids)
+        if request.structure.needs_answer and not request.structure.is_exact:
+            self._answer.skip_newlines()
+        unstopped = dataclasses.replace(request.params, stop=(), include_stop_str_in_output=False)
+        self._reasoning = Detokenizer(tokenizer, unstopped)
+        self._reasoning.skip_newlines()
+        self._held_newlines = ""
+        self._num_tokens = 0
+
+    def read(self, token_ids: Sequence[int], cause: StopCause) -> Update:
+        """`cause` is the last token's. A stop string cuts the tokens that follow it."""
+        if not token_ids:  # max_tokens is 0: only the prompt was wanted
+            return Update(self._request, finish=Finish(StopCause.LENGTH))
+        text = reasoning = ""
+        num_reasoning_tokens, finish = 0, None
+        for count, token_id in enumerate(token_ids, start=1):
+            is_last = count == len(token_ids) and cause is not StopCause.NONE
+            is_trigger = is_last and cause is not StopCause.LENGTH
+            was_reasoning = self.guide.part is Part.REASONING
+            part = self.guide.advance(token_id)
+            self._num_tokens += 1
+            if part is Part.REASONING:
+                reasoning += self._reasoning.push(token_id, is_last=is_last, is_trigger=is_trigger)
+                num_reasoning_tokens += not is_trigger
+            elif was_reasoning:
+                reasoning += self._reasoning.push(token_id, is_last=True, is_trigger=True)
+                if not self._request.structure.is_exact:
+                    self._answer.skip_newlines()
+            if part is Part.ANSWER:
+                may_stop = self._num_tokens > self._request.params.min_tokens
+                text += self._answer.push(
+                    token_id, is_last=is_last, is_trigger=is_trigger, may_stop=may_stop
+                )
+            if self._answer.stop_string is not None:
+                finish = Finish(StopCause.STOP_STRING, self._answer.stop_string)
+                break
+            if is_last:
+                finish = Finish(cause, token_id if cause is StopCause.STOP_TOKEN else None)
+        return Update(
+            request=self._request,
+            token_ids=token_ids[:count],
+            text=text,
+            reasoning=self._without_last_newlines(reasoning),
+            num_reasoning_tokens=num_reasoning_tokens,
+            finish=finish,
+        )
+
+    def _without_last_newlines(self, reasoning: str) -> str:
+        pending = self._held_newlines + reasoning
+        released = pending.rstrip("\n")
+        self._held_newlines = pending[len(released) :]
+        return released
