@@ -92,6 +92,13 @@ def test_drafted_steps_that_run_slower_than_planned_are_dropped_and_later_retrie
     assert pays == [7, 0, 7]
 
 
+def test_a_slow_moment_in_plain_steps_does_not_make_drafting_look_good():
+    device = policy(free_tokens=32)
+    for _ in range(5):
+        device.observe(1, 2.0, drafted=False)
+    assert device.depth(decoding(1), gains(1, 0.5), {7: 1.0}) == 0
+
+
 @pytest.mark.parametrize(
     ("free_tokens", "options", "taken"),
     [

@@ -80,7 +80,8 @@ class DraftPolicy:
         count = np.arange(len(gains) + 1)
         seconds = self._seconds(load.num_tokens + count, load.num_nodes + count)
         tokens = self._plain_rate(load) * seconds[0] + np.append(0, np.cumsum(gains))
-        return tokens / (draft_seconds + self._pace[True] * seconds)
+        # A busy moment that slows plain steps would slow drafted ones too.
+        return tokens / (max(self._pace.values()) * (draft_seconds + seconds))
 
     def _plain_rate(self, load: Load) -> float:
         return load.num_decodes / float(self._seconds(load.num_decodes, load.num_decodes))
