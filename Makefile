@@ -15,7 +15,7 @@ serve: $(SERVE_ENV)/$(STAMP)
 	$(SERVE_ENV)/bin/python serve.py $(ARGS)
 
 test: $(TEST_ENV)/$(STAMP)
-	$(TEST_ENV)/bin/python -m pytest $(ARGS)
+	$(TEST_ENV)/bin/python -m pytest -n 2 --dist loadfile $(ARGS)
 
 lint: $(TEST_ENV)/$(STAMP)
 	$(TEST_ENV)/bin/ruff check .

@@ -172,9 +172,10 @@ def test_masks_are_filled_after_the_model_is_launched(tiny):
 
 
 def test_a_matcher_that_fails_ends_its_request_with_an_error(tiny):
-    """This grammar is so ambiguous that it outgrows the parser's limits after some tokens."""
-    grammar = {"grammar": 'start: s\ns: s s s | s s | "x"'}
-    body = {"prompt": "a", "structured_outputs": grammar, "max_tokens": 500, "min_tokens": 500}
+    """After a few tokens this grammar has more alternatives than the parser will hold."""
+    rules = {f"r{index}": f'"y" r{index}?' for index in range(2500)}
+    lines = [f"start: /[0-9]{{6}}/ /[a-c]/ ({' | '.join(rules)})", *map(": ".join, rules.items())]
+    body = {"prompt": "a", "structured_outputs": {"grammar": "\n".join(lines)}}
     *tokens, last = tiny.frames("/v1/completions", body)
     assert last["error"]["message"].startswith("the grammar failed")
     assert tokens

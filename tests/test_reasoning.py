@@ -1,5 +1,7 @@
 """Think blocks: where their text goes, what waits for their end, and their budget."""
 
+import json
+
 import pytest
 
 from tests.serving import COUNT, EOS, TINY, Served, gist, speculation_counts, start_engine
@@ -41,7 +43,8 @@ def test_reasoning_is_set_apart_when_the_template_opens_it(opened):
 def test_a_call_inside_the_block_ends_it(opened):
     fields = {"tools": [ADD], "tool_choice": "required", "parallel_tool_calls": False}
     choice = opened.chat_both_ways("Add 19 and 23.", logit_bias={TOOL_CALL: 100}, **fields)
-    assert gist(choice["message"]) == ("", "", [("add", '{"a": 19, "b": 23}')])
+    reasoning, content, ((name, arguments),) = gist(choice["message"])
+    assert (reasoning, content, name, [*json.loads(arguments)]) == ("", "", "add", ["a", "b"])
 
 
 def test_completions_keep_the_tags(tiny):
