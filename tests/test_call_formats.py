@@ -185,7 +185,65 @@ def test_a_bare_value_takes_the_type_that_its_schema_gives(schema, text, value):
     assert json.loads(arguments.arguments) == {"a": value}
 
 
-def test_a_strict_keyword_that_bare_strings_cannot_keep_is_named():
-    tool = Tool("f", {"properties": {"a": {"type": "string", "format": "date"}}}, is_strict=True)
-    with pytest.raises(RequestError, match="parameters of f: format cannot be enforced"):
-        chat_format(True, "added")[0].structure([7], None, ToolUse([tool], "auto", True), None)
+def taking(schema):
+    return {"type": "object", "properties": {"a": schema}, "required": ["a"]}
+
+
+def strict_xml_reading(parameters, text):
+    """The value of `a` that the text gives, or "blocked" if the grammar would not allow it."""
+    chat, tokenizer = chat_format(True, "added")
+    use = ToolUse([Tool("f", parameters, is_strict=True)], "required", is_parallel=False)
+    reply = f"<tool_call>{written({'a': text}, True)}</tool_call>"
+    matcher = chat.structure([549], None, use, None).grammar.deep_copy()
+    if not matcher.consume_tokens(tokenizer.encode(reply, add_special_tokens=False)):
+        return "blocked"
+    arguments = json.loads(chat.call_parser(use, None).feed(reply).calls[0].arguments)
+    jsonschema.validate(arguments, parameters)
+    return arguments["a"]
+
+
+STRING = {"type": "string"}
+TREE = taking({"type": "array", "items": {"$ref": "#"}})
+
+
+@pytest.mark.parametrize(
+    ("parameters", "text", "value"),
+    [
+        (TREE, '[{"a": []}]', [{"a": []}]),
+        (TREE, "[[]]", "blocked"),
+        ({"$ref": "#/$defs/A", "$defs": {"A": taking(STRING)}}, "12", "12"),
+        ({"type": "object", "additionalProperties": STRING}, "1", "1"),
+        ({"properties": {"b": STRING}, "additionalProperties": False}, "1", "blocked"),
+        (taking({"allOf": [{"enum": ["1"]}]}), "1", "1"),
+        (taking({"anyOf": [STRING, {"type": "integer", "minimum": 5}]}), "1", "1"),
+        (taking({"anyOf": [STRING, {"type": "integer", "minimum": 5}]}), "6", 6),
+        (taking({"anyOf": [STRING, {"type": "array", "items": STRING}]}), "[1]", "blocked"),
+        (taking({"type": ["string", "array"], "maxLength": 3}), "[1, 2, 3]", [1, 2, 3]),
+        (taking({"anyOf": [{"enum": ["None"]}, {"type": "null"}]}), "None", "None"),
+        (taking({"type": "string", "pattern": r"^a\$|b$"}), "a$x", "a$x"),
+        (taking({"type": "string", "pattern": r"^a\$|b$"}), "bx", "blocked"),
+    ],
+)
+def test_strict_schemas_hold_for_bare_values(parameters, text, value):
+    assert strict_xml_reading(parameters, text) == value
+
+
+def test_an_empty_value_needs_no_line_of_its_own():
+    use = ToolUse([Tool("f", taking(STRING))], "auto", is_parallel=True)
+    reply = "<tool_call>\n<function=f>\n<parameter=a>\n</parameter>\n</function>\n</tool_call>"
+    (call,) = chat_format(True, "added")[0].call_parser(use, None).feed(reply).calls
+    assert call.arguments == '{"a": ""}'
+
+
+@pytest.mark.parametrize(
+    ("schema", "cause"),
+    [
+        ({"type": "string", "format": "date"}, "format cannot be enforced"),
+        ({"type": "string", "pattern": 5}, "pattern cannot be 5"),
+        ({"enum": []}, "no value fits"),
+        ({"anyOf": [{"$ref": "#/properties/a"}] * 9}, "nested too deeply"),
+    ],
+)
+def test_a_strict_schema_that_bare_values_cannot_keep_is_refused(schema, cause):
+    with pytest.raises(RequestError, match=f"parameters of f: .*{cause}"):
+        strict_xml_reading(taking(schema), "")

@@ -132,6 +132,8 @@ def test_a_grammar_composes_with_min_tokens_ignore_eos_n_and_logprobs(tiny):
         ({"response_format": {"type": "structural_tag"}}, "type"),
         ({"structured_outputs": {"regex": "(a"}}, "unclosed group"),
         ({"structured_outputs": {"grammar": "start: absent"}}, "absent"),
+        ({"structured_outputs": {"regex": "\ud800"}}, "regex"),
+        ({"structured_outputs": {"regex": "a\\"}}, "regex"),
         ({"structured_outputs": {"json": "{"}}, "not valid JSON"),
         ({"structured_outputs": {"choice": []}}, "choice"),
         ({"structured_outputs": {"regex": "a", "choice": ["a"]}}, "exactly one"),

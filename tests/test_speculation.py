@@ -181,6 +181,14 @@ def test_after_hedge_wins_the_kv_is_what_a_prefill_writes(name):
         np.testing.assert_allclose(hedged, kv(engine), atol=1e-3)
 
 
+def test_a_draft_model_keeps_the_prompt_of_a_request_that_ends_at_once():
+    prompt = EXPECTED[3]["prompt_ids"] + EXPECTED[3]["output_ids"][:12]
+    with speculating("self", 0) as engine:
+        generate(engine, [7, *prompt], max_tokens=1)
+        models = engine.runner, engine.speculator.drafter.model
+        np.testing.assert_allclose(*(cached_kv(engine, m, [7, *prompt]) for m in models), atol=1e-3)
+
+
 def test_commit_refuses_tokens_after_a_terminal(caplog):
     with speculating("tiny-dspark", 0) as engine:
 

@@ -106,9 +106,18 @@ def test_a_forced_call_survives_a_schema_that_cannot_be_enforced(tiny):
 
 
 def test_with_a_response_format_the_answer_is_calls_or_that_format(tiny):
-    fields = {"structured_outputs": {"choice": ["a <tool_call> b"]}}
+    fields = {"structured_outputs": {"json": {"const": "<tool_call>"}}}
     assert outcome(tiny, TWICE, **fields) == ("", BOTH_CALLS, "tool_calls")
-    assert outcome(tiny, TWICE, **fields, logit_bias={TOOL_CALL: -100})[1:] == ([], "stop")
+    wanted = ('"<tool_call>"', [], "stop")
+    assert outcome(tiny, TWICE, **fields, logit_bias={TOOL_CALL: -100}) == wanted
+
+
+def test_a_bare_object_takes_any_arguments_and_an_empty_list_takes_none(tiny):
+    def arguments(parameters):
+        return outcome(tiny, ONCE, tools=[function(parameters)], max_tokens=60)[1][0][1]
+
+    assert arguments({"type": "object"}).startswith('{"')
+    assert arguments({"type": "object", "properties": {}}) == "{}"
 
 
 def test_a_call_that_is_cut_short_finishes_with_length(tiny):
@@ -119,6 +128,7 @@ def test_a_call_that_is_cut_short_finishes_with_length(tiny):
             whole[1].startswith(call[1]) for call, whole in zip(calls, BOTH_CALLS, strict=False)
         )
     assert outcome(tiny, TWICE, stop=['"b"']) == ("", [("add", '{"a": 1, ')], "length")
+    assert outcome(tiny, TWICE, stop=["<tool_call>"], tool_choice="required") == ("", [], "length")
 
 
 def history(arguments, **message):
@@ -150,6 +160,7 @@ def test_past_arguments_are_decoded_once(tiny, arguments, shown, message):
         ({"tools": [named('a"b')]}, "name"),
         ({"tools": [function({"propertyNames": {"maxLength": 1}}, strict=True)]}, "propertyNames"),
         ({"tool_choice": "required"}, "needs tools"),
+        ({"structured_outputs": {"regex": ".*"}, "tools": [ADD]}, "must be JSON"),
         ({"tool_choice": "any"}, "must be none"),
         ({"tool_choice": named("sub"), "tools": [ADD]}, "sub is not among"),
         ({"thinking_token_budget": -1}, "0"),

@@ -54,6 +54,7 @@ class ChatReply(Reply):
         requests = generator.prepare([prompt_ids], params, structure=structure, names=names)
         super().__init__(generator, body, requests)
         self._has_started = False
+        self._owes_a_call = use is not None and use.choice == "required"
         self._parsers: list[CallParser] = []  # one for each choice
         if use and use.choice != "none":
             self._parsers = [chat.call_parser(use, content) for _ in requests]
@@ -99,7 +100,7 @@ class ChatReply(Reply):
         choice = self._choice(update, **content, logprobs=self._logprobs(update))
         if update.finish and self._parsers:
             parser = self._parsers[update.request.index]
-            if parser.is_in_call:
+            if parser.is_in_call or (self._owes_a_call and not parser.num_calls):
                 choice["finish_reason"] = "length"
             elif parser.num_calls and update.finish.cause is not StopCause.LENGTH:
                 choice["finish_reason"] = "tool_calls"

@@ -14,6 +14,7 @@ from jaxserve.request import NO_STRUCTURE, Structure
 
 # Enough for a newline and deep indentation. Unbounded, a model can pad an object for ever.
 BOUNDED_WHITESPACE = r"[ ]|\r?\n[ \t]{0,20}"
+ANY_TEXT = "/(?s:.*)/"
 MAX_CACHED = 256
 
 
@@ -28,11 +29,16 @@ class Grammar(NamedTuple):
 
 def json_rule(schema: Mapping[str, Any], whitespace: str | None = BOUNDED_WHITESPACE) -> str:
     """The body of a Lark rule for JSON that fits the schema. No keyword is passed over."""
-    options = {"whitespace_pattern": whitespace} if whitespace else {"whitespace_flexible": False}
+    options: dict[str, Any] = {"json_allow_general_unicode_escapes": True}
+    options |= {"whitespace_pattern": whitespace} if whitespace else {"whitespace_flexible": False}
     return f"%json {json.dumps({**schema, 'x-guidance': options})}"
 
 
 def regex_rule(pattern: str) -> str:
+    """A pattern that is not text, or ends in half an escape, is left for the compiler to refuse."""
+    pattern = pattern.encode(errors="backslashreplace").decode()
+    if (len(pattern) - len(pattern.rstrip("\\"))) % 2:
+        pattern += "x"  # the converter would drop the backslash
     return f"/{llguidance.regex_to_lark(pattern, 'd')}/" if pattern else '""'
 
 

@@ -17,8 +17,14 @@ class Tool(NamedTuple):
 
     @property
     def takes_nothing(self) -> bool:
+        """It has no parameters, or lists none. A bare object, in contrast, takes any."""
         said = self.parameters.keys() - {"type", "title", "description", "$schema"}
-        return not any(self.parameters[keyword] for keyword in said)
+        is_listing = "properties" in said or not self.parameters
+        return (
+            is_listing
+            and not any(self.parameters[keyword] for keyword in said)
+            and self.parameters.get("additionalProperties") != {}
+        )
 
 
 class CallFormat(abc.ABC):
@@ -30,8 +36,8 @@ class CallFormat(abc.ABC):
     no_arguments: str
 
     @abc.abstractmethod
-    def argument_rules(self, rule: str, schema: Mapping[str, Any] | None) -> list[str]:
-        """Lark lines that define `rule` as arguments that fit the schema, or as any arguments."""
+    def argument_rules(self, rule: str, tool: Tool) -> list[str]:
+        """Lark lines that define `rule` as arguments that fit the tool's parameters."""
 
     @abc.abstractmethod
     def read_arguments(self, tool: Tool, emit: Callable[[str], None]) -> Reading:

@@ -4,11 +4,9 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from jaxserve.errors import RequestError
-from jaxserve.text.grammar import Grammar, GrammarCompiler, literal
+from jaxserve.text.grammar import ANY_TEXT, Grammar, GrammarCompiler, literal
 from jaxserve.text.tokenizer import Tokenizer
 from jaxserve.text.tools.call_format import CLOSE_TAG, OPEN_TAG, CallFormat, Tool
-
-_ANY_TEXT = "/(?s:.*)/"
 
 
 class ToolUse(NamedTuple):
@@ -41,20 +39,22 @@ class CallGrammars:
         options = [f"SPACE? {self._open} calls"]
         lines = [f"calls: call {more}", "SPACE: /\\n\\n?/", *self._call_rules(use)]
         if use.choice == "auto" and content:
+            if content.is_exact:  # it could spell a call, which JSON cannot
+                raise RequestError(content.param, "with tool_choice auto, it must be JSON")
             options.append("@content")
         elif use.choice == "auto" and self._open == literal(OPEN_TAG):
             options = ["TEXT", "opening calls"]
-            lines += [f"opening[lazy]: {_ANY_TEXT} {self._open}", *self._text_rules()]
+            lines += [f"opening[lazy]: {ANY_TEXT} {self._open}", *self._text_rules()]
         elif use.choice == "auto":
             options = [f"TEXT? ({self._open} calls)?"]
             lines += self._text_rules()
         lark = "\n".join([f"start: {' | '.join(options)}", *lines])
         if "@content" in options and content:
-            return Grammar("tools", lark, (("content", content.lark),), content.is_exact)
+            return Grammar("tools", lark, (("content", content.lark),))
         return Grammar("tools", lark)
 
     def _text_rules(self) -> list[str]:
-        return [f"TEXT: {_ANY_TEXT} & ~/(?s:.*)<\\/?tool_call>(?s:.*)/"]
+        return [f"TEXT: {ANY_TEXT} & ~/(?s:.*)<\\/?tool_call>(?s:.*)/"]
 
     def _call_rules(self, use: ToolUse) -> list[str]:
         form, options, lines = self._format, [], []
@@ -70,13 +70,13 @@ class CallGrammars:
             return [f"{rule}: {literal(self._format.no_arguments)}"]
         if tool.is_strict or is_forced:
             try:
-                lines = self._format.argument_rules(rule, tool.parameters)
+                lines = self._format.argument_rules(rule, tool)
                 self._compiler.compile(Grammar("tools", "\n".join([f"start: {rule}", *lines])))
                 return lines
-            except (RequestError, AttributeError, LookupError, TypeError) as error:
+            except (RequestError, TypeError, RecursionError) as error:
                 if tool.is_strict:
                     reason = str(error).removeprefix("tools: ")
                     raise RequestError(
                         "tools", f"the parameters of {tool.name}: {reason}"
                     ) from error
-        return self._format.argument_rules(rule, None)
+        return self._format.argument_rules(rule, Tool(tool.name, {}))

@@ -1,7 +1,6 @@
 """Qwen2.5 and Qwen3: {"name": "add", "arguments": {"a": 1}}."""
 
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable
 
 from jaxserve.text.grammar import json_rule
 from jaxserve.text.tools.call_format import CallFormat, Reading, Tool, read_until
@@ -13,8 +12,8 @@ class JsonFormat(CallFormat):
     ending = "}\n"
     no_arguments = "{}"
 
-    def argument_rules(self, rule: str, schema: Mapping[str, Any] | None) -> list[str]:
-        return [f"{rule}: {json_rule({**(schema or {}), 'type': 'object'})}"]
+    def argument_rules(self, rule: str, tool: Tool) -> list[str]:
+        return [f"{rule}: {json_rule({**tool.parameters, 'type': 'object'})}"]
 
     def read_arguments(self, tool: Tool, emit: Callable[[str], None]) -> Reading:
         """Counts braces outside strings, since a string may hold anything, the closing tag too."""
