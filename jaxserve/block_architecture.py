@@ -7,6 +7,8 @@ from typing import Any
 from jaxserve.architecture import Architecture, read_architecture, read_count
 from jaxserve.errors import StartError
 
+MAX_BLOCK_TOKENS = 256
+
 
 @dataclass(frozen=True)
 class BlockArchitecture:
@@ -45,8 +47,8 @@ def read_block_architecture(config: Mapping[str, Any], target: Architecture) -> 
     markov_rank = read_count(config, "markov_rank") if config.get("markov_rank") else 0
     if markov_rank and config.get("markov_head_type", "vanilla") != "vanilla":
         raise StartError(f"markov_head_type {config['markov_head_type']} is not supported")
-    if read_count(config, "block_size") < 2:
-        raise StartError("block_size must be at least 2")
+    if not 2 <= read_count(config, "block_size") <= MAX_BLOCK_TOKENS:
+        raise StartError(f"block_size must be from 2 to {MAX_BLOCK_TOKENS}")
     return BlockArchitecture(
         layers=layers,
         num_tokens=read_count(config, "block_size"),
@@ -81,7 +83,7 @@ def _taps(config: Mapping[str, Any], num_layers: int, target_layers: int) -> tup
         taps = [round(1 + index * spacing) for index in range(num_layers)]
         taps = taps if num_layers > 1 else [target_layers // 2]
     in_range = isinstance(taps, list) and all(
-        isinstance(tap, int) and -1 <= tap < target_layers for tap in taps
+        type(tap) is int and -1 <= tap < target_layers for tap in taps
     )
     if not taps or not in_range or taps != sorted(set(taps)):
         raise StartError(f"target_layer_ids {taps} must rise, within {target_layers} target layers")

@@ -92,6 +92,14 @@ def test_drafted_steps_that_run_slower_than_planned_are_dropped_and_later_retrie
     assert pays == [7, 0, 7]
 
 
+def test_a_drafter_that_is_slower_than_it_says_is_dropped():
+    device = policy(free_tokens=32)
+    assert device.depth(decoding(1), gains(1, 0.7), {7: 0.2}) == 7
+    for _ in range(50):
+        device.observe_drafter(3.0, 0.2)
+    assert device.depth(decoding(1), gains(1, 0.7), {7: 0.2}) == 0
+
+
 def test_a_slow_moment_in_plain_steps_does_not_make_drafting_look_good():
     device = policy(free_tokens=32)
     for _ in range(5):
@@ -148,7 +156,7 @@ def set_costs(engine, free_tokens, drafter_seconds):
     """Timings of a tiny model are noise, so these tests bring their own."""
     speculator = engine.speculator
     speculator.policy, speculator.acceptance = policy(free_tokens), Acceptance()
-    speculator.policy.observe = mock.Mock()
+    speculator.policy.observe = speculator.policy.observe_drafter = mock.Mock()
     return mock.patch.object(speculator.drafter, "seconds", return_value={7: drafter_seconds})
 
 

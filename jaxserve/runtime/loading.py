@@ -1,6 +1,7 @@
 """From the user's settings to a warm runner."""
 
 import dataclasses
+import logging
 import os
 from typing import Any, NamedTuple
 
@@ -37,6 +38,8 @@ from jaxserve.weights.source import Source
 from jaxserve.weights.tensors import DummyTensors, SafetensorsFolder, Tensors
 from pallas_kernels.paged_gpu import MAX_HEAD_DIM
 
+logger = logging.getLogger(__name__)
+
 
 class Loaded(NamedTuple):
     runner: Runner
@@ -72,6 +75,10 @@ def load(
         warm_up([*runner.trials()], timed=False)
         return Loaded(runner, scheduler, None)
 
+    if any(layers.max_positions < limits.max_model_len for layers in draft.layers):
+        logger.warning(
+            "The drafter's context is shorter than ours; its drafts will be poor past it"
+        )
     drafter: Drafter
     if small:
         plain = dataclasses.replace(limits, max_drafts=0, num_chains=1)

@@ -46,13 +46,16 @@ class Speculator:
             return 0
         if not self.policy.is_adaptive:
             return self._limits.max_drafts
-        confidence = self.drafter.forecast(rows)
-        if confidence is None:
-            chance = np.full((len(rows), self._limits.max_drafts), self.acceptance.overall)
-        else:
-            chance = self.acceptance.calibrate(confidence)
-        gains = np.cumprod(chance, axis=1) * _within_budget(rows, self._limits.max_drafts)
-        depth = self.policy.depth(load, gains, self.drafter.seconds(rows)) if gains.any() else 0
+        seconds = self.drafter.seconds(rows)
+        is_open = _within_budget(rows, self._limits.max_drafts).astype(np.float32)
+        depth = self.policy.depth(load, is_open, seconds)  # if every draft were right
+        if depth:
+            confidence = self.drafter.forecast(rows)
+            if confidence is None:
+                chance = np.full(is_open.shape, self.acceptance.overall)
+            else:
+                chance = self.acceptance.calibrate(confidence)
+            depth = self.policy.depth(load, np.cumprod(chance, axis=1) * is_open, seconds)
         self._is_drafting = depth > 0
         return depth
 
@@ -71,6 +74,7 @@ class Speculator:
         started = time.perf_counter()
         proposal = self.drafter.propose(rows, depth)
         self._round = _Round(plan, rows, proposal, time.perf_counter() - started)
+        self.policy.observe_drafter(self._round.draft_seconds, expected_seconds)
 
         is_open = proposal.is_own & _within_budget(rows, depth)[:, None]
         gains = self.acceptance.gains(proposal)

@@ -34,6 +34,7 @@ class DraftPolicy:
         # Real seconds for each second that warm-up measured, in plain and in drafted steps. Warm-up
         # sees no attention, and no host work, which a drafted step cannot hide behind the device.
         self._pace = {False: 1.0, True: 1.0}
+        self._drafter_pace = 1.0  # the same, for what the drafter says that it costs
 
     def depth(self, load: Load, gains: np.ndarray, draft_seconds: Mapping[int, float]) -> int:
         """How deep to draft, or 0, if lead chains are expected to bring `gains`, f32[R, K]."""
@@ -72,8 +73,13 @@ class DraftPolicy:
         """Time a step without prefill. The other kind's pace drifts along, so it is tried again."""
         pace = self._pace
         seen = seconds / self._seconds(num_tokens, num_tokens)
-        pace[drafted] += PACE_WEIGHT * (min(seen, 2 * pace[drafted]) - pace[drafted])
+        pace[drafted] = _towards(pace[drafted], seen)
         pace[not drafted] += STALE_PACE_WEIGHT * (pace[drafted] - pace[not drafted])
+        if not drafted:
+            self._drafter_pace += STALE_PACE_WEIGHT * (pace[False] - self._drafter_pace)
+
+    def observe_drafter(self, seconds: float, expected_seconds: float) -> None:
+        self._drafter_pace = _towards(self._drafter_pace, seconds / expected_seconds)
 
     def _rates(self, load: Load, gains: np.ndarray, draft_seconds: float) -> np.ndarray:
         """Tokens a second with none, one, ... all of the drafts. Prefill is worth its time."""
@@ -81,10 +87,16 @@ class DraftPolicy:
         seconds = self._seconds(load.num_tokens + count, load.num_nodes + count)
         tokens = self._plain_rate(load) * seconds[0] + np.append(0, np.cumsum(gains))
         # A busy moment that slows plain steps would slow drafted ones too.
-        return tokens / (max(self._pace.values()) * (draft_seconds + seconds))
+        pace = max(self._pace.values())
+        return tokens / (pace * seconds + max(pace, self._drafter_pace) * draft_seconds)
 
     def _plain_rate(self, load: Load) -> float:
         return load.num_decodes / float(self._seconds(load.num_decodes, load.num_decodes))
 
     def _seconds(self, num_tokens: np.ndarray | int, num_nodes: np.ndarray | int) -> np.ndarray:
         return self._token_buckets.cost(num_tokens) + self._node_buckets.cost(num_nodes)
+
+
+def _towards(pace: float, seen: float) -> float:
+    """One slow step may be a pause of the host, so it moves the estimate only so far."""
+    return pace + PACE_WEIGHT * (min(seen, 2 * pace) - pace)

@@ -15,7 +15,9 @@ from jaxserve.scheduling.sequence import Sequence
 KEY_TOKENS = (8, 4, 2)
 PLACES_PER_KEY = 4
 MAX_MATCH_TOKENS = 32
-MAX_INDEXED_AT_ONCE = 1024  # a long prompt is indexed over several steps
+# A long prompt is indexed over several steps. Rows share the first number; each gets the second.
+INDEXED_AT_ONCE, MIN_INDEXED = 1024, 64
+ROW_SECONDS = 3e-5  # a first guess at a lookup, which the policy corrects
 
 
 class NgramIndex:
@@ -26,10 +28,10 @@ class NgramIndex:
         self._places: dict[tuple[int, ...], tuple[int, ...]] = {}  # of the token after each key
         self._next_place = 0
 
-    def matches(self) -> list[tuple[int, int]]:
+    def matches(self, num_rows: int = 1) -> list[tuple[int, int]]:
         """(length, place) of earlier runs that equal the list's end; longest, then latest."""
         ids = self._token_ids
-        end = min(len(ids), self._next_place + MAX_INDEXED_AT_ONCE)
+        end = min(len(ids), self._next_place + max(INDEXED_AT_ONCE // num_rows, MIN_INDEXED))
         for place, length in itertools.product(range(self._next_place, end), KEY_TOKENS):
             if place >= length:
                 key = tuple(ids[place - length : place])
@@ -61,7 +63,7 @@ class NgramDrafter(Drafter):
         for at, row in enumerate(rows):
             index = self._index(row.sequence)
             chains: dict[tuple[int, ...], tuple[list[int], int]] = {}
-            for length, place in index.matches():
+            for length, place in index.matches(len(rows)):
                 ids = index.continuation(place, depth)
                 # Of the matches that leave the lead with the same token, only the best is kept.
                 lead = chains[()][0] if chains else ids
@@ -73,13 +75,13 @@ class NgramDrafter(Drafter):
         return proposal
 
     def seconds(self, rows: list[Row]) -> dict[int, float]:
-        return {self._limits.max_drafts: 0.0}
+        return {self._limits.max_drafts: ROW_SECONDS * len(rows)}
 
     def forecast(self, rows: list[Row]) -> np.ndarray:
         """From the committed tokens, which may be a step behind."""
         confidence = np.zeros((len(rows), self._limits.max_drafts), np.float32)
         for at, row in enumerate(rows):
-            if matches := self._index(row.sequence).matches():
+            if matches := self._index(row.sequence).matches(len(rows)):
                 confidence[at] = _confidence(matches[0][0], self._limits.max_drafts)
         return confidence
 
