@@ -61,6 +61,7 @@ class Engine:
         self._replies: dict[Request, _Reply] = {}
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._submitting = threading.Lock()
+        self._running: Step | None = None  # launched, and not yet committed
         self._is_closing = False
         self._num_compilations = 0
         self._report_load()
@@ -96,9 +97,8 @@ class Engine:
     def _run(self) -> None:
         reason = EngineError("the server is shutting down")
         try:
-            running: Step | None = None
             while not self._is_closing:
-                running = self._turn(running)
+                self._turn()
         except Exception as error:
             logger.exception("The engine failed")
             reason = EngineError(f"the engine failed: {error}")
@@ -108,29 +108,26 @@ class Engine:
         for reply in self._replies.values():
             reply.listener(reason)
 
-    def _turn(self, running: Step | None) -> Step | None:
-        """Launch a step before waiting for the running one, unless drafts need its tokens."""
-        self._read_inbox(wait=running is None and not self._replies)
+    def _turn(self) -> None:
+        """Launch a step before waiting for the running one, as far as can be without its tokens."""
+        self._read_inbox(wait=self._running is None and not self._replies)
         plan = self.scheduler.plan()
         if self.speculator and (depth := self.speculator.depth(plan)):
-            self._land(running)
-            running = None
+            self._land()
             self.speculator.add_drafts(plan, depth)
         self._report_plan(plan)
         launched = self.runner.launch(plan) if plan.rows else None
         if launched:
             if self._guides(plan):  # masks follow from the newest tokens; the model runs meanwhile
-                self._land(running)
-                running = None
+                self._land()
             self.runner.verify(launched, self._guides(plan))
         if self.speculator:
             self.speculator.launched(plan)
-        self._land(running)
+        self._land()
+        self._running = launched
         if plan.has_drafts:
-            self._land(launched)
-            launched = None
+            self._land()
         self._report_load()
-        return launched
 
     def _guides(self, plan: Plan) -> dict[Sequence, Guide]:
         sequences = (row.sequence for row in plan.rows if row.samples)
@@ -139,7 +136,9 @@ class Engine:
         }
         return {sequence: guide for sequence, guide in guides.items() if guide.needs_masks}
 
-    def _land(self, step: Step | None) -> None:
+    def _land(self) -> None:
+        """Wait for the running step, if there is one, and commit it."""
+        step, self._running = self._running, None
         if step is None:
             return
         for row, result in zip(step.plan.rows, self.runner.land(step), strict=True):

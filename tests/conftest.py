@@ -23,7 +23,7 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(scope="session")
 def shared_tiny():
-    with Served(start_engine(warm=True)) as served:
+    with Served(start_engine(warm=True, all_buckets=True)) as served:
         yield served
 
 

@@ -20,6 +20,7 @@ from jaxserve.engine import Engine
 from jaxserve.request import SamplingParams
 from jaxserve.runtime import loading
 from jaxserve.runtime.warmup import num_compilations
+from jaxserve.scheduling.buckets import Buckets
 from jaxserve.tasks.generation import Generator
 
 ROOT = Path(__file__).parents[1]
@@ -30,8 +31,15 @@ COUNT = EXPECTED[0]  # "<think>\nI count 3, 4, 5, ... 29.\n</think>\n\nI reached
 EOS, SECOND_EOS, VOCAB_SIZE = 542, 540, 576
 
 
-def start_engine(model=TINY, *, warm=False, **options):
-    """Without `warm`, a program is compiled when a step first needs it, which is quicker."""
+def two_buckets(buckets, largest, smallest=1, build=Buckets.__init__):
+    build(buckets, largest, smallest)
+    buckets.lengths = sorted({min(8, largest), largest})
+    buckets.seconds = buckets.seconds[: len(buckets.lengths)]
+
+
+def start_engine(model=TINY, *, warm=False, all_buckets=False, **options):
+    """Compiling is most of the tests' time. So unless they ask, an engine pads to two shapes only,
+    and compiles each when a step first needs it."""
     defaults = {
         "served_model_name": "tiny",
         "dtype": "float32",
@@ -39,7 +47,11 @@ def start_engine(model=TINY, *, warm=False, **options):
         "max_num_seqs": 8,
         "max_num_batched_tokens": 32,
     }
-    with contextlib.nullcontext() if warm else mock.patch.object(loading, "warm_up"):
+    with contextlib.ExitStack() as patches:
+        if not warm:
+            patches.enter_context(mock.patch.object(loading, "warm_up"))
+        if not all_buckets:
+            patches.enter_context(mock.patch.object(Buckets, "__init__", two_buckets))
         return Engine(EngineConfig(model=str(model), **defaults | options))
 
 

@@ -43,9 +43,10 @@ QWEN3_4B_CONFIG = {
     "tie_word_embeddings": True,
 }
 QWEN3_4B = read_architecture(QWEN3_4B_CONFIG)
+SHALLOW = dataclasses.replace(QWEN3_4B, num_layers=6)  # where depth adds only compile time
 DSPARK = {
-    "num_hidden_layers": 5,
-    "num_target_layers": 36,
+    "num_hidden_layers": 2,
+    "num_target_layers": 6,
     "block_size": 7,
     "mask_token_id": 151_669,
     "markov_rank": 256,
@@ -118,18 +119,19 @@ def assert_in_place(program, state):
 )
 def test_a_qwen3_4b_step_works_in_place(tmp_path, card, num_tokens):
     mesh = mesh_of(CARDS[card])
-    model = Decoder(QWEN3_4B, AttentionBackend("pallas", mesh))
-    params = param_shapes(decoder_weights(QWEN3_4B), mesh)
+    arch = QWEN3_4B if num_tokens <= 64 else SHALLOW
+    model = Decoder(arch, AttentionBackend("pallas", mesh))
+    params = param_shapes(decoder_weights(arch), mesh)
     compile_step(mesh, model, params, LIMITS, num_tokens, tmp_path)
 
 
 def test_a_hedged_dspark_round_works_in_place(tmp_path):
     mesh, limits = mesh_of(CARDS["H100"]), dataclasses.replace(LIMITS, max_drafts=7, num_chains=4)
     backend = AttentionBackend("pallas", mesh)
-    block = read_block_architecture(QWEN3_4B_CONFIG | DSPARK, QWEN3_4B)
-    model = WithBlockDrafter(Decoder(QWEN3_4B, backend), BlockLayers(block, backend))
+    block = read_block_architecture(QWEN3_4B_CONFIG | DSPARK, SHALLOW)
+    model = WithBlockDrafter(Decoder(SHALLOW, backend), BlockLayers(block, backend))
     params = {
-        "target": param_shapes(decoder_weights(QWEN3_4B), mesh),
+        "target": param_shapes(decoder_weights(SHALLOW), mesh),
         "drafter": param_shapes(block_weights(block), mesh),
     }
     programs, state, slots = compile_step(mesh, model, params, limits, 512, tmp_path)
