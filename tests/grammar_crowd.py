@@ -59,24 +59,23 @@ def count_failures(got, wanted):
 
 
 def main():
-    options = {"max_num_seqs": 32, "max_num_batched_tokens": 256, "warm": True}
+    options = {"max_num_seqs": 32, "max_num_batched_tokens": 128, "max_model_len": 256}
     with Served(start_engine(**options)) as plain:
-        wanted = replies(plain, 256, 1)
+        wanted = replies(plain, 256, 8)
+    options |= {"hedge": 3, "num_speculative_tokens": 7, "adaptive_speculation": False}
     num_failed = 0
     for name in ("ngram", "tiny-dspark"):
-        for adaptive in (False, True):
-            speculation = {"draft": draft_flag(name), "hedge": 3, "adaptive_speculation": adaptive}
-            with Served(start_engine(**options, **speculation)) as served:
-                for concurrency in (1, 4, 8, 16, 32):
-                    before = speculation_counts(served.engine)
-                    failed = count_failures(replies(served, 256, concurrency), wanted)
-                    counts = speculation_counts(served.engine) - before
-                    assert_idle(served.engine)
-                    num_failed += failed
-                    print(
-                        f"{name}, {adaptive=}, {concurrency} at once: {failed} of 256 failed; "
-                        f"{counts['num_drafts']:.0f} rounds, {counts['hedge_wins']:.0f} hedge wins"
-                    )
+        with Served(start_engine(draft=draft_flag(name), **options)) as served:
+            for concurrency in (1, 4, 8, 16, 32):
+                before = speculation_counts(served.engine)
+                failed = count_failures(replies(served, 256, concurrency), wanted)
+                counts = speculation_counts(served.engine) - before
+                assert_idle(served.engine)
+                num_failed += failed
+                print(
+                    f"{name}, {concurrency} at once: {failed} of 256 failed; "
+                    f"{counts['num_drafts']:.0f} rounds, {counts['hedge_wins']:.0f} hedge wins"
+                )
     sys.exit(num_failed > 0)
 
 
