@@ -7,6 +7,7 @@ ARGS ?=
 # JAX print a plugin error at every start of the server.
 SERVE_ENV := .venv
 TEST_ENV := .venv-test
+COMMA := ,
 STAMP := installed-$(or $(CUDA),cpu)
 
 .PHONY: serve test lint
@@ -23,8 +24,8 @@ lint: $(TEST_ENV)/$(STAMP)
 	$(TEST_ENV)/bin/mypy
 	$(TEST_ENV)/bin/lint-imports
 
-$(SERVE_ENV)/$(STAMP): TARGET := .$(if $(CUDA),[$(CUDA)])
-$(TEST_ENV)/$(STAMP): TARGET := .[test,$(or $(CUDA),gpu-compiler)]
+$(SERVE_ENV)/$(STAMP): TARGET := .[video$(if $(CUDA),$(COMMA)$(CUDA))]
+$(TEST_ENV)/$(STAMP): TARGET := .[test,video,$(or $(CUDA),gpu-compiler)]
 
 %/$(STAMP): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "jaxserve needs Python 3.11 or newer: make PYTHON=python3.11")'

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from jaxserve.architecture import Architecture, read_architecture, read_count
+from jaxserve.architecture import Architecture, read_architecture, read_count, read_group
 from jaxserve.errors import StartError
 
 MAX_BLOCK_TOKENS = 256
@@ -35,10 +35,7 @@ def is_block_drafter(config: Mapping[str, Any]) -> bool:
 
 def read_block_architecture(config: Mapping[str, Any], target: Architecture) -> BlockArchitecture:
     """Reads the nested schema, which has `dflash_config`, and the flat one."""
-    nested = config.get("dflash_config") or {}
-    if not isinstance(nested, dict):
-        raise StartError("config.json: dflash_config must be an object")
-    config = {**config, **nested}
+    config = {**config, **read_group(config, "dflash_config")}
     layers = read_architecture({**config, "architectures": ["Qwen3ForCausalLM"]})
     _check_fit(config, layers, target)
     mask_id = config.get("mask_token_id")
@@ -62,15 +59,19 @@ def read_block_architecture(config: Mapping[str, Any], target: Architecture) -> 
 
 
 def _check_fit(config: Mapping[str, Any], layers: Architecture, target: Architecture) -> None:
-    pairs = {
+    pairs: dict[str, tuple[float, float]] = {
         "hidden_size": (layers.hidden_size, target.hidden_size),
         "vocab_size": (layers.vocab_size, target.vocab_size),
         "num_target_layers": (read_count(config, "num_target_layers"), target.num_layers),
+    }
+    like_the_target = {
         "num_attention_heads": (layers.num_heads, target.num_heads),
         "num_key_value_heads": (layers.num_kv_heads, target.num_kv_heads),
         "head_dim": (layers.head_dim, target.head_dim),
         "rope_theta": (layers.rope.theta, target.rope.theta),
     }
+    if not target.gated_attention:  # a drafter's Qwen3 layers cannot copy Qwen3.5's heads
+        pairs |= like_the_target
     for key, (own, wanted) in pairs.items():
         if own != wanted:
             raise StartError(f"{key} is {own}, but the target's is {wanted}")

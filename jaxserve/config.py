@@ -7,6 +7,7 @@ from jaxserve.errors import StartError
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PAGE_TOKENS = 16
 MAX_LOGPROBS = 20
+NO_STATE = 2**30  # an index past the end of any array of recurrent states
 MAX_DRAFTS = 32
 MAX_HEDGES = 16
 MAX_NODES = 512  # with drafts; each node holds several arrays as long as the vocabulary
@@ -40,6 +41,7 @@ class EngineConfig:
     num_speculative_tokens: int | None = None
     hedge: int | str = "auto"
     adaptive_speculation: bool = True
+    permutation_average: bool = False
 
     def __post_init__(self) -> None:
         for name, choices in CHOICES.items():
@@ -83,6 +85,7 @@ class Limits:
     num_pages: int
     max_drafts: int = 0  # in a chain
     num_chains: int = 1
+    num_states: int = 0  # of a hybrid model: one for each slot, and then the snapshots
 
     @property
     def max_nodes(self) -> int:

@@ -14,5 +14,15 @@ class RequestError(ValueError):
         self.status = status
 
 
+class DecisionError(RequestError):
+    """A request to a decision model is refused. `detail` is a message, or `invalid_questions`."""
+
+    def __init__(self, detail: str | dict[str, dict[str, str]]) -> None:
+        super().__init__(None, str(detail), status=422)
+        self.detail = detail
+
+
 class EngineError(RuntimeError):
     """An accepted request could not be finished."""
+
+    status = 500

@@ -119,6 +119,38 @@ NO_STRUCTURE = Structure()
 
 
 @dataclass(frozen=True, eq=False)
+class Picture:
+    """An image, or two frames of a video, at the size that the vision tower gets."""
+
+    frames: np.ndarray  # u8[1 or 2, height, width, 3]
+    grid: tuple[int, int]  # rows and columns of tokens
+    digest: bytes
+
+    @property
+    def num_tokens(self) -> int:
+        return self.grid[0] * self.grid[1]
+
+
+class Placed(NamedTuple):
+    """A picture's place in a prompt."""
+
+    start: int
+    picture: Picture
+
+    @property
+    def end(self) -> int:
+        return self.start + self.picture.num_tokens
+
+
+@dataclass(frozen=True, eq=False)
+class DecisionPrompt:
+    """One question, checked against a decision model."""
+
+    token_ids: np.ndarray  # i32[tokens]
+    pictures: Sequence[Placed] = ()
+
+
+@dataclass(frozen=True, eq=False)
 class Request:
     """One choice for one prompt, checked against the model: the engine can always finish it."""
 
@@ -129,6 +161,7 @@ class Request:
     noise_key: tuple[int, int]  # two u32 words that stand for the seed and the choice
     index: int = 0  # among the choices of the whole reply
     structure: Structure = NO_STRUCTURE
+    pictures: Sequence[Placed] = ()
 
 
 class StopCause(enum.IntEnum):

@@ -15,23 +15,15 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as plt
 
-from pallas_kernels.paged_rows import (
-    NO_SCORE,
-    PagedRows,
-    Tiles,
-    check_shapes,
-    cut_tiles,
-    max_tiles,
-)
+from pallas_kernels.paged_rows import PagedRows, Tiles, check_shapes, cut_tiles
+from pallas_kernels.softmax import Softmax
+from pallas_kernels.tiles import max_tiles
+from pallas_kernels.triton_rules import MIN_DOT, check_head_size, dot, padded
 
-MIN_DOT = 16  # a contraction shorter than this is miscompiled, with no error
-MAX_HEAD_DIM = 256
 MAX_NARROW_TOKENS = 64  # up to here one launch with narrow tiles serves every row
 TARGET_PROGRAMS = 512  # about four for each core of an H100
 MIN_SPLITS, MAX_SPLITS = 4, 128
 MIN_SPLIT_KEYS = 128  # a shorter split costs more to merge than it saves
-
-Softmax = tuple[Array, Array, Array]  # running maximum, sum of weights, weighted values
 
 
 class Launch(NamedTuple):
@@ -56,8 +48,7 @@ def paged_attention(
     kernel as plain JAX, on any device.
     """
     check_shapes(queries, pool, rows)
-    if queries.shape[2] > MAX_HEAD_DIM:
-        raise ValueError(f"head size {queries.shape[2]} is over the limit of {MAX_HEAD_DIM}")
+    check_head_size(queries.shape[2])
     num_tokens, num_rows = len(queries), len(rows.query_len)
     attend = functools.partial(_attend_rows, queries, pool, rows, interpret)
     narrow, wide = _launches(queries, pool, num_rows)
@@ -72,11 +63,11 @@ def _launches(queries: Array, pool: Array, num_rows: int) -> tuple[Launch, Launc
     num_tokens, num_heads, head_dim = queries.shape
     num_kv_heads = pool.shape[1]
     group = num_heads // num_kv_heads
-    line_bytes = _padded(head_dim) * queries.dtype.itemsize
+    line_bytes = padded(head_dim) * queries.dtype.itemsize
     exact = queries.dtype == jnp.float32  # no tensor cores, so operands live in registers
     block_keys = MIN_DOT if exact else 64 if line_bytes <= 256 else 32
 
-    lines = _padded(group)
+    lines = padded(group)
     tokens = lines // group
     num_tiles = max_tiles(num_tokens, num_rows, tokens)
     if num_tokens > MAX_NARROW_TOKENS:
@@ -90,10 +81,6 @@ def _launches(queries: Array, pool: Array, num_rows: int) -> tuple[Launch, Launc
     block_keys = min(block_keys, 32)  # with 64 lines, 64 keys spill on an A100 and an L4
     num_warps = 8 if group == 1 else narrow.num_warps  # as do 64 distinct tokens on 4 warps
     return narrow, Launch(lines, tokens, block_keys, num_warps, num_tiles, 1)
-
-
-def _padded(length: int) -> int:
-    return max(MIN_DOT, pl.next_power_of_2(length))
 
 
 def _attend_rows(
@@ -147,20 +134,20 @@ def _kernel(
     def attend() -> None:
         line = jnp.arange(launch.tile_lines)
         offset, head = lax.div(line, group), kv_head * group + lax.rem(line, group)
-        dim = jnp.arange(_padded(head_dim))[None]
+        dim = jnp.arange(padded(head_dim))[None]
         used = offset < tile.num_tokens
         cells = used[:, None] & (dim < head_dim)
         token = tile.first_token + offset
         queries = plt.load(queries_ref.at[token[:, None], head[:, None], dim], mask=cells, other=0)
 
-        top, total, weighted = _attend_split(
+        softmax = _attend_split(
             queries, offset, tile, kv_head, split, table_ref, mask_ref, pool_ref, launch
         )
-        total = jnp.where(total > 0, total, 1)
         at = index * launch.tile_tokens + offset
-        part = (weighted / total[:, None]).astype(part_ref.dtype)
+        part = softmax.result().astype(part_ref.dtype)
         plt.store(part_ref.at[split, at[:, None], head[:, None], dim], part, mask=cells)
-        plt.store(log_total_ref.at[split, at, head], top + jnp.log(total), mask=used)
+        log_total = softmax.top + jnp.log(softmax.divisor)
+        plt.store(log_total_ref.at[split, at, head], log_total, mask=used)
 
 
 def _attend_split(
@@ -180,7 +167,6 @@ def _attend_split(
     dim = jnp.arange(queries.shape[1])[None]
 
     def fold(block: Array, softmax: Softmax, *, at_edge: bool) -> Softmax:
-        top, total, weighted = softmax
         positions = block * block_keys + jnp.arange(block_keys)
         live = positions < tile.reach
         column = lax.div(positions, page_tokens)
@@ -189,14 +175,11 @@ def _attend_split(
         cells = live[:, None] & (dim < head_dim)
         keys = plt.load(pool_ref.at[0, *at], mask=cells, other=0)
         values = plt.load(pool_ref.at[1, *at], mask=cells, other=0)
-        scores = _dot(queries, keys.T) * head_dim**-0.5
+        scores = dot(queries, keys.T) * head_dim**-0.5
         if at_edge:
             visible = live[None] & _visible(tile, offset, positions, mask_ref)
             scores = jnp.where(visible, scores, -jnp.inf)
-        new_top = jnp.maximum(top, scores.max(axis=1))
-        weights, decay = jnp.exp(scores - new_top[:, None]), jnp.exp(top - new_top)
-        weighted = weighted * decay[:, None] + _dot(weights.astype(values.dtype), values)
-        return new_top, total * decay + weights.sum(axis=1), weighted
+        return softmax.with_block(scores, lambda weights: dot(weights, values))
 
     num_blocks = pl.cdiv(tile.reach, block_keys)
     span = jnp.maximum(pl.cdiv(num_blocks, launch.num_splits), MIN_SPLIT_KEYS // block_keys)
@@ -205,8 +188,7 @@ def _attend_split(
     # Blocks before the edge are seen whole by every query, and skip the mask.
     edge = lax.div(tile.position if mask_ref is None else tile.tail_start, block_keys)
     edge = jnp.clip(edge, first, last)
-    zeros = jnp.zeros(len(offset), jnp.float32)
-    softmax = zeros + NO_SCORE, zeros, jnp.zeros(queries.shape, jnp.float32)
+    softmax = Softmax.empty(queries.shape)
     softmax = lax.fori_loop(first, edge, functools.partial(fold, at_edge=False), softmax)
     return lax.fori_loop(edge, last, functools.partial(fold, at_edge=True), softmax)
 
@@ -220,9 +202,3 @@ def _visible(tile: Tiles, offset: Array, positions: Array, mask_ref: Any) -> Arr
     masked = (in_tail >= 0) & (in_tail < mask_ref.shape[1]) & (offset < tile.num_tokens)[:, None]
     at = (tile.first_token + offset)[:, None], in_tail
     return jnp.where(masked, plt.load(mask_ref.at[at], mask=masked, other=0) != 0, causal)
-
-
-def _dot(left: Array, right: Array) -> Array:
-    assert left.shape[1] >= MIN_DOT
-    precision = "highest" if left.dtype == jnp.float32 else None  # the default would be TF32
-    return jnp.dot(left, right, precision=precision, preferred_element_type=jnp.float32)

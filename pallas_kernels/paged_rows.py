@@ -5,8 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-# A finite start for a running maximum, so that a query which has seen no key yet makes no NaN.
-NO_SCORE = -1e30
+from pallas_kernels.tiles import split_rows
 
 
 class PagedRows(NamedTuple):
@@ -39,12 +38,7 @@ class Tiles(NamedTuple):
 def cut_tiles(rows: PagedRows, chosen: Array, tile_tokens: int, num_tiles: int) -> Tiles:
     """Cut the rows that `chosen` (bool[R]) marks into at most `num_tiles` tiles."""
     query_len = jnp.where(chosen, rows.query_len, 0)
-    tiles_in_row = -(-query_len // tile_tokens)
-    ends = jnp.cumsum(tiles_in_row)
-    tile = jnp.arange(num_tiles)
-    row = jnp.minimum((ends <= tile[:, None]).sum(axis=1), len(ends) - 1)
-    offset = (tile - (ends - tiles_in_row)[row]) * tile_tokens
-    num_tokens = jnp.clip(query_len[row] - offset, 0, tile_tokens)
+    row, offset, num_tokens = split_rows(query_len, tile_tokens, num_tiles)
     tail_start = (rows.context_len - rows.query_len)[row]
     mask_width = 0 if rows.tail_mask is None else rows.tail_mask.shape[1]
     tail_reach = jnp.maximum(offset + num_tokens, jnp.minimum(mask_width, query_len[row]))
@@ -56,12 +50,6 @@ def cut_tiles(rows: PagedRows, chosen: Array, tile_tokens: int, num_tiles: int) 
         tail_start=tail_start,
         reach=jnp.where(num_tokens > 0, tail_start + tail_reach, 0),
     )
-
-
-def max_tiles(num_tokens: int, num_rows: int, tile_tokens: int) -> int:
-    """The most tiles that `num_tokens` can need, however they are spread over the rows."""
-    num_rows = min(num_rows, num_tokens)
-    return num_rows + (num_tokens - num_rows) // tile_tokens
 
 
 def check_shapes(queries: Array, pool: Array, rows: PagedRows) -> None:

@@ -4,46 +4,19 @@ Gathering a whole page table would cost its width. The loops here have dynamic b
 costs what its rows really hold.
 """
 
-from typing import NamedTuple
-
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pallas_kernels.paged_rows import (
-    NO_SCORE,
-    PagedRows,
-    Tiles,
-    check_shapes,
-    cut_tiles,
-    max_tiles,
-)
+from pallas_kernels.paged_rows import PagedRows, Tiles, check_shapes, cut_tiles
+from pallas_kernels.softmax import Softmax
+from pallas_kernels.tiles import max_tiles
 
 DECODE_ROW_TOKENS = 4  # up to here, the tokens of a row cost less one by one than as a tile
 DECODE_BLOCK_KEYS = 64
 DECODE_BLOCKS_AT_ONCE = 8
 PREFILL_TILE_TOKENS = 64
 PREFILL_BLOCK_KEYS = 128
-
-
-class Softmax(NamedTuple):
-    """Attention over some of the keys, before normalising. Leading axes are [J, G, tokens]."""
-
-    top: Array  # f32[..., 1], the largest score
-    total: Array  # f32[..., 1], the sum of exp(score - top)
-    weighted: Array  # f32[..., D], the values times those weights
-
-    @classmethod
-    def empty(cls, shape: tuple[int, ...]) -> "Softmax":
-        zeros = jnp.zeros((*shape[:-1], 1), jnp.float32)
-        return cls(zeros + NO_SCORE, zeros, jnp.zeros(shape, jnp.float32))
-
-    def raised_to(self, top: Array) -> "Softmax":
-        decay = jnp.exp(self.top - top)
-        return Softmax(top, self.total * decay, self.weighted * decay)
-
-    def result(self) -> Array:
-        return self.weighted / jnp.where(self.total > 0, self.total, 1)
 
 
 @jax.jit
@@ -71,6 +44,7 @@ def _decode(queries: Array, pool: Array, rows: PagedRows) -> Array:
     num_blocks = -(-tiles.reach // block_keys)
     ends = jnp.cumsum(num_blocks)
     at_once = min(DECODE_BLOCKS_AT_ONCE, 2 * num_tiles)
+    empty = Softmax.empty((num_tiles, *queries.shape[1:3], 1, queries.shape[3]))
 
     def attend(item: Array) -> tuple[Array, Softmax]:
         # An item beyond the list becomes a block beyond the last tile's reach, which adds nothing.
@@ -78,7 +52,8 @@ def _decode(queries: Array, pool: Array, rows: PagedRows) -> Array:
         tile = Tiles(*jnp.stack(tiles, axis=1)[index])
         first_key = (item - (ends - num_blocks)[index]) * block_keys
         tokens = tile.first_token[None]
-        return index, _attend_block(queries, pool, rows, tile, tokens, first_key, block_keys)
+        none = Softmax.empty(empty.weighted.shape[1:])
+        return index, _attend_block(none, queries, pool, rows, tile, tokens, first_key, block_keys)
 
     def fold(step: Array, so_far: Softmax) -> Softmax:
         index, parts = jax.vmap(attend)(step * at_once + jnp.arange(at_once))
@@ -87,7 +62,6 @@ def _decode(queries: Array, pool: Array, rows: PagedRows) -> Array:
         total = so_far.total.at[index].add(parts.total)
         return Softmax(so_far.top, total, so_far.weighted.at[index].add(parts.weighted))
 
-    empty = Softmax.empty((num_tiles, *queries.shape[1:3], 1, queries.shape[3]))
     attended = lax.fori_loop(0, -(-ends[-1] // at_once), fold, empty).result()[:, :, :, 0]
     tokens = jnp.where(tiles.num_tokens > 0, tiles.first_token, len(queries))
     return jnp.zeros_like(queries).at[tokens].set(attended, mode="drop")
@@ -106,10 +80,8 @@ def _prefill(out: Array, queries: Array, pool: Array, rows: PagedRows) -> Array:
         tokens = jnp.where(offsets < tile.num_tokens, tile.first_token + offsets, len(queries))
 
         def fold(block: Array, so_far: Softmax) -> Softmax:
-            part = _attend_block(queries, pool, rows, tile, tokens, block * block_keys, block_keys)
-            top = jnp.maximum(so_far.top, part.top)
-            so_far, part = so_far.raised_to(top), part.raised_to(top)
-            return Softmax(top, so_far.total + part.total, so_far.weighted + part.weighted)
+            first_key = block * block_keys
+            return _attend_block(so_far, queries, pool, rows, tile, tokens, first_key, block_keys)
 
         empty = Softmax.empty((*queries.shape[1:3], tile_tokens, queries.shape[3]))
         attended = lax.fori_loop(0, -(-tile.reach // block_keys), fold, empty).result()
@@ -123,6 +95,7 @@ def _whole_pages(num_keys: int, pool: Array) -> int:
 
 
 def _attend_block(
+    so_far: Softmax,
     queries: Array,
     pool: Array,
     rows: PagedRows,
@@ -131,7 +104,7 @@ def _attend_block(
     first_key: Array,
     num_keys: int,
 ) -> Softmax:
-    """The tile's queries, at `tokens` i32[t], over one block of its row's keys."""
+    """Add one block of the row's keys for the tile's queries, at `tokens` i32[t]: [J, G, t]."""
     page_tokens = pool.shape[3]
     columns = first_key // page_tokens + jnp.arange(num_keys // page_tokens)
     pages = rows.page_table.at[tile.row, columns].get(mode="clip")
@@ -141,10 +114,9 @@ def _attend_block(
     own = queries.at[tokens].get(mode="clip").transpose(1, 2, 0, 3)
     scores = jnp.einsum("jgtd,jkd->jgtk", own, _gather(pool, 0, pages), precision="highest")
     scores = jnp.where(_visible(rows, tile, tokens, positions), scores, -jnp.inf)
-    top = scores.max(axis=-1, keepdims=True, initial=NO_SCORE)
-    weights = jnp.exp(scores - top)
-    weighted = jnp.einsum("jgtk,jkd->jgtd", weights, values, precision="highest")
-    return Softmax(top, weights.sum(axis=-1, keepdims=True), weighted)
+    return so_far.with_block(
+        scores, lambda weights: jnp.einsum("jgtk,jkd->jgtd", weights, values, precision="highest")
+    )
 
 
 def _gather(pool: Array, half: int, pages: Array) -> Array:

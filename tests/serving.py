@@ -16,7 +16,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from jaxserve.api.server import Server
 from jaxserve.config import EngineConfig
-from jaxserve.engine import Engine
+from jaxserve.engine import open_engine
 from jaxserve.request import SamplingParams
 from jaxserve.runtime import loading
 from jaxserve.runtime.warmup import num_compilations
@@ -31,9 +31,9 @@ COUNT = EXPECTED[0]  # "<think>\nI count 3, 4, 5, ... 29.\n</think>\n\nI reached
 EOS, SECOND_EOS, VOCAB_SIZE = 542, 540, 576
 
 
-def two_buckets(buckets, largest, smallest=1, build=Buckets.__init__):
+def two_buckets(buckets, largest, smallest=1, halves=False, build=Buckets.__init__):
     build(buckets, largest, smallest)
-    buckets.lengths = sorted({min(8, largest), largest})
+    buckets.lengths = sorted({min(512 if halves else 8, largest), largest})
     buckets.seconds = buckets.seconds[: len(buckets.lengths)]
 
 
@@ -52,7 +52,7 @@ def start_engine(model=TINY, *, warm=False, all_buckets=False, **options):
             patches.enter_context(mock.patch.object(loading, "warm_up"))
         if not all_buckets:
             patches.enter_context(mock.patch.object(Buckets, "__init__", two_buckets))
-        return Engine(EngineConfig(model=str(model), **defaults | options))
+        return open_engine(EngineConfig(model=str(model), **defaults | options))
 
 
 @contextlib.contextmanager
@@ -131,6 +131,8 @@ def assert_idle(engine):
     assert not scheduler.running
     assert not scheduler.waiting
     assert scheduler.pool.num_free == engine.limits.num_pages
+    if scheduler.snapshots:
+        assert scheduler.snapshots.pool.num_free == scheduler.snapshots.pool.num_pages
 
 
 def metric(engine, name, **labels):
@@ -183,8 +185,8 @@ class Gate:
 class Served:
     """An engine behind a server on a free port, and a small client for it."""
 
-    def __init__(self, engine):
-        self.engine, self.server = engine, Server()
+    def __init__(self, engine, **options):
+        self.engine, self.server = engine, Server(**options)
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
         self.url = self._call(self.server.listen("127.0.0.1", 0))

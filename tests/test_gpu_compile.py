@@ -1,6 +1,7 @@
 """What XLA's GPU compiler can tell without a card: legality, spills, copies and memory."""
 
 import dataclasses
+import functools
 import importlib.util
 import math
 import re
@@ -22,7 +23,15 @@ from jaxserve.runtime.drafters.block import jit_draft
 from jaxserve.runtime.masks import open_masks
 from jaxserve.runtime.programs import Programs
 from jaxserve.runtime.state import model_state_shapes, slot_shapes
-from pallas_kernels import PagedRows, paged_attention
+from pallas_kernels import (
+    DeltaTokens,
+    PackedRows,
+    PagedRows,
+    StateRows,
+    delta_step,
+    packed_attention,
+    paged_attention,
+)
 from tests.absent_cards import CARDS, compile_for, mesh_of, param_shapes, shape_on, spilled_bytes
 
 pytestmark = pytest.mark.skipif(
@@ -77,6 +86,41 @@ def test_the_kernel_fits_the_registers(tmp_path, card, heads, kv_heads, head_dim
     pool = shape_on(mesh, (2, kv_heads, 4096, 16, head_dim), dtype)
     compile_for(mesh, paged_attention, queries, pool, rows, dump_to=tmp_path)
     assert spilled_bytes(tmp_path, "paged_attention") == [0, 0]  # the narrow and wide launches
+
+
+@pytest.mark.parametrize("card", CARDS)
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "head_dim", "dtype", "causal"),
+    [
+        (12, 12, 64, "bfloat16", False),
+        (16, 16, 72, "bfloat16", False),
+        (16, 4, 256, "bfloat16", False),
+        (16, 4, 256, "bfloat16", True),
+        (8, 2, 256, "float32", False),
+    ],
+)
+def test_the_packed_kernel_fits_the_registers_and_needs_no_scores_in_memory(
+    tmp_path, card, heads, kv_heads, head_dim, dtype, causal
+):
+    mesh = mesh_of(CARDS[card])
+    queries, keys = (shape_on(mesh, (32_768, n, head_dim), dtype) for n in (heads, kv_heads))
+    rows = PackedRows(*[shape_on(mesh, (256,))] * 2)
+    attend = jax.jit(functools.partial(packed_attention, causal=causal))
+    program = compile_for(mesh, attend, queries, keys, keys, rows, dump_to=tmp_path)
+    assert spilled_bytes(tmp_path, "packed_attention") == [0]
+    assert program.memory_analysis().temp_size_in_bytes < 1.1 * num_bytes(queries)
+
+
+@pytest.mark.parametrize("card", CARDS)
+def test_the_delta_kernel_fits_the_registers_and_works_in_place(tmp_path, card):
+    mesh = mesh_of(CARDS[card])
+    dims = [(16, 128), (16, 128), (16, 2, 128), (16, 2), (16, 2)]
+    tokens = DeltaTokens(*(shape_on(mesh, (64, *each), "float32") for each in dims))
+    states = shape_on(mesh, (256, 16, 2, 128, 128), "float32")
+    rows, step = StateRows(*[shape_on(mesh, (64,))] * 3), jax.jit(delta_step, donate_argnums=1)
+    program = compile_for(mesh, step, tokens, states, rows, dump_to=tmp_path)
+    assert spilled_bytes(tmp_path, "delta_step") == [0]
+    assert program.memory_analysis().temp_size_in_bytes < num_bytes(states) / 256
 
 
 def zeros_like_upload(mesh, shape):

@@ -5,8 +5,10 @@ from collections.abc import Iterator, Sequence
 
 from jaxserve.api.reply import Json, Reply
 from jaxserve.api.schemas import ChatBody, Conversation
+from jaxserve.engine import Engine
 from jaxserve.errors import RequestError
-from jaxserve.request import StopCause, TokenScore, Update
+from jaxserve.request import Placed, StopCause, TokenScore, Update
+from jaxserve.tasks.chat_images import with_images
 from jaxserve.tasks.generation import FieldNames, Generator
 from jaxserve.text.conversation import ChatFormat
 from jaxserve.text.settings import TextSettings
@@ -21,7 +23,10 @@ def _chat_format(text: TextSettings) -> ChatFormat:
     return text.chat
 
 
-def encode_conversation(text: TextSettings, body: Conversation) -> list[int]:
+def encode_conversation(engine: Engine, body: Conversation) -> tuple[list[int], list[Placed]]:
+    text, urls = engine.text, [url for message in body.messages for url in message.image_urls]
+    if urls and engine.vision is None:
+        raise RequestError("messages", "this model reads text only; image_url is not supported")
     prompt = _chat_format(text).render(
         [message.for_template() for message in body.messages],
         [tool.for_template() for tool in body.tools],
@@ -29,7 +34,8 @@ def encode_conversation(text: TextSettings, body: Conversation) -> list[int]:
         variables=body.chat_template_kwargs,
     )
     add_special_tokens = body.add_special_tokens
-    return text.tokenizer.encode(prompt, add_special_tokens=add_special_tokens, param="messages")
+    ids = text.tokenizer.encode(prompt, add_special_tokens=add_special_tokens, param="messages")
+    return with_images(engine, ids, urls) if urls else (ids, [])
 
 
 class ChatReply(Reply):
@@ -48,10 +54,13 @@ class ChatReply(Reply):
         names = FieldNames(
             "messages", "max_completion_tokens" if body.max_completion_tokens else "max_tokens"
         )
-        chat, prompt_ids = _chat_format(text), encode_conversation(text, body)
+        chat = _chat_format(text)
+        prompt_ids, pictures = encode_conversation(generator.engine, body)
         content, use = body.grammar(), body.tool_use()
         structure = chat.structure(prompt_ids, content, use, body.thinking_token_budget)
-        requests = generator.prepare([prompt_ids], params, structure=structure, names=names)
+        requests = generator.prepare(
+            [prompt_ids], params, structure=structure, pictures=pictures, names=names
+        )
         super().__init__(generator, body, requests)
         self._has_started = False
         self._owes_a_call = use is not None and use.choice == "required"

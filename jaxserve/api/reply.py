@@ -8,10 +8,19 @@ from collections.abc import AsyncGenerator, Iterator, Sequence
 from typing import Any, ClassVar
 
 from jaxserve.api.schemas import GenerationBody, StreamOptions
+from jaxserve.errors import DecisionError, EngineError, RequestError
 from jaxserve.request import Request, TokenScore, Update
 from jaxserve.tasks.generation import Generator
 
 Json = dict[str, Any]
+
+
+def error_body(error: RequestError | EngineError, *, is_decision: bool = False) -> Json:
+    if is_decision:
+        return {"detail": error.detail if isinstance(error, DecisionError) else str(error)}
+    kind = "invalid_request_error" if error.status < 500 else "server_error"
+    param = error.param if isinstance(error, RequestError) else None
+    return {"error": {"message": str(error), "type": kind, "param": param, "code": error.status}}
 
 
 class Reply(abc.ABC):

@@ -9,7 +9,8 @@ import pydantic
 from pydantic import Field
 
 from jaxserve.api.base_schema import Schema
-from jaxserve.api.structure_schemas import PastCall, ResponseFormat, StructuredOutputs, ToolSpec
+from jaxserve.api.message_schemas import Message
+from jaxserve.api.structure_schemas import ResponseFormat, StructuredOutputs, ToolSpec
 from jaxserve.config import MAX_LOGPROBS
 from jaxserve.errors import RequestError
 from jaxserve.request import SamplingParams
@@ -42,7 +43,14 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
         *("guided_json", "guided_regex", "guided_choice", "guided_grammar"),
         *("allowed_token_ids", "logits_processors", "truncate_prompt_tokens", "prompt_embeds"),
         *("reasoning_effort", "verbosity", "web_search_options"),
-        *("audio", "chat_template", "documents", "cache_salt", "repetition_detection"),
+        *(
+            "audio",
+            "chat_template",
+            "documents",
+            "mm_processor_kwargs",
+            "cache_salt",
+            "repetition_detection",
+        ),
         *("max_completion_tokens", "thinking_token_budget"),  # in completions
         "enable_thinking",  # outside chat_template_kwargs
     ),
@@ -144,44 +152,6 @@ class CompletionBody(GenerationBody):
         if self.max_tokens == 0 and not self.echo:
             raise RequestError("max_tokens", "must be at least 1, unless echo is true")
         return self
-
-
-class TextPart(Schema):
-    type: Literal["text"]
-    text: str
-
-
-class Message(Schema):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: list[TextPart] = []
-    tool_calls: list[PastCall] = []
-
-    @pydantic.field_validator("content", mode="before")
-    @classmethod
-    def _as_parts(cls, content: Any) -> Any:
-        if not isinstance(content, str | list):
-            raise ValueError("must be a string or a list of text parts")
-        return [{"type": "text", "text": content}] if isinstance(content, str) else content
-
-    @pydantic.model_validator(mode="after")
-    def _check_content(self) -> Self:
-        if "function_call" in (self.model_extra or {}):
-            raise ValueError("function_call is not supported; use tool_calls")
-        if self.tool_calls and self.role != "assistant":
-            raise ValueError(f"a {self.role} message cannot have tool_calls")
-        if self.role != "assistant" and "content" not in self.model_fields_set:
-            raise ValueError(f"a {self.role} message needs content")
-        return self
-
-    def for_template(self) -> dict[str, Any]:
-        """Templates know no developer role and expect one string. Other keys pass through."""
-        calls = [call.model_dump() for call in self.tool_calls]
-        return {
-            **(self.model_extra or {}),
-            **({"tool_calls": calls} if calls else {}),
-            "role": "system" if self.role == "developer" else self.role,
-            "content": "\n".join(part.text for part in self.content),
-        }
 
 
 class Conversation(Body):

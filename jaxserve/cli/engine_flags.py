@@ -25,6 +25,7 @@ _FLAGS: dict[str, tuple[Any, str]] = {
     "num_speculative_tokens": (int, "drafts in a chain (default: ngram 15, a model 5, or a block)"),
     "hedge": (str, "extra chains that take the runner-up: a number, or auto for those that pay"),
     "adaptive_speculation": (bool, "verify only the drafts that pay, down to none"),
+    "permutation_average": (bool, "decisions: also ask each choice with its options reversed"),
 }
 
 

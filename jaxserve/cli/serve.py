@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import concurrent.futures
+import os
 import signal
 import threading
 from collections.abc import Coroutine
@@ -12,7 +13,7 @@ from jaxserve.cli.engine_flags import add_engine_flags, engine_config
 from jaxserve.errors import StartError
 
 if TYPE_CHECKING:
-    from jaxserve.engine import Engine
+    from jaxserve.engine import AnyEngine
 
 T = TypeVar("T")
 
@@ -20,6 +21,7 @@ T = TypeVar("T")
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--host", default="127.0.0.1", help="default: %(default)s")
     parser.add_argument("--port", type=int, default=8000, help="default: %(default)s")
+    parser.add_argument("--api-key", help="the bearer token to demand (default: $JAXSERVE_API_KEY)")
     add_engine_flags(parser)
 
 
@@ -28,7 +30,7 @@ def run(args: argparse.Namespace) -> int:
     config = engine_config(args)
     # JAX takes seconds to import, which --help and other commands should not pay.
     from jaxserve.api.server import Server
-    from jaxserve.engine import Engine
+    from jaxserve.engine import open_engine
 
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, name="http", daemon=True).start()
@@ -38,7 +40,8 @@ def run(args: argparse.Namespace) -> int:
 
     for stop_signal in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop_signal, signal.default_int_handler)
-    server, engine = Server(), None
+    keys = args.api_key, os.environ.get("JAXSERVE_API_KEY"), os.environ.get("DECISION_API_KEY")
+    server, engine = Server(next(filter(None, keys), None)), None
     try:
         try:
             url = call(server.listen(args.host, args.port))
@@ -46,7 +49,7 @@ def run(args: argparse.Namespace) -> int:
             raise StartError(
                 f"cannot listen on {args.host}, --port {args.port}: {error}"
             ) from error
-        engine = Engine(config)
+        engine = open_engine(config)
         server.attach(engine)
         print(_banner(engine, url), flush=True)
         concurrent.futures.wait([engine.stopped])
@@ -59,17 +62,20 @@ def run(args: argparse.Namespace) -> int:
         call(server.close())
 
 
-def _banner(engine: "Engine", url: str) -> str:
+def _banner(engine: "AnyEngine", url: str) -> str:
     runner, limits = engine.runner, engine.limits
-    backend = runner.model.backend
+    backend = runner.backend
     facts = {
-        "device": runner.device.device_kind,
+        "device": backend.mesh.devices.flat[0].device_kind,
         "dtype": runner.dtype,
         "attention": backend.name + (" (interpreted)" if backend.interpret else ""),
         "KV cache": f"{limits.kv_cache_tokens:,} tokens",
         "context": f"{limits.max_model_len:,} tokens",
         "batch": f"{limits.max_num_seqs} requests, {limits.max_num_batched_tokens} tokens a step",
     }
+    if not limits.num_pages:  # a decision model
+        del facts["KV cache"]
+        facts["batch"] = f"{limits.max_num_seqs} questions, {limits.max_num_batched_tokens} tokens"
     if draft := engine.config.draft:
         facts["drafts"] = f"{draft}, up to {limits.max_drafts}, {limits.num_chains - 1} hedges"
     lines = (f"  {name:<10} {value}" for name, value in facts.items())

@@ -1,8 +1,8 @@
 """The attention layer, and the choice of what runs it."""
 
 import functools
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
@@ -14,9 +14,16 @@ from jaxserve.architecture import Architecture
 from jaxserve.models.layers import Linear, RMSNorm
 from jaxserve.models.rope import Rotation
 from jaxserve.sharding import split_on
-from pallas_kernels import PagedRows, paged_attention, paged_attention_xla
+from pallas_kernels import (
+    PackedRows,
+    PagedRows,
+    packed_attention,
+    packed_attention_xla,
+    paged_attention,
+    paged_attention_xla,
+)
 
-POOL_HEAD_AXIS = 1  # of a layer's pool, [2, J, N, P, D]
+POOL_HEAD_AXIS = 1  # of a layer's pool, [2, J, N, P, D], and of a recurrent layer's arrays
 
 
 class CacheView(NamedTuple):
@@ -24,6 +31,16 @@ class CacheView(NamedTuple):
 
     write_at: Array  # i32[T], page * P + offset; padding points past the end
     rows: PagedRows
+    recurrent: Any = None  # the RecurrentRows of a hybrid model
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class PackedView:
+    """Whole prompts, of which nothing is kept."""
+
+    rows: PackedRows
+    is_causal: bool = field(default=False, metadata={"static": True})
 
 
 @dataclass(frozen=True)
@@ -37,6 +54,20 @@ class AttentionBackend:
     ) -> tuple[Array, Array]:
         """Store keys_values [T, J, 2, D], then attend queries [T, H, D] -> [T, H, D], new pool."""
         return _store_and_attend(self, queries, keys_values, pool, view)
+
+    def packed(self, queries: Array, keys: Array, values: Array, view: PackedView) -> Array:
+        """queries: [T, H, D]; keys, values: [T, J, D] -> [T, H, D]."""
+        attend: Any = packed_attention_xla
+        if self.name == "pallas":
+            attend = functools.partial(packed_attention, interpret=self.interpret)
+        heads = split_on(1)
+        return jax.shard_map(
+            functools.partial(attend, causal=view.is_causal),
+            mesh=self.mesh,
+            in_specs=(heads, heads, heads, split_on(None)),
+            out_specs=heads,
+            check_vma=False,
+        )(queries, keys, values, view.rows)
 
 
 @functools.partial(jax.jit, static_argnums=0)  # so that all layers share one trace
@@ -89,19 +120,25 @@ class Attention(nn.Module):
 
     @nn.compact
     def __call__(
-        self, x: Array, rotation: Rotation, pool: Array, view: CacheView
-    ) -> tuple[Array, Array]:
-        """x: [T, E] -> [T, E], new pool."""
+        self, x: Array, rotation: Rotation, pool: Any, view: CacheView | PackedView
+    ) -> tuple[Array, Any]:
+        """x: [T, E] -> [T, E], new pool. A packed view has no pool."""
         arch = self.arch
         group = arch.num_heads // arch.num_kv_heads
-        # Each KV head lies beside its query heads, so one split over J shards all three.
-        qkv = Linear((arch.num_kv_heads, group + 2, arch.head_dim), arch.qkv_bias, name="qkv")(x)
+        # Each KV head lies beside its query heads and their gates, so one split over J shards all.
+        parts = group + 2 + group * arch.gated_attention
+        qkv = Linear((arch.num_kv_heads, parts, arch.head_dim), arch.qkv_bias, name="qkv")(x)
         queries, keys, values = qkv[:, :, :group], qkv[:, :, group], qkv[:, :, group + 1]
         if arch.qk_norm:
             queries = RMSNorm(arch.norm_eps, name="q_norm")(queries)
             keys = RMSNorm(arch.norm_eps, name="k_norm")(keys)
-        queries = rotation.apply(queries).reshape(len(x), arch.num_heads, -1).astype(pool.dtype)
-        keys_values = jnp.stack([rotation.apply(keys), values], axis=2).astype(pool.dtype)
-        attended, pool = self.backend(queries, keys_values, pool, view)
-        out = Linear(x.shape[1:], arch.output_bias, name="out")(attended.reshape(len(x), -1))
-        return out, pool
+        queries = rotation.apply(queries).reshape(len(x), arch.num_heads, -1).astype(qkv.dtype)
+        keys = rotation.apply(keys).astype(qkv.dtype)
+        if isinstance(view, PackedView):
+            attended = self.backend.packed(queries, keys, values, view)
+        else:
+            attended, pool = self.backend(queries, jnp.stack([keys, values], axis=2), pool, view)
+        attended = attended.reshape(len(x), -1)
+        if arch.gated_attention:
+            attended *= nn.sigmoid(qkv[:, :, group + 2 :].astype(jnp.float32)).reshape(len(x), -1)
+        return Linear(x.shape[1:], arch.output_bias, name="out")(attended), pool

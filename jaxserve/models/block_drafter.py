@@ -4,6 +4,8 @@ The drafter's *context* is keys and values made from the target's residual strea
 the *taps*. A block is the newest token and then mask tokens. It sees the context and all of itself.
 """
 
+from typing import Any
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -12,7 +14,7 @@ from jax import Array
 from jaxserve.architecture import Architecture
 from jaxserve.block_architecture import BlockArchitecture
 from jaxserve.models.attention import AttentionBackend, CacheView, store_tokens
-from jaxserve.models.decoder import Decoder, DecoderLayer
+from jaxserve.models.decoder import Decoder, DecoderLayer, Pictures
 from jaxserve.models.layers import Linear, RMSNorm
 from jaxserve.models.rope import rotation_at
 
@@ -79,14 +81,20 @@ class WithBlockDrafter(nn.Module):
         return self.target.backend
 
     @property
-    def pool_heads(self) -> list[tuple[int, int]]:
-        return self.target.pool_heads + self.drafter.block.layers.pool_heads
+    def stacks(self) -> list[Architecture]:
+        return [self.arch, self.drafter.block.layers]
 
     def __call__(
-        self, token_ids: Array, positions: Array, pools: list[Array], view: CacheView
-    ) -> tuple[Array, list[Array]]:
+        self,
+        token_ids: Array,
+        positions: Array,
+        pools: list[Any],
+        view: CacheView,
+        pictures: Pictures | None,
+    ) -> tuple[Array, list[Any]]:
         split = self.arch.num_layers
-        streams, own = self.target.residual_streams(token_ids, positions, pools[:split], view)
+        inputs = token_ids, positions, pools[:split], view, pictures
+        streams, own = self.target.residual_streams(*inputs)
         taps = [streams[layer + 1] for layer in self.drafter.block.taps]
         context = self.drafter.store_context(taps, positions, pools[split:], view.write_at)
         return self.target.norm(streams[-1]), own + context

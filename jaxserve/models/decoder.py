@@ -1,26 +1,52 @@
-"""One dense decoder for Llama, Qwen2 and Qwen3."""
+"""One decoder for Llama, Qwen2, Qwen3 and Qwen3.5."""
+
+from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax.numpy as jnp
 from jax import Array
 
 from jaxserve.architecture import Architecture
-from jaxserve.models.attention import Attention, AttentionBackend, CacheView
+from jaxserve.models.attention import Attention, AttentionBackend, CacheView, PackedView
+from jaxserve.models.delta_net import GatedDeltaNet
 from jaxserve.models.layers import GatedMLP, RMSNorm, linear
 from jaxserve.models.rope import Rotation, rotation_at
+
+
+class Pictures(NamedTuple):
+    """What pictures change in a batch."""
+
+    shift: Array  # i32[3, T], from a token's index in its sequence to its time, row and column
+    is_picture: Array  # bool[T]
+    embeddings: Array  # [T, E], read where `is_picture`
+
+
+def first_inputs(
+    arch: Architecture, embedded: Array, positions: Array, pictures: Pictures | None
+) -> tuple[Array, Rotation]:
+    """embedded: [T, E]; positions: i32[T] -> the residual stream, f32[T, E], and its rotation."""
+    if pictures:
+        embedded = jnp.where(pictures.is_picture[:, None], pictures.embeddings, embedded)
+        positions += pictures.shift
+    return embedded.astype(jnp.float32), rotation_at(positions, arch.rope, arch.head_dim)
 
 
 class DecoderLayer(nn.Module):
     arch: Architecture
     backend: AttentionBackend
+    is_recurrent: bool = False
 
     @nn.compact
     def __call__(
-        self, x: Array, rotation: Rotation, pool: Array, view: CacheView
-    ) -> tuple[Array, Array]:
-        arch = self.arch
+        self, x: Array, rotation: Rotation, pool: Any, view: CacheView | PackedView
+    ) -> tuple[Array, Any]:
+        """`pool` is the layer's KV or its DeltaCache."""
+        arch, backend = self.arch, self.backend
         normed = RMSNorm(arch.norm_eps, name="attention_norm")(x)
-        update, pool = Attention(arch, self.backend, name="attention")(normed, rotation, pool, view)
+        if self.is_recurrent:
+            update, pool = GatedDeltaNet(arch, backend, name="delta")(normed, pool, view)
+        else:
+            update, pool = Attention(arch, backend, name="attention")(normed, rotation, pool, view)
         x += update
         normed = RMSNorm(arch.norm_eps, name="mlp_norm")(x)
         return x + GatedMLP(arch.intermediate_size, arch.mlp_bias, name="mlp")(normed), pool
@@ -39,26 +65,33 @@ class Decoder(nn.Module):
         self.head = self.param("head", nn.initializers.zeros, table_shape)
         if not arch.tied_head:
             self.embedding = self.param("embedding", nn.initializers.zeros, table_shape[::-1])
-        self.layers = [DecoderLayer(arch, self.backend) for _ in range(arch.num_layers)]
+        self.layers = [
+            DecoderLayer(arch, self.backend, arch.is_recurrent(index))
+            for index in range(arch.num_layers)
+        ]
         self.norm = RMSNorm(arch.norm_eps)
 
     @property
-    def pool_heads(self) -> list[tuple[int, int]]:
-        return self.arch.pool_heads
+    def stacks(self) -> list[Architecture]:
+        """Whose layers the pools belong to, in order."""
+        return [self.arch]
 
-    def __call__(
-        self, token_ids: Array, positions: Array, pools: list[Array], view: CacheView
-    ) -> tuple[Array, list[Array]]:
-        """token_ids, positions: i32[T] -> final hidden states f32[T, E], and the new pools."""
-        streams, pools = self.residual_streams(token_ids, positions, pools, view)
+    def __call__(self, *inputs: Any) -> tuple[Array, list[Any]]:
+        """Takes what `residual_streams` does -> final hidden states f32[T, E], and new pools."""
+        streams, pools = self.residual_streams(*inputs)
         return self.norm(streams[-1]), pools
 
     def residual_streams(
-        self, token_ids: Array, positions: Array, pools: list[Array], view: CacheView
-    ) -> tuple[list[Array], list[Array]]:
-        """-> the embeddings and each layer's output, f32[T, E], and the new pools."""
-        rotation = rotation_at(positions, self.arch.rope, self.arch.head_dim)
-        streams, new_pools = [self.embed(token_ids)], []
+        self,
+        token_ids: Array,
+        positions: Array,
+        pools: list[Any],
+        view: CacheView,
+        pictures: Pictures | None,
+    ) -> tuple[list[Array], list[Any]]:
+        """token_ids, positions: i32[T] -> the embeddings and each layer's output, and new pools."""
+        x, rotation = first_inputs(self.arch, self.embed(token_ids), positions, pictures)
+        streams, new_pools = [x], []
         for layer, pool in zip(self.layers, pools, strict=True):
             x, pool = layer(streams[-1], rotation, pool, view)
             streams.append(x)

@@ -1,4 +1,4 @@
-"""Rotary position embeddings, plain and with llama3 or YaRN scaling."""
+"""Rotary position embeddings, plain, scaled, partial, and along several axes."""
 
 import math
 from typing import NamedTuple
@@ -11,21 +11,35 @@ from jaxserve.architecture import Llama3Scaling, Rope, YarnScaling
 
 
 class Rotation(NamedTuple):
-    cos: Array  # f32[T, D/2]
+    cos: Array  # f32[T, pairs]
     sin: Array
 
     def apply(self, x: Array) -> Array:
-        """x: [T, ..., D] -> f32. Dimension i turns with dimension i + D/2."""
+        """x: [T, ..., D] -> f32. Dimension i turns with i + pairs, and any beyond those stay."""
         cos, sin = (jnp.expand_dims(part, tuple(range(1, x.ndim - 1))) for part in self)
-        first, second = jnp.split(x, 2, axis=-1)
-        return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
+        first, second, rest = jnp.split(x, [cos.shape[-1], 2 * cos.shape[-1]], axis=-1)
+        turned = [first * cos - second * sin, second * cos + first * sin, rest]
+        return jnp.concatenate(turned, axis=-1)
 
 
 def rotation_at(positions: Array, rope: Rope, head_dim: int) -> Rotation:
-    """positions: i32[T]."""
-    angles = positions[:, None].astype(jnp.float32) * _frequencies(rope, head_dim)
+    """positions: i32[T], or for M-RoPE i32[3, T]: time, row and column."""
+    frequencies = _frequencies(rope, int(head_dim * rope.fraction))
+    if positions.ndim == 1:
+        by_pair = positions[:, None]
+    else:
+        turn, axis = np.divmod(np.arange(len(frequencies)), 3)
+        by_pair = positions[np.where(turn < np.array(rope.sections)[axis], axis, 0)].T
+    angles = by_pair.astype(jnp.float32) * frequencies
     gain = rope.scaling.attention_factor if isinstance(rope.scaling, YarnScaling) else 1.0
     return Rotation(jnp.cos(angles) * gain, jnp.sin(angles) * gain)
+
+
+def rotation_on_grid(places: Array, theta: float, head_dim: int) -> Rotation:
+    """places: i32[2, T]. Half of the pairs turn with the row, and half with the column."""
+    frequencies = _frequencies(Rope(theta, None), head_dim // 2)
+    angles = (places.T[:, :, None] * frequencies).reshape(places.shape[1], -1)
+    return Rotation(jnp.cos(angles), jnp.sin(angles))
 
 
 def _frequencies(rope: Rope, head_dim: int) -> np.ndarray:

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import logging
+import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 from tqdm import tqdm
 
-from jaxserve.architecture import Architecture
+from jaxserve.architecture import Architecture, DeltaNet
 from jaxserve.block_architecture import BlockArchitecture
 from jaxserve.sharding import place
 from jaxserve.weights.tensors import Shape, Tensors
@@ -20,7 +21,8 @@ from jaxserve.weights.tensors import Shape, Tensors
 logger = logging.getLogger(__name__)
 
 Params = dict[str, Any]
-EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+EMBEDDING, HEAD = "embed_tokens.weight", "lm_head.weight"
+_NEVER_USED = re.compile(r"^mtp\.|^(model\.)?visual\.|rotary_emb\.inv_freq$")
 
 
 class Weight(NamedTuple):
@@ -30,16 +32,32 @@ class Weight(NamedTuple):
     sources: dict[str, Shape]
     arrange: Callable[..., np.ndarray] = np.asarray
     split_axis: int | None = None
+    is_exact: bool = False  # kept in float32, whatever the model's dtype
 
 
-def decoder_weights(arch: Architecture) -> Iterator[Weight]:
-    table, vector = (arch.vocab_size, arch.hidden_size), (arch.hidden_size,)
-    yield Weight("head", {EMBEDDING if arch.tied_head else HEAD: table}, np.transpose)
-    if not arch.tied_head:
-        yield Weight("embedding", {EMBEDDING: table})
-    yield Weight("norm/scale", {"model.norm.weight": vector})
+def find_prefix(tensors: Tensors, *choices: str) -> str:
+    """Exports nest the same tensors under different names. The last choice is the default."""
+    names = tensors.names()
+    return next((one for one in choices if any(n.startswith(one) for n in names)), choices[-1])
+
+
+def text_prefix(tensors: Tensors) -> str:
+    return find_prefix(tensors, "model.language_model.", "language_model.", "model.")
+
+
+def decoder_weights(arch: Architecture, prefix: str = "model.") -> Iterator[Weight]:
+    table = (arch.vocab_size, arch.hidden_size)
+    yield Weight("head", {prefix + EMBEDDING if arch.tied_head else HEAD: table}, np.transpose)
+    yield from backbone_weights(arch, prefix, has_embedding=not arch.tied_head)
+
+
+def backbone_weights(arch: Architecture, prefix: str, *, has_embedding: bool) -> Iterator[Weight]:
+    if has_embedding:
+        yield Weight("embedding", {prefix + EMBEDDING: (arch.vocab_size, arch.hidden_size)})
+    yield _norm(arch, "norm", f"{prefix}norm", arch.hidden_size)
     for index in range(arch.num_layers):
-        yield from _within(f"layers_{index}/", f"model.layers.{index}.", _layer_weights(arch))
+        layer = _layer_weights(arch, arch.is_recurrent(index))
+        yield from within(f"layers_{index}/", f"{prefix}layers.{index}.", layer)
 
 
 def block_weights(block: BlockArchitecture) -> Iterator[Weight]:
@@ -50,10 +68,10 @@ def block_weights(block: BlockArchitecture) -> Iterator[Weight]:
         yield Weight(f"{name}/scale", {f"{name}.weight": (hidden,)})
     fuse = functools.partial(_by_kv_head, arch)
     for index in range(arch.num_layers):
-        yield from _within(f"layers_{index}/", f"layers.{index}.", _layer_weights(arch))
+        yield from within(f"layers_{index}/", f"layers.{index}.", _layer_weights(arch))
         source = f"layers.{index}.self_attn."
         kv = {f"{source}k_proj": kv_width, f"{source}v_proj": kv_width}
-        yield from _projection(f"context_{index}", hidden, kv, fuse, 1, arch.qkv_bias)
+        yield from projection(f"context_{index}", hidden, kv, fuse, 1, arch.qkv_bias)
         yield Weight(f"context_norm_{index}/scale", {f"{source}k_norm.weight": (arch.head_dim,)})
     if rank:
         table = (arch.vocab_size, rank)
@@ -65,7 +83,7 @@ def block_weights(block: BlockArchitecture) -> Iterator[Weight]:
         yield Weight("confidence/bias", {"confidence_head.proj.bias": (1,)})
 
 
-def _within(path: str, source: str, weights: Iterable[Weight]) -> Iterator[Weight]:
+def within(path: str, source: str, weights: Iterable[Weight]) -> Iterator[Weight]:
     for weight in weights:
         sources = {source + name: dims for name, dims in weight.sources.items()}
         yield weight._replace(path=path + weight.path, sources=sources)
@@ -76,29 +94,69 @@ def _by_kv_head(arch: Architecture, *parts: np.ndarray) -> np.ndarray:
     return np.concatenate([part.reshape(shape) for part in parts], axis=-2)
 
 
-def _layer_weights(arch: Architecture) -> Iterator[Weight]:
-    hidden, width, head_dim = arch.hidden_size, arch.intermediate_size, arch.head_dim
-    q_width, kv_width = arch.num_heads * head_dim, arch.num_kv_heads * head_dim
-    by_kv_head = functools.partial(_by_kv_head, arch)
+def _with_gates(arch: Architecture, both: np.ndarray, *keys_values: np.ndarray) -> np.ndarray:
+    """Each head of a gated q_proj is a query and then its gate."""
+    lead = both.shape[:-1]
+    queries, gates = np.moveaxis(both.reshape(*lead, -1, 2, arch.head_dim), -2, 0)
+    return _by_kv_head(arch, queries.reshape(*lead, -1), *keys_values, gates.reshape(*lead, -1))
+
+
+def _norm(arch: Architecture, path: str, source: str, width: int) -> Weight:
+    sources: dict[str, Shape] = {f"{source}.weight": (width,)}
+    if arch.zero_centred_norms:
+        return Weight(f"{path}/scale", sources, lambda w: 1 + w.astype(np.float32), is_exact=True)
+    return Weight(f"{path}/scale", sources)
+
+
+def _layer_weights(arch: Architecture, is_recurrent: bool = False) -> Iterator[Weight]:
+    hidden, width = arch.hidden_size, arch.intermediate_size
 
     def side_by_side(*parts: np.ndarray) -> np.ndarray:
         return np.stack(parts, axis=-2)
 
-    qkv = {"self_attn.q_proj": q_width, "self_attn.k_proj": kv_width, "self_attn.v_proj": kv_width}
-    out, down = {"self_attn.o_proj": hidden}, {"mlp.down_proj": hidden}
-    gate_up = {"mlp.gate_proj": width, "mlp.up_proj": width}
-    yield from _projection("attention/qkv", hidden, qkv, by_kv_head, 1, arch.qkv_bias)
-    yield from _projection("attention/out", q_width, out, np.asarray, 0, arch.output_bias)
-    yield from _projection("mlp/gate_up", hidden, gate_up, side_by_side, 2, arch.mlp_bias)
-    yield from _projection("mlp/down", width, down, np.asarray, 0, arch.mlp_bias)
-    yield Weight("attention_norm/scale", {"input_layernorm.weight": (hidden,)})
-    yield Weight("mlp_norm/scale", {"post_attention_layernorm.weight": (hidden,)})
+    if arch.delta and is_recurrent:
+        yield from within("delta/", "linear_attn.", _delta_weights(arch.delta, hidden))
+    else:
+        yield from within("attention/", "self_attn.", _attention_weights(arch))
+    gate_up, down = {"mlp.gate_proj": width, "mlp.up_proj": width}, {"mlp.down_proj": hidden}
+    yield from projection("mlp/gate_up", hidden, gate_up, side_by_side, 2, arch.mlp_bias)
+    yield from projection("mlp/down", width, down, np.asarray, 0, arch.mlp_bias)
+    yield _norm(arch, "attention_norm", "input_layernorm", hidden)
+    yield _norm(arch, "mlp_norm", "post_attention_layernorm", hidden)
+
+
+def _attention_weights(arch: Architecture) -> Iterator[Weight]:
+    hidden, head_dim = arch.hidden_size, arch.head_dim
+    q_width, kv_width = arch.num_heads * head_dim, arch.num_kv_heads * head_dim
+    qkv = {"q_proj": q_width * (1 + arch.gated_attention), "k_proj": kv_width, "v_proj": kv_width}
+    fuse = functools.partial(_with_gates if arch.gated_attention else _by_kv_head, arch)
+    yield from projection("qkv", hidden, qkv, fuse, 1, arch.qkv_bias)
+    yield from projection("out", q_width, {"o_proj": hidden}, np.asarray, 0, arch.output_bias)
     if arch.qk_norm:
-        for name in ("q_norm", "k_norm"):
-            yield Weight(f"attention/{name}/scale", {f"self_attn.{name}.weight": (head_dim,)})
+        yield from (_norm(arch, name, name, head_dim) for name in ("q_norm", "k_norm"))
 
 
-def _projection(
+def _delta_weights(delta: DeltaNet, hidden: int) -> Iterator[Weight]:
+    heads, num_value_heads = delta.num_key_heads, delta.num_key_heads * delta.group
+    keys, values = heads * delta.key_dim, num_value_heads * delta.value_dim
+    mixed = 2 * keys + values
+
+    def by_key_head(qkv: np.ndarray, *rest: np.ndarray) -> np.ndarray:
+        parts = [*np.split(qkv, [keys, 2 * keys], axis=1), *rest]
+        return np.concatenate([part.reshape(len(part), heads, -1) for part in parts], axis=2)
+
+    widths = {"qkv": mixed, "z": values, "b": num_value_heads, "a": num_value_heads}
+    inputs = {f"in_proj_{name}": width for name, width in widths.items()}
+    yield from projection("in", hidden, inputs, by_key_head, 1, False)
+    yield from projection("out", values, {"out_proj": hidden}, np.asarray, 0, False)
+    conv: dict[str, Shape] = {"conv1d.weight": (mixed, 1, delta.conv_tokens)}
+    yield Weight("conv", conv, lambda weight: by_key_head(weight[:, 0].T), 1)
+    yield Weight("norm/scale", {"norm.weight": (delta.value_dim,)}, is_exact=True)
+    for name in ("A_log", "dt_bias"):
+        yield Weight(name, {name: (num_value_heads,)}, lambda w: w.reshape(heads, -1), 0, True)
+
+
+def projection(
     path: str,
     in_width: int,
     out_widths: dict[str, int],
@@ -119,20 +177,23 @@ def settle_tying(arch: Architecture, tensors: Tensors) -> Architecture:
     if not arch.tied_head or HEAD not in tensors.names():
         return arch
     table = (arch.vocab_size, arch.hidden_size)
-    same = np.array_equal(tensors.read(HEAD, table), tensors.read(EMBEDDING, table))
+    same = np.array_equal(
+        tensors.read(HEAD, table), tensors.read(text_prefix(tensors) + EMBEDDING, table)
+    )
     return dataclasses.replace(arch, tied_head=same)
 
 
 def load_params(weights: list[Weight], tensors: Tensors, dtype: DTypeLike, mesh: Mesh) -> Params:
     """Places one parameter at a time, so the host never holds the whole model."""
-    copies = [HEAD, "embed_tokens.weight"]  # of a tied table, or in a drafter of its target's
+    copies = [HEAD, EMBEDDING]  # of a tied table, or in a drafter of its target's
     unused = tensors.names().difference(copies, *(weight.sources for weight in weights))
-    if unused := {name for name in unused if not name.endswith("rotary_emb.inv_freq")}:
+    if unused := {name for name in unused if not _NEVER_USED.search(name)}:
         logger.warning(
             "config.json has no use for %d tensors, such as %s", len(unused), min(unused)
         )
     params = {}
     for weight in tqdm(weights, desc="Loading weights", leave=False, disable=None):
         array = weight.arrange(*(tensors.read(*source) for source in weight.sources.items()))
-        params[weight.path] = place(array.astype(dtype, order="C"), mesh, weight.split_axis)
+        array = array.astype(np.float32 if weight.is_exact else dtype, order="C")
+        params[weight.path] = place(array, mesh, weight.split_axis)
     return traverse_util.unflatten_dict(params, sep="/")

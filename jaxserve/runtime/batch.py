@@ -1,5 +1,6 @@
 """Rows as flat int32 uploads, and a step's results as one download."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -14,6 +15,7 @@ from jaxserve.config import Limits, pages_for
 from jaxserve.sampling.verifier import Chains
 from jaxserve.scheduling.chains import NO_DRAFT
 from jaxserve.scheduling.scheduler import Row
+from jaxserve.scheduling.snapshots import StateUse
 
 NEWEST_TOKEN = -1  # stands for the slot's last token, which the host may not have seen yet
 
@@ -32,6 +34,7 @@ class Batch(NamedTuple):
     query_len: Any  # i32[R]
     slot: Any  # i32[R]
     page_table: Any  # i32[R, M]
+    states: Any  # i32[R, 5] for a hybrid model: the row's StateUse, and its place in `pending`
 
 
 class BatchShape(NamedTuple):
@@ -44,7 +47,8 @@ class BatchShape(NamedTuple):
     def field_shapes(self) -> list[tuple[int, ...]]:
         rows = min(self.num_tokens, self.limits.max_num_seqs)
         table = (rows, pages_for(self.limits.max_model_len))
-        return [*[(self.num_tokens,)] * 3, *[(rows,)] * 3, table]
+        states = (rows, len(StateUse._fields) + 1 if self.limits.num_states else 0)
+        return [*[(self.num_tokens,)] * 3, *[(rows,)] * 3, table, states]
 
     def views(self, packed: Any) -> Batch:
         return Batch(*_split(packed, self.field_shapes))
@@ -70,7 +74,16 @@ class BatchShape(NamedTuple):
             batch.slot[index] = sequence.slot
             batch.page_table[index, : len(sequence.pages)] = sequence.pages
             at += row.num_tokens
+        if rows and self.limits.num_states:
+            starts = zip(rows, pending_starts(rows), strict=True)
+            batch.states[: len(rows)] = [(*row.states, start) for row, start in starts]
         return packed
+
+
+def pending_starts(rows: Sequence[Row]) -> list[int]:
+    """Where each row with drafts leaves its updates to a recurrent state."""
+    lengths = (row.num_tokens if row.chains else 0 for row in rows)
+    return list(itertools.accumulate(lengths, initial=0))[:-1]
 
 
 class NodesShape(NamedTuple):

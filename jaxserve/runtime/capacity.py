@@ -2,15 +2,21 @@
 
 import contextlib
 import logging
+import math
 import os
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import jax
+import numpy as np
+
 from jaxserve.architecture import Architecture
 from jaxserve.config import PAGE_TOKENS, EngineConfig, Limits, pages_for
 from jaxserve.errors import StartError
 from jaxserve.runtime.drafters.source import DraftSource
+from jaxserve.runtime.state import pool_shapes
+from jaxserve.vision_architecture import MERGE, Vision
 
 logger = logging.getLogger(__name__)
 
@@ -19,32 +25,54 @@ MAX_CPU_POOL_BYTES = 2 * GIB  # on a CPU, the engine is one program among others
 # (requests, tokens) in a step. A CPU is as efficient at 256 tokens as at more, and a longer step
 # would only stall the streams that share it.
 CPU_STEP, GPU_STEP = (32, 256), (256, 2048)
+CPU_PASS, GPU_PASS = (64, 2048), (256, 16_384)  # the same, for a decision model
+DECISION_WINDOW = 32_768  # holds the most video that a request may bring, and as much text
+SNAPSHOTS_FOR_A_SLOT = 4
 
 
 def choose_limits(
-    config: EngineConfig, arch: Architecture, draft: DraftSource | None, itemsize: int, device: Any
+    config: EngineConfig,
+    arch: Architecture,
+    vision: Vision | None,
+    draft: DraftSource | None,
+    dtype: np.dtype,
+    device: Any,
 ) -> Limits:
     """Call this once the weights are on the device."""
     on_cpu = device.platform == "cpu"
-    default_seqs, default_tokens = CPU_STEP if on_cpu else GPU_STEP
-    step_tokens = config.max_num_batched_tokens or max(default_tokens, config.max_num_seqs or 0)
-    num_seqs = min(config.max_num_seqs or default_seqs, step_tokens)
-    if num_seqs < (config.max_num_seqs or 0):
-        logger.warning("--max-num-seqs is lowered to --max-num-batched-tokens, %d", num_seqs)
     window = config.max_model_len or arch.max_positions
-    limits, stacks = Limits(window, num_seqs, step_tokens, num_pages=0), [arch]
+    limits = _step_limits(config, window, CPU_STEP if on_cpu else GPU_STEP)
     if draft:
         limits = replace(limits, max_drafts=draft.max_drafts, num_chains=draft.num_chains)
-        stacks += draft.layers
 
-    token_values = sum(2 * heads * width for stack in stacks for heads, width in stack.pool_heads)
-    page_bytes = token_values * itemsize * PAGE_TOKENS
-    room = _free_bytes(device) - working_bytes(arch, limits)
+    def held(**changes: int) -> int:
+        """The bytes of every pool."""
+        own = replace(limits, **changes)
+        pools = pool_shapes(arch, own, dtype)
+        for layers in draft.layers if draft else []:
+            pools += pool_shapes(layers, drafting_limits(own, layers), dtype)
+        return sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(pools))
+
+    def budget(room: int) -> int:
+        return min(room // 2, MAX_CPU_POOL_BYTES) if on_cpu else room
+
+    room = _free_bytes(device) - working_bytes(arch, limits) - _vision_bytes(vision, window)
+    if arch.delta:
+        state_bytes = held(num_states=1) - held()
+        num_seqs = limits.max_num_seqs
+        if not config.max_num_seqs:
+            num_seqs = min(num_seqs, max(room // 3 // state_bytes, 1))
+        num_snapshots = min(
+            max(budget(room) // 4 // state_bytes, 1), SNAPSHOTS_FOR_A_SLOT * num_seqs
+        )
+        num_states = num_seqs + num_snapshots * config.enable_prefix_caching
+        limits = replace(limits, max_num_seqs=num_seqs, num_states=num_states)
+    page_bytes = max(held(num_pages=1) - held(), 1)
+    room -= held()
     if config.kv_cache_tokens:
         num_pages = pages_for(config.kv_cache_tokens)
     else:
-        budget = min(room // 2, MAX_CPU_POOL_BYTES) if on_cpu else room
-        num_pages = min(budget // page_bytes, num_seqs * pages_for(window))
+        num_pages = min(budget(room) // page_bytes, limits.max_num_seqs * pages_for(window))
         num_pages = max(num_pages, pages_for(config.max_model_len or 1))
     if num_pages * page_bytes > room:
         raise StartError(
@@ -52,7 +80,63 @@ def choose_limits(
             f"{num_pages * page_bytes / GIB:.2f} GiB, but {max(room, 0) / GIB:.2f} GiB is left; "
             "lower --kv-cache-tokens, --max-model-len or --max-num-seqs"
         )
+    return replace(
+        limits, max_model_len=_fit_window(config, window, num_pages), num_pages=num_pages
+    )
 
+
+def drafting_limits(limits: Limits, arch: Architecture) -> Limits:
+    """A draft model's own. A hybrid one has two states for each slot."""
+    num_states = 2 * limits.max_num_seqs if arch.delta else 0
+    return replace(limits, max_drafts=0, num_chains=1, num_states=num_states)
+
+
+def choose_decision_limits(
+    config: EngineConfig, arch: Architecture, vision: Vision | None, longest: int, device: Any
+) -> Limits:
+    """A prompt cannot be cut into chunks, so the window is what one pass has memory for."""
+    window = config.max_model_len or min(longest, DECISION_WINDOW)
+    limits = _step_limits(config, window, CPU_PASS if device.platform == "cpu" else GPU_PASS)
+    room = _free_bytes(device) - _vision_bytes(vision, window) - GIB // 4
+    fits = room // _token_bytes(arch)
+    if fits < max(config.max_model_len or 2, config.max_num_batched_tokens or 0):
+        raise StartError(
+            f"there is memory for a pass of {max(fits, 0)} tokens; "
+            "lower --max-model-len or --max-num-batched-tokens"
+        )
+    if fits < window:
+        logger.warning("Prompts are limited to %d tokens, which is what memory holds", fits)
+    budget = min(limits.max_num_batched_tokens, fits)
+    return replace(limits, max_model_len=min(window, fits), max_num_batched_tokens=budget)
+
+
+def working_bytes(arch: Architecture, limits: Limits) -> int:
+    """A generous bound on all but weights and pools: slots, logits, one layer's activations."""
+    vocabulary_bytes = 4 * 12 * max(limits.max_nodes, 64) * arch.vocab_size
+    return vocabulary_bytes + limits.max_num_batched_tokens * _token_bytes(arch) + GIB // 4
+
+
+def _token_bytes(arch: Architecture) -> int:
+    return 4 * (4 * arch.intermediate_size + 8 * arch.num_heads * arch.head_dim)
+
+
+def _vision_bytes(vision: Vision | None, window: int) -> int:
+    if vision is None:
+        return 0
+    num_patches = min(vision.max_tokens, window) * MERGE**2
+    return 4 * num_patches * (2 * vision.mlp_width + 8 * vision.width)
+
+
+def _step_limits(config: EngineConfig, window: int, defaults: tuple[int, int]) -> Limits:
+    default_seqs, default_tokens = defaults
+    step_tokens = config.max_num_batched_tokens or max(default_tokens, config.max_num_seqs or 0)
+    num_seqs = min(config.max_num_seqs or default_seqs, step_tokens)
+    if num_seqs < (config.max_num_seqs or 0):
+        logger.warning("--max-num-seqs is lowered to --max-num-batched-tokens, %d", num_seqs)
+    return Limits(window, num_seqs, step_tokens, num_pages=0)
+
+
+def _fit_window(config: EngineConfig, window: int, num_pages: int) -> int:
     capacity = num_pages * PAGE_TOKENS
     if capacity < window:
         if config.max_model_len:
@@ -65,14 +149,7 @@ def choose_limits(
             window,
             capacity,
         )
-    return replace(limits, max_model_len=min(window, capacity), num_pages=num_pages)
-
-
-def working_bytes(arch: Architecture, limits: Limits) -> int:
-    """A generous bound on all but weights and KV: slots, logits, one layer's activations."""
-    vocabulary_arrays = 12 * max(limits.max_nodes, 64) * arch.vocab_size
-    layer_width = 4 * arch.intermediate_size + 8 * arch.num_heads * arch.head_dim
-    return 4 * (vocabulary_arrays + limits.max_num_batched_tokens * layer_width) + GIB // 4
+    return min(window, capacity)
 
 
 def _free_bytes(device: Any) -> int:

@@ -1,8 +1,7 @@
 """A model on the device, with its weights and its KV pools."""
 
-import functools
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
@@ -12,19 +11,12 @@ from jaxserve.config import Limits
 from jaxserve.models.block_drafter import Model
 from jaxserve.models.weight_map import Params
 from jaxserve.runtime.batch import BatchShape, NodesShape
+from jaxserve.runtime.pictures import PictureEncoder, Span
 from jaxserve.runtime.programs import Programs
 from jaxserve.runtime.state import allocate, model_state_shapes
 from jaxserve.scheduling.buckets import Buckets
 from jaxserve.scheduling.scheduler import Row
 from jaxserve.sharding import place
-
-
-class Trial(NamedTuple):
-    """A launch of one shape with no rows, for warm-up to compile and to time."""
-
-    launch: Callable[[], Any]  # returns arrays to wait for
-    buckets: Buckets | None = None  # where its time belongs
-    bucket: int = 0
 
 
 class Nodes(NamedTuple):
@@ -35,17 +27,21 @@ class Nodes(NamedTuple):
     packed: Array
 
 
-def trials_of(buckets: Buckets, launch: Callable[[int], Any]) -> Iterator[Trial]:
-    for bucket, length in enumerate(buckets.lengths):
-        yield Trial(functools.partial(launch, length), buckets, bucket)
-
-
 class PlacedModel:
-    def __init__(self, model: Model, params: Params, limits: Limits, dtype: DTypeLike) -> None:
+    def __init__(
+        self,
+        model: Model,
+        params: Params,
+        limits: Limits,
+        dtype: DTypeLike,
+        encoder: PictureEncoder | None = None,
+    ) -> None:
+        self.encoder = encoder
         self.model = model
         self.params = params
         self.limits = limits
         self.dtype = dtype
+        self.backend = model.backend
         self.device = model.backend.mesh.devices.flat[0]
         # XLA:CPU multiplies a single bfloat16 row by first widening every weight.
         smallest = 2 if self.device.platform == "cpu" and dtype == jnp.bfloat16 else 1
@@ -61,9 +57,12 @@ class PlacedModel:
         """-> the hidden states, which stay in `state` until the next call."""
         num_tokens = max(sum(row.num_tokens for row in rows), at_least)
         shape = BatchShape(self.token_buckets.pad(num_tokens), self.limits)
-        self.state = self.programs.forward(
-            self.model, shape, self.params, self.state, newest, is_done, shape.pack(rows)
-        )
+        pictures = None
+        if self.encoder:
+            spans = [Span(row.sequence.request.pictures, row.start, row.num_tokens) for row in rows]
+            pictures = self.encoder.inputs(spans, shape.num_tokens)
+        inputs = newest, is_done, shape.pack(rows), pictures
+        self.state = self.programs.forward(self.model, shape, self.params, self.state, *inputs)
         return self.state.hidden
 
     def head(self, rows: Sequence[Row], at_least: int = 0) -> Nodes:

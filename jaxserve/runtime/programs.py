@@ -2,18 +2,23 @@
 
 from typing import Any
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.sharding import Mesh
 
 from jaxserve.config import PAGE_TOKENS
 from jaxserve.models.attention import CacheView, move_tokens
 from jaxserve.models.block_drafter import Model
+from jaxserve.models.decoder import Pictures
+from jaxserve.models.recurrence import DeltaCache, RecurrentRows, keep_drafts
 from jaxserve.models.weight_map import Params
 from jaxserve.runtime.batch import NEWEST_TOKEN, Batch, BatchShape, Download, NodesShape
 from jaxserve.runtime.state import ModelState
 from jaxserve.sampling import scores, verifier
 from jaxserve.sampling.state import SamplerState
+from jaxserve.sharding import sharding
 from pallas_kernels import PagedRows
 
 
@@ -29,13 +34,15 @@ def forward(
     newest: Array,
     is_done: Array,
     packed: Array,
+    pictures: Pictures | None = None,
 ) -> ModelState:
     """newest: i32[S], the token that follows each slot's KV; is_done: bool[S]."""
     batch = shape.views(packed)
     row, positions, view = locate(shape, batch, is_done)
     stand_in = newest.at[batch.slot[row]].get(mode="clip")
     token_ids = jnp.where(batch.token_ids == NEWEST_TOKEN, stand_in, batch.token_ids)
-    outputs: Any = model.apply({"params": params}, token_ids, positions, state.pools, view)
+    inputs = token_ids, positions, state.pools, view, pictures
+    outputs: Any = model.apply({"params": params}, *inputs)
     hidden, pools = outputs
     return ModelState(pools, state.hidden.at[: len(hidden)].set(hidden))
 
@@ -56,13 +63,17 @@ def locate(shape: BatchShape, batch: Batch, is_done: Array) -> tuple[Array, Arra
     write_at = page * PAGE_TOKENS + place % PAGE_TOKENS
     write_at = jnp.where(offset < query_len[row], write_at, limits.kv_cache_tokens)
 
-    tail_mask = None
-    if limits.num_chains > 1:
+    sees = recurrent = None
+    if limits.max_drafts:
         seen = jnp.arange(1 + limits.num_chains * limits.max_drafts)
         in_gap = (seen >= batch.gap_start[:, None]) & (seen < batch.gap_end[:, None])
-        tail_mask = (seen <= offset[:, None]) & ~in_gap
+        sees = (seen <= offset[:, None]) & ~in_gap
+    tail_mask = sees if limits.num_chains > 1 else None
     rows = PagedRows(query_start, query_len, batch.start + query_len, batch.page_table, tail_mask)
-    return row, place - (batch.gap_end - batch.gap_start), CacheView(write_at, rows)
+    if limits.num_states:
+        is_decode = batch.token_ids.at[query_start].get(mode="clip") == NEWEST_TOKEN
+        recurrent = RecurrentRows._make([query_start, query_len, is_decode, *batch.states.T, sees])
+    return row, place - (batch.gap_end - batch.gap_start), CacheView(write_at, rows, recurrent)
 
 
 def head(model: Model, shape: NodesShape, params: Params, hidden: Array, packed: Array) -> Array:
@@ -86,11 +97,28 @@ def score(model: Model, params: Params, hidden: Array, targets: Array) -> Downlo
 
 def move(state: ModelState, moves: Array) -> ModelState:
     """moves: i32[2, T], places in the pools to copy from and to."""
-    return state._replace(pools=[move_tokens(pool, *moves) for pool in state.pools])
+    pools = [p if isinstance(p, DeltaCache) else move_tokens(p, *moves) for p in state.pools]
+    return state._replace(pools=pools)
+
+
+def fold(state: ModelState, folds: Array) -> ModelState:
+    """Bring recurrent states up to the drafts that were kept."""
+    pools = [keep_drafts(p, folds) if isinstance(p, DeltaCache) else p for p in state.pools]
+    return state._replace(pools=pools)
 
 
 def _logits(model: Model, params: Params, hidden: Array) -> Any:
     return model.apply({"params": params}, hidden, method="logits")
+
+
+def jit_stage(module: nn.Module, mesh: Mesh) -> Any:
+    """One part of a model as a program of its own: (params, *inputs) -> outputs."""
+
+    def stage(params: Params, *inputs: Any) -> Any:
+        return module.apply({"params": params}, *inputs)
+
+    stage.__name__ = type(module).__name__
+    return jax.jit(stage, out_shardings=sharding(mesh))
 
 
 class Programs:
@@ -107,3 +135,4 @@ class Programs:
         self.verify = jax.jit(verify, static_argnums=0, donate_argnums=2, out_shardings=whole)
         self.score = jax.jit(score, static_argnums=0, out_shardings=whole)
         self.move = jax.jit(move, donate_argnums=0, out_shardings=placed)
+        self.fold = jax.jit(fold, donate_argnums=0, out_shardings=placed)

@@ -6,16 +6,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from jax import Array
-from jax.typing import DTypeLike
 
-from jaxserve.config import PAGE_TOKENS, Limits
-from jaxserve.models.block_drafter import Model
-from jaxserve.models.weight_map import Params
+from jaxserve.config import NO_STATE, PAGE_TOKENS
+from jaxserve.models.recurrence import DRAFT_ROWS_AT_ONCE
 from jaxserve.request import Request, StopCause, TokenScore
-from jaxserve.runtime.batch import Download, NodesShape
+from jaxserve.runtime.batch import Download, NodesShape, pending_starts
 from jaxserve.runtime.masks import MaskFiller, open_masks
-from jaxserve.runtime.placed_model import Nodes, PlacedModel, Trial, trials_of
+from jaxserve.runtime.placed_model import Nodes, PlacedModel
 from jaxserve.runtime.state import allocate, blank_request, slot_contents, slot_shapes
+from jaxserve.runtime.warmup import Trial, trials_of
 from jaxserve.sampling.scores import Scores
 from jaxserve.sampling.verifier import Masks, Verified
 from jaxserve.scheduling.scheduler import Plan, Row
@@ -49,8 +48,9 @@ class Step:
 class Runner(PlacedModel):
     """The target model, and the slots of the requests that it runs."""
 
-    def __init__(self, model: Model, params: Params, limits: Limits, dtype: DTypeLike) -> None:
-        super().__init__(model, params, limits, dtype)
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        model, limits = self.model, self.limits
         self.slots = allocate(slot_shapes(model.arch.vocab_size, limits, model.backend.mesh))
         self._open_masks = {  # so that a step without grammars uploads none
             count: self._place(open_masks(NodesShape(count, limits), model.arch.vocab_size))
@@ -81,7 +81,7 @@ class Runner(PlacedModel):
         step.verified = self._verify(nodes, masks)
 
     def land(self, step: Step) -> list[RowResult]:
-        """Wait for the step, and move the KV of hedges that won to where the lead's lies."""
+        """Wait for the step, and bring KV and recurrent states in line with the kept drafts."""
         scored = [download.wait() for download in step.scored]
         verified = step.verified.wait() if step.verified else None
         results, moves = [], []
@@ -98,6 +98,8 @@ class Runner(PlacedModel):
                 moves += _moves(row, result)
             results.append(result)
         self._move(moves)
+        if self.limits.num_states:
+            self._fold(_folds(step.plan.rows, results))
         return results
 
     def trials(self) -> Iterator[Trial]:
@@ -107,6 +109,10 @@ class Runner(PlacedModel):
         yield Trial(lambda: self._score([(0, 0)]))
         if self.limits.num_chains > 1:
             yield Trial(lambda: self._move([(0, 0)]))
+        if self.limits.num_states and self.limits.max_drafts:
+            yield Trial(lambda: self._fold([[NO_STATE]]))
+        if self.encoder:
+            yield from self.encoder.trials()
 
     def _admit(self, slot: int, request: Request, output_ids: list[int]) -> None:
         contents = slot_contents(request, output_ids, self.model.arch.vocab_size)
@@ -134,6 +140,14 @@ class Runner(PlacedModel):
     def _move(self, moves: list[tuple[int, int]]) -> None:
         for block in _blocks(moves, MOVE_TOKENS, self.limits.kv_cache_tokens):
             self.state = self.programs.move(self.state, block)
+
+    def _fold(self, folds: list[list[int]]) -> None:
+        length = DRAFT_ROWS_AT_ONCE[self.model.backend.name]
+        for start in range(0, len(folds), length):
+            block = np.full((length, 4 + self.limits.max_drafts), NO_STATE, np.int32)
+            for line, fold in zip(block, folds[start:], strict=False):
+                line[: len(fold)] = fold
+            self.state = self.programs.fold(self.state, block)
 
 
 def _blocks(pairs: list[tuple[int, int]], length: int, padding: int) -> Iterator[np.ndarray]:
@@ -164,6 +178,18 @@ def _moves(row: Row, result: RowResult) -> list[tuple[int, int]]:
     return [
         (in_pool(offset), in_pool(depth)) for depth, offset in enumerate(offsets) if offset != depth
     ]
+
+
+def _folds(rows: list[Row], results: list[RowResult]) -> list[list[int]]:
+    """What `keep_drafts` reads. A snapshot comes first, while the slot's state is the old one."""
+    folds = []
+    for row, result, first in zip(rows, results, pending_starts(rows), strict=True):
+        if row.chains and (count := len(result.token_ids)):
+            path, use = [first + at for at in row.chains[result.winner].offsets[:count]], row.states
+            if 0 < use.snapshot_after <= count:
+                folds.append([use.read, use.snapshot, use.snapshot_after, *path])
+            folds.append([use.read, use.write, count, *path])
+    return folds
 
 
 def _read_row(verified: Verified, index: int, first_node: int, row: Row) -> RowResult:

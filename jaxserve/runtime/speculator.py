@@ -83,10 +83,8 @@ class Speculator:
         for row, ids, fork, num_own in zip(
             rows, proposal.token_ids, proposal.fork, taken, strict=True
         ):
-            drafted[row.sequence] = row.with_chains(
-                lay_out(ids, fork, num_own, scheduler.room(row) - 1)
-            )
-            scheduler.fit_pages(row.sequence, row.start + drafted[row.sequence].num_tokens)
+            chains = lay_out(ids, fork, num_own, scheduler.room(row) - 1)
+            drafted[row.sequence] = scheduler.with_chains(row, chains)
         plan.rows = [drafted.get(row.sequence, row) for row in plan.rows]
         plan.num_tokens = sum(row.num_tokens for row in plan.rows)
 

@@ -9,25 +9,35 @@ from jax import Array
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
+from jaxserve.architecture import Architecture
 from jaxserve.config import PAGE_TOKENS, Limits
 from jaxserve.models.attention import POOL_HEAD_AXIS
 from jaxserve.models.block_drafter import Model
+from jaxserve.models.recurrence import cache_shapes
 from jaxserve.request import Request, SamplingParams, StopPolicy, token_bits
 from jaxserve.sampling.state import SamplerState
 from jaxserve.sharding import sharding
 
 
 class ModelState(NamedTuple):
-    pools: list[Array]  # one [2, J, N, P, D] for each layer
+    pools: list[Any]  # for each layer its KV, [2, J, N, P, D], or its DeltaCache
     hidden: Array  # f32[max T, E], the last step's output; one shape, whatever that step's bucket
 
 
+def pool_shapes(arch: Architecture, limits: Limits, dtype: DTypeLike) -> list[Any]:
+    dims = (2, arch.num_kv_heads, limits.num_pages, PAGE_TOKENS, arch.head_dim)
+    pools = [jax.ShapeDtypeStruct(dims, dtype)] * arch.num_layers
+    if arch.delta:
+        num_pending = limits.max_nodes if limits.max_drafts else 0
+        for layer in arch.delta.layers:
+            pools[layer] = cache_shapes(arch.delta, limits.num_states, num_pending, dtype)
+    return pools
+
+
 def model_state_shapes(model: Model, limits: Limits, dtype: DTypeLike) -> ModelState:
-    mesh, num_pages = model.backend.mesh, limits.num_pages
-    pools = [
-        _shape((2, num_heads, num_pages, PAGE_TOKENS, head_dim), dtype, mesh, POOL_HEAD_AXIS)
-        for num_heads, head_dim in model.pool_heads
-    ]
+    mesh = model.backend.mesh
+    pools = [pool for arch in model.stacks for pool in pool_shapes(arch, limits, dtype)]
+    pools = jax.tree.map(lambda pool: _shape(pool.shape, pool.dtype, mesh, POOL_HEAD_AXIS), pools)
     hidden = (limits.max_num_batched_tokens, model.arch.hidden_size)
     return ModelState(pools, _shape(hidden, jnp.float32, mesh))
 

@@ -1,15 +1,18 @@
 """Compile every program before the first request, and count compilations."""
 
+import functools
 import logging
 import os
 import time
 from collections import Counter
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import jax
 from tqdm import tqdm
 
-from jaxserve.runtime.placed_model import Trial
+from jaxserve.scheduling.buckets import Buckets
 
 logger = logging.getLogger(__name__)
 
@@ -21,6 +24,27 @@ _events: Counter[str] = Counter()
 jax.monitoring.register_event_duration_secs_listener(
     lambda event, duration_secs, **_: _events.update([event])
 )
+
+
+class Trial(NamedTuple):
+    """A launch of one shape with no rows, for warm-up to compile and to time."""
+
+    launch: Callable[[], Any]  # returns arrays to wait for
+    buckets: Buckets | None = None  # where its time belongs
+    bucket: int = 0
+
+
+def trials_of(buckets: Buckets, launch: Callable[[int], Any]) -> Iterator[Trial]:
+    for bucket, length in enumerate(buckets.lengths):
+        yield Trial(functools.partial(launch, length), buckets, bucket)
+
+
+Call = Callable[..., Any]  # `operator.call`, or `compile_only` in its place
+
+
+def compile_only(jitted: Any, *args: Any) -> Any:
+    """For shapes that would take long to run -> shapes that stand for the results."""
+    return jitted.lower(*args).compile().out_info
 
 
 def num_compilations() -> int:

@@ -9,8 +9,10 @@ import numpy as np
 class Buckets:
     """Powers of two, and `largest` itself. Warm-up fills in `seconds` if a drafter needs them."""
 
-    def __init__(self, largest: int, smallest: int = 1) -> None:
-        powers = (smallest << shift for shift in range(largest.bit_length()))
+    def __init__(self, largest: int, smallest: int = 1, *, halves: bool = False) -> None:
+        """`halves` adds the lengths half way between, for programs that are quick to compile."""
+        powers = [smallest << shift for shift in range(largest.bit_length())]
+        powers = sorted(powers + [power * 3 // 2 for power in powers if halves])
         self.lengths = [*(power for power in powers if power < largest), largest]
         self.seconds = np.ones(len(self.lengths))
 

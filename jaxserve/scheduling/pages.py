@@ -54,10 +54,16 @@ class PagePool:
             self._idle.pop(page, None)
             self._holders[page] += 1
 
-    def publish(self, page: int, key: bytes) -> None:
+    def publish(self, page: int, key: bytes) -> bool:
         """Offer a full page to later requests, unless one like it is on offer already."""
         if self._page_by_key.setdefault(key, page) == page:
             self._key_by_page[page] = key
+        return page in self._key_by_page
+
+    def demote(self, key: bytes) -> None:
+        """Make the page of that name, if it is idle, the next to be evicted."""
+        if (page := self._page_by_key.get(key, -1)) in self._idle:
+            self._idle.move_to_end(page, last=False)
 
     def release(self, pages: Sequence[int]) -> None:
         for page in reversed(pages):  # a prefix's end is evicted first: it is useless on its own

@@ -13,6 +13,7 @@ from jaxserve.config import PAGE_TOKENS, Limits, pages_for
 from jaxserve.scheduling.chains import Chain
 from jaxserve.scheduling.pages import PagePool
 from jaxserve.scheduling.sequence import Sequence
+from jaxserve.scheduling.snapshots import Snapshots, StateUse
 
 
 class Row(NamedTuple):
@@ -25,14 +26,12 @@ class Row(NamedTuple):
     samples: bool
     scored: range = range(0)  # positions whose logits score the prompt's next token
     chains: tuple[Chain, ...] = ()  # the drafts that follow a decode's token
+    states: StateUse = StateUse()
 
     @property
     def num_nodes(self) -> int:
         """Its last tokens, whose logits go to the verifier."""
         return self.num_tokens if self.chains else int(self.samples)
-
-    def with_chains(self, chains: list[Chain]) -> "Row":
-        return self._replace(num_tokens=chains[-1].end, chains=tuple(chains)) if chains else self
 
 
 @dataclass
@@ -50,9 +49,10 @@ class Plan:
 class Scheduler:
     def __init__(self, limits: Limits, prefix_caching: bool) -> None:
         self.pool = PagePool(limits.num_pages)
+        self.snapshots = Snapshots(limits) if limits.num_states else None
         self.free_slots = list(reversed(range(limits.max_num_seqs)))
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()  # any can leave at no cost
-        self.running: list[Sequence] = []  # oldest first, so any prefill comes after the decodes
+        self.running: list[Sequence] = []  # oldest first
         self._max_step_tokens = limits.max_num_batched_tokens
         self._window = limits.max_model_len
         self._prefix_caching = prefix_caching
@@ -85,7 +85,19 @@ class Scheduler:
             sequence.num_planned = len(sequence.token_ids) - 1
             self.fit_pages(sequence, sequence.num_planned)
         self._publish(sequence, min(row.start + row.num_tokens, len(sequence.token_ids) - 1))
+        if self.snapshots:
+            self.snapshots.landed(sequence, row.states, row.start, row.is_decode)
         self._release_if_done(sequence)
+
+    def with_chains(self, row: Row, chains: list[Chain]) -> Row:
+        """The row with drafts, which must fit its `room`."""
+        if chains:
+            row = row._replace(num_tokens=chains[-1].end, chains=tuple(chains))
+            if self.snapshots:
+                longest = 1 + max(len(chain.token_ids) for chain in chains)
+                row = row._replace(states=self.snapshots.decode(row.states, row.start, longest))
+        self.fit_pages(row.sequence, row.start + row.num_tokens)
+        return row
 
     def room(self, row: Row) -> int:
         """How many tokens the row could hold if it took every free page."""
@@ -133,6 +145,9 @@ class Scheduler:
         # A token whose logits are wanted has to be run, whether or not its KV is cached.
         num_skippable = sequence.unscored.start if sequence.unscored else num_tokens - 1
         hits = self.pool.lookup(map(sequence.page_key, range(num_skippable // PAGE_TOKENS)))
+        num_matched = len(hits)
+        if self.snapshots:
+            del hits[self.snapshots.num_usable(sequence, num_matched) :]
         num_new = pages_for(num_tokens) - len(hits)
         headroom = len(self.running)  # a page each, or this prefill would soon be thrown away
         if num_new + self.pool.count_free(hits) + headroom > self.pool.num_free:
@@ -144,6 +159,8 @@ class Scheduler:
         sequence.num_planned = len(hits) * PAGE_TOKENS
         sequence.num_prefill_tokens = num_tokens
         sequence.num_mirrored = 0
+        if self.snapshots:
+            self.snapshots.admit(sequence, num_matched)
         if sequence.num_cached_tokens is None:
             sequence.num_cached_tokens = sequence.num_planned
         self.running.append(sequence)
@@ -151,9 +168,13 @@ class Scheduler:
 
     def _add_row(self, plan: Plan, sequence: Sequence) -> Row:
         start, is_decode = sequence.num_planned, sequence.is_decoding
-        end, scored = start + 1, range(0)
-        if not is_decode:
+        end, scored, states = start + 1, range(0), StateUse()
+        if is_decode and self.snapshots:
+            states = self.snapshots.decode(StateUse(sequence.slot, sequence.slot), start, 1)
+        elif not is_decode:
             end = min(sequence.num_prefill_tokens, start + self._max_step_tokens - plan.num_tokens)
+            if self.snapshots:
+                end, states = self.snapshots.prefill(sequence, start, end)
             scored = range(sequence.unscored.start, min(sequence.unscored.stop, end))
             sequence.num_scored += len(scored)
             # Steps run in order and each layer writes before it reads, so these pages can be shared
@@ -162,7 +183,7 @@ class Scheduler:
         sequence.num_planned = end
         sequence.num_steps_in_flight += 1
         samples = sequence.is_decoding and sequence.request.max_tokens > 0
-        row = Row(sequence, start, end - start, is_decode, samples, scored)
+        row = Row(sequence, start, end - start, is_decode, samples, scored, states=states)
         plan.rows.append(row)
         plan.num_tokens += row.num_tokens
         return row

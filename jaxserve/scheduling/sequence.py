@@ -2,7 +2,7 @@
 
 from array import array
 
-from jaxserve.config import PAGE_TOKENS
+from jaxserve.config import NO_STATE, PAGE_TOKENS
 from jaxserve.request import Request
 from jaxserve.scheduling.pages import page_key
 
@@ -24,6 +24,11 @@ class Sequence:
         self.num_planned = 0  # tokens whose KV is written once every planned step has run
         self.num_mirrored = 0  # tokens that have KV in a draft model
         self.num_steps_in_flight = 0
+
+        # Under a hybrid model.
+        self.state = NO_STATE  # where its next row finds its recurrent state
+        self.snapshots_due: list[int] = []  # positions
+        self.reply_snapshot = b""  # the key of the newest that was taken while decoding
 
     @property
     def num_prompt_tokens(self) -> int:
@@ -56,5 +61,8 @@ class Sequence:
             start = len(keys) * PAGE_TOKENS
             tokens = self.token_ids[start : start + PAGE_TOKENS]
             assert len(tokens) == PAGE_TOKENS
-            keys.append(page_key(keys[-1] if keys else b"", tokens))
+            # Every picture has the same token ids.
+            pictures = self.request.pictures
+            digests = [p.picture.digest for p in pictures if start <= p.start < start + PAGE_TOKENS]
+            keys.append(page_key(b"".join([*keys[-1:], *digests]), tokens))
         return keys[index]

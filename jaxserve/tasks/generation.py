@@ -15,6 +15,7 @@ from jaxserve.engine import Engine
 from jaxserve.errors import EngineError, RequestError
 from jaxserve.request import (
     NO_STRUCTURE,
+    Placed,
     Request,
     SamplingParams,
     StopPolicy,
@@ -45,21 +46,32 @@ class Generator:
         params: SamplingParams,
         *,
         structure: Structure = NO_STRUCTURE,
+        pictures: Sequence[Placed] = (),
         default_max_tokens: int | None = None,
         names: FieldNames = _PLAIN_NAMES,
     ) -> list[Request]:
         """`params.n` requests for each prompt, or a RequestError if any could not finish."""
-        self.check_ids("logit_bias", params.logit_bias)
+        vocab_size = self.engine.arch.vocab_size
+        check_ids("logit_bias", params.logit_bias, vocab_size)
         stops = self._stop_policy(params)
         requests: list[Request] = []
         for prompt_ids in prompts:
             max_tokens = self._budget(names, len(prompt_ids), params, default_max_tokens)
-            self.check_ids(names.prompt, prompt_ids)
+            check_ids(names.prompt, prompt_ids, vocab_size)
             seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
             for choice in range(params.n):
                 key = _noise_key(seed, choice)
                 requests.append(
-                    Request(prompt_ids, params, stops, max_tokens, key, len(requests), structure)
+                    Request(
+                        prompt_ids,
+                        params,
+                        stops,
+                        max_tokens,
+                        key,
+                        len(requests),
+                        structure,
+                        pictures,
+                    )
                 )
         return requests
 
@@ -93,12 +105,6 @@ class Generator:
             parts[update.request].append(update)
         return [merge(updates) for updates in parts.values()]
 
-    def check_ids(self, param: str, token_ids: Iterable[int]) -> None:
-        vocab_size = self.engine.arch.vocab_size
-        for token_id in token_ids:
-            if not 0 <= token_id < vocab_size:
-                raise RequestError(param, f"id {token_id} is not in the vocabulary of {vocab_size}")
-
     def _budget(
         self, names: FieldNames, num_prompt_tokens: int, params: SamplingParams, default: int | None
     ) -> int:
@@ -127,8 +133,8 @@ class Generator:
         return asked
 
     def _stop_policy(self, params: SamplingParams) -> StopPolicy:
-        self.check_ids("stop_token_ids", params.stop_token_ids)
         vocab_size, eos_ids = self.engine.arch.vocab_size, self.engine.text.eos_ids
+        check_ids("stop_token_ids", params.stop_token_ids, vocab_size)
         explicit = token_bits(params.stop_token_ids, vocab_size)
         with_eos = explicit | token_bits(eos_ids, vocab_size)
         if params.min_tokens and np.bitwise_count(with_eos).sum() == vocab_size:
@@ -136,6 +142,12 @@ class Generator:
         if params.ignore_eos or not eos_ids:
             return StopPolicy(None, explicit, with_eos)
         return StopPolicy(eos_ids[0], with_eos, with_eos)
+
+
+def check_ids(param: str, token_ids: Iterable[int], vocab_size: int) -> None:
+    for token_id in token_ids:
+        if not 0 <= token_id < vocab_size:
+            raise RequestError(param, f"id {token_id} is not in the vocabulary of {vocab_size}")
 
 
 def merge(updates: Sequence[Update]) -> Update:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from jaxserve.architecture import read_group
 from jaxserve.config import EngineConfig
 from jaxserve.errors import RequestError, StartError
 from jaxserve.request import SamplingParams
@@ -39,7 +40,8 @@ def read_text_settings(folder: Path, config: EngineConfig, vocab_size: int) -> T
 
     listed = generation.get("eos_token_id")
     if listed is None:
-        listed = read_json(folder / "config.json").get("eos_token_id")
+        model = read_json(folder / "config.json")
+        listed = (read_group(model, "text_config") | model).get("eos_token_id")
     primary = tokenizer.token_id(special.get("eos_token", ""))
     candidates = [primary, *(listed if isinstance(listed, list) else [listed])]
     eos_ids = [token_id for token_id in candidates if token_id is not None]

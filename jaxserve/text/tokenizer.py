@@ -20,17 +20,22 @@ class Tokenizer:
     and linear, and lets logprobs report the true bytes of a token that is part of a character.
     """
 
-    def __init__(self, path: Path | None) -> None:
+    def __init__(
+        self, path: Path | None, *, split: str | None = None, added: Mapping[str, Any] | None = None
+    ) -> None:
+        """`split` replaces the file's pattern, and `added` (by id) has tokens that it may lack."""
         self._backend: tokenizers.Tokenizer | None = None
         self._pieces: dict[int, bytes] = {}
         self._added_ids: dict[str, int] = {}
         self._special_ids: set[int] = set()
         self._adds_leading_space = False
+        self._longest_piece = 1
         if path is None:
             return
         try:
             source = path.read_text(encoding="utf-8-sig")
             self._backend = backend = tokenizers.Tokenizer.from_str(source)
+            _amend(backend, split, added or {})
         except Exception as error:  # the library raises the bare Exception
             raise StartError(f"cannot read {path}: {error}") from error
         backend.no_truncation()
@@ -43,6 +48,7 @@ class Tokenizer:
             self._added_ids[token.content] = token_id
             if token.special:
                 self._special_ids.add(token_id)
+        self._longest_piece = max(map(len, self._pieces.values()), default=1)
 
     @property
     def has_text(self) -> bool:
@@ -57,6 +63,10 @@ class Tokenizer:
             raise RequestError(param, "holds a lone surrogate, which is not text") from error
         # The batch call releases the GIL, so a long prompt does not hold up the engine.
         return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+
+    def fewest_tokens(self, text: str) -> int:
+        """A bound that is quick to find, for a tokenizer that drops no text."""
+        return len(text) // self._longest_piece
 
     def token_id(self, token: str) -> int | None:
         return self._backend.token_to_id(token) if self._backend else None
@@ -74,6 +84,18 @@ class Tokenizer:
         """The text of a whole prompt, special tokens included."""
         text = b"".join(map(self.token_bytes, token_ids)).decode(errors="replace")
         return text.removeprefix(" ") if self._adds_leading_space else text
+
+
+def _amend(backend: tokenizers.Tokenizer, split: str | None, added: Mapping[str, Any]) -> None:
+    if split:
+        steps = tokenizers.pre_tokenizers
+        to_bytes = steps.ByteLevel(add_prefix_space=False, use_regex=False)
+        backend.pre_tokenizer = steps.Sequence(
+            [steps.Split(tokenizers.Regex(split), "isolated"), to_bytes]
+        )
+    for _, token in sorted(added.items(), key=lambda item: int(item[0])):
+        if backend.token_to_id(token["content"]) is None:
+            backend.add_tokens([tokenizers.AddedToken(**token)])
 
 
 def _read_decoder(decoder: Mapping[str, Any]) -> tuple[Callable[[str], bytes], bool]:

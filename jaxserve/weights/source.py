@@ -1,6 +1,8 @@
 """Find a checkpoint's files, in a folder or on the Hugging Face hub."""
 
+import glob
 import json
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,8 +11,14 @@ import huggingface_hub
 
 from jaxserve.errors import StartError
 
-_SETTINGS = ["*config.json", "tokenizer.json", "special_tokens_map.json", "chat_template.*"]
-_WEIGHTS = ["model*.safetensors", "model.safetensors.index.json"]
+_SETTINGS = [
+    "*config.json",
+    "tokenizer.json",
+    "special_tokens_map.json",
+    "chat_template.*",
+    "MODEL_MANIFEST.json",
+]
+_WEIGHTS = ["model*.safetensors", "model.safetensors.index.json", "readout.safetensors"]
 
 
 @dataclass(frozen=True)
@@ -27,7 +35,10 @@ class Source:
     def weights_folder(self) -> Path:
         return self._fetch(_WEIGHTS)
 
-    def _fetch(self, patterns: list[str]) -> Path:
+    def folder_with(self, names: Iterable[str]) -> Path:
+        return self._fetch([*map(glob.escape, names)], ignored=None)
+
+    def _fetch(self, patterns: list[str], ignored: str | None = "*/*") -> Path:
         folder = Path(self.model).expanduser()
         if folder.is_dir():
             return folder
@@ -39,7 +50,7 @@ class Source:
             raise StartError(f"{self.flag} {self.model}: there is no such folder")
         try:
             snapshot = huggingface_hub.snapshot_download(
-                self.model, revision=self.revision, allow_patterns=patterns, ignore_patterns="*/*"
+                self.model, revision=self.revision, allow_patterns=patterns, ignore_patterns=ignored
             )
         except Exception as error:  # the hub client passes on its HTTP library's errors as well
             reason = " ".join(str(error).split())

@@ -23,10 +23,13 @@ class Tensors(Protocol):
 
 
 class SafetensorsFolder:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, file_name: str | None = None) -> None:
+        """Reads the model's files, or else the one that is named."""
         self._folder = folder
         self._paths: dict[str, Path] = {}
-        for path in sorted(folder / file_name for file_name in _file_names(folder)):
+        for path in sorted(
+            folder / name for name in ([file_name] if file_name else model_files(folder))
+        ):
             if not path.is_file():
                 raise StartError(f"the weights file {path} is missing")
             try:
@@ -54,7 +57,7 @@ class SafetensorsFolder:
             return file.get_tensor(name)
 
 
-def _file_names(folder: Path) -> set[str]:
+def model_files(folder: Path) -> set[str]:
     """As in transformers, a single file wins over an index, which may be left from an old save."""
     index = folder / "model.safetensors.index.json"
     if (folder / "model.safetensors").exists() or not index.exists():

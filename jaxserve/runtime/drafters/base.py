@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from jaxserve.runtime.placed_model import Trial
+from jaxserve.runtime.warmup import Trial
 from jaxserve.scheduling.chains import Proposal
 from jaxserve.scheduling.scheduler import Row
 

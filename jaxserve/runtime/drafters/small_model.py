@@ -1,7 +1,8 @@
 """A smaller model with the same vocabulary, run once for each draft.
 
 Its KV lies under the target's page ids, and is computed only when drafts are wanted. So it costs
-nothing while speculation does not pay, and catches up when it does.
+nothing while speculation does not pay, and catches up when it does. A hybrid's recurrent state
+follows committed tokens only, and drafting carries on from a second copy.
 """
 
 from collections.abc import Iterator
@@ -12,17 +13,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxserve.config import PAGE_TOKENS
+from jaxserve.config import NO_STATE, PAGE_TOKENS
 from jaxserve.runtime.batch import Download, NodesShape
 from jaxserve.runtime.drafters.base import Drafter
-from jaxserve.runtime.placed_model import PlacedModel, Trial, trials_of
+from jaxserve.runtime.placed_model import PlacedModel
 from jaxserve.runtime.runner import Runner
+from jaxserve.runtime.warmup import Trial, trials_of
 from jaxserve.sampling.drafting import best_two
 from jaxserve.sampling.state import SamplerState, after_drafts, read_slots
 from jaxserve.scheduling.chains import Proposal
 from jaxserve.scheduling.pages import PagePool
 from jaxserve.scheduling.scheduler import Row
 from jaxserve.scheduling.sequence import Sequence
+from jaxserve.scheduling.snapshots import StateUse
 from jaxserve.sharding import place
 
 PAYBACK_ROUNDS = 32  # catching up must pay for itself within this many
@@ -79,7 +82,7 @@ class SmallModelDrafter(Drafter):
             return proposal
         downloads = [self._pick(batch, 0)]
         for step in range(1, depth):
-            batch = [_decode_row(row, step) for row in ready]
+            batch = [self._decode_row(row, step) for row in ready]
             self._forward(batch)
             downloads.append(self._pick(batch, step))
 
@@ -127,7 +130,8 @@ class SmallModelDrafter(Drafter):
             start = self._num_known(sequence, ends[sequence] - samples)
             if count := min(ends[sequence] - start, budget):
                 is_ready = samples and start + count == ends[sequence]
-                rows.append(Row(sequence, start, count, is_decode=False, samples=is_ready))
+                states = StateUse(sequence.slot if start else NO_STATE, sequence.slot)
+                rows.append(Row(sequence, start, count, False, samples=is_ready, states=states))
                 self._mark_known(sequence, start + count)
                 budget -= count
         if rows:
@@ -138,6 +142,8 @@ class SmallModelDrafter(Drafter):
         """Tokens that have KV: those it ran, accepted drafts, and other requests' pages."""
         start, lead = self._last_leads.pop(sequence, (-1, []))
         known = sequence.num_mirrored
+        if self.model.limits.num_states:  # KV is of no use beyond its state
+            return known
         if known == start:
             for draft, token_id in zip(lead, sequence.token_ids[start:-1], strict=False):
                 if draft != token_id:
@@ -163,7 +169,8 @@ class SmallModelDrafter(Drafter):
         )
         return picks
 
-
-def _decode_row(caught_up: Row, step: int) -> Row:
-    start = caught_up.start + caught_up.num_tokens - 1 + step
-    return Row(caught_up.sequence, start, 1, is_decode=True, samples=True)
+    def _decode_row(self, caught_up: Row, step: int) -> Row:
+        sequence, start = caught_up.sequence, caught_up.start + caught_up.num_tokens - 1 + step
+        copy = self._limits.max_num_seqs + sequence.slot
+        states = StateUse(sequence.slot if step == 1 else copy, copy)
+        return Row(sequence, start, 1, is_decode=True, samples=True, states=states)

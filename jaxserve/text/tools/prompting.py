@@ -27,13 +27,13 @@ def spell_out_tools(
     for message in messages:
         role, content = message["role"], message["content"]
         if role == "tool":
-            role, content = "user", f"<tool_response>\n{content}\n</tool_response>"
+            role, content = "user", _joined("<tool_response>", content, "</tool_response>")
             if plain and plain[-1]["role"] == "user":  # some templates insist that roles alternate
-                content = f"{plain.pop()['content']}\n{content}"
+                content = _joined(plain.pop()["content"], content)
         functions = (call["function"] for call in message.get("tool_calls", []))
         calls = [_call(function["name"], _dump(function["arguments"])) for function in functions]
         rest = {key: value for key, value in message.items() if key != "tool_calls"}
-        plain.append({**rest, "role": role, "content": "\n".join(filter(None, [content, *calls]))})
+        plain.append({**rest, "role": role, "content": _joined(content, *calls)})
     if not tools:
         return plain
     lines = ["You can call these functions:", *(_dump(tool["function"]) for tool in tools)]
@@ -41,6 +41,16 @@ def spell_out_tools(
     if plain[0]["role"] == "system":
         lines.insert(0, plain.pop(0)["content"] + "\n")
     return [{"role": "system", "content": "\n".join(lines)}, *plain]
+
+
+def _joined(*contents: Any) -> Any:
+    """One under the other. A content is a string, or a list of parts if it has images."""
+    lines = [content for content in contents if content]
+    if all(isinstance(line, str) for line in lines):
+        return "\n".join(lines)
+    pieces = [piece for line in lines for piece in (line, "\n")][:-1]
+    lists = ([{"type": "text", "text": p}] if isinstance(p, str) else p for p in pieces)
+    return [part for parts in lists for part in parts]
 
 
 def _call(name: str, arguments: str) -> str:

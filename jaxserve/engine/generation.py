@@ -1,29 +1,25 @@
-"""One thread that plans a step, launches it, and commits the step before it."""
+"""The engine that generates: it plans a step, launches it, and commits the step before it."""
 
 import functools
 import logging
 import math
-import queue
-import threading
 from collections.abc import Callable, Iterable
-from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 
-from jaxserve.architecture import read_architecture
 from jaxserve.config import EngineConfig
-from jaxserve.errors import EngineError
+from jaxserve.engine.thread import EngineThread
+from jaxserve.errors import EngineError, StartError
 from jaxserve.metrics import Metrics, RequestClock
 from jaxserve.request import Request, StopCause, TokenScore, Update
 from jaxserve.runtime.drafters.source import read_draft_source
 from jaxserve.runtime.loading import load
 from jaxserve.runtime.runner import RowResult, Step
-from jaxserve.runtime.warmup import num_compilations
 from jaxserve.scheduling.scheduler import Plan, Row
 from jaxserve.scheduling.sequence import Sequence
 from jaxserve.text.guide import Guide
 from jaxserve.text.settings import read_text_settings
 from jaxserve.text.transcript import Transcript
-from jaxserve.weights.source import Source, read_json
+from jaxserve.weights.checkpoint import Checkpoint
 
 logger = logging.getLogger(__name__)
 
@@ -42,31 +38,23 @@ class _Reply:
     prompt_scores: list[TokenScore] = field(default_factory=list)
 
 
-class Engine:
-    """Loads the model and is warm when constructed. Any thread may submit, abort and close."""
+class Engine(EngineThread):
+    """Loads the model and is warm when constructed. Any thread may submit and abort."""
 
-    def __init__(self, config: EngineConfig) -> None:
-        source = Source(config.model, config.revision)
-        folder = source.settings_folder()
+    def __init__(self, config: EngineConfig, checkpoint: Checkpoint) -> None:
+        if config.permutation_average:
+            raise StartError("--permutation-average applies to decision models only")
         self.config = config
         self.model_name = config.served_model_name or config.model
-        self.arch = read_architecture(read_json(folder / "config.json", required=True))
-        self.text = read_text_settings(folder, config, self.arch.vocab_size)
-        draft = read_draft_source(config, self.arch, self.text.tokenizer)
-        self.runner, self.scheduler, self.speculator = load(config, source, self.arch, draft)
+        self.arch, self.vision = checkpoint.arch, checkpoint.vision
+        self.text = read_text_settings(checkpoint.folder, config, self.arch.vocab_size)
+        self.tokenizer = self.text.tokenizer
+        draft = read_draft_source(config, self.arch, self.tokenizer)
+        self.runner, self.scheduler, self.speculator = load(config, checkpoint, draft)
         self.limits = self.runner.limits
-        self.metrics = Metrics(self.model_name, self.limits, config.enable_prefix_caching)
-        self.stopped: Future[EngineError] = Future()  # set when the thread ends, with the reason
-
         self._replies: dict[Request, _Reply] = {}
-        self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-        self._submitting = threading.Lock()
         self._running: Step | None = None  # launched, and not yet committed
-        self._is_closing = False
-        self._num_compilations = 0
-        self._report_load()
-        self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
-        self._thread.start()
+        super().__init__(Metrics(self.model_name, self.limits, config.enable_prefix_caching))
 
     def submit(self, requests: Iterable[Request], listener: Listener) -> None:
         """Queue the requests together, so that they can share a step and a prefix."""
@@ -74,37 +62,18 @@ class Engine:
             _Reply(
                 Sequence(request),
                 listener,
-                Transcript(self.text.tokenizer, request),
+                Transcript(self.tokenizer, request),
                 RequestClock(self.metrics, request),
             )
             for request in requests
         ]
-        with self._submitting:
-            if self.stopped.done():
-                raise self.stopped.result()
-            self._inbox.put(functools.partial(self._add, replies))
+        self._post(functools.partial(self._add, replies))
 
     def abort(self, requests: Iterable[Request]) -> None:
         """Drop the requests wherever they are. Those that have finished are passed over."""
         self._inbox.put(functools.partial(self._abort, list(requests)))
 
-    def close(self) -> None:
-        """Stop the thread. Unfinished requests get an error."""
-        self._is_closing = True
-        self._inbox.put(lambda: None)
-        self._thread.join()
-
-    def _run(self) -> None:
-        reason = EngineError("the server is shutting down")
-        try:
-            while not self._is_closing:
-                self._turn()
-        except Exception as error:
-            logger.exception("The engine failed")
-            reason = EngineError(f"the engine failed: {error}")
-        with self._submitting:
-            self.stopped.set_result(reason)
-        self._read_inbox(wait=False)
+    def _fail_all(self, reason: EngineError) -> None:
         for reply in self._replies.values():
             reply.listener(reason)
 
@@ -147,12 +116,6 @@ class Engine:
             self.scheduler.landed(row)
         if self.speculator:
             self.speculator.landed(step.plan)
-
-    def _read_inbox(self, *, wait: bool) -> None:
-        if wait:
-            self._inbox.get()()
-        for _ in range(self._inbox.qsize()):
-            self._inbox.get()()
 
     def _add(self, replies: list[_Reply]) -> None:
         for reply in replies:
@@ -227,8 +190,6 @@ class Engine:
         metrics.running.set(len(scheduler.running))
         metrics.waiting.set(len(scheduler.waiting))
         metrics.kv_usage.set(1 - scheduler.pool.num_free / scheduler.pool.num_pages)
-        counted, self._num_compilations = self._num_compilations, num_compilations()
-        metrics.compilations.inc(self._num_compilations - counted)
 
 
 def _passes_a_terminal(sequence: Sequence, result: RowResult) -> bool:

@@ -1,0 +1,117 @@
+"""A loaded model as its clients see it, apart from HTTP: request fields in, replies out."""
+
+import asyncio
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from jaxserve.api import schemas
+from jaxserve.api.chat import ChatReply, encode_conversation
+from jaxserve.api.completions import CompletionReply
+from jaxserve.api.reply import Json
+from jaxserve.engine import AnyEngine, DecisionEngine, Engine
+from jaxserve.errors import RequestError
+from jaxserve.media.videos import can_read_videos
+from jaxserve.tasks.decisions import Decision
+from jaxserve.tasks.generation import Generator, check_ids
+
+Fields = Mapping[str, Any]
+
+
+class Service:
+    """Requests are prepared on other threads, since that can take long."""
+
+    def __init__(self, engine: AnyEngine) -> None:
+        self.engine = engine
+        self._generator = Generator(engine) if isinstance(engine, Engine) else None
+        self._created = int(time.time())
+
+    @property
+    def generator(self) -> Generator:
+        if self._generator is None:
+            raise RequestError(
+                None,
+                f"{self.engine.model_name} is a decision model and writes no text; "
+                "use /v1/systemone",
+            )
+        return self._generator
+
+    async def completion(self, fields: Fields) -> CompletionReply:
+        generator, body = self.generator, self._parse(schemas.CompletionBody, fields)
+        return await asyncio.to_thread(CompletionReply, generator, body)
+
+    async def chat(self, fields: Fields) -> ChatReply:
+        generator, body = self.generator, self._parse(schemas.ChatBody, fields)
+        return await asyncio.to_thread(ChatReply, generator, body)
+
+    async def decision(self, fields: Fields) -> Decision:
+        if not isinstance(self.engine, DecisionEngine):
+            raise RequestError(
+                None,
+                f"{self.engine.model_name} is not a decision model, which /v1/systemone needs; "
+                "use /v1/chat/completions",
+            )
+        return await asyncio.to_thread(Decision, self.engine, fields)
+
+    async def tokenize(self, fields: Fields) -> Json:
+        if fields.get("messages") is not None:
+            engine, chat = self.generator.engine, self._parse(schemas.Conversation, fields)
+            ids, _ = await asyncio.to_thread(encode_conversation, engine, chat)
+        else:
+            body, encode = self._parse(schemas.TokenizeBody, fields), self.engine.tokenizer.encode
+            ids = await asyncio.to_thread(
+                encode, body.prompt, add_special_tokens=body.add_special_tokens
+            )
+        return {"count": len(ids), "max_model_len": self.engine.limits.max_model_len, "tokens": ids}
+
+    async def detokenize(self, fields: Fields) -> Json:
+        body = self._parse(schemas.DetokenizeBody, fields)
+        check_ids("tokens", body.tokens, self.engine.arch.vocab_size)
+        return {"prompt": self.engine.tokenizer.decode(body.tokens)}
+
+    def health(self) -> Json:
+        if self._generator:
+            return {"status": "ok", "model": self.engine.model_name}
+        return {"status": "ready", "model": self.engine.model_name, **self._inputs()}
+
+    def models(self) -> Json:
+        """OpenAI's clients read `data`, and TypeSafe's `models`."""
+        card = {
+            "name": self.engine.model_name,
+            "description": "Generates text" if self._generator else "Answers typed questions",
+            "release_date": time.strftime("%Y-%m-%d", time.gmtime(self._created)),
+            **self._inputs(),
+        }
+        if vision := self.engine.vision:
+            card["image_max_pixels"] = vision.max_pixels
+        return {"object": "list", "data": [self.model_card(None)], "models": [card]}
+
+    def model_card(self, name: str | None) -> Json:
+        self._check_model(name)
+        return {
+            "id": self.engine.model_name,
+            "object": "model",
+            "created": self._created,
+            "owned_by": "jaxserve",
+            "max_model_len": self.engine.limits.max_model_len,
+        }
+
+    def _inputs(self) -> Json:
+        sees = self.engine.vision is not None
+        kinds = {
+            "text": True,
+            "image": sees,
+            "video": sees and not self._generator and can_read_videos(),
+        }
+        modalities = [kind for kind, is_read in kinds.items() if is_read]
+        return {"max_input_tokens": self.engine.limits.max_model_len, "modalities": modalities}
+
+    def _parse(self, schema: type[schemas.AnyBody], fields: Fields) -> schemas.AnyBody:
+        body = schemas.parse(schema, fields)
+        self._check_model(body.model)
+        return body
+
+    def _check_model(self, name: str | None) -> None:
+        served = self.engine.model_name
+        if name and name != served:
+            raise RequestError("model", f"{name!r} is not served here; use {served!r}", status=404)

@@ -1,0 +1,116 @@
+"""A video, sampled and sized as D3's reference does. It needs the extra `video`."""
+
+import contextlib
+import importlib.util
+import io
+import math
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from jaxserve.media.data_urls import MediaError, read_data_url
+from jaxserve.media.resize import fit_grid, picture_of, resize
+from jaxserve.request import Picture
+from jaxserve.vision_architecture import Vision
+
+MAX_BYTES, MAX_SECONDS, MAX_FRAME_PIXELS = 32_000_000, 300, 8_294_400
+SUBTYPES = ("mp4", "webm", "quicktime", "x-matroska")
+SAMPLES_A_SECOND, MIN_SAMPLES, MAX_SAMPLES = 2, 4, 32
+MIN_PIXELS, MAX_PIXELS_A_FRAME = 4096, 200_704
+# FFmpeg also reads playlists, which name files and URLs for it to open.
+_FFMPEG_OPTIONS = "format_whitelist;mov,matroska|protocol_whitelist;none"
+
+
+def can_read_videos() -> bool:
+    return importlib.util.find_spec("cv2") is not None
+
+
+class Video:
+    """Its header gives `num_tokens`. Frames that prove undecodable can only lower that."""
+
+    def __init__(self, url: Any, vision: Vision) -> None:
+        self._data, self._side = read_data_url(url, "video", SUBTYPES, MAX_BYTES), vision.token_side
+        with self._open() as (cv2, capture):
+            self._size = (
+                int(capture.get(cv2.CAP_PROP_FRAME_HEIGHT)),
+                int(capture.get(cv2.CAP_PROP_FRAME_WIDTH)),
+            )
+            _check_frame(*self._size)
+            rate, count = capture.get(cv2.CAP_PROP_FPS), capture.get(cv2.CAP_PROP_FRAME_COUNT)
+            self._rate = rate if 0.1 <= rate <= 1000 else 24
+            if not 0 < count < math.inf:
+                count = 0
+                while count <= MAX_SECONDS * self._rate and capture.grab():
+                    count += 1
+        if count / self._rate > MAX_SECONDS:
+            raise MediaError(f"is longer than the limit of {MAX_SECONDS} seconds")
+        self._indices = sample_indices(int(count), self._rate)
+        self.num_tokens = -(-len(self._indices) // 2) * math.prod(self._grid(len(self._indices)))
+
+    def decode(self) -> list[tuple[float, Picture]]:
+        """-> each pair of frames, after its time in seconds."""
+        planned = self._grid(len(self._indices))
+        frames = self._frames(planned)
+        if (grid := self._grid(len(frames))) != planned:
+            frames = self._frames(grid)
+        frames += frames[-1:] * (len(frames) % 2)
+        return [
+            ((a / self._rate + b / self._rate) / 2, picture_of([first, second], self._side))
+            for (a, first), (b, second) in zip(frames[::2], frames[1::2], strict=True)
+        ]
+
+    def _frames(self, grid: tuple[int, int]) -> list[tuple[int, np.ndarray]]:
+        frames = []
+        with self._open() as (_, capture):
+            for index in range(self._indices[-1] + 1):
+                if not capture.grab():
+                    break
+                if index in self._indices and (frame := capture.retrieve()[1]) is not None:
+                    _check_frame(*frame.shape[:2])
+                    frames.append((index, resize(frame[:, :, ::-1], grid, self._side)))
+        return frames
+
+    def _grid(self, num_frames: int) -> tuple[int, int]:
+        if not num_frames:
+            raise MediaError("has no frame that can be decoded")
+        num_frames += num_frames % 2
+        scale = max(self._side / min(self._size), 1)
+        height, width = (int(length * scale) for length in self._size)
+        most = MAX_PIXELS_A_FRAME * num_frames
+        return fit_grid(height, width, self._side, MIN_PIXELS, most, num_frames)
+
+    @contextlib.contextmanager
+    def _open(self) -> Iterator[tuple[Any, Any]]:
+        os.environ["OPENCV_FFMPEG_CAPTURE_OPTIONS"] = _FFMPEG_OPTIONS
+        for name in ("OPENCV_FFMPEG_LOGLEVEL", "OPENCV_LOG_LEVEL"):  # bad input is not our error
+            os.environ.setdefault(name, "0")
+        import cv2
+
+        stream: Any = io.BytesIO(self._data)
+        capture = cv2.VideoCapture(stream, cv2.CAP_FFMPEG, [])
+        try:
+            if not capture.isOpened():
+                raise MediaError(
+                    "is not an MP4, QuickTime, WebM or Matroska video that can be read"
+                )
+            yield cv2, capture
+        finally:
+            capture.release()
+
+
+def sample_indices(num_frames: int, rate: float) -> list[int]:
+    count = min(
+        max(int(num_frames / rate * SAMPLES_A_SECOND), MIN_SAMPLES), MAX_SAMPLES, num_frames
+    )
+    return np.linspace(0, num_frames - 1, count).round().astype(int).tolist()
+
+
+def _check_frame(height: int, width: int) -> None:
+    if min(height, width) < 1:
+        raise MediaError("has no frame that can be decoded")
+    if height * width > MAX_FRAME_PIXELS:
+        raise MediaError(
+            f"has {height * width:,} pixels in a frame, over the limit of {MAX_FRAME_PIXELS:,}"
+        )

@@ -1,0 +1,39 @@
+"""The Gated DeltaNet layer: projections, gates and a norm around the recurrence."""
+
+import flax.linen as nn
+import jax.numpy as jnp
+from jax import Array
+
+from jaxserve.architecture import Architecture
+from jaxserve.models.attention import AttentionBackend, CacheView, PackedView
+from jaxserve.models.layers import Linear, RMSNorm
+from jaxserve.models.recurrence import DeltaCache, DeltaInputs, run_rows
+
+
+class GatedDeltaNet(nn.Module):
+    arch: Architecture
+    backend: AttentionBackend
+
+    @nn.compact
+    def __call__(
+        self, x: Array, cache: DeltaCache | None, view: CacheView | PackedView
+    ) -> tuple[Array, DeltaCache | None]:
+        """x: [T, E] -> [T, E], new cache. A packed view has no cache."""
+        delta, zeros = self.arch.delta, nn.initializers.zeros
+        assert delta
+        heads, group = delta.num_key_heads, delta.group
+        # All that belongs to a key head lies together, so one split over J shards the layer.
+        num_values = group * delta.value_dim
+        projected = Linear((heads, delta.conv_width + num_values + 2 * group), name="in")(x)
+        mixed, rest = jnp.split(projected, [delta.conv_width], axis=2)
+        gate, strength, step = jnp.split(
+            rest.astype(jnp.float32), [num_values, num_values + group], axis=2
+        )
+        rate = jnp.exp(self.param("A_log", zeros, (heads, group)))
+        log_decay = -rate * nn.softplus(step + self.param("dt_bias", zeros, (heads, group)))
+        inputs = DeltaInputs(mixed, log_decay, nn.sigmoid(strength))
+        conv = self.param("conv", zeros, (delta.conv_tokens, heads, delta.conv_width))
+        rows = view.rows if isinstance(view, PackedView) else view.recurrent
+        out, cache = run_rows(delta, self.backend, inputs, conv, cache, rows)
+        out = RMSNorm(self.arch.norm_eps, name="norm")(out) * nn.silu(gate).reshape(out.shape)
+        return Linear(x.shape[1:], name="out")(out.reshape(len(x), -1)), cache

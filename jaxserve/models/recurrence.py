@@ -1,0 +1,253 @@
+"""Carry a Gated DeltaNet layer's convolution and state through a batch's rows.
+
+Prompts go a chunk at a time, and decodes in one step. Drafts only read the state: what they would
+do to it is left pending, and `keep_drafts` folds in those that were accepted.
+
+Axes: J key heads, G value heads for each, K and V their sizes, C channels of a key head, W tokens
+of the convolution, N states.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import DTypeLike
+
+from jaxserve.architecture import DeltaNet
+from jaxserve.config import NO_STATE
+from jaxserve.models.attention import POOL_HEAD_AXIS, AttentionBackend
+from jaxserve.sharding import split_on
+from pallas_kernels import DeltaTokens, PackedRows, StateRows, delta_step, delta_step_xla
+from pallas_kernels.delta_rule import Updates, delta_chunk, delta_fold
+
+CHUNK_TOKENS = 64
+DRAFT_ROWS_AT_ONCE = {"pallas": 16, "xla": 1}  # padding is free on a GPU, and loops are not
+
+
+class DeltaInputs(NamedTuple):
+    mixed: Array  # [T, J, C], queries, keys and values before the convolution
+    log_decay: Array  # f32[T, J, G]
+    strength: Array  # f32[T, J, G]
+
+
+class DeltaCache(NamedTuple):
+    states: Array  # f32[N, J, G, K, V]
+    windows: Array  # [N, J, W-1, C], the last inputs of the convolution
+    pending: tuple[Array, Updates] | None  # `mixed` and the update of each token of a draft row
+
+
+class RecurrentRows(NamedTuple):
+    """Fields are i32[R]. Prompts run in order, so one may read the snapshot of an earlier one."""
+
+    start: Array
+    length: Array  # 0 for a row that must do nothing
+    is_decode: Array  # bool
+    read: Array
+    write: Array
+    snapshot: Array  # gets the state after `snapshot_after` tokens
+    snapshot_after: Array
+    pending_at: Array  # where a row with drafts leaves its updates
+    sees: Array | None  # bool[T, longest such row]
+
+
+class _Span(NamedTuple):
+    start: Array
+    length: Array
+    read: Array
+    write: Array
+
+
+def cache_shapes(
+    delta: DeltaNet, num_states: int, num_pending: int, dtype: DTypeLike, heads: int = 0
+) -> Any:
+    def shape(count: int, *dims: int, dtype: DTypeLike = jnp.float32) -> Any:
+        return jax.ShapeDtypeStruct((count, heads or delta.num_key_heads, *dims), dtype)
+
+    group, key_dim, value_dim = delta.group, delta.key_dim, delta.value_dim
+    updates = [shape(num_pending, *dims) for dims in [(key_dim,), (group, value_dim), (group,)]]
+    pending = shape(num_pending, delta.conv_width, dtype=dtype), Updates(*updates)
+    return DeltaCache(
+        shape(num_states, group, key_dim, value_dim),
+        shape(num_states, delta.conv_tokens - 1, delta.conv_width, dtype=dtype),
+        pending if num_pending else None,
+    )
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))  # so that all layers share one trace
+def run_rows(
+    delta: DeltaNet,
+    backend: AttentionBackend,
+    inputs: DeltaInputs,
+    conv: Array,
+    cache: DeltaCache | None,
+    rows: RecurrentRows | PackedRows,
+) -> tuple[Array, DeltaCache | None]:
+    """conv: [W, J, C] -> f32[T, J, G, V], and the new cache. Packed rows start from nothing."""
+
+    def on_shard(inputs: DeltaInputs, conv: Array, cache: Any, rows: Any) -> tuple[Array, Any]:
+        run = _Run(delta, inputs, conv)
+        out = jnp.zeros((*inputs.strength.shape, delta.value_dim), jnp.float32)
+        if isinstance(rows, PackedRows):
+            shapes = cache_shapes(delta, 1, 0, inputs.mixed.dtype, conv.shape[1])
+            nowhere = jnp.full_like(rows.start, NO_STATE)
+            spans, unused = _Span(*rows, nowhere, nowhere), jax.tree.map(jnp.zeros_like, shapes)
+            return run.prompts(out, unused, spans, rows.length > 0)[0], None
+        out, cache = run.prompts(out, cache, *_prompt_spans(rows))
+        out, cache = run.decodes(out, cache, rows, backend)
+        if rows.sees is not None:
+            out, cache = run.drafts(out, cache, rows, DRAFT_ROWS_AT_ONCE[backend.name])
+        return out, cache
+
+    heads = split_on(POOL_HEAD_AXIS)
+    specs = heads, heads, heads, split_on(None)
+    return jax.shard_map(
+        on_shard, mesh=backend.mesh, in_specs=specs, out_specs=heads, check_vma=False
+    )(inputs, conv, cache, rows)
+
+
+def keep_drafts(cache: DeltaCache, folds: Array) -> DeltaCache:
+    """folds: i32[B, 3 + tokens]: states to read and write, a count, and a path in `pending`."""
+
+    def fold(entry: Array) -> tuple[Array, Array]:
+        (read, _, count), path = entry[:3], entry[3:]
+        state, window = _load(cache, read)
+        mixed, updates = _take(cache.pending, path)
+        return delta_fold(state, updates, count), _slide(window, mixed, count)
+
+    return _store(cache, folds[:, 1], *jax.vmap(fold)(folds))
+
+
+def _prompt_spans(rows: RecurrentRows) -> tuple[_Span, Array]:
+    """Each prompt row as a span up to its snapshot and a span after it, and which are used."""
+    is_prompt = (rows.length > 0) & ~rows.is_decode
+    is_cut = rows.snapshot != NO_STATE
+    cut = jnp.where(is_cut, rows.snapshot_after, 0)
+    before = _Span(rows.start, cut, rows.read, rows.snapshot), is_prompt & is_cut
+    read = jnp.where(is_cut, rows.snapshot, rows.read)
+    after = _Span(rows.start + cut, rows.length - cut, read, rows.write), is_prompt
+    return jax.tree.map(lambda *pair: jnp.stack(pair, axis=1).ravel(), before, after)
+
+
+class _Run(NamedTuple):
+    """Each method fills `out`, f32[T, J, G, V], for its kind of row."""
+
+    delta: DeltaNet
+    inputs: DeltaInputs
+    conv: Array
+
+    def prompts(
+        self, out: Array, cache: DeltaCache, spans: _Span, is_used: Array
+    ) -> tuple[Array, DeltaCache]:
+        chunk_tokens = min(len(out), CHUNK_TOKENS)
+        line, (order,) = jnp.arange(chunk_tokens), jnp.nonzero(is_used, size=len(is_used))
+        table = jnp.stack(spans, axis=1)[order]
+
+        def run_span(index: Array, carry: tuple[Array, DeltaCache]) -> tuple[Array, DeltaCache]:
+            span, (out, cache) = _Span(*table[index]), carry
+
+            def run_chunk(chunk: Array, carry: tuple[Array, ...]) -> tuple[Array, ...]:
+                (out, state, window), offset = carry, chunk * chunk_tokens
+                count = jnp.minimum(span.length - offset, chunk_tokens)
+                at = jnp.where(line < count, span.start + offset + line, len(out))
+                inputs = _take(self.inputs, at)
+                history = jnp.concatenate([window, inputs.mixed])
+                taps = [history[lag : lag + chunk_tokens] for lag in range(len(self.conv))]
+                new, updates = delta_chunk(self._tokens(taps, inputs), line[:, None] >= line, state)
+                state = delta_fold(state, updates, count)
+                return out.at[at].set(new, mode="drop"), state, _slide(window, inputs.mixed, count)
+
+            num_chunks = -(-span.length // chunk_tokens)
+            out, *end = lax.fori_loop(0, num_chunks, run_chunk, (out, *_load(cache, span.read)))
+            return out, _store(cache, span.write, *end)
+
+        return lax.fori_loop(0, is_used.sum(), run_span, (out, cache))
+
+    def decodes(
+        self, out: Array, cache: DeltaCache, rows: RecurrentRows, backend: AttentionBackend
+    ) -> tuple[Array, DeltaCache]:
+        is_used = (rows.length == 1) & rows.is_decode
+        at = jnp.where(is_used, rows.start, len(out))
+        uses = StateRows(
+            *jnp.where(is_used, jnp.stack([rows.read, rows.write, rows.snapshot]), NO_STATE)
+        )
+        inputs, windows = _take(self.inputs, at), cache.windows
+        history = jnp.concatenate([_take(windows, uses.read), inputs.mixed[:, :, None]], axis=2)
+        step: Any = delta_step_xla
+        if backend.name == "pallas":
+            step = functools.partial(delta_step, interpret=backend.interpret)
+        new, states = step(self._tokens(jnp.unstack(history, axis=2), inputs), cache.states, uses)
+        both = jnp.stack([uses.write, uses.copy])
+        windows = windows.at[both].set(history[:, :, 1:], mode="drop")
+        return out.at[at].set(new, mode="drop"), cache._replace(states=states, windows=windows)
+
+    def drafts(
+        self, out: Array, cache: DeltaCache, rows: RecurrentRows, at_once: int
+    ) -> tuple[Array, DeltaCache]:
+        is_used, num_rows = (rows.length > 1) & rows.is_decode, len(rows.length)
+        at_once = min(at_once, num_rows)
+        (order,) = jnp.nonzero(is_used, size=num_rows + at_once, fill_value=num_rows)
+
+        def run_group(group: Array, carry: tuple[Array, Any]) -> tuple[Array, Any]:
+            members = lax.dynamic_slice_in_dim(order, group * at_once, at_once)
+            results = jax.vmap(functools.partial(self._try_row, cache, rows))(members)
+            return tuple(map(_put, carry, *results))
+
+        num_groups = -(-is_used.sum() // at_once)
+        out, pending = lax.fori_loop(0, num_groups, run_group, (out, cache.pending))
+        return out, cache._replace(pending=pending)
+
+    def _try_row(self, cache: DeltaCache, rows: RecurrentRows, row: Array) -> tuple[Any, Any]:
+        """-> where its output and its pending updates go, and those two."""
+        assert rows.sees is not None
+        line = jnp.arange(min(rows.sees.shape))
+        is_own = line < _take(rows.length, row)
+        at, pending_at = (
+            jnp.where(is_own, first[row] + line, NO_STATE)
+            for first in (rows.start, rows.pending_at)
+        )
+        inputs, sees = _take(self.inputs, at), _take(rows.sees, at)[:, : len(line)]
+        state, window = _load(cache, rows.read[row])
+        parent = jnp.where(sees & (line < line[:, None]), line, -1).max(axis=1)
+        back = len(window) + jnp.concatenate([jnp.arange(-len(window), 0) - 1, parent])
+        lags = [len(window) + line]
+        for _ in range(len(window)):
+            lags.insert(0, back[lags[0]])
+        history = jnp.concatenate([window, inputs.mixed])
+        new, updates = delta_chunk(
+            self._tokens([history[lag] for lag in lags], inputs), sees, state
+        )
+        return (at, pending_at), (new, (inputs.mixed, updates))
+
+    def _tokens(self, taps: Any, inputs: DeltaInputs) -> DeltaTokens:
+        """taps: W arrays [T, J, C], what the convolution reads for each token, oldest first."""
+        key_dim, weights = self.delta.key_dim, self.conv.astype(jnp.float32)
+        mixed = jax.nn.silu(sum(tap * weight for tap, weight in zip(taps, weights, strict=True)))
+        *directions, values = jnp.split(mixed, [key_dim, 2 * key_dim], axis=2)
+        queries, keys = (x * lax.rsqrt((x * x).sum(2, keepdims=True) + 1e-6) for x in directions)
+        values = values.reshape(*inputs.strength.shape, -1)
+        return DeltaTokens(queries * key_dim**-0.5, keys, values, *inputs[1:])
+
+
+def _take(tree: Any, at: Array) -> Any:
+    return jax.tree.map(lambda field: field.at[at].get(mode="fill", fill_value=0), tree)
+
+
+def _put(tree: Any, at: Array, values: Any) -> Any:
+    return jax.tree.map(lambda field, value: field.at[at].set(value, mode="drop"), tree, values)
+
+
+def _load(cache: DeltaCache, index: Array) -> tuple[Array, Array]:
+    """-> the state, and the window as [W-1, J, C]."""
+    state, window = _take(cache[:2], index)
+    return state, window.swapaxes(0, 1)
+
+
+def _store(cache: DeltaCache, index: Array, state: Array, window: Array) -> DeltaCache:
+    states, windows = _put(cache[:2], index, (state, window.swapaxes(-3, -2)))
+    return DeltaCache(states, windows, cache.pending)
+
+
+def _slide(window: Array, mixed: Array, count: Array) -> Array:
+    return lax.dynamic_slice_in_dim(jnp.concatenate([window, mixed]), count, len(window))

@@ -1,0 +1,124 @@
+"""Qwen3.5's vision tower, in three stages, and its weight map.
+
+Patches lie token by token: the four of one token follow each other. P counts patches.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import flax.linen as nn
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxserve.models.attention import AttentionBackend, PackedView
+from jaxserve.models.layers import Linear
+from jaxserve.models.rope import Rotation, rotation_on_grid
+from jaxserve.models.weight_map import Weight, projection, within
+from jaxserve.vision_architecture import FRAMES, MERGE, Vision
+
+
+class Patches(NamedTuple):
+    pixels: Array  # u8[P, 3 colours * FRAMES * side * side]
+    places: Array  # i32[2, P], row and column in its picture
+    last_places: Array  # i32[2, P], that picture's last row and column
+
+
+def _layer_norm(name: str, x: Array) -> Array:
+    return nn.LayerNorm(1e-6, dtype=jnp.float32, use_fast_variance=False, name=name)(x)
+
+
+class PatchEmbedding(nn.Module):
+    vision: Vision
+
+    @nn.compact
+    def __call__(self, patches: Patches) -> tuple[Array, Rotation]:
+        """-> f32[P, width], and its rotation."""
+        vision, side = self.vision, self.vision.table_side
+        repeats = vision.patch_values // 3
+        mean, std = (
+            np.repeat(np.float32(255) * np.array(x, np.float32), repeats)
+            for x in (vision.mean, vision.std)
+        )
+        x = Linear((vision.width,), True, name="project")((patches.pixels - mean) / std)
+        # The table of learned positions is stretched over the picture, corner to corner.
+        table = self.param("positions", nn.initializers.zeros, (side, side, vision.width))
+        spans = jnp.maximum(patches.last_places, 1)
+        low, rest = jnp.divmod(patches.places * (side - 1), spans)
+        shares = 1 - rest / spans, rest / spans
+        for down, right in np.ndindex(2, 2):
+            corner = table.at[low[0] + down, low[1] + right].get(mode="clip")
+            x += (shares[down][0] * shares[right][1])[:, None] * corner
+        head_dim = vision.width // vision.num_heads
+        return x, rotation_on_grid(patches.places, vision.rope_theta, head_dim)
+
+
+class VisionBlock(nn.Module):
+    vision: Vision
+    backend: AttentionBackend
+
+    @nn.compact
+    def __call__(self, x: Array, rotation: Rotation, view: PackedView) -> Array:
+        """f32[P, width] -> the same. Each picture is one row of the view."""
+        vision, width = self.vision, x.shape[1:]
+        heads = (vision.num_heads, 3, vision.width // vision.num_heads)
+        qkv = Linear(heads, True, name="qkv")(_layer_norm("norm1", x))
+        queries, keys = (rotation.apply(qkv[:, :, part]).astype(qkv.dtype) for part in (0, 1))
+        attended = self.backend.packed(queries, keys, qkv[:, :, 2], view)
+        x += Linear(width, True, name="out")(attended.reshape(x.shape))
+        wide = Linear((vision.mlp_width,), True, name="up")(_layer_norm("norm2", x))
+        return x + Linear(width, True, name="down")(nn.gelu(wide.astype(jnp.float32)))
+
+
+class Merger(nn.Module):
+    vision: Vision
+
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        """f32[P, width] -> [P / 4, E], in the weights' dtype."""
+        merged = _layer_norm("norm", x).reshape(len(x) // MERGE**2, -1)
+        merged = Linear(merged.shape[1:], True, name="up")(merged).astype(jnp.float32)
+        merged = nn.gelu(merged, approximate=False)  # unlike the blocks'
+        return Linear((self.vision.out_width,), True, name="down")(merged)
+
+
+def vision_weights(vision: Vision, prefix: str) -> Iterator[Weight]:
+    width, side = vision.width, vision.table_side
+    patch = (width, 3, FRAMES, vision.patch_side, vision.patch_side)
+    embedding = [
+        Weight(
+            "project/kernel", {"patch_embed.proj.weight": patch}, lambda w: w.reshape(width, -1).T
+        ),
+        Weight("project/bias", {"patch_embed.proj.bias": (width,)}),
+        Weight(
+            "positions", {"pos_embed.weight": (side**2, width)}, lambda w: w.reshape(side, side, -1)
+        ),
+    ]
+    yield from within("vision/embedding/", prefix, embedding)
+    for index in range(vision.depth):
+        yield from within(f"vision/blocks_{index}/", f"{prefix}blocks.{index}.", _block(vision))
+    merged = width * MERGE**2
+    merger = [*_norm("norm", width), *_mlp("", merged, merged, vision.out_width)]
+    yield from within("vision/merger/", f"{prefix}merger.", merger)
+
+
+def _block(vision: Vision) -> Iterator[Weight]:
+    width = vision.width
+
+    def by_head(qkv: np.ndarray) -> np.ndarray:
+        return qkv.reshape(*qkv.shape[:-1], 3, vision.num_heads, -1).swapaxes(-3, -2)
+
+    yield from projection("qkv", width, {"attn.qkv": 3 * width}, by_head, 1, True)
+    yield from projection("out", width, {"attn.proj": width}, np.asarray, 0, True)
+    yield from _mlp("mlp.", width, vision.mlp_width, width)
+    yield from (*_norm("norm1", width), *_norm("norm2", width))
+
+
+def _mlp(source: str, in_width: int, width: int, out_width: int) -> Iterator[Weight]:
+    yield from projection("up", in_width, {f"{source}linear_fc1": width}, np.asarray, 1, True)
+    yield from projection("down", width, {f"{source}linear_fc2": out_width}, np.asarray, 0, True)
+
+
+def _norm(name: str, width: int) -> Iterator[Weight]:
+    yield Weight(f"{name}/scale", {f"{name}.weight": (width,)})
+    yield Weight(f"{name}/bias", {f"{name}.bias": (width,)})

@@ -1,0 +1,86 @@
+"""A decision model on the device: whole prompts in, one row of logits out for each.
+
+Layers of one kind share a program, and a pass calls it once for each. Nothing is decoded, so the
+calls cost little beside their work, and a length is so quick to compile that buckets can be fine.
+"""
+
+import functools
+import operator
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxserve.architecture import Architecture
+from jaxserve.config import Limits
+from jaxserve.decision_config import NUM_CODES
+from jaxserve.models.attention import AttentionBackend, PackedView
+from jaxserve.models.decoder import DecoderLayer
+from jaxserve.models.readout import PromptEmbedding, Readout
+from jaxserve.models.weight_map import Params
+from jaxserve.request import DecisionPrompt
+from jaxserve.runtime.pictures import PictureEncoder, Span
+from jaxserve.runtime.programs import jit_stage
+from jaxserve.runtime.warmup import Call, Trial, compile_only
+from jaxserve.scheduling.buckets import Buckets
+from jaxserve.sharding import place
+from pallas_kernels import PackedRows
+
+
+class Decider:
+    def __init__(
+        self,
+        arch: Architecture,
+        backend: AttentionBackend,
+        params: Params,
+        limits: Limits,
+        encoder: PictureEncoder | None,
+        *,
+        is_causal: bool,
+    ) -> None:
+        self.backend = backend
+        self.params = params
+        self.limits = limits
+        self.encoder = encoder
+        self.dtype = params["embedding"].dtype
+        self._arch = arch
+        self._is_causal = is_causal
+        longest = max(limits.max_model_len, limits.max_num_batched_tokens)
+        self._buckets = Buckets(longest, 128, halves=True)
+        stage = functools.partial(jit_stage, mesh=backend.mesh)
+        self._embed, self._read = stage(PromptEmbedding(arch)), stage(Readout(arch, NUM_CODES))
+        self._layers = {kind: stage(DecoderLayer(arch, backend, kind)) for kind in (False, True)}
+
+    def launch(self, prompts: Sequence[DecisionPrompt]) -> jax.Array:
+        """-> f32[at least as many rows, codes], without waiting for it."""
+        num_tokens = self._buckets.pad(sum(len(prompt.token_ids) for prompt in prompts))
+        return self._run(operator.call, prompts, num_tokens)
+
+    def trials(self) -> Iterator[Trial]:
+        for length in self._buckets.lengths:
+            yield Trial(functools.partial(self._run, compile_only, [], length))
+        if self.encoder:
+            yield from self.encoder.trials()
+
+    def _run(self, call: Call, prompts: Sequence[DecisionPrompt], num_tokens: int) -> Any:
+        token_ids, positions = np.zeros((2, num_tokens), np.int32)
+        starts, lengths = np.zeros((2, self.limits.max_num_seqs), np.int32)
+        first = 0
+        for row, prompt in enumerate(prompts):
+            own = slice(first, first + len(prompt.token_ids))
+            token_ids[own], positions[own] = prompt.token_ids, np.arange(len(prompt.token_ids))
+            starts[row], lengths[row], first = first, len(prompt.token_ids), own.stop
+        spans = [Span(prompt.pictures, 0, len(prompt.token_ids)) for prompt in prompts]
+        pictures = self.encoder.inputs(spans, num_tokens) if self.encoder else None
+        rows = PackedRows(*(place(array, self.backend.mesh) for array in (starts, lengths)))
+        params, view = self.params, PackedView(rows, self._is_causal)
+
+        x, rotation = call(
+            self._embed, {"embedding": params["embedding"]}, token_ids, positions, pictures
+        )
+        for index in range(self._arch.num_layers):
+            layer = self._layers[self._arch.is_recurrent(index)]
+            x, _ = call(layer, params[f"layers_{index}"], x, rotation, None, view)
+        ends = {name: params[name] for name in ("norm", "readout")}
+        return call(self._read, ends, x, starts + lengths - 1)

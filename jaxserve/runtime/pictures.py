@@ -1,0 +1,150 @@
+"""Run the vision tower, and lay its output and M-RoPE's positions into a batch.
+
+The tower's blocks share one program for each length, so that fine buckets stay quick to compile.
+Its output waits on the host for as long as the picture's request lives: a picture is encoded when a
+step first needs it, and neither chunks, preemptions nor further questions encode it again.
+"""
+
+import functools
+import operator
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.typing import DTypeLike
+
+from jaxserve.config import Limits
+from jaxserve.models.attention import AttentionBackend, PackedView
+from jaxserve.models.decoder import Pictures
+from jaxserve.models.vision import Merger, PatchEmbedding, Patches, VisionBlock
+from jaxserve.models.weight_map import Params
+from jaxserve.request import Picture, Placed
+from jaxserve.runtime.programs import jit_stage
+from jaxserve.runtime.warmup import Call, Trial, compile_only
+from jaxserve.scheduling.buckets import Buckets
+from jaxserve.sharding import place
+from jaxserve.vision_architecture import FRAMES, MERGE, Vision
+from pallas_kernels import PackedRows
+
+PASS_PICTURES, PASS_TOKENS = 32, 2048  # a larger picture has a pass to itself
+MAX_KEPT_BLANK = 4096  # tokens
+
+
+class Span(NamedTuple):
+    """A row's part of its sequence."""
+
+    pictures: Sequence[Placed]
+    start: int
+    num_tokens: int
+
+
+class PictureEncoder:
+    def __init__(
+        self,
+        vision: Vision,
+        backend: AttentionBackend,
+        params: Params,
+        limits: Limits,
+        dtype: DTypeLike,
+    ) -> None:
+        self.params = params
+        self._vision = vision
+        self._dtype = dtype
+        self._place = functools.partial(place, mesh=backend.mesh)
+        self._buckets = Buckets(min(vision.max_tokens, limits.max_model_len), 64, halves=True)
+        stages = PatchEmbedding(vision), VisionBlock(vision, backend), Merger(vision)
+        self._embed, self._block, self._merge = (jit_stage(s, backend.mesh) for s in stages)
+        self._features = weakref.WeakKeyDictionary[Picture, np.ndarray]()
+        self._blanks: dict[int, Pictures] = {}
+
+    def inputs(self, spans: Sequence[Span], num_tokens: int) -> Pictures:
+        """For rows that lie end to end in a batch of `num_tokens`."""
+        blank = self._blank(num_tokens)
+        if not any(span.pictures for span in spans):
+            return blank
+        shift, pieces, first = np.zeros((3, num_tokens), np.int32), [], 0
+        for pictures, start, count in spans:
+            _fill_shifts(shift[:, first : first + count], pictures, start)
+            for placed in pictures:
+                if own := _overlap(placed, start, count):
+                    pieces.append((placed.picture, first + placed.start - start, own))
+            first += count
+        if not pieces:
+            return blank._replace(shift=self._place(shift))
+        self._encode([picture for picture, _, _ in pieces])
+        _, is_picture, embeddings = self._zeros(num_tokens)
+        for picture, origin, own in pieces:
+            at = slice(origin + own.start, origin + own.stop)
+            is_picture[at], embeddings[at] = True, self._features[picture][own.start : own.stop]
+        return Pictures(*map(self._place, (shift, is_picture, embeddings)))
+
+    def trials(self) -> Iterator[Trial]:
+        for length in self._buckets.lengths:
+            yield Trial(functools.partial(self._run, compile_only, [], length))
+
+    def _blank(self, num_tokens: int) -> Pictures:
+        """So that a step of text uploads nothing more."""
+        blank = self._blanks.get(num_tokens) or Pictures(*map(self._place, self._zeros(num_tokens)))
+        if num_tokens <= MAX_KEPT_BLANK:
+            self._blanks[num_tokens] = blank
+        return blank
+
+    def _zeros(self, num_tokens: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        embeddings = np.zeros((num_tokens, self._vision.out_width), self._dtype)
+        return np.zeros((3, num_tokens), np.int32), np.zeros(num_tokens, bool), embeddings
+
+    def _encode(self, pictures: list[Picture]) -> None:
+        waiting = [picture for picture in dict.fromkeys(pictures) if picture not in self._features]
+        budget = min(PASS_TOKENS, self._buckets.lengths[-1])
+        while waiting:
+            ends = np.cumsum([picture.num_tokens for picture in waiting[:PASS_PICTURES]])
+            count = max(int((ends <= budget).sum()), 1)
+            taken, waiting = waiting[:count], waiting[count:]
+            features = self._run(operator.call, taken, self._buckets.pad(ends[count - 1]))
+            parts = np.split(np.asarray(features), ends[:count])
+            self._features.update(zip(taken, map(np.copy, parts), strict=False))
+
+    def _run(self, call: Call, pictures: list[Picture], num_tokens: int) -> Any:
+        patches, rows = _pack(self._vision, pictures, num_tokens * MERGE**2)
+        x, rotation = call(self._embed, self.params["embedding"], patches)
+        view = jax.tree.map(self._place, PackedView(rows))
+        for index in range(self._vision.depth):
+            x = call(self._block, self.params[f"blocks_{index}"], x, rotation, view)
+        return call(self._merge, self.params["merger"], x)
+
+
+def _overlap(placed: Placed, start: int, count: int) -> range:
+    """The picture's own tokens that a row holds."""
+    return range(max(start - placed.start, 0), min(start + count, placed.end) - placed.start)
+
+
+def _fill_shifts(shift: np.ndarray, pictures: Sequence[Placed], start: int) -> None:
+    """shift: i32[3, tokens from `start`]. A picture takes as many positions as its longer side."""
+    for placed in pictures:
+        picture = placed.picture
+        if own := _overlap(placed, start, shift.shape[1]):
+            index = np.array(own)
+            places = np.stack([0 * index, *np.divmod(index, picture.grid[1])])
+            shift[:, index + placed.start - start] += places - index
+        shift[:, max(placed.end - start, 0) :] += max(picture.grid) - picture.num_tokens
+
+
+def _pack(vision: Vision, pictures: list[Picture], count: int) -> tuple[Patches, PackedRows]:
+    pixels = np.zeros((count, vision.patch_values), np.uint8)
+    places, last_places = np.zeros((2, 2, count), np.int32)
+    starts, lengths = np.zeros((2, PASS_PICTURES), np.int32)
+    side, first = vision.patch_side, 0
+    for index, picture in enumerate(pictures):
+        (rows, columns), length = picture.grid, picture.num_tokens * MERGE**2
+        own = slice(first, first + length)
+        cut = picture.frames.reshape(-1, rows, MERGE, side, columns, MERGE, side, 3)
+        # A still image fills both frames.
+        by_patch = pixels[own].reshape(rows, columns, MERGE, MERGE, 3, FRAMES, side, side)
+        by_patch[:] = cut.transpose(1, 4, 2, 5, 7, 0, 3, 6)
+        corner, within = np.indices((rows, columns, MERGE, MERGE)).reshape(2, 2, length)
+        places[:, own] = corner * MERGE + within
+        last_places[:, own] = np.array(picture.grid)[:, None] * MERGE - 1
+        starts[index], lengths[index], first = first, length, own.stop
+    return Patches._make([pixels, places, last_places]), PackedRows._make([starts, lengths])

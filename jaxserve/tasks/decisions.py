@@ -1,0 +1,114 @@
+"""Check a /v1/systemone request, put its questions to the engine, and word the answers."""
+
+import asyncio
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from jaxserve.engine import DecisionEngine
+from jaxserve.errors import DecisionError
+from jaxserve.media.placeholders import expand
+from jaxserve.request import DecisionPrompt
+from jaxserve.tasks.answers import answer, probabilities
+from jaxserve.tasks.decision_media import RequestMedia
+from jaxserve.text.decision_prompt import media_text, render, state_text
+from jaxserve.text.questions import InvalidQuestion, Question, read_question
+
+FIELDS = {"model", "state", "questions", "images", "videos"}
+MAX_QUESTIONS = 1024
+MAX_REQUEST_TOKENS = 2**21
+
+
+class Decision:
+    """An accepted request, not yet started. Making one tokenizes and decodes, which is slow."""
+
+    def __init__(self, engine: DecisionEngine, fields: Mapping[str, Any]) -> None:
+        self._engine = engine
+        if unknown := sorted(fields.keys() - FIELDS):
+            raise DecisionError(f"Unknown request fields: {unknown}")
+        media = RequestMedia(fields, engine.vision)
+        asked = _check_questions(fields.get("questions"))
+        media.check_shapes()
+        videos = list(media.decode_videos())
+        frames = [picture for video in videos for _, picture in video]
+        self._media_text = media_text(len(media.images), [[t for t, _ in v] for v in videos])
+        self._num_pads = len(media.images) + len(frames)
+        self._num_media_tokens = sum(image.num_tokens for image in media.images)
+        self._num_media_tokens += sum(pair.num_tokens for pair in frames)
+        self._num_tokens = 0
+
+        self._questions: dict[str, Question] = {}
+        encoded, invalid = [], {}
+        for name, spec in asked.items():
+            try:
+                self._questions[name] = question = read_question(spec)
+                state = state_text(fields.get("state"))
+                encoded += [self._encode(state, order) for order in self._orders(question)]
+            except InvalidQuestion as error:
+                invalid[name] = str(error)
+        if invalid:
+            raise DecisionError({"invalid_questions": invalid})
+        pictures = [*media.decode_images(), *frames]
+        pad_ids = (engine.vision.image_id, engine.vision.video_id) if engine.vision else ()
+        expanded = (expand(token_ids.tolist(), pad_ids, pictures) for token_ids in encoded)
+        self._prompts = [DecisionPrompt(np.array(ids, np.int32), at) for ids, at in expanded]
+
+    async def whole(self) -> dict[str, Any]:
+        """Cancelling this drops the questions that have not run."""
+        engine, answers = self._engine, {}
+        rows = iter(await asyncio.wrap_future(engine.submit(self._prompts)))
+        for name, question in self._questions.items():
+            forward, *backward = (
+                probabilities(next(rows)[: len(order.options)], engine.decision.temperature)
+                for order in self._orders(question)
+            )
+            answers[name] = answer(
+                question, (forward + backward[0][::-1]) / 2 if backward else forward
+            )
+        usage = {"input_tokens": self._num_tokens, "output_tokens": 0}
+        return {"model": engine.model_name, "answers": answers, "usage": usage}
+
+    def _orders(self, question: Question) -> list[Question]:
+        is_twice = question.kind == "choice" and len(question.options) > 1
+        if is_twice and self._engine.config.permutation_average:
+            return [question, question._replace(options=question.options[::-1])]
+        return [question]
+
+    def _encode(self, state: str, question: Question) -> np.ndarray:
+        """-> ids with one pad for each picture. Limits are checked as it goes, to refuse early."""
+        tokenizer, window = self._engine.tokenizer, self._engine.limits.max_model_len
+        text = render(self._engine.decision.codes, self._media_text, state, question)
+        if (at_least := tokenizer.fewest_tokens(text)) > window:
+            raise _too_long(f"at least {at_least} tokens", window)
+        token_ids = tokenizer.encode(text, add_special_tokens=False)
+        num_text, num_media = len(token_ids) - self._num_pads, self._num_media_tokens
+        if num_text + num_media > window:
+            parts = f" ({num_text} of text, {num_media} of images and videos)" if num_media else ""
+            raise _too_long(f"{num_text + num_media} tokens{parts}", window)
+        self._num_tokens += num_text + num_media
+        if self._num_tokens > MAX_REQUEST_TOKENS:
+            raise DecisionError(
+                f"the question prompts together are over the {MAX_REQUEST_TOKENS:,} tokens "
+                "that a request may take; send fewer questions at a time"
+            )
+        return np.array(token_ids, np.int32)
+
+
+def _check_questions(questions: Any) -> Mapping[str, Any]:
+    if not isinstance(questions, Mapping) or not questions:
+        raise DecisionError("questions must be a nonempty mapping of question IDs to questions")
+    if not all(name and isinstance(name, str) for name in questions):
+        raise DecisionError("question IDs must be nonempty strings")
+    if len(questions) > MAX_QUESTIONS:
+        raise DecisionError(
+            f"there are {len(questions):,} questions, over the limit of {MAX_QUESTIONS:,}"
+        )
+    return questions
+
+
+def _too_long(length: str, window: int) -> DecisionError:
+    return DecisionError(
+        f"the question prompt has {length}, over the maximum context length of {window} tokens; "
+        "nothing was truncated"
+    )

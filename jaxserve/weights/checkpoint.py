@@ -1,0 +1,26 @@
+"""What a checkpoint is, from its small files alone."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from jaxserve.architecture import Architecture, read_architecture
+from jaxserve.vision_architecture import Vision, read_vision
+from jaxserve.weights.source import Source, read_json
+
+
+class Checkpoint(NamedTuple):
+    source: Source
+    folder: Path
+    arch: Architecture
+    vision: Vision | None
+
+
+def read_checkpoint(source: Source) -> Checkpoint:
+    folder = source.settings_folder()
+    config = read_json(folder / "config.json", required=True)
+    arch = read_architecture(config)
+    processor = {
+        "image_processor": read_json(folder / "preprocessor_config.json"),
+        "video_processor": read_json(folder / "video_preprocessor_config.json"),
+    } | read_json(folder / "processor_config.json")
+    return Checkpoint(source, folder, arch, read_vision(config, processor, arch))

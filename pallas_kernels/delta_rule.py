@@ -1,0 +1,125 @@
+"""The gated delta rule in jax.numpy, a token at a time and a chunk at a time.
+
+Each value head has a float32 state S, [K, V]. A token decays it, corrects it towards its own value,
+and reads it:
+
+    S = exp(g) S;   u = beta (v - S^T k);   S = S + k u^T;   out = S^T q
+
+Here J counts key heads and G the value heads that share one.
+"""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+_einsum = functools.partial(jnp.einsum, precision="highest")
+
+
+class DeltaTokens(NamedTuple):
+    queries: Array  # f32[T, J, K]
+    keys: Array  # f32[T, J, K]
+    values: Array  # f32[T, J, G, V]
+    log_decay: Array  # f32[T, J, G], g
+    strength: Array  # f32[T, J, G], beta
+
+
+class StateRows(NamedTuple):
+    """Indices into the N states, i32[R]. Past the end, a read gives zeros and a write is dropped.
+
+    A row that writes nowhere is padding. No row may read or write a state that another writes.
+    """
+
+    read: Array
+    write: Array
+    copy: Array  # gets the new state as well
+
+
+class Updates(NamedTuple):
+    """What a chunk's tokens would do to the state that they started from."""
+
+    keys: Array  # f32[T, J, K]
+    corrections: Array  # f32[T, J, G, V], u
+    log_decay: Array  # f32[T, J, G], summed from the chunk's start
+
+
+@jax.jit
+def delta_step_xla(tokens: DeltaTokens, states: Array, rows: StateRows) -> tuple[Array, Array]:
+    """The same contract as `delta_step`, on any device, at the cost of the rows that are live."""
+    is_live = rows.write < len(states)
+    (live,) = jnp.nonzero(is_live, size=len(is_live))
+
+    def step(index: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        (out, states), row = carry, live[index]
+        query, key, value, log_decay, strength = (field[row] for field in tokens)
+        query, key = query[:, None, :, None], key[:, None, :, None]
+        state = states.at[rows.read[row]].get(mode="fill", fill_value=0)
+        state *= jnp.exp(log_decay)[..., None, None]
+        correction = strength[..., None] * (value - (state * key).sum(axis=2))
+        state += key * correction[:, :, None]
+        for at in (rows.write, rows.copy):
+            states = states.at[at[row]].set(state, mode="drop")
+        return out.at[row].set((state * query).sum(axis=2)), states
+
+    return lax.fori_loop(0, is_live.sum(), step, (jnp.zeros_like(tokens.values), states))
+
+
+def delta_chunk(tokens: DeltaTokens, sees: Array, state: Array) -> tuple[Array, Updates]:
+    """Many tokens at once, from `state`, f32[J, G, K, V] -> f32[T, J, G, V], and the updates.
+
+    sees: bool[T, T], whether a token is another or comes after it on its way from the state. That
+    is a lower triangle for a sequence, and less for a tree of drafts.
+    """
+    # A zero weight would not keep a NaN from the tokens that do not see it.
+    is_sound = jnp.isfinite(sum(field.reshape(len(sees), -1).sum(axis=1) for field in tokens))
+    queries, keys, values, log_decay, strength = (
+        jnp.moveaxis(jnp.where(jnp.isfinite(field), field, 0), 0, 1 if index < 2 else 2)
+        for index, field in enumerate(tokens)
+    )
+    total = _einsum("ts,jgs->jgt", sees.astype(jnp.float32), log_decay)
+    decay = jnp.exp(jnp.where(sees, total[..., None] - total[..., None, :], -jnp.inf))
+
+    def recall(probes: Array) -> tuple[Array, Array]:
+        """-> what the old state holds for them, and the weight of each earlier correction."""
+        old = _einsum("jtk,jgkv->jgtv", probes, state) * jnp.exp(total)[..., None]
+        return old, _einsum("jtk,jsk->jts", probes, keys)[:, None] * decay
+
+    old, weights = recall(keys)
+    unmix = _invert_unit_lower(strength[..., None] * weights)
+    corrections = _einsum("jgts,jgsv->jgtv", unmix, strength[..., None] * (values - old))
+    old, weights = recall(queries)
+    out = jnp.moveaxis(old + _einsum("jgts,jgsv->jgtv", weights, corrections), 2, 0)
+    out = jnp.where((sees & ~is_sound).any(axis=1)[:, None, None, None], jnp.nan, out)
+    total = jnp.where(is_sound, total, jnp.nan)
+    return out, Updates(tokens.keys, jnp.moveaxis(corrections, 2, 0), jnp.moveaxis(total, 2, 0))
+
+
+def delta_fold(state: Array, updates: Updates, count: Array) -> Array:
+    """The state after the first `count` updates, at least one, of tokens that follow each other."""
+    last = updates.log_decay[count - 1]
+    is_kept = (jnp.arange(len(updates.keys)) < count)[:, None, None]
+    decay = jnp.exp(jnp.where(is_kept, last - updates.log_decay, -jnp.inf))
+    keys = jnp.where(is_kept, updates.keys, 0)
+    added = _einsum("tjk,tjgv->jgkv", keys, updates.corrections * decay[..., None])
+    return state * jnp.exp(last)[..., None, None] + added
+
+
+def _invert_unit_lower(matrix: Array) -> Array:
+    """The inverse of I + the part of [..., T, T] below the diagonal.
+
+    Blocks along the diagonal double in size. A power series would be shorter, but its terms
+    overflow when keys repeat.
+    """
+    line = jnp.arange(matrix.shape[-1])
+
+    def joining(level: int | Array) -> Array:
+        block = line >> level
+        return jnp.where((block[:, None] == block + 1) & (block % 2 == 0), matrix, 0)
+
+    def double(level: Array, inverse: Array) -> Array:
+        return inverse - _einsum("...ab,...bc,...cd->...ad", inverse, joining(level), inverse)
+
+    pairs = jnp.eye(len(line)) - joining(0)
+    return lax.fori_loop(1, (len(line) - 1).bit_length(), double, pairs)

@@ -1,0 +1,52 @@
+"""Packed attention in jax.numpy: the kernel's twin, and the backend on a CPU."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from pallas_kernels.packed_rows import PackedRows, PackedTiles, check_packed, cut_packed
+from pallas_kernels.softmax import Softmax
+
+TILE_TOKENS = 128
+BLOCK_KEYS = 128
+
+
+@functools.partial(jax.jit, static_argnames="causal")
+def packed_attention_xla(
+    queries: Array, keys: Array, values: Array, rows: PackedRows, *, causal: bool = False
+) -> Array:
+    """The same contract as `packed_attention`, on any device. It holds one block of scores."""
+    check_packed(queries, keys, values)
+    num_tokens, num_kv_heads, head_dim = keys.shape
+    tiles = cut_packed(rows, num_tokens, TILE_TOKENS, causal)
+    grouped = queries.reshape(num_tokens, num_kv_heads, -1, head_dim)
+    einsum = functools.partial(jnp.einsum, precision="highest")
+
+    def read(array: Array, at: Array) -> Array:
+        """-> f32[J, ..., tokens, D], with zeros for indices past the end."""
+        picked = array.at[at].get(mode="fill", fill_value=0).astype(jnp.float32)
+        return jnp.moveaxis(picked, 0, -2)
+
+    def attend(index: Array, out: Array) -> Array:
+        tile, line = PackedTiles(*jnp.stack(tiles, axis=1)[index]), jnp.arange(TILE_TOKENS)
+        token = jnp.where(line < tile.num_tokens, tile.first_token + line, num_tokens)
+        own = read(grouped, token) * head_dim**-0.5
+
+        def fold(block: Array, softmax: Softmax) -> Softmax:
+            key = tile.first_key + block * BLOCK_KEYS + jnp.arange(BLOCK_KEYS)
+            live = key < tile.end_key
+            at = jnp.where(live, key, num_tokens)  # a zero weight would not silence a NaN
+            scores = einsum("jgtd,jkd->jgtk", own, read(keys, at))
+            scores = jnp.where(live & (key <= token[:, None]) if causal else live, scores, -jnp.inf)
+            return softmax.with_block(
+                scores, lambda weights: einsum("jgtk,jkd->jgtd", weights, read(values, at))
+            )
+
+        num_blocks = -((tile.first_key - tile.end_key) // BLOCK_KEYS)
+        attended = lax.fori_loop(0, num_blocks, fold, Softmax.empty(own.shape)).result()
+        return out.at[token].set(jnp.moveaxis(attended, 2, 0).astype(out.dtype), mode="drop")
+
+    out = lax.fori_loop(0, jnp.count_nonzero(tiles.num_tokens), attend, jnp.zeros_like(grouped))
+    return out.reshape(queries.shape)

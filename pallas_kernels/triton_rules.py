@@ -1,0 +1,25 @@
+"""What the Triton backend asks of every kernel."""
+
+import jax.numpy as jnp
+from jax import Array
+from jax.experimental import pallas as pl
+
+MIN_DOT = 16  # a contraction shorter than this is miscompiled, with no error
+MAX_HEAD_DIM = 256
+
+
+def padded(length: int) -> int:
+    return max(MIN_DOT, pl.next_power_of_2(length))
+
+
+def check_head_size(head_dim: int) -> None:
+    if head_dim > MAX_HEAD_DIM:
+        raise ValueError(f"head size {head_dim} is over the limit of {MAX_HEAD_DIM}")
+
+
+def dot(left: Array, right: Array) -> Array:
+    """-> float32. `left` is rounded to the dtype of `right`."""
+    assert left.shape[1] >= MIN_DOT
+    precision = "highest" if right.dtype == jnp.float32 else None  # the default would be TF32
+    left = left.astype(right.dtype)
+    return jnp.dot(left, right, precision=precision, preferred_element_type=jnp.float32)

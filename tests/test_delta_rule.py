@@ -1,0 +1,78 @@
+"""Every form of the gated delta rule answers to the plain recurrence in float64."""
+
+import functools
+
+import jax
+import numpy as np
+import pytest
+
+from pallas_kernels import DeltaTokens, StateRows, delta_step, delta_step_xla
+from pallas_kernels.delta_rule import delta_chunk, delta_fold
+
+J, G, K, V = 2, 3, 24, 40
+close = functools.partial(np.testing.assert_allclose, atol=2e-5, rtol=0)
+chunk, fold = jax.jit(delta_chunk), jax.jit(delta_fold)
+
+
+def make_case(num_tokens, num_states=1):
+    rng = np.random.default_rng(0)
+    queries, keys = rng.normal(size=(2, num_tokens, J, K))
+    queries, keys = (x / np.linalg.norm(x, axis=2, keepdims=True) for x in (queries, keys))
+    gates = rng.random((2, num_tokens, J, G))
+    tokens = queries, keys, rng.normal(size=(num_tokens, J, G, V)), -(gates[0] ** 4), gates[1]
+    states = rng.normal(size=(num_states, J, G, K, V)).astype(np.float32)
+    return DeltaTokens(*(field.astype(np.float32) for field in tokens)), states
+
+
+def recur(tokens, path, state):
+    """-> the last token's output, and the state after it."""
+    for query, key, value, log_decay, strength in zip(*(x[path] for x in tokens), strict=True):
+        state = state * np.exp(log_decay.astype(float))[..., None, None]
+        correction = strength[..., None] * (value - np.einsum("jgkv,jk->jgv", state, key))
+        state = state + np.einsum("jk,jgv->jgkv", key, correction)
+        out = np.einsum("jgkv,jk->jgv", state, query)
+    return out, state
+
+
+@pytest.mark.parametrize(
+    "form", ["xla", "interpreted", pytest.param("card", marks=pytest.mark.gpu)]
+)
+def test_a_step_reads_and_writes_the_states_that_it_names(form):
+    step = functools.partial(delta_step, interpret=form == "interpreted")
+    tokens, states = make_case(4, num_states=6)
+    rows = StateRows(*np.array([[3, 3, 6], [0, 6, 5], [6, 1, 2], [0, 4, 6]], np.int32).T)
+    out, new = (delta_step_xla if form == "xla" else step)(tokens, states, rows)
+    wanted = states.copy()
+    for row, start in [(0, states[3]), (2, 0 * states[0]), (3, states[0])]:
+        wanted_out, wanted[rows.write[row]] = recur(tokens, [row], start)
+        close(out[row], wanted_out)
+    wanted[2] = wanted[1]
+    close(new, wanted)
+    assert not out[1].any()
+
+
+@pytest.mark.parametrize("repeats", [False, True])
+def test_a_chunk_follows_the_recurrence_even_when_keys_repeat(repeats):
+    tokens, (state,) = make_case(61)
+    if repeats:
+        tokens.keys[:], tokens.strength[:], tokens.log_decay[:] = tokens.keys[0], 0.99, 0
+    out, updates = chunk(tokens, np.tri(61, dtype=bool), state)
+    for count in (1, 30, 61):
+        wanted_out, wanted_state = recur(tokens, np.arange(count), state)
+        close(out[count - 1], wanted_out)
+        close(fold(state, updates, count), wanted_state)
+
+
+def test_each_branch_of_a_tree_sees_only_its_own_past():
+    tokens, (state,) = make_case(61)
+    tokens.keys[3] = np.nan
+    paths = [[0]]
+    for parent in [0, 1, 2, 3, 1, 5, 0, 7, *range(8, 60)]:
+        paths.append([*paths[parent], len(paths)])
+    sees = np.array([np.isin(np.arange(61), path) for path in paths])
+    out, updates = chunk(tokens, sees, state)
+    for path in paths[:10]:
+        wanted_out, wanted_state = recur(tokens, path, state)
+        along = updates._make(field[np.resize(path, 61)] for field in updates)
+        close(out[path[-1]], wanted_out)  # NaN where the recurrence has it, and nowhere else
+        close(fold(state, along, len(path)), wanted_state)
