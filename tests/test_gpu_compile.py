@@ -13,15 +13,16 @@ import pytest
 from jaxserve.architecture import read_architecture
 from jaxserve.block_architecture import read_block_architecture
 from jaxserve.config import Limits
-from jaxserve.models.attention import AttentionBackend
+from jaxserve.models.attention import AttentionBackend, PackedView
 from jaxserve.models.block_drafter import BlockLayers, WithBlockDrafter
-from jaxserve.models.decoder import Decoder
+from jaxserve.models.decoder import Decoder, DecoderLayer
+from jaxserve.models.rope import Rotation
 from jaxserve.models.weight_map import block_weights, decoder_weights
 from jaxserve.runtime.batch import BatchShape, NodesShape
-from jaxserve.runtime.capacity import GPU_STEP, working_bytes
+from jaxserve.runtime.capacity import DECISION_WINDOW, GPU_STEP, token_bytes, working_bytes
 from jaxserve.runtime.drafters.block import jit_draft
 from jaxserve.runtime.masks import open_masks
-from jaxserve.runtime.programs import Programs
+from jaxserve.runtime.programs import Programs, jit_stage
 from jaxserve.runtime.state import model_state_shapes, slot_shapes
 from pallas_kernels import (
     DeltaTokens,
@@ -62,6 +63,19 @@ DSPARK = {
     "enable_confidence_head": True,
     "confidence_head_with_markov": True,
 }
+QWEN3_5_4B = read_architecture(
+    {
+        "architectures": ["Qwen3_5ForCausalLM"],
+        "vocab_size": 248_320,
+        "hidden_size": 2560,
+        "intermediate_size": 9216,
+        "num_hidden_layers": 2,  # of 32; one of each kind
+        "full_attention_interval": 2,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 4,
+        "tie_word_embeddings": True,
+    }
+)
 LIMITS = Limits(40_960, *GPU_STEP, num_pages=4096)
 
 
@@ -186,6 +200,35 @@ def test_a_hedged_dspark_round_works_in_place(tmp_path):
     assert set(spilled_bytes(dump, "paged_attention")) == {0}
     assert_in_place(drafting, state)
     assert drafting.memory_analysis().temp_size_in_bytes < working_bytes(QWEN3_4B, limits)
+
+
+def test_a_hedged_qwen3_5_4b_round_copies_no_state():
+    mesh = mesh_of(CARDS["H100"])
+    limits = Limits(40_960, 64, 2048, 4096, max_drafts=7, num_chains=4, num_states=256)
+    model = Decoder(QWEN3_5_4B, AttentionBackend("pallas", mesh))
+    params = param_shapes(decoder_weights(QWEN3_5_4B), mesh)
+    state = model_state_shapes(model, limits, jnp.bfloat16)
+    programs, batch = Programs(state), BatchShape(64, limits)
+    inputs = shape_on(mesh, (64,)), shape_on(mesh, (64,), bool), zeros_like_upload(mesh, batch)
+    for program in (
+        compile_for(mesh, programs.forward, model, batch, params, state, *inputs),
+        compile_for(mesh, programs.fold, state, shape_on(mesh, (16, 11))),
+    ):
+        memory = program.memory_analysis()
+        assert memory.alias_size_in_bytes >= num_bytes(state.pools)
+        assert memory.temp_size_in_bytes < num_bytes(state.pools[0].states) / 2
+
+
+@pytest.mark.parametrize("index", [0, 1], ids=["recurrent", "attention"])
+def test_a_qwen3_5_4b_decision_layer_fits_the_memory_that_is_set_aside(index):
+    mesh, arch, length = mesh_of(CARDS["H100"]), QWEN3_5_4B, DECISION_WINDOW
+    layer = DecoderLayer(arch, AttentionBackend("pallas", mesh), arch.is_recurrent(index))
+    params = param_shapes(decoder_weights(arch), mesh)[f"layers_{index}"]
+    x = shape_on(mesh, (length, arch.hidden_size), "float32")
+    rotation = Rotation(*[shape_on(mesh, (length, 32), "float32")] * 2)
+    view = PackedView(PackedRows(*[shape_on(mesh, (256,))] * 2))
+    memory = compile_for(mesh, jit_stage(layer, mesh), params, x, rotation, None, view)
+    assert memory.memory_analysis().temp_size_in_bytes + 2 * num_bytes(x) < length * token_bytes(arch)
 
 
 def num_bytes(shapes):

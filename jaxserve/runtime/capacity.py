@@ -98,7 +98,7 @@ def choose_decision_limits(
     window = config.max_model_len or min(longest, DECISION_WINDOW)
     limits = _step_limits(config, window, CPU_PASS if device.platform == "cpu" else GPU_PASS)
     room = _free_bytes(device) - _vision_bytes(vision, window) - GIB // 4
-    fits = room // _token_bytes(arch)
+    fits = room // token_bytes(arch)
     if fits < max(config.max_model_len or 2, config.max_num_batched_tokens or 0):
         raise StartError(
             f"there is memory for a pass of {max(fits, 0)} tokens; "
@@ -113,10 +113,10 @@ def choose_decision_limits(
 def working_bytes(arch: Architecture, limits: Limits) -> int:
     """A generous bound on all but weights and pools: slots, logits, one layer's activations."""
     vocabulary_bytes = 4 * 12 * max(limits.max_nodes, 64) * arch.vocab_size
-    return vocabulary_bytes + limits.max_num_batched_tokens * _token_bytes(arch) + GIB // 4
+    return vocabulary_bytes + limits.max_num_batched_tokens * token_bytes(arch) + GIB // 4
 
 
-def _token_bytes(arch: Architecture) -> int:
+def token_bytes(arch: Architecture) -> int:
     return 4 * (4 * arch.intermediate_size + 8 * arch.num_heads * arch.head_dim)
 
 
