@@ -42,6 +42,7 @@ class EngineConfig:
     hedge: int | str = "auto"
     adaptive_speculation: bool = True
     permutation_average: bool = False
+    compress_reasoning: bool = False
 
     def __post_init__(self) -> None:
         for name, choices in CHOICES.items():

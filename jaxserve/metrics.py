@@ -1,7 +1,7 @@
 """Prometheus series, under the names that vLLM's dashboards know."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
@@ -16,6 +16,19 @@ def _one_two_five(first_power: int, last_power: int) -> list[float]:
 
 _SECONDS = _one_two_five(-3, 4)
 _COUNTS = _one_two_five(0, 6)
+_COMPRESSION_TOTALS = {
+    "requests": "Replies that ended under reasoning compression",
+    "think_closed": "Those whose think block was closed",
+    "eos_in_think": "Those that emitted EOS inside it",
+    "n_chunks": "Chunks of thinking",
+    "thinking_tokens": "Tokens of thinking",
+    "summary_tokens": "Tokens generated for notes",
+    "answer_tokens": "Tokens of answers",
+    "state_tokens": "Tokens kept as notes",
+    "summary_truncated": "Notes that met their limit",
+    "summary_empty": "Notes that came out empty",
+    "summary_fallbacks": "Notes replaced by the end of their chunk",
+}
 
 
 class Metrics:
@@ -61,6 +74,11 @@ class Metrics:
             for position in range(limits.max_drafts)
         ]
 
+        self._compression = {
+            name: counter(f"reasoning_compression_{name}", text)
+            for name, text in _COMPRESSION_TOTALS.items()
+        }
+
         self.time_to_first_token = histogram("time_to_first_token_seconds", "Arrival to token 1")
         self.inter_token_latency = histogram("inter_token_latency_seconds", "Between two steps")
         self.time_per_token = histogram("request_time_per_output_token_seconds", "After token 1")
@@ -92,6 +110,10 @@ class Metrics:
         self._hedge_wins.inc(hedge_won)
         for position in self._accepted_at[:num_accepted]:
             position.inc()
+
+    def count_compression(self, report: Mapping[str, int]) -> None:
+        for name, total in self._compression.items():
+            total.inc(1 if name == "requests" else report[name])
 
     def _series(
         self, kind: type, name: str, text: str, extra: Sequence[str] = (), **options: Any

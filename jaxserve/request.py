@@ -102,6 +102,7 @@ class Thinking(NamedTuple):
     is_open: bool
     budget: int | None = None  # tokens between the tags
     call_id: int | None = None  # opens a tool call, which closes the block too
+    chunk_tokens: int | None = None  # the request ends if it thinks for this many
 
 
 class Structure(NamedTuple):
@@ -162,10 +163,11 @@ class Request:
     index: int = 0  # among the choices of the whole reply
     structure: Structure = NO_STRUCTURE
     pictures: Sequence[Placed] = ()
+    earlier_ids: Sequence[int] = ()  # output that noise, penalties and min_tokens carry on from
 
 
 class StopCause(enum.IntEnum):
-    """Why a reply ended. The device decides all but the last."""
+    """Why a reply ended. The device decides all but the last two."""
 
     NONE = 0
     EOS = 1
@@ -173,6 +175,7 @@ class StopCause(enum.IntEnum):
     LENGTH = 3
     FAULT = 4  # the model's logits were not numbers, or a failed grammar allowed no token
     STOP_STRING = 5
+    FULL_CHUNK = 6
 
 
 class Finish(NamedTuple):

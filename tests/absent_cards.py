@@ -65,8 +65,11 @@ def param_shapes(weights, mesh):
     """The tree that the loader would place, from arrays whose items take no memory."""
     shapes = {}
     for weight in weights:
-        dims = weight.arrange(*(np.empty(dims, "V0") for dims in weight.sources.values())).shape
-        shapes[weight.path] = shape_on(mesh, dims, "bfloat16", weight.split_axis)
+        kind = "float32" if weight.is_exact else "V0"
+        dims = weight.arrange(*(np.zeros(dims, kind) for dims in weight.sources.values())).shape
+        shapes[weight.path] = shape_on(
+            mesh, dims, kind.replace("V0", "bfloat16"), weight.split_axis
+        )
     return traverse_util.unflatten_dict(shapes, sep="/")
 
 

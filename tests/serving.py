@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import http.client
 import json
 import random
@@ -21,7 +22,7 @@ from jaxserve.request import SamplingParams
 from jaxserve.runtime import loading
 from jaxserve.runtime.warmup import num_compilations
 from jaxserve.scheduling.buckets import Buckets
-from jaxserve.tasks.generation import Generator
+from jaxserve.tasks.generation import Generator, collect
 
 ROOT = Path(__file__).parents[1]
 DATA = ROOT / "tests" / "data"
@@ -76,7 +77,8 @@ def generate_together(engine, jobs):
             [prompt_ids], SamplingParams(**{"temperature": 0} | params)
         )
     ]
-    return asyncio.run(asyncio.wait_for(generator.collect(requests), 300))
+    requests = [dataclasses.replace(request, index=at) for at, request in enumerate(requests)]
+    return asyncio.run(asyncio.wait_for(collect(generator.stream(requests)), 300))
 
 
 def mixed_jobs(count, seed=0):
@@ -253,7 +255,7 @@ class Served:
         assert status == 200, text
         *frames, done, nothing = text.split("\n\n")
         assert (done, nothing) == ("data: [DONE]", "")
-        return [json.loads(frame.removeprefix("data: ")) for frame in frames]
+        return [json.loads(frame.removeprefix("data: ")) for frame in frames if frame[0] != ":"]
 
     def complete(self, prompt, **fields):
         return self.json("/v1/completions", {"prompt": prompt, "temperature": 0} | fields)

@@ -1,14 +1,16 @@
 """/v1/chat/completions."""
 
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import AsyncGenerator, Iterator, Sequence
+from dataclasses import asdict, replace
 
 from jaxserve.api.reply import Json, Reply
 from jaxserve.api.schemas import ChatBody, Conversation
 from jaxserve.engine import Engine
 from jaxserve.errors import RequestError
-from jaxserve.request import Placed, StopCause, TokenScore, Update
+from jaxserve.request import Placed, SamplingParams, StopCause, TokenScore, Update
 from jaxserve.tasks.chat_images import with_images
+from jaxserve.tasks.compression import CompressedReply, pool_tokens
 from jaxserve.tasks.generation import FieldNames, Generator
 from jaxserve.text.conversation import ChatFormat
 from jaxserve.text.settings import TextSettings
@@ -38,6 +40,18 @@ def encode_conversation(engine: Engine, body: Conversation) -> tuple[list[int], 
     return with_images(engine, ids, urls) if urls else (ids, [])
 
 
+def _check_compressible(chat: ChatFormat, params: SamplingParams) -> None:
+    if chat.think_ids is None:
+        raise RequestError("reasoning_compression", "this model has no <think> and </think> tokens")
+    asked = {
+        "n": params.n > 1,
+        "logprobs": params.logprobs is not None,
+        "prompt_logprobs": params.prompt_logprobs is not None,
+    }
+    for name in filter(asked.get, asked):
+        raise RequestError(name, "needs reasoning_compression to be false")
+
+
 class ChatReply(Reply):
     ID_PREFIX = "chatcmpl"
     OBJECT = "chat.completion"
@@ -58,15 +72,36 @@ class ChatReply(Reply):
         prompt_ids, pictures = encode_conversation(generator.engine, body)
         content, use = body.grammar(), body.tool_use()
         structure = chat.structure(prompt_ids, content, use, body.thinking_token_budget)
+        compression = body.compression(generator.engine.config.compress_reasoning)
+        if compression and (structure.thinking or body.reasoning_compression):
+            _check_compressible(chat, params)
+        if compression:
+            params = replace(params, max_tokens=pool_tokens(params, text.default_max_tokens))
         requests = generator.prepare(
-            [prompt_ids], params, structure=structure, pictures=pictures, names=names
+            [prompt_ids],
+            params,
+            structure=structure,
+            pictures=pictures,
+            names=names,
+            may_pass_window=compression is not None,
         )
+        self._compressed = None
+        if compression and structure.thinking:
+            self._compressed = CompressedReply(generator, requests[0], compression)
         super().__init__(generator, body, requests)
         self._has_started = False
         self._owes_a_call = use is not None and use.choice == "required"
         self._parsers: list[CallParser] = []  # one for each choice
         if use and use.choice != "none":
             self._parsers = [chat.call_parser(use, content) for _ in requests]
+
+    def _updates(self) -> AsyncGenerator[Update, None]:
+        return self._compressed.stream() if self._compressed else super()._updates()
+
+    def _report(self, update: Update) -> Json:
+        if not (self._compressed and update.finish):
+            return {}
+        return {"reasoning_compression": asdict(self._compressed.report)}
 
     def _whole_content(self, updates: Sequence[Update]) -> Json:
         choices = []
@@ -78,7 +113,7 @@ class ChatReply(Reply):
                 message["content"] = parsed.content or None
                 message["tool_calls"] = list(map(_call, parsed.calls))
             choices.append(self._chat_choice(update, message=message))
-        return {"choices": choices, **self._prompt_fields(updates[0])}
+        return {"choices": choices, **self._prompt_fields(updates[0]), **self._report(updates[0])}
 
     def _chunk_contents(self, update: Update) -> Iterator[Json]:
         if update.is_first:
@@ -97,7 +132,7 @@ class ChatReply(Reply):
             "tool_calls": calls,
         }
         delta = {name: part for name, part in parts.items() if part} or {"content": ""}
-        yield {"choices": [self._chat_choice(update, delta=delta)]}
+        yield {"choices": [self._chat_choice(update, delta=delta)], **self._report(update)}
 
     def _parse(self, update: Update) -> Parsed:
         if not self._parsers:

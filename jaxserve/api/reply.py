@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 from jaxserve.api.schemas import GenerationBody, StreamOptions
 from jaxserve.errors import DecisionError, EngineError, RequestError
 from jaxserve.request import Request, TokenScore, Update
-from jaxserve.tasks.generation import Generator
+from jaxserve.tasks.generation import Generator, collect
 
 Json = dict[str, Any]
 
@@ -48,17 +48,21 @@ class Reply(abc.ABC):
         self._num_cached_tokens = self._num_completion_tokens = self._num_reasoning_tokens = 0
 
     async def whole(self) -> Json:
-        updates = await self._generator.collect(self._requests)
+        updates = await collect(self._updates())
         for update in updates:
             self._count(update)
         content = self._whole_content(updates)
         return {**self._envelope, "object": self.OBJECT, **content, "usage": self._usage()}
 
-    async def chunks(self) -> AsyncGenerator[Json, None]:
+    async def chunks(self) -> AsyncGenerator[Json | None, None]:
+        """`None` has nothing to say, and asks that the connection be kept alive."""
         options = self._body.stream_options or StreamOptions()
         envelope = {**self._envelope, "object": self.CHUNK_OBJECT}
-        async with contextlib.aclosing(self._generator.stream(self._requests)) as updates:
+        async with contextlib.aclosing(self._updates()) as updates:
             async for update in updates:
+                if not (update.token_ids or update.finish or update.is_first):
+                    yield None
+                    continue
                 self._count(update)
                 for content in self._chunk_contents(update):
                     if options.include_usage:
@@ -66,6 +70,9 @@ class Reply(abc.ABC):
                     yield {**envelope, **content}
         if options.include_usage:
             yield {**envelope, "choices": [], "usage": self._usage()}
+
+    def _updates(self) -> AsyncGenerator[Update, None]:
+        return self._generator.stream(self._requests)
 
     @abc.abstractmethod
     def _whole_content(self, updates: Sequence[Update]) -> Json:

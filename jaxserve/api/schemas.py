@@ -14,6 +14,7 @@ from jaxserve.api.structure_schemas import ResponseFormat, StructuredOutputs, To
 from jaxserve.config import MAX_LOGPROBS
 from jaxserve.errors import RequestError
 from jaxserve.request import SamplingParams
+from jaxserve.tasks.compression import Compression
 from jaxserve.text.grammar import Grammar
 from jaxserve.text.tools.call_grammar import ToolUse
 
@@ -33,7 +34,7 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "use_beam_search": (False,),
     "length_penalty": (1,),
     "continue_final_message": (False,),
-    "reasoning_compression": (False,),
+    "reasoning_compression": (False,),  # in completions
     "include_reasoning": (True,),
     "return_token_strs": (False,),
     "bad_words": ([],),
@@ -162,6 +163,14 @@ class Conversation(Body):
     chat_template_kwargs: dict[str, Any] = {}
 
 
+class CompressionSettings(Schema):
+    model_config = pydantic.ConfigDict(extra="forbid")
+
+    chunk_tokens: Annotated[int, Field(ge=1)] = Compression.chunk_tokens
+    note_tokens: Annotated[int, Field(ge=1)] = Compression.note_tokens
+    note_temperature: Annotated[float, Field(ge=0, le=100)] = Compression.note_temperature
+
+
 class ChatBody(GenerationBody, Conversation):
     max_tokens: Annotated[int, Field(ge=1)] | None = None
     max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
@@ -170,6 +179,14 @@ class ChatBody(GenerationBody, Conversation):
     tool_choice: Literal["none", "auto", "required"] | ToolSpec = "auto"
     parallel_tool_calls: bool = True
     thinking_token_budget: Annotated[int, Field(ge=0)] | None = None
+    reasoning_compression: CompressionSettings | None = None
+
+    @pydantic.field_validator("reasoning_compression", mode="before")
+    @classmethod
+    def _true_means_defaults(cls, settings: Any) -> Any:
+        if not isinstance(settings, bool | dict):
+            raise ValueError("must be true, false or an object of settings")
+        return {} if settings is True else None if settings is False else settings
 
     @pydantic.field_validator("tool_choice", mode="wrap")
     @classmethod
@@ -184,6 +201,12 @@ class ChatBody(GenerationBody, Conversation):
         if self.top_logprobs and not self.logprobs:
             raise RequestError("top_logprobs", "needs logprobs: true")
         return self
+
+    def compression(self, by_default: bool) -> Compression | None:
+        if self.reasoning_compression:
+            return Compression(**self.reasoning_compression.model_dump())
+        is_refused = "reasoning_compression" in self.model_fields_set
+        return Compression() if by_default and not is_refused else None
 
     def tool_use(self) -> ToolUse | None:
         tools = {spec.function.name: spec.tool() for spec in self.tools}

@@ -138,7 +138,7 @@ async def _send(request: web.Request, reply: Reply) -> web.StreamResponse:
         try:
             async with contextlib.aclosing(reply.chunks()) as chunks:
                 async for chunk in chunks:
-                    await response.write(_frame(chunk))
+                    await response.write(_frame(chunk) if chunk else b": keep-alive\n\n")
         except EngineError as error:
             await response.write(_frame(error_body(error)))
         await response.write_eof(b"data: [DONE]\n\n")

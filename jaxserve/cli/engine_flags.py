@@ -26,6 +26,7 @@ _FLAGS: dict[str, tuple[Any, str]] = {
     "hedge": (str, "extra chains that take the runner-up: a number, or auto for those that pay"),
     "adaptive_speculation": (bool, "verify only the drafts that pay, down to none"),
     "permutation_average": (bool, "decisions: also ask each choice with its options reversed"),
+    "compress_reasoning": (bool, "make reasoning_compression the default of chat requests"),
 }
 
 

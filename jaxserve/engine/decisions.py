@@ -40,8 +40,8 @@ class _Job:
 
 class DecisionEngine(EngineThread):
     def __init__(self, config: EngineConfig, checkpoint: Checkpoint) -> None:
-        for flag in ("draft", "chat_template", "kv_cache_tokens"):
-            if getattr(config, flag) is not None:
+        for flag in ("draft", "chat_template", "kv_cache_tokens", "compress_reasoning"):
+            if getattr(config, flag):
                 raise StartError(f"--{flag.replace('_', '-')} does not apply to a decision model")
         folder, vision = checkpoint.folder, checkpoint.vision
         self.config = config

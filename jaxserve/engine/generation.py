@@ -49,6 +49,10 @@ class Engine(EngineThread):
         self.arch, self.vision = checkpoint.arch, checkpoint.vision
         self.text = read_text_settings(checkpoint.folder, config, self.arch.vocab_size)
         self.tokenizer = self.text.tokenizer
+        if config.compress_reasoning and not (self.text.chat and self.text.chat.think_ids):
+            raise StartError(
+                "--compress-reasoning needs a chat model with <think> and </think> tokens"
+            )
         draft = read_draft_source(config, self.arch, self.tokenizer)
         self.runner, self.scheduler, self.speculator = load(config, checkpoint, draft)
         self.limits = self.runner.limits

@@ -114,9 +114,9 @@ def keep_drafts(cache: DeltaCache, folds: Array) -> DeltaCache:
         (read, _, count), path = entry[:3], entry[3:]
         state, window = _load(cache, read)
         mixed, updates = _take(cache.pending, path)
-        return delta_fold(state, updates, count), _slide(window, mixed, count)
+        return delta_fold(state, updates, count), _slide(window, mixed, count).swapaxes(0, 1)
 
-    return _store(cache, folds[:, 1], *jax.vmap(fold)(folds))
+    return DeltaCache(*_put(cache[:2], folds[:, 1], jax.vmap(fold)(folds)), cache.pending)
 
 
 def _prompt_spans(rows: RecurrentRows) -> tuple[_Span, Array]:
@@ -144,8 +144,8 @@ class _Run(NamedTuple):
         line, (order,) = jnp.arange(chunk_tokens), jnp.nonzero(is_used, size=len(is_used))
         table = jnp.stack(spans, axis=1)[order]
 
-        def run_span(index: Array, carry: tuple[Array, DeltaCache]) -> tuple[Array, DeltaCache]:
-            span, (out, cache) = _Span(*table[index]), carry
+        def run_span(index: Array, carry: tuple[Array, Any]) -> tuple[Array, Any]:
+            span, (out, flat) = _Span(*table[index]), carry
 
             def run_chunk(chunk: Array, carry: tuple[Array, ...]) -> tuple[Array, ...]:
                 (out, state, window), offset = carry, chunk * chunk_tokens
@@ -159,10 +159,20 @@ class _Run(NamedTuple):
                 return out.at[at].set(new, mode="drop"), state, _slide(window, inputs.mixed, count)
 
             num_chunks = -(-span.length // chunk_tokens)
-            out, *end = lax.fori_loop(0, num_chunks, run_chunk, (out, *_load(cache, span.read)))
-            return out, _store(cache, span.write, *end)
+            first = _load(shaped(flat), span.read)
+            out, state, window = lax.fori_loop(0, num_chunks, run_chunk, (out, *first))
+            return out, _put(flat, span.write, (state.ravel(), window.swapaxes(0, 1).ravel()))
 
-        return lax.fori_loop(0, is_used.sum(), run_span, (out, cache))
+        def shaped(flat: Any) -> DeltaCache:
+            states, windows = (
+                x.reshape(like.shape) for x, like in zip(flat, cache[:2], strict=True)
+            )
+            return DeltaCache(states, windows, cache.pending)
+
+        # Unless they are flat, XLA on a GPU transposes all the states to suit this loop.
+        flat = tuple(x.reshape(len(x), -1) for x in cache[:2])
+        out, flat = lax.fori_loop(0, is_used.sum(), run_span, (out, flat))
+        return out, shaped(flat)
 
     def decodes(
         self, out: Array, cache: DeltaCache, rows: RecurrentRows, backend: AttentionBackend
@@ -242,11 +252,6 @@ def _load(cache: DeltaCache, index: Array) -> tuple[Array, Array]:
     """-> the state, and the window as [W-1, J, C]."""
     state, window = _take(cache[:2], index)
     return state, window.swapaxes(0, 1)
-
-
-def _store(cache: DeltaCache, index: Array, state: Array, window: Array) -> DeltaCache:
-    states, windows = _put(cache[:2], index, (state, window.swapaxes(-3, -2)))
-    return DeltaCache(states, windows, cache.pending)
 
 
 def _slide(window: Array, mixed: Array, count: Array) -> Array:

@@ -62,7 +62,7 @@ def blank_request(vocab_size: int) -> Request:
 
 def slot_contents(request: Request, output_ids: list[int], vocab_size: int) -> SamplerState:
     """A request's slot, on the host. After a preemption it carries on from `output_ids`."""
-    params = request.params
+    params, output_ids = request.params, [*request.earlier_ids, *output_ids]
     bias = np.zeros(vocab_size, np.float32)
     bias[list(params.logit_bias)] = np.clip(list(params.logit_bias.values()), -100, 100)
     fields: dict[str, Any] = {
@@ -76,8 +76,8 @@ def slot_contents(request: Request, output_ids: list[int], vocab_size: int) -> S
         "logit_bias": bias,
         "noise_key": np.array(request.noise_key, np.uint32),
         "wants_logprobs": np.bool_(params.logprobs is not None),
-        "min_tokens": np.int32(params.min_tokens),
-        "max_tokens": np.int32(request.max_tokens),
+        "min_tokens": np.int32(min(params.min_tokens, 2**31 - 1)),
+        "max_tokens": np.int32(len(request.earlier_ids) + request.max_tokens),
         "eos_id": np.int32(-1 if request.stops.eos_id is None else request.stops.eos_id),
         "stop_bits": request.stops.stop_bits,
         "early_bits": request.stops.early_bits,

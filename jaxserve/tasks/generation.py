@@ -6,7 +6,8 @@ import dataclasses
 import hashlib
 import random
 import struct
-from collections.abc import AsyncGenerator, Iterable, Sequence
+from collections import defaultdict
+from collections.abc import AsyncGenerator, AsyncIterable, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -49,24 +50,32 @@ class Generator:
         pictures: Sequence[Placed] = (),
         default_max_tokens: int | None = None,
         names: FieldNames = _PLAIN_NAMES,
+        may_pass_window: bool = False,
     ) -> list[Request]:
         """`params.n` requests for each prompt, or a RequestError if any could not finish."""
         vocab_size = self.engine.arch.vocab_size
         check_ids("logit_bias", params.logit_bias, vocab_size)
-        stops = self._stop_policy(params)
+        stops = self.stop_policy(params)
         requests: list[Request] = []
         for prompt_ids in prompts:
-            max_tokens = self._budget(names, len(prompt_ids), params, default_max_tokens)
+            room = self._room(names, len(prompt_ids), params)
+            max_tokens = self._budget(params, room, default_max_tokens)
+            if max_tokens > room and not may_pass_window:
+                raise RequestError(
+                    names.max_tokens,
+                    f"{max_tokens} is over the {room} that a prompt of {len(prompt_ids)} leaves; "
+                    f"this model's maximum context length is {room + len(prompt_ids)} tokens",
+                )
             check_ids(names.prompt, prompt_ids, vocab_size)
             seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
             for choice in range(params.n):
-                key = _noise_key(seed, choice)
+                key = noise_key(f"{seed:x}/{choice}")
                 requests.append(
                     Request(
                         prompt_ids,
                         params,
                         stops,
-                        max_tokens,
+                        min(max_tokens, room),
                         key,
                         len(requests),
                         structure,
@@ -98,41 +107,30 @@ class Generator:
             if unfinished:
                 self.engine.abort(unfinished)
 
-    async def collect(self, requests: Sequence[Request]) -> list[Update]:
-        """One update for each request, holding its whole stream."""
-        parts: dict[Request, list[Update]] = {request: [] for request in requests}
-        async for update in self.stream(requests):
-            parts[update.request].append(update)
-        return [merge(updates) for updates in parts.values()]
-
-    def _budget(
-        self, names: FieldNames, num_prompt_tokens: int, params: SamplingParams, default: int | None
-    ) -> int:
-        """A default shrinks to the room that is left. A number that was asked for does not."""
+    def _room(self, names: FieldNames, num_prompt_tokens: int, params: SamplingParams) -> int:
         window = self.engine.limits.max_model_len
-        room, asked = window - num_prompt_tokens, params.max_tokens
+        room = window - num_prompt_tokens
         if not num_prompt_tokens:
             raise RequestError(names.prompt, "must hold at least one token")
-        if room < (0 if asked == 0 else 1):
+        if room < (0 if params.max_tokens == 0 else 1):
             raise RequestError(
                 names.prompt,
                 f"{num_prompt_tokens} tokens leave no room for a reply; "
                 f"this model's maximum context length is {window} tokens",
             )
+        return room
+
+    def _budget(self, params: SamplingParams, room: int, default: int | None) -> int:
+        """A default shrinks to the room that is left. A number that was asked for does not."""
+        asked = params.max_tokens
         if asked is None:
             default = self.engine.text.default_max_tokens or default or room
             asked = min(max(default, params.min_tokens), room)
-        if asked > room:
-            raise RequestError(
-                names.max_tokens,
-                f"{asked} is over the {room} that a prompt of {num_prompt_tokens} leaves; "
-                f"this model's maximum context length is {window} tokens",
-            )
         if params.min_tokens > asked:
             raise RequestError("min_tokens", f"{params.min_tokens} is over max_tokens, {asked}")
         return asked
 
-    def _stop_policy(self, params: SamplingParams) -> StopPolicy:
+    def stop_policy(self, params: SamplingParams) -> StopPolicy:
         vocab_size, eos_ids = self.engine.arch.vocab_size, self.engine.text.eos_ids
         check_ids("stop_token_ids", params.stop_token_ids, vocab_size)
         explicit = token_bits(params.stop_token_ids, vocab_size)
@@ -150,6 +148,14 @@ def check_ids(param: str, token_ids: Iterable[int], vocab_size: int) -> None:
             raise RequestError(param, f"id {token_id} is not in the vocabulary of {vocab_size}")
 
 
+async def collect(stream: AsyncIterable[Update]) -> list[Update]:
+    """One update for each request, holding all that it said, in the order of their indices."""
+    parts: dict[Request, list[Update]] = defaultdict(list)
+    async for update in stream:
+        parts[update.request].append(update)
+    return sorted(map(merge, parts.values()), key=lambda update: update.request.index)
+
+
 def merge(updates: Sequence[Update]) -> Update:
     """One request's consecutive updates as one."""
     return dataclasses.replace(
@@ -163,7 +169,7 @@ def merge(updates: Sequence[Update]) -> Update:
     )
 
 
-def _noise_key(seed: int, choice: int) -> tuple[int, int]:
+def noise_key(name: str) -> tuple[int, int]:
     """Hashed, so that choice 1 of one seed is not choice 0 of the next."""
-    digest = hashlib.blake2b(f"{seed:x}/{choice}".encode(), digest_size=8).digest()
+    digest = hashlib.blake2b(name.encode(), digest_size=8).digest()
     return struct.unpack("<2I", digest)

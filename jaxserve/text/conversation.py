@@ -23,6 +23,8 @@ class ChatFormat:
         self.template = template
         self._tokenizer = tokenizer
         self._compiler = compiler
+        open_id, close_id = map(tokenizer.token_id, THINK_TAGS)
+        self.think_ids = None if open_id is None or close_id is None else (open_id, close_id)
         self._native = native_format(template)
         self._call_format = self._native or JsonFormat()
         self._call_grammars = CallGrammars(self._call_format, tokenizer, compiler)
@@ -62,9 +64,8 @@ class ChatFormat:
         self, prompt_ids: Sequence[int], budget: int | None, call_id: int | None
     ) -> Thinking | None:
         """Only the prompt's end counts, so a tag that a user quotes changes nothing."""
-        open_id, close_id = map(self._tokenizer.token_id, THINK_TAGS)
         words = (i for i in reversed(prompt_ids) if self._tokenizer.token_bytes(i).strip())
         last = next(words, None)
-        if open_id is None or close_id is None or last == close_id:
+        if self.think_ids is None or last == self.think_ids[1]:
             return None
-        return Thinking(open_id, close_id, last == open_id, budget, call_id)
+        return Thinking(*self.think_ids, last == self.think_ids[0], budget, call_id)

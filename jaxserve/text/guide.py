@@ -23,7 +23,7 @@ class Guide:
         self._structure = structure
         self._thinking = thinking = structure.thinking
         self._matcher = structure.grammar.deep_copy() if structure.grammar else None
-        self._num_reasoning_tokens = 0
+        self.num_reasoning_tokens = 0
         self.part = Part.ANSWER
         if thinking:
             self.part = Part.REASONING if thinking.is_open else Part.OPENING
@@ -32,6 +32,11 @@ class Guide:
     def needs_masks(self) -> bool:
         has_budget = self._thinking is not None and self._thinking.budget is not None
         return self._matcher is not None or (has_budget and self.part is not Part.ANSWER)
+
+    @property
+    def has_full_chunk(self) -> bool:
+        thinking = self._thinking
+        return thinking is not None and self.num_reasoning_tokens == thinking.chunk_tokens
 
     def copy(self) -> "Guide":
         twin = copy.copy(self)
@@ -49,7 +54,7 @@ class Guide:
                 self.part = Part.ANSWER
                 return Part.TAG
             if token_id != thinking.call_id:
-                self._num_reasoning_tokens += 1
+                self.num_reasoning_tokens += 1
                 return Part.REASONING
         self.part = Part.ANSWER
         if self._matcher and token_id not in self._structure.eos_ids:  # an EOS may be ignored
@@ -63,7 +68,7 @@ class Guide:
         """
         thinking, matcher = self._thinking, self._matcher
         if thinking and self.part is Part.REASONING:
-            if self._num_reasoning_tokens == thinking.budget:
+            if self.num_reasoning_tokens == thinking.budget:
                 mask[:] = 0
                 _set(mask, thinking.close_id, True)
             elif self._structure.needs_answer:

@@ -74,6 +74,9 @@ class Tokenizer:
     def added_token_id(self, token: str) -> int | None:
         return self._added_ids.get(token)
 
+    def is_special(self, token_id: int) -> bool:
+        return token_id in self._special_ids
+
     def token_bytes(self, token_id: int, *, skip_special: bool = False) -> bytes:
         """Empty for the ids that pad a model's vocabulary beyond its tokenizer's."""
         if skip_special and token_id in self._special_ids:

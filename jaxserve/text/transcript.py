@@ -22,10 +22,10 @@ class Transcript:
         self._reasoning = Detokenizer(tokenizer, unstopped)
         self._reasoning.skip_newlines()
         self._held_newlines = ""
-        self._num_tokens = 0
+        self._num_tokens = len(request.earlier_ids)
 
     def read(self, token_ids: Sequence[int], cause: StopCause) -> Update:
-        """`cause` is the last token's. A stop string cuts the tokens that follow it."""
+        """`cause` is the last token's. A stop string or a full chunk cuts what follows."""
         if not token_ids:  # max_tokens is 0: only the prompt was wanted
             return Update(self._request, finish=Finish(StopCause.LENGTH))
         text = reasoning = ""
@@ -53,6 +53,9 @@ class Transcript:
                 break
             if is_last:
                 finish = Finish(cause, token_id if cause is StopCause.STOP_TOKEN else None)
+            elif self.guide.has_full_chunk:
+                finish = Finish(StopCause.FULL_CHUNK)
+                break
         return Update(
             request=self._request,
             token_ids=token_ids[:count],
