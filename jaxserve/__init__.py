@@ -1,11 +1,13 @@
-"""An LLM serving engine in JAX. Its public surface is the `jaxserve` command and its routes."""
+"""An LLM serving engine in JAX. Its public names are these two; its modules are private."""
 
 from typing import TYPE_CHECKING, Any
+
+from jaxserve.request import SamplingParams
 
 if TYPE_CHECKING:
     from jaxserve.offline.llm import LLM
 
-__all__ = ["LLM"]
+__all__ = ["LLM", "SamplingParams"]
 
 
 def __getattr__(name: str) -> Any:

@@ -8,6 +8,7 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PAGE_TOKENS = 16
 MAX_LOGPROBS = 20
 NO_STATE = 2**30  # an index past the end of any array of recurrent states
+MAX_QUEUED_REQUESTS = 4096
 MAX_DRAFTS = 32
 MAX_HEDGES = 16
 MAX_NODES = 512  # with drafts; each node holds several arrays as long as the vocabulary
@@ -35,6 +36,7 @@ class EngineConfig:
     kv_cache_tokens: int | None = None
     gpu_memory_utilization: float = 0.9
     enable_prefix_caching: bool = True
+    tensor_parallel_size: int = 1
     attention_backend: str = "auto"
     seed: int | None = None
     draft: str | None = None
@@ -51,6 +53,7 @@ class EngineConfig:
         minimums = {
             "max_model_len": 2,
             "max_num_seqs": 1,
+            "tensor_parallel_size": 1,
             "max_num_batched_tokens": 1,
             "kv_cache_tokens": PAGE_TOKENS,
         }

@@ -1,5 +1,8 @@
 """Failures whose message is meant for the user."""
 
+import logging
+import traceback
+
 
 class StartError(Exception):
     """A command cannot start. The message is one line that names the cause."""
@@ -26,3 +29,9 @@ class EngineError(RuntimeError):
     """An accepted request could not be finished."""
 
     status = 500
+
+
+def log_without_text(logger: logging.Logger, summary: str, error: BaseException) -> None:
+    """An exception's message may quote a prompt, so only its type and its frames are logged."""
+    frames = "".join(traceback.format_tb(error.__traceback__))
+    logger.error("%s with %s\n%s", summary, type(error).__name__, frames.rstrip())

@@ -58,6 +58,8 @@ class SamplingParams:
     prompt_logprobs: int | None = None
 
     def __post_init__(self) -> None:
+        if self.stop is None or isinstance(self.stop, str):  # as vLLM's users write it
+            object.__setattr__(self, "stop", [self.stop] if self.stop else ())
         for name, (low, high) in _RANGES.items():
             value = getattr(self, name)
             if value is not None and not low <= value <= high:

@@ -24,4 +24,7 @@ def sharding(mesh: Mesh, split_axis: int | None = None) -> NamedSharding:
 
 
 def place(array: np.ndarray, mesh: Mesh, split_axis: int | None = None) -> jax.Array:
+    """Each device gets only its own part, unless the axis does not divide among them."""
+    if split_axis is not None and array.shape[split_axis] % mesh.size:
+        split_axis = None
     return jax.device_put(array, sharding(mesh, split_axis))

@@ -29,7 +29,7 @@ CARDS = {
 }
 
 
-def mesh_of(card):
+def mesh_of(card, count=1):
     """Bandwidth, cache and clock only steer XLA's cost model, and are not the card's own."""
     hopper = "feature_extension: ACCELERATED_FEATURES" if card.major >= 9 else ""
     description = f"""
@@ -52,7 +52,7 @@ def mesh_of(card):
             compile_time_toolkit_version: "12.9.0" dnn_version: "9.10.0"
         }}"""
     topology = topologies.get_topology_desc(
-        platform="cuda", target_config=description, topology="1x1x1"
+        platform="cuda", target_config=description, topology=f"1x1x{count}"
     )
     return make_mesh(topology.devices)
 

@@ -30,6 +30,12 @@ TINY = ROOT / "checkpoints" / "tiny-qwen3"
 EXPECTED = [json.loads(line) for line in (DATA / "expected.jsonl").read_bytes().splitlines()]
 COUNT = EXPECTED[0]  # "<think>\nI count 3, 4, 5, ... 29.\n</think>\n\nI reached 29."
 EOS, SECOND_EOS, VOCAB_SIZE = 542, 540, 576
+OPTIONS = {
+    "served_model_name": "tiny",
+    "max_model_len": 512,
+    "max_num_seqs": 8,
+    "max_num_batched_tokens": 32,
+}
 
 
 def two_buckets(buckets, largest, smallest=1, halves=False, build=Buckets.__init__):
@@ -38,22 +44,21 @@ def two_buckets(buckets, largest, smallest=1, halves=False, build=Buckets.__init
     buckets.seconds = buckets.seconds[: len(buckets.lengths)]
 
 
-def start_engine(model=TINY, *, warm=False, all_buckets=False, **options):
+@contextlib.contextmanager
+def few_programs(*, warm=False, all_buckets=False):
     """Compiling is most of the tests' time. So unless they ask, an engine pads to two shapes only,
     and compiles each when a step first needs it."""
-    defaults = {
-        "served_model_name": "tiny",
-        "dtype": "float32",
-        "max_model_len": 512,
-        "max_num_seqs": 8,
-        "max_num_batched_tokens": 32,
-    }
     with contextlib.ExitStack() as patches:
         if not warm:
             patches.enter_context(mock.patch.object(loading, "warm_up"))
         if not all_buckets:
             patches.enter_context(mock.patch.object(Buckets, "__init__", two_buckets))
-        return open_engine(EngineConfig(model=str(model), **defaults | options))
+        yield
+
+
+def start_engine(model=TINY, *, warm=False, all_buckets=False, **options):
+    with few_programs(warm=warm, all_buckets=all_buckets):
+        return open_engine(EngineConfig(model=str(model), **OPTIONS | options))
 
 
 @contextlib.contextmanager
@@ -203,7 +208,7 @@ class Served:
 
     def __exit__(self, *_):
         if self.engine:
-            self.engine.close()
+            self.server.host.service.engine.close()
         self._call(self.server.close())
         self._loop.call_soon_threadsafe(self._loop.stop)
 

@@ -183,6 +183,19 @@ def test_a_qwen3_4b_step_works_in_place(tmp_path, card, num_tokens):
     compile_step(mesh, model, params, LIMITS, num_tokens, tmp_path)
 
 
+def test_two_h100s_hold_half_each_and_gather_no_weights_or_kv():
+    mesh = mesh_of(CARDS["H100"], 2)
+    model = Decoder(SHALLOW, AttentionBackend("pallas", mesh))
+    params = param_shapes(decoder_weights(SHALLOW), mesh)
+    state, batch = model_state_shapes(model, LIMITS, jnp.bfloat16), BatchShape(8, LIMITS)
+    inputs = shape_on(mesh, (256,)), shape_on(mesh, (256,), bool), zeros_like_upload(mesh, batch)
+    program = compile_for(mesh, Programs(state).forward, model, batch, params, state, *inputs)
+    memory = program.memory_analysis()
+    assert memory.argument_size_in_bytes < 0.51 * num_bytes([params, state])
+    assert memory.temp_size_in_bytes < 2**23
+    assert "all-reduce" in program.as_text()
+
+
 def test_a_hedged_dspark_round_works_in_place(tmp_path):
     mesh, limits = mesh_of(CARDS["H100"]), dataclasses.replace(LIMITS, max_drafts=7, num_chains=4)
     backend = AttentionBackend("pallas", mesh)

@@ -2,17 +2,28 @@
 
 import abc
 import contextlib
+import logging
 import time
 import uuid
 from collections.abc import AsyncGenerator, Iterator, Sequence
 from typing import Any, ClassVar
 
 from jaxserve.api.schemas import GenerationBody, StreamOptions
-from jaxserve.errors import DecisionError, EngineError, RequestError
+from jaxserve.errors import DecisionError, EngineError, RequestError, log_without_text
 from jaxserve.request import Request, TokenScore, Update
 from jaxserve.tasks.generation import Generator, collect
 
+logger = logging.getLogger(__name__)
+
 Json = dict[str, Any]
+
+
+def as_failure(error: Exception) -> RequestError | EngineError:
+    """What a client may be told."""
+    if isinstance(error, RequestError | EngineError):
+        return error
+    log_without_text(logger, "A request failed", error)
+    return EngineError("internal error; the log has the cause")
 
 
 def error_body(error: RequestError | EngineError, *, is_decision: bool = False) -> Json:
@@ -34,6 +45,7 @@ class Reply(abc.ABC):
         self, generator: Generator, body: GenerationBody, requests: Sequence[Request]
     ) -> None:
         self.is_streamed = body.stream
+        self.num_choices = len(requests)
         self._generator = generator
         self._tokenizer = generator.engine.text.tokenizer
         self._body = body
@@ -48,7 +60,12 @@ class Reply(abc.ABC):
         self._num_cached_tokens = self._num_completion_tokens = self._num_reasoning_tokens = 0
 
     async def whole(self) -> Json:
-        updates = await collect(self._updates())
+        return self.worded(await self.collected())
+
+    async def collected(self) -> list[Update]:
+        return await collect(self._updates())
+
+    def worded(self, updates: Sequence[Update]) -> Json:
         for update in updates:
             self._count(update)
         content = self._whole_content(updates)
@@ -130,4 +147,4 @@ class Reply(abc.ABC):
     def _name(self, token_id: int) -> str:
         if self._body.return_tokens_as_token_ids:
             return f"token_id:{token_id}"
-        return self._tokenizer.token_bytes(token_id).decode(errors="replace")
+        return self._tokenizer.token_text(token_id)

@@ -235,6 +235,14 @@ class DetokenizeBody(Body):
     tokens: list[int]
 
 
+class LoadBody(Body):
+    model_config = pydantic.ConfigDict(extra="forbid")
+
+    model: Annotated[str, Field(min_length=1)]
+    revision: str | None = None
+    served_model_name: str | None = None
+
+
 AnyBody = TypeVar("AnyBody", bound=Body)
 
 

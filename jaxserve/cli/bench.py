@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import aiohttp
 
 from jaxserve.cli.bench_tasks import TASKS, task_request
+from jaxserve.cli.engine_flags import positive
 from jaxserve.errors import StartError
 
 _HEADING = "clients  tokens in/out  output tok/s  ratio  TTFT ms (max)  ms/token  tok/round  server"
@@ -41,12 +42,6 @@ class Result(NamedTuple):
     tokens_per_round: float  # of speculation; 0 if the server ran none or does not say
 
 
-def _positive(text: str) -> int:
-    if not text.isdigit() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
-    return int(text)
-
-
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     def add(flag: str, default: Any, text: str, **options: Any) -> None:
         parser.add_argument(flag, default=default, help=f"{text} (default: {default})", **options)
@@ -57,12 +52,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "servers; ratios are to the last and its last task",
         nargs="+",
     )
-    add("--concurrency", [1, 8, 32], "numbers of clients", nargs="+", type=_positive)
+    add("--concurrency", [1, 8, 32], "numbers of clients", nargs="+", type=positive)
     add("--task", ["random"], "json is chat under a schema; edit copies", choices=TASKS, nargs="+")
-    add("--input-len", 128, "words in a random prompt, about a token each", type=_positive)
-    add("--output-len", 128, "tokens in a reply; natural ones may end sooner", type=_positive)
-    add("--requests-per-client", 2, "requests that a client sends in turn", type=_positive)
-    add("--repeats", 3, "runs on each server, alternating; medians are shown", type=_positive)
+    add("--input-len", 128, "words in a random prompt, about a token each", type=positive)
+    add("--output-len", 128, "tokens in a reply; natural ones may end sooner", type=positive)
+    add("--requests-per-client", 2, "requests that a client sends in turn", type=positive)
+    add("--repeats", 3, "runs on each server, alternating; medians are shown", type=positive)
     parser.add_argument("--model", help="default: the first that each server lists")
     parser.add_argument("--json", action="store_true", help="print JSON lines, not a table")
     parser.epilog = "OPENAI_API_KEY is sent as a bearer token if it is set."

@@ -19,6 +19,7 @@ _FLAGS: dict[str, tuple[Any, str]] = {
     "kv_cache_tokens": (int, "the KV cache's capacity (default: from free memory)"),
     "gpu_memory_utilization": (float, "the share of the card's memory to take"),
     "enable_prefix_caching": (bool, "reuse the KV of prompts that begin alike"),
+    "tensor_parallel_size": (int, "devices to split the model over"),
     "attention_backend": (str, "auto is pallas on a GPU; on a CPU pallas is interpreted, slowly"),
     "seed": (int, "seeds the requests that bring no seed"),
     "draft": (str, "speculate with ngram, or a smaller model, DFlash or DSpark (an id or folder)"),
@@ -28,6 +29,12 @@ _FLAGS: dict[str, tuple[Any, str]] = {
     "permutation_average": (bool, "decisions: also ask each choice with its options reversed"),
     "compress_reasoning": (bool, "make reasoning_compression the default of chat requests"),
 }
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
+    return int(text)
 
 
 def add_engine_flags(parser: argparse.ArgumentParser) -> None:

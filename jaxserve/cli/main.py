@@ -5,14 +5,19 @@ import logging
 import sys
 from collections.abc import Sequence
 
-from jaxserve.cli import bench, serve
+from jaxserve.cli import batch, bench, convert, serve
 from jaxserve.errors import StartError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="jaxserve", description="An LLM serving engine in JAX.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, command in {"serve": serve, "bench": bench}.items():
+    for name, command in {
+        "serve": serve,
+        "batch": batch,
+        "convert": convert,
+        "bench": bench,
+    }.items():
         summary = command.__doc__
         subparser = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         command.add_arguments(subparser)

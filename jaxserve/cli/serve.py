@@ -3,34 +3,62 @@
 import argparse
 import asyncio
 import concurrent.futures
+import logging
 import os
 import signal
 import threading
 from collections.abc import Coroutine
+from pathlib import Path
+from types import FrameType
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from jaxserve.cli.engine_flags import add_engine_flags, engine_config
+from jaxserve.cli.engine_flags import add_engine_flags, engine_config, positive
+from jaxserve.config import MAX_QUEUED_REQUESTS
 from jaxserve.errors import StartError
 
 if TYPE_CHECKING:
     from jaxserve.engine import AnyEngine
 
+logger = logging.getLogger(__name__)
+
 T = TypeVar("T")
 
 
+class _Terminated(KeyboardInterrupt):
+    pass
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--host", default="127.0.0.1", help="default: %(default)s")
-    parser.add_argument("--port", type=int, default=8000, help="default: %(default)s")
-    parser.add_argument("--api-key", help="the bearer token to demand (default: $JAXSERVE_API_KEY)")
+    add = parser.add_argument
+    add("--host", default="127.0.0.1", help="default: %(default)s")
+    add("--port", type=int, default=8000, help="default: %(default)s")
+    add("--api-key", help="the bearer token to demand (default: $JAXSERVE_API_KEY)")
+    add("--enable-admin", action="store_true", help="let POST /v1/models/load swap the model")
+    add("--profile-dir", type=Path, help="where /start_profile and /stop_profile write traces")
+    add(
+        "--max-queued-requests",
+        type=positive,
+        default=MAX_QUEUED_REQUESTS,
+        help="more than this many waiting get a 429 (default: %(default)s)",
+    )
+    add(
+        "--drain-seconds",
+        type=float,
+        default=25,
+        help="how long SIGTERM waits for requests in flight (default: %(default)s)",
+    )
     add_engine_flags(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     """HTTP gets a thread and loading keeps the main one, where Ctrl-C can interrupt it."""
     config = engine_config(args)
+    for stop_signal in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(stop_signal, _interrupt)
     # JAX takes seconds to import, which --help and other commands should not pay.
     from jaxserve.api.server import Server
     from jaxserve.engine import open_engine
+    from jaxserve.runtime.profiling import Profiler
 
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, name="http", daemon=True).start()
@@ -38,10 +66,14 @@ def run(args: argparse.Namespace) -> int:
     def call(coroutine: Coroutine[Any, Any, T]) -> T:
         return asyncio.run_coroutine_threadsafe(coroutine, loop).result()
 
-    for stop_signal in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(stop_signal, signal.default_int_handler)
     keys = args.api_key, os.environ.get("JAXSERVE_API_KEY"), os.environ.get("DECISION_API_KEY")
-    server, engine = Server(next(filter(None, keys), None)), None
+    profiler = args.profile_dir and Profiler(args.profile_dir)
+    server = Server(
+        next(filter(None, keys), None),
+        enable_admin=args.enable_admin,
+        profiler=profiler,
+        max_queued=args.max_queued_requests,
+    )
     try:
         try:
             url = call(server.listen(args.host, args.port))
@@ -49,24 +81,33 @@ def run(args: argparse.Namespace) -> int:
             raise StartError(
                 f"cannot listen on {args.host}, --port {args.port}: {error}"
             ) from error
-        engine = open_engine(config)
-        server.attach(engine)
-        print(_banner(engine, url), flush=True)
-        concurrent.futures.wait([engine.stopped])
+        host = server.attach(open_engine(config))
+        print(_banner(host.service.engine, url), flush=True)
+        while not concurrent.futures.wait([host.stopped], timeout=1).done:
+            host.service.engine.check_progress()
         return 1  # only a failure stops the engine by itself
-    except KeyboardInterrupt:
+    except KeyboardInterrupt as interrupt:
+        if isinstance(interrupt, _Terminated) and server.host:
+            logger.info("Draining for up to %g s", args.drain_seconds)
+            call(server.drain(args.drain_seconds))
         return 0
     finally:
-        if engine:
-            engine.close()
+        if server.host:
+            server.host.service.engine.close()
         call(server.close())
+        if profiler and profiler.is_on:
+            profiler.stop()
+
+
+def _interrupt(number: int, frame: FrameType | None) -> None:
+    raise _Terminated if number == signal.SIGTERM else KeyboardInterrupt
 
 
 def _banner(engine: "AnyEngine", url: str) -> str:
     runner, limits = engine.runner, engine.limits
     backend = runner.backend
     facts = {
-        "device": backend.mesh.devices.flat[0].device_kind,
+        "device": f"{backend.mesh.size} x {backend.mesh.devices.flat[0].device_kind}",
         "dtype": runner.dtype,
         "attention": backend.name + (" (interpreted)" if backend.interpret else ""),
         "KV cache": f"{limits.kv_cache_tokens:,} tokens",

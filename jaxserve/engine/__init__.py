@@ -1,13 +1,16 @@
 """The thread that owns the device: one kind generates, and the other decides."""
 
+import gc
+
 from jaxserve.config import EngineConfig
 from jaxserve.decision_config import DECISION_FILE
 from jaxserve.engine.decisions import DecisionEngine
 from jaxserve.engine.generation import Engine
-from jaxserve.weights.checkpoint import read_checkpoint
+from jaxserve.runtime.parking import forget_programs, park
+from jaxserve.weights.checkpoint import Checkpoint, read_checkpoint
 from jaxserve.weights.source import Source
 
-__all__ = ["AnyEngine", "DecisionEngine", "Engine", "open_engine"]
+__all__ = ["AnyEngine", "DecisionEngine", "Engine", "open_engine", "replace_engine"]
 
 AnyEngine = Engine | DecisionEngine
 
@@ -15,5 +18,27 @@ AnyEngine = Engine | DecisionEngine
 def open_engine(config: EngineConfig) -> AnyEngine:
     """Loads the model, and returns when it is warm."""
     checkpoint = read_checkpoint(Source(config.model, config.revision))
-    kind = DecisionEngine if (checkpoint.folder / DECISION_FILE).exists() else Engine
-    return kind(config, checkpoint)
+    return _kind(checkpoint)(config, checkpoint)
+
+
+def replace_engine(old: AnyEngine, config: EngineConfig, checkpoint: Checkpoint) -> AnyEngine:
+    """`old` must have no requests. If the new model fails to load, the old one is as it was."""
+    kind, limits = _kind(checkpoint), None
+    if isinstance(old, kind) and old.shape == (checkpoint.arch, checkpoint.vision):
+        limits = old.limits  # they shape the programs, and free memory is never quite the same
+    unpark = old.between_steps(lambda: park(old.holders)).result()
+    if not limits:
+        forget_programs()
+    try:
+        return kind(config, checkpoint, limits)
+    except Exception as error:
+        failure = error.with_traceback(None)  # whose frames hold the half-loaded model
+        failure.__cause__ = failure.__context__ = None
+    gc.collect()
+    for work in (unpark, old.restart):
+        old.between_steps(work, is_vital=True).result()
+    raise failure
+
+
+def _kind(checkpoint: Checkpoint) -> type[Engine] | type[DecisionEngine]:
+    return DecisionEngine if (checkpoint.folder / DECISION_FILE).exists() else Engine

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxserve.config import EngineConfig
+from jaxserve.config import EngineConfig, Limits
 from jaxserve.decision_config import (
     DECISION_FILE,
     MAX_IMAGE_PIXELS,
@@ -23,6 +23,8 @@ from jaxserve.errors import EngineError, StartError
 from jaxserve.metrics import Metrics
 from jaxserve.request import DecisionPrompt
 from jaxserve.runtime.loading import load_decider
+from jaxserve.runtime.profiling import span, step_span
+from jaxserve.runtime.warmup import warm_up
 from jaxserve.text.decision_prompt import IMAGE_PAD, VIDEO_PAD, read_decision_tokenizer
 from jaxserve.weights.checkpoint import Checkpoint
 from jaxserve.weights.manifest import read_manifest
@@ -39,7 +41,11 @@ class _Job:
 
 
 class DecisionEngine(EngineThread):
-    def __init__(self, config: EngineConfig, checkpoint: Checkpoint) -> None:
+    STALL_SECONDS = 3600  # a prompt is not cut into chunks, and a CPU is slow
+
+    def __init__(
+        self, config: EngineConfig, checkpoint: Checkpoint, limits: Limits | None = None
+    ) -> None:
         for flag in ("draft", "chat_template", "kv_cache_tokens", "compress_reasoning"):
             if getattr(config, flag):
                 raise StartError(f"--{flag.replace('_', '-')} does not apply to a decision model")
@@ -57,9 +63,13 @@ class DecisionEngine(EngineThread):
                 vision, min_pixels=MIN_IMAGE_PIXELS, max_pixels=MAX_IMAGE_PIXELS
             )
         self.vision = vision
-        self.arch = checkpoint.arch
-        self.runner = load_decider(config, checkpoint._replace(vision=vision), self.decision)
+        self.arch, self.shape = checkpoint.arch, (checkpoint.arch, checkpoint.vision)
+        self.runner = load_decider(
+            config, checkpoint._replace(vision=vision), self.decision, limits
+        )
         self.limits = self.runner.limits
+        self.holders = [self.runner, *filter(None, [self.runner.encoder])]
+        self._num_passes = 0
         self._jobs: set[_Job] = set()
         self._turns: deque[_Job] = deque()  # those with prompts waiting
         self._running: tuple[list[_Job], Any] | None = None  # each row's job, and the logits
@@ -71,27 +81,42 @@ class DecisionEngine(EngineThread):
         self._post(functools.partial(self._add, job))
         return job.future
 
+    def restart(self) -> None:
+        warm_up([*self.runner.trials()], timed=False)
+
     def _add(self, job: _Job) -> None:
         self._jobs.add(job)
         self._turns.append(job)
 
     def _turn(self) -> None:
         """Launch a pass before waiting for the running one."""
-        self._read_inbox(wait=not self._jobs)
-        jobs, prompts = self._plan()
-        previous, self._running = self._running, None
-        if prompts:
-            num_tokens = sum(len(prompt.token_ids) for prompt in prompts)
-            self.metrics.iteration_tokens.observe(num_tokens)
-            self.metrics.prompt_tokens.inc(num_tokens)
-            self._running = jobs, self.runner.launch(prompts)
-        self.metrics.running.set(len(set(jobs)))
-        self.metrics.waiting.set(len(set(self._turns) - set(jobs)))
-        if previous:
-            for job, logits in zip(previous[0], np.asarray(previous[1]), strict=False):
-                job.logits.append(logits)
-                if len(job.logits) == job.num_prompts:
-                    self._finish(job)
+        self._read_inbox(wait=not self._jobs and not self._running)
+        self._num_passes += 1
+        with step_span("step", step_num=self._num_passes):
+            with span("schedule"):
+                jobs, prompts = self._plan()
+            launched = None
+            if prompts:
+                num_tokens = sum(len(prompt.token_ids) for prompt in prompts)
+                self.metrics.iteration_tokens.observe(num_tokens)
+                self.metrics.prompt_tokens.inc(num_tokens)
+                with span("forward", rows=len(prompts), tokens=num_tokens):
+                    launched = jobs, self.runner.launch(prompts)
+            self.metrics.running.set(len(set(jobs)))
+            self.metrics.waiting.set(len(set(self._turns) - set(jobs)))
+            self._land()
+            self._running = launched
+
+    def _land(self) -> None:
+        running, self._running = self._running, None
+        if running is None:
+            return
+        with span("wait"):
+            rows = np.asarray(running[1])
+        for job, logits in zip(running[0], rows, strict=False):
+            job.logits.append(logits)
+            if len(job.logits) == job.num_prompts:
+                self._finish(job)
 
     def _plan(self) -> tuple[list[_Job], list[DecisionPrompt]]:
         """Requests take turns, so that many questions of one do not hold up the few of another.
@@ -122,6 +147,6 @@ class DecisionEngine(EngineThread):
             job.future.set_result(job.logits)
 
     def _fail_all(self, reason: EngineError) -> None:
-        for job in self._jobs:
+        for job in list(self._jobs):
             if job.future.set_running_or_notify_cancel():
                 job.future.set_exception(reason)

@@ -6,13 +6,14 @@ import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 
-from jaxserve.config import EngineConfig
+from jaxserve.config import EngineConfig, Limits
 from jaxserve.engine.thread import EngineThread
-from jaxserve.errors import EngineError, StartError
+from jaxserve.errors import EngineError, StartError, log_without_text
 from jaxserve.metrics import Metrics, RequestClock
 from jaxserve.request import Request, StopCause, TokenScore, Update
 from jaxserve.runtime.drafters.source import read_draft_source
-from jaxserve.runtime.loading import load
+from jaxserve.runtime.loading import Loaded
+from jaxserve.runtime.profiling import span, step_span
 from jaxserve.runtime.runner import RowResult, Step
 from jaxserve.scheduling.scheduler import Plan, Row
 from jaxserve.scheduling.sequence import Sequence
@@ -41,12 +42,16 @@ class _Reply:
 class Engine(EngineThread):
     """Loads the model and is warm when constructed. Any thread may submit and abort."""
 
-    def __init__(self, config: EngineConfig, checkpoint: Checkpoint) -> None:
+    STALL_SECONDS = 600
+
+    def __init__(
+        self, config: EngineConfig, checkpoint: Checkpoint, limits: Limits | None = None
+    ) -> None:
         if config.permutation_average:
             raise StartError("--permutation-average applies to decision models only")
         self.config = config
         self.model_name = config.served_model_name or config.model
-        self.arch, self.vision = checkpoint.arch, checkpoint.vision
+        self.arch, self.vision = self.shape = checkpoint.arch, checkpoint.vision
         self.text = read_text_settings(checkpoint.folder, config, self.arch.vocab_size)
         self.tokenizer = self.text.tokenizer
         if config.compress_reasoning and not (self.text.chat and self.text.chat.think_ids):
@@ -54,8 +59,11 @@ class Engine(EngineThread):
                 "--compress-reasoning needs a chat model with <think> and </think> tokens"
             )
         draft = read_draft_source(config, self.arch, self.tokenizer)
-        self.runner, self.scheduler, self.speculator = load(config, checkpoint, draft)
-        self.limits = self.runner.limits
+        self._loaded = loaded = Loaded(config, checkpoint, draft, limits)
+        self.runner, self.scheduler, self.holders = loaded.runner, loaded.scheduler, loaded.holders
+        self.speculator, self.limits = loaded.speculator, loaded.runner.limits
+        self.replace_weights = loaded.replace_weights
+        self._num_steps = 0
         self._replies: dict[Request, _Reply] = {}
         self._running: Step | None = None  # launched, and not yet committed
         super().__init__(Metrics(self.model_name, self.limits, config.enable_prefix_caching))
@@ -77,23 +85,31 @@ class Engine(EngineThread):
         """Drop the requests wherever they are. Those that have finished are passed over."""
         self._inbox.put(functools.partial(self._abort, list(requests)))
 
+    def restart(self) -> None:
+        self.scheduler.clear_cache()
+        self._loaded.warm_up()
+
     def _fail_all(self, reason: EngineError) -> None:
-        for reply in self._replies.values():
+        for reply in list(self._replies.values()):
             reply.listener(reason)
 
     def _turn(self) -> None:
-        """Launch a step before waiting for the running one, as far as can be without its tokens."""
         self._read_inbox(wait=self._running is None and not self._replies)
-        plan = self.scheduler.plan()
-        if self.speculator and (depth := self.speculator.depth(plan)):
+        self._num_steps += 1
+        with step_span("step", step_num=self._num_steps):
+            self._step()
+
+    def _step(self) -> None:
+        """Launch a step before waiting for the running one, as far as can be without its tokens."""
+        with span("schedule"):
+            plan = self.scheduler.plan()
+            depth = self.speculator.depth(plan) if self.speculator else 0
+        if self.speculator and depth:
             self._land()
-            self.speculator.add_drafts(plan, depth)
+            with span("draft"):
+                self.speculator.add_drafts(plan, depth)
         self._report_plan(plan)
-        launched = self.runner.launch(plan) if plan.rows else None
-        if launched:
-            if self._guides(plan):  # masks follow from the newest tokens; the model runs meanwhile
-                self._land()
-            self.runner.verify(launched, self._guides(plan))
+        launched = self._launch(plan) if plan.rows else None
         if self.speculator:
             self.speculator.launched(plan)
         self._land()
@@ -102,24 +118,36 @@ class Engine(EngineThread):
             self._land()
         self._report_load()
 
+    def _launch(self, plan: Plan) -> Step:
+        with span("forward", rows=len(plan.rows), tokens=plan.num_tokens):
+            step = self.runner.launch(plan)
+        if guides := self._guides(plan):
+            self._land()  # masks follow from the newest tokens; the model runs meanwhile
+            with span("grammar"):
+                self.runner.fill_masks(step, guides)
+        with span("verify" if plan.has_drafts else "sample"):
+            self.runner.verify(step)
+        return step
+
     def _guides(self, plan: Plan) -> dict[Sequence, Guide]:
-        sequences = (row.sequence for row in plan.rows if row.samples)
-        guides = {
-            s: self._replies[s.request].transcript.guide for s in sequences if not s.is_finished
+        replies = (self._replies.get(row.sequence.request) for row in plan.rows if row.samples)
+        return {
+            r.sequence: r.transcript.guide for r in replies if r and r.transcript.guide.needs_masks
         }
-        return {sequence: guide for sequence, guide in guides.items() if guide.needs_masks}
 
     def _land(self) -> None:
-        """Wait for the running step, if there is one, and commit it."""
         step, self._running = self._running, None
         if step is None:
             return
-        for row, result in zip(step.plan.rows, self.runner.land(step), strict=True):
-            if not row.sequence.is_finished:
-                self._commit(row, result, step.grammar_failures.get(row.sequence))
-            self.scheduler.landed(row)
-        if self.speculator:
-            self.speculator.landed(step.plan)
+        with span("wait"):
+            results = self.runner.land(step)
+        with span("commit"):
+            for row, result in zip(step.plan.rows, results, strict=True):
+                if not row.sequence.is_finished:
+                    self._commit(row, result, step.grammar_failures.get(row.sequence))
+                self.scheduler.landed(row)
+            if self.speculator:
+                self.speculator.landed(step.plan)
 
     def _add(self, replies: list[_Reply]) -> None:
         for reply in replies:
@@ -147,10 +175,15 @@ class Engine(EngineThread):
             self._fail(reply, "the model's logits are not numbers; check its weights")
             return
         if _passes_a_terminal(sequence, result):
-            logger.error("The verifier kept tokens after a stop: %s", result.token_ids)
+            logger.error("The verifier kept tokens after a stop")
             self._fail(reply, "the verifier kept tokens after a stop, which is a bug in jaxserve")
             return
-        update = reply.transcript.read(result.token_ids, result.cause)
+        try:
+            update = reply.transcript.read(result.token_ids, result.cause)
+        except Exception as error:
+            log_without_text(logger, "Reading a reply failed", error)
+            self._fail(reply, "internal error; the log has the cause")
+            return
         num_kept = len(update.token_ids)
         sequence.token_ids += update.token_ids
         reply.clock.produced(num_kept)

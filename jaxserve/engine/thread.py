@@ -4,8 +4,10 @@ import abc
 import logging
 import queue
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future
+from typing import Any, TypeVar
 
 from jaxserve.errors import EngineError
 from jaxserve.metrics import Metrics
@@ -13,9 +15,15 @@ from jaxserve.runtime.warmup import num_compilations
 
 logger = logging.getLogger(__name__)
 
+T = TypeVar("T")
+CLOSING_SECONDS = 10
+
 
 class EngineThread(abc.ABC):
     """Starts when constructed. Any thread may hand it work, and close it."""
+
+    STALL_SECONDS: float  # a step that takes longer has hung
+    holders: list[Any]  # whatever has weights on the device
 
     def __init__(self, metrics: Metrics) -> None:
         self.metrics = metrics
@@ -23,6 +31,7 @@ class EngineThread(abc.ABC):
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._submitting = threading.Lock()
         self._is_closing = False
+        self._busy_since: float | None = None
         self._num_compilations = 0
         self._count_compilations()
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
@@ -32,7 +41,40 @@ class EngineThread(abc.ABC):
         """Stop the thread. Unfinished requests get an error."""
         self._is_closing = True
         self._inbox.put(lambda: None)
-        self._thread.join()
+        self._thread.join(0 if self.stopped.done() else CLOSING_SECONDS)
+
+    def check_progress(self) -> None:
+        """From another thread: if a step has hung, give the engine up and answer its requests."""
+        if self._busy_since and time.monotonic() - self._busy_since > self.STALL_SECONDS:
+            logger.error("A step has not returned in %g s", self.STALL_SECONDS)
+            self._stop(EngineError("the engine failed: the device does not answer"))
+
+    def between_steps(self, work: Callable[[], T], *, is_vital: bool = False) -> Future[T]:
+        """Run `work` with no step in flight. If vital work fails, so does the engine."""
+        future: Future[T] = Future()
+
+        def run() -> None:
+            try:
+                if self.stopped.done():
+                    raise self.stopped.result()
+                self._land()
+                self._busy_since = None
+                future.set_result(work())
+            except Exception as error:
+                future.set_exception(error)
+                if is_vital and not self.stopped.done():
+                    raise
+
+        self._post(run)
+        return future
+
+    @abc.abstractmethod
+    def restart(self) -> None:
+        """After its weights were parked: forget what the pools held, and be warm again."""
+
+    @abc.abstractmethod
+    def _land(self) -> None:
+        """Wait for the running step, if there is one, and commit it."""
 
     @abc.abstractmethod
     def _turn(self) -> None:
@@ -50,9 +92,11 @@ class EngineThread(abc.ABC):
 
     def _read_inbox(self, *, wait: bool) -> None:
         if wait:
+            self._busy_since = None
             self._inbox.get()()
         for _ in range(self._inbox.qsize()):
             self._inbox.get()()
+        self._busy_since = time.monotonic()
 
     def _run(self) -> None:
         reason = EngineError("the server is shutting down")
@@ -63,7 +107,13 @@ class EngineThread(abc.ABC):
         except Exception as error:
             logger.exception("The engine failed")
             reason = EngineError(f"the engine failed: {error}")
+        self._stop(reason)
+
+    def _stop(self, reason: EngineError) -> None:
         with self._submitting:
+            if self.stopped.done():
+                return
+            self._is_closing = True
             self.stopped.set_result(reason)
         self._read_inbox(wait=False)
         self._fail_all(reason)

@@ -60,7 +60,7 @@ class AttentionBackend:
         attend: Any = packed_attention_xla
         if self.name == "pallas":
             attend = functools.partial(packed_attention, interpret=self.interpret)
-        heads = split_on(1)
+        heads = split_on(None if keys.shape[1] % self.mesh.size else 1)  # a tower's may not divide
         return jax.shard_map(
             functools.partial(attend, causal=view.is_causal),
             mesh=self.mesh,

@@ -116,7 +116,8 @@ def keep_drafts(cache: DeltaCache, folds: Array) -> DeltaCache:
         mixed, updates = _take(cache.pending, path)
         return delta_fold(state, updates, count), _slide(window, mixed, count).swapaxes(0, 1)
 
-    return DeltaCache(*_put(cache[:2], folds[:, 1], jax.vmap(fold)(folds)), cache.pending)
+    states, windows = _put(cache[:2], folds[:, 1], jax.vmap(fold)(folds))
+    return DeltaCache(states, windows, cache.pending)
 
 
 def _prompt_spans(rows: RecurrentRows) -> tuple[_Span, Array]:

@@ -47,13 +47,15 @@ def text_prefix(tensors: Tensors) -> str:
 
 def decoder_weights(arch: Architecture, prefix: str = "model.") -> Iterator[Weight]:
     table = (arch.vocab_size, arch.hidden_size)
-    yield Weight("head", {prefix + EMBEDDING if arch.tied_head else HEAD: table}, np.transpose)
+    yield Weight("head", {prefix + EMBEDDING if arch.tied_head else HEAD: table}, np.transpose, 1)
     yield from backbone_weights(arch, prefix, has_embedding=not arch.tied_head)
 
 
 def backbone_weights(arch: Architecture, prefix: str, *, has_embedding: bool) -> Iterator[Weight]:
     if has_embedding:
-        yield Weight("embedding", {prefix + EMBEDDING: (arch.vocab_size, arch.hidden_size)})
+        yield Weight(
+            "embedding", {prefix + EMBEDDING: (arch.vocab_size, arch.hidden_size)}, split_axis=0
+        )
     yield _norm(arch, "norm", f"{prefix}norm", arch.hidden_size)
     for index in range(arch.num_layers):
         layer = _layer_weights(arch, arch.is_recurrent(index))

@@ -1,27 +1,85 @@
 """The engine as a Python object."""
 
 import asyncio
+import dataclasses
+import gc
+import json
+import os
 import threading
-from collections.abc import Coroutine, Mapping, Sequence
+import weakref
+from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from typing import Any, Self, TypeVar
 
+from tqdm.auto import tqdm
+
+from jaxserve.api.host import Host
+from jaxserve.api.reply import Json, Reply
 from jaxserve.api.service import Service
 from jaxserve.config import DEFAULT_MODEL, EngineConfig
 from jaxserve.engine import open_engine
-from jaxserve.errors import EngineError
+from jaxserve.errors import EngineError, RequestError, StartError
+from jaxserve.offline.outputs import RequestOutput, request_output
+from jaxserve.offline.workers import for_each
+from jaxserve.request import SamplingParams
+from jaxserve.weights.tensors import TreeTensors
 
 T = TypeVar("T")
+Sampling = SamplingParams | Sequence[SamplingParams] | None
 
 
 class LLM:
     """Loads a model, given as a hub id or a folder. `options` are the engine's flags."""
 
-    def __init__(self, model: Any = DEFAULT_MODEL, **options: Any) -> None:
-        self._service: Service | None = Service(open_engine(EngineConfig(str(model), **options)))
+    def __init__(self, model: str | os.PathLike[str] = DEFAULT_MODEL, **options: Any) -> None:
+        options = {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in options.items()}
+        self._host: Host | None = Host(open_engine(EngineConfig(os.fspath(model), **options)))
         # A loop of its own, so that it also works where one is running, as in a notebook.
         self._loop = asyncio.new_event_loop()
-        self._thread = threading.Thread(target=self._loop.run_forever, name="llm", daemon=True)
-        self._thread.start()
+        threading.Thread(target=_run, args=[self._loop], name="llm", daemon=True).start()
+        self._release = weakref.finalize(self, _release, self._host, self._loop)
+
+    def generate(
+        self,
+        prompts: Any,
+        sampling_params: Sampling = None,
+        *,
+        use_tqdm: bool = True,
+        **fields: Any,
+    ) -> list[RequestOutput]:
+        """A prompt is a string, token ids, or a dict with `prompt` or `prompt_token_ids`.
+
+        `fields` are further fields of /v1/completions, such as `structured_outputs`.
+        """
+        prompts = _plain(prompts)
+        if not isinstance(prompts, list) or (prompts and isinstance(prompts[0], int)):
+            prompts = [prompts]
+        bodies = [
+            {**sampling, **fields, "prompt": [_prompt(prompt)]}
+            for prompt, sampling in zip(prompts, _each(sampling_params, len(prompts)), strict=True)
+        ]
+        return self._call(_reply_to(self._open, bodies, Service.completion, use_tqdm))
+
+    def chat(
+        self,
+        messages: Any,
+        sampling_params: Sampling = None,
+        *,
+        use_tqdm: bool = True,
+        **fields: Any,
+    ) -> list[RequestOutput]:
+        """One conversation, or a list of them.
+
+        `fields` are further fields of /v1/chat/completions, such as `tools` or `response_format`.
+        """
+        messages = _plain(messages)
+        is_many = isinstance(messages, list) and all(isinstance(each, list) for each in messages)
+        conversations, bodies = messages if is_many else [messages], []
+        each = _each(sampling_params, len(conversations))
+        for conversation, sampling in zip(conversations, each, strict=True):
+            if (num_top := sampling.get("logprobs")) is not None:
+                sampling = sampling | {"logprobs": True, "top_logprobs": num_top}
+            bodies.append({**sampling, **fields, "messages": conversation})
+        return self._call(_reply_to(self._open, bodies, Service.chat, use_tqdm))
 
     def decide(
         self,
@@ -33,16 +91,28 @@ class LLM:
     ) -> dict[str, Any]:
         """What POST /v1/systemone would answer. A refusal raises a ValueError with its `detail`."""
         fields = {"state": state, "questions": questions, "images": images, "videos": videos}
-        return self._call(self._call(self._open.decision(fields)).whole())
+
+        async def decide(host: Host) -> Json:
+            async with host.using() as service:
+                return await (await service.decision(fields)).whole()
+
+        return self._call(decide(self._open))
+
+    def update_weights(self, tree: Any) -> None:
+        """Replace the weights with arrays under the checkpoint's own names, flat or nested.
+
+        It waits for calls in flight. A tree that does not fit raises a ValueError and changes none.
+        """
+        try:
+            self._call(self._open.update_weights(TreeTensors(tree)))
+        except StartError as error:
+            raise ValueError(str(error)) from None
 
     def close(self) -> None:
         """Release the device."""
-        service, self._service = self._service, None
-        if service:
-            service.engine.close()
-            self._loop.call_soon_threadsafe(self._loop.stop)
-            self._thread.join()
-            self._loop.close()
+        self._host = None
+        self._release()
+        gc.collect()
 
     def __enter__(self) -> Self:
         return self
@@ -51,10 +121,10 @@ class LLM:
         self.close()
 
     @property
-    def _open(self) -> Service:
-        if self._service is None:
+    def _open(self) -> Host:
+        if self._host is None:
             raise EngineError("this LLM is closed")
-        return self._service
+        return self._host
 
     def _call(self, coroutine: Coroutine[Any, Any, T]) -> T:
         future = asyncio.run_coroutine_threadsafe(coroutine, self._loop)
@@ -62,3 +132,80 @@ class LLM:
             return future.result()
         finally:
             future.cancel()  # after Ctrl-C, this aborts the requests
+
+
+async def _reply_to(
+    host: Host,
+    bodies: list[Json],
+    prepare: Callable[[Service, Json], Awaitable[Reply]],
+    shown: bool,
+) -> list[RequestOutput]:
+    """Every request is checked before any runs, so that a bad one loses no work."""
+    outputs: dict[int, RequestOutput] = {}
+
+    async def run(index: int) -> None:
+        updates, (prompt,) = await replies[index].collected(), bodies[index].get("prompt", [None])
+        reply = replies[index].worded(updates)
+        outputs[index] = request_output(prompt, updates, reply, service.engine.tokenizer)
+        progress.update()
+
+    async with host.using() as service:
+        replies = []
+        for index, body in enumerate(bodies):
+            try:
+                replies.append(await prepare(service, _plain(body)))
+            except RequestError as error:
+                error.add_note(f"The prompt's index is {index}.")
+                raise
+        with tqdm(
+            total=len(bodies), desc="Generating", unit="prompt", disable=not shown
+        ) as progress:
+            await for_each(range(len(bodies)), run, service.engine.limits)
+    return [outputs[index] for index in range(len(bodies))]
+
+
+def _each(sampling: Sampling, count: int) -> list[Json]:
+    if sampling is None or isinstance(sampling, SamplingParams):
+        return [dataclasses.asdict(sampling) if sampling else {}] * count
+    if len(sampling) != count:
+        raise RequestError("sampling_params", f"there are {len(sampling)} for {count} prompts")
+    return list(map(dataclasses.asdict, sampling))
+
+
+def _prompt(prompt: Any) -> Any:
+    if not isinstance(prompt, dict):
+        return prompt
+    if prompt.keys() not in ({"prompt"}, {"prompt_token_ids"}):
+        raise RequestError(
+            "prompt", "a dict must have prompt or prompt_token_ids, and nothing else"
+        )
+    return next(iter(prompt.values()))
+
+
+def _plain(value: Any) -> Any:
+    """As it would arrive over HTTP: tuples and arrays become lists."""
+
+    def listed(array: Any) -> Any:
+        if not hasattr(array, "tolist"):
+            raise TypeError(f"a request cannot hold a {type(array).__name__}")
+        return array.tolist()
+
+    return json.loads(json.dumps(value, default=listed))
+
+
+def _run(loop: asyncio.AbstractEventLoop) -> None:
+    loop.run_forever()
+    loop.close()
+
+
+def _release(host: Host, loop: asyncio.AbstractEventLoop) -> None:
+    """Calls in flight on other threads get the engine's error before the loop ends."""
+    host.service.engine.close()
+
+    async def finish() -> None:
+        await asyncio.gather(
+            *asyncio.all_tasks() - {asyncio.current_task()}, return_exceptions=True
+        )
+        loop.stop()
+
+    loop.call_soon_threadsafe(lambda: loop.create_task(finish()))

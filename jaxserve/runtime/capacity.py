@@ -10,10 +10,12 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 
 from jaxserve.architecture import Architecture
 from jaxserve.config import PAGE_TOKENS, EngineConfig, Limits, pages_for
 from jaxserve.errors import StartError
+from jaxserve.models.spreading import spread
 from jaxserve.runtime.drafters.source import DraftSource
 from jaxserve.runtime.state import pool_shapes
 from jaxserve.vision_architecture import MERGE, Vision
@@ -36,9 +38,10 @@ def choose_limits(
     vision: Vision | None,
     draft: DraftSource | None,
     dtype: np.dtype,
-    device: Any,
+    mesh: Mesh,
 ) -> Limits:
     """Call this once the weights are on the device."""
+    device = mesh.devices.flat[0]
     on_cpu = device.platform == "cpu"
     window = config.max_model_len or arch.max_positions
     limits = _step_limits(config, window, CPU_STEP if on_cpu else GPU_STEP)
@@ -46,12 +49,13 @@ def choose_limits(
         limits = replace(limits, max_drafts=draft.max_drafts, num_chains=draft.num_chains)
 
     def held(**changes: int) -> int:
-        """The bytes of every pool."""
+        """The bytes of every pool on one device. Virtual CPU devices share their memory."""
         own = replace(limits, **changes)
-        pools = pool_shapes(arch, own, dtype)
+        pools = pool_shapes(spread(arch, mesh.size), own, dtype)
         for layers in draft.layers if draft else []:
-            pools += pool_shapes(layers, drafting_limits(own, layers), dtype)
-        return sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(pools))
+            pools += pool_shapes(spread(layers, mesh.size), drafting_limits(own, layers), dtype)
+        total = sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(pools))
+        return total if on_cpu else total // mesh.size
 
     def budget(room: int) -> int:
         return min(room // 2, MAX_CPU_POOL_BYTES) if on_cpu else room
@@ -92,9 +96,10 @@ def drafting_limits(limits: Limits, arch: Architecture) -> Limits:
 
 
 def choose_decision_limits(
-    config: EngineConfig, arch: Architecture, vision: Vision | None, longest: int, device: Any
+    config: EngineConfig, arch: Architecture, vision: Vision | None, longest: int, mesh: Mesh
 ) -> Limits:
     """A prompt cannot be cut into chunks, so the window is what one pass has memory for."""
+    device = mesh.devices.flat[0]
     window = config.max_model_len or min(longest, DECISION_WINDOW)
     limits = _step_limits(config, window, CPU_PASS if device.platform == "cpu" else GPU_PASS)
     room = _free_bytes(device) - _vision_bytes(vision, window) - GIB // 4

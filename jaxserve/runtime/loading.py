@@ -1,29 +1,24 @@
 """From the user's settings to a warm runner."""
 
+import dataclasses
 import logging
-import os
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jaxserve.architecture import Architecture
 from jaxserve.block_architecture import BlockArchitecture
-from jaxserve.config import EngineConfig
+from jaxserve.config import EngineConfig, Limits
 from jaxserve.decision_config import NUM_CODES, READOUT_FILE, DecisionConfig
 from jaxserve.errors import StartError
-from jaxserve.models.attention import AttentionBackend
 from jaxserve.models.block_drafter import BlockLayers, Model, WithBlockDrafter
 from jaxserve.models.decoder import Decoder
-from jaxserve.models.vision import vision_weights
 from jaxserve.models.weight_map import (
     Params,
-    Weight,
     backbone_weights,
     block_weights,
     decoder_weights,
-    find_prefix,
-    load_params,
     settle_tying,
     text_prefix,
 )
@@ -36,135 +31,134 @@ from jaxserve.runtime.drafters.small_model import SmallModelDrafter
 from jaxserve.runtime.drafters.source import DraftSource, blamed_on
 from jaxserve.runtime.pictures import PictureEncoder
 from jaxserve.runtime.placed_model import PlacedModel
+from jaxserve.runtime.placement import Placement
 from jaxserve.runtime.runner import Runner
 from jaxserve.runtime.speculator import Speculator
-from jaxserve.runtime.warmup import enable_compile_cache, warm_up
+from jaxserve.runtime.warmup import warm_up
 from jaxserve.scheduling.scheduler import Scheduler
-from jaxserve.sharding import make_mesh, place
+from jaxserve.sharding import place
 from jaxserve.vision_architecture import Vision
 from jaxserve.weights.checkpoint import Checkpoint
 from jaxserve.weights.manifest import verify_files
-from jaxserve.weights.source import Source
-from jaxserve.weights.tensors import DummyTensors, SafetensorsFolder, Tensors
-from pallas_kernels.triton_rules import MAX_HEAD_DIM
+from jaxserve.weights.tensors import Tensors
 
 logger = logging.getLogger(__name__)
 
 
-class Loaded(NamedTuple):
-    runner: Runner
-    scheduler: Scheduler
-    speculator: Speculator | None
+class Loaded:
+    """A generation model and its drafter, warm. `limits` are those of a model of the same shape."""
+
+    def __init__(
+        self,
+        config: EngineConfig,
+        checkpoint: Checkpoint,
+        draft: DraftSource | None,
+        limits: Limits | None,
+    ) -> None:
+        source, _, arch, vision = self._checkpoint = checkpoint
+        _check_window(config, arch.max_positions)
+        self._placement = placement = Placement(config)
+        model: Model
+        model, params = self._decoder(placement.tensors(source), arch, vision)
+        tower, small = params.pop("vision", None), None
+        if draft:
+            with blamed_on(draft.source):
+                if isinstance(draft.arch, BlockArchitecture):
+                    model, params = self._with_block(model, params, draft, draft.arch)
+                elif draft.arch:
+                    small = self._decoder(placement.tensors(draft.source), draft.arch, None)
+
+        dtype = placement.dtype
+        limits = limits or choose_limits(config, arch, vision, draft, dtype, placement.mesh)
+        encoder = PictureEncoder(vision, model.backend, tower, limits, dtype) if vision else None
+        self.runner = Runner(model, params, limits, dtype, encoder)
+        self.scheduler = Scheduler(limits, config.enable_prefix_caching)
+        self.holders: list[Any] = [self.runner, *filter(None, [encoder])]  # of weights
+        self.speculator = None
+        if draft:
+            drafter = self._drafter(draft, small)
+            self.speculator = Speculator(config, drafter, self.runner, self.scheduler)
+        self.warm_up()
+
+    def warm_up(self) -> None:
+        drafting = self.speculator.drafter.trials() if self.speculator else ()
+        warm_up([*self.runner.trials(), *drafting], timed=self.speculator is not None)
+
+    def replace_weights(self, tensors: Tensors) -> None:
+        """Nothing may be running. The pools make room for the second copy, and start empty."""
+        runner, (_, _, arch, vision) = self.runner, self._checkpoint
+        has_tower = any("visual." in name for name in tensors.names())
+        before = jax.tree.map(jax.typeof, runner.params)
+        self.scheduler.clear_cache()
+        runner.release_pools()
+        try:
+            arch = dataclasses.replace(arch, tied_head=runner.model.arch.tied_head)
+            if settle_tying(arch, tensors) != arch:
+                raise StartError("lm_head.weight differs from the embedding, to which it is tied")
+            _, params = self._decoder(tensors, arch, vision if has_tower else None)
+            if tower := params.pop("vision", None):
+                assert runner.encoder
+                runner.encoder.params = tower
+            has_block = isinstance(runner.model, WithBlockDrafter)
+            runner.params = {**runner.params, "target": params} if has_block else params
+        finally:
+            runner.allocate_pools()
+        if jax.tree.map(jax.typeof, runner.params) != before:
+            self.warm_up()
+
+    def _decoder(
+        self, tensors: Tensors, arch: Architecture, vision: Vision | None
+    ) -> tuple[Decoder, Params]:
+        placement, arch = self._placement, settle_tying(arch, tensors)
+        model = Decoder(placement.spread(arch), placement.backend(arch))
+        weights = decoder_weights(model.arch, text_prefix(tensors))
+        return model, placement.params(weights, tensors, arch, vision)
+
+    def _with_block(
+        self, target: Decoder, params: Params, draft: DraftSource, stored: BlockArchitecture
+    ) -> tuple[WithBlockDrafter, Params]:
+        placement = self._placement
+        block = dataclasses.replace(stored, layers=placement.spread(stored.layers))
+        own = placement.params(block_weights(block), placement.tensors(draft.source), stored.layers)
+        model = WithBlockDrafter(target, BlockLayers(block, target.backend))
+        return model, {"target": params, "drafter": own}
+
+    def _drafter(self, draft: DraftSource, small: tuple[Decoder, Params] | None) -> Drafter:
+        runner, limits = self.runner, self.runner.limits
+        if any(layers.max_positions < limits.max_model_len for layers in draft.layers):
+            logger.warning("The drafter's context is shorter than ours; it drafts poorly past it")
+        if not small:
+            return BlockDrafter(runner) if draft.arch else NgramDrafter(limits)
+        placed = PlacedModel(*small, drafting_limits(limits, small[0].arch), runner.dtype)
+        self.holders.append(placed)
+        return SmallModelDrafter(placed, runner, self.scheduler.pool)
 
 
-def load(config: EngineConfig, checkpoint: Checkpoint, draft: DraftSource | None) -> Loaded:
-    source, _, arch, vision = checkpoint
-    loader = _Loader(config, arch.max_positions)
-    model: Model
-    model, params = loader.decoder(source, arch, vision)
-    tower, small = params.pop("vision", None), None
-    if draft:
-        with blamed_on(draft.source):
-            if isinstance(draft.arch, BlockArchitecture):
-                model, params = loader.with_block(model, params, draft.source, draft.arch)
-            elif draft.arch:
-                small = loader.decoder(draft.source, draft.arch, None)
-
-    limits = choose_limits(config, arch, vision, draft, loader.dtype, loader.device)
-    encoder = PictureEncoder(vision, model.backend, tower, limits, loader.dtype) if vision else None
-    runner = Runner(model, params, limits, loader.dtype, encoder)
-    scheduler = Scheduler(limits, config.enable_prefix_caching)
-    if not draft:
-        warm_up([*runner.trials()], timed=False)
-        return Loaded(runner, scheduler, None)
-
-    if any(layers.max_positions < limits.max_model_len for layers in draft.layers):
-        logger.warning(
-            "The drafter's context is shorter than ours; its drafts will be poor past it"
-        )
-    drafter: Drafter
-    if small:
-        plain = drafting_limits(limits, small[0].arch)
-        drafter = SmallModelDrafter(
-            PlacedModel(*small, plain, loader.dtype), runner, scheduler.pool
-        )
-    else:
-        drafter = BlockDrafter(runner) if draft.arch else NgramDrafter(limits)
-    warm_up([*runner.trials(), *drafter.trials()], timed=True)
-    return Loaded(runner, scheduler, Speculator(config, drafter, runner, scheduler))
-
-
-def load_decider(config: EngineConfig, checkpoint: Checkpoint, decision: DecisionConfig) -> Decider:
-    source, _, arch, vision = checkpoint
-    longest = min(decision.max_length or arch.max_positions, arch.max_positions)
-    loader = _Loader(config, longest)
-    backend = choose_backend(config.attention_backend, arch, loader.device)
+def load_decider(
+    config: EngineConfig, checkpoint: Checkpoint, decision: DecisionConfig, limits: Limits | None
+) -> Decider:
+    source, _, stored, vision = checkpoint
+    longest = min(decision.max_length or stored.max_positions, stored.max_positions)
+    _check_window(config, longest)
+    placement = Placement(config)
+    arch, backend, dtype = placement.spread(stored), placement.backend(stored), placement.dtype
     if config.load_format != "dummy":
         verify_files(source)
-    readout = loader.tensors(source, READOUT_FILE).read("weight", (NUM_CODES, arch.hidden_size))
+    readout = placement.tensors(source, READOUT_FILE).read("weight", (NUM_CODES, arch.hidden_size))
     readout = readout.T.astype(jnp.dtype(decision.readout_dtype), order="C")
-    tensors = loader.tensors(source)
+    tensors = placement.tensors(source)
     weights = backbone_weights(arch, text_prefix(tensors), has_embedding=True)
-    params = load_params([*weights, *_tower(vision, tensors)], tensors, loader.dtype, backend.mesh)
+    params = placement.params(weights, tensors, stored, vision)
     params["readout"] = place(readout, backend.mesh)
-    limits = choose_decision_limits(config, arch, vision, longest, loader.device)
+    if not limits or limits.max_model_len > longest:
+        limits = choose_decision_limits(config, arch, vision, longest, backend.mesh)
     tower = params.pop("vision", None)
-    encoder = PictureEncoder(vision, backend, tower, limits, loader.dtype) if vision else None
+    encoder = PictureEncoder(vision, backend, tower, limits, dtype) if vision else None
     decider = Decider(arch, backend, params, limits, encoder, is_causal=decision.is_causal)
     warm_up([*decider.trials()], timed=False)
     return decider
 
 
-def _tower(vision: Vision | None, tensors: Tensors) -> list[Weight]:
-    prefix = find_prefix(tensors, "visual.", "model.visual.")
-    return [*vision_weights(vision, prefix)] if vision else []
-
-
-class _Loader:
-    def __init__(self, config: EngineConfig, longest: int) -> None:
-        if (config.max_model_len or 0) > longest:
-            raise StartError(
-                f"--max-model-len {config.max_model_len} is over the model's {longest}"
-            )
-        enable_compile_cache()
-        # JAX reads this when it first touches a GPU.
-        os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", str(config.gpu_memory_utilization))
-        self.device = jax.devices()[0]
-        automatic = "bfloat16" if self.device.platform == "gpu" else "float32"
-        self.dtype = jnp.dtype(automatic if config.dtype == "auto" else config.dtype)
-        self._config = config
-
-    def decoder(
-        self, source: Source, arch: Architecture, vision: Vision | None
-    ) -> tuple[Decoder, Params]:
-        backend = choose_backend(self._config.attention_backend, arch, self.device)
-        tensors = self.tensors(source)
-        arch = settle_tying(arch, tensors)
-        weights = [*decoder_weights(arch, text_prefix(tensors)), *_tower(vision, tensors)]
-        return Decoder(arch, backend), load_params(weights, tensors, self.dtype, backend.mesh)
-
-    def with_block(
-        self, target: Decoder, params: Params, source: Source, block: BlockArchitecture
-    ) -> tuple[WithBlockDrafter, Params]:
-        backend = target.backend
-        own = load_params([*block_weights(block)], self.tensors(source), self.dtype, backend.mesh)
-        model = WithBlockDrafter(target, BlockLayers(block, backend))
-        return model, {"target": params, "drafter": own}
-
-    def tensors(self, source: Source, file_name: str | None = None) -> Tensors:
-        if self._config.load_format == "dummy":
-            return DummyTensors()
-        return SafetensorsFolder(source.weights_folder(), file_name)
-
-
-def choose_backend(name: str, arch: Architecture, device: Any) -> AttentionBackend:
-    on_gpu = device.platform == "gpu"
-    if name == "auto":
-        name = "pallas" if on_gpu else "xla"
-    if name == "pallas":
-        remedy = "use --attention-backend xla"
-        if arch.head_dim > MAX_HEAD_DIM:
-            raise StartError(f"head_dim {arch.head_dim} is over {MAX_HEAD_DIM}; {remedy}")
-        if on_gpu and str(getattr(device, "compute_capability", "")).startswith(("6.", "7.")):
-            raise StartError(f"the attention kernel needs an Ampere card or newer; {remedy}")
-    return AttentionBackend(name, make_mesh([device]), interpret=name == "pallas" and not on_gpu)
+def _check_window(config: EngineConfig, longest: int) -> None:
+    if (config.max_model_len or 0) > longest:
+        raise StartError(f"--max-model-len {config.max_model_len} is over the model's {longest}")

@@ -36,7 +36,7 @@ class MaskFiller:
     def fill(self, rows: list[Row], guides: Mapping[Sequence, Guide]) -> None:
         """`rows` are the step's as it was launched, and the guides are at their newest tokens."""
         for index, row in enumerate(row for row in rows if row.samples):
-            if guide := guides.get(row.sequence):
+            if (guide := guides.get(row.sequence)) and not row.sequence.is_finished:
                 self._fill_row(self.masks.index[index], row, guide)
 
     def _fill_row(self, index: np.ndarray, row: Row, guide: Guide) -> None:

@@ -47,9 +47,15 @@ class PlacedModel:
         smallest = 2 if self.device.platform == "cpu" and dtype == jnp.bfloat16 else 1
         self.token_buckets = Buckets(limits.max_num_batched_tokens, smallest)
         self.node_buckets = Buckets(limits.max_nodes, smallest)
-        shapes = model_state_shapes(model, limits, dtype)
-        self.programs = Programs(shapes)
-        self.state = allocate(shapes)
+        self._shapes = model_state_shapes(model, limits, dtype)
+        self.programs = Programs(self._shapes)
+        self.allocate_pools()
+
+    def allocate_pools(self) -> None:
+        self.state = allocate(self._shapes)
+
+    def release_pools(self) -> None:
+        del self.state
 
     def forward(
         self, rows: Sequence[Row], newest: Array, is_done: Array, at_least: int = 0

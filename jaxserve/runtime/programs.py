@@ -1,5 +1,6 @@
 """The functions that are jitted. Weights and state come in as arguments; new state goes out."""
 
+import functools
 from typing import Any
 
 import flax.linen as nn
@@ -111,6 +112,7 @@ def _logits(model: Model, params: Params, hidden: Array) -> Any:
     return model.apply({"params": params}, hidden, method="logits")
 
 
+@functools.lru_cache(16)  # so that a model of the same shape finds its programs
 def jit_stage(module: nn.Module, mesh: Mesh) -> Any:
     """One part of a model as a program of its own: (params, *inputs) -> outputs."""
 

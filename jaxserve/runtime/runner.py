@@ -41,6 +41,7 @@ class Step:
     plan: Plan
     nodes: Nodes | None  # until they are verified
     scored: list[Download]
+    masks: Masks | None = None
     verified: Download | None = None
     grammar_failures: Mapping[Any, str] = field(default_factory=dict)  # by sequence
 
@@ -68,17 +69,18 @@ class Runner(PlacedModel):
         samples = any(row.samples for row in plan.rows)
         return Step(plan, self.head(plan.rows) if samples else None, scored)
 
-    def verify(self, step: Step, guides: Mapping[Any, Guide]) -> None:
-        """Launch the rest of the step. Each sequence's guide has seen all its earlier tokens."""
-        nodes, step.nodes = step.nodes, None
-        if nodes is None:
-            return
-        masks = None
-        if guides:
-            filler = MaskFiller(nodes.shape, self.model.arch.vocab_size)
-            filler.fill(step.plan.rows, guides)
-            masks, step.grammar_failures = self._place(filler.masks), filler.failures
-        step.verified = self._verify(nodes, masks)
+    def fill_masks(self, step: Step, guides: Mapping[Any, Guide]) -> None:
+        """Each sequence's guide has seen all its earlier tokens."""
+        assert step.nodes
+        filler = MaskFiller(step.nodes.shape, self.model.arch.vocab_size)
+        filler.fill(step.plan.rows, guides)
+        step.masks, step.grammar_failures = self._place(filler.masks), filler.failures
+
+    def verify(self, step: Step) -> None:
+        """Launch the rest of the step."""
+        if step.nodes:
+            step.verified = self._verify(step.nodes, step.masks)
+        step.nodes = step.masks = None
 
     def land(self, step: Step) -> list[RowResult]:
         """Wait for the step, and bring KV and recurrent states in line with the kept drafts."""

@@ -7,6 +7,7 @@ the node before it. So drafts decide how far a step gets, and never what it says
 
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -55,7 +56,8 @@ def verify(
     logits = lax.cond(
         mask.any(), _allowed_only, lambda logits, *_: logits, logits, masks.bits, mask
     )
-    chosen = choose(logits, state)
+    with jax.named_scope("sample"):
+        chosen = choose(logits, state)
     causes = jnp.where(jnp.isfinite(logits.max(axis=1)), stop_cause(chosen, state), StopCause.FAULT)
     scores = lax.cond(state.wants_logprobs.any(), score, no_scores, logits, chosen)
 

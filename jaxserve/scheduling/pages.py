@@ -60,6 +60,13 @@ class PagePool:
             self._key_by_page[page] = key
         return page in self._key_by_page
 
+    def clear(self) -> None:
+        """Forget what the pages hold. None may be in use."""
+        assert self.num_free == self.num_pages
+        self._blank += self._idle
+        for record in (self._idle, self._page_by_key, self._key_by_page):
+            record.clear()
+
     def demote(self, key: bytes) -> None:
         """Make the page of that name, if it is idle, the next to be evicted."""
         if (page := self._page_by_key.get(key, -1)) in self._idle:

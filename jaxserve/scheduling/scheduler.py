@@ -60,6 +60,11 @@ class Scheduler:
     def add(self, sequence: Sequence) -> None:
         self.waiting[sequence] = None
 
+    def clear_cache(self) -> None:
+        self.pool.clear()
+        if self.snapshots:
+            self.snapshots.pool.clear()
+
     def plan(self) -> Plan:
         """The next step. It has no rows if there is no work, or a running step must land first."""
         plan = Plan()

@@ -83,6 +83,9 @@ class Tokenizer:
             return b""
         return self._pieces.get(token_id, b"")
 
+    def token_text(self, token_id: int) -> str:
+        return self.token_bytes(token_id).decode(errors="replace")
+
     def decode(self, token_ids: Sequence[int]) -> str:
         """The text of a whole prompt, special tokens included."""
         text = b"".join(map(self.token_bytes, token_ids)).decode(errors="replace")

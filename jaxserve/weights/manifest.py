@@ -9,6 +9,7 @@ from typing import Any
 
 from jaxserve.decision_config import DECISION_FILE, READOUT_FILE
 from jaxserve.errors import StartError
+from jaxserve.weights.converted import is_converted
 from jaxserve.weights.source import Source, read_json
 from jaxserve.weights.tensors import model_files
 
@@ -41,7 +42,9 @@ def read_manifest(folder: Path) -> dict[str, Any]:
 
 def verify_files(source: Source) -> None:
     """Code that the manifest lists is fetched and hashed like any other file, and never run."""
-    manifest = read_manifest(source.settings_folder())
+    if is_converted(settings := source.settings_folder()):  # its source was verified
+        return
+    manifest = read_manifest(settings)
     if not manifest:
         logger.warning("There is no %s, so the checkpoint's files are not verified", MANIFEST_FILE)
         return

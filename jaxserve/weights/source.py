@@ -11,13 +11,15 @@ import huggingface_hub
 
 from jaxserve.errors import StartError
 
-_SETTINGS = [
+SETTINGS = [
     "*config.json",
     "tokenizer.json",
     "special_tokens_map.json",
     "chat_template.*",
     "MODEL_MANIFEST.json",
+    "jaxserve.json",
 ]
+LICENCES = ["LICEN[CS]E*", "NOTICE*", "COPYING*", "USE_POLICY*", "README.md"]
 _WEIGHTS = ["model*.safetensors", "model.safetensors.index.json", "readout.safetensors"]
 
 
@@ -30,13 +32,24 @@ class Source:
     flag: str = "--model"
 
     def settings_folder(self) -> Path:
-        return self._fetch(_SETTINGS)
+        return self._fetch(SETTINGS)
 
     def weights_folder(self) -> Path:
-        return self._fetch(_WEIGHTS)
+        folder = self._fetch(_WEIGHTS)
+        shards = read_json(folder / "model.safetensors.index.json").get("weight_map")
+        if isinstance(shards, dict) and not (folder / "model.safetensors").exists():
+            self.folder_with(map(str, shards.values()))  # whatever they are called
+        return (
+            self._fetch(["weights/*"], ignored=None)
+            if (folder / "jaxserve.json").exists()
+            else folder
+        )
+
+    def licence_folder(self) -> Path:
+        return self._fetch(LICENCES)
 
     def folder_with(self, names: Iterable[str]) -> Path:
-        return self._fetch([*map(glob.escape, names)], ignored=None)
+        return self._fetch([*map(glob.escape, set(names))], ignored=None)
 
     def _fetch(self, patterns: list[str], ignored: str | None = "*/*") -> Path:
         folder = Path(self.model).expanduser()

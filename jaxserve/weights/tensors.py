@@ -1,12 +1,12 @@
-"""Named tensors, read one at a time from safetensors files or made up."""
+"""Named tensors, read one at a time: from safetensors files, from memory, or made up."""
 
 import json
 import math
 import zlib
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
-import ml_dtypes  # noqa: F401  (teaches numpy the bfloat16 that safetensors asks it for)
+import jax  # also teaches numpy the bfloat16 that safetensors asks it for
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
@@ -22,11 +22,21 @@ class Tensors(Protocol):
     def read(self, name: str, shape: Shape) -> np.ndarray: ...
 
 
+def check_shape(name: str, stored: Shape | None, wanted: Shape, where: object) -> None:
+    if stored is None:
+        raise StartError(f"tensor {name} is missing from {where}")
+    if stored != wanted:
+        raise StartError(
+            f"tensor {name} has shape {list(stored)}, but config.json implies {list(wanted)}"
+        )
+
+
 class SafetensorsFolder:
     def __init__(self, folder: Path, file_name: str | None = None) -> None:
         """Reads the model's files, or else the one that is named."""
         self._folder = folder
         self._paths: dict[str, Path] = {}
+        self.shapes: dict[str, Shape] = {}
         for path in sorted(
             folder / name for name in ([file_name] if file_name else model_files(folder))
         ):
@@ -34,7 +44,9 @@ class SafetensorsFolder:
                 raise StartError(f"the weights file {path} is missing")
             try:
                 with safe_open(path, "numpy") as file:
-                    self._paths |= dict.fromkeys(file.keys(), path)
+                    for name in file.keys():  # noqa: SIM118  (it is not a mapping)
+                        self._paths[name] = path
+                        self.shapes[name] = tuple(file.get_slice(name).get_shape())
             except (SafetensorError, OSError) as error:
                 raise StartError(f"{path} {_damage(path, error)}") from error
 
@@ -42,16 +54,10 @@ class SafetensorsFolder:
         return set(self._paths)
 
     def read(self, name: str, shape: Shape) -> np.ndarray:
-        if name not in self._paths:
-            raise StartError(f"tensor {name} is missing from {self._folder}")
+        check_shape(name, self.shapes.get(name), shape, self._folder)
         # Opened anew each time, so that mapped pages do not pile up beside the placed weights.
         with safe_open(self._paths[name], "numpy") as file:
             header = file.get_slice(name)
-            if tuple(header.get_shape()) != shape:
-                raise StartError(
-                    f"tensor {name} has shape {header.get_shape()}, "
-                    f"but config.json implies {list(shape)}"
-                )
             if header.get_dtype() not in ("BF16", "F16", "F32"):
                 raise StartError(f"tensor {name} is {header.get_dtype()}, which is not supported")
             return file.get_tensor(name)
@@ -81,6 +87,27 @@ def _damage(path: Path, error: Exception) -> str:
     except (OSError, ValueError, LookupError, TypeError, AttributeError):
         return f"is truncated or is not a safetensors file ({error})"
     return f"is truncated in tensor {name}; download or copy it again"
+
+
+class TreeTensors:
+    """Arrays in memory, under their published names. Nested keys are joined by dots."""
+
+    def __init__(self, tree: Any) -> None:
+        self._arrays = {
+            jax.tree_util.keystr(path, simple=True, separator="."): array
+            for path, array in jax.tree.leaves_with_path(tree)
+        }
+
+    def names(self) -> set[str]:
+        return set(self._arrays)
+
+    def read(self, name: str, shape: Shape) -> np.ndarray:
+        array = self._arrays.get(name)
+        check_shape(name, None if array is None else np.shape(array), shape, "the tree")
+        tensor = np.asarray(array)
+        if tensor.dtype.name not in ("bfloat16", "float16", "float32", "float64"):
+            raise StartError(f"tensor {name} is {tensor.dtype}, which is not supported")
+        return tensor
 
 
 class DummyTensors:

@@ -1,0 +1,94 @@
+"""The model of the moment, and the gate that lets it be swapped between requests."""
+
+import asyncio
+import contextlib
+import dataclasses
+import functools
+import gc
+import logging
+from collections.abc import AsyncIterator
+from concurrent.futures import Future
+
+from jaxserve.api.schemas import LoadBody
+from jaxserve.api.service import Service
+from jaxserve.engine import AnyEngine, replace_engine
+from jaxserve.errors import EngineError, RequestError, StartError
+from jaxserve.weights.checkpoint import Checkpoint, read_checkpoint
+from jaxserve.weights.source import Source
+from jaxserve.weights.tensors import Tensors
+
+logger = logging.getLogger(__name__)
+
+
+class Host:
+    """Its coroutines belong to one event loop."""
+
+    def __init__(self, engine: AnyEngine) -> None:
+        self.stopped: Future[EngineError] = Future()  # set if the engine of the moment ends
+        self._turnstile = asyncio.Lock()
+        self._num_users = 0
+        self._is_drained = asyncio.Event()
+        self._is_drained.set()
+        self._adopt(engine)
+
+    @contextlib.asynccontextmanager
+    async def using(self) -> AsyncIterator[Service]:
+        """Waits out a swap, and holds off the next."""
+        async with self._turnstile:
+            self._num_users += 1
+            self._is_drained.clear()
+        try:
+            yield self.service
+        finally:
+            self._num_users -= 1
+            if not self._num_users:
+                self._is_drained.set()
+
+    async def load(self, body: LoadBody) -> None:
+        """It goes on to its end even if the caller leaves."""
+        try:
+            await asyncio.shield(self._load(body))
+        except StartError as error:
+            raise RequestError("model", " ".join(str(error).split())) from None
+
+    async def update_weights(self, tensors: Tensors) -> None:
+        async with self._alone():
+            engine = self.service.generator.engine
+            work = functools.partial(engine.replace_weights, tensors)
+            await asyncio.shield(asyncio.wrap_future(engine.between_steps(work)))
+
+    async def _load(self, body: LoadBody) -> None:
+        config = self.service.engine.config
+        name = body.served_model_name or config.served_model_name
+        config = dataclasses.replace(
+            config, model=body.model, revision=body.revision, served_model_name=name
+        )
+
+        def fetch() -> Checkpoint:
+            checkpoint = read_checkpoint(Source(config.model, config.revision))
+            if config.load_format != "dummy":
+                checkpoint.source.weights_folder()
+            return checkpoint
+
+        checkpoint = await asyncio.to_thread(fetch)
+        async with self._alone():
+            old = self.service.engine
+            self._adopt(await asyncio.to_thread(replace_engine, old, config, checkpoint))
+            old.close()
+            del old
+            gc.collect()
+        logger.info("Now serving %r", self.service.engine.model_name)
+
+    @contextlib.asynccontextmanager
+    async def _alone(self) -> AsyncIterator[None]:
+        async with self._turnstile:
+            await self._is_drained.wait()
+            yield
+
+    def _adopt(self, engine: AnyEngine) -> None:
+        self.service = Service(engine)
+        engine.stopped.add_done_callback(self._pass_on)
+
+    def _pass_on(self, stopped: Future[EngineError]) -> None:
+        if stopped is self.service.engine.stopped:
+            self.stopped.set_result(stopped.result())

@@ -1,0 +1,46 @@
+"""Run a file of requests, and write OpenAI's batch output. The same command resumes a job."""
+
+import argparse
+import re
+import sys
+from pathlib import Path
+
+from jaxserve.cli.engine_flags import add_engine_flags, engine_config
+
+SOME_ROWS_FAILED = 3
+
+
+def _shard(text: str) -> slice:
+    match = re.fullmatch(r"([0-9]+)/([0-9]+)", text)
+    if not match or int(match[1]) >= int(match[2]):
+        raise argparse.ArgumentTypeError(f"{text!r} is not I/N with I from 0 to N-1")
+    return slice(int(match[1]), None, int(match[2]))
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("-i", "--input", type=Path, required=True, help="one JSON request on each line")
+    add("-o", "--output", type=Path, required=True, help="rows are appended as they finish")
+    add("--shard", type=_shard, default="0/1", metavar="I/N", help="every Nth request from the Ith")
+    add("--profile-dir", type=Path, help="write a trace of the job's first seconds here")
+    add_engine_flags(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    config = engine_config(args)
+    from jaxserve.offline.batch import run_batch
+    from jaxserve.runtime.profiling import Profiler
+
+    profiler = args.profile_dir and Profiler(args.profile_dir)
+    done = run_batch(config, args.input, args.output, args.shard, profiler)
+    lines = [
+        f"{done.num_rows:,} rows in {args.output}: {done.num_rows - done.num_failed:,} succeeded, "
+        f"{done.num_failed:,} failed, {done.num_resumed:,} from earlier runs"
+    ]
+    if done.seconds:
+        lines.append(
+            f"{done.input_tokens:,} tokens in and {done.output_tokens:,} out "
+            f"in {done.seconds:.1f} s ({done.output_tokens / done.seconds:,.0f} out a second)"
+        )
+    print(*lines, sep="\n", file=sys.stderr)
+    return SOME_ROWS_FAILED if done.num_failed else 0

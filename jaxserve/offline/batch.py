@@ -1,0 +1,119 @@
+"""Run a file of requests through the server's own request code."""
+
+import asyncio
+import contextlib
+import time
+from array import array
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import grain
+from tqdm import tqdm
+
+from jaxserve.api.reply import Json, as_failure, error_body
+from jaxserve.api.service import Service
+from jaxserve.config import EngineConfig
+from jaxserve.engine import open_engine
+from jaxserve.errors import StartError
+from jaxserve.offline.batch_input import BatchInput, Line, open_input
+from jaxserve.offline.batch_output import BatchOutput, open_output
+from jaxserve.offline.workers import for_each
+from jaxserve.runtime.profiling import Profiler
+from jaxserve.tasks.generation import noise_key
+
+PROFILE_SECONDS = 10  # a trace is held in memory until it ends
+
+
+@dataclass
+class Summary:
+    num_rows: int
+    num_resumed: int
+    num_failed: int = 0
+    input_tokens: int = 0
+    output_tokens: int = 0
+    seconds: float = 0
+
+
+def run_batch(
+    config: EngineConfig, source: Path, target: Path, shard: slice, profiler: Profiler | None
+) -> Summary:
+    if source.exists() and target.exists() and source.samefile(target):
+        raise StartError(f"the output {target} is the input")
+    with open_input(source) as lines, open_output(target, lines.row_indices()) as output:
+        own = range(len(lines))[shard]
+        left = array("q", (index for index in own if index not in output.failed))
+        summary = Summary(len(own), len(own) - len(left))
+        if left:
+            with contextlib.closing(open_engine(config)) as engine:
+                asyncio.run(_Job(Service(engine), output, summary).run(lines, left, profiler))
+        summary.num_failed = sum(output.failed[index] for index in own)
+    return summary
+
+
+class _Job:
+    def __init__(self, service: Service, output: BatchOutput, summary: Summary) -> None:
+        self._service, self._output, self._summary = service, output, summary
+
+    async def run(self, lines: BatchInput, left: "array[int]", profiler: Profiler | None) -> None:
+        summary, started = self._summary, time.monotonic()
+        dataset = grain.MapDataset.source(left).map(lines.__getitem__)
+        read = dataset.to_iter_dataset(grain.ReadOptions(num_threads=0, prefetch_buffer_size=0))
+
+        async def work(line: Line) -> None:
+            self._output.append(await self._row(line))
+            progress.update()
+
+        with tqdm(total=summary.num_rows, initial=summary.num_resumed, unit="row") as progress:
+            async with _profiled(profiler):
+                await for_each(read, work, self._service.engine.limits)
+        summary.seconds = time.monotonic() - started
+
+    async def _row(self, line: Line) -> Json:
+        url, status, error = None, 200, None
+        try:
+            url, fields = line.request()
+            body = await self._answer(url, fields, line)
+        except Exception as raised:
+            if (stopped := self._service.engine.stopped).done():  # not this line's fault
+                raise StartError(f"{stopped.result()}; the same command resumes") from raised
+            failure = as_failure(raised)
+            status, body = failure.status, error_body(failure, is_decision=url == "/v1/systemone")
+            code = "invalid_request" if status < 500 else "server_error"
+            error = {"code": code, "message": f"line {line.number}: {failure}", "line": line.number}
+        response = {"status_code": status, "request_id": body.get("id", line.row_id), "body": body}
+        return {
+            "id": line.row_id,
+            "custom_id": line.custom_id,
+            "response": response,
+            "error": error,
+        }
+
+    async def _answer(self, url: str, fields: Json, line: Line) -> Json:
+        service, seed = self._service, self._service.engine.config.seed
+        if url == "/v1/systemone":
+            body = await (await service.decision(fields)).whole()
+        else:
+            if seed is not None and fields.get("seed") is None:  # the same in any shard or resume
+                fields = fields | {"seed": noise_key(f"{seed}/{line.row_id}")[0]}
+            prepare = service.chat if url == "/v1/chat/completions" else service.completion
+            body = await (await prepare(fields)).whole()
+        usage = body["usage"]
+        self._summary.input_tokens += usage.get("prompt_tokens") or usage["input_tokens"]
+        self._summary.output_tokens += usage.get("completion_tokens", 0)
+        return body
+
+
+@contextlib.asynccontextmanager
+async def _profiled(profiler: Profiler | None) -> AsyncIterator[None]:
+    if not profiler:
+        yield
+        return
+    profiler.start()
+    timer = asyncio.get_running_loop().call_later(PROFILE_SECONDS, profiler.stop)
+    try:
+        yield
+    finally:
+        timer.cancel()
+        if profiler.is_on:
+            profiler.stop()

@@ -1,0 +1,159 @@
+"""A batch file's lines: found once, and read again when they are needed."""
+
+import codecs
+import contextlib
+import hashlib
+import io
+import json
+import os
+import shutil
+import tempfile
+from array import array
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+from jaxserve.api.json_body import read_fields
+from jaxserve.errors import RequestError, StartError
+
+ROUTES = {
+    "/v1/chat/completions": "messages",
+    "/v1/completions": "prompt",
+    "/v1/systemone": "questions",
+}
+ROW_PREFIX = "batch_req_"
+_NOT_TEXT = {b"\x1f\x8b": "gzip", b"PK\x03\x04": "a zip archive", b"PAR1": "Parquet"}
+
+
+class Line(NamedTuple):
+    number: int  # from 1, as an editor counts
+    custom_id: Any
+    row_id: str  # stands for the id and the content, so that an output can be matched to its input
+    fields: dict[str, Any] | RequestError
+
+    def request(self) -> tuple[str, dict[str, Any]]:
+        """-> its route and its body."""
+        if isinstance(self.fields, RequestError):
+            raise self.fields
+        body: Any = {name: value for name, value in self.fields.items() if name != "custom_id"}
+        url = None
+        if "body" in body or "url" in body:
+            method, url, body = body.get("method", "POST"), body.get("url"), body.get("body")
+            if method != "POST":
+                raise RequestError("method", "must be POST")
+            if not isinstance(body, dict):
+                raise RequestError("body", "must be an object")
+        if url is None:
+            url = next((route for route, key in ROUTES.items() if key in body), None)
+            if url is None:
+                raise RequestError(None, f"a line needs one of body, {', '.join(ROUTES.values())}")
+        if not isinstance(url, str) or url not in ROUTES:
+            raise RequestError("url", f"must be one of {', '.join(ROUTES)}")
+        if body.get("stream"):
+            raise RequestError("stream", "a batch cannot be streamed")
+        return url, body
+
+
+class BatchInput:
+    """A grain data source over the lines that are not blank."""
+
+    def __init__(self, path: Path, file: IO[bytes]) -> None:
+        self._path, self._file = path, file
+        self._numbers, self._starts, self._lengths = array("q"), array("q"), array("q")
+        # Latin-1 keeps each byte one character, and lines end at LF, CRLF or CR, never at U+2028.
+        text, start = io.TextIOWrapper(file, "latin-1", newline=""), 0
+        for number, line in enumerate(text, 1):
+            if _trimmed(line.encode("latin-1")):
+                self._numbers.append(number)
+                self._starts.append(start)
+                self._lengths.append(len(line))
+            start += len(line)
+        text.detach()
+        if not self._numbers:
+            raise StartError(f"{path} has no requests")
+        first = self._content(0)
+        is_array = first.startswith(b"[") and (len(self) == 1 or not _is_json(first))
+        if is_array or first == b"{":
+            kind, query = ("a JSON array", "'.[]'") if is_array else ("indented JSON", ".")
+            raise StartError(
+                f"{path} is {kind}, and a batch needs one "
+                f"request on each line; convert it with: jq -c {query} {path} > requests.jsonl"
+            )
+
+    def __len__(self) -> int:
+        return len(self._numbers)
+
+    def __repr__(self) -> str:
+        return f"BatchInput({self._path})"
+
+    def __getitem__(self, index: Any) -> Line:
+        number, content = self._numbers[index], self._content(index)
+        custom_id: Any = f"line-{number}"
+        fields: dict[str, Any] | RequestError
+        try:
+            fields = read_fields(content)
+            if type(given := fields.get("custom_id")) in (str, int):
+                custom_id = given
+            elif given is not None:
+                raise RequestError("custom_id", "must be a string")
+        except RequestError as error:
+            fields = error
+        digest = hashlib.blake2b(ascii(custom_id).encode() + content, digest_size=12).hexdigest()
+        return Line(number, custom_id, ROW_PREFIX + digest, fields)
+
+    def row_indices(self) -> dict[str, int]:
+        """Each line's index by its row id. A custom_id that is used twice stops the job."""
+        first_lines: dict[Any, int] = {}
+        indices, repeats = {}, []
+        for index in range(len(self)):
+            line = self[index]
+            indices[line.row_id] = index
+            if (first := first_lines.setdefault(line.custom_id, line.number)) != line.number:
+                repeats.append(f"{line.custom_id!r:.80} (lines {first} and {line.number})")
+        if repeats:
+            more = f" and {len(repeats) - 5} more" if len(repeats) > 5 else ""
+            raise StartError(f"{self._path} repeats custom_id {', '.join(repeats[:5])}{more}")
+        return indices
+
+    def _content(self, index: int) -> bytes:
+        return _trimmed(os.pread(self._file.fileno(), self._lengths[index], self._starts[index]))
+
+
+@contextlib.contextmanager
+def open_input(path: Path) -> Iterator[BatchInput]:
+    """A pipe, or a file in UTF-16 or UTF-32, is first copied to a temporary file in UTF-8."""
+    with contextlib.ExitStack() as files:
+        try:
+            file: IO[bytes] = files.enter_context(path.open("rb"))
+            if not file.seekable():
+                file = _copied(file, files.enter_context(tempfile.TemporaryFile()))
+            start = os.pread(file.fileno(), 4, 0)
+            for magic, kind in _NOT_TEXT.items():
+                if start.startswith(magic):
+                    raise StartError(f"{path} is {kind}; a batch is a text file of JSON lines")
+            if not (encoding := json.detect_encoding(start)).startswith("utf-8"):
+                recoded: Any = codecs.EncodedFile(file, "utf-8", encoding)
+                file = _copied(recoded, files.enter_context(tempfile.TemporaryFile()))
+            lines = BatchInput(path, file)
+        except (OSError, UnicodeError) as error:
+            raise StartError(f"cannot read {path}: {error}") from error
+        yield lines
+
+
+def _copied(source: IO[bytes], copy: IO[bytes]) -> IO[bytes]:
+    shutil.copyfileobj(source, copy)
+    copy.seek(0)
+    return copy
+
+
+def _trimmed(line: bytes) -> bytes:
+    """A BOM may start any line, in a file that was joined from several."""
+    return line.removeprefix(codecs.BOM_UTF8).strip()
+
+
+def _is_json(text: bytes) -> bool:
+    try:
+        json.loads(text)
+    except (ValueError, RecursionError):
+        return False
+    return True

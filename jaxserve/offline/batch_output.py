@@ -1,0 +1,91 @@
+"""A batch's output file, which is also the record of what has been done."""
+
+import contextlib
+import fcntl
+import json
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import IO, Any
+
+from jaxserve.errors import StartError
+from jaxserve.offline.batch_input import ROW_PREFIX
+
+_ROW_START = f'{{"id": "{ROW_PREFIX}'.encode()
+
+
+class BatchOutput:
+    """`row_indices` says which rows belong here. `failed` has the index of each row so far."""
+
+    def __init__(self, path: Path, file: IO[bytes], row_indices: Mapping[str, int]) -> None:
+        self.failed: dict[int, bool] = {}
+        self._path, self._file, self._row_indices = path, file, row_indices
+        if path.is_file():
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise StartError(f"another job is writing {path}") from None
+            self._resume()
+
+    def append(self, row: Mapping[str, Any]) -> None:
+        self._write(json.dumps(row).encode() + b"\n")
+        self.failed[self._row_indices[row["id"]]] = row["error"] is not None
+
+    def _write(self, content: bytes) -> None:
+        try:
+            while content:
+                content = content[self._file.write(content) :]
+        except OSError as error:
+            raise StartError(
+                f"cannot write {self._path}: {error.strerror}; the same command will resume the job"
+            ) from error
+
+    def _resume(self) -> None:
+        """Nothing is changed until the whole file is known to be this job's."""
+        end, line = 0, b"\n"
+        with self._path.open("rb") as rows:
+            for number, line in enumerate(rows, 1):
+                if line.strip() and not self._read_row(line):
+                    if not _is_torn(line):
+                        raise StartError(
+                            f"line {number} of {self._path} is not the result of a line of this "
+                            "input; give another output, or remove that line if you changed its own"
+                        )
+                    self._file.truncate(end)
+                    return
+                end += len(line)
+        if not line.endswith(b"\n"):
+            self._write(b"\n")
+
+    def _read_row(self, line: bytes) -> bool:
+        try:
+            row = json.loads(line)
+            self.failed[self._row_indices[row["id"]]] = row["error"] is not None
+        except (ValueError, LookupError, TypeError, RecursionError):
+            return False
+        return True
+
+
+def _is_torn(line: bytes) -> bool:
+    """A kill leaves the start of a row, and a power cut may leave zeros."""
+    start = line.rstrip(b"\0")
+    if line.endswith(b"\n") or not _ROW_START.startswith(start[: len(_ROW_START)]):
+        return False
+    with contextlib.suppress(ValueError):
+        json.loads(line)
+        return False  # whole, and so another job's
+    return True
+
+
+@contextlib.contextmanager
+def open_output(path: Path, row_indices: Mapping[str, int]) -> Iterator[BatchOutput]:
+    with contextlib.ExitStack() as files:
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            file = files.enter_context(path.open("ab", buffering=0))
+            output = BatchOutput(path, file, row_indices)
+        except OSError as error:
+            raise StartError(f"cannot write {path}: {error.strerror}") from error
+        yield output
+        if path.is_file():
+            os.fsync(file.fileno())

@@ -1,0 +1,30 @@
+"""Clear the device for another model, in a way that can be undone if that one fails to load."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+
+from jaxserve.runtime.placed_model import PlacedModel
+
+
+def park(holders: Sequence[Any]) -> Callable[[], None]:
+    """Move each holder's `params` to the host and free its pools -> what brings them back."""
+    shardings = [jax.tree.map(lambda array: array.sharding, each.params) for each in holders]
+    for holder in holders:
+        holder.params = jax.device_get(holder.params)
+        if isinstance(holder, PlacedModel):
+            holder.release_pools()
+
+    def unpark() -> None:
+        for holder, placed in zip(holders, shardings, strict=True):
+            holder.params = jax.device_put(holder.params, placed)
+            if isinstance(holder, PlacedModel):
+                holder.allocate_pools()
+
+    return unpark
+
+
+def forget_programs() -> None:
+    """Free every compiled program of the process. The disk cache still has them."""
+    jax.clear_caches()

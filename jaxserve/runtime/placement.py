@@ -1,0 +1,88 @@
+"""Choose devices, dtype and kernels from the flags, and put weights there."""
+
+import contextlib
+import os
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxserve.architecture import Architecture
+from jaxserve.config import EngineConfig
+from jaxserve.errors import StartError
+from jaxserve.models.attention import AttentionBackend
+from jaxserve.models.spreading import SpreadTensors, spread
+from jaxserve.models.vision import vision_weights
+from jaxserve.models.weight_map import Params, Weight, find_prefix, load_params
+from jaxserve.runtime.warmup import enable_compile_cache
+from jaxserve.sharding import make_mesh
+from jaxserve.vision_architecture import Vision
+from jaxserve.weights.converted import OrbaxFolder, is_converted
+from jaxserve.weights.source import Source
+from jaxserve.weights.tensors import DummyTensors, SafetensorsFolder, Tensors
+from pallas_kernels.triton_rules import MAX_HEAD_DIM
+
+
+class Placement:
+    def __init__(self, config: EngineConfig) -> None:
+        enable_compile_cache()
+        # JAX reads this when it first touches a GPU.
+        os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", str(config.gpu_memory_utilization))
+        self.mesh = make_mesh(_devices(config.tensor_parallel_size))
+        self._config, self._device = config, self.mesh.devices.flat[0]
+        automatic = "bfloat16" if self._device.platform == "gpu" else "float32"
+        self.dtype = jnp.dtype(automatic if config.dtype == "auto" else config.dtype)
+
+    def spread(self, arch: Architecture) -> Architecture:
+        return spread(arch, self.mesh.size)
+
+    def backend(self, arch: Architecture) -> AttentionBackend:
+        name, on_gpu = self._config.attention_backend, self._device.platform == "gpu"
+        if name == "auto":
+            name = "pallas" if on_gpu else "xla"
+        if name == "pallas":
+            remedy = "use --attention-backend xla"
+            if arch.head_dim > MAX_HEAD_DIM:
+                raise StartError(f"head_dim {arch.head_dim} is over {MAX_HEAD_DIM}; {remedy}")
+            if str(getattr(self._device, "compute_capability", "")).startswith(("6.", "7.")):
+                raise StartError(f"the attention kernel needs an Ampere card or newer; {remedy}")
+        return AttentionBackend(name, self.mesh, interpret=name == "pallas" and not on_gpu)
+
+    def tensors(self, source: Source, file_name: str | None = None) -> Tensors:
+        """The model's, or else those of the file that is named."""
+        if self._config.load_format == "dummy":
+            return DummyTensors()
+        folder = source.weights_folder()
+        if is_converted(folder) and not file_name:
+            return OrbaxFolder(folder)
+        return SafetensorsFolder(folder, file_name)
+
+    def params(
+        self,
+        weights: Iterable[Weight],
+        tensors: Tensors,
+        stored: Architecture,
+        vision: Vision | None = None,
+    ) -> Params:
+        """`weights` are those of `stored` once it is spread. A tower goes under "vision"."""
+        prefix = find_prefix(tensors, "visual.", "model.visual.")
+        weights = [*weights, *(vision_weights(vision, prefix) if vision else ())]
+        tensors = SpreadTensors(tensors, stored, self.mesh.size)
+        try:
+            return load_params(weights, tensors, self.dtype, self.mesh)
+        except (MemoryError, jax.errors.JaxRuntimeError) as error:
+            raise StartError(f"there is too little memory for the weights: {error}") from error
+
+
+def _devices(count: int) -> list[Any]:
+    if count > 1 and jax.config.values["jax_num_cpu_devices"] < 0:
+        with contextlib.suppress(RuntimeError):  # JAX has started already
+            jax.config.update("jax_num_cpu_devices", count)
+    devices = jax.local_devices()
+    if len(devices) < count:
+        remedy = f"; set JAX_NUM_CPU_DEVICES={count}" if devices[0].platform == "cpu" else ""
+        raise StartError(
+            f"--tensor-parallel-size {count} is over the {len(devices)} that JAX sees{remedy}"
+        )
+    return devices[:count]
