@@ -1,6 +1,8 @@
 """The engine's settings, as the user gives them."""
 
+import os
 from dataclasses import dataclass
+from pathlib import Path
 
 from jaxserve.errors import StartError
 
@@ -38,6 +40,7 @@ class EngineConfig:
     enable_prefix_caching: bool = True
     tensor_parallel_size: int = 1
     attention_backend: str = "auto"
+    native_kernels: bool = True
     seed: int | None = None
     draft: str | None = None
     num_speculative_tokens: int | None = None
@@ -100,6 +103,10 @@ class Limits:
     @property
     def kv_cache_tokens(self) -> int:
         return self.num_pages * PAGE_TOKENS
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jaxserve"
 
 
 def pages_for(num_tokens: int) -> int:

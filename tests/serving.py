@@ -13,10 +13,13 @@ from collections import Counter
 from pathlib import Path
 from unittest import mock
 
+import jax
+import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from jaxserve.api.server import Server
 from jaxserve.config import EngineConfig
+from jaxserve.cpu_kernels import library
 from jaxserve.engine import open_engine
 from jaxserve.request import SamplingParams
 from jaxserve.runtime import loading
@@ -38,7 +41,17 @@ OPTIONS = {
 }
 
 
-def two_buckets(buckets, largest, smallest=1, halves=False, build=Buckets.__init__):
+def skip_warm_up(trials, timed):
+    """Not a mock, which would keep every engine that it was called for."""
+
+
+def need_native_kernels():
+    if jax.default_backend() != "cpu" or not shutil.which("c++"):
+        pytest.skip("needs a CPU backend and a C++ compiler")
+    assert library.load()
+
+
+def two_buckets(buckets, largest, smallest=1, halves=False, elastic=False, build=Buckets.__init__):
     build(buckets, largest, smallest)
     buckets.lengths = sorted({min(512 if halves else 8, largest), largest})
     buckets.seconds = buckets.seconds[: len(buckets.lengths)]
@@ -50,7 +63,7 @@ def few_programs(*, warm=False, all_buckets=False):
     and compiles each when a step first needs it."""
     with contextlib.ExitStack() as patches:
         if not warm:
-            patches.enter_context(mock.patch.object(loading, "warm_up"))
+            patches.enter_context(mock.patch.object(loading, "warm_up", skip_warm_up))
         if not all_buckets:
             patches.enter_context(mock.patch.object(Buckets, "__init__", two_buckets))
         yield

@@ -2,11 +2,14 @@
 
 import functools
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from jaxserve.cpu_kernels.calls import paged_attention_native
 from pallas_kernels import PagedRows, paged_attention, paged_attention_xla
+from tests.serving import need_native_kernels
 
 PAGE = 16
 # float32: sums of a few hundred terms of size 1. bfloat16: the softmax weights and the result are
@@ -16,8 +19,13 @@ DECODE = [(1, 1), (1, 16), (1, 17), (0, 0), (1, 300), (1, 129)]  # (queries, con
 MIXED = [(1, 200), (70, 70), (0, 0), (3, 40), (37, 290), (1, 5)]
 
 
-@pytest.fixture(params=["xla", "interpreted", pytest.param("card", marks=pytest.mark.gpu)])
+@pytest.fixture(
+    params=["xla", "native", "interpreted", pytest.param("card", marks=pytest.mark.gpu)]
+)
 def attend(request):
+    if request.param == "native":
+        need_native_kernels()
+        return jax.jit(paged_attention_native)
     if request.param == "xla":
         return paged_attention_xla
     return functools.partial(paged_attention, interpret=request.param == "interpreted")

@@ -17,6 +17,7 @@ from tests.test_hybrid import checkpoint
 
 pytestmark = pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")
 JOBS = [(prompt, params | {"prompt_logprobs": None}) for prompt, params in mixed_jobs(5)]
+JOBS += [([5] * 9, {"logit_bias": {5: 100}, "logprobs": 1, "max_tokens": 20})]  # n-grams are right
 ONE_SHAPE = {"max_num_batched_tokens": 8, "max_num_seqs": 2}
 DRAFTING = {"adaptive_speculation": False, "num_speculative_tokens": 3, "hedge": 1}
 

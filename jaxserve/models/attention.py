@@ -11,6 +11,7 @@ from jax import Array
 from jax.sharding import Mesh
 
 from jaxserve.architecture import Architecture
+from jaxserve.cpu_kernels.calls import paged_attention_native
 from jaxserve.models.layers import Linear, RMSNorm
 from jaxserve.models.rope import Rotation
 from jaxserve.sharding import split_on
@@ -45,7 +46,7 @@ class PackedView:
 
 @dataclass(frozen=True)
 class AttentionBackend:
-    name: str  # "pallas" or "xla"
+    name: str  # "pallas", "native" or "xla"
     mesh: Mesh
     interpret: bool = False
 
@@ -80,7 +81,8 @@ def _store_and_attend(
         pool = store_tokens(pool, keys_values, view.write_at)
         if backend.name == "pallas":
             return paged_attention(queries, pool, view.rows, interpret=backend.interpret), pool
-        return paged_attention_xla(queries, pool, view.rows), pool
+        attend = paged_attention_native if backend.name == "native" else paged_attention_xla
+        return attend(queries, pool, view.rows), pool
 
     heads, pool_heads = split_on(1), split_on(POOL_HEAD_AXIS)
     return jax.shard_map(

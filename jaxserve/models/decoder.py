@@ -1,12 +1,15 @@
 """One decoder for Llama, Qwen2, Qwen3 and Qwen3.5."""
 
+import functools
 from typing import Any, NamedTuple
 
 import flax.linen as nn
+import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxserve.architecture import Architecture
+from jaxserve.cpu_kernels.calls import Packed
 from jaxserve.models.attention import Attention, AttentionBackend, CacheView, PackedView
 from jaxserve.models.delta_net import GatedDeltaNet
 from jaxserve.models.layers import GatedMLP, RMSNorm, linear
@@ -52,6 +55,11 @@ class DecoderLayer(nn.Module):
         return x + GatedMLP(arch.intermediate_size, arch.mlp_bias, name="mlp")(normed), pool
 
 
+@functools.partial(jax.jit, static_argnums=0)  # layers of a kind are traced and lowered once
+def _apply(layer: DecoderLayer, params: Any, *inputs: Any) -> Any:
+    return layer.apply({"params": params}, *inputs)
+
+
 class Decoder(nn.Module):
     """The residual stream is float32 whatever the weights are."""
 
@@ -61,14 +69,9 @@ class Decoder(nn.Module):
     def setup(self) -> None:
         arch = self.arch
         # Stored as a projection, [E, V], so that a tied head needs no second copy.
-        table_shape = (arch.hidden_size, arch.vocab_size)
-        self.head = self.param("head", nn.initializers.zeros, table_shape)
+        self.head: Any = self.get_variable("params", "head")
         if not arch.tied_head:
-            self.embedding = self.param("embedding", nn.initializers.zeros, table_shape[::-1])
-        self.layers = [
-            DecoderLayer(arch, self.backend, arch.is_recurrent(index))
-            for index in range(arch.num_layers)
-        ]
+            self.embedding: Any = self.get_variable("params", "embedding")
         self.norm = RMSNorm(arch.norm_eps)
 
     @property
@@ -92,16 +95,24 @@ class Decoder(nn.Module):
         """token_ids, positions: i32[T] -> the embeddings and each layer's output, and new pools."""
         x, rotation = first_inputs(self.arch, self.embed(token_ids), positions, pictures)
         streams, new_pools = [x], []
-        for layer, pool in zip(self.layers, pools, strict=True):
-            x, pool = layer(streams[-1], rotation, pool, view)
+        for index, pool in enumerate(pools):
+            layer = DecoderLayer(
+                self.arch, self.backend, self.arch.is_recurrent(index), parent=None
+            )
+            params: Any = self.get_variable("params", f"layers_{index}")
+            x, pool = _apply(layer, params, streams[-1], rotation, pool, view)
             streams.append(x)
             new_pools.append(pool)
         return streams, new_pools
 
     def embed(self, token_ids: Array) -> Array:
-        """i32[T] -> f32[T, E]. A draft model may be given ids that only its target has."""
-        token_ids = jnp.minimum(token_ids, self.arch.vocab_size - 1)
-        embedded = self.head[:, token_ids].T if self.arch.tied_head else self.embedding[token_ids]
+        """i32[T] -> f32[T, E]. Zeros for padding, and for ids that only a drafter's target has."""
+        if not self.arch.tied_head:
+            embedded = self.embedding.at[token_ids].get(mode="fill", fill_value=0)
+        elif isinstance(self.head, Packed):
+            embedded = self.head.columns(token_ids)
+        else:
+            embedded = self.head.at[:, token_ids].get(mode="fill", fill_value=0).T
         return embedded.astype(jnp.float32)
 
     def logits(self, hidden: Array) -> Array:

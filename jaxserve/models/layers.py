@@ -1,18 +1,23 @@
 """Projections, norms and the MLP."""
 
 import math
+from typing import Any
 
 import flax.linen as nn
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
+from jaxserve.cpu_kernels.calls import Packed, matmul
 
-def linear(x: Array, kernel: Array, dtype: DTypeLike | None = None) -> Array:
+
+def linear(x: Array, kernel: Array | Packed, dtype: DTypeLike | None = None) -> Array:
     """Every projection: [T, in] x [in, *out] -> [T, *out], in `dtype` or else the kernel's.
 
     The input is cast to the kernel's dtype, never the reverse, which would copy the weights.
     """
+    if isinstance(kernel, Packed):
+        return matmul(x, kernel).astype(dtype or kernel.dtype)
     precision = "highest" if kernel.dtype == jnp.float32 else None  # a GPU's default is TF32
     product = jnp.dot(
         x.astype(kernel.dtype),
@@ -29,7 +34,9 @@ class Linear(nn.Module):
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
-        y = linear(x, self.param("kernel", nn.initializers.zeros, (x.shape[1], *self.out_shape)))
+        kernel: Any = self.get_variable("params", "kernel")
+        assert kernel.shape == (x.shape[1], *self.out_shape)
+        y = linear(x, kernel)
         if self.use_bias:
             y += self.param("bias", nn.initializers.zeros, self.out_shape)
         return y

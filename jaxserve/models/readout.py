@@ -19,7 +19,8 @@ class PromptEmbedding(nn.Module):
     ) -> tuple[Array, Rotation]:
         shape = (self.arch.vocab_size, self.arch.hidden_size)
         table = self.param("embedding", nn.initializers.zeros, shape)
-        return first_inputs(self.arch, table[token_ids], positions, pictures)
+        embedded = table.at[token_ids].get(mode="fill", fill_value=0)  # zeros for padding
+        return first_inputs(self.arch, embedded, positions, pictures)
 
 
 class Readout(nn.Module):

@@ -23,7 +23,7 @@ from pallas_kernels import DeltaTokens, PackedRows, StateRows, delta_step, delta
 from pallas_kernels.delta_rule import Updates, delta_chunk, delta_fold
 
 CHUNK_TOKENS = 64
-DRAFT_ROWS_AT_ONCE = {"pallas": 16, "xla": 1}  # padding is free on a GPU, and loops are not
+DRAFT_ROWS_AT_ONCE = {"pallas": 16, "native": 1, "xla": 1}  # on a GPU padding is free, not loops
 
 
 class DeltaInputs(NamedTuple):

@@ -9,13 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from flax import traverse_util
-from jax.sharding import Mesh
-from jax.typing import DTypeLike
 from tqdm import tqdm
 
 from jaxserve.architecture import Architecture, DeltaNet
 from jaxserve.block_architecture import BlockArchitecture
-from jaxserve.sharding import place
 from jaxserve.weights.tensors import Shape, Tensors
 
 logger = logging.getLogger(__name__)
@@ -33,6 +30,10 @@ class Weight(NamedTuple):
     arrange: Callable[..., np.ndarray] = np.asarray
     split_axis: int | None = None
     is_exact: bool = False  # kept in float32, whatever the model's dtype
+
+    @property
+    def is_kernel(self) -> bool:
+        return self.path == "head" or self.path.endswith("/kernel")
 
 
 def find_prefix(tensors: Tensors, *choices: str) -> str:
@@ -185,7 +186,9 @@ def settle_tying(arch: Architecture, tensors: Tensors) -> Architecture:
     return dataclasses.replace(arch, tied_head=same)
 
 
-def load_params(weights: list[Weight], tensors: Tensors, dtype: DTypeLike, mesh: Mesh) -> Params:
+def load_params(
+    weights: list[Weight], tensors: Tensors, put: Callable[[Weight, np.ndarray], Any]
+) -> Params:
     """Places one parameter at a time, so the host never holds the whole model."""
     copies = [HEAD, EMBEDDING]  # of a tied table, or in a drafter of its target's
     unused = tensors.names().difference(copies, *(weight.sources for weight in weights))
@@ -196,6 +199,5 @@ def load_params(weights: list[Weight], tensors: Tensors, dtype: DTypeLike, mesh:
     params = {}
     for weight in tqdm(weights, desc="Loading weights", leave=False, disable=None):
         array = weight.arrange(*(tensors.read(*source) for source in weight.sources.items()))
-        array = array.astype(np.float32 if weight.is_exact else dtype, order="C")
-        params[weight.path] = place(array, mesh, weight.split_axis)
+        params[weight.path] = put(weight, array)
     return traverse_util.unflatten_dict(params, sep="/")

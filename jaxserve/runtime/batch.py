@@ -18,6 +18,7 @@ from jaxserve.scheduling.scheduler import Row
 from jaxserve.scheduling.snapshots import StateUse
 
 NEWEST_TOKEN = -1  # stands for the slot's last token, which the host may not have seen yet
+NO_TOKEN = 2**30  # padding, as an id or an index. It reads as zeros, which a native matmul skips.
 
 
 class Batch(NamedTuple):
@@ -54,8 +55,10 @@ class BatchShape(NamedTuple):
         return Batch(*_split(packed, self.field_shapes))
 
     def pack(self, rows: Sequence[Row]) -> np.ndarray:
+        """With no rows it is a trial, whose tokens are real so that it takes a real step's time."""
         packed = _zeros(self.field_shapes)
         batch = self.views(packed)
+        batch.token_ids[:] = NO_TOKEN if rows else 0
         batch.slot[:] = self.limits.max_num_seqs
         at = 0
         for index, row in enumerate(rows):
@@ -113,6 +116,7 @@ class NodesShape(NamedTuple):
         packed = _zeros(self.field_shapes)
         token, chains = self.views(packed)
         num_chains = self.limits.num_chains
+        token[:] = NO_TOKEN if rows else 0
         chains.slot[:] = self.limits.max_num_seqs
         chains.drafts[:] = NO_DRAFT
         chains.chain[:] = len(chains.slot) * num_chains

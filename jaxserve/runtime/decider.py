@@ -20,6 +20,7 @@ from jaxserve.models.decoder import DecoderLayer
 from jaxserve.models.readout import PromptEmbedding, Readout
 from jaxserve.models.weight_map import Params
 from jaxserve.request import DecisionPrompt
+from jaxserve.runtime.batch import NO_TOKEN
 from jaxserve.runtime.pictures import PictureEncoder, Span
 from jaxserve.runtime.programs import jit_stage
 from jaxserve.runtime.warmup import Call, Trial, compile_only
@@ -65,6 +66,7 @@ class Decider:
 
     def _run(self, call: Call, prompts: Sequence[DecisionPrompt], num_tokens: int) -> Any:
         token_ids, positions = np.zeros((2, num_tokens), np.int32)
+        token_ids[:] = NO_TOKEN
         starts, lengths = np.zeros((2, self.limits.max_num_seqs), np.int32)
         first = 0
         for row, prompt in enumerate(prompts):

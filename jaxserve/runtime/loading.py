@@ -120,7 +120,7 @@ class Loaded:
         placement = self._placement
         block = dataclasses.replace(stored, layers=placement.spread(stored.layers))
         own = placement.params(block_weights(block), placement.tensors(draft.source), stored.layers)
-        model = WithBlockDrafter(target, BlockLayers(block, target.backend))
+        model = WithBlockDrafter(target, BlockLayers(block, placement.backend(block.layers)))
         return model, {"target": params, "drafter": own}
 
     def _drafter(self, draft: DraftSource, small: tuple[Decoder, Params] | None) -> Drafter:

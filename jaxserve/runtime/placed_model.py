@@ -8,6 +8,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from jaxserve.config import Limits
+from jaxserve.cpu_kernels.calls import Packed
 from jaxserve.models.block_drafter import Model
 from jaxserve.models.weight_map import Params
 from jaxserve.runtime.batch import BatchShape, NodesShape
@@ -43,9 +44,11 @@ class PlacedModel:
         self.dtype = dtype
         self.backend = model.backend
         self.device = model.backend.mesh.devices.flat[0]
+        is_native = any(isinstance(leaf, Packed) for leaf in params.get("target", params).values())
         # XLA:CPU multiplies a single bfloat16 row by first widening every weight.
-        smallest = 2 if self.device.platform == "cpu" and dtype == jnp.bfloat16 else 1
-        self.token_buckets = Buckets(limits.max_num_batched_tokens, smallest)
+        is_slow = self.device.platform == "cpu" and dtype == jnp.bfloat16 and not is_native
+        smallest = 2 if is_slow else 1
+        self.token_buckets = Buckets(limits.max_num_batched_tokens, smallest, elastic=is_native)
         self.node_buckets = Buckets(limits.max_nodes, smallest)
         self._shapes = model_state_shapes(model, limits, dtype)
         self.programs = Programs(self._shapes)

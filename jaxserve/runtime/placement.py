@@ -1,27 +1,33 @@
 """Choose devices, dtype and kernels from the flags, and put weights there."""
 
 import contextlib
+import logging
 import os
 from collections.abc import Iterable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxserve.architecture import Architecture
 from jaxserve.config import EngineConfig
+from jaxserve.cpu_kernels import library
+from jaxserve.cpu_kernels.calls import Packed, has_head_size
 from jaxserve.errors import StartError
 from jaxserve.models.attention import AttentionBackend
 from jaxserve.models.spreading import SpreadTensors, spread
 from jaxserve.models.vision import vision_weights
 from jaxserve.models.weight_map import Params, Weight, find_prefix, load_params
 from jaxserve.runtime.warmup import enable_compile_cache
-from jaxserve.sharding import make_mesh
+from jaxserve.sharding import make_mesh, place
 from jaxserve.vision_architecture import Vision
 from jaxserve.weights.converted import OrbaxFolder, is_converted
 from jaxserve.weights.source import Source
 from jaxserve.weights.tensors import DummyTensors, SafetensorsFolder, Tensors
 from pallas_kernels.triton_rules import MAX_HEAD_DIM
+
+logger = logging.getLogger(__name__)
 
 
 class Placement:
@@ -33,6 +39,12 @@ class Placement:
         self._config, self._device = config, self.mesh.devices.flat[0]
         automatic = "bfloat16" if self._device.platform == "gpu" else "float32"
         self.dtype = jnp.dtype(automatic if config.dtype == "auto" else config.dtype)
+        self._is_native = False
+        if self._device.platform == "cpu" and config.native_kernels and self.mesh.size == 1:
+            self._is_native = library.load()
+        elif self._device.platform == "cpu":
+            cause = "the native ones serve one device" if config.native_kernels else "as asked"
+            logger.info("Using XLA's slower CPU kernels: %s", cause)
 
     def spread(self, arch: Architecture) -> Architecture:
         return spread(arch, self.mesh.size)
@@ -40,7 +52,8 @@ class Placement:
     def backend(self, arch: Architecture) -> AttentionBackend:
         name, on_gpu = self._config.attention_backend, self._device.platform == "gpu"
         if name == "auto":
-            name = "pallas" if on_gpu else "xla"
+            is_native = self._is_native and has_head_size(arch.head_dim)
+            name = "pallas" if on_gpu else "native" if is_native else "xla"
         if name == "pallas":
             remedy = "use --attention-backend xla"
             if arch.head_dim > MAX_HEAD_DIM:
@@ -70,9 +83,18 @@ class Placement:
         weights = [*weights, *(vision_weights(vision, prefix) if vision else ())]
         tensors = SpreadTensors(tensors, stored, self.mesh.size)
         try:
-            return load_params(weights, tensors, self.dtype, self.mesh)
+            return load_params(weights, tensors, self._put)
         except (MemoryError, jax.errors.JaxRuntimeError) as error:
             raise StartError(f"there is too little memory for the weights: {error}") from error
+
+    def _put(self, weight: Weight, array: np.ndarray) -> Any:
+        if not (self._is_native and weight.is_kernel):
+            array = array.astype(np.float32 if weight.is_exact else self.dtype, order="C")
+            return place(array, self.mesh, weight.split_axis)
+        # The kernel widens bfloat16 exactly, so the answer is float32's for half of the bytes.
+        is_kept = self._config.dtype == "auto" and array.dtype == jnp.bfloat16
+        packed = Packed.of(array if is_kept else array.astype(self.dtype), self.dtype)
+        return jax.tree.map(lambda panels: place(panels, self.mesh), packed)
 
 
 def _devices(count: int) -> list[Any]:

@@ -80,7 +80,7 @@ def locate(shape: BatchShape, batch: Batch, is_done: Array) -> tuple[Array, Arra
 def head(model: Model, shape: NodesShape, params: Params, hidden: Array, packed: Array) -> Array:
     """Only nodes reach the vocabulary -> f32[N, V]."""
     token, _ = shape.views(packed)
-    return _logits(model, params, hidden[token])
+    return _logits(model, params, hidden.at[token].get(mode="fill", fill_value=0))
 
 
 def verify(

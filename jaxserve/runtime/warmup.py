@@ -2,16 +2,15 @@
 
 import functools
 import logging
-import os
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 from tqdm import tqdm
 
+from jaxserve.config import cache_folder
 from jaxserve.scheduling.buckets import Buckets
 
 logger = logging.getLogger(__name__)
@@ -55,8 +54,7 @@ def num_compilations() -> int:
 def enable_compile_cache() -> None:
     """Keep compiled programs on disk, where JAX_COMPILATION_CACHE_DIR says or in ~/.cache."""
     if not jax.config.values["jax_compilation_cache_dir"]:
-        home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        jax.config.update("jax_compilation_cache_dir", str(home / "jaxserve"))
+        jax.config.update("jax_compilation_cache_dir", str(cache_folder()))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 

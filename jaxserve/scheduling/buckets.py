@@ -9,9 +9,15 @@ import numpy as np
 class Buckets:
     """Powers of two, and `largest` itself. Warm-up fills in `seconds` if a drafter needs them."""
 
-    def __init__(self, largest: int, smallest: int = 1, *, halves: bool = False) -> None:
-        """`halves` adds the lengths half way between, for programs that are quick to compile."""
-        powers = [smallest << shift for shift in range(largest.bit_length())]
+    def __init__(
+        self, largest: int, smallest: int = 1, *, halves: bool = False, elastic: bool = False
+    ) -> None:
+        """`halves` adds the lengths half way between, for programs that are quick to compile.
+
+        `elastic` says that padding costs next to nothing, so every second power is enough.
+        """
+        self._is_elastic = elastic
+        powers = [smallest << shift for shift in range(0, largest.bit_length(), 1 + elastic)]
         powers = sorted(powers + [power * 3 // 2 for power in powers if halves])
         self.lengths = [*(power for power in powers if power < largest), largest]
         self.seconds = np.ones(len(self.lengths))
@@ -21,4 +27,6 @@ class Buckets:
 
     def cost(self, counts: Any) -> Any:
         """Seconds for a count, or for each in an array."""
+        if self._is_elastic:
+            return np.interp(counts, self.lengths, self.seconds)
         return self.seconds[np.searchsorted(self.lengths, counts)]

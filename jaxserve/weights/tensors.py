@@ -121,4 +121,5 @@ class DummyTensors:
             return np.ones(shape, np.float32)
         rng = np.random.default_rng(zlib.crc32(name.encode()))
         period = min(math.prod(shape), 262_147)  # a prime, so that no two rows are alike
-        return np.resize(0.02 * rng.standard_normal(period, np.float32), shape)
+        noise = 0.02 * rng.standard_normal(period, np.float32)
+        return np.resize(noise.astype(jax.numpy.bfloat16), shape)

@@ -1,0 +1,95 @@
+"""Compile kernels.cc for this CPU and this jaxlib, once, and register it."""
+
+import contextlib
+import ctypes
+import functools
+import hashlib
+import logging
+import math
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+import jax
+import jaxlib
+
+from jaxserve.config import cache_folder
+
+logger = logging.getLogger(__name__)
+
+SOURCE = Path(__file__).with_name("kernels.cc")
+TARGETS = ("jaxserve_matmul", "jaxserve_paged_attention")
+FLAGS = ["-std=c++17", "-O2", "-ffp-contract=fast", "-fPIC", "-shared", "-pthread", "-w"]
+FLAGS += ["-mcpu=native" if platform.machine() in ("arm64", "aarch64") else "-march=native"]
+MAX_THREADS = 32
+
+
+@functools.cache
+def load() -> bool:
+    """Whether the kernels can be called. If they cannot, the log says why."""
+    try:
+        library = _open()
+    except OSError as error:
+        logger.warning("Using XLA's slower CPU kernels: %s", " ".join(str(error).split()))
+        return False
+    library.jaxserve_start_threads(num_threads())
+    for name in TARGETS:
+        jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(getattr(library, name)), platform="cpu")
+    return True
+
+
+def num_threads() -> int:
+    if (asked := os.environ.get("OMP_NUM_THREADS", "")).isdecimal() and int(asked):
+        return int(asked)
+    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    limits = [count or 1, MAX_THREADS]
+    with contextlib.suppress(OSError, ValueError):  # a container's quota, if there is one
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        limits.append(math.ceil(int(quota) / int(period)))
+    return min(limits)
+
+
+def _open() -> ctypes.CDLL:
+    key = repr([SOURCE.read_text(), FLAGS, jaxlib.__version__, _cpu()])
+    name = f"kernels-{hashlib.sha256(key.encode()).hexdigest()[:16]}"
+    # A file's name ends with its own hash: loading a damaged library could crash the process.
+    for path in cache_folder().glob(f"{name}-*.so"):
+        with contextlib.suppress(OSError):
+            if path.name == _file_name(name, path):
+                return ctypes.CDLL(str(path))
+    with tempfile.TemporaryDirectory() as scratch:
+        built = _compile(Path(scratch) / f"{name}.so")
+        with contextlib.suppress(OSError):  # with a read-only cache, each start compiles
+            cache_folder().mkdir(parents=True, exist_ok=True)
+            partial = shutil.copy(built, cache_folder() / f"{name}.{os.getpid()}")
+            built = Path(partial).replace(cache_folder() / _file_name(name, built))
+        return ctypes.CDLL(str(built))
+
+
+def _file_name(name: str, library: Path) -> str:
+    return f"{name}-{hashlib.sha256(library.read_bytes()).hexdigest()[:16]}.so"
+
+
+def _compile(output: Path) -> Path:
+    compiler = shlex.split(os.environ.get("CXX") or "c++")
+    if not shutil.which(compiler[0]):
+        raise OSError(f"there is no C++ compiler named {compiler[0]}; install one, or set CXX")
+    logger.info("Compiling the native CPU kernels")
+    command = [*compiler, *FLAGS, "-I", jax.ffi.include_dir(), str(SOURCE), "-o", str(output)]
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    if done.returncode:
+        raise OSError(f"{compiler[0]} failed: {done.stderr:.300}")
+    return output
+
+
+def _cpu() -> list[str]:
+    """Machines that share a home folder must not share a library that is tuned for one of them."""
+    try:
+        lines = Path("/proc/cpuinfo").read_text().splitlines()
+    except OSError:
+        return [platform.platform(), platform.node()]
+    return sorted({line for line in lines if line.startswith(("flags", "Features", "model name"))})
