@@ -2,6 +2,7 @@
 
 import json
 
+import jax
 import numpy as np
 import pytest
 
@@ -11,8 +12,8 @@ from tests.serving import DATA, EXPECTED, generate, generate_together, running
 
 ORACLE = json.loads((DATA / "oracle.json").read_bytes())
 NAMES = [*MODELS, pytest.param(DEFAULT_MODEL, marks=pytest.mark.hub, id="SmolLM2")]
-# On a card, every case runs there. The `gpu` one fails if the default is not the compiled kernel.
-BACKENDS = ["xla", "pallas", pytest.param("auto", marks=pytest.mark.gpu)]
+# On a card, every case runs there. "auto" is then the compiled kernel, and on a CPU the native one.
+BACKENDS = ["xla", "pallas", "auto"]
 
 
 def load(name, folder, config_changes=None, **options):
@@ -33,8 +34,10 @@ def check_float32(engine, reference):
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("name", NAMES)
 def test_float32_matches(tmp_path, name, backend):
-    with load(name, tmp_path, attention_backend=backend) as engine:
-        if backend == "auto":
+    if (name, backend) == (DEFAULT_MODEL, "pallas") and jax.default_backend() == "cpu":
+        pytest.skip("thirty interpreted layers take minutes")
+    with load(name, tmp_path, attention_backend=backend, native_kernels=backend != "xla") as engine:
+        if backend == "auto" and jax.default_backend() == "gpu":
             assert engine.runner.model.backend.name == "pallas"
             assert not engine.runner.model.backend.interpret
         check_float32(engine, ORACLE[name])
@@ -57,7 +60,13 @@ def test_bfloat16_strays_no_further_than_transformers_own(tmp_path, name, backen
     """
     reference = ORACLE[name]
     token_ids = reference["prompt_ids"] + reference["output_ids"]
-    with load(name, tmp_path, dtype="bfloat16", attention_backend=backend) as engine:
+    with load(
+        name,
+        tmp_path,
+        dtype="bfloat16",
+        attention_backend=backend,
+        native_kernels=backend == "auto",
+    ) as engine:
         reply = generate(engine, token_ids, max_tokens=0, prompt_logprobs=0)
     error = np.abs(np.array([s.logprob for s in reply.prompt_scores]) - reference["logprobs"])
     assert 1e-4 < error.mean() < reference["bfloat16_error"]["mean"]
@@ -77,7 +86,7 @@ def test_the_other_rope_spelling_gives_the_same_logits(tmp_path, name, rope):
 
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_trained_conversations_match_in_one_batch(backend):
-    with running(attention_backend=backend) as engine:
+    with running(attention_backend=backend, native_kernels=backend != "xla") as engine:
         jobs = [(case["prompt_ids"], {"logprobs": 0}) for case in EXPECTED]
         for case, reply in zip(EXPECTED, generate_together(engine, jobs), strict=True):
             assert reply.token_ids == case["output_ids"]

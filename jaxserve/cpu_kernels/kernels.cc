@@ -27,9 +27,9 @@ constexpr int kLanes = 4, kTileRows = 6;
 #endif
 constexpr int kPanel = 32;  // columns that lie together
 constexpr int kBlockRows = 96;  // they stay in the cache while panels pass by
-constexpr int kPrefetchBytes = 4096;
+constexpr int kStreams = 4;  // one run of addresses cannot fill a core's share of the memory bus
 constexpr int kPage = 16, kMaxHeadSize = 256;
-constexpr auto kSpin = std::chrono::microseconds(300);
+constexpr auto kSpin = std::chrono::milliseconds(2);
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
 typedef float Floats __attribute__((vector_size(4 * kLanes)));
@@ -110,20 +110,23 @@ void LoadPair(const float* line, int j, Floats& low, Floats& high) {
 }
 
 // Every output is one running sum over the depth, so it does not depend on the other rows.
+// Meanwhile `num_ahead` lines of the next panel are fetched.
 template <int kRows, typename Weight>
 void MultiplyTile(int rows, const float* x, const Weight* panel, int64_t depth, float* out,
-                  int64_t width, int64_t columns) {
+                  int64_t width, int64_t columns, const Weight* ahead, int64_t num_ahead) {
   if constexpr (kRows > 1)
-    if (rows < kRows) return MultiplyTile<kRows - 1>(rows, x, panel, depth, out, width, columns);
+    if (rows < kRows) return MultiplyTile<kRows - 1>(rows, x, panel, depth, out, width, columns, ahead, num_ahead);
   constexpr int kAllPairs = kPanel / 2 / kLanes;
   constexpr int kPairs = kRows * kAllPairs <= kTileRows ? kAllPairs : 1;
+  const uint64_t stride = num_ahead / kStreams, pace = (num_ahead << 16) / depth;
   float tile[kRows][kPanel];
   for (int first = 0; first < kAllPairs; first += kPairs) {
     Floats sums[kRows][kPairs][2] = {};
-    for (int64_t k = 0; k < depth; ++k) {
+    for (uint64_t k = 0; k < depth; ++k) {
       const Weight* line = panel + k * kPanel;
+      const char* later = (const char*)(ahead + (k % kStreams * stride + (k / kStreams * pace >> 16)) * kPanel);
       UNROLL for (size_t at = 0; at < sizeof(Weight) * kPanel; at += 64)
-        __builtin_prefetch((const char*)line + at + kPrefetchBytes, 0, 2);
+        __builtin_prefetch(later + at);
       UNROLL for (int p = 0; p < kPairs; ++p) {
         Floats low, high;
         LoadPair(line, (first + p) * kLanes, low, high);
@@ -151,17 +154,20 @@ void Multiply(const float* x, const Weight* panels, float* out, int64_t rows, in
   for (; rows && std::all_of(x + (rows - 1) * depth, x + rows * depth, is_zero); --rows)
     std::fill_n(out + (rows - 1) * width, width, 0.0f);
   int64_t num_panels = (width + kPanel - 1) / kPanel;
-  int64_t group = std::max<int64_t>(num_panels / (8 * workers.size), 1);
+  int64_t group = (num_panels + workers.size - 1) / workers.size;
   int64_t groups = (num_panels + group - 1) / group, blocks = (rows + kBlockRows - 1) / kBlockRows;
   workers.Run(blocks * groups, [&](int64_t task) {
     int64_t begin = task / groups * rows / blocks, end = (task / groups + 1) * rows / blocks;
     int64_t first = task % groups * group, tiles = (end - begin + kTileRows - 1) / kTileRows;
-    for (int64_t p = first; p < std::min(first + group, num_panels); ++p)
+    int64_t last = std::min(first + group, num_panels);
+    for (int64_t p = first; p < last; ++p)
       for (int64_t row = begin, left = tiles; left; --left) {
         int count = (end - row) / left;
+        int64_t ahead = std::min(p + 1, last - 1) * depth + (tiles - left) * depth / tiles;
         MultiplyTile<kTileRows>(count, x + row * depth, panels + p * depth * kPanel, depth,
                                 out + row * width + p * kPanel, width,
-                                std::min<int64_t>(kPanel, width - p * kPanel));
+                                std::min<int64_t>(kPanel, width - p * kPanel),
+                                panels + ahead * kPanel, depth / tiles);
         row += count;
       }
   });

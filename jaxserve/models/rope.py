@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxserve.architecture import Llama3Scaling, Rope, YarnScaling
 
@@ -32,7 +32,15 @@ def rotation_at(positions: Array, rope: Rope, head_dim: int) -> Rotation:
         by_pair = positions[np.where(turn < np.array(rope.sections)[axis], axis, 0)].T
     angles = by_pair.astype(jnp.float32) * frequencies
     gain = rope.scaling.attention_factor if isinstance(rope.scaling, YarnScaling) else 1.0
-    return Rotation(jnp.cos(angles) * gain, jnp.sin(angles) * gain)
+
+    def turn() -> Rotation:
+        return Rotation(jnp.cos(angles) * gain, jnp.sin(angles) * gain)
+
+    def turn_once() -> Rotation:
+        """XLA:CPU would take the sines again for every head of every layer, but for this branch."""
+        return lax.cond(angles[0, 0] < jnp.inf, turn, lambda: Rotation(angles, angles))
+
+    return lax.platform_dependent(cpu=turn_once, default=turn)
 
 
 def rotation_on_grid(places: Array, theta: float, head_dim: int) -> Rotation:

@@ -54,6 +54,13 @@ class PlacedModel:
         self.programs = Programs(self._shapes)
         self.allocate_pools()
 
+    @property
+    def head_params(self) -> Params:
+        """A call costs the host time for each array that it is given."""
+        if "target" in self.params:
+            return {"target": {"head": self.params["target"]["head"]}}
+        return {"head": self.params["head"]}
+
     def allocate_pools(self) -> None:
         self.state = allocate(self._shapes)
 
@@ -79,5 +86,5 @@ class PlacedModel:
         num_nodes = max(sum(row.num_nodes for row in rows), at_least)
         shape = NodesShape(self.node_buckets.pad(num_nodes), self.limits)
         packed = place(shape.pack(rows), self.model.backend.mesh)
-        logits = self.programs.head(self.model, shape, self.params, self.state.hidden, packed)
+        logits = self.programs.head(self.model, shape, self.head_params, self.state.hidden, packed)
         return Nodes(shape, logits, packed)

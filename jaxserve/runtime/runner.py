@@ -135,7 +135,7 @@ class Runner(PlacedModel):
 
     def _score(self, targets: list[tuple[int, int]]) -> list[Download]:
         return [
-            self.programs.score(self.model, self.params, self.state.hidden, block)
+            self.programs.score(self.model, self.head_params, self.state.hidden, block)
             for block in _blocks(targets, SCORE_ROWS, 0)
         ]
 

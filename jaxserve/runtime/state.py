@@ -65,6 +65,7 @@ def slot_contents(request: Request, output_ids: list[int], vocab_size: int) -> S
     params, output_ids = request.params, [*request.earlier_ids, *output_ids]
     bias = np.zeros(vocab_size, np.float32)
     bias[list(params.logit_bias)] = np.clip(list(params.logit_bias.values()), -100, 100)
+    penalties = params.repetition_penalty - 1, params.frequency_penalty, params.presence_penalty
     fields: dict[str, Any] = {
         "temperature": np.float32(params.temperature),
         "top_k": np.int32(params.top_k if 0 < params.top_k < vocab_size else 0),
@@ -74,6 +75,7 @@ def slot_contents(request: Request, output_ids: list[int], vocab_size: int) -> S
         "frequency_penalty": np.float32(params.frequency_penalty),
         "presence_penalty": np.float32(params.presence_penalty),
         "logit_bias": bias,
+        "is_adjusted": np.bool_(any([params.logit_bias, params.min_tokens, *penalties])),
         "noise_key": np.array(request.noise_key, np.uint32),
         "wants_logprobs": np.bool_(params.logprobs is not None),
         "min_tokens": np.int32(min(params.min_tokens, 2**31 - 1)),

@@ -13,6 +13,7 @@ from jax import Array, lax
 
 from jaxserve.sampling.sampler import perturb
 from jaxserve.sampling.state import SamplerState, after_drafts
+from jaxserve.sampling.transforms import adjust
 
 
 class Pick(NamedTuple):
@@ -31,7 +32,7 @@ def best_two(logits: Array, state: SamplerState) -> tuple[Pick, Pick]:
         share = 1 / jnp.exp(ranked - top[:, None]).sum(axis=1)
         return Pick(jnp.argmax(ranked, axis=1), top, jnp.nan_to_num(share))
 
-    ranked = perturb(logits, state)
+    ranked = perturb(adjust(logits, state), state)
     first = best(ranked)
     is_first = jnp.arange(logits.shape[1]) == first.token_id[:, None]
     return first, best(jnp.where(is_first, -jnp.inf, ranked))

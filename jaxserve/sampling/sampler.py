@@ -10,23 +10,30 @@ from jax import Array, lax
 
 from jaxserve.request import StopCause
 from jaxserve.sampling.state import SamplerState, has_bit
-from jaxserve.sampling.transforms import adjust, narrow
+from jaxserve.sampling.transforms import narrow
 
 
 def choose(logits: Array, state: SamplerState) -> Array:
-    """f32[R, V] -> i32[R]."""
-    return jnp.argmax(perturb(logits, state), axis=1)
+    """Adjusted logits, f32[R, V] -> i32[R]."""
+    ranked = perturb(logits, state)
+    # An argmax, as two plain reductions, which XLA:CPU runs several times as fast.
+    is_beaten = ranked < ranked.max(axis=1, keepdims=True)
+    return (
+        jnp.where(is_beaten, jnp.inf, jnp.arange(ranked.shape[1], dtype=jnp.float32))
+        .min(axis=1)
+        .astype(jnp.int32)
+    )
 
 
 def perturb(logits: Array, state: SamplerState) -> Array:
-    """f32[R, V] -> the same, with its best token the draw. Work that no row asks for is skipped."""
+    """Adjusted logits -> the same, with its best token the draw. Unneeded work is skipped."""
 
     def add_noise(logits: Array) -> Array:
         noisy = narrow(logits, state) + gumbel_noise(state, logits.shape[1])
         return jnp.where(state.temperature[:, None] > 0, noisy, logits)
 
     is_sampled = (state.temperature > 0).any()
-    return lax.cond(is_sampled, add_noise, lambda logits: logits, adjust(logits, state))
+    return lax.cond(is_sampled, add_noise, lambda logits: logits, logits)
 
 
 def gumbel_noise(state: SamplerState, vocab_size: int) -> Array:

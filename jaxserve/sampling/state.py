@@ -19,6 +19,7 @@ class SamplerState(NamedTuple):
     frequency_penalty: Array  # f32
     presence_penalty: Array  # f32
     logit_bias: Array  # f32[V]
+    is_adjusted: Array  # bool: it has a bias, a penalty or min_tokens
     noise_key: Array  # u32[2]
     wants_logprobs: Array  # bool
     min_tokens: Array  # i32

@@ -15,6 +15,7 @@ from jaxserve.request import StopCause
 from jaxserve.sampling.sampler import choose, stop_cause
 from jaxserve.sampling.scores import Scores, no_scores, score
 from jaxserve.sampling.state import SamplerState, after_drafts, read_slots, unpack_bits
+from jaxserve.sampling.transforms import adjust
 
 
 class Chains(NamedTuple):
@@ -50,14 +51,22 @@ def verify(
     num_slots = len(slots.is_done)
     node_slot = chains.slot.at[chains.chain // num_chains].get(mode="fill", fill_value=num_slots)
     paths = chains.drafts.reshape(num_rows * num_chains, max_drafts)[chains.chain]
-    state = after_drafts(read_slots(slots, node_slot), paths, chains.depth)
+
+    def node_state() -> SamplerState:
+        return after_drafts(read_slots(slots, node_slot), paths, chains.depth)
+
+    state = node_state()
     by_chain = masks.index.reshape(num_rows * num_chains, -1)
     mask = by_chain.at[chains.chain, chains.depth].get(mode="fill", fill_value=0)
     logits = lax.cond(
         mask.any(), _allowed_only, lambda logits, *_: logits, logits, masks.bits, mask
     )
     with jax.named_scope("sample"):
-        chosen = choose(logits, state)
+        # The branch reads the slots anew, so that other steps gather nothing as long as V.
+        adjusted = lax.cond(
+            state.is_adjusted.any(), lambda: adjust(logits, node_state()), lambda: logits
+        )
+        chosen = choose(adjusted, state)
     causes = jnp.where(jnp.isfinite(logits.max(axis=1)), stop_cause(chosen, state), StopCause.FAULT)
     scores = lax.cond(state.wants_logprobs.any(), score, no_scores, logits, chosen)
 
