@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from llguidance import LLMatcher
 
 MAX_CHOICES = 128
+MAX_ALL_CHOICES = 2048  # of a request: its prompts times n
+MAX_STOP_CHARACTERS = 1024
 MAX_STOP_STRINGS = 64  # each is searched for after every token, on the thread that all share
 
 # Inclusive. The open-ended ones are bounded so that no logit can leave float32's range.
@@ -68,6 +70,10 @@ class SamplingParams:
         if len(self.stop) > MAX_STOP_STRINGS:
             raise RequestError(
                 "stop", f"has {len(self.stop)} strings; the limit is {MAX_STOP_STRINGS}"
+            )
+        if any(len(stop) > MAX_STOP_CHARACTERS for stop in self.stop):
+            raise RequestError(
+                "stop", f"a string is over the limit of {MAX_STOP_CHARACTERS} characters"
             )
         if "" in self.stop:
             raise RequestError("stop", "a stop string cannot be empty")

@@ -14,7 +14,7 @@ from jax.experimental.pallas import triton as plt
 
 from pallas_kernels.packed_rows import PackedRows, PackedTiles, check_packed, cut_packed
 from pallas_kernels.softmax import Softmax
-from pallas_kernels.triton_rules import MIN_DOT, check_head_size, dot, padded
+from pallas_kernels.triton_rules import MIN_DOT, check_block, check_head_size, dot, padded
 
 
 class Launch(NamedTuple):
@@ -23,7 +23,7 @@ class Launch(NamedTuple):
     num_warps: int
 
 
-@functools.partial(jax.jit, static_argnames=("causal", "interpret"))
+@functools.partial(jax.jit, static_argnames=("causal", "interpret", "block_keys"))
 def packed_attention(
     queries: Array,
     keys: Array,
@@ -32,15 +32,20 @@ def packed_attention(
     *,
     causal: bool = False,
     interpret: bool = False,
+    block_keys: int | None = None,
 ) -> Array:
     """Attend each row to itself, with scale D ** -0.5 and float32 sums, in memory linear in T.
 
     queries: [T, H, D]; keys, values: [T, J, D], of the same dtype -> [T, H, D]. Tokens that belong
     to no row come out as zeros. `interpret` runs the kernel as plain JAX, on any device.
+    `block_keys`, a power of two from 16, is for tuning.
     """
     check_packed(queries, keys, values)
     check_head_size(queries.shape[2])
     launch = _launch(queries)
+    if block_keys:
+        check_block(block_keys)
+        launch = launch._replace(block_keys=block_keys)
     tiles = cut_packed(rows, len(queries), launch.tile_tokens, causal)
     out = pl.pallas_call(
         functools.partial(_kernel, launch=launch, causal=causal),

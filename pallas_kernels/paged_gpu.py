@@ -18,7 +18,7 @@ from jax.experimental.pallas import triton as plt
 from pallas_kernels.paged_rows import PagedRows, Tiles, check_shapes, cut_tiles
 from pallas_kernels.softmax import Softmax
 from pallas_kernels.tiles import max_tiles
-from pallas_kernels.triton_rules import MIN_DOT, check_head_size, dot, padded
+from pallas_kernels.triton_rules import MIN_DOT, check_block, check_head_size, dot, padded
 
 MAX_NARROW_TOKENS = 64  # up to here one launch with narrow tiles serves every row
 TARGET_PROGRAMS = 512  # about four for each core of an H100
@@ -37,21 +37,29 @@ class Launch(NamedTuple):
     num_splits: int
 
 
-@functools.partial(jax.jit, static_argnames="interpret")
+@functools.partial(jax.jit, static_argnames=("interpret", "block_keys"))
 def paged_attention(
-    queries: Array, pool: Array, rows: PagedRows, *, interpret: bool = False
+    queries: Array,
+    pool: Array,
+    rows: PagedRows,
+    *,
+    interpret: bool = False,
+    block_keys: int | None = None,
 ) -> Array:
     """Attend ragged rows of queries to their pages, with scale D ** -0.5 and float32 sums.
 
     queries: [T, H, D]; pool: [2, J, N, P, D], keys then values, of the same dtype -> [T, H, D].
     Tokens that belong to no row, or that see no key, come out as zeros. `interpret` runs the
-    kernel as plain JAX, on any device.
+    kernel as plain JAX, on any device. `block_keys`, a power of two from 16, is for tuning.
     """
     check_shapes(queries, pool, rows)
     check_head_size(queries.shape[2])
     num_tokens, num_rows = len(queries), len(rows.query_len)
     attend = functools.partial(_attend_rows, queries, pool, rows, interpret)
     narrow, wide = _launches(queries, pool, num_rows)
+    if block_keys:
+        check_block(block_keys)
+        narrow, wide = (launch._replace(block_keys=block_keys) for launch in (narrow, wide))
     if num_tokens <= MAX_NARROW_TOKENS:
         return attend(narrow, rows.query_len > 0)
     short = rows.query_len <= narrow.tile_tokens

@@ -12,6 +12,11 @@ def padded(length: int) -> int:
     return max(MIN_DOT, pl.next_power_of_2(length))
 
 
+def check_block(num_keys: int) -> None:
+    if num_keys != padded(num_keys):
+        raise ValueError(f"block_keys must be a power of two from {MIN_DOT}, not {num_keys}")
+
+
 def check_head_size(head_dim: int) -> None:
     if head_dim > MAX_HEAD_DIM:
         raise ValueError(f"head size {head_dim} is over the limit of {MAX_HEAD_DIM}")

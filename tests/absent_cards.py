@@ -2,6 +2,7 @@
 
 import re
 import subprocess
+import warnings
 from importlib import metadata
 from typing import NamedTuple
 
@@ -75,7 +76,8 @@ def param_shapes(weights, mesh):
 
 def compile_for(mesh, jitted, *args, dump_to=None):
     options = {"xla_dump_to": str(dump_to), "xla_dump_emitter_re": "ptx"} if dump_to else {}
-    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Error reading persistent")  # no client can load it
         return jitted.lower(*args).compile(compiler_options=options)
 
 

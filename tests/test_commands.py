@@ -7,15 +7,18 @@ import re
 import signal
 import subprocess
 import sys
+import urllib.request
 from typing import Literal
+from unittest import mock
 
 import openai
 import pydantic
 import pytest
 
+from jaxserve.cli.bench_device import Roofline
 from jaxserve.cli.main import main
 from jaxserve.config import DEFAULT_MODEL
-from tests.serving import ROOT, TINY
+from tests.serving import ROOT, TINY, few_programs, wait_until
 from tests.speculating import served
 
 SMALL = ["--max-num-seqs", "2", "--max-num-batched-tokens", "4"]
@@ -91,18 +94,38 @@ def test_the_openai_helpers_parse_the_default_models_replies(client):
     assert isinstance(call.function.parsed_arguments, Capital)
 
 
-def test_a_second_start_compiles_nothing_and_signals_exit_cleanly(tmp_path):
-    cache = {"JAX_COMPILATION_CACHE_DIR": str(tmp_path / "cache")}
-    counts = []
-    for stop_with in (signal.SIGINT, signal.SIGTERM):
-        with serve(tmp_path / "log", "--model", TINY, *SMALL, **cache) as (process, _, banner):
-            process.send_signal(stop_with)
-            assert process.wait(60) == 0
-        log = (tmp_path / "log").read_text()
-        assert "Traceback" not in log
-        counts.append(re.search(r"(\d+) programs compiled, (\d+) read", log).groups())
-    assert counts[1] == counts[0][::-1] != counts[0]
-    assert re.search(r"device .*dtype .*attention .*KV cache +4,096 tokens", banner, re.DOTALL)
+def test_restarts_a_damaged_cache_and_signals(tmp_path):
+    log, cache = tmp_path / "log", {"JAX_COMPILATION_CACHE_DIR": str(tmp_path / "cache")}
+    flags = ["--model", TINY, "--max-num-seqs", "1", "--max-num-batched-tokens", "1"]
+
+    def ended(process):
+        assert (process.wait(60), "Traceback" in log.read_text()) == (0, False)
+        return re.search(r"(\d+) programs compiled, (\d+) read", log.read_text()).groups()
+
+    with serve(log, *flags, **cache) as (process, _, banner):
+        process.send_signal(signal.SIGINT)
+        first = ended(process)
+    assert re.search(r"device .*dtype .*attention .*KV cache +2,048 tokens", banner, re.DOTALL)
+
+    with serve(log, *flags, **cache) as (process, url, _):
+        body = {"prompt": [1], "max_tokens": 2000, "ignore_eos": True, "stream": True}
+        with urllib.request.urlopen(f"{url}/v1/completions", json.dumps(body).encode()) as stream:
+            process.send_signal(signal.SIGTERM)
+            assert stream.read().count(b'"choices"') == 2000
+        assert ended(process) == first[::-1] != first
+
+    for entry in tmp_path.glob("cache/jit_[ah]*"):
+        entry.write_bytes(b"damaged")
+    with serve(log, *flags, **cache) as (process, _, _):
+        process.send_signal(signal.SIGTERM)
+        assert (ended(process)[0], log.read_text().count("compile cache")) == ("2", 1)
+
+    with log.open("w") as file:
+        command = [sys.executable, ROOT / "serve.py", "--port", "0", *flags, "--dtype", "bfloat16"]
+        with subprocess.Popen(command, stderr=file, env=os.environ | cache) as process:
+            wait_until(lambda: "Warming up" in log.read_text())
+            process.send_signal(signal.SIGINT)
+    assert (process.returncode, re.search("Traceback|Warmed", log.read_text())) == (0, None)
 
 
 def test_a_failed_start_is_one_line(tiny, tmp_path):
@@ -138,3 +161,18 @@ def test_bench_compares_tasks_and_reads_the_speculation_counters(capsys):
 def test_bench_reports_a_refusal(tiny, capsys):
     assert main(["bench", "--url", tiny.url, "--input-len", "1000"]) == 1
     assert "maximum context length" in capsys.readouterr().err
+
+
+def test_bench_times_kernels_and_steps(capsys):
+    def rows(*flags):
+        with (
+            few_programs(),
+            mock.patch.object(Roofline, "measure", return_value=Roofline(1e9, 1e9)),
+        ):
+            assert main(["bench", "--json", "--mode", *flags]) == 0
+        return list(map(json.loads, capsys.readouterr().out.splitlines()))[1:]
+
+    steps = rows("step", "--model", str(TINY), "--concurrency", "1", "2", "--input-len", "8")
+    assert [(row["rows"], row["ms_per_step"] > 0) for row in steps] == [(1, True), (2, True)]
+    kernels = rows("kernel", "--kernel-tokens", "16")
+    assert len({row["case"] for row in kernels if row.get("roofline_share", 0) > 0}) == 6

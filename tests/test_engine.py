@@ -1,6 +1,7 @@
 """Batching, preemption, the prefix cache and faults never change an answer or leak a page."""
 
 import contextlib
+import json
 import random
 from unittest import mock
 
@@ -9,6 +10,7 @@ from safetensors.numpy import load_file, save_file
 
 from jaxserve.errors import EngineError
 from jaxserve.runtime.warmup import num_compilations
+from jaxserve.text.transcript import Transcript
 from tests.serving import (
     COUNT,
     EXPECTED,
@@ -164,3 +166,45 @@ def test_a_failed_step_answers_everyone_and_turns_health_red():
         ):
             generate_together(served.engine, [(case["prompt_ids"], {}) for case in EXPECTED])
         assert served.send("/health")[0] == 503
+
+
+def test_a_hung_step_answers_everyone_and_turns_health_red():
+    with Served(start_engine()) as served, served.stepping() as gate:
+        client = served.open("/v1/completions", {"prompt": [1]})
+        gate.step(0)
+        served.engine.check_progress()
+        assert served.send("/health")[0] == 200
+        served.engine.STALL_SECONDS = 0
+        served.engine.check_progress()
+        assert (client.getresponse().status, served.send("/health")[0]) == (500, 503)
+
+
+def test_a_bug_in_one_reply_ends_only_that_one_and_keeps_its_text_out_of_the_log(tiny, caplog):
+    def read(transcript, token_ids, cause, read=Transcript.read):
+        if transcript._request.prompt_ids == [7]:
+            raise ValueError("secret".upper())
+        return read(transcript, token_ids, cause)
+
+    with mock.patch.object(Transcript, "read", read):
+        good = tiny.open("/v1/completions", {"prompt": COUNT["prompt_ids"], "temperature": 0})
+        assert (tiny.send("/v1/completions", {"prompt": [7]})[0], good.getresponse().status) == (
+            500,
+            200,
+        )
+    assert ("ValueError" in caplog.text, "SECRET" in caplog.text) == (True, False)
+
+
+def test_options_come_and_go_beside_a_stream_without_compiling(tiny):
+    options = [{"presence_penalty": 1}, {"logit_bias": {5: 1}}, {"logprobs": 2}, {"seed": 1}]
+    options += [{"structured_outputs": {"regex": "a+"}}, {"temperature": 1, "top_p": 0.5}]
+    body = {"prompt": COUNT["prompt_ids"], "temperature": 0, "max_tokens": 200}
+    with tiny.stepping() as gate:
+        stream = tiny.open("/v1/completions", body)
+        gate.step(3)
+        others = []
+        for fields in options:
+            others.append(tiny.open("/v1/completions", body | {"max_tokens": 2} | fields))
+            gate.step(1)
+            gate.step_until(lambda: len(tiny.engine.scheduler.running) == 1)
+    assert {other.getresponse().status for other in others} == {200}
+    assert json.load(stream.getresponse())["choices"][0]["text"] + "<|im_end|>" == COUNT["text"]

@@ -53,10 +53,10 @@ QWEN3_4B_CONFIG = {
     "tie_word_embeddings": True,
 }
 QWEN3_4B = read_architecture(QWEN3_4B_CONFIG)
-SHALLOW = dataclasses.replace(QWEN3_4B, num_layers=6)  # where depth adds only compile time
+SHALLOW = dataclasses.replace(QWEN3_4B, num_layers=4)  # where depth adds only compile time
 DSPARK = {
     "num_hidden_layers": 2,
-    "num_target_layers": 6,
+    "num_target_layers": 4,
     "block_size": 7,
     "mask_token_id": 151_669,
     "markov_rank": 256,
@@ -155,13 +155,20 @@ def compile_step(mesh, model, params, limits, num_tokens, dump):
     step = [
         compile_for(mesh, programs.forward, model, batch, params, state, *inputs, dump_to=dump),
         compile_for(mesh, programs.head, model, nodes, params, state.hidden, packed),
-        compile_for(mesh, programs.verify, nodes, logits, slots, packed, masks),
+        compile_for(mesh, programs.verify, nodes, logits, slots, packed, masks, dump_to=dump),
     ]
+    for name in ("forward", "verify"):  # the head between them is two kernels
+        (thunks,) = dump.glob(f"*jit_{name}.thunk_sequence_after_thunk_passes.txt")
+        assert re.findall(r"^\d+: (\w+)", thunks.read_text(), re.M) == ["kCommandBuffer"]
+    for sort in re.findall(r" sort\(.*", step[2].as_text()):
+        assert re.search(r'op_name="[^"]*/cond/[^"]*/logprobs/', sort)
     assert set(spilled_bytes(dump, "paged_attention")) == {0}
     assert_in_place(step[0], state)
     temporary = max(program.memory_analysis().temp_size_in_bytes for program in step)
     if num_tokens <= 64:  # too little room for one layer's pool, or for the tied table
         assert temporary < num_bytes(state.pools[0])
+    if num_tokens == 1:  # nor for the smallest of a layer's weights
+        assert step[0].memory_analysis().temp_size_in_bytes < 2 * 2560 * 4096
     assert num_bytes([slots, state.hidden, logits]) + temporary < working_bytes(QWEN3_4B, limits)
     return programs, state, slots
 
@@ -177,7 +184,7 @@ def assert_in_place(program, state):
 )
 def test_a_qwen3_4b_step_works_in_place(tmp_path, card, num_tokens):
     mesh = mesh_of(CARDS[card])
-    arch = QWEN3_4B if num_tokens <= 64 else SHALLOW
+    arch = QWEN3_4B if num_tokens == 1 else SHALLOW
     model = Decoder(arch, AttentionBackend("pallas", mesh))
     params = param_shapes(decoder_weights(arch), mesh)
     compile_step(mesh, model, params, LIMITS, num_tokens, tmp_path)

@@ -28,12 +28,14 @@ UP = "model.layers.2.mlp.up_proj.weight"
         ({"hidden_size": None}, "hidden_size is missing"),
         ({"vocab_size": "many"}, "vocab_size must be a positive number"),
         ({"intermediate_size": 96}, r"gate_proj.weight has shape \[128, 64\]"),
+        ({"intermediate_size": 10**11}, "the weights need .* GiB of memory"),
         ({"tie_word_embeddings": False}, "lm_head.weight is missing"),
     ],
 )
 def test_a_config_that_cannot_work(tmp_path, changes, cause):
+    folder = edited_copy(TINY, tmp_path, **changes)
     with pytest.raises(StartError, match=cause):
-        start_engine(edited_copy(TINY, tmp_path, **changes))
+        start_engine(folder)
 
 
 @pytest.mark.parametrize(

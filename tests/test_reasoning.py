@@ -1,9 +1,14 @@
 """Think blocks: where their text goes, what waits for their end, and their budget."""
 
 import json
+import random
+import re
 
 import pytest
 
+from jaxserve.request import Request, SamplingParams, StopCause, Structure, Thinking
+from jaxserve.tasks.generation import merge
+from jaxserve.text.transcript import Transcript
 from tests.serving import COUNT, EOS, TINY, Served, gist, speculation_counts, start_engine
 from tests.speculating import DRAFTERS, SMALL_POOL, recorded_rounds, served
 from tests.test_tools import ADD, TOOL_CALL
@@ -98,3 +103,23 @@ def test_a_grammar_starts_right_after_a_tag_in_the_middle_of_a_draft(tiny):
         assert wanted[1].isdigit()
         places |= {r.token_ids.index(END_THINK) for _, r in rounds if END_THINK in r.token_ids[:-1]}
     assert len(places) > 2
+
+
+def test_any_tokens_in_any_steps_read_the_same_and_keep_their_text(tiny):
+    rng, tokenizer = random.Random(0), tiny.engine.tokenizer
+    pieces = [THINK, END_THINK, TOOL_CALL, 198, 198, 64, 65, 127, 102, 541]
+    for _ in range(500):
+        ids = rng.choices(pieces, k=rng.randint(1, 14))
+        thinking = Thinking(
+            THINK, END_THINK, rng.random() < 0.5, call_id=rng.choice([None, TOOL_CALL])
+        )
+        request = Request([0], SamplingParams(), None, 99, (0, 0), structure=Structure(thinking))
+        whole = Transcript(tokenizer, request).read(ids, StopCause.LENGTH)
+        transcript, cut = Transcript(tokenizer, request), rng.randrange(len(ids))
+        steps = [transcript.read([token_id], StopCause.NONE) for token_id in ids[:cut]]
+        assert merge([*steps, transcript.read(ids[cut:], StopCause.LENGTH)]) == whole
+        assert re.findall("[ab]", whole.reasoning + whole.text) == re.findall(
+            "[ab]",
+            "".join(tokenizer.token_text(i) for i in ids if i not in (541, THINK, END_THINK)),
+        )
+        assert "</think>" not in whole.reasoning

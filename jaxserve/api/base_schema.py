@@ -1,8 +1,11 @@
 """What every part of a request body has in common."""
 
-from typing import Any
+from typing import Annotated, Any, TypeVar
 
 import pydantic
+
+T = TypeVar("T")
+Items = Annotated[list[T], pydantic.FailFast()]  # a million bad items make one error
 
 
 class Schema(pydantic.BaseModel):

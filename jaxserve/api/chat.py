@@ -25,7 +25,9 @@ def _chat_format(text: TextSettings) -> ChatFormat:
     return text.chat
 
 
-def encode_conversation(engine: Engine, body: Conversation) -> tuple[list[int], list[Placed]]:
+def encode_conversation(
+    engine: Engine, body: Conversation, window: int | None = None
+) -> tuple[list[int], list[Placed]]:
     text, urls = engine.text, [url for message in body.messages for url in message.image_urls]
     if urls and engine.vision is None:
         raise RequestError("messages", "this model reads text only; image_url is not supported")
@@ -36,7 +38,9 @@ def encode_conversation(engine: Engine, body: Conversation) -> tuple[list[int], 
         variables=body.chat_template_kwargs,
     )
     add_special_tokens = body.add_special_tokens
-    ids = text.tokenizer.encode(prompt, add_special_tokens=add_special_tokens, param="messages")
+    ids = text.tokenizer.encode(
+        prompt, add_special_tokens=add_special_tokens, param="messages", window=window
+    )
     return with_images(engine, ids, urls) if urls else (ids, [])
 
 
@@ -69,7 +73,9 @@ class ChatReply(Reply):
             "messages", "max_completion_tokens" if body.max_completion_tokens else "max_tokens"
         )
         chat = _chat_format(text)
-        prompt_ids, pictures = encode_conversation(generator.engine, body)
+        prompt_ids, pictures = encode_conversation(
+            generator.engine, body, generator.engine.limits.max_model_len
+        )
         content, use = body.grammar(), body.tool_use()
         structure = chat.structure(prompt_ids, content, use, body.thinking_token_budget)
         compression = body.compression(generator.engine.config.compress_reasoning)

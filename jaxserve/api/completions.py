@@ -6,7 +6,8 @@ from collections.abc import Iterator, Sequence
 
 from jaxserve.api.reply import Json, Reply
 from jaxserve.api.schemas import CompletionBody
-from jaxserve.request import TokenScore, Update
+from jaxserve.errors import RequestError
+from jaxserve.request import MAX_ALL_CHOICES, TokenScore, Update
 from jaxserve.tasks.generation import Generator
 
 DEFAULT_MAX_TOKENS = 16
@@ -23,8 +24,13 @@ class CompletionReply(Reply):
         if body.echo and body.logprobs is not None:
             num_top = max(body.logprobs, body.prompt_logprobs or 0)
             params = dataclasses.replace(params, prompt_logprobs=num_top)
+        if (count := len(body.prompt) * params.n) > MAX_ALL_CHOICES:
+            raise RequestError(
+                "prompt", f"prompts times n is {count}; the limit is {MAX_ALL_CHOICES}"
+            )
+        window = generator.engine.limits.max_model_len
         prompts = [
-            text.tokenizer.encode(prompt, add_special_tokens=body.add_special_tokens)
+            text.tokenizer.encode(prompt, add_special_tokens=body.add_special_tokens, window=window)
             if isinstance(prompt, str)
             else prompt
             for prompt in body.prompt

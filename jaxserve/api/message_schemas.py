@@ -4,7 +4,7 @@ from typing import Any, Literal, Self
 
 import pydantic
 
-from jaxserve.api.base_schema import Schema
+from jaxserve.api.base_schema import Items, Schema
 from jaxserve.api.structure_schemas import PastCall
 
 
@@ -35,8 +35,8 @@ class ContentPart(Schema):
 
 class Message(Schema):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: list[ContentPart] = []
-    tool_calls: list[PastCall] = []
+    content: Items[ContentPart] = []
+    tool_calls: Items[PastCall] = []
 
     @pydantic.field_validator("content", mode="before")
     @classmethod

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 import pydantic
 from pydantic import Field
 
-from jaxserve.api.base_schema import Schema
+from jaxserve.api.base_schema import Items, Schema
 from jaxserve.api.message_schemas import Message
 from jaxserve.api.structure_schemas import ResponseFormat, StructuredOutputs, ToolSpec
 from jaxserve.config import MAX_LOGPROBS
@@ -91,8 +91,8 @@ class GenerationBody(Body):
     seed: int | None = None
     max_tokens: int | None = None
     min_tokens: int | None = None
-    stop: list[str] | None = None
-    stop_token_ids: list[int] | None = None
+    stop: Items[str] | None = None
+    stop_token_ids: Items[int] | None = None
     ignore_eos: bool | None = None
     include_stop_str_in_output: bool | None = None
     skip_special_tokens: bool | None = None
@@ -134,7 +134,7 @@ class GenerationBody(Body):
 
 
 class CompletionBody(GenerationBody):
-    prompt: list[str | list[int]]
+    prompt: Items[str | Items[int]]
     echo: bool = False
     logprobs: int | None = None
     add_special_tokens: bool = True
@@ -156,8 +156,8 @@ class CompletionBody(GenerationBody):
 
 
 class Conversation(Body):
-    messages: list[Message] = Field(min_length=1)
-    tools: list[ToolSpec] = []
+    messages: Items[Message] = Field(min_length=1)
+    tools: Items[ToolSpec] = []
     add_generation_prompt: bool = True
     add_special_tokens: bool = False  # the template writes them
     chat_template_kwargs: dict[str, Any] = {}
@@ -232,7 +232,7 @@ class TokenizeBody(Body):
 
 
 class DetokenizeBody(Body):
-    tokens: list[int]
+    tokens: Items[int]
 
 
 class LoadBody(Body):

@@ -2,8 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
 
 from jaxserve.api import schemas
 from jaxserve.api.chat import ChatReply, encode_conversation
@@ -16,6 +16,29 @@ from jaxserve.tasks.decisions import Decision
 from jaxserve.tasks.generation import Generator, check_ids
 
 Fields = Mapping[str, Any]
+T = TypeVar("T")
+PREPARE_SECONDS = 30
+
+
+async def _prepared(prepare: Callable[[], T]) -> T:
+    """The time counts from when a thread takes it up. That thread cannot be stopped."""
+    loop = asyncio.get_running_loop()
+
+    def start_clock() -> None:
+        if not work.done():
+            limit.reschedule(loop.time() + PREPARE_SECONDS)
+
+    def run() -> T:
+        loop.call_soon_threadsafe(start_clock)
+        return prepare()
+
+    try:
+        async with asyncio.timeout(None) as limit:
+            return await (work := loop.run_in_executor(None, run))
+    except TimeoutError:
+        raise RequestError(
+            None, f"its prompt and grammar took over the limit of {PREPARE_SECONDS} s to prepare"
+        ) from None
 
 
 class Service:
@@ -37,12 +60,12 @@ class Service:
         return self._generator
 
     async def completion(self, fields: Fields) -> CompletionReply:
-        generator, body = self.generator, self._parse(schemas.CompletionBody, fields)
-        return await asyncio.to_thread(CompletionReply, generator, body)
+        generator, schema = self.generator, schemas.CompletionBody
+        return await _prepared(lambda: CompletionReply(generator, self._parse(schema, fields)))
 
     async def chat(self, fields: Fields) -> ChatReply:
-        generator, body = self.generator, self._parse(schemas.ChatBody, fields)
-        return await asyncio.to_thread(ChatReply, generator, body)
+        generator, schema = self.generator, schemas.ChatBody
+        return await _prepared(lambda: ChatReply(generator, self._parse(schema, fields)))
 
     async def decision(self, fields: Fields) -> Decision:
         if not isinstance(self.engine, DecisionEngine):
@@ -54,20 +77,23 @@ class Service:
         return await asyncio.to_thread(Decision, self.engine, fields)
 
     async def tokenize(self, fields: Fields) -> Json:
-        if fields.get("messages") is not None:
-            engine, chat = self.generator.engine, self._parse(schemas.Conversation, fields)
-            ids, _ = await asyncio.to_thread(encode_conversation, engine, chat)
-        else:
-            body, encode = self._parse(schemas.TokenizeBody, fields), self.engine.tokenizer.encode
-            ids = await asyncio.to_thread(
-                encode, body.prompt, add_special_tokens=body.add_special_tokens
-            )
+        def encode() -> list[int]:
+            if fields.get("messages") is not None:
+                engine, chat = self.generator.engine, self._parse(schemas.Conversation, fields)
+                return encode_conversation(engine, chat)[0]
+            body, tokenizer = self._parse(schemas.TokenizeBody, fields), self.engine.tokenizer
+            return tokenizer.encode(body.prompt, add_special_tokens=body.add_special_tokens)
+
+        ids = await _prepared(encode)
         return {"count": len(ids), "max_model_len": self.engine.limits.max_model_len, "tokens": ids}
 
     async def detokenize(self, fields: Fields) -> Json:
-        body = self._parse(schemas.DetokenizeBody, fields)
-        check_ids("tokens", body.tokens, self.engine.arch.vocab_size)
-        return {"prompt": self.engine.tokenizer.decode(body.tokens)}
+        def decode() -> str:
+            body = self._parse(schemas.DetokenizeBody, fields)
+            check_ids("tokens", body.tokens, self.engine.arch.vocab_size)
+            return self.engine.tokenizer.decode(body.tokens)
+
+        return {"prompt": await _prepared(decode)}
 
     def health(self) -> Json:
         if self._generator:

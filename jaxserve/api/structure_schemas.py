@@ -7,6 +7,7 @@ import pydantic
 from pydantic import Field
 
 from jaxserve.api.base_schema import Schema
+from jaxserve.api.json_body import check_depth
 from jaxserve.text import grammar
 from jaxserve.text.tools.call_format import Tool
 
@@ -17,9 +18,11 @@ FunctionName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:/-]{1,128}$")]
 def _decode_object(text: Any) -> Any:
     """For fields that hold a JSON object, or its text."""
     try:
-        return json.loads(text) if isinstance(text, str) else text
+        decoded = json.loads(text) if isinstance(text, str) else text
     except (ValueError, RecursionError) as error:
         raise ValueError(f"is not valid JSON: {error}") from None
+    check_depth(decoded)
+    return decoded
 
 
 class NamedSchema(Schema):

@@ -2,14 +2,15 @@
 
 import argparse
 import asyncio
-import concurrent.futures
+import contextlib
 import logging
 import os
+import queue
 import signal
 import threading
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Future
 from pathlib import Path
-from types import FrameType
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from jaxserve.cli.engine_flags import add_engine_flags, engine_config, positive
@@ -17,15 +18,13 @@ from jaxserve.config import MAX_QUEUED_REQUESTS
 from jaxserve.errors import StartError
 
 if TYPE_CHECKING:
+    from jaxserve.api.host import Host
     from jaxserve.engine import AnyEngine
 
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
-
-
-class _Terminated(KeyboardInterrupt):
-    pass
+EXIT_SECONDS = 15
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -51,10 +50,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    """HTTP gets a thread and loading keeps the main one, where Ctrl-C can interrupt it."""
+    """HTTP gets a thread. The main one loads the model, and then watches it and the signals."""
     config = engine_config(args)
-    for stop_signal in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(stop_signal, _interrupt)
+    # Nothing needs saving yet, and JAX's garbage collection hook can swallow a KeyboardInterrupt.
+    _on_signals(lambda _: os._exit(0))
     # JAX takes seconds to import, which --help and other commands should not pay.
     from jaxserve.api.server import Server
     from jaxserve.engine import open_engine
@@ -63,8 +62,8 @@ def run(args: argparse.Namespace) -> int:
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, name="http", daemon=True).start()
 
-    def call(coroutine: Coroutine[Any, Any, T]) -> T:
-        return asyncio.run_coroutine_threadsafe(coroutine, loop).result()
+    def start(coroutine: Coroutine[Any, Any, T]) -> Future[T]:
+        return asyncio.run_coroutine_threadsafe(coroutine, loop)
 
     keys = args.api_key, os.environ.get("JAXSERVE_API_KEY"), os.environ.get("DECISION_API_KEY")
     profiler = args.profile_dir and Profiler(args.profile_dir)
@@ -76,31 +75,43 @@ def run(args: argparse.Namespace) -> int:
     )
     try:
         try:
-            url = call(server.listen(args.host, args.port))
+            url = start(server.listen(args.host, args.port)).result()
         except (OSError, OverflowError) as error:
             raise StartError(
                 f"cannot listen on {args.host}, --port {args.port}: {error}"
             ) from error
         host = server.attach(open_engine(config))
+        signals: queue.SimpleQueue[int] = queue.SimpleQueue()
+        _on_signals(signals.put)
         print(_banner(host.service.engine, url), flush=True)
-        while not concurrent.futures.wait([host.stopped], timeout=1).done:
-            host.service.engine.check_progress()
-        return 1  # only a failure stops the engine by itself
-    except KeyboardInterrupt as interrupt:
-        if isinstance(interrupt, _Terminated) and server.host:
+        if _watch(host, host.stopped, signals) == signal.SIGTERM:
             logger.info("Draining for up to %g s", args.drain_seconds)
-            call(server.drain(args.drain_seconds))
-        return 0
-    finally:
-        if server.host:
-            server.host.service.engine.close()
-        call(server.close())
+            _watch(host, start(server.drain(args.drain_seconds)), signals)
+        status = int(host.stopped.done())  # only a failure stops the engine by itself
         if profiler and profiler.is_on:
             profiler.stop()
+        # A hung device or a swap under way must not keep the process alive.
+        deadline = threading.Timer(EXIT_SECONDS, os._exit, [status])
+        deadline.daemon = True
+        deadline.start()
+        host.service.engine.close()
+        return status
+    finally:
+        start(server.close()).result()
 
 
-def _interrupt(number: int, frame: FrameType | None) -> None:
-    raise _Terminated if number == signal.SIGTERM else KeyboardInterrupt
+def _on_signals(handle: Callable[[int], None]) -> None:
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda number, _: handle(number))
+
+
+def _watch(host: "Host", until: Future[Any], signals: queue.SimpleQueue[int]) -> int | None:
+    """-> the signal, if one comes first."""
+    while not until.done():
+        host.service.engine.check_progress()
+        with contextlib.suppress(queue.Empty):
+            return signals.get(timeout=0.2)
+    return None
 
 
 def _banner(engine: "AnyEngine", url: str) -> str:

@@ -171,7 +171,7 @@ class Engine(EngineThread):
         if result.cause is StopCause.FAULT and grammar_failure:
             self._fail(reply, f"the grammar failed: {grammar_failure}")
             return
-        if result.cause is StopCause.FAULT or any(math.isnan(s.logprob) for s in prompt_scores):
+        if result.cause is StopCause.FAULT or (prompt_scores and _has_nan(prompt_scores)):
             self._fail(reply, "the model's logits are not numbers; check its weights")
             return
         if _passes_a_terminal(sequence, result):
@@ -197,13 +197,14 @@ class Engine(EngineThread):
             )
         if update.finish:
             self._retire(reply, update.finish.finish_reason)
-        update = replace(
-            update,
-            scores=result.scores[:num_kept],
-            is_first=is_first,
-            num_cached_tokens=sequence.num_cached_tokens or 0,
-            prompt_scores=prompt_scores,
-        )
+        if is_first or result.scores:
+            update = replace(
+                update,
+                scores=result.scores[:num_kept],
+                is_first=is_first,
+                num_cached_tokens=sequence.num_cached_tokens or 0,
+                prompt_scores=prompt_scores,
+            )
         reply.listener(update)
 
     def _fail(self, reply: _Reply, message: str) -> None:
@@ -227,6 +228,10 @@ class Engine(EngineThread):
         metrics.running.set(len(scheduler.running))
         metrics.waiting.set(len(scheduler.waiting))
         metrics.kv_usage.set(1 - scheduler.pool.num_free / scheduler.pool.num_pages)
+
+
+def _has_nan(scores: list[TokenScore]) -> bool:
+    return any(math.isnan(score.logprob) for score in scores)
 
 
 def _passes_a_terminal(sequence: Sequence, result: RowResult) -> bool:

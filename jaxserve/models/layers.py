@@ -1,6 +1,5 @@
 """Projections, norms and the MLP."""
 
-import math
 from typing import Any
 
 import flax.linen as nn
@@ -19,13 +18,11 @@ def linear(x: Array, kernel: Array | Packed, dtype: DTypeLike | None = None) -> 
     if isinstance(kernel, Packed):
         return matmul(x, kernel).astype(dtype or kernel.dtype)
     precision = "highest" if kernel.dtype == jnp.float32 else None  # a GPU's default is TF32
-    product = jnp.dot(
-        x.astype(kernel.dtype),
-        kernel.reshape(len(kernel), math.prod(kernel.shape[1:])),
-        precision=precision,
-        preferred_element_type=dtype or kernel.dtype,
+    # Flattening a kernel that is split on an inner axis would gather it onto every device.
+    result = dtype or kernel.dtype
+    return jnp.tensordot(
+        x.astype(kernel.dtype), kernel, 1, precision=precision, preferred_element_type=result
     )
-    return product.reshape(len(x), *kernel.shape[1:])
 
 
 class Linear(nn.Module):

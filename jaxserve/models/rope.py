@@ -33,14 +33,14 @@ def rotation_at(positions: Array, rope: Rope, head_dim: int) -> Rotation:
     angles = by_pair.astype(jnp.float32) * frequencies
     gain = rope.scaling.attention_factor if isinstance(rope.scaling, YarnScaling) else 1.0
 
-    def turn() -> Rotation:
+    def sines() -> Rotation:
         return Rotation(jnp.cos(angles) * gain, jnp.sin(angles) * gain)
 
-    def turn_once() -> Rotation:
+    def sines_once() -> Rotation:
         """XLA:CPU would take the sines again for every head of every layer, but for this branch."""
-        return lax.cond(angles[0, 0] < jnp.inf, turn, lambda: Rotation(angles, angles))
+        return lax.cond(angles[0, 0] < jnp.inf, sines, lambda: Rotation(angles, angles))
 
-    return lax.platform_dependent(cpu=turn_once, default=turn)
+    return lax.platform_dependent(cpu=sines_once, default=sines)
 
 
 def rotation_on_grid(places: Array, theta: float, head_dim: int) -> Rotation:

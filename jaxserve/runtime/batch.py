@@ -72,11 +72,11 @@ class BatchShape(NamedTuple):
                 own = slice(at + chain.first, at + chain.end)
                 batch.token_ids[own] = chain.own_ids
                 batch.gap_start[own], batch.gap_end[own] = chain.fork + 1, chain.first
-            batch.start[index] = row.start
-            batch.query_len[index] = row.num_tokens
-            batch.slot[index] = sequence.slot
             batch.page_table[index, : len(sequence.pages)] = sequence.pages
             at += row.num_tokens
+        batch.start[: len(rows)] = [row.start for row in rows]
+        batch.query_len[: len(rows)] = [row.num_tokens for row in rows]
+        batch.slot[: len(rows)] = [row.sequence.slot for row in rows]
         if rows and self.limits.num_states:
             starts = zip(rows, pending_starts(rows), strict=True)
             batch.states[: len(rows)] = [(*row.states, start) for row, start in starts]
@@ -120,23 +120,26 @@ class NodesShape(NamedTuple):
         chains.slot[:] = self.limits.max_num_seqs
         chains.drafts[:] = NO_DRAFT
         chains.chain[:] = len(chains.slot) * num_chains
-        end = node = index = 0
+        tokens: list[int] = []
+        slots: list[int] = []
+        end, firsts = 0, []
         for row in rows:
             end += row.num_tokens
             if not row.samples:
                 continue
-            token[node : node + row.num_nodes] = range(end - row.num_nodes, end)
-            chains.slot[index] = row.sequence.slot
-            chains.node[index] = node
-            chains.chain[node] = index * num_chains
+            index, node = len(slots), len(tokens)
+            tokens += range(end - row.num_nodes, end)
+            slots.append(row.sequence.slot)
+            firsts.append(node)
             for rank, chain in enumerate(row.chains):
                 length, own = len(chain.token_ids), slice(node + chain.first, node + chain.end)
                 chains.drafts[index, rank, :length] = chain.token_ids
-                chains.node[index, rank, : length + 1] += chain.offsets
+                chains.node[index, rank, : length + 1] = chain.offsets
                 chains.chain[own] = index * num_chains + rank
                 chains.depth[own] = range(chain.fork + 1, length + 1)
-            node += row.num_nodes
-            index += 1
+        token[: len(tokens)], chains.slot[: len(slots)] = tokens, slots
+        chains.node[: len(slots)] += np.array(firsts, np.int32)[:, None, None]
+        chains.chain[firsts] = np.arange(len(slots)) * num_chains
         return packed
 
 

@@ -60,7 +60,7 @@ def choose_limits(
     def budget(room: int) -> int:
         return min(room // 2, MAX_CPU_POOL_BYTES) if on_cpu else room
 
-    room = _free_bytes(device) - working_bytes(arch, limits) - _vision_bytes(vision, window)
+    room = free_bytes(device) - working_bytes(arch, limits) - _vision_bytes(vision, window)
     if arch.delta:
         state_bytes = held(num_states=1) - held()
         num_seqs = limits.max_num_seqs
@@ -102,7 +102,7 @@ def choose_decision_limits(
     device = mesh.devices.flat[0]
     window = config.max_model_len or min(longest, DECISION_WINDOW)
     limits = _step_limits(config, window, CPU_PASS if device.platform == "cpu" else GPU_PASS)
-    room = _free_bytes(device) - _vision_bytes(vision, window) - GIB // 4
+    room = free_bytes(device) - _vision_bytes(vision, window) - GIB // 4
     fits = room // token_bytes(arch)
     if fits < max(config.max_model_len or 2, config.max_num_batched_tokens or 0):
         raise StartError(
@@ -157,7 +157,7 @@ def _fit_window(config: EngineConfig, window: int, num_pages: int) -> int:
     return min(window, capacity)
 
 
-def _free_bytes(device: Any) -> int:
+def free_bytes(device: Any) -> int:
     if stats := device.memory_stats():
         return stats["bytes_limit"] - stats["bytes_in_use"]
     total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 import os
 from collections.abc import Iterable
 from typing import Any
@@ -19,6 +20,7 @@ from jaxserve.models.attention import AttentionBackend
 from jaxserve.models.spreading import SpreadTensors, spread
 from jaxserve.models.vision import vision_weights
 from jaxserve.models.weight_map import Params, Weight, find_prefix, load_params
+from jaxserve.runtime.capacity import GIB, free_bytes
 from jaxserve.runtime.warmup import enable_compile_cache
 from jaxserve.sharding import make_mesh, place
 from jaxserve.vision_architecture import Vision
@@ -82,6 +84,14 @@ class Placement:
         prefix = find_prefix(tensors, "visual.", "model.visual.")
         weights = [*weights, *(vision_weights(vision, prefix) if vision else ())]
         tensors = SpreadTensors(tensors, stored, self.mesh.size)
+        count = sum(math.prod(shape) for weight in weights for shape in weight.sources.values())
+        is_halved = self._is_native and self._config.dtype == "auto"
+        needed = count * (2 if is_halved else self.dtype.itemsize)
+        # An operating system would kill the process without a word. A GPU raises an error.
+        if self._device.platform == "cpu" and needed > (free := free_bytes(self._device)):
+            raise StartError(
+                f"the weights need {needed / GIB:.1f} GiB of memory, and there is {free / GIB:.1f}"
+            )
         try:
             return load_params(weights, tensors, self._put)
         except (MemoryError, jax.errors.JaxRuntimeError) as error:

@@ -23,6 +23,7 @@ from jaxserve.text.guide import Guide
 
 SCORE_ROWS = 64  # prompt positions that reach the vocabulary at a time
 MOVE_TOKENS = 32  # tokens whose KV is moved at a time
+_CAUSES = tuple(StopCause)
 
 
 class RowResult(NamedTuple):
@@ -32,6 +33,9 @@ class RowResult(NamedTuple):
     winner: int = 0  # among the row's chains
     num_lead_tokens: int = 0  # what the lead chain alone would have kept
     prompt_scores: Sequence[TokenScore] = ()
+
+
+_NO_RESULT = RowResult()
 
 
 @dataclass
@@ -85,11 +89,14 @@ class Runner(PlacedModel):
     def land(self, step: Step) -> list[RowResult]:
         """Wait for the step, and bring KV and recurrent states in line with the kept drafts."""
         scored = [download.wait() for download in step.scored]
-        verified = step.verified.wait() if step.verified else None
+        verified = None
+        if step.verified:
+            *by_row, scores = step.verified.wait()
+            verified = Verified._make([*(field.tolist() for field in by_row), scores])
         results, moves = [], []
         index = node = num_scored = 0
         for row in step.plan.rows:
-            result = RowResult()
+            result = _NO_RESULT
             if verified and row.samples:
                 result = _read_row(verified, index, node, row)
                 index, node = index + 1, node + row.num_nodes
@@ -194,9 +201,10 @@ def _folds(rows: list[Row], results: list[RowResult]) -> list[list[int]]:
     return folds
 
 
-def _read_row(verified: Verified, index: int, first_node: int, row: Row) -> RowResult:
-    winner, kept = int(verified.winner[index]), verified.kept[index].tolist()
-    token_ids = verified.token_ids[index, : kept[winner]].tolist()
+def _read_row(verified: Any, index: int, first_node: int, row: Row) -> RowResult:
+    """`verified` has lists for its rows' fields."""
+    winner, kept = verified.winner[index], verified.kept[index]
+    token_ids = verified.token_ids[index][: kept[winner]]
     num_top, scores = row.sequence.request.params.logprobs, []
     if num_top is not None:
         offsets = row.chains[winner].offsets if row.chains else [0]
@@ -204,7 +212,7 @@ def _read_row(verified: Verified, index: int, first_node: int, row: Row) -> RowR
             _read_score(verified.scores, first_node + offset, token_id, num_top)
             for token_id, offset in zip(token_ids, offsets, strict=False)
         ]
-    return RowResult(token_ids, scores, StopCause(int(verified.cause[index])), winner, kept[0])
+    return RowResult(token_ids, scores, _CAUSES[verified.cause[index]], winner, kept[0])
 
 
 def _read_prompt(blocks: list[Scores], first: int, row: Row) -> list[TokenScore]:

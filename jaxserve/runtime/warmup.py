@@ -1,16 +1,21 @@
 """Compile every program before the first request, and count compilations."""
 
+import contextlib
 import functools
 import logging
+import re
 import time
+import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 from tqdm import tqdm
 
 from jaxserve.config import cache_folder
+from jaxserve.errors import StartError
 from jaxserve.scheduling.buckets import Buckets
 
 logger = logging.getLogger(__name__)
@@ -56,13 +61,44 @@ def enable_compile_cache() -> None:
     if not jax.config.values["jax_compilation_cache_dir"]:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder()))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    _watch_for_damage()
+
+
+@functools.cache
+def _watch_for_damage() -> None:
+    """JAX warns of a damaged entry and compiles the program again, but never replaces the entry."""
+    show = warnings.showwarning
+
+    def mend(message: Any, *where: Any) -> None:
+        match = re.match(
+            r"Error (reading|writing) persistent compilation .*? '(\S+)'", str(message)
+        )
+        if not match:
+            return show(message, *where)
+        folder = jax.config.values["jax_compilation_cache_dir"]
+        if not _events[match[1]]:
+            logger.warning("The compile cache in %s is damaged or full; compiling instead", folder)
+        _events[match[1]] += 1
+        for entry in Path(folder).glob(f"{match[2]}-*") if match[1] == "reading" else ():
+            with contextlib.suppress(OSError):
+                entry.unlink()
+
+    warnings.showwarning = mend  # type: ignore[assignment]
 
 
 def warm_up(trials: list[Trial], *, timed: bool) -> None:
     """Launch every shape, through the code that launches real steps."""
+    logger.info("Warming up %d shapes", len(trials))
     started, before = time.monotonic(), _events.copy()
-    for trial in tqdm(trials, desc="Compiling", unit="shape", leave=False):
-        _seconds(trial)
+    try:
+        for trial in tqdm(trials, desc="Compiling", unit="shape", leave=False, disable=None):
+            _seconds(trial)
+    except jax.errors.JaxRuntimeError as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        raise StartError(
+            f"{error!s:.200}; lower --kv-cache-tokens or --max-num-batched-tokens"
+        ) from error
     if timed:
         _measure(trials)
     new = _events - before
@@ -78,7 +114,10 @@ def warm_up(trials: list[Trial], *, timed: bool) -> None:
 def _measure(trials: list[Trial]) -> None:
     """The best of several rounds, so that a busy moment does not mark a shape as slow."""
     trials = [trial for trial in trials if trial.buckets]
-    times = [_seconds(trial) for trial in tqdm(trials * TIMINGS, desc="Timing", leave=False)]
+    times = [
+        _seconds(trial)
+        for trial in tqdm(trials * TIMINGS, desc="Timing", leave=False, disable=None)
+    ]
     for index, (_, buckets, bucket) in enumerate(trials):
         assert buckets
         buckets.seconds[bucket] = min(times[index :: len(trials)])

@@ -18,6 +18,7 @@ class Scores(NamedTuple):
     top_logprobs: Array  # f32[R, MAX_LOGPROBS]
 
 
+@jax.named_scope("logprobs")
 def score(logits: Array, token_ids: Array) -> Scores:
     """logits: f32[R, V]; token_ids: i32[R]."""
     logprobs = jnp.maximum(jax.nn.log_softmax(logits), LOGPROB_FLOOR)

@@ -63,5 +63,9 @@ def _keep_best(logits: Array, weights: Array, target: Array, enabled: Array) -> 
         closer = jnp.where(distance < trial[:, None], weights, 0).sum(axis=1)
         return jnp.where(closer < target, trial, limit)
 
-    limit = lax.fori_loop(0, 31, refine, jnp.zeros(len(logits), jnp.int32))
+    def search(unroll: bool) -> Array:
+        return lax.fori_loop(0, 31, refine, jnp.zeros(len(logits), jnp.int32), unroll=unroll)
+
+    # On a GPU the host would drive a loop, which would break the step's CUDA graph.
+    limit = lax.platform_dependent(cpu=lambda: search(False), default=lambda: search(True))
     return jnp.where(enabled[:, None] & (distance > limit[:, None]), -jnp.inf, logits)

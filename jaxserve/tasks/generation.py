@@ -1,8 +1,8 @@
 """Check prompts against the model, run them, and gather what comes back."""
 
 import asyncio
-import contextlib
 import dataclasses
+import functools
 import hashlib
 import random
 import struct
@@ -24,6 +24,7 @@ from jaxserve.request import (
     Update,
     token_bits,
 )
+from jaxserve.tasks.mailbox import mailbox
 
 
 class FieldNames(NamedTuple):
@@ -86,13 +87,8 @@ class Generator:
 
     async def stream(self, requests: Sequence[Request]) -> AsyncGenerator[Update, None]:
         """Updates as they come. Closing or cancelling the stream aborts what is unfinished."""
-        loop = asyncio.get_running_loop()
         arrivals: asyncio.Queue[Update | EngineError] = asyncio.Queue()
-
-        def listener(arrival: Update | EngineError) -> None:
-            with contextlib.suppress(RuntimeError):  # the loop has closed, and an abort is queued
-                loop.call_soon_threadsafe(arrivals.put_nowait, arrival)
-
+        listener = functools.partial(mailbox(asyncio.get_running_loop()).post, arrivals)
         unfinished = set(requests)
         self.engine.submit(requests, listener)
         try:

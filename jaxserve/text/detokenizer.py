@@ -49,6 +49,8 @@ class Detokenizer:
             self._skips_newlines = not piece
         new_from = len(self._tail)
         text = self._tail + self._utf8.decode(piece, final=is_last)
+        if not params.stop:
+            return text
         # A stop string that is to be included needs no holding back: the tail is already out.
         release_from = new_from if params.include_stop_str_in_output else 0
 

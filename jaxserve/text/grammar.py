@@ -16,6 +16,7 @@ from jaxserve.request import NO_STRUCTURE, Structure
 BOUNDED_WHITESPACE = r"[ ]|\r?\n[ \t]{0,20}"
 ANY_TEXT = "/(?s:.*)/"
 MAX_CACHED = 256
+MAX_CHARACTERS = 2**18
 
 
 class Grammar(NamedTuple):
@@ -62,10 +63,16 @@ def from_choices(param: str, choices: Sequence[str]) -> Grammar:
 
 
 def from_lark_or_gbnf(param: str, source: str) -> Grammar:
+    _check_size(param, source)
     try:
         return Grammar(param, any_to_lark(source), is_exact=True)
     except Exception as error:  # the converter raises the bare Exception
         raise RequestError(param, f"the grammar is neither Lark nor GBNF: {error}") from error
+
+
+def _check_size(param: str, *sources: str) -> None:
+    if sum(map(len, sources)) > MAX_CHARACTERS:
+        raise RequestError(param, f"its grammar is over the limit of {MAX_CHARACTERS:,} characters")
 
 
 class GrammarCompiler:
@@ -99,6 +106,7 @@ class GrammarCompiler:
             raise RequestError(
                 grammar.param, f"needs a grammar, and for this model {self._obstacle}"
             )
+        _check_size(grammar.param, grammar.lark, *(lark for _, lark in grammar.parts))
         parts = [{"name": name, "lark_grammar": lark} for name, lark in grammar.parts]
         lark = grammar.lark
         if any(token in text for token in self._added_tokens for text in (lark, str(parts))):

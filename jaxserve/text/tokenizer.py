@@ -10,6 +10,7 @@ import tokenizers
 
 from jaxserve.errors import RequestError, StartError
 
+MAX_CHARACTERS = 2**22  # tokenizing takes some hundred bytes for each
 _BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
@@ -54,9 +55,25 @@ class Tokenizer:
     def has_text(self) -> bool:
         return self._backend is not None
 
-    def encode(self, text: str, *, add_special_tokens: bool, param: str = "prompt") -> list[int]:
+    def encode(
+        self,
+        text: str,
+        *,
+        add_special_tokens: bool,
+        param: str = "prompt",
+        window: int | None = None,
+    ) -> list[int]:
+        """A text that is sure to be over the `window` is refused unread."""
         if self._backend is None:
             raise RequestError(param, "this model has no tokenizer.json; send token ids")
+        if window and (at_least := self.fewest_tokens(text)) > window:
+            raise RequestError(
+                param,
+                f"has at least {at_least} tokens; "
+                f"this model's maximum context length is {window} tokens",
+            )
+        if len(text) > MAX_CHARACTERS:
+            raise RequestError(param, f"is over the limit of {MAX_CHARACTERS:,} characters")
         try:
             text.encode()
         except UnicodeEncodeError as error:

@@ -1,0 +1,84 @@
+"""Whole decode steps of the real engine, on dummy weights."""
+
+import asyncio
+import contextlib
+import json
+import statistics
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxserve.cli.bench_device import Roofline, on_gpu
+from jaxserve.config import EngineConfig
+from jaxserve.engine import Engine, open_engine
+from jaxserve.errors import StartError
+from jaxserve.request import SamplingParams
+from jaxserve.tasks.generation import Generator
+
+HEADING = "rows   ms/step     tok/s  of roofline  engine thread ms/step"
+_KEYS = (
+    *("architectures", "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"),
+    *("num_attention_heads", "num_key_value_heads", "head_dim"),
+)
+QWEN3_4B = (["Qwen3ForCausalLM"], 151_936, 2560, 9728, 36, 32, 8, 128)
+SMOLLM2_135M = (["LlamaForCausalLM"], 49_152, 576, 1536, 30, 9, 3, 64)
+
+
+def results(
+    roofline: Roofline, model: str | None, row_counts: Sequence[int], num_in: int, num_out: int
+) -> Iterator[tuple[dict[str, Any], str]]:
+    most = max(row_counts)
+    # Every prompt must be in before the first reply ends, and each step takes in a part of one.
+    step_tokens = max(4 * most, num_in)
+    num_tokens = num_out + 2 * most + 2
+    with tempfile.TemporaryDirectory() as folder:
+        shape = dict(zip(_KEYS, QWEN3_4B if on_gpu() else SMOLLM2_135M, strict=True))
+        shape |= {"tie_word_embeddings": True, "max_position_embeddings": 2**17}
+        Path(folder, "config.json").write_text(json.dumps(shape))
+        config = EngineConfig(
+            model or folder,
+            load_format="dummy",
+            max_model_len=num_in + num_tokens,
+            max_num_seqs=most,
+            max_num_batched_tokens=step_tokens,
+            kv_cache_tokens=most * (num_in + num_tokens + 32),
+        )
+        engine = open_engine(config)
+    with contextlib.closing(engine):
+        if not isinstance(engine, Engine):
+            raise StartError("--mode step needs a model that generates")
+        weights, pools = jax.tree.leaves(engine.runner.params), engine.runner.state.pools
+        kv_bytes = sum(p.nbytes for p in pools if isinstance(p, jax.Array))
+        for num_rows in row_counts:
+            seconds, host = asyncio.run(_decode(engine, num_rows, num_in, num_out, num_tokens))
+            context = num_rows * (num_in + num_out / 2) / engine.limits.kv_cache_tokens
+            num_bytes = sum(leaf.nbytes for leaf in weights) + context * kv_bytes
+            flops = 2 * num_rows * sum(leaf.size for leaf in weights)
+            share = roofline.seconds(num_bytes, flops) / seconds
+            row = {"rows": num_rows, "ms_per_step": 1e3 * seconds, "roofline_share": share}
+            text = f"{num_rows:4}{1e3 * seconds:10.2f}{num_rows / seconds:10,.0f}{share:13.0%}"
+            yield row | {"engine_thread_ms": 1e3 * host}, f"{text}{1e3 * host:23.2f}"
+
+
+async def _decode(
+    engine: Engine, num_rows: int, num_in: int, num_out: int, max_tokens: int
+) -> tuple[float, float]:
+    """-> seconds a step once every row decodes: on the clock, and of the engine's thread."""
+    generator = Generator(engine)
+    prompts = np.random.default_rng().integers(engine.arch.vocab_size, size=(num_rows, num_in))
+    params = SamplingParams(temperature=0, ignore_eos=True, max_tokens=max_tokens)
+    requests, times, busy = generator.prepare(prompts.tolist(), params), [], []
+    async with contextlib.aclosing(generator.stream(requests)) as updates:
+        async for update in updates:
+            if update.request is requests[-1]:
+                times.append(time.perf_counter())
+                if len(times) in (1, num_out + 1):
+                    busy.append(engine.between_steps(time.thread_time))
+                if len(times) > num_out:
+                    break
+    return statistics.median(np.diff(times)), (busy[1].result() - busy[0].result()) / num_out
