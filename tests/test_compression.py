@@ -122,7 +122,7 @@ def test_notes_pile_up_inside_the_block_and_each_request_reuses_kv(tiny):
     }
 
 
-def test_noise_and_penalties_carry_on_across_chunks(tiny):
+def test_noise_and_penalties_carry_on_across_chunks():
     """With every logit but five out of reach, the context hardly matters and they decide."""
     bias = dict.fromkeys(range(576), -100) | dict.fromkeys(range(20, 25), 100)
     fields = {"logit_bias": bias, "temperature": 100, "seed": 1, "max_tokens": 41}

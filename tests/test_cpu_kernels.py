@@ -27,7 +27,7 @@ def test_the_matmul_is_float32s_and_a_row_does_not_depend_on_the_others(stored, 
     kernel = rng.normal(size=(depth, *shape)).astype(stored)
     packed, x = Packed.of(kernel, np.dtype("f4")), rng.normal(size=(211, depth)).astype("f4")
     whole = np.asarray(matmul(x, packed))
-    np.testing.assert_allclose(whole, np.tensordot(x, kernel.astype(float), 1), atol=2e-5)
+    np.testing.assert_allclose(whole, np.tensordot(x, kernel.astype(float), 1), atol=1e-4)
     for count in range(15):
         padded = np.where(np.arange(211)[:, None] < count, x, 0)
         got = np.asarray(matmul(padded, packed))

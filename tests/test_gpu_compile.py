@@ -57,6 +57,7 @@ SHALLOW = dataclasses.replace(QWEN3_4B, num_layers=4)  # where depth adds only c
 DSPARK = {
     "num_hidden_layers": 2,
     "num_target_layers": 4,
+    "target_layer_ids": [0, 2],
     "block_size": 7,
     "mask_token_id": 151_669,
     "markov_rank": 256,

@@ -117,7 +117,7 @@ def test_any_tokens_in_any_steps_read_the_same_and_keep_their_text(tiny):
         whole = Transcript(tokenizer, request).read(ids, StopCause.LENGTH)
         transcript, cut = Transcript(tokenizer, request), rng.randrange(len(ids))
         steps = [transcript.read([token_id], StopCause.NONE) for token_id in ids[:cut]]
-        assert merge([*steps, transcript.read(ids[cut:], StopCause.LENGTH)]) == whole
+        assert merge([*steps, transcript.read(ids[cut:], StopCause.LENGTH)]) == merge([whole])
         assert re.findall("[ab]", whole.reasoning + whole.text) == re.findall(
             "[ab]",
             "".join(tokenizer.token_text(i) for i in ids if i not in (541, THINK, END_THINK)),

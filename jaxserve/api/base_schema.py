@@ -5,7 +5,7 @@ from typing import Annotated, Any, TypeVar
 import pydantic
 
 T = TypeVar("T")
-Items = Annotated[list[T], pydantic.FailFast()]  # a million bad items make one error
+Items = Annotated[list[T], pydantic.Field(fail_fast=True)]  # a million bad items make one error
 
 
 class Schema(pydantic.BaseModel):

@@ -17,6 +17,7 @@ from jaxserve.tasks.decisions import Decision
 DECISIONS = "/v1/systemone"  # it words its errors as D3's own server does
 STALL_SECONDS = 60  # for a client to send its body, or to take in a full buffer of its stream
 LARGE_BODY_BYTES = 2**16
+UNBLOCKED_BYTES = 2**13  # a write that leaves no more in the buffer never waits
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
 
@@ -65,7 +66,7 @@ async def send(request: web.Request, reply: Reply | Decision | Json) -> web.Stre
 async def _write(request: web.Request, response: web.StreamResponse, frame: bytes) -> None:
     """A client that has stopped reading is dropped, or it would hold up a swap for ever."""
     transport = request.transport
-    if not transport or not transport.get_write_buffer_size():  # spares most frames a timer
+    if not transport or transport.get_write_buffer_size() + len(frame) < UNBLOCKED_BYTES:
         return await response.write(frame)
     try:
         async with asyncio.timeout(STALL_SECONDS):
