@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import contextlib
+import gc
 import logging
 import os
 import queue
@@ -54,6 +55,7 @@ def run(args: argparse.Namespace) -> int:
     config = engine_config(args)
     # Nothing needs saving yet, and JAX's garbage collection hook can swallow a KeyboardInterrupt.
     _on_signals(lambda _: os._exit(0))
+    gc.disable()  # starting makes millions of objects, and little garbage
     # JAX takes seconds to import, which --help and other commands should not pay.
     from jaxserve.api.server import Server
     from jaxserve.engine import open_engine
@@ -81,6 +83,7 @@ def run(args: argparse.Namespace) -> int:
                 f"cannot listen on {args.host}, --port {args.port}: {error}"
             ) from error
         host = server.attach(open_engine(config))
+        gc.enable()
         signals: queue.SimpleQueue[int] = queue.SimpleQueue()
         _on_signals(signals.put)
         print(_banner(host.service.engine, url), flush=True)

@@ -33,9 +33,11 @@ class Packed:
         flat = kernel.reshape(len(kernel), -1)
         if missing := -flat.shape[1] % PANEL:
             flat = np.concatenate([flat, np.zeros((len(flat), missing), flat.dtype)], axis=1)
-        halves = flat.reshape(len(flat), -1, 2, PANEL // 2).swapaxes(0, 1)
-        halves = halves if kernel.dtype == np.float32 else halves.swapaxes(2, 3)
-        return cls(halves.reshape(-1, len(flat), PANEL), kernel.shape, dtype)
+        panels = flat.reshape(len(flat), -1, PANEL).swapaxes(0, 1)
+        if kernel.dtype != np.float32:  # as integers, which numpy moves many times as fast
+            low, high = np.split(np.ascontiguousarray(panels.view(np.uint16)), 2, axis=2)
+            panels = (high.astype(np.uint32) << 16 | low).view(kernel.dtype)
+        return cls(np.ascontiguousarray(panels), kernel.shape, dtype)
 
     def columns(self, indices: Array) -> Array:
         """i32[T] -> [T, in], with zeros for a column that is not there."""
@@ -53,7 +55,7 @@ def matmul(x: Array, kernel: Packed) -> Array:
 
 
 def has_head_size(head_dim: int) -> bool:
-    return head_dim <= 256 and head_dim % 8 == 0
+    return head_dim <= 256 and head_dim % 16 == 0
 
 
 def paged_attention_native(queries: Array, pool: Array, rows: PagedRows) -> Array:

@@ -10,6 +10,7 @@
 #include <limits>
 #include <mutex>
 #include <thread>
+#include <utility>
 #include <vector>
 
 #include "xla/ffi/api/ffi.h"
@@ -194,8 +195,21 @@ Floats Exp(Floats x) {
   return x < -87 ? Floats{} : series * (Floats)(((Words)shifted + 127) << 23);
 }
 
-// `PagedRows` has the contract. A *line* is one token's query for one head. Each lane holds a line,
-// so the softmax runs down the lanes and never across them.
+template <size_t... kLane>
+Floats SumPairs(Floats a, Floats b, std::index_sequence<kLane...>) {
+  return Floats{(2 * kLane < kLanes ? a : b)[2 * kLane % kLanes]...} +
+         Floats{(2 * kLane < kLanes ? a : b)[(2 * kLane + 1) % kLanes]...};
+}
+
+// Lane i of the result is the sum of vector i's lanes.
+template <int kCount = kLanes>
+Floats SumEach(const Floats* vectors) {
+  if constexpr (kCount == 1) return *vectors;
+  else return SumPairs(SumEach<kCount / 2>(vectors), SumEach<kCount / 2>(vectors + kCount / 2),
+                       std::make_index_sequence<kLanes>());
+}
+
+// `PagedRows` has the contract. A *line* is one token's query for one head.
 struct Attention {
   const float* queries;
   ffi::AnyBuffer pool;
@@ -219,6 +233,54 @@ struct Attention {
     return scratch;
   }
 
+  // A row of one token has too few lines to fill a vector, so here the lanes hold a head's values.
+  void Decode(int64_t row, int64_t head, int64_t first_line, int lines) const {
+    Floats sum[2 * kLanes][kMaxHeadSize / kLanes], total[2 * kLanes] = {}, lane;
+    float top[2 * kLanes], scratch[2][kPage * kMaxHeadSize];
+    int64_t token = query_start[row], place = ((token * kv_heads + head) * group + first_line) * size;
+    int32_t reach = context_len[row] - (mask_width && !tail_mask[token * mask_width]);
+    for (int i = 0; i < kLanes; ++i) lane[i] = i;
+    for (int i = 0; i < lines; ++i) top[i] = -1e30f, std::fill_n(sum[i], size / kLanes, Floats{});
+    const int32_t* pages = page_table + row * table_width;
+
+    for (int32_t start = 0; start < reach; start += kPage, ++pages) {
+      const float* keys = Widened(Page(0, head, *pages), scratch[0]);
+      const float* values = Widened(Page(1, head, *pages), scratch[1]);
+      int64_t next = pages[start + kPage < reach], fetched = 0;
+      const char *keys_ahead = Page(0, head, next), *values_ahead = Page(1, head, next);
+      for (int first = 0; first < std::min(kPage, reach - start); first += kLanes)
+        for (int i = 0; i < lines; ++i) {
+          int count = std::min(kLanes, reach - start - first);
+          Floats dots[kLanes] = {};
+          for (int64_t d = 0; d < size; d += kLanes) {
+            Floats query = Load<Floats>(queries + place + i * size + d);
+            UNROLL for (int k = 0; k < kLanes; ++k)
+              dots[k] += Load<Floats>(keys + (first + k) * size + d) * query;
+          }
+          Floats scores = lane < float(count) ? SumEach(dots) : Floats{} - kInfinity;
+          float best = top[i];
+          UNROLL for (int k = 0; k < kLanes; ++k) best = std::max(best, scores[k]);
+          Floats decay = Exp(Floats{} + (top[i] - best)), weights = Exp(scores - best);
+          top[i] = best, total[i] = total[i] * decay + weights;
+          for (int64_t d = 0; d < size; d += kLanes) {
+            Floats part = {};
+            for (int k = 0; k < count; ++k)
+              part += Load<Floats>(values + (first + k) * size + d) * weights[k];
+            sum[i][d / kLanes] = sum[i][d / kLanes] * decay + part;
+            for (int64_t end = fetched + 4 * kLanes * kLanes / lines; fetched < end; fetched += 64)
+              __builtin_prefetch(keys_ahead + fetched), __builtin_prefetch(values_ahead + fetched);
+          }
+        }
+    }
+    for (int i = 0; i < lines; ++i) {
+      float divisor = 0;
+      for (int k = 0; k < kLanes; ++k) divisor += total[i][k];
+      for (int64_t d = 0; d < size; ++d)
+        out[place + i * size + d] = divisor == 0 ? 0 : sum[i][d / kLanes][d % kLanes] / divisor;
+    }
+  }
+
+  // Each lane holds a line, so the softmax runs down the lanes and never across them.
   template <int kVectors>
   void Tile(int64_t row, int64_t head, int64_t first_line, int lines) const {
     constexpr int kAtOnce = kVectors == 1 || kLanes == 16 ? 8 : 4;
@@ -304,7 +366,7 @@ ffi::Error PagedAttention(ffi::BufferR3<ffi::F32> queries, ffi::AnyBuffer pool, 
                           Rows query_len, Rows context_len, ffi::BufferR2<ffi::S32> page_table,
                           ffi::BufferR2<ffi::PRED> tail_mask, ffi::ResultBufferR3<ffi::F32> out) {
   auto shape = pool.dimensions();
-  if (shape[3] != kPage || shape[4] > kMaxHeadSize || shape[4] % 8)
+  if (shape[3] != kPage || shape[4] > kMaxHeadSize || shape[4] % 16)
     return ffi::Error::InvalidArgument("the pool's pages or heads have a size that is not supported");
   const Attention all{queries.typed_data(), pool, query_start.typed_data(), query_len.typed_data(),
                       context_len.typed_data(), page_table.typed_data(), tail_mask.typed_data(),
@@ -318,7 +380,8 @@ ffi::Error PagedAttention(ffi::BufferR3<ffi::F32> queries, ffi::AnyBuffer pool, 
   workers.Run(tiles.size() * all.kv_heads, [&](int64_t task) {
     auto [row, first] = tiles[task % tiles.size()];
     int lines = std::min<int64_t>(all.query_len[row] * all.group - first, 2 * kLanes);
-    if (lines <= kLanes) all.Tile<1>(row, task / tiles.size(), first, lines);
+    if (all.query_len[row] == 1) all.Decode(row, task / tiles.size(), first, lines);
+    else if (lines <= kLanes) all.Tile<1>(row, task / tiles.size(), first, lines);
     else all.Tile<2>(row, task / tiles.size(), first, lines);
   });
   return ffi::Error::Success();

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
@@ -17,7 +18,6 @@ from jaxserve.runtime.programs import Programs
 from jaxserve.runtime.state import allocate, model_state_shapes
 from jaxserve.scheduling.buckets import Buckets
 from jaxserve.scheduling.scheduler import Row
-from jaxserve.sharding import place
 
 
 class Nodes(NamedTuple):
@@ -25,7 +25,7 @@ class Nodes(NamedTuple):
 
     shape: NodesShape
     logits: Array
-    packed: Array
+    packed: np.ndarray  # two calls upload it for less than one `device_put` costs the host
 
 
 class PlacedModel:
@@ -85,6 +85,6 @@ class PlacedModel:
         """`rows` are those of the last forward."""
         num_nodes = max(sum(row.num_nodes for row in rows), at_least)
         shape = NodesShape(self.node_buckets.pad(num_nodes), self.limits)
-        packed = place(shape.pack(rows), self.model.backend.mesh)
+        packed = shape.pack(rows)
         logits = self.programs.head(self.model, shape, self.head_params, self.state.hidden, packed)
         return Nodes(shape, logits, packed)

@@ -1,5 +1,6 @@
 """What stays on the device between steps."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -52,7 +53,18 @@ def _shape(dims: tuple[int, ...], dtype: DTypeLike, mesh: Mesh, split: int | Non
 
 
 def allocate(shapes: Any) -> Any:
-    return jax.tree.map(lambda s: jnp.zeros(s.shape, s.dtype, device=s.sharding), shapes)
+    leaves, structure = jax.tree.flatten(shapes)
+    return jax.tree.unflatten(structure, _zeros(tuple(leaves))())
+
+
+@functools.lru_cache(16)
+def _zeros(shapes: tuple[Any, ...]) -> Any:
+    """One program for all, which fills them side by side."""
+
+    def zeros() -> list[Array]:
+        return [jnp.zeros(shape.shape, shape.dtype) for shape in shapes]
+
+    return jax.jit(zeros, out_shardings=[shape.sharding for shape in shapes])
 
 
 def blank_request(vocab_size: int) -> Request:

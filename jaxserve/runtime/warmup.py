@@ -92,7 +92,8 @@ def warm_up(trials: list[Trial], *, timed: bool) -> None:
     started, before = time.monotonic(), _events.copy()
     try:
         for trial in tqdm(trials, desc="Compiling", unit="shape", leave=False, disable=None):
-            _seconds(trial)
+            trial.launch()  # it runs while the next is traced
+        _seconds(trials[-1])
     except jax.errors.JaxRuntimeError as error:
         if "RESOURCE_EXHAUSTED" not in str(error):
             raise
