@@ -31,6 +31,13 @@ class EngineError(RuntimeError):
     status = 500
 
 
+def release_frames(error: BaseException | None) -> None:
+    """A traceback keeps its frames' variables alive, and with them a half-loaded model."""
+    while error:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__context__
+
+
 def log_without_text(logger: logging.Logger, summary: str, error: BaseException) -> None:
     """An exception's message may quote a prompt, so only its type and its frames are logged."""
     frames = "".join(traceback.format_tb(error.__traceback__))

@@ -35,9 +35,9 @@ _RANGES: dict[str, tuple[float, float]] = {
 }
 
 
-@dataclass(frozen=True)
+@dataclass
 class SamplingParams:
-    """What a client chooses. `max_tokens=None` runs to the end of the context window."""
+    """What a client chooses. The defaults are those of vLLM's class."""
 
     n: int = 1
     temperature: float = 1.0
@@ -49,7 +49,7 @@ class SamplingParams:
     presence_penalty: float = 0.0
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     seed: int | None = None
-    max_tokens: int | None = None
+    max_tokens: int | None = 16
     min_tokens: int = 0
     stop: Sequence[str] = ()
     stop_token_ids: Sequence[int] = ()
@@ -61,7 +61,7 @@ class SamplingParams:
 
     def __post_init__(self) -> None:
         if self.stop is None or isinstance(self.stop, str):  # as vLLM's users write it
-            object.__setattr__(self, "stop", [self.stop] if self.stop else ())
+            self.stop = [self.stop] if self.stop else ()
         for name, (low, high) in _RANGES.items():
             value = getattr(self, name)
             if value is not None and not low <= value <= high:
@@ -172,6 +172,7 @@ class Request:
     structure: Structure = NO_STRUCTURE
     pictures: Sequence[Placed] = ()
     earlier_ids: Sequence[int] = ()  # output that noise, penalties and min_tokens carry on from
+    goes_first: bool = False  # it continues a reply, whose KV would go cold in the queue
 
 
 class StopCause(enum.IntEnum):

@@ -39,11 +39,11 @@ QUESTIONS = {
 
 
 @torch.no_grad()
-def main(repeats=5):
+def main(repeats=3):
     with tempfile.TemporaryDirectory() as name:
         folder = edited_copy(TINY_D3, Path(name), text_config=EDGE, vision_config=TOWER)
         started = time.perf_counter()
-        llm = LLM(folder, load_format="dummy")
+        llm = LLM(folder, load_format="dummy", max_model_len=2048)
         print(f"ready in {time.perf_counter() - started:.0f} s")
         model = transformers.AutoModel.from_config(transformers.AutoConfig.from_pretrained(folder))
     model = noncausal(model.float().eval())

@@ -92,7 +92,7 @@ def generate_together(engine, jobs):
         request
         for prompt_ids, params in jobs
         for request in generator.prepare(
-            [prompt_ids], SamplingParams(**{"temperature": 0} | params)
+            [prompt_ids], SamplingParams(**{"temperature": 0, "max_tokens": None} | params)
         )
     ]
     requests = [dataclasses.replace(request, index=at) for at, request in enumerate(requests)]

@@ -49,7 +49,7 @@ def test_a_swap_drains_running_requests_and_holds_new_ones(admin):
         loading = admin.open(LOAD, {"model": other})
         wait_until(admin.server.host._turnstile.locked)
         waiting = admin.open("/v1/completions", BODY | {"model": str(TINY)})
-        wait_until(lambda: admin.server._num_in_flight == 2)
+        wait_until(lambda: admin.server.admission.num_choices == 2)
         assert admin.json("/health")["model"] == str(TINY)
     first, card, second = (json.load(each.getresponse()) for each in (running, loading, waiting))
     assert (logprob(first), card["id"], second["model"]) == (old, other, other)

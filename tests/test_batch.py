@@ -1,6 +1,7 @@
 """`jaxserve batch`: every line gets one row, whatever happens to the file or the job."""
 
 import errno
+import itertools
 import json
 import random
 from unittest import mock
@@ -106,17 +107,18 @@ def test_a_kill_at_any_byte_resumes_to_the_same_rows(job):
 
 
 def test_a_full_disk_is_reported_and_resumable(job):
-    write = batch_output.BatchOutput._write
+    def fill_up_once(output, *args, start=batch_output.BatchOutput.__init__):
+        start(output, *args)
+        file, calls = output._file, itertools.count()
 
-    def fill_up(output, content):
-        if len(output.failed) == 2:
-            output._file.write(content[:40])
-            output._file = mock.Mock(
-                **{"write.side_effect": OSError(errno.ENOSPC, "No space left")}
-            )
-        write(output, content)
+        def write(content):
+            if (call := next(calls)) == 2:
+                raise OSError(errno.ENOSPC, "No space left")
+            return file.write(content[:40] if call == 1 else content)
 
-    with mock.patch.object(batch_output.BatchOutput, "_write", fill_up):
+        output._file = mock.Mock(write=write)
+
+    with mock.patch.object(batch_output.BatchOutput, "__init__", fill_up_once):
         assert (job.run(jsonl(LINES)), "No space left" in job.said) == (1, True)
     assert (job.run(), len(job.rows())) == (0, 6)
 
@@ -150,6 +152,7 @@ def test_files_as_people_save_them_give_the_clean_result(job):
         ("\n", "has no requests"),
         (b"\x1f\x8b\x08\x00", "is gzip"),
         (jsonl(LINES + LINES[1:2]), "'é1' (lines 2 and 7)"),
+        (jsonl([LINES[0] | {"model": "gpt-4o"}]), "--served-model-name gpt-4o"),
         (None, "No such file"),
     ],
 )

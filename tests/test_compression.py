@@ -35,7 +35,7 @@ ENDLESS = dict.fromkeys([END_THINK, EOS, SECOND_EOS], -100)
 
 def ask(server, settings=SMALL, question=QUESTION, **fields):
     """-> reasoning, content, finish_reason, the report and all ids."""
-    fields |= {"reasoning_compression": settings, "return_token_ids": True}
+    fields = {"seed": 0, "reasoning_compression": settings, "return_token_ids": True} | fields
     reply = server.chat(question, **fields)
     choice, report = reply["choices"][0], reply["reasoning_compression"]
     counts = [report[f"{part}_tokens"] for part in ("thinking", "summary", "answer")]
@@ -86,7 +86,8 @@ def test_without_a_full_chunk_the_reply_is_the_plain_one(tiny, fields):
 
 def test_notes_pile_up_inside_the_block_and_each_request_reuses_kv(tiny):
     before = metric(tiny.engine, "prefix_cache_hits_total")
-    with steered(tiny) as requests:
+    only_text = dict.fromkeys(range(540, 576), -100)
+    with steered(tiny, None, only_text, None, only_text) as requests:
         reasoning, content, finish, report, ids = ask(tiny, logit_bias=ENDLESS, max_tokens=73)
     first, second, last = ids[:25], ids[31:55], ids[61:]
     opening = [*COUNT["prompt_ids"], THINK, *encode(tiny, "\n", notes.HEADER, "[1] "), *ids[25:31]]
@@ -100,6 +101,7 @@ def test_notes_pile_up_inside_the_block_and_each_request_reuses_kv(tiny):
         heads[1] + resume,
     ]
     assert [request.params.temperature for request in requests] == [0, 0.3, 0, 0.3, 0]
+    assert [request.goes_first for request in requests] == [False, True, True, True, True]
     assert len({request.noise_key for request in requests}) == 3
     reusable = [len(COUNT["prompt_ids"]) + 24, len(heads[0] + resume) + 23, len(heads[0])]
     hits = metric(tiny.engine, "prefix_cache_hits_total") - before
@@ -156,6 +158,21 @@ def test_eos_inside_the_block_closes_it(tiny, eos):
     )
     assert (report["think_closed"], report["eos_in_think"]) == (True, True)
     assert metric(tiny.engine, "reasoning_compression_eos_in_think_total") == before + 1
+
+
+def test_a_resumed_model_that_owes_a_grammar_may_emit_eos_and_still_answers(tiny):
+    with steered(tiny, ENDLESS, None, {EOS: 100}):
+        _, content, finish, report, _ = ask(tiny, **DIGITS)
+    assert (content.isdigit(), finish, report["eos_in_think"]) == (True, "stop", True)
+
+
+def test_a_stream_is_kept_alive_while_it_waits(tiny):
+    body = chat_body(QUESTION, reasoning_compression=SMALL, logit_bias=ENDLESS, stream=True)
+    with mock.patch("jaxserve.api.wire.KEEP_ALIVE_SECONDS", 0.01), tiny.stepping() as gate:
+        client = tiny.open(CHAT, body)
+        gate.step(1)
+        assert b": keep-alive\n" in iter(client.getresponse().readline, b"")
+    client.close()
 
 
 def test_eos_that_spends_the_pool_forces_no_answer(tiny):

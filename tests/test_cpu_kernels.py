@@ -1,6 +1,7 @@
 """The native matmul, its threads, and what happens when it cannot be built."""
 
 import logging
+import platform
 import subprocess
 import sys
 from unittest import mock
@@ -11,7 +12,7 @@ import numpy as np
 import pytest
 
 from jaxserve.cpu_kernels import library
-from jaxserve.cpu_kernels.calls import Packed, matmul
+from jaxserve.cpu_kernels.calls import Panels, matmul
 from tests.serving import COUNT, ROOT, generate, need_native_kernels, running
 
 
@@ -25,7 +26,7 @@ def native():
 def test_the_matmul_is_float32s_and_a_row_does_not_depend_on_the_others(stored, depth, shape):
     rng = np.random.default_rng(0)
     kernel = rng.normal(size=(depth, *shape)).astype(stored)
-    packed, x = Packed.of(kernel, np.dtype("f4")), rng.normal(size=(211, depth)).astype("f4")
+    packed, x = Panels.of(kernel, np.dtype("f4")), rng.normal(size=(211, depth)).astype("f4")
     whole = np.asarray(matmul(x, packed))
     np.testing.assert_allclose(whole, np.tensordot(x, kernel.astype(float), 1), atol=1e-4)
     for count in range(15):
@@ -50,7 +51,7 @@ IDLE = """
 import time, numpy as np
 from jaxserve.cpu_kernels import calls, library
 assert library.load()
-packed = calls.Packed.of(np.ones((64, 640), "f4"), None)
+packed = calls.Panels.of(np.ones((64, 640), "f4"), None)
 calls.matmul(np.ones((9, 64), "f4"), packed).block_until_ready()
 time.sleep(0.2)
 before = time.process_time()
@@ -95,3 +96,13 @@ def test_the_library_is_cached_and_a_damaged_one_is_rebuilt(tmp_path, monkeypatc
         path.unlink()
         path.write_bytes(start)
         assert [library._open().answer(), build.call_count] == [42, 2]
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 extensions")
+@pytest.mark.parametrize("flag", ["-mno-avx512f", "-mno-avx"])
+def test_narrower_vectors_give_the_same(monkeypatch, flag):
+    monkeypatch.setenv("CXX", f"c++ {flag}")
+    files = [__file__, ROOT / "tests" / "test_paged_attention.py"]
+    command = [sys.executable, "-m", "pytest", "-q", *files, "-k", "matmul or native"]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert (done.returncode, "skipped" in done.stdout) == (0, False), done.stdout

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 
 import numpy as np
 import pytest
@@ -116,6 +117,7 @@ def test_the_worked_video():
     frames = [np.full((720, 1280, 3), 2 * index, np.uint8) for index in range(90)]
     pairs = Video(data_url("video/mp4", video_bytes(frames, 30, "mp4v", "mp4")), VISION).decode()
     assert [picture.frames.shape for _, picture in pairs] == [(2, 320, 576, 3)] * 3
+    assert "OPENCV_FFMPEG_CAPTURE_OPTIONS" not in os.environ
     greys = [frame.mean() for _, picture in pairs for frame in picture.frames]
     np.testing.assert_allclose(greys, [0, 36, 72, 106, 142, 178], atol=5)
     groups = (f"<{t} seconds><|vision_start|><|video_pad|><|vision_end|>" for t in (0.3, 1.5, 2.7))

@@ -172,10 +172,8 @@ def test_a_hung_step_answers_everyone_and_turns_health_red():
     with Served(start_engine()) as served, served.stepping() as gate:
         client = served.open("/v1/completions", {"prompt": [1], "ignore_eos": True})
         gate.step(1)
-        served.engine.check_progress()
         assert served.send("/health")[0] == 200
         served.engine.STALL_SECONDS = 0
-        served.engine.check_progress()
         assert (client.getresponse().status, served.send("/health")[0]) == (500, 503)
 
 

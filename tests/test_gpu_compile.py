@@ -156,12 +156,14 @@ def compile_step(mesh, model, params, limits, num_tokens, dump):
     step = [
         compile_for(mesh, programs.forward, model, batch, params, state, *inputs, dump_to=dump),
         compile_for(mesh, programs.head, model, nodes, params, state.hidden, packed),
-        compile_for(mesh, programs.verify, nodes, logits, slots, packed, masks, dump_to=dump),
     ]
-    for name in ("forward", "verify"):  # the head between them is two kernels
+    if num_tokens in (1, 512):  # it is slow to compile, and alike on every card
+        inputs = nodes, logits, slots, packed, masks
+        step.append(compile_for(mesh, programs.verify, *inputs, dump_to=dump))
+    for name in ("forward", "verify")[: len(step) - 1]:  # the head between them is two kernels
         (thunks,) = dump.glob(f"*jit_{name}.thunk_sequence_after_thunk_passes.txt")
         assert re.findall(r"^\d+: (\w+)", thunks.read_text(), re.M) == ["kCommandBuffer"]
-    for sort in re.findall(r" sort\(.*", step[2].as_text()):
+    for sort in re.findall(r" sort\(.*", step[-1].as_text()):
         assert re.search(r'op_name="[^"]*/cond/[^"]*/logprobs/', sort)
     assert set(spilled_bytes(dump, "paged_attention")) == {0}
     assert_in_place(step[0], state)

@@ -231,6 +231,19 @@ def test_hedged_speculation_gives_the_plain_replies(alone, shared, drafting):
     assert metric(drafting.engine, "num_preemptions_total") > 0
 
 
+def test_compressed_reasoning_about_an_image_is_the_same_cold_cached_and_drafted(shared, drafting):
+    messages = [{"role": "user", "content": [image_part(media_cases.pixels(64, 64, seed=9))]}]
+    fields = {"reasoning_compression": {"chunk_tokens": 18, "note_tokens": 2}, "max_tokens": 25}
+    fields |= {
+        "logit_bias": {548: 100, 549: -100},
+        "frequency_penalty": 2,
+        "return_token_ids": True,
+    }
+    replies = [server.chat(messages, **fields) for server in (shared, shared, drafting)]
+    assert [reply["reasoning_compression"]["n_chunks"] for reply in replies] == [2, 2, 2]
+    assert replies[0]["choices"] == replies[1]["choices"] == replies[2]["choices"]
+
+
 def test_a_long_hedge_that_wins_leaves_its_own_state(shared, drafting):
     """A random model has no drafter that is right for long only in a hedge, so this is scripted."""
     job = fresh(21, "hedge"), {"max_tokens": 60, "ignore_eos": True, "logprobs": 0}

@@ -1,6 +1,8 @@
 """Every limit refuses by name, and no body, however damaged, earns a 500."""
 
+import contextlib
 import copy
+import http.client
 import json
 import logging
 import socket
@@ -9,7 +11,7 @@ from unittest import mock
 
 import pytest
 
-from jaxserve.api import service, wire
+from jaxserve.api import admission, service, wire
 from tests.serving import COUNT, Served, chat_body, start_engine, wait_until
 from tests.test_tools import ADD
 
@@ -35,6 +37,12 @@ def nested(depth):
         ({"logprobs": 21}, 400, "20"),
         ({"structured_outputs": {"regex": "a" * 2**18}}, 400, "262,144 characters"),
         ({"structured_outputs": {"grammar": "a" * 2**19}}, 400, "262,144 characters"),
+        (
+            {"prompt": [[7] * 500] * 2, "n": 128, "echo": True, "logprobs": 20, "max_tokens": 0},
+            400,
+            "2,097,152",
+        ),
+        (dict.fromkeys(map(str, range(300)), 0), 400, "limit is 256"),
         ({"prompt": "a " * 10**6}, 400, "at least"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -66,7 +74,7 @@ def test_a_full_queue_says_when_to_retry_and_a_drain_lets_it_finish(tiny):
     with Served(tiny.engine, max_queued=2) as served, served.stepping() as gate:
         served.engine = None  # so that it is not closed
         crowd = served.open(COMPLETIONS, {"prompt": "a", "n": 10})
-        wait_until(lambda: served.server._num_in_flight == 10)
+        wait_until(lambda: served.server.admission.num_choices == 10)
         refused = served.open(COMPLETIONS, {"prompt": "a"}).getresponse()
         assert (refused.status, refused.getheader("Retry-After")) == (429, "1")
         assert (b"limit of 2" in refused.read(), served.send("/health")[0]) == (True, 200)
@@ -76,10 +84,11 @@ def test_a_full_queue_says_when_to_retry_and_a_drain_lets_it_finish(tiny):
         assert len(json.load(crowd.getresponse())["choices"]) == 10
 
 
-def test_a_client_that_stops_reading_is_dropped_and_holds_up_no_one(tiny):
-    body = {"prompt": "a", "n": 128, "max_tokens": 500, "ignore_eos": True, "logprobs": 20}
-    payload = json.dumps(body | {"stream": True, "return_tokens_as_token_ids": True}).encode()
-    with socket.socket() as client, mock.patch.object(wire, "STALL_SECONDS", 0.2):
+@pytest.mark.parametrize("stream", [True, False])
+def test_a_client_that_stops_reading_is_dropped_and_holds_up_no_one(tiny, stream):
+    body = {"prompt": "a", "n": 24, "max_tokens": 500, "ignore_eos": True, "logprobs": 20}
+    payload = json.dumps(body | {"stream": stream, "return_tokens_as_token_ids": True}).encode()
+    with socket.socket() as client, mock.patch.object(wire, "CLIENT_SECONDS", 0.2):
         client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
         client.connect(("127.0.0.1", int(tiny.url.rpartition(":")[2])))
         head = f"POST {COMPLETIONS} HTTP/1.1\r\nHost: a\r\nContent-Length: {len(payload)}\r\n\r\n"
@@ -88,7 +97,19 @@ def test_a_client_that_stops_reading_is_dropped_and_holds_up_no_one(tiny):
         assert (
             tiny.complete(COUNT["prompt_ids"], max_tokens=3)["choices"][0]["text"] == "<think>\nI"
         )
-        wait_until(lambda: not tiny.server._num_in_flight)
+        wait_until(lambda: not tiny.server.admission.num_choices)
+
+
+def test_a_body_is_charged_as_it_comes_and_may_not_take_for_ever(tiny):
+    with (
+        contextlib.closing(http.client.HTTPConnection(tiny.url.removeprefix("http://"))) as slow,
+        mock.patch.object(wire, "CLIENT_SECONDS", 1),
+        mock.patch.object(admission, "MAX_HELD_BYTES", 100),
+    ):
+        slow.request("POST", COMPLETIONS, b" " * 99, {"Content-Length": "200"})
+        wait_until(lambda: tiny.server.admission.num_bytes == 99)
+        assert (tiny.send(COMPLETIONS, {"prompt": "a"})[0], slow.getresponse().status) == (429, 408)
+    assert tiny.server.admission.num_bytes == 0
 
 
 def test_a_template_cannot_reach_python():
@@ -104,8 +125,12 @@ def test_users_text_breaks_no_frame_and_reaches_no_log(tiny, caplog):
         frames = tiny.frames(
             COMPLETIONS, {"prompt": text, "echo": True, "a\nb": 1, "max_tokens": 1}
         )
+        with socket.create_connection(("127.0.0.1", int(tiny.url.rpartition(":")[2]))) as client:
+            client.sendall(b"secret, and no request\r\n\r\n")
+            assert b" 400 " in client.recv(99)
+    assert "secret" not in caplog.text
     assert frames[0]["choices"][0]["text"].startswith(text)
-    assert caplog.messages == ["Ignoring the unknown request field 'a\\nb'"]
+    assert caplog.messages[0] == "Ignoring the unknown request field 'a\\nb'"
 
 
 SAMPLING = {"temperature": 1, "top_k": 3, "top_p": 0.9, "min_p": 0, "seed": 1, "n": 1}

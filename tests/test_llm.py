@@ -27,8 +27,9 @@ def start(model=TINY, **options):
 
 
 def device_bytes():
+    """But for the smallest arrays, such as the download of a step that is still in flight."""
     gc.collect()
-    return sum(array.nbytes for array in jax.live_arrays())
+    return sum(array.nbytes for array in jax.live_arrays() if array.nbytes > 8192)
 
 
 @pytest.fixture(scope="module")
@@ -58,6 +59,9 @@ def test_each_prompt_may_have_its_own_parameters_and_be_an_array(llm):
     outputs = llm.generate(np.array([[1, 2], [3, 4]]), params)
     assert [len(output.outputs[0].token_ids) for output in outputs] == [3, 1]
     assert llm.generate([]) == []
+    for budget in (None, 9999):
+        (output,) = llm.generate([7] * 490, SamplingParams(max_tokens=budget, ignore_eos=True))
+        assert len(output.outputs[0].token_ids) == 22
 
 
 def test_chat_takes_the_servers_fields(llm):
@@ -81,8 +85,10 @@ def test_closing_releases_the_device():
     before = device_bytes()
     with start() as llm:
         llm.generate("a")
+        with pytest.raises(ValueError, match="vocabulary") as kept:
+            llm.generate([[10**9]])
         assert device_bytes() > before
-    assert device_bytes() == before
+    assert (device_bytes(), bool(kept.traceback)) == (before, True)
     with pytest.raises(EngineError, match="closed"):
         llm.generate("a")
 

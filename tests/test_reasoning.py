@@ -50,6 +50,11 @@ def test_a_call_inside_the_block_ends_it(opened):
     choice = opened.chat_both_ways("Add 19 and 23.", logit_bias={TOOL_CALL: 100}, **fields)
     reasoning, content, ((name, arguments),) = gist(choice["message"])
     assert (reasoning, content, name, [*json.loads(arguments)]) == ("", "", "add", ["a", "b"])
+    choice = opened.chat_both_ways(
+        "Add 19 and 23.", logit_bias={END_THINK: -100, TOOL_CALL: 9}, **fields
+    )
+    reasoning, _, calls = gist(choice["message"])
+    assert (reasoning.startswith("I need the tool"), len(calls)) == (True, 1)
 
 
 def test_completions_keep_the_tags(tiny):

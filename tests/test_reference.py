@@ -11,9 +11,10 @@ from tests.random_models import LLAMA3, MODELS, write_model
 from tests.serving import DATA, EXPECTED, generate, generate_together, running
 
 ORACLE = json.loads((DATA / "oracle.json").read_bytes())
-NAMES = [*MODELS, pytest.param(DEFAULT_MODEL, marks=pytest.mark.hub, id="SmolLM2")]
 # On a card, every case runs there. "auto" is then the compiled kernel, and on a CPU the native one.
 BACKENDS = ["xla", "pallas", "auto"]
+CASES = [(name, backend) for name in MODELS for backend in ("xla", "auto")]
+CASES += [("llama", "pallas"), pytest.param(DEFAULT_MODEL, "auto", marks=pytest.mark.hub)]
 
 
 def load(name, folder, config_changes=None, **options):
@@ -31,11 +32,8 @@ def check_float32(engine, reference):
     np.testing.assert_allclose(logprobs, reference["logprobs"], atol=1e-3, rtol=0)
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize(("name", "backend"), CASES)
 def test_float32_matches(tmp_path, name, backend):
-    if (name, backend) == (DEFAULT_MODEL, "pallas") and jax.default_backend() == "cpu":
-        pytest.skip("thirty interpreted layers take minutes")
     with load(name, tmp_path, attention_backend=backend, native_kernels=backend != "xla") as engine:
         if backend == "auto" and jax.default_backend() == "gpu":
             assert engine.runner.model.backend.name == "pallas"

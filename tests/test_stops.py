@@ -100,3 +100,10 @@ def test_a_character_cut_short_still_counts_its_tokens(tiny):
     lead_byte = tiny.json("/tokenize", {"prompt": "🦩"})["tokens"][0]
     text, ids, *_ = both_ways(tiny, logit_bias={lead_byte: 100}, max_tokens=3)
     assert (text, ids) == ("\ufffd" * 3, [lead_byte] * 3)
+
+
+def test_characters_of_several_tokens_stream_whole_at_every_budget(tiny):
+    fields = {"structured_outputs": {"choice": ["🦩🪼𠮷"]}, "prompt": "a"}
+    for budget in range(1, 13):
+        text, ids, *_ = both_ways(tiny, max_tokens=budget, **fields)
+        assert (len(ids), text) == (budget, "🦩🪼𠮷".encode()[:budget].decode(errors="replace"))

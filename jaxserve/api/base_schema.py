@@ -4,6 +4,7 @@ from typing import Annotated, Any, TypeVar
 
 import pydantic
 
+MAX_FIELDS = 256
 T = TypeVar("T")
 Items = Annotated[list[T], pydantic.Field(fail_fast=True)]  # a million bad items make one error
 
@@ -16,4 +17,6 @@ class Schema(pydantic.BaseModel):
     def _null_means_absent(cls, fields: Any) -> Any:
         if not isinstance(fields, dict):
             return fields
+        if len(fields) > MAX_FIELDS:
+            raise ValueError(f"has {len(fields):,} fields; the limit is {MAX_FIELDS}")
         return {name: value for name, value in fields.items() if value is not None}

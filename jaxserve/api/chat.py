@@ -89,12 +89,13 @@ class ChatReply(Reply):
             structure=structure,
             pictures=pictures,
             names=names,
-            may_pass_window=compression is not None,
+            may_pass_window=bool(compression and (structure.thinking or not params.min_tokens)),
         )
         self._compressed = None
         if compression and structure.thinking:
             self._compressed = CompressedReply(generator, requests[0], compression)
         super().__init__(generator, body, requests)
+        self.has_pauses = self._compressed is not None
         self._has_started = False
         self._owes_a_call = use is not None and use.choice == "required"
         self._parsers: list[CallParser] = []  # one for each choice

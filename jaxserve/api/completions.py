@@ -29,12 +29,12 @@ class CompletionReply(Reply):
                 "prompt", f"prompts times n is {count}; the limit is {MAX_ALL_CHOICES}"
             )
         window = generator.engine.limits.max_model_len
-        prompts = [
+        prompts = (  # one by one, so that the first that is too long ends the work
             text.tokenizer.encode(prompt, add_special_tokens=body.add_special_tokens, window=window)
             if isinstance(prompt, str)
             else prompt
             for prompt in body.prompt
-        ]
+        )
         structure = text.grammars.structure(body.grammar())
         requests = generator.prepare(
             prompts, params, structure=structure, default_max_tokens=DEFAULT_MAX_TOKENS

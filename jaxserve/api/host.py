@@ -23,7 +23,8 @@ logger = logging.getLogger(__name__)
 class Host:
     """Its coroutines belong to one event loop."""
 
-    def __init__(self, engine: AnyEngine) -> None:
+    def __init__(self, engine: AnyEngine, *, cuts_to_window: bool = False) -> None:
+        self._cuts_to_window = cuts_to_window
         self.stopped: Future[EngineError] = Future()  # set if the engine of the moment ends
         self._turnstile = asyncio.Lock()
         self._num_users = 0
@@ -46,16 +47,21 @@ class Host:
 
     async def load(self, body: LoadBody) -> None:
         """It goes on to its end even if the caller leaves."""
-        try:
-            await asyncio.shield(self._load(body))
-        except StartError as error:
-            raise RequestError("model", " ".join(str(error).split())) from None
+        await asyncio.shield(self._try_load(body))
 
     async def update_weights(self, tensors: Tensors) -> None:
         async with self._alone():
             engine = self.service.generator.engine
             work = functools.partial(engine.replace_weights, tensors)
             await asyncio.shield(asyncio.wrap_future(engine.between_steps(work)))
+
+    async def _try_load(self, body: LoadBody) -> None:
+        try:
+            await self._load(body)
+        except Exception as error:
+            cause = " ".join(str(error).split()) if isinstance(error, StartError) else repr(error)
+            logger.error("Loading failed: %r", cause, exc_info=not isinstance(error, StartError))
+            raise RequestError("model", cause) from None
 
     async def _load(self, body: LoadBody) -> None:
         config = self.service.engine.config
@@ -86,7 +92,7 @@ class Host:
             yield
 
     def _adopt(self, engine: AnyEngine) -> None:
-        self.service = Service(engine)
+        self.service = Service(engine, cuts_to_window=self._cuts_to_window)
         engine.stopped.add_done_callback(self._pass_on)
 
     def _pass_on(self, stopped: Future[EngineError]) -> None:

@@ -10,10 +10,8 @@ MAX_VALUES = 2**22  # the parser holds the GIL, and so every stream, while it ru
 MAX_DEPTH = 100
 
 
-def read_fields(body: bytes | str, *, is_decision: bool = False) -> dict[str, Any]:
+def read_fields(body: bytes | bytearray, *, is_decision: bool = False) -> dict[str, Any]:
     """A decision request is refused in the words of D3's own server."""
-    if isinstance(body, str):
-        body = body.encode(errors="surrogatepass")
     num_nested = body.count(b"[") + body.count(b"{")
     if num_nested + body.count(b",") > MAX_VALUES:
         raise RequestError(None, f"the body is over the limit of {MAX_VALUES:,} JSON values", 413)

@@ -1,6 +1,7 @@
 """What completions and chat replies share: the envelope, usage, streaming and collecting."""
 
 import abc
+import asyncio
 import contextlib
 import logging
 import time
@@ -16,6 +17,7 @@ from jaxserve.tasks.generation import Generator, collect
 logger = logging.getLogger(__name__)
 
 Json = dict[str, Any]
+MAX_PROMPT_LOGPROBS = 2**21
 
 
 def as_failure(error: Exception) -> RequestError | EngineError:
@@ -45,7 +47,14 @@ class Reply(abc.ABC):
         self, generator: Generator, body: GenerationBody, requests: Sequence[Request]
     ) -> None:
         self.is_streamed = body.stream
+        self.has_pauses = False
         self.num_choices = len(requests)
+        self.picture_bytes = sum(placed.picture.frames.nbytes for placed in requests[0].pictures)
+        if (num_top := requests[0].params.prompt_logprobs) is not None:
+            count = (1 + num_top) * sum(len(request.prompt_ids) for request in requests)
+            if count > MAX_PROMPT_LOGPROBS:
+                limit = f"the limit is {MAX_PROMPT_LOGPROBS:,}"
+                raise RequestError(None, f"its choices ask for {count:,} prompt logprobs; {limit}")
         self._generator = generator
         self._tokenizer = generator.engine.text.tokenizer
         self._body = body
@@ -60,7 +69,10 @@ class Reply(abc.ABC):
         self._num_cached_tokens = self._num_completion_tokens = self._num_reasoning_tokens = 0
 
     async def whole(self) -> Json:
-        return self.worded(await self.collected())
+        updates = await self.collected()
+        if sum(len(update.scores) + len(update.prompt_scores) for update in updates) < 256:
+            return self.worded(updates)
+        return await asyncio.to_thread(self.worded, updates)  # so that streams go on meanwhile
 
     async def collected(self) -> list[Update]:
         return await collect(self._updates())

@@ -106,6 +106,19 @@ class GenerationBody(Body):
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
 
+    @pydantic.field_validator("logit_bias", mode="before")
+    @classmethod
+    def _first_bad_bias(cls, bias: Any) -> Any:
+        """pydantic would word an error for each entry."""
+        for key, value in bias.items() if isinstance(bias, dict) else ():
+            if (
+                not str(key).isdecimal()
+                or type(value) not in (int, float)
+                or not abs(value) < 1e300
+            ):
+                raise ValueError(f"must map token ids to numbers, not {key!r:.40} to {value!r:.40}")
+        return bias
+
     @pydantic.field_validator("stop", mode="before")
     @classmethod
     def _one_stop_string(cls, stop: Any) -> Any:
@@ -130,7 +143,7 @@ class GenerationBody(Body):
             field.name: getattr(self, field.name) for field in dataclasses.fields(SamplingParams)
         }
         given = {name: value for name, value in (given | overrides).items() if value is not None}
-        return SamplingParams(**{**defaults, **given})
+        return SamplingParams(**{"max_tokens": None, **defaults, **given})
 
 
 class CompletionBody(GenerationBody):

@@ -3,27 +3,36 @@
 import asyncio
 import contextlib
 import hmac
-from collections.abc import Awaitable, Callable, Iterator
+import logging
+from collections.abc import Awaitable, Callable
 
 import prometheus_client
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from jaxserve.api import schemas
+from jaxserve.api.admission import Admission
 from jaxserve.api.host import Host
-from jaxserve.api.json_body import MAX_BODY_BYTES
 from jaxserve.api.reply import Json, Reply
 from jaxserve.api.service import Service
-from jaxserve.api.wire import DECISIONS, errors_as_json, read_json, send, traced
+from jaxserve.api.wire import (
+    DECISIONS,
+    add_trace_headers,
+    errors_as_json,
+    read_body,
+    send,
+    without_details,
+)
 from jaxserve.config import MAX_QUEUED_REQUESTS
 from jaxserve.engine import AnyEngine
 from jaxserve.errors import RequestError
 from jaxserve.runtime.profiling import Profiler
 from jaxserve.tasks.decisions import Decision
 
-CLOSING_SECONDS = 2
-MAX_HELD_BYTES = 16 * MAX_BODY_BYTES  # the bodies of all requests in flight
-UNSIZED_BYTES = 2**20  # what a chunked body counts as
+logger = logging.getLogger(__name__)
+logger.addFilter(without_details)
+
+LAST_WRITE_SECONDS = 2
 
 Prepare = Callable[[Service, Json], Awaitable[Reply | Decision | Json]]
 
@@ -40,12 +49,11 @@ class Server:
         max_queued: int = MAX_QUEUED_REQUESTS,
     ) -> None:
         self.host: Host | None = None
-        self._api_key, self._profiler, self._max_queued = api_key, profiler, max_queued
-        self._num_in_flight = self._held_bytes = 0
+        self.admission = Admission(max_queued)
+        self._api_key, self._profiler = api_key, profiler
         self._is_draining = False
-        app = web.Application(
-            middlewares=[traced, errors_as_json, self._guarded], client_max_size=MAX_BODY_BYTES
-        )
+        app = web.Application(middlewares=[errors_as_json, self._guarded])
+        app.on_response_prepare.append(add_trace_headers)
         app.router.add_post("/v1/completions", self._handler(Service.completion))
         app.router.add_post("/v1/chat/completions", self._handler(Service.chat))
         app.router.add_post(DECISIONS, self._handler(Service.decision))
@@ -61,7 +69,11 @@ class Server:
             app.router.add_post("/{switch:start|stop}_profile", self._profile)
         # Cancelling the handler of a client that has left is what aborts its request.
         self._runner = web.AppRunner(
-            app, handler_cancellation=True, access_log=None, shutdown_timeout=CLOSING_SECONDS
+            app,
+            handler_cancellation=True,
+            access_log=None,
+            logger=logger,
+            shutdown_timeout=LAST_WRITE_SECONDS,
         )
 
     async def listen(self, host: str, port: int) -> str:
@@ -79,7 +91,7 @@ class Server:
         self._is_draining = True
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(seconds):
-                while self._num_in_flight:
+                while self.admission.num_choices:
                     await asyncio.sleep(0.05)
 
     async def close(self) -> None:
@@ -108,36 +120,19 @@ class Server:
     def _handler(self, prepare: Prepare) -> Handler:
         async def handle(request: web.Request) -> web.StreamResponse:
             host = self._ready
-            num_bytes = min(request.content_length or UNSIZED_BYTES, MAX_BODY_BYTES)
-            self._check_room(host.service.engine.limits.max_num_seqs, num_bytes)
-            with self._queued(1, num_bytes):
-                fields, name = await read_json(request), host.service.engine.model_name
+            name, limits = host.service.engine.model_name, host.service.engine.limits
+            with self.admission.ticket(limits.max_num_seqs) as ticket:
+                fields = await read_body(request, ticket.hold_bytes)
                 async with host.using() as service:
                     if fields.get("model") == name:  # so it was, even if it waited for a swap
                         del fields["model"]
                     reply = await prepare(service, fields)
-                    with self._queued(reply.num_choices - 1 if isinstance(reply, Reply) else 0):
-                        return await send(request, reply)
+                    if not isinstance(reply, dict):
+                        ticket.hold_choices(reply.num_choices - 1)
+                        ticket.hold_bytes(reply.picture_bytes)
+                    return await send(request, reply)
 
         return handle
-
-    def _check_room(self, num_running: int, num_bytes: int) -> None:
-        """A request that finds room is taken with all its choices."""
-        if self._num_in_flight >= num_running + self._max_queued:
-            raise RequestError(None, f"the queue is at its limit of {self._max_queued:,}", 429)
-        if self._held_bytes + num_bytes > MAX_HELD_BYTES:
-            limit = f"{MAX_HELD_BYTES >> 20} MiB"
-            raise RequestError(None, f"the bodies in flight are at their limit of {limit}", 429)
-
-    @contextlib.contextmanager
-    def _queued(self, num_choices: int, num_bytes: int = 0) -> Iterator[None]:
-        self._num_in_flight += num_choices
-        self._held_bytes += num_bytes
-        try:
-            yield
-        finally:
-            self._num_in_flight -= num_choices
-            self._held_bytes -= num_bytes
 
     async def _models(self, request: web.Request) -> web.Response:
         return web.json_response(self._ready.service.models())
@@ -155,7 +150,7 @@ class Server:
 
     async def _load(self, request: web.Request) -> web.Response:
         host = self._ready
-        await host.load(schemas.parse(schemas.LoadBody, await read_json(request)))
+        await host.load(schemas.parse(schemas.LoadBody, await read_body(request, lambda _: None)))
         return web.json_response(host.service.model_card(None))
 
     async def _profile(self, request: web.Request) -> web.Response:

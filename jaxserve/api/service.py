@@ -1,8 +1,11 @@
 """A loaded model as its clients see it, apart from HTTP: request fields in, replies out."""
 
 import asyncio
+import functools
 import time
 from collections.abc import Callable, Mapping
+from concurrent.futures import Executor
+from contextvars import ContextVar
 from typing import Any, TypeVar
 
 from jaxserve.api import schemas
@@ -18,15 +21,17 @@ from jaxserve.tasks.generation import Generator, check_ids
 Fields = Mapping[str, Any]
 T = TypeVar("T")
 PREPARE_SECONDS = 30
+DECODE_SECONDS = 600  # for a decision request, which may bring long videos
+threads: ContextVar[Executor | None] = ContextVar("threads", default=None)  # those that prepare
 
 
-async def _prepared(prepare: Callable[[], T]) -> T:
+async def _prepared(prepare: Callable[[], T], seconds: float | None = None) -> T:
     """The time counts from when a thread takes it up. That thread cannot be stopped."""
-    loop = asyncio.get_running_loop()
+    loop, allowed = asyncio.get_running_loop(), seconds or PREPARE_SECONDS
 
     def start_clock() -> None:
         if not work.done():
-            limit.reschedule(loop.time() + PREPARE_SECONDS)
+            limit.reschedule(loop.time() + allowed)
 
     def run() -> T:
         loop.call_soon_threadsafe(start_clock)
@@ -34,19 +39,19 @@ async def _prepared(prepare: Callable[[], T]) -> T:
 
     try:
         async with asyncio.timeout(None) as limit:
-            return await (work := loop.run_in_executor(None, run))
+            return await (work := loop.run_in_executor(threads.get(), run))
     except TimeoutError:
         raise RequestError(
-            None, f"its prompt and grammar took over the limit of {PREPARE_SECONDS} s to prepare"
+            None, f"the request took over the limit of {allowed} s to prepare"
         ) from None
 
 
 class Service:
     """Requests are prepared on other threads, since that can take long."""
 
-    def __init__(self, engine: AnyEngine) -> None:
+    def __init__(self, engine: AnyEngine, *, cuts_to_window: bool = False) -> None:
         self.engine = engine
-        self._generator = Generator(engine) if isinstance(engine, Engine) else None
+        self._generator = Generator(engine, cuts_to_window) if isinstance(engine, Engine) else None
         self._created = int(time.time())
 
     @property
@@ -74,7 +79,7 @@ class Service:
                 f"{self.engine.model_name} is not a decision model, which /v1/systemone needs; "
                 "use /v1/chat/completions",
             )
-        return await asyncio.to_thread(Decision, self.engine, fields)
+        return await _prepared(functools.partial(Decision, self.engine, fields), DECODE_SECONDS)
 
     async def tokenize(self, fields: Fields) -> Json:
         def encode() -> list[int]:

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 import pydantic
 from pydantic import Field
 
-from jaxserve.api.base_schema import Schema
+from jaxserve.api.base_schema import Items, Schema
 from jaxserve.api.json_body import check_depth
 from jaxserve.text import grammar
 from jaxserve.text.tools.call_format import Tool
@@ -54,7 +54,7 @@ class StructuredOutputs(Schema):
     )
     json_object: bool = False
     regex: str | None = None
-    choice: Annotated[list[str], Field(min_length=1)] | None = None
+    choice: Annotated[Items[str], Field(min_length=1)] | None = None
     source: str | None = Field(None, alias="grammar")
     disable_any_whitespace: bool = False
     whitespace_pattern: str = grammar.BOUNDED_WHITESPACE

@@ -2,77 +2,111 @@
 
 import asyncio
 import contextlib
+import functools
 import json
+import logging
+import os
 import time
 import uuid
+from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import ContextVar
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
+from jaxserve.api import service
 from jaxserve.api.json_body import MAX_BODY_BYTES, read_fields
 from jaxserve.api.reply import Json, Reply, as_failure, error_body
 from jaxserve.errors import EngineError, RequestError
 from jaxserve.tasks.decisions import Decision
 
 DECISIONS = "/v1/systemone"  # it words its errors as D3's own server does
-STALL_SECONDS = 60  # for a client to send its body, or to take in a full buffer of its stream
+CLIENT_SECONDS = 60  # for a client to send its body, or to take in a full buffer of its stream
 LARGE_BODY_BYTES = 2**16
 UNBLOCKED_BYTES = 2**13  # a write that leaves no more in the buffer never waits
+KEEP_ALIVE, KEEP_ALIVE_SECONDS = b": keep-alive\n\n", 2
+# Large requests have threads of their own, so that small ones never wait behind them.
+_LARGE_LANE = ThreadPoolExecutor(max(2, (os.cpu_count() or 1) // 2), "large-request")
+_started: ContextVar[float] = ContextVar("started")
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
 
-async def read_json(request: web.Request) -> Json:
-    too_large = RequestError(None, f"the body is over the limit of {MAX_BODY_BYTES >> 20} MiB", 413)
-    if (request.content_length or 0) > MAX_BODY_BYTES:
-        raise too_large
+async def read_body(request: web.Request, hold: Callable[[int], None]) -> Json:
+    """`hold` is told of bytes as they come, since a length may be absent, or of packed bytes."""
+    body = bytearray()
     try:
-        async with asyncio.timeout(STALL_SECONDS):
-            body = await request.read()
-    except web.HTTPRequestEntityTooLarge:
-        raise too_large from None
+        async with asyncio.timeout(CLIENT_SECONDS):
+            while part := await request.content.readany():
+                if max(len(body) + len(part), request.content_length or 0) > MAX_BODY_BYTES:
+                    limit = f"{MAX_BODY_BYTES >> 20} MiB"
+                    raise RequestError(None, f"the body is over the limit of {limit}", 413)
+                hold(len(part))
+                body += part
     except TimeoutError:
-        raise RequestError(None, f"the body took over {STALL_SECONDS} s to arrive", 408) from None
+        raise RequestError(None, f"the body took over {CLIENT_SECONDS} s to arrive", 408) from None
     except web.RequestPayloadError as error:
         raise RequestError(None, "the body does not match its encoding or length") from error
-    is_decision = request.path == DECISIONS
-    if len(body) > LARGE_BODY_BYTES:
-        return await asyncio.to_thread(read_fields, body, is_decision=is_decision)
-    return read_fields(body, is_decision=is_decision)
+    parse = functools.partial(read_fields, body, is_decision=request.path == DECISIONS)
+    if len(body) <= LARGE_BODY_BYTES:
+        return parse()
+    service.threads.set(_LARGE_LANE)  # for the rest of this request
+    return await asyncio.get_running_loop().run_in_executor(_LARGE_LANE, parse)
 
 
 async def send(request: web.Request, reply: Reply | Decision | Json) -> web.StreamResponse:
-    if isinstance(reply, dict):
-        return web.json_response(reply)
-    if isinstance(reply, Decision) or not reply.is_streamed:
-        return web.json_response(await reply.whole())
-    response = web.StreamResponse(
-        headers={"Content-Type": "text/event-stream", "Cache-Control": "no-cache"}
-    )
+    """Returns when all is written. A client that has stopped reading is dropped."""
+    response = web.StreamResponse()
     with contextlib.suppress(ConnectionError):  # the client left in the middle of a write
-        await response.prepare(request)
-        try:
-            async with contextlib.aclosing(reply.chunks()) as chunks:
-                async for chunk in chunks:
-                    await _write(request, response, _frame(chunk) if chunk else b": keep-alive\n\n")
-        except Exception as error:
-            if isinstance(error, ConnectionError):
-                raise
-            await _write(request, response, _frame(error_body(as_failure(error))))
-        await _write(request, response, b"data: [DONE]\n\n")
-        await response.write_eof()
+        if isinstance(reply, Reply) and reply.is_streamed:
+            await _stream(request, response, reply)
+        else:
+            body = json.dumps(reply if isinstance(reply, dict) else await reply.whole()).encode()
+            response.content_type, response.content_length = "application/json", len(body)
+            await response.prepare(request)
+            for start in range(0, len(body), LARGE_BODY_BYTES):
+                await _write(request, response, body[start : start + LARGE_BODY_BYTES])
+        await _patiently(request, response.write_eof())
     return response
 
 
-async def _write(request: web.Request, response: web.StreamResponse, frame: bytes) -> None:
-    """A client that has stopped reading is dropped, or it would hold up a swap for ever."""
-    transport = request.transport
-    if not transport or transport.get_write_buffer_size() + len(frame) < UNBLOCKED_BYTES:
-        return await response.write(frame)
+async def _stream(request: web.Request, response: web.StreamResponse, reply: Reply) -> None:
+    async def keep_alive() -> None:
+        with contextlib.suppress(ConnectionError):
+            while reply.has_pauses:
+                await asyncio.sleep(KEEP_ALIVE_SECONDS)
+                await _write(request, response, KEEP_ALIVE)
+
+    response.headers.update({"Content-Type": "text/event-stream", "Cache-Control": "no-cache"})
+    await response.prepare(request)
+    pings = asyncio.create_task(keep_alive())
     try:
-        async with asyncio.timeout(STALL_SECONDS):
-            await response.write(frame)
+        async with contextlib.aclosing(reply.chunks()) as chunks:
+            async for chunk in chunks:
+                await _write(request, response, _frame(chunk) if chunk else KEEP_ALIVE)
+    except ConnectionError:
+        raise
+    except Exception as error:
+        await _write(request, response, _frame(error_body(as_failure(error))))
+    finally:
+        pings.cancel()
+    await _write(request, response, b"data: [DONE]\n\n")
+
+
+def _write(request: web.Request, response: web.StreamResponse, part: bytes) -> Awaitable[None]:
+    transport = request.transport
+    if transport and transport.get_write_buffer_size() + len(part) < UNBLOCKED_BYTES:
+        return response.write(part)
+    return _patiently(request, response.write(part))
+
+
+async def _patiently(request: web.Request, writing: Awaitable[None]) -> None:
+    try:
+        async with asyncio.timeout(CLIENT_SECONDS):
+            await writing
     except TimeoutError:
-        transport.abort()
+        if request.transport:
+            request.transport.abort()
         raise ConnectionResetError from None
 
 
@@ -84,18 +118,22 @@ def _frame(content: Json) -> bytes:
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
-@web.middleware
-async def traced(request: web.Request, handler: Handler) -> web.StreamResponse:
-    started, response = time.perf_counter(), await handler(request)
-    if not response.prepared:
-        response.headers["x-request-id"] = uuid.uuid4().hex
-        response.headers["server-timing"] = f"total;dur={(time.perf_counter() - started) * 1e3:.1f}"
-    return response
+async def add_trace_headers(request: web.Request, response: web.StreamResponse) -> None:
+    milliseconds = (time.perf_counter() - _started.get(time.perf_counter())) * 1e3
+    response.headers["x-request-id"] = uuid.uuid4().hex
+    response.headers["server-timing"] = f"total;dur={milliseconds:.1f}"
+
+
+def without_details(record: logging.LogRecord) -> bool:
+    """aiohttp's report of a malformed request quotes it."""
+    record.exc_info = None
+    return True
 
 
 @web.middleware
 async def errors_as_json(request: web.Request, handler: Handler) -> web.StreamResponse:
     failure: RequestError | EngineError
+    _started.set(time.perf_counter())
     try:
         return await handler(request)
     except web.HTTPError as error:

@@ -37,6 +37,8 @@ def run(args: argparse.Namespace) -> int:
         f"{done.num_rows:,} rows in {args.output}: {done.num_rows - done.num_failed:,} succeeded, "
         f"{done.num_failed:,} failed, {done.num_resumed:,} from earlier runs"
     ]
+    if done.num_failed:
+        lines.append(f"The first error is on {done.first_error:.300}")
     if done.seconds:
         lines.append(
             f"{done.input_tokens:,} tokens in and {done.output_tokens:,} out "

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxserve.cpu_kernels import library
-from jaxserve.cpu_kernels.calls import Packed
+from jaxserve.cpu_kernels.calls import Panels
 from jaxserve.models.layers import linear
 
 RUN_SECONDS, NUM_RUNS, MAX_CALLS = 0.05, 5, 200
@@ -62,4 +62,4 @@ class Roofline(NamedTuple):
 def _ones(*shape: int) -> Any:
     if on_gpu() or not library.load():
         return jnp.ones(shape, jnp.bfloat16 if on_gpu() else jnp.float32)
-    return jax.device_put(Packed.of(np.ones(shape, jnp.bfloat16), np.dtype("f4")))
+    return jax.device_put(Panels.of(np.ones(shape, jnp.bfloat16), np.dtype("f4")))

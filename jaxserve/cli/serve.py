@@ -7,6 +7,7 @@ import gc
 import logging
 import os
 import queue
+import resource
 import signal
 import threading
 from collections.abc import Callable, Coroutine
@@ -19,7 +20,6 @@ from jaxserve.config import MAX_QUEUED_REQUESTS
 from jaxserve.errors import StartError
 
 if TYPE_CHECKING:
-    from jaxserve.api.host import Host
     from jaxserve.engine import AnyEngine
 
 logger = logging.getLogger(__name__)
@@ -61,6 +61,9 @@ def run(args: argparse.Namespace) -> int:
     from jaxserve.engine import open_engine
     from jaxserve.runtime.profiling import Profiler
 
+    with contextlib.suppress(OSError, ValueError):  # the usual 1,024 is fewer than the queue holds
+        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, name="http", daemon=True).start()
 
@@ -87,9 +90,9 @@ def run(args: argparse.Namespace) -> int:
         signals: queue.SimpleQueue[int] = queue.SimpleQueue()
         _on_signals(signals.put)
         print(_banner(host.service.engine, url), flush=True)
-        if _watch(host, host.stopped, signals) == signal.SIGTERM:
+        if _watch(host.stopped, signals) == signal.SIGTERM:
             logger.info("Draining for up to %g s", args.drain_seconds)
-            _watch(host, start(server.drain(args.drain_seconds)), signals)
+            _watch(start(server.drain(args.drain_seconds)), signals)
         status = int(host.stopped.done())  # only a failure stops the engine by itself
         if profiler and profiler.is_on:
             profiler.stop()
@@ -108,10 +111,9 @@ def _on_signals(handle: Callable[[int], None]) -> None:
         signal.signal(number, lambda number, _: handle(number))
 
 
-def _watch(host: "Host", until: Future[Any], signals: queue.SimpleQueue[int]) -> int | None:
+def _watch(until: Future[Any], signals: queue.SimpleQueue[int]) -> int | None:
     """-> the signal, if one comes first."""
     while not until.done():
-        host.service.engine.check_progress()
         with contextlib.suppress(queue.Empty):
             return signals.get(timeout=0.2)
     return None

@@ -17,7 +17,7 @@ PANEL = 32
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Packed:
+class Panels:
     """Stands for a kernel [in, *out] of `dtype`. Its columns are cut into panels.
 
     Panels of bfloat16 hold columns in the order 0, 16, 1, 17, …, so that a shift and a mask widen
@@ -29,7 +29,7 @@ class Packed:
     dtype: np.dtype = field(metadata={"static": True})
 
     @classmethod
-    def of(cls, kernel: np.ndarray, dtype: np.dtype) -> "Packed":
+    def of(cls, kernel: np.ndarray, dtype: np.dtype) -> "Panels":
         flat = kernel.reshape(len(kernel), -1)
         if missing := -flat.shape[1] % PANEL:
             flat = np.concatenate([flat, np.zeros((len(flat), missing), flat.dtype)], axis=1)
@@ -47,7 +47,7 @@ class Packed:
         return self.panels.at[panel, :, lane].get(mode="fill", fill_value=0)
 
 
-def matmul(x: Array, kernel: Packed) -> Array:
+def matmul(x: Array, kernel: Panels) -> Array:
     """[T, in] -> f32[T, *out]. Rows of zeros at the end cost nothing."""
     result = jax.ShapeDtypeStruct((len(x), math.prod(kernel.shape[1:])), jnp.float32)
     product: Any = jax.ffi.ffi_call("jaxserve_matmul", result)(x.astype(jnp.float32), kernel.panels)

@@ -50,7 +50,10 @@ Vector Load(const void* from) {
 class Workers {
  public:
   void Start(int count) {
-    for (; size < count; ++size) std::thread([this] { Serve(); }).detach();
+    try {
+      for (; size < count; ++size) std::thread([this] { Serve(); }).detach();
+    } catch (const std::exception&) {  // those that did start will do
+    }
   }
 
   void Run(int64_t count, const std::function<void(int64_t)>& task) {

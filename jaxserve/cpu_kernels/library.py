@@ -44,7 +44,7 @@ def load() -> bool:
 
 def num_threads() -> int:
     if (asked := os.environ.get("OMP_NUM_THREADS", "")).isdecimal() and int(asked):
-        return int(asked)
+        return min(int(asked), os.cpu_count() or 1)
     count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     limits = [count or 1, MAX_THREADS]
     with contextlib.suppress(OSError, ValueError):  # a container's quota, if there is one
@@ -54,7 +54,7 @@ def num_threads() -> int:
 
 
 def _open() -> ctypes.CDLL:
-    key = repr([SOURCE.read_text(), FLAGS, jaxlib.__version__, _cpu()])
+    key = repr([SOURCE.read_text(), os.environ.get("CXX"), FLAGS, jaxlib.__version__, _cpu()])
     name = f"kernels-{hashlib.sha256(key.encode()).hexdigest()[:16]}"
     # A file's name ends with its own hash: loading a damaged library could crash the process.
     for path in cache_folder().glob(f"{name}-*.so"):

@@ -6,6 +6,7 @@ from jaxserve.config import EngineConfig
 from jaxserve.decision_config import DECISION_FILE
 from jaxserve.engine.decisions import DecisionEngine
 from jaxserve.engine.generation import Engine
+from jaxserve.errors import release_frames
 from jaxserve.runtime.parking import forget_programs, park
 from jaxserve.weights.checkpoint import Checkpoint, read_checkpoint
 from jaxserve.weights.source import Source
@@ -32,12 +33,11 @@ def replace_engine(old: AnyEngine, config: EngineConfig, checkpoint: Checkpoint)
     try:
         return kind(config, checkpoint, limits)
     except Exception as error:
-        failure = error.with_traceback(None)  # whose frames hold the half-loaded model
-        failure.__cause__ = failure.__context__ = None
-    gc.collect()
-    for work in (unpark, old.restart):
-        old.between_steps(work, is_vital=True).result()
-    raise failure
+        release_frames(error)
+        gc.collect()
+        for work in (unpark, old.restart):
+            old.between_steps(work, is_vital=True).result()
+        raise
 
 
 def _kind(checkpoint: Checkpoint) -> type[Engine] | type[DecisionEngine]:

@@ -29,7 +29,7 @@ Listener = Callable[[Update | EngineError], None]
 
 
 @dataclass
-class _Reply:
+class _Entry:
     """What the engine keeps for a request beside the scheduler's sequence."""
 
     sequence: Sequence
@@ -64,14 +64,14 @@ class Engine(EngineThread):
         self.speculator, self.limits = loaded.speculator, loaded.runner.limits
         self.replace_weights = loaded.replace_weights
         self._num_steps = 0
-        self._replies: dict[Request, _Reply] = {}
+        self._replies: dict[Request, _Entry] = {}
         self._running: Step | None = None  # launched, and not yet committed
         super().__init__(Metrics(self.model_name, self.limits, config.enable_prefix_caching))
 
     def submit(self, requests: Iterable[Request], listener: Listener) -> None:
         """Queue the requests together, so that they can share a step and a prefix."""
         replies = [
-            _Reply(
+            _Entry(
                 Sequence(request),
                 listener,
                 Transcript(self.tokenizer, request),
@@ -149,7 +149,7 @@ class Engine(EngineThread):
             if self.speculator:
                 self.speculator.landed(step.plan)
 
-    def _add(self, replies: list[_Reply]) -> None:
+    def _add(self, replies: list[_Entry]) -> None:
         for reply in replies:
             self._replies[reply.sequence.request] = reply
             self.scheduler.add(reply.sequence)
@@ -207,11 +207,11 @@ class Engine(EngineThread):
             )
         reply.listener(update)
 
-    def _fail(self, reply: _Reply, message: str) -> None:
+    def _fail(self, reply: _Entry, message: str) -> None:
         self._retire(reply, "error")
         reply.listener(EngineError(message))
 
-    def _retire(self, reply: _Reply, reason: str) -> None:
+    def _retire(self, reply: _Entry, reason: str) -> None:
         del self._replies[reply.sequence.request]
         self.scheduler.finish(reply.sequence)
         reply.clock.ended(reason)

@@ -1,6 +1,7 @@
 """What both kinds of engine share: a thread, its inbox, and how it ends."""
 
 import abc
+import concurrent.futures
 import logging
 import queue
 import threading
@@ -36,33 +37,30 @@ class EngineThread(abc.ABC):
         self._count_compilations()
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
         self._thread.start()
+        threading.Thread(target=self._watch, name="watchdog", daemon=True).start()
 
     def close(self) -> None:
         """Stop the thread. Unfinished requests get an error."""
         self._is_closing = True
         self._inbox.put(lambda: None)
         self._thread.join(0 if self.stopped.done() else CLOSING_SECONDS)
-
-    def check_progress(self) -> None:
-        """From another thread: if a step has hung, give the engine up and answer its requests."""
-        if self._busy_since and time.monotonic() - self._busy_since > self.STALL_SECONDS:
-            logger.error("A step has not returned in %g s", self.STALL_SECONDS)
-            self._stop(EngineError("the engine failed: the device does not answer"))
+        self._stop(EngineError("the server is shutting down"))
 
     def between_steps(self, work: Callable[[], T], *, is_vital: bool = False) -> Future[T]:
         """Run `work` with no step in flight. If vital work fails, so does the engine."""
         future: Future[T] = Future()
 
         def run() -> None:
+            is_fatal = True
             try:
                 if self.stopped.done():
                     raise self.stopped.result()
                 self._land()
-                self._busy_since = None
+                self._busy_since, is_fatal = None, is_vital
                 future.set_result(work())
             except Exception as error:
                 future.set_exception(error)
-                if is_vital and not self.stopped.done():
+                if is_fatal and not self.stopped.done():
                     raise
 
         self._post(run)
@@ -108,6 +106,13 @@ class EngineThread(abc.ABC):
             logger.exception("The engine failed")
             reason = EngineError(f"the engine failed: {error}")
         self._stop(reason)
+
+    def _watch(self) -> None:
+        """If a step has hung, give the engine up and answer its requests."""
+        while not concurrent.futures.wait([self.stopped], timeout=1).done:
+            if (since := self._busy_since) and time.monotonic() - since > self.STALL_SECONDS:
+                logger.error("A step has not returned in %g s", self.STALL_SECONDS)
+                self._stop(EngineError("the engine failed: the device does not answer"))
 
     def _stop(self, reason: EngineError) -> None:
         with self._submitting:

@@ -5,6 +5,7 @@ import importlib.util
 import io
 import math
 import os
+import threading
 from collections.abc import Iterator
 from typing import Any
 
@@ -21,6 +22,7 @@ SAMPLES_A_SECOND, MIN_SAMPLES, MAX_SAMPLES = 2, 4, 32
 MIN_PIXELS, MAX_PIXELS_A_FRAME = 4096, 200_704
 # FFmpeg also reads playlists, which name files and URLs for it to open.
 _FFMPEG_OPTIONS = "format_whitelist;mov,matroska|protocol_whitelist;none"
+_environment = threading.Lock()
 
 
 def can_read_videos() -> bool:
@@ -83,13 +85,11 @@ class Video:
 
     @contextlib.contextmanager
     def _open(self) -> Iterator[tuple[Any, Any]]:
-        os.environ["OPENCV_FFMPEG_CAPTURE_OPTIONS"] = _FFMPEG_OPTIONS
-        for name in ("OPENCV_FFMPEG_LOGLEVEL", "OPENCV_LOG_LEVEL"):  # bad input is not our error
-            os.environ.setdefault(name, "0")
-        import cv2
+        with _opencv_settings():
+            import cv2
 
-        stream: Any = io.BytesIO(self._data)
-        capture = cv2.VideoCapture(stream, cv2.CAP_FFMPEG, [])
+            stream: Any = io.BytesIO(self._data)
+            capture = cv2.VideoCapture(stream, cv2.CAP_FFMPEG, [])
         try:
             if not capture.isOpened():
                 raise MediaError(
@@ -98,6 +98,22 @@ class Video:
             yield cv2, capture
         finally:
             capture.release()
+
+
+@contextlib.contextmanager
+def _opencv_settings() -> Iterator[None]:
+    """They can be given only through the environment, which the caller's own OpenCV reads too."""
+    quiet = dict.fromkeys(("OPENCV_FFMPEG_LOGLEVEL", "OPENCV_LOG_LEVEL"), "0")  # about bad input
+    ours = quiet | {"OPENCV_FFMPEG_CAPTURE_OPTIONS": _FFMPEG_OPTIONS}
+    with _environment:
+        theirs = {name: os.environ[name] for name in ours if name in os.environ}
+        os.environ.update(ours)
+        try:
+            yield
+        finally:
+            for name in ours:
+                del os.environ[name]
+            os.environ.update(theirs)
 
 
 def sample_indices(num_frames: int, rate: float) -> list[int]:

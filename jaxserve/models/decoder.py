@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxserve.architecture import Architecture
-from jaxserve.cpu_kernels.calls import Packed
+from jaxserve.cpu_kernels.calls import Panels
 from jaxserve.models.attention import Attention, AttentionBackend, CacheView, PackedView
 from jaxserve.models.delta_net import GatedDeltaNet
 from jaxserve.models.layers import GatedMLP, RMSNorm, linear
@@ -109,7 +109,7 @@ class Decoder(nn.Module):
         """i32[T] -> f32[T, E]. Zeros for padding, and for ids that only a drafter's target has."""
         if not self.arch.tied_head:
             embedded = self.embedding.at[token_ids].get(mode="fill", fill_value=0)
-        elif isinstance(self.head, Packed):
+        elif isinstance(self.head, Panels):
             embedded = self.head.columns(token_ids)
         else:
             embedded = self.head.at[:, token_ids].get(mode="fill", fill_value=0).T

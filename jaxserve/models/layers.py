@@ -7,15 +7,15 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from jaxserve.cpu_kernels.calls import Packed, matmul
+from jaxserve.cpu_kernels.calls import Panels, matmul
 
 
-def linear(x: Array, kernel: Array | Packed, dtype: DTypeLike | None = None) -> Array:
+def linear(x: Array, kernel: Array | Panels, dtype: DTypeLike | None = None) -> Array:
     """Every projection: [T, in] x [in, *out] -> [T, *out], in `dtype` or else the kernel's.
 
     The input is cast to the kernel's dtype, never the reverse, which would copy the weights.
     """
-    if isinstance(kernel, Packed):
+    if isinstance(kernel, Panels):
         return matmul(x, kernel).astype(dtype or kernel.dtype)
     precision = "highest" if kernel.dtype == jnp.float32 else None  # a GPU's default is TF32
     # Flattening a kernel that is split on an inner axis would gather it onto every device.

@@ -30,6 +30,7 @@ class Summary:
     num_rows: int
     num_resumed: int
     num_failed: int = 0
+    first_error: str = ""
     input_tokens: int = 0
     output_tokens: int = 0
     seconds: float = 0
@@ -40,7 +41,10 @@ def run_batch(
 ) -> Summary:
     if source.exists() and target.exists() and source.samefile(target):
         raise StartError(f"the output {target} is the input")
-    with open_input(source) as lines, open_output(target, lines.row_indices()) as output:
+    with contextlib.ExitStack() as files:
+        lines = files.enter_context(open_input(source))
+        lines.check_model(config.served_model_name or config.model)
+        output = files.enter_context(open_output(target, lines.row_indices()))
         own = range(len(lines))[shard]
         left = array("q", (index for index in own if index not in output.failed))
         summary = Summary(len(own), len(own) - len(left))
@@ -48,6 +52,7 @@ def run_batch(
             with contextlib.closing(open_engine(config)) as engine:
                 asyncio.run(_Job(Service(engine), output, summary).run(lines, left, profiler))
         summary.num_failed = sum(output.failed[index] for index in own)
+        summary.first_error = output.first_error
     return summary
 
 

@@ -115,6 +115,21 @@ class BatchInput:
             raise StartError(f"{self._path} repeats custom_id {', '.join(repeats[:5])}{more}")
         return indices
 
+    def check_model(self, served: str) -> None:
+        """A file that was written for another model would otherwise fail row by row."""
+        names: list[Any] = []
+        for index in range(len(self)):
+            with contextlib.suppress(RequestError):
+                url, body = self[index].request()
+                if url == "/v1/systemone" or (body.get("model") or served) == served:
+                    return
+                names[1:] = [body["model"]]
+        if names:
+            raise StartError(
+                f"no line of {self._path} asks for {served}; "
+                f"to answer them with it, pass --served-model-name {names[0]!s:.100}"
+            )
+
     def _content(self, index: int) -> bytes:
         return _trimmed(os.pread(self._file.fileno(), self._lengths[index], self._starts[index]))
 

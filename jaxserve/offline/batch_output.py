@@ -19,6 +19,8 @@ class BatchOutput:
 
     def __init__(self, path: Path, file: IO[bytes], row_indices: Mapping[str, int]) -> None:
         self.failed: dict[int, bool] = {}
+        self.first_error = ""
+        self._failure: StartError | None = None
         self._path, self._file, self._row_indices = path, file, row_indices
         if path.is_file():
             try:
@@ -28,17 +30,37 @@ class BatchOutput:
             self._resume()
 
     def append(self, row: Mapping[str, Any]) -> None:
+        if row["id"] not in self._row_indices:
+            raise StartError("the input has changed while the job ran; the same command resumes")
         self._write(json.dumps(row).encode() + b"\n")
+        self._record(row)
+
+    def sync(self) -> None:
+        with self._writing():
+            os.fsync(self._file.fileno())
+
+    def _record(self, row: Mapping[str, Any]) -> None:
         self.failed[self._row_indices[row["id"]]] = row["error"] is not None
+        if row["error"] and not self.first_error:
+            self.first_error = row["error"]["message"]
 
     def _write(self, content: bytes) -> None:
-        try:
+        with self._writing():
             while content:
                 content = content[self._file.write(content) :]
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        """After a failure nothing is written, or a later row would join the torn one."""
+        if self._failure:
+            raise self._failure
+        try:
+            yield
         except OSError as error:
-            raise StartError(
-                f"cannot write {self._path}: {error.strerror}; the same command will resume the job"
-            ) from error
+            self._failure = StartError(
+                f"cannot write {self._path}: {error.strerror}; the same command resumes"
+            )
+            raise self._failure from error
 
     def _resume(self) -> None:
         """Nothing is changed until the whole file is known to be this job's."""
@@ -59,8 +81,7 @@ class BatchOutput:
 
     def _read_row(self, line: bytes) -> bool:
         try:
-            row = json.loads(line)
-            self.failed[self._row_indices[row["id"]]] = row["error"] is not None
+            self._record(json.loads(line))
         except (ValueError, LookupError, TypeError, RecursionError):
             return False
         return True
@@ -88,4 +109,4 @@ def open_output(path: Path, row_indices: Mapping[str, int]) -> Iterator[BatchOut
             raise StartError(f"cannot write {path}: {error.strerror}") from error
         yield output
         if path.is_file():
-            os.fsync(file.fileno())
+            output.sync()

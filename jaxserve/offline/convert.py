@@ -17,6 +17,9 @@ from jaxserve.weights.tensors import SafetensorsFolder, model_files
 
 def convert(source: Source, output: Path) -> int:
     """-> the number of tensors."""
+    output = output.resolve()
+    if output.is_mount():
+        raise StartError(f"--output {output} is a mount point; give a folder inside it")
     if output.exists() and not (output.is_dir() and not any(output.iterdir())):
         raise StartError(f"--output {output} exists; give a new or empty folder")
     folder = source.settings_folder()

@@ -21,9 +21,11 @@ from jaxserve.errors import EngineError, RequestError, StartError
 from jaxserve.offline.outputs import RequestOutput, request_output
 from jaxserve.offline.workers import for_each
 from jaxserve.request import SamplingParams
+from jaxserve.runtime.parking import release
 from jaxserve.weights.tensors import TreeTensors
 
 T = TypeVar("T")
+_WITHOUT_EFFECT = ("trust_remote_code", "enforce_eager", "disable_log_stats", "swap_space")
 Sampling = SamplingParams | Sequence[SamplingParams] | None
 
 
@@ -32,7 +34,9 @@ class LLM:
 
     def __init__(self, model: str | os.PathLike[str] = DEFAULT_MODEL, **options: Any) -> None:
         options = {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in options.items()}
-        self._host: Host | None = Host(open_engine(EngineConfig(os.fspath(model), **options)))
+        options = {name: value for name, value in options.items() if name not in _WITHOUT_EFFECT}
+        engine = open_engine(EngineConfig(os.fspath(model), **options))
+        self._host: Host | None = Host(engine, cuts_to_window=True)
         # A loop of its own, so that it also works where one is running, as in a notebook.
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=_run, args=[self._loop], name="llm", daemon=True).start()
@@ -144,16 +148,16 @@ async def _reply_to(
     outputs: dict[int, RequestOutput] = {}
 
     async def run(index: int) -> None:
-        updates, (prompt,) = await replies[index].collected(), bodies[index].get("prompt", [None])
-        reply = replies[index].worded(updates)
-        outputs[index] = request_output(prompt, updates, reply, service.engine.tokenizer)
+        reply, (prompt,) = replies.pop(index), bodies[index].get("prompt", [None])
+        updates, tokenizer = await reply.collected(), service.engine.tokenizer
+        outputs[index] = request_output(prompt, updates, reply.worded(updates), tokenizer)
         progress.update()
 
     async with host.using() as service:
-        replies = []
+        replies = {}
         for index, body in enumerate(bodies):
             try:
-                replies.append(await prepare(service, _plain(body)))
+                replies[index] = await prepare(service, _plain(body))
             except RequestError as error:
                 error.add_note(f"The prompt's index is {index}.")
                 raise
@@ -166,10 +170,15 @@ async def _reply_to(
 
 def _each(sampling: Sampling, count: int) -> list[Json]:
     if sampling is None or isinstance(sampling, SamplingParams):
-        return [dataclasses.asdict(sampling) if sampling else {}] * count
+        return [_fields(sampling) if sampling else {}] * count
     if len(sampling) != count:
         raise RequestError("sampling_params", f"there are {len(sampling)} for {count} prompts")
-    return list(map(dataclasses.asdict, sampling))
+    return list(map(_fields, sampling))
+
+
+def _fields(params: SamplingParams) -> Json:
+    """`max_tokens=None` runs to the end of the window."""
+    return dataclasses.asdict(params) | ({"max_tokens": 2**62} if params.max_tokens is None else {})
 
 
 def _prompt(prompt: Any) -> Any:
@@ -201,6 +210,7 @@ def _run(loop: asyncio.AbstractEventLoop) -> None:
 def _release(host: Host, loop: asyncio.AbstractEventLoop) -> None:
     """Calls in flight on other threads get the engine's error before the loop ends."""
     host.service.engine.close()
+    release(host.service.engine.holders)
 
     async def finish() -> None:
         await asyncio.gather(

@@ -11,7 +11,7 @@ from jaxserve.architecture import Architecture
 from jaxserve.block_architecture import BlockArchitecture
 from jaxserve.config import EngineConfig, Limits
 from jaxserve.decision_config import NUM_CODES, READOUT_FILE, DecisionConfig
-from jaxserve.errors import StartError
+from jaxserve.errors import StartError, release_frames
 from jaxserve.models.block_drafter import BlockLayers, Model, WithBlockDrafter
 from jaxserve.models.decoder import Decoder
 from jaxserve.models.weight_map import (
@@ -101,6 +101,9 @@ class Loaded:
                 runner.encoder.params = tower
             has_block = isinstance(runner.model, WithBlockDrafter)
             runner.params = {**runner.params, "target": params} if has_block else params
+        except Exception as error:
+            release_frames(error)
+            raise
         finally:
             runner.allocate_pools()
         if jax.tree.map(jax.typeof, runner.params) != before:

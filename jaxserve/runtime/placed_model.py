@@ -9,7 +9,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from jaxserve.config import Limits
-from jaxserve.cpu_kernels.calls import Packed
+from jaxserve.cpu_kernels.calls import Panels
 from jaxserve.models.block_drafter import Model
 from jaxserve.models.weight_map import Params
 from jaxserve.runtime.batch import BatchShape, NodesShape
@@ -44,7 +44,7 @@ class PlacedModel:
         self.dtype = dtype
         self.backend = model.backend
         self.device = model.backend.mesh.devices.flat[0]
-        is_native = any(isinstance(leaf, Packed) for leaf in params.get("target", params).values())
+        is_native = any(isinstance(leaf, Panels) for leaf in params.get("target", params).values())
         # XLA:CPU multiplies a single bfloat16 row by first widening every weight.
         is_slow = self.device.platform == "cpu" and dtype == jnp.bfloat16 and not is_native
         smallest = 2 if is_slow else 1

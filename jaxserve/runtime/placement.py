@@ -14,7 +14,7 @@ import numpy as np
 from jaxserve.architecture import Architecture
 from jaxserve.config import EngineConfig
 from jaxserve.cpu_kernels import library
-from jaxserve.cpu_kernels.calls import Packed, has_head_size
+from jaxserve.cpu_kernels.calls import Panels, has_head_size
 from jaxserve.errors import StartError
 from jaxserve.models.attention import AttentionBackend
 from jaxserve.models.spreading import SpreadTensors, spread
@@ -88,12 +88,21 @@ class Placement:
         is_halved = self._is_native and self._config.dtype == "auto"
         needed = count * (2 if is_halved else self.dtype.itemsize)
         # An operating system would kill the process without a word. A GPU raises an error.
-        if self._device.platform == "cpu" and needed > (free := free_bytes(self._device)):
-            raise StartError(
-                f"the weights need {needed / GIB:.1f} GiB of memory, and there is {free / GIB:.1f}"
-            )
+        free = free_bytes(self._device) if self._device.platform == "cpu" else math.inf
+
+        def check(num_bytes: int) -> None:
+            if num_bytes > free:
+                sizes = f"{num_bytes / GIB:.1f} GiB of memory, and there is {free / GIB:.1f}"
+                raise StartError(f"the weights need {sizes}")
+
+        def put(weight: Weight, array: np.ndarray) -> Any:
+            if weight.is_kernel and array.dtype != jnp.bfloat16:
+                check(count * self.dtype.itemsize)
+            return self._put(weight, array)
+
+        check(needed)
         try:
-            return load_params(weights, tensors, self._put)
+            return load_params(weights, tensors, put)
         except (MemoryError, jax.errors.JaxRuntimeError) as error:
             raise StartError(f"there is too little memory for the weights: {error}") from error
 
@@ -103,7 +112,7 @@ class Placement:
             return place(array, self.mesh, weight.split_axis)
         # The kernel widens bfloat16 exactly, so the answer is float32's for half of the bytes.
         is_kept = self._config.dtype == "auto" and array.dtype == jnp.bfloat16
-        packed = Packed.of(array if is_kept else array.astype(self.dtype), self.dtype)
+        packed = Panels.of(array if is_kept else array.astype(self.dtype), self.dtype)
         return jax.tree.map(lambda panels: place(panels, self.mesh), packed)
 
 

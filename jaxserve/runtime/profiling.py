@@ -5,7 +5,7 @@ from pathlib import Path
 
 import jax
 
-from jaxserve.errors import RequestError, StartError
+from jaxserve.errors import EngineError, RequestError, StartError
 
 span = jax.profiler.TraceAnnotation
 step_span = jax.profiler.StepTraceAnnotation
@@ -36,5 +36,8 @@ class Profiler:
             if not self.is_on:
                 raise RequestError(None, "no trace is being recorded", status=409)
             self.is_on = False
-            jax.profiler.stop_trace()
+            try:
+                jax.profiler.stop_trace()
+            except RuntimeError as error:
+                raise EngineError(f"cannot write the trace to {self.folder}: {error}") from error
         return max(self.folder.glob("plugins/profile/*"), key=lambda run: run.stat().st_mtime)

@@ -59,6 +59,7 @@ class Scheduler:
 
     def add(self, sequence: Sequence) -> None:
         self.waiting[sequence] = None
+        self.waiting.move_to_end(sequence, last=not sequence.request.goes_first)
 
     def clear_cache(self) -> None:
         self.pool.clear()

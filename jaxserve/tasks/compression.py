@@ -19,12 +19,11 @@ from jaxserve.request import (
     Thinking,
     Update,
 )
-from jaxserve.tasks.generation import Generator, merge, noise_key
+from jaxserve.tasks.generation import Generator, collect, merge, noise_key
 from jaxserve.text.guide import Guide, Part
 from jaxserve.text.notes import GAP, Notes
 
 DEFAULT_POOL = 245_760  # 60 default chunks
-KEEP_ALIVE_SECONDS = 2
 
 
 @dataclass(frozen=True)
@@ -70,7 +69,6 @@ class CompressedReply:
         self._spent: list[int] = []  # what the pool has paid for
         self._held: list[Update] = []  # the current chunk's, until it is known to be the last
         self._guide = Guide(NO_STRUCTURE._replace(thinking=self._thinking))
-        self._keep_alive_at = 0.0
 
     async def stream(self) -> AsyncGenerator[Update, None]:
         """Updates of the plain request. One with no tokens and no finish is only a sign of life."""
@@ -88,13 +86,10 @@ class CompressedReply:
                         break
                     if self._guide.part is Part.ANSWER:
                         yield self._release()
-                    elif self._is_quiet():
-                        yield Update(self._request)
             assert update.finish
             if update.finish.cause is StopCause.FULL_CHUNK:
-                async with contextlib.aclosing(self._write_note(request)) as updates:
-                    async for update in updates:
-                        yield update
+                yield Update(self._request)
+                yield await self._write_note(request)
                 request = self._chunk_request(self._thinking._replace(is_open=True))
             else:
                 request = self._after_ending(request)
@@ -119,11 +114,17 @@ class CompressedReply:
 
     def _continued(self, prompt_ids: list[int], thinking: Thinking) -> Request:
         room = self._engine.limits.max_model_len - len(prompt_ids)
+        structure = self._request.structure._replace(thinking=thinking)
+        if (
+            self._spent
+        ):  # a resumed model may emit EOS even if it owes an answer; it gets to give it
+            structure = structure._replace(needs_answer=False)
         return replace(
             self._request,
             prompt_ids=prompt_ids,
             max_tokens=min(self._pool - len(self._spent), room),
-            structure=self._request.structure._replace(thinking=thinking),
+            structure=structure,
+            goes_first=bool(self._spent),
             earlier_ids=tuple(self._spent),
         )
 
@@ -162,16 +163,10 @@ class CompressedReply:
         closing = self._thinking._replace(is_open=True, budget=0)
         return self._continued([*request.prompt_ids, *chunk], closing)
 
-    async def _write_note(self, chunk_request: Request) -> AsyncGenerator[Update, None]:
+    async def _write_note(self, chunk_request: Request) -> Update:
         chunk, self._held = merge(self._held), []
         request = self._note_request([*chunk_request.prompt_ids, *chunk.token_ids])
-        token_ids: list[int] = []
-        self._keep_alive_at = 0
-        async with contextlib.aclosing(self._generator.stream([request])) as updates:
-            async for update in updates:
-                token_ids += update.token_ids
-                if self._is_quiet():
-                    yield Update(self._request)
+        token_ids = (await collect(self._generator.stream([request])))[0].token_ids
         report, is_cut = self.report, not request.stops.is_stop(token_ids[-1])
         note = self._notes.cleaned(token_ids if is_cut else token_ids[:-1])
         if not note:
@@ -182,7 +177,7 @@ class CompressedReply:
         report.summary_tokens += len(token_ids)
         report.state_tokens += len(note)
         self._saw_context(len(request.prompt_ids) + len(token_ids))
-        yield Update(
+        return Update(
             self._request,
             token_ids=[*chunk.token_ids, *token_ids],
             reasoning=self._notes.add(note),
@@ -190,12 +185,13 @@ class CompressedReply:
         )
 
     def _note_request(self, context: list[int]) -> Request:
-        """Penalties start afresh, since a note is there to repeat what the chunk found."""
+        """Counts of output start afresh, since a note is there to repeat what the chunk found."""
         ends = [self._thinking.close_id, self._thinking.call_id]
         params = replace(
             self._request.params,
             temperature=self._settings.note_temperature,
             min_tokens=0,
+            ignore_eos=False,
             stop=(),
             stop_token_ids=[token_id for token_id in ends if token_id is not None],
         )
@@ -207,13 +203,8 @@ class CompressedReply:
             max_tokens=self._settings.note_tokens,
             noise_key=noise_key(f"{self._request.noise_key}/note {self._notes.count}"),
             structure=NO_STRUCTURE,
+            goes_first=True,
         )
 
     def _saw_context(self, num_tokens: int) -> None:
         self.report.peak_context = max(self.report.peak_context, num_tokens)
-
-    def _is_quiet(self) -> bool:
-        if time.monotonic() < self._keep_alive_at:
-            return False
-        self._keep_alive_at = time.monotonic() + KEEP_ALIVE_SECONDS
-        return True

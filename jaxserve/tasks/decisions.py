@@ -23,6 +23,8 @@ MAX_REQUEST_TOKENS = 2**21
 class Decision:
     """An accepted request, not yet started. Making one tokenizes and decodes, which is slow."""
 
+    num_choices = 1
+
     def __init__(self, engine: DecisionEngine, fields: Mapping[str, Any]) -> None:
         self._engine = engine
         if unknown := sorted(fields.keys() - FIELDS):
@@ -39,17 +41,23 @@ class Decision:
         self._num_tokens = 0
 
         self._questions: dict[str, Question] = {}
-        encoded, invalid = [], {}
+        encoded, invalid, state, bad_state = [], {}, "", None
+        try:
+            state = state_text(fields.get("state"))
+        except InvalidQuestion as error:
+            bad_state = str(error)
         for name, spec in asked.items():
             try:
                 self._questions[name] = question = read_question(spec)
-                state = state_text(fields.get("state"))
+                if bad_state:
+                    raise InvalidQuestion(bad_state)
                 encoded += [self._encode(state, order) for order in self._orders(question)]
             except InvalidQuestion as error:
                 invalid[name] = str(error)
         if invalid:
             raise DecisionError({"invalid_questions": invalid})
         pictures = [*media.decode_images(), *frames]
+        self.picture_bytes = sum(picture.frames.nbytes for picture in pictures)
         pad_ids = (engine.vision.image_id, engine.vision.video_id) if engine.vision else ()
         expanded = (expand(token_ids.tolist(), pad_ids, pictures) for token_ids in encoded)
         self._prompts = [DecisionPrompt(np.array(ids, np.int32), at) for ids, at in expanded]

@@ -38,13 +38,15 @@ _PLAIN_NAMES = FieldNames()
 
 
 class Generator:
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, cuts_to_window: bool = False) -> None:
+        """`cuts_to_window` ends a reply there, where otherwise its budget would be refused."""
+        self._cuts_to_window = cuts_to_window
         self.engine = engine
         self._seeds = random.Random(engine.config.seed)
 
     def prepare(
         self,
-        prompts: Sequence[Sequence[int]],
+        prompts: Iterable[Sequence[int]],
         params: SamplingParams,
         *,
         structure: Structure = NO_STRUCTURE,
@@ -61,7 +63,7 @@ class Generator:
         for prompt_ids in prompts:
             room = self._room(names, len(prompt_ids), params)
             max_tokens = self._budget(params, room, default_max_tokens)
-            if max_tokens > room and not may_pass_window:
+            if max_tokens > room and not (may_pass_window or self._cuts_to_window):
                 raise RequestError(
                     names.max_tokens,
                     f"{max_tokens} is over the {room} that a prompt of {len(prompt_ids)} leaves; "

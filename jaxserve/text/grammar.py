@@ -16,7 +16,7 @@ from jaxserve.request import NO_STRUCTURE, Structure
 BOUNDED_WHITESPACE = r"[ ]|\r?\n[ \t]{0,20}"
 ANY_TEXT = "/(?s:.*)/"
 MAX_CACHED = 256
-MAX_CHARACTERS = 2**18
+MAX_GRAMMAR_CHARACTERS = 2**18
 
 
 class Grammar(NamedTuple):
@@ -71,8 +71,10 @@ def from_lark_or_gbnf(param: str, source: str) -> Grammar:
 
 
 def _check_size(param: str, *sources: str) -> None:
-    if sum(map(len, sources)) > MAX_CHARACTERS:
-        raise RequestError(param, f"its grammar is over the limit of {MAX_CHARACTERS:,} characters")
+    if sum(map(len, sources)) > MAX_GRAMMAR_CHARACTERS:
+        raise RequestError(
+            param, f"its grammar is over the limit of {MAX_GRAMMAR_CHARACTERS:,} characters"
+        )
 
 
 class GrammarCompiler:

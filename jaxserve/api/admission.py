@@ -1,0 +1,53 @@
+"""How much the requests in flight may hold between them."""
+
+import contextlib
+from collections.abc import Iterator
+
+from jaxserve.errors import RequestError
+
+MAX_HELD_BYTES = 2**30  # of bodies and decoded pictures
+
+
+class Admission:
+    def __init__(self, max_queued: int) -> None:
+        self.max_queued = max_queued
+        self.num_choices = self.num_bytes = 0
+
+    @contextlib.contextmanager
+    def ticket(self, num_running: int) -> Iterator["Ticket"]:
+        """A request counts as one choice until it is known to have more."""
+        ticket = Ticket(self, num_running)
+        try:
+            ticket.hold_choices(1)
+            yield ticket
+        finally:
+            self.num_choices -= ticket.num_choices
+            self.num_bytes -= ticket.num_bytes
+
+
+class Ticket:
+    """A request that is alone is never refused here, since trying again would not help it."""
+
+    def __init__(self, shared: Admission, num_running: int) -> None:
+        self.num_choices = self.num_bytes = 0
+        self._shared, self._num_running = shared, num_running
+
+    def hold_choices(self, count: int) -> None:
+        shared = self._shared
+        is_over = shared.num_choices + count > self._num_running + shared.max_queued
+        if count and is_over and shared.num_choices > self.num_choices:
+            raise RequestError(None, f"the queue is at its limit of {shared.max_queued:,}", 429)
+        self.num_choices += count
+        shared.num_choices += count
+
+    def hold_bytes(self, count: int) -> None:
+        shared = self._shared
+        if (
+            count
+            and shared.num_bytes + count > MAX_HELD_BYTES
+            and shared.num_bytes > self.num_bytes
+        ):
+            limit = f"{MAX_HELD_BYTES >> 20} MiB"
+            raise RequestError(None, f"the requests in flight hold their limit of {limit}", 429)
+        self.num_bytes += count
+        shared.num_bytes += count
