@@ -1,9 +1,10 @@
 """Parse the command line and run a command."""
 
 import argparse
+import contextlib
 import logging
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from jaxserve.cli import batch, bench, convert, serve
 from jaxserve.errors import StartError
@@ -23,9 +24,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         command.add_arguments(subparser)
         subparser.set_defaults(run=command.run)
     args = parser.parse_args(argv)
-    _log_to_stderr()
     try:
-        return args.run(args)
+        with _log_to_stderr():
+            return args.run(args)
     except StartError as error:
         print("error:", *str(error).split(), file=sys.stderr)
         return 1
@@ -33,11 +34,16 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 130
 
 
-def _log_to_stderr() -> None:
-    """Only our own logger: a root handler would repeat what JAX and the hub client print."""
-    logger = logging.getLogger("jaxserve")
-    if not logger.handlers:
-        handler = logging.StreamHandler()
-        handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%H:%M:%S"))
-        logger.addHandler(handler)
-        logger.setLevel(logging.INFO)
+@contextlib.contextmanager
+def _log_to_stderr() -> Iterator[None]:
+    """Only our own logger, and only here: Orbax adds a root handler that would repeat each line."""
+    logger, handler = logging.getLogger("jaxserve"), logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%H:%M:%S"))
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.propagate = True
