@@ -80,7 +80,7 @@ class Host:
         async with self._alone():
             old = self.service.engine
             self._adopt(await asyncio.to_thread(replace_engine, old, config, checkpoint))
-            old.close()
+            old.release()
             del old
             gc.collect()
         logger.info("Now serving %r", self.service.engine.model_name)

@@ -34,7 +34,7 @@ def run(args: argparse.Namespace) -> int:
     profiler = args.profile_dir and Profiler(args.profile_dir)
     done = run_batch(config, args.input, args.output, args.shard, profiler)
     lines = [
-        f"{done.num_rows:,} rows in {args.output}: {done.num_rows - done.num_failed:,} succeeded, "
+        f"{args.output}: {done.num_rows - done.num_failed:,} succeeded, "
         f"{done.num_failed:,} failed, {done.num_resumed:,} from earlier runs"
     ]
     if done.num_failed:

@@ -26,9 +26,9 @@ constexpr int kLanes = 8, kTileRows = 6;
 #else
 constexpr int kLanes = 4, kTileRows = 6;
 #endif
-constexpr int kPanel = 32;  // columns that lie together
+constexpr int kPanel = 32;      // columns that lie together
 constexpr int kBlockRows = 96;  // they stay in the cache while panels pass by
-constexpr int kStreams = 4;  // one run of addresses cannot fill a core's share of the memory bus
+constexpr int kStreams = 4;     // one run of addresses cannot fill a core's share of the memory bus
 constexpr int kPage = 16, kMaxHeadSize = 256;
 constexpr auto kSpin = std::chrono::milliseconds(2);
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
@@ -119,7 +119,8 @@ template <int kRows, typename Weight>
 void MultiplyTile(int rows, const float* x, const Weight* panel, int64_t depth, float* out,
                   int64_t width, int64_t columns, const Weight* ahead, int64_t num_ahead) {
   if constexpr (kRows > 1)
-    if (rows < kRows) return MultiplyTile<kRows - 1>(rows, x, panel, depth, out, width, columns, ahead, num_ahead);
+    if (rows < kRows)
+      return MultiplyTile<kRows - 1>(rows, x, panel, depth, out, width, columns, ahead, num_ahead);
   constexpr int kAllPairs = kPanel / 2 / kLanes;
   constexpr int kPairs = kRows * kAllPairs <= kTileRows ? kAllPairs : 1;
   const uint64_t stride = num_ahead / kStreams, pace = (num_ahead << 16) / depth;
@@ -128,23 +129,27 @@ void MultiplyTile(int rows, const float* x, const Weight* panel, int64_t depth, 
     Floats sums[kRows][kPairs][2] = {};
     for (uint64_t k = 0; k < depth; ++k) {
       const Weight* line = panel + k * kPanel;
-      const char* later = (const char*)(ahead + (k % kStreams * stride + (k / kStreams * pace >> 16)) * kPanel);
-      UNROLL for (size_t at = 0; at < sizeof(Weight) * kPanel; at += 64)
-        __builtin_prefetch(later + at);
-      UNROLL for (int p = 0; p < kPairs; ++p) {
+      const char* later =
+          (const char*)(ahead + (k % kStreams * stride + (k / kStreams * pace >> 16)) * kPanel);
+      UNROLL
+      for (size_t at = 0; at < sizeof(Weight) * kPanel; at += 64) __builtin_prefetch(later + at);
+      UNROLL
+      for (int p = 0; p < kPairs; ++p) {
         Floats low, high;
         LoadPair(line, (first + p) * kLanes, low, high);
-        UNROLL for (int r = 0; r < kRows; ++r) {
+        UNROLL
+        for (int r = 0; r < kRows; ++r) {
           sums[r][p][0] += x[r * depth + k] * low;
           sums[r][p][1] += x[r * depth + k] * high;
         }
       }
     }
-    UNROLL for (int r = 0; r < kRows; ++r)
-      UNROLL for (int i = 0; i < 2 * kPairs; ++i) {
-        Floats sum = sums[r][i / 2][i % 2];
-        std::memcpy(tile[r] + i % 2 * kPanel / 2 + (first + i / 2) * kLanes, &sum, sizeof sum);
-      }
+    UNROLL
+    for (int r = 0; r < kRows; ++r) UNROLL
+    for (int i = 0; i < 2 * kPairs; ++i) {
+      Floats sum = sums[r][i / 2][i % 2];
+      std::memcpy(tile[r] + i % 2 * kPanel / 2 + (first + i / 2) * kLanes, &sum, sizeof sum);
+    }
   }
   for (int r = 0; r < kRows; ++r) std::copy_n(tile[r], columns, out + r * width);
 }
@@ -183,17 +188,20 @@ ffi::Error Matmul(ffi::BufferR2<ffi::F32> x, ffi::AnyBuffer panels,
     Multiply(x.typed_data(), weights, out->typed_data(), x.dimensions()[0], x.dimensions()[1],
              out->dimensions()[1]);
   };
-  if (panels.element_type() == ffi::F32) run((const float*)panels.untyped_data());
-  else run((const uint16_t*)panels.untyped_data());
+  if (panels.element_type() == ffi::F32)
+    run((const float*)panels.untyped_data());
+  else
+    run((const uint16_t*)panels.untyped_data());
   return ffi::Error::Success();
 }
 
-// For x <= 0, within two units in the last place. NaN stays NaN.
+// For x <= 0, as 2^n times a series in the remainder. NaN stays NaN.
 Floats Exp(Floats x) {
   constexpr float kRound = 12582912;  // adding 1.5 * 2^23 leaves an integer in the low bits
   Floats shifted = x * 1.44269504f + kRound, n = shifted - kRound;
   Floats r = x - n * 0.693359375f + n * 2.12194440e-4f, series = Floats{} + 1.0f / 5040;
-  UNROLL for (float factorial : {720.0f, 120.0f, 24.0f, 6.0f, 2.0f, 1.0f, 1.0f})
+  UNROLL
+  for (float factorial : {720.0f, 120.0f, 24.0f, 6.0f, 2.0f, 1.0f, 1.0f})
     series = series * r + 1 / factorial;
   return x < -87 ? Floats{} : series * (Floats)(((Words)shifted + 127) << 23);
 }
@@ -207,9 +215,11 @@ Floats SumPairs(Floats a, Floats b, std::index_sequence<kLane...>) {
 // Lane i of the result is the sum of vector i's lanes.
 template <int kCount = kLanes>
 Floats SumEach(const Floats* vectors) {
-  if constexpr (kCount == 1) return *vectors;
-  else return SumPairs(SumEach<kCount / 2>(vectors), SumEach<kCount / 2>(vectors + kCount / 2),
-                       std::make_index_sequence<kLanes>());
+  if constexpr (kCount == 1)
+    return *vectors;
+  else
+    return SumPairs(SumEach<kCount / 2>(vectors), SumEach<kCount / 2>(vectors + kCount / 2),
+                    std::make_index_sequence<kLanes>());
 }
 
 // `PagedRows` has the contract. A *line* is one token's query for one head.
@@ -240,7 +250,8 @@ struct Attention {
   void Decode(int64_t row, int64_t head, int64_t first_line, int lines) const {
     Floats sum[2 * kLanes][kMaxHeadSize / kLanes], total[2 * kLanes] = {}, lane;
     float top[2 * kLanes], scratch[2][kPage * kMaxHeadSize];
-    int64_t token = query_start[row], place = ((token * kv_heads + head) * group + first_line) * size;
+    int64_t token = query_start[row],
+            place = ((token * kv_heads + head) * group + first_line) * size;
     int32_t reach = context_len[row] - (mask_width && !tail_mask[token * mask_width]);
     for (int i = 0; i < kLanes; ++i) lane[i] = i;
     for (int i = 0; i < lines; ++i) top[i] = -1e30f, std::fill_n(sum[i], size / kLanes, Floats{});
@@ -257,12 +268,14 @@ struct Attention {
           Floats dots[kLanes] = {};
           for (int64_t d = 0; d < size; d += kLanes) {
             Floats query = Load<Floats>(queries + place + i * size + d);
-            UNROLL for (int k = 0; k < kLanes; ++k)
+            UNROLL
+            for (int k = 0; k < kLanes; ++k)
               dots[k] += Load<Floats>(keys + (first + k) * size + d) * query;
           }
           Floats scores = lane < float(count) ? SumEach(dots) : Floats{} - kInfinity;
           float best = top[i];
-          UNROLL for (int k = 0; k < kLanes; ++k) best = std::max(best, scores[k]);
+          UNROLL
+          for (int k = 0; k < kLanes; ++k) best = std::max(best, scores[k]);
           Floats decay = Exp(Floats{} + (top[i] - best)), weights = Exp(scores - best);
           top[i] = best, total[i] = total[i] * decay + weights;
           for (int64_t d = 0; d < size; d += kLanes) {
@@ -317,17 +330,20 @@ struct Attention {
         Floats sums[kAtOnce][kVectors] = {};
         for (int64_t d = 0; d < size; ++d, values_ahead += 4 * kAtOnce) {
           __builtin_prefetch(values_ahead);
-          UNROLL for (int i = 0; i < kAtOnce * kVectors; ++i)
+          UNROLL
+          for (int i = 0; i < kAtOnce * kVectors; ++i)
             sums[i / kVectors][i % kVectors] +=
                 keys[(first + i / kVectors) * size + d] * query[d][i % kVectors];
         }
-        UNROLL for (int i = 0; i < kAtOnce * kVectors; ++i)
+        UNROLL
+        for (int i = 0; i < kAtOnce * kVectors; ++i)
           score[first + i / kVectors][i % kVectors] = sums[i / kVectors][i % kVectors];
       }
       for (int32_t key = std::max(edge, start); key < start + count; ++key) {
         Floats* own = score[key - start];
         if (key >= masked_end) {
-          for (int v = 0; v < kVectors; ++v) own[v] = position[v] < key ? Floats{} - kInfinity : own[v];
+          for (int v = 0; v < kVectors; ++v)
+            own[v] = position[v] < key ? Floats{} - kInfinity : own[v];
         } else {
           for (int i = 0; i < lines; ++i)
             if (!tail_mask[(query_start[row] + (first_line + i) / group) * mask_width + key - tail])
@@ -343,14 +359,19 @@ struct Attention {
       const float* values = Widened(Page(1, head, *pages), scratch);
       for (int64_t d = 0; d < size; d += kAtOnce) {
         Floats sums[kAtOnce][kVectors];
-        UNROLL for (int i = 0; i < kAtOnce * kVectors; ++i)
-          sums[i / kVectors][i % kVectors] = sum[d + i / kVectors][i % kVectors] * decay[i % kVectors];
+        UNROLL
+        for (int i = 0; i < kAtOnce * kVectors; ++i)
+          sums[i / kVectors][i % kVectors] =
+              sum[d + i / kVectors][i % kVectors] * decay[i % kVectors];
         for (int k = 0; k < count; ++k, keys_ahead += 4 * kAtOnce) {
           __builtin_prefetch(keys_ahead);
-          UNROLL for (int i = 0; i < kAtOnce * kVectors; ++i)
-            sums[i / kVectors][i % kVectors] += values[k * size + d + i / kVectors] * score[k][i % kVectors];
+          UNROLL
+          for (int i = 0; i < kAtOnce * kVectors; ++i)
+            sums[i / kVectors][i % kVectors] +=
+                values[k * size + d + i / kVectors] * score[k][i % kVectors];
         }
-        UNROLL for (int i = 0; i < kAtOnce * kVectors; ++i)
+        UNROLL
+        for (int i = 0; i < kAtOnce * kVectors; ++i)
           sum[d + i / kVectors][i % kVectors] = sums[i / kVectors][i % kVectors];
       }
     }
@@ -370,11 +391,22 @@ ffi::Error PagedAttention(ffi::BufferR3<ffi::F32> queries, ffi::AnyBuffer pool, 
                           ffi::BufferR2<ffi::PRED> tail_mask, ffi::ResultBufferR3<ffi::F32> out) {
   auto shape = pool.dimensions();
   if (shape[3] != kPage || shape[4] > kMaxHeadSize || shape[4] % 16)
-    return ffi::Error::InvalidArgument("the pool's pages or heads have a size that is not supported");
-  const Attention all{queries.typed_data(), pool, query_start.typed_data(), query_len.typed_data(),
-                      context_len.typed_data(), page_table.typed_data(), tail_mask.typed_data(),
-                      out->typed_data(), shape[1], queries.dimensions()[1] / shape[1], shape[4],
-                      shape[2], page_table.dimensions()[1], tail_mask.dimensions()[1]};
+    return ffi::Error::InvalidArgument(
+        "the pool's pages or heads have a size that is not supported");
+  const Attention all{queries.typed_data(),
+                      pool,
+                      query_start.typed_data(),
+                      query_len.typed_data(),
+                      context_len.typed_data(),
+                      page_table.typed_data(),
+                      tail_mask.typed_data(),
+                      out->typed_data(),
+                      shape[1],
+                      queries.dimensions()[1] / shape[1],
+                      shape[4],
+                      shape[2],
+                      page_table.dimensions()[1],
+                      tail_mask.dimensions()[1]};
   std::fill_n(all.out, out->element_count(), 0.0f);
   std::vector<std::pair<int64_t, int64_t>> tiles;  // row and first line
   for (size_t row = 0; row < query_len.element_count(); ++row)
@@ -383,9 +415,12 @@ ffi::Error PagedAttention(ffi::BufferR3<ffi::F32> queries, ffi::AnyBuffer pool, 
   workers.Run(tiles.size() * all.kv_heads, [&](int64_t task) {
     auto [row, first] = tiles[task % tiles.size()];
     int lines = std::min<int64_t>(all.query_len[row] * all.group - first, 2 * kLanes);
-    if (all.query_len[row] == 1) all.Decode(row, task / tiles.size(), first, lines);
-    else if (lines <= kLanes) all.Tile<1>(row, task / tiles.size(), first, lines);
-    else all.Tile<2>(row, task / tiles.size(), first, lines);
+    if (all.query_len[row] == 1)
+      all.Decode(row, task / tiles.size(), first, lines);
+    else if (lines <= kLanes)
+      all.Tile<1>(row, task / tiles.size(), first, lines);
+    else
+      all.Tile<2>(row, task / tiles.size(), first, lines);
   });
   return ffi::Error::Success();
 }
@@ -394,9 +429,17 @@ ffi::Error PagedAttention(ffi::BufferR3<ffi::F32> queries, ffi::AnyBuffer pool, 
 
 extern "C" void jaxserve_start_threads(int count) { workers.Start(count); }
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxserve_matmul, Matmul,
-                              ffi::Ffi::Bind().Arg<ffi::BufferR2<ffi::F32>>().Arg<ffi::AnyBuffer>()
+                              ffi::Ffi::Bind()
+                                  .Arg<ffi::BufferR2<ffi::F32>>()
+                                  .Arg<ffi::AnyBuffer>()
                                   .Ret<ffi::BufferR2<ffi::F32>>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxserve_paged_attention, PagedAttention,
-                              ffi::Ffi::Bind().Arg<ffi::BufferR3<ffi::F32>>().Arg<ffi::AnyBuffer>()
-                                  .Arg<Rows>().Arg<Rows>().Arg<Rows>().Arg<ffi::BufferR2<ffi::S32>>()
-                                  .Arg<ffi::BufferR2<ffi::PRED>>().Ret<ffi::BufferR3<ffi::F32>>());
+                              ffi::Ffi::Bind()
+                                  .Arg<ffi::BufferR3<ffi::F32>>()
+                                  .Arg<ffi::AnyBuffer>()
+                                  .Arg<Rows>()
+                                  .Arg<Rows>()
+                                  .Arg<Rows>()
+                                  .Arg<ffi::BufferR2<ffi::S32>>()
+                                  .Arg<ffi::BufferR2<ffi::PRED>>()
+                                  .Ret<ffi::BufferR3<ffi::F32>>());

@@ -46,6 +46,12 @@ class EngineThread(abc.ABC):
         self._thread.join(0 if self.stopped.done() else CLOSING_SECONDS)
         self._stop(EngineError("the server is shutting down"))
 
+    def release(self) -> None:
+        """Close it, and free its arrays even if a traceback still refers to it."""
+        self.close()
+        for holder in self.holders:
+            vars(holder).clear()
+
     def between_steps(self, work: Callable[[], T], *, is_vital: bool = False) -> Future[T]:
         """Run `work` with no step in flight. If vital work fails, so does the engine."""
         future: Future[T] = Future()

@@ -21,7 +21,6 @@ from jaxserve.errors import EngineError, RequestError, StartError
 from jaxserve.offline.outputs import RequestOutput, request_output
 from jaxserve.offline.workers import for_each
 from jaxserve.request import SamplingParams
-from jaxserve.runtime.parking import release
 from jaxserve.weights.tensors import TreeTensors
 
 T = TypeVar("T")
@@ -209,8 +208,7 @@ def _run(loop: asyncio.AbstractEventLoop) -> None:
 
 def _release(host: Host, loop: asyncio.AbstractEventLoop) -> None:
     """Calls in flight on other threads get the engine's error before the loop ends."""
-    host.service.engine.close()
-    release(host.service.engine.holders)
+    host.service.engine.release()
 
     async def finish() -> None:
         await asyncio.gather(

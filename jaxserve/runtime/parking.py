@@ -25,12 +25,6 @@ def park(holders: Sequence[Any]) -> Callable[[], None]:
     return unpark
 
 
-def release(holders: Sequence[Any]) -> None:
-    """Free their arrays for good, even if a traceback still refers to the engine."""
-    for holder in holders:
-        vars(holder).clear()
-
-
 def forget_programs() -> None:
     """Free every compiled program of the process. The disk cache still has them."""
     jax.clear_caches()
