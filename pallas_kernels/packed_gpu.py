@@ -64,8 +64,10 @@ def _launch(queries: Array) -> Launch:
     """Tile sizes that fit the registers and shared memory of every card from Ampere on."""
     width = padded(queries.shape[2])
     if queries.dtype == jnp.float32:  # no tensor cores, so operands live in registers
-        return Launch(MIN_DOT, MIN_DOT, 8)
-    return Launch(128, 64, 8) if width <= 128 else Launch(64, 32, 8)
+        return Launch(MIN_DOT, MIN_DOT, 8 if width <= 128 else 16)
+    if width > 128:
+        return Launch(64, 32, 8)
+    return Launch(128, 64 if width <= 64 else 32, 8)
 
 
 def _kernel(

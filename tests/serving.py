@@ -155,6 +155,14 @@ def assert_idle(engine):
         assert scheduler.snapshots.pool.num_free == scheduler.snapshots.pool.num_pages
 
 
+def warm_again(engine):
+    """The many engines of a test process push each other's programs out of JAX's caches."""
+    drafting = engine.speculator.drafter.trials() if engine.speculator else ()
+    trials = [*engine.runner.trials(), *drafting]
+    assert_idle(engine)
+    engine.between_steps(lambda: [trial.launch() for trial in trials]).result()
+
+
 def metric(engine, name, **labels):
     """The sum of the series of that name that carry the labels."""
     return sum(
@@ -207,6 +215,7 @@ class Served:
 
     def __init__(self, engine, **options):
         self.engine, self.server = engine, Server(**options)
+        self._num_compilations = num_compilations()
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
         self.url = self._call(self.server.listen("127.0.0.1", 0))
@@ -228,7 +237,7 @@ class Served:
     @contextlib.contextmanager
     def audited(self):
         """On leaving, every page and slot is free and nothing has compiled."""
-        self._num_compilations = num_compilations()
+        self._start_counting()
         yield
         assert_idle(self.engine)
         assert num_compilations() == self._num_compilations
@@ -238,6 +247,11 @@ class Served:
         """For the life of another engine, whose compilations the process counts as well."""
         assert num_compilations() == self._num_compilations
         yield
+        self._start_counting()
+
+    def _start_counting(self):
+        if self._num_compilations != num_compilations():
+            warm_again(self.engine)
         self._num_compilations = num_compilations()
 
     @contextlib.contextmanager

@@ -250,7 +250,7 @@ def test_a_qwen3_5_4b_decision_layer_fits_the_memory_that_is_set_aside(index):
     x = shape_on(mesh, (length, arch.hidden_size), "float32")
     rotation = Rotation(*[shape_on(mesh, (length, 32), "float32")] * 2)
     view = PackedView(PackedRows(*[shape_on(mesh, (256,))] * 2))
-    memory = compile_for(mesh, jit_stage(layer, mesh), params, x, rotation, None, view)
+    memory = compile_for(mesh, jit_stage(layer, mesh).jitted, params, x, rotation, None, view)
     assert memory.memory_analysis().temp_size_in_bytes + 2 * num_bytes(x) < length * token_bytes(
         arch
     )

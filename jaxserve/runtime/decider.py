@@ -22,8 +22,8 @@ from jaxserve.models.weight_map import Params
 from jaxserve.request import DecisionPrompt
 from jaxserve.runtime.batch import NO_TOKEN
 from jaxserve.runtime.pictures import PictureEncoder, Span
-from jaxserve.runtime.programs import jit_stage
-from jaxserve.runtime.warmup import Call, Trial, compile_only
+from jaxserve.runtime.programs import Call, Stage, jit_stage
+from jaxserve.runtime.warmup import Trial
 from jaxserve.scheduling.buckets import Buckets
 from jaxserve.sharding import place
 from pallas_kernels import PackedRows
@@ -60,7 +60,7 @@ class Decider:
 
     def trials(self) -> Iterator[Trial]:
         for length in self._buckets.lengths:
-            yield Trial(functools.partial(self._run, compile_only, [], length))
+            yield Trial(functools.partial(self._run, Stage.compile_only, [], length))
         if self.encoder:
             yield from self.encoder.trials()
 

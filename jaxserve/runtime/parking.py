@@ -6,6 +6,7 @@ from typing import Any
 import jax
 
 from jaxserve.runtime.placed_model import PlacedModel
+from jaxserve.runtime.programs import jit_stage
 
 
 def park(holders: Sequence[Any]) -> Callable[[], None]:
@@ -27,4 +28,5 @@ def park(holders: Sequence[Any]) -> Callable[[], None]:
 
 def forget_programs() -> None:
     """Free every compiled program of the process. The disk cache still has them."""
+    jit_stage.cache_clear()
     jax.clear_caches()

@@ -21,8 +21,8 @@ from jaxserve.models.decoder import Pictures
 from jaxserve.models.vision import Merger, PatchEmbedding, Patches, VisionBlock
 from jaxserve.models.weight_map import Params
 from jaxserve.request import Picture, Placed
-from jaxserve.runtime.programs import jit_stage
-from jaxserve.runtime.warmup import Call, Trial, compile_only
+from jaxserve.runtime.programs import Call, Stage, jit_stage
+from jaxserve.runtime.warmup import Trial
 from jaxserve.scheduling.buckets import Buckets
 from jaxserve.sharding import place
 from jaxserve.vision_architecture import FRAMES, MERGE, Vision
@@ -82,7 +82,7 @@ class PictureEncoder:
 
     def trials(self) -> Iterator[Trial]:
         for length in self._buckets.lengths:
-            yield Trial(functools.partial(self._run, compile_only, [], length))
+            yield Trial(functools.partial(self._run, Stage.compile_only, [], length))
 
     def _blank(self, num_tokens: int) -> Pictures:
         """So that a step of text uploads nothing more."""

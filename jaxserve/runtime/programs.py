@@ -1,6 +1,7 @@
 """The functions that are jitted. Weights and state come in as arguments; new state goes out."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import flax.linen as nn
@@ -112,15 +113,37 @@ def _logits(model: Model, params: Params, hidden: Array) -> Any:
     return model.apply({"params": params}, hidden, method="logits")
 
 
-@functools.lru_cache(16)  # so that a model of the same shape finds its programs
-def jit_stage(module: nn.Module, mesh: Mesh) -> Any:
-    """One part of a model as a program of its own: (params, *inputs) -> outputs."""
+class Stage:
+    """One part of a model as a program of its own: (params, *inputs) -> outputs.
 
-    def stage(params: Params, *inputs: Any) -> Any:
-        return module.apply({"params": params}, *inputs)
+    It keeps its executables, since JAX's caches may drop one that has been compiled but never run.
+    """
 
-    stage.__name__ = type(module).__name__
-    return jax.jit(stage, out_shardings=sharding(mesh))
+    def __init__(self, module: nn.Module, mesh: Mesh) -> None:
+        def stage(params: Params, *inputs: Any) -> Any:
+            return module.apply({"params": params}, *inputs)
+
+        stage.__name__ = type(module).__name__
+        self.jitted = jax.jit(stage, out_shardings=sharding(mesh))
+        self._compiled: dict[Any, Any] = {}
+
+    def __call__(self, *args: Any) -> Any:
+        return self._for(args)(*args)
+
+    def compile_only(self, *args: Any) -> Any:
+        """For shapes that would take long to run -> shapes that stand for the results."""
+        return self._for(args).out_info
+
+    def _for(self, args: tuple[Any, ...]) -> Any:
+        leaves, structure = jax.tree.flatten(args)
+        key = structure, *((leaf.shape, leaf.dtype) for leaf in leaves)
+        if key not in self._compiled:
+            self._compiled[key] = self.jitted.lower(*args).compile()
+        return self._compiled[key]
+
+
+jit_stage = functools.lru_cache(16)(Stage)  # so that a model of the same shape finds its programs
+Call = Callable[..., Any]  # `operator.call`, or `Stage.compile_only` in its place
 
 
 class Programs:

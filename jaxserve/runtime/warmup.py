@@ -43,14 +43,6 @@ def trials_of(buckets: Buckets, launch: Callable[[int], Any]) -> Iterator[Trial]
         yield Trial(functools.partial(launch, length), buckets, bucket)
 
 
-Call = Callable[..., Any]  # `operator.call`, or `compile_only` in its place
-
-
-def compile_only(jitted: Any, *args: Any) -> Any:
-    """For shapes that would take long to run -> shapes that stand for the results."""
-    return jitted.lower(*args).compile().out_info
-
-
 def num_compilations() -> int:
     """Programs that this process has compiled or read from the disk cache."""
     return _events[_BUILT]
