@@ -126,7 +126,7 @@ def test_users_text_breaks_no_frame_and_reaches_no_log(tiny, caplog):
             COMPLETIONS, {"prompt": text, "echo": True, "a\nb": 1, "max_tokens": 1}
         )
         with socket.create_connection(("127.0.0.1", int(tiny.url.rpartition(":")[2]))) as client:
-            client.sendall(b"secret, and no request\r\n\r\n")
+            client.sendall(b"POST / HTTP/1.1\r\nsecret and no header\r\n\r\n")
             assert b" 400 " in client.recv(99)
     assert "secret" not in caplog.text
     assert frames[0]["choices"][0]["text"].startswith(text)

@@ -27,6 +27,8 @@ class World:
     def arrive(self):
         rng, start = self.rng, [self.rng.randrange(2)] * self.rng.choice([0, 20, 40])
         prompt = start + rng.choices(range(3), k=rng.randint(1, 20))
+        if self.truth and rng.random() < 0.5:  # the next turn of a recent reply
+            prompt = rng.choice([*self.truth.values()][-3:])[:64] + prompt[-1:]
         sequence = Sequence(Request(prompt, SamplingParams(), None, rng.randint(1, 60), (0, 0)))
         self.truth[sequence] = prompt + rng.choices(range(3), k=sequence.request.max_tokens)
         self.live.append(sequence)

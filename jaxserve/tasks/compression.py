@@ -115,9 +115,8 @@ class CompressedReply:
     def _continued(self, prompt_ids: list[int], thinking: Thinking) -> Request:
         room = self._engine.limits.max_model_len - len(prompt_ids)
         structure = self._request.structure._replace(thinking=thinking)
-        if (
-            self._spent
-        ):  # a resumed model may emit EOS even if it owes an answer; it gets to give it
+        # A resumed model may emit EOS even if it owes an answer, which it then gets to give.
+        if self._spent:
             structure = structure._replace(needs_answer=False)
         return replace(
             self._request,
