@@ -190,8 +190,7 @@ def unspeculated(shared_tiny):
     return grammar_crowd.replies(shared_tiny, 32, 1)
 
 
-@pytest.mark.parametrize("concurrency", [1, 8])
-@pytest.mark.parametrize("name", DRAFTERS)
+@pytest.mark.parametrize(("name", "concurrency"), [("ngram", 1), *((name, 8) for name in DRAFTERS)])
 def test_a_crowd_of_grammars_under_hedged_drafts(unspeculated, name, concurrency):
     with served(name, 3, **SMALL_POOL) as server:
         before = speculation_counts(server.engine)

@@ -28,8 +28,9 @@ class World:
         rng, start = self.rng, [self.rng.randrange(2)] * self.rng.choice([0, 20, 40])
         prompt = start + rng.choices(range(3), k=rng.randint(1, 20))
         if self.truth and rng.random() < 0.5:  # the next turn of a recent reply
-            prompt = rng.choice([*self.truth.values()][-3:])[:64] + prompt[-1:]
-        sequence = Sequence(Request(prompt, SamplingParams(), None, rng.randint(1, 60), (0, 0)))
+            prompt = rng.choice([*self.truth.values()][-8:])[:64] + prompt[-1:]
+        budget = rng.choice([rng.randint(1, 60), PAGE_TOKENS - len(prompt) % PAGE_TOKENS])
+        sequence = Sequence(Request(prompt, SamplingParams(), None, budget, (0, 0)))
         self.truth[sequence] = prompt + rng.choices(range(3), k=sequence.request.max_tokens)
         self.live.append(sequence)
         self.scheduler.add(sequence)
@@ -123,9 +124,9 @@ def test_every_row_reads_its_own_tokens_and_nothing_leaks(seed, num_states):
     world = World(seed, num_states)
     for _ in range(2000):
         event = world.rng.random()
-        if event < 0.08 and len(world.live) < 8:
+        if event < 0.2 and len(world.live) < 8:
             world.arrive()
-        elif event < 0.09 and world.live:
+        elif 0.2 < event < 0.21 and world.live:
             world.finish(world.rng.choice(world.live))
         elif event > 0.997:
             world.swap()
