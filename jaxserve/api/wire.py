@@ -73,13 +73,13 @@ async def send(request: web.Request, reply: Reply | Decision | Json) -> web.Stre
 async def _stream(request: web.Request, response: web.StreamResponse, reply: Reply) -> None:
     async def keep_alive() -> None:
         with contextlib.suppress(ConnectionError):
-            while reply.has_pauses:
+            while True:
                 await asyncio.sleep(KEEP_ALIVE_SECONDS)
                 await _write(request, response, KEEP_ALIVE)
 
     response.headers.update({"Content-Type": "text/event-stream", "Cache-Control": "no-cache"})
     await response.prepare(request)
-    pings = asyncio.create_task(keep_alive())
+    pings = asyncio.create_task(keep_alive()) if reply.has_pauses else None
     try:
         async with contextlib.aclosing(reply.chunks()) as chunks:
             async for chunk in chunks:
@@ -89,7 +89,8 @@ async def _stream(request: web.Request, response: web.StreamResponse, reply: Rep
     except Exception as error:
         await _write(request, response, _frame(error_body(as_failure(error))))
     finally:
-        pings.cancel()
+        if pings:
+            pings.cancel()
     await _write(request, response, b"data: [DONE]\n\n")
 
 

@@ -55,7 +55,7 @@ class Line(NamedTuple):
 
 
 class BatchInput:
-    """A grain data source over the lines that are not blank."""
+    """The lines that are not blank, by index."""
 
     def __init__(self, path: Path, file: IO[bytes]) -> None:
         self._path, self._file = path, file
@@ -82,9 +82,6 @@ class BatchInput:
 
     def __len__(self) -> int:
         return len(self._numbers)
-
-    def __repr__(self) -> str:
-        return f"BatchInput({self._path})"
 
     def __getitem__(self, index: Any) -> Line:
         number, content = self._numbers[index], self._content(index)
@@ -117,17 +114,17 @@ class BatchInput:
 
     def check_model(self, served: str) -> None:
         """A file that was written for another model would otherwise fail row by row."""
-        names: list[Any] = []
+        other = None
         for index in range(len(self)):
             with contextlib.suppress(RequestError):
                 url, body = self[index].request()
                 if url == "/v1/systemone" or (body.get("model") or served) == served:
                     return
-                names[1:] = [body["model"]]
-        if names:
+                other = other or body["model"]
+        if other:
             raise StartError(
                 f"no line of {self._path} asks for {served}; "
-                f"to answer them with it, pass --served-model-name {names[0]!s:.100}"
+                f"to answer them with it, pass --served-model-name {other!s:.100}"
             )
 
     def _content(self, index: int) -> bytes:
