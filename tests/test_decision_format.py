@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from PIL import Image as Pillow
 
-from jaxserve.decision_config import MAX_IMAGE_PIXELS, MIN_IMAGE_PIXELS
+from jaxserve.architectures.decision import MAX_IMAGE_PIXELS, MIN_IMAGE_PIXELS
 from jaxserve.media.images import Image
 from jaxserve.media.resize import fit_grid, resize
 from jaxserve.media.videos import Video, sample_indices

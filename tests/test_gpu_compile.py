@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from jaxserve.architecture import read_architecture
-from jaxserve.block_architecture import read_block_architecture
+from jaxserve.architectures.block import read_block_architecture
+from jaxserve.architectures.families import read_architecture
 from jaxserve.config import Limits
 from jaxserve.models.attention import AttentionBackend, PackedView
 from jaxserve.models.block_drafter import BlockLayers, WithBlockDrafter

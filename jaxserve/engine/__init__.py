@@ -2,8 +2,8 @@
 
 import gc
 
+from jaxserve.architectures.decision import DECISION_FILE
 from jaxserve.config import EngineConfig
-from jaxserve.decision_config import DECISION_FILE
 from jaxserve.engine.decisions import DecisionEngine
 from jaxserve.engine.generation import Engine
 from jaxserve.errors import release_frames

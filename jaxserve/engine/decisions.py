@@ -11,13 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from jaxserve.config import EngineConfig, Limits
-from jaxserve.decision_config import (
+from jaxserve.architectures.decision import (
     DECISION_FILE,
     MAX_IMAGE_PIXELS,
     MIN_IMAGE_PIXELS,
     read_decision_config,
 )
+from jaxserve.config import EngineConfig, Limits
 from jaxserve.engine.thread import EngineThread
 from jaxserve.errors import EngineError, StartError
 from jaxserve.metrics import Metrics

@@ -7,10 +7,10 @@ import numpy as np
 import PIL.Image
 import PIL.ImageOps
 
+from jaxserve.architectures.vision import Vision
 from jaxserve.media.data_urls import MediaError, read_data_url
 from jaxserve.media.resize import fit_grid, picture_of, resize
 from jaxserve.request import Picture
-from jaxserve.vision_architecture import Vision
 
 MAX_BYTES, MAX_PIXELS = 8_000_000, 16_000_000
 SUBTYPES = ("png", "jpeg", "jpg", "webp")

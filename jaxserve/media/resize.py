@@ -9,9 +9,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from jaxserve.architectures.vision import MAX_ASPECT
 from jaxserve.media.data_urls import ShapeError
 from jaxserve.request import Picture
-from jaxserve.vision_architecture import MAX_ASPECT
 
 BAND = 32  # output lines that are computed at a time
 

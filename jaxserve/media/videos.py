@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
+from jaxserve.architectures.vision import Vision
 from jaxserve.media.data_urls import MediaError, read_data_url
 from jaxserve.media.resize import fit_grid, picture_of, resize
 from jaxserve.request import Picture
-from jaxserve.vision_architecture import Vision
 
 MAX_BYTES, MAX_SECONDS, MAX_FRAME_PIXELS = 32_000_000, 300, 8_294_400
 SUBTYPES = ("mp4", "webm", "quicktime", "x-matroska")

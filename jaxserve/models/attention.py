@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.sharding import Mesh
 
-from jaxserve.architecture import Architecture
+from jaxserve.architectures.records import Architecture
 from jaxserve.cpu_kernels.calls import paged_attention_native
 from jaxserve.models.layers import Linear, RMSNorm
 from jaxserve.models.rope import Rotation

@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxserve.architecture import Architecture
-from jaxserve.block_architecture import BlockArchitecture
+from jaxserve.architectures.block import BlockArchitecture
+from jaxserve.architectures.records import Architecture
 from jaxserve.models.attention import AttentionBackend, CacheView, store_tokens
 from jaxserve.models.decoder import Decoder, DecoderLayer, Pictures
 from jaxserve.models.layers import Linear, RMSNorm

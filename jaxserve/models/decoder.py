@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxserve.architecture import Architecture
+from jaxserve.architectures.records import Architecture
 from jaxserve.cpu_kernels.calls import Panels
 from jaxserve.models.attention import Attention, AttentionBackend, CacheView, PackedView
 from jaxserve.models.delta_net import GatedDeltaNet

@@ -4,7 +4,7 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jax import Array
 
-from jaxserve.architecture import Architecture
+from jaxserve.architectures.records import Architecture
 from jaxserve.models.attention import AttentionBackend, CacheView, PackedView
 from jaxserve.models.layers import Linear, RMSNorm
 from jaxserve.models.recurrence import DeltaCache, DeltaInputs, run_rows

@@ -4,7 +4,7 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jax import Array
 
-from jaxserve.architecture import Architecture
+from jaxserve.architectures.records import Architecture
 from jaxserve.models.decoder import Pictures, first_inputs
 from jaxserve.models.layers import RMSNorm, linear
 from jaxserve.models.rope import Rotation

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from jaxserve.architecture import DeltaNet
+from jaxserve.architectures.records import DeltaNet
 from jaxserve.config import NO_STATE
 from jaxserve.models.attention import POOL_HEAD_AXIS, AttentionBackend
 from jaxserve.sharding import split_on

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxserve.architecture import Llama3Scaling, Rope, YarnScaling
+from jaxserve.architectures.records import Llama3Scaling, Rope, YarnScaling
 
 
 class Rotation(NamedTuple):

@@ -4,7 +4,7 @@ import dataclasses
 
 import numpy as np
 
-from jaxserve.architecture import Architecture
+from jaxserve.architectures.records import Architecture
 from jaxserve.errors import StartError
 from jaxserve.weights.tensors import Shape, Tensors
 

@@ -11,11 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxserve.architectures.vision import FRAMES, MERGE, Vision
 from jaxserve.models.attention import AttentionBackend, PackedView
 from jaxserve.models.layers import Linear
 from jaxserve.models.rope import Rotation, rotation_on_grid
 from jaxserve.models.weight_map import Weight, projection, within
-from jaxserve.vision_architecture import FRAMES, MERGE, Vision
 
 
 class Patches(NamedTuple):

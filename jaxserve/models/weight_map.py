@@ -11,8 +11,8 @@ import numpy as np
 from flax import traverse_util
 from tqdm import tqdm
 
-from jaxserve.architecture import Architecture, DeltaNet
-from jaxserve.block_architecture import BlockArchitecture
+from jaxserve.architectures.block import BlockArchitecture
+from jaxserve.architectures.records import Architecture, DeltaNet
 from jaxserve.weights.tensors import Shape, Tensors
 
 logger = logging.getLogger(__name__)

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from jaxserve.block_architecture import is_block_drafter
-from jaxserve.decision_config import DECISION_FILE, READOUT_FILE
+from jaxserve.architectures.block import is_block_drafter
+from jaxserve.architectures.decision import DECISION_FILE, READOUT_FILE
 from jaxserve.errors import StartError
 from jaxserve.weights.checkpoint import read_checkpoint
 from jaxserve.weights.converted import FORMAT_FILE, FORMAT_VERSION, is_converted, write_folder

@@ -12,13 +12,13 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxserve.architecture import Architecture
+from jaxserve.architectures.records import Architecture
+from jaxserve.architectures.vision import MERGE, Vision
 from jaxserve.config import PAGE_TOKENS, EngineConfig, Limits, pages_for
 from jaxserve.errors import StartError
 from jaxserve.models.spreading import spread
 from jaxserve.runtime.drafters.source import DraftSource
 from jaxserve.runtime.state import pool_shapes
-from jaxserve.vision_architecture import MERGE, Vision
 
 logger = logging.getLogger(__name__)
 

@@ -12,9 +12,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxserve.architecture import Architecture
+from jaxserve.architectures.decision import NUM_CODES
+from jaxserve.architectures.records import Architecture
 from jaxserve.config import Limits
-from jaxserve.decision_config import NUM_CODES
 from jaxserve.models.attention import AttentionBackend, PackedView
 from jaxserve.models.decoder import DecoderLayer
 from jaxserve.models.readout import PromptEmbedding, Readout

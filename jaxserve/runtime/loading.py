@@ -7,10 +7,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxserve.architecture import Architecture
-from jaxserve.block_architecture import BlockArchitecture
+from jaxserve.architectures.block import BlockArchitecture
+from jaxserve.architectures.decision import NUM_CODES, READOUT_FILE, DecisionConfig
+from jaxserve.architectures.records import Architecture
+from jaxserve.architectures.vision import Vision
 from jaxserve.config import EngineConfig, Limits
-from jaxserve.decision_config import NUM_CODES, READOUT_FILE, DecisionConfig
 from jaxserve.errors import StartError, release_frames
 from jaxserve.models.block_drafter import BlockLayers, Model, WithBlockDrafter
 from jaxserve.models.decoder import Decoder
@@ -37,7 +38,6 @@ from jaxserve.runtime.speculator import Speculator
 from jaxserve.runtime.warmup import warm_up
 from jaxserve.scheduling.scheduler import Scheduler
 from jaxserve.sharding import place
-from jaxserve.vision_architecture import Vision
 from jaxserve.weights.checkpoint import Checkpoint
 from jaxserve.weights.manifest import verify_files
 from jaxserve.weights.tensors import Tensors

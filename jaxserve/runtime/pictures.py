@@ -15,6 +15,7 @@ import jax
 import numpy as np
 from jax.typing import DTypeLike
 
+from jaxserve.architectures.vision import FRAMES, MERGE, Vision
 from jaxserve.config import Limits
 from jaxserve.models.attention import AttentionBackend, PackedView
 from jaxserve.models.decoder import Pictures
@@ -25,7 +26,6 @@ from jaxserve.runtime.programs import Call, Stage, jit_stage
 from jaxserve.runtime.warmup import Trial
 from jaxserve.scheduling.buckets import Buckets
 from jaxserve.sharding import place
-from jaxserve.vision_architecture import FRAMES, MERGE, Vision
 from pallas_kernels import PackedRows
 
 PASS_PICTURES, PASS_TOKENS = 32, 2048  # a larger picture has a pass to itself

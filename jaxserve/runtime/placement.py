@@ -11,7 +11,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxserve.architecture import Architecture
+from jaxserve.architectures.records import Architecture
+from jaxserve.architectures.vision import Vision
 from jaxserve.config import EngineConfig
 from jaxserve.cpu_kernels import library
 from jaxserve.cpu_kernels.calls import Panels, has_head_size
@@ -23,7 +24,6 @@ from jaxserve.models.weight_map import Params, Weight, find_prefix, load_params
 from jaxserve.runtime.capacity import GIB, free_bytes
 from jaxserve.runtime.warmup import enable_compile_cache
 from jaxserve.sharding import make_mesh, place
-from jaxserve.vision_architecture import Vision
 from jaxserve.weights.converted import OrbaxFolder, is_converted
 from jaxserve.weights.source import Source
 from jaxserve.weights.tensors import DummyTensors, SafetensorsFolder, Tensors

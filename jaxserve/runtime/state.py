@@ -10,7 +10,7 @@ from jax import Array
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
-from jaxserve.architecture import Architecture
+from jaxserve.architectures.records import Architecture
 from jaxserve.config import PAGE_TOKENS, Limits
 from jaxserve.models.attention import POOL_HEAD_AXIS
 from jaxserve.models.block_drafter import Model

@@ -4,12 +4,12 @@ import contextlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from jaxserve.architectures.vision import Vision
 from jaxserve.errors import DecisionError
 from jaxserve.media.data_urls import MediaError, ShapeError
 from jaxserve.media.images import Image
 from jaxserve.media.videos import Video, can_read_videos
 from jaxserve.request import Picture
-from jaxserve.vision_architecture import Vision
 
 MAX_ITEMS = 4096  # of each kind, which is as many of the smallest images as any window holds
 MAX_VIDEO_TOKENS = 16_384

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from jaxserve.decision_config import DECISION_FILE, NUM_CODES, DecisionConfig
+from jaxserve.architectures.decision import DECISION_FILE, NUM_CODES, DecisionConfig
 from jaxserve.errors import StartError
 from jaxserve.text.questions import InvalidQuestion, Question, as_text
 from jaxserve.text.tokenizer import Tokenizer

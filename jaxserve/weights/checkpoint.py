@@ -3,8 +3,9 @@
 from pathlib import Path
 from typing import NamedTuple
 
-from jaxserve.architecture import Architecture, read_architecture
-from jaxserve.vision_architecture import Vision, read_vision
+from jaxserve.architectures.families import read_architecture
+from jaxserve.architectures.records import Architecture
+from jaxserve.architectures.vision import Vision, read_vision
 from jaxserve.weights.source import Source, read_json
 
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from jaxserve.decision_config import DECISION_FILE, READOUT_FILE
+from jaxserve.architectures.decision import DECISION_FILE, READOUT_FILE
 from jaxserve.errors import StartError
 from jaxserve.weights.converted import is_converted
 from jaxserve.weights.source import Source, read_json

@@ -4,12 +4,13 @@ import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from jaxserve.architecture import Architecture, read_architecture
-from jaxserve.block_architecture import (
+from jaxserve.architectures.block import (
     BlockArchitecture,
     is_block_drafter,
     read_block_architecture,
 )
+from jaxserve.architectures.families import read_architecture
+from jaxserve.architectures.records import Architecture
 from jaxserve.config import MAX_DRAFTS, EngineConfig
 from jaxserve.errors import StartError
 from jaxserve.text.tokenizer import Tokenizer

@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from jaxserve.architecture import Architecture, read_count, read_group
+from jaxserve.architectures.fields import read_count, read_group
+from jaxserve.architectures.records import Architecture
 from jaxserve.errors import StartError
 
 MERGE = 2  # patches along each side of a token

@@ -4,7 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from jaxserve.architecture import Architecture, read_architecture, read_count, read_group
+from jaxserve.architectures.families import read_architecture
+from jaxserve.architectures.fields import read_count, read_group
+from jaxserve.architectures.records import Architecture
 from jaxserve.errors import StartError
 
 MAX_BLOCK_TOKENS = 256
