@@ -21,8 +21,8 @@ from jaxserve.api.server import Server
 from jaxserve.config import EngineConfig
 from jaxserve.cpu_kernels import library
 from jaxserve.engine import open_engine
+from jaxserve.loading import loader
 from jaxserve.request import SamplingParams
-from jaxserve.runtime import loading
 from jaxserve.runtime.warmup import num_compilations
 from jaxserve.scheduling.buckets import Buckets
 from jaxserve.tasks.generation import Generator, collect
@@ -63,7 +63,7 @@ def few_programs(*, warm=False, all_buckets=False):
     and compiles each when a step first needs it."""
     with contextlib.ExitStack() as patches:
         if not warm:
-            patches.enter_context(mock.patch.object(loading, "warm_up", skip_warm_up))
+            patches.enter_context(mock.patch.object(loader, "warm_up", skip_warm_up))
         if not all_buckets:
             patches.enter_context(mock.patch.object(Buckets, "__init__", two_buckets))
         yield

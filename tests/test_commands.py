@@ -15,7 +15,7 @@ import openai
 import pydantic
 import pytest
 
-from jaxserve.cli.bench_device import Roofline
+from jaxserve.cli.bench.device import Roofline
 from jaxserve.cli.main import main
 from jaxserve.config import DEFAULT_MODEL
 from tests.serving import ROOT, TINY, few_programs, wait_until

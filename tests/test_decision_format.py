@@ -12,7 +12,7 @@ from jaxserve.architectures.decision import MAX_IMAGE_PIXELS, MIN_IMAGE_PIXELS
 from jaxserve.media.images import Image
 from jaxserve.media.resize import fit_grid, resize
 from jaxserve.media.videos import Video, sample_indices
-from jaxserve.tasks.answers import answer
+from jaxserve.tasks.decisions.answers import answer
 from jaxserve.text.decision_prompt import media_text, render, state_text
 from jaxserve.text.questions import read_question
 from jaxserve.weights.checkpoint import read_checkpoint

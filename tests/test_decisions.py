@@ -19,7 +19,7 @@ from safetensors.numpy import load_file, save_file
 from jaxserve.errors import StartError
 from jaxserve.media import videos
 from jaxserve.runtime.warmup import num_compilations
-from jaxserve.tasks import decisions
+from jaxserve.tasks.decisions import task
 from tests.media_cases import (
     DECISIONS,
     QUESTIONS,
@@ -281,7 +281,7 @@ def test_a_request_that_cannot_work(d3, message):
 
 def test_a_request_may_take_so_many_tokens(d3):
     limit = ORACLE["text"]["input_tokens"]
-    with mock.patch.object(decisions, "MAX_REQUEST_TOKENS", limit):
+    with mock.patch.object(task, "MAX_REQUEST_TOKENS", limit):
         assert d3.json(ROUTE, decision_body("text"))
         assert f"over the {limit} tokens" in refusal(
             d3, {"state": STATE, "questions": QUESTIONS | YES}
@@ -377,7 +377,7 @@ def test_files_must_match_the_manifest(tmp_path, changes, cause):
 LONG_PROMPT = """
 from unittest import mock
 from jaxserve import LLM
-with mock.patch("jaxserve.runtime.loading.warm_up"), LLM("checkpoints/tiny-d3") as llm:
+with mock.patch("jaxserve.loading.loader.warm_up"), LLM("checkpoints/tiny-d3") as llm:
     reply = llm.decide("x" * {length}, {questions})
 print(reply["usage"]["input_tokens"], reply["answers"]["q"]["noul"])
 print(next(line for line in open("/proc/self/status") if "VmHWM" in line).split()[1])

@@ -11,13 +11,13 @@ import pytest
 
 from jaxserve.config import Limits
 from jaxserve.errors import StartError
-from jaxserve.runtime.drafters.ngram import NgramDrafter, NgramIndex
 from jaxserve.runtime.state import blank_request
-from jaxserve.scheduling.acceptance import HOPE, Acceptance
 from jaxserve.scheduling.buckets import Buckets
 from jaxserve.scheduling.chains import Proposal, lay_out
-from jaxserve.scheduling.draft_policy import DraftPolicy, Load
 from jaxserve.scheduling.sequence import Sequence
+from jaxserve.speculation.acceptance import HOPE, Acceptance
+from jaxserve.speculation.draft_policy import DraftPolicy, Load
+from jaxserve.speculation.ngram import NgramDrafter, NgramIndex
 from tests.serving import COUNT, EXPECTED, TINY, edited_copy, generate, running, start_engine
 from tests.speculating import draft_flag, recorded_rounds, speculating
 

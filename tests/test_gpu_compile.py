@@ -13,17 +13,17 @@ import pytest
 from jaxserve.architectures.block import read_block_architecture
 from jaxserve.architectures.families import read_architecture
 from jaxserve.config import Limits
+from jaxserve.loading.capacity import DECISION_WINDOW, GPU_STEP, token_bytes, working_bytes
 from jaxserve.models.attention import AttentionBackend, PackedView
 from jaxserve.models.block_drafter import BlockLayers, WithBlockDrafter
 from jaxserve.models.decoder import Decoder, DecoderLayer
 from jaxserve.models.rope import Rotation
 from jaxserve.models.weight_map import block_weights, decoder_weights
 from jaxserve.runtime.batch import BatchShape, NodesShape
-from jaxserve.runtime.capacity import DECISION_WINDOW, GPU_STEP, token_bytes, working_bytes
-from jaxserve.runtime.drafters.block import jit_draft
 from jaxserve.runtime.masks import open_masks
 from jaxserve.runtime.programs import Programs, jit_stage
 from jaxserve.runtime.state import model_state_shapes, slot_shapes
+from jaxserve.speculation.block import jit_draft
 from pallas_kernels import (
     DeltaTokens,
     PackedRows,

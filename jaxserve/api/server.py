@@ -27,7 +27,7 @@ from jaxserve.config import MAX_QUEUED_REQUESTS
 from jaxserve.engine import AnyEngine
 from jaxserve.errors import RequestError
 from jaxserve.runtime.profiling import Profiler
-from jaxserve.tasks.decisions import Decision
+from jaxserve.tasks.decisions.task import Decision
 
 logger = logging.getLogger(__name__)
 logger.addFilter(without_details)

@@ -15,7 +15,7 @@ from jaxserve.api.reply import Json
 from jaxserve.engine import AnyEngine, DecisionEngine, Engine
 from jaxserve.errors import RequestError
 from jaxserve.media.videos import can_read_videos
-from jaxserve.tasks.decisions import Decision
+from jaxserve.tasks.decisions.task import Decision
 from jaxserve.tasks.generation import Generator, check_ids
 
 Fields = Mapping[str, Any]

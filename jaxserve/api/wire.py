@@ -19,7 +19,7 @@ from jaxserve.api import service
 from jaxserve.api.json_body import MAX_BODY_BYTES, read_fields
 from jaxserve.api.reply import Json, Reply, as_failure, error_body
 from jaxserve.errors import EngineError, RequestError
-from jaxserve.tasks.decisions import Decision
+from jaxserve.tasks.decisions.task import Decision
 
 DECISIONS = "/v1/systemone"  # it words its errors as D3's own server does
 CLIENT_SECONDS = 60  # for a client to send its body, or to take in a full buffer of its stream

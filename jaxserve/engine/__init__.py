@@ -7,7 +7,7 @@ from jaxserve.config import EngineConfig
 from jaxserve.engine.decisions import DecisionEngine
 from jaxserve.engine.generation import Engine
 from jaxserve.errors import release_frames
-from jaxserve.runtime.parking import forget_programs, park
+from jaxserve.loading.offloading import forget_programs, offload
 from jaxserve.weights.checkpoint import Checkpoint, read_checkpoint
 from jaxserve.weights.source import Source
 
@@ -27,7 +27,7 @@ def replace_engine(old: AnyEngine, config: EngineConfig, checkpoint: Checkpoint)
     kind, limits = _kind(checkpoint), None
     if isinstance(old, kind) and old.shape == (checkpoint.arch, checkpoint.vision):
         limits = old.limits  # they shape the programs, and free memory is never quite the same
-    unpark = old.between_steps(lambda: park(old.holders)).result()
+    restore = old.between_steps(lambda: offload(old.holders)).result()
     if not limits:
         forget_programs()
     try:
@@ -35,7 +35,7 @@ def replace_engine(old: AnyEngine, config: EngineConfig, checkpoint: Checkpoint)
     except Exception as error:
         release_frames(error)
         gc.collect()
-        for work in (unpark, old.restart):
+        for work in (restore, old.restart):
             old.between_steps(work, is_vital=True).result()
         raise
 

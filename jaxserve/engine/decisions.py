@@ -20,9 +20,9 @@ from jaxserve.architectures.decision import (
 from jaxserve.config import EngineConfig, Limits
 from jaxserve.engine.thread import EngineThread
 from jaxserve.errors import EngineError, StartError
+from jaxserve.loading.loader import load_decider
 from jaxserve.metrics import Metrics
 from jaxserve.request import DecisionPrompt
-from jaxserve.runtime.loading import load_decider
 from jaxserve.runtime.profiling import span, step_span
 from jaxserve.runtime.warmup import warm_up
 from jaxserve.text.decision_prompt import IMAGE_PAD, VIDEO_PAD, read_decision_tokenizer

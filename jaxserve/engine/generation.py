@@ -9,10 +9,10 @@ from dataclasses import dataclass, field, replace
 from jaxserve.config import EngineConfig, Limits
 from jaxserve.engine.thread import EngineThread
 from jaxserve.errors import EngineError, StartError, log_without_text
+from jaxserve.loading.draft_source import read_draft_source
+from jaxserve.loading.loader import Loaded
 from jaxserve.metrics import Metrics, RequestClock
 from jaxserve.request import Request, StopCause, TokenScore, Update
-from jaxserve.runtime.drafters.source import read_draft_source
-from jaxserve.runtime.loading import Loaded
 from jaxserve.runtime.profiling import span, step_span
 from jaxserve.runtime.runner import RowResult, Step
 from jaxserve.scheduling.scheduler import Plan, Row

@@ -74,7 +74,7 @@ class EngineThread(abc.ABC):
 
     @abc.abstractmethod
     def restart(self) -> None:
-        """After its weights were parked: forget what the pools held, and be warm again."""
+        """After its weights were offloaded: forget what the pools held, and be warm again."""
 
     @abc.abstractmethod
     def _land(self) -> None:

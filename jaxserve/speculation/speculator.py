@@ -6,12 +6,12 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxserve.config import EngineConfig
-from jaxserve.runtime.drafters.base import Drafter
 from jaxserve.runtime.runner import Runner
-from jaxserve.scheduling.acceptance import Acceptance
 from jaxserve.scheduling.chains import Proposal, lay_out
-from jaxserve.scheduling.draft_policy import DraftPolicy, Load
 from jaxserve.scheduling.scheduler import Plan, Row, Scheduler
+from jaxserve.speculation.acceptance import Acceptance
+from jaxserve.speculation.draft_policy import DraftPolicy, Load
+from jaxserve.speculation.drafter import Drafter
 
 
 class _Round(NamedTuple):

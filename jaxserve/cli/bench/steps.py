@@ -13,7 +13,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxserve.cli.bench_device import Roofline, on_gpu
+from jaxserve.cli.bench.device import Roofline, on_gpu
 from jaxserve.config import EngineConfig
 from jaxserve.engine import Engine, open_engine
 from jaxserve.errors import StartError

@@ -4,8 +4,8 @@ import argparse
 import json
 from typing import Any
 
-from jaxserve.cli import bench_http
-from jaxserve.cli.bench_tasks import TASKS
+from jaxserve.cli.bench import http
+from jaxserve.cli.bench.tasks import TASKS
 from jaxserve.cli.engine_flags import positive
 
 
@@ -41,19 +41,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     if args.mode == "http":
-        bench_http.run(args)
+        http.run(args)
         return 0
-    from jaxserve.cli import bench_device, bench_kernels, bench_steps
+    from jaxserve.cli.bench import device, kernels, steps
 
-    roofline = bench_device.Roofline.measure()
+    roofline = device.Roofline.measure()
     if args.mode == "kernel":
         heading, results = (
-            bench_kernels.HEADING,
-            bench_kernels.results(roofline, args.kernel_tokens),
+            kernels.HEADING,
+            kernels.results(roofline, args.kernel_tokens),
         )
     else:
         sizes = args.concurrency or (1, 8, 64), args.input_len, args.output_len
-        heading, results = bench_steps.HEADING, bench_steps.results(roofline, args.model, *sizes)
+        heading, results = steps.HEADING, steps.results(roofline, args.model, *sizes)
     print(json.dumps(roofline._asdict()) if args.json else f"{roofline}\n{heading}", flush=True)
     for row, text in results:
         print(json.dumps(row) if args.json else text, flush=True)

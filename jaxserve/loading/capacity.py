@@ -16,8 +16,8 @@ from jaxserve.architectures.records import Architecture
 from jaxserve.architectures.vision import MERGE, Vision
 from jaxserve.config import PAGE_TOKENS, EngineConfig, Limits, pages_for
 from jaxserve.errors import StartError
-from jaxserve.models.spreading import spread
-from jaxserve.runtime.drafters.source import DraftSource
+from jaxserve.loading.draft_source import DraftSource
+from jaxserve.loading.kv_replication import replicate_kv_heads
 from jaxserve.runtime.state import pool_shapes
 
 logger = logging.getLogger(__name__)
@@ -51,9 +51,11 @@ def choose_limits(
     def held(**changes: int) -> int:
         """The bytes of every pool on one device. Virtual CPU devices share their memory."""
         own = replace(limits, **changes)
-        pools = pool_shapes(spread(arch, mesh.size), own, dtype)
+        pools = pool_shapes(replicate_kv_heads(arch, mesh.size), own, dtype)
         for layers in draft.layers if draft else []:
-            pools += pool_shapes(spread(layers, mesh.size), drafting_limits(own, layers), dtype)
+            pools += pool_shapes(
+                replicate_kv_heads(layers, mesh.size), drafting_limits(own, layers), dtype
+            )
         total = sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(pools))
         return total if on_cpu else total // mesh.size
 

@@ -13,6 +13,9 @@ from jaxserve.architectures.records import Architecture
 from jaxserve.architectures.vision import Vision
 from jaxserve.config import EngineConfig, Limits
 from jaxserve.errors import StartError, release_frames
+from jaxserve.loading.capacity import choose_decision_limits, choose_limits, drafting_limits
+from jaxserve.loading.draft_source import DraftSource, blamed_on
+from jaxserve.loading.placement import Placement
 from jaxserve.models.block_drafter import BlockLayers, Model, WithBlockDrafter
 from jaxserve.models.decoder import Decoder
 from jaxserve.models.weight_map import (
@@ -23,21 +26,18 @@ from jaxserve.models.weight_map import (
     settle_tying,
     text_prefix,
 )
-from jaxserve.runtime.capacity import choose_decision_limits, choose_limits, drafting_limits
 from jaxserve.runtime.decider import Decider
-from jaxserve.runtime.drafters.base import Drafter
-from jaxserve.runtime.drafters.block import BlockDrafter
-from jaxserve.runtime.drafters.ngram import NgramDrafter
-from jaxserve.runtime.drafters.small_model import SmallModelDrafter
-from jaxserve.runtime.drafters.source import DraftSource, blamed_on
 from jaxserve.runtime.pictures import PictureEncoder
 from jaxserve.runtime.placed_model import PlacedModel
-from jaxserve.runtime.placement import Placement
 from jaxserve.runtime.runner import Runner
-from jaxserve.runtime.speculator import Speculator
 from jaxserve.runtime.warmup import warm_up
 from jaxserve.scheduling.scheduler import Scheduler
 from jaxserve.sharding import place
+from jaxserve.speculation.block import BlockDrafter
+from jaxserve.speculation.drafter import Drafter
+from jaxserve.speculation.ngram import NgramDrafter
+from jaxserve.speculation.small_model import SmallModelDrafter
+from jaxserve.speculation.speculator import Speculator
 from jaxserve.weights.checkpoint import Checkpoint
 from jaxserve.weights.manifest import verify_files
 from jaxserve.weights.tensors import Tensors
@@ -113,7 +113,7 @@ class Loaded:
         self, tensors: Tensors, arch: Architecture, vision: Vision | None
     ) -> tuple[Decoder, Params]:
         placement, arch = self._placement, settle_tying(arch, tensors)
-        model = Decoder(placement.spread(arch), placement.backend(arch))
+        model = Decoder(placement.replicate_kv_heads(arch), placement.backend(arch))
         weights = decoder_weights(model.arch, text_prefix(tensors))
         return model, placement.params(weights, tensors, arch, vision)
 
@@ -121,7 +121,7 @@ class Loaded:
         self, target: Decoder, params: Params, draft: DraftSource, stored: BlockArchitecture
     ) -> tuple[WithBlockDrafter, Params]:
         placement = self._placement
-        block = dataclasses.replace(stored, layers=placement.spread(stored.layers))
+        block = dataclasses.replace(stored, layers=placement.replicate_kv_heads(stored.layers))
         own = placement.params(block_weights(block), placement.tensors(draft.source), stored.layers)
         model = WithBlockDrafter(target, BlockLayers(block, placement.backend(block.layers)))
         return model, {"target": params, "drafter": own}
@@ -144,7 +144,11 @@ def load_decider(
     longest = min(decision.max_length or stored.max_positions, stored.max_positions)
     _check_window(config, longest)
     placement = Placement(config)
-    arch, backend, dtype = placement.spread(stored), placement.backend(stored), placement.dtype
+    arch, backend, dtype = (
+        placement.replicate_kv_heads(stored),
+        placement.backend(stored),
+        placement.dtype,
+    )
     if config.load_format != "dummy":
         verify_files(source)
     readout = placement.tensors(source, READOUT_FILE).read("weight", (NUM_CODES, arch.hidden_size))

@@ -17,11 +17,11 @@ from jaxserve.config import EngineConfig
 from jaxserve.cpu_kernels import library
 from jaxserve.cpu_kernels.calls import Panels, has_head_size
 from jaxserve.errors import StartError
+from jaxserve.loading.capacity import GIB, free_bytes
+from jaxserve.loading.kv_replication import ReplicatedTensors, replicate_kv_heads
 from jaxserve.models.attention import AttentionBackend
-from jaxserve.models.spreading import SpreadTensors, spread
 from jaxserve.models.vision import vision_weights
 from jaxserve.models.weight_map import Params, Weight, find_prefix, load_params
-from jaxserve.runtime.capacity import GIB, free_bytes
 from jaxserve.runtime.warmup import enable_compile_cache
 from jaxserve.sharding import make_mesh, place
 from jaxserve.weights.converted import OrbaxFolder, is_converted
@@ -48,8 +48,8 @@ class Placement:
             cause = "the native ones serve one device" if config.native_kernels else "as asked"
             logger.info("Using XLA's slower CPU kernels: %s", cause)
 
-    def spread(self, arch: Architecture) -> Architecture:
-        return spread(arch, self.mesh.size)
+    def replicate_kv_heads(self, arch: Architecture) -> Architecture:
+        return replicate_kv_heads(arch, self.mesh.size)
 
     def backend(self, arch: Architecture) -> AttentionBackend:
         name, on_gpu = self._config.attention_backend, self._device.platform == "gpu"
@@ -83,7 +83,7 @@ class Placement:
         """`weights` are those of `stored` once it is spread. A tower goes under "vision"."""
         prefix = find_prefix(tensors, "visual.", "model.visual.")
         weights = [*weights, *(vision_weights(vision, prefix) if vision else ())]
-        tensors = SpreadTensors(tensors, stored, self.mesh.size)
+        tensors = ReplicatedTensors(tensors, stored, self.mesh.size)
         count = sum(math.prod(shape) for weight in weights for shape in weight.sources.values())
         is_halved = self._is_native and self._config.dtype == "auto"
         needed = count * (2 if is_halved else self.dtype.itemsize)

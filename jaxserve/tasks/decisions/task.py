@@ -10,8 +10,8 @@ from jaxserve.engine import DecisionEngine
 from jaxserve.errors import DecisionError
 from jaxserve.media.placeholders import expand
 from jaxserve.request import DecisionPrompt
-from jaxserve.tasks.answers import answer, probabilities
-from jaxserve.tasks.decision_media import RequestMedia
+from jaxserve.tasks.decisions.answers import answer, probabilities
+from jaxserve.tasks.decisions.media import RequestMedia
 from jaxserve.text.decision_prompt import media_text, render, state_text
 from jaxserve.text.questions import InvalidQuestion, Question, read_question
 

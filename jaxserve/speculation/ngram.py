@@ -6,10 +6,10 @@ import weakref
 import numpy as np
 
 from jaxserve.config import Limits
-from jaxserve.runtime.drafters.base import Drafter
 from jaxserve.scheduling.chains import Proposal
 from jaxserve.scheduling.scheduler import Row
 from jaxserve.scheduling.sequence import Sequence
+from jaxserve.speculation.drafter import Drafter
 
 # Long keys find the source of a copy even when its last two tokens are common.
 KEY_TOKENS = (8, 4, 2)

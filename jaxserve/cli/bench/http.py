@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import aiohttp
 
-from jaxserve.cli.bench_tasks import task_request
+from jaxserve.cli.bench.tasks import task_request
 from jaxserve.errors import StartError
 
 _HEADING = "clients  tokens in/out  output tok/s  ratio  TTFT ms (max)  ms/token  tok/round  server"

@@ -9,7 +9,7 @@ from jaxserve.errors import StartError
 from jaxserve.weights.tensors import Shape, Tensors
 
 
-def spread(arch: Architecture, num_devices: int) -> Architecture:
+def replicate_kv_heads(arch: Architecture, num_devices: int) -> Architecture:
     """The same function, with heads that divide among the devices."""
     if not _fits(arch, num_devices):
         sizes = [str(size) for size in range(1, arch.num_heads + 1) if _fits(arch, size)]
@@ -31,7 +31,7 @@ def _fits(arch: Architecture, size: int) -> bool:
     return all(keys % size == 0 or size % keys == 0 == total % size for keys, total in heads)
 
 
-class SpreadTensors:
+class ReplicatedTensors:
     """The tensors of `stored`, as they would be had it been trained as `spread` says."""
 
     def __init__(self, tensors: Tensors, stored: Architecture, num_devices: int) -> None:

@@ -10,16 +10,16 @@ from jax import Array
 from jaxserve.models.block_drafter import WithBlockDrafter
 from jaxserve.models.weight_map import Params
 from jaxserve.runtime.batch import BatchShape, Download
-from jaxserve.runtime.drafters.base import Drafter
 from jaxserve.runtime.programs import Programs, locate
 from jaxserve.runtime.runner import Runner
 from jaxserve.runtime.state import ModelState
 from jaxserve.runtime.warmup import Trial, trials_of
-from jaxserve.sampling.drafting import draft_chains
 from jaxserve.sampling.state import SamplerState, read_slots
 from jaxserve.scheduling.buckets import Buckets
 from jaxserve.scheduling.chains import Proposal
 from jaxserve.scheduling.scheduler import Row
+from jaxserve.speculation.drafter import Drafter
+from jaxserve.speculation.drafting import draft_chains
 
 
 def draft(

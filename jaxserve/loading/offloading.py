@@ -9,7 +9,7 @@ from jaxserve.runtime.placed_model import PlacedModel
 from jaxserve.runtime.programs import jit_stage
 
 
-def park(holders: Sequence[Any]) -> Callable[[], None]:
+def offload(holders: Sequence[Any]) -> Callable[[], None]:
     """Move each holder's `params` to the host and free its pools -> what brings them back."""
     shardings = [jax.tree.map(lambda array: array.sharding, each.params) for each in holders]
     for holder in holders:
@@ -17,13 +17,13 @@ def park(holders: Sequence[Any]) -> Callable[[], None]:
         if isinstance(holder, PlacedModel):
             holder.release_pools()
 
-    def unpark() -> None:
+    def restore() -> None:
         for holder, placed in zip(holders, shardings, strict=True):
             holder.params = jax.device_put(holder.params, placed)
             if isinstance(holder, PlacedModel):
                 holder.allocate_pools()
 
-    return unpark
+    return restore
 
 
 def forget_programs() -> None:

@@ -15,11 +15,9 @@ from jax import Array
 
 from jaxserve.config import NO_STATE, PAGE_TOKENS
 from jaxserve.runtime.batch import Download, NodesShape
-from jaxserve.runtime.drafters.base import Drafter
 from jaxserve.runtime.placed_model import PlacedModel
 from jaxserve.runtime.runner import Runner
 from jaxserve.runtime.warmup import Trial, trials_of
-from jaxserve.sampling.drafting import best_two
 from jaxserve.sampling.state import SamplerState, after_drafts, read_slots
 from jaxserve.scheduling.chains import Proposal
 from jaxserve.scheduling.pages import PagePool
@@ -27,6 +25,8 @@ from jaxserve.scheduling.scheduler import Row
 from jaxserve.scheduling.sequence import Sequence
 from jaxserve.scheduling.snapshots import StateUse
 from jaxserve.sharding import place
+from jaxserve.speculation.drafter import Drafter
+from jaxserve.speculation.drafting import best_two
 
 PAYBACK_ROUNDS = 32  # catching up must pay for itself within this many
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import pallas_kernels as kernels
-from jaxserve.cli.bench_device import Roofline, on_gpu, seconds_a_call
+from jaxserve.cli.bench.device import Roofline, on_gpu, seconds_a_call
 from jaxserve.config import PAGE_TOKENS
 from jaxserve.cpu_kernels import library
 from jaxserve.cpu_kernels.calls import paged_attention_native

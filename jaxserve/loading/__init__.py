@@ -1,0 +1,1 @@
+"""From the user's settings to a warm model: devices, weights and capacity."""

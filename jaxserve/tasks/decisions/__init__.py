@@ -1,0 +1,1 @@
+"""Questions to a decision model: their media, their prompts and their answers."""
