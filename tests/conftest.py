@@ -12,9 +12,9 @@ os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path(__file__).parents[1]
 import jax
 import pytest
 
-pytest.register_assert_rewrite("tests.serving")
+pytest.register_assert_rewrite("tests.helpers.serving")
 
-from tests.serving import Served, start_engine  # noqa: E402
+from tests.helpers.serving import Served, start_engine  # noqa: E402
 
 
 def pytest_runtest_setup(item):

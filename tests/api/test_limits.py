@@ -1,0 +1,186 @@
+"""Every limit refuses by name, and no body, however damaged, earns a 500."""
+
+import contextlib
+import copy
+import http.client
+import json
+import logging
+import socket
+import threading
+from unittest import mock
+
+import pytest
+
+from jaxserve.api import admission, service, wire
+from tests.api.test_tools import ADD
+from tests.helpers.serving import COUNT, Served, chat_body, start_engine, wait_until
+
+COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
+
+
+def nested(depth):
+    return {"type": "array", "items": nested(depth - 1)} if depth else {}
+
+
+@pytest.mark.parametrize(
+    ("fields", "status", "limit"),
+    [
+        ({"user": "a" * 2**26}, 413, "64 MiB"),
+        ({"prompt": [0] * 2**22}, 413, "4,194,304 JSON values"),
+        ({"metadata": nested(100)}, 400, "limit of 100"),
+        ({"structured_outputs": {"json": json.dumps(nested(101))}}, 400, "limit of 100"),
+        ({"prompt": ["a"] * 2049}, 400, "limit is 2048"),
+        ({"prompt": ["a"] * 17, "n": 128}, 400, "limit is 2048"),
+        ({"n": 129}, 400, "128"),
+        ({"stop": ["a"] * 65}, 400, "limit is 64"),
+        ({"stop": "a" * 1025}, 400, "1024 characters"),
+        ({"logprobs": 21}, 400, "20"),
+        ({"structured_outputs": {"regex": "a" * 2**18}}, 400, "262,144 characters"),
+        ({"structured_outputs": {"grammar": "a" * 2**19}}, 400, "262,144 characters"),
+        (
+            {"prompt": [[7] * 500] * 2, "n": 128, "echo": True, "logprobs": 20, "max_tokens": 0},
+            400,
+            "2,097,152",
+        ),
+        (dict.fromkeys(map(str, range(300)), 0), 400, "limit is 256"),
+        ({"prompt": "a " * 10**6}, 400, "at least"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_limit_is_named(tiny, fields, status, limit):
+    got, text = tiny.send(COMPLETIONS, {"prompt": "a"} | fields)
+    assert (got, limit in text) == (status, True), text
+
+
+def test_a_text_too_long_to_tokenize(tiny):
+    status, text = tiny.send("/tokenize", {"prompt": "a" * (2**22 + 1)})
+    assert (status, "4,194,304 characters" in text) == (400, True)
+
+
+def test_a_slow_grammar_is_refused_and_holds_up_no_one(tiny):
+    release, compiler = threading.Event(), tiny.engine.text.grammars
+    with (
+        mock.patch.object(compiler, "compile", side_effect=lambda _: release.wait(60)) as slow,
+        mock.patch.object(service, "PREPARE_SECONDS", 1),
+    ):
+        client = tiny.open(COMPLETIONS, {"prompt": "a", "structured_outputs": {"regex": "a"}})
+        wait_until(lambda: slow.called)
+        assert tiny.complete("a")["choices"]
+        assert b"limit of 1 s" in client.getresponse().read()
+    release.set()
+
+
+def test_a_full_queue_says_when_to_retry_and_a_drain_lets_it_finish(tiny):
+    with Served(tiny.engine, max_queued=2) as served, served.stepping() as gate:
+        served.engine = None  # so that it is not closed
+        crowd = served.open(COMPLETIONS, {"prompt": "a", "n": 10})
+        wait_until(lambda: served.server.admission.num_choices == 10)
+        refused = served.open(COMPLETIONS, {"prompt": "a"}).getresponse()
+        assert (refused.status, refused.getheader("Retry-After")) == (429, "1")
+        assert (b"limit of 2" in refused.read(), served.send("/health")[0]) == (True, 200)
+        served._call(served.server.drain(0.01))  # the deadline passes
+        assert served.send("/health")[0] == served.send(COMPLETIONS, {"prompt": "a"})[0] == 503
+        gate.permits.release(10**6)
+        assert len(json.load(crowd.getresponse())["choices"]) == 10
+
+
+@pytest.mark.parametrize("stream", [True, False])
+def test_a_client_that_stops_reading_is_dropped_and_holds_up_no_one(tiny, stream):
+    body = {"prompt": "a", "n": 24, "max_tokens": 500, "ignore_eos": True, "logprobs": 20}
+    payload = json.dumps(body | {"stream": stream, "return_tokens_as_token_ids": True}).encode()
+    with socket.socket() as client, mock.patch.object(wire, "CLIENT_SECONDS", 0.2):
+        client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
+        client.connect(("127.0.0.1", int(tiny.url.rpartition(":")[2])))
+        head = f"POST {COMPLETIONS} HTTP/1.1\r\nHost: a\r\nContent-Length: {len(payload)}\r\n\r\n"
+        client.sendall(head.encode() + payload)
+        wait_until(lambda: tiny.engine.scheduler.running)
+        assert (
+            tiny.complete(COUNT["prompt_ids"], max_tokens=3)["choices"][0]["text"] == "<think>\nI"
+        )
+        wait_until(lambda: not tiny.server.admission.num_choices)
+
+
+def test_a_body_is_charged_as_it_comes_and_may_not_take_for_ever(tiny):
+    with (
+        contextlib.closing(http.client.HTTPConnection(tiny.url.removeprefix("http://"))) as slow,
+        mock.patch.object(wire, "CLIENT_SECONDS", 1),
+        mock.patch.object(admission, "MAX_HELD_BYTES", 100),
+    ):
+        slow.request("POST", COMPLETIONS, b" " * 99, {"Content-Length": "200"})
+        wait_until(lambda: tiny.server.admission.num_bytes == 99)
+        assert (tiny.send(COMPLETIONS, {"prompt": "a"})[0], slow.getresponse().status) == (429, 408)
+    assert tiny.server.admission.num_bytes == 0
+
+
+def test_a_template_cannot_reach_python():
+    template = "{{ messages.__class__.__mro__[1].__subclasses__() }}"
+    with Served(start_engine(chat_template=template)) as served:
+        status, text = served.send(CHAT, chat_body("a"))
+    assert (status, "unsafe" in text) == (400, True)
+
+
+def test_users_text_breaks_no_frame_and_reaches_no_log(tiny, caplog):
+    text = "secret\n\ndata: [DONE]\r\n\u2028\x85"
+    with caplog.at_level(logging.INFO):
+        frames = tiny.frames(
+            COMPLETIONS, {"prompt": text, "echo": True, "a\nb": 1, "max_tokens": 1}
+        )
+        with socket.create_connection(("127.0.0.1", int(tiny.url.rpartition(":")[2]))) as client:
+            client.sendall(b"POST / HTTP/1.1\r\nsecret and no header\r\n\r\n")
+            assert b" 400 " in client.recv(99)
+    assert "secret" not in caplog.text
+    assert frames[0]["choices"][0]["text"].startswith(text)
+    assert caplog.messages[0] == "Ignoring the unknown request field 'a\\nb'"
+
+
+SAMPLING = {"temperature": 1, "top_k": 3, "top_p": 0.9, "min_p": 0, "seed": 1, "n": 1}
+SAMPLING |= {"logit_bias": {"5": 1}, "stop": ["a"], "stop_token_ids": [5], "min_tokens": 0}
+SAMPLING |= {"repetition_penalty": 1, "presence_penalty": 0, "model": "tiny", "prompt_logprobs": 0}
+CALL = {"id": "1", "type": "function", "function": {"name": "add", "arguments": '{"a": 1}'}}
+HISTORY = [
+    {"role": "user", "content": [{"type": "text", "text": "a"}]},
+    {"role": "assistant", "content": None, "reasoning_content": "b", "tool_calls": [CALL]},
+    {"role": "tool", "content": "1", "tool_call_id": "1"},
+]
+SCHEMA = {"type": "object", "properties": {"a": {"enum": ["b", 1]}}, "required": ["a"]}
+BODIES = [
+    (COMPLETIONS, SAMPLING | {"prompt": [[1], "a"], "echo": True, "logprobs": 1}),
+    (COMPLETIONS, {"prompt": "a", "stream": True, "structured_outputs": {"choice": ["a", "b"]}}),
+    (
+        COMPLETIONS,
+        {"prompt": "a", "structured_outputs": {"json": SCHEMA, "whitespace_pattern": " "}},
+    ),
+    (
+        CHAT,
+        {"messages": HISTORY, "tools": [ADD], "tool_choice": ADD, "chat_template_kwargs": {"a": 1}},
+    ),
+    (CHAT, chat_body("a", reasoning_compression={"chunk_tokens": 1, "note_tokens": 1})),
+    (CHAT, chat_body("a", thinking_token_budget=1, structured_outputs={"grammar": 'start: "a"'})),
+    ("/tokenize", {"messages": HISTORY, "tools": [ADD]}),
+    ("/detokenize", {"tokens": [1, 2]}),
+]
+WILD = [None, True, -1, 0, 0.5, 2**31, 2**63, 10**400, 1e308, 1e-46, float("nan"), float("inf")]
+WILD += ["", "\ud800", "\0", "1", "<think>", [], [[]], [None], {}, {"": {}}, {"\udfff": "\ud800"}]
+
+
+def places(value):
+    for key in value if isinstance(value, dict) else range(len(value)):
+        yield value, key
+        if isinstance(value[key], dict | list):
+            yield from places(value[key])
+
+
+@pytest.mark.parametrize(("path", "valid"), BODIES, ids=range(len(BODIES)))
+def test_no_wild_value_anywhere_in_a_body_earns_a_500(tiny, path, valid):
+    statuses = set()
+    body = json.loads(json.dumps(valid)) | {"max_tokens": 3}
+    for holder, key in list(places(body))[:-1]:
+        kept = holder[key]
+        for wild in WILD:
+            holder[key] = copy.deepcopy(wild)
+            status, text = tiny.send(path, body)
+            assert status < 500, (key, wild)
+            assert "server_error" not in text, (key, wild)
+            statuses.add(status)
+        holder[key] = kept
+    assert statuses >= {200, 400}

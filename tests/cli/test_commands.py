@@ -1,0 +1,178 @@
+"""The commands as a user runs them, and the official client against the default model."""
+
+import contextlib
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+import urllib.request
+from typing import Literal
+from unittest import mock
+
+import openai
+import pydantic
+import pytest
+
+from jaxserve.cli.bench.device import Roofline
+from jaxserve.cli.main import main
+from jaxserve.config import DEFAULT_MODEL
+from tests.helpers.serving import ROOT, TINY, few_programs, wait_until
+from tests.helpers.speculating import served
+
+SMALL = ["--max-num-seqs", "2", "--max-num-batched-tokens", "4"]
+
+
+@contextlib.contextmanager
+def serve(log_path, *flags, **environment):
+    """-> the process, its URL and the rest of its banner."""
+    command = [sys.executable, ROOT / "serve.py", "--port", "0", *flags]
+    with log_path.open("w") as log:
+        options = {"stdout": subprocess.PIPE, "stderr": log, "env": os.environ | environment}
+        with subprocess.Popen(command, text=True, **options) as process:
+            try:
+                banner = "".join(process.stdout.readline() for _ in range(7))
+                assert banner, log_path.read_text()
+                yield process, re.search(r"http://\S+", banner)[0], banner
+            finally:
+                process.kill()
+
+
+@pytest.fixture(scope="module")
+def client(tmp_path_factory):
+    log = tmp_path_factory.mktemp("default-model") / "log"
+    with serve(log, *SMALL, "--no-enable-prefix-caching") as (_, url, _):
+        yield openai.OpenAI(base_url=f"{url}/v1", api_key="none")
+
+
+def asking(question):
+    messages = [{"role": "user", "content": question}]
+    return {
+        "model": DEFAULT_MODEL,
+        "messages": messages,
+        "temperature": 0,
+        "max_completion_tokens": 80,
+    }
+
+
+@pytest.mark.hub
+def test_the_openai_client_chats_with_the_default_model(client):
+    assert [model.id for model in client.models.list()] == [DEFAULT_MODEL]
+    request = asking("What is the capital of Norway?") | {"extra_body": {"return_token_ids": True}}
+    create = client.chat.completions.create
+    whole = create(**request)
+    *chunks, last = create(**request, stream=True, stream_options={"include_usage": True})
+    with pytest.raises(openai.BadRequestError, match="top_p"):
+        create(**request, top_p=2)
+    (choice,), deltas = whole.choices, [chunk.choices[0] for chunk in chunks]
+    assert "Oslo" in choice.message.content
+    assert "".join(delta.delta.content for delta in deltas) == choice.message.content
+    assert [token_id for delta in deltas for token_id in delta.token_ids] == choice.token_ids
+    assert (deltas[-1].finish_reason, last.usage) == (choice.finish_reason, whole.usage)
+
+
+class Capital(pydantic.BaseModel):
+    city: str
+    size: Literal["small", "large"]
+    has_port: bool | None
+
+
+@pytest.mark.hub
+def test_the_openai_helpers_parse_the_default_models_replies(client):
+    completions = client.chat.completions
+    request = asking("Describe the capital of Norway in JSON.") | {"response_format": Capital}
+    parsed = completions.parse(**request).choices[0].message.parsed
+    with completions.stream(**request) as stream:
+        assert stream.get_final_completion().choices[0].message.parsed == parsed
+    assert parsed.city == "Oslo"
+
+    request = asking("Look up Oslo.") | {"tools": [openai.pydantic_function_tool(Capital)]}
+    request |= {"tool_choice": "required", "parallel_tool_calls": False}
+    with completions.stream(**request) as stream:
+        (call,) = stream.get_final_completion().choices[0].message.tool_calls
+    assert isinstance(call.function.parsed_arguments, Capital)
+
+
+def test_restarts_a_damaged_cache_and_signals(tmp_path):
+    log, cache = tmp_path / "log", {"JAX_COMPILATION_CACHE_DIR": str(tmp_path / "cache")}
+    flags = ["--model", TINY, "--max-num-seqs", "1", "--max-num-batched-tokens", "1"]
+
+    def ended(process):
+        assert (process.wait(60), "Traceback" in log.read_text()) == (0, False)
+        return re.search(r"(\d+) programs compiled, (\d+) read", log.read_text()).groups()
+
+    with serve(log, *flags, **cache) as (process, _, banner):
+        process.send_signal(signal.SIGINT)
+        first = ended(process)
+    assert re.search(r"device .*dtype .*attention .*KV cache +2,048 tokens", banner, re.DOTALL)
+
+    with serve(log, *flags, **cache) as (process, url, _):
+        body = {"prompt": [1], "max_tokens": 2000, "ignore_eos": True, "stream": True}
+        with urllib.request.urlopen(f"{url}/v1/completions", json.dumps(body).encode()) as stream:
+            process.send_signal(signal.SIGTERM)
+            assert stream.read().count(b'"choices"') == 2000
+        assert ended(process) == first[::-1] != first
+
+    for entry in tmp_path.glob("cache/jit_[ah]*"):
+        entry.write_bytes(b"damaged")
+    with serve(log, *flags, **cache) as (process, _, _):
+        process.send_signal(signal.SIGTERM)
+        assert (ended(process)[0], log.read_text().count("compile cache")) == ("2", 1)
+
+    with log.open("w") as file:
+        command = [sys.executable, ROOT / "serve.py", "--port", "0", *flags, "--dtype", "bfloat16"]
+        with subprocess.Popen(command, stderr=file, env=os.environ | cache) as process:
+            wait_until(lambda: "Warming up" in log.read_text())
+            process.send_signal(signal.SIGINT)
+    assert (process.returncode, re.search("Traceback|Warmed", log.read_text())) == (0, None)
+
+
+def test_a_failed_start_is_one_line(tiny, tmp_path):
+    busy_port = tiny.url.rpartition(":")[2]
+    for port, cause in [("0", "config.json"), (busy_port, "--port")]:
+        command = [sys.executable, ROOT / "serve.py", "--model", tmp_path, "--port", port]
+        result = subprocess.run(command, capture_output=True, text=True, timeout=120)
+        # The GPU compiler that the tests install says, on import, that it finds no driver.
+        (line,) = re.sub(r".*(absl::|cudart_stub).*\n", "", result.stderr).splitlines()
+        assert (result.returncode, line.startswith("error: "), cause in line) == (1, True, True)
+
+
+def test_bench_compares_servers(tiny, capsys):
+    flags = ["--concurrency", "1", "3", "--input-len", "4", "--output-len", "6", "--repeats", "1"]
+    assert main(["bench", "--url", tiny.url, f"{tiny.url}/v1/", *flags, "--json"]) == 0
+    ours, theirs, *crowded = map(json.loads, capsys.readouterr().out.splitlines())
+    assert [row["clients"] for row in (ours, theirs, *crowded)] == [1, 1, 3, 3]
+    assert ours["output_tokens"] == 6
+    assert min(ours["first_token_ms"], ours["ms_per_token"]) > 0
+    speeds = [row["output_tokens_per_second"] for row in (ours, theirs)]
+    assert ours["ratio"] == pytest.approx(speeds[0] / speeds[1])
+
+
+def test_bench_compares_tasks_and_reads_the_speculation_counters(capsys):
+    flags = ["--concurrency", "1", "--output-len", "12", "--repeats", "1", "--json"]
+    with served("self", 0) as server:
+        assert main(["bench", "--url", server.url, "--task", "json", "chat", *flags]) == 0
+    rows = list(map(json.loads, capsys.readouterr().out.splitlines()))
+    assert [row["task"] for row in rows] == ["json", "chat"]
+    assert rows[1]["tokens_per_round"] > 2
+
+
+def test_bench_reports_a_refusal(tiny, capsys):
+    assert main(["bench", "--url", tiny.url, "--input-len", "1000"]) == 1
+    assert "maximum context length" in capsys.readouterr().err
+
+
+def test_bench_times_kernels_and_steps(capsys):
+    def rows(*flags):
+        with (
+            few_programs(),
+            mock.patch.object(Roofline, "measure", return_value=Roofline(1e9, 1e9)),
+        ):
+            assert main(["bench", "--json", "--mode", *flags]) == 0
+        return list(map(json.loads, capsys.readouterr().out.splitlines()))[1:]
+
+    steps = rows("step", "--model", str(TINY), "--concurrency", "1", "2", "--input-len", "8")
+    assert [(row["rows"], row["ms_per_step"] > 0) for row in steps] == [(1, True), (2, True)]
+    kernels = rows("kernel", "--kernel-tokens", "16")
+    assert len({row["case"] for row in kernels if row.get("roofline_share", 0) > 0}) == 6

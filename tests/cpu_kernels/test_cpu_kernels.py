@@ -1,0 +1,108 @@
+"""The native matmul, its threads, and what happens when it cannot be built."""
+
+import logging
+import platform
+import subprocess
+import sys
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxserve.cpu_kernels import library
+from jaxserve.cpu_kernels.calls import Panels, matmul
+from tests.helpers.serving import COUNT, ROOT, generate, need_native_kernels, running
+
+
+@pytest.fixture(autouse=True)
+def native():
+    need_native_kernels()
+
+
+@pytest.mark.parametrize("stored", [jnp.bfloat16, jnp.float32])
+@pytest.mark.parametrize(("depth", "shape"), [(1, (1,)), (67, (3, 33)), (128, (2, 5, 64))])
+def test_the_matmul_is_float32s_and_a_row_does_not_depend_on_the_others(stored, depth, shape):
+    rng = np.random.default_rng(0)
+    kernel = rng.normal(size=(depth, *shape)).astype(stored)
+    packed, x = Panels.of(kernel, np.dtype("f4")), rng.normal(size=(211, depth)).astype("f4")
+    whole = np.asarray(matmul(x, packed))
+    np.testing.assert_allclose(whole, np.tensordot(x, kernel.astype(float), 1), atol=1e-4)
+    for count in range(15):
+        padded = np.where(np.arange(211)[:, None] < count, x, 0)
+        got = np.asarray(matmul(padded, packed))
+        assert (got[:count] == whole[:count]).all()
+        assert not got[count:].any()
+    flat = kernel.reshape(depth, -1)
+    np.testing.assert_array_equal(
+        jax.tree.map(jnp.asarray, packed).columns(jnp.arange(flat.shape[1])), flat.T
+    )
+
+
+def test_weights_are_held_once_as_they_are_stored(tiny):
+    runner = tiny.engine.runner
+    assert (runner.backend.name, runner.params["head"].panels.dtype) == ("native", jnp.bfloat16)
+    leaves = jax.tree.leaves(runner.params)
+    assert sum(leaf.nbytes for leaf in leaves) < 2.05 * sum(leaf.size for leaf in leaves)
+
+
+IDLE = """
+import time, numpy as np
+from jaxserve.cpu_kernels import calls, library
+assert library.load()
+packed = calls.Panels.of(np.ones((64, 640), "f4"), None)
+calls.matmul(np.ones((9, 64), "f4"), packed).block_until_ready()
+time.sleep(0.2)
+before = time.process_time()
+time.sleep(0.5)
+print(time.process_time() - before)
+"""
+
+
+def test_idle_threads_sleep(monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "4")
+    done = subprocess.run([sys.executable, "-c", IDLE], cwd=ROOT, capture_output=True, text=True)
+    assert float(done.stdout) < 0.05, done.stderr
+
+
+@pytest.mark.parametrize(
+    ("compiler", "cause"), [("absent++", "no C++ compiler"), ("false", "failed")]
+)
+def test_without_a_compiler_it_says_so_once_and_uses_xla(
+    tmp_path, monkeypatch, caplog, compiler, cause
+):
+    monkeypatch.setenv("CXX", compiler)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    with (
+        mock.patch.object(library, "load", library.load.__wrapped__),
+        caplog.at_level(logging.WARNING),
+        running() as engine,
+    ):
+        assert (
+            generate(engine, COUNT["prompt_ids"], max_tokens=3).token_ids == COUNT["output_ids"][:3]
+        )
+    assert (engine.runner.backend.name, caplog.text.count(cause)) == ("xla", 1)
+
+
+def test_the_library_is_cached_and_a_damaged_one_is_rebuilt(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    (tmp_path / "small.cc").write_text('extern "C" int answer() { return 42; }')
+    monkeypatch.setattr(library, "SOURCE", tmp_path / "small.cc")
+    with mock.patch.object(library, "_compile", wraps=library._compile) as build:
+        assert [library._open().answer(), library._open().answer(), build.call_count] == [42, 42, 1]
+        (path,) = tmp_path.glob("jaxserve/*")
+        start = path.read_bytes()[:999]
+        path.unlink()
+        path.write_bytes(start)
+        assert [library._open().answer(), build.call_count] == [42, 2]
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 extensions")
+@pytest.mark.parametrize("flag", ["-mno-avx512f", "-mno-avx"])
+def test_narrower_vectors_give_the_same(monkeypatch, flag):
+    monkeypatch.setenv("CXX", f"c++ {flag}")
+    files = [__file__, ROOT / "tests" / "pallas_kernels" / "test_paged_attention.py"]
+    command = [sys.executable, "-m", "pytest", "-q", *files, "-k", "matmul or native"]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert (done.returncode, "skipped" in done.stdout) == (0, False), done.stdout

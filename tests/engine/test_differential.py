@@ -1,0 +1,46 @@
+"""Random mixes of features: streamed as unstreamed, speculated as plain, crowded as alone."""
+
+import random
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.helpers.random_requests import random_chat
+from tests.helpers.serving import EXPECTED, generate_together, gist, running, speculation_counts
+from tests.helpers.speculating import DRAFTERS, SMALL_POOL, served
+
+
+def outcome(server, seed):
+    body = random_chat(seed) | {"return_token_ids": True}
+    choice = server.chat_both_ways(body.pop("messages"), **body)
+    logprobs = [entry["logprob"] for entry in (choice["logprobs"] or {}).get("content", [])]
+    exact = [choice[name] for name in ("token_ids", "finish_reason", "stop_reason")]
+    return gist(choice["message"]), exact, logprobs
+
+
+@pytest.mark.parametrize("name", DRAFTERS)
+def test_a_speculating_crowd_says_what_each_says_plain_and_alone(tiny, name):
+    seeds = random.Random(name).sample(range(10**6), 16)
+    wanted = [outcome(tiny, seed) for seed in seeds]
+    with tiny.unaudited(), served(name, 3, **SMALL_POOL) as server, ThreadPoolExecutor(8) as pool:
+        before = speculation_counts(server.engine)
+        crowd = list(pool.map(lambda seed: outcome(server, seed), seeds))
+        assert (speculation_counts(server.engine) - before)["num_drafts"] > 0
+    for (*got, logprobs), (*reply, reference) in zip(crowd, wanted, strict=True):
+        assert (got, logprobs) == (reply, pytest.approx(reference, abs=1e-3))
+
+
+def test_in_bfloat16_drafts_change_a_reply_only_at_a_near_tie():
+    """Without drafts the reply is scored again, so the gap at the first difference is known."""
+    options = {"dtype": "bfloat16", "max_num_batched_tokens": 8, "adaptive_speculation": False}
+    prompts = [case["prompt_ids"][-20:] * 3 for case in EXPECTED]
+    with running(draft="ngram", **options) as engine:
+        params = {"max_tokens": 40, "ignore_eos": True}
+        replies = generate_together(engine, [(prompt, params) for prompt in prompts])
+        assert speculation_counts(engine)["num_accepted_tokens"] > 0
+        jobs = [
+            (r.request.prompt_ids + r.token_ids, {"max_tokens": 0, "prompt_logprobs": 1})
+            for r in replies
+        ]
+        for scored in generate_together(engine, jobs):
+            assert all(s.top[0][1] - s.logprob < 0.1 for s in scored.prompt_scores[-40:])

@@ -1,0 +1,340 @@
+"""The real engine and the real server, on a tiny checkpoint."""
+
+import asyncio
+import contextlib
+import dataclasses
+import http.client
+import json
+import random
+import shutil
+import threading
+import time
+from collections import Counter
+from pathlib import Path
+from unittest import mock
+
+import jax
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from jaxserve.api.server import Server
+from jaxserve.config import EngineConfig
+from jaxserve.cpu_kernels import library
+from jaxserve.engine import open_engine
+from jaxserve.loading import loader
+from jaxserve.request import SamplingParams
+from jaxserve.runtime.warmup import num_compilations
+from jaxserve.scheduling.buckets import Buckets
+from jaxserve.tasks.generation import Generator, collect
+
+ROOT = Path(__file__).parents[2]
+DATA = ROOT / "tests" / "data"
+TINY = ROOT / "checkpoints" / "tiny-qwen3"
+EXPECTED = [json.loads(line) for line in (DATA / "expected.jsonl").read_bytes().splitlines()]
+COUNT = EXPECTED[0]  # "<think>\nI count 3, 4, 5, ... 29.\n</think>\n\nI reached 29."
+EOS, SECOND_EOS, VOCAB_SIZE = 542, 540, 576
+OPTIONS = {
+    "served_model_name": "tiny",
+    "max_model_len": 512,
+    "max_num_seqs": 8,
+    "max_num_batched_tokens": 32,
+}
+
+
+def skip_warm_up(trials, timed):
+    """Not a mock, which would keep every engine that it was called for."""
+
+
+def need_native_kernels():
+    if jax.default_backend() != "cpu" or not shutil.which("c++"):
+        pytest.skip("needs a CPU backend and a C++ compiler")
+    assert library.load()
+
+
+def two_buckets(buckets, largest, smallest=1, halves=False, elastic=False, build=Buckets.__init__):
+    build(buckets, largest, smallest)
+    buckets.lengths = sorted({min(512 if halves else 8, largest), largest})
+    buckets.seconds = buckets.seconds[: len(buckets.lengths)]
+
+
+@contextlib.contextmanager
+def few_programs(*, warm=False, all_buckets=False):
+    """Compiling is most of the tests' time. So unless they ask, an engine pads to two shapes only,
+    and compiles each when a step first needs it."""
+    with contextlib.ExitStack() as patches:
+        if not warm:
+            patches.enter_context(mock.patch.object(loader, "warm_up", skip_warm_up))
+        if not all_buckets:
+            patches.enter_context(mock.patch.object(Buckets, "__init__", two_buckets))
+        yield
+
+
+def start_engine(model=TINY, *, warm=False, all_buckets=False, **options):
+    with few_programs(warm=warm, all_buckets=all_buckets):
+        return open_engine(EngineConfig(model=str(model), **OPTIONS | options))
+
+
+@contextlib.contextmanager
+def running(model=TINY, **options):
+    with contextlib.closing(start_engine(model, **options)) as engine:
+        yield engine
+        assert_idle(engine)
+
+
+def generate(engine, prompt_ids, **params):
+    """One finished update. Greedy, unless the parameters say otherwise."""
+    return generate_together(engine, [(prompt_ids, params)])[0]
+
+
+def generate_together(engine, jobs):
+    generator = Generator(engine)
+    requests = [
+        request
+        for prompt_ids, params in jobs
+        for request in generator.prepare(
+            [prompt_ids], SamplingParams(**{"temperature": 0, "max_tokens": None} | params)
+        )
+    ]
+    requests = [dataclasses.replace(request, index=at) for at, request in enumerate(requests)]
+    return asyncio.run(asyncio.wait_for(collect(generator.stream(requests)), 300))
+
+
+def mixed_jobs(count, seed=0):
+    """Prompts that the model knows and ones that it does not, under every sampling option."""
+    rng = random.Random(seed)
+    options = {
+        "temperature": [0, 0.7, 1.5],
+        "top_k": [0, 5],
+        "top_p": [1, 0.9],
+        "min_p": [0, 0.05],
+        "repetition_penalty": [1, 1.3],
+        "frequency_penalty": [0, 0.5],
+        "presence_penalty": [0, -0.5],
+        "logit_bias": [{}, {11: -3.0, 13: 2.0}],
+        "n": [1, 1, 1, 2],
+        "min_tokens": [0, 5],
+        "stop": [[], ["17, 1"]],
+        "stop_token_ids": [[], [], [13]],
+        "ignore_eos": [False, True],
+        "logprobs": [None, 3],
+        "prompt_logprobs": [None, None, 1],
+    }
+    jobs = []
+    for index in range(count):
+        prompt = rng.choice(EXPECTED)["prompt_ids"][:150]
+        if index % 4 == 3:
+            prompt = rng.choices(range(540), k=rng.randint(1, 100))
+        params = {name: rng.choice(values) for name, values in options.items()}
+        jobs.append((prompt, params | {"seed": index, "max_tokens": rng.randint(5, 100)}))
+    return jobs
+
+
+def assert_same_reply(got, wanted):
+    assert (got.token_ids, got.text, got.finish) == (wanted.token_ids, wanted.text, wanted.finish)
+    for name in ("scores", "prompt_scores"):
+        for ours, theirs in zip(getattr(got, name), getattr(wanted, name), strict=True):
+            assert ours.token_id == theirs.token_id
+            assert abs(ours.logprob - theirs.logprob) < 1e-3
+
+
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.002)
+
+
+def assert_idle(engine):
+    scheduler = engine.scheduler
+    wait_until(lambda: len(scheduler.free_slots) == engine.limits.max_num_seqs)
+    assert not engine.stopped.done()
+    assert not scheduler.running
+    assert not scheduler.waiting
+    assert scheduler.pool.num_free == engine.limits.num_pages
+    if scheduler.snapshots:
+        assert scheduler.snapshots.pool.num_free == scheduler.snapshots.pool.num_pages
+
+
+def warm_again(engine):
+    """The many engines of a test process push each other's programs out of JAX's caches."""
+    drafting = engine.speculator.drafter.trials() if engine.speculator else ()
+    trials = [*engine.runner.trials(), *drafting]
+    assert_idle(engine)
+    engine.between_steps(lambda: [trial.launch() for trial in trials]).result()
+
+
+def metric(engine, name, **labels):
+    """The sum of the series of that name that carry the labels."""
+    return sum(
+        sample.value
+        for family in engine.metrics.registry.collect()
+        for sample in family.samples
+        if sample.name == f"jaxserve:{name}" and labels.items() <= sample.labels.items()
+    )
+
+
+def speculation_counts(engine):
+    names = ["num_drafts", "num_draft_tokens", "num_verified_tokens", "num_accepted_tokens"]
+    names += ["hedge_rounds", "hedge_wins"]
+    return Counter({name: metric(engine, f"spec_decode_{name}_total") for name in names})
+
+
+def edited_copy(source, folder, file_name="config.json", **changes):
+    """A copy of a checkpoint, with keys of one JSON file replaced."""
+    shutil.copytree(source, folder, dirs_exist_ok=True)
+    path = folder / file_name
+    path.write_text(json.dumps(json.loads(path.read_bytes()) | changes))
+    return folder
+
+
+class Gate:
+    def __init__(self, launch):
+        self.permits = threading.Semaphore(0)
+        self._launch = launch
+        self._num_arrived = self._num_allowed = 0
+
+    def launch(self, plan):
+        self._num_arrived += 1
+        self.permits.acquire()
+        return self._launch(plan)
+
+    def step(self, count, or_until=lambda: False):
+        """Returns when the engine has come to the gate again."""
+        self._num_allowed += count
+        self.permits.release(count)
+        wait_until(lambda: self._num_arrived > self._num_allowed or or_until())
+
+    def step_until(self, condition):
+        while not condition():
+            self.step(1)
+            time.sleep(0.01)  # so that a request in the socket is not outrun
+
+
+class Served:
+    """An engine behind a server on a free port, and a small client for it."""
+
+    def __init__(self, engine, **options):
+        self.engine, self.server = engine, Server(**options)
+        self._num_compilations = num_compilations()
+        self._loop = asyncio.new_event_loop()
+        threading.Thread(target=self._loop.run_forever, daemon=True).start()
+        self.url = self._call(self.server.listen("127.0.0.1", 0))
+        if engine:
+            self.server.attach(engine)
+
+    def _call(self, coroutine):
+        return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        if self.engine:
+            self.server.host.service.engine.close()
+        self._call(self.server.close())
+        self._loop.call_soon_threadsafe(self._loop.stop)
+
+    @contextlib.contextmanager
+    def audited(self):
+        """On leaving, every page and slot is free and nothing has compiled."""
+        self._start_counting()
+        yield
+        assert_idle(self.engine)
+        assert num_compilations() == self._num_compilations
+
+    @contextlib.contextmanager
+    def unaudited(self):
+        """For the life of another engine, whose compilations the process counts as well."""
+        assert num_compilations() == self._num_compilations
+        yield
+        self._start_counting()
+
+    def _start_counting(self):
+        if self._num_compilations != num_compilations():
+            warm_again(self.engine)
+        self._num_compilations = num_compilations()
+
+    @contextlib.contextmanager
+    def stepping(self):
+        """The engine stops before each launch, until the test lets it through."""
+        gate = Gate(self.engine.runner.launch)
+        with mock.patch.object(self.engine.runner, "launch", gate.launch):
+            try:
+                yield gate
+            finally:
+                gate.permits.release(10**6)
+
+    def open(self, path, body=None):
+        """Sends the request and returns the connection, unread."""
+        connection = http.client.HTTPConnection(self.url.removeprefix("http://"), timeout=300)
+        payload = body if isinstance(body, bytes | None) else json.dumps(body)
+        connection.request("GET" if body is None else "POST", path, payload)
+        return connection
+
+    def send(self, path, body=None):
+        """-> the status and the text."""
+        with contextlib.closing(self.open(path, body)) as connection:
+            response = connection.getresponse()
+            return response.status, response.read().decode()
+
+    def json(self, path, body=None):
+        status, text = self.send(path, body)
+        assert status == 200, text
+        return json.loads(text)
+
+    def frames(self, path, body):
+        status, text = self.send(path, body | {"stream": True})
+        assert status == 200, text
+        *frames, done, nothing = text.split("\n\n")
+        assert (done, nothing) == ("data: [DONE]", "")
+        return [json.loads(frame.removeprefix("data: ")) for frame in frames if frame[0] != ":"]
+
+    def complete(self, prompt, **fields):
+        return self.json("/v1/completions", {"prompt": prompt, "temperature": 0} | fields)
+
+    def chat(self, content, **fields):
+        return self.json("/v1/chat/completions", chat_body(content, **fields))
+
+    def chat_both_ways(self, content, **fields):
+        """-> the whole reply's choice, with its usage, once a stream has added up to the same."""
+        whole = self.chat(content, **fields)
+        options = {"stream_options": {"include_usage": True}}
+        *frames, last = self.frames("/v1/chat/completions", chat_body(content, **fields | options))
+        choice, chunks = whole["choices"][0], [frame["choices"][0] for frame in frames]
+        assert gist(joined(chunk["delta"] for chunk in chunks)) == gist(choice["message"])
+        assert chunks[-1]["finish_reason"] == choice["finish_reason"]
+        for key in ("completion_tokens", "completion_tokens_details"):
+            assert last["usage"][key] == whole["usage"][key]
+        return choice | {"usage": whole["usage"]}
+
+    def metrics(self):
+        return list(text_string_to_metric_families(self.send("/metrics")[1]))
+
+
+def joined(deltas):
+    """The message that a client builds from a stream."""
+    message = {"content": "", "reasoning_content": "", "tool_calls": []}
+    for delta in deltas:
+        for key in ("content", "reasoning_content"):
+            message[key] += delta.get(key, "")
+        for fragment in delta.get("tool_calls", []):
+            if "id" in fragment:
+                assert fragment["index"] == len(message["tool_calls"])
+                message["tool_calls"].append(fragment)
+            else:
+                function = message["tool_calls"][fragment["index"]]["function"]
+                function["arguments"] += fragment["function"]["arguments"]
+    return message
+
+
+def gist(message):
+    """-> reasoning, content, and each call's name and arguments."""
+    calls = message.get("tool_calls", [])
+    assert len({call["id"] for call in calls}) == len(calls)
+    functions = [(call["function"]["name"], call["function"]["arguments"]) for call in calls]
+    return message["reasoning_content"] or "", message["content"] or "", functions
+
+
+def chat_body(content, **fields):
+    messages = [{"role": "user", "content": content}] if isinstance(content, str) else content
+    return {"messages": messages, "temperature": 0} | fields

@@ -1,0 +1,210 @@
+"""`jaxserve batch`: every line gets one row, whatever happens to the file or the job."""
+
+import errno
+import itertools
+import json
+import random
+from unittest import mock
+
+import pytest
+
+from jaxserve.cli.main import main
+from jaxserve.offline import batch, batch_output
+from jaxserve.offline.batch_input import open_input
+from tests.api.test_tools import ADD
+from tests.helpers.media_cases import decision_body
+from tests.helpers.random_qwen3_5 import TINY_D3
+from tests.helpers.serving import COUNT, EXPECTED, chat_body, few_programs
+
+
+def openai_line(custom_id, url, body):
+    return {"custom_id": custom_id, "method": "POST", "url": url, "body": body}
+
+
+def jsonl(lines):
+    return "".join(json.dumps(line, ensure_ascii=False) + "\n" for line in lines)
+
+
+LINES = [
+    {"custom_id": f"é{n}", "prompt": f"a\u2028b {n}", "max_tokens": 3, "temperature": 2}
+    for n in range(6)
+]
+
+
+class Job:
+    def __init__(self, folder, capsys):
+        self.input, self.output, self._capsys = folder / "in.jsonl", folder / "out.jsonl", capsys
+
+    def run(self, content=None, *flags):
+        if content is not None:
+            self.input.write_bytes(content if isinstance(content, bytes) else content.encode())
+        status = main(["batch", "-i", str(self.input), "-o", str(self.output), *flags])
+        self.said = self._capsys.readouterr().err
+        return status
+
+    def rows(self):
+        rows = list(map(json.loads, self.output.read_bytes().splitlines()))
+        assert len({row["custom_id"] for row in rows}) == len(rows)
+        return {row["custom_id"]: row for row in rows}
+
+    def texts(self):
+        return {
+            name: row["response"]["body"]["choices"][0]["text"] for name, row in self.rows().items()
+        }
+
+
+@pytest.fixture
+def job(tiny, tmp_path, capsys):
+    """On the shared engine, as if it had been started with a seed."""
+    engine = tiny.engine
+    with (
+        mock.patch.object(batch, "open_engine", return_value=engine),
+        mock.patch.object(engine, "close"),
+        mock.patch.object(engine, "config", mock.Mock(seed=1, compress_reasoning=False)),
+    ):
+        yield Job(tmp_path, capsys)
+
+
+def test_bad_lines_become_error_rows_once_and_the_job_goes_on(job):
+    chat = "/v1/chat/completions"
+    lines = [
+        openai_line("chat", chat, chat_body(COUNT["messages"])),
+        openai_line("tools", chat, chat_body(EXPECTED[4]["messages"], tools=[ADD])),
+        chat_body(COUNT["messages"], reasoning_compression={"chunk_tokens": 9}, max_tokens=12),
+        openai_line("stream", chat, chat_body("a", stream=True)),
+        openai_line("long", "/v1/completions", {"prompt": [7] * 600}),
+        openai_line("route", "/v1/embeddings", {}),
+        {"custom_id": [1], "prompt": "a"},
+        {"text": "a"},
+    ]
+    for _ in range(2):
+        assert job.run(jsonl(lines).encode() + b'\n{"prompt": \n{"prompt": "\xff"}\n') == 3
+        rows = job.rows()
+        errors = {name: row["error"]["line"] for name, row in rows.items() if row["error"]}
+        assert errors == {"stream": 4, "long": 5, "route": 6} | {
+            f"line-{n}": n for n in (7, 8, 10, 11)
+        }
+        assert "3 succeeded, 7 failed" in job.said
+    assert "10 from earlier runs" in job.said
+    bodies = {name: row["response"]["body"] for name, row in rows.items()}
+    assert bodies["chat"]["choices"][0]["message"]["content"] == "I reached 29."
+    assert bodies["tools"]["choices"][0]["finish_reason"] == "tool_calls"
+    assert bodies["line-3"]["reasoning_compression"]["thinking_tokens"] == 12
+    assert (rows["long"]["response"]["status_code"], bodies["long"]["error"]["param"]) == (
+        400,
+        "prompt",
+    )
+
+
+def test_a_kill_at_any_byte_resumes_to_the_same_rows(job):
+    assert job.run(jsonl(LINES)) == 0
+    whole, wanted = job.output.read_bytes(), job.texts()
+    first = whole.index(b"\n")
+    cuts = [0, 1, 12, 30, first - 1, first, first + 1, first + 2, len(whole) - 1]
+    for content in [*(whole[:cut] for cut in cuts), whole[: first + 9] + b"\0" * 99]:
+        job.output.write_bytes(content)
+        assert (job.run(), job.texts()) == (0, wanted)
+
+
+def test_a_full_disk_is_reported_and_resumable(job):
+    def fill_up_once(output, *args, start=batch_output.BatchOutput.__init__):
+        start(output, *args)
+        file, calls = output._file, itertools.count()
+
+        def write(content):
+            if (call := next(calls)) == 2:
+                raise OSError(errno.ENOSPC, "No space left")
+            return file.write(content[:40] if call == 1 else content)
+
+        output._file = mock.Mock(write=write)
+
+    with mock.patch.object(batch_output.BatchOutput, "__init__", fill_up_once):
+        assert (job.run(jsonl(LINES)), "No space left" in job.said) == (1, True)
+    assert (job.run(), len(job.rows())) == (0, 6)
+
+
+def test_shards_add_up_to_the_whole(job):
+    job.run(jsonl(LINES))
+    wanted = job.texts()
+    job.output.unlink()
+    for shard, count in [("2/4", 1), ("0/4", 3), ("1/4", 5), ("3/4", 6)]:
+        assert (job.run(None, "--shard", shard), len(job.rows())) == (0, count)
+    assert job.texts() == wanted
+
+
+def test_files_as_people_save_them_give_the_clean_result(job):
+    clean = jsonl(LINES)
+    job.run(clean)
+    wanted, windows = job.texts(), clean.replace("\n", "\r\n")
+    spaced, joined = "\n" + clean.replace("\n", "\n \n"), clean.replace("\n{", "\n\ufeff{")
+    encoded = [windows.encode(name) for name in ("utf-8-sig", "utf-16", "utf-16-be", "utf-32")]
+    for content in [*encoded, clean.strip(), spaced, joined, clean.replace("\n", "\r")]:
+        job.output.unlink()
+        assert (job.run(content), job.texts()) == (0, wanted)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (json.dumps(LINES), "a JSON array"),
+        (json.dumps(LINES, indent=2), "jq -c '.[]'"),
+        (json.dumps(LINES[0], indent=2), "indented JSON"),
+        ("\n", "has no requests"),
+        (b"\x1f\x8b\x08\x00", "is gzip"),
+        (jsonl(LINES + LINES[1:2]), "'é1' (lines 2 and 7)"),
+        (jsonl([LINES[0] | {"model": "gpt-4o"}]), "--served-model-name gpt-4o"),
+        (None, "No such file"),
+    ],
+)
+def test_an_input_that_cannot_work_is_refused_before_any_output(job, content, message):
+    assert (job.run(content), message in job.said, job.output.exists()) == (1, True, False)
+
+
+def test_an_output_that_is_not_this_jobs_is_left_alone(job):
+    job.run(jsonl(LINES[:1]))
+    row = job.output.read_bytes()
+    for content in [row, row.strip(), b"notes", b"notes\n" + row[:20]]:
+        job.output.write_bytes(content)
+        assert job.run(jsonl([LINES[0] | {"prompt": "other"}])) == 1
+        assert ("not the result" in job.said, job.output.read_bytes()) == (True, content)
+    job.output.unlink()
+    with batch_output.open_output(job.output, {}):
+        assert (job.run(), "another job is writing" in job.said) == (1, True)
+    job.output.unlink()
+    job.output.symlink_to(job.input)
+    assert (job.run(), "is the input" in job.said) == (1, True)
+
+
+def test_damaged_lines_never_disturb_their_neighbours(tmp_path):
+    rng, good = random.Random(0), json.dumps(LINES[0]).encode()
+    damaged = []
+    for _ in range(500):
+        line = bytearray(json.dumps(openai_line(None, "/v1/completions", {"prompt": [1]})).encode())
+        for _ in range(rng.randint(1, 4)):
+            at = rng.randrange(len(line))
+            line[at : at + rng.randint(0, 9)] = rng.choice(
+                [b"[", b"{}", b"\0", b"\xff", b'"', b"1", b""]
+            )
+        damaged += [good, bytes(line)]
+    (tmp_path / "in").write_bytes(b"\n".join(damaged))
+    with open_input(tmp_path / "in") as lines:
+        assert {lines[index].custom_id for index in range(0, 1000, 2)} == {"é0"}
+        for index in range(1, 1000, 2):
+            try:
+                assert isinstance(lines[index].request()[1], dict)
+            except ValueError as error:
+                assert error.status == 400  # noqa: PT017
+
+
+def test_decisions_and_a_trace(tmp_path, capsys):
+    job = Job(tmp_path, capsys)
+    lines = [openai_line("d", "/v1/systemone", decision_body("text")), {"questions": {"q": 1}}]
+    flags = ["--model", str(TINY_D3), "--max-model-len", "1024", "--max-num-batched-tokens", "1024"]
+    with few_programs():
+        assert (
+            job.run(jsonl(lines), *flags, "--max-num-seqs", "8", "--profile-dir", str(tmp_path))
+            == 3
+        )
+    bodies = [row["response"]["body"] for _, row in sorted(job.rows().items())]
+    assert (bodies[0]["model"], [*bodies[1]["detail"]]) == ("tiny-d3", ["invalid_questions"])
+    assert len([*tmp_path.glob("plugins/profile/*/*.xplane.pb")]) == 1

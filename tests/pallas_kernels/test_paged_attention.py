@@ -1,0 +1,125 @@
+"""The kernel and its XLA twin answer to a dense float64 softmax."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxserve.cpu_kernels.calls import paged_attention_native
+from pallas_kernels import PagedRows, paged_attention, paged_attention_xla
+from tests.helpers.serving import need_native_kernels
+
+PAGE = 16
+# float32: sums of a few hundred terms of size 1. bfloat16: the softmax weights and the result are
+# each rounded once, by at most 2**-8 of a value that stays under 4.
+TOLERANCE = {"float32": 2e-5, "bfloat16": 2**-5}
+DECODE = [(1, 1), (1, 16), (1, 17), (0, 0), (1, 300), (1, 129)]  # (queries, context) of each row
+MIXED = [(1, 200), (70, 70), (0, 0), (3, 40), (37, 290), (1, 5)]
+
+
+@pytest.fixture(
+    params=["xla", "native", "interpreted", pytest.param("card", marks=pytest.mark.gpu)]
+)
+def attend(request):
+    if request.param == "native":
+        need_native_kernels()
+        return jax.jit(paged_attention_native)
+    if request.param == "xla":
+        return paged_attention_xla
+    return functools.partial(paged_attention, interpret=request.param == "interpreted")
+
+
+def make_case(lengths, heads=4, kv_heads=2, head_dim=32, dtype="float32", padding=3):
+    """Shuffled pages, NaN wherever a row has no business, and wild unused table entries."""
+    rng = np.random.default_rng(0)
+    query_len, context_len = np.array(lengths, np.int32).T
+    pages_in_row = -(-context_len // PAGE)
+    free = list(rng.permutation(pages_in_row.sum() + 2))
+    pool = np.full((2, kv_heads, len(free), PAGE, head_dim), np.nan, np.float32)
+    table = np.full((len(lengths), pages_in_row.max() + 1), 9999, np.int32)
+    for row, length in enumerate(context_len):
+        table[row, : pages_in_row[row]] = [free.pop() for _ in range(pages_in_row[row])]
+        at = np.arange(length)
+        fill = rng.normal(size=(2, kv_heads, length, head_dim))
+        pool[:, :, table[row, at // PAGE], at % PAGE] = fill
+    queries = 2 * rng.normal(size=(query_len.sum() + padding, heads, head_dim))
+    rows = PagedRows(
+        np.cumsum(query_len, dtype=np.int32) - query_len, query_len, context_len, table
+    )
+    return jnp.asarray(queries, dtype), jnp.asarray(pool, dtype), rows
+
+
+def dense(queries, pool, rows):
+    queries, pool = np.asarray(queries).astype(float), np.asarray(pool).astype(float)
+    out = np.zeros_like(queries)
+    for start, count, length, pages in zip(*rows[:4], strict=True):
+        at = np.arange(length)
+        context = pool[:, :, pages[at // PAGE], at % PAGE]
+        keys, values = np.repeat(context, queries.shape[1] // pool.shape[1], axis=1)
+        for i in range(count):
+            seen = at <= length - count + i
+            if rows.tail_mask is not None:
+                width = min(count, rows.tail_mask.shape[1])
+                seen[length - count :][:width] = rows.tail_mask[start + i, :width]
+            if seen.any():
+                scores = np.einsum("hd,hkd->hk", queries[start + i], keys[:, seen])
+                weights = np.exp(scores / np.sqrt(queries.shape[2]))
+                weights /= weights.sum(axis=1, keepdims=True)
+                out[start + i] = np.einsum("hk,hkd->hd", weights, values[:, seen])
+    return out
+
+
+def check(attend, queries, pool, rows):
+    out = attend(queries, pool, rows)
+    assert out.dtype == queries.dtype
+    error = np.abs(np.asarray(out).astype(float) - dense(queries, pool, rows)).max()
+    assert error < TOLERANCE[queries.dtype.name]
+
+
+@pytest.mark.parametrize("lengths", [DECODE, MIXED], ids=["decode", "mixed"])
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "head_dim", "dtype"),
+    [
+        (4, 4, 32, "float32"),
+        (9, 3, 64, "float32"),
+        (7, 1, 80, "float32"),
+        (20, 1, 32, "bfloat16"),
+        (8, 2, 128, "bfloat16"),
+        (4, 1, 256, "bfloat16"),
+    ],
+)
+def test_matches_dense_attention(attend, lengths, heads, kv_heads, head_dim, dtype):
+    check(attend, *make_case(lengths, heads, kv_heads, head_dim, dtype))
+
+
+def test_one_long_request_is_split_and_merged(attend):
+    check(attend, *make_case([(1, 20_000)], padding=0))
+
+
+def test_a_small_step_may_hold_rows_of_several_tiles(attend):
+    check(attend, *make_case([(21, 150), (1, 3), (9, 9)]))
+
+
+@pytest.mark.parametrize("lengths", [[(13, 135), (8, 8), (1, 50)], MIXED], ids=["small", "mixed"])
+@pytest.mark.parametrize("kind", ["random", "noncausal"])
+def test_the_tail_mask_decides_what_the_tail_sees(attend, lengths, kind):
+    queries, pool, rows = make_case(lengths)
+    mask = np.random.default_rng(1).random((len(queries), 24)) < (0.5 if kind == "random" else 2)
+    masked = rows._replace(tail_mask=mask)
+    assert np.abs(dense(queries, pool, masked) - dense(queries, pool, rows)).max() > 0.1
+    check(attend, queries, pool, masked)
+
+
+def test_a_query_that_sees_nothing_gives_zeros(attend):
+    queries, pool, rows = make_case([(4, 4)])
+    assert not attend(queries, pool, rows._replace(tail_mask=np.zeros((7, 4), bool))).any()
+
+
+def test_mismatched_inputs_are_named(attend):
+    queries, pool, rows = make_case(DECODE)
+    with pytest.raises(ValueError, match="3 heads do not divide among 2"):
+        attend(queries[:, :3], pool, rows)
+    with pytest.raises(ValueError, match="pool is bfloat16"):
+        attend(queries, pool.astype("bfloat16"), rows)
