@@ -1,12 +1,12 @@
 """Paged attention as a Pallas (Triton) GPU kernel.
 
-One program attends one tile of queries, for one KV head, over one split of the context. A tile's
-lines are its tokens times the query heads that share the KV head, so keys are read once per group.
-Decode uses narrow tiles and many splits, which lets one long request fill the card. Prefill uses
-wide tiles and a single split.
+One program attends one tile of queries, for one KV head, over one split of the context. Short rows
+use narrow tiles and many splits, which lets one long request fill the card. Long rows go to the
+prefill kernel if it is given a tile, and else use wide tiles here, with a single split.
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -15,7 +15,10 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as plt
 
+from pallas_kernels.merge import merge_splits, merge_splits_xla
+from pallas_kernels.paged_loads import Lines, load_block, visible_keys
 from pallas_kernels.paged_rows import PagedRows, Tiles, check_shapes, cut_tiles
+from pallas_kernels.prefill_gpu import PrefillTile, attend_long_rows
 from pallas_kernels.softmax import Softmax
 from pallas_kernels.tiles import max_tiles
 from pallas_kernels.triton_rules import MIN_DOT, check_block, check_head_size, dot, padded
@@ -37,7 +40,9 @@ class Launch(NamedTuple):
     num_splits: int
 
 
-@functools.partial(jax.jit, static_argnames=("interpret", "block_keys"))
+@functools.partial(
+    jax.jit, static_argnames=("interpret", "block_keys", "fused_merge", "prefill_tile")
+)
 def paged_attention(
     queries: Array,
     pool: Array,
@@ -45,17 +50,26 @@ def paged_attention(
     *,
     interpret: bool = False,
     block_keys: int | None = None,
+    fused_merge: bool = True,
+    prefill_tile: tuple[int, int, int, int] | None = None,
 ) -> Array:
     """Attend ragged rows of queries to their pages, with scale D ** -0.5 and float32 sums.
 
     queries: [T, H, D]; pool: [2, J, N, P, D], keys then values, of the same dtype -> [T, H, D].
     Tokens that belong to no row, or that see no key, come out as zeros. `interpret` runs the
     kernel as plain JAX, on any device. `block_keys`, a power of two from 16, is for tuning.
+    `fused_merge` joins a context's splits in one kernel, and not in XLA's several. `prefill_tile`
+    holds lines, keys, warps and stages for long rows; the default fits every card.
     """
     check_shapes(queries, pool, rows)
     check_head_size(queries.shape[2])
     num_tokens, num_rows = len(queries), len(rows.query_len)
-    attend = functools.partial(_attend_rows, queries, pool, rows, interpret)
+    if rows.tail_mask is not None:
+        rows = rows._replace(tail_mask=rows.tail_mask.astype(jnp.int32))
+    merge = (
+        functools.partial(merge_splits, interpret=interpret) if fused_merge else merge_splits_xla
+    )
+    attend = functools.partial(_attend_rows, queries, pool, rows, merge, interpret)
     narrow, wide = _launches(queries, pool, num_rows)
     if block_keys:
         check_block(block_keys)
@@ -63,7 +77,11 @@ def paged_attention(
     if num_tokens <= MAX_NARROW_TOKENS:
         return attend(narrow, rows.query_len > 0)
     short = rows.query_len <= narrow.tile_tokens
-    return attend(narrow, short) + attend(wide, ~short)
+    out = attend(narrow, short)
+    if not prefill_tile or prefill_tile[0] < narrow.tile_lines:  # too few lines for one token
+        return out + attend(wide, ~short)
+    check_block(prefill_tile[1])
+    return attend_long_rows(out, queries, pool, rows, ~short, PrefillTile(*prefill_tile), interpret)
 
 
 def _launches(queries: Array, pool: Array, num_rows: int) -> tuple[Launch, Launch]:
@@ -92,7 +110,13 @@ def _launches(queries: Array, pool: Array, num_rows: int) -> tuple[Launch, Launc
 
 
 def _attend_rows(
-    queries: Array, pool: Array, rows: PagedRows, interpret: bool, launch: Launch, chosen: Array
+    queries: Array,
+    pool: Array,
+    rows: PagedRows,
+    merge: Callable[..., Array],
+    interpret: bool,
+    launch: Launch,
+    chosen: Array,
 ) -> Array:
     """Attention for the rows that `chosen` marks, and zeros for other tokens -> [T, H, D]."""
     tiles = cut_tiles(rows, chosen, launch.tile_tokens, launch.num_tiles)
@@ -107,19 +131,11 @@ def _attend_rows(
         compiler_params=plt.CompilerParams(num_warps=launch.num_warps, num_stages=2),
         interpret=interpret,
         name="paged_attention",
-    )(
-        tiles,
-        rows.page_table,
-        None if rows.tail_mask is None else rows.tail_mask.astype(jnp.int32),
-        queries,
-        pool,
-    )
+    )(tiles, rows.page_table, rows.tail_mask, queries, pool)
     offset = jnp.arange(len(queries))[:, None] - tiles.first_token  # [T, tiles]
     in_tile = (offset >= 0) & (offset < tiles.num_tokens)
-    at = jnp.where(in_tile, jnp.arange(launch.num_tiles) * launch.tile_tokens + offset, 0).sum(1)
-    shares = jax.nn.softmax(log_totals[:, at], axis=0)[..., None]
-    merged = (parts[:, at] * shares).sum(axis=0)
-    return jnp.where(in_tile.any(axis=1)[:, None, None], merged, 0).astype(queries.dtype)
+    places = jnp.arange(launch.num_tiles) * launch.tile_tokens + offset
+    return merge(parts, log_totals, jnp.where(in_tile, places, shape[1]).min(axis=1), queries.dtype)
 
 
 def _kernel(
@@ -140,22 +156,16 @@ def _kernel(
 
     @pl.when(tile.num_tokens > 0)
     def attend() -> None:
-        line = jnp.arange(launch.tile_lines)
-        offset, head = lax.div(line, group), kv_head * group + lax.rem(line, group)
-        dim = jnp.arange(padded(head_dim))[None]
-        used = offset < tile.num_tokens
-        cells = used[:, None] & (dim < head_dim)
-        token = tile.first_token + offset
-        queries = plt.load(queries_ref.at[token[:, None], head[:, None], dim], mask=cells, other=0)
-
+        lines = Lines.of(tile, kv_head, launch.tile_lines, group, head_dim)
+        queries = plt.load(lines.within(queries_ref, tile.first_token), mask=lines.cells, other=0)
         softmax = _attend_split(
-            queries, offset, tile, kv_head, split, table_ref, mask_ref, pool_ref, launch
+            queries, lines.offset, tile, kv_head, split, table_ref, mask_ref, pool_ref, launch
         )
-        at = index * launch.tile_tokens + offset
+        first = index * launch.tile_tokens
         part = softmax.result().astype(part_ref.dtype)
-        plt.store(part_ref.at[split, at[:, None], head[:, None], dim], part, mask=cells)
-        log_total = softmax.top + jnp.log(softmax.divisor)
-        plt.store(log_total_ref.at[split, at, head], log_total, mask=used)
+        plt.store(lines.within(part_ref, first, split), part, mask=lines.cells)
+        at = split, first + lines.offset, lines.head
+        plt.store(log_total_ref.at[at], softmax.top + jnp.log(softmax.divisor), mask=lines.is_used)
 
 
 def _attend_split(
@@ -170,23 +180,14 @@ def _attend_split(
     launch: Launch,
 ) -> Softmax:
     """queries: [lines, D]; offset: i32[lines], each line's token within the tile."""
-    *_, page_tokens, head_dim = pool_ref.shape
-    block_keys = launch.block_keys
-    dim = jnp.arange(queries.shape[1])[None]
+    head_dim, block_keys = pool_ref.shape[-1], launch.block_keys
 
     def fold(block: Array, softmax: Softmax, *, at_edge: bool) -> Softmax:
         positions = block * block_keys + jnp.arange(block_keys)
-        live = positions < tile.reach
-        column = lax.div(positions, page_tokens)
-        page = plt.load(table_ref.at[tile.row, column], mask=live, other=0)
-        at = kv_head, page[:, None], lax.rem(positions, page_tokens)[:, None], dim
-        cells = live[:, None] & (dim < head_dim)
-        keys = plt.load(pool_ref.at[0, *at], mask=cells, other=0)
-        values = plt.load(pool_ref.at[1, *at], mask=cells, other=0)
+        keys, values = load_block(pool_ref, table_ref, tile, kv_head, positions, is_whole=False)
         scores = dot(queries, keys.T) * head_dim**-0.5
         if at_edge:
-            visible = live[None] & _visible(tile, offset, positions, mask_ref)
-            scores = jnp.where(visible, scores, -jnp.inf)
+            scores = jnp.where(visible_keys(tile, offset, positions, mask_ref), scores, -jnp.inf)
         return softmax.with_block(scores, lambda weights: dot(weights, values))
 
     num_blocks = pl.cdiv(tile.reach, block_keys)
@@ -199,14 +200,3 @@ def _attend_split(
     softmax = Softmax.empty(queries.shape)
     softmax = lax.fori_loop(first, edge, functools.partial(fold, at_edge=False), softmax)
     return lax.fori_loop(edge, last, functools.partial(fold, at_edge=True), softmax)
-
-
-def _visible(tile: Tiles, offset: Array, positions: Array, mask_ref: Any) -> Array:
-    """Which of the keys at `positions` each line sees -> bool[lines, keys]."""
-    causal = positions[None] <= tile.position + offset[:, None]
-    if mask_ref is None:
-        return causal
-    in_tail = (positions - tile.tail_start)[None]
-    masked = (in_tail >= 0) & (in_tail < mask_ref.shape[1]) & (offset < tile.num_tokens)[:, None]
-    at = (tile.first_token + offset)[:, None], in_tail
-    return jnp.where(masked, plt.load(mask_ref.at[at], mask=masked, other=0) != 0, causal)

@@ -12,6 +12,11 @@ def padded(length: int) -> int:
     return max(MIN_DOT, pl.next_power_of_2(length))
 
 
+def warps_for(num_values: int) -> int:
+    """For a program that holds a power of two of values: about 16 for each thread."""
+    return min(max(num_values // 512, 1), 16)
+
+
 def check_block(num_keys: int) -> None:
     if num_keys != padded(num_keys):
         raise ValueError(f"block_keys must be a power of two from {MIN_DOT}, not {num_keys}")

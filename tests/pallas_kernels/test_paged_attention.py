@@ -20,7 +20,8 @@ MIXED = [(1, 200), (70, 70), (0, 0), (3, 40), (37, 290), (1, 5)]
 
 
 @pytest.fixture(
-    params=["xla", "native", "interpreted", pytest.param("card", marks=pytest.mark.gpu)]
+    params=["xla", "native", "interpreted", "interpreted-large"]
+    + [pytest.param(name, marks=pytest.mark.gpu) for name in ("card", "card-large")]
 )
 def attend(request):
     if request.param == "native":
@@ -28,7 +29,10 @@ def attend(request):
         return jax.jit(paged_attention_native)
     if request.param == "xla":
         return paged_attention_xla
-    return functools.partial(paged_attention, interpret=request.param == "interpreted")
+    # The defaults merge in a kernel and use no prefill kernel, so these are the other two paths.
+    options = {"prefill_tile": (64, 32, 4, 2), "fused_merge": False}
+    options = options if request.param.endswith("large") else {}
+    return functools.partial(paged_attention, interpret="interpreted" in request.param, **options)
 
 
 def make_case(lengths, heads=4, kv_heads=2, head_dim=32, dtype="float32", padding=3):
@@ -110,6 +114,12 @@ def test_the_tail_mask_decides_what_the_tail_sees(attend, lengths, kind):
     masked = rows._replace(tail_mask=mask)
     assert np.abs(dense(queries, pool, masked) - dense(queries, pool, rows)).max() > 0.1
     check(attend, queries, pool, masked)
+
+
+def test_blocks_between_the_tail_mask_and_the_diagonal_are_seen_whole(attend):
+    queries, pool, rows = make_case([(200, 250), (130, 130)])
+    mask = np.random.default_rng(1).random((len(queries), 40)) < 0.5
+    check(attend, queries, pool, rows._replace(tail_mask=mask))
 
 
 def test_a_query_that_sees_nothing_gives_zeros(attend):

@@ -1,0 +1,120 @@
+"""QK-norm, RoPE and the write to the KV pool as one Pallas (Triton) GPU kernel.
+
+One program handles one token's heads for one KV head. A head is read in *segments*: the two halves
+that turn with each other, and whatever lies beyond them.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import triton as plt
+
+from pallas_kernels.rope_xla import HeadNorms, Rotation
+from pallas_kernels.triton_rules import padded, warps_for
+
+
+class _Segment(NamedTuple):
+    dim: Array  # i32[1, padded length], into a head
+    is_used: Array
+
+    @classmethod
+    def of(cls, start: int, end: int) -> "_Segment":
+        dim = start + jnp.arange(padded(end - start))[None]
+        return cls(dim, dim < end)
+
+
+def rope_store(
+    qkv: Array,
+    norms: HeadNorms,
+    rotation: Rotation,
+    write_at: Array,
+    pool: Array,
+    *,
+    group: int,
+    eps: float,
+    interpret: bool = False,
+) -> tuple[Array, Array]:
+    """-> the queries, [T, H, D], and the pool with the tokens' keys and values.
+
+    qkv: [T, J, G + 2 or more, D] holds each KV head's queries, key and value; `group` is G, which
+    may be 0. write_at: i32[T] is page * P + offset, and past the end of the pool for padding.
+    """
+    num_tokens, num_kv_heads, _, head_dim = qkv.shape
+    shape = (num_tokens, num_kv_heads * group, head_dim)
+    num_warps = warps_for(pl.next_power_of_2(group + 2) * padded(head_dim))
+    pool, queries = pl.pallas_call(
+        functools.partial(_kernel, group=group, eps=eps),
+        out_shape=(
+            jax.ShapeDtypeStruct(pool.shape, pool.dtype),
+            jax.ShapeDtypeStruct(shape, qkv.dtype) if group else None,
+        ),
+        grid=(num_tokens, num_kv_heads),
+        input_output_aliases={0: 0},
+        compiler_params=plt.CompilerParams(num_warps=num_warps, num_stages=1),
+        interpret=interpret,
+        name="rope_store",
+    )(pool, qkv, norms, rotation, write_at)
+    return queries if group else jnp.zeros(shape, qkv.dtype), pool
+
+
+def _kernel(
+    _: Any,
+    qkv_ref: Any,
+    norm_refs: HeadNorms,
+    rotation_refs: Rotation,
+    write_at_ref: Any,
+    pool_ref: Any,
+    queries_ref: Any,
+    *,
+    group: int,
+    eps: float,
+) -> None:
+    token, kv_head = pl.program_id(0), pl.program_id(1)
+    *_, num_pages, page_tokens, head_dim = pool_ref.shape
+    pairs = rotation_refs[0].shape[1]
+    bounds = [(0, pairs), (pairs, 2 * pairs), (2 * pairs, head_dim)]
+    segments = [_Segment.of(start, end) for start, end in bounds if start < end]
+    cos, sin = (_load(ref, (token,), segments[0]) for ref in rotation_refs)
+
+    def read(part: Any, is_live: Any = True) -> list[Array]:
+        return [_load(qkv_ref, (token, kv_head, part), each, is_live) for each in segments]
+
+    def turned(head: list[Array], scale_ref: Any) -> list[Array]:
+        if scale_ref is not None:
+            squares = sum((x * x).sum(axis=1, keepdims=True) for x in head)
+            norm = jnp.sqrt(squares / head_dim + eps)
+            head = [x / norm * _load(scale_ref, (), s) for x, s in zip(head, segments, strict=True)]
+        first, second, *rest = head
+        return [first * cos - second * sin, second * cos + first * sin, *rest]
+
+    if group:
+        line = jnp.arange(pl.next_power_of_2(group))[:, None]
+        queries = turned(read(line, line < group), norm_refs.queries)
+        for query, segment in zip(queries, segments, strict=True):
+            _store(queries_ref, (token, kv_head * group + line), segment, query, line < group)
+
+    at = write_at_ref[token]
+
+    @pl.when(at < num_pages * page_tokens)
+    def store() -> None:
+        place = kv_head, lax.div(at, page_tokens), lax.rem(at, page_tokens)
+        keys, values = turned(read(group), norm_refs.keys), read(group + 1)
+        for key, value, segment in zip(keys, values, segments, strict=True):
+            is_sound = jnp.abs(value) < jnp.inf  # `store_tokens` gives the reason
+            _store(pool_ref, (0, *place), segment, jnp.where(is_sound, key, jnp.nan))
+            _store(pool_ref, (1, *place), segment, jnp.where(is_sound, value, 0))
+
+
+def _load(ref: Any, index: tuple[Any, ...], segment: _Segment, is_live: Any = True) -> Array:
+    cells = ref.at[*index, segment.dim]
+    return plt.load(cells, mask=segment.is_used & is_live, other=0).astype(jnp.float32)
+
+
+def _store(
+    ref: Any, index: tuple[Any, ...], segment: _Segment, x: Array, is_live: Any = True
+) -> None:
+    plt.store(ref.at[*index, segment.dim], x.astype(ref.dtype), mask=segment.is_used & is_live)

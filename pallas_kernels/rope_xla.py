@@ -1,0 +1,79 @@
+"""Norm and rotate queries and keys, and store keys and values, in jax.numpy."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from pallas_kernels.norm import rms_norm
+
+
+class Rotation(NamedTuple):
+    cos: Array  # f32[T, pairs]
+    sin: Array
+
+    def apply(self, x: Array) -> Array:
+        """x: [T, ..., D] -> f32. Dimension i turns with i + pairs, and any beyond those stay."""
+        cos, sin = (jnp.expand_dims(part, tuple(range(1, x.ndim - 1))) for part in self)
+        first, second, rest = jnp.split(x, [cos.shape[-1], 2 * cos.shape[-1]], axis=-1)
+        turned = [first * cos - second * sin, second * cos + first * sin, rest]
+        return jnp.concatenate(turned, axis=-1)
+
+
+class HeadNorms(NamedTuple):
+    """The scales of QK-norm, [D] each. `None` leaves that side as it is."""
+
+    queries: Array | None = None
+    keys: Array | None = None
+
+
+def split_heads(
+    qkv: Array, norms: HeadNorms, rotation: Rotation, *, group: int, eps: float
+) -> tuple[Array, Array, Array]:
+    """qkv: [T, J, G + 2 or more, D] -> queries [T, H, D], and keys and values [T, J, D]."""
+
+    def turned(heads: Array, scale: Array | None) -> Array:
+        normed = heads if scale is None else rms_norm(heads, scale, eps)
+        return rotation.apply(normed).astype(qkv.dtype)
+
+    num_tokens, num_kv_heads, _, head_dim = qkv.shape
+    queries = turned(qkv[:, :, :group], norms.queries)
+    queries = queries.reshape(num_tokens, num_kv_heads * group, head_dim)
+    return queries, turned(qkv[:, :, group], norms.keys), qkv[:, :, group + 1]
+
+
+def rope_store_xla(
+    qkv: Array,
+    norms: HeadNorms,
+    rotation: Rotation,
+    write_at: Array,
+    pool: Array,
+    *,
+    group: int,
+    eps: float,
+) -> tuple[Array, Array]:
+    """The same contract as `rope_store`, on any device."""
+    queries, keys, values = split_heads(qkv, norms, rotation, group=group, eps=eps)
+    return queries, store_tokens(pool, jnp.stack([keys, values], axis=2), write_at)
+
+
+def store_tokens(pool: Array, keys_values: Array, write_at: Array) -> Array:
+    """keys_values: [T, J, 2, D]; write_at: i32[T].
+
+    A value that is not a number would reach even the queries that give it no weight, and their
+    pages may be shared. It is stored as zero beside a NaN key, which only those that see it meet.
+    """
+    is_sound = jnp.isfinite(keys_values[:, :, 1:])
+    keys_values = jnp.where(is_sound, keys_values, jnp.array([[jnp.nan], [0]], pool.dtype))
+    return pool.at[_cells(pool, write_at)].set(keys_values, mode="drop")
+
+
+def move_tokens(pool: Array, read_at: Array, write_at: Array) -> Array:
+    return store_tokens(pool, pool.at[_cells(pool, read_at)].get(mode="clip"), write_at)
+
+
+def _cells(pool: Array, places: Array) -> tuple[Array, ...]:
+    """Indexing every leading axis lets XLA work in place. Slicing one transposes the pool."""
+    _, num_kv_heads, _, page_tokens, _ = pool.shape
+    at = places[:, None, None]
+    return jnp.arange(2), jnp.arange(num_kv_heads)[:, None], at // page_tokens, at % page_tokens
