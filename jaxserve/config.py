@@ -48,6 +48,12 @@ class EngineConfig:
     adaptive_speculation: bool = True
     permutation_average: bool = False
     compress_reasoning: bool = False
+    fused_kernels: bool = True
+    cublas_matmuls: bool = True
+    large_prefill_tiles: bool = True
+    chunked_top_k: bool = True
+    graph_reuse: bool = True
+    parallel_startup: bool = True
 
     def __post_init__(self) -> None:
         for name, choices in CHOICES.items():

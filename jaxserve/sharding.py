@@ -1,11 +1,13 @@
 """The device mesh, and the one way that arrays get onto it."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.typing import DTypeLike
 
 TENSOR = "tensor"  # the mesh axis over KV heads and the MLP's width
 
@@ -23,8 +25,25 @@ def sharding(mesh: Mesh, split_axis: int | None = None) -> NamedSharding:
     return NamedSharding(mesh, split_on(split_axis))
 
 
-def place(array: np.ndarray, mesh: Mesh, split_axis: int | None = None) -> jax.Array:
+def sharding_for(shape: Sequence[int], mesh: Mesh, split_axis: int | None) -> NamedSharding:
     """Each device gets only its own part, unless the axis does not divide among them."""
-    if split_axis is not None and array.shape[split_axis] % mesh.size:
-        split_axis = None
-    return jax.device_put(array, sharding(mesh, split_axis))
+    if split_axis is None or shape[split_axis] % mesh.size:
+        return sharding(mesh)
+    return sharding(mesh, split_axis % len(shape))
+
+
+def shape_on(
+    mesh: Mesh, shape: Sequence[int], dtype: DTypeLike, split_axis: int | None = None
+) -> Any:
+    """What stands for an array on the mesh, before there is one."""
+    return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding_for(shape, mesh, split_axis))
+
+
+def place(array: np.ndarray, mesh: Mesh, split_axis: int | None = None) -> jax.Array:
+    return jax.device_put(array, sharding_for(array.shape, mesh, split_axis))
+
+
+def bytes_on_a_device(tree: Any) -> int:
+    """Of arrays, or of what stands for them."""
+    shards = [(x.sharding.shard_shape(x.shape), x.dtype) for x in jax.tree.leaves(tree)]
+    return sum(math.prod(shape) * dtype.itemsize for shape, dtype in shards)

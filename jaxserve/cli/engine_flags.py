@@ -29,6 +29,15 @@ _FLAGS: dict[str, tuple[Any, str]] = {
     "adaptive_speculation": (bool, "verify only the drafts that pay, down to none"),
     "permutation_average": (bool, "decisions: also ask each choice with its options reversed"),
     "compress_reasoning": (bool, "make reasoning_compression the default of chat requests"),
+    "fused_kernels": (bool, "on a GPU, use our kernels for what lies between the matmuls"),
+    "cublas_matmuls": (bool, "on a GPU, always use cuBLAS, and do not tune XLA's own matmuls"),
+    "large_prefill_tiles": (
+        bool,
+        "on a GPU, attend prompts in the largest tiles that fit the card",
+    ),
+    "chunked_top_k": (bool, "find the best tokens among the best chunks of the vocabulary"),
+    "graph_reuse": (bool, "keep a step's buffers in place, so that CUDA graphs launch unchanged"),
+    "parallel_startup": (bool, "read weights and compile programs at once, on several threads"),
 }
 
 

@@ -120,12 +120,11 @@ def _watch(until: Future[Any], signals: queue.SimpleQueue[int]) -> int | None:
 
 
 def _banner(engine: "AnyEngine", url: str) -> str:
-    runner, limits = engine.runner, engine.limits
-    backend = runner.backend
+    ops, limits = engine.runner.ops, engine.limits
     facts = {
-        "device": f"{backend.mesh.size} x {backend.mesh.devices.flat[0].device_kind}",
-        "dtype": runner.dtype,
-        "attention": backend.name + (" (interpreted)" if backend.interpret else ""),
+        "device": f"{ops.mesh.size} x {ops.mesh.devices.flat[0].device_kind}",
+        "dtype": ops.dtype,
+        "attention": ops.attention_name,
         "KV cache": f"{limits.kv_cache_tokens:,} tokens",
         "context": f"{limits.max_model_len:,} tokens",
         "batch": f"{limits.max_num_seqs} requests, {limits.max_num_batched_tokens} tokens a step",

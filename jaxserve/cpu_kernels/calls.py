@@ -1,57 +1,40 @@
-"""The native kernels as JAX functions, and the layout that the matmul wants."""
+"""The native kernels as JAX functions."""
 
-import math
-from dataclasses import dataclass, field
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from pallas_kernels import PagedRows
 from pallas_kernels.paged_rows import check_shapes
+from pallas_kernels.rope_xla import HeadNorms, Rotation, split_heads
 
 PANEL = 32
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class Panels:
-    """Stands for a kernel [in, *out] of `dtype`. Its columns are cut into panels.
-
-    Panels of bfloat16 hold columns in the order 0, 16, 1, 17, …, so that a shift and a mask widen
-    them.
-    """
-
-    panels: Any  # [panels, in, PANEL], bfloat16 or float32
-    shape: tuple[int, ...] = field(metadata={"static": True})
-    dtype: np.dtype = field(metadata={"static": True})
-
-    @classmethod
-    def of(cls, kernel: np.ndarray, dtype: np.dtype) -> "Panels":
-        flat = kernel.reshape(len(kernel), -1)
-        if missing := -flat.shape[1] % PANEL:
-            flat = np.concatenate([flat, np.zeros((len(flat), missing), flat.dtype)], axis=1)
-        panels = flat.reshape(len(flat), -1, PANEL).swapaxes(0, 1)
-        if kernel.dtype != np.float32:  # as integers, which numpy moves many times as fast
-            low, high = np.split(np.ascontiguousarray(panels.view(np.uint16)), 2, axis=2)
-            panels = (high.astype(np.uint32) << 16 | low).view(kernel.dtype)
-        return cls(np.ascontiguousarray(panels), kernel.shape, dtype)
-
-    def columns(self, indices: Array) -> Array:
-        """i32[T] -> [T, in], with zeros for a column that is not there."""
-        panel, lane = jnp.divmod(indices, PANEL)
-        if self.panels.dtype != jnp.float32:
-            lane = lane % (PANEL // 2) * 2 + lane // (PANEL // 2)
-        return self.panels.at[panel, :, lane].get(mode="fill", fill_value=0)
+def matmul(x: Array, panels: Array, width: int) -> Array:
+    """f32[T, in] and [panels, in, PANEL] -> f32[T, width]. Rows of zeros at the end are free."""
+    result = jax.ShapeDtypeStruct((len(x), width), jnp.float32)
+    product: Any = jax.ffi.ffi_call("jaxserve_matmul", result)(x, panels)
+    return product
 
 
-def matmul(x: Array, kernel: Panels) -> Array:
-    """[T, in] -> f32[T, *out]. Rows of zeros at the end cost nothing."""
-    result = jax.ShapeDtypeStruct((len(x), math.prod(kernel.shape[1:])), jnp.float32)
-    product: Any = jax.ffi.ffi_call("jaxserve_matmul", result)(x.astype(jnp.float32), kernel.panels)
-    return product.reshape(len(x), *kernel.shape[1:])
+def rope_store_native(
+    qkv: Array,
+    norms: HeadNorms,
+    rotation: Rotation,
+    write_at: Array,
+    pool: Array,
+    *,
+    group: int,
+    eps: float,
+) -> tuple[Array, Array]:
+    """The contract of `rope_store`. XLA:CPU would compile its scatter anew for every layer."""
+    queries, keys, values = split_heads(qkv, norms, rotation, group=group, eps=eps)
+    result = jax.ShapeDtypeStruct(pool.shape, pool.dtype)
+    store: Any = jax.ffi.ffi_call("jaxserve_store_tokens", result, input_output_aliases={0: 0})
+    return queries, store(pool, keys.astype(pool.dtype), values.astype(pool.dtype), write_at)
 
 
 def has_head_size(head_dim: int) -> bool:

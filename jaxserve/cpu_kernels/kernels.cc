@@ -1,4 +1,4 @@
-// A matmul and paged attention for the CPU, in the vector extensions of GCC and Clang.
+// A matmul, paged attention and the KV write for the CPU, in the vector extensions of GCC and Clang.
 // Weights and KV are widened as they are read, and all arithmetic is float32.
 
 #include <algorithm>
@@ -425,6 +425,39 @@ ffi::Error PagedAttention(ffi::BufferR3<ffi::F32> queries, ffi::AnyBuffer pool, 
   return ffi::Error::Success();
 }
 
+// `store_tokens` has the contract. Items are the bits of bfloat16 or of float32.
+template <typename Item>
+void Store(const Item* keys, const Item* values, const int32_t* write_at, int64_t num_tokens,
+           Item* pool, int64_t heads, int64_t places, int64_t size) {
+  constexpr Item kExponent = 0x7F800000u >> (32 - 8 * sizeof(Item));
+  constexpr Item kNan = kExponent >> 1 | kExponent;
+  for (int64_t line = 0; line < num_tokens * heads; ++line, keys += size, values += size) {
+    int64_t at = write_at[line / heads];
+    if (at < 0 || at >= places) continue;
+    Item *key = pool + (line % heads * places + at) * size, *value = key + heads * places * size;
+    for (int64_t d = 0; d < size; ++d) {
+      bool is_sound = (values[d] & kExponent) != kExponent;
+      key[d] = is_sound ? keys[d] : kNan, value[d] = is_sound ? values[d] : 0;
+    }
+  }
+}
+
+// The result is the same buffer as the first argument.
+ffi::Error StoreTokens(ffi::AnyBuffer, ffi::AnyBuffer keys, ffi::AnyBuffer values, Rows write_at,
+                       ffi::Result<ffi::AnyBuffer> pool) {
+  auto shape = pool->dimensions();
+  auto run = [&](auto* items) {
+    Store(decltype(items)(keys.untyped_data()), decltype(items)(values.untyped_data()),
+          write_at.typed_data(), write_at.element_count(), items, shape[1], shape[2] * shape[3],
+          shape[4]);
+  };
+  if (pool->element_type() == ffi::F32)
+    run((uint32_t*)pool->untyped_data());
+  else
+    run((uint16_t*)pool->untyped_data());
+  return ffi::Error::Success();
+}
+
 }  // namespace
 
 extern "C" void jaxserve_start_threads(int count) { workers.Start(count); }
@@ -433,6 +466,13 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxserve_matmul, Matmul,
                                   .Arg<ffi::BufferR2<ffi::F32>>()
                                   .Arg<ffi::AnyBuffer>()
                                   .Ret<ffi::BufferR2<ffi::F32>>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxserve_store_tokens, StoreTokens,
+                              ffi::Ffi::Bind()
+                                  .Arg<ffi::AnyBuffer>()
+                                  .Arg<ffi::AnyBuffer>()
+                                  .Arg<ffi::AnyBuffer>()
+                                  .Arg<Rows>()
+                                  .Ret<ffi::AnyBuffer>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxserve_paged_attention, PagedAttention,
                               ffi::Ffi::Bind()
                                   .Arg<ffi::BufferR3<ffi::F32>>()

@@ -12,6 +12,7 @@ import shlex
 import shutil
 import subprocess
 import tempfile
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 import jax
@@ -22,15 +23,27 @@ from jaxserve.config import cache_folder
 logger = logging.getLogger(__name__)
 
 SOURCE = Path(__file__).with_name("kernels.cc")
-TARGETS = ("jaxserve_matmul", "jaxserve_paged_attention")
+TARGETS = ("jaxserve_matmul", "jaxserve_paged_attention", "jaxserve_store_tokens")
 FLAGS = ["-std=c++17", "-O2", "-ffp-contract=fast", "-fPIC", "-shared", "-pthread", "-w"]
 FLAGS += ["-mcpu=native" if platform.machine() in ("arm64", "aarch64") else "-march=native"]
 MAX_THREADS = 32
 
 
-@functools.cache
 def load() -> bool:
     """Whether the kernels can be called. If they cannot, the log says why."""
+    return load_soon().result()
+
+
+@functools.cache
+def load_soon() -> Future[bool]:
+    """The same, on another thread."""
+    thread = ThreadPoolExecutor(1, "c++")
+    future = thread.submit(_load)
+    thread.shutdown(wait=False)
+    return future
+
+
+def _load() -> bool:
     try:
         library = _open()
     except OSError as error:

@@ -1,5 +1,6 @@
 """The thread that owns the device: one kind generates, and the other decides."""
 
+import contextlib
 import gc
 
 from jaxserve.architectures.decision import DECISION_FILE
@@ -8,6 +9,7 @@ from jaxserve.engine.decisions import DecisionEngine
 from jaxserve.engine.generation import Engine
 from jaxserve.errors import release_frames
 from jaxserve.loading.offloading import forget_programs, offload
+from jaxserve.loading.placement import NativeKernelsError
 from jaxserve.weights.checkpoint import Checkpoint, read_checkpoint
 from jaxserve.weights.source import Source
 
@@ -19,6 +21,9 @@ AnyEngine = Engine | DecisionEngine
 def open_engine(config: EngineConfig) -> AnyEngine:
     """Loads the model, and returns when it is warm."""
     checkpoint = read_checkpoint(Source(config.model, config.revision))
+    with contextlib.suppress(NativeKernelsError):
+        return _kind(checkpoint)(config, checkpoint)
+    gc.collect()
     return _kind(checkpoint)(config, checkpoint)
 
 

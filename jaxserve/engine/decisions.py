@@ -24,7 +24,6 @@ from jaxserve.loading.loader import load_decider
 from jaxserve.metrics import Metrics
 from jaxserve.request import DecisionPrompt
 from jaxserve.runtime.profiling import span, step_span
-from jaxserve.runtime.warmup import warm_up
 from jaxserve.text.decision_prompt import IMAGE_PAD, VIDEO_PAD, read_decision_tokenizer
 from jaxserve.weights.checkpoint import Checkpoint
 from jaxserve.weights.manifest import read_manifest
@@ -80,9 +79,6 @@ class DecisionEngine(EngineThread):
         job = _Job(prompts)
         self._post(functools.partial(self._add, job))
         return job.future
-
-    def restart(self) -> None:
-        warm_up([*self.runner.trials()], timed=False)
 
     def _add(self, job: _Job) -> None:
         self._jobs.add(job)

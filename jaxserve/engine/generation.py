@@ -11,6 +11,7 @@ from jaxserve.engine.thread import EngineThread
 from jaxserve.errors import EngineError, StartError, log_without_text
 from jaxserve.loading.draft_source import read_draft_source
 from jaxserve.loading.loader import Loaded
+from jaxserve.loading.placement import Placement
 from jaxserve.metrics import Metrics, RequestClock
 from jaxserve.request import Request, StopCause, TokenScore, Update
 from jaxserve.runtime.profiling import span, step_span
@@ -59,7 +60,8 @@ class Engine(EngineThread):
                 "--compress-reasoning needs a chat model with <think> and </think> tokens"
             )
         draft = read_draft_source(config, self.arch, self.tokenizer)
-        self._loaded = loaded = Loaded(config, checkpoint, draft, limits)
+        loaded = Loaded(config, checkpoint, draft, limits, Placement(config))
+        loaded.start()
         self.runner, self.scheduler, self.holders = loaded.runner, loaded.scheduler, loaded.holders
         self.speculator, self.limits = loaded.speculator, loaded.runner.limits
         self.replace_weights = loaded.replace_weights
@@ -87,7 +89,6 @@ class Engine(EngineThread):
 
     def restart(self) -> None:
         self.scheduler.clear_cache()
-        self._loaded.warm_up()
 
     def _fail_all(self, reason: EngineError) -> None:
         for reply in list(self._replies.values()):

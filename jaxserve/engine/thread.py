@@ -72,9 +72,9 @@ class EngineThread(abc.ABC):
         self._post(run)
         return future
 
-    @abc.abstractmethod
     def restart(self) -> None:
-        """After its weights were offloaded: forget what the pools held, and be warm again."""
+        """After its weights were offloaded: forget what the pools held."""
+        return
 
     @abc.abstractmethod
     def _land(self) -> None:

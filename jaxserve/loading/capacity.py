@@ -19,6 +19,7 @@ from jaxserve.errors import StartError
 from jaxserve.loading.draft_source import DraftSource
 from jaxserve.loading.kv_replication import replicate_kv_heads
 from jaxserve.runtime.state import pool_shapes
+from jaxserve.sharding import bytes_on_a_device
 
 logger = logging.getLogger(__name__)
 
@@ -39,8 +40,9 @@ def choose_limits(
     draft: DraftSource | None,
     dtype: np.dtype,
     mesh: Mesh,
+    room: int,
 ) -> Limits:
-    """Call this once the weights are on the device."""
+    """`room` is what the weights leave of a device's memory."""
     device = mesh.devices.flat[0]
     on_cpu = device.platform == "cpu"
     window = config.max_model_len or arch.max_positions
@@ -62,7 +64,7 @@ def choose_limits(
     def budget(room: int) -> int:
         return min(room // 2, MAX_CPU_POOL_BYTES) if on_cpu else room
 
-    room = free_bytes(device) - working_bytes(arch, limits) - _vision_bytes(vision, window)
+    room -= working_bytes(arch, limits) + _vision_bytes(vision, window)
     if arch.delta:
         state_bytes = held(num_states=1) - held()
         num_seqs = limits.max_num_seqs
@@ -98,13 +100,18 @@ def drafting_limits(limits: Limits, arch: Architecture) -> Limits:
 
 
 def choose_decision_limits(
-    config: EngineConfig, arch: Architecture, vision: Vision | None, longest: int, mesh: Mesh
+    config: EngineConfig,
+    arch: Architecture,
+    vision: Vision | None,
+    longest: int,
+    mesh: Mesh,
+    room: int,
 ) -> Limits:
     """A prompt cannot be cut into chunks, so the window is what one pass has memory for."""
     device = mesh.devices.flat[0]
     window = config.max_model_len or min(longest, DECISION_WINDOW)
     limits = _step_limits(config, window, CPU_PASS if device.platform == "cpu" else GPU_PASS)
-    room = free_bytes(device) - _vision_bytes(vision, window) - GIB // 4
+    room -= _vision_bytes(vision, window) + GIB // 4
     fits = room // token_bytes(arch)
     if fits < max(config.max_model_len or 2, config.max_num_batched_tokens or 0):
         raise StartError(
@@ -157,6 +164,19 @@ def _fit_window(config: EngineConfig, window: int, num_pages: int) -> int:
             capacity,
         )
     return min(window, capacity)
+
+
+def room_beside(weights: Any, mesh: Mesh) -> int:
+    """What a device will have left once it holds its part of `weights`, which are shapes.
+
+    Out of memory, an operating system would kill the process without a word.
+    """
+    device = mesh.devices.flat[0]
+    needed = bytes_on_a_device(weights) * (mesh.size if device.platform == "cpu" else 1)
+    if needed > (free := free_bytes(device)):
+        sizes = f"{needed / GIB:.1f} GiB of memory, and there is {free / GIB:.1f}"
+        raise StartError(f"the weights need {sizes}")
+    return free - needed
 
 
 def free_bytes(device: Any) -> int:

@@ -1,12 +1,15 @@
 """Fit a model's heads to a mesh. With fewer KV heads than devices, each is repeated."""
 
 import dataclasses
+from typing import NamedTuple
 
-import numpy as np
+import jax.numpy as jnp
+from jax import Array
 
 from jaxserve.architectures.records import Architecture
 from jaxserve.errors import StartError
-from jaxserve.weights.tensors import Shape, Tensors
+from jaxserve.models.operations import bind
+from jaxserve.models.weight_map import Arrange, Weight
 
 
 def replicate_kv_heads(arch: Architecture, num_devices: int) -> Architecture:
@@ -31,24 +34,48 @@ def _fits(arch: Architecture, size: int) -> bool:
     return all(keys % size == 0 or size % keys == 0 == total % size for keys, total in heads)
 
 
-class ReplicatedTensors:
-    """The tensors of `stored`, as they would be had it been trained as `spread` says."""
+class _Repeat(NamedTuple):
+    """A tensor's first `num_heads` runs of `rows` are each repeated."""
 
-    def __init__(self, tensors: Tensors, stored: Architecture, num_devices: int) -> None:
-        self._tensors, self._stored, self._num_devices = tensors, stored, num_devices
+    num_heads: int
+    rows: int
+    copies: int
 
-    def names(self) -> set[str]:
-        return self._tensors.names()
 
-    def read(self, name: str, shape: Shape) -> np.ndarray:
-        arch, layer = self._stored, name.rpartition(".")[0]
-        if layer.endswith(("self_attn.k_proj", "self_attn.v_proj")):
-            num_heads, rows, num_parts = arch.num_kv_heads, arch.head_dim, 1
-        elif arch.delta and layer.endswith(("in_proj_qkv", "conv1d")):  # queries, keys, values
-            num_heads, rows, num_parts = arch.delta.num_key_heads, arch.delta.key_dim, 2
-        else:
-            return self._tensors.read(name, shape)
-        copies, num_shared = max(self._num_devices // num_heads, 1), num_parts * num_heads * rows
-        tensor = self._tensors.read(name, (shape[0] - (copies - 1) * num_shared, *shape[1:]))
-        heads = np.repeat(tensor[:num_shared].reshape(-1, rows, *shape[1:]), copies, axis=0)
-        return np.concatenate([heads.reshape(-1, *shape[1:]), tensor[num_shared:]])
+def from_stored(weight: Weight, stored: Architecture, num_devices: int) -> Weight:
+    """A weight of the model with replicated heads, made from the tensors of `stored`."""
+    repeats = {name: _repeat(name, stored, num_devices) for name in weight.sources}
+    if not any(repeats.values()):
+        return weight
+    sources = dict(weight.sources)
+    for name, repeat in repeats.items():
+        if repeat:
+            length, *rest = sources[name]
+            sources[name] = (length - (repeat.copies - 1) * repeat.num_heads * repeat.rows, *rest)
+    arrange = bind(_repeat_and_arrange, tuple(repeats.values()), weight.arrange)
+    return weight._replace(sources=sources, arrange=arrange)
+
+
+def _repeat(name: str, arch: Architecture, num_devices: int) -> _Repeat | None:
+    layer = name.rpartition(".")[0]
+    if layer.endswith(("self_attn.k_proj", "self_attn.v_proj")):
+        num_heads, rows, num_parts = arch.num_kv_heads, arch.head_dim, 1
+    elif arch.delta and layer.endswith(("in_proj_qkv", "conv1d")):  # queries, keys, values
+        num_heads, rows, num_parts = arch.delta.num_key_heads, arch.delta.key_dim, 2
+    else:
+        return None
+    copies = num_devices // num_heads
+    return _Repeat(num_parts * num_heads, rows, copies) if copies > 1 else None
+
+
+def _repeat_and_arrange(
+    repeats: tuple[_Repeat | None, ...], arrange: Arrange, *tensors: Array
+) -> Array:
+    def repeated(tensor: Array, repeat: _Repeat | None) -> Array:
+        if not repeat:
+            return tensor
+        shared, rest = jnp.split(tensor, [repeat.num_heads * repeat.rows])
+        heads = jnp.repeat(shared.reshape(repeat.num_heads, -1), repeat.copies, axis=0)
+        return jnp.concatenate([heads.reshape(-1, *tensor.shape[1:]), rest])
+
+    return arrange(*map(repeated, tensors, repeats))

@@ -1,7 +1,10 @@
 """From the user's settings to a warm runner."""
 
+import contextlib
 import dataclasses
 import logging
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -13,26 +16,34 @@ from jaxserve.architectures.records import Architecture
 from jaxserve.architectures.vision import Vision
 from jaxserve.config import EngineConfig, Limits
 from jaxserve.errors import StartError, release_frames
-from jaxserve.loading.capacity import choose_decision_limits, choose_limits, drafting_limits
+from jaxserve.loading.capacity import (
+    choose_decision_limits,
+    choose_limits,
+    drafting_limits,
+    room_beside,
+)
 from jaxserve.loading.draft_source import DraftSource, blamed_on
+from jaxserve.loading.params import PendingParams, Storage
 from jaxserve.loading.placement import Placement
 from jaxserve.models.block_drafter import BlockLayers, Model, WithBlockDrafter
 from jaxserve.models.decoder import Decoder
+from jaxserve.models.linear import Dense
 from jaxserve.models.weight_map import (
     Params,
+    Weight,
     backbone_weights,
     block_weights,
     decoder_weights,
     settle_tying,
     text_prefix,
 )
+from jaxserve.runtime.compiler import Compiler, startup_threads
 from jaxserve.runtime.decider import Decider
 from jaxserve.runtime.pictures import PictureEncoder
 from jaxserve.runtime.placed_model import PlacedModel
 from jaxserve.runtime.runner import Runner
-from jaxserve.runtime.warmup import warm_up
+from jaxserve.runtime.warmup import Trial, warm_up
 from jaxserve.scheduling.scheduler import Scheduler
-from jaxserve.sharding import place
 from jaxserve.speculation.block import BlockDrafter
 from jaxserve.speculation.drafter import Drafter
 from jaxserve.speculation.ngram import NgramDrafter
@@ -46,7 +57,10 @@ logger = logging.getLogger(__name__)
 
 
 class Loaded:
-    """A generation model and its drafter, warm. `limits` are those of a model of the same shape."""
+    """A generation model and its drafter. `limits` are those of a model of the same shape.
+
+    It holds shapes in place of arrays until it is started.
+    """
 
     def __init__(
         self,
@@ -54,35 +68,49 @@ class Loaded:
         checkpoint: Checkpoint,
         draft: DraftSource | None,
         limits: Limits | None,
+        placement: Placement,
     ) -> None:
         source, _, arch, vision = self._checkpoint = checkpoint
         _check_window(config, arch.max_positions)
-        self._placement = placement = Placement(config)
+        self._config, self._placement, compiler = config, placement, placement.compiler
         model: Model
-        model, params = self._decoder(placement.tensors(source), arch, vision)
-        tower, small = params.pop("vision", None), None
-        if draft:
+        model, pending = self._decoder(placement.tensors(source), arch, vision)
+        self._pending, small = [pending], None
+        if draft and draft.arch:
             with blamed_on(draft.source):
+                tensors = placement.tensors(draft.source)
                 if isinstance(draft.arch, BlockArchitecture):
-                    model, params = self._with_block(model, params, draft, draft.arch)
-                elif draft.arch:
-                    small = self._decoder(placement.tensors(draft.source), draft.arch, None)
+                    model, pending = self._with_block(model, tensors, draft.arch)
+                else:
+                    small, pending = self._decoder(tensors, draft.arch, None)
+            self._pending.append(pending)
 
-        dtype = placement.dtype
-        limits = limits or choose_limits(config, arch, vision, draft, dtype, placement.mesh)
-        encoder = PictureEncoder(vision, model.backend, tower, limits, dtype) if vision else None
-        self.runner = Runner(model, params, limits, dtype, encoder)
+        shapes = [pending.shapes for pending in self._pending]
+        room = room_beside(shapes, placement.mesh)
+        limits = limits or choose_limits(
+            config, arch, vision, draft, placement.dtype, placement.mesh, room
+        )
+        encoder = PictureEncoder(compiler, vision, model.ops, {}, limits) if vision else None
+        self.runner = Runner(compiler, model, {}, limits, encoder)
+        self._small = small and PlacedModel(
+            compiler, small, {}, drafting_limits(limits, small.arch)
+        )
+        self.holders: list[Any] = [*filter(None, [self.runner, encoder, self._small])]  # of weights
+        self._hand_out(*shapes)
         self.scheduler = Scheduler(limits, config.enable_prefix_caching)
-        self.holders: list[Any] = [self.runner, *filter(None, [encoder])]  # of weights
         self.speculator = None
         if draft:
-            drafter = self._drafter(draft, small)
-            self.speculator = Speculator(config, drafter, self.runner, self.scheduler)
-        self.warm_up()
+            self.speculator = Speculator(config, self._drafter(draft), self.runner, self.scheduler)
 
-    def warm_up(self) -> None:
+    def trials(self) -> list[Trial]:
         drafting = self.speculator.drafter.trials() if self.speculator else ()
-        warm_up([*self.runner.trials(), *drafting], timed=self.speculator is not None)
+        return [*self.runner.trials(), *drafting]
+
+    def start(self) -> None:
+        """Read the weights and compile the programs, side by side."""
+        pending, self._pending = self._pending, []
+        with _loading(self._config, self.runner.compiler, pending) as loading:
+            self._warm_up(lambda: self._hand_out(*loading.result()))
 
     def replace_weights(self, tensors: Tensors) -> None:
         """Nothing may be running. The pools make room for the second copy, and start empty."""
@@ -90,51 +118,67 @@ class Loaded:
         has_tower = any("visual." in name for name in tensors.names())
         before = jax.tree.map(jax.typeof, runner.params)
         self.scheduler.clear_cache()
-        runner.release_pools()
+        runner.release()
         try:
             arch = dataclasses.replace(arch, tied_head=runner.model.arch.tied_head)
             if settle_tying(arch, tensors) != arch:
                 raise StartError("lm_head.weight differs from the embedding, to which it is tied")
-            _, params = self._decoder(tensors, arch, vision if has_tower else None)
-            if tower := params.pop("vision", None):
-                assert runner.encoder
-                runner.encoder.params = tower
-            has_block = isinstance(runner.model, WithBlockDrafter)
-            runner.params = {**runner.params, "target": params} if has_block else params
+            _, pending = self._decoder(tensors, arch, vision if has_tower else None)
+            room_beside(pending.shapes, runner.ops.mesh)
+            self._hand_out(pending.load(startup_threads(self._config)))
         except Exception as error:
             release_frames(error)
             raise
         finally:
-            runner.allocate_pools()
+            runner.allocate()
         if jax.tree.map(jax.typeof, runner.params) != before:
-            self.warm_up()
+            for program in runner.compiler.programs:
+                program.forget()
+            self._warm_up(lambda: None)
+
+    def _warm_up(self, have_weights: Callable[[], None]) -> None:
+        def have_arrays() -> None:
+            have_weights()
+            for model in filter(None, [self.runner, self._small]):
+                model.allocate()
+
+        timed = self.speculator is not None
+        warm_up(self.runner.compiler, self.trials(), have_arrays, timed=timed)
+
+    def _hand_out(self, target: Params, drafter: Params | None = None) -> None:
+        """Whoever gets no new weights keeps its old ones."""
+        runner, target = self.runner, dict(target)
+        if runner.encoder and "vision" in target:
+            runner.encoder.params = target.pop("vision")
+        if isinstance(runner.model, WithBlockDrafter):
+            target = {"target": target, "drafter": drafter or runner.params["drafter"]}
+        elif self._small and drafter:
+            self._small.params = drafter
+        runner.params = target
 
     def _decoder(
         self, tensors: Tensors, arch: Architecture, vision: Vision | None
-    ) -> tuple[Decoder, Params]:
+    ) -> tuple[Decoder, PendingParams]:
         placement, arch = self._placement, settle_tying(arch, tensors)
-        model = Decoder(placement.replicate_kv_heads(arch), placement.backend(arch))
+        model = Decoder(placement.replicate_kv_heads(arch), placement.operations(arch))
         weights = decoder_weights(model.arch, text_prefix(tensors))
         return model, placement.params(weights, tensors, arch, vision)
 
     def _with_block(
-        self, target: Decoder, params: Params, draft: DraftSource, stored: BlockArchitecture
-    ) -> tuple[WithBlockDrafter, Params]:
+        self, target: Decoder, tensors: Tensors, stored: BlockArchitecture
+    ) -> tuple[WithBlockDrafter, PendingParams]:
         placement = self._placement
         block = dataclasses.replace(stored, layers=placement.replicate_kv_heads(stored.layers))
-        own = placement.params(block_weights(block), placement.tensors(draft.source), stored.layers)
-        model = WithBlockDrafter(target, BlockLayers(block, placement.backend(block.layers)))
-        return model, {"target": params, "drafter": own}
+        model = WithBlockDrafter(target, BlockLayers(block, placement.operations(block.layers)))
+        return model, placement.params(block_weights(block), tensors, stored.layers)
 
-    def _drafter(self, draft: DraftSource, small: tuple[Decoder, Params] | None) -> Drafter:
+    def _drafter(self, draft: DraftSource) -> Drafter:
         runner, limits = self.runner, self.runner.limits
         if any(layers.max_positions < limits.max_model_len for layers in draft.layers):
             logger.warning("The drafter's context is shorter than ours; it drafts poorly past it")
-        if not small:
-            return BlockDrafter(runner) if draft.arch else NgramDrafter(limits)
-        placed = PlacedModel(*small, drafting_limits(limits, small[0].arch), runner.dtype)
-        self.holders.append(placed)
-        return SmallModelDrafter(placed, runner, self.scheduler.pool)
+        if self._small:
+            return SmallModelDrafter(self._small, runner, self.scheduler.pool)
+        return BlockDrafter(runner) if draft.arch else NgramDrafter(limits)
 
 
 def load_decider(
@@ -144,26 +188,48 @@ def load_decider(
     longest = min(decision.max_length or stored.max_positions, stored.max_positions)
     _check_window(config, longest)
     placement = Placement(config)
-    arch, backend, dtype = (
-        placement.replicate_kv_heads(stored),
-        placement.backend(stored),
-        placement.dtype,
-    )
+    arch, ops = placement.replicate_kv_heads(stored), placement.operations(stored)
     if config.load_format != "dummy":
         verify_files(source)
-    readout = placement.tensors(source, READOUT_FILE).read("weight", (NUM_CODES, arch.hidden_size))
-    readout = readout.T.astype(jnp.dtype(decision.readout_dtype), order="C")
+    readout = Weight("readout/weight", {"weight": (NUM_CODES, arch.hidden_size)})
+    storage = Storage(ops.mesh, jnp.dtype(decision.readout_dtype), Dense)
+    pending = [PendingParams([readout], placement.tensors(source, READOUT_FILE), storage)]
     tensors = placement.tensors(source)
     weights = backbone_weights(arch, text_prefix(tensors), has_embedding=True)
-    params = placement.params(weights, tensors, stored, vision)
-    params["readout"] = place(readout, backend.mesh)
+    pending.append(placement.params(weights, tensors, stored, vision))
+    room = room_beside([each.shapes for each in pending], ops.mesh)
     if not limits or limits.max_model_len > longest:
-        limits = choose_decision_limits(config, arch, vision, longest, backend.mesh)
-    tower = params.pop("vision", None)
-    encoder = PictureEncoder(vision, backend, tower, limits, dtype) if vision else None
-    decider = Decider(arch, backend, params, limits, encoder, is_causal=decision.is_causal)
-    warm_up([*decider.trials()], timed=False)
+        limits = choose_decision_limits(config, arch, vision, longest, ops.mesh, room)
+    compiler = placement.compiler
+    encoder = PictureEncoder(compiler, vision, ops, {}, limits) if vision else None
+    decider = Decider(compiler, arch, ops, {}, limits, encoder, is_causal=decision.is_causal)
+
+    def hand_out(readout: Params, backbone: Params) -> None:
+        decider.params = readout | backbone
+        if encoder:
+            encoder.params = decider.params.pop("vision")
+
+    hand_out(*(each.shapes for each in pending))
+    with _loading(config, compiler, pending) as loading:
+        warm_up(compiler, [*decider.trials()], lambda: hand_out(*loading.result()), timed=False)
     return decider
+
+
+@contextlib.contextmanager
+def _loading(
+    config: EngineConfig, compiler: Compiler, pending: list[PendingParams]
+) -> Iterator[Future[list[Params]]]:
+    """Weights are read on other threads, unless the flags say to do one thing at a time."""
+    with ThreadPoolExecutor(1, "weights") as thread:
+        future = thread.submit(lambda: [each.load(startup_threads(config)) for each in pending])
+        try:
+            if not config.parallel_startup:
+                future.result()
+            yield future
+            compiler.wait_for_kernels()
+        finally:
+            for each in pending:
+                each.cancel()
 
 
 def _check_window(config: EngineConfig, longest: int) -> None:

@@ -6,7 +6,6 @@ from typing import Any
 import jax
 
 from jaxserve.runtime.placed_model import PlacedModel
-from jaxserve.runtime.programs import jit_stage
 
 
 def offload(holders: Sequence[Any]) -> Callable[[], None]:
@@ -15,18 +14,17 @@ def offload(holders: Sequence[Any]) -> Callable[[], None]:
     for holder in holders:
         holder.params = jax.device_get(holder.params)
         if isinstance(holder, PlacedModel):
-            holder.release_pools()
+            holder.release()
 
     def restore() -> None:
         for holder, placed in zip(holders, shardings, strict=True):
             holder.params = jax.device_put(holder.params, placed)
             if isinstance(holder, PlacedModel):
-                holder.allocate_pools()
+                holder.allocate()
 
     return restore
 
 
 def forget_programs() -> None:
-    """Free every compiled program of the process. The disk cache still has them."""
-    jit_stage.cache_clear()
+    """Free every compiled program that no engine holds. The disk cache still has them."""
     jax.clear_caches()

@@ -4,6 +4,7 @@ The drafter's *context* is keys and values made from the target's residual strea
 the *taps*. A block is the newest token and then mask tokens. It sees the context and all of itself.
 """
 
+import functools
 from typing import Any
 
 import flax.linen as nn
@@ -13,57 +14,66 @@ from jax import Array
 
 from jaxserve.architectures.block import BlockArchitecture
 from jaxserve.architectures.records import Architecture
-from jaxserve.models.attention import AttentionBackend, CacheView, store_tokens
-from jaxserve.models.decoder import Decoder, DecoderLayer, Pictures
-from jaxserve.models.layers import Linear, RMSNorm
+from jaxserve.models.attention import CacheView, rope_store
+from jaxserve.models.decoder import Decoder, Pictures, first_inputs, run_layers
+from jaxserve.models.layers import AddNorm, RMSNorm
+from jaxserve.models.linear import Linear
+from jaxserve.models.operations import Operations
 from jaxserve.models.rope import rotation_at
+from pallas_kernels.rope_xla import HeadNorms, Rotation
 
 
 class BlockLayers(nn.Module):
     block: BlockArchitecture
-    backend: AttentionBackend
+    ops: Operations
 
     def setup(self) -> None:
         block, arch = self.block, self.block.layers
-        depth = range(arch.num_layers)
-        self.fc = Linear((arch.hidden_size,))
+        self.fc = Linear()
         self.hidden_norm = RMSNorm(arch.norm_eps)
-        # Copies of each layer's own key and value weights, so that the context needs no queries.
-        keys_values = (arch.num_kv_heads, 2, arch.head_dim)
-        self.context = [Linear(keys_values, arch.qkv_bias) for _ in depth]
-        self.context_norm = [RMSNorm(arch.norm_eps) for _ in depth]
-        self.layers = [DecoderLayer(arch, self.backend) for _ in depth]
-        self.norm = RMSNorm(arch.norm_eps)
+        self.norm = AddNorm(arch.norm_eps, self.ops)
         if block.markov_rank:
-            shape = (arch.vocab_size, block.markov_rank)
-            self.markov_in = self.param("markov_in", nn.initializers.zeros, shape)
-            self.markov_out = Linear((arch.vocab_size,))
+            self.markov_in: Any = self.get_variable("params", "markov_in")
+            self.markov_out = Linear()
         if block.has_confidence_head:
-            self.confidence = Linear((1,), use_bias=True)
+            self.confidence = Linear()
 
     def store_context(
         self, taps: list[Array], positions: Array, pools: list[Array], write_at: Array
     ) -> list[Array]:
         """taps: one f32[T, E] for each tapped layer -> the new pools."""
+        arch, params = self.block.layers, self.variables["params"]
         context = self.hidden_norm(self.fc(jnp.concatenate(taps, axis=1)))
-        rotation = rotation_at(positions, self.block.layers.rope, self.block.layers.head_dim)
-        new_pools = []
-        for project, norm, pool in zip(self.context, self.context_norm, pools, strict=True):
-            both = project(context)
-            both = jnp.stack([rotation.apply(norm(both[:, :, 0])), both[:, :, 1]], axis=2)
-            new_pools.append(store_tokens(pool, both.astype(pool.dtype), write_at))
-        return new_pools
+        inputs = context, rotation_at(positions, arch.rope, arch.head_dim), write_at
+        return [
+            _store_context(self.ops, arch.norm_eps, params[f"context_{index}"], pool, *inputs)
+            for index, pool in enumerate(pools)
+        ]
 
     def __call__(
         self, x: Array, positions: Array, pools: list[Array], view: CacheView
     ) -> tuple[Array, list[Array]]:
-        """x: f32[T, E], embedded blocks -> f32[T, E], and the new pools."""
-        rotation = rotation_at(positions, self.block.layers.rope, self.block.layers.head_dim)
-        new_pools = []
-        for layer, pool in zip(self.layers, pools, strict=True):
-            x, pool = layer(x, rotation, pool, view)
-            new_pools.append(pool)
-        return self.norm(x), new_pools
+        """x: [T, E], embedded blocks -> f32[T, E], and the new pools."""
+        arch, params = self.block.layers, self.variables["params"]
+        inputs = first_inputs(arch, self.ops, x, positions, None)
+        streams, pools = run_layers(arch, self.ops, params, inputs, pools, view)
+        return self.norm(streams[-1], jnp.float32)[1], pools
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))  # so that all layers share one trace
+def _store_context(
+    ops: Operations,
+    eps: float,
+    params: Any,
+    pool: Array,
+    context: Array,
+    rotation: Rotation,
+    write_at: Array,
+) -> Array:
+    """`params` are copies of a layer's key and value weights, so the context needs no queries."""
+    both: Any = Linear(parent=None).apply({"params": params}, context)
+    norms = HeadNorms(keys=params["scale"])
+    return rope_store(ops, 0, eps)(both, norms, rotation, write_at, pool)[1]
 
 
 class WithBlockDrafter(nn.Module):
@@ -77,8 +87,8 @@ class WithBlockDrafter(nn.Module):
         return self.target.arch
 
     @property
-    def backend(self) -> AttentionBackend:
-        return self.target.backend
+    def ops(self) -> Operations:
+        return self.target.ops
 
     @property
     def stacks(self) -> list[Architecture]:
@@ -95,9 +105,9 @@ class WithBlockDrafter(nn.Module):
         split = self.arch.num_layers
         inputs = token_ids, positions, pools[:split], view, pictures
         streams, own = self.target.residual_streams(*inputs)
-        taps = [streams[layer + 1] for layer in self.drafter.block.taps]
+        taps = [streams[layer + 1].total for layer in self.drafter.block.taps]
         context = self.drafter.store_context(taps, positions, pools[split:], view.write_at)
-        return self.target.norm(streams[-1]), own + context
+        return self.target.hidden_states(streams[-1]), own + context
 
     def logits(self, hidden: Array) -> Array:
         return self.target.logits(hidden)

@@ -5,14 +5,16 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxserve.architectures.records import Architecture
-from jaxserve.models.attention import AttentionBackend, CacheView, PackedView
-from jaxserve.models.layers import Linear, RMSNorm
+from jaxserve.models.attention import CacheView, PackedView
+from jaxserve.models.layers import RMSNorm
+from jaxserve.models.linear import Linear
+from jaxserve.models.operations import Operations
 from jaxserve.models.recurrence import DeltaCache, DeltaInputs, run_rows
 
 
 class GatedDeltaNet(nn.Module):
     arch: Architecture
-    backend: AttentionBackend
+    ops: Operations
 
     @nn.compact
     def __call__(
@@ -24,7 +26,7 @@ class GatedDeltaNet(nn.Module):
         heads, group = delta.num_key_heads, delta.group
         # All that belongs to a key head lies together, so one split over J shards the layer.
         num_values = group * delta.value_dim
-        projected = Linear((heads, delta.conv_width + num_values + 2 * group), name="in")(x)
+        projected = Linear(name="in")(x)
         mixed, rest = jnp.split(projected, [delta.conv_width], axis=2)
         gate, strength, step = jnp.split(
             rest.astype(jnp.float32), [num_values, num_values + group], axis=2
@@ -34,6 +36,6 @@ class GatedDeltaNet(nn.Module):
         inputs = DeltaInputs(mixed, log_decay, nn.sigmoid(strength))
         conv = self.param("conv", zeros, (delta.conv_tokens, heads, delta.conv_width))
         rows = view.rows if isinstance(view, PackedView) else view.recurrent
-        out, cache = run_rows(delta, self.backend, inputs, conv, cache, rows)
+        out, cache = run_rows(delta, self.ops, inputs, conv, cache, rows)
         out = RMSNorm(self.arch.norm_eps, name="norm")(out) * nn.silu(gate).reshape(out.shape)
-        return Linear(x.shape[1:], name="out")(out.reshape(len(x), -1)), cache
+        return Linear(name="out")(out.reshape(len(x), -1)), cache

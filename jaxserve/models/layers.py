@@ -1,61 +1,53 @@
-"""Projections, norms and the MLP."""
+"""The residual stream, norms and the MLP."""
 
-from typing import Any
+import functools
+from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from jaxserve.cpu_kernels.calls import Panels, matmul
+from jaxserve.models.linear import Linear
+from jaxserve.models.operations import Operations
+from pallas_kernels.norm import rms_norm
 
 
-def linear(x: Array, kernel: Array | Panels, dtype: DTypeLike | None = None) -> Array:
-    """Every projection: [T, in] x [in, *out] -> [T, *out], in `dtype` or else the kernel's.
+class Stream(NamedTuple):
+    """The residual stream. A layer hands on its last update unadded, for the next norm to add."""
 
-    The input is cast to the kernel's dtype, never the reverse, which would copy the weights.
-    """
-    if isinstance(kernel, Panels):
-        return matmul(x, kernel).astype(dtype or kernel.dtype)
-    precision = "highest" if kernel.dtype == jnp.float32 else None  # a GPU's default is TF32
-    # Flattening a kernel that is split on an inner axis would gather it onto every device.
-    result = dtype or kernel.dtype
-    return jnp.tensordot(
-        x.astype(kernel.dtype), kernel, 1, precision=precision, preferred_element_type=result
-    )
+    residual: Array  # f32[T, E]
+    update: Array  # [T, E]
 
-
-class Linear(nn.Module):
-    out_shape: tuple[int, ...]
-    use_bias: bool = False
-
-    @nn.compact
-    def __call__(self, x: Array) -> Array:
-        kernel: Any = self.get_variable("params", "kernel")
-        assert kernel.shape == (x.shape[1], *self.out_shape)
-        y = linear(x, kernel)
-        if self.use_bias:
-            y += self.param("bias", nn.initializers.zeros, self.out_shape)
-        return y
+    @property
+    def total(self) -> Array:
+        return self.residual + self.update
 
 
 class RMSNorm(nn.Module):
     eps: float
 
-    @nn.compact
     def __call__(self, x: Array) -> Array:
         """Normalises the last axis, in float32."""
-        scale = self.param("scale", nn.initializers.ones, x.shape[-1:])
-        x = x.astype(jnp.float32)
-        return x / jnp.sqrt(jnp.square(x).mean(axis=-1, keepdims=True) + self.eps) * scale
+        scale: Any = self.get_variable("params", "scale")
+        return rms_norm(x, scale, self.eps)
+
+
+class AddNorm(nn.Module):
+    eps: float
+    ops: Operations
+
+    def __call__(self, stream: Stream, dtype: DTypeLike | None = None) -> tuple[Array, Array]:
+        """-> the stream's total, f32[T, E], and its norm, by default as a projection wants it."""
+        ops = self.ops
+        dtype = dtype or ops.matrix.input_dtype(ops.dtype)
+        add_norm = ops.on_shards(functools.partial(ops.add_norm, eps=self.eps, dtype=dtype))
+        return add_norm(*stream, self.get_variable("params", "scale"))
 
 
 class GatedMLP(nn.Module):
-    width: int
-    use_bias: bool
-
     @nn.compact
     def __call__(self, x: Array) -> Array:
-        """[T, E] -> [T, E]."""
-        both = Linear((2, self.width), self.use_bias, name="gate_up")(x).astype(jnp.float32)
-        return Linear(x.shape[1:], self.use_bias, name="down")(nn.silu(both[:, 0]) * both[:, 1])
+        """[T, E] -> [T, E]. XLA makes one kernel of the activation and its gate."""
+        both = Linear(name="gate_up")(x).astype(jnp.float32)
+        return Linear(name="down")(nn.silu(both[:, 0]) * both[:, 1])

@@ -1,34 +1,36 @@
 """The two ends of a decision model. Between them lie the decoder's layers, with no cache."""
 
+from typing import Any
+
 import flax.linen as nn
 import jax.numpy as jnp
 from jax import Array
 
 from jaxserve.architectures.records import Architecture
 from jaxserve.models.decoder import Pictures, first_inputs
-from jaxserve.models.layers import RMSNorm, linear
-from jaxserve.models.rope import Rotation
+from jaxserve.models.layers import RMSNorm, Stream
+from jaxserve.models.linear import Linear
+from jaxserve.models.operations import Operations
+from pallas_kernels.rope_xla import Rotation
 
 
 class PromptEmbedding(nn.Module):
     arch: Architecture
+    ops: Operations
 
-    @nn.compact
     def __call__(
         self, token_ids: Array, positions: Array, pictures: Pictures | None
-    ) -> tuple[Array, Rotation]:
-        shape = (self.arch.vocab_size, self.arch.hidden_size)
-        table = self.param("embedding", nn.initializers.zeros, shape)
+    ) -> tuple[Stream, Rotation]:
+        table: Any = self.get_variable("params", "embedding")
         embedded = table.at[token_ids].get(mode="fill", fill_value=0)  # zeros for padding
-        return first_inputs(self.arch, embedded, positions, pictures)
+        return first_inputs(self.arch, self.ops, embedded, positions, pictures)
 
 
 class Readout(nn.Module):
     arch: Architecture
-    num_codes: int
 
     @nn.compact
-    def __call__(self, x: Array, last: Array) -> Array:
-        """x: f32[T, E]; last: i32[R], each prompt's last token -> f32[R, codes]."""
-        kernel = self.param("readout", nn.initializers.zeros, (x.shape[1], self.num_codes))
-        return linear(RMSNorm(self.arch.norm_eps, name="norm")(x[last]), kernel).astype(jnp.float32)
+    def __call__(self, stream: Stream, last: Array) -> Array:
+        """last: i32[R], each prompt's last token -> f32[R, codes]."""
+        normed = RMSNorm(self.arch.norm_eps, name="norm")(stream.total[last])
+        return Linear(name="readout")(normed).astype(jnp.float32)

@@ -17,13 +17,12 @@ from jax.typing import DTypeLike
 
 from jaxserve.architectures.records import DeltaNet
 from jaxserve.config import NO_STATE
-from jaxserve.models.attention import POOL_HEAD_AXIS, AttentionBackend
-from jaxserve.sharding import split_on
-from pallas_kernels import DeltaTokens, PackedRows, StateRows, delta_step, delta_step_xla
+from jaxserve.models.attention import POOL_HEAD_AXIS
+from jaxserve.models.operations import Operations
+from pallas_kernels import DeltaTokens, PackedRows, StateRows
 from pallas_kernels.delta_rule import Updates, delta_chunk, delta_fold
 
 CHUNK_TOKENS = 64
-DRAFT_ROWS_AT_ONCE = {"pallas": 16, "native": 1, "xla": 1}  # on a GPU padding is free, not loops
 
 
 class DeltaInputs(NamedTuple):
@@ -78,7 +77,7 @@ def cache_shapes(
 @functools.partial(jax.jit, static_argnums=(0, 1))  # so that all layers share one trace
 def run_rows(
     delta: DeltaNet,
-    backend: AttentionBackend,
+    ops: Operations,
     inputs: DeltaInputs,
     conv: Array,
     cache: DeltaCache | None,
@@ -95,16 +94,13 @@ def run_rows(
             spans, unused = _Span(*rows, nowhere, nowhere), jax.tree.map(jnp.zeros_like, shapes)
             return run.prompts(out, unused, spans, rows.length > 0)[0], None
         out, cache = run.prompts(out, cache, *_prompt_spans(rows))
-        out, cache = run.decodes(out, cache, rows, backend)
+        out, cache = run.decodes(out, cache, rows, ops)
         if rows.sees is not None:
-            out, cache = run.drafts(out, cache, rows, DRAFT_ROWS_AT_ONCE[backend.name])
+            out, cache = run.drafts(out, cache, rows, ops.draft_rows_at_once)
         return out, cache
 
-    heads = split_on(POOL_HEAD_AXIS)
-    specs = heads, heads, heads, split_on(None)
-    return jax.shard_map(
-        on_shard, mesh=backend.mesh, in_specs=specs, out_specs=heads, check_vma=False
-    )(inputs, conv, cache, rows)
+    heads = POOL_HEAD_AXIS
+    return ops.on_shards(on_shard, (heads, heads, heads, None), heads)(inputs, conv, cache, rows)
 
 
 def keep_drafts(cache: DeltaCache, folds: Array) -> DeltaCache:
@@ -176,7 +172,7 @@ class _Run(NamedTuple):
         return out, shaped(flat)
 
     def decodes(
-        self, out: Array, cache: DeltaCache, rows: RecurrentRows, backend: AttentionBackend
+        self, out: Array, cache: DeltaCache, rows: RecurrentRows, ops: Operations
     ) -> tuple[Array, DeltaCache]:
         is_used = (rows.length == 1) & rows.is_decode
         at = jnp.where(is_used, rows.start, len(out))
@@ -185,10 +181,8 @@ class _Run(NamedTuple):
         )
         inputs, windows = _take(self.inputs, at), cache.windows
         history = jnp.concatenate([_take(windows, uses.read), inputs.mixed[:, :, None]], axis=2)
-        step: Any = delta_step_xla
-        if backend.name == "pallas":
-            step = functools.partial(delta_step, interpret=backend.interpret)
-        new, states = step(self._tokens(jnp.unstack(history, axis=2), inputs), cache.states, uses)
+        tokens = self._tokens(jnp.unstack(history, axis=2), inputs)
+        new, states = ops.delta_step(tokens, cache.states, uses)
         both = jnp.stack([uses.write, uses.copy])
         windows = windows.at[both].set(history[:, :, 1:], mode="drop")
         return out.at[at].set(new, mode="drop"), cache._replace(states=states, windows=windows)

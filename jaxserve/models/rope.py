@@ -1,25 +1,13 @@
 """Rotary position embeddings, plain, scaled, partial, and along several axes."""
 
 import math
-from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from jaxserve.architectures.records import Llama3Scaling, Rope, YarnScaling
-
-
-class Rotation(NamedTuple):
-    cos: Array  # f32[T, pairs]
-    sin: Array
-
-    def apply(self, x: Array) -> Array:
-        """x: [T, ..., D] -> f32. Dimension i turns with i + pairs, and any beyond those stay."""
-        cos, sin = (jnp.expand_dims(part, tuple(range(1, x.ndim - 1))) for part in self)
-        first, second, rest = jnp.split(x, [cos.shape[-1], 2 * cos.shape[-1]], axis=-1)
-        turned = [first * cos - second * sin, second * cos + first * sin, rest]
-        return jnp.concatenate(turned, axis=-1)
+from pallas_kernels.rope_xla import Rotation
 
 
 def rotation_at(positions: Array, rope: Rope, head_dim: int) -> Rotation:

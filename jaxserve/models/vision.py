@@ -12,10 +12,12 @@ import numpy as np
 from jax import Array
 
 from jaxserve.architectures.vision import FRAMES, MERGE, Vision
-from jaxserve.models.attention import AttentionBackend, PackedView
-from jaxserve.models.layers import Linear
-from jaxserve.models.rope import Rotation, rotation_on_grid
-from jaxserve.models.weight_map import Weight, projection, within
+from jaxserve.models.attention import PackedView, attend_packed
+from jaxserve.models.linear import Linear
+from jaxserve.models.operations import Operations, bind
+from jaxserve.models.rope import rotation_on_grid
+from jaxserve.models.weight_map import Weight, projection, reshaped, within
+from pallas_kernels.rope_xla import Rotation
 
 
 class Patches(NamedTuple):
@@ -40,7 +42,7 @@ class PatchEmbedding(nn.Module):
             np.repeat(np.float32(255) * np.array(x, np.float32), repeats)
             for x in (vision.mean, vision.std)
         )
-        x = Linear((vision.width,), True, name="project")((patches.pixels - mean) / std)
+        x = Linear(name="project")((patches.pixels - mean) / std)
         # The table of learned positions is stretched over the picture, corner to corner.
         table = self.param("positions", nn.initializers.zeros, (side, side, vision.width))
         spans = jnp.maximum(patches.last_places, 1)
@@ -54,45 +56,36 @@ class PatchEmbedding(nn.Module):
 
 
 class VisionBlock(nn.Module):
-    vision: Vision
-    backend: AttentionBackend
+    ops: Operations
 
     @nn.compact
     def __call__(self, x: Array, rotation: Rotation, view: PackedView) -> Array:
         """f32[P, width] -> the same. Each picture is one row of the view."""
-        vision, width = self.vision, x.shape[1:]
-        heads = (vision.num_heads, 3, vision.width // vision.num_heads)
-        qkv = Linear(heads, True, name="qkv")(_layer_norm("norm1", x))
+        qkv = Linear(name="qkv")(_layer_norm("norm1", x))
         queries, keys = (rotation.apply(qkv[:, :, part]).astype(qkv.dtype) for part in (0, 1))
-        attended = self.backend.packed(queries, keys, qkv[:, :, 2], view)
-        x += Linear(width, True, name="out")(attended.reshape(x.shape))
-        wide = Linear((vision.mlp_width,), True, name="up")(_layer_norm("norm2", x))
-        return x + Linear(width, True, name="down")(nn.gelu(wide.astype(jnp.float32)))
+        attended = attend_packed(self.ops, queries, keys, qkv[:, :, 2], view)
+        x += Linear(name="out")(attended.reshape(x.shape))
+        wide = Linear(name="up")(_layer_norm("norm2", x))
+        return x + Linear(name="down")(nn.gelu(wide.astype(jnp.float32)))
 
 
 class Merger(nn.Module):
-    vision: Vision
-
     @nn.compact
     def __call__(self, x: Array) -> Array:
         """f32[P, width] -> [P / 4, E], in the weights' dtype."""
         merged = _layer_norm("norm", x).reshape(len(x) // MERGE**2, -1)
-        merged = Linear(merged.shape[1:], True, name="up")(merged).astype(jnp.float32)
+        merged = Linear(name="up")(merged).astype(jnp.float32)
         merged = nn.gelu(merged, approximate=False)  # unlike the blocks'
-        return Linear((self.vision.out_width,), True, name="down")(merged)
+        return Linear(name="down")(merged)
 
 
 def vision_weights(vision: Vision, prefix: str) -> Iterator[Weight]:
     width, side = vision.width, vision.table_side
     patch = (width, 3, FRAMES, vision.patch_side, vision.patch_side)
     embedding = [
-        Weight(
-            "project/kernel", {"patch_embed.proj.weight": patch}, lambda w: w.reshape(width, -1).T
-        ),
+        Weight("project/weight", {"patch_embed.proj.weight": patch}, reshaped(width, -1)),
         Weight("project/bias", {"patch_embed.proj.bias": (width,)}),
-        Weight(
-            "positions", {"pos_embed.weight": (side**2, width)}, lambda w: w.reshape(side, side, -1)
-        ),
+        Weight("positions", {"pos_embed.weight": (side**2, width)}, reshaped(side, side, -1)),
     ]
     yield from within("vision/embedding/", prefix, embedding)
     for index in range(vision.depth):
@@ -103,20 +96,21 @@ def vision_weights(vision: Vision, prefix: str) -> Iterator[Weight]:
 
 
 def _block(vision: Vision) -> Iterator[Weight]:
-    width = vision.width
-
-    def by_head(qkv: np.ndarray) -> np.ndarray:
-        return qkv.reshape(*qkv.shape[:-1], 3, vision.num_heads, -1).swapaxes(-3, -2)
-
-    yield from projection("qkv", width, {"attn.qkv": 3 * width}, by_head, 1, True)
-    yield from projection("out", width, {"attn.proj": width}, np.asarray, 0, True)
+    width, by_head = vision.width, bind(_by_head, vision.num_heads)
+    yield from projection("qkv", width, {"attn.qkv": 3 * width}, 0, True, by_head)
+    yield from projection("out", width, {"attn.proj": width}, -1, True)
     yield from _mlp("mlp.", width, vision.mlp_width, width)
     yield from (*_norm("norm1", width), *_norm("norm2", width))
 
 
+def _by_head(num_heads: int, qkv: Array) -> Array:
+    """[3 * width, ...] -> [heads, 3, head size, ...]."""
+    return qkv.reshape(3, num_heads, -1, *qkv.shape[1:]).swapaxes(0, 1)
+
+
 def _mlp(source: str, in_width: int, width: int, out_width: int) -> Iterator[Weight]:
-    yield from projection("up", in_width, {f"{source}linear_fc1": width}, np.asarray, 1, True)
-    yield from projection("down", width, {f"{source}linear_fc2": out_width}, np.asarray, 0, True)
+    yield from projection("up", in_width, {f"{source}linear_fc1": width}, 0, True)
+    yield from projection("down", width, {f"{source}linear_fc2": out_width}, -1, True)
 
 
 def _norm(name: str, width: int) -> Iterator[Weight]:

@@ -1,5 +1,6 @@
 """Rows as flat int32 uploads, and a step's results as one download."""
 
+import enum
 import itertools
 import math
 from collections.abc import Sequence
@@ -89,34 +90,48 @@ def pending_starts(rows: Sequence[Row]) -> list[int]:
     return list(itertools.accumulate(lengths, initial=0))[:-1]
 
 
-class NodesShape(NamedTuple):
-    """The verifier's upload, which is packed while the model runs."""
+class Work(enum.IntEnum):
+    """The sampler's work that only some nodes want."""
 
-    num_nodes: int
+    PENALTIES = 0
+    SMALL_TOP_K = 1
+    WIDE_CUT = 2
+    NOISE = 3
+    LOGPROBS = 4
+
+
+class Nodes(NamedTuple):
+    """Views into the verifier's upload, which is packed while the model runs."""
+
+    token: Any  # i32[N], each node's index into the step's tokens
+    chains: Any
+    wanting: Any  # i32[kinds, N], the nodes that want each kind of Work, and then NO_TOKEN
+
+
+class NodesShape(NamedTuple):
+    """One shape serves every step, and a program reads as much of it as its bucket holds."""
+
     limits: Limits
 
     @property
-    def num_rows(self) -> int:
-        return min(self.num_nodes, self.limits.max_num_seqs)
-
-    @property
     def field_shapes(self) -> list[tuple[int, ...]]:
-        nodes, rows = self.num_nodes, self.num_rows
+        nodes, rows = self.limits.max_nodes, self.limits.max_num_seqs
         chains, drafts = self.limits.num_chains, self.limits.max_drafts
         by_row = [(rows,), (rows, chains, drafts), (rows, chains, drafts + 1)]
-        return [(nodes,), *by_row, (nodes,), (nodes,)]
+        return [(nodes,), *by_row, (nodes,), (nodes,), (len(Work), nodes)]
 
-    def views(self, packed: Any) -> tuple[Any, Any]:
-        """-> each node's index into the step's tokens, i32[N], and the Chains."""
-        token, *chains = _split(packed, self.field_shapes)
-        return token, Chains(*chains)
+    def views(self, packed: Any, count: int | None = None) -> Nodes:
+        """Of the first `count` nodes, and as many rows."""
+        *fields, wanting = _split(packed, self.field_shapes)
+        token, *chains = (field[:count] for field in fields)
+        return Nodes(token, Chains(*chains), wanting)
 
     def pack(self, rows: Sequence[Row]) -> np.ndarray:
         """Nodes lie in the order of their tokens, and rows that do not sample are left out."""
         packed = _zeros(self.field_shapes)
-        token, chains = self.views(packed)
+        token, chains, wanting = self.views(packed)
         num_chains = self.limits.num_chains
-        token[:] = NO_TOKEN if rows else 0
+        token[:], wanting[:] = NO_TOKEN if rows else 0, NO_TOKEN
         chains.slot[:] = self.limits.max_num_seqs
         chains.drafts[:] = NO_DRAFT
         chains.chain[:] = len(chains.slot) * num_chains
@@ -170,6 +185,12 @@ class Download:
         words = [lax.bitcast_convert_type(leaf, jnp.int32).ravel() for leaf in leaves]
         kinds = tuple(jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in leaves)
         return cls(jnp.concatenate(words), structure, kinds)
+
+    def start(self) -> "Download":
+        """Have it cross as soon as it is computed. While compiling ahead there is only a shape."""
+        if isinstance(self.words, Array):
+            self.words.copy_to_host_async()
+        return self
 
     def wait(self) -> Any:
         """The same tree, as numpy arrays."""

@@ -12,17 +12,17 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxserve.architectures.decision import NUM_CODES
 from jaxserve.architectures.records import Architecture
 from jaxserve.config import Limits
-from jaxserve.models.attention import AttentionBackend, PackedView
+from jaxserve.models.attention import PackedView
 from jaxserve.models.decoder import DecoderLayer
+from jaxserve.models.operations import Operations
 from jaxserve.models.readout import PromptEmbedding, Readout
 from jaxserve.models.weight_map import Params
 from jaxserve.request import DecisionPrompt
 from jaxserve.runtime.batch import NO_TOKEN
+from jaxserve.runtime.compiler import Call, Compiler, Stage
 from jaxserve.runtime.pictures import PictureEncoder, Span
-from jaxserve.runtime.programs import Call, Stage, jit_stage
 from jaxserve.runtime.warmup import Trial
 from jaxserve.scheduling.buckets import Buckets
 from jaxserve.sharding import place
@@ -32,26 +32,27 @@ from pallas_kernels import PackedRows
 class Decider:
     def __init__(
         self,
+        compiler: Compiler,
         arch: Architecture,
-        backend: AttentionBackend,
+        ops: Operations,
         params: Params,
         limits: Limits,
         encoder: PictureEncoder | None,
         *,
         is_causal: bool,
     ) -> None:
-        self.backend = backend
+        self.compiler = compiler
+        self.ops = ops
         self.params = params
         self.limits = limits
         self.encoder = encoder
-        self.dtype = params["embedding"].dtype
         self._arch = arch
         self._is_causal = is_causal
         longest = max(limits.max_model_len, limits.max_num_batched_tokens)
         self._buckets = Buckets(longest, 128, halves=True)
-        stage = functools.partial(jit_stage, mesh=backend.mesh)
-        self._embed, self._read = stage(PromptEmbedding(arch)), stage(Readout(arch, NUM_CODES))
-        self._layers = {kind: stage(DecoderLayer(arch, backend, kind)) for kind in (False, True)}
+        stage = functools.partial(Stage, compiler)
+        self._embed, self._read = stage(PromptEmbedding(arch, ops)), stage(Readout(arch))
+        self._layers = {kind: stage(DecoderLayer(arch, ops, kind)) for kind in (False, True)}
 
     def launch(self, prompts: Sequence[DecisionPrompt]) -> jax.Array:
         """-> f32[at least as many rows, codes], without waiting for it."""
@@ -75,7 +76,7 @@ class Decider:
             starts[row], lengths[row], first = first, len(prompt.token_ids), own.stop
         spans = [Span(prompt.pictures, 0, len(prompt.token_ids)) for prompt in prompts]
         pictures = self.encoder.inputs(spans, num_tokens) if self.encoder else None
-        rows = PackedRows(*(place(array, self.backend.mesh) for array in (starts, lengths)))
+        rows = PackedRows(*(place(array, self.ops.mesh) for array in (starts, lengths)))
         params, view = self.params, PackedView(rows, self._is_causal)
 
         x, rotation = call(

@@ -11,25 +11,24 @@ import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
-from jax.typing import DTypeLike
 
 from jaxserve.architectures.vision import FRAMES, MERGE, Vision
 from jaxserve.config import Limits
-from jaxserve.models.attention import AttentionBackend, PackedView
+from jaxserve.models.attention import PackedView
 from jaxserve.models.decoder import Pictures
+from jaxserve.models.operations import Operations
 from jaxserve.models.vision import Merger, PatchEmbedding, Patches, VisionBlock
 from jaxserve.models.weight_map import Params
 from jaxserve.request import Picture, Placed
-from jaxserve.runtime.programs import Call, Stage, jit_stage
+from jaxserve.runtime.compiler import Call, Compiler, Stage
+from jaxserve.runtime.staging import Staging
 from jaxserve.runtime.warmup import Trial
 from jaxserve.scheduling.buckets import Buckets
-from jaxserve.sharding import place
 from pallas_kernels import PackedRows
 
 PASS_PICTURES, PASS_TOKENS = 32, 2048  # a larger picture has a pass to itself
-MAX_KEPT_BLANK = 4096  # tokens
+MAX_STAGED_TOKENS = 4096  # buffers for longer passes would hold too much memory
 
 
 class Span(NamedTuple):
@@ -42,58 +41,40 @@ class Span(NamedTuple):
 
 class PictureEncoder:
     def __init__(
-        self,
-        vision: Vision,
-        backend: AttentionBackend,
-        params: Params,
-        limits: Limits,
-        dtype: DTypeLike,
+        self, compiler: Compiler, vision: Vision, ops: Operations, params: Params, limits: Limits
     ) -> None:
         self.params = params
         self._vision = vision
-        self._dtype = dtype
-        self._place = functools.partial(place, mesh=backend.mesh)
+        self._dtype = ops.dtype
         self._buckets = Buckets(min(vision.max_tokens, limits.max_model_len), 64, halves=True)
-        stages = PatchEmbedding(vision), VisionBlock(vision, backend), Merger(vision)
-        self._embed, self._block, self._merge = (jit_stage(s, backend.mesh) for s in stages)
+        modules = PatchEmbedding(vision), VisionBlock(ops), Merger()
+        self._embed, self._block, self._merge = (Stage(compiler, each) for each in modules)
+        self._places, self._embeddings = Staging(compiler), Staging(compiler)
         self._features = weakref.WeakKeyDictionary[Picture, np.ndarray]()
-        self._blanks: dict[int, Pictures] = {}
 
     def inputs(self, spans: Sequence[Span], num_tokens: int) -> Pictures:
         """For rows that lie end to end in a batch of `num_tokens`."""
-        blank = self._blank(num_tokens)
-        if not any(span.pictures for span in spans):
-            return blank
-        shift, pieces, first = np.zeros((3, num_tokens), np.int32), [], 0
+        places, pieces, first = np.zeros((4, num_tokens), np.int32), [], 0
         for pictures, start, count in spans:
-            _fill_shifts(shift[:, first : first + count], pictures, start)
+            _fill_shifts(places[:3, first : first + count], pictures, start)
             for placed in pictures:
                 if own := _overlap(placed, start, count):
                     pieces.append((placed.picture, first + placed.start - start, own))
             first += count
-        if not pieces:
-            return blank._replace(shift=self._place(shift))
         self._encode([picture for picture, _, _ in pieces])
-        _, is_picture, embeddings = self._zeros(num_tokens)
+        embeddings = np.zeros((num_tokens, self._vision.out_width), self._dtype)
         for picture, origin, own in pieces:
             at = slice(origin + own.start, origin + own.stop)
-            is_picture[at], embeddings[at] = True, self._features[picture][own.start : own.stop]
-        return Pictures(*map(self._place, (shift, is_picture, embeddings)))
+            places[3, at], embeddings[at] = 1, self._features[picture][own.start : own.stop]
+        if num_tokens > MAX_STAGED_TOKENS:
+            return Pictures._make([places, embeddings])
+        # Embeddings are read only where there is a picture, so a step of text uploads none.
+        stage = self._embeddings.put if pieces else self._embeddings.any_like
+        return Pictures(self._places.put(places), stage(embeddings))
 
     def trials(self) -> Iterator[Trial]:
         for length in self._buckets.lengths:
             yield Trial(functools.partial(self._run, Stage.compile_only, [], length))
-
-    def _blank(self, num_tokens: int) -> Pictures:
-        """So that a step of text uploads nothing more."""
-        blank = self._blanks.get(num_tokens) or Pictures(*map(self._place, self._zeros(num_tokens)))
-        if num_tokens <= MAX_KEPT_BLANK:
-            self._blanks[num_tokens] = blank
-        return blank
-
-    def _zeros(self, num_tokens: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        embeddings = np.zeros((num_tokens, self._vision.out_width), self._dtype)
-        return np.zeros((3, num_tokens), np.int32), np.zeros(num_tokens, bool), embeddings
 
     def _encode(self, pictures: list[Picture]) -> None:
         waiting = [picture for picture in dict.fromkeys(pictures) if picture not in self._features]
@@ -109,7 +90,7 @@ class PictureEncoder:
     def _run(self, call: Call, pictures: list[Picture], num_tokens: int) -> Any:
         patches, rows = _pack(self._vision, pictures, num_tokens * MERGE**2)
         x, rotation = call(self._embed, self.params["embedding"], patches)
-        view = jax.tree.map(self._place, PackedView(rows))
+        view = PackedView(rows)
         for index in range(self._vision.depth):
             x = call(self._block, self.params[f"blocks_{index}"], x, rotation, view)
         return call(self._merge, self.params["merger"], x)

@@ -1,71 +1,70 @@
 """A model on the device, with its weights and its KV pools."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.typing import DTypeLike
 
 from jaxserve.config import Limits
-from jaxserve.cpu_kernels.calls import Panels
 from jaxserve.models.block_drafter import Model
+from jaxserve.models.linear import Dense, Transposed
+from jaxserve.models.operations import Operations
 from jaxserve.models.weight_map import Params
+from jaxserve.runtime import programs
 from jaxserve.runtime.batch import BatchShape, NodesShape
+from jaxserve.runtime.compiler import Compiler, Program
 from jaxserve.runtime.pictures import PictureEncoder, Span
-from jaxserve.runtime.programs import Programs
+from jaxserve.runtime.sampler import Uploaded
+from jaxserve.runtime.staging import Staging
 from jaxserve.runtime.state import allocate, model_state_shapes
 from jaxserve.scheduling.buckets import Buckets
 from jaxserve.scheduling.scheduler import Row
-
-
-class Nodes(NamedTuple):
-    """Logits on the device, and the upload that says whose they are."""
-
-    shape: NodesShape
-    logits: Array
-    packed: np.ndarray  # two calls upload it for less than one `device_put` costs the host
+from jaxserve.sharding import shape_on
 
 
 class PlacedModel:
+    """It starts with shapes in place of its arrays, which is enough to compile its programs."""
+
     def __init__(
         self,
+        compiler: Compiler,
         model: Model,
         params: Params,
         limits: Limits,
-        dtype: DTypeLike,
         encoder: PictureEncoder | None = None,
     ) -> None:
+        self.compiler = compiler
         self.encoder = encoder
         self.model = model
         self.params = params
         self.limits = limits
-        self.dtype = dtype
-        self.backend = model.backend
-        self.device = model.backend.mesh.devices.flat[0]
-        is_native = any(isinstance(leaf, Panels) for leaf in params.get("target", params).values())
-        # XLA:CPU multiplies a single bfloat16 row by first widening every weight.
-        is_slow = self.device.platform == "cpu" and dtype == jnp.bfloat16 and not is_native
-        smallest = 2 if is_slow else 1
-        self.token_buckets = Buckets(limits.max_num_batched_tokens, smallest, elastic=is_native)
-        self.node_buckets = Buckets(limits.max_nodes, smallest)
-        self._shapes = model_state_shapes(model, limits, dtype)
-        self.programs = Programs(self._shapes)
-        self.allocate_pools()
+        self.ops = ops = model.ops
+        self.nodes_shape = NodesShape(limits)
+        self.token_buckets, self.node_buckets = _buckets(ops, limits)
+        logits = shape_on(ops.mesh, (limits.max_nodes, model.arch.vocab_size), jnp.float32)
+        self.state, self.logits = self._shapes = model_state_shapes(model, limits), logits
+        self.state_shardings = jax.tree.map(lambda shape: shape.sharding, self.state)
+        self._batches, self._nodes = Staging(compiler), Staging(compiler)
+        self._forward = Program(
+            compiler, programs.forward, model, donate=(0,), outputs=self.state_shardings
+        )
+        self._head = Program(compiler, programs.head, model, self.nodes_shape, donate=(0,))
 
     @property
     def head_params(self) -> Params:
-        """A call costs the host time for each array that it is given."""
+        """Only the output head's weights, since every argument of a jitted call costs host time."""
         if "target" in self.params:
             return {"target": {"head": self.params["target"]["head"]}}
         return {"head": self.params["head"]}
 
-    def allocate_pools(self) -> None:
-        self.state = allocate(self._shapes)
+    def allocate(self) -> None:
+        self.state, self.logits = allocate(self._shapes)
 
-    def release_pools(self) -> None:
-        del self.state
+    def release(self) -> None:
+        """Free all but the weights."""
+        self.state, self.logits = self._shapes
 
     def forward(
         self, rows: Sequence[Row], newest: Array, is_done: Array, at_least: int = 0
@@ -77,14 +76,31 @@ class PlacedModel:
         if self.encoder:
             spans = [Span(row.sequence.request.pictures, row.start, row.num_tokens) for row in rows]
             pictures = self.encoder.inputs(spans, shape.num_tokens)
-        inputs = newest, is_done, shape.pack(rows), pictures
-        self.state = self.programs.forward(self.model, shape, self.params, self.state, *inputs)
+        inputs = newest, is_done, self._batches.put(shape.pack(rows)), pictures
+        self.state = self._forward(shape, self.state, self.params, *inputs)
         return self.state.hidden
 
-    def head(self, rows: Sequence[Row], at_least: int = 0) -> Nodes:
-        """`rows` are those of the last forward."""
-        num_nodes = max(sum(row.num_nodes for row in rows), at_least)
-        shape = NodesShape(self.node_buckets.pad(num_nodes), self.limits)
-        packed = shape.pack(rows)
-        logits = self.programs.head(self.model, shape, self.head_params, self.state.hidden, packed)
-        return Nodes(shape, logits, packed)
+    def head(self, rows: Sequence[Row], at_least: int = 0) -> Uploaded:
+        """Fill `logits` for the nodes of `rows`, which are those of the last forward."""
+        num_nodes, packed = sum(row.num_nodes for row in rows), self.nodes_shape.pack(rows)
+        num_wanting = self._list_work(packed, num_nodes)
+        count, staged = self.node_buckets.pad(max(num_nodes, at_least)), self._nodes.put(packed)
+        self.logits = self._head(count, self.logits, self.head_params, self.state.hidden, staged)
+        return Uploaded(staged, count, num_wanting)
+
+    def _list_work(self, packed: np.ndarray, num_nodes: int) -> Sequence[int]:
+        return ()
+
+
+def _buckets(ops: Operations, limits: Limits) -> tuple[Buckets, Buckets]:
+    """-> those of tokens, and those of nodes."""
+    most = limits.max_num_batched_tokens
+    if ops.matrix is Dense:
+        # XLA pads 2 to 7 rows for cuBLAS, in kernels of their own. For one node it widens the head.
+        return Buckets(most, 8, also=1), Buckets(limits.max_nodes, 8)
+    # XLA:CPU multiplies a single bfloat16 row by first widening every weight.
+    smallest = 2 if ops.matrix is Transposed and ops.dtype == jnp.bfloat16 else 1
+    elastic = ops.matrix.SKIPS_PADDING
+    return Buckets(most, smallest, elastic=elastic), Buckets(
+        limits.max_nodes, smallest, elastic=elastic
+    )

@@ -1,5 +1,6 @@
 """Turn a plan into device work, without waiting for it, and read the results later."""
 
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -8,17 +9,19 @@ import numpy as np
 from jax import Array
 
 from jaxserve.config import NO_STATE, PAGE_TOKENS
-from jaxserve.models.recurrence import DRAFT_ROWS_AT_ONCE
-from jaxserve.request import Request, StopCause, TokenScore
-from jaxserve.runtime.batch import Download, NodesShape, pending_starts
-from jaxserve.runtime.masks import MaskFiller, open_masks
-from jaxserve.runtime.placed_model import Nodes, PlacedModel
-from jaxserve.runtime.state import allocate, blank_request, slot_contents, slot_shapes
+from jaxserve.request import StopCause, TokenScore
+from jaxserve.runtime import programs
+from jaxserve.runtime.batch import Download, Work, pending_starts
+from jaxserve.runtime.compiler import Program
+from jaxserve.runtime.masks import MaskFiller
+from jaxserve.runtime.placed_model import PlacedModel
+from jaxserve.runtime.sampler import Sampled, Sampler, Uploaded
+from jaxserve.runtime.state import blank_request
 from jaxserve.runtime.warmup import Trial, trials_of
 from jaxserve.sampling.scores import Scores
-from jaxserve.sampling.verifier import Masks, Verified
+from jaxserve.sampling.state import SamplerState
+from jaxserve.sampling.verifier import Verified
 from jaxserve.scheduling.scheduler import Plan, Row
-from jaxserve.sharding import place
 from jaxserve.text.guide import Guide
 
 SCORE_ROWS = 64  # prompt positions that reach the vocabulary at a time
@@ -43,62 +46,71 @@ class Step:
     """A launched plan."""
 
     plan: Plan
-    nodes: Nodes | None  # until they are verified
+    nodes: Uploaded | None
     scored: list[Download]
-    masks: Masks | None = None
-    verified: Download | None = None
+    sampled: Sampled | None = None
     grammar_failures: Mapping[Any, str] = field(default_factory=dict)  # by sequence
 
 
 class Runner(PlacedModel):
-    """The target model, and the slots of the requests that it runs."""
+    """The target model, and the sampler of the requests that it runs."""
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        model, limits = self.model, self.limits
-        self.slots = allocate(slot_shapes(model.arch.vocab_size, limits, model.backend.mesh))
-        self._open_masks = {  # so that a step without grammars uploads none
-            count: self._place(open_masks(NodesShape(count, limits), model.arch.vocab_size))
-            for count in self.node_buckets.lengths
-        }
+        compiler, model = self.compiler, self.model
+        self.sampler = Sampler(compiler, self.ops, self.limits, model.arch.vocab_size)
+        self._score_block = Program(compiler, programs.score, model)
+        in_place = functools.partial(Program, compiler, donate=(0,), outputs=self.state_shardings)
+        self._move_block, self._fold_block = in_place(programs.move), in_place(programs.fold)
+
+    @property
+    def slots(self) -> SamplerState:
+        return self.sampler.slots
+
+    def allocate(self) -> None:
+        super().allocate()
+        self.sampler.allocate()
+
+    def release(self) -> None:
+        super().release()
+        self.sampler.release()
 
     def launch(self, plan: Plan) -> Step:
         """Launch the model. Masks can be filled while it runs, before `verify`."""
         for row in plan.admitted:
             sequence = row.sequence
             output_ids = sequence.token_ids[sequence.num_prompt_tokens :]
-            self._admit(sequence.slot, sequence.request, output_ids)
-        self._forward(plan.rows)
+            self.sampler.admit(sequence.slot, sequence.request, output_ids)
+        self._run(plan.rows)
         scored = self._score(_score_targets(plan.rows))
         samples = any(row.samples for row in plan.rows)
         return Step(plan, self.head(plan.rows) if samples else None, scored)
 
     def fill_masks(self, step: Step, guides: Mapping[Any, Guide]) -> None:
         """Each sequence's guide has seen all its earlier tokens."""
-        assert step.nodes
-        filler = MaskFiller(step.nodes.shape, self.model.arch.vocab_size)
+        filler = MaskFiller(self.model.arch.vocab_size)
         filler.fill(step.plan.rows, guides)
-        step.masks, step.grammar_failures = self._place(filler.masks), filler.failures
+        self.logits = self.sampler.apply_masks(self.logits, filler.masks)
+        step.grammar_failures = filler.failures
 
     def verify(self, step: Step) -> None:
         """Launch the rest of the step."""
         if step.nodes:
-            step.verified = self._verify(step.nodes, step.masks)
-        step.nodes = step.masks = None
+            step.sampled = self._sample(step.nodes)
 
     def land(self, step: Step) -> list[RowResult]:
         """Wait for the step, and bring KV and recurrent states in line with the kept drafts."""
         scored = [download.wait() for download in step.scored]
-        verified = None
-        if step.verified:
-            *by_row, scores = step.verified.wait()
-            verified = Verified._make([*(field.tolist() for field in by_row), scores])
+        verified = scores = None
+        if step.sampled:
+            verified = Verified._make(field.tolist() for field in step.sampled.verified.wait())
+            scores = step.sampled.scores and step.sampled.scores.wait()
         results, moves = [], []
         index = node = num_scored = 0
         for row in step.plan.rows:
             result = _NO_RESULT
             if verified and row.samples:
-                result = _read_row(verified, index, node, row)
+                result = _read_row(verified, scores, index, node, row)
                 index, node = index + 1, node + row.num_nodes
             if row.scored:
                 result = result._replace(prompt_scores=_read_prompt(scored, num_scored, row))
@@ -112,9 +124,12 @@ class Runner(PlacedModel):
         return results
 
     def trials(self) -> Iterator[Trial]:
-        yield Trial(lambda: self._admit(0, blank_request(self.model.arch.vocab_size), []))
-        yield from trials_of(self.token_buckets, lambda count: self._forward([], count))
-        yield from trials_of(self.node_buckets, lambda count: self._verify(self.head([], count)))
+        """Those that take longest to compile come first."""
+        yield from trials_of(self.token_buckets, lambda count: self._run([], count))
+        yield from trials_of(self.node_buckets, lambda count: self._sample(self.head([], count)))
+        for count in self.sampler.buckets.lengths:
+            yield Trial(functools.partial(self._try_all_work, count))
+        yield Trial(lambda: self.sampler.admit(0, blank_request(self.model.arch.vocab_size), []))
         yield Trial(lambda: self._score([(0, 0)]))
         if self.limits.num_chains > 1:
             yield Trial(lambda: self._move([(0, 0)]))
@@ -123,40 +138,38 @@ class Runner(PlacedModel):
         if self.encoder:
             yield from self.encoder.trials()
 
-    def _admit(self, slot: int, request: Request, output_ids: list[int]) -> None:
-        contents = slot_contents(request, output_ids, self.model.arch.vocab_size)
-        self.slots = self.programs.admit(self.slots, np.int32(slot), contents)
+    def _try_all_work(self, count: int) -> Sampled:
+        nodes = self.head([])._replace(num_wanting=[count] * len(Work))
+        self.logits = self.sampler.apply_masks(self.logits, {}, count)
+        return self._sample(nodes)
 
-    def _forward(self, rows: Sequence[Row], at_least: int = 0) -> Array:
+    def _list_work(self, packed: np.ndarray, num_nodes: int) -> Sequence[int]:
+        return self.sampler.list_work(packed, num_nodes)
+
+    def _run(self, rows: Sequence[Row], at_least: int = 0) -> Array:
         return self.forward(rows, self.slots.last_token, self.slots.is_done, at_least)
 
-    def _place(self, masks: Masks) -> Masks:
-        return Masks(*(place(array, self.model.backend.mesh) for array in masks))
-
-    def _verify(self, nodes: Nodes, masks: Masks | None = None) -> Download:
-        shape, logits, packed = nodes
-        masks = masks or self._open_masks[shape.num_nodes]
-        self.slots, verified = self.programs.verify(shape, logits, self.slots, packed, masks)
-        verified.words.copy_to_host_async()
-        return verified
+    def _sample(self, nodes: Uploaded) -> Sampled:
+        self.logits, sampled = self.sampler.run(self.logits, nodes)
+        return sampled
 
     def _score(self, targets: list[tuple[int, int]]) -> list[Download]:
         return [
-            self.programs.score(self.model, self.head_params, self.state.hidden, block)
+            self._score_block(None, self.head_params, self.state.hidden, block)
             for block in _blocks(targets, SCORE_ROWS, 0)
         ]
 
     def _move(self, moves: list[tuple[int, int]]) -> None:
         for block in _blocks(moves, MOVE_TOKENS, self.limits.kv_cache_tokens):
-            self.state = self.programs.move(self.state, block)
+            self.state = self._move_block(None, self.state, block)
 
     def _fold(self, folds: list[list[int]]) -> None:
-        length = DRAFT_ROWS_AT_ONCE[self.model.backend.name]
+        length = self.ops.draft_rows_at_once
         for start in range(0, len(folds), length):
             block = np.full((length, 4 + self.limits.max_drafts), NO_STATE, np.int32)
             for line, fold in zip(block, folds[start:], strict=False):
                 line[: len(fold)] = fold
-            self.state = self.programs.fold(self.state, block)
+            self.state = self._fold_block(None, self.state, block)
 
 
 def _blocks(pairs: list[tuple[int, int]], length: int, padding: int) -> Iterator[np.ndarray]:
@@ -201,7 +214,7 @@ def _folds(rows: list[Row], results: list[RowResult]) -> list[list[int]]:
     return folds
 
 
-def _read_row(verified: Any, index: int, first_node: int, row: Row) -> RowResult:
+def _read_row(verified: Any, node_scores: Any, index: int, first_node: int, row: Row) -> RowResult:
     """`verified` has lists for its rows' fields."""
     winner, kept = verified.winner[index], verified.kept[index]
     token_ids = verified.token_ids[index][: kept[winner]]
@@ -209,7 +222,7 @@ def _read_row(verified: Any, index: int, first_node: int, row: Row) -> RowResult
     if num_top is not None:
         offsets = row.chains[winner].offsets if row.chains else [0]
         scores = [
-            _read_score(verified.scores, first_node + offset, token_id, num_top)
+            _read_score(node_scores, first_node + offset, token_id, num_top)
             for token_id, offset in zip(token_ids, offsets, strict=False)
         ]
     return RowResult(token_ids, scores, _CAUSES[verified.cause[index]], winner, kept[0])

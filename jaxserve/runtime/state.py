@@ -17,7 +17,7 @@ from jaxserve.models.block_drafter import Model
 from jaxserve.models.recurrence import cache_shapes
 from jaxserve.request import Request, SamplingParams, StopPolicy, token_bits
 from jaxserve.sampling.state import SamplerState
-from jaxserve.sharding import sharding
+from jaxserve.sharding import shape_on
 
 
 class ModelState(NamedTuple):
@@ -35,21 +35,17 @@ def pool_shapes(arch: Architecture, limits: Limits, dtype: DTypeLike) -> list[An
     return pools
 
 
-def model_state_shapes(model: Model, limits: Limits, dtype: DTypeLike) -> ModelState:
-    mesh = model.backend.mesh
+def model_state_shapes(model: Model, limits: Limits) -> ModelState:
+    mesh, dtype = model.ops.mesh, model.ops.dtype
     pools = [pool for arch in model.stacks for pool in pool_shapes(arch, limits, dtype)]
-    pools = jax.tree.map(lambda pool: _shape(pool.shape, pool.dtype, mesh, POOL_HEAD_AXIS), pools)
+    pools = jax.tree.map(lambda pool: shape_on(mesh, pool.shape, pool.dtype, POOL_HEAD_AXIS), pools)
     hidden = (limits.max_num_batched_tokens, model.arch.hidden_size)
-    return ModelState(pools, _shape(hidden, jnp.float32, mesh))
+    return ModelState(pools, shape_on(mesh, hidden, jnp.float32))
 
 
 def slot_shapes(vocab_size: int, limits: Limits, mesh: Mesh) -> SamplerState:
     one = slot_contents(blank_request(vocab_size), [], vocab_size)
-    return jax.tree.map(lambda f: _shape((limits.max_num_seqs, *f.shape), f.dtype, mesh), one)
-
-
-def _shape(dims: tuple[int, ...], dtype: DTypeLike, mesh: Mesh, split: int | None = None) -> Any:
-    return jax.ShapeDtypeStruct(dims, dtype, sharding=sharding(mesh, split))
+    return jax.tree.map(lambda f: shape_on(mesh, (limits.max_num_seqs, *f.shape), f.dtype), one)
 
 
 def allocate(shapes: Any) -> Any:
@@ -77,7 +73,6 @@ def slot_contents(request: Request, output_ids: list[int], vocab_size: int) -> S
     params, output_ids = request.params, [*request.earlier_ids, *output_ids]
     bias = np.zeros(vocab_size, np.float32)
     bias[list(params.logit_bias)] = np.clip(list(params.logit_bias.values()), -100, 100)
-    penalties = params.repetition_penalty - 1, params.frequency_penalty, params.presence_penalty
     fields: dict[str, Any] = {
         "temperature": np.float32(params.temperature),
         "top_k": np.int32(params.top_k if 0 < params.top_k < vocab_size else 0),
@@ -87,9 +82,7 @@ def slot_contents(request: Request, output_ids: list[int], vocab_size: int) -> S
         "frequency_penalty": np.float32(params.frequency_penalty),
         "presence_penalty": np.float32(params.presence_penalty),
         "logit_bias": bias,
-        "is_adjusted": np.bool_(any([params.logit_bias, params.min_tokens, *penalties])),
         "noise_key": np.array(request.noise_key, np.uint32),
-        "wants_logprobs": np.bool_(params.logprobs is not None),
         "min_tokens": np.int32(min(params.min_tokens, 2**31 - 1)),
         "max_tokens": np.int32(len(request.earlier_ids) + request.max_tokens),
         "eos_id": np.int32(-1 if request.stops.eos_id is None else request.stops.eos_id),

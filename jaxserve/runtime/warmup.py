@@ -16,6 +16,7 @@ from tqdm import tqdm
 
 from jaxserve.config import cache_folder
 from jaxserve.errors import StartError
+from jaxserve.runtime.compiler import Compiler
 from jaxserve.scheduling.buckets import Buckets
 
 logger = logging.getLogger(__name__)
@@ -78,14 +79,25 @@ def _watch_for_damage() -> None:
     warnings.showwarning = mend  # type: ignore[assignment]
 
 
-def warm_up(trials: list[Trial], *, timed: bool) -> None:
-    """Launch every shape, through the code that launches real steps."""
+def warm_up(
+    compiler: Compiler, trials: list[Trial], have_arrays: Callable[[], None], *, timed: bool
+) -> None:
+    """Go twice through the code that launches real steps: on shapes to compile, and then to run.
+
+    `have_arrays` comes in between, and must put arrays in place of the shapes.
+    """
     logger.info("Warming up %d shapes", len(trials))
+    on_cpu = compiler.mesh.devices.flat[0].platform == "cpu"
     started, before = time.monotonic(), _events.copy()
     try:
-        for trial in tqdm(trials, desc="Compiling", unit="shape", leave=False, disable=None):
-            trial.launch()  # it runs while the next is traced
-        _seconds(trials[-1])
+        with compiler.ahead():
+            for trial in tqdm(trials, desc="Tracing", unit="shape", leave=False, disable=None):
+                trial.launch()
+            if on_cpu:  # where filling the pools takes seconds
+                have_arrays()
+        if not on_cpu:  # XLA tunes on the card as it compiles, and wants memory for that
+            have_arrays()
+        jax.block_until_ready([trial.launch() for trial in trials][-1])
     except jax.errors.JaxRuntimeError as error:
         if "RESOURCE_EXHAUSTED" not in str(error):
             raise

@@ -10,30 +10,30 @@ from jax import Array, lax
 
 from jaxserve.request import StopCause
 from jaxserve.sampling.state import SamplerState, has_bit
-from jaxserve.sampling.transforms import narrow
+from jaxserve.sampling.transforms import apply_top_k_top_p
 
 
-def choose(logits: Array, state: SamplerState) -> Array:
-    """Adjusted logits, f32[R, V] -> i32[R]."""
-    ranked = perturb(logits, state)
-    # An argmax, as two plain reductions, which XLA:CPU runs several times as fast.
-    is_beaten = ranked < ranked.max(axis=1, keepdims=True)
-    return (
-        jnp.where(is_beaten, jnp.inf, jnp.arange(ranked.shape[1], dtype=jnp.float32))
-        .min(axis=1)
-        .astype(jnp.int32)
-    )
+def sample(logits: Array, state: SamplerState, cutoff: Array) -> Array:
+    """Penalised logits, f32[R, V] -> i32[R]."""
+    return best_token(add_gumbel_noise(logits, state, cutoff))
 
 
-def perturb(logits: Array, state: SamplerState) -> Array:
-    """Adjusted logits -> the same, with its best token the draw. Unneeded work is skipped."""
+def best_token(ranked: Array) -> Array:
+    """f32[R, V] -> i32[R]. Ties go to the lower id."""
 
-    def add_noise(logits: Array) -> Array:
-        noisy = narrow(logits, state) + gumbel_noise(state, logits.shape[1])
-        return jnp.where(state.temperature[:, None] > 0, noisy, logits)
+    def by_two_reductions() -> Array:
+        """XLA:CPU runs these several times as fast as an argmax."""
+        is_beaten = ranked < ranked.max(axis=1, keepdims=True)
+        ids = jnp.arange(ranked.shape[1], dtype=jnp.float32)
+        return jnp.where(is_beaten, jnp.inf, ids).min(axis=1).astype(jnp.int32)
 
-    is_sampled = (state.temperature > 0).any()
-    return lax.cond(is_sampled, add_noise, lambda logits: logits, logits)
+    return lax.platform_dependent(cpu=by_two_reductions, default=lambda: ranked.argmax(axis=1))
+
+
+def add_gumbel_noise(logits: Array, state: SamplerState, cutoff: Array) -> Array:
+    """Penalised logits -> the same, with its best token the draw. Greedy rows stay as they are."""
+    noisy = apply_top_k_top_p(logits, state, cutoff) + gumbel_noise(state, logits.shape[1])
+    return jnp.where(state.is_sampled[:, None], noisy, logits)
 
 
 def gumbel_noise(state: SamplerState, vocab_size: int) -> Array:

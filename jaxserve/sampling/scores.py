@@ -4,9 +4,11 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jaxserve.config import MAX_LOGPROBS
+from jaxserve.models.operations import Operations
+from jaxserve.sampling.selection import top_logprobs
 
 LOGPROB_FLOOR = -9999.0  # JSON has no infinity
 
@@ -18,14 +20,14 @@ class Scores(NamedTuple):
     top_logprobs: Array  # f32[R, MAX_LOGPROBS]
 
 
-@jax.named_scope("logprobs")
-def score(logits: Array, token_ids: Array) -> Scores:
+def score(ops: Operations, logits: Array, token_ids: Array) -> Scores:
     """logits: f32[R, V]; token_ids: i32[R]."""
     logprobs = jnp.maximum(jax.nn.log_softmax(logits), LOGPROB_FLOOR)
     chosen = jnp.take_along_axis(logprobs, token_ids[:, None], axis=1)
-    top_logprobs, top_ids = lax.top_k(logprobs, MAX_LOGPROBS)
-    return Scores(chosen[:, 0], 1 + (logprobs > chosen).sum(axis=1), top_ids, top_logprobs)
+    top, top_ids = top_logprobs(ops, logprobs, MAX_LOGPROBS)
+    return Scores(chosen[:, 0], 1 + (logprobs > chosen).sum(axis=1), top_ids, top)
 
 
-def no_scores(logits: Array, token_ids: Array) -> Scores:
-    return jax.tree.map(jnp.zeros_like, jax.eval_shape(score, logits, token_ids))
+def blank_scores(count: int) -> Scores:
+    each, top = jnp.zeros(count, jnp.float32), jnp.zeros((count, MAX_LOGPROBS), jnp.float32)
+    return Scores(each, each.astype(jnp.int32), top.astype(jnp.int32), top)

@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+SMALL_TOP_K = 512  # up to here, top_k and top_p search only some chunks of the vocabulary
+
 
 class SamplerState(NamedTuple):
     """Shapes are for one request. In a batch or in the slots, every field has a leading axis."""
@@ -19,9 +21,7 @@ class SamplerState(NamedTuple):
     frequency_penalty: Array  # f32
     presence_penalty: Array  # f32
     logit_bias: Array  # f32[V]
-    is_adjusted: Array  # bool: it has a bias, a penalty or min_tokens
     noise_key: Array  # u32[2]
-    wants_logprobs: Array  # bool
     min_tokens: Array  # i32
     max_tokens: Array  # i32
     eos_id: Array  # i32; -1 matches no token
@@ -34,6 +34,22 @@ class SamplerState(NamedTuple):
     num_output: Array  # i32
     last_token: Array  # i32
     is_done: Array  # bool; a step that was planned before the host knew must do nothing
+
+    @property
+    def is_sampled(self) -> Array:
+        return self.temperature > 0
+
+    @property
+    def has_cut(self) -> Array:
+        return self.is_sampled & ((self.top_k > 0) | (self.top_p < 1))
+
+    @property
+    def has_small_top_k(self) -> Array:
+        return self.is_sampled & (self.top_k > 0) & (self.top_k <= SMALL_TOP_K)
+
+    @property
+    def has_wide_cut(self) -> Array:
+        return self.has_cut & ~self.has_small_top_k
 
 
 def read_slots(slots: SamplerState, slot: Array) -> SamplerState:

@@ -1,25 +1,29 @@
 """From the model's logits to the ones that a token is drawn from, in vLLM's order."""
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
-from jaxserve.sampling.state import SamplerState, unpack_bits
+from jaxserve.models.operations import Operations
+from jaxserve.sampling.selection import candidates, find_cutoff
+from jaxserve.sampling.state import SMALL_TOP_K, SamplerState, unpack_bits
+from pallas_kernels.cutoff import distance
 
 MIN_TEMPERATURE = 0.01
 
 
-def adjust(logits: Array, state: SamplerState) -> Array:
+def apply_masks(logits: Array, bits: Array) -> Array:
+    """bits: u32[R, V/32], the tokens that a grammar allows."""
+    return jnp.where(unpack_bits(bits, logits.shape[1]), logits, -jnp.inf)
+
+
+def apply_penalties(logits: Array, state: SamplerState) -> Array:
     """Bias, the min_tokens mask and penalties: f32[R, V] -> f32[R, V]."""
     vocab_size = logits.shape[1]
     logits += state.logit_bias
-
-    def forbid_stops(logits: Array) -> Array:
-        """Unless a grammar has left nothing else."""
-        rest = jnp.where(unpack_bits(state.early_bits, vocab_size), -jnp.inf, logits)
-        return jnp.where((too_early & (rest.max(axis=1) > -jnp.inf))[:, None], rest, logits)
-
-    too_early = state.num_output < state.min_tokens
-    logits = lax.cond(too_early.any(), forbid_stops, lambda logits: logits, logits)
+    # A sum keeps a NaN for the verifier to find. Stops stay if a grammar has left nothing else.
+    rest = logits + jnp.where(unpack_bits(state.early_bits, vocab_size), -jnp.inf, 0)
+    forbids_stops = (state.num_output < state.min_tokens) & (rest.max(axis=1) > -jnp.inf)
+    logits = jnp.where(forbids_stops[:, None], rest, logits)
     in_output = state.counts > 0
     seen = in_output | unpack_bits(state.prompt_bits, vocab_size)
     repetition = jnp.where(seen, state.repetition_penalty[:, None], 1)
@@ -28,44 +32,37 @@ def adjust(logits: Array, state: SamplerState) -> Array:
     return logits - state.presence_penalty[:, None] * in_output
 
 
-def narrow(logits: Array, state: SamplerState) -> Array:
-    """Temperature, min_p, top_k and top_p: f32[R, V] -> f32[R, V], at most 0, -inf where cut.
+def find_top_k_top_p(
+    ops: Operations, logits: Array, state: SamplerState, *, is_small: bool
+) -> Array:
+    """The cutoff of each row's top_k and top_p, i32[R], for the rows of one kind.
 
-    Tokens that tie with the last one kept are kept too.
+    With a small top_k, only the candidates for it are searched. The others search the vocabulary.
     """
-    logits -= logits.max(axis=1, keepdims=True)
-    logits /= jnp.maximum(state.temperature, MIN_TEMPERATURE)[:, None]
-    logits = jnp.where(logits >= jnp.log(state.min_p)[:, None], logits, -jnp.inf)
-
-    def top_k(logits: Array) -> Array:
-        return _keep_best(logits, jnp.ones(logits.shape, jnp.int32), state.top_k, has_top_k)
-
-    def top_p(logits: Array) -> Array:
-        mass = jnp.exp(logits)
-        return _keep_best(logits, mass, state.top_p * mass.sum(axis=1), has_top_p)
-
-    has_top_k = (state.temperature > 0) & (state.top_k > 0)
-    has_top_p = (state.temperature > 0) & (state.top_p < 1)
-    logits = lax.cond(has_top_k.any(), top_k, lambda logits: logits, logits)
-    return lax.cond(has_top_p.any(), top_p, lambda logits: logits, logits)
+    is_wanted = state.has_small_top_k if is_small else state.has_wide_cut
+    searched = candidates(ops, logits, SMALL_TOP_K)[0] if is_small else logits
+    top = searched.max(axis=1)
+    searched, scaled = (_apply_temperature(each, top, state) for each in (searched, logits))
+    by_count = find_cutoff(ops, searched, state.top_k, is_wanted & (state.top_k > 0))
+    # Tokens that tie with the last of the top k add to the mass, and need not be candidates.
+    mass = jnp.where(distance(scaled) <= by_count[:, None], jnp.exp(scaled), 0).sum(axis=1)
+    has_top_p = is_wanted & (state.top_p < 1)
+    by_mass = find_cutoff(ops, searched, state.top_p * mass, has_top_p, by_mass=True)
+    return jnp.minimum(by_count, by_mass)
 
 
-def _keep_best(logits: Array, weights: Array, target: Array, enabled: Array) -> Array:
-    """In `enabled` rows, keep the fewest best tokens whose `weights` [R, V] reach `target` [R].
+def apply_top_k_top_p(logits: Array, state: SamplerState, cutoff: Array) -> Array:
+    """Temperature, min_p and the cutoff: f32[R, V] -> f32[R, V], at most 0, and -inf where cut.
 
-    Sorting a vocabulary can cost more than the model's step. The bits of a non-negative float order
-    like an integer, so the largest distance below the best token is found one bit at a time.
+    Tokens that tie with the last one kept are kept too. Only rows with a cut read their `cutoff`.
     """
-    distance = lax.bitcast_convert_type(jnp.abs(logits), jnp.int32)
+    scaled = _apply_temperature(logits, logits.max(axis=1), state)
+    return jnp.where(
+        state.has_cut[:, None] & (distance(scaled) > cutoff[:, None]), -jnp.inf, scaled
+    )
 
-    def refine(step: Array, limit: Array) -> Array:
-        trial = limit | (1 << (30 - step))
-        closer = jnp.where(distance < trial[:, None], weights, 0).sum(axis=1)
-        return jnp.where(closer < target, trial, limit)
 
-    def search(unroll: bool) -> Array:
-        return lax.fori_loop(0, 31, refine, jnp.zeros(len(logits), jnp.int32), unroll=unroll)
-
-    # On a GPU the host would drive a loop, which would break the step's CUDA graph.
-    limit = lax.platform_dependent(cpu=lambda: search(False), default=lambda: search(True))
-    return jnp.where(enabled[:, None] & (distance > limit[:, None]), -jnp.inf, logits)
+def _apply_temperature(logits: Array, top: Array, state: SamplerState) -> Array:
+    """And min_p. `top` is each row's best logit."""
+    scaled = (logits - top[:, None]) / jnp.maximum(state.temperature, MIN_TEMPERATURE)[:, None]
+    return jnp.where(scaled >= jnp.log(state.min_p)[:, None], scaled, -jnp.inf)

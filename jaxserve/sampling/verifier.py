@@ -5,17 +5,14 @@ ordinary sampler chooses a token, and a draft is accepted exactly when it equals
 the node before it. So drafts decide how far a step gets, and never what it says.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jaxserve.request import StopCause
-from jaxserve.sampling.sampler import choose, stop_cause
-from jaxserve.sampling.scores import Scores, no_scores, score
-from jaxserve.sampling.state import SamplerState, after_drafts, read_slots, unpack_bits
-from jaxserve.sampling.transforms import adjust
+from jaxserve.sampling.sampler import best_token, stop_cause
+from jaxserve.sampling.state import SamplerState, after_drafts, read_slots
 
 
 class Chains(NamedTuple):
@@ -28,47 +25,39 @@ class Chains(NamedTuple):
     depth: Array  # i32[N], how many of that chain's drafts lead to the node
 
 
-class Masks(NamedTuple):
-    """Which tokens a grammar allows: numpy on the host, traced arrays on the device."""
-
-    bits: Any  # u32[1 + N, V/32]; mask 0 allows everything
-    index: Any  # i32[R, C, K+1], the mask of the node after 0 to K of a chain's drafts
-
-
 class Verified(NamedTuple):
     token_ids: Array  # i32[R, K+1], chosen along the winning chain
     kept: Array  # i32[R, C], the tokens that each chain would commit; 0 if the row had ended
     winner: Array  # i32[R]
     cause: Array  # i32[R], the StopCause of the last token that the winner keeps
-    scores: Scores  # of each node's token, with a leading axis N
+
+
+def node_states(slots: SamplerState, chains: Chains, nodes: Array) -> SamplerState:
+    """Each node's request, as it would be after the drafts that lead to the node."""
+    num_rows, num_chains, max_drafts = chains.drafts.shape
+    chain = chains.chain.at[nodes].get(mode="fill", fill_value=num_rows * num_chains)
+    slot = chains.slot.at[chain // num_chains].get(mode="fill", fill_value=len(slots.is_done))
+    paths = chains.drafts.reshape(num_rows * num_chains, max_drafts)[chain]
+    return after_drafts(read_slots(slots, slot), paths, chains.depth[nodes])
+
+
+def read_logits(logits: Array) -> tuple[Array, Array]:
+    """f32[R, V] -> each row's best token, and whether its logits are numbers."""
+    return best_token(logits), jnp.isfinite(logits.max(axis=1))
 
 
 def verify(
-    logits: Array, slots: SamplerState, chains: Chains, masks: Masks
-) -> tuple[SamplerState, Verified]:
-    """logits: f32[N, V]. The slots advance by what the winners keep, and by nothing else."""
-    num_rows, num_chains, max_drafts = chains.drafts.shape
-    num_slots = len(slots.is_done)
-    node_slot = chains.slot.at[chains.chain // num_chains].get(mode="fill", fill_value=num_slots)
-    paths = chains.drafts.reshape(num_rows * num_chains, max_drafts)[chains.chain]
+    best: Array, is_sound: Array, drawn: Array, slots: SamplerState, chains: Chains
+) -> tuple[SamplerState, Array, Verified]:
+    """-> the slots, advanced by what the winners keep and by nothing else, and each node's token.
 
-    def node_state() -> SamplerState:
-        return after_drafts(read_slots(slots, node_slot), paths, chains.depth)
-
-    state = node_state()
-    by_chain = masks.index.reshape(num_rows * num_chains, -1)
-    mask = by_chain.at[chains.chain, chains.depth].get(mode="fill", fill_value=0)
-    logits = lax.cond(
-        mask.any(), _allowed_only, lambda logits, *_: logits, logits, masks.bits, mask
-    )
-    with jax.named_scope("sample"):
-        # The branch reads the slots anew, so that other steps gather nothing as long as V.
-        adjusted = lax.cond(
-            state.is_adjusted.any(), lambda: adjust(logits, node_state()), lambda: logits
-        )
-        chosen = choose(adjusted, state)
-    causes = jnp.where(jnp.isfinite(logits.max(axis=1)), stop_cause(chosen, state), StopCause.FAULT)
-    scores = lax.cond(state.wants_logprobs.any(), score, no_scores, logits, chosen)
+    `best` and `is_sound` are read from masked and penalised logits. drawn: i32[N] has the tokens of
+    nodes that are not greedy.
+    """
+    (num_rows, _, max_drafts), num_slots = chains.drafts.shape, len(slots.is_done)
+    state = node_states(slots, chains, jnp.arange(len(best)))
+    chosen = jnp.where(state.is_sampled, drawn, best)
+    causes = jnp.where(is_sound, stop_cause(chosen, state), StopCause.FAULT)
 
     kept, winner = rank_chains(chains.drafts, chosen[chains.node], causes[chains.node])
     is_live = ~slots.is_done.at[chains.slot].get(mode="fill", fill_value=True)
@@ -85,11 +74,7 @@ def verify(
         last_token=slots.last_token.at[at].set(chosen[last], mode="drop"),
         is_done=slots.is_done.at[at].set(causes[last] != StopCause.NONE, mode="drop"),
     )
-    return slots, Verified(token_ids, kept * is_live[:, None], winner, causes[last], scores)
-
-
-def _allowed_only(logits: Array, bits: Array, mask: Array) -> Array:
-    return jnp.where(unpack_bits(bits[mask], logits.shape[1]), logits, -jnp.inf)
+    return slots, chosen, Verified(token_ids, kept * is_live[:, None], winner, causes[last])
 
 
 def rank_chains(drafts: Array, chosen: Array, causes: Array) -> tuple[Array, Array]:

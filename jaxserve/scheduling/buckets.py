@@ -10,15 +10,23 @@ class Buckets:
     """Powers of two, and `largest` itself. Warm-up fills in `seconds` if a drafter needs them."""
 
     def __init__(
-        self, largest: int, smallest: int = 1, *, halves: bool = False, elastic: bool = False
+        self,
+        largest: int,
+        smallest: int = 1,
+        *,
+        halves: bool = False,
+        elastic: bool = False,
+        also: int = 0,
     ) -> None:
         """`halves` adds the lengths half way between, for programs that are quick to compile.
 
-        `elastic` says that padding costs next to nothing, so every second power is enough.
+        `elastic` says that padding costs next to nothing, so every second power is enough. `also`
+        is one more length, below `smallest`.
         """
         self._is_elastic = elastic
         powers = [smallest << shift for shift in range(0, largest.bit_length(), 1 + elastic)]
         powers = sorted(powers + [power * 3 // 2 for power in powers if halves])
+        powers = [also, *powers] if also else powers
         self.lengths = [*(power for power in powers if power < largest), largest]
         self.seconds = np.ones(len(self.lengths))
 

@@ -5,6 +5,7 @@ nothing while speculation does not pay, and catches up when it does. A hybrid's 
 follows committed tokens only, and drafting carries on from a second copy.
 """
 
+import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -14,7 +15,9 @@ import numpy as np
 from jax import Array
 
 from jaxserve.config import NO_STATE, PAGE_TOKENS
+from jaxserve.models.operations import Operations
 from jaxserve.runtime.batch import Download, NodesShape
+from jaxserve.runtime.compiler import Program
 from jaxserve.runtime.placed_model import PlacedModel
 from jaxserve.runtime.runner import Runner
 from jaxserve.runtime.warmup import Trial, trials_of
@@ -26,7 +29,7 @@ from jaxserve.scheduling.sequence import Sequence
 from jaxserve.scheduling.snapshots import StateUse
 from jaxserve.sharding import place
 from jaxserve.speculation.drafter import Drafter
-from jaxserve.speculation.drafting import best_two
+from jaxserve.speculation.drafting import best_two, has_sampled
 
 PAYBACK_ROUNDS = 32  # catching up must pay for itself within this many
 
@@ -39,20 +42,26 @@ class Drafts(NamedTuple):
 
 
 def extend(
+    ops: Operations,
     shape: NodesShape,
+    variant: tuple[int, bool],
     logits: Array,
     packed: Array,
     slots: SamplerState,
     drafts: Drafts,
     depth: Array,
 ) -> tuple[Drafts, Download]:
-    """logits: f32[R, the drafter's V], which may be padded differently from the target's."""
-    slot, vocab_size = shape.views(packed)[1].slot, slots.counts.shape[1]
+    """The variant is a count of rows, and whether any is sampled.
+
+    logits: f32[max R, the drafter's V], which may be padded differently from the target's.
+    """
+    count, is_sampled = variant
+    slot, vocab_size = shape.views(packed, count).chains.slot, slots.counts.shape[1]
     missing = max(vocab_size - logits.shape[1], 0)
-    logits = jnp.pad(logits[:, :vocab_size], [(0, 0), (0, missing)], constant_values=-jnp.inf)
+    logits = jnp.pad(logits[:count, :vocab_size], [(0, 0), (0, missing)], constant_values=-jnp.inf)
     state = read_slots(slots, slot)
     state = after_drafts(state, drafts.token_ids[slot], jnp.full_like(slot, depth))
-    best, runner_up = best_two(logits[: len(slot)], state)
+    best, runner_up = best_two(ops, logits, state, is_sampled)
     token_ids = drafts.token_ids.at[slot, depth].set(best.token_id, mode="drop")
     newest = drafts.newest.at[slot].set(best.token_id, mode="drop")
     return Drafts(token_ids, newest), Download.of((best, runner_up))
@@ -66,8 +75,8 @@ class SmallModelDrafter(Drafter):
         self._target = target
         self._limits = limits = target.limits
         self._pool = pool
-        self._extend = jax.jit(extend, static_argnums=0, out_shardings=model.programs.whole)
-        mesh = model.model.backend.mesh
+        self._extend = Program(model.compiler, extend, model.ops, model.nodes_shape, donate=(3,))
+        mesh = model.ops.mesh
         zeros = np.zeros((limits.max_num_seqs, limits.max_drafts), np.int32)
         self._drafts = Drafts(place(zeros, mesh), place(zeros[:, 0], mesh))
         # A request that has just ended is still followed, since its pages serve later ones.
@@ -122,6 +131,8 @@ class SmallModelDrafter(Drafter):
     def trials(self) -> Iterator[Trial]:
         yield from trials_of(self.model.token_buckets, lambda count: self._forward([], count))
         yield from trials_of(self.model.node_buckets, lambda count: self._pick([], 0, count))
+        for count in self.model.node_buckets.lengths:
+            yield Trial(functools.partial(self._pick, [], 0, count, is_sampled=True))
 
     def _catch_up(self, ends: dict[Sequence, int], *, samples: bool) -> list[Row]:
         """One pass towards each sequence's end, within a step's budget, the nearest first."""
@@ -162,11 +173,14 @@ class SmallModelDrafter(Drafter):
     def _forward(self, rows: list[Row], at_least: int = 0) -> Array:
         return self.model.forward(rows, self._drafts.newest, self._none_done, at_least)
 
-    def _pick(self, rows: list[Row], depth: int, at_least: int = 0) -> Download:
-        shape, logits, packed = self.model.head(rows, at_least)
-        self._drafts, picks = self._extend(
-            shape, logits, packed, self._target.slots, self._drafts, np.int32(depth)
-        )
+    def _pick(
+        self, rows: list[Row], depth: int, at_least: int = 0, is_sampled: bool = False
+    ) -> Download:
+        nodes = self.model.head(rows, at_least)
+        inputs = self.model.logits, nodes.packed, self._target.slots, self._drafts, np.int32(depth)
+        drafts, picks = self._extend((nodes.num_nodes, is_sampled or has_sampled(rows)), *inputs)
+        if not self.model.compiler.is_ahead:
+            self._drafts = drafts
         return picks
 
     def _decode_row(self, caught_up: Row, step: int) -> Row:

@@ -43,11 +43,16 @@ class OrbaxFolder:
         try:
             stored = self._checkpointer.metadata(self._path).item_metadata.tree
             self.shapes = {name: tuple(entry.shape) for name, entry in stored.items()}
+            self._dtypes = {name: np.dtype(entry.dtype) for name, entry in stored.items()}
         except Exception as error:  # Orbax passes on whatever its storage raises
             raise StartError(f"{self._path} is missing or damaged: {error!s:.200}") from error
 
     def names(self) -> set[str]:
         return set(self.shapes)
+
+    def dtype(self, name: str, shape: Shape) -> np.dtype:
+        check_shape(name, self.shapes.get(name), shape, self._path)
+        return self._dtypes[name]
 
     def read(self, name: str, shape: Shape) -> np.ndarray:
         check_shape(name, self.shapes.get(name), shape, self._path)

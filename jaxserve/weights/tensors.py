@@ -4,9 +4,9 @@ import json
 import math
 import zlib
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
-import jax  # also teaches numpy the bfloat16 that safetensors asks it for
+import jax
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
@@ -14,10 +14,16 @@ from jaxserve.errors import StartError
 from jaxserve.weights.source import read_json
 
 Shape = tuple[int, ...]
+MAX_HEADER_BYTES = 10**8  # the format's own limit
+_FLOATS = {"BF16": jax.numpy.bfloat16, "F16": np.float16, "F32": np.float32}
 
 
 class Tensors(Protocol):
+    """Any thread may read. A tensor that is missing or of another shape is refused."""
+
     def names(self) -> set[str]: ...
+
+    def dtype(self, name: str, shape: Shape) -> np.dtype: ...
 
     def read(self, name: str, shape: Shape) -> np.ndarray: ...
 
@@ -31,11 +37,17 @@ def check_shape(name: str, stored: Shape | None, wanted: Shape, where: object) -
         )
 
 
+class _Stored(NamedTuple):
+    path: Path
+    offset: int
+    dtype: str
+
+
 class SafetensorsFolder:
     def __init__(self, folder: Path, file_name: str | None = None) -> None:
         """Reads the model's files, or else the one that is named."""
         self._folder = folder
-        self._paths: dict[str, Path] = {}
+        self._stored: dict[str, _Stored] = {}
         self.shapes: dict[str, Shape] = {}
         for path in sorted(
             folder / name for name in ([file_name] if file_name else model_files(folder))
@@ -43,24 +55,40 @@ class SafetensorsFolder:
             if not path.is_file():
                 raise StartError(f"the weights file {path} is missing")
             try:
-                with safe_open(path, "numpy") as file:
-                    for name in file.keys():  # noqa: SIM118  (it is not a mapping)
-                        self._paths[name] = path
-                        self.shapes[name] = tuple(file.get_slice(name).get_shape())
+                with safe_open(path, "numpy"):  # it checks the header against the file
+                    start, header = _read_header(path)
             except (SafetensorError, OSError) as error:
                 raise StartError(f"{path} {_damage(path, error)}") from error
+            for name, entry in header.items():
+                self._stored[name] = _Stored(path, start + entry["data_offsets"][0], entry["dtype"])
+                self.shapes[name] = tuple(entry["shape"])
 
     def names(self) -> set[str]:
-        return set(self._paths)
+        return set(self._stored)
+
+    def dtype(self, name: str, shape: Shape) -> np.dtype:
+        check_shape(name, self.shapes.get(name), shape, self._folder)
+        if (kind := self._stored[name].dtype) not in _FLOATS:
+            raise StartError(f"tensor {name} is {kind}, which is not supported")
+        return np.dtype(_FLOATS[kind])
 
     def read(self, name: str, shape: Shape) -> np.ndarray:
-        check_shape(name, self.shapes.get(name), shape, self._folder)
-        # Opened anew each time, so that mapped pages do not pile up beside the placed weights.
-        with safe_open(self._paths[name], "numpy") as file:
-            header = file.get_slice(name)
-            if header.get_dtype() not in ("BF16", "F16", "F32"):
-                raise StartError(f"tensor {name} is {header.get_dtype()}, which is not supported")
-            return file.get_tensor(name)
+        """One read into one buffer. The library would map the file and then copy, under the GIL."""
+        dtype, (path, offset, _) = self.dtype(name, shape), self._stored[name]
+        try:
+            raw = np.fromfile(path, np.uint8, math.prod(shape) * dtype.itemsize, offset=offset)
+            return raw.view(dtype).reshape(shape)
+        except (OSError, ValueError) as error:  # the file has changed since it was opened
+            raise StartError(f"cannot read tensor {name} from {path}: {error}") from error
+
+
+def _read_header(path: Path) -> tuple[int, dict[str, Any]]:
+    """-> where in the file the tensors start, and the entry of each."""
+    with path.open("rb") as file:
+        header_bytes = int.from_bytes(file.read(8), "little")
+        header = json.loads(file.read(min(header_bytes, MAX_HEADER_BYTES)))
+    header.pop("__metadata__", None)
+    return 8 + header_bytes, header
 
 
 def model_files(folder: Path) -> set[str]:
@@ -77,11 +105,8 @@ def model_files(folder: Path) -> set[str]:
 def _damage(path: Path, error: Exception) -> str:
     """The library only says that a file is bad. Its header can tell which tensor was cut."""
     try:
-        with path.open("rb") as file:
-            header_bytes = int.from_bytes(file.read(8), "little")
-            data_bytes = path.stat().st_size - 8 - header_bytes
-            header = json.loads(file.read(header_bytes if data_bytes >= 0 else 0))
-        header.pop("__metadata__", None)
+        start, header = _read_header(path)
+        data_bytes = path.stat().st_size - start
         ends = [(entry["data_offsets"][1], name) for name, entry in header.items()]
         _, name = min(end for end in ends if end[0] > data_bytes)
     except (OSError, ValueError, LookupError, TypeError, AttributeError):
@@ -101,13 +126,17 @@ class TreeTensors:
     def names(self) -> set[str]:
         return set(self._arrays)
 
-    def read(self, name: str, shape: Shape) -> np.ndarray:
+    def dtype(self, name: str, shape: Shape) -> np.dtype:
         array = self._arrays.get(name)
         check_shape(name, None if array is None else np.shape(array), shape, "the tree")
-        tensor = np.asarray(array)
-        if tensor.dtype.name not in ("bfloat16", "float16", "float32", "float64"):
-            raise StartError(f"tensor {name} is {tensor.dtype}, which is not supported")
-        return tensor
+        dtype = (array if isinstance(array, jax.Array) else np.asarray(array)).dtype
+        if dtype.name not in ("bfloat16", "float16", "float32", "float64"):
+            raise StartError(f"tensor {name} is {dtype}, which is not supported")
+        return np.dtype(np.float32) if dtype == np.float64 else dtype
+
+    def read(self, name: str, shape: Shape) -> np.ndarray:
+        dtype = self.dtype(name, shape)
+        return np.asarray(self._arrays[name], dtype)
 
 
 class DummyTensors:
@@ -116,10 +145,14 @@ class DummyTensors:
     def names(self) -> set[str]:
         return set()
 
+    def dtype(self, name: str, shape: Shape) -> np.dtype:
+        return np.dtype(jax.numpy.bfloat16)
+
     def read(self, name: str, shape: Shape) -> np.ndarray:
+        dtype = self.dtype(name, shape)
         if name.endswith("norm.weight"):
-            return np.ones(shape, np.float32)
+            return np.ones(shape, dtype)
         rng = np.random.default_rng(zlib.crc32(name.encode()))
         period = min(math.prod(shape), 262_147)  # a prime, so that no two rows are alike
-        noise = 0.02 * rng.standard_normal(period, np.float32)
-        return np.resize(noise.astype(jax.numpy.bfloat16), shape)
+        noise = (0.02 * rng.standard_normal(period, np.float32)).astype(dtype)
+        return np.resize(noise.view(np.uint16), shape).view(dtype)  # integers copy without the GIL

@@ -1,4 +1,6 @@
-"""Regenerate data/oracle.json with transformers: `pip install ".[oracle]"; python -m tests.checks.oracle`.
+"""Regenerate data/oracle.json with transformers.
+
+`pip install ".[oracle]"; python -m tests.checks.oracle`.
 
 For each model: a prompt, its greedy continuation and the logprob of every token of both, in
 float32, and how far transformers' own bfloat16 strays from those logprobs.

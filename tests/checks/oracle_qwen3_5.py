@@ -1,4 +1,6 @@
-"""Regenerate data/qwen3_5.json: `pip install ".[oracle,video]"; python -m tests.checks.oracle_qwen3_5`.
+"""Regenerate data/qwen3_5.json.
+
+`pip install ".[oracle,video]"; python -m tests.checks.oracle_qwen3_5`.
 
 Prompts, pixels and positions all come from transformers' own processor, in float32.
 """

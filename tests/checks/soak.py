@@ -1,4 +1,4 @@
-"""5,000 mixed requests from 64 clients, of which a fifth leave early: `python -m tests.checks.soak`.
+"""5,000 mixed requests from 64 clients, a fifth of which leave: `python -m tests.checks.soak`.
 
 Further arguments are flags for the server, which runs as a process of its own on tiny-qwen3.
 """

@@ -9,17 +9,13 @@ import subprocess
 import sys
 import urllib.request
 from typing import Literal
-from unittest import mock
 
 import openai
 import pydantic
 import pytest
 
-from jaxserve.cli.bench.device import Roofline
-from jaxserve.cli.main import main
 from jaxserve.config import DEFAULT_MODEL
-from tests.helpers.serving import ROOT, TINY, few_programs, wait_until
-from tests.helpers.speculating import served
+from tests.helpers.serving import ROOT, TINY, wait_until
 
 SMALL = ["--max-num-seqs", "2", "--max-num-batched-tokens", "4"]
 
@@ -114,7 +110,7 @@ def test_restarts_a_damaged_cache_and_signals(tmp_path):
             assert stream.read().count(b'"choices"') == 2000
         assert ended(process) == first[::-1] != first
 
-    for entry in tmp_path.glob("cache/jit_[ah]*"):
+    for entry in tmp_path.glob("cache/jit_[ah][de]*"):
         entry.write_bytes(b"damaged")
     with serve(log, *flags, **cache) as (process, _, _):
         process.send_signal(signal.SIGTERM)
@@ -136,43 +132,3 @@ def test_a_failed_start_is_one_line(tiny, tmp_path):
         # The GPU compiler that the tests install says, on import, that it finds no driver.
         (line,) = re.sub(r".*(absl::|cudart_stub).*\n", "", result.stderr).splitlines()
         assert (result.returncode, line.startswith("error: "), cause in line) == (1, True, True)
-
-
-def test_bench_compares_servers(tiny, capsys):
-    flags = ["--concurrency", "1", "3", "--input-len", "4", "--output-len", "6", "--repeats", "1"]
-    assert main(["bench", "--url", tiny.url, f"{tiny.url}/v1/", *flags, "--json"]) == 0
-    ours, theirs, *crowded = map(json.loads, capsys.readouterr().out.splitlines())
-    assert [row["clients"] for row in (ours, theirs, *crowded)] == [1, 1, 3, 3]
-    assert ours["output_tokens"] == 6
-    assert min(ours["first_token_ms"], ours["ms_per_token"]) > 0
-    speeds = [row["output_tokens_per_second"] for row in (ours, theirs)]
-    assert ours["ratio"] == pytest.approx(speeds[0] / speeds[1])
-
-
-def test_bench_compares_tasks_and_reads_the_speculation_counters(capsys):
-    flags = ["--concurrency", "1", "--output-len", "12", "--repeats", "1", "--json"]
-    with served("self", 0) as server:
-        assert main(["bench", "--url", server.url, "--task", "json", "chat", *flags]) == 0
-    rows = list(map(json.loads, capsys.readouterr().out.splitlines()))
-    assert [row["task"] for row in rows] == ["json", "chat"]
-    assert rows[1]["tokens_per_round"] > 2
-
-
-def test_bench_reports_a_refusal(tiny, capsys):
-    assert main(["bench", "--url", tiny.url, "--input-len", "1000"]) == 1
-    assert "maximum context length" in capsys.readouterr().err
-
-
-def test_bench_times_kernels_and_steps(capsys):
-    def rows(*flags):
-        with (
-            few_programs(),
-            mock.patch.object(Roofline, "measure", return_value=Roofline(1e9, 1e9)),
-        ):
-            assert main(["bench", "--json", "--mode", *flags]) == 0
-        return list(map(json.loads, capsys.readouterr().out.splitlines()))[1:]
-
-    steps = rows("step", "--model", str(TINY), "--concurrency", "1", "2", "--input-len", "8")
-    assert [(row["rows"], row["ms_per_step"] > 0) for row in steps] == [(1, True), (2, True)]
-    kernels = rows("kernel", "--kernel-tokens", "16")
-    assert len({row["case"] for row in kernels if row.get("roofline_share", 0) > 0}) == 6

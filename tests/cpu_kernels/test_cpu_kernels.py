@@ -1,5 +1,6 @@
 """The native matmul, its threads, and what happens when it cannot be built."""
 
+import functools
 import logging
 import platform
 import subprocess
@@ -12,7 +13,7 @@ import numpy as np
 import pytest
 
 from jaxserve.cpu_kernels import library
-from jaxserve.cpu_kernels.calls import Panels, matmul
+from jaxserve.models.linear import Panels
 from tests.helpers.serving import COUNT, ROOT, generate, need_native_kernels, running
 
 
@@ -25,34 +26,38 @@ def native():
 @pytest.mark.parametrize(("depth", "shape"), [(1, (1,)), (67, (3, 33)), (128, (2, 5, 64))])
 def test_the_matmul_is_float32s_and_a_row_does_not_depend_on_the_others(stored, depth, shape):
     rng = np.random.default_rng(0)
-    kernel = rng.normal(size=(depth, *shape)).astype(stored)
-    packed, x = Panels.of(kernel, np.dtype("f4")), rng.normal(size=(211, depth)).astype("f4")
-    whole = np.asarray(matmul(x, packed))
-    np.testing.assert_allclose(whole, np.tensordot(x, kernel.astype(float), 1), atol=1e-4)
+    weight = rng.normal(size=(depth, *shape)).astype(stored)
+    packed = Panels.of(jnp.moveaxis(weight, 0, -1), "f4", is_compact=True)
+    x = rng.normal(size=(211, depth)).astype("f4")
+    whole = np.asarray(packed.product(x))
+    np.testing.assert_allclose(whole, np.tensordot(x, weight.astype(float), 1), atol=1e-4)
     for count in range(15):
         padded = np.where(np.arange(211)[:, None] < count, x, 0)
-        got = np.asarray(matmul(padded, packed))
+        got = np.asarray(packed.product(padded))
         assert (got[:count] == whole[:count]).all()
         assert not got[count:].any()
-    flat = kernel.reshape(depth, -1)
-    np.testing.assert_array_equal(
-        jax.tree.map(jnp.asarray, packed).columns(jnp.arange(flat.shape[1])), flat.T
+    flat = weight.reshape(depth, -1)
+    np.testing.assert_array_equal(packed.rows(jnp.arange(flat.shape[1])), flat.T)
+
+
+def test_weights_are_held_once_as_they_are_stored():
+    with running(dtype="auto") as engine:
+        runner = engine.runner
+    assert (runner.ops.attention_name, runner.params["head"].panels.dtype) == (
+        "native",
+        jnp.bfloat16,
     )
-
-
-def test_weights_are_held_once_as_they_are_stored(tiny):
-    runner = tiny.engine.runner
-    assert (runner.backend.name, runner.params["head"].panels.dtype) == ("native", jnp.bfloat16)
     leaves = jax.tree.leaves(runner.params)
     assert sum(leaf.nbytes for leaf in leaves) < 2.05 * sum(leaf.size for leaf in leaves)
 
 
 IDLE = """
 import time, numpy as np
-from jaxserve.cpu_kernels import calls, library
+from jaxserve.cpu_kernels import library
+from jaxserve.models.linear import Panels
 assert library.load()
-packed = calls.Panels.of(np.ones((64, 640), "f4"), None)
-calls.matmul(np.ones((9, 64), "f4"), packed).block_until_ready()
+packed = Panels.of(np.ones((640, 64), "f4"), "f4")
+packed.product(np.ones((9, 64), "f4")).block_until_ready()
 time.sleep(0.2)
 before = time.process_time()
 time.sleep(0.5)
@@ -75,14 +80,14 @@ def test_without_a_compiler_it_says_so_once_and_uses_xla(
     monkeypatch.setenv("CXX", compiler)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     with (
-        mock.patch.object(library, "load", library.load.__wrapped__),
+        mock.patch.object(library, "load_soon", functools.cache(library.load_soon.__wrapped__)),
         caplog.at_level(logging.WARNING),
         running() as engine,
     ):
         assert (
             generate(engine, COUNT["prompt_ids"], max_tokens=3).token_ids == COUNT["output_ids"][:3]
         )
-    assert (engine.runner.backend.name, caplog.text.count(cause)) == ("xla", 1)
+    assert (engine.runner.ops.attention_name, caplog.text.count(cause)) == ("xla", 1)
 
 
 def test_the_library_is_cached_and_a_damaged_one_is_rebuilt(tmp_path, monkeypatch):

@@ -202,13 +202,13 @@ def test_a_crowd_of_grammars_under_hedged_drafts(unspeculated, name, concurrency
 
 
 def test_that_crowd_fails_if_masks_are_located_by_trimmed_lengths(unspeculated):
-    def fill_row(filler, index, row, guide, fill=MaskFiller._fill_row):
-        """Masks lie by the scheduled spans, but are found by the lengths of their legal parts."""
-        first, shift = filler._num_used, getattr(filler, "shift", 0)
-        fill(filler, index, row, guide)
-        index[index > 0] -= shift
-        filler.shift = shift + row.num_nodes - (filler._num_used - first)
-        filler._num_used = first + row.num_nodes
+    def fill_row(filler, first_node, row, guide, fill=MaskFiller._fill_row):
+        """Nodes lie by the scheduled spans, but are found by the lengths of their legal parts."""
+        earlier, filler.masks = filler.masks, {}
+        fill(filler, first_node, row, guide)
+        shift = getattr(filler, "shift", 0)
+        filler.shift = shift + row.num_nodes - len(filler.masks)
+        filler.masks = earlier | {node - shift: mask for node, mask in filler.masks.items()}
 
     with (
         served("ngram", 3, **SMALL_POOL) as server,

@@ -1,17 +1,37 @@
 """Compile for an NVIDIA card that is not there, with XLA's real GPU compiler."""
 
+import contextlib
+import enum
+import importlib.util
+import json
+import math
 import re
 import subprocess
 import warnings
 from importlib import metadata
+from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 import jax
-import numpy as np
-from flax import traverse_util
+import pytest
 from jax.experimental import topologies
 
-from jaxserve.sharding import make_mesh, sharding
+from jaxserve import sharding
+from jaxserve.config import EngineConfig
+from jaxserve.loading import capacity, placement
+from jaxserve.loading.draft_source import read_draft_source
+from jaxserve.loading.loader import Loaded
+from jaxserve.runtime.compiler import Compiler
+from jaxserve.text.tokenizer import Tokenizer
+from jaxserve.weights.checkpoint import read_checkpoint
+from jaxserve.weights.source import Source
+
+needs_gpu_compiler = pytest.mark.skipif(
+    not importlib.util.find_spec("jax_cuda12_plugin"), reason="needs the gpu-compiler extra"
+)
+GRAPH = "kCommandBuffer"
+CONTAINERS = (GRAPH, "kSequential", "kDynamicSliceFusion")
 
 
 class Card(NamedTuple):
@@ -55,39 +75,128 @@ def mesh_of(card, count=1):
     topology = topologies.get_topology_desc(
         platform="cuda", target_config=description, topology=f"1x1x{count}"
     )
-    return make_mesh(topology.devices)
+    return sharding.make_mesh(topology.devices)
 
 
-def shape_on(mesh, dims, dtype="int32", split_axis=None):
-    return jax.ShapeDtypeStruct(dims, dtype, sharding=sharding(mesh, split_axis))
+def shape_on(mesh, dims, dtype="int32"):
+    return sharding.shape_on(mesh, dims, dtype)
 
 
-def param_shapes(weights, mesh):
-    """The tree that the loader would place, from arrays whose items take no memory."""
-    shapes = {}
-    for weight in weights:
-        kind = "float32" if weight.is_exact else "V0"
-        dims = weight.arrange(*(np.zeros(dims, kind) for dims in weight.sources.values())).shape
-        shapes[weight.path] = shape_on(
-            mesh, dims, kind.replace("V0", "bfloat16"), weight.split_axis
-        )
-    return traverse_util.unflatten_dict(shapes, sep="/")
+@contextlib.contextmanager
+def targeting(mesh):
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Error reading persistent")  # no client can load it
+        yield
+
+
+def dump_options(folder):
+    return {"xla_dump_to": str(folder), "xla_dump_emitter_re": "ptx"}
 
 
 def compile_for(mesh, jitted, *args, dump_to=None):
-    options = {"xla_dump_to": str(dump_to), "xla_dump_emitter_re": "ptx"} if dump_to else {}
-    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Error reading persistent")  # no client can load it
-        return jitted.lower(*args).compile(compiler_options=options)
+    with targeting(mesh):
+        return jitted.lower(*args).compile(dump_options(dump_to) if dump_to else None)
+
+
+class Traced(NamedTuple):
+    """One program of an engine, lowered for the card."""
+
+    name: str
+    variant: object
+    lowered: jax.stages.Lowered
+    options: dict
+    mesh: jax.sharding.Mesh
+
+    @property
+    def length(self):
+        """Its bucket's tokens or nodes."""
+        parts = [self.variant] if type(self.variant) is not tuple else self.variant
+        lengths = [getattr(part, "num_tokens", part) for part in parts]
+        return next((length for length in lengths if type(length) is int), None)
+
+    @property
+    def kind(self):
+        """What sets it apart from other variants of its length."""
+        parts = self.variant if type(self.variant) is tuple else ()
+        return next((part for part in parts if isinstance(part, bool | enum.Enum)), None)
+
+    def compile(self, folder):
+        with targeting(self.mesh):
+            executable = self.lowered.compile(self.options | dump_options(folder))
+        thunks = max(folder.glob("*.thunk_sequence*.txt"))  # after the passes, if any changed it
+        return Built(executable, thunks.read_text(), folder)
+
+
+class Built(NamedTuple):
+    executable: jax.stages.Compiled
+    thunks: str
+    dump: Path
+
+    @property
+    def outside_graphs(self):
+        """The thunks that the host runs one by one."""
+        return [kind for kind in re.findall(r"^\d+: (k\w+)", self.thunks, re.M) if kind != GRAPH]
+
+    @property
+    def num_kernels(self):
+        """Every thunk that does work on the card, copies included."""
+        return sum(
+            kind not in CONTAINERS for kind in re.findall(r"^\s*\d+: (k\w+)", self.thunks, re.M)
+        )
+
+
+class Tracer(Compiler):
+    """It keeps each lowered program, and compiles none."""
+
+    def __init__(self, *args):
+        super().__init__(*args)
+        self.traced = []
+
+    def compile(self, program, variant, lowered):
+        self.traced.append(Traced(program.name, variant, lowered, self.options(program), self.mesh))
+
+
+def trace_engine(folder, model, card="H100", draft=None, is_wanted=lambda trial: True, **flags):
+    """Warm-up's own pass over an engine with dummy weights -> that engine, and its programs."""
+
+    def write(name, config):
+        (folder / name).mkdir(parents=True)
+        (folder / name / "config.json").write_text(json.dumps(config))
+        return str(folder / name)
+
+    flags |= {"draft": write("draft", draft) if isinstance(draft, dict) else draft}
+    config = EngineConfig(
+        write("model", model), load_format="dummy", parallel_startup=False, **flags
+    )
+    mesh = mesh_of(CARDS[card], config.tensor_parallel_size)
+    with (
+        mock.patch.object(placement, "_devices", return_value=list(mesh.devices.flat)),
+        mock.patch.object(placement, "Compiler", Tracer),
+        mock.patch.object(
+            capacity, "free_bytes", return_value=CARDS[card].memory_gib * 2**30 * 3 // 4
+        ),
+        targeting(mesh),
+    ):
+        checkpoint = read_checkpoint(Source(config.model))
+        source = read_draft_source(config, checkpoint.arch, Tokenizer(None))
+        loaded = Loaded(config, checkpoint, source, None, placement.Placement(config))
+        with loaded.runner.compiler.ahead():
+            for trial in filter(is_wanted, loaded.trials()):
+                trial.launch()
+    return loaded, loaded.runner.compiler.traced
+
+
+def num_bytes(shapes):
+    return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(shapes))
 
 
 def spilled_bytes(dump, kernel_name):
-    """What ptxas spills in each distinct dumped kernel of that name."""
+    """What ptxas spills in each distinct dumped kernel whose name starts with that pattern."""
     ptxas = next(f for f in metadata.files("nvidia-cuda-nvcc-cu12") if f.name == "ptxas").locate()
     spills = []
     for path in dump.glob("*.ptx"):
         source = path.read_text()
-        if entries := re.findall(rf"\.entry ({kernel_name}\w*)", source):
+        if entries := re.findall(rf"\.entry ((?:{kernel_name})\w*)", source):
             target = re.search(r"\.target (\w+)", source)[1]
             command = [ptxas, "-v", "-arch", target, "-e", ",".join(entries), path]
             command += ["-o", dump / "kernel.cubin"]

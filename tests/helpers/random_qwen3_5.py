@@ -1,4 +1,4 @@
-"""Tiny Qwen3.5 checkpoints from a seed. `python -m tests.helpers.random_qwen3_5` rewrites tiny-d3."""
+"""Seeded Qwen3.5 checkpoints. `python -m tests.helpers.random_qwen3_5` rewrites tiny-d3."""
 
 import itertools
 import json

@@ -14,6 +14,7 @@ from pathlib import Path
 from unittest import mock
 
 import jax
+import numpy as np
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -34,6 +35,7 @@ EXPECTED = [json.loads(line) for line in (DATA / "expected.jsonl").read_bytes().
 COUNT = EXPECTED[0]  # "<think>\nI count 3, 4, 5, ... 29.\n</think>\n\nI reached 29."
 EOS, SECOND_EOS, VOCAB_SIZE = 542, 540, 576
 OPTIONS = {
+    "dtype": "float32",  # which the references are in; "auto" is bfloat16 on a card
     "served_model_name": "tiny",
     "max_model_len": 512,
     "max_num_seqs": 8,
@@ -41,8 +43,9 @@ OPTIONS = {
 }
 
 
-def skip_warm_up(trials, timed):
+def skip_warm_up(compiler, trials, have_arrays, timed):
     """Not a mock, which would keep every engine that it was called for."""
+    have_arrays()
 
 
 def need_native_kernels():
@@ -51,10 +54,10 @@ def need_native_kernels():
     assert library.load()
 
 
-def two_buckets(buckets, largest, smallest=1, halves=False, elastic=False, build=Buckets.__init__):
+def two_buckets(buckets, largest, smallest=1, halves=False, build=Buckets.__init__, **_):
     build(buckets, largest, smallest)
     buckets.lengths = sorted({min(512 if halves else 8, largest), largest})
-    buckets.seconds = buckets.seconds[: len(buckets.lengths)]
+    buckets.seconds = np.ones(len(buckets.lengths))
 
 
 @contextlib.contextmanager
@@ -155,14 +158,6 @@ def assert_idle(engine):
         assert scheduler.snapshots.pool.num_free == scheduler.snapshots.pool.num_pages
 
 
-def warm_again(engine):
-    """The many engines of a test process push each other's programs out of JAX's caches."""
-    drafting = engine.speculator.drafter.trials() if engine.speculator else ()
-    trials = [*engine.runner.trials(), *drafting]
-    assert_idle(engine)
-    engine.between_steps(lambda: [trial.launch() for trial in trials]).result()
-
-
 def metric(engine, name, **labels):
     """The sum of the series of that name that carry the labels."""
     return sum(
@@ -250,8 +245,6 @@ class Served:
         self._start_counting()
 
     def _start_counting(self):
-        if self._num_compilations != num_compilations():
-            warm_again(self.engine)
         self._num_compilations = num_compilations()
 
     @contextlib.contextmanager

@@ -12,7 +12,7 @@ from safetensors.numpy import load_file, save_file
 from jaxserve.config import PAGE_TOKENS
 from jaxserve.runtime.warmup import num_compilations
 from jaxserve.scheduling.pages import page_key
-from tests.helpers.serving import TINY, Served, assert_idle, edited_copy, start_engine, warm_again
+from tests.helpers.serving import TINY, Served, assert_idle, edited_copy, start_engine
 
 DRAFTERS = ["ngram", "model", "tiny-dflash", "tiny-dspark"]
 SMALL_POOL = {"kv_cache_tokens": 256, "warm": True}
@@ -51,8 +51,6 @@ def speculating(name, hedge, **options):
     """The engine lives on for other tests. It must end idle and, if warm, compile nothing."""
     engine = _engine(name, hedge, tuple(sorted(options.items())))
     assert_idle(engine)
-    if options.get("warm"):
-        warm_again(engine)
     before = num_compilations()
     yield engine
     assert_idle(engine)

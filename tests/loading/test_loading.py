@@ -28,7 +28,6 @@ UP = "model.layers.2.mlp.up_proj.weight"
         ({"hidden_size": None}, "hidden_size is missing"),
         ({"vocab_size": "many"}, "vocab_size must be a positive number"),
         ({"intermediate_size": 96}, r"gate_proj.weight has shape \[128, 64\]"),
-        ({"intermediate_size": 10**11}, "the weights need .* GiB of memory"),
         ({"tie_word_embeddings": False}, "lm_head.weight is missing"),
     ],
 )
@@ -65,6 +64,11 @@ def test_a_truncated_file(tmp_path, name, num_bytes, cause):
     path.write_bytes(path.read_bytes()[:num_bytes])
     with pytest.raises(StartError, match=cause):
         start_engine(tmp_path)
+
+
+def test_weights_that_do_not_fit_are_refused_before_any_is_read(tmp_path):
+    with pytest.raises(StartError, match=r"the weights need .* GiB of memory"):
+        start_engine(edited_copy(TINY, tmp_path, intermediate_size=10**9), load_format="dummy")
 
 
 def test_a_missing_shard(tmp_path):

@@ -36,8 +36,7 @@ def check_float32(engine, reference):
 def test_float32_matches(tmp_path, name, backend):
     with load(name, tmp_path, attention_backend=backend, native_kernels=backend != "xla") as engine:
         if backend == "auto" and jax.default_backend() == "gpu":
-            assert engine.runner.model.backend.name == "pallas"
-            assert not engine.runner.model.backend.interpret
+            assert engine.runner.ops.attention_name == "pallas"
         check_float32(engine, ORACLE[name])
 
 

@@ -93,6 +93,15 @@ def test_closing_releases_the_device():
         llm.generate("a")
 
 
+def test_new_weights_do_not_follow_the_callers_arrays():
+    tree = {name: np.array(x, "f4") for name, x in load_file(TINY / "model.safetensors").items()}
+    with start(native_kernels=False) as llm:
+        llm.update_weights(tree)
+        for array in tree.values():
+            array[:] = 0
+        assert list(llm.generate(PROMPT, GREEDY)[0].outputs[0].token_ids) == COUNT["output_ids"]
+
+
 def test_new_weights_take_effect_at_once_compile_nothing_and_leave_memory_flat():
     def logprob():
         params = SamplingParams(temperature=0, max_tokens=5, logprobs=0)

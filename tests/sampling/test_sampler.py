@@ -1,15 +1,22 @@
 """The jitted sampler against a plain float64 one, written from the documented order."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from scipy import stats
 
+from jaxserve.models.linear import Dense
+from jaxserve.models.operations import Operations
 from jaxserve.request import Request, SamplingParams, StopCause, StopPolicy, token_bits
 from jaxserve.runtime.state import slot_contents
-from jaxserve.sampling.transforms import adjust, narrow
-from jaxserve.sampling.verifier import Chains, Masks, verify
+from jaxserve.sampling.sampler import sample
+from jaxserve.sampling.transforms import apply_penalties, apply_top_k_top_p, find_top_k_top_p
+from jaxserve.sampling.verifier import Chains, node_states, read_logits, verify
+from jaxserve.sharding import make_mesh
+from tests.helpers.serving import COUNT, generate
 
+PLAIN = Operations(make_mesh(jax.devices()[:1]), np.dtype("float32"), Dense)
 VOCAB = 45  # not a whole number of words
 PROMPT, OUTPUT, STOPS = [1, 2, 3, 44], [3, 4, 4, 5], [0, 33]
 EVERYTHING = SamplingParams(
@@ -35,15 +42,29 @@ def slots_for(all_params):
     return jax.tree.map(lambda *fields: np.stack(fields), *contents)
 
 
-def no_masks(chains):
-    return Masks(token_bits(range(VOCAB), VOCAB)[None], np.zeros_like(chains.node))
+def cutoffs(logits, state, ops=PLAIN):
+    small, wide = (find_top_k_top_p(ops, logits, state, is_small=kind) for kind in (True, False))
+    return jnp.minimum(small, wide)
 
 
-def sample(logits, slots, slot):
+def step(logits, slots, chains, sample=sample):
+    """Every stage of the sampler, for every node -> the new slots, and what was verified."""
+
+    def stages(logits, slots, chains):
+        state = node_states(slots, chains, jnp.arange(len(logits)))
+        logits = apply_penalties(logits, state)
+        return verify(
+            *read_logits(logits), sample(logits, state, cutoffs(logits, state)), slots, chains
+        )[::2]
+
+    return jax.jit(stages)(logits, slots, chains)
+
+
+def decode(logits, slots, slot):
     """Plain decoding: one node for each row, and no drafts."""
     index = np.arange(len(slot))
     chains = Chains(slot, np.zeros((len(slot), 1, 0), int), index[:, None, None], index, 0 * index)
-    return jax.jit(verify)(logits, slots, chains, no_masks(chains))
+    return step(logits, slots, chains)
 
 
 def distribution(logits, params, output=OUTPUT):
@@ -83,7 +104,8 @@ def test_each_row_gets_its_own_transforms_in_order():
     ]
     logits = 2 * rng.standard_normal((300, VOCAB), np.float32)
     state = slots_for(all_params)
-    got = jax.nn.softmax(jax.jit(lambda z, s: narrow(adjust(z, s), s))(logits, state))
+    penalised = jax.jit(apply_penalties)(logits, state)
+    got = jax.nn.softmax(apply_top_k_top_p(penalised, state, jax.jit(cutoffs)(penalised, state)))
     wanted = list(map(distribution, logits, all_params))
     np.testing.assert_allclose(got, wanted, atol=1e-5)
 
@@ -92,30 +114,30 @@ def test_draws_follow_the_distribution():
     count = 4000
     logits = np.random.default_rng(1).standard_normal(VOCAB, np.float32)
     slots = slots_for([EVERYTHING] * count)
-    _, sampled = sample(np.tile(logits, (count, 1)), slots, np.arange(count))
+    _, sampled = decode(np.tile(logits, (count, 1)), slots, np.arange(count))
     seen = np.bincount(np.ravel(sampled.token_ids), minlength=VOCAB)
     wanted = count * distribution(logits, EVERYTHING)
     assert not seen[wanted == 0].any()
     assert stats.chisquare(seen[wanted > 0], wanted[wanted > 0]).pvalue > 1e-3
 
 
-def test_logprobs_are_raw_and_greedy_ignores_the_cuts():
-    logits = np.linspace(0, 4, VOCAB, dtype=np.float32)[None]
-    params = SamplingParams(temperature=0, top_k=1, logit_bias={10: 50}, logprobs=2)
-    _, sampled = sample(logits, slots_for([params]), np.arange(1))
-    assert sampled.token_ids.tolist() == [[10]]
-    assert sampled.scores.logprob[0] == pytest.approx(jax.nn.log_softmax(logits)[0, 10])
-    assert sampled.scores.rank[0] == VOCAB - 10
-    assert sampled.scores.top_ids[0, :2].tolist() == [44, 43]
+def test_logprobs_are_raw_and_greedy_ignores_the_cuts(tiny):
+    prompt, options = COUNT["prompt_ids"], {"max_tokens": 1, "logprobs": 20}
+    (plain,) = generate(tiny.engine, prompt, **options).scores
+    third_id, third_logprob = plain.top[2]
+    (biased,) = generate(tiny.engine, prompt, top_k=1, logit_bias={third_id: 99}, **options).scores
+    assert (biased.token_id, biased.rank) == (third_id, 3)
+    assert biased.logprob == pytest.approx(third_logprob, abs=1e-4)
+    assert [token_id for token_id, _ in biased.top] == [token_id for token_id, _ in plain.top]
 
 
 def test_padding_and_finished_rows_change_no_slot():
     slots = slots_for([SamplingParams(temperature=0)] * 2)
     logits = np.zeros((2, VOCAB), np.float32)
     logits[:, 33] = 1
-    after_stop, sampled = sample(logits, slots, np.array([0, 2]))
+    after_stop, sampled = decode(logits, slots, np.array([0, 2]))
     assert (sampled.kept[:, 0].tolist(), sampled.cause[0]) == ([1, 0], StopCause.STOP_TOKEN)
     assert after_stop.num_output.tolist() == [5, 4]
-    again, sampled = sample(logits, after_stop, np.array([0, 2]))
+    again, sampled = decode(logits, after_stop, np.array([0, 2]))
     assert sampled.kept[:, 0].tolist() == [0, 0]
     assert jax.tree.all(jax.tree.map(np.array_equal, again, after_stop))

@@ -1,14 +1,13 @@
 """The verifier as a pure function: what it keeps, and the distribution of what it says."""
 
-import jax
 import numpy as np
 import pytest
 from scipy import stats
 
 from jaxserve.request import StopCause
-from jaxserve.sampling import verifier
+from jaxserve.sampling.sampler import sample
 from jaxserve.sampling.verifier import Chains, rank_chains
-from tests.sampling.test_sampler import EVERYTHING, OUTPUT, VOCAB, distribution, no_masks, slots_for
+from tests.sampling.test_sampler import EVERYTHING, OUTPUT, VOCAB, distribution, slots_for, step
 
 GO, STOP, LENGTH = StopCause.NONE, StopCause.STOP_TOKEN, StopCause.LENGTH
 
@@ -43,7 +42,7 @@ def second(first):
     return distribution(TABLE[first], EVERYTHING, [*OUTPUT, first])
 
 
-def verify_many(nodes_per_row, node, depth, chain):
+def verify_many(nodes_per_row, node, depth, chain, sample=sample):
     """Three one-draft chains, for many seeds. A node's logits follow from its last token."""
     row = np.arange(COUNT)
     last_tokens = np.where(depth, GUESSES[chain], -1)
@@ -55,9 +54,7 @@ def verify_many(nodes_per_row, node, depth, chain):
         depth=np.tile(depth, COUNT),
     )
     logits, slots = np.tile(TABLE[last_tokens], (COUNT, 1)), slots_for([EVERYTHING] * COUNT)
-    _, verified = jax.jit(lambda *args: verifier.verify(*args))(
-        logits, slots, chains, no_masks(chains)
-    )
+    _, verified = step(logits, slots, chains, sample)
     return np.asarray(verified.token_ids), np.asarray(verified.kept).max(axis=1)
 
 
@@ -79,17 +76,16 @@ def test_hedged_tokens_follow_the_targets_distribution():
     assert p_value(*verify_many(4, np.array(node), depth, chain)) > 1e-3
 
 
-def test_chains_that_draw_independent_noise_fail_that_test(monkeypatch):
+def test_chains_that_draw_independent_noise_fail_that_test():
     """Here each chain has a first node of its own, so the noise alone makes them agree."""
     layout = 6, np.arange(6).reshape(3, 2), np.tile([0, 1], 3), np.repeat(np.arange(3), 2)
     assert p_value(*verify_many(*layout)) > 1e-3
 
-    def choose_independently(logits, state, choose=verifier.choose):
+    def sample_independently(logits, state, cutoff):
         chain = np.tile(layout[3], COUNT).astype(np.uint32)
-        return choose(logits, state._replace(noise_key=state.noise_key.at[:, 0].add(chain)))
+        return sample(logits, state._replace(noise_key=state.noise_key.at[:, 0].add(chain)), cutoff)
 
-    monkeypatch.setattr(verifier, "choose", choose_independently)
-    token_ids, _ = verify_many(*layout)
+    token_ids, _ = verify_many(*layout, sample_independently)
     seen = np.bincount(token_ids[:, 0], minlength=VOCAB)
     assert stats.chisquare(seen[FIRST > 0], COUNT * FIRST[FIRST > 0]).pvalue < 1e-9
 
@@ -100,7 +96,7 @@ def test_slots_advance_by_the_kept_tokens_only():
     depth = np.arange(4)
     chains = Chains(np.arange(1), np.array([[said[:3]]]), depth[None, None], 0 * depth, depth)
     before = slots_for([EVERYTHING])
-    after, verified = jax.jit(verifier.verify)(logits, before, chains, no_masks(chains))
+    after, verified = step(logits, before, chains)
     assert (verified.kept.tolist(), verified.cause.tolist()) == ([[3]], [STOP])
     assert np.flatnonzero(after.counts - before.counts).tolist() == [7, 8, 33]
     assert (after.num_output[0], after.last_token[0]) == (len(OUTPUT) + 3, 33)

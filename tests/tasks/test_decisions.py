@@ -377,7 +377,8 @@ def test_files_must_match_the_manifest(tmp_path, changes, cause):
 LONG_PROMPT = """
 from unittest import mock
 from jaxserve import LLM
-with mock.patch("jaxserve.loading.loader.warm_up"), LLM("checkpoints/tiny-d3") as llm:
+mock.patch("jaxserve.loading.loader.warm_up", lambda *args, timed: args[2]()).start()
+with LLM("checkpoints/tiny-d3") as llm:
     reply = llm.decide("x" * {length}, {questions})
 print(reply["usage"]["input_tokens"], reply["answers"]["q"]["noul"])
 print(next(line for line in open("/proc/self/status") if "VmHWM" in line).split()[1])

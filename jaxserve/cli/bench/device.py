@@ -7,11 +7,10 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jaxserve.cpu_kernels import library
-from jaxserve.cpu_kernels.calls import Panels
-from jaxserve.models.layers import linear
+from jaxserve.engine import Engine
+from jaxserve.models.linear import Dense, Matrix, Panels, Transposed
 
 RUN_SECONDS, NUM_RUNS, MAX_CALLS = 0.05, 5, 200
 
@@ -43,8 +42,8 @@ class Roofline(NamedTuple):
     def measure(cls) -> "Roofline":
         """From a product that only reads memory, and one that only computes."""
         depth, rows = (8192, 8192) if on_gpu() else (512, 768)
-        large, small = _ones(depth, 2**17 if on_gpu() else 2**18), _ones(depth, 8192)
-        few, many, product = jnp.ones((2, depth)), jnp.ones((rows, depth)), jax.jit(linear)
+        large, small = _ones(2**17 if on_gpu() else 2**18, depth), _ones(8192, depth)
+        few, many, product = jnp.ones((2, depth)), jnp.ones((rows, depth)), jax.jit(_product)
         num_bytes = sum(leaf.nbytes for leaf in jax.tree.leaves(large))
         return cls(
             num_bytes / seconds_a_call(lambda: product(few, large)),
@@ -59,7 +58,22 @@ class Roofline(NamedTuple):
         return f"{kind}: reads {rates[0]:,.0f} GB/s and computes {rates[1]:,.0f} GFLOP/s"
 
 
-def _ones(*shape: int) -> Any:
-    if on_gpu() or not library.load():
-        return jnp.ones(shape, jnp.bfloat16 if on_gpu() else jnp.float32)
-    return jax.device_put(Panels.of(np.ones(shape, jnp.bfloat16), np.dtype("f4")))
+def ideal_step_seconds(
+    roofline: Roofline, engine: Engine, num_tokens: int, context: float
+) -> float:
+    """A step that reads the weights once, and the KV of `context` tokens."""
+    weights, pools = jax.tree.leaves(engine.runner.params), engine.runner.state.pools
+    kv_bytes = sum(pool.nbytes for pool in pools if isinstance(pool, jax.Array))
+    num_bytes = sum(x.nbytes for x in weights) + context * kv_bytes / engine.limits.kv_cache_tokens
+    return roofline.seconds(num_bytes, 2 * num_tokens * sum(x.size for x in weights))
+
+
+def _product(x: jax.Array, matrix: Matrix) -> jax.Array:
+    return matrix.product(x)
+
+
+def _ones(*shape: int) -> Matrix:
+    ones = jnp.ones(shape, jnp.bfloat16)
+    if on_gpu():
+        return Dense(ones)
+    return (Panels if library.load() else Transposed).of(ones, jnp.float32, is_compact=True)

@@ -1,7 +1,7 @@
-"""Each kernel beside `jax.nn.dot_product_attention` and the roofline, at Qwen's head shapes."""
+"""Each kernel beside its twin, `jax.nn.dot_product_attention` and the roofline."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -13,37 +13,95 @@ from jaxserve.cli.bench.device import Roofline, on_gpu, seconds_a_call
 from jaxserve.config import PAGE_TOKENS
 from jaxserve.cpu_kernels import library
 from jaxserve.cpu_kernels.calls import paged_attention_native
+from pallas_kernels.cutoff import find_cutoff, find_cutoff_xla
+from pallas_kernels.norm import add_norm, add_norm_xla
+from pallas_kernels.prefill_gpu import prefill_tile
+from pallas_kernels.rope_gpu import rope_store
+from pallas_kernels.rope_xla import HeadNorms, Rotation, rope_store_xla
 
-HEADING = "case                            kernel                      µs  of roofline"
+HEADING = f"{'case':32}{'kernel':26}{'µs':>10}  of roofline  off its twin"
 BLOCKS = (None, 16, 32, 64, 128)  # None is the kernel's own choice
+PREFILL_TILES = [
+    (64, 64, 4, 3),
+    (128, 32, 8, 3),
+    (128, 64, 8, 3),
+    (128, 64, 8, 4),
+    (128, 128, 8, 2),
+]
+TOLERANCE = 2**-6  # of the largest value: a few steps of bfloat16
+Calls = dict[str, Callable[[], Any]]
 
 
 class Case(NamedTuple):
     name: str
     num_bytes: int
     flops: float
-    calls: dict[str, Callable[[], Any]]
+    calls: Calls  # one is the "twin"; those of "jax.nn" have other inputs
 
 
-def results(roofline: Roofline, length: int) -> Iterator[tuple[dict[str, Any], str]]:
-    """On a CPU the Pallas kernels would be interpreted, so only their twins run."""
-    cases: list[Callable[[], Case]]
-    cases = [functools.partial(_paged, *shape) for shape in [(1, 1, 8 * length), (16, 1, length)]]
-    cases += [functools.partial(_paged, 1, length, length), _delta]
-    cases += [functools.partial(_packed, length, *heads) for heads in [(16, 4, 256), (16, 16, 64)]]
+class Sweep(NamedTuple):
+    """Which forms of the Pallas kernels to run."""
+
+    length: int
+    blocks: Sequence[int | None]  # none leaves the kernels out
+
+    def of(self, kernel: Any, *inputs: Any, name: str = "pallas", **options: Any) -> Calls:
+        run = jax.jit(functools.partial(kernel, interpret=not on_gpu(), **options))
+        return {name: functools.partial(run, *inputs)} if self.blocks else {}
+
+    def by_block(self, kernel: Any, *inputs: Any) -> Calls:
+        calls: Calls = {}
+        for block in self.blocks:
+            calls |= self.of(
+                kernel, *inputs, name=f"pallas, {block or 'own'} keys", block_keys=block
+            )
+        return calls
+
+
+def results(
+    roofline: Roofline, length: int, *, is_check: bool = False
+) -> Iterator[tuple[dict[str, Any], str]]:
+    """On a CPU the Pallas kernels are interpreted, so only a check runs them there."""
+    sweep = Sweep(length, BLOCKS[:1] if is_check else BLOCKS if on_gpu() else ())
+    cases: list[Callable[[Sweep], Case]] = [
+        functools.partial(_paged, *shape)
+        for shape in [(1, 1, 8 * length), (16, 1, length), (1, length, length)]
+    ]
+    cases += [functools.partial(_packed, *heads) for heads in [(16, 4, 256), (16, 16, 64)]]
+    cases += [_delta, _add_norm, _rope_store]
+    cases += [functools.partial(_cutoff, factor) for factor in (4, 64)]
     for make in cases:
-        case = make()
-        for kernel, call in case.calls.items():
+        case = make(sweep)
+        calls = {"twin": case.calls["twin"]} | case.calls
+        wanted = None
+        for kernel, call in calls.items():
             row: dict[str, Any] = {"case": case.name, "kernel": kernel}
             try:
+                got = jax.tree.map(lambda x: np.asarray(x, np.float64), call())
+                wanted = got if kernel == "twin" else wanted
                 seconds = seconds_a_call(call)
             except (jax.errors.JaxRuntimeError, NotImplementedError, ValueError) as error:
-                row["error"] = outcome = f"{' '.join(str(error).split()):.80}"  # a tile may not fit
+                row["error"] = outcome = f"{' '.join(str(error).split()):.80}"
+                row["failed"] = not kernel.startswith(("tile", "jax.nn"))  # a tile may not fit
             else:
                 share = roofline.seconds(case.num_bytes, case.flops) / seconds
                 row |= {"microseconds": seconds * 1e6, "roofline_share": share}
                 outcome = f"{seconds * 1e6:10,.0f}  {share:11.0%}"
-            yield row, f"{case.name:<32}{kernel:<20}{outcome}"
+                if wanted is not None and not kernel.startswith(("twin", "jax.nn")):
+                    row["off_twin"] = off = _difference(got, wanted)
+                    row["failed"] = not off <= TOLERANCE
+                    outcome += f"  {off:12.0e}"
+            yield (
+                row,
+                f"{case.name:<32}{kernel:<26}{outcome}{'  FAILED' * row.get('failed', False)}",
+            )
+
+
+def _difference(got: Any, wanted: Any) -> float:
+    pairs = zip(jax.tree.leaves(got), jax.tree.leaves(wanted), strict=True)
+    return float(
+        np.max([np.abs(ours - theirs).max() / np.abs(theirs).max() for ours, theirs in pairs])
+    )
 
 
 def _random(*shape: int, dtype: Any = None) -> jax.Array:
@@ -51,20 +109,13 @@ def _random(*shape: int, dtype: Any = None) -> jax.Array:
     return jnp.asarray(values, dtype or (jnp.bfloat16 if on_gpu() else jnp.float32))
 
 
-def _tiled(kernel: Any, *inputs: Any) -> dict[str, Callable[[], Any]]:
-    return {
-        f"pallas, {block or 'own'} keys": functools.partial(kernel, *inputs, block_keys=block)
-        for block in (BLOCKS if on_gpu() else ())
-    }
-
-
-def _dense(queries: jax.Array, keys: jax.Array, *, causal: bool) -> dict[str, Callable[[], Any]]:
+def _dense(queries: jax.Array, keys: jax.Array, *, causal: bool) -> Calls:
     name: Any = "cudnn" if on_gpu() else "xla"
     attend = functools.partial(jax.nn.dot_product_attention, is_causal=causal, implementation=name)
     return {f"jax.nn, {name}": functools.partial(jax.jit(attend), queries, keys, keys + 1)}
 
 
-def _paged(num_rows: int, num_queries: int, length: int) -> Case:
+def _paged(num_rows: int, num_queries: int, length: int, sweep: Sweep) -> Case:
     heads, kv_heads, size = 32, 8, 128
     num_pages, each = num_rows * -(-length // PAGE_TOKENS), np.ones(num_rows, np.int32)
     table = np.random.default_rng(0).permutation(num_pages).reshape(num_rows, -1)
@@ -72,7 +123,16 @@ def _paged(num_rows: int, num_queries: int, length: int) -> Case:
     rows = kernels.PagedRows(*(jnp.asarray(field, jnp.int32) for field in fields))
     queries = _random(num_rows * num_queries, heads, size)
     inputs = queries, _random(2, kv_heads, num_pages, PAGE_TOKENS, size), rows
-    calls = _tiled(kernels.paged_attention, *inputs)
+    calls = sweep.by_block(kernels.paged_attention, *inputs)
+    if num_queries > 1:
+        own = prefill_tile(getattr(jax.devices()[0], "compute_capability", "9.0"), size)
+        calls |= sweep.of(
+            kernels.paged_attention, *inputs, name="pallas, own tile", prefill_tile=own
+        )
+        for tile in PREFILL_TILES if on_gpu() else ():
+            calls |= sweep.of(
+                kernels.paged_attention, *inputs, name=f"tile {tile}", prefill_tile=tile
+            )
     if not on_gpu() and library.load():
         calls["native"] = functools.partial(jax.jit(paged_attention_native), *inputs)
     calls["twin"] = functools.partial(kernels.paged_attention_xla, *inputs)
@@ -83,33 +143,75 @@ def _paged(num_rows: int, num_queries: int, length: int) -> Case:
     return Case(name, inputs[1].nbytes + 2 * queries.nbytes, flops, calls)
 
 
-def _packed(length: int, heads: int, kv_heads: int, size: int) -> Case:
+def _packed(heads: int, kv_heads: int, size: int, sweep: Sweep) -> Case:
+    length = sweep.length
     queries, keys = _random(2 * length, heads, size), _random(2 * length, kv_heads, size)
     rows = kernels.PackedRows(jnp.array([0, length]), jnp.array([length, length]))
     inputs = queries, keys, keys + 1, rows
-    calls = _tiled(kernels.packed_attention, *inputs)
+    calls = sweep.by_block(kernels.packed_attention, *inputs)
     calls["twin"] = functools.partial(kernels.packed_attention_xla, *inputs)
     calls |= _dense(*(x.reshape(2, length, -1, size) for x in (queries, keys)), causal=False)
     name = f"packed, 2 x {length}, head {size}"
     return Case(name, 2 * (queries.nbytes + keys.nbytes), 4 * queries.size * length, calls)
 
 
-def _delta(num_rows: int = 16) -> Case:
+def _delta(sweep: Sweep, num_rows: int = 16) -> Case:
     shapes = [(16, 128), (16, 128), (16, 2, 128), (16, 2), (16, 2)]
     tokens = kernels.DeltaTokens(*(-abs(_random(num_rows, *s, dtype="f4")) / 16 for s in shapes))
     rows = kernels.StateRows(
         jnp.arange(num_rows), jnp.arange(num_rows), jnp.full(num_rows, num_rows)
     )
-    states = [_random(num_rows, 16, 2, 128, 128, dtype="f4")]
+    first = _random(num_rows, 16, 2, 128, 128, dtype="f4")
 
-    def advance(step: Any) -> Any:
+    def advance(step: Any, states: list[jax.Array]) -> Any:
         out, states[0] = step(tokens, states[0], rows)
         return out
 
-    steps = {"pallas": kernels.delta_step} if on_gpu() else {}
-    steps["twin"] = kernels.delta_step_xla
-    calls: dict[str, Callable[[], Any]] = {
-        name: functools.partial(advance, jax.jit(step, donate_argnums=1))
+    steps: dict[str, Any] = {"twin": kernels.delta_step_xla}
+    if sweep.blocks:
+        steps["pallas"] = functools.partial(kernels.delta_step, interpret=not on_gpu())
+    calls: Calls = {
+        name: functools.partial(advance, jax.jit(step, donate_argnums=1), [first.copy()])
         for name, step in steps.items()
     }
-    return Case(f"delta step, {num_rows} rows", 2 * states[0].nbytes, 7 * states[0].size, calls)
+    return Case(f"delta step, {num_rows} rows", 2 * first.nbytes, 7 * first.size, calls)
+
+
+def _pair(sweep: Sweep, kernel: Any, twin: Any, *inputs: Any, **options: Any) -> Calls:
+    plain = functools.partial(jax.jit(functools.partial(twin, **options)), *inputs)
+    return {"twin": plain} | sweep.of(kernel, *inputs, **options)
+
+
+def _add_norm(sweep: Sweep) -> Case:
+    update = _random(sweep.length, 2560)
+    inputs = _random(sweep.length, 2560, dtype="f4")[::-1], update, _random(2560)
+    calls = _pair(sweep, add_norm, add_norm_xla, *inputs, eps=1e-6, dtype=update.dtype)
+    return Case(
+        f"add and norm, {sweep.length} tokens", 8 * update.size + 2 * update.nbytes, 0, calls
+    )
+
+
+def _rope_store(sweep: Sweep) -> Case:
+    """The pool is not donated, so the time includes a copy of it."""
+    length = sweep.length
+    qkv, pool = (
+        _random(length, 8, 6, 128),
+        _random(2, 8, length // PAGE_TOKENS + 1, PAGE_TOKENS, 128),
+    )
+    angles, write_at = _random(length, 64, dtype="f4"), np.random.default_rng(0).permutation(length)
+    rotation = Rotation(jnp.cos(angles), jnp.sin(angles))
+    inputs = qkv, HeadNorms(*_random(2, 128)), rotation, jnp.asarray(write_at), pool
+    calls = _pair(sweep, rope_store, rope_store_xla, *inputs, group=4, eps=1e-6)
+    return Case(f"rope and store, {length} tokens", 2 * (qkv.nbytes + pool.nbytes), 0, calls)
+
+
+def _cutoff(factor: int, sweep: Sweep, num_rows: int = 16) -> Case:
+    """At the default length: a small top_k's candidates, and a whole vocabulary."""
+    values = -abs(4 * _random(num_rows, factor * sweep.length, dtype="f4"))
+    inputs = values, 0.8 * jnp.exp(values).sum(axis=1), jnp.ones(num_rows, bool)
+
+    def as_logit(find: Any) -> Any:
+        return lambda *args, **options: find(*args, **options).view(jnp.float32)
+
+    calls = _pair(sweep, as_logit(find_cutoff), as_logit(find_cutoff_xla), *inputs, by_mass=True)
+    return Case(f"cutoff, {num_rows} x {values.shape[1]}", values.nbytes, 0, calls)

@@ -10,10 +10,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
 
-from jaxserve.cli.bench.device import Roofline, on_gpu
+from jaxserve.cli.bench.device import Roofline, ideal_step_seconds, on_gpu
+from jaxserve.cli.bench.shapes import QWEN3_4B, SMOLLM2_135M
 from jaxserve.config import EngineConfig
 from jaxserve.engine import Engine, open_engine
 from jaxserve.errors import StartError
@@ -21,12 +21,6 @@ from jaxserve.request import SamplingParams
 from jaxserve.tasks.generation import Generator
 
 HEADING = "rows   ms/step     tok/s  of roofline  engine thread ms/step"
-_KEYS = (
-    *("architectures", "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"),
-    *("num_attention_heads", "num_key_value_heads", "head_dim"),
-)
-QWEN3_4B = (["Qwen3ForCausalLM"], 151_936, 2560, 9728, 36, 32, 8, 128)
-SMOLLM2_135M = (["LlamaForCausalLM"], 49_152, 576, 1536, 30, 9, 3, 64)
 
 
 def results(
@@ -37,8 +31,7 @@ def results(
     step_tokens = max(4 * most, num_in)
     num_tokens = num_out + 2 * most + 2
     with tempfile.TemporaryDirectory() as folder:
-        shape = dict(zip(_KEYS, QWEN3_4B if on_gpu() else SMOLLM2_135M, strict=True))
-        shape |= {"tie_word_embeddings": True, "max_position_embeddings": 2**17}
+        shape = (QWEN3_4B if on_gpu() else SMOLLM2_135M) | {"max_position_embeddings": 2**17}
         Path(folder, "config.json").write_text(json.dumps(shape))
         config = EngineConfig(
             model or folder,
@@ -52,14 +45,10 @@ def results(
     with contextlib.closing(engine):
         if not isinstance(engine, Engine):
             raise StartError("--mode step needs a model that generates")
-        weights, pools = jax.tree.leaves(engine.runner.params), engine.runner.state.pools
-        kv_bytes = sum(p.nbytes for p in pools if isinstance(p, jax.Array))
         for num_rows in row_counts:
             seconds, host = asyncio.run(_decode(engine, num_rows, num_in, num_out, num_tokens))
-            context = num_rows * (num_in + num_out / 2) / engine.limits.kv_cache_tokens
-            num_bytes = sum(leaf.nbytes for leaf in weights) + context * kv_bytes
-            flops = 2 * num_rows * sum(leaf.size for leaf in weights)
-            share = roofline.seconds(num_bytes, flops) / seconds
+            context = num_rows * (num_in + num_out / 2)
+            share = ideal_step_seconds(roofline, engine, num_rows, context) / seconds
             row = {"rows": num_rows, "ms_per_step": 1e3 * seconds, "roofline_share": share}
             text = f"{num_rows:4}{1e3 * seconds:10.2f}{num_rows / seconds:10,.0f}{share:13.0%}"
             yield row | {"engine_thread_ms": 1e3 * host}, f"{text}{1e3 * host:23.2f}"

@@ -6,7 +6,7 @@ from typing import Any
 TASKS = ("random", "chat", "edit", "json")
 
 # With a space before it, each of these is one token in the common vocabularies.
-_WORDS = (
+WORDS = (
     "time year people way day man thing woman life child world school state family student group "
     "country problem hand part place case week company system program question work night point "
     "home water room mother area money story fact month lot right study book eye job word business "
@@ -62,7 +62,7 @@ _SCHEMA = {
 def task_request(task: str, number: int, input_len: int) -> tuple[str, dict[str, Any]]:
     """-> the route and the fields of a task's request of that number."""
     if task == "random":  # fresh every time, so that no prefix cache can help
-        prompt = " ".join(random.choices(_WORDS.split(), k=input_len))
+        prompt = " ".join(random.choices(WORDS.split(), k=input_len))
         return "/v1/completions", {"prompt": prompt, "ignore_eos": True}
     # These end at EOS: what a model says past it repeats itself, which would flatter a drafter.
     if task in ("chat", "json"):

@@ -1,0 +1,120 @@
+"""The table of operations: which kernel does each job, chosen once for a model and its devices."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.sharding import Mesh
+
+import pallas_kernels as kernels
+from jaxserve.config import EngineConfig
+from jaxserve.cpu_kernels.calls import has_head_size, paged_attention_native, rope_store_native
+from jaxserve.errors import StartError
+from jaxserve.models.linear import Dense, Matrix, Panels, Transposed
+from jaxserve.sharding import split_on
+from pallas_kernels.cutoff import find_cutoff, find_cutoff_xla
+from pallas_kernels.norm import add_norm, add_norm_xla
+from pallas_kernels.prefill_gpu import prefill_tile
+from pallas_kernels.rope_gpu import rope_store
+from pallas_kernels.rope_xla import rope_store_xla
+from pallas_kernels.triton_rules import MAX_HEAD_DIM
+
+CHUNK_TOKENS = 16
+
+# Equal arguments give the same object, so that equal tables share their compiled programs.
+bind: Callable[..., Any] = functools.cache(functools.partial)
+
+
+@dataclass(frozen=True)
+class Operations:
+    """The defaults are the plain twins. Kernels see one device's part, so call them `on_shards`."""
+
+    mesh: Mesh
+    dtype: np.dtype
+    matrix: type[Matrix]
+    attention_name: str = "xla"  # for people to read
+    attend: Callable[..., Array] = kernels.paged_attention_xla
+    attend_packed: Callable[..., Array] = kernels.packed_attention_xla
+    add_norm: Callable[..., tuple[Array, Array]] = add_norm_xla
+    rope_store: Callable[..., tuple[Array, Array]] = rope_store_xla
+    delta_step: Callable[..., tuple[Array, Array]] = kernels.delta_step_xla
+    find_cutoff: Callable[..., Array] = find_cutoff_xla
+    chunk_tokens: int = CHUNK_TOKENS  # of the vocabulary, when its best tokens are selected
+    is_row_by_row: bool = True  # a CPU would rather loop than pad, and a GPU the reverse
+
+    @property
+    def draft_rows_at_once(self) -> int:
+        """In a recurrent layer."""
+        return 1 if self.is_row_by_row else 16
+
+    def on_shards(
+        self, function: Callable[..., Any], inputs: Any = None, outputs: Any = None
+    ) -> Any:
+        """`inputs` and `outputs` hold the axis that the mesh splits for each, or None."""
+
+        def specs(axes: Any) -> Any:
+            return tuple(map(split_on, axes)) if isinstance(axes, tuple) else split_on(axes)
+
+        return jax.shard_map(
+            function,
+            mesh=self.mesh,
+            in_specs=specs(inputs),
+            out_specs=specs(outputs),
+            check_vma=False,
+        )
+
+
+def choose_operations(
+    config: EngineConfig, mesh: Mesh, dtype: np.dtype, head_dim: int, *, is_native: bool = False
+) -> Operations:
+    """`is_native` says that the native CPU kernels are loaded, and may be used."""
+    device, backend = mesh.devices.flat[0], config.attention_backend
+    on_cpu = device.platform == "cpu"
+    table: dict[str, Any] = {
+        "matrix": Panels if is_native else Transposed if on_cpu else Dense,
+        "chunk_tokens": CHUNK_TOKENS if config.chunked_top_k else 1,
+        "is_row_by_row": on_cpu,
+    }
+    if backend == "pallas" or (backend == "auto" and not on_cpu):
+        table |= _pallas(config, device, dtype, head_dim)
+    elif backend == "auto" and is_native and has_head_size(head_dim):
+        table |= {
+            "attention_name": "native",
+            "attend": paged_attention_native,
+            "rope_store": rope_store_native,
+        }
+    return Operations(mesh, dtype, **table)
+
+
+def _pallas(config: EngineConfig, device: Any, dtype: np.dtype, head_dim: int) -> dict[str, Any]:
+    """On a CPU the kernels are interpreted, and all else is as on an H100, so that it is tested."""
+    interpret = device.platform == "cpu"
+    capability = "9.0" if interpret else str(getattr(device, "compute_capability", ""))
+    remedy = "use --attention-backend xla"
+    if head_dim > MAX_HEAD_DIM:
+        raise StartError(f"head_dim {head_dim} is over {MAX_HEAD_DIM}; {remedy}")
+    if capability.startswith(("6.", "7.")):
+        raise StartError(f"the attention kernel needs an Ampere card or newer; {remedy}")
+    has_large_tiles = config.large_prefill_tiles and dtype != jnp.float32  # no tensor cores for it
+    table = {
+        "attend": bind(
+            kernels.paged_attention,
+            fused_merge=config.fused_kernels,
+            prefill_tile=prefill_tile(capability, head_dim) if has_large_tiles else None,
+        ),
+        "attend_packed": kernels.packed_attention,
+        "delta_step": kernels.delta_step,
+    }
+    if config.fused_kernels:
+        table |= {"add_norm": add_norm, "rope_store": rope_store, "find_cutoff": find_cutoff}
+    return {
+        **{name: bind(kernel, interpret=interpret) for name, kernel in table.items()},
+        "attention_name": "pallas (interpreted)" if interpret else "pallas",
+        "is_row_by_row": False,
+        "matrix": Dense,
+    }

@@ -1,0 +1,91 @@
+"""The kernels between the matmuls answer to their twins, and the twins to float64."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxserve.cpu_kernels.calls import rope_store_native
+from pallas_kernels.cutoff import MAX_HELD, NO_CUTOFF, distance, find_cutoff, find_cutoff_xla
+from pallas_kernels.norm import add_norm, add_norm_xla
+from pallas_kernels.rope_gpu import rope_store
+from pallas_kernels.rope_xla import HeadNorms, Rotation, rope_store_xla
+from tests.helpers.serving import need_native_kernels
+
+# Sums in another order differ in their last bits, which can move a bfloat16 by one step.
+TOLERANCE = {"float32": 1e-5, "bfloat16": 2**-7}
+WAYS = ["interpreted", pytest.param("card", marks=pytest.mark.gpu)]
+
+
+def random(*shape, dtype="float32"):
+    return jnp.asarray(np.random.default_rng(shape).normal(size=shape), dtype)
+
+
+def assert_close(got, wanted):
+    for ours, theirs in zip(got, wanted, strict=True):
+        assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape)
+        tolerance = TOLERANCE[ours.dtype.name]
+        ours, theirs = (np.asarray(x, np.float32) for x in (ours, theirs))
+        np.testing.assert_allclose(ours, theirs, rtol=tolerance, atol=1e-5)
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize(("width", "dtype"), [(8, "float32"), (576, "float32"), (2560, "bfloat16")])
+def test_add_norm(way, width, dtype):
+    inputs = random(5, width), random(6, width, dtype=dtype)[:5], random(width, dtype=dtype)
+    wanted = add_norm_xla(*inputs, eps=0.1, dtype=dtype)
+    assert_close(add_norm(*inputs, eps=0.1, dtype=dtype, interpret=way != "card"), wanted)
+    residual, update, scale = (np.asarray(x, np.float64) for x in inputs)
+    total = residual + update
+    exact = total / np.sqrt((total**2).mean(axis=1, keepdims=True) + 0.1) * scale
+    assert_close(wanted, [jnp.asarray(total, "float32"), jnp.asarray(exact, dtype)])
+
+
+@pytest.mark.parametrize("way", [*WAYS, "native"])
+@pytest.mark.parametrize(
+    ("group", "extra", "head_dim", "pairs", "has_norms", "dtype"),
+    [
+        (4, 0, 128, 64, True, "bfloat16"),  # Qwen3
+        (3, 0, 80, 40, False, "float32"),  # no size is a power of two
+        (2, 2, 64, 8, True, "float32"),  # Qwen3.5: gates, and most of a head does not turn
+        (0, 0, 32, 16, True, "float32"),  # a block drafter's context
+    ],
+)
+def test_rope_store(way, group, extra, head_dim, pairs, has_norms, dtype):
+    store = functools.partial(rope_store, interpret=way != "card")
+    if way == "native":
+        need_native_kernels()
+        store = rope_store_native
+    qkv = random(5, 2, group + 2 + extra, head_dim, dtype=dtype)
+    qkv = qkv.at[1, 0, group + 1, 3].set(jnp.nan).at[2, 1, group + 1, -1].set(-jnp.inf)
+    norms = HeadNorms(*random(2, head_dim, dtype=dtype)) if has_norms else HeadNorms()
+    angles, pool = random(5, pairs), random(2, 2, 3, 16, head_dim, dtype=dtype)
+    write_at = jnp.array([47, 0, 17, 48, 2**30])  # the last two are padding
+    inputs = qkv, norms, Rotation(jnp.cos(angles), jnp.sin(angles)), write_at, pool
+    wanted = rope_store_xla(*inputs, group=group, eps=0.1)
+    queries, filled = jax.jit(functools.partial(store, group=group, eps=0.1))(*inputs)
+    assert_close((queries, filled), wanted)
+    assert np.flatnonzero((filled != pool).any(axis=(0, 1, 4))).tolist() == [0, 17, 47]
+    assert (jnp.isnan(filled[0]).sum(), jnp.isfinite(filled[1]).all()) == (2, True)
+
+
+@pytest.mark.parametrize("way", [*WAYS, "twin"])
+@pytest.mark.parametrize("by_mass", [False, True])
+@pytest.mark.parametrize("length", [5, 1000, MAX_HELD + 77])
+def test_find_cutoff(way, by_mass, length):
+    find = functools.partial(find_cutoff, interpret=way != "card")
+    values = -np.abs(np.round(8 * np.asarray(random(4, length))) / 2)  # many tie
+    values[3, 2:] = -np.inf
+    ranked = -np.sort(-values)
+    reached = np.cumsum(np.exp(ranked) if by_mass else np.ones_like(ranked), axis=1)
+    last = np.array([0, length // 2, 0, 1])
+    # A mass is asked for with some slack, since its sum depends on the order.
+    target = reached[np.arange(4), last] - by_mass * np.exp(ranked[np.arange(4), last]) / 2
+    is_wanted = np.array([True, True, False, True])
+    got = (find_cutoff_xla if way == "twin" else find)(
+        jnp.asarray(values), jnp.asarray(target, "float32"), jnp.asarray(is_wanted), by_mass=by_mass
+    )
+    wanted = np.where(is_wanted, distance(ranked[np.arange(4), last]), NO_CUTOFF)
+    assert got.tolist() == wanted.tolist()

@@ -1,0 +1,62 @@
+"""Selection by chunks is exact, ties included, and a seed keeps its tokens."""
+
+import dataclasses
+import json
+
+import jax
+import numpy as np
+import pytest
+
+from jaxserve.config import MAX_LOGPROBS
+from jaxserve.models.operations import bind
+from jaxserve.sampling.sampler import sample
+from jaxserve.sampling.scores import LOGPROB_FLOOR, score
+from jaxserve.sampling.transforms import apply_top_k_top_p
+from pallas_kernels.cutoff import find_cutoff
+from tests.helpers.seeded_draws import VOCAB, awkward_logits, engine_draws, sampler_cases
+from tests.helpers.serving import DATA, running
+from tests.sampling.test_sampler import PLAIN, cutoffs
+
+RELEASED = json.loads((DATA / "seeded_draws.json").read_bytes())
+TABLES = {
+    "twin": PLAIN,
+    "unchunked": dataclasses.replace(PLAIN, chunk_tokens=1),
+    "interpreted": dataclasses.replace(PLAIN, find_cutoff=bind(find_cutoff, interpret=True)),
+    "card": dataclasses.replace(PLAIN, find_cutoff=find_cutoff),
+}
+
+
+@pytest.fixture(params=[*list(TABLES)[:3], pytest.param("card", marks=pytest.mark.gpu)])
+def ops(request):
+    return TABLES[request.param]
+
+
+def test_cuts_and_draws_are_those_of_the_released_sampler(ops):
+    @jax.jit
+    def run(logits, state):
+        cutoff = cutoffs(logits, state, ops)
+        is_kept = apply_top_k_top_p(logits, state, cutoff) > -np.inf
+        return {"kept": is_kept.sum(axis=1), "drawn": sample(logits, state, cutoff)}
+
+    assert (
+        jax.tree.map(np.ndarray.tolist, jax.device_get(run(*sampler_cases())))
+        == RELEASED["sampler"]
+    )
+
+
+def test_top_logprobs_are_those_of_a_stable_sort(ops):
+    logits = awkward_logits()
+    scores = jax.jit(score, static_argnums=0)(ops, logits, np.full(len(logits), VOCAB - 1))
+    logprobs = np.maximum(jax.jit(jax.nn.log_softmax)(logits), LOGPROB_FLOOR)
+    wanted = np.argsort(-logprobs, axis=1, kind="stable")[:, :MAX_LOGPROBS]
+    assert scores.top_ids.tolist() == wanted.tolist()
+    np.testing.assert_allclose(scores.top_logprobs, np.take_along_axis(logprobs, wanted, 1), 1e-6)
+
+
+def test_seeds_keep_their_text(tiny):
+    assert engine_draws(tiny.engine) == RELEASED["engine"]
+
+
+def test_seeds_keep_their_text_when_nodes_are_taken_together_as_on_a_card():
+    with running(attention_backend="pallas") as engine:
+        assert engine_draws(engine) == RELEASED["engine"]
