@@ -1,6 +1,6 @@
 # `make serve ARGS="--port 8080"` passes flags; `make serve CUDA=cuda12` installs for a GPU.
 PYTHON ?= python3
-CUDA ?=
+CUDA ?= $(if $(filter gpu-check,$(MAKECMDGOALS)),$(if $(shell command -v nvidia-smi),cuda12))
 ARGS ?=
 
 # Tests get their own environment: without a card, the GPU compiler that they install would make
@@ -10,13 +10,16 @@ TEST_ENV := .venv-test
 COMMA := ,
 STAMP := installed-$(or $(CUDA),cpu)
 
-.PHONY: serve test lint
+.PHONY: serve test lint gpu-check
 
 serve: $(SERVE_ENV)/$(STAMP)
 	$(SERVE_ENV)/bin/python serve.py $(ARGS)
 
 test: $(TEST_ENV)/$(STAMP)
 	$(TEST_ENV)/bin/python -m pytest -n 2 --dist loadfile $(ARGS)
+
+gpu-check: $(SERVE_ENV)/$(STAMP)
+	$(SERVE_ENV)/bin/python -m jaxserve bench --mode check $(ARGS)
 
 lint: $(TEST_ENV)/$(STAMP)
 	$(TEST_ENV)/bin/ruff check .

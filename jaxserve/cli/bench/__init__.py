@@ -2,6 +2,7 @@
 
 import argparse
 import json
+from collections.abc import Iterator
 from typing import Any
 
 from jaxserve.cli.bench import http
@@ -13,7 +14,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     def add(flag: str, default: Any, text: str, **options: Any) -> None:
         parser.add_argument(flag, default=default, help=f"{text} (default: {default})", **options)
 
-    add("--mode", "http", "load servers, or time this device", choices=("http", "kernel", "step"))
+    def add_length(flag: str, usual: int, text: str) -> None:
+        """A check has defaults of its own, which depend on the device."""
+        parser.add_argument(flag, type=positive, help=f"{text} (default: {usual})")
+
+    add(
+        "--mode",
+        "http",
+        "load servers, or time or check this device",
+        choices=("http", "kernel", "step", "check"),
+    )
     add(
         "--url",
         ["http://127.0.0.1:8000"],
@@ -24,13 +34,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--concurrency",
         nargs="+",
         type=positive,
-        help="clients (default: 1 8 32), or rows of a step (1 8 64)",
+        help="clients (default: 1 8 32), rows of a step (1 8 64), or a check's (1 8 64 256)",
     )
     add("--task", ["random"], "json is chat under a schema; edit copies", choices=TASKS, nargs="+")
-    add("--input-len", 128, "words in a random prompt, about a token each", type=positive)
-    add("--output-len", 128, "tokens in a reply; natural ones may end sooner", type=positive)
+    add_length("--input-len", 128, "words in a random prompt, about a token each")
+    add_length("--output-len", 128, "tokens in a reply; natural ones may end sooner")
     add("--requests-per-client", 2, "requests that a client sends in turn", type=positive)
-    add("--kernel-tokens", 2048, "the length of a kernel's rows", type=positive)
+    add_length("--kernel-tokens", 2048, "the length of a kernel's rows")
     add("--repeats", 3, "runs on each server, alternating; medians are shown", type=positive)
     parser.add_argument(
         "--model", help="default: the first that a server lists; for steps, a built-in shape"
@@ -40,21 +50,38 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    if args.mode != "check":
+        args.input_len, args.output_len = args.input_len or 128, args.output_len or 128
     if args.mode == "http":
         http.run(args)
         return 0
-    from jaxserve.cli.bench import device, kernels, steps
+    from jaxserve.cli.bench import device
 
-    roofline = device.Roofline.measure()
+    roofline, has_failed = device.Roofline.measure(), False
+    print(json.dumps(roofline._asdict()) if args.json else roofline, flush=True)
+    for heading, results in _tables(args, roofline):
+        if not args.json:
+            print(heading, flush=True)
+        for row, text in results:
+            print(json.dumps(row) if args.json else text, flush=True)
+            has_failed |= row.get("failed", False)
+    return int(has_failed and args.mode == "check")
+
+
+def _tables(args: argparse.Namespace, roofline: Any) -> Iterator[tuple[str, Iterator[Any]]]:
+    from jaxserve.cli.bench import check, device, kernels, steps
+
     if args.mode == "kernel":
-        heading, results = (
-            kernels.HEADING,
-            kernels.results(roofline, args.kernel_tokens),
-        )
-    else:
+        yield kernels.HEADING, kernels.results(roofline, args.kernel_tokens or 2048)
+    elif args.mode == "step":
         sizes = args.concurrency or (1, 8, 64), args.input_len, args.output_len
-        heading, results = steps.HEADING, steps.results(roofline, args.model, *sizes)
-    print(json.dumps(roofline._asdict()) if args.json else f"{roofline}\n{heading}", flush=True)
-    for row, text in results:
-        print(json.dumps(row) if args.json else text, flush=True)
-    return 0
+        yield steps.HEADING, steps.results(roofline, args.model, *sizes)
+    else:
+        length, num_in, num_out = (2048, 128, 256) if device.on_gpu() else (80, 4, 4)
+        yield (
+            kernels.HEADING,
+            kernels.results(roofline, args.kernel_tokens or length, is_check=True),
+        )
+        load = args.input_len or num_in, args.output_len or num_out, args.requests_per_client
+        loads = [check.Load(clients, *load) for clients in args.concurrency or check.CLIENTS]
+        yield check.HEADING, check.results(roofline, loads)
