@@ -15,6 +15,11 @@ class RequestError(ValueError):
         super().__init__(f"{param}: {message}" if param else message)
         self.param = param
         self.status = status
+        self._message = message
+
+    def __reduce__(self) -> tuple[type, tuple[str | None, str, int]]:
+        """So that it can pass from the core's process to the front end's."""
+        return RequestError, (self.param, self._message, self.status)
 
 
 class DecisionError(RequestError):

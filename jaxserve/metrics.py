@@ -7,6 +7,7 @@ from typing import Any
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 from jaxserve.config import PAGE_TOKENS, Limits
+from jaxserve.messages import Report
 from jaxserve.request import Request
 
 
@@ -35,6 +36,7 @@ class Metrics:
     def __init__(self, model_name: str, limits: Limits, prefix_caching: bool) -> None:
         self.registry = CollectorRegistry()
         self.prefix_caching = prefix_caching
+        self._num_compilations = 0
         self._labels = {"model_name": model_name, "engine": "0"}
         gauge, counter, histogram = self._gauge, self._counter, self._histogram
 
@@ -93,23 +95,29 @@ class Metrics:
         self.params_n = histogram("request_params_n", "The n that was asked for")
         self.params_max_tokens = histogram("request_params_max_tokens", "The reply's budget")
 
-    def count_round(
-        self,
-        *,
-        num_drafts: int,
-        num_verified: int,
-        num_accepted: int,
-        is_hedged: bool,
-        hedge_won: bool,
-    ) -> None:
-        self._rounds.inc()
-        self._drafts.inc(num_drafts)
-        self._verified.inc(num_verified)
-        self._accepted.inc(num_accepted)
-        self._hedge_rounds.inc(is_hedged)
-        self._hedge_wins.inc(hedge_won)
-        for position in self._accepted_at[:num_accepted]:
-            position.inc()
+    def count_report(self, report: Report) -> None:
+        """All that is not of one request."""
+        if gauges := report.gauges:
+            self.running.set(gauges.num_running)
+            self.waiting.set(gauges.num_waiting)
+            self.kv_usage.set(gauges.kv_usage)
+            self.count_compilations(gauges.num_compilations)
+        self.preemptions.inc(report.num_preempted)
+        for num_tokens in report.step_tokens:
+            self.iteration_tokens.observe(num_tokens)
+        if rounds := report.rounds:
+            self._rounds.inc(rounds.num_rounds)
+            self._drafts.inc(rounds.num_drafts)
+            self._verified.inc(rounds.num_verified)
+            self._accepted.inc(sum(rounds.num_accepted))
+            self._hedge_rounds.inc(rounds.num_hedged)
+            self._hedge_wins.inc(rounds.num_hedge_wins)
+            for position, count in zip(self._accepted_at, rounds.num_accepted, strict=False):
+                position.inc(count)
+
+    def count_compilations(self, total: int) -> None:
+        self.compilations.inc(max(total - self._num_compilations, 0))
+        self._num_compilations = max(total, self._num_compilations)
 
     def count_compression(self, report: Mapping[str, int]) -> None:
         for name, total in self._compression.items():
@@ -142,16 +150,16 @@ class RequestClock:
         self._admitted = self._first_token = self._last_token = 0.0
         self._num_tokens = 0
 
-    def admitted(self, num_cached_tokens: int) -> None:
+    def admitted(self, num_cached_tokens: int, now: float) -> None:
         if self._admitted:  # back from a preemption
             return
-        self._admitted = time.monotonic()
+        self._admitted = now
         if self._metrics.prefix_caching:
             self._metrics.prefix_queries.inc(len(self._request.prompt_ids))
             self._metrics.prefix_hits.inc(num_cached_tokens)
 
-    def produced(self, num_tokens: int) -> None:
-        metrics, now = self._metrics, time.monotonic()
+    def produced(self, num_tokens: int, now: float) -> None:
+        metrics = self._metrics
         if self._first_token:
             metrics.inter_token_latency.observe(now - self._last_token)
         else:
@@ -160,7 +168,6 @@ class RequestClock:
             metrics.prompt_tokens.inc(len(self._request.prompt_ids))
         self._last_token = now
         self._num_tokens += num_tokens
-        metrics.generation_tokens.inc(num_tokens)
 
     def ended(self, reason: str) -> None:
         metrics, request = self._metrics, self._request

@@ -3,15 +3,12 @@
 import enum
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from jaxserve.config import MAX_LOGPROBS
 from jaxserve.errors import RequestError
-
-if TYPE_CHECKING:
-    from llguidance import LLMatcher
 
 MAX_CHOICES = 128
 MAX_ALL_CHOICES = 2048  # of a request: its prompts times n
@@ -79,27 +76,21 @@ class SamplingParams:
             raise RequestError("stop", "a stop string cannot be empty")
 
 
-@dataclass(frozen=True, eq=False)
-class StopPolicy:
-    """Which tokens end a reply. The sets are packed bits, u32[V/32], so their size is free."""
+class StopPolicy(NamedTuple):
+    """Which tokens end a reply."""
 
-    eos_id: int | None  # the primary EOS, unless it is ignored
-    stop_bits: np.ndarray  # explicit stop ids, and secondary EOS ids unless they are ignored
-    early_bits: np.ndarray  # what cannot be sampled before min_tokens
-
-    def is_stop(self, token_id: int) -> bool:
-        return token_id == self.eos_id or has_token(self.stop_bits, token_id)
+    eos_id: int | None = None  # the primary EOS, unless it is ignored
+    stop_ids: frozenset[int] = frozenset()  # explicit ones, and the EOS ids unless they are ignored
+    early_ids: frozenset[int] = frozenset()  # what cannot be sampled before min_tokens
 
 
-def token_bits(token_ids: Sequence[int], vocab_size: int) -> np.ndarray:
-    """A set of ids -> u32[V/32], with id i at bit i % 32 of word i // 32."""
-    members = np.zeros(-(-vocab_size // 32) * 32, bool)
-    members[np.asarray(token_ids, np.int64)] = True
-    return np.packbits(members, bitorder="little").view("<u4")
+class Grammar(NamedTuple):
+    """Lark text, which may refer to `parts` as @name. `param` is the field to blame for it."""
 
-
-def has_token(bits: np.ndarray, token_id: int) -> bool:
-    return bool(bits[token_id // 32] >> token_id % 32 & 1)
+    param: str
+    lark: str
+    parts: tuple[tuple[str, str], ...] = ()
+    is_exact: bool = False  # every character counts, so none may be trimmed from the reply
 
 
 class Thinking(NamedTuple):
@@ -117,7 +108,7 @@ class Structure(NamedTuple):
     """The form of a reply: reasoning, if any, and then an answer that may have a grammar."""
 
     thinking: Thinking | None = None
-    grammar: "LLMatcher | None" = None  # at its start, and shared
+    grammar: Grammar | None = None
     eos_ids: Sequence[int] = ()  # which end a match
     needs_answer: bool = False  # the reply may not end in its reasoning
     is_exact: bool = False  # newlines at the answer's start are kept

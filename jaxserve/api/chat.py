@@ -6,7 +6,7 @@ from dataclasses import asdict, replace
 
 from jaxserve.api.reply import Json, Reply
 from jaxserve.api.schemas import ChatBody, Conversation
-from jaxserve.engine import Engine
+from jaxserve.client import GenerationClient
 from jaxserve.errors import RequestError
 from jaxserve.request import Placed, SamplingParams, StopCause, TokenScore, Update
 from jaxserve.tasks.chat_images import with_images
@@ -26,7 +26,7 @@ def _chat_format(text: TextSettings) -> ChatFormat:
 
 
 def encode_conversation(
-    engine: Engine, body: Conversation, window: int | None = None
+    engine: GenerationClient, body: Conversation, window: int | None = None
 ) -> tuple[list[int], list[Placed]]:
     text, urls = engine.text, [url for message in body.messages for url in message.image_urls]
     if urls and engine.vision is None:
@@ -102,8 +102,8 @@ class ChatReply(Reply):
         if use and use.choice != "none":
             self._parsers = [chat.call_parser(use, content) for _ in requests]
 
-    def _updates(self) -> AsyncGenerator[Update, None]:
-        return self._compressed.stream() if self._compressed else super()._updates()
+    def _batches(self) -> AsyncGenerator[list[Update], None]:
+        return self._compressed.batches() if self._compressed else super()._batches()
 
     def _report(self, update: Update) -> Json:
         if not (self._compressed and update.finish):

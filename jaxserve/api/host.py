@@ -3,19 +3,15 @@
 import asyncio
 import contextlib
 import dataclasses
-import functools
-import gc
 import logging
 from collections.abc import AsyncIterator
-from concurrent.futures import Future
 
 from jaxserve.api.schemas import LoadBody
 from jaxserve.api.service import Service
-from jaxserve.engine import AnyEngine, replace_engine
-from jaxserve.errors import EngineError, RequestError, StartError
+from jaxserve.client import AnyClient, connect
+from jaxserve.errors import RequestError, StartError
 from jaxserve.weights.checkpoint import Checkpoint, read_checkpoint
 from jaxserve.weights.source import Source
-from jaxserve.weights.tensors import Tensors
 
 logger = logging.getLogger(__name__)
 
@@ -23,14 +19,14 @@ logger = logging.getLogger(__name__)
 class Host:
     """Its coroutines belong to one event loop."""
 
-    def __init__(self, engine: AnyEngine, *, cuts_to_window: bool = False) -> None:
+    def __init__(self, engine: AnyClient, *, cuts_to_window: bool = False) -> None:
         self._cuts_to_window = cuts_to_window
-        self.stopped: Future[EngineError] = Future()  # set if the engine of the moment ends
+        self.stopped = engine.stopped  # which is the core's, and outlasts a swap
         self._turnstile = asyncio.Lock()
         self._num_users = 0
         self._is_drained = asyncio.Event()
         self._is_drained.set()
-        self._adopt(engine)
+        self.service = Service(engine, cuts_to_window=cuts_to_window)
 
     @contextlib.asynccontextmanager
     async def using(self) -> AsyncIterator[Service]:
@@ -48,12 +44,6 @@ class Host:
     async def load(self, body: LoadBody) -> None:
         """It goes on to its end even if the caller leaves."""
         await asyncio.shield(self._try_load(body))
-
-    async def update_weights(self, tensors: Tensors) -> None:
-        async with self._alone():
-            engine = self.service.generator.engine
-            work = functools.partial(engine.replace_weights, tensors)
-            await asyncio.shield(asyncio.wrap_future(engine.between_steps(work)))
 
     async def _try_load(self, body: LoadBody) -> None:
         try:
@@ -77,24 +67,16 @@ class Host:
             return checkpoint
 
         checkpoint = await asyncio.to_thread(fetch)
-        async with self._alone():
-            old = self.service.engine
-            self._adopt(await asyncio.to_thread(replace_engine, old, config, checkpoint))
-            old.release()
-            del old
-            gc.collect()
-        logger.info("Now serving %r", self.service.engine.model_name)
+        async with self.alone():
+            core = self.service.engine.core
+            await asyncio.to_thread(core.replace, config, checkpoint)
+            engine = await asyncio.to_thread(connect, core)
+            self.service = Service(engine, cuts_to_window=self._cuts_to_window)
+        logger.info("Now serving %r", engine.model_name)
 
     @contextlib.asynccontextmanager
-    async def _alone(self) -> AsyncIterator[None]:
+    async def alone(self) -> AsyncIterator[None]:
+        """Waits for the requests in flight, and holds off new ones."""
         async with self._turnstile:
             await self._is_drained.wait()
             yield
-
-    def _adopt(self, engine: AnyEngine) -> None:
-        self.service = Service(engine, cuts_to_window=self._cuts_to_window)
-        engine.stopped.add_done_callback(self._pass_on)
-
-    def _pass_on(self, stopped: Future[EngineError]) -> None:
-        if stopped is self.service.engine.stopped:
-            self.stopped.set_result(stopped.result())

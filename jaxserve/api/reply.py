@@ -75,7 +75,7 @@ class Reply(abc.ABC):
         return await asyncio.to_thread(self.worded, updates)  # so that streams go on meanwhile
 
     async def collected(self) -> list[Update]:
-        return await collect(self._updates())
+        return await collect(self._batches())
 
     def worded(self, updates: Sequence[Update]) -> Json:
         for update in updates:
@@ -83,25 +83,29 @@ class Reply(abc.ABC):
         content = self._whole_content(updates)
         return {**self._envelope, "object": self.OBJECT, **content, "usage": self._usage()}
 
-    async def chunks(self) -> AsyncGenerator[Json | None, None]:
-        """`None` has nothing to say, and asks that the connection be kept alive."""
+    async def chunks(self) -> AsyncGenerator[list[Json], None]:
+        """All that are ready, at a time. An empty list asks that the connection be kept alive."""
         options = self._body.stream_options or StreamOptions()
         envelope = {**self._envelope, "object": self.CHUNK_OBJECT}
-        async with contextlib.aclosing(self._updates()) as updates:
-            async for update in updates:
-                if not (update.token_ids or update.finish or update.is_first):
-                    yield None
-                    continue
-                self._count(update)
-                for content in self._chunk_contents(update):
-                    if options.include_usage:
-                        content["usage"] = self._usage() if options.continuous_usage_stats else None
-                    yield {**envelope, **content}
+        async with contextlib.aclosing(self._batches()) as batches:
+            async for batch in batches:
+                chunks = []
+                for update in batch:
+                    if not (update.token_ids or update.finish or update.is_first):
+                        continue
+                    self._count(update)
+                    for content in self._chunk_contents(update):
+                        if options.include_usage:
+                            content["usage"] = (
+                                self._usage() if options.continuous_usage_stats else None
+                            )
+                        chunks.append({**envelope, **content})
+                yield chunks
         if options.include_usage:
-            yield {**envelope, "choices": [], "usage": self._usage()}
+            yield [{**envelope, "choices": [], "usage": self._usage()}]
 
-    def _updates(self) -> AsyncGenerator[Update, None]:
-        return self._generator.stream(self._requests)
+    def _batches(self) -> AsyncGenerator[list[Update], None]:
+        return self._generator.batches(self._requests)
 
     @abc.abstractmethod
     def _whole_content(self, updates: Sequence[Update]) -> Json:

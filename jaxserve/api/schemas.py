@@ -13,9 +13,8 @@ from jaxserve.api.message_schemas import Message
 from jaxserve.api.structure_schemas import ResponseFormat, StructuredOutputs, ToolSpec
 from jaxserve.config import MAX_LOGPROBS
 from jaxserve.errors import RequestError
-from jaxserve.request import SamplingParams
+from jaxserve.request import Grammar, SamplingParams
 from jaxserve.tasks.compression import Compression
-from jaxserve.text.grammar import Grammar
 from jaxserve.text.tools.call_grammar import ToolUse
 
 logger = logging.getLogger(__name__)

@@ -5,6 +5,8 @@ import contextlib
 import hmac
 import logging
 from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import Protocol
 
 import prometheus_client
 from aiohttp import web
@@ -23,10 +25,9 @@ from jaxserve.api.wire import (
     send,
     without_details,
 )
+from jaxserve.client import AnyClient
 from jaxserve.config import MAX_QUEUED_REQUESTS
-from jaxserve.engine import AnyEngine
 from jaxserve.errors import RequestError
-from jaxserve.runtime.profiling import Profiler
 from jaxserve.tasks.decisions.task import Decision
 
 logger = logging.getLogger(__name__)
@@ -35,6 +36,12 @@ logger.addFilter(without_details)
 LAST_WRITE_SECONDS = 2
 
 Prepare = Callable[[Service, Json], Awaitable[Reply | Decision | Json]]
+
+
+class Profiler(Protocol):
+    def start(self) -> None: ...
+
+    def stop(self) -> Path: ...
 
 
 class Server:
@@ -82,7 +89,7 @@ class Server:
         await web.TCPSite(self._runner, host, port, backlog=1024).start()
         return f"http://{f'[{host}]' if ':' in host else host}:{self._runner.addresses[0][1]}"
 
-    def attach(self, engine: AnyEngine) -> Host:
+    def attach(self, engine: AnyClient) -> Host:
         self.host = Host(engine)
         return self.host
 

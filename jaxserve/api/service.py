@@ -12,7 +12,7 @@ from jaxserve.api import schemas
 from jaxserve.api.chat import ChatReply, encode_conversation
 from jaxserve.api.completions import CompletionReply
 from jaxserve.api.reply import Json
-from jaxserve.engine import AnyEngine, DecisionEngine, Engine
+from jaxserve.client import AnyClient, DecisionClient, GenerationClient
 from jaxserve.errors import RequestError
 from jaxserve.media.videos import can_read_videos
 from jaxserve.tasks.decisions.task import Decision
@@ -49,9 +49,11 @@ async def _prepared(prepare: Callable[[], T], seconds: float | None = None) -> T
 class Service:
     """Requests are prepared on other threads, since that can take long."""
 
-    def __init__(self, engine: AnyEngine, *, cuts_to_window: bool = False) -> None:
+    def __init__(self, engine: AnyClient, *, cuts_to_window: bool = False) -> None:
         self.engine = engine
-        self._generator = Generator(engine, cuts_to_window) if isinstance(engine, Engine) else None
+        self._generator = (
+            Generator(engine, cuts_to_window) if isinstance(engine, GenerationClient) else None
+        )
         self._created = int(time.time())
 
     @property
@@ -73,7 +75,7 @@ class Service:
         return await _prepared(lambda: ChatReply(generator, self._parse(schema, fields)))
 
     async def decision(self, fields: Fields) -> Decision:
-        if not isinstance(self.engine, DecisionEngine):
+        if not isinstance(self.engine, DecisionClient):
             raise RequestError(
                 None,
                 f"{self.engine.model_name} is not a decision model, which /v1/systemone needs; "

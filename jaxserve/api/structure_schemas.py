@@ -8,6 +8,7 @@ from pydantic import Field
 
 from jaxserve.api.base_schema import Items, Schema
 from jaxserve.api.json_body import check_depth
+from jaxserve.request import Grammar
 from jaxserve.text import grammar
 from jaxserve.text.tools.call_format import Tool
 
@@ -39,7 +40,7 @@ class ResponseFormat(Schema):
             raise ValueError("json_schema goes with the type json_schema, and only with it")
         return self
 
-    def grammar(self) -> grammar.Grammar | None:
+    def grammar(self) -> Grammar | None:
         if self.type == "text":
             return None
         schema = self.json_schema.content if self.json_schema else ANY_OBJECT
@@ -67,7 +68,7 @@ class StructuredOutputs(Schema):
             raise ValueError("needs exactly one of json, json_object, regex, choice and grammar")
         return self
 
-    def grammar(self) -> grammar.Grammar:
+    def grammar(self) -> Grammar:
         param = "structured_outputs"
         if self.regex is not None:
             return grammar.from_regex(param, self.regex)

@@ -81,9 +81,9 @@ async def _stream(request: web.Request, response: web.StreamResponse, reply: Rep
     await response.prepare(request)
     pings = asyncio.create_task(keep_alive()) if reply.has_pauses else None
     try:
-        async with contextlib.aclosing(reply.chunks()) as chunks:
-            async for chunk in chunks:
-                await _write(request, response, _frame(chunk) if chunk else KEEP_ALIVE)
+        async with contextlib.aclosing(reply.chunks()) as batches:
+            async for chunks in batches:
+                await _write(request, response, b"".join(map(_frame, chunks)) or KEEP_ALIVE)
     except ConnectionError:
         raise
     except Exception as error:

@@ -1,12 +1,11 @@
 """Parse the command line and run a command."""
 
 import argparse
-import contextlib
-import logging
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from jaxserve.cli import batch, bench, convert, serve
+from jaxserve.cli.logs import log_to_stderr
 from jaxserve.errors import StartError
 
 
@@ -25,25 +24,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         subparser.set_defaults(run=command.run)
     args = parser.parse_args(argv)
     try:
-        with _log_to_stderr():
+        with log_to_stderr():
             return args.run(args)
     except StartError as error:
         print("error:", *str(error).split(), file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130
-
-
-@contextlib.contextmanager
-def _log_to_stderr() -> Iterator[None]:
-    """Only our own logger, and only here: Orbax adds a root handler that would repeat each line."""
-    logger, handler = logging.getLogger("jaxserve"), logging.StreamHandler()
-    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%H:%M:%S"))
-    logger.addHandler(handler)
-    logger.setLevel(logging.INFO)
-    logger.propagate = False
-    try:
-        yield
-    finally:
-        logger.removeHandler(handler)
-        logger.propagate = True

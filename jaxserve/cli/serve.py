@@ -1,7 +1,6 @@
 """Serve a model over the OpenAI API."""
 
 import argparse
-import asyncio
 import contextlib
 import gc
 import logging
@@ -10,22 +9,21 @@ import queue
 import resource
 import signal
 import threading
-from collections.abc import Callable, Coroutine
-from concurrent.futures import Future
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING
 
 from jaxserve.cli.engine_flags import add_engine_flags, engine_config, positive
+from jaxserve.cli.front_process import SIGNALS, FrontOptions, FrontProcess
 from jaxserve.config import MAX_QUEUED_REQUESTS
-from jaxserve.errors import StartError
 
 if TYPE_CHECKING:
-    from jaxserve.engine import AnyEngine
+    from jaxserve.engine.core import Core
 
 logger = logging.getLogger(__name__)
 
-T = TypeVar("T")
 EXIT_SECONDS = 15
+_ASKED = object()  # by the front end, which got a SIGTERM
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -51,76 +49,96 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    """HTTP gets a thread. The main one loads the model, and then watches it and the signals."""
+    """This process is the core's. It loads the model, then watches the front end and signals."""
     config = engine_config(args)
     # Nothing needs saving yet, and JAX's garbage collection hook can swallow a KeyboardInterrupt.
     _on_signals(lambda _: os._exit(0))
     gc.disable()  # starting makes millions of objects, and little garbage
-    # JAX takes seconds to import, which --help and other commands should not pay.
-    from jaxserve.api.server import Server
-    from jaxserve.engine import open_engine
-    from jaxserve.runtime.profiling import Profiler
-
     with contextlib.suppress(OSError, ValueError):  # the usual 1,024 is fewer than the queue holds
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name="http", daemon=True).start()
-
-    def start(coroutine: Coroutine[Any, Any, T]) -> Future[T]:
-        return asyncio.run_coroutine_threadsafe(coroutine, loop)
-
     keys = args.api_key, os.environ.get("JAXSERVE_API_KEY"), os.environ.get("DECISION_API_KEY")
-    profiler = args.profile_dir and Profiler(args.profile_dir)
-    server = Server(
-        next(filter(None, keys), None),
-        enable_admin=args.enable_admin,
-        profiler=profiler,
-        max_queued=args.max_queued_requests,
-    )
-    try:
-        try:
-            url = start(server.listen(args.host, args.port)).result()
-        except (OSError, OverflowError) as error:
-            raise StartError(
-                f"cannot listen on {args.host}, --port {args.port}: {error}"
-            ) from error
-        host = server.attach(open_engine(config))
+    flags = args.enable_admin, bool(args.profile_dir), args.max_queued_requests
+    with FrontProcess(
+        FrontOptions(args.host, args.port, next(filter(None, keys), None), *flags)
+    ) as front:
+        with _exiting_at_once(front):
+            # JAX takes seconds to import, which --help and other commands should not pay.
+            from jaxserve.engine.core import Core
+            from jaxserve.runtime.profiling import Profiler
+
+            profiler, url = args.profile_dir and Profiler(args.profile_dir), front.url
+            core = Core(config)
+            front.attach(core, profiler)
         gc.enable()
-        signals: queue.SimpleQueue[int] = queue.SimpleQueue()
-        _on_signals(signals.put)
-        print(_banner(host.service.engine, url), flush=True)
-        if _watch(host.stopped, signals) == signal.SIGTERM:
+        events: queue.SimpleQueue[object] = queue.SimpleQueue()
+        _on_signals(events.put)
+        front.on_terminate = lambda: events.put(_ASKED)
+        core.stopped.add_done_callback(events.put)
+        front.ended.add_done_callback(events.put)
+        print(_banner(core, url), flush=True)
+        if (first := events.get()) in (signal.SIGTERM, _ASKED):
             logger.info("Draining for up to %g s", args.drain_seconds)
-            _watch(start(server.drain(args.drain_seconds)), signals)
-        status = int(host.stopped.done())  # only a failure stops the engine by itself
+            front.drain(args.drain_seconds).add_done_callback(events.put)
+            _wait_for_drain(events, has_signal=first is not _ASKED)
+        if front.ended.done():
+            logger.error("The front end's process has ended")
+        status = int(
+            core.stopped.done() or front.ended.done()
+        )  # only a failure ends either by itself
         if profiler and profiler.is_on:
             profiler.stop()
-        # A hung device or a swap under way must not keep the process alive.
-        deadline = threading.Timer(EXIT_SECONDS, os._exit, [status])
+
+        # A hung device or a swap under way must not keep the processes alive.
+        deadline = threading.Timer(EXIT_SECONDS, _exit, [front, status])
         deadline.daemon = True
         deadline.start()
-        host.service.engine.close()
+        core.close()
         return status
-    finally:
-        start(server.close()).result()
 
 
 def _on_signals(handle: Callable[[int], None]) -> None:
-    for number in (signal.SIGINT, signal.SIGTERM):
+    for number in SIGNALS:
         signal.signal(number, lambda number, _: handle(number))
 
 
-def _watch(until: Future[Any], signals: queue.SimpleQueue[int]) -> int | None:
-    """-> the signal, if one comes first."""
-    while not until.done():
-        with contextlib.suppress(queue.Empty):
-            return signals.get(timeout=0.2)
-    return None
+def _exit(front: FrontProcess, status: int) -> None:
+    front.kill()
+    os._exit(status)
 
 
-def _banner(engine: "AnyEngine", url: str) -> str:
-    ops, limits = engine.runner.ops, engine.limits
+@contextlib.contextmanager
+def _exiting_at_once(front: FrontProcess) -> Iterator[None]:
+    """While the model loads, a signal or the front end's death ends both processes."""
+    is_loading = True
+
+    def leave(*_: object) -> None:
+        nonlocal is_loading
+        is_loading = False
+        _exit(front, 0)
+
+    def check(_: object) -> None:
+        if is_loading:
+            logger.error("The front end's process has ended")
+            _exit(front, 1)
+
+    _on_signals(leave)
+    front.on_terminate = leave
+    front.ended.add_done_callback(check)
+    try:
+        yield
+    finally:
+        is_loading = False
+
+
+def _wait_for_drain(events: queue.SimpleQueue[object], *, has_signal: bool) -> None:
+    """A second signal ends the wait. One SIGTERM that reached both processes counts once."""
+    while (event := events.get()) is _ASKED or (event == signal.SIGTERM and not has_signal):
+        has_signal |= event is not _ASKED
+
+
+def _banner(core: "Core", url: str) -> str:
+    ops, limits = core.engine.runner.ops, core.card.limits
     facts = {
         "device": f"{ops.mesh.size} x {ops.mesh.devices.flat[0].device_kind}",
         "dtype": ops.dtype,
@@ -132,7 +150,7 @@ def _banner(engine: "AnyEngine", url: str) -> str:
     if not limits.num_pages:  # a decision model
         del facts["KV cache"]
         facts["batch"] = f"{limits.max_num_seqs} questions, {limits.max_num_batched_tokens} tokens"
-    if draft := engine.config.draft:
+    if draft := core.card.config.draft:
         facts["drafts"] = f"{draft}, up to {limits.max_drafts}, {limits.num_chains - 1} hedges"
     lines = (f"  {name:<10} {value}" for name, value in facts.items())
-    return "\n".join([f"Serving {engine.model_name} at {url}", *lines])
+    return "\n".join([f"Serving {core.card.name} at {url}", *lines])

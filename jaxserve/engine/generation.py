@@ -1,242 +1,207 @@
 """The engine that generates: it plans a step, launches it, and commits the step before it."""
 
-import functools
 import logging
-import math
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field, replace
+import time
+from collections.abc import Sequence as Many
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
 
 from jaxserve.config import EngineConfig, Limits
+from jaxserve.engine.commit import NOT_NUMBERS, Commit
 from jaxserve.engine.thread import EngineThread
-from jaxserve.errors import EngineError, StartError, log_without_text
+from jaxserve.errors import StartError, log_without_text
 from jaxserve.loading.draft_source import read_draft_source
 from jaxserve.loading.loader import Loaded
 from jaxserve.loading.placement import Placement
-from jaxserve.metrics import Metrics, RequestClock
-from jaxserve.request import Request, StopCause, TokenScore, Update
+from jaxserve.messages import Listener, Logprobs, ModelCard, News, Order
+from jaxserve.request import Request
 from jaxserve.runtime.profiling import span, step_span
-from jaxserve.runtime.runner import RowResult, Step
-from jaxserve.scheduling.scheduler import Plan, Row
+from jaxserve.runtime.runner import Step
+from jaxserve.runtime.warmup import num_compilations
+from jaxserve.scheduling.plan import Plan
 from jaxserve.scheduling.sequence import Sequence
-from jaxserve.text.guide import Guide
+from jaxserve.text.grammar_state import GrammarState
 from jaxserve.text.settings import read_text_settings
-from jaxserve.text.transcript import Transcript
+from jaxserve.text.watch import Watch
 from jaxserve.weights.checkpoint import Checkpoint
 
 logger = logging.getLogger(__name__)
 
-# Called on the engine's thread, so it must be quick. An error or a finish is a request's last word.
-Listener = Callable[[Update | EngineError], None]
-
-
-@dataclass
-class _Entry:
-    """What the engine keeps for a request beside the scheduler's sequence."""
-
-    sequence: Sequence
-    listener: Listener
-    transcript: Transcript
-    clock: RequestClock
-    prompt_scores: list[TokenScore] = field(default_factory=list)
+_GRAMMAR_THREADS = ThreadPoolExecutor(thread_name_prefix="grammar")
 
 
 class Engine(EngineThread):
-    """Loads the model and is warm when constructed. Any thread may submit and abort."""
+    """Loads the model and is warm when constructed. It emits tokens, and its client makes text."""
 
     STALL_SECONDS = 600
 
     def __init__(
-        self, config: EngineConfig, checkpoint: Checkpoint, limits: Limits | None = None
+        self,
+        config: EngineConfig,
+        checkpoint: Checkpoint,
+        listener: Listener,
+        limits: Limits | None = None,
     ) -> None:
         if config.permutation_average:
             raise StartError("--permutation-average applies to decision models only")
-        self.config = config
-        self.model_name = config.served_model_name or config.model
-        self.arch, self.vision = self.shape = checkpoint.arch, checkpoint.vision
-        self.text = read_text_settings(checkpoint.folder, config, self.arch.vocab_size)
-        self.tokenizer = self.text.tokenizer
-        if config.compress_reasoning and not (self.text.chat and self.text.chat.think_ids):
+        _, folder, arch, vision = checkpoint
+        self._text = text = read_text_settings(folder, config, arch.vocab_size)
+        if config.compress_reasoning and not (text.chat and text.chat.think_ids):
             raise StartError(
                 "--compress-reasoning needs a chat model with <think> and </think> tokens"
             )
-        draft = read_draft_source(config, self.arch, self.tokenizer)
+        draft = read_draft_source(config, arch, text.tokenizer)
         loaded = Loaded(config, checkpoint, draft, limits, Placement(config))
         loaded.start()
         self.runner, self.scheduler, self.holders = loaded.runner, loaded.scheduler, loaded.holders
-        self.speculator, self.limits = loaded.speculator, loaded.runner.limits
-        self.replace_weights = loaded.replace_weights
+        self.speculator, self.replace_weights = loaded.speculator, loaded.replace_weights
+        name, self.shape = config.served_model_name or config.model, (arch, vision)
+        self.card = ModelCard(
+            config, name, folder, arch, vision, self.runner.limits, num_compilations(), text=text
+        )
         self._num_steps = 0
-        self._replies: dict[Request, _Entry] = {}
+        self._sequences: dict[int, Sequence] = {}  # unfinished, by their requests' ids
         self._running: Step | None = None  # launched, and not yet committed
-        super().__init__(Metrics(self.model_name, self.limits, config.enable_prefix_caching))
+        super().__init__(listener)
 
-    def submit(self, requests: Iterable[Request], listener: Listener) -> None:
-        """Queue the requests together, so that they can share a step and a prefix."""
-        replies = [
-            _Entry(
-                Sequence(request),
-                listener,
-                Transcript(self.tokenizer, request),
-                RequestClock(self.metrics, request),
-            )
-            for request in requests
+    def submit(self, orders: Many[Order]) -> None:
+        sequences = [
+            Sequence(request, key) for key, request in orders if isinstance(request, Request)
         ]
-        self._post(functools.partial(self._add, replies))
-
-    def abort(self, requests: Iterable[Request]) -> None:
-        """Drop the requests wherever they are. Those that have finished are passed over."""
-        self._inbox.put(functools.partial(self._abort, list(requests)))
+        by_id = {sequence.request_id: sequence for sequence in sequences}
+        self._post(lambda: self._sequences.update(by_id))  # from now on they can be aborted
+        if any(sequence.request.structure.grammar for sequence in sequences):
+            _GRAMMAR_THREADS.submit(self._prepare, sequences)
+        else:
+            self._prepare(sequences)
 
     def restart(self) -> None:
         self.scheduler.clear_cache()
 
-    def _fail_all(self, reason: EngineError) -> None:
-        for reply in list(self._replies.values()):
-            reply.listener(reason)
+    def _prepare(self, sequences: list[Sequence]) -> None:
+        """Not on the engine's thread."""
+        failure = None
+        try:
+            for sequence in sequences:
+                if Watch.is_needed(sequence.request):
+                    sequence.watch = Watch(sequence.request, self._text)
+        except Exception as error:  # its client has compiled the same grammar
+            log_without_text(logger, "Preparing a request failed", error)
+            failure = "internal error; the log has the cause"
+
+        def queue() -> None:
+            for sequence in (each for each in sequences if not each.is_finished):
+                if failure:
+                    self._finish(sequence, News.FAILED, failure)
+                else:
+                    self.scheduler.add(sequence)
+
+        self._inbox.put(queue)
+
+    def _abort(self, request_ids: Many[int]) -> None:
+        for sequence in filter(None, map(self._sequences.get, request_ids)):
+            self._finish(sequence, News.ABORTED)
 
     def _turn(self) -> None:
-        self._read_inbox(wait=self._running is None and not self._replies)
+        scheduler = self.scheduler
+        self._read_inbox(wait=not (self._running or scheduler.waiting or scheduler.slots.sequences))
         self._num_steps += 1
         with step_span("step", step_num=self._num_steps):
             self._step()
 
     def _step(self) -> None:
         """Launch a step before waiting for the running one, as far as can be without its tokens."""
+        speculator, has_host_drafts = self.speculator, False
         with span("schedule"):
             plan = self.scheduler.plan()
-            depth = self.speculator.depth(plan) if self.speculator else 0
-        if self.speculator and depth:
-            self._land()
+            self._report_plan(plan)
+            depth = speculator.depth(plan) if speculator else 0
+        if speculator and depth:
+            if has_host_drafts := not speculator.drafter.IS_ON_DEVICE:
+                self._commit_running()
             with span("draft"):
-                self.speculator.add_drafts(plan, depth)
-        self._report_plan(plan)
-        launched = self._launch(plan) if plan.rows else None
-        if self.speculator:
-            self.speculator.launched(plan)
-        self._land()
+                speculator.add_drafts(plan, depth)
+        launched = self._launch(plan) if plan else None
+        if speculator:
+            speculator.launched(plan)
+        self._commit_running()
         self._running = launched
-        if plan.has_drafts:
-            self._land()
-        self._report_load()
+        if has_host_drafts and plan.drafts:  # the next drafts would have to wait for it anyway
+            self._commit_running()
 
     def _launch(self, plan: Plan) -> Step:
-        with span("forward", rows=len(plan.rows), tokens=plan.num_tokens):
+        num_tokens = plan.num_tokens
+        self._report.step_tokens.append(num_tokens)
+        with span("forward", rows=len(plan.decodes) + len(plan.prefills), tokens=num_tokens):
             step = self.runner.launch(plan)
-        if guides := self._guides(plan):
-            self._land()  # masks follow from the newest tokens; the model runs meanwhile
+        if states := self._grammar_states(plan):
+            self._commit_running()  # masks follow from the newest tokens; the model runs meanwhile
             with span("grammar"):
-                self.runner.fill_masks(step, guides)
-        with span("verify" if plan.has_drafts else "sample"):
+                if self.speculator:
+                    self.speculator.fetch_drafts(plan)
+                is_over = self.scheduler.slots.is_finished[plan.sampling].tolist()
+                self.runner.fill_masks(step, {r: s for r, s in states.items() if not is_over[r]})
+        with span("verify" if plan.drafts else "sample"):
             self.runner.verify(step)
         return step
 
-    def _guides(self, plan: Plan) -> dict[Sequence, Guide]:
-        replies = (self._replies.get(row.sequence.request) for row in plan.rows if row.samples)
-        return {
-            r.sequence: r.transcript.guide for r in replies if r and r.transcript.guide.needs_masks
-        }
+    def _grammar_states(self, plan: Plan) -> dict[int, GrammarState]:
+        """Of the rows that need masks, by their index among those that sample."""
+        watches = self.scheduler.slots.watches
+        rows = enumerate(plan.sampling.tolist() if watches else ())
+        states = {row: watches[slot].state for row, slot in rows if slot in watches}
+        return {row: state for row, state in states.items() if state.needs_masks}
 
-    def _land(self) -> None:
+    def _commit_running(self) -> None:
         step, self._running = self._running, None
         if step is None:
             return
         with span("wait"):
-            results = self.runner.land(step)
+            outcome, prompt_logprobs = self.runner.wait(step)
         with span("commit"):
-            for row, result in zip(step.plan.rows, results, strict=True):
-                if not row.sequence.is_finished:
-                    self._commit(row, result, step.grammar_failures.get(row.sequence))
-                self.scheduler.landed(row)
-            if self.speculator:
-                self.speculator.landed(step.plan)
+            plan, slots, counts = step.plan, self.scheduler.slots, np.zeros(0, np.int32)
+            self._commit_prefills(plan, prompt_logprobs)
+            if outcome:
+                commit = Commit(slots, step, outcome)
+                self._report.tokens, self._report.rounds = commit.tokens(), commit.rounds()
+                for row, failure in commit.ended.items():
+                    self._finish(
+                        slots.sequences[commit.rows[row]], News.FAILED if failure else None, failure
+                    )
+                counts = commit.counts[: len(plan.decodes)]
+                if self.speculator:
+                    self.speculator.committed(plan, outcome.token_ids[: len(counts)], counts)
+            self.scheduler.committed(plan, counts)
+        self._send_report()
 
-    def _add(self, replies: list[_Entry]) -> None:
-        for reply in replies:
-            self._replies[reply.sequence.request] = reply
-            self.scheduler.add(reply.sequence)
+    def _commit_prefills(self, plan: Plan, logprobs: Logprobs | None) -> None:
+        first = 0
+        for sequence, start, num_tokens, samples, scored, _ in plan.prefills:
+            own = logprobs.take(slice(first, first + len(scored))) if logprobs and scored else None
+            first += len(scored)
+            if own and not sequence.is_finished:
+                if np.isnan(own.logprob).any():
+                    self._finish(sequence, News.FAILED, NOT_NUMBERS)
+                else:
+                    self._tell(sequence.request_id, News.PROMPT_SCORED, own)
+            is_last = start + num_tokens == sequence.num_prefill_tokens
+            if is_last and not samples and not sequence.is_finished:
+                self._finish(sequence, News.PROMPT_READ)
 
-    def _abort(self, requests: list[Request]) -> None:
-        for request in requests:
-            if request in self._replies:
-                self._retire(self._replies[request], "abort")
-
-    def _commit(self, row: Row, result: RowResult, grammar_failure: str | None) -> None:
-        """The one place where tokens join a reply."""
-        sequence = row.sequence
-        reply = self._replies[sequence.request]
-        reply.prompt_scores += result.prompt_scores
-        if row.start + row.num_tokens < sequence.num_prefill_tokens:
-            return
-        is_first = sequence.num_output_tokens == 0
-        prompt_scores = reply.prompt_scores if is_first else []
-        if result.cause is StopCause.FAULT and grammar_failure:
-            self._fail(reply, f"the grammar failed: {grammar_failure}")
-            return
-        if result.cause is StopCause.FAULT or (prompt_scores and _has_nan(prompt_scores)):
-            self._fail(reply, "the model's logits are not numbers; check its weights")
-            return
-        if _passes_a_terminal(sequence, result):
-            logger.error("The verifier kept tokens after a stop")
-            self._fail(reply, "the verifier kept tokens after a stop, which is a bug in jaxserve")
-            return
-        try:
-            update = reply.transcript.read(result.token_ids, result.cause)
-        except Exception as error:
-            log_without_text(logger, "Reading a reply failed", error)
-            self._fail(reply, "internal error; the log has the cause")
-            return
-        num_kept = len(update.token_ids)
-        sequence.token_ids += update.token_ids
-        reply.clock.produced(num_kept)
-        if row.chains:
-            self.metrics.count_round(
-                num_drafts=len(row.chains[0].token_ids),
-                num_verified=row.num_tokens - 1,
-                num_accepted=num_kept - 1,
-                is_hedged=len(row.chains) > 1,
-                hedge_won=result.winner > 0 and num_kept > result.num_lead_tokens,
-            )
-        if update.finish:
-            self._retire(reply, update.finish.finish_reason)
-        if is_first or result.scores:
-            update = replace(
-                update,
-                scores=result.scores[:num_kept],
-                is_first=is_first,
-                num_cached_tokens=sequence.num_cached_tokens or 0,
-                prompt_scores=prompt_scores,
-            )
-        reply.listener(update)
-
-    def _fail(self, reply: _Entry, message: str) -> None:
-        self._retire(reply, "error")
-        reply.listener(EngineError(message))
-
-    def _retire(self, reply: _Entry, reason: str) -> None:
-        del self._replies[reply.sequence.request]
-        self.scheduler.finish(reply.sequence)
-        reply.clock.ended(reason)
+    def _finish(self, sequence: Sequence, news: News | None, value: str | None = None) -> None:
+        """With no news, its last tokens tell the client."""
+        del self._sequences[sequence.request_id]
+        self.scheduler.finish(sequence)
+        if news:
+            self._tell(sequence.request_id, news, value)
 
     def _report_plan(self, plan: Plan) -> None:
-        self.metrics.preemptions.inc(plan.num_preempted)
-        if plan.rows:
-            self.metrics.iteration_tokens.observe(plan.num_tokens)
-        for row in plan.admitted:
-            self._replies[row.sequence.request].clock.admitted(row.start)
+        self._report.num_preempted += plan.num_preempted
+        for each in plan.admitted:
+            self._tell(each.request_id, News.ADMITTED, (each.num_cached_tokens, time.monotonic()))
 
-    def _report_load(self) -> None:
-        metrics, scheduler = self.metrics, self.scheduler
-        metrics.running.set(len(scheduler.running))
-        metrics.waiting.set(len(scheduler.waiting))
-        metrics.kv_usage.set(1 - scheduler.pool.num_free / scheduler.pool.num_pages)
-
-
-def _has_nan(scores: list[TokenScore]) -> bool:
-    return any(math.isnan(score.logprob) for score in scores)
-
-
-def _passes_a_terminal(sequence: Sequence, result: RowResult) -> bool:
-    """Cutting here would hide the fault, and leave the device's state ahead of the reply."""
-    request = sequence.request
-    is_too_long = sequence.num_output_tokens + len(result.token_ids) > request.max_tokens
-    return is_too_long or any(map(request.stops.is_stop, result.token_ids[:-1]))
+    def _load(self) -> tuple[int, int, float]:
+        scheduler, pool = self.scheduler, self.scheduler.pool
+        usage = 1 - pool.num_free / pool.num_pages
+        return len(scheduler.slots.sequences), len(scheduler.waiting), usage

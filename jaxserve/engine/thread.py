@@ -6,12 +6,12 @@ import logging
 import queue
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from jaxserve.errors import EngineError
-from jaxserve.metrics import Metrics
+from jaxserve.messages import Gauges, Listener, ModelCard, News, Order, Report
 from jaxserve.runtime.warmup import num_compilations
 
 logger = logging.getLogger(__name__)
@@ -24,23 +24,30 @@ class EngineThread(abc.ABC):
     """Starts when constructed. Any thread may hand it work, and close it."""
 
     STALL_SECONDS: float  # a step that takes longer has hung
+    card: ModelCard
+    shape: tuple[Any, ...]  # a model of the same shape can use the same limits and programs
     holders: list[Any]  # whatever has weights on the device
 
-    def __init__(self, metrics: Metrics) -> None:
-        self.metrics = metrics
+    def __init__(self, listener: Listener) -> None:
+        self._listener, self._report = listener, Report()
+        self._gauges: Gauges | None = None  # as last reported
         self.stopped: Future[EngineError] = Future()  # set when the thread ends, with the reason
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._submitting = threading.Lock()
         self._is_closing = False
         self._busy_since: float | None = None
-        self._num_compilations = 0
-        self._count_compilations()
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
         self._thread.start()
         threading.Thread(target=self._watch, name="watchdog", daemon=True).start()
 
+    @abc.abstractmethod
+    def submit(self, orders: Sequence[Order]) -> None: ...
+
+    def abort(self, request_ids: Sequence[int]) -> None:
+        self._inbox.put(lambda: self._abort(request_ids))
+
     def close(self) -> None:
-        """Stop the thread. Unfinished requests get an error."""
+        """Stop the thread."""
         self._is_closing = True
         self._inbox.put(lambda: None)
         self._thread.join(0 if self.stopped.done() else CLOSING_SECONDS)
@@ -61,7 +68,7 @@ class EngineThread(abc.ABC):
             try:
                 if self.stopped.done():
                     raise self.stopped.result()
-                self._land()
+                self._commit_running()
                 self._busy_since, is_fatal = None, is_vital
                 future.set_result(work())
             except Exception as error:
@@ -77,7 +84,7 @@ class EngineThread(abc.ABC):
         return
 
     @abc.abstractmethod
-    def _land(self) -> None:
+    def _commit_running(self) -> None:
         """Wait for the running step, if there is one, and commit it."""
 
     @abc.abstractmethod
@@ -85,7 +92,22 @@ class EngineThread(abc.ABC):
         """Read the inbox, waiting if there is nothing else to do, and take one step."""
 
     @abc.abstractmethod
-    def _fail_all(self, reason: EngineError) -> None: ...
+    def _abort(self, request_ids: Sequence[int]) -> None: ...
+
+    @abc.abstractmethod
+    def _load(self) -> tuple[int, int, float]:
+        """-> the requests that run and that wait, and the share of the KV cache in use."""
+
+    def _tell(self, request_id: int, news: News, value: Any = None) -> None:
+        self._report.news.append((request_id, news, value))
+
+    def _send_report(self) -> None:
+        """Unless there is nothing new."""
+        report, gauges = self._report, Gauges(*self._load(), num_compilations())
+        if report.tokens or report.news or report.step_tokens or gauges != self._gauges:
+            self._report, self._gauges = Report(), gauges
+            report.gauges, report.time = gauges, time.monotonic()
+            self._listener(report)
 
     def _post(self, work: Callable[[], None]) -> None:
         """`work` is sure to run, even if the thread is about to end."""
@@ -107,7 +129,7 @@ class EngineThread(abc.ABC):
         try:
             while not self._is_closing:
                 self._turn()
-                self._count_compilations()
+                self._send_report()
         except Exception as error:
             logger.exception("The engine failed")
             reason = EngineError(f"the engine failed: {error}")
@@ -127,8 +149,3 @@ class EngineThread(abc.ABC):
             self._is_closing = True
             self.stopped.set_result(reason)
         self._read_inbox(wait=False)
-        self._fail_all(reason)
-
-    def _count_compilations(self) -> None:
-        counted, self._num_compilations = self._num_compilations, num_compilations()
-        self.metrics.compilations.inc(self._num_compilations - counted)

@@ -91,13 +91,11 @@ class Loaded:
             config, arch, vision, draft, placement.dtype, placement.mesh, room
         )
         encoder = PictureEncoder(compiler, vision, model.ops, {}, limits) if vision else None
-        self.runner = Runner(compiler, model, {}, limits, encoder)
-        self._small = small and PlacedModel(
-            compiler, small, {}, drafting_limits(limits, small.arch)
-        )
+        self.scheduler = Scheduler(limits, config.enable_prefix_caching)
+        self.runner = Runner(compiler, model, limits, self.scheduler.slots, encoder)
+        self._small = small and PlacedModel(compiler, small, drafting_limits(limits, small.arch))
         self.holders: list[Any] = [*filter(None, [self.runner, encoder, self._small])]  # of weights
         self._hand_out(*shapes)
-        self.scheduler = Scheduler(limits, config.enable_prefix_caching)
         self.speculator = None
         if draft:
             self.speculator = Speculator(config, self._drafter(draft), self.runner, self.scheduler)
@@ -177,8 +175,8 @@ class Loaded:
         if any(layers.max_positions < limits.max_model_len for layers in draft.layers):
             logger.warning("The drafter's context is shorter than ours; it drafts poorly past it")
         if self._small:
-            return SmallModelDrafter(self._small, runner, self.scheduler.pool)
-        return BlockDrafter(runner) if draft.arch else NgramDrafter(limits)
+            return SmallModelDrafter(self._small, runner, self.scheduler)
+        return BlockDrafter(runner) if draft.arch else NgramDrafter(limits, self.scheduler.slots)
 
 
 def load_decider(

@@ -34,7 +34,7 @@ class DeltaInputs(NamedTuple):
 class DeltaCache(NamedTuple):
     states: Array  # f32[N, J, G, K, V]
     windows: Array  # [N, J, W-1, C], the last inputs of the convolution
-    pending: tuple[Array, Updates] | None  # `mixed` and the update of each token of a draft row
+    pending: tuple[Array, Updates] | None  # `mixed` and the update of draft rows, by token
 
 
 class RecurrentRows(NamedTuple):
@@ -47,7 +47,6 @@ class RecurrentRows(NamedTuple):
     write: Array
     snapshot: Array  # gets the state after `snapshot_after` tokens
     snapshot_after: Array
-    pending_at: Array  # where a row with drafts leaves its updates
     sees: Array | None  # bool[T, longest such row]
 
 
@@ -208,10 +207,7 @@ class _Run(NamedTuple):
         assert rows.sees is not None
         line = jnp.arange(min(rows.sees.shape))
         is_own = line < _take(rows.length, row)
-        at, pending_at = (
-            jnp.where(is_own, first[row] + line, NO_STATE)
-            for first in (rows.start, rows.pending_at)
-        )
+        at = jnp.where(is_own, rows.start[row] + line, NO_STATE)
         inputs, sees = _take(self.inputs, at), _take(rows.sees, at)[:, : len(line)]
         state, window = _load(cache, rows.read[row])
         parent = jnp.where(sees & (line < line[:, None]), line, -1).max(axis=1)
@@ -223,7 +219,7 @@ class _Run(NamedTuple):
         new, updates = delta_chunk(
             self._tokens([history[lag] for lag in lags], inputs), sees, state
         )
-        return (at, pending_at), (new, (inputs.mixed, updates))
+        return (at, at), (new, (inputs.mixed, updates))
 
     def _tokens(self, taps: Any, inputs: DeltaInputs) -> DeltaTokens:
         """taps: W arrays [T, J, C], what the convolution reads for each token, oldest first."""

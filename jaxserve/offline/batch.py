@@ -13,8 +13,9 @@ from tqdm import tqdm
 
 from jaxserve.api.reply import Json, as_failure, error_body
 from jaxserve.api.service import Service
+from jaxserve.client import connect
 from jaxserve.config import EngineConfig
-from jaxserve.engine import open_engine
+from jaxserve.engine.core import Core
 from jaxserve.errors import StartError
 from jaxserve.offline.batch_input import BatchInput, Line, open_input
 from jaxserve.offline.batch_output import BatchOutput, open_output
@@ -49,8 +50,10 @@ def run_batch(
         left = array("q", (index for index in own if index not in output.failed))
         summary = Summary(len(own), len(own) - len(left))
         if left:
-            with contextlib.closing(open_engine(config)) as engine:
-                asyncio.run(_Job(Service(engine), output, summary).run(lines, left, profiler))
+            with contextlib.closing(Core(config)) as core:
+                asyncio.run(
+                    _Job(Service(connect(core)), output, summary).run(lines, left, profiler)
+                )
         summary.num_failed = sum(output.failed[index] for index in own)
         summary.first_error = output.first_error
     return summary

@@ -8,15 +8,16 @@ import os
 import threading
 import weakref
 from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeVar, cast
 
 from tqdm.auto import tqdm
 
 from jaxserve.api.host import Host
 from jaxserve.api.reply import Json, Reply
 from jaxserve.api.service import Service
+from jaxserve.client import connect
 from jaxserve.config import DEFAULT_MODEL, EngineConfig
-from jaxserve.engine import open_engine
+from jaxserve.engine.core import Core
 from jaxserve.errors import EngineError, RequestError, StartError
 from jaxserve.offline.outputs import RequestOutput, request_output
 from jaxserve.offline.workers import for_each
@@ -34,12 +35,12 @@ class LLM:
     def __init__(self, model: str | os.PathLike[str] = DEFAULT_MODEL, **options: Any) -> None:
         options = {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in options.items()}
         options = {name: value for name, value in options.items() if name not in _WITHOUT_EFFECT}
-        engine = open_engine(EngineConfig(os.fspath(model), **options))
-        self._host: Host | None = Host(engine, cuts_to_window=True)
+        core = Core(EngineConfig(os.fspath(model), **options))
+        self._host: Host | None = Host(connect(core), cuts_to_window=True)
         # A loop of its own, so that it also works where one is running, as in a notebook.
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=_run, args=[self._loop], name="llm", daemon=True).start()
-        self._release = weakref.finalize(self, _release, self._host, self._loop)
+        self._release = weakref.finalize(self, _release, core, self._loop)
 
     def generate(
         self,
@@ -106,8 +107,14 @@ class LLM:
 
         It waits for calls in flight. A tree that does not fit raises a ValueError and changes none.
         """
+
+        async def update(host: Host) -> None:
+            async with host.alone():
+                core = cast(Core, host.service.generator.engine.core)
+                await asyncio.shield(asyncio.to_thread(core.update_weights, TreeTensors(tree)))
+
         try:
-            self._call(self._open.update_weights(TreeTensors(tree)))
+            self._call(update(self._open))
         except StartError as error:
             raise ValueError(str(error)) from None
 
@@ -206,9 +213,9 @@ def _run(loop: asyncio.AbstractEventLoop) -> None:
     loop.close()
 
 
-def _release(host: Host, loop: asyncio.AbstractEventLoop) -> None:
+def _release(core: Core, loop: asyncio.AbstractEventLoop) -> None:
     """Calls in flight on other threads get the engine's error before the loop ends."""
-    host.service.engine.release()
+    core.engine.release()
 
     async def finish() -> None:
         await asyncio.gather(

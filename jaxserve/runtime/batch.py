@@ -1,25 +1,21 @@
-"""Rows as flat int32 uploads, and a step's results as one download."""
+"""A plan as two uploads: the model's batch, and the verifier's nodes.
+
+Neither grows with the context window or the vocabulary, since lengths and page tables are on the
+device.
+"""
 
 import enum
-import itertools
-import math
-from collections.abc import Sequence
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
 
-from jaxserve.config import Limits, pages_for
+from jaxserve.config import NO_STATE, Limits
+from jaxserve.runtime.uploads import NO_TOKEN, split, zeros_for
 from jaxserve.sampling.verifier import Chains
 from jaxserve.scheduling.chains import NO_DRAFT
-from jaxserve.scheduling.scheduler import Row
-from jaxserve.scheduling.snapshots import StateUse
+from jaxserve.scheduling.plan import Plan, StateUse
 
-NEWEST_TOKEN = -1  # stands for the slot's last token, which the host may not have seen yet
-NO_TOKEN = 2**30  # padding, as an id or an index. It reads as zeros, which a native matmul skips.
+FROM_SLOT = -1  # stands for a slot's newest token or its position, which the host may not know yet
 
 
 class Batch(NamedTuple):
@@ -35,8 +31,7 @@ class Batch(NamedTuple):
     start: Any  # i32[R], the position of the row's first token
     query_len: Any  # i32[R]
     slot: Any  # i32[R]
-    page_table: Any  # i32[R, M]
-    states: Any  # i32[R, 5] for a hybrid model: the row's StateUse, and its place in `pending`
+    states: Any  # i32[R, 4] for a hybrid model: the row's StateUse
 
 
 class BatchShape(NamedTuple):
@@ -48,46 +43,44 @@ class BatchShape(NamedTuple):
     @property
     def field_shapes(self) -> list[tuple[int, ...]]:
         rows = min(self.num_tokens, self.limits.max_num_seqs)
-        table = (rows, pages_for(self.limits.max_model_len))
-        states = (rows, len(StateUse._fields) + 1 if self.limits.num_states else 0)
-        return [*[(self.num_tokens,)] * 3, *[(rows,)] * 3, table, states]
+        states = (rows, len(StateUse._fields) if self.limits.num_states else 0)
+        return [*[(self.num_tokens,)] * 3, *[(rows,)] * 3, states]
 
     def views(self, packed: Any) -> Batch:
-        return Batch(*_split(packed, self.field_shapes))
+        return Batch(*split(packed, self.field_shapes))
 
-    def pack(self, rows: Sequence[Row]) -> np.ndarray:
-        """With no rows it is a trial, whose tokens are real so that it takes a real step's time."""
-        packed = _zeros(self.field_shapes)
-        batch = self.views(packed)
-        batch.token_ids[:] = NO_TOKEN if rows else 0
-        batch.slot[:] = self.limits.max_num_seqs
-        at = 0
-        for index, row in enumerate(rows):
-            sequence = row.sequence
-            if row.is_decode:
-                batch.token_ids[at] = NEWEST_TOKEN
-            else:
-                chunk = sequence.token_ids[row.start : row.start + row.num_tokens]
-                batch.token_ids[at : at + row.num_tokens] = chunk
-            for chain in row.chains:
-                own = slice(at + chain.first, at + chain.end)
-                batch.token_ids[own] = chain.own_ids
-                batch.gap_start[own], batch.gap_end[own] = chain.fork + 1, chain.first
-            batch.page_table[index, : len(sequence.pages)] = sequence.pages
-            at += row.num_tokens
-        batch.start[: len(rows)] = [row.start for row in rows]
-        batch.query_len[: len(rows)] = [row.num_tokens for row in rows]
-        batch.slot[: len(rows)] = [row.sequence.slot for row in rows]
-        if rows and self.limits.num_states:
-            starts = zip(rows, pending_starts(rows), strict=True)
-            batch.states[: len(rows)] = [(*row.states, start) for row, start in starts]
+    def blank(self) -> np.ndarray:
+        """All padding."""
+        batch = self.views(packed := zeros_for(self.field_shapes))
+        batch.token_ids[:], batch.start[:], batch.slot[:] = (
+            NO_TOKEN,
+            FROM_SLOT,
+            self.limits.max_num_seqs,
+        )
         return packed
 
-
-def pending_starts(rows: Sequence[Row]) -> list[int]:
-    """Where each row with drafts leaves its updates to a recurrent state."""
-    lengths = (row.num_tokens if row.chains else 0 for row in rows)
-    return list(itertools.accumulate(lengths, initial=0))[:-1]
+    def pack(self, plan: Plan, scratch: "Scratch") -> np.ndarray:
+        """With no rows it is a trial, whose tokens are real so that it takes a real step's time."""
+        batch = scratch.cleared(self)
+        count, at = len(plan.decodes), plan.num_decode_tokens
+        batch.token_ids[: at if plan else None] = FROM_SLOT if plan else 0
+        batch.slot[:count], batch.query_len[:count] = plan.decodes, 1
+        if plan.decode_states is not None:
+            batch.states[:count] = plan.decode_states
+        if drafts := plan.drafts:
+            batch.query_len[:count] = drafts.num_tokens
+            row, chain, depth = own = np.nonzero(drafts.is_own)
+            offset, fork = drafts.offsets[own], drafts.fork[row, chain]
+            token = plan.first_nodes(count)[row] + offset
+            batch.token_ids[token] = drafts.token_ids[own]
+            batch.gap_start[token], batch.gap_end[token] = fork + 1, offset - (depth - fork)
+        for index, (sequence, start, length, _, _, states) in enumerate(plan.prefills, count):
+            batch.token_ids[at : at + length] = sequence.token_ids[start : start + length]
+            batch.start[index], batch.query_len[index] = start, length
+            batch.slot[index], at = sequence.slot, at + length
+            if self.limits.num_states:
+                batch.states[index] = states
+        return scratch.copy()
 
 
 class Work(enum.IntEnum):
@@ -105,6 +98,7 @@ class Nodes(NamedTuple):
 
     token: Any  # i32[N], each node's index into the step's tokens
     chains: Any
+    snapshot: Any  # i32[R], the recurrent state that a row with drafts keeps at a page boundary
     wanting: Any  # i32[kinds, N], the nodes that want each kind of Work, and then NO_TOKEN
 
 
@@ -118,82 +112,77 @@ class NodesShape(NamedTuple):
         nodes, rows = self.limits.max_nodes, self.limits.max_num_seqs
         chains, drafts = self.limits.num_chains, self.limits.max_drafts
         by_row = [(rows,), (rows, chains, drafts), (rows, chains, drafts + 1)]
-        return [(nodes,), *by_row, (nodes,), (nodes,), (len(Work), nodes)]
+        return [(nodes,), *by_row, (nodes,), (nodes,), (rows,), (len(Work), nodes)]
 
     def views(self, packed: Any, count: int | None = None) -> Nodes:
         """Of the first `count` nodes, and as many rows."""
-        *fields, wanting = _split(packed, self.field_shapes)
-        token, *chains = (field[:count] for field in fields)
-        return Nodes(token, Chains(*chains), wanting)
+        *fields, wanting = split(packed, self.field_shapes)
+        token, *chains, snapshot = (field[:count] for field in fields)
+        return Nodes(token, Chains(*chains), snapshot, wanting)
 
-    def pack(self, rows: Sequence[Row]) -> np.ndarray:
-        """Nodes lie in the order of their tokens, and rows that do not sample are left out."""
-        packed = _zeros(self.field_shapes)
-        token, chains, wanting = self.views(packed)
-        num_chains = self.limits.num_chains
-        token[:], wanting[:] = NO_TOKEN if rows else 0, NO_TOKEN
-        chains.slot[:] = self.limits.max_num_seqs
-        chains.drafts[:] = NO_DRAFT
-        chains.chain[:] = len(chains.slot) * num_chains
-        tokens: list[int] = []
-        slots: list[int] = []
-        end, firsts = 0, []
-        for row in rows:
-            end += row.num_tokens
-            if not row.samples:
-                continue
-            index, node = len(slots), len(tokens)
-            tokens += range(end - row.num_nodes, end)
-            slots.append(row.sequence.slot)
-            firsts.append(node)
-            for rank, chain in enumerate(row.chains):
-                length, own = len(chain.token_ids), slice(node + chain.first, node + chain.end)
-                chains.drafts[index, rank, :length] = chain.token_ids
-                chains.node[index, rank, : length + 1] = chain.offsets
-                chains.chain[own] = index * num_chains + rank
-                chains.depth[own] = range(chain.fork + 1, length + 1)
-        token[: len(tokens)], chains.slot[: len(slots)] = tokens, slots
-        chains.node[: len(slots)] += np.array(firsts, np.int32)[:, None, None]
-        chains.chain[firsts] = np.arange(len(slots)) * num_chains
+    def blank(self) -> np.ndarray:
+        token, chains, snapshot, wanting = self.views(packed := zeros_for(self.field_shapes))
+        token[:], snapshot[:], wanting[:], chains.drafts[:] = NO_TOKEN, NO_STATE, NO_TOKEN, NO_DRAFT
+        chains.slot[:], chains.chain[:] = len(snapshot), len(snapshot) * self.limits.num_chains
         return packed
 
+    def pack(
+        self, plan: Plan, scratch: "Scratch", wants: np.ndarray | None
+    ) -> tuple[np.ndarray, list[int]]:
+        """wants: bool[S, kinds of Work] -> the upload, and how many nodes want each kind.
 
-def _zeros(shapes: Sequence[tuple[int, ...]]) -> np.ndarray:
-    return np.zeros(sum(map(math.prod, shapes)), np.int32)
+        Nodes lie in the order of their tokens, and rows that do not sample are left out.
+        """
+        token, chains, snapshot, wanting = scratch.cleared(self)
+        sampling, num_nodes = plan.sampling, plan.num_nodes
+        num_chains, count, num_decodes = self.limits.num_chains, len(sampling), len(plan.decodes)
+        first = plan.first_nodes(count)
+        token[: num_nodes if plan else None] = _node_tokens(plan) if plan else 0
+        chains.slot[:count], chains.node[:count] = sampling, first[:, None, None]
+        chains.chain[first] = np.arange(0, count * num_chains, num_chains)
+        if drafts := plan.drafts:
+            most = drafts.offsets.shape[2]
+            chains.drafts[:num_decodes, :, :most] = drafts.token_ids
+            chains.node[:num_decodes, :, 1 : most + 1] += drafts.offsets
+            row, chain, depth = own = np.nonzero(drafts.is_own)
+            node = first[row] + drafts.offsets[own]
+            chains.chain[node], chains.depth[node] = row * num_chains + chain, depth + 1
+            if plan.decode_states is not None:
+                snapshot[:num_decodes] = StateUse._make(plan.decode_states.T).snapshot
+        counts = [0] * len(Work)
+        if wants is not None and (by_row := wants[sampling]).any():
+            for kind, column in enumerate(by_row[chains.chain[:num_nodes] // num_chains].T):
+                (nodes,) = column.nonzero()
+                wanting[kind, : len(nodes)], counts[kind] = nodes, len(nodes)
+        return scratch.copy(), counts
 
 
-def _split(packed: Any, shapes: Sequence[tuple[int, ...]]) -> list[Any]:
-    views, start = [], 0
-    for shape in shapes:
-        views.append(packed[start : start + math.prod(shape)].reshape(shape))
-        start += math.prod(shape)
-    return views
+class Scratch:
+    """A buffer to pack each shape in, since cutting one into views takes longer than filling it."""
+
+    def __init__(self) -> None:
+        self._buffers: dict[Any, tuple[np.ndarray, np.ndarray, Any]] = {}
+
+    def cleared(self, shape: BatchShape | NodesShape) -> Any:
+        """-> its views."""
+        if not (buffers := self._buffers.get(shape)):
+            packed = shape.blank()
+            buffers = self._buffers[shape] = packed, shape.blank(), shape.views(packed)
+        self._packed, blank, views = buffers
+        self._packed[:] = blank
+        return views
+
+    def copy(self) -> np.ndarray:
+        """Of the last that was cleared. The device may read an upload long after it is sent."""
+        return self._packed.copy()
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class Download:
-    """A tree of int32 and float32 arrays that crosses to the host in one transfer."""
-
-    words: Array
-    structure: Any = field(metadata={"static": True})
-    leaves: tuple[jax.ShapeDtypeStruct, ...] = field(metadata={"static": True})
-
-    @classmethod
-    def of(cls, tree: Any) -> "Download":
-        leaves, structure = jax.tree.flatten(tree)
-        words = [lax.bitcast_convert_type(leaf, jnp.int32).ravel() for leaf in leaves]
-        kinds = tuple(jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in leaves)
-        return cls(jnp.concatenate(words), structure, kinds)
-
-    def start(self) -> "Download":
-        """Have it cross as soon as it is computed. While compiling ahead there is only a shape."""
-        if isinstance(self.words, Array):
-            self.words.copy_to_host_async()
-        return self
-
-    def wait(self) -> Any:
-        """The same tree, as numpy arrays."""
-        views = _split(np.asarray(self.words), [leaf.shape for leaf in self.leaves])
-        typed = [view.view(leaf.dtype) for view, leaf in zip(views, self.leaves, strict=True)]
-        return jax.tree.unflatten(self.structure, typed)
+def _node_tokens(plan: Plan) -> np.ndarray:
+    """Every token of a decode is a node, and so is the last of a prefill that samples."""
+    tokens, end = np.arange(plan.num_nodes), plan.num_decode_tokens
+    node = end
+    for prefill in plan.prefills:
+        end += prefill.num_tokens
+        if prefill.samples:
+            tokens[node], node = end - 1, node + 1
+    return tokens

@@ -25,8 +25,8 @@ MAX_THREADS = 16
 _CAPTURED = "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONDITIONAL,DYNAMIC_SLICE_FUSION,WHILE"
 # XLA's options for CUDA graphs. Each gets the first of its values that the installed jaxlib knows.
 GRAPH_OPTIONS: dict[str, list[Any]] = {
-    # Temporaries keep their addresses, so a launch has no nodes to update.
-    "xla_gpu_temp_buffer_use_separate_color": [True],
+    # Under XLA's `vmm` allocator, temporaries keep their addresses. Their separate colour would do
+    # the same under the default one, but aborts a launch unless XLA_FLAGS had it at start-up.
     "xla_gpu_command_buffer_update_mode": ["SKIP_TEMP"],
     # Short programs are graphs too, and loops run inside them, where the host reads no predicate.
     "xla_gpu_graph_min_graph_size": [1],

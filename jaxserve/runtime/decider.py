@@ -20,9 +20,9 @@ from jaxserve.models.operations import Operations
 from jaxserve.models.readout import PromptEmbedding, Readout
 from jaxserve.models.weight_map import Params
 from jaxserve.request import DecisionPrompt
-from jaxserve.runtime.batch import NO_TOKEN
 from jaxserve.runtime.compiler import Call, Compiler, Stage
 from jaxserve.runtime.pictures import PictureEncoder, Span
+from jaxserve.runtime.uploads import NO_TOKEN
 from jaxserve.runtime.warmup import Trial
 from jaxserve.scheduling.buckets import Buckets
 from jaxserve.sharding import place

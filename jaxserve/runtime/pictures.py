@@ -52,9 +52,10 @@ class PictureEncoder:
         self._places, self._embeddings = Staging(compiler), Staging(compiler)
         self._features = weakref.WeakKeyDictionary[Picture, np.ndarray]()
 
-    def inputs(self, spans: Sequence[Span], num_tokens: int) -> Pictures:
-        """For rows that lie end to end in a batch of `num_tokens`."""
-        places, pieces, first = np.zeros((4, num_tokens), np.int32), [], 0
+    def inputs(self, spans: Sequence[Span], num_tokens: int, leading: Any = ()) -> Pictures:
+        """For rows that lie end to end in a batch, after tokens whose shifts are `leading`."""
+        places, pieces, first = np.zeros((4, num_tokens), np.int32), [], len(leading)
+        places[:3, :first] = leading
         for pictures, start, count in spans:
             _fill_shifts(places[:3, first : first + count], pictures, start)
             for placed in pictures:

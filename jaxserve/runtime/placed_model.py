@@ -1,7 +1,5 @@
 """A model on the device, with its weights and its KV pools."""
 
-from collections.abc import Sequence
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,14 +11,14 @@ from jaxserve.models.linear import Dense, Transposed
 from jaxserve.models.operations import Operations
 from jaxserve.models.weight_map import Params
 from jaxserve.runtime import programs
-from jaxserve.runtime.batch import BatchShape, NodesShape
+from jaxserve.runtime.batch import BatchShape, NodesShape, Scratch
 from jaxserve.runtime.compiler import Compiler, Program
 from jaxserve.runtime.pictures import PictureEncoder, Span
 from jaxserve.runtime.sampler import Uploaded
 from jaxserve.runtime.staging import Staging
-from jaxserve.runtime.state import allocate, model_state_shapes
+from jaxserve.runtime.state import SlotView, allocate, model_state_shapes
 from jaxserve.scheduling.buckets import Buckets
-from jaxserve.scheduling.scheduler import Row
+from jaxserve.scheduling.plan import Plan
 from jaxserve.sharding import shape_on
 
 
@@ -31,14 +29,13 @@ class PlacedModel:
         self,
         compiler: Compiler,
         model: Model,
-        params: Params,
         limits: Limits,
         encoder: PictureEncoder | None = None,
     ) -> None:
         self.compiler = compiler
         self.encoder = encoder
         self.model = model
-        self.params = params
+        self.params: Params = {}
         self.limits = limits
         self.ops = ops = model.ops
         self.nodes_shape = NodesShape(limits)
@@ -46,6 +43,7 @@ class PlacedModel:
         logits = shape_on(ops.mesh, (limits.max_nodes, model.arch.vocab_size), jnp.float32)
         self.state, self.logits = self._shapes = model_state_shapes(model, limits), logits
         self.state_shardings = jax.tree.map(lambda shape: shape.sharding, self.state)
+        self._scratch = Scratch()
         self._batches, self._nodes = Staging(compiler), Staging(compiler)
         self._forward = Program(
             compiler, programs.forward, model, donate=(0,), outputs=self.state_shardings
@@ -67,29 +65,34 @@ class PlacedModel:
         self.state, self.logits = self._shapes
 
     def forward(
-        self, rows: Sequence[Row], newest: Array, is_done: Array, at_least: int = 0
+        self, plan: Plan, slots: SlotView, at_least: int = 0, shifts: np.ndarray | None = None
     ) -> Array:
-        """-> the hidden states, which stay in `state` until the next call."""
-        num_tokens = max(sum(row.num_tokens for row in rows), at_least)
-        shape = BatchShape(self.token_buckets.pad(num_tokens), self.limits)
+        """-> the hidden states, which stay in `state` until the next call.
+
+        `shifts` holds each slot's `position_shift`, for a model that reads pictures.
+        """
+        shape = BatchShape(self.token_buckets.pad(max(plan.num_tokens, at_least)), self.limits)
         pictures = None
-        if self.encoder:
-            spans = [Span(row.sequence.request.pictures, row.start, row.num_tokens) for row in rows]
-            pictures = self.encoder.inputs(spans, shape.num_tokens)
-        inputs = newest, is_done, self._batches.put(shape.pack(rows)), pictures
-        self.state = self._forward(shape, self.state, self.params, *inputs)
+        if self.encoder and shifts is not None:
+            spans = [
+                Span(each.sequence.request.pictures, each.start, each.num_tokens)
+                for each in plan.prefills
+            ]
+            leading = shifts[plan.decodes].repeat(plan.decode_tokens)
+            pictures = self.encoder.inputs(spans, shape.num_tokens, leading)
+        packed = self._batches.put(shape.pack(plan, self._scratch))
+        self.state = self._forward(shape, self.state, self.params, slots, packed, pictures)
         return self.state.hidden
 
-    def head(self, rows: Sequence[Row], at_least: int = 0) -> Uploaded:
-        """Fill `logits` for the nodes of `rows`, which are those of the last forward."""
-        num_nodes, packed = sum(row.num_nodes for row in rows), self.nodes_shape.pack(rows)
-        num_wanting = self._list_work(packed, num_nodes)
-        count, staged = self.node_buckets.pad(max(num_nodes, at_least)), self._nodes.put(packed)
+    def head(self, plan: Plan, at_least: int = 0, wants: np.ndarray | None = None) -> Uploaded:
+        """Fill `logits` for the nodes of the plan of the last forward."""
+        packed, num_wanting = self.nodes_shape.pack(plan, self._scratch, wants)
+        count, staged = (
+            self.node_buckets.pad(max(plan.num_nodes, at_least)),
+            self._nodes.put(packed),
+        )
         self.logits = self._head(count, self.logits, self.head_params, self.state.hidden, staged)
         return Uploaded(staged, count, num_wanting)
-
-    def _list_work(self, packed: np.ndarray, num_nodes: int) -> Sequence[int]:
-        return ()
 
 
 def _buckets(ops: Operations, limits: Limits) -> tuple[Buckets, Buckets]:

@@ -1,7 +1,7 @@
 """The sampler on the device: the requests' slots, and the programs that a step's nodes want."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -10,11 +10,14 @@ from jax import Array
 
 from jaxserve.config import Limits
 from jaxserve.models.operations import Operations
-from jaxserve.request import Request
+from jaxserve.request import SamplingParams
 from jaxserve.runtime import sampler_programs as programs
-from jaxserve.runtime.batch import NO_TOKEN, Download, NodesShape, Work
+from jaxserve.runtime.admission import AdmissionShape, Admitted, admit
+from jaxserve.runtime.batch import NodesShape, Work
 from jaxserve.runtime.compiler import Compiler, Program
-from jaxserve.runtime.state import allocate, slot_contents, slot_shapes
+from jaxserve.runtime.masks import MaskFiller
+from jaxserve.runtime.state import allocate, slot_shapes
+from jaxserve.runtime.uploads import NO_TOKEN, Download
 from jaxserve.scheduling.buckets import Buckets
 from jaxserve.sharding import shape_on
 
@@ -31,7 +34,7 @@ class Uploaded(NamedTuple):
 
 class Sampled(NamedTuple):
     verified: Download
-    scores: Download | None
+    logprobs: Download | None
 
 
 class Sampler:
@@ -39,62 +42,61 @@ class Sampler:
         self, compiler: Compiler, ops: Operations, limits: Limits, vocab_size: int
     ) -> None:
         self._vocab_size = vocab_size
-        self._shape = shape = NodesShape(limits)
+        self._admissions, shape = AdmissionShape(limits, vocab_size), NodesShape(limits)
         most = limits.max_nodes
         self.buckets = Buckets(most, most if ops.is_row_by_row else SMALLEST_BUCKET, elastic=True)
-        self._wants = np.zeros((limits.max_num_seqs, len(Work)), bool)  # by slot
+        self._mask_buckets = Buckets(most, SMALLEST_BUCKET, elastic=True)
+        self.wants = np.zeros((limits.max_num_seqs, len(Work)), bool)  # by slot
         by_node = shape_on(ops.mesh, (most,), jnp.int32)
         raw = shape_on(ops.mesh, (most, vocab_size), jnp.float32)
-        self._shapes = slot_shapes(vocab_size, limits, ops.mesh), raw, by_node, by_node
-        self.slots, self._raw, self._cutoffs, self._token_ids = self._shapes
+        paths = shape_on(ops.mesh, (limits.max_num_seqs, limits.max_drafts + 1), jnp.int32)
+        self._shapes = slot_shapes(vocab_size, limits, ops.mesh), raw, by_node, by_node, paths
+        self.release()
 
         in_place = functools.partial(Program, compiler, donate=(0,))
-        self._admit = in_place(programs.admit)
+        self._admit = in_place(admit, ops, self._admissions)
         self._apply_masks = in_place(programs.apply_masks, ops)
         self._keep_raw = in_place(programs.keep_raw, ops, shape)
         self._apply_penalties = in_place(programs.apply_penalties, ops, shape)
         self._find_cutoffs = in_place(programs.find_cutoffs, ops, shape)
         self._sample = in_place(programs.sample, ops, shape)
-        self._verify = Program(compiler, programs.verify, ops, shape, donate=(0, 1))
+        self._verify = Program(compiler, programs.verify, ops, shape, donate=(0, 1, 2))
         self._logprobs = Program(compiler, programs.logprobs, ops, shape)
 
     def allocate(self) -> None:
-        self.slots, self._raw, self._cutoffs, self._token_ids = allocate(self._shapes)
+        self.slots, self._raw, self._cutoffs, self._token_ids, self.paths = allocate(self._shapes)
 
     def release(self) -> None:
-        self.slots, self._raw, self._cutoffs, self._token_ids = self._shapes
+        self.slots, self._raw, self._cutoffs, self._token_ids, self.paths = self._shapes
 
-    def admit(self, slot: int, request: Request, output_ids: list[int]) -> None:
-        params, contents = request.params, slot_contents(request, output_ids, self._vocab_size)
-        penalties = params.repetition_penalty - 1, params.frequency_penalty, params.presence_penalty
-        wants = self._wants[slot]
-        wants[Work.PENALTIES] = any([params.logit_bias, params.min_tokens, *penalties])
-        wants[Work.SMALL_TOP_K] = contents.has_small_top_k
-        wants[Work.WIDE_CUT] = contents.has_wide_cut
-        wants[Work.NOISE] = contents.is_sampled
-        wants[Work.LOGPROBS] = params.logprobs is not None
-        self.slots = self._admit(None, self.slots, np.int32(slot), contents)
+    def admit(self, admitted: Sequence[Admitted]) -> None:
+        settings, uploads = self._admissions.pack(admitted)
+        at, all_params = (
+            [each.slot for each in admitted],
+            [each.request.params for each in admitted],
+        )
+        self.wants[at, Work.PENALTIES] = list(map(_has_penalties, all_params))
+        self.wants[at, Work.SMALL_TOP_K] = settings.has_small_top_k
+        self.wants[at, Work.WIDE_CUT] = settings.has_wide_cut
+        self.wants[at, Work.NOISE] = settings.is_sampled
+        self.wants[at, Work.LOGPROBS] = [params.logprobs is not None for params in all_params]
+        for packed in uploads:
+            self.slots = self._admit(None, self.slots, packed)
 
-    def list_work(self, packed: np.ndarray, num_nodes: int) -> list[int]:
-        """Write into the upload which nodes want what -> how many want each kind of Work."""
-        _, chains, wanting = self._shape.views(packed)
-        wants = self._wants[chains.slot[chains.chain[:num_nodes] // self._shape.limits.num_chains]]
-        counts = wants.sum(axis=0).tolist()
-        for kind, count in enumerate(counts):
-            if count:
-                wanting[kind, :count] = np.flatnonzero(wants[:, kind])
-        return counts
+    def mask_filler(self, max_masks: int) -> MaskFiller:
+        return MaskFiller(self._mask_buckets.pad(max_masks), self._vocab_size)
 
-    def apply_masks(
-        self, logits: Array, masks: Mapping[int, np.ndarray], at_least: int = 0
-    ) -> Array:
-        """`logits` is donated. masks: u32[V/32] by node."""
-        count = self.buckets.pad(max(len(masks), at_least))
+    def apply_masks(self, logits: Array, filler: MaskFiller, at_least: int = 0) -> Array:
+        """`logits` is donated."""
+        count = self._mask_buckets.pad(max(len(filler.places), at_least))
         nodes = np.full(count, NO_TOKEN, np.int32)
-        bits = np.zeros((count, -(-self._vocab_size // 32)), np.uint32)
-        for index, (node, mask) in enumerate(masks.items()):
-            nodes[index], bits[index] = node, mask
-        return self._apply_masks(count, logits, nodes, bits)
+        nodes[: len(filler.places)] = list(filler.places)
+        return self._apply_masks(count, logits, nodes, filler.bits[:count])
+
+    def try_masks(self, logits: Array) -> Array:
+        for count in self._mask_buckets.lengths:
+            logits = self.apply_masks(logits, self.mask_filler(count), count)
+        return logits
 
     def run(self, logits: Array, nodes: Uploaded) -> tuple[Array, Sampled]:
         """Choose each node's token and verify the drafts. `logits` is donated, and comes back."""
@@ -113,9 +115,14 @@ class Sampler:
             self._token_ids = self._sample(
                 count, self._token_ids, self._cutoffs, logits, slots, packed
             )
-        self.slots, self._token_ids, verified = self._verify(
-            self.buckets.pad(nodes.num_nodes), slots, self._token_ids, logits, packed
+        self.slots, self._token_ids, self.paths, verified = self._verify(
+            self.buckets.pad(nodes.num_nodes), slots, self._token_ids, self.paths, logits, packed
         )
         if count := counts[Work.LOGPROBS]:
             scores = self._logprobs(count, self._raw, self._token_ids, packed).start()
         return logits, Sampled(verified.start(), scores)
+
+
+def _has_penalties(params: SamplingParams) -> bool:
+    penalties = params.repetition_penalty - 1, params.frequency_penalty, params.presence_penalty
+    return any([params.logit_bias, params.min_tokens, *penalties])

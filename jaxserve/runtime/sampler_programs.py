@@ -11,17 +11,24 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxserve.messages import Logprobs
 from jaxserve.models.operations import Operations
-from jaxserve.runtime.batch import NO_TOKEN, Download, NodesShape, Work
+from jaxserve.runtime.batch import Nodes, NodesShape, Work
+from jaxserve.runtime.uploads import NO_TOKEN, Download
 from jaxserve.sampling import sampler, scores, transforms, verifier
-from jaxserve.sampling.state import SamplerState
+from jaxserve.sampling.state import SamplerState, decode_drafts
 from jaxserve.sampling.verifier import node_states
 
 T = TypeVar("T")
 
 
-def admit(_: None, slots: SamplerState, slot: Array, contents: SamplerState) -> SamplerState:
-    return jax.tree.map(lambda field, value: field.at[slot].set(value), slots, contents)
+def _nodes(
+    shape: NodesShape, slots: SamplerState, packed: Array, count: int | None = None
+) -> Nodes:
+    """With drafts in place of their codes."""
+    nodes = shape.views(packed, count)
+    drafts = decode_drafts(nodes.chains.drafts, slots.drafts, nodes.chains.slot[:, None, None])
+    return nodes._replace(chains=nodes.chains._replace(drafts=drafts))
 
 
 def apply_masks(ops: Operations, count: int, logits: Array, nodes: Array, bits: Array) -> Array:
@@ -30,7 +37,7 @@ def apply_masks(ops: Operations, count: int, logits: Array, nodes: Array, bits: 
     def masked(logits: Array, nodes: Array, bits: Array) -> Array:
         return transforms.apply_masks(_rows(logits, nodes), bits)
 
-    return _fill(ops, logits, masked, nodes, bits)
+    return fill_rows(ops, logits, masked, nodes, bits)
 
 
 def keep_raw(
@@ -38,7 +45,7 @@ def keep_raw(
 ) -> Array:
     """Logprobs are of the logits before any penalty."""
     wanting = shape.views(packed).wanting[Work.LOGPROBS, :count]
-    return _fill(ops, raw, lambda _, nodes: _rows(logits, nodes), wanting)
+    return fill_rows(ops, raw, lambda _, nodes: _rows(logits, nodes), wanting)
 
 
 def apply_penalties(
@@ -49,12 +56,12 @@ def apply_penalties(
     slots: SamplerState,
     packed: Array,
 ) -> Array:
-    _, chains, wanting = shape.views(packed)
+    _, chains, _, wanting = _nodes(shape, slots, packed)
 
     def penalised(logits: Array, nodes: Array) -> Array:
         return transforms.apply_penalties(_rows(logits, nodes), node_states(slots, chains, nodes))
 
-    return _fill(ops, logits, penalised, wanting[Work.PENALTIES, :count])
+    return fill_rows(ops, logits, penalised, wanting[Work.PENALTIES, :count])
 
 
 def find_cutoffs(
@@ -66,13 +73,13 @@ def find_cutoffs(
     slots: SamplerState,
     packed: Array,
 ) -> Array:
-    (kind, count), (_, chains, wanting) = variant, shape.views(packed)
+    (kind, count), (_, chains, _, wanting) = variant, _nodes(shape, slots, packed)
 
     def found(_: Array, nodes: Array) -> Array:
         own, state = _rows(logits, nodes), node_states(slots, chains, nodes)
         return transforms.find_top_k_top_p(ops, own, state, is_small=kind is Work.SMALL_TOP_K)
 
-    return _fill(ops, cutoffs, found, wanting[kind, :count])
+    return fill_rows(ops, cutoffs, found, wanting[kind, :count])
 
 
 def sample(
@@ -85,13 +92,13 @@ def sample(
     slots: SamplerState,
     packed: Array,
 ) -> Array:
-    _, chains, wanting = shape.views(packed)
+    _, chains, _, wanting = _nodes(shape, slots, packed)
 
     def drawn(_: Array, nodes: Array) -> Array:
         state = node_states(slots, chains, nodes)
         return sampler.sample(_rows(logits, nodes), state, cutoffs[nodes])
 
-    return _fill(ops, token_ids, drawn, wanting[Work.NOISE, :count])
+    return fill_rows(ops, token_ids, drawn, wanting[Work.NOISE, :count])
 
 
 def verify(
@@ -100,34 +107,42 @@ def verify(
     count: int,
     slots: SamplerState,
     token_ids: Array,
+    paths: Array,
     logits: Array,
     packed: Array,
-) -> tuple[SamplerState, Array, Download]:
-    """`token_ids` come with the tokens that were drawn, and leave with those of all nodes."""
-    chains = shape.views(packed, count).chains
+) -> tuple[SamplerState, Array, Array, Download]:
+    """`token_ids` come with the tokens that were drawn, and leave with those of all nodes.
+
+    paths: i32[S, K+1] gets the offsets of the tokens that each row keeps, and then NO_TOKEN.
+    """
+    chains = _nodes(shape, slots, packed, count).chains
     is_used = chains.chain < shape.limits.max_num_seqs * shape.limits.num_chains
     nodes = jnp.where(is_used, jnp.arange(count), NO_TOKEN)
     blank = jnp.zeros(count, jnp.int32), jnp.zeros(count, bool)
-    read = _fill(ops, blank, lambda _, nodes: verifier.read_logits(_rows(logits, nodes)), nodes)
+    read = fill_rows(ops, blank, lambda _, nodes: verifier.read_logits(_rows(logits, nodes)), nodes)
     slots, chosen, verified = verifier.verify(*read, token_ids[:count], slots, chains)
-    return slots, token_ids.at[:count].set(chosen), Download.of(verified)
+    row = jnp.arange(len(chains.slot))
+    nodes, num_kept = chains.node[row, verified.winner], verified.kept[row, verified.winner]
+    own = jnp.where(jnp.arange(nodes.shape[1]) < num_kept[:, None], nodes - nodes[:, :1], NO_TOKEN)
+    paths = jnp.full_like(paths, NO_TOKEN).at[: len(own)].set(own)
+    return slots, token_ids.at[:count].set(chosen), paths, Download.of(verified)
 
 
 def logprobs(
     ops: Operations, shape: NodesShape, count: int, raw: Array, token_ids: Array, packed: Array
 ) -> Download:
-    def scored(_: scores.Scores, nodes: Array) -> scores.Scores:
+    def scored(_: Logprobs, nodes: Array) -> Logprobs:
         return scores.score(ops, _rows(raw, nodes), token_ids[nodes])
 
     wanting = shape.views(packed).wanting[Work.LOGPROBS, :count]
-    return Download.of(_fill(ops, scores.blank_scores(len(raw)), scored, wanting))
+    return Download.of(fill_rows(ops, scores.blank_scores(len(raw)), scored, wanting))
 
 
 def _rows(logits: Array, nodes: Array) -> Array:
     return logits.at[nodes].get(mode="clip")
 
 
-def _fill(ops: Operations, out: T, compute: Callable[..., T], nodes: Array, *more: Array) -> T:
+def fill_rows(ops: Operations, out: T, compute: Callable[..., T], nodes: Array, *more: Array) -> T:
     """Write `compute(out, nodes, *more)` into `out` at `nodes`, which end in padding."""
 
     def fill(out: T, nodes: Array, *more: Array) -> T:

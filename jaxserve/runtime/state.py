@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
@@ -15,14 +14,23 @@ from jaxserve.config import PAGE_TOKENS, Limits
 from jaxserve.models.attention import POOL_HEAD_AXIS
 from jaxserve.models.block_drafter import Model
 from jaxserve.models.recurrence import cache_shapes
-from jaxserve.request import Request, SamplingParams, StopPolicy, token_bits
-from jaxserve.sampling.state import SamplerState
+from jaxserve.sampling.state import FLOAT_SETTINGS, SamplerState
 from jaxserve.sharding import shape_on
 
 
 class ModelState(NamedTuple):
     pools: list[Any]  # for each layer its KV, [2, J, N, P, D], or its DeltaCache
     hidden: Array  # f32[max T, E], the last step's output; one shape, whatever that step's bucket
+
+
+class SlotView(NamedTuple):
+    """What the model reads of each slot."""
+
+    last_token: Any  # i32[S]
+    drafts: Any  # i32[S, C * K]
+    length: Any  # i32[S]
+    is_done: Any  # bool[S]
+    page_table: Any  # i32[S, M]
 
 
 def pool_shapes(arch: Architecture, limits: Limits, dtype: DTypeLike) -> list[Any]:
@@ -44,8 +52,18 @@ def model_state_shapes(model: Model, limits: Limits) -> ModelState:
 
 
 def slot_shapes(vocab_size: int, limits: Limits, mesh: Mesh) -> SamplerState:
-    one = slot_contents(blank_request(vocab_size), [], vocab_size)
-    return jax.tree.map(lambda f: shape_on(mesh, (limits.max_num_seqs, *f.shape), f.dtype), one)
+    words, drafts = (-(-vocab_size // 32),), (limits.num_chains * limits.max_drafts,)
+    kinds: dict[str, tuple[tuple[int, ...], DTypeLike]] = {
+        **dict.fromkeys(FLOAT_SETTINGS, ((), jnp.float32)),
+        **dict.fromkeys(["stop_bits", "early_bits", "prompt_bits"], (words, jnp.uint32)),
+        "logit_bias": ((vocab_size,), jnp.float32),
+        "counts": ((vocab_size,), jnp.int32),
+        "noise_key": ((2,), jnp.uint32),
+        "drafts": (drafts, jnp.int32),
+        "is_done": ((), bool),
+    }
+    fields = (kinds.get(name, ((), jnp.int32)) for name in SamplerState._fields)
+    return SamplerState._make(shape_on(mesh, (limits.max_num_seqs, *dims), t) for dims, t in fields)
 
 
 def allocate(shapes: Any) -> Any:
@@ -61,37 +79,3 @@ def _zeros(shapes: tuple[Any, ...]) -> Any:
         return [jnp.zeros(shape.shape, shape.dtype) for shape in shapes]
 
     return jax.jit(zeros, out_shardings=[shape.sharding for shape in shapes])
-
-
-def blank_request(vocab_size: int) -> Request:
-    no_ids = token_bits([], vocab_size)
-    return Request([0], SamplingParams(temperature=0), StopPolicy(None, no_ids, no_ids), 1, (0, 0))
-
-
-def slot_contents(request: Request, output_ids: list[int], vocab_size: int) -> SamplerState:
-    """A request's slot, on the host. After a preemption it carries on from `output_ids`."""
-    params, output_ids = request.params, [*request.earlier_ids, *output_ids]
-    bias = np.zeros(vocab_size, np.float32)
-    bias[list(params.logit_bias)] = np.clip(list(params.logit_bias.values()), -100, 100)
-    fields: dict[str, Any] = {
-        "temperature": np.float32(params.temperature),
-        "top_k": np.int32(params.top_k if 0 < params.top_k < vocab_size else 0),
-        "top_p": np.float32(params.top_p),
-        "min_p": np.float32(params.min_p),
-        "repetition_penalty": np.float32(params.repetition_penalty),
-        "frequency_penalty": np.float32(params.frequency_penalty),
-        "presence_penalty": np.float32(params.presence_penalty),
-        "logit_bias": bias,
-        "noise_key": np.array(request.noise_key, np.uint32),
-        "min_tokens": np.int32(min(params.min_tokens, 2**31 - 1)),
-        "max_tokens": np.int32(len(request.earlier_ids) + request.max_tokens),
-        "eos_id": np.int32(-1 if request.stops.eos_id is None else request.stops.eos_id),
-        "stop_bits": request.stops.stop_bits,
-        "early_bits": request.stops.early_bits,
-        "prompt_bits": token_bits(request.prompt_ids, vocab_size),
-        "counts": np.bincount(np.array(output_ids, int), minlength=vocab_size).astype(np.int32),
-        "num_output": np.int32(len(output_ids)),
-        "last_token": np.int32(0),
-        "is_done": np.False_,
-    }
-    return SamplerState(**fields)

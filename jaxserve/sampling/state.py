@@ -6,7 +6,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxserve.scheduling.chains import FIRST_CODE
+
 SMALL_TOP_K = 512  # up to here, top_k and top_p search only some chunks of the vocabulary
+# The fields that a request's SamplingParams give as they are.
+FLOAT_SETTINGS = (
+    *("temperature", "top_p", "min_p"),
+    *("repetition_penalty", "frequency_penalty", "presence_penalty"),
+)
 
 
 class SamplerState(NamedTuple):
@@ -33,6 +40,8 @@ class SamplerState(NamedTuple):
     counts: Array  # i32[V], over the output only
     num_output: Array  # i32
     last_token: Array  # i32
+    length: Array  # i32, the position of that token
+    drafts: Array  # i32[C * K], what a block drafter has proposed to follow it
     is_done: Array  # bool; a step that was planned before the host knew must do nothing
 
     @property
@@ -62,6 +71,14 @@ def after_drafts(state: SamplerState, drafts: Array, depth: Array) -> SamplerSta
     is_said = (jnp.arange(drafts.shape[1]) < depth[:, None]).astype(jnp.int32)
     counts = state.counts.at[jnp.arange(len(drafts))[:, None], drafts].add(is_said)
     return state._replace(counts=counts, num_output=state.num_output + depth)
+
+
+def decode_drafts(token_ids: Array, drafts: Array, slot: Array) -> Array:
+    """Put each slot's `drafts`, i32[S, C * K], in place of the codes among the ids."""
+    if not drafts.size:
+        return token_ids
+    drafted = drafts.at[slot, FIRST_CODE - token_ids].get(mode="clip")
+    return jnp.where(token_ids <= FIRST_CODE, drafted, token_ids)
 
 
 def unpack_bits(bits: Array, vocab_size: int) -> Array:

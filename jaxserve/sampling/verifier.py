@@ -71,6 +71,7 @@ def verify(
     slots = slots._replace(
         counts=slots.counts.at[at[:, None], token_ids].add(is_kept, mode="drop"),
         num_output=slots.num_output.at[at].add(num_kept, mode="drop"),
+        length=slots.length.at[at].add(num_kept, mode="drop"),
         last_token=slots.last_token.at[at].set(chosen[last], mode="drop"),
         is_done=slots.is_done.at[at].set(causes[last] != StopCause.NONE, mode="drop"),
     )

@@ -3,15 +3,20 @@
 Axes: R rows, C chains, K drafts in a chain. Chain 0 is the *lead*, and the others are *hedges*.
 """
 
-from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 NO_DRAFT = -1  # equals no token, so a chain's match ends there
+FIRST_CODE = -2  # from here down, a draft is a code for a place in its slot's drafts on the device
 
 
-class Proposal(NamedTuple):
+@dataclass
+class Proposal:
+    """Fill it before asking for its forks, which are worked out once."""
+
     token_ids: np.ndarray  # i32[R, C, K], padded with NO_DRAFT
     confidence: np.ndarray  # f32[R, C, K], the drafter's own guess that each draft is right
 
@@ -20,14 +25,14 @@ class Proposal(NamedTuple):
         shape = (num_rows, num_chains, depth)
         return cls(np.full(shape, NO_DRAFT, np.int32), np.zeros(shape, np.float32))
 
-    @property
+    @cached_property
     def fork(self) -> np.ndarray:
         """i32[R, C]: how many drafts each hedge shares with the lead, and 0 for the lead."""
         fork = count_leading(self.token_ids == self.token_ids[:, :1])
         fork[:, 0] = 0
         return fork
 
-    @property
+    @cached_property
     def is_own(self) -> np.ndarray:
         """bool[R, C, K]: the drafts that would take a place in a row."""
         depth = np.arange(self.token_ids.shape[2])
@@ -39,32 +44,42 @@ def count_leading(flags: np.ndarray) -> np.ndarray:
     return np.logical_and.accumulate(flags, axis=-1).sum(axis=-1)
 
 
-class Chain(NamedTuple):
+class Drafts(NamedTuple):
     """A row holds its newest token, the lead's drafts, and then each hedge's from its fork on."""
 
-    token_ids: Sequence[int]  # from the first draft on, shared ones included
-    fork: int
-    first: int  # where in the row its own drafts start
+    token_ids: np.ndarray  # i32[R, C, K], shared ones included; NO_DRAFT where none was taken
+    fork: np.ndarray  # i32[R, C]
+    is_own: np.ndarray  # bool[R, C, K]: the drafts that have a place in the row, in this order
+    offsets: np.ndarray  # i32[R, C, K], where in the row each draft lies; 0 for none
+    num_own: np.ndarray  # i32[R, C]
+    num_tokens: np.ndarray  # i32[R], of each row
+    total: int  # of drafts
 
     @property
-    def own_ids(self) -> Sequence[int]:
-        return self.token_ids[self.fork :]
-
-    @property
-    def end(self) -> int:
-        return self.first + len(self.token_ids) - self.fork
-
-    @property
-    def offsets(self) -> list[int]:
-        """Where in the row the newest token and each of the drafts lie."""
-        return [*range(self.fork + 1), *range(self.first, self.end)]
+    def longest(self) -> np.ndarray:
+        """i32[R], the most drafts that each row can keep. No hedge is longer than its lead."""
+        return self.num_own[:, 0]
 
 
-def lay_out(token_ids: np.ndarray, fork: np.ndarray, num_own: np.ndarray, room: int) -> list[Chain]:
-    """One row's chains, i32[C, K], cut to `num_own` drafts past their forks and `room` in all."""
-    chains: list[Chain] = []
-    for ids, shared, count in zip(token_ids.tolist(), fork.tolist(), num_own.tolist(), strict=True):
-        first = chains[-1].end if chains else 1
-        if count := min(count, room + 1 - first):
-            chains.append(Chain(ids[: shared + count], shared, first))
-    return chains
+def lay_out(proposal: Proposal, num_own: np.ndarray, room: np.ndarray) -> Drafts:
+    """Cut chains to `num_own` drafts past their forks, i32[R, C], and rows to `room` in all."""
+    num_rows, _, max_drafts = proposal.token_ids.shape
+    fork, depth = proposal.fork, np.arange(max_drafts)
+    is_shared = depth < fork[..., None]
+    is_own = ~is_shared & (depth < (fork + num_own)[..., None])
+    place = is_own.reshape(num_rows, -1).cumsum(axis=1).reshape(is_own.shape)
+    is_own &= place <= room[:, None, None]
+    num_own = is_own.sum(axis=2)
+    is_shared &= (num_own > 0)[..., None]
+    token_ids = np.where(is_own | is_shared, proposal.token_ids, NO_DRAFT)
+    offsets, by_row = place * is_own + (depth + 1) * is_shared, num_own.sum(axis=1)
+    return Drafts(token_ids, fork, is_own, offsets, num_own, 1 + by_row, int(by_row.sum()))
+
+
+def draft_codes(num_chains: int, max_drafts: int) -> np.ndarray:
+    """i32[C, K], the chains of a drafter that leaves its drafts on the device.
+
+    Chain c forks at draft c - 1, and shares the lead's codes before that.
+    """
+    chain, depth = np.indices((num_chains, max_drafts))
+    return FIRST_CODE - (np.where(depth < chain - 1, 0, chain) * max_drafts + depth)

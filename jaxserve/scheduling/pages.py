@@ -1,14 +1,17 @@
 """The pool of KV pages, which is also the prefix cache."""
 
 import hashlib
-from array import array
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 
+import numpy as np
+from numpy.typing import ArrayLike
 
-def page_key(parent_key: bytes, token_ids: Sequence[int]) -> bytes:
+
+def page_key(parent_key: bytes, token_ids: ArrayLike) -> bytes:
     """Names a full page by its tokens and all before them. A collision would be a wrong answer."""
-    return hashlib.blake2b(parent_key + array("i", token_ids).tobytes(), digest_size=16).digest()
+    content = parent_key + np.asarray(token_ids, np.int32).tobytes()
+    return hashlib.blake2b(content, digest_size=16).digest()
 
 
 class PagePool:

@@ -1,61 +1,40 @@
 """Continuous batching: first come, first served, and the youngest yields when pages run out.
 
 A step is planned while the one before it is still running, so planning never looks at a token that
-has not been committed. It counts positions, and the device supplies the newest token itself. Only a
-step with drafts, whose length is not known, has to land before the next is planned.
+has not been committed. The device supplies each row's newest token and its position. Decoding rows
+are planned as columns, and Python runs only on events: a page boundary, an admission, a finish.
 """
 
 from collections import OrderedDict
-from dataclasses import dataclass, field
-from typing import NamedTuple
+
+import numpy as np
 
 from jaxserve.config import PAGE_TOKENS, Limits, pages_for
-from jaxserve.scheduling.chains import Chain
+from jaxserve.scheduling.chains import Drafts
 from jaxserve.scheduling.pages import PagePool
+from jaxserve.scheduling.plan import Plan, Prefill, StateUse
 from jaxserve.scheduling.sequence import Sequence
-from jaxserve.scheduling.snapshots import Snapshots, StateUse
-
-
-class Row(NamedTuple):
-    """One sequence's part in one step."""
-
-    sequence: Sequence
-    start: int  # position of its first token
-    num_tokens: int
-    is_decode: bool  # its token is the newest one, which only the device may know yet
-    samples: bool
-    scored: range = range(0)  # positions whose logits score the prompt's next token
-    chains: tuple[Chain, ...] = ()  # the drafts that follow a decode's token
-    states: StateUse = StateUse()
-
-    @property
-    def num_nodes(self) -> int:
-        """Its last tokens, whose logits go to the verifier."""
-        return self.num_tokens if self.chains else int(self.samples)
-
-
-@dataclass
-class Plan:
-    rows: list[Row] = field(default_factory=list)
-    admitted: list[Row] = field(default_factory=list)  # rows whose slot must be written first
-    num_preempted: int = 0
-    num_tokens: int = 0
-
-    @property
-    def has_drafts(self) -> bool:
-        return any(row.chains for row in self.rows)
+from jaxserve.scheduling.slots import Slots
+from jaxserve.scheduling.snapshots import Snapshots
 
 
 class Scheduler:
     def __init__(self, limits: Limits, prefix_caching: bool) -> None:
         self.pool = PagePool(limits.num_pages)
-        self.snapshots = Snapshots(limits) if limits.num_states else None
-        self.free_slots = list(reversed(range(limits.max_num_seqs)))
+        self.slots = Slots(limits)
+        self.snapshots = Snapshots(limits, self.slots) if limits.num_states else None
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()  # any can leave at no cost
-        self.running: list[Sequence] = []  # oldest first
+        self._prefilling: list[Sequence] = []  # running, with a part of their prefill unplanned
+        self._leaving: list[Sequence] = []  # finished, and still in a step
+        self._has_lent = False  # pages to drafts
         self._max_step_tokens = limits.max_num_batched_tokens
         self._window = limits.max_model_len
         self._prefix_caching = prefix_caching
+
+    @property
+    def running(self) -> list[Sequence]:
+        """Oldest first."""
+        return list(self.slots.sequences.values())
 
     def add(self, sequence: Sequence) -> None:
         self.waiting[sequence] = None
@@ -67,85 +46,106 @@ class Scheduler:
             self.snapshots.pool.clear()
 
     def plan(self) -> Plan:
-        """The next step. It has no rows if there is no work, or a running step must land first."""
-        plan = Plan()
-        if not self._reserve_decode_pages(plan):
+        """The next step. It has no rows if there is no work, or a running step must end first."""
+        plan, slots = Plan(), self.slots
+        if not self._plan_decodes(plan):
             return plan
-        for sequence in self.running:
-            if sequence.needs_step and plan.num_tokens < self._max_step_tokens:
-                self._add_row(plan, sequence)
-        while (
-            self.waiting
-            and plan.num_tokens < self._max_step_tokens
-            and self._admit(next(iter(self.waiting)))
-        ):
+        slots.num_planned[plan.decodes] += 1
+        slots.num_in_flight[plan.decodes] += 1
+        if self.snapshots:
+            self.snapshots.decode(plan)
+        budget = self._max_step_tokens - len(plan.decodes)
+        for sequence in self._prefilling.copy():
+            if budget:
+                budget -= self._add_prefill(plan, sequence, budget)
+        while self.waiting and budget and self._admit(next(iter(self.waiting))):
             sequence, _ = self.waiting.popitem(last=False)
-            plan.admitted.append(self._add_row(plan, sequence))
+            plan.admitted.append(sequence)
+            budget -= self._add_prefill(plan, sequence, budget)
         return plan
 
-    def landed(self, row: Row) -> None:
-        """The row's step has run, and whatever it produced has been committed."""
-        sequence = row.sequence
-        sequence.num_steps_in_flight -= 1
-        if row.chains:
-            sequence.num_planned = len(sequence.token_ids) - 1
-            self.fit_pages(sequence, sequence.num_planned)
-        self._publish(sequence, min(row.start + row.num_tokens, len(sequence.token_ids) - 1))
+    def borrow(self, rows: np.ndarray, num_tokens: np.ndarray | int) -> np.ndarray:
+        """Pages for planned decodes to have that many tokens -> how many each has room for.
+
+        Drafts take only free pages, and give them back before anyone is preempted.
+        """
+        slots, self._has_lent = self.slots, True
+        latest = slots.num_planned[rows] + slots.slack[rows] - 1
+        missing = np.minimum(latest + num_tokens, self._window) - slots.capacity[rows]
+        for row in (missing > 0).nonzero()[0].tolist():
+            if count := min(pages_for(missing[row]), self.pool.num_free):
+                slots.add_pages(int(rows[row]), [self.pool.allocate() for _ in range(count)])
+        return np.minimum(slots.capacity[rows], self._window) - latest
+
+    def add_drafts(self, plan: Plan, drafts: Drafts) -> None:
+        """They must fit the room that `borrow` gave."""
+        plan.drafts = drafts
+        self.slots.slack[plan.decodes] += drafts.longest
         if self.snapshots:
-            self.snapshots.landed(sequence, row.states, row.start, row.is_decode)
-        self._release_if_done(sequence)
+            self.snapshots.decode(plan)
 
-    def with_chains(self, row: Row, chains: list[Chain]) -> Row:
-        """The row with drafts, which must fit its `room`."""
-        if chains:
-            row = row._replace(num_tokens=chains[-1].end, chains=tuple(chains))
-            if self.snapshots:
-                longest = 1 + max(len(chain.token_ids) for chain in chains)
-                row = row._replace(states=self.snapshots.decode(row.states, row.start, longest))
-        self.fit_pages(row.sequence, row.start + row.num_tokens)
-        return row
-
-    def room(self, row: Row) -> int:
-        """How many tokens the row could hold if it took every free page."""
-        num_pages = len(row.sequence.pages) + self.pool.num_free
-        return min(num_pages * PAGE_TOKENS, self._window) - row.start
-
-    def fit_pages(self, sequence: Sequence, num_tokens: int) -> None:
-        """Drafts borrow pages for one step, so they never cause a preemption."""
-        num_pages = pages_for(max(num_tokens, sequence.num_planned))
-        self.pool.release(sequence.pages[num_pages:])
-        del sequence.pages[num_pages:]
-        sequence.pages.extend(
-            [self.pool.allocate() for _ in range(num_pages - len(sequence.pages))]
-        )
+    def committed(self, plan: Plan, counts: np.ndarray) -> None:
+        """The step has run, and each decode's `counts` tokens have joined its sequence."""
+        slots, decodes = self.slots, plan.decodes
+        if plan.drafts:
+            slots.slack[decodes] -= plan.drafts.longest
+            slots.num_planned[decodes] += counts - 1
+        if self._prefix_caching:
+            num_full = (slots.num_tokens[decodes] - 1) // PAGE_TOKENS
+            for row in (num_full > slots.num_published[decodes]).nonzero()[0].tolist():
+                self._publish(slots.sequences[decodes[row]], num_full[row])
+        if self.snapshots:
+            self.snapshots.committed(plan, counts)
+        slots.num_in_flight[decodes] -= 1
+        for prefill in plan.prefills:
+            slots.num_in_flight[prefill.sequence.slot] -= 1
+        if self._leaving:
+            self._release_leaving()
+        if self._has_lent:
+            resting = decodes[(slots.is_decoding & (slots.num_in_flight == 0))[decodes]]
+            for slot in resting[slots.capacity[resting] > slots.num_planned[resting] + PAGE_TOKENS]:
+                self.pool.release(slots.drop_pages(slot, pages_for(slots.num_planned[slot] + 1)))
 
     def finish(self, sequence: Sequence) -> None:
-        """Plan no more for it. Its pages and slot return when its last step has landed."""
-        sequence.is_finished = True
-        if sequence.slot < 0:
-            del self.waiting[sequence]
-        else:
-            self._release_if_done(sequence)
+        """Plan no more for it. Its pages and slot return when its last step is committed."""
+        sequence.is_finished, slot = True, sequence.slot
+        if slot < 0:
+            self.waiting.pop(sequence, None)
+            return
+        self.slots.is_finished[slot], self.slots.is_decoding[slot] = True, False
+        self._stop_prefilling(sequence)
+        self._leaving.append(sequence)
+        self._release_leaving()
 
-    def _reserve_decode_pages(self, plan: Plan) -> bool:
-        for sequence in self.running:  # preemption only shortens the list from its end
-            if not sequence.needs_step or sequence.num_planned < len(sequence.pages) * PAGE_TOKENS:
-                continue
-            while not self.pool.num_free and sequence.slot >= 0:
-                if any(other.num_steps_in_flight for other in self.running):
+    def _plan_decodes(self, plan: Plan) -> bool:
+        """Each gets a page for the latest position that its token may have."""
+        slots = self.slots
+        # The last token of a budget needs no KV.
+        last = slots.longest - 1
+        decodes = slots.running[(slots.is_decoding & (slots.num_planned < last))[slots.running]]
+        reach = np.minimum(slots.num_planned + slots.slack + 1, last)
+        for slot in decodes[(reach > slots.capacity)[decodes]].tolist():
+            while slots.is_decoding[slot] and reach[slot] > slots.capacity[slot]:
+                if self.pool.num_free:
+                    slots.add_pages(slot, [self.pool.allocate()])
+                elif slots.num_in_flight.any():
                     return False  # that step may free pages, and a victim must not be in it
-                victim = self.running[-1]
-                self._release(victim)
-                self.waiting[victim] = None
-                self.waiting.move_to_end(victim, last=False)
-                plan.num_preempted += 1
-            if sequence.slot >= 0:
-                sequence.pages.append(self.pool.allocate())
+                else:
+                    self._preempt(slots.sequences[slots.running[-1]])
+                    plan.num_preempted += 1
+        plan.decodes = decodes[slots.is_decoding[decodes]] if plan.num_preempted else decodes
         return True
+
+    def _preempt(self, victim: Sequence) -> None:
+        self._stop_prefilling(victim)
+        self._release(victim)
+        self.waiting[victim] = None
+        self.waiting.move_to_end(victim, last=False)
 
     def _admit(self, sequence: Sequence) -> bool:
         """Take a slot and pages for all its known tokens, so that a prefill never runs dry."""
-        if not self.free_slots:
+        slots = self.slots
+        if not slots.free:
             return False
         num_tokens = len(sequence.token_ids)
         # A token whose logits are wanted has to be run, whether or not its KV is cached.
@@ -155,58 +155,57 @@ class Scheduler:
         if self.snapshots:
             del hits[self.snapshots.num_usable(sequence, num_matched) :]
         num_new = pages_for(num_tokens) - len(hits)
-        headroom = len(self.running)  # a page each, or this prefill would soon be thrown away
+        headroom = len(slots.running)  # a page each, or this prefill would soon be thrown away
         if num_new + self.pool.count_free(hits) + headroom > self.pool.num_free:
             return False
         self.pool.share(hits)
-        sequence.pages.extend(hits + [self.pool.allocate() for _ in range(num_new)])
-        sequence.slot = self.free_slots.pop()
-        sequence.num_published_pages = len(hits)
-        sequence.num_planned = len(hits) * PAGE_TOKENS
-        sequence.num_prefill_tokens = num_tokens
-        sequence.num_mirrored = 0
+        slot, start = slots.take(sequence), len(hits) * PAGE_TOKENS
+        slots.add_pages(slot, hits + [self.pool.allocate() for _ in range(num_new)])
+        slots.num_published[slot], slots.num_planned[slot] = len(hits), start
+        sequence.num_prefill_tokens, sequence.num_mirrored = num_tokens, 0
         if self.snapshots:
-            self.snapshots.admit(sequence, num_matched)
+            self.snapshots.admit(sequence, start, num_matched)
         if sequence.num_cached_tokens is None:
-            sequence.num_cached_tokens = sequence.num_planned
-        self.running.append(sequence)
+            sequence.num_cached_tokens = start
+        self._prefilling.append(sequence)
         return True
 
-    def _add_row(self, plan: Plan, sequence: Sequence) -> Row:
-        start, is_decode = sequence.num_planned, sequence.is_decoding
-        end, scored, states = start + 1, range(0), StateUse()
-        if is_decode and self.snapshots:
-            states = self.snapshots.decode(StateUse(sequence.slot, sequence.slot), start, 1)
-        elif not is_decode:
-            end = min(sequence.num_prefill_tokens, start + self._max_step_tokens - plan.num_tokens)
-            if self.snapshots:
-                end, states = self.snapshots.prefill(sequence, start, end)
-            scored = range(sequence.unscored.start, min(sequence.unscored.stop, end))
-            sequence.num_scored += len(scored)
-            # Steps run in order and each layer writes before it reads, so these pages can be shared
-            # even within this step: the choices of one prompt prefill it once.
-            self._publish(sequence, end)
-        sequence.num_planned = end
-        sequence.num_steps_in_flight += 1
-        samples = sequence.is_decoding and sequence.request.max_tokens > 0
-        row = Row(sequence, start, end - start, is_decode, samples, scored, states=states)
-        plan.rows.append(row)
-        plan.num_tokens += row.num_tokens
-        return row
+    def _add_prefill(self, plan: Plan, sequence: Sequence, budget: int) -> int:
+        """-> the tokens that it takes."""
+        slots, slot, states = self.slots, sequence.slot, StateUse()
+        start = int(slots.num_planned[slot])
+        end = min(sequence.num_prefill_tokens, start + budget)
+        if self.snapshots:
+            end, states = self.snapshots.prefill(sequence, start, end)
+        scored = range(sequence.unscored.start, min(sequence.unscored.stop, end))
+        sequence.num_scored += len(scored)
+        # Steps run in order and each layer writes before it reads, so these pages can be shared
+        # even within this step: the choices of one prompt prefill it once.
+        if self._prefix_caching:
+            self._publish(sequence, end // PAGE_TOKENS)
+        slots.num_planned[slot] = end
+        slots.num_in_flight[slot] += 1
+        if is_last := end == sequence.num_prefill_tokens:
+            slots.is_decoding[slot] = True
+            self._stop_prefilling(sequence)
+        samples = is_last and sequence.request.max_tokens > 0
+        plan.prefills.append(Prefill(sequence, start, end - start, samples, scored, states))
+        return end - start
 
-    def _publish(self, sequence: Sequence, num_tokens: int) -> None:
-        while self._prefix_caching and sequence.num_published_pages < num_tokens // PAGE_TOKENS:
-            index = sequence.num_published_pages
-            self.pool.publish(sequence.pages[index], sequence.page_key(index))
-            sequence.num_published_pages += 1
-
-    def _release_if_done(self, sequence: Sequence) -> None:
-        if sequence.is_finished and not sequence.num_steps_in_flight:
+    def _release_leaving(self) -> None:
+        for sequence in [each for each in self._leaving if not self.slots.num_in_flight[each.slot]]:
+            self._leaving.remove(sequence)
             self._release(sequence)
 
+    def _stop_prefilling(self, sequence: Sequence) -> None:
+        if sequence in self._prefilling:
+            self._prefilling.remove(sequence)
+
+    def _publish(self, sequence: Sequence, num_pages: int) -> None:
+        for index in range(self.slots.num_published[sequence.slot], num_pages):
+            self.pool.publish(sequence.pages[index], sequence.page_key(index))
+        self.slots.num_published[sequence.slot] = num_pages
+
     def _release(self, sequence: Sequence) -> None:
-        self.running.remove(sequence)
-        self.pool.release(sequence.pages)
-        self.free_slots.append(sequence.slot)
-        del sequence.pages[:]
-        sequence.slot = -1
+        self.pool.release(self.slots.drop_pages(sequence.slot, 0))
+        self.slots.give_back(sequence)

@@ -5,24 +5,20 @@ Copies are kept at a prompt's last boundary, where it parts from an earlier prom
 reply's newest boundary. They are named by that page's key, and lie after the slots' own states.
 """
 
-from typing import NamedTuple
+import numpy as np
 
 from jaxserve.config import NO_STATE, PAGE_TOKENS, Limits
 from jaxserve.scheduling.pages import PagePool
+from jaxserve.scheduling.plan import Plan, StateUse
 from jaxserve.scheduling.sequence import Sequence
+from jaxserve.scheduling.slots import Slots
 
-
-class StateUse(NamedTuple):
-    """Which recurrent states a row reads and writes."""
-
-    read: int = NO_STATE
-    write: int = NO_STATE
-    snapshot: int = NO_STATE
-    snapshot_after: int = 0  # tokens of the row
+_SNAPSHOT = StateUse._fields.index("snapshot")
 
 
 class Snapshots:
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: Limits, slots: Slots) -> None:
+        self._slots = slots
         self._first = limits.max_num_seqs
         self.pool = PagePool(limits.num_states - self._first)
 
@@ -32,9 +28,8 @@ class Snapshots:
             num_pages -= 1
         return num_pages
 
-    def admit(self, sequence: Sequence, num_matched_pages: int) -> None:
-        """It starts at `num_planned`, where `num_usable` found a snapshot, or at 0."""
-        start = sequence.num_planned
+    def admit(self, sequence: Sequence, start: int, num_matched_pages: int) -> None:
+        """`start` is where `num_usable` found a snapshot, or 0."""
         sequence.state = NO_STATE
         if start:
             entries = self.pool.lookup([sequence.page_key(start // PAGE_TOKENS - 1)])
@@ -50,31 +45,44 @@ class Snapshots:
         if not due or due[0] > end:
             return end, use
         position = due.pop(0)
-        use = self._with_snapshot(use, position - start)
-        self._publish(sequence, use, position)  # at once, as the prompt's pages are
+        use = use._replace(snapshot=self._allocate(), snapshot_after=position - start)
+        self._publish(sequence, use.snapshot, position)  # at once, as the prompt's pages are
         return position if due and due[0] <= end else end, use
 
-    def decode(self, use: StateUse, start: int, max_tokens: int) -> StateUse:
-        """With a snapshot if a row that keeps `max_tokens` would come to a boundary."""
-        to_boundary = PAGE_TOKENS - start % PAGE_TOKENS
-        is_wanted = use.snapshot == NO_STATE and to_boundary <= max_tokens
-        return self._with_snapshot(use, to_boundary) if is_wanted else use
+    def decode(self, plan: Plan) -> None:
+        """Give a snapshot to each decode that may come to a boundary. It may be called again."""
+        slots, decodes = self._slots, plan.decodes
+        if plan.decode_states is None:
+            plan.decode_states = np.full((len(decodes), len(StateUse._fields)), NO_STATE, np.int32)
+            plan.decode_states[:, :_SNAPSHOT] = decodes[:, None]
+        snapshots, end = plan.decode_states[:, _SNAPSHOT], slots.num_planned[decodes]
+        may_cross = (end + slots.slack[decodes]) // PAGE_TOKENS > (end - 1) // PAGE_TOKENS
+        for row in np.flatnonzero(may_cross & (snapshots == NO_STATE)):
+            snapshots[row] = self._allocate()
 
-    def landed(self, sequence: Sequence, use: StateUse, start: int, is_decode: bool) -> None:
-        position = start + use.snapshot_after
-        if is_decode and use.snapshot != NO_STATE and position < len(sequence.token_ids):
-            self.pool.demote(sequence.reply_snapshot)
-            sequence.reply_snapshot = self._publish(sequence, use, position)
-        held = (index for index in (use.read, use.snapshot) if self._first <= index < NO_STATE)
-        self.pool.release([index - self._first for index in held])
+    def committed(self, plan: Plan, counts: np.ndarray) -> None:
+        """counts: the tokens that each decode kept."""
+        for prefill in plan.prefills:
+            self._release(prefill.states.read, prefill.states.snapshot)
+        assert plan.decode_states is not None
+        snapshots = plan.decode_states[:, _SNAPSHOT]
+        for row in np.flatnonzero(snapshots != NO_STATE):
+            slot, snapshot = plan.decodes[row], int(snapshots[row])
+            sequence, end = self._slots.sequences[slot], self._slots.num_tokens[slot] - 1
+            boundary = ((end - counts[row]) // PAGE_TOKENS + 1) * PAGE_TOKENS
+            if boundary <= end:
+                self.pool.demote(sequence.reply_snapshot)
+                sequence.reply_snapshot = self._publish(sequence, snapshot, boundary)
+            self._release(snapshot)
 
-    def _with_snapshot(self, use: StateUse, after: int) -> StateUse:
-        if not self.pool.num_free:
-            return use
-        return use._replace(snapshot=self._first + self.pool.allocate(), snapshot_after=after)
+    def _allocate(self) -> int:
+        return self._first + self.pool.allocate() if self.pool.num_free else NO_STATE
 
-    def _publish(self, sequence: Sequence, use: StateUse, position: int) -> bytes:
+    def _release(self, *states: int) -> None:
+        self.pool.release([at - self._first for at in states if self._first <= at < NO_STATE])
+
+    def _publish(self, sequence: Sequence, snapshot: int, position: int) -> bytes:
         """-> its key, unless there was no room or another request's copy has that name."""
         key = sequence.page_key(position // PAGE_TOKENS - 1)
-        is_new = use.snapshot != NO_STATE and self.pool.publish(use.snapshot - self._first, key)
+        is_new = snapshot != NO_STATE and self.pool.publish(snapshot - self._first, key)
         return key if is_new else b""

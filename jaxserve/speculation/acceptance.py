@@ -1,7 +1,5 @@
 """Learn how often drafts are right, from the confidence that their drafter gave them."""
 
-from collections.abc import Sequence
-
 import numpy as np
 
 from jaxserve.scheduling.chains import NO_DRAFT, Proposal, count_leading
@@ -39,18 +37,20 @@ class Acceptance:
         chance = np.where(kind == BRANCH, (1 - lead) * chance, chance)
         return np.cumprod(np.where(proposal.is_own, chance, lead), axis=2)
 
-    def learn(self, proposal: Proposal, committed: Sequence[Sequence[int]]) -> None:
-        """Unverified drafts count too, as far as the committed tokens can judge them."""
+    def learn(self, proposal: Proposal, truth: np.ndarray) -> None:
+        """truth: i32[R, K], the tokens that were committed and then NO_DRAFT.
+
+        Unverified drafts count too, as far as those tokens can judge them.
+        """
         max_drafts = proposal.token_ids.shape[2]
-        truth = np.array([[*ids, *[NO_DRAFT] * max_drafts][:max_drafts] for ids in committed])
         is_right = proposal.token_ids == truth[:, None]
         matched = count_leading(is_right)
         is_judged = proposal.is_own & (truth[:, None] != NO_DRAFT)
         is_judged &= np.arange(max_drafts) <= matched[..., None]
         is_judged[:, 1:] &= (matched[:, :1] == proposal.fork[:, 1:])[..., None]
-        cell = _kinds(proposal)[is_judged], _bin(proposal.confidence[is_judged])
-        np.add.at(self._trials, cell, 1)
-        np.add.at(self._hits, cell, is_right[is_judged])
+        cell = _kinds(proposal)[is_judged] * NUM_BINS + _bin(proposal.confidence[is_judged])
+        for table, weights in (self._trials, None), (self._hits, is_right[is_judged]):
+            table += np.bincount(cell, weights, table.size).reshape(table.shape)
 
     def fade(self) -> None:
         self._hits *= MEMORY

@@ -32,7 +32,7 @@ class DraftPolicy:
         self._node_buckets = node_buckets
         self._is_hedge_fixed = fixed_hedge
         # Real seconds for each second that warm-up measured, in plain and in drafted steps. Warm-up
-        # sees no attention, and no host work, which a drafted step cannot hide behind the device.
+        # sees no attention, and no host work, which drafts from the host cannot hide.
         self._pace = {False: 1.0, True: 1.0}
         self._drafter_pace = 1.0  # the same, for what the drafter says that it costs
 
@@ -69,10 +69,15 @@ class DraftPolicy:
         np.add.at(taken, (row[:count], chain[:count]), 1)
         return taken
 
-    def observe(self, num_tokens: int, seconds: float, *, drafted: bool) -> None:
-        """Time a step without prefill. The other kind's pace drifts along, so it is tried again."""
+    def observe(
+        self, num_tokens: int, seconds: float, *, drafted: bool, drafting: float = 0
+    ) -> None:
+        """Time a step without prefill. The other kind's pace drifts along, so it is tried again.
+
+        `drafting` is what a drafter on the device was expected to add to those seconds.
+        """
         pace = self._pace
-        seen = seconds / self._seconds(num_tokens, num_tokens)
+        seen = seconds / (self._seconds(num_tokens, num_tokens) + drafting)
         pace[drafted] = _towards(pace[drafted], seen)
         pace[not drafted] += STALE_PACE_WEIGHT * (pace[drafted] - pace[not drafted])
         if not drafted:

@@ -4,7 +4,7 @@ Drafts go through the request's own transforms and noise. A drafter whose logits
 is then always right, at any temperature.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -15,7 +15,6 @@ from jaxserve.models.operations import Operations
 from jaxserve.sampling.sampler import add_gumbel_noise
 from jaxserve.sampling.state import SamplerState, after_drafts
 from jaxserve.sampling.transforms import apply_penalties, find_top_k_top_p
-from jaxserve.scheduling.scheduler import Row
 
 
 class Pick(NamedTuple):
@@ -24,10 +23,6 @@ class Pick(NamedTuple):
     token_id: Array  # i32
     logit: Array  # f32, after the request's transforms and noise
     confidence: Array  # f32, its share among the tokens that were still open
-
-
-def has_sampled(rows: Sequence[Row]) -> bool:
-    return any(row.sequence.request.params.temperature > 0 for row in rows)
 
 
 def best_two(

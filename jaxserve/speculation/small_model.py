@@ -16,20 +16,21 @@ from jax import Array
 
 from jaxserve.config import NO_STATE, PAGE_TOKENS
 from jaxserve.models.operations import Operations
-from jaxserve.runtime.batch import Download, NodesShape
+from jaxserve.runtime.batch import NodesShape, Work
 from jaxserve.runtime.compiler import Program
 from jaxserve.runtime.placed_model import PlacedModel
 from jaxserve.runtime.runner import Runner
+from jaxserve.runtime.staging import Staging
+from jaxserve.runtime.uploads import Download
 from jaxserve.runtime.warmup import Trial, trials_of
 from jaxserve.sampling.state import SamplerState, after_drafts, read_slots
 from jaxserve.scheduling.chains import Proposal
-from jaxserve.scheduling.pages import PagePool
-from jaxserve.scheduling.scheduler import Row
+from jaxserve.scheduling.plan import Plan, Prefill, StateUse
+from jaxserve.scheduling.scheduler import Scheduler
 from jaxserve.scheduling.sequence import Sequence
-from jaxserve.scheduling.snapshots import StateUse
 from jaxserve.sharding import place
 from jaxserve.speculation.drafter import Drafter
-from jaxserve.speculation.drafting import best_two, has_sampled
+from jaxserve.speculation.drafting import best_two
 
 PAYBACK_ROUNDS = 32  # catching up must pay for itself within this many
 
@@ -70,33 +71,35 @@ def extend(
 class SmallModelDrafter(Drafter):
     """A hedge is the runner-up alone: going on from it would take passes of its own."""
 
-    def __init__(self, model: PlacedModel, target: Runner, pool: PagePool) -> None:
+    def __init__(self, model: PlacedModel, target: Runner, scheduler: Scheduler) -> None:
         self.model = model
         self._target = target
         self._limits = limits = target.limits
-        self._pool = pool
+        self._slots, self._pool = scheduler.slots, scheduler.pool
         self._extend = Program(model.compiler, extend, model.ops, model.nodes_shape, donate=(3,))
         mesh = model.ops.mesh
         zeros = np.zeros((limits.max_num_seqs, limits.max_drafts), np.int32)
         self._drafts = Drafts(place(zeros, mesh), place(zeros[:, 0], mesh))
         # A request that has just ended is still followed, since its pages serve later ones.
         self._none_done = place(np.zeros(limits.max_num_seqs, bool), mesh)
+        self._lengths = Staging(model.compiler)
         self._last_leads: dict[Sequence, tuple[int, list[int]]] = {}  # position, drafts with KV
 
-    def propose(self, rows: list[Row], depth: int) -> Proposal:
+    def propose(self, rows: np.ndarray, depth: int) -> Proposal:
         proposal = Proposal.empty(len(rows), self._limits.num_chains, depth)
-        batch = self._catch_up({row.sequence: row.start + 1 for row in rows}, samples=True)
-        ready = [row for row in batch if row.samples]
-        if not ready:
+        ends = self._ends(rows)
+        plan = self._catch_up(ends, samples=True)
+        ready = plan.sampling
+        if not len(ready):
             return proposal
-        downloads = [self._pick(batch, 0)]
+        downloads = [self._pick(plan, 0)]
         for step in range(1, depth):
-            batch = [self._decode_row(row, step) for row in ready]
-            self._forward(batch)
-            downloads.append(self._pick(batch, step))
+            plan = Plan(ready, decode_states=self._states(ready, step))
+            self._forward(plan, ahead=step)
+            downloads.append(self._pick(plan, step))
 
-        index = {row.sequence: at for at, row in enumerate(rows)}
-        at = [index[row.sequence] for row in ready]
+        index = {slot: at for at, slot in enumerate(rows.tolist())}
+        at = [index[slot] for slot in ready.tolist()]
         for step, download in enumerate(downloads):
             best, runner_up = jax.tree.map(lambda field: field[: len(at)], download.wait())
             hedge = slice(step + 1, step + 2)
@@ -107,16 +110,16 @@ class SmallModelDrafter(Drafter):
             ):
                 proposal.token_ids[at, chains, step] = pick.token_id[:, None]
                 proposal.confidence[at, chains, step] = pick.confidence[:, None]
-        self._last_leads = {
-            rows[i].sequence: (rows[i].start + 1, proposal.token_ids[i, 0, :-1].tolist())
-            for i in at
-        }
+        sequences, leads = list(ends), proposal.token_ids[:, 0, :-1].tolist()
+        self._last_leads = {sequences[i]: (ends[sequences[i]], leads[i]) for i in at}
         return proposal
 
-    def seconds(self, rows: list[Row]) -> dict[int, float]:
+    def seconds(self, rows: np.ndarray) -> dict[int, float]:
         tokens, nodes = self.model.token_buckets, self.model.node_buckets
         one_pass = tokens.cost(len(rows)) + nodes.cost(len(rows))
-        lag = sum(row.start - self._num_known(row.sequence, row.start) for row in rows)
+        lag = sum(
+            end - 1 - self._num_known(each, end - 1) for each, end in self._ends(rows).items()
+        )
         backlog = lag * tokens.seconds[-1] / tokens.lengths[-1] / PAYBACK_ROUNDS
         return {
             depth: depth * one_pass + backlog for depth in range(1, self._limits.max_drafts + 1)
@@ -125,29 +128,36 @@ class SmallModelDrafter(Drafter):
     def num_positions(self, depth: int) -> int:
         return depth
 
-    def follow(self, rows: list[Row]) -> None:
-        self._catch_up({row.sequence: row.start + row.num_tokens for row in rows}, samples=False)
+    def follow(self, prefills: list[Prefill]) -> None:
+        ends = {each.sequence: each.start + each.num_tokens for each in prefills}
+        self._catch_up(ends, samples=False)
 
     def trials(self) -> Iterator[Trial]:
-        yield from trials_of(self.model.token_buckets, lambda count: self._forward([], count))
-        yield from trials_of(self.model.node_buckets, lambda count: self._pick([], 0, count))
+        nothing = Plan()
+        yield from trials_of(self.model.token_buckets, functools.partial(self._forward, nothing))
+        yield from trials_of(self.model.node_buckets, functools.partial(self._pick, nothing, 0))
         for count in self.model.node_buckets.lengths:
-            yield Trial(functools.partial(self._pick, [], 0, count, is_sampled=True))
+            yield Trial(functools.partial(self._pick, nothing, 0, count, is_sampled=True))
 
-    def _catch_up(self, ends: dict[Sequence, int], *, samples: bool) -> list[Row]:
+    def _ends(self, rows: np.ndarray) -> dict[Sequence, int]:
+        """The tokens that each has, up to its newest."""
+        ends = zip(rows.tolist(), self._slots.num_planned[rows].tolist(), strict=True)
+        return {self._slots.sequences[slot]: end for slot, end in ends}
+
+    def _catch_up(self, ends: dict[Sequence, int], *, samples: bool) -> Plan:
         """One pass towards each sequence's end, within a step's budget, the nearest first."""
-        rows, budget = [], self._limits.max_num_batched_tokens
+        plan, budget = Plan(), self._limits.max_num_batched_tokens
         for sequence in sorted(ends, key=lambda s: ends[s] - self._num_known(s, ends[s] - samples)):
             start = self._num_known(sequence, ends[sequence] - samples)
             if count := min(ends[sequence] - start, budget):
                 is_ready = samples and start + count == ends[sequence]
                 states = StateUse(sequence.slot if start else NO_STATE, sequence.slot)
-                rows.append(Row(sequence, start, count, False, samples=is_ready, states=states))
+                plan.prefills.append(Prefill(sequence, start, count, is_ready, states=states))
                 self._mark_known(sequence, start + count)
                 budget -= count
-        if rows:
-            self._forward(rows)
-        return rows
+        if plan:
+            self._forward(plan)
+        return plan
 
     def _num_known(self, sequence: Sequence, at_most: int) -> int:
         """Tokens that have KV: those it ran, accepted drafts, and other requests' pages."""
@@ -156,7 +166,8 @@ class SmallModelDrafter(Drafter):
         if self.model.limits.num_states:  # KV is of no use beyond its state
             return known
         if known == start:
-            for draft, token_id in zip(lead, sequence.token_ids[start:-1], strict=False):
+            said = sequence.token_ids[start : self._slots.num_tokens[sequence.slot] - 1].tolist()
+            for draft, token_id in zip(lead, said, strict=False):
                 if draft != token_id:
                     break
                 known += 1
@@ -170,21 +181,26 @@ class SmallModelDrafter(Drafter):
         self._pool.mirrored.update(full)
         sequence.num_mirrored = num_tokens
 
-    def _forward(self, rows: list[Row], at_least: int = 0) -> Array:
-        return self.model.forward(rows, self._drafts.newest, self._none_done, at_least)
+    def _forward(self, plan: Plan, at_least: int = 0, ahead: int = 0) -> Array:
+        """A decode's token lies `ahead` of its slot's newest."""
+        length = self._lengths.put((self._slots.num_planned + ahead - 1).astype(np.int32))
+        view = self._target.slot_view()
+        view = view._replace(last_token=self._drafts.newest, length=length, is_done=self._none_done)
+        return self.model.forward(plan, view, at_least)
 
     def _pick(
-        self, rows: list[Row], depth: int, at_least: int = 0, is_sampled: bool = False
+        self, plan: Plan, depth: int, at_least: int = 0, is_sampled: bool = False
     ) -> Download:
-        nodes = self.model.head(rows, at_least)
-        inputs = self.model.logits, nodes.packed, self._target.slots, self._drafts, np.int32(depth)
-        drafts, picks = self._extend((nodes.num_nodes, is_sampled or has_sampled(rows)), *inputs)
+        nodes, target = self.model.head(plan, at_least), self._target
+        is_sampled |= bool(target.sampler.wants[plan.sampling, Work.NOISE].any())
+        inputs = self.model.logits, nodes.packed, target.slots, self._drafts, np.int32(depth)
+        drafts, picks = self._extend((nodes.num_nodes, is_sampled), *inputs)
         if not self.model.compiler.is_ahead:
             self._drafts = drafts
         return picks
 
-    def _decode_row(self, caught_up: Row, step: int) -> Row:
-        sequence, start = caught_up.sequence, caught_up.start + caught_up.num_tokens - 1 + step
-        copy = self._limits.max_num_seqs + sequence.slot
-        states = StateUse(sequence.slot if step == 1 else copy, copy)
-        return Row(sequence, start, 1, is_decode=True, samples=True, states=states)
+    def _states(self, rows: np.ndarray, step: int) -> np.ndarray | None:
+        if not self.model.limits.num_states:
+            return None
+        copy, none = self._limits.max_num_seqs + rows, np.full_like(rows, NO_STATE)
+        return np.column_stack([rows if step == 1 else copy, copy, none, none])

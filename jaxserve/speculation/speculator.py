@@ -1,24 +1,29 @@
 """Adds drafts to a plan when they are expected to pay, and learns from how they did."""
 
 import time
-from typing import NamedTuple
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 
 from jaxserve.config import EngineConfig
 from jaxserve.runtime.runner import Runner
-from jaxserve.scheduling.chains import Proposal, lay_out
-from jaxserve.scheduling.scheduler import Plan, Row, Scheduler
+from jaxserve.scheduling.chains import NO_DRAFT, Proposal, lay_out
+from jaxserve.scheduling.plan import Plan
+from jaxserve.scheduling.scheduler import Scheduler
 from jaxserve.speculation.acceptance import Acceptance
 from jaxserve.speculation.draft_policy import DraftPolicy, Load
 from jaxserve.speculation.drafter import Drafter
 
 
-class _Round(NamedTuple):
-    plan: Plan
-    rows: list[Row]
-    proposal: Proposal
-    draft_seconds: float
+@dataclass
+class _Round:
+    proposal: Proposal  # for every decode of its plan
+    host_seconds: float = 0  # that drafting took
+    device_seconds: float = 0  # that it was expected to take there
+    fetch: tuple[np.ndarray, Callable[[], np.ndarray]] | None = (
+        None  # rows, and what gets their ids
+    )
 
 
 class Speculator:
@@ -34,20 +39,21 @@ class Speculator:
             fixed_hedge=config.hedge != "auto",
         )
         self._limits = runner.limits
-        self._scheduler = scheduler
+        self._scheduler, self._slots = scheduler, scheduler.slots
         self._is_drafting = not config.adaptive_speculation
-        self._round: _Round | None = None
-        self._last_landing = 0.0
+        self._rounds: dict[Plan, _Round] = {}  # of the steps in flight
+        self._last_commit = 0.0
 
     def depth(self, plan: Plan) -> int:
         """How many drafts to ask for, or 0. The step before this plan may still be running."""
-        load, rows = self._load(plan), _open_rows(plan)
-        if not rows or not load.room:
+        load, budget = self._load(plan), self._budget(plan)
+        rows, budget = plan.decodes[budget > 0], budget[budget > 0]
+        if not len(rows) or not load.room:
             return 0
         if not self.policy.is_adaptive:
             return self._limits.max_drafts
         seconds = self.drafter.seconds(rows)
-        is_open = _within_budget(rows, self._limits.max_drafts).astype(np.float32)
+        is_open = (np.arange(self._limits.max_drafts) < budget[:, None]).astype(np.float32)
         depth = self.policy.depth(load, is_open, seconds)  # if every draft were right
         if depth:
             confidence = self.drafter.forecast(rows)
@@ -60,69 +66,69 @@ class Speculator:
         return depth
 
     def add_drafts(self, plan: Plan, depth: int) -> None:
-        """Every earlier step must have been committed. Drafts take only what the plan has left."""
-        scheduler, load = self._scheduler, self._load(plan)
-        needed = self.drafter.num_positions(depth)
-        rows = []
-        for row in _open_rows(plan)[: load.room]:
-            if scheduler.room(row) >= needed:
-                scheduler.fit_pages(row.sequence, row.start + needed)
-                rows.append(row)
-        if not rows:
+        """Drafts take only what the plan has left."""
+        scheduler, load, budget = self._scheduler, self._load(plan), self._budget(plan)
+        rows, needed = np.flatnonzero(budget > 0)[: load.room], self.drafter.num_positions(depth)
+        rows = rows[scheduler.borrow(plan.decodes[rows], needed) >= needed]
+        if not len(rows):
             return
-        expected_seconds = self.drafter.seconds(rows)[depth]
-        started = time.perf_counter()
-        proposal = self.drafter.propose(rows, depth)
-        self._round = _Round(plan, rows, proposal, time.perf_counter() - started)
-        self.policy.observe_drafter(self._round.draft_seconds, expected_seconds)
+        proposal = Proposal.empty(len(plan.decodes), self._limits.num_chains, depth)
+        seconds, started = self.drafter.seconds(plan.decodes[rows])[depth], time.perf_counter()
+        own = self.drafter.propose(plan.decodes[rows], depth)
+        proposal.token_ids[rows], proposal.confidence[rows] = own.token_ids, own.confidence
+        proposed = time.perf_counter()
 
-        is_open = proposal.is_own & _within_budget(rows, depth)[:, None]
-        gains = self.acceptance.gains(proposal)
-        taken = self.policy.select(load, gains, is_open, expected_seconds)
-        drafted = {}
-        for row, ids, fork, num_own in zip(
-            rows, proposal.token_ids, proposal.fork, taken, strict=True
-        ):
-            chains = lay_out(ids, fork, num_own, scheduler.room(row) - 1)
-            drafted[row.sequence] = scheduler.with_chains(row, chains)
-        plan.rows = [drafted.get(row.sequence, row) for row in plan.rows]
-        plan.num_tokens = sum(row.num_tokens for row in plan.rows)
+        is_open = proposal.is_own & (np.arange(depth) < budget[:, None, None])
+        taken = self.policy.select(load, self.acceptance.gains(proposal), is_open, seconds)
+        room = scheduler.borrow(plan.decodes, np.where(taken.any(axis=1), 1 + taken.sum(axis=1), 0))
+        drafts = lay_out(proposal, taken, room - 1)
+        rows = np.flatnonzero(drafts.longest)
+        if len(rows):
+            scheduler.add_drafts(plan, drafts)
+        if not self.drafter.IS_ON_DEVICE:
+            self._rounds[plan] = _Round(proposal, host_seconds=proposed - started)
+            self.policy.observe_drafter(proposed - started, seconds)
+        elif len(rows):
+            fetch = rows, self.drafter.launch(plan.decodes[rows])
+            self._rounds[plan] = _Round(proposal, device_seconds=seconds, fetch=fetch)
+
+    def fetch_drafts(self, plan: Plan) -> None:
+        """Put ids in place of a launched plan's codes. They are ready before the model starts."""
+        drafted = self._rounds.get(plan)
+        if drafted and drafted.fetch and plan.drafts:
+            (rows, fetch), drafted.fetch = drafted.fetch, None
+            token_ids = drafted.proposal.token_ids
+            token_ids[:], token_ids[rows] = NO_DRAFT, fetch()[:, :, : token_ids.shape[2]]
+            np.copyto(plan.drafts.token_ids, token_ids, where=plan.drafts.offsets > 0)
 
     def launched(self, plan: Plan) -> None:
-        if self._is_drafting and (rows := [row for row in plan.rows if not row.is_decode]):
-            self.drafter.follow(rows)
+        if self._is_drafting and plan.prefills:
+            self.drafter.follow(plan.prefills)
 
-    def landed(self, plan: Plan) -> None:
-        """Call this once the step's tokens have been committed."""
+    def committed(self, plan: Plan, token_ids: np.ndarray, counts: np.ndarray) -> None:
+        """Each decode of the plan kept the first `counts` of its `token_ids`."""
         now = time.perf_counter()
-        seconds, self._last_landing = now - self._last_landing, now
+        seconds, self._last_commit = now - self._last_commit, now
         self.acceptance.fade()
-        drafted = self._round if self._round and self._round.plan is plan else None
-        if drafted:
-            committed = [row.sequence.token_ids[row.start + 1 :] for row in drafted.rows]
-            self.acceptance.learn(drafted.proposal, committed)
-            seconds -= drafted.draft_seconds
-            self._round = None
-        if all(row.is_decode for row in plan.rows):
-            self.policy.observe(plan.num_tokens, seconds, drafted=drafted is not None)
+        self.fetch_drafts(plan)
+        if drafted := self._rounds.pop(plan, None):
+            depth = drafted.proposal.token_ids.shape[2]
+            truth = np.where(np.arange(depth) < counts[:, None], token_ids[:, :depth], NO_DRAFT)
+            self.acceptance.learn(drafted.proposal, truth)
+        if not plan.prefills:
+            host, device = (drafted.host_seconds, drafted.device_seconds) if drafted else (0, 0)
+            self.policy.observe(
+                plan.num_tokens, seconds - host, drafted=bool(drafted), drafting=device
+            )
 
     def _load(self, plan: Plan) -> Load:
-        limits, num_nodes = self._limits, sum(row.samples for row in plan.rows)
-        room = min(limits.max_num_batched_tokens - plan.num_tokens, limits.max_nodes - num_nodes)
-        return Load(plan.num_tokens, num_nodes, sum(row.is_decode for row in plan.rows), room)
+        limits, num_tokens, num_nodes = self._limits, plan.num_tokens, plan.num_nodes
+        room = min(limits.max_num_batched_tokens - num_tokens, limits.max_nodes - num_nodes)
+        return Load(num_tokens, num_nodes, len(plan.decodes), room)
 
-
-def _open_rows(plan: Plan) -> list[Row]:
-    rows = (row for row in plan.rows if row.is_decode and not row.sequence.is_finished)
-    return [row for row in rows if _max_drafts(row) > 0]
-
-
-def _max_drafts(row: Row) -> int:
-    """A row yields one token more than its drafts, and may not pass the request's budget."""
-    sequence = row.sequence
-    return sequence.num_prompt_tokens + sequence.request.max_tokens - row.start - 2
-
-
-def _within_budget(rows: list[Row], depth: int) -> np.ndarray:
-    """-> bool[R, depth]."""
-    return np.arange(depth) < np.array(list(map(_max_drafts, rows)))[:, None]
+    def _budget(self, plan: Plan) -> np.ndarray:
+        """The most drafts for each decode, which yields one token more than it drafts."""
+        slots, decodes = self._slots, plan.decodes
+        return (slots.longest[decodes] - slots.num_planned[decodes] - 1) * slots.is_decoding[
+            decodes
+        ]

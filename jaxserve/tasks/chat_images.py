@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from jaxserve.engine import Engine
+from jaxserve.client import GenerationClient
 from jaxserve.errors import RequestError
 from jaxserve.media.data_urls import MediaError
 from jaxserve.media.images import Image
@@ -14,7 +14,7 @@ T = TypeVar("T")
 
 
 def with_images(
-    engine: Engine, token_ids: Sequence[int], urls: Sequence[str]
+    engine: GenerationClient, token_ids: Sequence[int], urls: Sequence[str]
 ) -> tuple[list[int], list[Placed]]:
     """`token_ids` has one pad for each image. None is decoded unless they all fit the window."""
     vision, window = engine.vision, engine.limits.max_model_len

@@ -20,7 +20,7 @@ from jaxserve.request import (
     Update,
 )
 from jaxserve.tasks.generation import Generator, collect, merge, noise_key
-from jaxserve.text.guide import Guide, Part
+from jaxserve.text.grammar_state import GrammarState, Part
 from jaxserve.text.notes import GAP, Notes
 
 DEFAULT_POOL = 245_760  # 60 default chunks
@@ -68,9 +68,9 @@ class CompressedReply:
         self._notes = Notes(self._engine.tokenizer, request.prompt_ids, self._thinking)
         self._spent: list[int] = []  # what the pool has paid for
         self._held: list[Update] = []  # the current chunk's, until it is known to be the last
-        self._guide = Guide(NO_STRUCTURE._replace(thinking=self._thinking))
+        self._state = GrammarState(NO_STRUCTURE._replace(thinking=self._thinking))
 
-    async def stream(self) -> AsyncGenerator[Update, None]:
+    async def batches(self) -> AsyncGenerator[list[Update], None]:
         """Updates of the plain request. One with no tokens and no finish is only a sign of life."""
         started = time.monotonic()
         request: Request | None = self._chunk_request(self._thinking)
@@ -78,24 +78,23 @@ class CompressedReply:
             async with contextlib.aclosing(self._generator.stream([request])) as updates:
                 async for update in updates:
                     if update.is_first and not self._spent:
-                        yield Update(
-                            self._request, is_first=True, num_cached_tokens=update.num_cached_tokens
-                        )
+                        cached = update.num_cached_tokens
+                        yield [Update(self._request, is_first=True, num_cached_tokens=cached)]
                     self._read(update)
                     if update.finish:
                         break
-                    if self._guide.part is Part.ANSWER:
-                        yield self._release()
+                    if self._state.part is Part.ANSWER:
+                        yield [self._release()]
             assert update.finish
             if update.finish.cause is StopCause.FULL_CHUNK:
-                yield Update(self._request)
-                yield await self._write_note(request)
+                yield [Update(self._request)]
+                yield [await self._write_note(request)]
                 request = self._chunk_request(self._thinking._replace(is_open=True))
             else:
                 request = self._after_ending(request)
         self.report.ms = round(1000 * (time.monotonic() - started))
         self._engine.metrics.count_compression(dataclasses.asdict(self.report))
-        yield self._release()
+        yield [self._release()]
 
     def _chunk_request(self, thinking: Thinking) -> Request:
         """A chunk is cut only if its note fits, and is worth writing. Otherwise it is the last."""
@@ -106,7 +105,7 @@ class CompressedReply:
         if fits < settings.chunk_tokens and fits <= settings.note_tokens + notes.growth:
             length = None
         if thinking.budget is not None:
-            left = thinking.budget - self._guide.num_reasoning_tokens
+            left = thinking.budget - self._state.num_reasoning_tokens
             thinking = thinking._replace(budget=left)
             length = length if length and length < left else None
         self.report.n_chunks += 1
@@ -130,9 +129,9 @@ class CompressedReply:
     def _read(self, update: Update) -> None:
         report, request = self.report, update.request
         for token_id in update.token_ids:
-            was_reasoning = self._guide.part is Part.REASONING
-            is_answer = self._guide.advance(token_id) is Part.ANSWER
-            report.think_closed |= was_reasoning and self._guide.part is Part.ANSWER
+            was_reasoning = self._state.part is Part.REASONING
+            is_answer = self._state.advance(token_id) is Part.ANSWER
+            report.think_closed |= was_reasoning and self._state.part is Part.ANSWER
             report.answer_tokens += is_answer
             report.thinking_tokens += not is_answer
         self._spent += update.token_ids
@@ -149,7 +148,7 @@ class CompressedReply:
     def _after_ending(self, request: Request) -> Request | None:
         """A resumed model often answers inside the block and stops. It gets to answer outside."""
         is_eos = self._spent[-1] in self._engine.text.eos_ids and not request.params.ignore_eos
-        if self._guide.part is not Part.REASONING or not is_eos:
+        if self._state.part is not Part.REASONING or not is_eos:
             return None
         self.report.eos_in_think = True
         if len(self._spent) == self._pool:
@@ -165,8 +164,8 @@ class CompressedReply:
     async def _write_note(self, chunk_request: Request) -> Update:
         chunk, self._held = merge(self._held), []
         request = self._note_request([*chunk_request.prompt_ids, *chunk.token_ids])
-        token_ids = (await collect(self._generator.stream([request])))[0].token_ids
-        report, is_cut = self.report, not request.stops.is_stop(token_ids[-1])
+        token_ids = (await collect(self._generator.batches([request])))[0].token_ids
+        report, is_cut = self.report, token_ids[-1] not in request.stops.stop_ids
         note = self._notes.cleaned(token_ids if is_cut else token_ids[:-1])
         if not note:
             note = self._notes.cleaned(chunk.token_ids[-self._settings.note_tokens :])

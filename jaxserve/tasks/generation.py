@@ -1,8 +1,8 @@
 """Check prompts against the model, run them, and gather what comes back."""
 
 import asyncio
+import contextlib
 import dataclasses
-import functools
 import hashlib
 import random
 import struct
@@ -10,10 +10,8 @@ from collections import defaultdict
 from collections.abc import AsyncGenerator, AsyncIterable, Iterable, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
-from jaxserve.engine import Engine
-from jaxserve.errors import EngineError, RequestError
+from jaxserve.client import GenerationClient
+from jaxserve.errors import RequestError
 from jaxserve.request import (
     NO_STRUCTURE,
     Placed,
@@ -22,9 +20,8 @@ from jaxserve.request import (
     StopPolicy,
     Structure,
     Update,
-    token_bits,
 )
-from jaxserve.tasks.mailbox import mailbox
+from jaxserve.tasks.inbox import Inbox
 
 
 class FieldNames(NamedTuple):
@@ -38,7 +35,7 @@ _PLAIN_NAMES = FieldNames()
 
 
 class Generator:
-    def __init__(self, engine: Engine, cuts_to_window: bool = False) -> None:
+    def __init__(self, engine: GenerationClient, cuts_to_window: bool = False) -> None:
         """`cuts_to_window` ends a reply there, where otherwise its budget would be refused."""
         self._cuts_to_window = cuts_to_window
         self.engine = engine
@@ -89,21 +86,23 @@ class Generator:
 
     async def stream(self, requests: Sequence[Request]) -> AsyncGenerator[Update, None]:
         """Updates as they come. Closing or cancelling the stream aborts what is unfinished."""
-        arrivals: asyncio.Queue[Update | EngineError] = asyncio.Queue()
-        listener = functools.partial(mailbox(asyncio.get_running_loop()).post, arrivals)
-        unfinished = set(requests)
-        self.engine.submit(requests, listener)
+        async with contextlib.aclosing(self.batches(requests)) as batches:
+            async for batch in batches:
+                for update in batch:
+                    yield update
+
+    async def batches(self, requests: Sequence[Request]) -> AsyncGenerator[list[Update], None]:
+        """The same, with all that have come since the reader last asked."""
+        inbox, num_unfinished = Inbox(asyncio.get_running_loop()), len(requests)
+        request_ids = self.engine.submit(requests, inbox.post)
         try:
-            while unfinished:
-                arrival = await arrivals.get()
-                if isinstance(arrival, EngineError):
-                    raise arrival
-                if arrival.finish:
-                    unfinished.remove(arrival.request)
-                yield arrival
+            while num_unfinished:
+                batch = await inbox.take()
+                num_unfinished -= sum(update.finish is not None for update in batch)
+                yield batch
         finally:
-            if unfinished:
-                self.engine.abort(unfinished)
+            if num_unfinished:
+                self.engine.abort(request_ids)
 
     def _room(self, names: FieldNames, num_prompt_tokens: int, params: SamplingParams) -> int:
         window = self.engine.limits.max_model_len
@@ -131,9 +130,9 @@ class Generator:
     def stop_policy(self, params: SamplingParams) -> StopPolicy:
         vocab_size, eos_ids = self.engine.arch.vocab_size, self.engine.text.eos_ids
         check_ids("stop_token_ids", params.stop_token_ids, vocab_size)
-        explicit = token_bits(params.stop_token_ids, vocab_size)
-        with_eos = explicit | token_bits(eos_ids, vocab_size)
-        if params.min_tokens and np.bitwise_count(with_eos).sum() == vocab_size:
+        explicit = frozenset(params.stop_token_ids)
+        with_eos = explicit.union(eos_ids)
+        if params.min_tokens and len(with_eos) == vocab_size:
             raise RequestError("min_tokens", "cannot be met when every token is a stop token")
         if params.ignore_eos or not eos_ids:
             return StopPolicy(None, explicit, with_eos)
@@ -146,11 +145,12 @@ def check_ids(param: str, token_ids: Iterable[int], vocab_size: int) -> None:
             raise RequestError(param, f"id {token_id} is not in the vocabulary of {vocab_size}")
 
 
-async def collect(stream: AsyncIterable[Update]) -> list[Update]:
+async def collect(batches: AsyncIterable[list[Update]]) -> list[Update]:
     """One update for each request, holding all that it said, in the order of their indices."""
     parts: dict[Request, list[Update]] = defaultdict(list)
-    async for update in stream:
-        parts[update.request].append(update)
+    async for batch in batches:
+        for update in batch:
+            parts[update.request].append(update)
     return sorted(map(merge, parts.values()), key=lambda update: update.request.index)
 
 

@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from jaxserve.request import Structure, Thinking
+from jaxserve.request import Grammar, Structure, Thinking
 from jaxserve.text.chat_template import ChatTemplate
-from jaxserve.text.grammar import Grammar, GrammarCompiler
+from jaxserve.text.grammar import GrammarCompiler
 from jaxserve.text.tokenizer import Tokenizer
 from jaxserve.text.tools.call_format import CLOSE_TAG, OPEN_TAG
 from jaxserve.text.tools.call_grammar import CallGrammars, ToolUse

@@ -4,28 +4,19 @@ import functools
 import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import llguidance
 from llguidance.gbnf_to_lark import any_to_lark
 
 from jaxserve.errors import RequestError
-from jaxserve.request import NO_STRUCTURE, Structure
+from jaxserve.request import NO_STRUCTURE, Grammar, Structure
 
 # Enough for a newline and deep indentation. Unbounded, a model can pad an object for ever.
 BOUNDED_WHITESPACE = r"[ ]|\r?\n[ \t]{0,20}"
 ANY_TEXT = "/(?s:.*)/"
 MAX_CACHED = 256
 MAX_GRAMMAR_CHARACTERS = 2**18
-
-
-class Grammar(NamedTuple):
-    """Lark text, which may refer to `parts` as @name. `param` is the field to blame for it."""
-
-    param: str
-    lark: str
-    parts: tuple[tuple[str, str], ...] = ()
-    is_exact: bool = False  # every character counts, so none may be trimmed from the reply
 
 
 def json_rule(schema: Mapping[str, Any], whitespace: str | None = BOUNDED_WHITESPACE) -> str:
@@ -99,8 +90,8 @@ class GrammarCompiler:
         """For a reply that is nothing but a match of the grammar, if there is one."""
         if grammar is None:
             return NO_STRUCTURE
-        matcher = self.compile(grammar)
-        return Structure(None, matcher, self._eos_ids, needs_answer=True, is_exact=grammar.is_exact)
+        self.compile(grammar)  # so that one which cannot be enforced is refused
+        return Structure(None, grammar, self._eos_ids, needs_answer=True, is_exact=grammar.is_exact)
 
     def _compile(self, grammar: Grammar) -> llguidance.LLMatcher:
         """-> a matcher at the grammar's start, which is shared: copy it before use."""

@@ -2,16 +2,18 @@
 
 import gzip
 import json
+import re
+import urllib.error
 from pathlib import Path
 from unittest import mock
 
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from jaxserve.engine import replace_engine
 from jaxserve.runtime.profiling import Profiler
 from jaxserve.runtime.warmup import num_compilations
 from tests.api.test_reasoning import DIGITS, QUESTION
+from tests.helpers.processes import ONE_ROW, fetch, serve
 from tests.helpers.random_models import write_model
 from tests.helpers.serving import (
     COUNT,
@@ -35,7 +37,7 @@ def admin():
         few_programs(),
         Served(start_engine(served_model_name=None, dtype="float32"), enable_admin=True) as served,
         # Other tests in this process would lose their programs.
-        mock.patch("jaxserve.engine.forget_programs") as served.forget,
+        mock.patch("jaxserve.engine.core.forget_programs") as served.forget,
     ):
         yield served
 
@@ -81,16 +83,41 @@ def test_twenty_swaps_compile_nothing_and_leave_memory_flat(admin):
     )
 
 
+def test_a_swap_to_another_shape_is_warm_before_it_serves(tmp_path):
+    """In a server of its own, where nothing is mocked and no other test has compiled."""
+
+    def compilations():
+        return re.search(r"compilations_total{.*} (\S+)", fetch(f"{url}/metrics"))[1]
+
+    flags = ["--enable-admin", "--profile-dir", tmp_path / "traces", *ONE_ROW]
+    with serve(tmp_path / "log", *flags) as (_, url, _):
+        first, other = compilations(), tmp_path / "other"
+        other.mkdir()
+        with pytest.raises(urllib.error.HTTPError, match="400"):
+            fetch(url + LOAD, {"model": str(other)})
+        fetch(url + LOAD, {"model": str(write_model("qwen2", other))})
+        warm = compilations()
+        fetch(f"{url}/start_profile", {})
+        options = {"top_k": 3, "top_p": 0.9, "presence_penalty": 1, "logprobs": 1, "echo": True}
+        assert json.loads(fetch(f"{url}/v1/completions", {"prompt": [1, 2]} | options))[
+            "model"
+        ] == str(other)
+        assert Path(json.loads(fetch(f"{url}/stop_profile", {}))["folder"]).is_dir()
+        with pytest.raises(urllib.error.HTTPError, match="409"):
+            fetch(f"{url}/stop_profile", {})
+        assert float(first) < float(warm) == float(compilations())
+
+
 def test_a_failed_load_leaves_the_old_model_and_another_shape_loads(admin, tmp_path):
     old = logprob(admin.json("/v1/completions", BODY))
-    tensors = load_file(TINY / "model.safetensors")
+    core, tensors = admin.engine.core, load_file(TINY / "model.safetensors")
     del tensors["model.layers.3.mlp.up_proj.weight"]
     save_file(tensors, edited_copy(TINY, tmp_path / "cut") / "model.safetensors")
     for model, cause in [
         ("./absent", "no such folder"),
         (tmp_path / "cut", "up_proj.weight is missing"),
     ]:
-        with mock.patch("jaxserve.api.host.replace_engine", wraps=replace_engine) as replace:
+        with mock.patch.object(core, "replace", wraps=core.replace) as replace:
             status, text = admin.send(LOAD, {"model": str(model)})
         assert (status, cause in text, replace.called) == (400, True, model != "./absent")
         assert logprob(admin.json("/v1/completions", BODY)) == old

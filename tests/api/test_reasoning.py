@@ -8,7 +8,7 @@ import pytest
 
 from jaxserve.request import Request, SamplingParams, StopCause, Structure, Thinking
 from jaxserve.tasks.generation import merge
-from jaxserve.text.transcript import Transcript
+from jaxserve.text.output_processor import OutputProcessor
 from tests.api.test_tools import ADD, TOOL_CALL
 from tests.helpers.serving import COUNT, EOS, TINY, Served, gist, speculation_counts, start_engine
 from tests.helpers.speculating import DRAFTERS, SMALL_POOL, recorded_rounds, served
@@ -119,10 +119,10 @@ def test_any_tokens_in_any_steps_read_the_same_and_keep_their_text(tiny):
             THINK, END_THINK, rng.random() < 0.5, call_id=rng.choice([None, TOOL_CALL])
         )
         request = Request([0], SamplingParams(), None, 99, (0, 0), structure=Structure(thinking))
-        whole = Transcript(tokenizer, request).read(ids, StopCause.LENGTH)
-        transcript, cut = Transcript(tokenizer, request), rng.randrange(len(ids))
-        steps = [transcript.read([token_id], StopCause.NONE) for token_id in ids[:cut]]
-        assert merge([*steps, transcript.read(ids[cut:], StopCause.LENGTH)]) == merge([whole])
+        whole = OutputProcessor(tokenizer, request).read(ids, StopCause.LENGTH)
+        processor, cut = OutputProcessor(tokenizer, request), rng.randrange(len(ids))
+        steps = [processor.read([token_id], StopCause.NONE) for token_id in ids[:cut]]
+        assert merge([*steps, processor.read(ids[cut:], StopCause.LENGTH)]) == merge([whole])
         assert re.findall("[ab]", whole.reasoning + whole.text) == re.findall(
             "[ab]",
             "".join(tokenizer.token_text(i) for i in ids if i not in (541, THINK, END_THINK)),

@@ -16,15 +16,15 @@ SIDES = {"plain": False, "compressed": {"chunk_tokens": 512, "note_tokens": 32}}
 
 def measure(server, settings, seed):
     """-> the most tokens of KV that the request held, and thinking tokens a second."""
-    pool, held = server.engine.scheduler.pool, []
-    launch = server.engine.runner.launch
+    pool, held = server.engine.core.engine.scheduler.pool, []
+    launch = server.engine.core.engine.runner.launch
 
     def watched(plan):
         held.append(pool.num_pages - pool.num_free)
         return launch(plan)
 
     fields = {"logit_bias": ENDLESS, "max_tokens": NUM_TOKENS, "temperature": 0.6, "seed": seed}
-    with mock.patch.object(server.engine.runner, "launch", watched):
+    with mock.patch.object(server.engine.core.engine.runner, "launch", watched):
         started = time.perf_counter()
         server.chat(QUESTION, reasoning_compression=settings, **fields)
         return max(held) * PAGE_TOKENS, NUM_TOKENS / (time.perf_counter() - started)

@@ -49,7 +49,7 @@ def test_bench_times_kernels_and_steps(capsys):
     )
     assert [(row["rows"], row["ms_per_step"] > 0) for row in steps] == [(1, True), (2, True)]
     rows = device_rows(capsys, "kernel", "--kernel-tokens", "16")
-    assert len({row["case"] for row in rows if row.get("roofline_share", 0) > 0}) == 10
+    assert len({row["case"] for row in rows if row.get("roofline_share", 0) > 0}) == 12
 
 
 def test_the_check_compares_every_kernel_and_serves_both_ways(capsys):
@@ -58,7 +58,7 @@ def test_the_check_compares_every_kernel_and_serves_both_ways(capsys):
         len(
             {row["case"] for row in rows if "pallas" in row.get("kernel", "") and "off_twin" in row}
         )
-        == 10
+        == 12
     )
     loads = [row for row in rows if "clients" in row]
     assert [(row["fused"], row["clients"]) for row in loads] == [(True, 3), (False, 3)]
@@ -74,3 +74,14 @@ def test_the_check_fails_if_a_kernel_is_off_its_twin(capsys):
     with mock.patch.object(kernels, "add_norm", wrong_eps), mock.patch.object(check, "results"):
         rows = device_rows(capsys, "check", "--kernel-tokens", "16", status=1)
     assert [row["case"] for row in rows if row.get("failed")] == ["add and norm, 16 tokens"]
+
+
+def test_the_host_is_timed_beside_a_simulated_card_and_over_http(capsys):
+    flags = ["--concurrency", "2", "--input-len", "2", "--output-len", "24", "--repeats", "1"]
+    with few_programs():
+        assert main(["bench", "--json", "--mode", "host", *flags]) == 0
+    *simulated, http = map(json.loads, capsys.readouterr().out.splitlines())
+    assert [row["case"] for row in simulated] == ["plain", "json", "instant", "drafts"]
+    assert [row["drafted_share"] > 0.5 for row in simulated] == [False, False, False, True]
+    assert all(row["simulated"] and row["core_ms"] > 0 for row in simulated)
+    assert http["tokens_per_second"] > 0

@@ -1,6 +1,5 @@
 """The commands as a user runs them, and the official client against the default model."""
 
-import contextlib
 import json
 import os
 import re
@@ -15,24 +14,10 @@ import pydantic
 import pytest
 
 from jaxserve.config import DEFAULT_MODEL
-from tests.helpers.serving import ROOT, TINY, wait_until
+from tests.helpers.processes import ONE_ROW, serve
+from tests.helpers.serving import ROOT, wait_until
 
 SMALL = ["--max-num-seqs", "2", "--max-num-batched-tokens", "4"]
-
-
-@contextlib.contextmanager
-def serve(log_path, *flags, **environment):
-    """-> the process, its URL and the rest of its banner."""
-    command = [sys.executable, ROOT / "serve.py", "--port", "0", *flags]
-    with log_path.open("w") as log:
-        options = {"stdout": subprocess.PIPE, "stderr": log, "env": os.environ | environment}
-        with subprocess.Popen(command, text=True, **options) as process:
-            try:
-                banner = "".join(process.stdout.readline() for _ in range(7))
-                assert banner, log_path.read_text()
-                yield process, re.search(r"http://\S+", banner)[0], banner
-            finally:
-                process.kill()
 
 
 @pytest.fixture(scope="module")
@@ -92,7 +77,7 @@ def test_the_openai_helpers_parse_the_default_models_replies(client):
 
 def test_restarts_a_damaged_cache_and_signals(tmp_path):
     log, cache = tmp_path / "log", {"JAX_COMPILATION_CACHE_DIR": str(tmp_path / "cache")}
-    flags = ["--model", TINY, "--max-num-seqs", "1", "--max-num-batched-tokens", "1"]
+    flags = ONE_ROW
 
     def ended(process):
         assert (process.wait(60), "Traceback" in log.read_text()) == (0, False)
@@ -110,7 +95,7 @@ def test_restarts_a_damaged_cache_and_signals(tmp_path):
             assert stream.read().count(b'"choices"') == 2000
         assert ended(process) == first[::-1] != first
 
-    for entry in tmp_path.glob("cache/jit_[ah][de]*"):
+    for entry in tmp_path.glob("cache/jit_[ah][de][ma]*"):
         entry.write_bytes(b"damaged")
     with serve(log, *flags, **cache) as (process, _, _):
         process.send_signal(signal.SIGTERM)

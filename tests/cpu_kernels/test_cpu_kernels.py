@@ -42,7 +42,7 @@ def test_the_matmul_is_float32s_and_a_row_does_not_depend_on_the_others(stored, 
 
 def test_weights_are_held_once_as_they_are_stored():
     with running(dtype="auto") as engine:
-        runner = engine.runner
+        runner = engine.core.engine.runner
     assert (runner.ops.attention_name, runner.params["head"].panels.dtype) == (
         "native",
         jnp.bfloat16,
@@ -87,7 +87,7 @@ def test_without_a_compiler_it_says_so_once_and_uses_xla(
         assert (
             generate(engine, COUNT["prompt_ids"], max_tokens=3).token_ids == COUNT["output_ids"][:3]
         )
-    assert (engine.runner.ops.attention_name, caplog.text.count(cause)) == ("xla", 1)
+    assert (engine.core.engine.runner.ops.attention_name, caplog.text.count(cause)) == ("xla", 1)
 
 
 def test_the_library_is_cached_and_a_damaged_one_is_rebuilt(tmp_path, monkeypatch):

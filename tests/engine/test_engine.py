@@ -10,7 +10,7 @@ from safetensors.numpy import load_file, save_file
 
 from jaxserve.errors import EngineError
 from jaxserve.runtime.warmup import num_compilations
-from jaxserve.text.transcript import Transcript
+from jaxserve.text.output_processor import OutputProcessor
 from tests.helpers.serving import (
     COUNT,
     EXPECTED,
@@ -57,12 +57,12 @@ def test_nothing_compiles_at_any_bucket_edge(tiny):
 
 
 def test_a_long_prefill_shares_its_steps_with_a_running_reply(tiny):
-    runner = tiny.engine.runner
+    runner = tiny.engine.core.engine.runner
     jobs = [(COUNT["prompt_ids"], {}), (fresh_prompt(300, 1), {"max_tokens": 1})]
     with mock.patch.object(runner, "launch", wraps=runner.launch) as launch:
         counted, _ = generate_together(tiny.engine, jobs)
-    steps = [[row.num_tokens for row in call.args[0].rows] for call in launch.call_args_list]
-    assert steps.count([1, 31]) >= 8
+    plans = [call.args[0] for call in launch.call_args_list]
+    assert [(len(plan.decodes), plan.num_tokens) for plan in plans].count((1, 32)) >= 8
     assert counted.token_ids == COUNT["output_ids"]
 
 
@@ -119,21 +119,26 @@ def test_a_client_that_leaves_is_dropped_within_a_few_steps(tiny, phase, stream)
         if phase == "queued":
             crowd = tiny.open("/v1/completions", body | {"n": engine.limits.max_num_seqs})
             stack.callback(crowd.close)
-            gate.step_until(lambda: not engine.scheduler.free_slots)
+            gate.step_until(lambda: not engine.core.engine.scheduler.slots.free)
         client = tiny.open("/v1/completions", body)
-        gate.step_until(lambda: engine.scheduler.waiting or phase != "queued")
+        gate.step_until(lambda: engine.core.engine.scheduler.waiting or phase != "queued")
         gate.step(3)
-        sequence = [*engine.scheduler.running, *engine.scheduler.waiting][-1]
-        assert (sequence.slot < 0, sequence.num_output_tokens > 0) == (
+        sequence = [*engine.core.engine.scheduler.running, *engine.core.engine.scheduler.waiting][
+            -1
+        ]
+        num_tokens = engine.core.engine.scheduler.slots.num_tokens[sequence.slot]
+        assert (sequence.slot < 0, sequence.slot >= 0 and num_tokens > len(prompt)) == (
             phase == "queued",
             phase == "decode",
         )
         with mock.patch.object(engine, "abort", wraps=engine.abort) as abort:
             client.close()
             wait_until(lambda: abort.called)
-        gate.step(3, or_until=lambda: not engine.scheduler.running)
+        gate.step(3, or_until=lambda: not engine.core.engine.scheduler.running)
         wait_until(lambda: sequence.is_finished and not sequence.pages)
-        assert metric(engine, "request_success_total", finished_reason="abort") == aborted + 1
+        wait_until(
+            lambda: metric(engine, "request_success_total", finished_reason="abort") == aborted + 1
+        )
 
 
 def test_logits_that_are_not_numbers_fail_one_request_only(tmp_path):
@@ -161,7 +166,9 @@ def test_logits_that_are_not_numbers_fail_one_request_only(tmp_path):
 def test_a_failed_step_answers_everyone_and_turns_health_red():
     with Served(start_engine()) as served:
         with (
-            mock.patch.object(served.engine.runner, "launch", side_effect=RuntimeError("no card")),
+            mock.patch.object(
+                served.engine.core.engine.runner, "launch", side_effect=RuntimeError("no card")
+            ),
             pytest.raises(EngineError, match="no card"),
         ):
             generate_together(served.engine, [(case["prompt_ids"], {}) for case in EXPECTED])
@@ -173,17 +180,17 @@ def test_a_hung_step_answers_everyone_and_turns_health_red():
         client = served.open("/v1/completions", {"prompt": [1], "ignore_eos": True})
         gate.step(1)
         assert served.send("/health")[0] == 200
-        served.engine.STALL_SECONDS = 0
+        served.engine.core.engine.STALL_SECONDS = 0
         assert (client.getresponse().status, served.send("/health")[0]) == (500, 503)
 
 
 def test_a_bug_in_one_reply_ends_only_that_one_and_keeps_its_text_out_of_the_log(tiny, caplog):
-    def read(transcript, token_ids, cause, read=Transcript.read):
-        if transcript._request.prompt_ids == [7]:
+    def read(processor, token_ids, cause, read=OutputProcessor.read):
+        if processor._request.prompt_ids == [7]:
             raise ValueError("secret".upper())
-        return read(transcript, token_ids, cause)
+        return read(processor, token_ids, cause)
 
-    with mock.patch.object(Transcript, "read", read):
+    with mock.patch.object(OutputProcessor, "read", read):
         good = tiny.open("/v1/completions", {"prompt": COUNT["prompt_ids"], "temperature": 0})
         assert (tiny.send("/v1/completions", {"prompt": [7]})[0], good.getresponse().status) == (
             500,
@@ -203,6 +210,6 @@ def test_options_come_and_go_beside_a_stream_without_compiling(tiny):
         for fields in options:
             others.append(tiny.open("/v1/completions", body | {"max_tokens": 2} | fields))
             gate.step(1)
-            gate.step_until(lambda: len(tiny.engine.scheduler.running) == 1)
+            gate.step_until(lambda: len(tiny.engine.core.engine.scheduler.running) == 1)
     assert {other.getresponse().status for other in others} == {200}
     assert json.load(stream.getresponse())["choices"][0]["text"] + "<|im_end|>" == COUNT["text"]

@@ -12,7 +12,7 @@ import pydantic
 import pytest
 
 from jaxserve.runtime.masks import MaskFiller
-from jaxserve.text.guide import Guide
+from jaxserve.text.grammar_state import GrammarState
 from tests.checks import grammar_crowd
 from tests.helpers.serving import COUNT, EOS, chat_body, gist, speculation_counts
 from tests.helpers.speculating import DRAFTERS, SMALL_POOL, served
@@ -163,11 +163,11 @@ def test_a_grammar_is_compiled_once_and_off_the_engines_thread(tiny):
 
 
 def test_masks_are_filled_after_the_model_is_launched(tiny):
-    runner, events = tiny.engine.runner, mock.Mock()
-    events.launch.side_effect, events.fill.side_effect = runner.launch, Guide.fill_mask
+    runner, events = tiny.engine.core.engine.runner, mock.Mock()
+    events.launch.side_effect, events.fill.side_effect = runner.launch, GrammarState.finish_mask
     with (
         mock.patch.object(runner, "launch", events.launch),
-        mock.patch.object(Guide, "fill_mask", lambda *args: events.fill(*args)),
+        mock.patch.object(GrammarState, "finish_mask", lambda *args: events.fill(*args)),
     ):
         tiny.complete("a", structured_outputs={"regex": "x+"}, max_tokens=3, min_tokens=3)
     assert [call[0] for call in events.mock_calls] == ["launch", "fill"] * 3
@@ -202,17 +202,19 @@ def test_a_crowd_of_grammars_under_hedged_drafts(unspeculated, name, concurrency
 
 
 def test_that_crowd_fails_if_masks_are_located_by_trimmed_lengths(unspeculated):
-    def fill_row(filler, first_node, row, guide, fill=MaskFiller._fill_row):
+    def fill(filler, plan, states, fill=MaskFiller.fill):
         """Nodes lie by the scheduled spans, but are found by the lengths of their legal parts."""
-        earlier, filler.masks = filler.masks, {}
-        fill(filler, first_node, row, guide)
-        shift = getattr(filler, "shift", 0)
-        filler.shift = shift + row.num_nodes - len(filler.masks)
-        filler.masks = earlier | {node - shift: mask for node, mask in filler.masks.items()}
+        fill(filler, plan, states)
+        first, places, shift = plan.first_nodes(len(plan.sampling)), {}, 0
+        for row, (start, end) in enumerate(zip(first, [*first[1:], plan.num_nodes], strict=True)):
+            own = {node - shift: at for node, at in filler.places.items() if start <= node < end}
+            places |= own
+            shift += (end - start - len(own)) * (row in states)
+        filler.places = dict(sorted(places.items(), key=lambda pair: pair[1]))
 
     with (
         served("ngram", 3, **SMALL_POOL) as server,
-        mock.patch.object(MaskFiller, "_fill_row", fill_row),
+        mock.patch.object(MaskFiller, "fill", fill),
     ):
         alone, crowded = (grammar_crowd.replies(server, 16, count) for count in (1, 8))
     assert grammar_crowd.count_failures(alone, unspeculated) == 0

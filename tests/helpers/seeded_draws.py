@@ -5,12 +5,11 @@ That file is never regenerated, since a seed keeps its text from release to rele
 
 import itertools
 
-import jax
 import numpy as np
 
-from jaxserve.request import Request, SamplingParams, StopPolicy, token_bits
-from jaxserve.runtime.state import slot_contents
+from jaxserve.request import Request, SamplingParams, StopPolicy
 from tests.helpers.serving import generate_together, mixed_jobs
+from tests.helpers.slots import admitted_slots
 
 VOCAB = 20_003  # not a whole number of chunks
 
@@ -33,17 +32,12 @@ def awkward_logits():
 def sampler_cases():
     """-> logits, and the state of each row."""
     cuts = [(1, 1), (20, 0.95), (300, 0.6), (512, 1), (513, 0.9), (0, 0.8), (0, 0), (0, 1)]
-    cases, no_ids, states = (
-        list(itertools.product(awkward_logits(), cuts)),
-        token_bits([], VOCAB),
-        [],
-    )
+    cases, requests = list(itertools.product(awkward_logits(), cuts)), []
     for index, (_, (top_k, top_p)) in enumerate(cases):
         options = {"temperature": [0.7, 1, 2.5][index % 3], "min_p": 1e-3 * (index % 5 == 0)}
         params = SamplingParams(top_k=top_k, top_p=top_p, **options)
-        request = Request([0], params, StopPolicy(None, no_ids, no_ids), 9, (7, index))
-        states.append(slot_contents(request, [], VOCAB))
-    return np.stack([row for row, _ in cases]), jax.tree.map(lambda *f: np.stack(f), *states)
+        requests.append(Request([0], params, StopPolicy(), 9, (7, index)))
+    return np.stack([row for row, _ in cases]), admitted_slots(requests, VOCAB)
 
 
 def engine_draws(engine):

@@ -19,9 +19,10 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from jaxserve.api.server import Server
+from jaxserve.client import connect
 from jaxserve.config import EngineConfig
 from jaxserve.cpu_kernels import library
-from jaxserve.engine import open_engine
+from jaxserve.engine.core import Core
 from jaxserve.loading import loader
 from jaxserve.request import SamplingParams
 from jaxserve.runtime.warmup import num_compilations
@@ -74,12 +75,13 @@ def few_programs(*, warm=False, all_buckets=False):
 
 def start_engine(model=TINY, *, warm=False, all_buckets=False, **options):
     with few_programs(warm=warm, all_buckets=all_buckets):
-        return open_engine(EngineConfig(model=str(model), **OPTIONS | options))
+        return connect(Core(EngineConfig(model=str(model), **OPTIONS | options)))
 
 
 @contextlib.contextmanager
 def running(model=TINY, **options):
-    with contextlib.closing(start_engine(model, **options)) as engine:
+    engine = start_engine(model, **options)
+    with contextlib.closing(engine.core):
         yield engine
         assert_idle(engine)
 
@@ -99,7 +101,7 @@ def generate_together(engine, jobs):
         )
     ]
     requests = [dataclasses.replace(request, index=at) for at, request in enumerate(requests)]
-    return asyncio.run(asyncio.wait_for(collect(generator.stream(requests)), 300))
+    return asyncio.run(asyncio.wait_for(collect(generator.batches(requests)), 300))
 
 
 def mixed_jobs(count, seed=0):
@@ -148,8 +150,9 @@ def wait_until(condition, seconds=60):
 
 
 def assert_idle(engine):
-    scheduler = engine.scheduler
-    wait_until(lambda: len(scheduler.free_slots) == engine.limits.max_num_seqs)
+    scheduler = engine.core.engine.scheduler
+    wait_until(lambda: len(scheduler.slots.free) == engine.limits.max_num_seqs)
+    wait_until(lambda: not engine._entries)
     assert not engine.stopped.done()
     assert not scheduler.running
     assert not scheduler.waiting
@@ -225,7 +228,7 @@ class Served:
 
     def __exit__(self, *_):
         if self.engine:
-            self.server.host.service.engine.close()
+            self.server.host.service.engine.core.close()
         self._call(self.server.close())
         self._loop.call_soon_threadsafe(self._loop.stop)
 
@@ -250,8 +253,8 @@ class Served:
     @contextlib.contextmanager
     def stepping(self):
         """The engine stops before each launch, until the test lets it through."""
-        gate = Gate(self.engine.runner.launch)
-        with mock.patch.object(self.engine.runner, "launch", gate.launch):
+        gate = Gate(self.engine.core.engine.runner.launch)
+        with mock.patch.object(self.engine.core.engine.runner, "launch", gate.launch):
             try:
                 yield gate
             finally:
@@ -295,13 +298,35 @@ class Served:
         *frames, last = self.frames("/v1/chat/completions", chat_body(content, **fields | options))
         choice, chunks = whole["choices"][0], [frame["choices"][0] for frame in frames]
         assert gist(joined(chunk["delta"] for chunk in chunks)) == gist(choice["message"])
-        assert chunks[-1]["finish_reason"] == choice["finish_reason"]
+        for key in ("finish_reason", "stop_reason"):
+            assert chunks[-1][key] == choice[key]
+        assert [i for chunk in chunks for i in chunk.get("token_ids", [])] == choice.get(
+            "token_ids", []
+        )
+        assert_same_logprobs(
+            [e for chunk in chunks for e in logprob_entries(chunk)], logprob_entries(choice)
+        )
         for key in ("completion_tokens", "completion_tokens_details"):
             assert last["usage"][key] == whole["usage"][key]
         return choice | {"usage": whole["usage"]}
 
     def metrics(self):
         return list(text_string_to_metric_families(self.send("/metrics")[1]))
+
+
+def logprob_entries(choice):
+    return (choice["logprobs"] or {}).get("content", [])
+
+
+def assert_same_logprobs(got, wanted):
+    """Of a chat reply. Runners-up that nearly tie may change places, so they go unnamed."""
+
+    def numbers(entry):
+        return [each["logprob"] for each in [entry, *entry["top_logprobs"]]]
+
+    for ours, theirs in zip(got, wanted, strict=True):
+        assert ours["bytes"] == theirs["bytes"]
+        assert numbers(ours) == pytest.approx(numbers(theirs), abs=1e-3)
 
 
 def joined(deltas):

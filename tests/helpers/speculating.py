@@ -4,13 +4,16 @@ import contextlib
 import functools
 import tempfile
 from pathlib import Path
+from typing import NamedTuple
 from unittest import mock
 
 import numpy as np
 from safetensors.numpy import load_file, save_file
 
 from jaxserve.config import PAGE_TOKENS
+from jaxserve.request import StopCause
 from jaxserve.runtime.warmup import num_compilations
+from jaxserve.scheduling.chains import NO_DRAFT
 from jaxserve.scheduling.pages import page_key
 from tests.helpers.serving import TINY, Served, assert_idle, edited_copy, start_engine
 
@@ -66,17 +69,38 @@ def served(name, hedge, **options):
             server.engine = None  # so that it is not closed
 
 
+class Row(NamedTuple):
+    start: int  # the position of its newest token
+    num_tokens: int
+    chains: list  # each one's drafts, shared ones included
+
+
+class Result(NamedTuple):
+    token_ids: list
+    cause: StopCause
+    winner: int
+    num_lead_tokens: int
+
+
 @contextlib.contextmanager
 def recorded_rounds(engine):
-    """-> a list that fills with (row, result) for every row with drafts."""
-    rounds, land = [], engine.runner.land
+    """-> a list that fills with (row, result) for every live row with drafts."""
+    core, rounds = engine.core.engine, []
 
-    def record(step):
-        results = land(step)
-        rounds.extend(pair for pair in zip(step.plan.rows, results, strict=True) if pair[0].chains)
+    def record(step, wait=core.runner.wait):
+        (outcome, _), plan, slots = (results := wait(step)), step.plan, core.scheduler.slots
+        core.speculator.fetch_drafts(plan)
+        for at, slot in enumerate(plan.decodes if plan.drafts else ()):
+            chains = [ids[ids != NO_DRAFT].tolist() for ids in plan.drafts.token_ids[at]]
+            if chains[0] and not slots.is_finished[slot]:
+                token_ids, count, cause, winner, lead = (
+                    field[at].tolist() for field in outcome[:5]
+                )
+                row = Row(slots.num_tokens[slot] - 1, plan.drafts.num_tokens[at], chains)
+                rounds.append((row, Result(token_ids[:count], StopCause(cause), winner, lead)))
         return results
 
-    with mock.patch.object(engine.runner, "land", record):
+    with mock.patch.object(core.runner, "wait", record):
         yield rounds
 
 
@@ -85,6 +109,6 @@ def cached_kv(engine, placed_model, token_ids):
     keys = [b""]
     for start in range(0, len(token_ids) - PAGE_TOKENS + 1, PAGE_TOKENS):
         keys.append(page_key(keys[-1], token_ids[start : start + PAGE_TOKENS]))
-    pages = engine.scheduler.pool.lookup(keys[1:])
+    pages = engine.core.engine.scheduler.pool.lookup(keys[1:])
     assert len(pages) == len(keys) - 1
     return np.stack([np.asarray(pool)[:, :, pages] for pool in placed_model.state.pools])

@@ -33,7 +33,7 @@ def test_the_ids_are_those_of_one_device(family, draft):
             for got, reply in zip(generate_together(engine, JOBS), wanted, strict=True):
                 assert_same_reply(got, reply)
             assert speculation_counts(engine)["num_accepted_tokens"] > 0
-            pools, params = engine.runner.state.pools, engine.runner.params
+            pools, params = engine.core.engine.runner.state.pools, engine.core.engine.runner.params
             whole = sum(array.nbytes for array in jax.tree.leaves(params))
             own = sum(array.addressable_shards[0].data.nbytes for array in jax.tree.leaves(params))
             assert own < (1 / size + 0.1) * whole

@@ -99,7 +99,7 @@ def test_text_matches_transformers(hybrid):
 
 
 def test_images_match_transformers_and_are_encoded_once_or_not_at_all(hybrid):
-    encoder = hybrid.engine.runner.encoder
+    encoder = hybrid.engine.core.engine.runner.encoder
     with mock.patch.object(encoder, "_run", wraps=encoder._run) as run:
         assert check_images(hybrid) == 0
         assert sum(len(call.args[1]) for call in run.call_args_list) == 2
@@ -251,14 +251,17 @@ def test_a_long_hedge_that_wins_leaves_its_own_state(shared, drafting):
     truth = np.array([*job[0], *wanted.token_ids, *[0] * 9])
 
     def propose(rows, depth):
-        (row,), proposal = rows, Proposal.empty(1, 4, depth)
-        fork, chains = row.start % 4, proposal.token_ids[0]
-        chains[:] = truth[row.start + 1 :][:depth]
+        (end,), proposal = (
+            drafting.engine.core.engine.scheduler.slots.num_tokens[rows],
+            Proposal.empty(1, 4, depth),
+        )
+        fork, chains = (end - 1) % 4, proposal.token_ids[0]
+        chains[:] = truth[end:][:depth]
         chains[[0, 1, 3], fork] = (chains[2, fork] + np.array([1, 2, 3])) % 540
         return proposal
 
     before = speculation_counts(drafting.engine)
-    with mock.patch.object(drafting.engine.speculator.drafter, "propose", propose):
+    with mock.patch.object(drafting.engine.core.engine.speculator.drafter, "propose", propose):
         assert_same_reply(generate_together(drafting.engine, [job])[0], wanted)
     assert (speculation_counts(drafting.engine) - before)["hedge_wins"] == 10
 

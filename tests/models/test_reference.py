@@ -36,7 +36,7 @@ def check_float32(engine, reference):
 def test_float32_matches(tmp_path, name, backend):
     with load(name, tmp_path, attention_backend=backend, native_kernels=backend != "xla") as engine:
         if backend == "auto" and jax.default_backend() == "gpu":
-            assert engine.runner.ops.attention_name == "pallas"
+            assert engine.core.engine.runner.ops.attention_name == "pallas"
         check_float32(engine, ORACLE[name])
 
 

@@ -58,8 +58,8 @@ def job(tiny, tmp_path, capsys):
     """On the shared engine, as if it had been started with a seed."""
     engine = tiny.engine
     with (
-        mock.patch.object(batch, "open_engine", return_value=engine),
-        mock.patch.object(engine, "close"),
+        mock.patch.object(batch, "Core"),
+        mock.patch.object(batch, "connect", return_value=engine),
         mock.patch.object(engine, "config", mock.Mock(seed=1, compress_reasoning=False)),
     ):
         yield Job(tmp_path, capsys)

@@ -91,6 +91,12 @@ def test_the_report_holds(qwen3_4b):
     assert {"verify", "find_cutoffs", "sample", "logprobs", "score"} <= {key[0] for key in built}
 
 
+def test_no_buffer_needs_an_allocator_that_only_a_global_flag_sets_up(qwen3_4b):
+    (assignment,) = qwen3_4b[2]["forward", None, 1].dump.glob("*-buffer-assignment.txt")
+    assert "preallocated-temp" in assignment.read_text()
+    assert "color 2" not in assignment.read_text()
+
+
 def test_no_program_of_a_step_branches_or_loops(qwen3_4b):
     for built in qwen3_4b[2].values():
         assert not re.search(r" (conditional|while|sort)\(", built.executable.as_text())
@@ -156,9 +162,9 @@ def test_a_hedged_dspark_round_works_in_place(tmp_path):
     loaded, programs = trace_engine(tmp_path, SHALLOW, draft=DSPARK, is_wanted=wanted, **POOL)
     runner = loaded.runner
     assert not any(gpu_report.count_sorts(program.lowered) for program in programs)
-    for name, length in [("forward", 512), ("move", None), ("run_blocks", 128 * 7)]:
+    for name, length in [("forward", 512), ("keep", None), ("run_blocks", 128)]:
         assert_one_graph_in_place(build(programs, tmp_path, name, length), runner.state)
-    for key in [("verify", 512), ("draft", 128 * 7, True)]:
+    for key in [("verify", 512), ("draft", 128, True)]:
         built = build(programs, tmp_path, *key)
         assert built.outside_graphs == []
         assert temporary_bytes(built) < working_bytes(runner.model.arch, runner.limits)
@@ -175,7 +181,7 @@ def qwen3_5_4b(tmp_path_factory):
 def test_a_hedged_qwen3_5_4b_round_copies_no_state_and_loops_inside_its_graph(tmp_path, qwen3_5_4b):
     loaded, programs = qwen3_5_4b
     state = loaded.runner.state
-    for key in [("forward", 64), ("fold",)]:
+    for key in [("forward", 64), ("keep",)]:
         built = build(programs, tmp_path, *key)
         assert_one_graph_in_place(built, state)
         assert temporary_bytes(built) < num_bytes(state.pools[0].states) / 2

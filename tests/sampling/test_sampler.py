@@ -6,17 +6,13 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from jaxserve.models.linear import Dense
-from jaxserve.models.operations import Operations
-from jaxserve.request import Request, SamplingParams, StopCause, StopPolicy, token_bits
-from jaxserve.runtime.state import slot_contents
+from jaxserve.request import Request, SamplingParams, StopCause, StopPolicy
 from jaxserve.sampling.sampler import sample
 from jaxserve.sampling.transforms import apply_penalties, apply_top_k_top_p, find_top_k_top_p
 from jaxserve.sampling.verifier import Chains, node_states, read_logits, verify
-from jaxserve.sharding import make_mesh
 from tests.helpers.serving import COUNT, generate
+from tests.helpers.slots import PLAIN, admitted_slots
 
-PLAIN = Operations(make_mesh(jax.devices()[:1]), np.dtype("float32"), Dense)
 VOCAB = 45  # not a whole number of words
 PROMPT, OUTPUT, STOPS = [1, 2, 3, 44], [3, 4, 4, 5], [0, 33]
 EVERYTHING = SamplingParams(
@@ -33,13 +29,9 @@ EVERYTHING = SamplingParams(
 
 
 def slots_for(all_params):
-    bits = token_bits(STOPS, VOCAB)
-    requests = [
-        Request(PROMPT, params, StopPolicy(None, bits, bits), 99, (7, index))
-        for index, params in enumerate(all_params)
-    ]
-    contents = [slot_contents(request, OUTPUT, VOCAB) for request in requests]
-    return jax.tree.map(lambda *fields: np.stack(fields), *contents)
+    stops = StopPolicy(None, frozenset(STOPS), frozenset(STOPS))
+    requests = [Request(PROMPT, params, stops, 99, (7, at)) for at, params in enumerate(all_params)]
+    return admitted_slots(requests, VOCAB, OUTPUT)
 
 
 def cutoffs(logits, state, ops=PLAIN):

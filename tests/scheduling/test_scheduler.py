@@ -8,20 +8,24 @@ import pytest
 
 from jaxserve.config import PAGE_TOKENS, Limits
 from jaxserve.request import Request, SamplingParams
-from jaxserve.scheduling.chains import lay_out
+from jaxserve.scheduling.chains import Proposal, lay_out
+from jaxserve.scheduling.plan import StateUse
 from jaxserve.scheduling.scheduler import Scheduler
 from jaxserve.scheduling.sequence import Sequence
 
+MAX_DRAFTS = 20
+
 
 class World:
-    """It plans a step before the one in flight lands, as the engine does."""
+    """It plans a step before the one in flight is committed, as the engine does."""
 
     def __init__(self, seed, num_states):
         self.rng, self.seen = random.Random(seed), Counter()
-        self.limits = Limits(128, 4, 24, num_pages=10, num_states=num_states)
+        self.limits = Limits(128, 4, 24, num_pages=10, max_drafts=MAX_DRAFTS, num_states=num_states)
         self.scheduler = Scheduler(self.limits, prefix_caching=True)
         self.live, self.in_flight = [], None
         self.weights, self.places, self.states = 0, {}, {}
+        self.table, self.lengths = np.full((4, 8), -1), np.zeros(4, int)  # the device's
         self.truth = {}  # each sequence's prompt, and all that it will say
 
     def arrive(self):
@@ -47,72 +51,91 @@ class World:
 
     def step(self):
         plan = self.scheduler.plan()
-        self.seen.update(
-            preempted=plan.num_preempted, hit=sum(row.start > 0 for row in plan.admitted)
-        )
-        if self.rng.random() < 0.3:
-            self.land()
-            plan.rows = list(map(self.with_drafts, plan.rows))
-        assert sum(row.num_tokens for row in plan.rows if not row.chains) <= 24
-        launched = [(row, self.run(row)) for row in plan.rows]
-        self.land()
-        self.in_flight = launched
-        if plan.has_drafts:
-            self.land()
+        hits = sum(sequence.num_cached_tokens > 0 for sequence in plan.admitted)
+        self.seen.update(preempted=plan.num_preempted, hit=hits)
+        assert plan.num_tokens <= 24
+        if self.rng.random() < 0.1:  # as for a drafter on the host
+            self.commit()
+        if len(plan.decodes) and self.rng.random() < 0.4:
+            self.add_drafts(plan)
+        slots, columns, pages = self.scheduler.slots.new_table_entries()
+        self.table[slots, columns] = pages
+        launched = plan, self.run(plan)
+        self.commit()
+        self.in_flight = launched if plan else None
         self.audit()
 
-    def with_drafts(self, row):
-        left = len(self.truth[row.sequence]) - row.start - 2
-        if not row.is_decode or row.sequence.is_finished or left < 1:
-            return row
-        depth = self.rng.randint(1, min(left, 20))
-        room = self.scheduler.room(row) - 1
-        chains = lay_out(np.zeros((2, depth)), np.array([0, 0]), np.array([depth, depth]), room)
-        self.seen.update(drafted=bool(chains))
-        return self.scheduler.with_chains(row, chains)
+    def add_drafts(self, plan):
+        count, slots = len(plan.decodes), self.scheduler.slots
+        num_own = np.array([[self.rng.randint(0, MAX_DRAFTS)] * 2 for _ in range(count)])
+        room = self.scheduler.borrow(plan.decodes, 1 + num_own.sum(axis=1))
+        token_ids = np.tile(np.arange(2)[:, None], (count, 1, MAX_DRAFTS))
+        self.seen.update(drafted=1, uncertain=int(slots.slack[plan.decodes].any()))
+        self.scheduler.add_drafts(plan, lay_out(Proposal(token_ids, None), num_own, room - 1))
 
-    def run(self, row):
-        """Write the row and check all that it reads -> how many tokens it yields."""
-        pages, truth = row.sequence.pages, self.truth[row.sequence]
-        kept = (
-            self.rng.randint(1, len(row.chains[0].token_ids) + 1) if row.chains else row.num_tokens
-        )
+    def run(self, plan):
+        """As the device would, which alone knows the lengths -> the tokens that each row yields."""
+        slots, counts = self.scheduler.slots, []
+        for sequence in plan.admitted:
+            self.lengths[sequence.slot] = sequence.num_prefill_tokens - 1
+        for row, slot in enumerate(plan.decodes):
+            sequence, start = slots.sequences[slot], self.lengths[slot]
+            longest = plan.drafts.longest[row] if plan.drafts else 0
+            kept = min(self.rng.randint(1, longest + 1), len(self.truth[sequence]) - 1 - start)
+            use = StateUse()
+            if plan.decode_states is not None:
+                use = StateUse(*plan.decode_states[row, :3], PAGE_TOKENS - start % PAGE_TOKENS)
+            if kept:
+                self.run_row(sequence, start, plan.decode_tokens[row], kept, use)
+            counts.append(kept)
+        for each in plan.prefills:
+            self.run_row(each.sequence, each.start, each.num_tokens, each.num_tokens, each.states)
+            counts += [1] * each.samples
+        self.lengths[plan.sampling] += np.array(counts, int)
+        return counts
+
+    def run_row(self, sequence, start, num_tokens, kept, use):
+        """Write the row and check all that it reads."""
+        pages, truth = self.table[sequence.slot], self.truth[sequence]
 
         def content(length):
             return self.weights, *truth[:length]
 
-        for position in range(row.start + row.num_tokens):
+        assert pages[: len(sequence.pages)].tolist() == sequence.pages.tolist()
+        assert start + num_tokens <= len(sequence.pages) * PAGE_TOKENS
+        for position in range(start + num_tokens):
             place = pages[position // PAGE_TOKENS], position % PAGE_TOKENS
-            if position < row.start:
+            if position < start:
                 assert self.places[place] == content(position + 1)
             else:
-                self.places[place] = content(position + 1) if position < row.start + kept else None
+                self.places[place] = content(position + 1) if position < start + kept else None
         if self.limits.num_states:
-            use = row.states
-            assert not row.start or self.states[use.read] == content(row.start)
-            self.states[use.write] = content(row.start + kept)
+            assert not start or self.states[use.read] == content(start)
+            self.states[use.write] = content(start + kept)
             self.states[use.snapshot] = use.snapshot_after <= kept and content(
-                row.start + use.snapshot_after
+                start + use.snapshot_after
             )
-        return kept if row.chains else int(row.samples)
 
-    def land(self):
-        launched, self.in_flight = self.in_flight or [], None
-        for row, count in launched:
-            sequence, truth = row.sequence, self.truth[row.sequence]
-            if not sequence.is_finished:
-                sequence.token_ids[:] = truth[: len(sequence.token_ids) + count]
-                if len(sequence.token_ids) == len(truth):
-                    self.finish(sequence)
-                    self.seen.update(finished=1)
-            self.scheduler.landed(row)
+    def commit(self):
+        if not self.in_flight:
+            return
+        (plan, counts), self.in_flight, slots = self.in_flight, None, self.scheduler.slots
+        counts = np.array(counts, np.int32) * ~slots.is_finished[plan.sampling]
+        for slot, count in zip(plan.sampling, counts, strict=True):
+            sequence = slots.sequences[slot]
+            said = self.truth[sequence][slots.num_tokens[slot] :][:count]
+            slots.append(np.array([slot]), np.resize(said or [0], (1, MAX_DRAFTS + 1)), count)
+            if count and slots.num_tokens[slot] == len(self.truth[sequence]):
+                self.finish(sequence)
+                self.seen.update(finished=1)
+        self.scheduler.committed(plan, counts[: len(plan.decodes)])
 
     def audit(self):
         scheduler, pool = self.scheduler, self.scheduler.pool
         held = Counter(page for sequence in scheduler.running for page in sequence.pages)
         assert pool._holders == [held[page] for page in range(pool.num_pages)]
         assert sorted([*held, *pool._blank, *pool._idle]) == list(range(pool.num_pages))
-        slots = [*scheduler.free_slots, *(sequence.slot for sequence in scheduler.running)]
+        slots = [*scheduler.slots.free, *(sequence.slot for sequence in scheduler.running)]
         assert sorted(slots) == list(range(self.limits.max_num_seqs))
         assert not any(sequence.pages for sequence in scheduler.waiting)
         assert set(self.live) <= {*scheduler.running, *scheduler.waiting}
@@ -133,4 +156,4 @@ def test_every_row_reads_its_own_tokens_and_nothing_leaks(seed, num_states):
         world.step()
     world.swap()
     assert world.scheduler.pool.num_free == world.limits.num_pages
-    assert min(world.seen[name] for name in ("preempted", "hit", "drafted", "finished")) > 5
+    assert min(world.seen[name] for name in ("preempted", "hit", "uncertain", "finished")) > 5

@@ -1,9 +1,7 @@
 """Prompt lookup, the choice of drafts by cost, and drafters that do not fit."""
 
-import dataclasses
 import json
 import random
-from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
@@ -11,10 +9,11 @@ import pytest
 
 from jaxserve.config import Limits
 from jaxserve.errors import StartError
-from jaxserve.runtime.state import blank_request
+from jaxserve.request import Request, SamplingParams, StopPolicy
 from jaxserve.scheduling.buckets import Buckets
 from jaxserve.scheduling.chains import Proposal, lay_out
 from jaxserve.scheduling.sequence import Sequence
+from jaxserve.scheduling.slots import Slots
 from jaxserve.speculation.acceptance import HOPE, Acceptance
 from jaxserve.speculation.draft_policy import DraftPolicy, Load
 from jaxserve.speculation.ngram import NgramDrafter, NgramIndex
@@ -31,9 +30,10 @@ from tests.helpers.speculating import draft_flag, recorded_rounds, speculating
 
 
 def looked_up(token_ids, depth=3):
-    sequence = Sequence(dataclasses.replace(blank_request(99), prompt_ids=token_ids))
-    drafter = NgramDrafter(Limits(99, 1, 99, 9, max_drafts=depth, num_chains=3))
-    return drafter.propose([SimpleNamespace(sequence=sequence)], depth).token_ids[0].tolist()
+    limits = Limits(99, 1, 99, 9, max_drafts=depth, num_chains=3)
+    slots = Slots(limits)
+    slot = slots.take(Sequence(Request(token_ids, SamplingParams(), StopPolicy(), 1, (0, 0))))
+    return NgramDrafter(limits, slots).propose(np.array([slot]), depth).token_ids[0].tolist()
 
 
 def test_the_longest_match_leads_and_other_matches_hedge():
@@ -53,8 +53,8 @@ def test_a_lookup_reads_no_more_of_a_long_context_than_of_a_short_one():
             return found
 
     def reads(length):
-        token_ids = Counted([1, 2, 3] * length)
-        index = NgramIndex(token_ids)
+        index = NgramIndex()
+        index.token_ids = token_ids = Counted([1, 2, 3] * length)
         for _ in range(length // 300 + 1):
             index.matches()
         token_ids.reads = 0
@@ -63,6 +63,18 @@ def test_a_lookup_reads_no_more_of_a_long_context_than_of_a_short_one():
         return token_ids.reads
 
     assert reads(10_000) == reads(100)
+
+
+def test_a_lookup_that_carries_on_finds_what_a_fresh_one_does():
+    rng, growing = random.Random(0), NgramIndex()
+    for _ in range(300):
+        ids = growing.token_ids
+        copied = ids[-40:][: rng.randint(1, 9)] if rng.random() < 0.8 else []
+        ids += copied or rng.choices(range(3), k=rng.randint(1, 3))
+        fresh = NgramIndex()
+        fresh.token_ids = ids.copy()
+        fresh.matches()
+        assert growing.matches() == fresh.matches()
 
 
 def policy(free_tokens, **options):
@@ -140,18 +152,23 @@ def test_any_selection_lays_out_as_a_tree():
         load = Load(3, 3, 3, rng.integers(1, 40))
         taken = device.select(load, Acceptance().gains(proposal), proposal.is_own, 0)
         assert taken.sum() <= load.room
-        for chains in map(lay_out, token_ids, proposal.fork, taken, rng.integers(0, 20, 3)):
-            row = [None, *(token_id for chain in chains for token_id in chain.own_ids)]
-            for chain in chains:
-                assert [row[offset] for offset in chain.offsets[1:]] == chain.token_ids
-                assert chain.fork < len(chain.token_ids) <= len(chains[0].token_ids)
+        room = rng.integers(0, 20, 3)
+        drafts = lay_out(proposal, taken, room)
+        assert (drafts.num_tokens <= 1 + room).all()
+        for ids, is_own, offsets in zip(
+            drafts.token_ids, drafts.is_own, drafts.offsets, strict=True
+        ):
+            assert np.array([-1, *ids[is_own]])[offsets].tolist() == ids.tolist()
+            lengths = (ids >= 0).sum(axis=1)
+            assert ((ids >= 0) == (np.arange(5) < lengths[:, None])).all()
+            assert lengths.max() == lengths[0]
 
 
 def test_acceptance_is_learnt_for_each_confidence_and_then_fades():
     acceptance, rng = Acceptance(), random.Random(0)
     proposal = Proposal(np.array([[[1, 2], [3, 4]]]), np.array([[[0.9, 0.5], [0.5, 0.5]]]))
     for _ in range(1000):
-        committed = rng.choices([[1, 2], [3, 9], [8]], [0.2, 0.4, 0.4])
+        committed = np.array(rng.choices([[1, 2], [3, 9], [8, -1]], [0.2, 0.4, 0.4]))
         acceptance.learn(proposal, committed)
     np.testing.assert_allclose(acceptance.gains(proposal), [[[0.2, 0.2], [0.4, 0]]], atol=0.04)
     assert acceptance.overall < 0.4
@@ -162,29 +179,29 @@ def test_acceptance_is_learnt_for_each_confidence_and_then_fades():
 
 def set_costs(engine, free_tokens, drafter_seconds):
     """Timings of a tiny model are noise, so these tests bring their own."""
-    speculator = engine.speculator
+    speculator = engine.core.engine.speculator
     speculator.policy, speculator.acceptance = policy(free_tokens), Acceptance()
     speculator.policy.observe = speculator.policy.observe_drafter = mock.Mock()
     return mock.patch.object(speculator.drafter, "seconds", return_value={7: drafter_seconds})
 
 
-def test_the_confidence_head_trims_a_chain_before_a_doubtful_draft():
+def test_a_block_drafters_chains_are_trimmed_to_what_pays():
     case = EXPECTED[5]
     with speculating("tiny-dspark", "auto", adaptive_speculation=True) as engine:
         with set_costs(engine, 4, 0.1), recorded_rounds(engine) as rounds:
             assert generate(engine, case["prompt_ids"]).token_ids == case["output_ids"]
         with set_costs(engine, 64, 0.1), recorded_rounds(engine) as wide:
-            assert generate(engine, case["prompt_ids"]).token_ids == case["output_ids"]
-    leads = [len(row.chains[0].token_ids) for row, _ in rounds]
-    assert leads[0] == 7
+            for case in EXPECTED:
+                assert generate(engine, case["prompt_ids"]).token_ids == case["output_ids"]
+    leads = [len(row.chains[0]) for row, _ in rounds]
     assert min(leads) < 7
-    assert sum(row.num_tokens for row, _ in rounds) < sum(row.num_tokens for row, _ in wide)
+    assert max(row.num_tokens for row, _ in rounds) < np.mean([row.num_tokens for row, _ in wide])
     assert any(result.winner for _, result in wide)
 
 
 def test_a_draft_model_rests_while_it_does_not_pay_and_then_catches_up():
     with speculating("self", 0, adaptive_speculation=True) as engine:
-        model = engine.speculator.drafter.model
+        model = engine.core.engine.speculator.drafter.model
         with set_costs(engine, 8, 9.0), mock.patch.object(model, "forward") as forward:
             assert (
                 generate(engine, EXPECTED[4]["prompt_ids"]).token_ids == EXPECTED[4]["output_ids"]
@@ -201,7 +218,7 @@ def test_default_flags_measure_costs_and_give_the_plain_reply():
         draft="ngram", warm=True, all_buckets=True, max_num_seqs=1, max_num_batched_tokens=8
     ) as engine:
         assert generate(engine, EXPECTED[2]["prompt_ids"]).token_ids == EXPECTED[2]["output_ids"]
-        assert (engine.runner.token_buckets.seconds != 1).all()
+        assert (engine.core.engine.runner.token_buckets.seconds != 1).all()
 
 
 def test_an_anchor_first_block_needs_no_markov_head(tmp_path):

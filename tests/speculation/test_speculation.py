@@ -88,7 +88,7 @@ def test_hedges_and_blocks_run_through_the_kernel(backend):
         with recorded_rounds(engine) as rounds:
             assert generate(engine, HEDGED["prompt_ids"]).token_ids == HEDGED["output_ids"]
         first_row, first_result = rounds[0]
-    assert first_row.chains[0].token_ids == HEDGED["drafters"]["tiny-dspark"][0]["drafts"]
+    assert first_row.chains[0] == HEDGED["drafters"]["tiny-dspark"][0]["drafts"]
     assert first_result.winner == 1
 
 
@@ -96,17 +96,17 @@ def test_hedges_and_blocks_run_through_the_kernel(backend):
 def test_every_round_of_a_block_drafter_matches_the_reference(name):
     """With a hedge at every place, for the runners-up, and each anchor made the newest token."""
     with speculating(name, 7, max_num_seqs=1) as engine:
-        drafter, downloads = engine.speculator.drafter, []
+        drafter, downloads = engine.core.engine.speculator.drafter, []
 
-        def launch(rows, launch=drafter.launch):
-            downloads.append(launch(rows))
+        def launch(*args, launch=drafter.launch_rows):
+            downloads.append(launch(*args))
             return downloads[-1]
 
         for case in EXPECTED:
             for wanted in case["drafters"][name]:
                 downloads.clear()
                 prompt = (case["prompt_ids"] + case["output_ids"])[: wanted["anchor_position"]]
-                with mock.patch.object(drafter, "launch", launch):
+                with mock.patch.object(drafter, "launch_rows", launch):
                     generate(engine, prompt, max_tokens=3, ignore_eos=True)
                 picks = downloads[0].wait()
                 assert picks.token_id[0, 0].tolist() == wanted["drafts"]
@@ -123,7 +123,7 @@ def test_unhedged_rounds_follow_the_references(name):
         for case in EXPECTED:
             with recorded_rounds(engine) as rounds:
                 generate(engine, case["prompt_ids"])
-            got = [(row.start, row.chains[0].token_ids) for row, _ in rounds]
+            got = [(row.start, row.chains[0]) for row, _ in rounds]
             assert got == [(r["anchor_position"], r["drafts"]) for r in case["drafters"][name]]
 
 
@@ -169,7 +169,10 @@ def test_a_stop_in_mid_span_takes_the_win_from_a_longer_hedge(name):
 @pytest.mark.parametrize("name", DRAFTERS)
 def test_after_hedge_wins_the_kv_is_what_a_prefill_writes(name):
     def kv(engine):
-        models = [engine.runner, *([engine.speculator.drafter.model] if name == "model" else [])]
+        models = [
+            engine.core.engine.runner,
+            *([engine.core.engine.speculator.drafter.model] if name == "model" else []),
+        ]
         return np.concatenate([cached_kv(engine, model, token_ids[:96]) for model in models])
 
     prompt = EXPECTED[3]["prompt_ids"]
@@ -192,22 +195,21 @@ def test_a_draft_model_keeps_the_prompt_of_a_request_that_ends_at_once():
     prompt = EXPECTED[3]["prompt_ids"] + EXPECTED[3]["output_ids"][:12]
     with speculating("self", 0) as engine:
         generate(engine, [7, *prompt], max_tokens=1)
-        models = engine.runner, engine.speculator.drafter.model
+        models = engine.core.engine.runner, engine.core.engine.speculator.drafter.model
         np.testing.assert_allclose(*(cached_kv(engine, m, [7, *prompt]) for m in models), atol=1e-3)
 
 
 def test_commit_refuses_tokens_after_a_terminal(caplog):
     with speculating("tiny-dspark", 0) as engine:
+        runner = engine.core.engine.runner
 
-        def land(step, land=engine.runner.land):
-            return [
-                result._replace(token_ids=[*result.token_ids, 7])
-                if row.chains and result.cause
-                else result
-                for row, result in zip(step.plan.rows, land(step), strict=True)
-            ]
+        def wait(step, wait=runner.wait):
+            outcome, prompts = wait(step)
+            if step.plan.drafts:
+                outcome = outcome._replace(counts=outcome.counts + (outcome.causes > 0))
+            return outcome, prompts
 
-        with mock.patch.object(engine.runner, "land", land), caplog.at_level(logging.ERROR):
+        with mock.patch.object(runner, "wait", wait), caplog.at_level(logging.ERROR):
             for params in ({"stop_token_ids": [11]}, {"max_tokens": 5}):
                 with pytest.raises(EngineError, match="after a stop"):
                     generate(engine, COUNT["prompt_ids"], **params)

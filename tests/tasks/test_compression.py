@@ -54,7 +54,7 @@ def steered(server, *biases):
             params = dataclasses.replace(request.params, logit_bias=bias)
             object.__setattr__(request, "params", params)
         requests.append(request)
-        submit(batch, listener)
+        return submit(batch, listener)
 
     with mock.patch.object(server.engine, "submit", steer):
         yield requests

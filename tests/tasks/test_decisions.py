@@ -58,7 +58,7 @@ def d3(shared):
     before = num_compilations()
     yield shared
     assert num_compilations() == before
-    wait_until(lambda: not shared.engine._jobs)
+    wait_until(lambda: not shared.engine._entries and not shared.engine.core.engine._jobs)
 
 
 def shares(reply):
@@ -107,14 +107,14 @@ def test_bfloat16_stays_near(tmp_path):
 @contextlib.contextmanager
 def held_passes(engine):
     """-> an event that lets passes start, and the prompts of each."""
-    gate, passes, launch = threading.Event(), [], engine.runner.launch
+    gate, passes, launch = threading.Event(), [], engine.core.engine.runner.launch
 
     def held(prompts):
         passes.append(prompts)
         gate.wait(60)
         return launch(prompts)
 
-    with mock.patch.object(engine.runner, "launch", held):
+    with mock.patch.object(engine.core.engine.runner, "launch", held):
         yield gate, passes
 
 
@@ -122,7 +122,7 @@ def test_concurrent_requests_share_passes_and_get_what_each_question_gets_alone(
     bodies = [decision_body(name) for name in DECISIONS]
     with held_passes(d3.engine) as (gate, passes), concurrent.futures.ThreadPoolExecutor(8) as pool:
         futures = [pool.submit(d3.json, ROUTE, body) for body in bodies]
-        wait_until(lambda: d3.engine._inbox.qsize() + len(d3.engine._jobs) == len(bodies))
+        wait_until(lambda: len(d3.engine._entries) == len(bodies))
         gate.set()
         replies = [future.result() for future in futures]
     assert any(len({len(prompt.pictures) for prompt in prompts}) > 1 for prompts in passes)
@@ -132,7 +132,7 @@ def test_concurrent_requests_share_passes_and_get_what_each_question_gets_alone(
 
 
 def test_media_are_encoded_once_for_all_questions(d3):
-    encoder = d3.engine.runner.encoder
+    encoder = d3.engine.core.engine.runner.encoder
     with mock.patch.object(encoder, "_run", wraps=encoder._run) as run:
         d3.json(ROUTE, decision_body("mixed"))
     assert sum(len(call.args[1]) for call in run.call_args_list) == 1 + 2 + 2
@@ -146,7 +146,7 @@ def test_a_short_request_passes_a_long_one_whose_client_may_leave(d3):
         with contextlib.closing(d3.open(ROUTE, many)):
             wait_until(lambda: passes)
             assert d3.json(ROUTE, {"questions": YES})["answers"]
-        wait_until(lambda: not d3.engine._jobs)
+        wait_until(lambda: not d3.engine._entries)
     assert sum(map(len, passes)) < 1000
     assert metric(d3.engine, "request_success_total", finished_reason="abort") == aborted + 1
 

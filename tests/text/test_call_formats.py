@@ -1,6 +1,5 @@
 """Scripted replies, for what no tiny model will write: grammars and parsers of both formats."""
 
-import dataclasses
 import functools
 import itertools
 import json
@@ -11,18 +10,18 @@ from pathlib import Path
 import jsonschema
 import numpy as np
 import pytest
+from llguidance.numpy import fill_next_token_bitmask
 
 from jaxserve.errors import RequestError
-from jaxserve.request import StopCause, has_token
-from jaxserve.runtime.state import blank_request
+from jaxserve.request import Request, SamplingParams, StopCause, StopPolicy
 from jaxserve.text.chat_template import ChatTemplate
 from jaxserve.text.conversation import ChatFormat
 from jaxserve.text.grammar import GrammarCompiler
-from jaxserve.text.guide import Guide
+from jaxserve.text.grammar_state import GrammarState
+from jaxserve.text.output_processor import OutputProcessor
 from jaxserve.text.tokenizer import Tokenizer
 from jaxserve.text.tools.call_format import Tool
 from jaxserve.text.tools.call_grammar import ToolUse
-from jaxserve.text.transcript import Transcript
 from tests.helpers.serving import EOS, TINY, VOCAB_SIZE
 
 SCHEMA = {
@@ -88,11 +87,12 @@ def spelt(tokenizer, text):
 def read(is_xml, tags, use, spans):
     """-> reasoning, content and calls, from tokens that arrive in these spans."""
     chat, tokenizer = chat_format(is_xml, tags)
-    request = dataclasses.replace(blank_request(9), structure=chat.structure([7], None, use, None))
-    transcript, parser = Transcript(tokenizer, request), chat.call_parser(use, None)
+    structure = chat.structure([7], None, use, None)
+    request = Request([0], SamplingParams(), StopPolicy(), 1, (0, 0), structure=structure)
+    processor, parser = OutputProcessor(tokenizer, request), chat.call_parser(use, None)
     reasoning, content, calls = "", "", {}
     for span in spans:
-        update = transcript.read(span, StopCause.EOS if span[-1] == EOS else StopCause.NONE)
+        update = processor.read(span, StopCause.EOS if span[-1] == EOS else StopCause.NONE)
         parsed = parser.feed(update.text, is_last=bool(update.finish))
         reasoning, content = reasoning + update.reasoning, content + parsed.content
         for fragment in parsed.calls:
@@ -123,26 +123,33 @@ def test_a_reply_split_at_any_offset_reads_the_same(is_xml, tags):
         assert read(is_xml, tags, use, [[i] for i in ids]) == whole
         for offset in range(1, len(ids)):
             assert read(is_xml, tags, use, [ids[:offset], ids[offset:]]) == whole
-        guide = Guide(chat_format(is_xml, tags)[0].structure([7], None, use, None))
+        state = grammar_state(chat_format(is_xml, tags)[0], [7], use)
         for token_id in ids:
-            guide.advance(token_id)
-        assert has_token(mask_of(guide), EOS)  # so the grammar took every token
+            state.advance(token_id)
+        assert mask_of(state)[EOS // 32] >> EOS % 32 & 1  # so the grammar took every token
 
 
-def mask_of(guide):
+def grammar_state(chat, prompt_ids, use):
+    structure = chat.structure(prompt_ids, None, use, None)
+    return GrammarState(structure, chat._compiler.compile(structure.grammar))
+
+
+def mask_of(state):
     mask = np.full(VOCAB_SIZE // 32, 2**32 - 1, np.uint32)
-    assert guide.fill_mask(mask) is None
+    if state.matcher:
+        fill_next_token_bitmask(state.matcher, mask.view(np.int32)[None])
+    assert state.finish_mask(mask) is None
     return mask
 
 
-def babble(guide, rng, favourites):
-    """Random tokens that the guide allows, with a taste for those that close things."""
+def babble(state, rng, favourites):
+    """Random tokens that the state allows, with a taste for those that close things."""
     ids = []
     while EOS not in ids[-1:]:
-        allowed = np.unpackbits(mask_of(guide).view(np.uint8), bitorder="little").astype(float)
+        allowed = np.unpackbits(mask_of(state).view(np.uint8), bitorder="little").astype(float)
         allowed[favourites] *= 300
         ids.append(int(rng.choice(VOCAB_SIZE, p=allowed / allowed.sum())))
-        guide.advance(ids[-1])
+        state.advance(ids[-1])
     return ids
 
 
@@ -156,8 +163,8 @@ def test_whatever_a_strict_grammar_allows_parses_and_fits_the_schema(is_xml, tag
     use = ToolUse([Tool("f", schema, is_strict=True)], "required", is_parallel=True)
     rng, seen = np.random.default_rng(0), set()
     for _ in range(40):
-        guide = Guide(chat.structure([549], None, use, None))
-        ids = babble(guide, rng, [EOS, *spelt(tokenizer, '"}\n,')])
+        state = grammar_state(chat, [549], use)
+        ids = babble(state, rng, [EOS, *spelt(tokenizer, '"}\n,')])
         _, content, calls = read(is_xml, tags, use, [ids])
         assert calls
         assert not content
@@ -194,7 +201,7 @@ def strict_xml_reading(parameters, text):
     chat, tokenizer = chat_format(True, "added")
     use = ToolUse([Tool("f", parameters, is_strict=True)], "required", is_parallel=False)
     reply = f"<tool_call>{written({'a': text}, True)}</tool_call>"
-    matcher = chat.structure([549], None, use, None).grammar.deep_copy()
+    matcher = chat._compiler.compile(chat.structure([549], None, use, None).grammar).deep_copy()
     if not matcher.consume_tokens(tokenizer.encode(reply, add_special_tokens=False)):
         return "blocked"
     arguments = json.loads(chat.call_parser(use, None).feed(reply).calls[0].arguments)

@@ -1,13 +1,16 @@
-"""Measure OpenAI-compatible servers, or this device's kernels and steps."""
+"""Measure OpenAI-compatible servers, this device's kernels and steps, or the host."""
 
 import argparse
 import json
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from jaxserve.cli.bench import http
 from jaxserve.cli.bench.tasks import TASKS
 from jaxserve.cli.engine_flags import positive
+
+_CHECKPOINTS = Path(__file__).parents[3] / "checkpoints"  # of a clone
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,8 +24,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--mode",
         "http",
-        "load servers, or time or check this device",
-        choices=("http", "kernel", "step", "check"),
+        "load servers, time or check this device, or time the host",
+        choices=("http", "kernel", "step", "check", "host"),
     )
     add(
         "--url",
@@ -45,21 +48,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--model", help="default: the first that a server lists; for steps, a built-in shape"
     )
+    parser.add_argument("--vary-lengths", action="store_true", help="of replies, by up to a half")
+    parser.add_argument(
+        "--draft", default=str(_CHECKPOINTS / "tiny-dspark"), help="for the host: a block drafter"
+    )
+    parser.add_argument("--baseline", type=Path, help="for the host: a checkout to compare with")
     parser.add_argument("--json", action="store_true", help="print JSON lines, not a table")
     parser.epilog = "OPENAI_API_KEY is sent as a bearer token if it is set."
 
 
 def run(args: argparse.Namespace) -> int:
-    if args.mode != "check":
+    if args.mode in ("http", "step"):
         args.input_len, args.output_len = args.input_len or 128, args.output_len or 128
     if args.mode == "http":
         http.run(args)
         return 0
-    from jaxserve.cli.bench import device
-
-    roofline, has_failed = device.Roofline.measure(), False
-    print(json.dumps(roofline._asdict()) if args.json else roofline, flush=True)
-    for heading, results in _tables(args, roofline):
+    has_failed = False
+    for heading, results in _host_tables(args) if args.mode == "host" else _device_tables(args):
         if not args.json:
             print(heading, flush=True)
         for row, text in results:
@@ -68,9 +73,11 @@ def run(args: argparse.Namespace) -> int:
     return int(has_failed and args.mode == "check")
 
 
-def _tables(args: argparse.Namespace, roofline: Any) -> Iterator[tuple[str, Iterator[Any]]]:
-    from jaxserve.cli.bench import check, device, kernels, steps
+def _device_tables(args: argparse.Namespace) -> Iterator[tuple[str, Iterator[Any]]]:
+    from jaxserve.cli.bench import check, device, kernels, serving, steps
 
+    roofline = device.Roofline.measure()
+    print(json.dumps(roofline._asdict()) if args.json else roofline, flush=True)
     if args.mode == "kernel":
         yield kernels.HEADING, kernels.results(roofline, args.kernel_tokens or 2048)
     elif args.mode == "step":
@@ -83,5 +90,18 @@ def _tables(args: argparse.Namespace, roofline: Any) -> Iterator[tuple[str, Iter
             kernels.results(roofline, args.kernel_tokens or length, is_check=True),
         )
         load = args.input_len or num_in, args.output_len or num_out, args.requests_per_client
-        loads = [check.Load(clients, *load) for clients in args.concurrency or check.CLIENTS]
+        loads = [serving.Load(clients, *load) for clients in args.concurrency or check.CLIENTS]
         yield check.HEADING, check.results(roofline, loads)
+
+
+def _host_tables(args: argparse.Namespace) -> Iterator[tuple[str, Iterator[Any]]]:
+    from jaxserve.cli.bench import host, serving
+
+    clients = sorted(args.concurrency or host.CLIENTS)
+    load = args.input_len or 32, args.output_len or 256, args.requests_per_client
+    model = args.model or str(_CHECKPOINTS / "tiny-qwen3")
+    yield host.SIMULATED_HEADING, host.simulated(model, args.draft, clients, *load)
+    yield (
+        host.HTTP_HEADING,
+        host.over_http(args.baseline, serving.Load(clients[-1], *load), args.repeats),
+    )

@@ -1,34 +1,27 @@
 """Serve a dummy model over HTTP, with the fused kernels on and off, and say where the time goes."""
 
-import asyncio
 import json
-import sys
 import tempfile
 import time
+import urllib.request
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
+import numpy as np
 from jax.stages import Compiled
 
-from jaxserve.api.server import Server
 from jaxserve.cli.bench.device import Roofline, ideal_step_seconds, on_gpu
 from jaxserve.cli.bench.dummy import write_dummy
+from jaxserve.cli.bench.serving import Load, run_clients, served
 from jaxserve.cli.bench.shapes import QWEN3_4B, TINY
 from jaxserve.config import EngineConfig
-from jaxserve.engine import Engine, open_engine
-from jaxserve.errors import StartError
+from jaxserve.engine.generation import Engine
 
 HEADING = "fused  clients     tok/s  ms/token  device idle  dispatch ms/step  of roofline"
 CLIENTS = (1, 8, 64, 256)
-
-
-class Load(NamedTuple):
-    clients: int
-    num_in: int
-    num_out: int
-    rounds: int
+MAX_LOGPROB_ERROR = 0.2  # on average. Rounding gives hundredths, and a wrong model about 1.
 
 
 class _Stopwatch:
@@ -61,34 +54,39 @@ def results(roofline: Roofline, loads: Sequence[Load]) -> Iterator[tuple[dict[st
     options = {} if on_gpu() else {"attention_backend": "pallas", "kv_cache_tokens": 4096, **small}
     with tempfile.TemporaryDirectory() as folder:
         model = write_dummy(Path(folder), QWEN3_4B if on_gpu() else TINY)
+        logprobs = []
         for is_fused in (True, False):
             started, word = time.monotonic(), "on" if is_fused else "off"
             config = EngineConfig(model, load_format="dummy", fused_kernels=is_fused, **options)
-            engine = open_engine(config)
-            assert isinstance(engine, Engine)
-            seconds = time.monotonic() - started
-            yield {"fused": is_fused, "start_seconds": seconds}, f"{word:7}ready in {seconds:.0f} s"
-            try:
+            with served(config) as (engine, url):
+                seconds = time.monotonic() - started
+                row: dict[str, Any] = {"fused": is_fused, "start_seconds": seconds}
+                text = f"{word:7}ready in {seconds:.0f} s"
+                logprobs.append(_prompt_logprobs(url))
+                if not is_fused:
+                    row["off_fused"] = off = float(np.abs(logprobs[1] - logprobs[0]).mean())
+                    row["failed"] = not off <= MAX_LOGPROB_ERROR
+                    text += f"; logprobs differ by {off:.0e}{'  FAILED' * bool(row['failed'])}"
+                yield row, text
                 for load in loads:
-                    row = asyncio.run(_measure(engine, roofline, load))
+                    row = _measure(engine, url, roofline, load)
                     text = "{clients:7}{tokens_per_second:10,.0f}{ms_per_token:10.2f}"
                     text += "{idle_share:13.0%}{dispatch_ms:18.2f}{roofline_share:13.0%}"
                     yield {"fused": is_fused} | row, f"{word:7}{text.format(**row)}"
-            finally:
-                engine.release()
 
 
-async def _measure(engine: Engine, roofline: Roofline, load: Load) -> dict[str, float]:
-    server, free, waiting = Server(None), _Stopwatch(waits=False), _Stopwatch(waits=True)
-    url = await server.listen("127.0.0.1", 0)
-    server.attach(engine)
-    try:
-        engine.runner.compiler.launch = free
-        seen = await _run_clients(url, load)
-        engine.runner.compiler.launch = waiting
-        await _run_clients(url, load)
-    finally:
-        await server.close()
+def _prompt_logprobs(url: str) -> np.ndarray:
+    body = {"prompt": list(range(200)), "max_tokens": 0, "echo": True, "logprobs": 0}
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with direct.open(f"{url}/v1/completions", json.dumps(body).encode()) as response:
+        return np.array(json.load(response)["choices"][0]["logprobs"]["token_logprobs"][1:])
+
+
+def _measure(engine: Engine, url: str, roofline: Roofline, load: Load) -> dict[str, Any]:
+    engine.runner.compiler.launch = free = _Stopwatch(waits=False)
+    (seen,) = run_clients([url], load)
+    engine.runner.compiler.launch = waiting = _Stopwatch(waits=True)
+    run_clients([url], load)
     clients, num_in, num_out, rounds = load
     seconds = rounds * clients * num_out / seen["output_tokens_per_second"]
     decode = ideal_step_seconds(roofline, engine, clients, clients * (num_in + num_out / 2))
@@ -101,17 +99,3 @@ async def _measure(engine: Engine, roofline: Roofline, load: Load) -> dict[str, 
         "dispatch_ms": 1e3 * free.dispatch_seconds / free.num_steps,
         "roofline_share": ideal / seconds,
     }
-
-
-async def _run_clients(url: str, load: Load) -> dict[str, Any]:
-    """In a process of their own, where they do not share the server's GIL."""
-    flags = "--concurrency", "--input-len", "--output-len", "--requests-per-client"
-    words = [str(word) for pair in zip(flags, load, strict=True) for word in pair]
-    command = "-m", "jaxserve", "bench", "--json", "--repeats", "1", "--url", url, *words
-    process = await asyncio.create_subprocess_exec(
-        sys.executable, *command, stdout=asyncio.subprocess.PIPE
-    )
-    output, _ = await process.communicate()
-    if process.returncode:
-        raise StartError("the benchmark's clients failed")
-    return json.loads(output)

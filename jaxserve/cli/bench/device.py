@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxserve.cpu_kernels import library
-from jaxserve.engine import Engine
+from jaxserve.engine.generation import Engine
 from jaxserve.models.linear import Dense, Matrix, Panels, Transposed
 
 RUN_SECONDS, NUM_RUNS, MAX_CALLS = 0.05, 5, 200
@@ -64,7 +64,9 @@ def ideal_step_seconds(
     """A step that reads the weights once, and the KV of `context` tokens."""
     weights, pools = jax.tree.leaves(engine.runner.params), engine.runner.state.pools
     kv_bytes = sum(pool.nbytes for pool in pools if isinstance(pool, jax.Array))
-    num_bytes = sum(x.nbytes for x in weights) + context * kv_bytes / engine.limits.kv_cache_tokens
+    num_bytes = (
+        sum(x.nbytes for x in weights) + context * kv_bytes / engine.card.limits.kv_cache_tokens
+    )
     return roofline.seconds(num_bytes, 2 * num_tokens * sum(x.size for x in weights))
 
 

@@ -5,11 +5,13 @@ import asyncio
 import itertools
 import json
 import os
+import random
 import re
 import statistics
 import sys
 import time
 from collections import Counter, defaultdict
+from collections.abc import AsyncIterator
 from typing import NamedTuple
 
 import aiohttp
@@ -18,6 +20,7 @@ from jaxserve.cli.bench.tasks import task_request
 from jaxserve.errors import StartError
 
 _HEADING = "clients  tokens in/out  output tok/s  ratio  TTFT ms (max)  ms/token  tok/round  server"
+_NOTABLE = re.compile(rb'"(?:usage":\s*{|error")')
 
 
 class Timing(NamedTuple):
@@ -106,6 +109,7 @@ class _Target:
         self._session = session
         self._args = args
         self._model = args.model
+        self._lengths = random.Random(0)
         self._numbers = itertools.count()  # so that every server gets the same natural prompts
 
     @classmethod
@@ -122,8 +126,11 @@ class _Target:
 
     async def run(self, num_clients: int) -> Result:
         async def client() -> list[Timing]:
-            turns = range(self._args.requests_per_client)
-            return [await self._request(self._args.output_len) for _ in turns]
+            length, turns = self._args.output_len, range(self._args.requests_per_client)
+            spread = length // 2 * self._args.vary_lengths
+            return [
+                await self._request(length + self._lengths.randint(-spread, spread)) for _ in turns
+            ]
 
         before = await self._speculation_counts()
         started = time.perf_counter()
@@ -169,9 +176,7 @@ class _Target:
         started, first_token, usage = time.perf_counter(), None, None
         async with self._session.post(self.url + path, json=body) as response:
             await _check(response)
-            async for line in response.content:
-                if not line.startswith(b"data:") or line[5:].strip() == b"[DONE]":
-                    continue
+            async for line in _notable_lines(response):
                 chunk = json.loads(line[5:])
                 if "error" in chunk:
                     raise StartError(f"{self.url} failed in mid-stream: {chunk['error']}")
@@ -182,6 +187,22 @@ class _Target:
             raise StartError(f"{self.url} sent a stream without tokens or without usage")
         total = time.perf_counter() - started
         return Timing(first_token, total, usage["prompt_tokens"], usage["completion_tokens"])
+
+
+async def _notable_lines(response: aiohttp.ClientResponse) -> AsyncIterator[bytes]:
+    """The data lines up to the first with a choice, and then those that may hold usage or an error.
+
+    Parsing every token would make the clients the slowest part of a large load.
+    """
+    rest, has_started = b"", False
+    async for part in response.content.iter_any():
+        whole, _, rest = (rest + part).rpartition(b"\n")
+        if has_started and not _NOTABLE.search(whole):
+            continue
+        for line in whole.splitlines():
+            if line.startswith(b"data:") and line[5:].strip() != b"[DONE]":
+                has_started = has_started or bool(re.search(rb'"choices":\s*\[\s*{', line))
+                yield line
 
 
 async def _check(response: aiohttp.ClientResponse) -> None:

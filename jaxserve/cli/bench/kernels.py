@@ -15,7 +15,7 @@ from jaxserve.cpu_kernels import library
 from jaxserve.cpu_kernels.calls import paged_attention_native
 from pallas_kernels.cutoff import find_cutoff, find_cutoff_xla
 from pallas_kernels.norm import add_norm, add_norm_xla
-from pallas_kernels.prefill_gpu import prefill_tile
+from pallas_kernels.prefill_gpu import PrefillTile, prefill_tile
 from pallas_kernels.rope_gpu import rope_store
 from pallas_kernels.rope_xla import HeadNorms, Rotation, rope_store_xla
 
@@ -28,7 +28,7 @@ PREFILL_TILES = [
     (128, 64, 8, 4),
     (128, 128, 8, 2),
 ]
-TOLERANCE = 2**-6  # of the largest value: a few steps of bfloat16
+TOLERANCE = 2**-6  # a few steps of bfloat16
 Calls = dict[str, Callable[[], Any]]
 
 
@@ -68,8 +68,8 @@ def results(
         for shape in [(1, 1, 8 * length), (16, 1, length), (1, length, length)]
     ]
     cases += [functools.partial(_packed, *heads) for heads in [(16, 4, 256), (16, 16, 64)]]
-    cases += [_delta, _add_norm, _rope_store]
-    cases += [functools.partial(_cutoff, factor) for factor in (4, 64)]
+    cases += [_ragged, _delta, _add_norm, _rope_store]
+    cases += [functools.partial(_cutoff, *kind) for kind in [(4, False), (4, True), (64, True)]]
     for make in cases:
         case = make(sweep)
         calls = {"twin": case.calls["twin"]} | case.calls
@@ -98,10 +98,12 @@ def results(
 
 
 def _difference(got: Any, wanted: Any) -> float:
-    pairs = zip(jax.tree.leaves(got), jax.tree.leaves(wanted), strict=True)
-    return float(
-        np.max([np.abs(ours - theirs).max() / np.abs(theirs).max() for ours, theirs in pairs])
-    )
+    """The largest error of any vector, such as one head of one token, beside that vector's size."""
+    errors = []
+    for ours, theirs in zip(jax.tree.leaves(got), jax.tree.leaves(wanted), strict=True):
+        error, size = (np.linalg.norm(x, axis=-1) for x in (ours - theirs, theirs))
+        errors.append(np.max(error / np.maximum(size, 1e-6)))
+    return float(np.max(errors))
 
 
 def _random(*shape: int, dtype: Any = None) -> jax.Array:
@@ -125,9 +127,8 @@ def _paged(num_rows: int, num_queries: int, length: int, sweep: Sweep) -> Case:
     inputs = queries, _random(2, kv_heads, num_pages, PAGE_TOKENS, size), rows
     calls = sweep.by_block(kernels.paged_attention, *inputs)
     if num_queries > 1:
-        own = prefill_tile(getattr(jax.devices()[0], "compute_capability", "9.0"), size)
         calls |= sweep.of(
-            kernels.paged_attention, *inputs, name="pallas, own tile", prefill_tile=own
+            kernels.paged_attention, *inputs, name="pallas, own tile", prefill_tile=_own_tile()
         )
         for tile in PREFILL_TILES if on_gpu() else ():
             calls |= sweep.of(
@@ -141,6 +142,30 @@ def _paged(num_rows: int, num_queries: int, length: int, sweep: Sweep) -> Case:
     flops = 4 * queries.size * (length - (num_queries - 1) / 2)
     name = f"paged, {num_rows} x {num_queries} over {length}"
     return Case(name, inputs[1].nbytes + 2 * queries.nbytes, flops, calls)
+
+
+def _ragged(sweep: Sweep) -> Case:
+    """A decode, drafts under a tail mask, a prompt after a cached prefix, and padding."""
+    rng, length = np.random.default_rng(0), sweep.length
+    query_len, context_len = np.array(
+        [[1, 13, 0, length + 70], [length + 3, 141, 0, 2 * length + 99]]
+    )
+    num_pages = context_len.max() // PAGE_TOKENS + 1
+    table = rng.permutation(4 * num_pages).reshape(4, -1)
+    queries = _random(query_len.sum() + 5, 32, 128)
+    fields = query_len.cumsum() - query_len, query_len, context_len, table
+    mask = rng.random((len(queries), 29)) < 0.7
+    rows = kernels.PagedRows._make([*(jnp.asarray(field, jnp.int32) for field in fields), mask])
+    inputs = queries, _random(2, 8, 4 * num_pages, PAGE_TOKENS, 128), rows
+    calls = _pair(sweep, kernels.paged_attention, kernels.paged_attention_xla, *inputs)
+    calls |= sweep.of(
+        kernels.paged_attention, *inputs, name="pallas, own tile", prefill_tile=_own_tile()
+    )
+    return Case("paged, ragged and masked", inputs[1].nbytes, 0, calls)
+
+
+def _own_tile() -> PrefillTile:
+    return prefill_tile(getattr(jax.devices()[0], "compute_capability", "9.0"), 128)
 
 
 def _packed(heads: int, kv_heads: int, size: int, sweep: Sweep) -> Case:
@@ -199,19 +224,26 @@ def _rope_store(sweep: Sweep) -> Case:
         _random(2, 8, length // PAGE_TOKENS + 1, PAGE_TOKENS, 128),
     )
     angles, write_at = _random(length, 64, dtype="f4"), np.random.default_rng(0).permutation(length)
+    write_at[::7] = pool.shape[2] * PAGE_TOKENS  # padding
     rotation = Rotation(jnp.cos(angles), jnp.sin(angles))
     inputs = qkv, HeadNorms(*_random(2, 128)), rotation, jnp.asarray(write_at), pool
     calls = _pair(sweep, rope_store, rope_store_xla, *inputs, group=4, eps=1e-6)
     return Case(f"rope and store, {length} tokens", 2 * (qkv.nbytes + pool.nbytes), 0, calls)
 
 
-def _cutoff(factor: int, sweep: Sweep, num_rows: int = 16) -> Case:
+def _cutoff(factor: int, by_mass: bool, sweep: Sweep, num_rows: int = 16) -> Case:
     """At the default length: a small top_k's candidates, and a whole vocabulary."""
     values = -abs(4 * _random(num_rows, factor * sweep.length, dtype="f4"))
-    inputs = values, 0.8 * jnp.exp(values).sum(axis=1), jnp.ones(num_rows, bool)
+    target = 0.8 * jnp.exp(values).sum(axis=1) if by_mass else jnp.arange(1.0, num_rows + 1)
+    inputs = values, target, jnp.ones(num_rows, bool)
 
     def as_logit(find: Any) -> Any:
-        return lambda *args, **options: find(*args, **options).view(jnp.float32)
+        return lambda *args, **options: find(*args, **options).view(jnp.float32)[:, None]
 
-    calls = _pair(sweep, as_logit(find_cutoff), as_logit(find_cutoff_xla), *inputs, by_mass=True)
-    return Case(f"cutoff, {num_rows} x {values.shape[1]}", values.nbytes, 0, calls)
+    calls = _pair(sweep, as_logit(find_cutoff), as_logit(find_cutoff_xla), *inputs, by_mass=by_mass)
+    return Case(
+        f"cutoff by {'mass' if by_mass else 'count'}, {num_rows} x {values.shape[1]}",
+        values.nbytes,
+        0,
+        calls,
+    )

@@ -14,8 +14,10 @@ import numpy as np
 
 from jaxserve.cli.bench.device import Roofline, ideal_step_seconds, on_gpu
 from jaxserve.cli.bench.shapes import QWEN3_4B, SMOLLM2_135M
+from jaxserve.client import GenerationClient
 from jaxserve.config import EngineConfig
-from jaxserve.engine import Engine, open_engine
+from jaxserve.engine.core import Core
+from jaxserve.engine.generation import Engine
 from jaxserve.errors import StartError
 from jaxserve.request import SamplingParams
 from jaxserve.tasks.generation import Generator
@@ -41,12 +43,12 @@ def results(
             max_num_batched_tokens=step_tokens,
             kv_cache_tokens=most * (num_in + num_tokens + 32),
         )
-        engine = open_engine(config)
-    with contextlib.closing(engine):
-        if not isinstance(engine, Engine):
+        core = Core(config)
+    with contextlib.closing(core):
+        if not isinstance(engine := core.engine, Engine):
             raise StartError("--mode step needs a model that generates")
         for num_rows in row_counts:
-            seconds, host = asyncio.run(_decode(engine, num_rows, num_in, num_out, num_tokens))
+            seconds, host = asyncio.run(_decode(core, num_rows, num_in, num_out, num_tokens))
             context = num_rows * (num_in + num_out / 2)
             share = ideal_step_seconds(roofline, engine, num_rows, context) / seconds
             row = {"rows": num_rows, "ms_per_step": 1e3 * seconds, "roofline_share": share}
@@ -55,11 +57,11 @@ def results(
 
 
 async def _decode(
-    engine: Engine, num_rows: int, num_in: int, num_out: int, max_tokens: int
+    core: Core, num_rows: int, num_in: int, num_out: int, max_tokens: int
 ) -> tuple[float, float]:
     """-> seconds a step once every row decodes: on the clock, and of the engine's thread."""
-    generator = Generator(engine)
-    prompts = np.random.default_rng().integers(engine.arch.vocab_size, size=(num_rows, num_in))
+    generator, engine = Generator(GenerationClient(core)), core.engine
+    prompts = np.random.default_rng().integers(core.card.arch.vocab_size, size=(num_rows, num_in))
     params = SamplingParams(temperature=0, ignore_eos=True, max_tokens=max_tokens)
     requests, times, busy = generator.prepare(prompts.tolist(), params), [], []
     async with contextlib.aclosing(generator.stream(requests)) as updates:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxserve.engine import DecisionEngine
+from jaxserve.client import DecisionClient
 from jaxserve.errors import DecisionError
 from jaxserve.media.placeholders import expand
 from jaxserve.request import DecisionPrompt
@@ -25,7 +25,7 @@ class Decision:
 
     num_choices = 1
 
-    def __init__(self, engine: DecisionEngine, fields: Mapping[str, Any]) -> None:
+    def __init__(self, engine: DecisionClient, fields: Mapping[str, Any]) -> None:
         self._engine = engine
         if unknown := sorted(fields.keys() - FIELDS):
             raise DecisionError(f"Unknown request fields: {unknown}")

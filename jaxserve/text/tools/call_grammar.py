@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from jaxserve.errors import RequestError
-from jaxserve.text.grammar import ANY_TEXT, Grammar, GrammarCompiler, literal
+from jaxserve.request import Grammar
+from jaxserve.text.grammar import ANY_TEXT, GrammarCompiler, literal
 from jaxserve.text.tokenizer import Tokenizer
 from jaxserve.text.tools.call_format import CLOSE_TAG, OPEN_TAG, CallFormat, Tool
 

@@ -5,15 +5,17 @@ from collections.abc import Sequence
 
 from jaxserve.request import Finish, Request, StopCause, Update
 from jaxserve.text.detokenizer import Detokenizer
-from jaxserve.text.guide import Guide, Part
+from jaxserve.text.grammar_state import GrammarState, Part
 from jaxserve.text.tokenizer import Tokenizer
 
 
-class Transcript:
+class OutputProcessor:
     """Newlines that only set the think tags apart are left out of the reasoning and the answer."""
 
-    def __init__(self, tokenizer: Tokenizer, request: Request) -> None:
-        self.guide = Guide(request.structure)
+    def __init__(
+        self, tokenizer: Tokenizer, request: Request, state: GrammarState | None = None
+    ) -> None:
+        self.state = state or GrammarState(request.structure)
         self._request = request
         self._answer = Detokenizer(tokenizer, request.params, request.structure.visible_ids)
         if request.structure.needs_answer and not request.structure.is_exact:
@@ -33,8 +35,8 @@ class Transcript:
         for count, token_id in enumerate(token_ids, start=1):
             is_last = count == len(token_ids) and cause is not StopCause.NONE
             is_trigger = is_last and cause is not StopCause.LENGTH
-            was_reasoning = self.guide.part is Part.REASONING
-            part = self.guide.advance(token_id)
+            was_reasoning = self.state.part is Part.REASONING
+            part = self.state.advance(token_id)
             self._num_tokens += 1
             if part is Part.REASONING:
                 reasoning += self._reasoning.push(token_id, is_last=is_last, is_trigger=is_trigger)
@@ -53,7 +55,7 @@ class Transcript:
                 break
             if is_last:
                 finish = Finish(cause, token_id if cause is StopCause.STOP_TOKEN else None)
-            elif self.guide.has_full_chunk:
+            elif self.state.has_full_chunk:
                 finish = Finish(StopCause.FULL_CHUNK)
                 break
         return Update(

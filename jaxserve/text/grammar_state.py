@@ -4,6 +4,7 @@ import copy
 import enum
 
 import numpy as np
+from llguidance import LLMatcher
 
 from jaxserve.request import Structure
 from jaxserve.text.grammar import summarise
@@ -16,13 +17,14 @@ class Part(enum.Enum):
     ANSWER = enum.auto()
 
 
-class Guide:
+class GrammarState:
     """Its state follows from the tokens alone, so a copy that is fed drafts gives their masks."""
 
-    def __init__(self, structure: Structure) -> None:
+    def __init__(self, structure: Structure, start: LLMatcher | None = None) -> None:
+        """`start` is the structure's grammar, compiled. Without it only the parts are followed."""
         self._structure = structure
         self._thinking = thinking = structure.thinking
-        self._matcher = structure.grammar.deep_copy() if structure.grammar else None
+        self._matcher = start.deep_copy() if start else None
         self.num_reasoning_tokens = 0
         self.part = Part.ANSWER
         if thinking:
@@ -38,7 +40,7 @@ class Guide:
         thinking = self._thinking
         return thinking is not None and self.num_reasoning_tokens == thinking.chunk_tokens
 
-    def copy(self) -> "Guide":
+    def copy(self) -> "GrammarState":
         twin = copy.copy(self)
         twin._matcher = self._matcher.deep_copy() if self._matcher else None
         return twin
@@ -61,12 +63,17 @@ class Guide:
             self._matcher.consume_token(token_id)
         return Part.ANSWER
 
-    def fill_mask(self, mask: np.ndarray) -> str | None:
-        """Clear the bits of tokens that may not come next, in u32[V/32] of all ones.
+    @property
+    def matcher(self) -> LLMatcher | None:
+        """What computes the next token's mask, if the grammar has a say in it."""
+        return None if self.part is Part.REASONING else self._matcher
 
-        If the grammar has failed no token may, and this returns why.
+    def finish_mask(self, mask: np.ndarray) -> str | None:
+        """mask: u32[V/32], as `matcher` filled it, or else all ones.
+
+        If the grammar has failed no token may come next, and this returns why.
         """
-        thinking, matcher = self._thinking, self._matcher
+        thinking = self._thinking
         if thinking and self.part is Part.REASONING:
             if self.num_reasoning_tokens == thinking.budget:
                 mask[:] = 0
@@ -74,11 +81,10 @@ class Guide:
             elif self._structure.needs_answer:
                 for eos_id in self._structure.eos_ids:
                     _set(mask, eos_id, False)
-        elif matcher:
-            mask[:] = np.frombuffer(matcher.compute_bitmask(), mask.dtype, len(mask))
-            if matcher.is_error():  # it would allow EOS, which would pass for a clean stop
+        elif self._matcher:
+            if self._matcher.is_error():  # it would allow EOS, which would pass for a clean stop
                 mask[:] = 0
-                return summarise(matcher)
+                return summarise(self._matcher)
             if thinking and self.part is Part.OPENING:
                 _set(mask, thinking.open_id, True)
         return None

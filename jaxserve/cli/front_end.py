@@ -1,0 +1,114 @@
+"""The front end's process: HTTP, templates, text and JSON. `FrontProcess` starts and ends it."""
+
+import asyncio
+import gc
+import logging
+import os
+import signal
+import sys
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Future
+from multiprocessing.connection import Connection
+from typing import Any
+
+from jaxserve.api.server import Server
+from jaxserve.channel import Channel
+from jaxserve.cli.front_process import SIGNALS, FrontOptions
+from jaxserve.cli.logs import log_to_stderr
+from jaxserve.client import connect
+from jaxserve.client.remote import RemoteCore, RemoteProfiler
+from jaxserve.errors import EngineError, StartError
+from jaxserve.messages import ModelCard, Report
+
+logger = logging.getLogger("jaxserve.cli.front_end")  # as a program, its own name is __main__
+
+MAX_MESSAGES = 16  # in a turn of the loop; streams that have fallen behind get them in one write
+
+
+class FrontEnd:
+    def __init__(self, connection: Connection) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._server: Server | None = None
+        self._core: RemoteCore | None = None
+        self._status: asyncio.Future[int] = self._loop.create_future()
+        calls: dict[str, Any] = {
+            "listen": self._listen,
+            "attach": self._attach,
+            "drain": self._drain,
+        }
+        handlers = {name: self._as_task(call) for name, call in calls.items()}
+        self._channel = Channel(connection, handlers | {"report": self._hear, "exit": self._exit})
+
+    async def run(self) -> int:
+        """-> the exit status."""
+        # A terminal or a supervisor signals both processes, and the core's leads the way out.
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        self._loop.add_signal_handler(signal.SIGTERM, self._channel.notify, "terminate")
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
+        self._loop.add_reader(self._channel.connection, self._read)
+        status = await self._status
+        if self._server:
+            await self._server.close()
+        return status
+
+    def _as_task(self, call: Callable[..., Coroutine[Any, Any, Any]]) -> Callable[..., Future[Any]]:
+        return lambda *args: asyncio.run_coroutine_threadsafe(call(*args), self._loop)
+
+    def _read(self) -> None:
+        for _ in range(MAX_MESSAGES):
+            try:
+                is_open = self._channel.read()
+            except Exception:  # some request would never be answered
+                logger.exception("The front end failed")
+                is_open = False
+            if not is_open:
+                self._loop.remove_reader(self._channel.connection)
+                if not self._status.done():
+                    logger.error("The front end has lost the engine's process")
+                    self._hear(EngineError("the engine's process has ended"))
+                    self._exit(1)
+                return
+            if not self._channel.connection.poll():
+                return
+
+    async def _listen(self, options: FrontOptions) -> str:
+        self._server = Server(
+            options.api_key,
+            enable_admin=options.enable_admin,
+            profiler=RemoteProfiler(self._channel) if options.has_profiler else None,
+            max_queued=options.max_queued,
+        )
+        try:
+            return await self._server.listen(options.host, options.port)
+        except (OSError, OverflowError) as error:
+            raise StartError(
+                f"cannot listen on {options.host}, --port {options.port}: {error}"
+            ) from error
+
+    async def _attach(self, card: ModelCard) -> None:
+        assert self._server
+        self._core = RemoteCore(self._channel, card)
+        self._server.attach(await asyncio.to_thread(connect, self._core))
+        gc.freeze()  # or each full collection would walk the tokenizer and the modules
+
+    async def _drain(self, seconds: float) -> None:
+        assert self._server
+        await self._server.drain(seconds)
+
+    def _hear(self, report: Report | EngineError) -> None:
+        if self._core:
+            self._core.hear(report)
+
+    def _exit(self, status: int = 0) -> None:
+        if not self._status.done():
+            self._status.set_result(status)
+
+
+async def _main() -> None:
+    with log_to_stderr():
+        status = await FrontEnd(Connection(int(sys.argv[1]))).run()
+    os._exit(status)  # a thread that still prepares a request or fetches a model must not hold it
+
+
+if __name__ == "__main__":
+    asyncio.run(_main())

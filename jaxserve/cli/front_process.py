@@ -1,0 +1,145 @@
+"""Start the front end as another process, and serve it the core."""
+
+import contextlib
+import dataclasses
+import gc
+import os
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from multiprocessing import Pipe
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
+
+from jaxserve.channel import Channel
+from jaxserve.config import MAX_QUEUED_REQUESTS
+from jaxserve.errors import EngineError, StartError
+
+if TYPE_CHECKING:
+    from jaxserve.engine.core import Core
+    from jaxserve.runtime.profiling import Profiler
+
+SIGNALS = (signal.SIGINT, signal.SIGTERM)
+EXIT_SECONDS = 8
+
+
+class FrontOptions(NamedTuple):
+    host: str = "127.0.0.1"
+    port: int = 0
+    api_key: str | None = None
+    enable_admin: bool = False
+    has_profiler: bool = False
+    max_queued: int = MAX_QUEUED_REQUESTS
+
+
+def start_module(module: str, *args: str, **options: Any) -> subprocess.Popen[Any]:
+    """A Python process that finds this very package, and nothing in the working folder."""
+    paths = [str(Path(__file__).parents[2]), *sys.path[1:]]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
+    return subprocess.Popen([sys.executable, "-P", "-m", module, *args], env=environment, **options)
+
+
+class FrontProcess:
+    """It starts up while this process imports JAX, and answers 503 until it is given a core."""
+
+    def __init__(self, options: FrontOptions) -> None:
+        self.ended: Future[None] = Future()
+        self.on_terminate: Callable[[], None] = lambda: None  # it was sent a SIGTERM of its own
+        self._handlers: dict[str, Any] = {"terminate": lambda: self.on_terminate()}
+        own, other = Pipe()
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)  # until it has its own handlers
+        try:
+            self.process = start_module(
+                "jaxserve.cli.front_end",
+                str(other.fileno()),
+                pass_fds=[other.fileno()],
+                stdin=subprocess.DEVNULL,
+            )
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+            other.close()
+        self._channel = Channel(own, self._handlers)
+        self._url = self._channel.call("listen", options)
+        threading.Thread(target=self._read, name="front end", daemon=True).start()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        gc.unfreeze()
+        self._channel.notify("exit")
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.process.wait(EXIT_SECONDS)
+        self.kill()
+
+    def kill(self) -> None:
+        self.process.kill()
+        self.process.wait()
+
+    @property
+    def url(self) -> str:
+        """Waits until it listens."""
+        return _result(self._url)
+
+    def attach(self, core: "Core", profiler: "Profiler | None" = None) -> None:
+        """Returns when requests are served."""
+
+        def submit(orders: Any) -> None:
+            with contextlib.suppress(EngineError):  # it has stopped, and said so
+                core.submit(orders)
+
+        def card() -> Any:
+            return dataclasses.replace(core.card, text=None)
+
+        def replace(*args: Any) -> Any:
+            gc.unfreeze()  # so that the old model can be collected
+            try:
+                core.replace(*args)
+            finally:
+                gc.freeze()
+            return card()
+
+        self._handlers |= {"submit": submit, "abort": core.abort, "replace": _threaded(replace)}
+        if profiler:
+            switches = {"start_profile": profiler.start, "stop_profile": profiler.stop}
+            self._handlers |= {name: _threaded(switch) for name, switch in switches.items()}
+        core.listener = lambda report: self._channel.notify("report", report)
+        gc.freeze()  # or a full collection would stop the steps for a quarter of a second
+        _result(self._channel.call("attach", card()))
+
+    def drain(self, seconds: float) -> Future[None]:
+        return self._channel.call("drain", seconds)
+
+    def _read(self) -> None:
+        try:
+            while self._channel.read():
+                pass
+        finally:
+            self.ended.set_result(None)
+
+
+def _result(call: Future[Any]) -> Any:
+    try:
+        return call.result()
+    except EngineError as error:
+        raise StartError(f"the front end failed to start: {error}") from error
+
+
+def _threaded(work: Callable[..., Any]) -> Callable[..., Future[Any]]:
+    """On a thread that cannot keep the process alive, as an executor's would."""
+
+    def run(future: Future[Any], args: tuple[Any, ...]) -> None:
+        try:
+            future.set_result(work(*args))
+        except Exception as error:
+            future.set_exception(error)
+
+    def start(*args: Any) -> Future[Any]:
+        future: Future[Any] = Future()
+        threading.Thread(target=run, args=(future, args), daemon=True).start()
+        return future
+
+    return start

@@ -1,0 +1,142 @@
+"""The client of a model that generates: from each step's tokens to each request's updates."""
+
+import logging
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from jaxserve.client.base import Client
+from jaxserve.errors import EngineError, log_without_text
+from jaxserve.messages import CoreLink, Logprobs, News, Report, Tokens
+from jaxserve.metrics import RequestClock
+from jaxserve.request import Request, StopCause, TokenScore, Update
+from jaxserve.text.output_processor import OutputProcessor
+from jaxserve.text.settings import TextSettings, read_text_settings
+
+logger = logging.getLogger(__name__)
+
+# It must be quick. An error or a finish is a request's last word.
+Listener = Callable[[Update | EngineError], None]
+_CAUSES = tuple(StopCause)
+
+
+@dataclass(slots=True)
+class _Entry:
+    request: Request
+    listener: Listener
+    processor: OutputProcessor
+    clock: RequestClock
+    is_first: bool = True
+    has_failed: bool = False  # here, while the core may still have tokens on their way
+    num_cached_tokens: int = 0
+    prompt_scores: list[TokenScore] = field(default_factory=list)
+
+
+class GenerationClient(Client[_Entry]):
+    def __init__(self, core: CoreLink) -> None:
+        card = core.card
+        self.text: TextSettings = card.text or read_text_settings(
+            card.folder, card.config, card.arch.vocab_size
+        )
+        self.tokenizer = self.text.tokenizer
+        super().__init__(core)
+
+    def submit(self, requests: Sequence[Request], listener: Listener) -> list[int]:
+        """Queue the requests together -> their ids."""
+        entries = [
+            _Entry(
+                each,
+                listener,
+                OutputProcessor(self.tokenizer, each),
+                RequestClock(self.metrics, each),
+            )
+            for each in requests
+        ]
+        return self._submit(entries, requests)
+
+    def abort(self, request_ids: Iterable[int]) -> None:
+        """Those that have finished are passed over."""
+        self.core.abort(list(request_ids))
+
+    def _read(self, report: Report) -> None:
+        for request_id, news, value in report.news:
+            if entry := self._entries.get(request_id):
+                self._read_news(request_id, entry, news, value, report.time)
+        if report.tokens:
+            self._read_tokens(report.tokens, report.time)
+
+    def _read_news(
+        self, request_id: int, entry: _Entry, news: News, value: Any, now: float
+    ) -> None:
+        if news is News.ADMITTED:
+            entry.num_cached_tokens = value[0]
+            entry.clock.admitted(*value)
+        elif news is News.PROMPT_SCORED:
+            request, first = entry.request, 1 + len(entry.prompt_scores)
+            token_ids = request.prompt_ids[first : first + len(value.rank)]
+            entry.prompt_scores += _scores(token_ids, _lines(value), request.params.prompt_logprobs)
+        elif news is News.PROMPT_READ:
+            self._update(request_id, entry, [], StopCause.NONE, (), now)
+        else:
+            del self._entries[request_id]
+            if not entry.has_failed:
+                entry.clock.ended("abort" if news is News.ABORTED else "error")
+                if news is News.FAILED:
+                    entry.listener(EngineError(value))
+
+    def _read_tokens(self, tokens: Tokens, now: float) -> None:
+        lines, entries = _lines(tokens.logprobs), self._entries
+        self.metrics.generation_tokens.inc(sum(tokens.counts))
+        for request_id, ids, count, cause in zip(*tokens[:4], strict=True):
+            if count and (entry := entries.get(request_id)):  # none is left if the core has stopped
+                token_ids, num_top = ids[:count], entry.request.params.logprobs
+                scores = () if num_top is None else _scores(token_ids, lines, num_top)
+                self._update(request_id, entry, token_ids, _CAUSES[cause], scores, now)
+
+    def _update(
+        self,
+        request_id: int,
+        entry: _Entry,
+        token_ids: list[int],
+        cause: StopCause,
+        scores: Sequence[TokenScore],
+        now: float,
+    ) -> None:
+        if entry.has_failed:
+            return
+        try:
+            update = entry.processor.read(token_ids, cause)
+        except Exception as error:
+            log_without_text(logger, "Reading a reply failed", error)
+            entry.has_failed = True
+            entry.clock.ended("error")
+            entry.listener(EngineError("internal error; the log has the cause"))
+            if cause:
+                del self._entries[request_id]
+            self.core.abort([request_id])
+            return
+        entry.clock.produced(len(token_ids), now)
+        if update.finish:
+            self._entries.pop(request_id, None)
+            entry.clock.ended(update.finish.finish_reason)
+        if entry.is_first:
+            entry.is_first, cached, prompt = False, entry.num_cached_tokens, entry.prompt_scores
+            update = replace(update, is_first=True, num_cached_tokens=cached, prompt_scores=prompt)
+        entry.listener(replace(update, scores=scores) if scores else update)
+
+    def _fail(self, entry: _Entry, error: EngineError) -> None:
+        entry.listener(error)
+
+
+def _lines(logprobs: Logprobs | None) -> Iterator[tuple[Any, ...]]:
+    return zip(*(column.tolist() for column in logprobs or ()), strict=True)
+
+
+def _scores(
+    token_ids: Sequence[int], lines: Iterator[tuple[Any, ...]], num_top: int | None
+) -> list[TokenScore]:
+    """Takes one of `lines` for each token."""
+    return [
+        TokenScore(token_id, logprob, rank, list(zip(ids[:num_top], top[:num_top], strict=True)))
+        for token_id, (logprob, rank, ids, top) in zip(token_ids, lines, strict=False)
+    ]

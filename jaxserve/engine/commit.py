@@ -1,0 +1,114 @@
+"""The one place where tokens join their sequences. It checks what the device said, and never cuts.
+
+Only a stop string or a full chunk, which the device cannot see, ends a reply sooner.
+"""
+
+import logging
+from collections.abc import Iterator
+
+import numpy as np
+
+from jaxserve.errors import log_without_text
+from jaxserve.messages import Logprobs, Rounds, Tokens
+from jaxserve.request import StopCause
+from jaxserve.runtime.runner import Outcome, Step
+from jaxserve.scheduling.plan import Plan
+from jaxserve.scheduling.slots import Slots
+
+logger = logging.getLogger(__name__)
+
+NOT_NUMBERS = "the model's logits are not numbers; check its weights"
+_CAUSES = tuple(StopCause)
+
+
+class Commit:
+    """Of the rows of one step that sample. Arrays and keys are by row."""
+
+    def __init__(self, slots: Slots, step: Step, outcome: Outcome) -> None:
+        self._slots, self._plan, self._outcome = slots, step.plan, outcome
+        self.rows = rows = step.plan.sampling  # their slots
+        self.counts = np.where(slots.is_finished[rows], 0, outcome.counts)
+        self.causes: list[int] = outcome.causes.tolist()
+        # The rows that this step has finished, and why if they have failed.
+        self.ended: dict[int, str | None] = {}
+        for row in (outcome.causes * self.counts).nonzero()[0].tolist():
+            self.ended[row] = None
+            if self.causes[row] == StopCause.FAULT:
+                cause = step.grammar_failures.get(row)
+                self._fail(row, f"the grammar failed: {cause}" if cause else NOT_NUMBERS)
+        self._token_ids: list[list[int]] = outcome.token_ids.tolist()
+        for row in self._past_a_terminal() if step.plan.drafts else ():
+            logger.error("The verifier kept tokens after a stop")
+            self._fail(row, "the verifier kept tokens after a stop, which is a bug in jaxserve")
+        if slots.watches:
+            self._read_watched()
+        slots.append(rows, outcome.token_ids, self.counts)
+
+    def tokens(self) -> Tokens:
+        logprobs = self._outcome.logprobs and self._logprobs(self._outcome.logprobs)
+        request_ids = self._slots.request_id[self.rows].tolist()
+        return Tokens(request_ids, self._token_ids, self.counts.tolist(), self.causes, logprobs)
+
+    def rounds(self) -> Rounds | None:
+        if not (drafts := self._plan.drafts):
+            return None
+        own = np.flatnonzero((drafts.longest > 0) & (self.counts[: len(drafts.longest)] > 0))
+        num_own, counts, outcome = drafts.num_own[own], self.counts[own], self._outcome
+        return Rounds(
+            num_rounds=len(own),
+            num_drafts=int(num_own[:, 0].sum()),
+            num_verified=int(num_own.sum()),
+            num_hedged=int(num_own[:, 1:].any(axis=1).sum()),
+            num_hedge_wins=int((counts > outcome.lead_counts[own]).sum()),
+            num_accepted=(counts[:, None] > np.arange(1, drafts.offsets.shape[2] + 1))
+            .sum(0)
+            .tolist(),
+        )
+
+    def _fail(self, row: int, message: str) -> None:
+        self.ended[row], self.counts[row] = message, 0
+
+    def _past_a_terminal(self) -> Iterator[int]:
+        """Cutting here would hide the fault, and leave the device's state ahead of the reply."""
+        slots, rows = self._slots, self.rows
+        left = slots.longest[rows] - slots.num_tokens[rows]
+        lines = zip(
+            rows.tolist(), self.counts.tolist(), left.tolist(), self._token_ids, strict=True
+        )
+        for row, (slot, count, most, token_ids) in enumerate(lines):
+            if count > 1:
+                stop_ids = slots.sequences[slot].request.stops.stop_ids
+                if count > most or not stop_ids.isdisjoint(token_ids[: count - 1]):
+                    yield row
+
+    def _read_watched(self) -> None:
+        watches, counts = self._slots.watches, self.counts.tolist()
+        for row, slot in enumerate(self.rows.tolist()):
+            if not (counts[row] and slot in watches):
+                continue
+            try:
+                num_kept = watches[slot].read(
+                    self._token_ids[row][: counts[row]], _CAUSES[self.causes[row]]
+                )
+            except Exception as error:
+                log_without_text(logger, "Reading a reply failed", error)
+                self._fail(row, "internal error; the log has the cause")
+                continue
+            if num_kept is not None:
+                self.ended[row], self.counts[row] = None, num_kept
+                if num_kept < counts[row]:
+                    self.causes[row] = StopCause.NONE
+
+    def _logprobs(self, by_node: Logprobs) -> Logprobs:
+        counts = self.counts * self._slots.wants_logprobs[self.rows]
+        nodes = _winning_nodes(self._plan, self._outcome)
+        return by_node.take(nodes[np.arange(nodes.shape[1]) < counts[:, None]])
+
+
+def _winning_nodes(plan: Plan, outcome: Outcome) -> np.ndarray:
+    """i32[R, K+1], the node that chose each token."""
+    offsets = np.zeros_like(outcome.token_ids)
+    if drafts := plan.drafts:
+        count, _, depth = drafts.offsets.shape
+        offsets[:count, 1 : depth + 1] = drafts.offsets[np.arange(count), outcome.winner[:count]]
+    return plan.first_nodes(len(offsets))[:, None] + offsets

@@ -1,0 +1,103 @@
+"""The engine of the moment, behind the link that a client has to it."""
+
+import contextlib
+import functools
+import gc
+import logging
+from collections.abc import Sequence
+from concurrent.futures import Future
+
+from jaxserve.architectures.decision import DECISION_FILE
+from jaxserve.config import EngineConfig
+from jaxserve.engine.decisions import DecisionEngine
+from jaxserve.engine.generation import Engine
+from jaxserve.errors import EngineError, StartError, release_frames
+from jaxserve.loading.offloading import forget_programs, offload
+from jaxserve.loading.placement import NativeKernelsError
+from jaxserve.messages import Listener, Order, Report
+from jaxserve.weights.checkpoint import Checkpoint, read_checkpoint
+from jaxserve.weights.source import Source
+from jaxserve.weights.tensors import Tensors
+
+logger = logging.getLogger(__name__)
+
+AnyEngine = Engine | DecisionEngine
+
+
+class Core:
+    """A `CoreLink`. It loads the model, and is warm when constructed."""
+
+    def __init__(self, config: EngineConfig) -> None:
+        self.listener: Listener = lambda _: None
+        self.stopped: Future[EngineError] = Future()  # set if the engine of the moment ends
+        checkpoint = read_checkpoint(Source(config.model, config.revision))
+        start = functools.partial(_kind(checkpoint), config, checkpoint, self._hear)
+        with contextlib.suppress(NativeKernelsError):
+            self._adopt(start())
+            return
+        gc.collect()
+        self._adopt(start())
+
+    def submit(self, orders: Sequence[Order]) -> None:
+        self.engine.submit(orders)
+
+    def abort(self, request_ids: Sequence[int]) -> None:
+        self.engine.abort(request_ids)
+
+    def replace(self, config: EngineConfig, checkpoint: Checkpoint) -> None:
+        old = self.engine
+        try:
+            self._adopt(self._load_beside(old, config, checkpoint))
+        except StartError:
+            raise
+        except Exception as error:
+            logger.exception("The new model's loader failed")
+            raise StartError(repr(error)) from None
+        old.release()
+        del old
+        gc.collect()
+
+    def update_weights(self, tensors: Tensors) -> None:
+        """No request may be running."""
+        engine = self.engine
+        assert isinstance(engine, Engine)
+        engine.between_steps(functools.partial(engine.replace_weights, tensors)).result()
+
+    def close(self) -> None:
+        """Unfinished requests get an error."""
+        self.engine.close()
+
+    def _load_beside(
+        self, old: AnyEngine, config: EngineConfig, checkpoint: Checkpoint
+    ) -> AnyEngine:
+        """If the new model fails to load, the old one is as it was."""
+        kind, limits = _kind(checkpoint), None
+        if isinstance(old, kind) and old.shape == (checkpoint.arch, checkpoint.vision):
+            limits = old.card.limits  # they shape the programs, and free memory is never the same
+        restore = old.between_steps(lambda: offload(old.holders)).result()
+        if not limits:
+            forget_programs()
+        try:
+            return kind(config, checkpoint, self._hear, limits)
+        except Exception as error:
+            release_frames(error)
+            gc.collect()
+            for work in (restore, old.restart):
+                old.between_steps(work, is_vital=True).result()
+            raise
+
+    def _adopt(self, engine: AnyEngine) -> None:
+        self.engine, self.card = engine, engine.card
+        engine.stopped.add_done_callback(self._pass_on)
+
+    def _hear(self, report: Report | EngineError) -> None:
+        self.listener(report)
+
+    def _pass_on(self, stopped: Future[EngineError]) -> None:
+        if stopped is self.engine.stopped:
+            self.stopped.set_result(stopped.result())
+            self.listener(stopped.result())
+
+
+def _kind(checkpoint: Checkpoint) -> type[Engine] | type[DecisionEngine]:
+    return DecisionEngine if (checkpoint.folder / DECISION_FILE).exists() else Engine

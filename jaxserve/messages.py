@@ -1,0 +1,117 @@
+"""What passes between the core, which owns the device, and its client. All of it can be pickled."""
+
+import enum
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+from jaxserve.architectures.decision import DecisionConfig
+from jaxserve.architectures.records import Architecture
+from jaxserve.architectures.vision import Vision
+from jaxserve.config import EngineConfig, Limits
+from jaxserve.errors import EngineError
+from jaxserve.request import DecisionPrompt, Request
+from jaxserve.weights.checkpoint import Checkpoint
+
+Order = tuple[int, Request | Sequence[DecisionPrompt]]  # under an id that the client chose
+
+
+@dataclass(frozen=True)
+class ModelCard:
+    """All that a client knows of the loaded model."""
+
+    config: EngineConfig
+    name: str
+    folder: Path  # with its tokenizer and template
+    arch: Architecture
+    vision: Vision | None
+    limits: Limits
+    num_compilations: int
+    decision: DecisionConfig | None = None
+    text: Any = None  # what the core read from the folder, for a client in its own process to share
+
+
+class Logprobs(NamedTuple):
+    """The raw logprobs of N tokens: numpy on the host, traced arrays on the device."""
+
+    logprob: Any  # f32[N]
+    rank: Any  # i32[N], from 1
+    top_ids: Any  # i32[N, MAX_LOGPROBS]
+    top_logprobs: Any  # f32[N, MAX_LOGPROBS]
+
+    def take(self, index: Any) -> "Logprobs":
+        return Logprobs._make(column[index] for column in self)
+
+
+class Tokens(NamedTuple):
+    """What one step added to R requests. Lists cross between processes faster than small arrays."""
+
+    request_ids: list[int]
+    token_ids: list[list[int]]  # K+1 for each, of which the first `counts` are its own
+    counts: list[int]  # 0 for one that had ended before
+    causes: list[int]  # the device's StopCause for each one's last token
+    logprobs: Logprobs | None  # of the tokens of the requests that asked, end to end
+
+
+class Rounds(NamedTuple):
+    """One step's speculation, counted after every stop."""
+
+    num_rounds: int
+    num_drafts: int
+    num_verified: int
+    num_hedged: int
+    num_hedge_wins: int
+    num_accepted: list[int]  # at each place in a chain
+
+
+class News(enum.Enum):
+    """What may happen to a request besides tokens, and the value that comes with it."""
+
+    ADMITTED = enum.auto()  # the number of its prompt's tokens that were cached, and the time
+    PROMPT_SCORED = enum.auto()  # the Logprobs of its next prompt tokens
+    PROMPT_READ = enum.auto()  # nothing; it wanted no tokens, and has ended
+    DECIDED = enum.auto()  # the logits of each of its prompts
+    ABORTED = enum.auto()  # nothing
+    FAILED = enum.auto()  # a message for the user
+
+
+class Gauges(NamedTuple):
+    num_running: int
+    num_waiting: int
+    kv_usage: float
+    num_compilations: int
+
+
+@dataclass
+class Report:
+    """What has happened since the last one. The news come before the tokens."""
+
+    news: list[tuple[int, News, Any]] = field(default_factory=list)
+    tokens: Tokens | None = None
+    rounds: Rounds | None = None
+    step_tokens: list[int] = field(default_factory=list)  # of each step that was launched
+    num_preempted: int = 0
+    gauges: Gauges | None = None
+    time: float = 0.0  # of `time.monotonic`, which all processes share
+
+
+Listener = Callable[[Report | EngineError], None]
+
+
+class CoreLink(Protocol):
+    """The core as a client has it, in the same process or in another. Any thread may call it."""
+
+    card: ModelCard
+    listener: Listener  # must be quick. An error is the last that it hears.
+    stopped: Future[EngineError]
+
+    def submit(self, orders: Sequence[Order]) -> None:
+        """Queue them together, so that they can share a step and a prefix."""
+
+    def abort(self, request_ids: Sequence[int]) -> None:
+        """Drop the requests wherever they are. Those that have ended are passed over."""
+
+    def replace(self, config: EngineConfig, checkpoint: Checkpoint) -> None:
+        """Swap the model, with no request running. After a StartError the old one still serves."""

@@ -1,0 +1,33 @@
+"""`serve.py` as a user runs it."""
+
+import contextlib
+import json
+import os
+import re
+import subprocess
+import sys
+import urllib.request
+
+from tests.helpers.serving import ROOT, TINY
+
+ONE_ROW = ["--model", TINY, "--max-num-seqs", "1", "--max-num-batched-tokens", "1"]
+
+
+def fetch(url, body=None):
+    with urllib.request.urlopen(url, None if body is None else json.dumps(body).encode()) as reply:
+        return reply.read().decode()
+
+
+@contextlib.contextmanager
+def serve(log_path, *flags, **environment):
+    """-> the process, its URL and the rest of its banner."""
+    command = [sys.executable, ROOT / "serve.py", "--port", "0", *flags]
+    with log_path.open("w") as log:
+        options = {"stdout": subprocess.PIPE, "stderr": log, "env": os.environ | environment}
+        with subprocess.Popen(command, text=True, **options) as process:
+            try:
+                banner = "".join(process.stdout.readline() for _ in range(7))
+                assert banner, log_path.read_text()
+                yield process, re.search(r"http://\S+", banner)[0], banner
+            finally:
+                process.kill()
