@@ -52,8 +52,12 @@ class Channel:
         elif number is None:
             self._handlers[name](*args)
         else:
-            self._handlers[name](*args).add_done_callback(lambda done: self._reply(number, done))
+            self._handlers[name](*args).add_done_callback(lambda done: self._answer(number, done))
         return True
+
+    def _answer(self, number: int, done: Future[Any]) -> None:
+        """Never on the reader's thread: if both readers waited to send, neither would go on."""
+        threading.Thread(target=self._reply, args=(number, done), daemon=True).start()
 
     def _reply(self, number: int, done: Future[Any]) -> None:
         error = done.exception()

@@ -30,6 +30,7 @@ class ModelCard:
     limits: Limits
     num_compilations: int
     decision: DecisionConfig | None = None
+    template: str | None = None  # its source
     text: Any = None  # what the core read from the folder, for a client in its own process to share
 
 

@@ -3,13 +3,14 @@
 import asyncio
 import contextlib
 import dataclasses
+import gc
 import logging
 from collections.abc import AsyncIterator
 
 from jaxserve.api.schemas import LoadBody
 from jaxserve.api.service import Service
 from jaxserve.client import AnyClient, connect
-from jaxserve.errors import RequestError, StartError
+from jaxserve.errors import EngineError, RequestError, StartError
 from jaxserve.weights.checkpoint import Checkpoint, read_checkpoint
 from jaxserve.weights.source import Source
 
@@ -70,8 +71,13 @@ class Host:
         async with self.alone():
             core = self.service.engine.core
             await asyncio.to_thread(core.replace, config, checkpoint)
-            engine = await asyncio.to_thread(connect, core)
+            try:
+                engine = await asyncio.to_thread(connect, core)
+            except Exception:  # the old tokenizer must not serve the new weights
+                self.stopped.set_result(EngineError("the model's files changed during its swap"))
+                raise
             self.service = Service(engine, cuts_to_window=self._cuts_to_window)
+            gc.collect()  # the old tokenizer and grammars
         logger.info("Now serving %r", engine.model_name)
 
     @contextlib.asynccontextmanager

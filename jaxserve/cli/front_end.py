@@ -4,6 +4,7 @@ import asyncio
 import gc
 import logging
 import os
+import select
 import signal
 import sys
 from collections.abc import Callable, Coroutine
@@ -38,12 +39,14 @@ class FrontEnd:
         }
         handlers = {name: self._as_task(call) for name, call in calls.items()}
         self._channel = Channel(connection, handlers | {"report": self._hear, "exit": self._exit})
+        self._has_more = select.poll()  # the connection's own `poll` builds a selector each time
+        self._has_more.register(connection, select.POLLIN)
 
     async def run(self) -> int:
         """-> the exit status."""
-        # A terminal or a supervisor signals both processes, and the core's leads the way out.
-        signal.signal(signal.SIGINT, signal.SIG_IGN)
-        self._loop.add_signal_handler(signal.SIGTERM, self._channel.notify, "terminate")
+        gc.freeze()  # or each full collection would walk the modules
+        for number in SIGNALS:  # the core's process leads the way out
+            self._loop.add_signal_handler(number, self._channel.notify, "signal", number)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
         self._loop.add_reader(self._channel.connection, self._read)
         status = await self._status
@@ -68,7 +71,7 @@ class FrontEnd:
                     self._hear(EngineError("the engine's process has ended"))
                     self._exit(1)
                 return
-            if not self._channel.connection.poll():
+            if not self._has_more.poll(0):
                 return
 
     async def _listen(self, options: FrontOptions) -> str:
@@ -89,7 +92,6 @@ class FrontEnd:
         assert self._server
         self._core = RemoteCore(self._channel, card)
         self._server.attach(await asyncio.to_thread(connect, self._core))
-        gc.freeze()  # or each full collection would walk the tokenizer and the modules
 
     async def _drain(self, seconds: float) -> None:
         assert self._server

@@ -37,7 +37,9 @@ class FrontOptions(NamedTuple):
 
 def start_module(module: str, *args: str, **options: Any) -> subprocess.Popen[Any]:
     """A Python process that finds this very package, and nothing in the working folder."""
-    paths = [str(Path(__file__).parents[2]), *sys.path[1:]]
+    root, paths = str(Path(__file__).parents[2]), sys.path[1:]
+    if root not in paths:  # as site-packages, it must stay behind the standard library
+        paths.insert(0, root)
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
     return subprocess.Popen([sys.executable, "-P", "-m", module, *args], env=environment, **options)
 
@@ -47,8 +49,8 @@ class FrontProcess:
 
     def __init__(self, options: FrontOptions) -> None:
         self.ended: Future[None] = Future()
-        self.on_terminate: Callable[[], None] = lambda: None  # it was sent a SIGTERM of its own
-        self._handlers: dict[str, Any] = {"terminate": lambda: self.on_terminate()}
+        self.on_signal: Callable[[int], None] = lambda _: None  # one that it was sent
+        self._handlers: dict[str, Any] = {"signal": lambda number: self.on_signal(number)}
         own, other = Pipe()
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)  # until it has its own handlers
         try:

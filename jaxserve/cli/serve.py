@@ -23,7 +23,8 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 EXIT_SECONDS = 15
-_ASKED = object()  # by the front end, which got a SIGTERM
+_PASSED_ON = object()  # a SIGTERM that the front end got
+POLL_SECONDS = 0.2
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -73,19 +74,18 @@ def run(args: argparse.Namespace) -> int:
         gc.enable()
         events: queue.SimpleQueue[object] = queue.SimpleQueue()
         _on_signals(events.put)
-        front.on_terminate = lambda: events.put(_ASKED)
+        front.on_signal = lambda got: events.put(_PASSED_ON if got == signal.SIGTERM else got)
         core.stopped.add_done_callback(events.put)
         front.ended.add_done_callback(events.put)
         print(_banner(core, url), flush=True)
-        if (first := events.get()) in (signal.SIGTERM, _ASKED):
+        if (first := _next(events)) in (signal.SIGTERM, _PASSED_ON):
             logger.info("Draining for up to %g s", args.drain_seconds)
             front.drain(args.drain_seconds).add_done_callback(events.put)
-            _wait_for_drain(events, has_signal=first is not _ASKED)
+            _wait_for_drain(events, first)
         if front.ended.done():
             logger.error("The front end's process has ended")
-        status = int(
-            core.stopped.done() or front.ended.done()
-        )  # only a failure ends either by itself
+        # Only a failure ends either by itself.
+        status = int(core.stopped.done() or front.ended.done())
         if profiler and profiler.is_on:
             profiler.stop()
 
@@ -123,7 +123,7 @@ def _exiting_at_once(front: FrontProcess) -> Iterator[None]:
             _exit(front, 1)
 
     _on_signals(leave)
-    front.on_terminate = leave
+    front.on_signal = leave
     front.ended.add_done_callback(check)
     try:
         yield
@@ -131,10 +131,17 @@ def _exiting_at_once(front: FrontProcess) -> Iterator[None]:
         is_loading = False
 
 
-def _wait_for_drain(events: queue.SimpleQueue[object], *, has_signal: bool) -> None:
+def _wait_for_drain(events: queue.SimpleQueue[object], first: object) -> None:
     """A second signal ends the wait. One SIGTERM that reached both processes counts once."""
-    while (event := events.get()) is _ASKED or (event == signal.SIGTERM and not has_signal):
-        has_signal |= event is not _ASKED
+    if _next(events) == (signal.SIGTERM if first is _PASSED_ON else _PASSED_ON):
+        _next(events)
+
+
+def _next(events: queue.SimpleQueue[object]) -> object:
+    """A signal that reaches another thread does not wake this one, which must run its handler."""
+    while True:
+        with contextlib.suppress(queue.Empty):
+            return events.get(timeout=POLL_SECONDS)
 
 
 def _banner(core: "Core", url: str) -> str:

@@ -36,7 +36,7 @@ class GenerationClient(Client[_Entry]):
     def __init__(self, core: CoreLink) -> None:
         card = core.card
         self.text: TextSettings = card.text or read_text_settings(
-            card.folder, card.config, card.arch.vocab_size
+            card.folder, card.config, card.arch.vocab_size, card.template
         )
         self.tokenizer = self.text.tokenizer
         super().__init__(core)
@@ -56,7 +56,8 @@ class GenerationClient(Client[_Entry]):
 
     def abort(self, request_ids: Iterable[int]) -> None:
         """Those that have finished are passed over."""
-        self.core.abort(list(request_ids))
+        if unfinished := [each for each in request_ids if each in self._entries]:
+            self.core.abort(unfinished)
 
     def _read(self, report: Report) -> None:
         for request_id, news, value in report.news:
@@ -111,8 +112,6 @@ class GenerationClient(Client[_Entry]):
             entry.has_failed = True
             entry.clock.ended("error")
             entry.listener(EngineError("internal error; the log has the cause"))
-            if cause:
-                del self._entries[request_id]
             self.core.abort([request_id])
             return
         entry.clock.produced(len(token_ids), now)

@@ -29,6 +29,10 @@ FLAGS += ["-mcpu=native" if platform.machine() in ("arm64", "aarch64") else "-ma
 MAX_THREADS = 32
 
 
+class NativeKernelsError(Exception):
+    """They were counted on and could not be built. A new Placement will do without them."""
+
+
 def load() -> bool:
     """Whether the kernels can be called. If they cannot, the log says why."""
     return load_soon().result()

@@ -52,17 +52,20 @@ class Commit:
     def rounds(self) -> Rounds | None:
         if not (drafts := self._plan.drafts):
             return None
-        own = np.flatnonzero((drafts.longest > 0) & (self.counts[: len(drafts.longest)] > 0))
-        num_own, counts, outcome = drafts.num_own[own], self.counts[own], self._outcome
+        # Drafts that were planned beside a running step may have passed the budget.
+        rows, counts = self.rows[: len(drafts.longest)], self.counts[: len(drafts.longest)]
+        budget = self._slots.longest[rows] - self._slots.num_tokens[rows] + counts - 1
+        depths = np.arange(drafts.offsets.shape[2])
+        num_own = (drafts.is_own & (depths < budget[:, None, None])).sum(axis=2)
+        own = np.flatnonzero(num_own[:, 0] * counts)
+        num_own, counts, outcome = num_own[own], counts[own], self._outcome
         return Rounds(
             num_rounds=len(own),
             num_drafts=int(num_own[:, 0].sum()),
             num_verified=int(num_own.sum()),
             num_hedged=int(num_own[:, 1:].any(axis=1).sum()),
             num_hedge_wins=int((counts > outcome.lead_counts[own]).sum()),
-            num_accepted=(counts[:, None] > np.arange(1, drafts.offsets.shape[2] + 1))
-            .sum(0)
-            .tolist(),
+            num_accepted=(counts[:, None] > depths + 1).sum(axis=0).tolist(),
         )
 
     def _fail(self, row: int, message: str) -> None:

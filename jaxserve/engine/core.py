@@ -9,11 +9,11 @@ from concurrent.futures import Future
 
 from jaxserve.architectures.decision import DECISION_FILE
 from jaxserve.config import EngineConfig
+from jaxserve.cpu_kernels.library import NativeKernelsError
 from jaxserve.engine.decisions import DecisionEngine
 from jaxserve.engine.generation import Engine
 from jaxserve.errors import EngineError, StartError, release_frames
 from jaxserve.loading.offloading import forget_programs, offload
-from jaxserve.loading.placement import NativeKernelsError
 from jaxserve.messages import Listener, Order, Report
 from jaxserve.weights.checkpoint import Checkpoint, read_checkpoint
 from jaxserve.weights.source import Source
@@ -94,7 +94,7 @@ class Core:
         self.listener(report)
 
     def _pass_on(self, stopped: Future[EngineError]) -> None:
-        if stopped is self.engine.stopped:
+        if stopped is self.engine.stopped and not self.stopped.done():
             self.stopped.set_result(stopped.result())
             self.listener(stopped.result())
 

@@ -64,7 +64,7 @@ class DecisionEngine(EngineThread):
         self.runner = load_decider(config, checkpoint._replace(vision=vision), decision, limits)
         name, self.shape = config.served_model_name or str(own_name), (arch, checkpoint.vision)
         known = config, name, folder, arch, vision, self.runner.limits
-        self.card = ModelCard(*known, num_compilations(), decision, tokenizer)
+        self.card = ModelCard(*known, num_compilations(), decision, text=tokenizer)
         self.holders = [self.runner, *filter(None, [self.runner.encoder])]
         self._num_passes = 0
         self._jobs: dict[int, _Job] = {}

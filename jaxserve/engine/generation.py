@@ -57,9 +57,9 @@ class Engine(EngineThread):
         self.runner, self.scheduler, self.holders = loaded.runner, loaded.scheduler, loaded.holders
         self.speculator, self.replace_weights = loaded.speculator, loaded.replace_weights
         name, self.shape = config.served_model_name or config.model, (arch, vision)
-        self.card = ModelCard(
-            config, name, folder, arch, vision, self.runner.limits, num_compilations(), text=text
-        )
+        known = config, name, folder, arch, vision, self.runner.limits, num_compilations()
+        template = text.chat.template.source if text.chat else None
+        self.card = ModelCard(*known, template=template, text=text)
         self._num_steps = 0
         self._sequences: dict[int, Sequence] = {}  # unfinished, by their requests' ids
         self._running: Step | None = None  # launched, and not yet committed
@@ -100,8 +100,10 @@ class Engine(EngineThread):
         self._inbox.put(queue)
 
     def _abort(self, request_ids: Many[int]) -> None:
-        for sequence in filter(None, map(self._sequences.get, request_ids)):
-            self._finish(sequence, News.ABORTED)
+        for request_id in request_ids:
+            if sequence := self._sequences.get(request_id):
+                self._finish(sequence, None)
+            self._tell(request_id, News.ABORTED)  # the last word, for a client that stopped reading
 
     def _turn(self) -> None:
         scheduler = self.scheduler
@@ -190,7 +192,7 @@ class Engine(EngineThread):
                 self._finish(sequence, News.PROMPT_READ)
 
     def _finish(self, sequence: Sequence, news: News | None, value: str | None = None) -> None:
-        """With no news, its last tokens tell the client."""
+        """With no news, something else tells the client, such as its last tokens."""
         del self._sequences[sequence.request_id]
         self.scheduler.finish(sequence)
         if news:

@@ -1,7 +1,6 @@
 """Choose devices, dtype and kernels from the flags, and put weights there."""
 
 import contextlib
-import functools
 import logging
 import os
 from collections.abc import Iterable
@@ -31,10 +30,6 @@ from jaxserve.weights.tensors import DummyTensors, SafetensorsFolder, Tensors
 logger = logging.getLogger(__name__)
 
 
-class NativeKernelsError(Exception):
-    """They were counted on and could not be built. A new Placement will do without them."""
-
-
 class Placement:
     def __init__(self, config: EngineConfig) -> None:
         enable_compile_cache()
@@ -53,7 +48,7 @@ class Placement:
         elif device.platform == "cpu":
             cause = "the native ones serve one device" if config.native_kernels else "as asked"
             logger.info("Using XLA's slower CPU kernels: %s", cause)
-        self.compiler = Compiler(self.mesh, config, functools.partial(_wait_for, self._native))
+        self.compiler = Compiler(self.mesh, config, self._native)
 
     def replicate_kv_heads(self, arch: Architecture) -> Architecture:
         return replicate_kv_heads(arch, self.mesh.size)
@@ -85,11 +80,6 @@ class Placement:
         weights += vision_weights(vision, prefix) if vision else ()
         matrix, is_compact = self.operations(stored).matrix, self._config.dtype == "auto"
         return PendingParams(weights, tensors, Storage(self.mesh, self.dtype, matrix, is_compact))
-
-
-def _wait_for(native: Future[bool] | None) -> None:
-    if native and not native.result():
-        raise NativeKernelsError
 
 
 def _devices(count: int) -> list[Any]:

@@ -17,6 +17,7 @@ from jax.stages import Compiled, Lowered
 from tqdm import tqdm
 
 from jaxserve.config import EngineConfig
+from jaxserve.cpu_kernels.library import TARGETS, NativeKernelsError
 from jaxserve.sharding import shape_on, sharding
 
 logger = logging.getLogger(__name__)
@@ -50,17 +51,16 @@ def _launch(name: str, executable: Compiled, arrays: tuple[Any, ...]) -> Any:
 class Compiler:
     """Makes the programs of one engine."""
 
-    def __init__(
-        self, mesh: Mesh, config: EngineConfig, wait_for_kernels: Callable[[], None]
-    ) -> None:
-        self.mesh = mesh
-        self.wait_for_kernels = wait_for_kernels  # which programs may call, and so must exist first
+    def __init__(self, mesh: Mesh, config: EngineConfig, native: Future[bool] | None) -> None:
+        """`native` is the build of the native kernels, if programs may call them."""
+        self.mesh, self._native = mesh, native
         self.reuses_graphs = config.graph_reuse
         self._uses_cublas = config.cublas_matmuls
         self.launch: Launch = _launch  # a benchmark may put its own in this one's place
         self._num_threads = startup_threads(config)
         self._threads: ThreadPoolExecutor | None = None
         self._queued: list[Future[None]] = []
+        self._last: list[Callable[[], None]] = []
         self.programs: weakref.WeakSet[Program] = weakref.WeakSet()
 
     @property
@@ -73,21 +73,37 @@ class Compiler:
         self._threads = threads = ThreadPoolExecutor(self._num_threads, "compiler")
         try:
             yield
+            self._queued += map(threads.submit, self._last)
             done, total = as_completed(self._queued), len(self._queued)
             for future in tqdm(done, "Compiling", total, leave=False, unit="program", disable=None):
                 future.result()
         finally:
-            self._threads, self._queued = None, []
+            self._threads, self._queued, self._last = None, [], []
             threads.shutdown(cancel_futures=True)
 
-    def queue(self, work: Callable[[], None]) -> None:
-        assert self._threads
-        self._queued.append(self._threads.submit(work))
+    def wait_for_kernels(self) -> None:
+        if self._native and not self._native.result():
+            raise NativeKernelsError
 
-    def compile(self, program: "Program", variant: Hashable, lowered: Lowered) -> Compiled:
-        self.wait_for_kernels()
-        logger.debug("Compiling %s for %s", program.name, variant)
-        return lowered.compile(self.options(program) or None)
+    def compile(
+        self, program: "Program", lowered: Lowered, keep: Callable[[Compiled], None]
+    ) -> None:
+        """Ahead, a program that must wait for the native kernels lets the others go first."""
+        is_built = self._native is None or (self._native.done() and self._native.result())
+        must_wait = not is_built and any(map(lowered.as_text().__contains__, TARGETS))
+
+        def work() -> None:
+            if must_wait:
+                self.wait_for_kernels()
+            logger.debug("Compiling %s", program.name)
+            keep(lowered.compile(self.options(program) or None))
+
+        if not self._threads:
+            work()
+        elif must_wait:
+            self._last.append(work)
+        else:
+            self._queued.append(self._threads.submit(work))
 
     def options(self, program: "Program") -> dict[str, Any]:
         if self.mesh.devices.flat[0].platform == "cpu":
@@ -149,13 +165,12 @@ class Program:
         """Compile, now or ahead, and run nothing -> the shapes of the results."""
         if variant not in self._results:
             lowered = self._jitted.lower(*self._fixed, variant, *arrays)
-
-            def compile_it() -> None:
-                self._executables[variant] = self._compiler.compile(self, variant, lowered)
-
-            self._compiler.queue(compile_it) if self._compiler.is_ahead else compile_it()
+            self._compiler.compile(self, lowered, functools.partial(self._keep, variant))
             self._results[variant] = lowered.out_info
         return self._results[variant]
+
+    def _keep(self, variant: Hashable, executable: Compiled) -> None:
+        self._executables[variant] = executable
 
     def forget(self) -> None:
         """For when its arrays have changed their types."""

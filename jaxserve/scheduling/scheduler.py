@@ -31,11 +31,6 @@ class Scheduler:
         self._window = limits.max_model_len
         self._prefix_caching = prefix_caching
 
-    @property
-    def running(self) -> list[Sequence]:
-        """Oldest first."""
-        return list(self.slots.sequences.values())
-
     def add(self, sequence: Sequence) -> None:
         self.waiting[sequence] = None
         self.waiting.move_to_end(sequence, last=not sequence.request.goes_first)

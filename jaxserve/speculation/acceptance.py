@@ -46,6 +46,7 @@ class Acceptance:
         is_right = proposal.token_ids == truth[:, None]
         matched = count_leading(is_right)
         is_judged = proposal.is_own & (truth[:, None] != NO_DRAFT)
+        is_judged &= proposal.token_ids != NO_DRAFT  # a row that took no code was never drafted
         is_judged &= np.arange(max_drafts) <= matched[..., None]
         is_judged[:, 1:] &= (matched[:, :1] == proposal.fork[:, 1:])[..., None]
         cell = _kinds(proposal)[is_judged] * NUM_BINS + _bin(proposal.confidence[is_judged])

@@ -28,7 +28,10 @@ class TextSettings:
     default_max_tokens: int | None
 
 
-def read_text_settings(folder: Path, config: EngineConfig, vocab_size: int) -> TextSettings:
+def read_text_settings(
+    folder: Path, config: EngineConfig, vocab_size: int, template: str | None = None
+) -> TextSettings:
+    """`template` is the source, if it has been read already: a pipe can be read only once."""
     path = folder / "tokenizer.json"
     if not path.exists() and config.load_format != "dummy":
         raise StartError(f"{path} is missing")
@@ -49,7 +52,7 @@ def read_text_settings(folder: Path, config: EngineConfig, vocab_size: int) -> T
         if not isinstance(token_id, int) or not 0 <= token_id < vocab_size:
             raise StartError(f"eos_token_id {token_id!r} is outside the vocabulary of {vocab_size}")
 
-    source = _template_source(folder, config.chat_template, tokenizer_config)
+    source = template or _template_source(folder, config.chat_template, tokenizer_config)
     eos_ids = list(dict.fromkeys(eos_ids))
     grammars = GrammarCompiler(path, vocab_size, eos_ids)
     return TextSettings(

@@ -42,6 +42,12 @@ def admin():
         yield served
 
 
+def test_no_request_is_served_if_only_the_core_could_load_the_new_model(admin):
+    with mock.patch("jaxserve.api.host.connect", side_effect=OSError("gone")):
+        assert admin.send(LOAD, {"model": str(TINY)})[0] == 400
+    assert (admin.send("/health")[0], admin.send("/v1/completions", BODY)[0]) == (503, 503)
+
+
 def logprob(reply):
     return round(sum(reply["choices"][0]["logprobs"]["token_logprobs"]), 3)
 

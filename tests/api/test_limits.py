@@ -93,7 +93,7 @@ def test_a_client_that_stops_reading_is_dropped_and_holds_up_no_one(tiny, stream
         client.connect(("127.0.0.1", int(tiny.url.rpartition(":")[2])))
         head = f"POST {COMPLETIONS} HTTP/1.1\r\nHost: a\r\nContent-Length: {len(payload)}\r\n\r\n"
         client.sendall(head.encode() + payload)
-        wait_until(lambda: tiny.engine.core.engine.scheduler.running)
+        wait_until(lambda: tiny.engine.core.engine.scheduler.slots.sequences)
         assert (
             tiny.complete(COUNT["prompt_ids"], max_tokens=3)["choices"][0]["text"] == "<think>\nI"
         )

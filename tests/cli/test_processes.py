@@ -3,15 +3,21 @@
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
+import threading
+import urllib.parse
 import urllib.request
+from concurrent.futures import Future
+from multiprocessing import Pipe
 from pathlib import Path
 
 import pytest
 
-from tests.helpers.processes import ONE_ROW, serve
-from tests.helpers.serving import ROOT, wait_until
+from jaxserve.channel import Channel
+from tests.helpers.processes import ONE_ROW, fetch, serve
+from tests.helpers.serving import ROOT, chat_body, wait_until
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 LONG = {"prompt": [1], "max_tokens": 2000, "ignore_eos": True, "stream": True}
@@ -65,6 +71,41 @@ def test_a_sigterm_to_both_processes_drains_once(tmp_path):
             os.kill(pid, signal.SIGTERM)
         assert (stream.read().count(b'"choices"'), process.wait(30)) == (1999, 0)
         assert is_gone(front_end)
+
+
+@pytest.mark.parametrize("signals", [[signal.SIGTERM] * 2, [signal.SIGINT]])
+def test_signals_to_the_front_end_alone_stop_the_server_too(tmp_path, signals):
+    with (
+        serve(log := tmp_path / "log", *ONE_ROW, "--drain-seconds", "600") as (process, url, _),
+        socket.create_connection(("127.0.0.1", urllib.parse.urlsplit(url).port)) as unfinished,
+    ):
+        unfinished.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: a\r\nContent-Length: 9\r\n\r\n")
+        fetch(f"{url}/health")
+        for number in signals:
+            os.kill(front_end_of(process.pid), number)
+            wait_until(lambda: process.poll() is not None or "Draining" in log.read_text())
+        assert process.wait(30) == 0
+
+
+def test_a_template_may_come_from_a_pipe(tmp_path):
+    os.mkfifo(pipe := tmp_path / "template")
+    threading.Thread(target=pipe.write_text, args=["{{ 'a' }}"], daemon=True).start()
+    with serve(tmp_path / "log", *ONE_ROW, "--chat-template", pipe) as (_, url, _):
+        reply = fetch(f"{url}/v1/chat/completions", chat_body("Hello", max_tokens=1))
+    assert json.loads(reply)["usage"]["prompt_tokens"] == 1
+
+
+def test_the_reader_of_a_channel_never_waits_to_send():
+    (answer := Future()).set_result(bytes(2**24))  # more than a socket holds
+    near, far = Pipe()
+    caller, callee = Channel(near, {}), Channel(far, {"ask": lambda: answer})
+    asked = caller.call("ask")
+    reader = threading.Thread(target=callee.read, daemon=True)
+    reader.start()
+    reader.join(10)
+    assert not reader.is_alive()
+    assert caller.read()
+    assert asked.result() == answer.result()
 
 
 @pytest.mark.parametrize(("victim", "status"), [("group", 0), ("front end", 1)])

@@ -9,6 +9,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from jaxserve.errors import EngineError
+from jaxserve.request import Request, SamplingParams, StopPolicy
 from jaxserve.runtime.warmup import num_compilations
 from jaxserve.text.output_processor import OutputProcessor
 from tests.helpers.serving import (
@@ -123,9 +124,10 @@ def test_a_client_that_leaves_is_dropped_within_a_few_steps(tiny, phase, stream)
         client = tiny.open("/v1/completions", body)
         gate.step_until(lambda: engine.core.engine.scheduler.waiting or phase != "queued")
         gate.step(3)
-        sequence = [*engine.core.engine.scheduler.running, *engine.core.engine.scheduler.waiting][
-            -1
-        ]
+        sequence = [
+            *engine.core.engine.scheduler.slots.sequences.values(),
+            *engine.core.engine.scheduler.waiting,
+        ][-1]
         num_tokens = engine.core.engine.scheduler.slots.num_tokens[sequence.slot]
         assert (sequence.slot < 0, sequence.slot >= 0 and num_tokens > len(prompt)) == (
             phase == "queued",
@@ -134,7 +136,7 @@ def test_a_client_that_leaves_is_dropped_within_a_few_steps(tiny, phase, stream)
         with mock.patch.object(engine, "abort", wraps=engine.abort) as abort:
             client.close()
             wait_until(lambda: abort.called)
-        gate.step(3, or_until=lambda: not engine.core.engine.scheduler.running)
+        gate.step(3, or_until=lambda: not engine.core.engine.scheduler.slots.sequences)
         wait_until(lambda: sequence.is_finished and not sequence.pages)
         wait_until(
             lambda: metric(engine, "request_success_total", finished_reason="abort") == aborted + 1
@@ -199,6 +201,20 @@ def test_a_bug_in_one_reply_ends_only_that_one_and_keeps_its_text_out_of_the_log
     assert ("ValueError" in caplog.text, "SECRET" in caplog.text) == (True, False)
 
 
+def test_a_reply_that_fails_when_the_core_has_finished_it_is_forgotten(tiny):
+    client = tiny.engine
+    with mock.patch.object(client.core, "listener", (reports := []).append):
+        client.submit(
+            [Request([7], SamplingParams(), StopPolicy(), 3, (0, 0))], (heard := []).append
+        )
+        wait_until(lambda: sum(sum(r.tokens.counts) for r in reports if r.tokens) == 3)
+    with mock.patch.object(OutputProcessor, "read", side_effect=ValueError):
+        for report in reports:
+            client.core.listener(report)
+    assert [type(each) for each in heard] == [EngineError]
+    wait_until(lambda: not client._entries, seconds=5)
+
+
 def test_options_come_and_go_beside_a_stream_without_compiling(tiny):
     options = [{"presence_penalty": 1}, {"logit_bias": {5: 1}}, {"logprobs": 2}, {"seed": 1}]
     options += [{"structured_outputs": {"regex": "a+"}}, {"temperature": 1, "top_p": 0.5}]
@@ -210,6 +226,6 @@ def test_options_come_and_go_beside_a_stream_without_compiling(tiny):
         for fields in options:
             others.append(tiny.open("/v1/completions", body | {"max_tokens": 2} | fields))
             gate.step(1)
-            gate.step_until(lambda: len(tiny.engine.core.engine.scheduler.running) == 1)
+            gate.step_until(lambda: len(tiny.engine.core.engine.scheduler.slots.sequences) == 1)
     assert {other.getresponse().status for other in others} == {200}
     assert json.load(stream.getresponse())["choices"][0]["text"] + "<|im_end|>" == COUNT["text"]

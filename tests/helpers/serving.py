@@ -154,7 +154,7 @@ def assert_idle(engine):
     wait_until(lambda: len(scheduler.slots.free) == engine.limits.max_num_seqs)
     wait_until(lambda: not engine._entries)
     assert not engine.stopped.done()
-    assert not scheduler.running
+    assert not scheduler.slots.sequences
     assert not scheduler.waiting
     assert scheduler.pool.num_free == engine.limits.num_pages
     if scheduler.snapshots:

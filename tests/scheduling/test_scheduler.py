@@ -132,13 +132,18 @@ class World:
 
     def audit(self):
         scheduler, pool = self.scheduler, self.scheduler.pool
-        held = Counter(page for sequence in scheduler.running for page in sequence.pages)
+        held = Counter(
+            page for sequence in scheduler.slots.sequences.values() for page in sequence.pages
+        )
         assert pool._holders == [held[page] for page in range(pool.num_pages)]
         assert sorted([*held, *pool._blank, *pool._idle]) == list(range(pool.num_pages))
-        slots = [*scheduler.slots.free, *(sequence.slot for sequence in scheduler.running)]
+        slots = [
+            *scheduler.slots.free,
+            *(sequence.slot for sequence in scheduler.slots.sequences.values()),
+        ]
         assert sorted(slots) == list(range(self.limits.max_num_seqs))
         assert not any(sequence.pages for sequence in scheduler.waiting)
-        assert set(self.live) <= {*scheduler.running, *scheduler.waiting}
+        assert set(self.live) <= {*scheduler.slots.sequences.values(), *scheduler.waiting}
 
 
 @pytest.mark.parametrize("num_states", [0, 7], ids=["dense", "hybrid"])

@@ -11,7 +11,7 @@ from jaxserve.config import Limits
 from jaxserve.errors import StartError
 from jaxserve.request import Request, SamplingParams, StopPolicy
 from jaxserve.scheduling.buckets import Buckets
-from jaxserve.scheduling.chains import Proposal, lay_out
+from jaxserve.scheduling.chains import NO_DRAFT, Proposal, draft_codes, lay_out
 from jaxserve.scheduling.sequence import Sequence
 from jaxserve.scheduling.slots import Slots
 from jaxserve.speculation.acceptance import HOPE, Acceptance
@@ -24,6 +24,7 @@ from tests.helpers.serving import (
     edited_copy,
     generate,
     running,
+    speculation_counts,
     start_engine,
 )
 from tests.helpers.speculating import draft_flag, recorded_rounds, speculating
@@ -175,6 +176,30 @@ def test_acceptance_is_learnt_for_each_confidence_and_then_fades():
     for _ in range(3000):
         acceptance.fade()
     assert acceptance.overall == pytest.approx(HOPE, abs=0.01)
+
+
+def test_a_row_that_took_no_code_does_not_count_as_a_miss():
+    acceptance, proposal = Acceptance(), Proposal.empty(2, 1, 2)
+    proposal.token_ids[:], proposal.confidence[:] = draft_codes(1, 2), 0.9
+    assert proposal.is_own.all()  # which is worked out before the codes become ids
+    proposal.token_ids[:, 0] = [[1, 2], [NO_DRAFT] * 2]
+    for _ in range(100):
+        acceptance.learn(proposal, np.array([[1, 2], [3, NO_DRAFT]]))
+    assert acceptance.overall > 0.99
+
+
+def test_drafts_that_are_planned_past_the_budget_are_not_counted():
+    prompt, pairs = EXPECTED[5]["prompt_ids"], []
+    with speculating("tiny-dspark", 0) as engine:
+        before = speculation_counts(engine)
+        for max_tokens in range(8, 20):
+            with recorded_rounds(engine) as rounds:
+                generate(engine, prompt, max_tokens=max_tokens, ignore_eos=True)
+            last = len(prompt) + max_tokens - 2
+            pairs += [(len(row.chains[0]), last - row.start) for row, _ in rounds]
+        counts = speculation_counts(engine) - before
+    assert any(num_drafts > budget for num_drafts, budget in pairs)
+    assert counts["num_draft_tokens"] == sum(map(min, pairs))
 
 
 def set_costs(engine, free_tokens, drafter_seconds):
