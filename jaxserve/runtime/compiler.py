@@ -17,7 +17,7 @@ from jax.stages import Compiled, Lowered
 from tqdm import tqdm
 
 from jaxserve.config import EngineConfig
-from jaxserve.cpu_kernels.library import TARGETS, NativeKernelsError
+from jaxserve.cpu_kernels.library import TARGETS, NativeKernelsError, num_threads
 from jaxserve.sharding import shape_on, sharding
 
 logger = logging.getLogger(__name__)
@@ -35,6 +35,9 @@ GRAPH_OPTIONS: dict[str, list[Any]] = {
 }
 # XLA's own matmuls add a kernel to sum their splits, and each has to be tuned at a cold start.
 CUBLAS_OPTIONS = {"xla_gpu_enable_triton_gemm": False}
+# The native kernels' threads spin between calls, so on two cores a fusion is slower for being
+# split.
+ONE_THREAD_OPTIONS = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
 
 
 def startup_threads(config: EngineConfig) -> int:
@@ -107,7 +110,8 @@ class Compiler:
 
     def options(self, program: "Program") -> dict[str, Any]:
         if self.mesh.devices.flat[0].platform == "cpu":
-            return {}
+            is_crowded = self._native and program.name == "forward" and num_threads() <= 2
+            return ONE_THREAD_OPTIONS if is_crowded else {}
         graphs = _graph_options(self.mesh) if program.is_graph and self.reuses_graphs else {}
         return graphs | (CUBLAS_OPTIONS if self._uses_cublas else {})
 
