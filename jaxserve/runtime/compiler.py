@@ -88,25 +88,25 @@ class Compiler:
         if self._native and not self._native.result():
             raise NativeKernelsError
 
-    def compile(
-        self, program: "Program", lowered: Lowered, keep: Callable[[Compiled], None]
-    ) -> None:
-        """Ahead, a program that must wait for the native kernels lets the others go first."""
-        is_built = self._native is None or (self._native.done() and self._native.result())
-        must_wait = not is_built and any(map(lowered.as_text().__contains__, TARGETS))
-
-        def work() -> None:
-            if must_wait:
-                self.wait_for_kernels()
-            logger.debug("Compiling %s", program.name)
-            keep(lowered.compile(self.options(program) or None))
-
-        if not self._threads:
-            work()
-        elif must_wait:
+    def queue(self, work: Callable[[], None], lowered: Lowered) -> None:
+        """A program that must wait for the native kernels lets the others go first."""
+        assert self._threads
+        if self._needs_unbuilt_kernels(lowered):
             self._last.append(work)
         else:
             self._queued.append(self._threads.submit(work))
+
+    def compile(self, program: "Program", variant: Hashable, lowered: Lowered) -> Compiled:
+        if self._needs_unbuilt_kernels(lowered):
+            self.wait_for_kernels()
+        logger.debug("Compiling %s for %s", program.name, variant)
+        return lowered.compile(self.options(program) or None)
+
+    def _needs_unbuilt_kernels(self, lowered: Lowered) -> bool:
+        if self._native is None or (self._native.done() and self._native.result()):
+            return False
+        text = lowered.as_text()
+        return any(target in text for target in TARGETS)
 
     def options(self, program: "Program") -> dict[str, Any]:
         if self.mesh.devices.flat[0].platform == "cpu":
@@ -169,12 +169,13 @@ class Program:
         """Compile, now or ahead, and run nothing -> the shapes of the results."""
         if variant not in self._results:
             lowered = self._jitted.lower(*self._fixed, variant, *arrays)
-            self._compiler.compile(self, lowered, functools.partial(self._keep, variant))
+
+            def compile_it() -> None:
+                self._executables[variant] = self._compiler.compile(self, variant, lowered)
+
+            self._compiler.queue(compile_it, lowered) if self._compiler.is_ahead else compile_it()
             self._results[variant] = lowered.out_info
         return self._results[variant]
-
-    def _keep(self, variant: Hashable, executable: Compiled) -> None:
-        self._executables[variant] = executable
 
     def forget(self) -> None:
         """For when its arrays have changed their types."""
