@@ -10,7 +10,7 @@ from concurrent.futures import Future
 from multiprocessing.connection import Connection
 from typing import Any
 
-from jaxserve.errors import EngineError, RequestError, StartError
+from jaxserve.errors import INTERNAL, EngineError, RequestError, StartError
 
 logger = logging.getLogger(__name__)
 
@@ -63,7 +63,7 @@ class Channel:
         error = done.exception()
         if error and not isinstance(error, StartError | RequestError | EngineError):
             logger.error("A call between the server's processes failed", exc_info=error)
-            error = EngineError("internal error; the log has the cause")
+            error = EngineError(INTERNAL)
         self._send(_REPLY, number, (None if error else done.result(), error))
 
     def _send(self, *message: Any) -> bool:
@@ -77,3 +77,22 @@ class Channel:
         with contextlib.suppress(KeyError):
             while True:
                 self._calls.popitem()[1].set_exception(EngineError("the other process has ended"))
+
+
+def send_bulk(connection: Connection, name: str, *args: Any) -> None:
+    """For a large message, on a connection and a thread of its own.
+
+    It is pickled straight into the socket, so no call holds the GIL for long, or copies an array.
+    """
+    with contextlib.suppress(OSError), open(connection.fileno(), "wb", closefd=False) as file:
+        pickle.dump((name, args), file, pickle.HIGHEST_PROTOCOL)
+
+
+def read_bulk(connection: Connection, handlers: Mapping[str, Callable[..., Any]]) -> None:
+    """Until the other process has ended."""
+    ends = contextlib.suppress(EOFError, OSError, pickle.UnpicklingError)
+    with ends, connection, open(connection.fileno(), "rb", closefd=False) as file:
+        while True:
+            name, args = pickle.load(file)
+            handlers[name](*args)
+            del args

@@ -11,6 +11,7 @@ PAGE_TOKENS = 16
 MAX_LOGPROBS = 20
 NO_STATE = 2**30  # an index past the end of any array of recurrent states
 MAX_QUEUED_REQUESTS = 4096
+SWAP_WAIT_SECONDS = 60
 MAX_DRAFTS = 32
 MAX_HEDGES = 16
 MAX_NODES = 512  # with drafts; each node holds several arrays as long as the vocabulary
@@ -54,6 +55,7 @@ class EngineConfig:
     chunked_top_k: bool = True
     graph_reuse: bool = True
     parallel_startup: bool = True
+    max_image_pixels: int | None = None
 
     def __post_init__(self) -> None:
         for name, choices in CHOICES.items():
@@ -65,6 +67,7 @@ class EngineConfig:
             "tensor_parallel_size": 1,
             "max_num_batched_tokens": 1,
             "kv_cache_tokens": PAGE_TOKENS,
+            "max_image_pixels": 1024,
         }
         for name, minimum in minimums.items():
             if getattr(self, name) is not None and getattr(self, name) < minimum:

@@ -3,6 +3,8 @@
 import logging
 import traceback
 
+INTERNAL = "internal error; the log has the cause"
+
 
 class StartError(Exception):
     """A command cannot start. The message is one line that names the cause."""
@@ -34,6 +36,13 @@ class EngineError(RuntimeError):
     """An accepted request could not be finished."""
 
     status = 500
+
+
+class ShuttingDown(EngineError):
+    status = 503
+
+    def __str__(self) -> str:
+        return "the server is shutting down"
 
 
 def release_frames(error: BaseException | None) -> None:

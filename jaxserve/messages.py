@@ -11,10 +11,11 @@ from jaxserve.architectures.decision import DecisionConfig
 from jaxserve.architectures.records import Architecture
 from jaxserve.architectures.vision import Vision
 from jaxserve.config import EngineConfig, Limits
-from jaxserve.errors import EngineError
+from jaxserve.errors import EngineError, RequestError
 from jaxserve.request import DecisionPrompt, Request
 from jaxserve.weights.checkpoint import Checkpoint
 
+Failure = RequestError | EngineError  # of one request
 Order = tuple[int, Request | Sequence[DecisionPrompt]]  # under an id that the client chose
 
 
@@ -75,7 +76,7 @@ class News(enum.Enum):
     PROMPT_READ = enum.auto()  # nothing; it wanted no tokens, and has ended
     DECIDED = enum.auto()  # the logits of each of its prompts
     ABORTED = enum.auto()  # nothing
-    FAILED = enum.auto()  # a message for the user
+    FAILED = enum.auto()  # a Failure
 
 
 class Gauges(NamedTuple):

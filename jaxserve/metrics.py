@@ -42,6 +42,8 @@ class Metrics:
 
         self.running = gauge("num_requests_running", "Requests that hold a slot")
         self.waiting = gauge("num_requests_waiting", "Requests in the queue")
+        self.swapping = gauge("swap_in_progress", "1 while a swap holds new requests")
+        self.held = gauge("num_requests_waiting_for_swap", "Requests that a swap holds")
         self.kv_usage = gauge("kv_cache_usage_perc", "Share of pages held by requests, 0 to 1")
         gauge(
             "cache_config_info",

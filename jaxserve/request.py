@@ -1,9 +1,9 @@
 """The records that enter and leave the engine."""
 
 import enum
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,6 +12,9 @@ from jaxserve.errors import RequestError
 
 MAX_CHOICES = 128
 MAX_ALL_CHOICES = 2048  # of a request: its prompts times n
+MAX_REPLY_VALUES = 2**24  # tokens and their logprobs, over all choices
+MAX_PROMPT_TOKENS = 2**23  # of all of a request's prompts
+MAX_LISTED_IDS = 2**18  # in logit_bias, or in stop_token_ids
 MAX_STOP_CHARACTERS = 1024
 MAX_STOP_STRINGS = 64  # each is searched for after every token, on the thread that all share
 
@@ -91,6 +94,7 @@ class Grammar(NamedTuple):
     lark: str
     parts: tuple[tuple[str, str], ...] = ()
     is_exact: bool = False  # every character counts, so none may be trimmed from the reply
+    may_be_gbnf: bool = False  # until it has been checked
 
 
 class Thinking(NamedTuple):
@@ -196,6 +200,56 @@ class TokenScore(NamedTuple):
     top: Sequence[tuple[int, float]]
 
 
+class Scores(Sequence[TokenScore]):
+    """Packed, since a reply may hold millions of logprobs.
+
+    lines: i32[tokens, 3 + 2 * top]. A line has a token's id, the bits of its logprob and its rank,
+    and then an id and a logprob for each of the likeliest.
+    """
+
+    __slots__ = ("lines",)
+
+    def __init__(self, lines: np.ndarray) -> None:
+        self.lines = lines
+
+    @classmethod
+    def joined(cls, parts: Iterable["Scores"]) -> "Scores":
+        """With as many of the likeliest as the narrowest part has."""
+        lines = [part.lines for part in parts if part]
+        width = min((each.shape[1] for each in lines), default=0)
+        return cls(np.concatenate([each[:, :width] for each in lines])) if lines else NO_SCORES
+
+    @property
+    def token_ids(self) -> list[int]:
+        return self.lines[:, 0].tolist()
+
+    @property
+    def logprobs(self) -> list[float]:
+        return self.lines[:, 1].view(np.float32).tolist()
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Scores) and np.array_equal(self.lines, other.lines)
+
+    def __hash__(self) -> int:
+        return hash(self.lines.tobytes())
+
+    def __len__(self) -> int:
+        return len(self.lines)
+
+    def __iter__(self) -> Iterator[TokenScore]:
+        return map(self.__getitem__, range(len(self.lines)))
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return Scores(self.lines[index])
+        line = self.lines[index]
+        whole, real = line.tolist(), line.view(np.float32).tolist()
+        return TokenScore(whole[0], real[1], whole[2], [*zip(whole[3::2], real[4::2], strict=True)])
+
+
+NO_SCORES = Scores(np.zeros((0, 3), np.int32))
+
+
 @dataclass(frozen=True, slots=True)
 class Update:
     """What one step added to one request. The first update also reports on the prompt."""
@@ -205,8 +259,8 @@ class Update:
     text: str = ""
     reasoning: str = ""
     num_reasoning_tokens: int = 0
-    scores: Sequence[TokenScore] = ()
+    scores: Scores = NO_SCORES
     finish: Finish | None = None
     is_first: bool = False
     num_cached_tokens: int = 0
-    prompt_scores: Sequence[TokenScore] = ()  # from the second prompt token on
+    prompt_scores: Scores = NO_SCORES  # from the second prompt token on

@@ -20,3 +20,19 @@ class Schema(pydantic.BaseModel):
         if len(fields) > MAX_FIELDS:
             raise ValueError(f"has {len(fields):,} fields; the limit is {MAX_FIELDS}")
         return {name: value for name, value in fields.items() if value is not None}
+
+
+def at_most(limit: int, what: str) -> Any:
+    """For a list or a map, whose length is checked before any of its items."""
+
+    def check(items: Any) -> Any:
+        if isinstance(items, list | dict) and len(items) > limit:
+            raise ValueError(f"has {len(items):,} {what}; the limit is {limit:,}")
+        return items
+
+    return pydantic.BeforeValidator(check)
+
+
+def are_token_ids(value: Any) -> bool:
+    """In Python, since pydantic would hold the GIL for a list of millions."""
+    return isinstance(value, list) and all(type(each) is int for each in value)

@@ -4,11 +4,12 @@ import uuid
 from collections.abc import AsyncGenerator, Iterator, Sequence
 from dataclasses import asdict, replace
 
+from jaxserve.api.json_pieces import listed
 from jaxserve.api.reply import Json, Reply
 from jaxserve.api.schemas import ChatBody, Conversation
 from jaxserve.client import GenerationClient
 from jaxserve.errors import RequestError
-from jaxserve.request import Placed, SamplingParams, StopCause, TokenScore, Update
+from jaxserve.request import Placed, SamplingParams, StopCause, Structure, TokenScore, Update
 from jaxserve.tasks.chat_images import with_images
 from jaxserve.tasks.compression import CompressedReply, pool_tokens
 from jaxserve.tasks.generation import FieldNames, Generator
@@ -62,7 +63,7 @@ class ChatReply(Reply):
     CHUNK_OBJECT = "chat.completion.chunk"
     _body: ChatBody
 
-    def __init__(self, generator: Generator, body: ChatBody) -> None:
+    def __init__(self, generator: Generator, body: ChatBody, answer: Structure) -> None:
         text = generator.engine.text
         params = body.sampling_params(
             text.sampling_defaults,
@@ -76,8 +77,8 @@ class ChatReply(Reply):
         prompt_ids, pictures = encode_conversation(
             generator.engine, body, generator.engine.limits.max_model_len
         )
-        content, use = body.grammar(), body.tool_use()
-        structure = chat.structure(prompt_ids, content, use, body.thinking_token_budget)
+        use = body.tool_use()
+        structure = chat.with_thinking(answer, prompt_ids, use, body.thinking_token_budget)
         compression = body.compression(generator.engine.config.compress_reasoning)
         if compression and (structure.thinking or body.reasoning_compression):
             _check_compressible(chat, params)
@@ -100,7 +101,11 @@ class ChatReply(Reply):
         self._owes_a_call = use is not None and use.choice == "required"
         self._parsers: list[CallParser] = []  # one for each choice
         if use and use.choice != "none":
-            self._parsers = [chat.call_parser(use, content) for _ in requests]
+            self._parsers = [chat.call_parser(use, has_grammar=body.has_grammar) for _ in requests]
+
+    @staticmethod
+    def structure(text: TextSettings, body: ChatBody) -> Structure:
+        return _chat_format(text).answer(body.grammar(), body.tool_use())
 
     def _batches(self) -> AsyncGenerator[list[Update], None]:
         return self._compressed.batches() if self._compressed else super()._batches()
@@ -111,16 +116,17 @@ class ChatReply(Reply):
         return {"reasoning_compression": asdict(self._compressed.report)}
 
     def _whole_content(self, updates: Sequence[Update]) -> Json:
-        choices = []
-        for update in updates:
-            parsed = self._parse(update)
-            message: Json = {"role": "assistant", "content": parsed.content}
-            message["reasoning_content"] = update.reasoning or None
-            if parsed.calls:
-                message["content"] = parsed.content or None
-                message["tool_calls"] = list(map(_call, parsed.calls))
-            choices.append(self._chat_choice(update, message=message))
+        choices = listed(map(self._whole_choice, updates), len(updates), 1)
         return {"choices": choices, **self._prompt_fields(updates[0]), **self._report(updates[0])}
+
+    def _whole_choice(self, update: Update) -> Json:
+        parsed = self._parse(update)
+        message: Json = {"role": "assistant", "content": parsed.content}
+        message["reasoning_content"] = update.reasoning or None
+        if parsed.calls:
+            message["content"] = parsed.content or None
+            message["tool_calls"] = list(map(_call, parsed.calls))
+        return self._chat_choice(update, message=message)
 
     def _chunk_contents(self, update: Update) -> Iterator[Json]:
         if update.is_first:
@@ -158,7 +164,9 @@ class ChatReply(Reply):
         return choice
 
     def _logprobs(self, update: Update) -> Json | None:
-        return {"content": list(map(self._scored, update.scores))} if self._body.logprobs else None
+        if not self._body.logprobs:
+            return None
+        return {"content": listed(map(self._scored, update.scores), len(update.scores))}
 
     def _scored(self, score: TokenScore) -> Json:
         chosen = (score.token_id, score.logprob)

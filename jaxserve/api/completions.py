@@ -1,14 +1,17 @@
 """/v1/completions."""
 
 import dataclasses
+import itertools
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from jaxserve.api.reply import Json, Reply
+from jaxserve.api.json_pieces import listed
+from jaxserve.api.reply import ID_RUN, Json, Reply
 from jaxserve.api.schemas import CompletionBody
 from jaxserve.errors import RequestError
-from jaxserve.request import MAX_ALL_CHOICES, TokenScore, Update
+from jaxserve.request import MAX_ALL_CHOICES, Scores, Structure, TokenScore, Update
 from jaxserve.tasks.generation import Generator
+from jaxserve.text.settings import TextSettings
 
 DEFAULT_MAX_TOKENS = 16
 
@@ -18,7 +21,7 @@ class CompletionReply(Reply):
     OBJECT = CHUNK_OBJECT = "text_completion"
     _body: CompletionBody
 
-    def __init__(self, generator: Generator, body: CompletionBody) -> None:
+    def __init__(self, generator: Generator, body: CompletionBody, structure: Structure) -> None:
         text = generator.engine.text
         params = body.sampling_params(text.sampling_defaults)
         if body.echo and body.logprobs is not None:
@@ -35,15 +38,22 @@ class CompletionReply(Reply):
             else prompt
             for prompt in body.prompt
         )
-        structure = text.grammars.structure(body.grammar())
         requests = generator.prepare(
-            prompts, params, structure=structure, default_max_tokens=DEFAULT_MAX_TOKENS
+            prompts,
+            params,
+            structure=structure,
+            default_max_tokens=DEFAULT_MAX_TOKENS,
+            num_prompts=len(body.prompt),
         )
         super().__init__(generator, body, requests)
         self._text_offsets: Counter[int] = Counter()
 
+    @staticmethod
+    def structure(text: TextSettings, body: CompletionBody) -> Structure:
+        return text.grammars.structure(body.grammar())
+
     def _whole_content(self, updates: Sequence[Update]) -> Json:
-        return {"choices": [self._text_choice(update) for update in updates]}
+        return {"choices": listed(map(self._text_choice, updates), len(updates), 1)}
 
     def _chunk_contents(self, update: Update) -> Iterator[Json]:
         if not update.token_ids:  # a bare echo: a finish with no ids must carry no text
@@ -62,18 +72,17 @@ class CompletionReply(Reply):
         return choice | self._prompt_fields(update) if update.is_first else choice
 
     def _logprobs(self, update: Update, echoes: bool) -> Json:
-        scores = [*(update.prompt_scores if echoes else ()), *update.scores]
+        scores = Scores.joined([update.prompt_scores, update.scores]) if echoes else update.scores
         unscored = update.request.prompt_ids[:1] if echoes else []  # nothing predicts the first
-        names = list(map(self._name, [*unscored, *(score.token_id for score in scores)]))
-        offsets = []
-        for name in names:
-            offsets.append(self._text_offsets[update.request.index])
-            self._text_offsets[update.request.index] += len(name)
+        names = list(map(self._name, [*unscored, *scores.token_ids]))
+        index, count, blank = update.request.index, len(names), [None] * len(unscored)
+        offsets = list(itertools.accumulate(map(len, names), initial=self._text_offsets[index]))
+        self._text_offsets[index] = offsets.pop()
         return {
-            "tokens": names,
-            "token_logprobs": [None] * len(unscored) + [score.logprob for score in scores],
-            "top_logprobs": [None] * len(unscored) + [self._top(score) for score in scores],
-            "text_offset": offsets,
+            "tokens": listed(names, count, ID_RUN),
+            "token_logprobs": listed([*blank, *scores.logprobs], count, ID_RUN),
+            "top_logprobs": listed(itertools.chain(blank, map(self._top, scores)), count),
+            "text_offset": listed(offsets, count, ID_RUN),
         }
 
     def _top(self, score: TokenScore) -> dict[str, float]:

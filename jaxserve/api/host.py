@@ -3,13 +3,16 @@
 import asyncio
 import contextlib
 import dataclasses
+import functools
 import gc
 import logging
-from collections.abc import AsyncIterator
+import time
+from collections.abc import AsyncIterator, Callable
+from typing import Any
 
 from jaxserve.api.schemas import LoadBody
 from jaxserve.api.service import Service
-from jaxserve.client import AnyClient, connect
+from jaxserve.client import AnyClient, connect, read_text
 from jaxserve.errors import EngineError, RequestError, StartError
 from jaxserve.weights.checkpoint import Checkpoint, read_checkpoint
 from jaxserve.weights.source import Source
@@ -18,43 +21,74 @@ logger = logging.getLogger(__name__)
 
 
 class Host:
-    """Its coroutines belong to one event loop."""
+    """Its coroutines belong to one event loop. None of them waits for an engine that has ended."""
 
     def __init__(self, engine: AnyClient, *, cuts_to_window: bool = False) -> None:
         self._cuts_to_window = cuts_to_window
         self.stopped = engine.stopped  # which is the core's, and outlasts a swap
-        self._turnstile = asyncio.Lock()
-        self._num_users = 0
-        self._is_drained = asyncio.Event()
-        self._is_drained.set()
         self.service = Service(engine, cuts_to_window=cuts_to_window)
+        self.num_held = 0  # requests at the gate
+        self.closed_since: float | None = None
+        self._opened: asyncio.Future[None] | None = None  # while the gate is closed
+        self._drained: asyncio.Future[None] | None = None
+        self._users: set[object] = set()
 
     @contextlib.asynccontextmanager
-    async def using(self) -> AsyncIterator[Service]:
-        """Waits out a swap, and holds off the next."""
-        async with self._turnstile:
-            self._num_users += 1
-            self._is_drained.clear()
+    async def using(self) -> AsyncIterator[tuple[Service, Callable[[], None]]]:
+        """Waits out a swap, and holds off the next, unless the function that it gives is called."""
+        self.num_held += 1
         try:
-            yield self.service
+            await self._open_gate()
         finally:
-            self._num_users -= 1
-            if not self._num_users:
-                self._is_drained.set()
-
-    async def load(self, body: LoadBody) -> None:
-        """It goes on to its end even if the caller leaves."""
-        await asyncio.shield(self._try_load(body))
-
-    async def _try_load(self, body: LoadBody) -> None:
+            self.num_held -= 1
+        self._users.add(user := object())
+        release = functools.partial(self._release, user)
         try:
-            await self._load(body)
+            yield self.service, release
+        finally:
+            release()
+
+    @contextlib.asynccontextmanager
+    async def alone(self, seconds: float | None = None) -> AsyncIterator[None]:
+        """Holds off new requests, and waits for up to `seconds` for those that generate."""
+        await self._open_gate()
+        loop = asyncio.get_running_loop()
+        self._opened, self.closed_since = loop.create_future(), time.monotonic()
+        try:
+            if self._users:
+                self._drained = loop.create_future()
+                async with asyncio.timeout(seconds):
+                    await self._until(self._drained)
+            while not self.service.engine.is_idle:  # aborts may still be on their way
+                await asyncio.sleep(0.002)
+            yield
+        finally:
+            self._opened.set_result(None)
+            self._opened = self._drained = self.closed_since = None
+
+    async def load(self, body: LoadBody, seconds: float) -> None:
+        """It goes on to its end even if the caller leaves."""
+        loading = asyncio.create_task(self._try_load(body, seconds))
+        await self._until(loading)
+        if refusal := loading.result():
+            raise refusal
+
+    async def _try_load(self, body: LoadBody, seconds: float) -> Exception | None:
+        try:
+            await self._load(body, seconds)
+        except TimeoutError:
+            cause = f"requests still generated after the {seconds:g} s of --swap-wait-seconds"
+            logger.error("Loading failed: %s", cause)
+            return RequestError(None, f"{cause}; the old model serves on", 409)
+        except EngineError as error:
+            return error
         except Exception as error:
             cause = " ".join(str(error).split()) if isinstance(error, StartError) else repr(error)
             logger.error("Loading failed: %r", cause, exc_info=not isinstance(error, StartError))
-            raise RequestError("model", cause) from None
+            return RequestError("model", cause)
+        return None
 
-    async def _load(self, body: LoadBody) -> None:
+    async def _load(self, body: LoadBody, seconds: float) -> None:
         config = self.service.engine.config
         name = body.served_model_name or config.served_model_name
         config = dataclasses.replace(
@@ -68,21 +102,29 @@ class Host:
             return checkpoint
 
         checkpoint = await asyncio.to_thread(fetch)
-        async with self.alone():
-            core = self.service.engine.core
+        async with self.alone(seconds):
+            # Read first, so that nothing can fail once the old weights are gone.
+            known = checkpoint.folder, config, checkpoint.arch.vocab_size
+            text, core = await asyncio.to_thread(read_text, *known), self.service.engine.core
             await asyncio.to_thread(core.replace, config, checkpoint)
-            try:
-                engine = await asyncio.to_thread(connect, core)
-            except Exception:  # the old tokenizer must not serve the new weights
-                self.stopped.set_result(EngineError("the model's files changed during its swap"))
-                raise
-            self.service = Service(engine, cuts_to_window=self._cuts_to_window)
+            self.service = Service(connect(core, text), cuts_to_window=self._cuts_to_window)
             gc.collect()  # the old tokenizer and grammars
-        logger.info("Now serving %r", engine.model_name)
+        logger.info("Now serving %r", self.service.engine.model_name)
 
-    @contextlib.asynccontextmanager
-    async def alone(self) -> AsyncIterator[None]:
-        """Waits for the requests in flight, and holds off new ones."""
-        async with self._turnstile:
-            await self._is_drained.wait()
-            yield
+    async def _open_gate(self) -> None:
+        while self._opened:
+            await self._until(self._opened)
+
+    async def _until(self, event: asyncio.Future[Any]) -> None:
+        await asyncio.wait([event, self._ended], return_when=asyncio.FIRST_COMPLETED)
+        if self.stopped.done():
+            raise self.stopped.result()
+
+    @functools.cached_property
+    def _ended(self) -> asyncio.Future[EngineError]:
+        return asyncio.wrap_future(self.stopped)
+
+    def _release(self, user: object) -> None:
+        self._users.discard(user)
+        if self._drained and not self._users and not self._drained.done():
+            self._drained.set_result(None)

@@ -1,24 +1,36 @@
-"""From a request's bytes to its fields, within limits that keep parsing quick."""
+"""From a request's bytes to its fields, within limits, and never holding the GIL for long."""
 
 import json
+import json.scanner
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from jaxserve.errors import DecisionError, RequestError
 
 MAX_BODY_BYTES = 64 * 2**20  # holds the largest video, in base64
-MAX_VALUES = 2**22  # the parser holds the GIL, and so every stream, while it runs
+MAX_VALUES = 2**22
+MAX_NESTED = 2**18  # arrays and objects
+MAX_OTHER_VALUES = 2**19  # outside prompts. A template may print them all in one call.
 MAX_DEPTH = 100
+QUICK_CHARACTERS = 2**19
+VALUE_BYTES = 64  # about what a parsed value takes
+
+
+def count_values(body: bytes | bytearray) -> int:
+    """No fewer than it holds."""
+    count = sum(map(body.count, (b"[", b"{", b",")))
+    if count > MAX_VALUES:
+        raise RequestError(None, f"the body is over the limit of {MAX_VALUES:,} JSON values", 413)
+    return count
 
 
 def read_fields(body: bytes | bytearray, *, is_decision: bool = False) -> dict[str, Any]:
     """A decision request is refused in the words of D3's own server."""
-    num_nested = body.count(b"[") + body.count(b"{")
-    if num_nested + body.count(b",") > MAX_VALUES:
-        raise RequestError(None, f"the body is over the limit of {MAX_VALUES:,} JSON values", 413)
+    num_values = count_values(body)
     try:
-        fields = json.loads(body)
-    except RecursionError:
-        raise _too_deep() from None
+        fields = loads(body)
+    except RequestError:
+        raise
     except ValueError as error:
         if is_decision:
             raise DecisionError("The request body must be JSON.") from error
@@ -27,18 +39,53 @@ def read_fields(body: bytes | bytearray, *, is_decision: bool = False) -> dict[s
         if is_decision:
             raise DecisionError("The request body must be a JSON object.")
         raise RequestError(None, "the body must be a JSON object")
-    if num_nested > MAX_DEPTH:
-        check_depth(fields)
+    if num_values > MAX_DEPTH:
+        check_shape([value for name, value in fields.items() if name not in ("prompt", "tokens")])
     return fields
 
 
-def check_depth(value: Any) -> None:
-    level = [value]
-    for _ in range(MAX_DEPTH + 1):
-        level = [each for each in level if isinstance(each, dict | list)]
-        if not level:
+def loads(text: str | bytes | bytearray) -> Any:
+    try:
+        return json.loads(text, cls=_PatientDecoder if len(text) > QUICK_CHARACTERS else None)
+    except RecursionError:
+        raise _too_deep() from None
+
+
+class _PatientDecoder(json.JSONDecoder):
+    """The standard library's parser in Python, which unlike the one in C lets other threads run."""
+
+    parse_object: Callable[..., Any]
+    parse_array: Callable[..., Any]
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._num_nested = 0
+        self.parse_object, self.parse_array = map(
+            self._counted, (self.parse_object, self.parse_array)
+        )
+        self.scan_once = json.scanner.py_make_scanner(self)  # type: ignore[attr-defined]
+
+    def _counted(self, parse: Callable[..., Any]) -> Callable[..., Any]:
+        def count_and_parse(*args: Any) -> Any:
+            self._num_nested += 1
+            if self._num_nested > MAX_NESTED:
+                limit = f"the limit of {MAX_NESTED:,} arrays and objects"
+                raise RequestError(None, f"the JSON is over {limit}", 413)
+            return parse(*args)
+
+        return count_and_parse
+
+
+def check_shape(values: Iterable[Any]) -> None:
+    level, count = values, 0
+    for _ in range(MAX_DEPTH):
+        nested = [each for each in level if isinstance(each, dict | list)]
+        if not nested:
             return
-        level = [x for each in level for x in (each.values() if isinstance(each, dict) else each)]
+        if (count := count + sum(map(len, nested))) > MAX_OTHER_VALUES:
+            limit = f"the limit of {MAX_OTHER_VALUES:,} values outside its prompts"
+            raise RequestError(None, f"the JSON is over {limit}", 413)
+        level = (x for each in nested for x in (each.values() if isinstance(each, dict) else each))
     raise _too_deep()
 
 

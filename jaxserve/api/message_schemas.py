@@ -6,11 +6,15 @@ import pydantic
 
 from jaxserve.api.base_schema import Items, Schema
 from jaxserve.api.structure_schemas import PastCall
+from jaxserve.text.tokenizer import MAX_CHARACTERS
+
+MAX_MESSAGES = 2**14
+MAX_PARTS = 2**16  # and past calls, of all messages
 
 
 class ImageUrl(Schema):
     url: str
-    detail: Literal["auto", "high"] = "auto"
+    detail: Literal["auto", "low", "high"] = "auto"
 
 
 class ContentPart(Schema):
@@ -58,8 +62,11 @@ class Message(Schema):
         return self
 
     @property
-    def image_urls(self) -> list[str]:
-        return [part.image_url.url for part in self.content if part.image_url]
+    def image_urls(self) -> list[tuple[str, str]]:
+        """Each with its `detail`."""
+        return [
+            (part.image_url.url, part.image_url.detail) for part in self.content if part.image_url
+        ]
 
     def for_template(self) -> dict[str, Any]:
         """Templates know no developer role, and want text as one string. Other keys pass on."""
@@ -71,3 +78,30 @@ class Message(Schema):
             "role": "system" if self.role == "developer" else self.role,
             "content": parts if self.image_urls else "\n".join(part["text"] for part in parts),
         }
+
+
+def check_totals(messages: Any) -> Any:
+    """Of messages as they came, before any of them is read."""
+    given = [each for each in _listed(messages) if isinstance(each, dict)]
+    calls = [_listed(each.get("tool_calls")) for each in given]
+    count = sum(map(len, calls)) + sum(len(_listed(each.get("content"))) for each in given)
+    if count > MAX_PARTS:
+        raise ValueError(f"has {count:,} parts and calls; the limit is {MAX_PARTS:,}")
+    functions = (call.get("function") for own in calls for call in own if isinstance(call, dict))
+    texts = (each.get("arguments") for each in functions if isinstance(each, dict))
+    if sum(len(text) for text in texts if isinstance(text, str)) > MAX_CHARACTERS:
+        raise ValueError(
+            f"its calls' arguments are over the limit of {MAX_CHARACTERS:,} characters"
+        )
+    return messages
+
+
+def may_have_images(messages: Any) -> bool:
+    """Of messages as they came."""
+    given = (each for each in _listed(messages)[:MAX_MESSAGES] if isinstance(each, dict))
+    parts = (part for each in given for part in _listed(each.get("content")))
+    return any(isinstance(part, dict) and "image_url" in part for part in parts)
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else []

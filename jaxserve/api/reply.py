@@ -3,14 +3,16 @@
 import abc
 import asyncio
 import contextlib
+import itertools
 import logging
 import time
 import uuid
-from collections.abc import AsyncGenerator, Iterator, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Sequence
 from typing import Any, ClassVar
 
+from jaxserve.api.json_pieces import listed
 from jaxserve.api.schemas import GenerationBody, StreamOptions
-from jaxserve.errors import DecisionError, EngineError, RequestError, log_without_text
+from jaxserve.errors import INTERNAL, DecisionError, EngineError, RequestError, log_without_text
 from jaxserve.request import Request, TokenScore, Update
 from jaxserve.tasks.generation import Generator, collect
 
@@ -18,6 +20,9 @@ logger = logging.getLogger(__name__)
 
 Json = dict[str, Any]
 MAX_PROMPT_LOGPROBS = 2**21
+SMALL_TOKENS = 256  # a reply of no more is worded on the event loop
+TOKEN_BYTES = 40  # of an id in a list
+ID_RUN = 4096
 
 
 def as_failure(error: Exception) -> RequestError | EngineError:
@@ -25,7 +30,7 @@ def as_failure(error: Exception) -> RequestError | EngineError:
     if isinstance(error, RequestError | EngineError):
         return error
     log_without_text(logger, "A request failed", error)
-    return EngineError("internal error; the log has the cause")
+    return EngineError(INTERNAL)
 
 
 def error_body(error: RequestError | EngineError, *, is_decision: bool = False) -> Json:
@@ -49,7 +54,7 @@ class Reply(abc.ABC):
         self.is_streamed = body.stream
         self.has_pauses = False
         self.num_choices = len(requests)
-        self.picture_bytes = sum(placed.picture.frames.nbytes for placed in requests[0].pictures)
+        self.on_generated: Callable[[], None] | None = None  # when a stream needs no more tokens
         if (num_top := requests[0].params.prompt_logprobs) is not None:
             count = (1 + num_top) * sum(len(request.prompt_ids) for request in requests)
             if count > MAX_PROMPT_LOGPROBS:
@@ -66,11 +71,22 @@ class Reply(abc.ABC):
         }
         first_choices = requests[:: requests[0].params.n]  # a prompt counts once, whatever n is
         self._num_prompt_tokens = sum(len(request.prompt_ids) for request in first_choices)
+        self.num_bytes = TOKEN_BYTES * self._num_prompt_tokens
+        self.num_bytes += sum(placed.picture.frames.nbytes for placed in requests[0].pictures)
+        self._has_long_prompt = self._num_prompt_tokens > SMALL_TOKENS and (
+            body.return_token_ids
+            or body.prompt_logprobs is not None
+            or getattr(body, "echo", False)
+        )
         self._num_cached_tokens = self._num_completion_tokens = self._num_reasoning_tokens = 0
 
     async def whole(self) -> Json:
+        """Its long lists are lazy, for a `json_pieces.Writer`."""
         updates = await self.collected()
-        if sum(len(update.scores) + len(update.prompt_scores) for update in updates) < 256:
+        if (
+            not self._has_long_prompt
+            and sum(len(each.token_ids) for each in updates) <= SMALL_TOKENS
+        ):
             return self.worded(updates)
         return await asyncio.to_thread(self.worded, updates)  # so that streams go on meanwhile
 
@@ -89,23 +105,30 @@ class Reply(abc.ABC):
         envelope = {**self._envelope, "object": self.CHUNK_OBJECT}
         async with contextlib.aclosing(self._batches()) as batches:
             async for batch in batches:
-                chunks = []
+                chunks, is_long = [], False
                 for update in batch:
                     if not (update.token_ids or update.finish or update.is_first):
                         continue
                     self._count(update)
-                    for content in self._chunk_contents(update):
+                    contents: Iterable[Json] = self._chunk_contents(update)
+                    if is_long := update.is_first and self._has_long_prompt:
+                        contents = await asyncio.to_thread(list, contents)
+                    for content in contents:
                         if options.include_usage:
                             content["usage"] = (
                                 self._usage() if options.continuous_usage_stats else None
                             )
                         chunks.append({**envelope, **content})
-                yield chunks
+                    if is_long:
+                        yield chunks
+                        chunks = []
+                if chunks or not is_long:
+                    yield chunks
         if options.include_usage:
             yield [{**envelope, "choices": [], "usage": self._usage()}]
 
     def _batches(self) -> AsyncGenerator[list[Update], None]:
-        return self._generator.batches(self._requests)
+        return self._generator.batches(self._requests, self.on_generated)
 
     @abc.abstractmethod
     def _whole_content(self, updates: Sequence[Update]) -> Json:
@@ -139,16 +162,18 @@ class Reply(abc.ABC):
             "stop_reason": finish.stop_reason if finish else None,
         }
         if self._body.return_token_ids:
-            choice["token_ids"] = update.token_ids
+            choice["token_ids"] = listed(update.token_ids, len(update.token_ids), ID_RUN)
         return choice
 
     def _prompt_fields(self, update: Update) -> Json:
         """What was asked about the prompt. It goes out once, with the first update."""
         fields: Json = {}
         if self._body.return_token_ids:
-            fields["prompt_token_ids"] = update.request.prompt_ids
+            prompt_ids = update.request.prompt_ids
+            fields["prompt_token_ids"] = listed(prompt_ids, len(prompt_ids), ID_RUN)
         if self._body.prompt_logprobs is not None:
-            fields["prompt_logprobs"] = [None, *map(self._ranked, update.prompt_scores)]
+            ranked = itertools.chain([None], map(self._ranked, update.prompt_scores))
+            fields["prompt_logprobs"] = listed(ranked, 1 + len(update.prompt_scores))
         return fields
 
     def _ranked(self, score: TokenScore) -> Json:

@@ -8,12 +8,12 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 import pydantic
 from pydantic import Field
 
-from jaxserve.api.base_schema import Items, Schema
-from jaxserve.api.message_schemas import Message
-from jaxserve.api.structure_schemas import ResponseFormat, StructuredOutputs, ToolSpec
+from jaxserve.api.base_schema import Items, Schema, are_token_ids, at_most
+from jaxserve.api.message_schemas import MAX_MESSAGES, Message, check_totals
+from jaxserve.api.structure_schemas import MAX_TOOLS, ResponseFormat, StructuredOutputs, ToolSpec
 from jaxserve.config import MAX_LOGPROBS
 from jaxserve.errors import RequestError
-from jaxserve.request import Grammar, SamplingParams
+from jaxserve.request import MAX_ALL_CHOICES, MAX_LISTED_IDS, Grammar, SamplingParams
 from jaxserve.tasks.compression import Compression
 from jaxserve.text.tools.call_grammar import ToolUse
 
@@ -91,7 +91,7 @@ class GenerationBody(Body):
     max_tokens: int | None = None
     min_tokens: int | None = None
     stop: Items[str] | None = None
-    stop_token_ids: Items[int] | None = None
+    stop_token_ids: Annotated[Items[int], at_most(MAX_LISTED_IDS, "ids")] | None = None
     ignore_eos: bool | None = None
     include_stop_str_in_output: bool | None = None
     skip_special_tokens: bool | None = None
@@ -109,6 +109,8 @@ class GenerationBody(Body):
     @classmethod
     def _first_bad_bias(cls, bias: Any) -> Any:
         """pydantic would word an error for each entry."""
+        if isinstance(bias, dict) and len(bias) > MAX_LISTED_IDS:
+            raise ValueError(f"has {len(bias):,} entries; the limit is {MAX_LISTED_IDS:,}")
         for key, value in bias.items() if isinstance(bias, dict) else ():
             if (
                 not str(key).isdecimal()
@@ -131,6 +133,10 @@ class GenerationBody(Body):
             raise RequestError("prompt_logprobs", "cannot be streamed")
         return self
 
+    @property
+    def has_grammar(self) -> bool:
+        return self.response_format.type != "text" or self.structured_outputs is not None
+
     def grammar(self) -> Grammar | None:
         grammar = self.response_format.grammar()
         if grammar and self.structured_outputs:
@@ -146,19 +152,21 @@ class GenerationBody(Body):
 
 
 class CompletionBody(GenerationBody):
-    prompt: Items[str | Items[int]]
+    prompt: list[str | list[int]]
     echo: bool = False
     logprobs: int | None = None
     add_special_tokens: bool = True
 
-    @pydantic.field_validator("prompt", mode="wrap")
+    @pydantic.field_validator("prompt", mode="plain")
     @classmethod
-    def _as_list_of_prompts(cls, prompt: Any, validate: Any) -> Any:
+    def _as_list_of_prompts(cls, prompt: Any) -> Any:
         is_one = not isinstance(prompt, list) or not prompt or isinstance(prompt[0], int)
-        try:
-            return validate([prompt] if is_one else prompt)
-        except pydantic.ValidationError:
-            raise ValueError("must be a string, a list of token ids, or a list of either") from None
+        prompts = [prompt] if is_one else prompt
+        if len(prompts) > MAX_ALL_CHOICES:
+            raise ValueError(f"has {len(prompts)} prompts; the limit is {MAX_ALL_CHOICES}")
+        if not all(isinstance(each, str) or are_token_ids(each) for each in prompts):
+            raise ValueError("must be a string, a list of token ids, or a list of either")
+        return prompts
 
     @pydantic.model_validator(mode="after")
     def _check_budget(self) -> Self:
@@ -168,8 +176,13 @@ class CompletionBody(GenerationBody):
 
 
 class Conversation(Body):
-    messages: Items[Message] = Field(min_length=1)
-    tools: Items[ToolSpec] = []
+    messages: Annotated[
+        Items[Message],
+        Field(min_length=1),
+        pydantic.BeforeValidator(check_totals),
+        at_most(MAX_MESSAGES, "messages"),
+    ]
+    tools: Annotated[Items[ToolSpec], at_most(MAX_TOOLS, "tools")] = []
     add_generation_prompt: bool = True
     add_special_tokens: bool = False  # the template writes them
     chat_template_kwargs: dict[str, Any] = {}
@@ -244,7 +257,14 @@ class TokenizeBody(Body):
 
 
 class DetokenizeBody(Body):
-    tokens: Items[int]
+    tokens: list[int]
+
+    @pydantic.field_validator("tokens", mode="plain")
+    @classmethod
+    def _check_ids(cls, tokens: Any) -> Any:
+        if not are_token_ids(tokens):
+            raise ValueError("must be a list of token ids")
+        return tokens
 
 
 class LoadBody(Body):

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import hmac
 import logging
+import time
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Protocol
@@ -23,10 +24,11 @@ from jaxserve.api.wire import (
     errors_as_json,
     read_body,
     send,
+    stream,
     without_details,
 )
 from jaxserve.client import AnyClient
-from jaxserve.config import MAX_QUEUED_REQUESTS
+from jaxserve.config import MAX_QUEUED_REQUESTS, SWAP_WAIT_SECONDS
 from jaxserve.errors import RequestError
 from jaxserve.tasks.decisions.task import Decision
 
@@ -54,11 +56,12 @@ class Server:
         enable_admin: bool = False,
         profiler: Profiler | None = None,
         max_queued: int = MAX_QUEUED_REQUESTS,
+        swap_wait_seconds: float = SWAP_WAIT_SECONDS,
     ) -> None:
         self.host: Host | None = None
         self.admission = Admission(max_queued)
         self._api_key, self._profiler = api_key, profiler
-        self._is_draining = False
+        self._swap_wait_seconds, self._is_draining = swap_wait_seconds, False
         app = web.Application(middlewares=[errors_as_json, self._guarded])
         app.on_response_prepare.append(add_trace_headers)
         app.router.add_post("/v1/completions", self._handler(Service.completion))
@@ -124,20 +127,32 @@ class Server:
                 raise RequestError(None, "Missing or invalid API key.", status=401)
         return await handler(request)
 
+    def _refuse_web_pages(self, request: web.Request) -> None:
+        """Any page may post to a local port, and can even make its own name lead there.
+
+        A browser sends Origin with every POST, and a page cannot guess a key.
+        """
+        if "Origin" in request.headers and not self._api_key:
+            raise RequestError(None, "without --api-key, a web page may not use this route", 403)
+
     def _handler(self, prepare: Prepare) -> Handler:
         async def handle(request: web.Request) -> web.StreamResponse:
             host = self._ready
             name, limits = host.service.engine.model_name, host.service.engine.limits
             with self.admission.ticket(limits.max_num_seqs) as ticket:
                 fields = await read_body(request, ticket.hold_bytes)
-                async with host.using() as service:
+                async with host.using() as (service, release):
                     if fields.get("model") == name:  # so it was, even if it waited for a swap
                         del fields["model"]
                     reply = await prepare(service, fields)
                     if not isinstance(reply, dict):
                         ticket.hold_choices(reply.num_choices - 1)
-                        ticket.hold_bytes(reply.picture_bytes)
-                    return await send(request, reply)
+                        ticket.hold_bytes(reply.num_bytes)
+                        if isinstance(reply, Reply) and reply.is_streamed:
+                            reply.on_generated = release
+                            return await stream(request, reply)
+                        reply = await reply.whole()
+                return await send(request, reply)
 
         return handle
 
@@ -148,20 +163,32 @@ class Server:
         return web.json_response(self._ready.service.model_card(request.match_info["model"]))
 
     async def _health(self, request: web.Request) -> web.Response:
-        health = self._ready.service.health()
-        return web.json_response(health | {"authentication": bool(self._api_key)})
+        host = self._ready
+        health = host.service.health() | {"authentication": bool(self._api_key)}
+        if host.closed_since is not None:
+            if (seconds := time.monotonic() - host.closed_since) > self._swap_wait_seconds:
+                raise RequestError(None, f"a swap has held requests for {seconds:.0f} s", 503)
+            health["swapping"] = True
+        return web.json_response(health)
 
     async def _metrics(self, request: web.Request) -> web.Response:
-        series = prometheus_client.generate_latest(self._ready.service.engine.metrics.registry)
+        host = self._ready
+        metrics = host.service.engine.metrics
+        metrics.swapping.set(host.closed_since is not None)
+        metrics.held.set(host.num_held)
+        series = prometheus_client.generate_latest(metrics.registry)
         return web.Response(body=series, headers={"Content-Type": "text/plain; version=0.0.4"})
 
     async def _load(self, request: web.Request) -> web.Response:
+        self._refuse_web_pages(request)
         host = self._ready
-        await host.load(schemas.parse(schemas.LoadBody, await read_body(request, lambda _: None)))
+        body = schemas.parse(schemas.LoadBody, await read_body(request, lambda _: None))
+        await host.load(body, self._swap_wait_seconds)
         return web.json_response(host.service.model_card(None))
 
     async def _profile(self, request: web.Request) -> web.Response:
         assert self._profiler
+        self._refuse_web_pages(request)
         if request.match_info["switch"] == "start":
             _ = self._ready
             await asyncio.to_thread(self._profiler.start)

@@ -1,49 +1,30 @@
 """A loaded model as its clients see it, apart from HTTP: request fields in, replies out."""
 
-import asyncio
 import functools
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from concurrent.futures import Executor
-from contextvars import ContextVar
 from typing import Any, TypeVar
 
-from jaxserve.api import schemas
+from jaxserve.api import lanes, schemas
 from jaxserve.api.chat import ChatReply, encode_conversation
 from jaxserve.api.completions import CompletionReply
-from jaxserve.api.reply import Json
+from jaxserve.api.json_pieces import listed
+from jaxserve.api.message_schemas import may_have_images
+from jaxserve.api.reply import ID_RUN, Json
 from jaxserve.client import AnyClient, DecisionClient, GenerationClient
 from jaxserve.errors import RequestError
 from jaxserve.media.videos import can_read_videos
+from jaxserve.request import NO_STRUCTURE
 from jaxserve.tasks.decisions.task import Decision
 from jaxserve.tasks.generation import Generator, check_ids
 
 Fields = Mapping[str, Any]
-T = TypeVar("T")
+AnyReply = TypeVar("AnyReply", ChatReply, CompletionReply)
 PREPARE_SECONDS = 30
 DECODE_SECONDS = 600  # for a decision request, which may bring long videos
-threads: ContextVar[Executor | None] = ContextVar("threads", default=None)  # those that prepare
-
-
-async def _prepared(prepare: Callable[[], T], seconds: float | None = None) -> T:
-    """The time counts from when a thread takes it up. That thread cannot be stopped."""
-    loop, allowed = asyncio.get_running_loop(), seconds or PREPARE_SECONDS
-
-    def start_clock() -> None:
-        if not work.done():
-            limit.reschedule(loop.time() + allowed)
-
-    def run() -> T:
-        loop.call_soon_threadsafe(start_clock)
-        return prepare()
-
-    try:
-        async with asyncio.timeout(None) as limit:
-            return await (work := loop.run_in_executor(threads.get(), run))
-    except TimeoutError:
-        raise RequestError(
-            None, f"the request took over the limit of {allowed} s to prepare"
-        ) from None
+MAX_DECODED_BYTES = 2**24
+_GRAMMAR_FIELDS = ("response_format", "structured_outputs", "tools")
 
 
 class Service:
@@ -67,12 +48,10 @@ class Service:
         return self._generator
 
     async def completion(self, fields: Fields) -> CompletionReply:
-        generator, schema = self.generator, schemas.CompletionBody
-        return await _prepared(lambda: CompletionReply(generator, self._parse(schema, fields)))
+        return await self._reply(CompletionReply, schemas.CompletionBody, fields)
 
     async def chat(self, fields: Fields) -> ChatReply:
-        generator, schema = self.generator, schemas.ChatBody
-        return await _prepared(lambda: ChatReply(generator, self._parse(schema, fields)))
+        return await self._reply(ChatReply, schemas.ChatBody, fields)
 
     async def decision(self, fields: Fields) -> Decision:
         if not isinstance(self.engine, DecisionClient):
@@ -81,7 +60,10 @@ class Service:
                 f"{self.engine.model_name} is not a decision model, which /v1/systemone needs; "
                 "use /v1/chat/completions",
             )
-        return await _prepared(functools.partial(Decision, self.engine, fields), DECODE_SECONDS)
+        lane = lanes.LARGE if fields.get("images") or fields.get("videos") else None
+        return await lanes.prepared(
+            functools.partial(Decision, self.engine, fields), DECODE_SECONDS, lane
+        )
 
     async def tokenize(self, fields: Fields) -> Json:
         def encode() -> list[int]:
@@ -91,16 +73,21 @@ class Service:
             body, tokenizer = self._parse(schemas.TokenizeBody, fields), self.engine.tokenizer
             return tokenizer.encode(body.prompt, add_special_tokens=body.add_special_tokens)
 
-        ids = await _prepared(encode)
-        return {"count": len(ids), "max_model_len": self.engine.limits.max_model_len, "tokens": ids}
+        ids = await lanes.prepared(encode, PREPARE_SECONDS, self._lane(fields))
+        window, tokens = self.engine.limits.max_model_len, listed(ids, len(ids), ID_RUN)
+        return {"count": len(ids), "max_model_len": window, "tokens": tokens}
 
     async def detokenize(self, fields: Fields) -> Json:
         def decode() -> str:
             body = self._parse(schemas.DetokenizeBody, fields)
             check_ids("tokens", body.tokens, self.engine.arch.vocab_size)
-            return self.engine.tokenizer.decode(body.tokens)
+            tokenizer = self.engine.tokenizer
+            if sum(len(tokenizer.token_bytes(each)) for each in body.tokens) > MAX_DECODED_BYTES:
+                limit = f"the limit of {MAX_DECODED_BYTES >> 20} MiB"
+                raise RequestError("tokens", f"their text is over {limit}")
+            return tokenizer.decode(body.tokens)
 
-        return {"prompt": await _prepared(decode)}
+        return {"prompt": await lanes.prepared(decode, PREPARE_SECONDS)}
 
     def health(self) -> Json:
         if self._generator:
@@ -128,6 +115,22 @@ class Service:
             "owned_by": "jaxserve",
             "max_model_len": self.engine.limits.max_model_len,
         }
+
+    async def _reply(self, kind: type[AnyReply], schema: Any, fields: Fields) -> AnyReply:
+        generator, parse = self.generator, functools.partial(self._parse, schema, fields)
+        run = functools.partial(lanes.prepared, seconds=PREPARE_SECONDS, lane=self._lane(fields))
+        if not any(map(fields.get, _GRAMMAR_FIELDS)):
+            return await run(lambda: kind(generator, parse(), NO_STRUCTURE))
+        body = await run(parse)
+        check = functools.partial(kind.structure, generator.engine.text, body)
+        structure = await lanes.prepared(check, None, lanes.GRAMMARS)  # the sandbox limits its time
+        return await run(lambda: kind(generator, body, structure))
+
+    def _lane(self, fields: Fields) -> Executor | None:
+        """A few bytes may hold a large image."""
+        return (
+            lanes.LARGE if self.engine.vision and may_have_images(fields.get("messages")) else None
+        )
 
     def _inputs(self) -> Json:
         sees = self.engine.vision is not None

@@ -1,28 +1,36 @@
 """The request fields that give a reply structure: formats, grammars and tools."""
 
-import json
 from typing import Annotated, Any, Literal, Self
 
 import pydantic
 from pydantic import Field
 
 from jaxserve.api.base_schema import Items, Schema
-from jaxserve.api.json_body import check_depth
+from jaxserve.api.json_body import check_shape, loads
+from jaxserve.errors import RequestError
 from jaxserve.request import Grammar
 from jaxserve.text import grammar
+from jaxserve.text.tokenizer import MAX_CHARACTERS
 from jaxserve.text.tools.call_format import Tool
 
+MAX_TOOLS = 2048
 ANY_OBJECT = {"type": "object"}
 FunctionName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:/-]{1,128}$")]
 
 
 def _decode_object(text: Any) -> Any:
     """For fields that hold a JSON object, or its text."""
+    if not isinstance(text, str):
+        return text
+    if len(text) > MAX_CHARACTERS:
+        raise ValueError(f"is over the limit of {MAX_CHARACTERS:,} characters")
     try:
-        decoded = json.loads(text) if isinstance(text, str) else text
-    except (ValueError, RecursionError) as error:
+        decoded = loads(text)
+    except RequestError:
+        raise
+    except ValueError as error:
         raise ValueError(f"is not valid JSON: {error}") from None
-    check_depth(decoded)
+    check_shape([decoded])
     return decoded
 
 

@@ -3,37 +3,36 @@
 import asyncio
 import contextlib
 import functools
-import json
 import logging
-import os
 import time
 import uuid
 from collections.abc import Awaitable, Callable
-from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from jaxserve.api import service
-from jaxserve.api.json_body import MAX_BODY_BYTES, read_fields
+from jaxserve.api import lanes
+from jaxserve.api.json_body import MAX_BODY_BYTES, VALUE_BYTES, count_values, read_fields
+from jaxserve.api.json_pieces import HasLazyList, Writer
 from jaxserve.api.reply import Json, Reply, as_failure, error_body
 from jaxserve.errors import EngineError, RequestError
-from jaxserve.tasks.decisions.task import Decision
 
 DECISIONS = "/v1/systemone"  # it words its errors as D3's own server does
 CLIENT_SECONDS = 60  # for a client to send its body, or to take in a full buffer of its stream
 LARGE_BODY_BYTES = 2**16
 UNBLOCKED_BYTES = 2**13  # a write that leaves no more in the buffer never waits
 KEEP_ALIVE, KEEP_ALIVE_SECONDS = b": keep-alive\n\n", 2
-# Large requests have threads of their own, so that small ones never wait behind them.
-_LARGE_LANE = ThreadPoolExecutor(max(2, (os.cpu_count() or 1) // 2), "large-request")
+_whole, _compact = Writer(), Writer((",", ":"))
 _started: ContextVar[float] = ContextVar("started")
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
 
 async def read_body(request: web.Request, hold: Callable[[int], None]) -> Json:
-    """`hold` is told of bytes as they come, since a length may be absent, or of packed bytes."""
+    """`hold` is told of bytes as they come, since a length may be absent or of packed bytes.
+
+    It is then told what their values will take, before they are parsed.
+    """
     body = bytearray()
     try:
         async with asyncio.timeout(CLIENT_SECONDS):
@@ -49,23 +48,35 @@ async def read_body(request: web.Request, hold: Callable[[int], None]) -> Json:
         raise RequestError(None, "the body does not match its encoding or length") from error
     parse = functools.partial(read_fields, body, is_decision=request.path == DECISIONS)
     if len(body) <= LARGE_BODY_BYTES:
+        hold(VALUE_BYTES * count_values(body))
         return parse()
-    service.threads.set(_LARGE_LANE)  # for the rest of this request
-    return await asyncio.get_running_loop().run_in_executor(_LARGE_LANE, parse)
+    lanes.own_lane.set(lanes.LARGE)  # for the rest of this request
+    hold(VALUE_BYTES * await lanes.prepared(functools.partial(count_values, body), None))
+    return await lanes.prepared(parse, None)
 
 
-async def send(request: web.Request, reply: Reply | Decision | Json) -> web.StreamResponse:
+async def send(request: web.Request, content: Json) -> web.StreamResponse:
     """Returns when all is written. A client that has stopped reading is dropped."""
     response = web.StreamResponse()
+    response.content_type = "application/json"
     with contextlib.suppress(ConnectionError):  # the client left in the middle of a write
-        if isinstance(reply, Reply) and reply.is_streamed:
-            await _stream(request, response, reply)
-        else:
-            body = json.dumps(reply if isinstance(reply, dict) else await reply.whole()).encode()
-            response.content_type, response.content_length = "application/json", len(body)
-            await response.prepare(request)
-            for start in range(0, len(body), LARGE_BODY_BYTES):
-                await _write(request, response, body[start : start + LARGE_BODY_BYTES])
+        blocks = _whole.blocks(content)
+        first = await anext(blocks), await anext(blocks, b"")
+        if not first[1]:
+            response.content_length = len(first[0])
+        await response.prepare(request)
+        await _write(request, response, b"".join(first))
+        async for block in blocks:
+            await _write(request, response, block)
+        await _patiently(request, response.write_eof())
+    return response
+
+
+async def stream(request: web.Request, reply: Reply) -> web.StreamResponse:
+    """The same, as server-sent events."""
+    response = web.StreamResponse()
+    with contextlib.suppress(ConnectionError):
+        await _stream(request, response, reply)
         await _patiently(request, response.write_eof())
     return response
 
@@ -75,15 +86,23 @@ async def _stream(request: web.Request, response: web.StreamResponse, reply: Rep
         with contextlib.suppress(ConnectionError):
             while True:
                 await asyncio.sleep(KEEP_ALIVE_SECONDS)
-                await _write(request, response, KEEP_ALIVE)
+                if not is_writing:  # it must not land inside a frame
+                    await _write(request, response, KEEP_ALIVE)
 
     response.headers.update({"Content-Type": "text/event-stream", "Cache-Control": "no-cache"})
     await response.prepare(request)
+    is_writing = False
     pings = asyncio.create_task(keep_alive()) if reply.has_pauses else None
     try:
         async with contextlib.aclosing(reply.chunks()) as batches:
             async for chunks in batches:
-                await _write(request, response, b"".join(map(_frame, chunks)) or KEEP_ALIVE)
+                try:
+                    frames = b"".join(map(_frame, chunks)) or KEEP_ALIVE
+                except HasLazyList:
+                    frames = await _long_frames(chunks)
+                is_writing = True
+                await _write(request, response, frames)
+                is_writing = False
     except ConnectionError:
         raise
     except Exception as error:
@@ -98,7 +117,12 @@ def _write(request: web.Request, response: web.StreamResponse, part: bytes) -> A
     transport = request.transport
     if transport and transport.get_write_buffer_size() + len(part) < UNBLOCKED_BYTES:
         return response.write(part)
-    return _patiently(request, response.write(part))
+    return _write_slowly(request, response, part)
+
+
+async def _write_slowly(request: web.Request, response: web.StreamResponse, part: bytes) -> None:
+    for start in range(0, len(part), LARGE_BODY_BYTES):
+        await _patiently(request, response.write(part[start : start + LARGE_BODY_BYTES]))
 
 
 async def _patiently(request: web.Request, writing: Awaitable[None]) -> None:
@@ -112,11 +136,14 @@ async def _patiently(request: web.Request, writing: Awaitable[None]) -> None:
 
 
 def _frame(content: Json) -> bytes:
-    """ASCII only, since some clients split lines at U+2028 and its like."""
-    return f"data: {_encode(content)}\n\n".encode()
+    return f"data: {_compact.encode(content)}\n\n".encode()
 
 
-_encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+async def _long_frames(contents: list[Json]) -> bytes:
+    parts = []
+    for content in contents:
+        parts += [b"data: ", *[block async for block in _compact.blocks(content)], b"\n\n"]
+    return b"".join(parts)
 
 
 async def add_trace_headers(request: web.Request, response: web.StreamResponse) -> None:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from jaxserve.architectures.fields import read_count, read_group
@@ -30,6 +30,11 @@ class Vision:
     max_pixels: int
     image_id: int
     video_id: int
+
+    def within(self, num_pixels: int) -> "Vision":
+        """The same, for pictures that are scaled down to no more than that."""
+        least, most = min(self.min_pixels, num_pixels), min(self.max_pixels, num_pixels)
+        return replace(self, min_pixels=least, max_pixels=most)
 
     @property
     def token_side(self) -> int:

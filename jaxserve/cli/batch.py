@@ -23,6 +23,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("-o", "--output", type=Path, required=True, help="rows are appended as they finish")
     add("--shard", type=_shard, default="0/1", metavar="I/N", help="every Nth request from the Ith")
     add("--profile-dir", type=Path, help="write a trace of the job's first seconds here")
+    add(
+        "--allow-other-model", action="store_true", help="resume an output that another model began"
+    )
     add_engine_flags(parser)
 
 
@@ -32,7 +35,14 @@ def run(args: argparse.Namespace) -> int:
     from jaxserve.runtime.profiling import Profiler
 
     profiler = args.profile_dir and Profiler(args.profile_dir)
-    done = run_batch(config, args.input, args.output, args.shard, profiler)
+    done = run_batch(
+        config,
+        args.input,
+        args.output,
+        args.shard,
+        profiler,
+        allows_other_model=args.allow_other_model,
+    )
     lines = [
         f"{args.output}: {done.num_rows - done.num_failed:,} succeeded, "
         f"{done.num_failed:,} failed, {done.num_resumed:,} from earlier runs"

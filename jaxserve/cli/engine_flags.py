@@ -38,6 +38,7 @@ _FLAGS: dict[str, tuple[Any, str]] = {
     "chunked_top_k": (bool, "find the best tokens among the best chunks of the vocabulary"),
     "graph_reuse": (bool, "keep a step's buffers in place, so that CUDA graphs launch unchanged"),
     "parallel_startup": (bool, "read weights and compile programs at once, on several threads"),
+    "max_image_pixels": (int, "scale larger images down (default: 1048576 on a CPU)"),
 }
 
 

@@ -14,7 +14,7 @@ from typing import Any
 
 from jaxserve.api.server import Server
 from jaxserve.channel import Channel
-from jaxserve.cli.front_process import SIGNALS, FrontOptions
+from jaxserve.cli.front_process import SIGNALS, SWITCH_SECONDS, FrontOptions
 from jaxserve.cli.logs import log_to_stderr
 from jaxserve.client import connect
 from jaxserve.client.remote import RemoteCore, RemoteProfiler
@@ -27,7 +27,8 @@ MAX_MESSAGES = 16  # in a turn of the loop; streams that have fallen behind get 
 
 
 class FrontEnd:
-    def __init__(self, connection: Connection) -> None:
+    def __init__(self, connection: Connection, bulk: Connection) -> None:
+        self._bulk = bulk
         self._loop = asyncio.get_running_loop()
         self._server: Server | None = None
         self._core: RemoteCore | None = None
@@ -44,7 +45,7 @@ class FrontEnd:
 
     async def run(self) -> int:
         """-> the exit status."""
-        gc.freeze()  # or each full collection would walk the modules
+        sys.setswitchinterval(SWITCH_SECONDS)
         for number in SIGNALS:  # the core's process leads the way out
             self._loop.add_signal_handler(number, self._channel.notify, "signal", number)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
@@ -80,6 +81,7 @@ class FrontEnd:
             enable_admin=options.enable_admin,
             profiler=RemoteProfiler(self._channel) if options.has_profiler else None,
             max_queued=options.max_queued,
+            swap_wait_seconds=options.swap_wait_seconds,
         )
         try:
             return await self._server.listen(options.host, options.port)
@@ -90,8 +92,9 @@ class FrontEnd:
 
     async def _attach(self, card: ModelCard) -> None:
         assert self._server
-        self._core = RemoteCore(self._channel, card)
+        self._core = RemoteCore(self._channel, self._bulk, card)
         self._server.attach(await asyncio.to_thread(connect, self._core))
+        gc.freeze()  # or each full collection would walk the modules and the vocabulary
 
     async def _drain(self, seconds: float) -> None:
         assert self._server
@@ -108,7 +111,7 @@ class FrontEnd:
 
 async def _main() -> None:
     with log_to_stderr():
-        status = await FrontEnd(Connection(int(sys.argv[1]))).run()
+        status = await FrontEnd(*(Connection(int(each)) for each in sys.argv[1:])).run()
     os._exit(status)  # a thread that still prepares a request or fetches a model must not hold it
 
 

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import gc
-import os
 import signal
 import subprocess
 import sys
@@ -11,12 +10,12 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from multiprocessing import Pipe
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
-from jaxserve.channel import Channel
-from jaxserve.config import MAX_QUEUED_REQUESTS
+from jaxserve.channel import Channel, read_bulk
+from jaxserve.config import MAX_QUEUED_REQUESTS, SWAP_WAIT_SECONDS
 from jaxserve.errors import EngineError, StartError
+from jaxserve.processes import start_module
 
 if TYPE_CHECKING:
     from jaxserve.engine.core import Core
@@ -24,6 +23,8 @@ if TYPE_CHECKING:
 
 SIGNALS = (signal.SIGINT, signal.SIGTERM)
 EXIT_SECONDS = 8
+# A step or a write lets go of the GIL many times, and a busy thread then keeps it for this long.
+SWITCH_SECONDS = 0.0002
 
 
 class FrontOptions(NamedTuple):
@@ -33,15 +34,7 @@ class FrontOptions(NamedTuple):
     enable_admin: bool = False
     has_profiler: bool = False
     max_queued: int = MAX_QUEUED_REQUESTS
-
-
-def start_module(module: str, *args: str, **options: Any) -> subprocess.Popen[Any]:
-    """A Python process that finds this very package, and nothing in the working folder."""
-    root, paths = str(Path(__file__).parents[2]), sys.path[1:]
-    if root not in paths:  # as site-packages, it must stay behind the standard library
-        paths.insert(0, root)
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
-    return subprocess.Popen([sys.executable, "-P", "-m", module, *args], env=environment, **options)
+    swap_wait_seconds: float = SWAP_WAIT_SECONDS
 
 
 class FrontProcess:
@@ -51,21 +44,23 @@ class FrontProcess:
         self.ended: Future[None] = Future()
         self.on_signal: Callable[[int], None] = lambda _: None  # one that it was sent
         self._handlers: dict[str, Any] = {"signal": lambda number: self.on_signal(number)}
-        own, other = Pipe()
+        (own, other), (bulk, other_bulk) = Pipe(), Pipe()
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)  # until it has its own handlers
         try:
             self.process = start_module(
                 "jaxserve.cli.front_end",
-                str(other.fileno()),
-                pass_fds=[other.fileno()],
+                *map(str, descriptors := [other.fileno(), other_bulk.fileno()]),
+                pass_fds=descriptors,
                 stdin=subprocess.DEVNULL,
             )
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
             other.close()
+            other_bulk.close()
         self._channel = Channel(own, self._handlers)
         self._url = self._channel.call("listen", options)
         threading.Thread(target=self._read, name="front end", daemon=True).start()
+        threading.Thread(target=read_bulk, args=(bulk, self._handlers), daemon=True).start()
 
     def __enter__(self) -> Self:
         return self
@@ -109,6 +104,7 @@ class FrontProcess:
             switches = {"start_profile": profiler.start, "stop_profile": profiler.stop}
             self._handlers |= {name: _threaded(switch) for name, switch in switches.items()}
         core.listener = lambda report: self._channel.notify("report", report)
+        sys.setswitchinterval(SWITCH_SECONDS)
         gc.freeze()  # or a full collection would stop the steps for a quarter of a second
         _result(self._channel.call("attach", card()))
 

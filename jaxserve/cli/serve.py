@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 
 from jaxserve.cli.engine_flags import add_engine_flags, engine_config, positive
 from jaxserve.cli.front_process import SIGNALS, FrontOptions, FrontProcess
-from jaxserve.config import MAX_QUEUED_REQUESTS
+from jaxserve.config import MAX_QUEUED_REQUESTS, SWAP_WAIT_SECONDS
 
 if TYPE_CHECKING:
     from jaxserve.engine.core import Core
@@ -46,6 +46,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=25,
         help="how long SIGTERM waits for requests in flight (default: %(default)s)",
     )
+    add(
+        "--swap-wait-seconds",
+        type=float,
+        default=SWAP_WAIT_SECONDS,
+        help="how long a swap waits for requests that generate (default: %(default)s)",
+    )
     add_engine_flags(parser)
 
 
@@ -59,7 +65,12 @@ def run(args: argparse.Namespace) -> int:
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     keys = args.api_key, os.environ.get("JAXSERVE_API_KEY"), os.environ.get("DECISION_API_KEY")
-    flags = args.enable_admin, bool(args.profile_dir), args.max_queued_requests
+    flags = (
+        args.enable_admin,
+        bool(args.profile_dir),
+        args.max_queued_requests,
+        args.swap_wait_seconds,
+    )
     with FrontProcess(
         FrontOptions(args.host, args.port, next(filter(None, keys), None), *flags)
     ) as front:
@@ -94,7 +105,9 @@ def run(args: argparse.Namespace) -> int:
         deadline.daemon = True
         deadline.start()
         core.close()
-        return status
+    if core.is_swapping:  # its thread would abort the interpreter's own way out
+        os._exit(status)
+    return status
 
 
 def _on_signals(handle: Callable[[int], None]) -> None:

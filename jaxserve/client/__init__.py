@@ -1,14 +1,37 @@
 """The core's client: it turns tokens into text and keeps the metrics. It knows no JAX."""
 
+from pathlib import Path
+
+from jaxserve.architectures.decision import DECISION_FILE, read_decision_config
 from jaxserve.client.decisions import DecisionClient
 from jaxserve.client.generation import GenerationClient
+from jaxserve.config import EngineConfig
 from jaxserve.messages import CoreLink
+from jaxserve.text.decision_prompt import read_decision_tokenizer
+from jaxserve.text.settings import TextSettings, read_text_settings
+from jaxserve.text.tokenizer import Tokenizer
+from jaxserve.weights.source import read_json
 
-__all__ = ["AnyClient", "DecisionClient", "GenerationClient", "connect"]
+__all__ = ["AnyClient", "DecisionClient", "GenerationClient", "connect", "read_text"]
 
 AnyClient = GenerationClient | DecisionClient
 
 
-def connect(core: CoreLink) -> AnyClient:
+def read_text(
+    folder: Path, config: EngineConfig, vocab_size: int, template: str | None = None
+) -> TextSettings | Tokenizer:
+    """All that a client needs of a model's files."""
+    if (path := folder / DECISION_FILE).exists():
+        return read_decision_tokenizer(folder, read_decision_config(read_json(path)))
+    return read_text_settings(folder, config, vocab_size, template)
+
+
+def connect(core: CoreLink, text: TextSettings | Tokenizer | None = None) -> AnyClient:
     """A client for the model that the core has now. It takes over from any earlier one."""
-    return DecisionClient(core) if core.card.decision else GenerationClient(core)
+    card = core.card
+    own = (
+        text
+        or card.text
+        or read_text(card.folder, card.config, card.arch.vocab_size, card.template)
+    )
+    return DecisionClient(core, own) if isinstance(own, Tokenizer) else GenerationClient(core, own)

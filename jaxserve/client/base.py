@@ -26,6 +26,10 @@ class Client(abc.ABC, Generic[Entry]):
         self._entries: dict[int, Entry] = {}  # until the core has said its last word on them
         core.listener = self._hear
 
+    @property
+    def is_idle(self) -> bool:
+        return not self._entries
+
     @abc.abstractmethod
     def _read(self, report: Report) -> None: ...
 

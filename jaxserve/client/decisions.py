@@ -11,7 +11,6 @@ from jaxserve.client.base import Client
 from jaxserve.errors import EngineError
 from jaxserve.messages import CoreLink, News, Report
 from jaxserve.request import DecisionPrompt
-from jaxserve.text.decision_prompt import read_decision_tokenizer
 from jaxserve.text.tokenizer import Tokenizer
 
 
@@ -21,11 +20,9 @@ class _Entry(NamedTuple):
 
 
 class DecisionClient(Client[_Entry]):
-    def __init__(self, core: CoreLink) -> None:
-        card = core.card
-        assert card.decision
-        self.decision = card.decision
-        self.tokenizer: Tokenizer = card.text or read_decision_tokenizer(card.folder, card.decision)
+    def __init__(self, core: CoreLink, tokenizer: Tokenizer) -> None:
+        assert core.card.decision
+        self.decision, self.tokenizer = core.card.decision, tokenizer
         super().__init__(core)
 
     def submit(self, prompts: Sequence[DecisionPrompt]) -> Future[list[np.ndarray]]:
@@ -39,13 +36,18 @@ class DecisionClient(Client[_Entry]):
 
     def _read(self, report: Report) -> None:
         self.metrics.prompt_tokens.inc(sum(report.step_tokens))
-        for request_id, news, logits in report.news:
-            if entry := self._entries.pop(request_id, None):
-                is_wanted = entry.future.set_running_or_notify_cancel() and news is News.DECIDED
-                self.metrics.endings["stop" if is_wanted else "abort"].inc()
-                if is_wanted:
-                    self.metrics.latency.observe(report.time - entry.arrived)
-                    entry.future.set_result(logits)
+        for request_id, news, value in report.news:
+            if not (entry := self._entries.pop(request_id, None)):
+                continue
+            if not entry.future.set_running_or_notify_cancel() or news is News.ABORTED:
+                self.metrics.endings["abort"].inc()
+            elif news is News.FAILED:
+                self.metrics.endings["error"].inc()
+                entry.future.set_exception(value)
+            else:
+                self.metrics.endings["stop"].inc()
+                self.metrics.latency.observe(report.time - entry.arrived)
+                entry.future.set_result(value)
 
     def _fail(self, entry: _Entry, error: EngineError) -> None:
         if entry.future.set_running_or_notify_cancel():

@@ -1,22 +1,25 @@
 """The client of a model that generates: from each step's tokens to each request's updates."""
 
 import logging
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
+
 from jaxserve.client.base import Client
-from jaxserve.errors import EngineError, log_without_text
-from jaxserve.messages import CoreLink, Logprobs, News, Report, Tokens
+from jaxserve.config import MAX_LOGPROBS
+from jaxserve.errors import INTERNAL, EngineError, log_without_text
+from jaxserve.messages import CoreLink, Failure, Logprobs, News, Report, Tokens
 from jaxserve.metrics import RequestClock
-from jaxserve.request import Request, StopCause, TokenScore, Update
+from jaxserve.request import NO_SCORES, Request, Scores, StopCause, Update
 from jaxserve.text.output_processor import OutputProcessor
-from jaxserve.text.settings import TextSettings, read_text_settings
+from jaxserve.text.settings import TextSettings
 
 logger = logging.getLogger(__name__)
 
 # It must be quick. An error or a finish is a request's last word.
-Listener = Callable[[Update | EngineError], None]
+Listener = Callable[[Update | Failure], None]
 _CAUSES = tuple(StopCause)
 
 
@@ -29,16 +32,13 @@ class _Entry:
     is_first: bool = True
     has_failed: bool = False  # here, while the core may still have tokens on their way
     num_cached_tokens: int = 0
-    prompt_scores: list[TokenScore] = field(default_factory=list)
+    prompt_scores: list[Scores] = field(default_factory=list)
+    num_scored: int = 0
 
 
 class GenerationClient(Client[_Entry]):
-    def __init__(self, core: CoreLink) -> None:
-        card = core.card
-        self.text: TextSettings = card.text or read_text_settings(
-            card.folder, card.config, card.arch.vocab_size, card.template
-        )
-        self.tokenizer = self.text.tokenizer
+    def __init__(self, core: CoreLink, text: TextSettings) -> None:
+        self.text, self.tokenizer = text, text.tokenizer
         super().__init__(core)
 
     def submit(self, requests: Sequence[Request], listener: Listener) -> list[int]:
@@ -73,25 +73,30 @@ class GenerationClient(Client[_Entry]):
             entry.num_cached_tokens = value[0]
             entry.clock.admitted(*value)
         elif news is News.PROMPT_SCORED:
-            request, first = entry.request, 1 + len(entry.prompt_scores)
+            request, first = entry.request, 1 + entry.num_scored
             token_ids = request.prompt_ids[first : first + len(value.rank)]
-            entry.prompt_scores += _scores(token_ids, _lines(value), request.params.prompt_logprobs)
+            entry.prompt_scores.append(
+                _scores(token_ids, _lines(value), request.params.prompt_logprobs)
+            )
+            entry.num_scored += len(token_ids)
         elif news is News.PROMPT_READ:
-            self._update(request_id, entry, [], StopCause.NONE, (), now)
+            self._update(request_id, entry, [], StopCause.NONE, NO_SCORES, now)
         else:
             del self._entries[request_id]
             if not entry.has_failed:
                 entry.clock.ended("abort" if news is News.ABORTED else "error")
                 if news is News.FAILED:
-                    entry.listener(EngineError(value))
+                    entry.listener(value)
 
     def _read_tokens(self, tokens: Tokens, now: float) -> None:
-        lines, entries = _lines(tokens.logprobs), self._entries
+        lines, entries = _lines(tokens.logprobs) if tokens.logprobs else None, self._entries
         self.metrics.generation_tokens.inc(sum(tokens.counts))
         for request_id, ids, count, cause in zip(*tokens[:4], strict=True):
             if count and (entry := entries.get(request_id)):  # none is left if the core has stopped
                 token_ids, num_top = ids[:count], entry.request.params.logprobs
-                scores = () if num_top is None else _scores(token_ids, lines, num_top)
+                scores = NO_SCORES
+                if num_top is not None and lines is not None:
+                    scores, lines = _scores(token_ids, lines, num_top), lines[count:]
                 self._update(request_id, entry, token_ids, _CAUSES[cause], scores, now)
 
     def _update(
@@ -100,7 +105,7 @@ class GenerationClient(Client[_Entry]):
         entry: _Entry,
         token_ids: list[int],
         cause: StopCause,
-        scores: Sequence[TokenScore],
+        scores: Scores,
         now: float,
     ) -> None:
         if entry.has_failed:
@@ -111,7 +116,7 @@ class GenerationClient(Client[_Entry]):
             log_without_text(logger, "Reading a reply failed", error)
             entry.has_failed = True
             entry.clock.ended("error")
-            entry.listener(EngineError("internal error; the log has the cause"))
+            entry.listener(EngineError(INTERNAL))
             self.core.abort([request_id])
             return
         entry.clock.produced(len(token_ids), now)
@@ -119,23 +124,26 @@ class GenerationClient(Client[_Entry]):
             self._entries.pop(request_id, None)
             entry.clock.ended(update.finish.finish_reason)
         if entry.is_first:
-            entry.is_first, cached, prompt = False, entry.num_cached_tokens, entry.prompt_scores
+            cached, prompt = entry.num_cached_tokens, Scores.joined(entry.prompt_scores)
+            entry.is_first, entry.prompt_scores = False, []
             update = replace(update, is_first=True, num_cached_tokens=cached, prompt_scores=prompt)
-        entry.listener(replace(update, scores=scores) if scores else update)
+        entry.listener(replace(update, scores=scores) if scores is not NO_SCORES else update)
 
     def _fail(self, entry: _Entry, error: EngineError) -> None:
         entry.listener(error)
 
 
-def _lines(logprobs: Logprobs | None) -> Iterator[tuple[Any, ...]]:
-    return zip(*(column.tolist() for column in logprobs or ()), strict=True)
+def _lines(logprobs: Logprobs) -> np.ndarray:
+    """As `Scores` has them, with all of the likeliest, and without the tokens' own ids."""
+    lines = np.empty((len(logprobs.rank), 3 + 2 * MAX_LOGPROBS), np.int32)
+    real = lines.view(np.float32)
+    real[:, 1], real[:, 4::2] = logprobs.logprob, logprobs.top_logprobs
+    lines[:, 2], lines[:, 3::2] = logprobs.rank, logprobs.top_ids
+    return lines
 
 
-def _scores(
-    token_ids: Sequence[int], lines: Iterator[tuple[Any, ...]], num_top: int | None
-) -> list[TokenScore]:
-    """Takes one of `lines` for each token."""
-    return [
-        TokenScore(token_id, logprob, rank, list(zip(ids[:num_top], top[:num_top], strict=True)))
-        for token_id, (logprob, rank, ids, top) in zip(token_ids, lines, strict=False)
-    ]
+def _scores(token_ids: Sequence[int], lines: np.ndarray, num_top: int | None) -> Scores:
+    """From the first of `lines`."""
+    own = lines[: len(token_ids), : 3 + 2 * (num_top or 0)].copy()
+    own[:, 0] = token_ids
+    return Scores(own)

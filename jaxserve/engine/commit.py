@@ -8,8 +8,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from jaxserve.errors import log_without_text
-from jaxserve.messages import Logprobs, Rounds, Tokens
+from jaxserve.errors import INTERNAL, EngineError, log_without_text
+from jaxserve.messages import Failure, Logprobs, Rounds, Tokens
 from jaxserve.request import StopCause
 from jaxserve.runtime.runner import Outcome, Step
 from jaxserve.scheduling.plan import Plan
@@ -30,16 +30,15 @@ class Commit:
         self.counts = np.where(slots.is_finished[rows], 0, outcome.counts)
         self.causes: list[int] = outcome.causes.tolist()
         # The rows that this step has finished, and why if they have failed.
-        self.ended: dict[int, str | None] = {}
+        self.ended: dict[int, Failure | None] = {}
         for row in (outcome.causes * self.counts).nonzero()[0].tolist():
             self.ended[row] = None
             if self.causes[row] == StopCause.FAULT:
-                cause = step.grammar_failures.get(row)
-                self._fail(row, f"the grammar failed: {cause}" if cause else NOT_NUMBERS)
+                self._fail(row, step.grammar_failures.get(row) or EngineError(NOT_NUMBERS))
         self._token_ids: list[list[int]] = outcome.token_ids.tolist()
         for row in self._past_a_terminal() if step.plan.drafts else ():
             logger.error("The verifier kept tokens after a stop")
-            self._fail(row, "the verifier kept tokens after a stop, which is a bug in jaxserve")
+            self._fail(row, EngineError("the verifier kept tokens after a stop; this is a bug"))
         if slots.watches:
             self._read_watched()
         slots.append(rows, outcome.token_ids, self.counts)
@@ -68,8 +67,8 @@ class Commit:
             num_accepted=(counts[:, None] > depths + 1).sum(axis=0).tolist(),
         )
 
-    def _fail(self, row: int, message: str) -> None:
-        self.ended[row], self.counts[row] = message, 0
+    def _fail(self, row: int, failure: Failure) -> None:
+        self.ended[row], self.counts[row] = failure, 0
 
     def _past_a_terminal(self) -> Iterator[int]:
         """Cutting here would hide the fault, and leave the device's state ahead of the reply."""
@@ -95,7 +94,7 @@ class Commit:
                 )
             except Exception as error:
                 log_without_text(logger, "Reading a reply failed", error)
-                self._fail(row, "internal error; the log has the cause")
+                self._fail(row, EngineError(INTERNAL))
                 continue
             if num_kept is not None:
                 self.ended[row], self.counts[row] = None, num_kept

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 
 from jaxserve.architectures.decision import DECISION_FILE
-from jaxserve.config import EngineConfig
+from jaxserve.config import EngineConfig, Limits
 from jaxserve.cpu_kernels.library import NativeKernelsError
 from jaxserve.engine.decisions import DecisionEngine
 from jaxserve.engine.generation import Engine
@@ -31,7 +31,8 @@ class Core:
         self.listener: Listener = lambda _: None
         self.stopped: Future[EngineError] = Future()  # set if the engine of the moment ends
         checkpoint = read_checkpoint(Source(config.model, config.revision))
-        start = functools.partial(_kind(checkpoint), config, checkpoint, self._hear)
+        self.is_swapping = False
+        start = functools.partial(self._start, config, checkpoint)
         with contextlib.suppress(NativeKernelsError):
             self._adopt(start())
             return
@@ -45,17 +46,20 @@ class Core:
         self.engine.abort(request_ids)
 
     def replace(self, config: EngineConfig, checkpoint: Checkpoint) -> None:
-        old = self.engine
+        self.is_swapping = True
         try:
+            old = self.engine
             self._adopt(self._load_beside(old, config, checkpoint))
-        except StartError:
+            old.release()
+            del old
+            gc.collect()
+        except (StartError, EngineError):
             raise
         except Exception as error:
             logger.exception("The new model's loader failed")
             raise StartError(repr(error)) from None
-        old.release()
-        del old
-        gc.collect()
+        finally:
+            self.is_swapping = False
 
     def update_weights(self, tensors: Tensors) -> None:
         """No request may be running."""
@@ -66,6 +70,22 @@ class Core:
     def close(self) -> None:
         """Unfinished requests get an error."""
         self.engine.close()
+
+    def _start(
+        self,
+        config: EngineConfig,
+        checkpoint: Checkpoint,
+        limits: Limits | None = None,
+        *,
+        is_swap: bool = False,
+    ) -> AnyEngine:
+        engine = _kind(checkpoint)(config, checkpoint, limits, is_swap=is_swap)
+        try:
+            engine.begin(self._hear)
+        except EngineError as error:
+            engine.release()
+            raise StartError(f"{config.model} cannot answer a request: {error}") from None
+        return engine
 
     def _load_beside(
         self, old: AnyEngine, config: EngineConfig, checkpoint: Checkpoint
@@ -78,7 +98,7 @@ class Core:
         if not limits:
             forget_programs()
         try:
-            return kind(config, checkpoint, self._hear, limits)
+            return self._start(config, checkpoint, limits, is_swap=True)
         except Exception as error:
             release_frames(error)
             gc.collect()

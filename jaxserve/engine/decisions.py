@@ -16,10 +16,12 @@ from jaxserve.architectures.decision import (
     read_decision_config,
 )
 from jaxserve.config import EngineConfig, Limits
-from jaxserve.engine.thread import EngineThread
-from jaxserve.errors import StartError
+from jaxserve.engine.commit import NOT_NUMBERS
+from jaxserve.engine.thread import PROBE_ID, EngineThread
+from jaxserve.errors import EngineError, StartError
 from jaxserve.loading.loader import load_decider
-from jaxserve.messages import Listener, ModelCard, News, Order
+from jaxserve.loading.placement import Placement
+from jaxserve.messages import ModelCard, News, Order
 from jaxserve.request import DecisionPrompt, Request
 from jaxserve.runtime.profiling import span, step_span
 from jaxserve.runtime.warmup import num_compilations
@@ -27,6 +29,14 @@ from jaxserve.text.decision_prompt import IMAGE_PAD, VIDEO_PAD, read_decision_to
 from jaxserve.weights.checkpoint import Checkpoint
 from jaxserve.weights.manifest import read_manifest
 from jaxserve.weights.source import read_json
+
+_FOR_GENERATION = (
+    "draft",
+    "chat_template",
+    "kv_cache_tokens",
+    "compress_reasoning",
+    "max_image_pixels",
+)
 
 
 class _Job:
@@ -44,10 +54,11 @@ class DecisionEngine(EngineThread):
         self,
         config: EngineConfig,
         checkpoint: Checkpoint,
-        listener: Listener,
         limits: Limits | None = None,
+        *,
+        is_swap: bool = False,
     ) -> None:
-        for flag in ("draft", "chat_template", "kv_cache_tokens", "compress_reasoning"):
+        for flag in _FOR_GENERATION:
             if getattr(config, flag):
                 raise StartError(f"--{flag.replace('_', '-')} does not apply to a decision model")
         _, folder, arch, vision = checkpoint
@@ -61,7 +72,10 @@ class DecisionEngine(EngineThread):
             vision = dataclasses.replace(
                 vision, min_pixels=MIN_IMAGE_PIXELS, max_pixels=MAX_IMAGE_PIXELS
             )
-        self.runner = load_decider(config, checkpoint._replace(vision=vision), decision, limits)
+        placement = Placement(config, checks_numbers=is_swap)
+        self.runner = load_decider(
+            config, checkpoint._replace(vision=vision), decision, limits, placement
+        )
         name, self.shape = config.served_model_name or str(own_name), (arch, checkpoint.vision)
         known = config, name, folder, arch, vision, self.runner.limits
         self.card = ModelCard(*known, num_compilations(), decision, text=tokenizer)
@@ -70,11 +84,14 @@ class DecisionEngine(EngineThread):
         self._jobs: dict[int, _Job] = {}
         self._turns: deque[_Job] = deque()  # those with prompts waiting
         self._running: tuple[list[_Job], Any] | None = None  # each row's job, and the logits
-        super().__init__(listener)
+        super().__init__()
 
     def submit(self, orders: Sequence[Order]) -> None:
         jobs = [_Job(key, prompts) for key, prompts in orders if not isinstance(prompts, Request)]
         self._post(functools.partial(self._add, jobs))
+
+    def _probe(self, token_id: int) -> list[DecisionPrompt]:
+        return [DecisionPrompt(np.array([token_id], np.int32))]
 
     def _add(self, jobs: list[_Job]) -> None:
         self._jobs |= {job.request_id: job for job in jobs}
@@ -111,7 +128,10 @@ class DecisionEngine(EngineThread):
             job.logits.append(logits)
             if len(job.logits) == job.num_prompts and job.request_id in self._jobs:
                 del self._jobs[job.request_id]
-                self._tell(job.request_id, News.DECIDED, job.logits)
+                if job.request_id == PROBE_ID and not np.isfinite(logits).all():
+                    self._tell(job.request_id, News.FAILED, EngineError(NOT_NUMBERS))
+                else:  # a request's answers fail one by one, in its reply
+                    self._tell(job.request_id, News.DECIDED, job.logits)
 
     def _load(self) -> tuple[int, int, float]:
         running = {job.request_id for job in self._running[0]} if self._running else set()

@@ -1,34 +1,31 @@
 """The engine that generates: it plans a step, launches it, and commits the step before it."""
 
-import logging
 import time
 from collections.abc import Sequence as Many
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
 from jaxserve.config import EngineConfig, Limits
 from jaxserve.engine.commit import NOT_NUMBERS, Commit
+from jaxserve.engine.encoding import Encoding
+from jaxserve.engine.intake import Intake, sequences_of
+from jaxserve.engine.masking import Masking
 from jaxserve.engine.thread import EngineThread
-from jaxserve.errors import StartError, log_without_text
+from jaxserve.errors import EngineError, StartError
 from jaxserve.loading.draft_source import read_draft_source
 from jaxserve.loading.loader import Loaded
 from jaxserve.loading.placement import Placement
-from jaxserve.messages import Listener, Logprobs, ModelCard, News, Order
-from jaxserve.request import Request
+from jaxserve.messages import Failure, Logprobs, ModelCard, News, Order
+from jaxserve.request import Request, SamplingParams, StopPolicy
 from jaxserve.runtime.profiling import span, step_span
 from jaxserve.runtime.runner import Step
 from jaxserve.runtime.warmup import num_compilations
 from jaxserve.scheduling.plan import Plan
 from jaxserve.scheduling.sequence import Sequence
-from jaxserve.text.grammar_state import GrammarState
 from jaxserve.text.settings import read_text_settings
-from jaxserve.text.watch import Watch
 from jaxserve.weights.checkpoint import Checkpoint
 
-logger = logging.getLogger(__name__)
-
-_GRAMMAR_THREADS = ThreadPoolExecutor(thread_name_prefix="grammar")
+CPU_IMAGE_PIXELS = 2**20  # a block of the tower takes time by the square of the pixels
 
 
 class Engine(EngineThread):
@@ -40,64 +37,63 @@ class Engine(EngineThread):
         self,
         config: EngineConfig,
         checkpoint: Checkpoint,
-        listener: Listener,
         limits: Limits | None = None,
+        *,
+        is_swap: bool = False,
     ) -> None:
         if config.permutation_average:
             raise StartError("--permutation-average applies to decision models only")
         _, folder, arch, vision = checkpoint
-        self._text = text = read_text_settings(folder, config, arch.vocab_size)
+        text = read_text_settings(folder, config, arch.vocab_size)
         if config.compress_reasoning and not (text.chat and text.chat.think_ids):
             raise StartError(
                 "--compress-reasoning needs a chat model with <think> and </think> tokens"
             )
         draft = read_draft_source(config, arch, text.tokenizer)
-        loaded = Loaded(config, checkpoint, draft, limits, Placement(config))
+        placement = Placement(config, checks_numbers=is_swap)
+        is_cpu = placement.mesh.devices.flat[0].platform == "cpu"
+        if vision and (most := config.max_image_pixels or is_cpu * CPU_IMAGE_PIXELS):
+            vision = vision.within(most)
+        loaded = Loaded(config, checkpoint._replace(vision=vision), draft, limits, placement)
         loaded.start()
         self.runner, self.scheduler, self.holders = loaded.runner, loaded.scheduler, loaded.holders
         self.speculator, self.replace_weights = loaded.speculator, loaded.replace_weights
-        name, self.shape = config.served_model_name or config.model, (arch, vision)
+        name, self.shape = config.served_model_name or config.model, (arch, checkpoint.vision)
         known = config, name, folder, arch, vision, self.runner.limits, num_compilations()
         template = text.chat.template.source if text.chat else None
         self.card = ModelCard(*known, template=template, text=text)
         self._num_steps = 0
         self._sequences: dict[int, Sequence] = {}  # unfinished, by their requests' ids
         self._running: Step | None = None  # launched, and not yet committed
-        super().__init__(listener)
+        self._is_stuck = True  # no step can be planned until the inbox brings something
+        self._intake = Intake(text, self.runner.limits.max_num_seqs, self._post_late, self._accept)
+        self._masking = Masking(self.scheduler, self._post_late)
+        self._encoding = (
+            Encoding(self.runner.encoder, self.scheduler) if self.runner.encoder else None
+        )
+        super().__init__()
 
     def submit(self, orders: Many[Order]) -> None:
-        sequences = [
-            Sequence(request, key) for key, request in orders if isinstance(request, Request)
-        ]
-        by_id = {sequence.request_id: sequence for sequence in sequences}
-        self._post(lambda: self._sequences.update(by_id))  # from now on they can be aborted
-        if any(sequence.request.structure.grammar for sequence in sequences):
-            _GRAMMAR_THREADS.submit(self._prepare, sequences)
-        else:
-            self._prepare(sequences)
+        sequences = sequences_of(orders)
+
+        def add() -> None:
+            self._sequences |= {sequence.request_id: sequence for sequence in sequences}
+            self._intake.add(sequences)
+
+        self._post(add)
 
     def restart(self) -> None:
         self.scheduler.clear_cache()
 
-    def _prepare(self, sequences: list[Sequence]) -> None:
-        """Not on the engine's thread."""
-        failure = None
-        try:
-            for sequence in sequences:
-                if Watch.is_needed(sequence.request):
-                    sequence.watch = Watch(sequence.request, self._text)
-        except Exception as error:  # its client has compiled the same grammar
-            log_without_text(logger, "Preparing a request failed", error)
-            failure = "internal error; the log has the cause"
+    def _probe(self, token_id: int) -> Request:
+        return Request([token_id], SamplingParams(temperature=0), StopPolicy(), 1, (0, 0))
 
-        def queue() -> None:
-            for sequence in (each for each in sequences if not each.is_finished):
-                if failure:
-                    self._finish(sequence, News.FAILED, failure)
-                else:
-                    self.scheduler.add(sequence)
-
-        self._inbox.put(queue)
+    def _accept(self, sequences: list[Sequence], failure: EngineError | None) -> None:
+        for sequence in (each for each in sequences if not each.is_finished):
+            if failure:
+                self._finish(sequence, News.FAILED, failure)
+            else:
+                self.scheduler.add(sequence)
 
     def _abort(self, request_ids: Many[int]) -> None:
         for request_id in request_ids:
@@ -106,11 +102,16 @@ class Engine(EngineThread):
             self._tell(request_id, News.ABORTED)  # the last word, for a client that stopped reading
 
     def _turn(self) -> None:
-        scheduler = self.scheduler
-        self._read_inbox(wait=not (self._running or scheduler.waiting or scheduler.slots.sequences))
-        self._num_steps += 1
+        encoding = self._encoding
+        self._read_inbox(wait=self._is_stuck and not (encoding and encoding.has_work))
+        self._num_steps, started = self._num_steps + 1, time.monotonic()
         with step_span("step", step_num=self._num_steps):
             self._step()
+        self._masking.observe(time.monotonic() - started)
+        if encoding and encoding.has_work:
+            with span("vision"):
+                encoding.take_turn(is_alone=self._is_stuck)
+            self._is_stuck = False
 
     def _step(self) -> None:
         """Launch a step before waiting for the running one, as far as can be without its tokens."""
@@ -118,6 +119,9 @@ class Engine(EngineThread):
         with span("schedule"):
             plan = self.scheduler.plan()
             self._report_plan(plan)
+            self._is_stuck = not (plan or self._running or plan.num_preempted)
+            if self._encoding:
+                self._encoding.add(plan.unencoded)
             depth = speculator.depth(plan) if speculator else 0
         if speculator and depth:
             if has_host_drafts := not speculator.drafter.IS_ON_DEVICE:
@@ -137,23 +141,16 @@ class Engine(EngineThread):
         self._report.step_tokens.append(num_tokens)
         with span("forward", rows=len(plan.decodes) + len(plan.prefills), tokens=num_tokens):
             step = self.runner.launch(plan)
-        if states := self._grammar_states(plan):
+        if self._masking.is_needed(plan):
             self._commit_running()  # masks follow from the newest tokens; the model runs meanwhile
             with span("grammar"):
                 if self.speculator:
                     self.speculator.fetch_drafts(plan)
-                is_over = self.scheduler.slots.is_finished[plan.sampling].tolist()
-                self.runner.fill_masks(step, {r: s for r, s in states.items() if not is_over[r]})
+                masks, step.grammar_failures = self._masking.fill(plan)
+                self.runner.apply_masks(masks)
         with span("verify" if plan.drafts else "sample"):
             self.runner.verify(step)
         return step
-
-    def _grammar_states(self, plan: Plan) -> dict[int, GrammarState]:
-        """Of the rows that need masks, by their index among those that sample."""
-        watches = self.scheduler.slots.watches
-        rows = enumerate(plan.sampling.tolist() if watches else ())
-        states = {row: watches[slot].state for row, slot in rows if slot in watches}
-        return {row: state for row, state in states.items() if state.needs_masks}
 
     def _commit_running(self) -> None:
         step, self._running = self._running, None
@@ -175,6 +172,7 @@ class Engine(EngineThread):
                 if self.speculator:
                     self.speculator.committed(plan, outcome.token_ids[: len(counts)], counts)
             self.scheduler.committed(plan, counts)
+            self._masking.committed(plan)
         self._send_report()
 
     def _commit_prefills(self, plan: Plan, logprobs: Logprobs | None) -> None:
@@ -184,17 +182,18 @@ class Engine(EngineThread):
             first += len(scored)
             if own and not sequence.is_finished:
                 if np.isnan(own.logprob).any():
-                    self._finish(sequence, News.FAILED, NOT_NUMBERS)
+                    self._finish(sequence, News.FAILED, EngineError(NOT_NUMBERS))
                 else:
                     self._tell(sequence.request_id, News.PROMPT_SCORED, own)
             is_last = start + num_tokens == sequence.num_prefill_tokens
             if is_last and not samples and not sequence.is_finished:
                 self._finish(sequence, News.PROMPT_READ)
 
-    def _finish(self, sequence: Sequence, news: News | None, value: str | None = None) -> None:
+    def _finish(self, sequence: Sequence, news: News | None, value: Failure | None = None) -> None:
         """With no news, something else tells the client, such as its last tokens."""
         del self._sequences[sequence.request_id]
         self.scheduler.finish(sequence)
+        self._intake.finished(sequence)
         if news:
             self._tell(sequence.request_id, news, value)
 
@@ -206,4 +205,4 @@ class Engine(EngineThread):
     def _load(self) -> tuple[int, int, float]:
         scheduler, pool = self.scheduler, self.scheduler.pool
         usage = 1 - pool.num_free / pool.num_pages
-        return len(scheduler.slots.sequences), len(scheduler.waiting), usage
+        return len(scheduler.slots.sequences), len(self._sequences) - scheduler.num_running, usage

@@ -2,6 +2,7 @@
 
 import abc
 import concurrent.futures
+import dataclasses
 import logging
 import queue
 import threading
@@ -10,14 +11,16 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
-from jaxserve.errors import EngineError
+from jaxserve.errors import EngineError, ShuttingDown
 from jaxserve.messages import Gauges, Listener, ModelCard, News, Order, Report
+from jaxserve.request import DecisionPrompt, Request
 from jaxserve.runtime.warmup import num_compilations
 
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 CLOSING_SECONDS = 10
+PROBE_ID = -1  # no client's request has it
 
 
 class EngineThread(abc.ABC):
@@ -28,8 +31,9 @@ class EngineThread(abc.ABC):
     shape: tuple[Any, ...]  # a model of the same shape can use the same limits and programs
     holders: list[Any]  # whatever has weights on the device
 
-    def __init__(self, listener: Listener) -> None:
-        self._listener, self._report = listener, Report()
+    def __init__(self) -> None:
+        self._listener: Callable[[Report], None] = lambda _: None
+        self._report = Report()
         self._gauges: Gauges | None = None  # as last reported
         self.stopped: Future[EngineError] = Future()  # set when the thread ends, with the reason
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
@@ -43,6 +47,33 @@ class EngineThread(abc.ABC):
     @abc.abstractmethod
     def submit(self, orders: Sequence[Order]) -> None: ...
 
+    @abc.abstractmethod
+    def _probe(self, token_id: int) -> Request | Sequence[DecisionPrompt]:
+        """The least request that runs the whole model."""
+
+    def begin(self, listener: Listener) -> None:
+        """Answer one request, or raise why it cannot. `listener` hears of all that come later."""
+        answered: Future[Any] = Future()
+
+        def overhear(report: Report) -> None:
+            failures = [value for _, news, value in report.news if news is News.FAILED]
+            has_ended = report.tokens or any(news is News.DECIDED for _, news, _ in report.news)
+            if failures or has_ended:
+                self._listener = lambda _: None
+                answered.set_result(failures)
+
+        def hand_over() -> None:
+            self.restart()
+            self._listener, self._report = listener, Report()
+
+        self._listener = overhear
+        self.submit([(PROBE_ID, self._probe(self.card.arch.vocab_size // 2))])
+        concurrent.futures.wait([answered, self.stopped], return_when="FIRST_COMPLETED")
+        for failure in answered.result() if answered.done() else ():
+            raise failure
+        self.between_steps(hand_over).result()
+        self.card = dataclasses.replace(self.card, num_compilations=num_compilations())
+
     def abort(self, request_ids: Sequence[int]) -> None:
         self._inbox.put(lambda: self._abort(request_ids))
 
@@ -51,7 +82,7 @@ class EngineThread(abc.ABC):
         self._is_closing = True
         self._inbox.put(lambda: None)
         self._thread.join(0 if self.stopped.done() else CLOSING_SECONDS)
-        self._stop(EngineError("the server is shutting down"))
+        self._stop(ShuttingDown())
 
     def release(self) -> None:
         """Close it, and free its arrays even if a traceback still refers to it."""
@@ -71,16 +102,17 @@ class EngineThread(abc.ABC):
                 self._commit_running()
                 self._busy_since, is_fatal = None, is_vital
                 future.set_result(work())
-            except Exception as error:
-                future.set_exception(error)
-                if is_fatal and not self.stopped.done():
+            except BaseException as error:
+                is_usual = isinstance(error, Exception)
+                future.set_exception(error if is_usual else EngineError(repr(error)))
+                if (is_fatal or not is_usual) and not self.stopped.done():
                     raise
 
         self._post(run)
         return future
 
     def restart(self) -> None:
-        """After its weights were offloaded: forget what the pools held."""
+        """Forget what the pools held."""
         return
 
     @abc.abstractmethod
@@ -116,6 +148,10 @@ class EngineThread(abc.ABC):
                 raise self.stopped.result()
             self._inbox.put(work)
 
+    def _post_late(self, work: Callable[[], None]) -> None:
+        """For work that does not matter once the thread has ended."""
+        self._inbox.put(work)
+
     def _read_inbox(self, *, wait: bool) -> None:
         if wait:
             self._busy_since = None
@@ -125,12 +161,12 @@ class EngineThread(abc.ABC):
         self._busy_since = time.monotonic()
 
     def _run(self) -> None:
-        reason = EngineError("the server is shutting down")
+        reason: EngineError = ShuttingDown()
         try:
             while not self._is_closing:
                 self._turn()
                 self._send_report()
-        except Exception as error:
+        except BaseException as error:  # a panic in Rust is not an Exception
             logger.exception("The engine failed")
             reason = EngineError(f"the engine failed: {error}")
         self._stop(reason)

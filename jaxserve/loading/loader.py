@@ -51,7 +51,7 @@ from jaxserve.speculation.small_model import SmallModelDrafter
 from jaxserve.speculation.speculator import Speculator
 from jaxserve.weights.checkpoint import Checkpoint
 from jaxserve.weights.manifest import verify_files
-from jaxserve.weights.tensors import Tensors
+from jaxserve.weights.tensors import FiniteTensors, Tensors
 
 logger = logging.getLogger(__name__)
 
@@ -121,7 +121,7 @@ class Loaded:
             arch = dataclasses.replace(arch, tied_head=runner.model.arch.tied_head)
             if settle_tying(arch, tensors) != arch:
                 raise StartError("lm_head.weight differs from the embedding, to which it is tied")
-            _, pending = self._decoder(tensors, arch, vision if has_tower else None)
+            _, pending = self._decoder(FiniteTensors(tensors), arch, vision if has_tower else None)
             room_beside(pending.shapes, runner.ops.mesh)
             self._hand_out(pending.load(startup_threads(self._config)))
         except Exception as error:
@@ -180,12 +180,15 @@ class Loaded:
 
 
 def load_decider(
-    config: EngineConfig, checkpoint: Checkpoint, decision: DecisionConfig, limits: Limits | None
+    config: EngineConfig,
+    checkpoint: Checkpoint,
+    decision: DecisionConfig,
+    limits: Limits | None,
+    placement: Placement,
 ) -> Decider:
     source, _, stored, vision = checkpoint
     longest = min(decision.max_length or stored.max_positions, stored.max_positions)
     _check_window(config, longest)
-    placement = Placement(config)
     arch, ops = placement.replicate_kv_heads(stored), placement.operations(stored)
     if config.load_format != "dummy":
         verify_files(source)

@@ -11,8 +11,9 @@ from jaxserve.runtime.placed_model import PlacedModel
 def offload(holders: Sequence[Any]) -> Callable[[], None]:
     """Move each holder's `params` to the host and free its pools -> what brings them back."""
     shardings = [jax.tree.map(lambda array: array.sharding, each.params) for each in holders]
-    for holder in holders:
-        holder.params = jax.device_get(holder.params)
+    copies = jax.device_get([each.params for each in holders])  # if this fails, nothing has changed
+    for holder, params in zip(holders, copies, strict=True):
+        holder.params = params
         if isinstance(holder, PlacedModel):
             holder.release()
 

@@ -25,13 +25,15 @@ from jaxserve.runtime.warmup import enable_compile_cache
 from jaxserve.sharding import make_mesh
 from jaxserve.weights.converted import OrbaxFolder, is_converted
 from jaxserve.weights.source import Source
-from jaxserve.weights.tensors import DummyTensors, SafetensorsFolder, Tensors
+from jaxserve.weights.tensors import DummyTensors, FiniteTensors, SafetensorsFolder, Tensors
 
 logger = logging.getLogger(__name__)
 
 
 class Placement:
-    def __init__(self, config: EngineConfig) -> None:
+    def __init__(self, config: EngineConfig, *, checks_numbers: bool = False) -> None:
+        """`checks_numbers` refuses weights that hold a NaN or an infinity."""
+        self._checks_numbers = checks_numbers
         enable_compile_cache()
         # JAX reads this when it first touches a GPU.
         os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", str(config.gpu_memory_utilization))
@@ -63,9 +65,9 @@ class Placement:
         if self._config.load_format == "dummy":
             return DummyTensors()
         folder = source.weights_folder()
-        if is_converted(folder) and not file_name:
-            return OrbaxFolder(folder)
-        return SafetensorsFolder(folder, file_name)
+        is_orbax = is_converted(folder) and not file_name
+        tensors = OrbaxFolder(folder) if is_orbax else SafetensorsFolder(folder, file_name)
+        return FiniteTensors(tensors) if self._checks_numbers else tensors
 
     def params(
         self,

@@ -18,7 +18,7 @@ from jaxserve.config import EngineConfig
 from jaxserve.engine.core import Core
 from jaxserve.errors import StartError
 from jaxserve.offline.batch_input import BatchInput, Line, open_input
-from jaxserve.offline.batch_output import BatchOutput, open_output
+from jaxserve.offline.batch_output import Author, BatchOutput, open_output
 from jaxserve.offline.workers import for_each
 from jaxserve.runtime.profiling import Profiler
 from jaxserve.tasks.generation import noise_key
@@ -38,14 +38,21 @@ class Summary:
 
 
 def run_batch(
-    config: EngineConfig, source: Path, target: Path, shard: slice, profiler: Profiler | None
+    config: EngineConfig,
+    source: Path,
+    target: Path,
+    shard: slice,
+    profiler: Profiler | None,
+    *,
+    allows_other_model: bool = False,
 ) -> Summary:
     if source.exists() and target.exists() and source.samefile(target):
         raise StartError(f"the output {target} is the input")
     with contextlib.ExitStack() as files:
         lines = files.enter_context(open_input(source))
         lines.check_model(config.served_model_name or config.model)
-        output = files.enter_context(open_output(target, lines.row_indices()))
+        author = Author.of(config, may_join_others=allows_other_model)
+        output = files.enter_context(open_output(target, lines.row_indices(), author))
         own = range(len(lines))[shard]
         left = array("q", (index for index in own if index not in output.failed))
         summary = Summary(len(own), len(own) - len(left))

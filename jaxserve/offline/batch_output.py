@@ -1,23 +1,59 @@
-"""A batch's output file, which is also the record of what has been done."""
+"""A batch's output file, which is also the record of what has been done.
+
+A row's id is that of its line, a dash, and a mark of the model that answered it. The first format
+has no mark, and there the name in a reply stands in for it.
+"""
 
 import contextlib
 import fcntl
+import hashlib
 import json
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
+from jaxserve.api.json_pieces import Writer
+from jaxserve.config import EngineConfig
 from jaxserve.errors import StartError
 from jaxserve.offline.batch_input import ROW_PREFIX
 
 _ROW_START = f'{{"id": "{ROW_PREFIX}'.encode()
 
 
+class Author(NamedTuple):
+    """The model that answers a job."""
+
+    mark: str
+    name: str  # in its replies
+    may_join_others: bool
+
+    @classmethod
+    def of(cls, config: EngineConfig, *, may_join_others: bool) -> "Author":
+        source = f"{_full_name(config.model)}@{config.revision or 'main'}"
+        mark = hashlib.blake2b(os.fsencode(source), digest_size=4).hexdigest()
+        return cls(mark, config.served_model_name or config.model, may_join_others)
+
+    def wrote(self, row: Mapping[str, Any]) -> bool:
+        if mark := row["id"].partition("-")[2]:
+            return mark == self.mark
+        body = row["response"]["body"]  # a decision model's name is not its --model
+        return "choices" not in body or _full_name(body["model"]) == _full_name(self.name)
+
+
+def _full_name(model: str) -> str:
+    """One for all spellings of a folder."""
+    folder = os.path.expanduser(model)
+    return os.path.realpath(folder) if os.path.isdir(folder) else model
+
+
 class BatchOutput:
     """`row_indices` says which rows belong here. `failed` has the index of each row so far."""
 
-    def __init__(self, path: Path, file: IO[bytes], row_indices: Mapping[str, int]) -> None:
+    def __init__(
+        self, path: Path, file: IO[bytes], row_indices: Mapping[str, int], author: Author
+    ) -> None:
+        self._author = author
         self.failed: dict[int, bool] = {}
         self.first_error = ""
         self._failure: StartError | None = None
@@ -32,7 +68,12 @@ class BatchOutput:
     def append(self, row: Mapping[str, Any]) -> None:
         if row["id"] not in self._row_indices:
             raise StartError("the input has changed while the job ran; the same command resumes")
-        self._write(json.dumps(row).encode() + b"\n")
+        blocks = Writer().blocks_here({**row, "id": f"{row['id']}-{self._author.mark}"})
+        last = next(blocks)
+        for block in blocks:
+            self._write(last)
+            last = block
+        self._write(last + b"\n")
         self._record(row)
 
     def sync(self) -> None:
@@ -40,7 +81,7 @@ class BatchOutput:
             os.fsync(self._file.fileno())
 
     def _record(self, row: Mapping[str, Any]) -> None:
-        self.failed[self._row_indices[row["id"]]] = row["error"] is not None
+        self.failed[self._row_indices[row["id"].partition("-")[0]]] = row["error"] is not None
         if row["error"] and not self.first_error:
             self.first_error = row["error"]["message"]
 
@@ -81,9 +122,15 @@ class BatchOutput:
 
     def _read_row(self, line: bytes) -> bool:
         try:
-            self._record(json.loads(line))
-        except (ValueError, LookupError, TypeError, RecursionError):
+            self._record(row := json.loads(line))
+            is_welcome = self._author.may_join_others or self._author.wrote(row)
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
             return False
+        if not is_welcome:
+            raise StartError(
+                f"{self._path} holds answers from another --model or --revision; give another "
+                "output, or pass --allow-other-model to keep them and answer the rest with this one"
+            )
         return True
 
 
@@ -99,12 +146,14 @@ def _is_torn(line: bytes) -> bool:
 
 
 @contextlib.contextmanager
-def open_output(path: Path, row_indices: Mapping[str, int]) -> Iterator[BatchOutput]:
+def open_output(
+    path: Path, row_indices: Mapping[str, int], author: Author
+) -> Iterator[BatchOutput]:
     with contextlib.ExitStack() as files:
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             file = files.enter_context(path.open("ab", buffering=0))
-            output = BatchOutput(path, file, row_indices)
+            output = BatchOutput(path, file, row_indices, author)
         except OSError as error:
             raise StartError(f"cannot write {path}: {error.strerror}") from error
         yield output

@@ -97,7 +97,7 @@ class LLM:
         fields = {"state": state, "questions": questions, "images": images, "videos": videos}
 
         async def decide(host: Host) -> Json:
-            async with host.using() as service:
+            async with host.using() as (service, _):
                 return await (await service.decision(fields)).whole()
 
         return self._call(decide(self._open))
@@ -159,7 +159,7 @@ async def _reply_to(
         outputs[index] = request_output(prompt, updates, reply.worded(updates), tokenizer)
         progress.update()
 
-    async with host.using() as service:
+    async with host.using() as (service, _):
         replies = {}
         for index, body in enumerate(bodies):
             try:

@@ -1,14 +1,15 @@
 """Run the vision tower, and lay its output and M-RoPE's positions into a batch.
 
 The tower's blocks share one program for each length, so that fine buckets stay quick to compile.
-Its output waits on the host for as long as the picture's request lives: a picture is encoded when a
-step first needs it, and neither chunks, preemptions nor further questions encode it again.
+Its output waits on the host for as long as the picture's request lives: a picture is encoded when
+first needed, and neither chunks, preemptions nor further questions encode it again.
 """
 
 import functools
 import operator
 import weakref
-from collections.abc import Iterator, Sequence
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -62,7 +63,8 @@ class PictureEncoder:
                 if own := _overlap(placed, start, count):
                     pieces.append((placed.picture, first + placed.start - start, own))
             first += count
-        self._encode([picture for picture, _, _ in pieces])
+        while not all(self.has_encoded(picture) for picture, _, _ in pieces):
+            deque(self.next_pass(picture for picture, _, _ in pieces), maxlen=0)
         embeddings = np.zeros((num_tokens, self._vision.out_width), self._dtype)
         for picture, origin, own in pieces:
             at = slice(origin + own.start, origin + own.stop)
@@ -75,26 +77,38 @@ class PictureEncoder:
 
     def trials(self) -> Iterator[Trial]:
         for length in self._buckets.lengths:
-            yield Trial(functools.partial(self._run, Stage.compile_only, [], length))
+            yield Trial(functools.partial(self._compile, length))
 
-    def _encode(self, pictures: list[Picture]) -> None:
-        waiting = [picture for picture in dict.fromkeys(pictures) if picture not in self._features]
-        budget = min(PASS_TOKENS, self._buckets.lengths[-1])
-        while waiting:
-            ends = np.cumsum([picture.num_tokens for picture in waiting[:PASS_PICTURES]])
-            count = max(int((ends <= budget).sum()), 1)
-            taken, waiting = waiting[:count], waiting[count:]
-            features = self._run(operator.call, taken, self._buckets.pad(ends[count - 1]))
-            parts = np.split(np.asarray(features), ends[:count])
-            self._features.update(zip(taken, map(np.copy, parts), strict=False))
+    def has_encoded(self, picture: Picture) -> bool:
+        return picture in self._features
 
-    def _run(self, call: Call, pictures: list[Picture], num_tokens: int) -> Any:
+    def next_pass(self, pictures: Iterable[Picture]) -> Iterator[Any]:
+        """Encode the first pictures that need it, as many as fit.
+
+        It pauses after launching each block, and yields its output.
+        """
+        waiting = [picture for picture in dict.fromkeys(pictures) if not self.has_encoded(picture)]
+        if not waiting:
+            return
+        ends = np.cumsum([picture.num_tokens for picture in waiting[:PASS_PICTURES]])
+        count = max(int((ends <= min(PASS_TOKENS, self._buckets.lengths[-1])).sum()), 1)
+        for output in self._run(operator.call, waiting[:count], self._buckets.pad(ends[count - 1])):
+            yield output
+        parts = np.split(np.asarray(output), ends[:count])
+        self._features.update(zip(waiting[:count], map(np.copy, parts), strict=False))
+
+    def _compile(self, num_tokens: int) -> Any:
+        return [*self._run(Stage.compile_only, [], num_tokens)][-1]
+
+    def _run(self, call: Call, pictures: list[Picture], num_tokens: int) -> Iterator[Any]:
+        """Yields each block's output, and last the features."""
         patches, rows = _pack(self._vision, pictures, num_tokens * MERGE**2)
         x, rotation = call(self._embed, self.params["embedding"], patches)
         view = PackedView(rows)
         for index in range(self._vision.depth):
             x = call(self._block, self.params[f"blocks_{index}"], x, rotation, view)
-        return call(self._merge, self.params["merger"], x)
+            yield x
+        yield call(self._merge, self.params["merger"], x)
 
 
 def _overlap(placed: Placed, start: int, count: int) -> range:

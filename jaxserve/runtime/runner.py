@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from jaxserve.config import Limits, pages_for
-from jaxserve.messages import Logprobs
+from jaxserve.messages import Failure, Logprobs
 from jaxserve.models.block_drafter import Model
 from jaxserve.runtime import programs
 from jaxserve.runtime.admission import Admitted
@@ -27,7 +27,6 @@ from jaxserve.sampling.state import SamplerState
 from jaxserve.scheduling.plan import Plan
 from jaxserve.scheduling.slots import Slots
 from jaxserve.sharding import shape_on
-from jaxserve.text.grammar_state import GrammarState
 
 SCORE_ROWS = 64  # prompt positions that reach the vocabulary at a time
 TABLE_ENTRIES = 512  # that are written at a time
@@ -41,7 +40,7 @@ class Step:
     nodes: Uploaded | None
     scored: list[Download]
     sampled: Sampled | None = None
-    grammar_failures: Mapping[int, str] = field(default_factory=dict)  # by row
+    grammar_failures: Mapping[int, Failure] = field(default_factory=dict)  # by row
 
 
 class Outcome(NamedTuple):
@@ -119,12 +118,9 @@ class Runner(PlacedModel):
             plan, self.head(plan, wants=self.sampler.wants) if plan.num_nodes else None, scored
         )
 
-    def fill_masks(self, step: Step, states: Mapping[int, GrammarState]) -> None:
-        """`states` have seen all earlier tokens, and are keyed by the rows that sample."""
-        filler = self.sampler.mask_filler(step.plan.num_nodes)
-        filler.fill(step.plan, states)
-        self.logits = self.sampler.apply_masks(self.logits, filler)
-        step.grammar_failures = filler.failures
+    def apply_masks(self, masks: Mapping[int, np.ndarray]) -> None:
+        """To the logits of the step that was launched last, by node."""
+        self.logits = self.sampler.apply_masks(self.logits, masks)
 
     def verify(self, step: Step) -> None:
         """Launch the rest of the step."""

@@ -1,7 +1,7 @@
 """The sampler on the device: the requests' slots, and the programs that a step's nodes want."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -15,7 +15,6 @@ from jaxserve.runtime import sampler_programs as programs
 from jaxserve.runtime.admission import AdmissionShape, Admitted, admit
 from jaxserve.runtime.batch import NodesShape, Work
 from jaxserve.runtime.compiler import Compiler, Program
-from jaxserve.runtime.masks import MaskFiller
 from jaxserve.runtime.state import allocate, slot_shapes
 from jaxserve.runtime.uploads import NO_TOKEN, Download
 from jaxserve.scheduling.buckets import Buckets
@@ -83,19 +82,24 @@ class Sampler:
         for packed in uploads:
             self.slots = self._admit(None, self.slots, packed)
 
-    def mask_filler(self, max_masks: int) -> MaskFiller:
-        return MaskFiller(self._mask_buckets.pad(max_masks), self._vocab_size)
+    def apply_masks(
+        self, logits: Array, masks: Mapping[int, np.ndarray], at_least: int = 0
+    ) -> Array:
+        """masks: u32[V/32], by node. Each is sent with its node, so no row can shift.
 
-    def apply_masks(self, logits: Array, filler: MaskFiller, at_least: int = 0) -> Array:
-        """`logits` is donated."""
-        count = self._mask_buckets.pad(max(len(filler.places), at_least))
+        `logits` is donated.
+        """
+        count = self._mask_buckets.pad(max(len(masks), at_least))
         nodes = np.full(count, NO_TOKEN, np.int32)
-        nodes[: len(filler.places)] = list(filler.places)
-        return self._apply_masks(count, logits, nodes, filler.bits[:count])
+        bits = np.empty((count, -(-self._vocab_size // 32)), np.uint32)
+        nodes[: len(masks)] = list(masks)
+        if masks:
+            np.concatenate(list(masks.values()), out=bits[: len(masks)].reshape(-1))
+        return self._apply_masks(count, logits, nodes, bits)
 
     def try_masks(self, logits: Array) -> Array:
         for count in self._mask_buckets.lengths:
-            logits = self.apply_masks(logits, self.mask_filler(count), count)
+            logits = self.apply_masks(logits, {}, count)
         return logits
 
     def run(self, logits: Array, nodes: Uploaded) -> tuple[Array, Sampled]:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxserve.config import NO_STATE
+from jaxserve.request import Picture
 from jaxserve.scheduling.chains import Drafts
 from jaxserve.scheduling.sequence import Sequence
 
@@ -39,6 +40,7 @@ class Plan:
     drafts: Drafts | None = None  # of every decode
     decode_states: np.ndarray | None = None  # i32[decodes, 4] under a hybrid model: a StateUse
     admitted: list[Sequence] = field(default_factory=list)  # whose slots must be written first
+    unencoded: list[tuple[Sequence, list[Picture]]] = field(default_factory=list)  # held for these
     num_preempted: int = 0
 
     def __bool__(self) -> bool:

@@ -3,19 +3,27 @@
 A step is planned while the one before it is still running, so planning never looks at a token that
 has not been committed. The device supplies each row's newest token and its position. Decoding rows
 are planned as columns, and Python runs only on events: a page boundary, an admission, a finish.
+
+No one request may keep the others out. One that holds half of the slots or pages lets others go
+first. A short request takes a slot from one that holds more, and overtakes a long prefill.
 """
 
-from collections import OrderedDict
+from collections.abc import Callable
 
 import numpy as np
 
 from jaxserve.config import PAGE_TOKENS, Limits, pages_for
+from jaxserve.request import Picture
 from jaxserve.scheduling.chains import Drafts
 from jaxserve.scheduling.pages import PagePool
 from jaxserve.scheduling.plan import Plan, Prefill, StateUse
-from jaxserve.scheduling.sequence import Sequence
+from jaxserve.scheduling.sequence import Group, Sequence
 from jaxserve.scheduling.slots import Slots
 from jaxserve.scheduling.snapshots import Snapshots
+from jaxserve.scheduling.waiting import Waiting
+
+LONG_PREFILL_STEPS = 2
+MAX_ADMISSION_ENTRIES = 2**14  # a step admits no more after these
 
 
 class Scheduler:
@@ -23,17 +31,23 @@ class Scheduler:
         self.pool = PagePool(limits.num_pages)
         self.slots = Slots(limits)
         self.snapshots = Snapshots(limits, self.slots) if limits.num_states else None
-        self.waiting: OrderedDict[Sequence, None] = OrderedDict()  # any can leave at no cost
+        self.waiting = Waiting()
+        self.is_encoded: Callable[[Picture], bool] = lambda _: True
         self._prefilling: list[Sequence] = []  # running, with a part of their prefill unplanned
-        self._leaving: list[Sequence] = []  # finished, and still in a step
+        self._leaving: list[Sequence] = []  # finished or evicted, and still in a step
+        self._favoured: Sequence | None = None  # it waits for room that was made for it
         self._has_lent = False  # pages to drafts
         self._max_step_tokens = limits.max_num_batched_tokens
         self._window = limits.max_model_len
         self._prefix_caching = prefix_caching
 
     def add(self, sequence: Sequence) -> None:
-        self.waiting[sequence] = None
-        self.waiting.move_to_end(sequence, last=not sequence.request.goes_first)
+        self.waiting.add(sequence, goes_first=sequence.request.goes_first)
+
+    @property
+    def num_running(self) -> int:
+        """Of the unfinished sequences."""
+        return len(self.slots.sequences) - sum(each.is_finished for each in self._leaving)
 
     def clear_cache(self) -> None:
         self.pool.clear()
@@ -49,14 +63,7 @@ class Scheduler:
         slots.num_in_flight[plan.decodes] += 1
         if self.snapshots:
             self.snapshots.decode(plan)
-        budget = self._max_step_tokens - len(plan.decodes)
-        for sequence in self._prefilling.copy():
-            if budget:
-                budget -= self._add_prefill(plan, sequence, budget)
-        while self.waiting and budget and self._admit(next(iter(self.waiting))):
-            sequence, _ = self.waiting.popitem(last=False)
-            plan.admitted.append(sequence)
-            budget -= self._add_prefill(plan, sequence, budget)
+        self._plan_prefills(plan)
         return plan
 
     def borrow(self, rows: np.ndarray, num_tokens: np.ndarray | int) -> np.ndarray:
@@ -103,21 +110,40 @@ class Scheduler:
 
     def finish(self, sequence: Sequence) -> None:
         """Plan no more for it. Its pages and slot return when its last step is committed."""
-        sequence.is_finished, slot = True, sequence.slot
-        if slot < 0:
-            self.waiting.pop(sequence, None)
-            return
-        self.slots.is_finished[slot], self.slots.is_decoding[slot] = True, False
-        self._stop_prefilling(sequence)
-        self._leaving.append(sequence)
-        self._release_leaving()
+        sequence.is_finished = True
+        self._stop_waiting(sequence)
+        self.evict(sequence)
+
+    def evict(self, sequence: Sequence) -> None:
+        """Drop what its steps in flight yield. Unless it has finished, it then waits again."""
+        if (slot := sequence.slot) >= 0 and not self.slots.is_finished[slot]:
+            self.slots.is_finished[slot], self.slots.is_decoding[slot] = True, False
+            self._stop_prefilling(sequence)
+            self._leaving.append(sequence)
+            self._release_leaving()
+
+    def hold(self, sequence: Sequence) -> None:
+        """It sits out the steps that are planned until `resume`."""
+        sequence.is_held = True
+        self._stop_waiting(sequence)
+        if sequence.slot >= 0:
+            self.slots.is_held[sequence.slot] = True
+
+    def resume(self, sequence: Sequence) -> None:
+        sequence.is_held = False
+        if sequence.slot >= 0:
+            self.slots.is_held[sequence.slot] = False
+        elif not sequence.is_finished:
+            self.waiting.add(sequence, goes_first=True)
 
     def _plan_decodes(self, plan: Plan) -> bool:
         """Each gets a page for the latest position that its token may have."""
         slots = self.slots
         # The last token of a budget needs no KV.
         last = slots.longest - 1
-        decodes = slots.running[(slots.is_decoding & (slots.num_planned < last))[slots.running]]
+        decodes = slots.running[
+            (slots.is_decoding & ~slots.is_held & (slots.num_planned < last))[slots.running]
+        ]
         reach = np.minimum(slots.num_planned + slots.slack + 1, last)
         for slot in decodes[(reach > slots.capacity)[decodes]].tolist():
             while slots.is_decoding[slot] and reach[slot] > slots.capacity[slot]:
@@ -126,35 +152,93 @@ class Scheduler:
                 elif slots.num_in_flight.any():
                     return False  # that step may free pages, and a victim must not be in it
                 else:
-                    self._preempt(slots.sequences[slots.running[-1]])
+                    hog = self._hog()
+                    self.evict(hog.running[-1] if hog else slots.sequences[slots.running[-1]])
                     plan.num_preempted += 1
         plan.decodes = decodes[slots.is_decoding[decodes]] if plan.num_preempted else decodes
         return True
 
-    def _preempt(self, victim: Sequence) -> None:
-        self._stop_prefilling(victim)
-        self._release(victim)
-        self.waiting[victim] = None
-        self.waiting.move_to_end(victim, last=False)
+    def _plan_prefills(self, plan: Plan) -> None:
+        """Long prefills come last, and half of the step is kept for them."""
+        budget, planned = self._max_step_tokens - len(plan.decodes), self.slots.num_planned
+        longest = LONG_PREFILL_STEPS * self._max_step_tokens
+        long = [s for s in self._prefilling if s.num_prefill_tokens - planned[s.slot] > longest]
+        kept, num_entries = (budget + 1) // 2 if long else 0, 0
+        for sequence in self._prefilling.copy():
+            if budget > kept and sequence not in long:
+                budget -= self._add_prefill(plan, sequence, budget - kept)
+        while self.waiting and budget > kept and num_entries < MAX_ADMISSION_ENTRIES:
+            if not (taken := self._take_next(plan, only_short=bool(long))):
+                break
+            if not taken.is_held:
+                plan.admitted.append(taken)
+                num_entries += taken.num_admission_entries
+                budget -= self._add_prefill(plan, taken, budget - kept)
+        for sequence in long:
+            if budget and sequence in self._prefilling:
+                budget -= self._add_prefill(plan, sequence, budget)
 
-    def _admit(self, sequence: Sequence) -> bool:
-        """Take a slot and pages for all its known tokens, so that a prefill never runs dry."""
-        slots = self.slots
-        if not slots.free:
-            return False
-        num_tokens = len(sequence.token_ids)
+    def _take_next(self, plan: Plan, *, only_short: bool) -> Sequence | None:
+        """-> the one that has left the queue, for a slot or to have its pictures encoded."""
+        slots, heads, usual = self.slots, self.waiting.heads, None
+        if slots.free and not only_short:
+            modest = (each for each in heads() if self._share(each.group) < 0.5)
+            usual = self._favoured or next(modest, next(heads()))
+            if self._admit(plan, usual):
+                return usual
+        hog = None if self._leaving else self._hog()
+        newcomer = (slots.free or hog) and next((s for s in heads() if not s.group.running), None)
+        if not newcomer or self._num_uncached(newcomer) > self._max_step_tokens:
+            return None
+        if slots.free and newcomer is not usual and self._admit(plan, newcomer):
+            return newcomer
+        if hog:
+            self.evict(hog.running[-1])
+            self._favoured = newcomer
+            plan.num_preempted += 1
+        return None
+
+    def _share(self, group: Group) -> float:
+        """Of the slots or of the pages, whichever is more."""
+        num_pages = sum(len(sequence.pages) for sequence in group.running)
+        return max(len(group.running) / len(self.slots.capacity), num_pages / self.pool.num_pages)
+
+    def _hog(self) -> Group | None:
+        """A request that has over half of the engine, and a choice to spare."""
+        hog = max(self.slots.crowds, key=self._share, default=None)
+        return hog if hog and self._share(hog) > 0.5 else None
+
+    def _num_uncached(self, sequence: Sequence) -> int:
+        return len(sequence.token_ids) - PAGE_TOKENS * len(self._cached_pages(sequence)[0])
+
+    def _cached_pages(self, sequence: Sequence) -> tuple[list[int], int]:
+        """-> those that it can start after, and how many match, with or without a snapshot."""
         # A token whose logits are wanted has to be run, whether or not its KV is cached.
-        num_skippable = sequence.unscored.start if sequence.unscored else num_tokens - 1
+        unscored = sequence.unscored
+        num_skippable = unscored.start if unscored else len(sequence.token_ids) - 1
         hits = self.pool.lookup(map(sequence.page_key, range(num_skippable // PAGE_TOKENS)))
         num_matched = len(hits)
         if self.snapshots:
             del hits[self.snapshots.num_usable(sequence, num_matched) :]
+        return hits, num_matched
+
+    def _admit(self, plan: Plan, sequence: Sequence) -> bool:
+        """Take a free slot, and pages for all its tokens, so that a prefill never runs dry."""
+        slots, num_tokens = self.slots, len(sequence.token_ids)
+        hits, num_matched = self._cached_pages(sequence)
         num_new = pages_for(num_tokens) - len(hits)
         headroom = len(slots.running)  # a page each, or this prefill would soon be thrown away
         if num_new + self.pool.count_free(hits) + headroom > self.pool.num_free:
             return False
+        start = len(hits) * PAGE_TOKENS
+        needed = (placed.picture for placed in sequence.request.pictures if placed.end > start)
+        if pictures := [picture for picture in needed if not self.is_encoded(picture)]:
+            self.hold(sequence)
+            plan.unencoded.append((sequence, pictures))
+            return True
+        self._stop_waiting(sequence)
         self.pool.share(hits)
-        slot, start = slots.take(sequence), len(hits) * PAGE_TOKENS
+        slot = slots.take(sequence)
         slots.add_pages(slot, hits + [self.pool.allocate() for _ in range(num_new)])
         slots.num_published[slot], slots.num_planned[slot] = len(hits), start
         sequence.num_prefill_tokens, sequence.num_mirrored = num_tokens, 0
@@ -192,6 +276,11 @@ class Scheduler:
             self._leaving.remove(sequence)
             self._release(sequence)
 
+    def _stop_waiting(self, sequence: Sequence) -> None:
+        self.waiting.discard(sequence)
+        if sequence is self._favoured:
+            self._favoured = None
+
     def _stop_prefilling(self, sequence: Sequence) -> None:
         if sequence in self._prefilling:
             self._prefilling.remove(sequence)
@@ -204,3 +293,5 @@ class Scheduler:
     def _release(self, sequence: Sequence) -> None:
         self.pool.release(self.slots.drop_pages(sequence.slot, 0))
         self.slots.give_back(sequence)
+        if not (sequence.is_finished or sequence.is_held):
+            self.waiting.add(sequence, goes_first=True)

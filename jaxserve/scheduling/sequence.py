@@ -1,6 +1,7 @@
 """A request in the scheduler: what changes only on events. `Slots` has what each step changes."""
 
 from array import array
+from collections import defaultdict
 
 import numpy as np
 
@@ -10,16 +11,49 @@ from jaxserve.scheduling.pages import page_key
 from jaxserve.text.watch import Watch
 
 
+class Group:
+    """The choices of one request, which share its place in the queue and its part of the engine."""
+
+    def __init__(self) -> None:
+        self.running: list[Sequence] = []  # oldest first
+
+
+class Prompt:
+    """What the choices of one prompt share. It is hashed once, and not on the engine's thread."""
+
+    def __init__(self, request: Request) -> None:
+        self.token_ids = np.array(request.prompt_ids, np.int32)
+        self._digests: dict[int, bytes] = defaultdict(bytes)  # every picture has the same token ids
+        for start, picture in request.pictures:
+            self._digests[start // PAGE_TOKENS] += picture.digest
+        self.page_keys: list[bytes] = []
+        self.add_keys(self.page_keys, self.token_ids, len(self.token_ids) // PAGE_TOKENS)
+
+    def add_keys(self, keys: list[bytes], token_ids: np.ndarray, num_pages: int) -> None:
+        """`token_ids` start with the prompt."""
+        for index in range(len(keys), num_pages):
+            before = (keys[-1] if keys else b"") + self._digests.get(index, b"")
+            keys.append(page_key(before, token_ids[index * PAGE_TOKENS :][:PAGE_TOKENS]))
+
+
 class Sequence:
-    def __init__(self, request: Request, request_id: int = 0) -> None:
+    def __init__(
+        self,
+        request: Request,
+        request_id: int = 0,
+        group: Group | None = None,
+        prompt: Prompt | None = None,
+    ) -> None:
         self.request, self.request_id = request, request_id
+        self.group, self._prompt = group or Group(), prompt or Prompt(request)
         self.watch: Watch | None = None
         # The prompt and then the committed output. While it runs, this is its slot's whole line.
-        self.token_ids = np.array(request.prompt_ids, np.int32)
+        self.token_ids = self._prompt.token_ids
         self.num_cached_tokens: int | None = None  # the prefix hit at first admission
         self.num_scored = 0  # prompt positions whose logits have been asked for
         self.is_finished = False
-        self._page_keys: list[bytes] = []
+        self.is_held = False  # it sits out until its mask or its pictures are ready
+        self._page_keys = self._prompt.page_keys.copy()
 
         # From admission to preemption or release.
         self.slot = -1
@@ -43,14 +77,15 @@ class Sequence:
             return range(0)
         return range(self.num_scored, self.num_prompt_tokens - 1)
 
+    @property
+    def num_admission_entries(self) -> int:
+        """About how many numbers the device is sent when it gets a slot."""
+        params, num_tokens = self.request.params, self.num_prefill_tokens
+        num_ids = len(params.logit_bias) + len(params.stop_token_ids)
+        return len(self.pages) + num_ids + num_tokens * (params.repetition_penalty != 1)
+
     def page_key(self, index: int) -> bytes:
         """The page's tokens must be committed."""
-        keys = self._page_keys
-        while len(keys) <= index:
-            start = len(keys) * PAGE_TOKENS
-            # Every picture has the same token ids.
-            pictures = self.request.pictures
-            digests = [p.picture.digest for p in pictures if start <= p.start < start + PAGE_TOKENS]
-            tokens = self.token_ids[start : start + PAGE_TOKENS]
-            keys.append(page_key(b"".join([*keys[-1:], *digests]), tokens))
-        return keys[index]
+        if index >= len(self._page_keys):
+            self._prompt.add_keys(self._page_keys, self.token_ids, index + 1)
+        return self._page_keys[index]

@@ -3,7 +3,7 @@
 import numpy as np
 
 from jaxserve.config import PAGE_TOKENS, Limits
-from jaxserve.scheduling.sequence import Sequence
+from jaxserve.scheduling.sequence import Group, Sequence
 from jaxserve.text.watch import Watch
 
 
@@ -22,6 +22,7 @@ class Slots:
         self.free = list(reversed(range(count)))
         self.running = np.zeros(0, np.intp)  # the slots in use, oldest first
         self.sequences: dict[int, Sequence] = {}
+        self.crowds: set[Group] = set()  # those with several slots
         self.watches: dict[int, Watch] = {}
         self.stale_tables: dict[int, int] = {}  # the first column that the device does not have yet
 
@@ -34,7 +35,9 @@ class Slots:
         self.num_published = column()  # pages
         self.capacity = column()  # tokens that its pages hold
         self.is_decoding = column(bool)  # its whole prefill is planned, and it has not finished
-        self.is_finished = column(bool)
+        self.is_finished = column(bool)  # or evicted: the tokens of its last steps are dropped
+        self.is_held = column(bool)
+        self.may_draft = column(bool)
 
         self.request_id = column()
         self.longest = column()  # tokens at the end of its budget, the prompt included
@@ -45,9 +48,12 @@ class Slots:
         slot, request = self.free.pop(), sequence.request
         self.running = np.append(self.running, slot)
         self.sequences[slot], sequence.slot = sequence, slot
+        sequence.group.running.append(sequence)
+        if len(sequence.group.running) > 1:
+            self.crowds.add(sequence.group)
         self.num_tokens[slot] = count = len(sequence.token_ids)
         self.token_ids[slot, :count], sequence.token_ids = sequence.token_ids, self.token_ids[slot]
-        self.is_finished[slot] = False
+        self.is_finished[slot], self.is_held[slot], self.may_draft[slot] = False, False, True
         self.request_id[slot] = sequence.request_id
         self.longest[slot] = sequence.num_prompt_tokens + request.max_tokens
         pictures = [placed.picture for placed in request.pictures]
@@ -59,6 +65,9 @@ class Slots:
 
     def give_back(self, sequence: Sequence) -> None:
         slot, sequence.slot = sequence.slot, -1
+        sequence.group.running.remove(sequence)
+        if len(sequence.group.running) < 2:
+            self.crowds.discard(sequence.group)
         sequence.token_ids = self.token_ids[slot, : self.num_tokens[slot]].copy()
         self.running = self.running[self.running != slot]
         self.is_decoding[slot] = False

@@ -129,6 +129,5 @@ class Speculator:
     def _budget(self, plan: Plan) -> np.ndarray:
         """The most drafts for each decode, which yields one token more than it drafts."""
         slots, decodes = self._slots, plan.decodes
-        return (slots.longest[decodes] - slots.num_planned[decodes] - 1) * slots.is_decoding[
-            decodes
-        ]
+        left = slots.longest[decodes] - slots.num_planned[decodes] - 1
+        return left * (slots.is_decoding & slots.may_draft)[decodes]

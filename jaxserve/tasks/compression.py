@@ -11,6 +11,7 @@ from collections.abc import AsyncGenerator
 from dataclasses import dataclass, replace
 
 from jaxserve.request import (
+    MAX_REPLY_VALUES,
     NO_STRUCTURE,
     Finish,
     Request,
@@ -52,7 +53,9 @@ class Report:
 
 
 def pool_tokens(params: SamplingParams, default: int | None) -> int:
-    return params.max_tokens or max(default or DEFAULT_POOL, params.min_tokens)
+    return min(
+        params.max_tokens or max(default or DEFAULT_POOL, params.min_tokens), MAX_REPLY_VALUES
+    )
 
 
 class CompressedReply:

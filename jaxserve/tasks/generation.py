@@ -7,16 +7,20 @@ import hashlib
 import random
 import struct
 from collections import defaultdict
-from collections.abc import AsyncGenerator, AsyncIterable, Iterable, Sequence
+from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from jaxserve.client import GenerationClient
 from jaxserve.errors import RequestError
+from jaxserve.giving_up import check_wanted
 from jaxserve.request import (
+    MAX_PROMPT_TOKENS,
+    MAX_REPLY_VALUES,
     NO_STRUCTURE,
     Placed,
     Request,
     SamplingParams,
+    Scores,
     StopPolicy,
     Structure,
     Update,
@@ -32,6 +36,7 @@ class FieldNames(NamedTuple):
 
 
 _PLAIN_NAMES = FieldNames()
+MERGED_UPDATES = 128
 
 
 class Generator:
@@ -51,20 +56,33 @@ class Generator:
         default_max_tokens: int | None = None,
         names: FieldNames = _PLAIN_NAMES,
         may_pass_window: bool = False,
+        num_prompts: int = 1,
     ) -> list[Request]:
         """`params.n` requests for each prompt, or a RequestError if any could not finish."""
         vocab_size = self.engine.arch.vocab_size
         check_ids("logit_bias", params.logit_bias, vocab_size)
         stops = self.stop_policy(params)
         requests: list[Request] = []
+        per_token = 1 if params.logprobs is None else 2 + params.logprobs
+        longest, num_tokens = MAX_REPLY_VALUES // (num_prompts * params.n * per_token), 0
         for prompt_ids in prompts:
+            check_wanted()
+            if (num_tokens := num_tokens + len(prompt_ids)) > MAX_PROMPT_TOKENS:
+                limit = f"the limit of {MAX_PROMPT_TOKENS:,} tokens"
+                raise RequestError(names.prompt, f"the prompts together are over {limit}")
             room = self._room(names, len(prompt_ids), params)
-            max_tokens = self._budget(params, room, default_max_tokens)
+            max_tokens = self._budget(params, min(room, longest), default_max_tokens)
             if max_tokens > room and not (may_pass_window or self._cuts_to_window):
                 raise RequestError(
                     names.max_tokens,
                     f"{max_tokens} is over the {room} that a prompt of {len(prompt_ids)} leaves; "
                     f"this model's maximum context length is {room + len(prompt_ids)} tokens",
+                )
+            if min(max_tokens, room) > longest and not self._cuts_to_window:
+                raise RequestError(
+                    names.max_tokens,
+                    f"{max_tokens} is over the {longest} that each of these choices may have; "
+                    f"the limit of a reply is {MAX_REPLY_VALUES:,} tokens and logprobs",
                 )
             check_ids(names.prompt, prompt_ids, vocab_size)
             seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
@@ -75,7 +93,7 @@ class Generator:
                         prompt_ids,
                         params,
                         stops,
-                        min(max_tokens, room),
+                        min(max_tokens, room, longest),
                         key,
                         len(requests),
                         structure,
@@ -91,9 +109,15 @@ class Generator:
                 for update in batch:
                     yield update
 
-    async def batches(self, requests: Sequence[Request]) -> AsyncGenerator[list[Update], None]:
-        """The same, with all that have come since the reader last asked."""
-        inbox, num_unfinished = Inbox(asyncio.get_running_loop()), len(requests)
+    async def batches(
+        self, requests: Sequence[Request], on_end: Callable[[], None] | None = None
+    ) -> AsyncGenerator[list[Update], None]:
+        """The same, with all that have come since the reader last asked.
+
+        `on_end` is called when the engine is done with them, which a slow reader does not delay.
+        """
+        num_unfinished = len(requests)
+        inbox = Inbox(asyncio.get_running_loop(), num_unfinished, on_end)
         request_ids = self.engine.submit(requests, inbox.post)
         try:
             while num_unfinished:
@@ -147,11 +171,17 @@ def check_ids(param: str, token_ids: Iterable[int], vocab_size: int) -> None:
 
 async def collect(batches: AsyncIterable[list[Update]]) -> list[Update]:
     """One update for each request, holding all that it said, in the order of their indices."""
-    parts: dict[Request, list[Update]] = defaultdict(list)
+    recent: dict[Request, list[Update]] = defaultdict(list)
+    earlier: dict[Request, list[Update]] = defaultdict(list)  # merged, and so much smaller
+    whole = []
     async for batch in batches:
         for update in batch:
-            parts[update.request].append(update)
-    return sorted(map(merge, parts.values()), key=lambda update: update.request.index)
+            recent[request := update.request].append(update)
+            if update.finish:
+                whole.append(merge(earlier.pop(request, []) + recent.pop(request)))
+            elif len(recent[request]) == MERGED_UPDATES:
+                earlier[request].append(merge(recent.pop(request)))
+    return sorted(whole, key=lambda update: update.request.index)
 
 
 def merge(updates: Sequence[Update]) -> Update:
@@ -162,7 +192,7 @@ def merge(updates: Sequence[Update]) -> Update:
         text="".join(update.text for update in updates),
         reasoning="".join(update.reasoning for update in updates),
         num_reasoning_tokens=sum(update.num_reasoning_tokens for update in updates),
-        scores=[score for update in updates for score in update.scores],
+        scores=Scores.joined(update.scores for update in updates),
         finish=updates[-1].finish,
     )
 

@@ -4,8 +4,9 @@ import asyncio
 import contextlib
 import functools
 from collections import deque
+from collections.abc import Callable
 
-from jaxserve.errors import EngineError
+from jaxserve.messages import Failure
 from jaxserve.request import Update
 
 MAX_BATCH = 64  # so that a reader that has fallen behind does not hold the loop for long
@@ -14,23 +15,33 @@ MAX_BATCH = 64  # so that a reader that has fallen behind does not hold the loop
 class Inbox:
     """Any thread may post. One task of the loop takes."""
 
-    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+    def __init__(
+        self, loop: asyncio.AbstractEventLoop, num_requests: int, on_end: Callable[[], None] | None
+    ) -> None:
+        """`on_end` is called on the loop when the requests have finished, read or not."""
         self._loop, self._bell = loop, _bell(loop)
+        self._num_unfinished, self._on_end = num_requests, on_end
         self._updates: deque[Update] = deque()
-        self._error: EngineError | None = None
+        self._error: Failure | None = None
         self._waiter = self._rung = loop.create_future()  # the newest, and the last that was rung
 
-    def post(self, letter: Update | EngineError) -> None:
-        if isinstance(letter, EngineError):
-            self._error = letter
-        else:
+    def post(self, letter: Update | Failure) -> None:
+        if isinstance(letter, Update):
             self._updates.append(letter)
+            self._num_unfinished -= letter.finish is not None
+            if not self._num_unfinished and self._on_end:
+                with contextlib.suppress(RuntimeError):  # the loop has closed
+                    self._loop.call_soon_threadsafe(self._on_end)
+        else:
+            self._error = letter
         if (waiter := self._waiter) is not self._rung:
             self._rung = waiter
             self._bell.ring(waiter)
 
     async def take(self) -> list[Update]:
         """An error is raised once the updates before it have been taken."""
+        if self._updates:  # a reader that has fallen behind would otherwise never let others run
+            await asyncio.sleep(0)
         while not self._updates:
             self._waiter = waiter = self._loop.create_future()
             # Asked only now, so that a letter that comes meanwhile cannot be missed.

@@ -12,6 +12,7 @@ import jinja2.parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from jaxserve.errors import RequestError, StartError
+from jaxserve.giving_up import check_wanted
 
 
 class _GenerationTag(jinja2.ext.Extension):
@@ -67,7 +68,13 @@ class ChatTemplate:
             "messages": messages,
             "tools": tools,
         }
+        pieces = []
         try:
-            return self._template.render(context)
+            for piece in self._template.generate(context):
+                check_wanted()  # some templates take time by the square of the messages
+                pieces.append(piece)
         except Exception as error:  # a template is a program, and can fail in any way
-            raise RequestError("messages", f"the chat template refused them: {error}") from error
+            raise RequestError(
+                "messages", f"the chat template refused them: {error!s:.500}"
+            ) from error
+        return "".join(pieces)

@@ -1,5 +1,6 @@
 """A reply's text, a token at a time, cut at its first stop string."""
 
+import bisect
 import codecs
 from collections.abc import Container
 
@@ -20,6 +21,7 @@ class Detokenizer:
     ) -> None:
         self._tokenizer = tokenizer
         self._params = params
+        self._sorted_stops = sorted(params.stop)
         self._utf8 = _Utf8Decoder(errors="replace")
         self._tail = ""  # the end of the text so far that could begin a stop string
         self._visible_ids = visible_ids
@@ -58,7 +60,7 @@ class Detokenizer:
             end, self.stop_string = match
             cut = end if params.include_stop_str_in_output else end - len(self.stop_string)
             return text[release_from:cut]
-        tail_from = min((_open_match(text, stop) for stop in params.stop), default=len(text))
+        tail_from = _open_match(text, self._sorted_stops)
         self._tail = text[tail_from:]
         if is_last or params.include_stop_str_in_output:
             return text[release_from:]
@@ -74,9 +76,10 @@ class Detokenizer:
         return min(matches, key=lambda match: match[0], default=None)
 
 
-def _open_match(text: str, stop: str) -> int:
-    """Where the longest unfinished match of `stop` starts, or the end of the text."""
-    start = text.find(stop[0], max(len(text) - len(stop) + 1, 0))
-    while start >= 0 and not stop.startswith(text[start:]):
-        start = text.find(stop[0], start + 1)
-    return start if start >= 0 else len(text)
+def _open_match(text: str, sorted_stops: list[str]) -> int:
+    """Where the longest unfinished match of a stop string starts, or the end of the text."""
+    for start in range(len(text)):
+        index = bisect.bisect_right(sorted_stops, tail := text[start:])
+        if index < len(sorted_stops) and sorted_stops[index].startswith(tail):
+            return start
+    return len(text)

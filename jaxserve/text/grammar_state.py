@@ -4,10 +4,8 @@ import copy
 import enum
 
 import numpy as np
-from llguidance import LLMatcher
 
 from jaxserve.request import Structure
-from jaxserve.text.grammar import summarise
 
 
 class Part(enum.Enum):
@@ -20,11 +18,11 @@ class Part(enum.Enum):
 class GrammarState:
     """Its state follows from the tokens alone, so a copy that is fed drafts gives their masks."""
 
-    def __init__(self, structure: Structure, start: LLMatcher | None = None) -> None:
-        """`start` is the structure's grammar, compiled. Without it only the parts are followed."""
+    def __init__(self, structure: Structure, *, keeps_answer: bool = False) -> None:
         self._structure = structure
         self._thinking = thinking = structure.thinking
-        self._matcher = start.deep_copy() if start else None
+        self._keeps_answer = keeps_answer and structure.grammar is not None
+        self.answer_ids: list[int] = []  # those that the grammar has to match
         self.num_reasoning_tokens = 0
         self.part = Part.ANSWER
         if thinking:
@@ -33,16 +31,17 @@ class GrammarState:
     @property
     def needs_masks(self) -> bool:
         has_budget = self._thinking is not None and self._thinking.budget is not None
-        return self._matcher is not None or (has_budget and self.part is not Part.ANSWER)
+        return bool(self._structure.grammar or (has_budget and self.part is not Part.ANSWER))
 
     @property
     def has_full_chunk(self) -> bool:
         thinking = self._thinking
         return thinking is not None and self.num_reasoning_tokens == thinking.chunk_tokens
 
-    def copy(self) -> "GrammarState":
+    def fork(self) -> "GrammarState":
+        """A copy that keeps only the answer's tokens from here on."""
         twin = copy.copy(self)
-        twin._matcher = self._matcher.deep_copy() if self._matcher else None
+        twin.answer_ids = []
         return twin
 
     def advance(self, token_id: int) -> Part:
@@ -59,20 +58,12 @@ class GrammarState:
                 self.num_reasoning_tokens += 1
                 return Part.REASONING
         self.part = Part.ANSWER
-        if self._matcher and token_id not in self._structure.eos_ids:  # an EOS may be ignored
-            self._matcher.consume_token(token_id)
+        if self._keeps_answer and token_id not in self._structure.eos_ids:  # an EOS may be ignored
+            self.answer_ids.append(token_id)
         return Part.ANSWER
 
-    @property
-    def matcher(self) -> LLMatcher | None:
-        """What computes the next token's mask, if the grammar has a say in it."""
-        return None if self.part is Part.REASONING else self._matcher
-
-    def finish_mask(self, mask: np.ndarray) -> str | None:
-        """mask: u32[V/32], as `matcher` filled it, or else all ones.
-
-        If the grammar has failed no token may come next, and this returns why.
-        """
+    def finish_mask(self, mask: np.ndarray) -> None:
+        """mask: u32[V/32], as the grammar filled it, or all ones while the reply reasons."""
         thinking = self._thinking
         if thinking and self.part is Part.REASONING:
             if self.num_reasoning_tokens == thinking.budget:
@@ -81,13 +72,8 @@ class GrammarState:
             elif self._structure.needs_answer:
                 for eos_id in self._structure.eos_ids:
                     _set(mask, eos_id, False)
-        elif self._matcher:
-            if self._matcher.is_error():  # it would allow EOS, which would pass for a clean stop
-                mask[:] = 0
-                return summarise(self._matcher)
-            if thinking and self.part is Part.OPENING:
-                _set(mask, thinking.open_id, True)
-        return None
+        elif thinking and self.part is Part.OPENING:
+            _set(mask, thinking.open_id, True)
 
 
 def _set(mask: np.ndarray, token_id: int, is_allowed: bool) -> None:

@@ -23,7 +23,7 @@ class OutputProcessor:
         unstopped = dataclasses.replace(request.params, stop=(), include_stop_str_in_output=False)
         self._reasoning = Detokenizer(tokenizer, unstopped)
         self._reasoning.skip_newlines()
-        self._held_newlines = ""
+        self._num_held_newlines = 0
         self._num_tokens = len(request.earlier_ids)
 
     def read(self, token_ids: Sequence[int], cause: StopCause) -> Update:
@@ -68,7 +68,9 @@ class OutputProcessor:
         )
 
     def _without_last_newlines(self, reasoning: str) -> str:
-        pending = self._held_newlines + reasoning
-        released = pending.rstrip("\n")
-        self._held_newlines = pending[len(released) :]
+        released = reasoning.rstrip("\n")
+        num_last = len(reasoning) - len(released)
+        if released:
+            released, self._num_held_newlines = "\n" * self._num_held_newlines + released, 0
+        self._num_held_newlines += num_last
         return released

@@ -11,7 +11,8 @@ from jaxserve.errors import RequestError, StartError
 from jaxserve.request import SamplingParams
 from jaxserve.text.chat_template import ChatTemplate
 from jaxserve.text.conversation import ChatFormat
-from jaxserve.text.grammar import GrammarCompiler
+from jaxserve.text.grammar_checker import GrammarChecker
+from jaxserve.text.grammar_compiler import Vocabulary
 from jaxserve.text.tokenizer import Tokenizer
 from jaxserve.weights.source import read_json
 
@@ -21,7 +22,7 @@ _SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty"
 @dataclass(frozen=True)
 class TextSettings:
     tokenizer: Tokenizer
-    grammars: GrammarCompiler
+    grammars: GrammarChecker
     chat: ChatFormat | None
     eos_ids: tuple[int, ...]  # the primary one first
     sampling_defaults: Mapping[str, Any]
@@ -54,7 +55,7 @@ def read_text_settings(
 
     source = template or _template_source(folder, config.chat_template, tokenizer_config)
     eos_ids = list(dict.fromkeys(eos_ids))
-    grammars = GrammarCompiler(path, vocab_size, eos_ids)
+    grammars = GrammarChecker(Vocabulary(tokenizer.source, vocab_size, eos_ids))
     return TextSettings(
         tokenizer=tokenizer,
         grammars=grammars,

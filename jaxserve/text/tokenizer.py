@@ -25,6 +25,7 @@ class Tokenizer:
         self, path: Path | None, *, split: str | None = None, added: Mapping[str, Any] | None = None
     ) -> None:
         """`split` replaces the file's pattern, and `added` (by id) has tokens that it may lack."""
+        self.source = ""
         self._backend: tokenizers.Tokenizer | None = None
         self._pieces: dict[int, bytes] = {}
         self._added_ids: dict[str, int] = {}
@@ -34,7 +35,7 @@ class Tokenizer:
         if path is None:
             return
         try:
-            source = path.read_text(encoding="utf-8-sig")
+            self.source = source = path.read_text(encoding="utf-8-sig")
             self._backend = backend = tokenizers.Tokenizer.from_str(source)
             _amend(backend, split, added or {})
         except Exception as error:  # the library raises the bare Exception

@@ -1,15 +1,27 @@
 """Find a checkpoint's files, in a folder or on the Hugging Face hub."""
 
+import functools
 import glob
 import json
+import logging
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
+from huggingface_hub.errors import (
+    GatedRepoError,
+    HfHubHTTPError,
+    HFValidationError,
+    LocalEntryNotFoundError,
+    OfflineModeIsEnabled,
+    RepositoryNotFoundError,
+)
 
 from jaxserve.errors import StartError
+
+logger = logging.getLogger(__name__)
 
 SETTINGS = [
     "*config.json",
@@ -62,16 +74,51 @@ class Source:
         if self.model.startswith((".", "/", "~")):
             raise StartError(f"{self.flag} {self.model}: there is no such folder")
         try:
-            snapshot = huggingface_hub.snapshot_download(
-                self.model, revision=self.revision, allow_patterns=patterns, ignore_patterns=ignored
-            )
+            commit, is_offline = self._pinned
+            return self._snapshot(commit, is_offline, patterns, ignored)
         except Exception as error:  # the hub client passes on its HTTP library's errors as well
+            raise StartError(f"{self.flag} {self.model} {self._complaint(error)}") from error
+
+    @functools.cached_property
+    def _pinned(self) -> tuple[str, bool]:
+        """-> the commit that all files come from, and whether only the cache can give them."""
+        is_offline = False
+        try:  # `snapshot_download` would wait for ever
+            seconds = huggingface_hub.constants.HF_HUB_ETAG_TIMEOUT
+            huggingface_hub.model_info(self.model, revision=self.revision, timeout=seconds)
+        except (HfHubHTTPError, HFValidationError):
+            pass  # the hub has answered, or the name is none. The download tells which.
+        except Exception as error:
+            is_offline = True
+            if not isinstance(error, OfflineModeIsEnabled):
+                logger.warning("The hub does not answer (%r); looking in the cache", error)
+        return self._snapshot(self.revision, is_offline, ["config.json"], None).name, is_offline
+
+    def _snapshot(
+        self, revision: str | None, is_offline: bool, patterns: list[str], ignored: str | None
+    ) -> Path:
+        return Path(
+            huggingface_hub.snapshot_download(
+                self.model,
+                revision=revision,
+                local_files_only=is_offline,
+                allow_patterns=patterns,
+                ignore_patterns=ignored,
+            )
+        )
+
+    def _complaint(self, error: Exception) -> str:
+        token = "set HF_TOKEN to a token of an account that has access"
+        if isinstance(error, GatedRepoError):
+            page = f"{huggingface_hub.constants.ENDPOINT}/{self.model}"
+            return f"is gated; accept its licence at {page}, and {token}"
+        if isinstance(error, RepositoryNotFoundError):
+            reason = f"the hub has no such model; if it is private, {token}"
+        elif isinstance(error, LocalEntryNotFoundError):
+            reason = "the hub is out of reach, and the cache does not have all its files"
+        else:
             reason = " ".join(str(error).split())
-            raise StartError(
-                f"{self.flag} {self.model} is not a folder and could not be downloaded: "
-                f"{reason:.300}"
-            ) from error
-        return Path(snapshot)
+        return f"is not a folder and could not be downloaded: {reason}"
 
 
 def read_json(path: Path, *, required: bool = False) -> dict[str, Any]:

@@ -139,6 +139,26 @@ class TreeTensors:
         return np.asarray(self._arrays[name], dtype)
 
 
+class FiniteTensors:
+    """Other tensors, which are refused on reading if they hold a NaN or an infinity."""
+
+    def __init__(self, tensors: Tensors) -> None:
+        self._tensors = tensors
+
+    def names(self) -> set[str]:
+        return self._tensors.names()
+
+    def dtype(self, name: str, shape: Shape) -> np.dtype:
+        return self._tensors.dtype(name, shape)
+
+    def read(self, name: str, shape: Shape) -> np.ndarray:
+        tensor = self._tensors.read(name, shape)
+        with np.errstate(invalid="ignore"):
+            if not np.isfinite(tensor).all():
+                raise StartError(f"tensor {name} holds a NaN or an infinity")
+        return tensor
+
+
 class DummyTensors:
     """Small repeatable noise, and ones for norms, at the speed of a memory copy."""
 

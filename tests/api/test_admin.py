@@ -1,12 +1,15 @@
 """Swapping the model under traffic, and traces."""
 
+import contextlib
 import gzip
 import json
 import re
 import urllib.error
+import urllib.request
 from pathlib import Path
 from unittest import mock
 
+import jax
 import pytest
 from safetensors.numpy import load_file, save_file
 
@@ -21,6 +24,7 @@ from tests.helpers.serving import (
     Served,
     edited_copy,
     few_programs,
+    metric,
     start_engine,
     wait_until,
 )
@@ -42,10 +46,11 @@ def admin():
         yield served
 
 
-def test_no_request_is_served_if_only_the_core_could_load_the_new_model(admin):
-    with mock.patch("jaxserve.api.host.connect", side_effect=OSError("gone")):
-        assert admin.send(LOAD, {"model": str(TINY)})[0] == 400
-    assert (admin.send("/health")[0], admin.send("/v1/completions", BODY)[0]) == (503, 503)
+def test_the_old_model_serves_on_if_the_front_end_cannot_read_the_new_one(admin):
+    with mock.patch("jaxserve.api.host.read_text", side_effect=OSError("gone")):
+        assert admin.send(LOAD, {"model": str(blurred_target())})[0] == 400
+    assert admin.json("/health")["model"] == admin.engine.core.card.name == str(TINY)
+    assert admin.json("/v1/completions", BODY)["choices"]
 
 
 def logprob(reply):
@@ -63,7 +68,7 @@ def test_a_swap_drains_running_requests_and_holds_new_ones(admin):
         running = admin.open("/v1/completions", BODY)
         gate.step(1)
         loading = admin.open(LOAD, {"model": other})
-        wait_until(admin.server.host._turnstile.locked)
+        wait_until(lambda: admin.server.host.closed_since)
         waiting = admin.open("/v1/completions", BODY | {"model": str(TINY)})
         wait_until(lambda: admin.server.admission.num_choices == 2)
         assert admin.json("/health")["model"] == str(TINY)
@@ -129,6 +134,88 @@ def test_a_failed_load_leaves_the_old_model_and_another_shape_loads(admin, tmp_p
         assert logprob(admin.json("/v1/completions", BODY)) == old
     admin.json(LOAD, {"model": str(write_model("qwen2", tmp_path)), "served_model_name": "new"})
     assert (admin.complete([1, 2])["model"], admin.forget.called) == ("new", True)
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "cause"),
+    [
+        ("model.norm.weight", "nan", "model.norm.weight holds a NaN"),
+        ("model.layers.1.mlp.up_proj.weight", "inf", "up_proj.weight holds a NaN or an infinity"),
+        ("model.norm.weight", "3e38", "cannot answer a request"),
+    ],
+)
+def test_weights_that_give_no_numbers_are_refused(admin, tmp_path, name, value, cause):
+    old = logprob(admin.json("/v1/completions", BODY))
+    tensors = {k: v.astype("float32") for k, v in load_file(TINY / "model.safetensors").items()}
+    tensors[name][:40] = float(value)
+    save_file(tensors, edited_copy(TINY, tmp_path) / "model.safetensors")
+    status, text = admin.send(LOAD, {"model": str(tmp_path)})
+    assert (status, cause in text) == (400, True), text
+    assert logprob(admin.json("/v1/completions", BODY)) == old
+
+
+def test_a_failure_while_moving_the_old_weights_leaves_them_serving(tmp_path):
+    def device_get(tree, device_get=jax.device_get):
+        if any(leaf is last for leaf in jax.tree.leaves(tree)):
+            raise MemoryError("the host is full")
+        return device_get(tree)
+
+    with few_programs(), Served(start_engine(draft=str(TINY)), enable_admin=True) as server:
+        old = logprob(server.json("/v1/completions", BODY))
+        last = jax.tree.leaves(server.engine.core.engine.holders[-1].params)[-1]
+        with mock.patch.object(jax, "device_get", device_get):
+            status, text = server.send(LOAD, {"model": str(TINY)})
+        assert (status, "the host is full" in text) == (400, True)
+        assert logprob(server.json("/v1/completions", BODY)) == old
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_swap_does_not_wait_for_a_slow_reader(admin, stream):
+    body = {"prompt": "a", "n": 24, "max_tokens": 500, "ignore_eos": True, "logprobs": 20}
+    body |= {"stream": stream, "return_tokens_as_token_ids": True}
+    admin.server._swap_wait_seconds = 20
+    with contextlib.closing(admin.open("/v1/completions", body)) as reader:
+        wait_until(lambda: metric(admin.engine, "request_success_total") == 24)
+        assert admin.json(LOAD, {"model": str(blurred_target())})
+        assert admin.server.admission.num_choices == 24  # it is still being written
+        assert (
+            reader.getresponse().read().count(b'"finish_reason":' + b" " * (not stream) + b'"l')
+            == 24
+        )
+
+
+def test_a_swap_shows_in_health_and_metrics_and_gives_up_at_its_deadline(admin):
+    def gauges():
+        samples = {sample.name: sample.value for each in admin.metrics() for sample in each.samples}
+        return [
+            samples[f"jaxserve:{n}"] for n in ("swap_in_progress", "num_requests_waiting_for_swap")
+        ]
+
+    with admin.stepping() as gate:
+        running = admin.open("/v1/completions", BODY)
+        gate.step(1)
+        admin.server._swap_wait_seconds = 3
+        loading = admin.open(LOAD, {"model": str(blurred_target())})
+        wait_until(lambda: admin.server.host.closed_since)
+        waiting = admin.open("/v1/completions", BODY)
+        wait_until(lambda: gauges() == [1, 1], seconds=2)
+        assert admin.json("/health")["swapping"]
+        admin.server._swap_wait_seconds = 0
+        assert admin.send("/health")[0] == 503
+        refusal = loading.getresponse()
+        assert (refusal.status, b"--swap-wait-seconds" in refusal.read()) == (409, True)
+    assert {json.load(each.getresponse())["model"] for each in (running, waiting)} == {str(TINY)}
+    assert (admin.send("/health")[0], gauges()) == (200, [0, 0])
+
+
+@pytest.mark.parametrize("path", [LOAD, "/start_profile", "/stop_profile"])
+def test_without_a_key_a_web_page_cannot_use_the_admin_routes(tiny, path):
+    headers = {"Origin": "http://pages.example", "Content-Type": "text/plain"}
+    with Served(tiny.engine, enable_admin=True, profiler=mock.Mock()) as server:
+        server.engine = None  # so that it is not closed
+        request = urllib.request.Request(server.url + path, b'{"model": "./absent"}', headers)
+        with pytest.raises(urllib.error.HTTPError, match="403"):
+            urllib.request.urlopen(request)
 
 
 def test_a_trace_names_the_parts_of_a_step(tmp_path):

@@ -6,13 +6,13 @@ import http.client
 import json
 import logging
 import socket
-import threading
 from unittest import mock
 
 import pytest
 
-from jaxserve.api import admission, service, wire
+from jaxserve.api import admission, wire
 from tests.api.test_tools import ADD
+from tests.helpers.awkward import optional_properties
 from tests.helpers.serving import COUNT, Served, chat_body, start_engine, wait_until
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
@@ -35,8 +35,8 @@ def nested(depth):
         ({"stop": ["a"] * 65}, 400, "limit is 64"),
         ({"stop": "a" * 1025}, 400, "1024 characters"),
         ({"logprobs": 21}, 400, "20"),
-        ({"structured_outputs": {"regex": "a" * 2**18}}, 400, "262,144 characters"),
-        ({"structured_outputs": {"grammar": "a" * 2**19}}, 400, "262,144 characters"),
+        ({"structured_outputs": {"regex": "a" * 2**20}}, 400, "1,048,576 characters"),
+        ({"structured_outputs": {"grammar": "a" * 2**21}}, 400, "1,048,576 characters"),
         (
             {"prompt": [[7] * 500] * 2, "n": 128, "echo": True, "logprobs": 20, "max_tokens": 0},
             400,
@@ -44,6 +44,16 @@ def nested(depth):
         ),
         (dict.fromkeys(map(str, range(300)), 0), 400, "limit is 256"),
         ({"prompt": "a " * 10**6}, 400, "at least"),
+        ({"metadata": [[]] * 2**18}, 413, "262,144 arrays and objects"),
+        ({"metadata": [0] * (2**19 + 1)}, 413, "524,288 values outside its prompts"),
+        ({"stop_token_ids": [0] * (2**18 + 1)}, 400, "limit is 262,144"),
+        ({"logit_bias": dict.fromkeys(range(2**18 + 1), 0)}, 400, "limit is 262,144"),
+        ({"structured_outputs": {"json": optional_properties(5001)}}, 400, "limit is 5,000"),
+        (
+            {"prompt": ["a"] * 16, "n": 128, "logprobs": 20, "max_tokens": 400},
+            400,
+            "16,777,216 tokens and logprobs",
+        ),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -52,22 +62,37 @@ def test_a_limit_is_named(tiny, fields, status, limit):
     assert (got, limit in text) == (status, True), text
 
 
+def calling(arguments):
+    call = {"function": {"name": "f", "arguments": arguments}}
+    return {"role": "assistant", "tool_calls": [call]}
+
+
+@pytest.mark.parametrize(
+    ("fields", "limit"),
+    [
+        ({"messages": [None] * (2**14 + 1)}, "16,385 messages; the limit is 16,384"),
+        ({"messages": [{"content": [None] * 2**15}] * 3}, "parts and calls; the limit is 65,536"),
+        ({"messages": [calling("a" * 2**21)] * 3}, "limit of 4,194,304 characters"),
+        ({"tools": [None] * 2049}, "2,049 tools; the limit is 2,048"),
+    ],
+    ids=["messages", "parts", "arguments", "tools"],
+)
+def test_a_conversation_is_counted_before_its_items_are_read(tiny, fields, limit):
+    status, text = tiny.send(CHAT, chat_body("a") | fields)
+    assert (status, limit in text) == (400, True), text
+
+
+def test_a_body_is_charged_for_what_its_values_will_take(tiny):
+    body = {"prompt": "a", "metadata": [0] * 1000}
+    with tiny.stepping():
+        client = tiny.open(COMPLETIONS, body)
+        wait_until(lambda: tiny.server.admission.num_bytes > 20 * len(json.dumps(body)), seconds=5)
+    assert client.getresponse().status == 200
+
+
 def test_a_text_too_long_to_tokenize(tiny):
     status, text = tiny.send("/tokenize", {"prompt": "a" * (2**22 + 1)})
     assert (status, "4,194,304 characters" in text) == (400, True)
-
-
-def test_a_slow_grammar_is_refused_and_holds_up_no_one(tiny):
-    release, compiler = threading.Event(), tiny.engine.text.grammars
-    with (
-        mock.patch.object(compiler, "compile", side_effect=lambda _: release.wait(60)) as slow,
-        mock.patch.object(service, "PREPARE_SECONDS", 1),
-    ):
-        client = tiny.open(COMPLETIONS, {"prompt": "a", "structured_outputs": {"regex": "a"}})
-        wait_until(lambda: slow.called)
-        assert tiny.complete("a")["choices"]
-        assert b"limit of 1 s" in client.getresponse().read()
-    release.set()
 
 
 def test_a_full_queue_says_when_to_retry_and_a_drain_lets_it_finish(tiny):

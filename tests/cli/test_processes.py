@@ -1,7 +1,9 @@
 """The core's process and the front end's: neither outlives the other."""
 
+import http.client
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -17,7 +19,7 @@ import pytest
 
 from jaxserve.channel import Channel
 from tests.helpers.processes import ONE_ROW, fetch, serve
-from tests.helpers.serving import ROOT, chat_body, wait_until
+from tests.helpers.serving import ROOT, TINY, chat_body, edited_copy, wait_until
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 LONG = {"prompt": [1], "max_tokens": 2000, "ignore_eos": True, "stream": True}
@@ -85,6 +87,41 @@ def test_signals_to_the_front_end_alone_stop_the_server_too(tmp_path, signals):
             os.kill(front_end_of(process.pid), number)
             wait_until(lambda: process.poll() is not None or "Draining" in log.read_text())
         assert process.wait(30) == 0
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_a_signal_in_a_swap_answers_those_that_wait_with_503(tmp_path, number):
+    def post(path, body):
+        connection = http.client.HTTPConnection(url.removeprefix("http://"), timeout=60)
+        connection.request("POST", path, json.dumps(body))
+        return connection
+
+    other = edited_copy(TINY, tmp_path / "other")
+    os.mkfifo(other / "special_tokens_map.json")  # whoever reads it waits for the test
+    flags = *ONE_ROW, "--enable-admin", "--drain-seconds", "0.1"
+    with serve(log := tmp_path / "log", *flags) as (process, url, _):
+        waiting = [post("/v1/models/load", {"model": str(other)})]
+        (other / "special_tokens_map.json").write_text("{}")  # for the front end, but not the core
+        waiting += [post("/v1/completions", {"prompt": [1]}) for _ in range(3)]
+        wait_until(lambda: re.search(r"waiting_for_swap{.*} 3", fetch(f"{url}/metrics")))
+        process.send_signal(number)
+        replies = [each.getresponse() for each in waiting]
+        assert {(each.status, b"shutting down" in each.read()) for each in replies} == {(503, True)}
+        assert (process.wait(30), "Traceback" in log.read_text()) == (0, False)
+
+
+def test_both_processes_keep_what_they_started_with_from_the_collector(tmp_path):
+    tmp_path.joinpath("sitecustomize.py").write_text(
+        "import gc, os, signal\n"
+        "report = lambda *_: os.write(2, b'unfrozen %d\\n' % len(gc.get_objects()))\n"
+        "signal.signal(signal.SIGUSR1, report)\n"
+    )
+    paths = os.pathsep.join([str(ROOT), str(tmp_path)])
+    with serve(log := tmp_path / "log", *ONE_ROW, PYTHONPATH=paths) as (process, _, _):
+        for pid in (process.pid, front_end_of(process.pid)):
+            os.kill(pid, signal.SIGUSR1)
+        wait_until(lambda: log.read_text().count("unfrozen") == 2)
+    assert max(map(int, re.findall(r"unfrozen (\d+)", log.read_text()))) < 10_000
 
 
 def test_a_template_may_come_from_a_pipe(tmp_path):

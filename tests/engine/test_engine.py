@@ -118,8 +118,8 @@ def test_a_client_that_leaves_is_dropped_within_a_few_steps(tiny, phase, stream)
     with contextlib.ExitStack() as stack:
         gate = stack.enter_context(tiny.stepping())
         if phase == "queued":
-            crowd = tiny.open("/v1/completions", body | {"n": engine.limits.max_num_seqs})
-            stack.callback(crowd.close)
+            for _ in range(engine.limits.max_num_seqs):
+                stack.callback(tiny.open("/v1/completions", body).close)
             gate.step_until(lambda: not engine.core.engine.scheduler.slots.free)
         client = tiny.open("/v1/completions", body)
         gate.step_until(lambda: engine.core.engine.scheduler.waiting or phase != "queued")
@@ -165,11 +165,12 @@ def test_logits_that_are_not_numbers_fail_one_request_only(tmp_path):
         assert_idle(served.engine)
 
 
-def test_a_failed_step_answers_everyone_and_turns_health_red():
+@pytest.mark.parametrize("kind", [RuntimeError, BaseException])
+def test_a_failed_step_answers_everyone_and_turns_health_red(kind):
     with Served(start_engine()) as served:
         with (
             mock.patch.object(
-                served.engine.core.engine.runner, "launch", side_effect=RuntimeError("no card")
+                served.engine.core.engine.runner, "launch", side_effect=kind("no card")
             ),
             pytest.raises(EngineError, match="no card"),
         ):

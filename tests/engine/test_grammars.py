@@ -11,7 +11,7 @@ import llguidance
 import pydantic
 import pytest
 
-from jaxserve.runtime.masks import MaskFiller
+from jaxserve.engine.masking import Masking
 from jaxserve.text.grammar_state import GrammarState
 from tests.checks import grammar_crowd
 from tests.helpers.serving import COUNT, EOS, chat_body, gist, speculation_counts
@@ -19,6 +19,7 @@ from tests.helpers.speculating import DRAFTERS, SMALL_POOL, served
 
 NO_THINKING = {"chat_template_kwargs": {"enable_thinking": False}}
 QUOTE, BRACE, LETTER_N = 1, 92, 77
+EXPLOSIVE = r"[0-9]{6}(\w{1,50} ?){1,500}"
 CHAT = "/v1/chat/completions"
 
 
@@ -148,18 +149,21 @@ def test_a_grammar_that_cannot_be_enforced_gets_a_400(tiny, fields, cause):
     assert cause in error["message"].partition(":")[2]
 
 
-def test_a_grammar_is_compiled_once_and_off_the_engines_thread(tiny):
+def test_a_grammar_is_checked_once_and_compiled_for_each_request_off_the_engines_thread(tiny):
     threads = []
 
     def compile_matcher(*args, build=llguidance.LLMatcher, **options):
         threads.append(threading.current_thread().name)
         return build(*args, **options)
 
-    with mock.patch.object(llguidance, "LLMatcher", compile_matcher):
+    sandbox = tiny.engine.text.grammars._sandbox
+    with (
+        mock.patch.object(llguidance, "LLMatcher", compile_matcher),
+        mock.patch.object(sandbox, "run", wraps=sandbox.run) as checks,
+    ):
         for _ in range(2):
             tiny.complete("a", structured_outputs={"regex": "once"}, n=2)
-    assert len(threads) == 1
-    assert threads != ["engine"]
+    assert (checks.call_count, len(threads), "engine" in threads) == (1, 2, False)
 
 
 def test_masks_are_filled_after_the_model_is_launched(tiny):
@@ -170,19 +174,22 @@ def test_masks_are_filled_after_the_model_is_launched(tiny):
         mock.patch.object(GrammarState, "finish_mask", lambda *args: events.fill(*args)),
     ):
         tiny.complete("a", structured_outputs={"regex": "x+"}, max_tokens=3, min_tokens=3)
-    assert [call[0] for call in events.mock_calls] == ["launch", "fill"] * 3
+    assert [call[0] for call in events.mock_calls] == ["fill", "launch"] + ["launch", "fill"] * 2
 
 
-def test_a_matcher_that_fails_ends_its_request_with_an_error(tiny):
-    """After a few tokens this grammar has more alternatives than the parser will hold."""
-    rules = {f"r{index}": f'"y" r{index}?' for index in range(2500)}
-    lines = [f"start: /[0-9]{{6}}/ /[a-c]/ ({' | '.join(rules)})", *map(": ".join, rules.items())]
-    body = {"prompt": "a", "structured_outputs": {"grammar": "\n".join(lines)}}
+def test_a_matcher_that_fails_ends_its_request_with_a_400(tiny):
+    """After a few tokens this grammar takes more steps of the lexer than it allows."""
+    body = {
+        "prompt": "a",
+        "structured_outputs": {"regex": EXPLOSIVE},
+        "max_tokens": 400,
+        "min_tokens": 400,
+    }
     *tokens, last = tiny.frames("/v1/completions", body)
-    assert last["error"]["message"].startswith("the grammar failed")
+    assert "its grammar passed a limit of the parser" in last["error"]["message"]
     assert tokens
     assert not any(frame["choices"][0]["finish_reason"] for frame in tokens)
-    assert tiny.send("/v1/completions", body)[0] == 500
+    assert tiny.send("/v1/completions", body)[0] == last["error"]["code"] == 400
 
 
 @pytest.fixture(scope="module")
@@ -202,19 +209,19 @@ def test_a_crowd_of_grammars_under_hedged_drafts(unspeculated, name, concurrency
 
 
 def test_that_crowd_fails_if_masks_are_located_by_trimmed_lengths(unspeculated):
-    def fill(filler, plan, states, fill=MaskFiller.fill):
+    def fill(masking, plan, fill=Masking.fill):
         """Nodes lie by the scheduled spans, but are found by the lengths of their legal parts."""
-        fill(filler, plan, states)
-        first, places, shift = plan.first_nodes(len(plan.sampling)), {}, 0
-        for row, (start, end) in enumerate(zip(first, [*first[1:], plan.num_nodes], strict=True)):
-            own = {node - shift: at for node, at in filler.places.items() if start <= node < end}
-            places |= own
-            shift += (end - start - len(own)) * (row in states)
-        filler.places = dict(sorted(places.items(), key=lambda pair: pair[1]))
+        masks, failures = fill(masking, plan)
+        first, moved, shift = plan.first_nodes(len(plan.sampling)), {}, 0
+        for start, end in zip(first, [*first[1:], plan.num_nodes], strict=True):
+            own = {node - shift: bits for node, bits in masks.items() if start <= node < end}
+            moved |= own
+            shift += (end - start - len(own)) * bool(own)
+        return moved, failures
 
     with (
         served("ngram", 3, **SMALL_POOL) as server,
-        mock.patch.object(MaskFiller, "fill", fill),
+        mock.patch.object(Masking, "fill", fill),
     ):
         alone, crowded = (grammar_crowd.replies(server, 16, count) for count in (1, 8))
     assert grammar_crowd.count_failures(alone, unspeculated) == 0

@@ -8,6 +8,8 @@ import subprocess
 import sys
 import urllib.request
 
+import psutil
+
 from tests.helpers.serving import ROOT, TINY
 
 ONE_ROW = ["--model", TINY, "--max-num-seqs", "1", "--max-num-batched-tokens", "1"]
@@ -31,3 +33,12 @@ def serve(log_path, *flags, **environment):
                 yield process, re.search(r"http://\S+", banner)[0], banner
             finally:
                 process.kill()
+
+
+def resident_mib(pid):
+    """Of a process and all below it. Pages that they share count once."""
+    total, root = 0, psutil.Process(pid)
+    for process in [root, *root.children(recursive=True)]:
+        with contextlib.suppress(psutil.Error):  # it has just ended
+            total += process.memory_full_info().pss
+    return total >> 20

@@ -6,10 +6,12 @@ import random
 from pathlib import Path
 from unittest import mock
 
+import jax
 import numpy as np
 import pytest
 from PIL import Image
 
+from jaxserve.engine import encoding
 from jaxserve.scheduling.chains import Proposal
 from tests.helpers import media_cases
 from tests.helpers.random_qwen3_5 import write_qwen3_5
@@ -20,6 +22,7 @@ from tests.helpers.serving import (
     assert_idle,
     assert_same_reply,
     chat_body,
+    edited_copy,
     generate,
     generate_together,
     metric,
@@ -27,6 +30,7 @@ from tests.helpers.serving import (
     running,
     speculation_counts,
     start_engine,
+    wait_until,
 )
 from tests.helpers.speculating import FOLDERS
 from tests.models.test_reference import check_float32
@@ -118,6 +122,53 @@ def test_another_image_of_the_same_size_misses_the_cache(hybrid):
         return reply["usage"]["prompt_tokens_details"]["cached_tokens"]
 
     assert [ask(1), ask(2), ask(2), ask(1)] == [0, 0, 48, 48]
+
+
+def test_a_photo_is_scaled_down_to_the_flag_and_to_low_detail(tmp_path):
+    def num_tokens(detail, **options):
+        part = image_part(np.zeros((3024, 4032), np.uint8))
+        part["image_url"]["detail"] = detail
+        with Served(start_engine(folder, **options)) as served:
+            body = {"messages": [{"role": "user", "content": [part]}]}
+            return served.json("/tokenize", body)["tokens"].count(served.engine.vision.image_id)
+
+    size = {"shortest_edge": 2**12, "longest_edge": 2**24}
+    folder = edited_copy(checkpoint(), tmp_path, "preprocessor_config.json", size=size)
+    roomy = {"max_model_len": 1024}
+    assert num_tokens("low", **roomy) == 13 * 18
+    assert num_tokens("high", max_image_pixels=2**14) == 3 * 4
+    if jax.default_backend() == "cpu":
+        assert num_tokens("auto", **roomy) == 27 * 36
+
+
+def test_a_stream_takes_steps_between_the_blocks_of_the_tower(hybrid):
+    runner, events = hybrid.engine.core.engine.runner, []
+
+    def run(*args, run=runner.encoder._run):
+        for output in run(*args):
+            events.append("block")
+            yield output
+
+    def launch(plan):
+        events.append("step")
+        return gate.launch(plan)
+
+    messages = [{"role": "user", "content": [image_part(media_cases.pixels(160, 160, seed=9))]}]
+    with (
+        hybrid.stepping() as gate,
+        mock.patch.object(runner, "launch", launch),
+        mock.patch.object(runner.encoder, "_run", run),
+        mock.patch.object(encoding, "TURN_SECONDS", 0),
+    ):
+        stream = hybrid.open(
+            "/v1/completions", {"prompt": [1], "max_tokens": 200, "min_tokens": 200}
+        )
+        gate.step(1)
+        asking = hybrid.open("/v1/chat/completions", chat_body(messages, max_tokens=1))
+        wait_until(hybrid.engine.core.engine._inbox.qsize)
+        gate.permits.release(10**6)
+        assert asking.getresponse().status == stream.getresponse().status == 200
+    assert "block step" in " ".join(events).rpartition("block")[0]
 
 
 def test_a_photo_is_turned_upright(hybrid):

@@ -12,9 +12,10 @@ from jaxserve.cli.main import main
 from jaxserve.offline import batch, batch_output
 from jaxserve.offline.batch_input import open_input
 from tests.api.test_tools import ADD
+from tests.helpers.awkward import Awkward, chain_of_refs
 from tests.helpers.media_cases import decision_body
 from tests.helpers.random_qwen3_5 import TINY_D3
-from tests.helpers.serving import COUNT, EXPECTED, chat_body, few_programs
+from tests.helpers.serving import COUNT, DATA, EXPECTED, ROOT, TINY, chat_body, few_programs
 
 
 def openai_line(custom_id, url, body):
@@ -168,11 +169,43 @@ def test_an_output_that_is_not_this_jobs_is_left_alone(job):
         assert job.run(jsonl([LINES[0] | {"prompt": "other"}])) == 1
         assert ("not the result" in job.said, job.output.read_bytes()) == (True, content)
     job.output.unlink()
-    with batch_output.open_output(job.output, {}):
+    with batch_output.open_output(job.output, {}, None):
         assert (job.run(), "another job is writing" in job.said) == (1, True)
     job.output.unlink()
     job.output.symlink_to(job.input)
     assert (job.run(), "is the input" in job.said) == (1, True)
+
+
+def test_a_line_that_would_overflow_the_stack_gets_its_row(job):
+    deep = {"prompt": "a", "structured_outputs": {"json": chain_of_refs(20_000)}}
+    assert (job.run(jsonl([LINES[0], deep, LINES[1]])), len(job.rows())) == (3, 3)
+    assert "nested too deeply" in job.rows()["line-2"]["error"]["message"]
+
+
+def test_awkward_lines_each_get_one_row_and_no_server_error(job):
+    lines = [openai_line(str(seed), *Awkward(seed, 50).request()) for seed in range(400, 550)]
+    assert job.run("\n".join(map(json.dumps, lines))) == 3
+    statuses = [row["response"]["status_code"] for row in job.rows().values()]
+    assert (len(statuses), set(statuses)) == (150, {200, 400})
+
+
+@pytest.mark.parametrize("other", [["--model", "b"], ["--model", "a", "--revision", "v2"]])
+def test_another_model_may_not_resume_a_job_unless_it_is_allowed(job, other):
+    name = "--served-model-name", "tiny"
+    job.run(jsonl(LINES[:2]), "--model", "a", *name)
+    rows = job.output.read_bytes()
+    assert (job.run(jsonl(LINES), *other, *name), job.output.read_bytes()) == (1, rows)
+    assert "--allow-other-model" in job.said
+    assert (job.run(None, *other, *name, "--allow-other-model"), len(job.rows())) == (0, 6)
+
+
+def test_an_output_of_the_first_format_resumes(job, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    rows, lines = ((DATA / "batch-format-1" / f"{n}put.jsonl").read_bytes() for n in ("out", "in"))
+    job.output.write_bytes(rows)
+    assert (job.run(lines, "--model", "other"), "another --model" in job.said) == (1, True)
+    assert (job.run(lines, "--model", str(TINY)), [*job.rows()]) == (3, ["bad", "a", "c"])
+    assert job.output.read_bytes().startswith(rows)
 
 
 def test_damaged_lines_never_disturb_their_neighbours(tmp_path):

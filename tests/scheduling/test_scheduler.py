@@ -11,7 +11,7 @@ from jaxserve.request import Request, SamplingParams
 from jaxserve.scheduling.chains import Proposal, lay_out
 from jaxserve.scheduling.plan import StateUse
 from jaxserve.scheduling.scheduler import Scheduler
-from jaxserve.scheduling.sequence import Sequence
+from jaxserve.scheduling.sequence import Group, Sequence
 
 MAX_DRAFTS = 20
 
@@ -23,7 +23,7 @@ class World:
         self.rng, self.seen = random.Random(seed), Counter()
         self.limits = Limits(128, 4, 24, num_pages=10, max_drafts=MAX_DRAFTS, num_states=num_states)
         self.scheduler = Scheduler(self.limits, prefix_caching=True)
-        self.live, self.in_flight = [], None
+        self.live, self.held, self.in_flight = [], [], None
         self.weights, self.places, self.states = 0, {}, {}
         self.table, self.lengths = np.full((4, 8), -1), np.zeros(4, int)  # the device's
         self.truth = {}  # each sequence's prompt, and all that it will say
@@ -34,10 +34,22 @@ class World:
         if self.truth and rng.random() < 0.5:  # the next turn of a recent reply
             prompt = rng.choice([*self.truth.values()][-8:])[:64] + prompt[-1:]
         budget = rng.choice([rng.randint(1, 60), PAGE_TOKENS - len(prompt) % PAGE_TOKENS])
-        sequence = Sequence(Request(prompt, SamplingParams(), None, budget, (0, 0)))
-        self.truth[sequence] = prompt + rng.choices(range(3), k=sequence.request.max_tokens)
-        self.live.append(sequence)
-        self.scheduler.add(sequence)
+        request, group = Request(prompt, SamplingParams(), None, budget, (0, 0)), Group()
+        for _ in range(rng.choice([1, 1, 1, 5])):
+            sequence = Sequence(request, group=group)
+            self.truth[sequence] = prompt + rng.choices(range(3), k=budget)
+            self.live.append(sequence)
+            self.scheduler.add(sequence)
+
+    def hold(self):
+        """As for a mask that is slow, or so late that the step goes on without its row."""
+        running = self.scheduler.slots.sequences.values()
+        if rows := [each for each in running if self.scheduler.slots.is_decoding[each.slot]]:
+            self.scheduler.hold(sequence := self.rng.choice(rows))
+            self.held.append(sequence)
+            self.seen.update(held=1)
+            if self.rng.random() < 0.5:
+                self.scheduler.evict(sequence)
 
     def finish(self, sequence):
         self.live.remove(sequence)
@@ -50,7 +62,10 @@ class World:
         self.weights += 1
 
     def step(self):
+        if self.held and self.rng.random() < 0.2:
+            self.scheduler.resume(self.held.pop(0))
         plan = self.scheduler.plan()
+        assert not any(self.scheduler.slots.sequences[slot].is_held for slot in plan.decodes)
         hits = sum(sequence.num_cached_tokens > 0 for sequence in plan.admitted)
         self.seen.update(preempted=plan.num_preempted, hit=hits)
         assert plan.num_tokens <= 24
@@ -143,7 +158,8 @@ class World:
         ]
         assert sorted(slots) == list(range(self.limits.max_num_seqs))
         assert not any(sequence.pages for sequence in scheduler.waiting)
-        assert set(self.live) <= {*scheduler.slots.sequences.values(), *scheduler.waiting}
+        known = {*scheduler.slots.sequences.values(), *scheduler.waiting, *self.held}
+        assert set(self.live) <= known
 
 
 @pytest.mark.parametrize("num_states", [0, 7], ids=["dense", "hybrid"])
@@ -156,9 +172,13 @@ def test_every_row_reads_its_own_tokens_and_nothing_leaks(seed, num_states):
             world.arrive()
         elif 0.2 < event < 0.21 and world.live:
             world.finish(world.rng.choice(world.live))
+        elif 0.3 < event < 0.33:
+            world.hold()
         elif event > 0.997:
             world.swap()
         world.step()
     world.swap()
     assert world.scheduler.pool.num_free == world.limits.num_pages
-    assert min(world.seen[name] for name in ("preempted", "hit", "uncertain", "finished")) > 5
+    assert (
+        min(world.seen[name] for name in ("preempted", "hit", "uncertain", "finished", "held")) > 5
+    )

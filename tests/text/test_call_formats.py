@@ -10,18 +10,19 @@ from pathlib import Path
 import jsonschema
 import numpy as np
 import pytest
-from llguidance.numpy import fill_next_token_bitmask
 
 from jaxserve.errors import RequestError
 from jaxserve.request import Request, SamplingParams, StopCause, StopPolicy
 from jaxserve.text.chat_template import ChatTemplate
 from jaxserve.text.conversation import ChatFormat
-from jaxserve.text.grammar import GrammarCompiler
-from jaxserve.text.grammar_state import GrammarState
+from jaxserve.text.grammar_checker import GrammarChecker
+from jaxserve.text.grammar_compiler import GrammarCompiler, Vocabulary
+from jaxserve.text.matching import Matching
 from jaxserve.text.output_processor import OutputProcessor
 from jaxserve.text.tokenizer import Tokenizer
 from jaxserve.text.tools.call_format import Tool
 from jaxserve.text.tools.call_grammar import ToolUse
+from tests.helpers.awkward import Awkward
 from tests.helpers.serving import EOS, TINY, VOCAB_SIZE
 
 SCHEMA = {
@@ -67,9 +68,10 @@ def chat_format(is_xml, tags):
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "tokenizer.json"
         path.write_text(json.dumps(source))
-        tokenizer, compiler = Tokenizer(path), GrammarCompiler(path, VOCAB_SIZE, [EOS])
+        tokenizer = Tokenizer(path)
+    checker = GrammarChecker(Vocabulary(tokenizer.source, VOCAB_SIZE, [EOS]))
     template = ChatTemplate("{{ tools }}<tool_call>" + "<function=" * is_xml, {})
-    return ChatFormat(template, tokenizer, compiler), tokenizer
+    return ChatFormat(template, tokenizer, checker), tokenizer
 
 
 def written(arguments, is_xml):
@@ -84,12 +86,12 @@ def spelt(tokenizer, text):
     return [i for character in text for i in tokenizer.encode(character, add_special_tokens=False)]
 
 
-def read(is_xml, tags, use, spans):
+def read(is_xml, tags, use, spans, may_be_cut=False):
     """-> reasoning, content and calls, from tokens that arrive in these spans."""
     chat, tokenizer = chat_format(is_xml, tags)
-    structure = chat.structure([7], None, use, None)
+    structure = chat.with_thinking(chat.answer(None, use), [7], use, None)
     request = Request([0], SamplingParams(), StopPolicy(), 1, (0, 0), structure=structure)
-    processor, parser = OutputProcessor(tokenizer, request), chat.call_parser(use, None)
+    processor, parser = OutputProcessor(tokenizer, request), chat.call_parser(use)
     reasoning, content, calls = "", "", {}
     for span in spans:
         update = processor.read(span, StopCause.EOS if span[-1] == EOS else StopCause.NONE)
@@ -98,7 +100,7 @@ def read(is_xml, tags, use, spans):
         for fragment in parsed.calls:
             assert (fragment.name is None) == (fragment.index in calls)
             calls[fragment.index] = calls.get(fragment.index, "") + fragment.arguments
-    assert not parser.is_in_call
+    assert may_be_cut or not parser.is_in_call
     return reasoning, content, list(calls.values())
 
 
@@ -123,33 +125,37 @@ def test_a_reply_split_at_any_offset_reads_the_same(is_xml, tags):
         assert read(is_xml, tags, use, [[i] for i in ids]) == whole
         for offset in range(1, len(ids)):
             assert read(is_xml, tags, use, [ids[:offset], ids[offset:]]) == whole
-        state = grammar_state(chat_format(is_xml, tags)[0], [7], use)
+        cursor = cursor_for(chat_format(is_xml, tags)[0], [7], use)
         for token_id in ids:
-            state.advance(token_id)
-        assert mask_of(state)[EOS // 32] >> EOS % 32 & 1  # so the grammar took every token
+            cursor.state.advance(token_id)
+        assert mask_of(cursor)[EOS // 32] >> EOS % 32 & 1  # so the grammar took every token
 
 
-def grammar_state(chat, prompt_ids, use):
-    structure = chat.structure(prompt_ids, None, use, None)
-    return GrammarState(structure, chat._compiler.compile(structure.grammar))
+@functools.cache
+def compiler_of(chat):
+    return GrammarCompiler(chat._checker.vocabulary)
 
 
-def mask_of(state):
-    mask = np.full(VOCAB_SIZE // 32, 2**32 - 1, np.uint32)
-    if state.matcher:
-        fill_next_token_bitmask(state.matcher, mask.view(np.int32)[None])
-    assert state.finish_mask(mask) is None
-    return mask
+def cursor_for(chat, prompt_ids, use):
+    structure = chat.with_thinking(chat.answer(None, use), prompt_ids, use, None)
+    return Matching(structure, compiler_of(chat)).cursor()
 
 
-def babble(state, rng, favourites):
-    """Random tokens that the state allows, with a taste for those that close things."""
+def mask_of(cursor):
+    cursor.mask = None
+    cursor.matching.catch_up([cursor])
+    assert cursor.mask.failure is None
+    return cursor.mask.bits
+
+
+def babble(cursor, rng, favourites):
+    """Random tokens that the grammar allows, with a taste for those that close things."""
     ids = []
     while EOS not in ids[-1:]:
-        allowed = np.unpackbits(mask_of(state).view(np.uint8), bitorder="little").astype(float)
+        allowed = np.unpackbits(mask_of(cursor).view(np.uint8), bitorder="little").astype(float)
         allowed[favourites] *= 300
         ids.append(int(rng.choice(VOCAB_SIZE, p=allowed / allowed.sum())))
-        state.advance(ids[-1])
+        cursor.state.advance(ids[-1])
     return ids
 
 
@@ -163,8 +169,8 @@ def test_whatever_a_strict_grammar_allows_parses_and_fits_the_schema(is_xml, tag
     use = ToolUse([Tool("f", schema, is_strict=True)], "required", is_parallel=True)
     rng, seen = np.random.default_rng(0), set()
     for _ in range(40):
-        state = grammar_state(chat, [549], use)
-        ids = babble(state, rng, [EOS, *spelt(tokenizer, '"}\n,')])
+        cursor = cursor_for(chat, [549], use)
+        ids = babble(cursor, rng, [EOS, *spelt(tokenizer, '"}\n,')])
         _, content, calls = read(is_xml, tags, use, [ids])
         assert calls
         assert not content
@@ -188,7 +194,7 @@ def test_whatever_a_strict_grammar_allows_parses_and_fits_the_schema(is_xml, tag
 def test_a_bare_value_takes_the_type_that_its_schema_gives(schema, text, value):
     use = ToolUse([Tool("f", {"properties": {"a": schema}})], "auto", is_parallel=True)
     reply = f"<tool_call>{written({'a': text}, True)}</tool_call>"
-    (arguments,) = chat_format(True, "added")[0].call_parser(use, None).feed(reply).calls
+    (arguments,) = chat_format(True, "added")[0].call_parser(use).feed(reply).calls
     assert json.loads(arguments.arguments) == {"a": value}
 
 
@@ -201,10 +207,10 @@ def strict_xml_reading(parameters, text):
     chat, tokenizer = chat_format(True, "added")
     use = ToolUse([Tool("f", parameters, is_strict=True)], "required", is_parallel=False)
     reply = f"<tool_call>{written({'a': text}, True)}</tool_call>"
-    matcher = chat._compiler.compile(chat.structure([549], None, use, None).grammar).deep_copy()
+    matcher = compiler_of(chat).compile(chat.answer(None, use).grammar)
     if not matcher.consume_tokens(tokenizer.encode(reply, add_special_tokens=False)):
         return "blocked"
-    arguments = json.loads(chat.call_parser(use, None).feed(reply).calls[0].arguments)
+    arguments = json.loads(chat.call_parser(use).feed(reply).calls[0].arguments)
     jsonschema.validate(arguments, parameters)
     return arguments["a"]
 
@@ -238,7 +244,7 @@ def test_strict_schemas_hold_for_bare_values(parameters, text, value):
 def test_an_empty_value_needs_no_line_of_its_own():
     use = ToolUse([Tool("f", taking(STRING))], "auto", is_parallel=True)
     reply = "<tool_call>\n<function=f>\n<parameter=a>\n</parameter>\n</function>\n</tool_call>"
-    (call,) = chat_format(True, "added")[0].call_parser(use, None).feed(reply).calls
+    (call,) = chat_format(True, "added")[0].call_parser(use).feed(reply).calls
     assert call.arguments == '{"a": ""}'
 
 
@@ -254,3 +260,34 @@ def test_an_empty_value_needs_no_line_of_its_own():
 def test_a_strict_schema_that_bare_values_cannot_keep_is_refused(schema, cause):
     with pytest.raises(RequestError, match=f"parameters of f: .*{cause}"):
         strict_xml_reading(taking(schema), "")
+
+
+MARKUP = ["<think>", "</think>", "<tool_call>", "</tool_call>", "</parameter>", "<parameter=", ">"]
+MARKUP += ["</function>", "\n", " ", '"', "\\", "{", "}", "[", "]", ":", ",", "é", "a", "1"]
+
+
+@pytest.mark.parametrize("tags", ["added", "text"])
+@pytest.mark.parametrize("is_xml", [False, True])
+def test_whatever_markup_an_awkward_tool_allows_reads_the_same_however_it_is_split(is_xml, tags):
+    (chat, tokenizer), num_calls = chat_format(is_xml, tags), 0
+    pieces = [tokenizer.encode(piece, add_special_tokens=False) for piece in MARKUP] + [[EOS]]
+    for seed in range(40):
+        rng = (draw := Awkward(seed, 20)).rng
+        tool = Tool("f", {"properties": {"a": draw.schema(1), draw.text(): draw.schema(1)}})
+        use = ToolUse([tool], rng.choice(["auto", "required"]), is_parallel=True)
+        cursor, ids, wishes = cursor_for(chat, [7], use), [], []
+        while EOS not in ids[-1:] and len(ids) < 200:
+            allowed = np.unpackbits(mask_of(cursor).view(np.uint8), bitorder="little")
+            wishes = wishes or next(
+                ([*each] for each in rng.sample(pieces, len(pieces)) if allowed[each[0]]), [0]
+            )
+            wish = wishes.pop(0)
+            ids.append(wish if allowed[wish] else int(rng.choice(allowed.nonzero()[0])))
+            cursor.state.advance(ids[-1])
+        ids += [EOS] * (EOS not in ids)
+        whole = read(is_xml, tags, use, [ids], may_be_cut=len(ids) > 200)
+        assert read(is_xml, tags, use, [[i] for i in ids], may_be_cut=True) == whole
+        for arguments in whole[2][: -1 if len(ids) > 200 else None]:
+            assert isinstance(json.loads(arguments), dict)
+            num_calls += 1
+    assert num_calls > 10

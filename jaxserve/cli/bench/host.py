@@ -12,10 +12,10 @@ from jaxserve.cli.bench.dummy import write_dummy
 from jaxserve.cli.bench.serving import Load, run_clients, served
 from jaxserve.cli.bench.shapes import TINY
 from jaxserve.cli.bench.stand_in import StandIn, StepRecord
-from jaxserve.cli.front_process import start_module
 from jaxserve.config import EngineConfig
 from jaxserve.errors import StartError
 from jaxserve.loading.capacity import GPU_STEP
+from jaxserve.processes import start_module
 
 SIMULATED_HEADING = "simulated card  streams   steps  with drafts  device idle  core ms/step"
 HTTP_HEADING = "one layer, over HTTP  streams     tok/s  ratio"

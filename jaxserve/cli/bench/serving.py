@@ -7,11 +7,12 @@ import subprocess
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from jaxserve.cli.front_process import FrontOptions, FrontProcess, start_module
+from jaxserve.cli.front_process import FrontOptions, FrontProcess
 from jaxserve.config import EngineConfig
 from jaxserve.engine.core import Core
 from jaxserve.engine.generation import Engine
 from jaxserve.errors import StartError
+from jaxserve.processes import start_module
 
 
 class Load(NamedTuple):

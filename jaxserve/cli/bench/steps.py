@@ -60,7 +60,7 @@ async def _decode(
     core: Core, num_rows: int, num_in: int, num_out: int, max_tokens: int
 ) -> tuple[float, float]:
     """-> seconds a step once every row decodes: on the clock, and of the engine's thread."""
-    generator, engine = Generator(GenerationClient(core)), core.engine
+    generator, engine = Generator(GenerationClient(core, core.card.text)), core.engine
     prompts = np.random.default_rng().integers(core.card.arch.vocab_size, size=(num_rows, num_in))
     params = SamplingParams(temperature=0, ignore_eos=True, max_tokens=max_tokens)
     requests, times, busy = generator.prepare(prompts.tolist(), params), [], []

@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxserve.client import DecisionClient
 from jaxserve.errors import DecisionError
+from jaxserve.giving_up import check_wanted
 from jaxserve.media.placeholders import expand
 from jaxserve.request import DecisionPrompt
 from jaxserve.tasks.decisions.answers import answer, probabilities
@@ -57,7 +58,7 @@ class Decision:
         if invalid:
             raise DecisionError({"invalid_questions": invalid})
         pictures = [*media.decode_images(), *frames]
-        self.picture_bytes = sum(picture.frames.nbytes for picture in pictures)
+        self.num_bytes = 4 * self._num_tokens + sum(picture.frames.nbytes for picture in pictures)
         pad_ids = (engine.vision.image_id, engine.vision.video_id) if engine.vision else ()
         expanded = (expand(token_ids.tolist(), pad_ids, pictures) for token_ids in encoded)
         self._prompts = [DecisionPrompt(np.array(ids, np.int32), at) for ids, at in expanded]
@@ -85,6 +86,7 @@ class Decision:
 
     def _encode(self, state: str, question: Question) -> np.ndarray:
         """-> ids with one pad for each picture. Limits are checked as it goes, to refuse early."""
+        check_wanted()
         tokenizer, window = self._engine.tokenizer, self._engine.limits.max_model_len
         text = render(self._engine.decision.codes, self._media_text, state, question)
         if (at_least := tokenizer.fewest_tokens(text)) > window:

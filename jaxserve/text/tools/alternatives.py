@@ -1,6 +1,7 @@
 """Just enough of JSON Schema to tell which types a parameter may have."""
 
 import math
+import urllib.parse
 from collections.abc import Mapping
 from typing import Any
 
@@ -55,12 +56,7 @@ def _checked(schema: Any) -> Schema | None:
 def _split(schema: Schema, root: Schema) -> tuple[str, list[Any] | None]:
     """-> a keyword, and the options that replace it."""
     if "$ref" in schema:
-        target: Any = root
-        for step in schema["$ref"].split("/")[1:]:
-            if not isinstance(target, Mapping) or step not in target:
-                raise RequestError("tools", f"$ref {schema['$ref']} is not in the schema")
-            target = target[step]
-        return "$ref", [target]
+        return "$ref", [_target(schema["$ref"], root)]
     for keyword in ("anyOf", "oneOf", "allOf"):
         if keyword in schema and (keyword != "allOf" or len(schema[keyword]) == 1):
             return keyword, schema[keyword]
@@ -95,15 +91,45 @@ def admits(schema: Schema, value: Any) -> bool:
 
 
 def rooted(schema: Schema, root: Schema) -> Schema:
-    """A part of `root` as a schema of its own, whose references still lead where they did."""
+    """A part of `root` as a schema of its own, with copies of just the parts that it refers to."""
+    names: dict[str, str] = {}
+    pending: list[str] = []
 
     def moved(part: Any) -> Any:
         if isinstance(part, list):
             return list(map(moved, part))
         if not isinstance(part, Mapping):
             return part
-        is_local = isinstance(ref := part.get("$ref"), str) and ref.startswith("#")
         own = {key: moved(value) for key, value in part.items()}
-        return own | {"$ref": f"#/$defs/root{part['$ref'][1:]}"} if is_local else own
+        if isinstance(ref := part.get("$ref"), str) and ref.startswith("#"):
+            if ref not in names:
+                names[ref] = str(len(names))
+                pending.append(ref)
+            own["$ref"] = f"#/$defs/{names[ref]}"
+        return own
 
-    return {**moved(schema), "$defs": {"root": moved(root)}}
+    def without_definitions(part: Any) -> Any:
+        is_schema = isinstance(part, Mapping)
+        return (
+            {k: v for k, v in part.items() if k not in ("$defs", "definitions")}
+            if is_schema
+            else part
+        )
+
+    result, definitions = moved(without_definitions(schema)), {}
+    while pending:
+        ref = pending.pop()
+        definitions[names[ref]] = moved(without_definitions(_target(ref, root)))
+    return result | {"$defs": definitions}
+
+
+def _target(ref: str, root: Schema) -> Any:
+    target: Any = root
+    for step in urllib.parse.unquote(ref).split("/")[1:]:
+        step = step.replace("~1", "/").replace("~0", "~")
+        if isinstance(target, list):
+            target = dict(zip(map(str, range(len(target))), target, strict=True))
+        if not isinstance(target, Mapping) or step not in target:
+            raise RequestError("tools", f"$ref {ref:.200} is not in the schema")
+        target = target[step]
+    return target

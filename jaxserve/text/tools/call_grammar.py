@@ -5,7 +5,8 @@ from typing import Literal, NamedTuple
 
 from jaxserve.errors import RequestError
 from jaxserve.request import Grammar
-from jaxserve.text.grammar import ANY_TEXT, GrammarCompiler, literal
+from jaxserve.text.grammar import ANY_TEXT, check_width, literal
+from jaxserve.text.grammar_compiler import GrammarCompiler
 from jaxserve.text.tokenizer import Tokenizer
 from jaxserve.text.tools.call_format import CLOSE_TAG, OPEN_TAG, CallFormat, Tool
 
@@ -19,11 +20,10 @@ class ToolUse(NamedTuple):
 
 
 class CallGrammars:
-    def __init__(
-        self, call_format: CallFormat, tokenizer: Tokenizer, compiler: GrammarCompiler
-    ) -> None:
+    """It is sent to the sandbox, and writes its grammars there."""
+
+    def __init__(self, call_format: CallFormat, tokenizer: Tokenizer) -> None:
         self._format = call_format
-        self._compiler = compiler
         # No grammar can spell an added token, and a tag that is not one has to be spelt.
         self._open, self._close = (
             literal(tag)
@@ -32,13 +32,13 @@ class CallGrammars:
             for tag in (OPEN_TAG, CLOSE_TAG)
         )
 
-    def answer(self, use: ToolUse, content: Grammar | None) -> Grammar:
+    def answer(self, use: ToolUse, content: Grammar | None, compiler: GrammarCompiler) -> Grammar:
         """`content` is what the answer must be if it is not calls."""
         if use.choice == "none":
             return content or Grammar("tools", "\n".join(["start: TEXT", *self._text_rules()]))
         more = f"(SPACE? {self._open} call)* SPACE?" if use.is_parallel else ""
         options = [f"SPACE? {self._open} calls"]
-        lines = [f"calls: call {more}", "SPACE: /\\n\\n?/", *self._call_rules(use)]
+        lines = [f"calls: call {more}", "SPACE: /\\n\\n?/", *self._call_rules(use, compiler)]
         if use.choice == "auto" and content:
             if content.is_exact:  # it could spell a call, which JSON cannot
                 raise RequestError(content.param, "with tool_choice auto, it must be JSON")
@@ -57,22 +57,25 @@ class CallGrammars:
     def _text_rules(self) -> list[str]:
         return [f"TEXT: {ANY_TEXT} & ~/(?s:.*)<\\/?tool_call>(?s:.*)/"]
 
-    def _call_rules(self, use: ToolUse) -> list[str]:
+    def _call_rules(self, use: ToolUse, compiler: GrammarCompiler) -> list[str]:
         form, options, lines = self._format, [], []
         for index, tool in enumerate(use.tools):
             rule = f"arguments_{index}"
             options.append(f"{literal(form.before_name + tool.name + form.after_name)} {rule}")
-            lines += self._argument_rules(rule, tool, is_forced=use.choice == "required")
+            lines += self._argument_rules(rule, tool, compiler, is_forced=use.choice == "required")
         return [f"call: ({' | '.join(options)}) {literal(form.ending)} {self._close}", *lines]
 
-    def _argument_rules(self, rule: str, tool: Tool, *, is_forced: bool) -> list[str]:
+    def _argument_rules(
+        self, rule: str, tool: Tool, compiler: GrammarCompiler, *, is_forced: bool
+    ) -> list[str]:
         """A model that is made to call is held to the schema too, if that can be done."""
         if tool.takes_nothing:
             return [f"{rule}: {literal(self._format.no_arguments)}"]
         if tool.is_strict or is_forced:
             try:
+                check_width("tools", tool.parameters)
                 lines = self._format.argument_rules(rule, tool)
-                self._compiler.compile(Grammar("tools", "\n".join([f"start: {rule}", *lines])))
+                compiler.compile(Grammar("tools", "\n".join([f"start: {rule}", *lines])))
                 return lines
             except (RequestError, TypeError, RecursionError) as error:
                 if tool.is_strict:

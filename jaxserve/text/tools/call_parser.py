@@ -37,17 +37,21 @@ class CallParser:
         self._format = call_format
         self._tools = tools
         self._calls_or_content = calls_or_content
-        self._parsed = Parsed()
-        self._held = ""  # space, and then what may be the start of a tag
+        # What the text that is being fed has brought: content, and by call its name and arguments.
+        self._content: list[str] = []
+        self._calls: dict[int, tuple[str | None, list[str]]] = {}
+        self._space: list[str] = []  # that may stand before a tag
+        self._tag = ""  # what may be the start of one
         self._reader = self._read()
         next(self._reader)
 
     def feed(self, text: str, *, is_last: bool = False) -> Parsed:
         for character in text:
             self._reader.send(character)
-        parsed, self._parsed = self._parsed, Parsed()
-        if is_last and self._held:
-            parsed.content += self._held
+        if is_last:
+            self._content += [*self._space, self._tag]
+        calls = [CallFragment(at, name, "".join(own)) for at, (name, own) in self._calls.items()]
+        parsed, self._content, self._calls = Parsed("".join(self._content), calls), [], {}
         return parsed
 
     def _read(self) -> Reading:
@@ -56,7 +60,7 @@ class CallParser:
             self.is_in_call = True
             yield from read_until(self._format.before_name)
             name = yield from read_until(self._format.after_name)
-            self._parsed.calls.append(CallFragment(self.num_calls, name))
+            self._calls[self.num_calls] = name, []
             self.num_calls += 1
             yield from self._format.read_arguments(self._tools[name], self._add_arguments)
             yield from read_until(CLOSE_TAG)
@@ -65,18 +69,18 @@ class CallParser:
 
     def _read_content(self) -> Reading:
         has_content = False
-        while not self._held.endswith(OPEN_TAG):
-            character = yield
-            self._held += character
-            while self._held and (
-                (has_content and self._calls_or_content)
-                or not OPEN_TAG.startswith(self._held.lstrip())
-            ):
-                self._parsed.content += self._held[0]
-                self._held, has_content = self._held[1:], True
-        self._held = ""
+        while self._tag != OPEN_TAG:
+            self._tag += yield
+            while self._tag:
+                may_call = not (has_content and self._calls_or_content)
+                if may_call and OPEN_TAG.startswith(self._tag):
+                    break
+                first, self._tag = self._tag[0], self._tag[1:]
+                self._space.append(first)
+                if not (may_call and first.isspace()):
+                    self._content += self._space
+                    self._space, has_content = [], True
+        self._space, self._tag = [], ""
 
     def _add_arguments(self, text: str) -> None:
-        if not self._parsed.calls:
-            self._parsed.calls.append(CallFragment(self.num_calls - 1))
-        self._parsed.calls[-1].arguments += text
+        self._calls.setdefault(self.num_calls - 1, (None, []))[1].append(text)

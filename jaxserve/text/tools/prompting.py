@@ -23,17 +23,20 @@ def spell_out_tools(
     messages: Sequence[Message], tools: Sequence[Mapping[str, Any]]
 ) -> list[Message]:
     """The conversation in plain system, user and assistant text, with calls in the JSON format."""
-    plain: list[Message] = []
+    turns: list[tuple[Message, list[Any]]] = []  # each one's other keys, and its contents
     for message in messages:
-        role, content = message["role"], message["content"]
+        role, contents = message["role"], [message["content"]]
         if role == "tool":
-            role, content = "user", _joined("<tool_response>", content, "</tool_response>")
-            if plain and plain[-1]["role"] == "user":  # some templates insist that roles alternate
-                content = _joined(plain.pop()["content"], content)
+            role, contents = "user", ["<tool_response>", *contents, "</tool_response>"]
+            if turns and turns[-1][0]["role"] == "user":  # some templates insist on alternation
+                earlier = turns.pop()[1]
+                earlier += contents
+                contents = earlier
         functions = (call["function"] for call in message.get("tool_calls", []))
-        calls = [_call(function["name"], _dump(function["arguments"])) for function in functions]
+        contents += (_call(each["name"], _dump(each["arguments"])) for each in functions)
         rest = {key: value for key, value in message.items() if key != "tool_calls"}
-        plain.append({**rest, "role": role, "content": _joined(content, *calls)})
+        turns.append(({**rest, "role": role}, contents))
+    plain: list[Message] = [{**rest, "content": _joined(*contents)} for rest, contents in turns]
     if not tools:
         return plain
     lines = ["You can call these functions:", *(_dump(tool["function"]) for tool in tools)]

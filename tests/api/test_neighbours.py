@@ -1,0 +1,122 @@
+"""A large request, or a large reply, leaves room for the others."""
+
+import asyncio
+import contextlib
+import json
+import random
+import threading
+import tracemalloc
+from unittest import mock
+
+import pytest
+
+from jaxserve.api import json_body
+from jaxserve.api.json_pieces import BLOCK_CHARACTERS, Lazy, Writer
+from jaxserve.request import Update
+from jaxserve.scheduling import sequence
+from jaxserve.tasks.inbox import MAX_BATCH, Inbox
+from tests.checks import awkward_crowd, bystander
+from tests.helpers import awkward
+from tests.helpers.awkward import COMPLETIONS
+from tests.helpers.serving import wait_until
+
+
+def test_awkward_requests_beside_a_bystander(tiny):
+    outcomes = asyncio.run(awkward_crowd.crowd(tiny.url, iter(range(400)), size=200))
+    assert min(outcomes[200], outcomes[400]) > 80
+    assert outcomes["same"]
+
+
+def test_a_reader_that_has_fallen_behind_lets_the_loop_turn():
+    async def read():
+        inbox, turns = Inbox(asyncio.get_running_loop(), 1, None), []
+        for _ in range(10 * MAX_BATCH):
+            inbox.post(Update(None))
+        for _ in range(10):
+            asyncio.get_running_loop().call_soon(turns.append, None)
+            assert len(await inbox.take()) == MAX_BATCH
+        return len(turns)
+
+    assert asyncio.run(read()) == 10
+
+
+def test_a_large_reply_is_never_in_memory_whole(tiny):
+    body = {"prompt": [7] * 200, "n": 12, "prompt_logprobs": 20, "max_tokens": 1}
+    num_bytes = 0
+    tracemalloc.start()
+    try:
+        with contextlib.closing(tiny.open(COMPLETIONS, body)) as connection:
+            response = connection.getresponse()
+            while part := response.read(2**16):
+                num_bytes += len(part)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < num_bytes > 3_000_000
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_json_in_pieces_is_the_same_json(seed):
+    def build(rng, depth, listed):
+        kind, count = rng.randrange(4 if depth else 1), rng.choice([0, 1, 2, 9])
+        if kind == 0:
+            return rng.choice([None, 1.5, "é\u2028", "a" * (BLOCK_CHARACTERS // 50)])
+        items = [build(rng, depth - 1, listed) for _ in range(count)]
+        return [dict(zip('a"cdefghi', items, strict=False)), items, listed(items)][kind - 1]
+
+    plain = build(random.Random(seed), 4, list)
+    lazy = build(random.Random(seed), 4, lambda items: Lazy(items, 2))
+    assert b"".join(Writer().blocks_here(lazy)) == json.dumps(plain).encode()
+
+
+def test_a_large_body_is_parsed_off_the_loop_by_code_that_lets_other_threads_run(tiny):
+    def parse(self, text, decode=json_body._PatientDecoder.decode):
+        threads.append(threading.current_thread().name)
+        return decode(self, text)
+
+    threads = []
+    with mock.patch.object(json_body._PatientDecoder, "decode", parse):
+        assert tiny.json("/detokenize", {"tokens": [64] * 200_000})["prompt"] == "a" * 200_000
+    assert [name.partition("_")[0] for name in threads] == ["large-request"]
+
+
+def test_a_long_agent_conversation_is_within_the_limits(tiny):
+    tools = awkward.functions(200, bystander.ARGUMENTS)
+    assert tiny.json("/tokenize", bystander.messages(5000) | {"tools": tools})["count"] > 100_000
+    for tool in tools:
+        tool["function"]["strict"] = True
+    body = bystander.messages(5000) | {"tools": tools}
+    assert "maximum context length" in tiny.send(awkward.CHAT, body)[1]
+
+
+def test_a_prompt_is_hashed_once_and_not_on_the_engines_thread(tiny):
+    def page_key(*args, page_key=sequence.page_key):
+        threads.append(threading.current_thread().name)
+        return page_key(*args)
+
+    threads = []
+    with mock.patch.object(sequence, "page_key", page_key):
+        tiny.complete([9] * 320, n=20, max_tokens=1)
+    assert (len(threads), "engine" in threads) == (20, False)
+
+
+@pytest.mark.parametrize(
+    "heavy",
+    [{"n": 100, "max_tokens": 60}, {"prompt": [[n] * 400 for n in range(20)], "max_tokens": 1}],
+    ids=["choices", "prompts"],
+)
+def test_a_short_request_passes_one_that_fills_the_engine(tiny, heavy):
+    def texts(reply):
+        return [choice["text"] for choice in reply["choices"]]
+
+    heavy = {"prompt": "a", "seed": 1, "ignore_eos": True} | heavy
+    short, engine = {"prompt": "b", "max_tokens": 2, "temperature": 0}, tiny.engine.core.engine
+    with tiny.stepping() as gate:
+        first = tiny.open(COMPLETIONS, heavy)
+        gate.step(12)
+        second = tiny.open(COMPLETIONS, short)
+        wait_until(lambda: engine._inbox.qsize())
+        gate.step(10)
+        second.sock.settimeout(10)
+        assert second.getresponse().status == 200
+    assert texts(json.load(first.getresponse())) == texts(tiny.json(COMPLETIONS, heavy))

@@ -1,0 +1,220 @@
+"""Seeded schemas, grammars, regexes and request shapes that are legal, or nearly, and awkward.
+
+`size` bounds how long, wide or deep the awkward part is. Most draws are far below it.
+"""
+
+import json
+import random
+
+from tests.helpers.random_requests import random_chat
+
+CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+WORDS = ["", "a", "é", "日本", "🦊", "\0", "\n", "\ud800", '"', "\\", "a/b", "~0", "$ref", "type"]
+WORDS += ["<think>", "</think>", "<tool_call>", "</tool_call>", "<|im_end|>", "</parameter>\n"]
+NUMBERS = [0, 1, -1, 2, 7, 0.1, 1e-9, 255, 2**31, 2**53, 2**63, 10**30, 1e308, -1e308]
+TYPES = ["string", "integer", "number", "boolean", "null", "array", "object"]
+FORMATS = ["date", "date-time", "email", "uuid", "uri", "ipv6", "duration", "path", "int64"]
+ATOMS = ["a", "é", ".", r"\w", r"\d", r"\s", "[^a]", r"\p{L}", "[a-z]", r"\b", "^", "$", "", r"\1"]
+
+
+def chain_of_refs(length):
+    links = {f"d{n}": {"$ref": f"#/$defs/d{n + 1}"} for n in range(length)}
+    return {"$ref": "#/$defs/d0", "$defs": links | {f"d{length}": {"type": "boolean"}}}
+
+
+def chain_of_arrays(length):
+    links = {f"d{n}": {"items": {"$ref": f"#/$defs/d{n + 1}"}} for n in range(length)}
+    return {"$ref": "#/$defs/d0", "$defs": links | {f"d{length}": {"type": "boolean"}}}
+
+
+def doubling_refs(length, keyword="allOf"):
+    links = {f"d{n}": {keyword: [{"$ref": f"#/$defs/d{n + 1}"}] * 2} for n in range(length)}
+    return {"$ref": "#/$defs/d0", "$defs": links | {f"d{length}": {"type": "boolean"}}}
+
+
+def optional_properties(count):
+    properties = {f"p{n}": {"type": "boolean"} for n in range(count)}
+    return {"type": "object", "properties": properties, "additionalProperties": False}
+
+
+def chain_of_rules(length):
+    rules = [f'r{n}: "a" r{n + 1} | "b"' for n in range(length)]
+    return "\n".join(["start: r0", *rules, f'r{length}: "b"'])
+
+
+def chain_of_terminals(length):
+    rules = [f'T{n}: "a" T{n + 1} | "b"' for n in range(length)]
+    return "\n".join(["start: T0", *rules, f'T{length}: "b"'])
+
+
+def chain_in_gbnf(length):
+    rules = [f'r{n} ::= "a" r{n + 1} | "b"' for n in range(length)]
+    return "\n".join(["root ::= r0", *rules, f'r{length} ::= "b"'])
+
+
+def nested_groups(depth):
+    return "(a" * depth + ")?" * depth
+
+
+def functions(count, parameters):
+    return [
+        {"type": "function", "function": {"name": f"f{n}", "parameters": parameters}}
+        for n in range(count)
+    ]
+
+
+class Awkward:
+    def __init__(self, seed, size):
+        self.rng, self._seed, self._size = random.Random(f"awkward {seed}"), seed, size
+
+    def count(self, most=None):
+        """Its logarithm leans to the small side."""
+        return round(min(most or self._size, self._size) ** self.rng.random() ** 3)
+
+    def text(self):
+        return "".join(self.rng.choices(WORDS, k=self.rng.randint(0, 3))) * self.count(500)
+
+    def value(self, depth=2):
+        kind = self.rng.randrange(5 if depth else 3)
+        if kind < 3:
+            return self.rng.choice([WORDS, NUMBERS, [None, True, False]][kind])
+        values = [self.value(depth - 1) for _ in range(self.rng.randint(0, 3))]
+        return values if kind == 3 else {self.rng.choice(WORDS): each for each in values}
+
+    def regex(self, depth=3):
+        rng = self.rng
+        if not depth or rng.random() < 0.2:
+            return rng.choice(ATOMS)
+        one, other, count = self.regex(depth - 1), self.regex(depth - 1), self.count()
+        return rng.choice(
+            [
+                *(f"{one}{other}", f"{one}|{other}", f"({one})*", f"({one})+?", f"({one})?"),
+                *(f"({one}){{{count}}}", f"({one}){{0,{count}}}", f"(?={one}){other}"),
+                *(f"(?i:{one})", f".*a.{{{min(count, 60)}}}", nested_groups(count), f"({one}"),
+            ]
+        )
+
+    def schema(self, depth=3):
+        rng = self.rng
+        if rng.random() < 0.06:
+            build = [chain_of_refs, chain_of_arrays, doubling_refs, optional_properties]
+            return rng.choice(build)(self.count())
+
+        def inner():
+            return self.schema(depth - 1) if depth else rng.choice([{}, True, False])
+
+        def several():
+            return [inner() for _ in range(rng.randint(0, 3))]
+
+        def named():
+            return {rng.choice(WORDS): each for each in several()}
+
+        makers = {
+            "type": lambda: rng.choice([*TYPES, rng.sample(TYPES, 2)]),
+            "$ref": lambda: rng.choice(["#", "#/$defs/a", "#/properties/a", "#/items", "b"]),
+            "enum": lambda: [self.value() for _ in range(self.count(300))],
+            "required": lambda: rng.sample(WORDS, 2),
+            "pattern": self.regex,
+            "format": lambda: rng.choice(FORMATS),
+            "patternProperties": lambda: {self.regex(1): each for each in several()},
+        }
+        makers |= dict.fromkeys(["const", "default", "nullable", "uniqueItems"], self.value)
+        makers |= dict.fromkeys(["items", "additionalProperties", "not", "propertyNames"], inner)
+        makers |= dict.fromkeys(["anyOf", "oneOf", "allOf", "prefixItems"], several)
+        makers |= dict.fromkeys(["properties", "$defs"], named)
+        makers |= dict.fromkeys(["minLength", "maxLength", "minItems", "maxItems"], self.count)
+        bounds = ["minimum", "maximum", "exclusiveMinimum", "multipleOf", "minProperties"]
+        makers |= dict.fromkeys(bounds, lambda: rng.choice(NUMBERS))
+        keywords = rng.sample([*makers, "type", "type", "properties"], rng.randint(0, 4))
+        return {k: self.value() if rng.random() < 0.03 else makers[k]() for k in keywords}
+
+    def grammar(self):
+        rng = self.rng
+        if rng.random() < 0.2:
+            return rng.choice([chain_of_rules, chain_of_terminals, chain_in_gbnf])(self.count())
+        is_lark = rng.random() < 0.6
+        names = ["start" if is_lark else "root", "x", "y", "T" if is_lark else "z"]
+
+        def item():
+            own = [f"/{self.regex(1)}/", "<[544]>", "%json {}"] if is_lark else ["[a-c]", "[^a]"]
+            atom = rng.choice([*names, *names, '"a"', '"ab"', '""', *own])
+            return atom + rng.choice(["", "", "", "*", "+", "?", f"{{0,{self.count()}}}"])
+
+        def options():
+            lengths = [rng.randint(1, 3) for _ in range(rng.randint(1, 3))]
+            return " | ".join([*(" ".join(item() for _ in range(n)) for n in lengths), '"a"'])
+
+        rules = {name: options() for name in names[:-1]} | {names[-1]: '"b"+'}
+        return "\n".join(f"{k}{':' if is_lark else ' ::='} {v}" for k, v in rules.items())
+
+    def tools(self):
+        tools = [functions(n + 1, self.schema())[n] for n in range(self.rng.randint(1, 3))]
+        for tool in tools:
+            tool["function"]["strict"] = self.rng.random() < 0.4
+        choice = self.rng.choice(["auto", "none", "required", "required", tools[0]])
+        return {"tools": tools, "tool_choice": choice}
+
+    def structure(self):
+        def outputs(kind, make):
+            return lambda: {"structured_outputs": {kind: make()}}
+
+        def response_format():
+            named = {"name": "s", "schema": self.schema(), "strict": self.rng.random() < 0.5}
+            return {"response_format": {"type": "json_schema", "json_schema": named}}
+
+        choices = outputs("choice", lambda: [self.text() for _ in range(self.count(100))])
+        makers = [outputs("regex", self.regex), outputs("grammar", self.grammar), choices]
+        return self.rng.choice([*makers, outputs("json", self.schema), response_format])()
+
+    def message(self):
+        rng = self.rng
+        role = rng.choice(["system", "developer", "user", "user", "assistant", "tool"])
+        parts = [{"type": "text", "text": self.text()} for _ in range(rng.randint(0, 3))]
+        message = {"role": role, "content": rng.choice([self.text(), parts])}
+        if role == "assistant" and rng.random() < 0.5:
+            arguments = rng.choice([json.dumps(self.value()), self.text(), self.value()])
+            function = {"name": self.text(), "arguments": arguments}
+            message |= {"tool_calls": [{"function": function}], "reasoning_content": self.text()}
+        return message
+
+    def options(self):
+        rng = self.rng
+        makers = {
+            "n": lambda: self.count(128),
+            "stop": lambda: [self.text() for _ in range(self.count(64))],
+            "stop_token_ids": lambda: rng.choices(range(577), k=self.count()),
+            "logit_bias": lambda: {rng.randrange(576): rng.choice(NUMBERS) for _ in range(9)},
+            "temperature": lambda: rng.choice([0, 1e-9, 1, 100]),
+            "top_p": lambda: rng.choice([0, 1e-9, 0.5]),
+            "top_k": lambda: rng.choice(NUMBERS),
+            "min_tokens": lambda: rng.randint(0, 9),
+            "prompt_logprobs": lambda: rng.choice([0, 20]),
+            "repetition_penalty": lambda: rng.choice([0.01, 100]),
+            "metadata": self.value,
+        }
+        makers |= dict.fromkeys(["ignore_eos", "stream", "return_token_ids"], lambda: True)
+        chosen = {name: makers[name]() for name in rng.sample([*makers], rng.randint(0, 3))}
+        return {"max_tokens": rng.randint(1, 24), "seed": self._seed} | chosen
+
+    def request(self):
+        """-> its route and its body."""
+        rng, kind = self.rng, self.rng.randrange(10)
+        asking = {"messages": [{"role": "user", "content": "Add 1 and 2."}]}
+        asking |= {"chat_template_kwargs": {"enable_thinking": rng.random() < 0.2}}
+        if kind < 3:
+            return COMPLETIONS, {"prompt": "a"} | self.structure() | self.options()
+        if kind < 5:
+            structure = self.structure() if rng.random() < 0.2 else {}
+            return CHAT, asking | self.tools() | structure | self.options()
+        if kind == 5:
+            return CHAT, asking | self.structure() | self.options()
+        if kind == 6:
+            messages = [self.message() for _ in range(self.count(50))]
+            return rng.choice([CHAT, CHAT, "/tokenize"]), {"messages": messages} | self.options()
+        if kind == 7:
+            ids = rng.choices(range(576), k=self.count())
+            prompts = [rng.choice([self.text(), ids]) for _ in range(self.count(9))]
+            scored = {"echo": rng.random() < 0.5, "logprobs": rng.choice([None, 0, 20])}
+            return COMPLETIONS, {"prompt": prompts} | scored | self.options()
+        body = random_chat(self._seed, may_compress=True) | self.options()
+        return CHAT, body | ({rng.choice([*body]): self.value()} if kind == 8 else {})

@@ -1,0 +1,81 @@
+"""Fetching from a hub that moves on, hangs or refuses. The hub is a small local server."""
+
+import http.server
+import json
+import os
+import subprocess
+import sys
+import threading
+
+import pytest
+
+from tests.helpers.serving import ROOT
+
+FILES = ["config.json", "model.safetensors"]
+FETCH = """
+from jaxserve.weights.source import Source
+source = Source("team/model")
+try:
+    print(source.settings_folder().name, source.weights_folder().name)
+except Exception as error:
+    print(error)
+"""
+
+
+class Hub(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        hub, parts = self.server, self.path.partition("?")[0].split("/")
+        if hub.mode == "hung":
+            hub.has_ended.wait()
+            return
+        commit = next((part for part in parts if len(part) == 40), hub.head)
+        status, headers, content = 200, {"X-Repo-Commit": commit, "ETag": f'"{parts[-1]}"'}, {}
+        if "tree" in parts:
+            content = [{"type": "file", "path": name, "size": 2, "oid": name} for name in FILES]
+        elif "api" in parts:
+            content = {"id": "team/model", "sha": commit}
+            content["siblings"] = [{"rfilename": name} for name in FILES]
+        elif hub.mode == "gated":
+            status, headers = 401, {"X-Error-Code": "GatedRepo"}
+        elif hub.mode == "moving" and self.command == "GET":
+            hub.head = "b" * 40
+        body = json.dumps(content).encode()
+        self.send_response(status)
+        for name, value in {**headers, "Content-Length": len(body)}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(body * (self.command == "GET"))
+
+    do_HEAD = do_GET
+
+
+@pytest.fixture
+def hub(tmp_path):
+    def fetch(mode):
+        server.mode = mode
+        variables = {k: v for k, v in os.environ.items() if not k.startswith("HF_")}
+        variables |= {"HF_ENDPOINT": url, "HF_HOME": str(tmp_path), "HF_HUB_ETAG_TIMEOUT": "1"}
+        command = [sys.executable, "-c", FETCH]
+        return subprocess.check_output(command, cwd=ROOT, env=variables, text=True, timeout=40)
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.head, server.has_ended = "a" * 40, threading.Event()
+        url = f"http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield fetch
+        server.has_ended.set()
+        server.shutdown()
+
+
+def test_settings_and_weights_come_from_one_commit(hub):
+    assert hub("moving").split() == ["a" * 40] * 2
+
+
+def test_a_hub_that_never_answers_leaves_the_cache(hub):
+    assert "the hub is out of reach" in hub("hung")
+    assert hub("well").split() == hub("hung").split() == ["a" * 40] * 2
+
+
+def test_a_gated_model_says_what_to_do(hub):
+    message = hub("gated")
+    assert ("/team/model, and" in message, "HF_TOKEN" in message) == (True, True), message
