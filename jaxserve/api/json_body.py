@@ -1,6 +1,7 @@
 """From a request's bytes to its fields, within limits, and never holding the GIL for long."""
 
 import json
+import json.decoder
 import json.scanner
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -59,21 +60,29 @@ class _PatientDecoder(json.JSONDecoder):
 
     def __init__(self) -> None:
         super().__init__()
-        self._num_nested = 0
-        self.parse_object, self.parse_array = map(
-            self._counted, (self.parse_object, self.parse_array)
-        )
+        self._num_nested = self._num_members = 0
+        self.parse_object, self.parse_array = self._object, self._array
         self.scan_once = json.scanner.py_make_scanner(self)  # type: ignore[attr-defined]
 
-    def _counted(self, parse: Callable[..., Any]) -> Callable[..., Any]:
-        def count_and_parse(*args: Any) -> Any:
-            self._num_nested += 1
-            if self._num_nested > MAX_NESTED:
-                limit = f"the limit of {MAX_NESTED:,} arrays and objects"
-                raise RequestError(None, f"the JSON is over {limit}", 413)
-            return parse(*args)
+    def _object(self, start: Any, strict: bool, scan: Callable[..., Any], *rest: Any) -> Any:
+        def member(*args: Any) -> Any:
+            self._num_members += 1
+            if self._num_members > MAX_OTHER_VALUES:  # a dict of millions is slow to grow
+                raise _too_many_values()
+            return scan(*args)
 
-        return count_and_parse
+        self._count_nested()
+        return json.decoder.JSONObject(start, strict, member, *rest)  # type: ignore[attr-defined]
+
+    def _array(self, *args: Any) -> Any:
+        self._count_nested()
+        return json.decoder.JSONArray(*args)  # type: ignore[attr-defined]
+
+    def _count_nested(self) -> None:
+        self._num_nested += 1
+        if self._num_nested > MAX_NESTED:
+            limit = f"the limit of {MAX_NESTED:,} arrays and objects"
+            raise RequestError(None, f"the JSON is over {limit}", 413)
 
 
 def check_shape(values: Iterable[Any]) -> None:
@@ -83,10 +92,14 @@ def check_shape(values: Iterable[Any]) -> None:
         if not nested:
             return
         if (count := count + sum(map(len, nested))) > MAX_OTHER_VALUES:
-            limit = f"the limit of {MAX_OTHER_VALUES:,} values outside its prompts"
-            raise RequestError(None, f"the JSON is over {limit}", 413)
+            raise _too_many_values()
         level = (x for each in nested for x in (each.values() if isinstance(each, dict) else each))
     raise _too_deep()
+
+
+def _too_many_values() -> RequestError:
+    limit = f"the limit of {MAX_OTHER_VALUES:,} values outside its prompts"
+    return RequestError(None, f"the JSON is over {limit}", 413)
 
 
 def _too_deep() -> RequestError:

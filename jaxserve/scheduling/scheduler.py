@@ -23,6 +23,7 @@ from jaxserve.scheduling.snapshots import Snapshots
 from jaxserve.scheduling.waiting import Waiting
 
 LONG_PREFILL_STEPS = 2
+LONG_CONTEXT = 2**14  # past it, attention makes a chunk slow, and one that has company is halved
 MAX_ADMISSION_ENTRIES = 2**14  # a step admits no more after these
 
 
@@ -175,6 +176,8 @@ class Scheduler:
                 num_entries += taken.num_admission_entries
                 budget -= self._add_prefill(plan, taken, budget - kept)
         for sequence in long:
+            if planned[sequence.slot] > LONG_CONTEXT and plan:
+                budget = min(budget, -(-self._max_step_tokens // 2))
             if budget and sequence in self._prefilling:
                 budget -= self._add_prefill(plan, sequence, budget)
 

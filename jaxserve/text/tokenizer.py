@@ -106,7 +106,10 @@ class Tokenizer:
 
     def decode(self, token_ids: Sequence[int]) -> str:
         """The text of a whole prompt, special tokens included."""
-        text = b"".join(map(self.token_bytes, token_ids)).decode(errors="replace")
+        pieces = bytearray()  # `join` would take 80 bytes for each, and hold the GIL
+        for token_id in token_ids:
+            pieces += self.token_bytes(token_id)
+        text = pieces.decode(errors="replace")
         return text.removeprefix(" ") if self._adds_leading_space else text
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import huggingface_hub
+from huggingface_hub import constants
 from huggingface_hub.errors import (
     GatedRepoError,
     HfHubHTTPError,
@@ -82,9 +83,8 @@ class Source:
     @functools.cached_property
     def _pinned(self) -> tuple[str, bool]:
         """-> the commit that all files come from, and whether only the cache can give them."""
-        is_offline = False
+        is_offline, seconds = False, constants.HF_HUB_ETAG_TIMEOUT
         try:  # `snapshot_download` would wait for ever
-            seconds = huggingface_hub.constants.HF_HUB_ETAG_TIMEOUT
             huggingface_hub.model_info(self.model, revision=self.revision, timeout=seconds)
         except (HfHubHTTPError, HFValidationError):
             pass  # the hub has answered, or the name is none. The download tells which.
@@ -110,7 +110,7 @@ class Source:
     def _complaint(self, error: Exception) -> str:
         token = "set HF_TOKEN to a token of an account that has access"
         if isinstance(error, GatedRepoError):
-            page = f"{huggingface_hub.constants.ENDPOINT}/{self.model}"
+            page = f"{constants.ENDPOINT}/{self.model}"
             return f"is gated; accept its licence at {page}, and {token}"
         if isinstance(error, RepositoryNotFoundError):
             reason = f"the hub has no such model; if it is private, {token}"

@@ -46,6 +46,7 @@ def nested(depth):
         ({"prompt": "a " * 10**6}, 400, "at least"),
         ({"metadata": [[]] * 2**18}, 413, "262,144 arrays and objects"),
         ({"metadata": [0] * (2**19 + 1)}, 413, "524,288 values outside its prompts"),
+        ({"prompt": dict.fromkeys(range(2**19), 0)}, 413, "524,288 values outside its prompts"),
         ({"stop_token_ids": [0] * (2**18 + 1)}, 400, "limit is 262,144"),
         ({"logit_bias": dict.fromkeys(range(2**18 + 1), 0)}, 400, "limit is 262,144"),
         ({"structured_outputs": {"json": optional_properties(5001)}}, 400, "limit is 5,000"),

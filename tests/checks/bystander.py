@@ -51,6 +51,7 @@ def lark(source, count):
 REQUESTS = {
     "chain of $refs": ([500, 5000], lambda n: constrained(json=awkward.chain_of_refs(n))),
     "doubling $refs": ([6, 60], lambda n: constrained(json=awkward.doubling_refs(n))),
+    "slow regex": ([500, 5000], lambda n: constrained(regex=awkward.slow_regex(n))),
     "chain of rules": ([2000, 20_000], lambda n: constrained(grammar=awkward.chain_of_rules(n))),
     "GBNF rules": ([200, 2000], lambda n: constrained(grammar=awkward.chain_in_gbnf(n))),
     "optional properties": (

@@ -70,7 +70,8 @@ def test_a_chain_that_people_could_write_works(tiny):
 
 @pytest.mark.parametrize("count", [499, 5000])
 def test_an_object_of_many_optional_properties_works(tiny, count):
-    body = constrained({"json": awkward.optional_properties(count)}, max_tokens=30, min_tokens=30)
+    constraint = {"json": awkward.optional_properties(count), "disable_any_whitespace": True}
+    body = constrained(constraint, max_tokens=30, min_tokens=30)
     reply = tiny.json(COMPLETIONS, body | {"logit_bias": {92: -100}})  # no closing brace
     assert reply["choices"][0]["text"].count('"p') > 1
 
@@ -88,7 +89,7 @@ def test_gbnf_is_converted_in_one_pass_over_its_rules():
 
 
 def test_small_requests_pass_slow_compiles_and_those_stop_when_their_clients_leave(tiny):
-    slow = [{"json": awkward.doubling_refs(60 + number)} for number in range(6)]
+    slow = [{"regex": awkward.slow_regex(9000 + number)} for number in range(6)]
     with contextlib.ExitStack() as clients:
         for constraint in slow:
             clients.callback(tiny.open(COMPLETIONS, constrained(constraint)).close)
@@ -101,7 +102,7 @@ def test_small_requests_pass_slow_compiles_and_those_stop_when_their_clients_lea
 
 def test_a_compile_is_stopped_at_its_limit(tiny):
     with mock.patch.multiple(grammar_checker, QUICK_SECONDS=0.05, COMPILE_SECONDS=0.1):
-        status, text = tiny.send(COMPLETIONS, constrained({"json": awkward.doubling_refs(59)}))
+        status, text = tiny.send(COMPLETIONS, constrained({"regex": awkward.slow_regex(8999)}))
     assert (status, "limit of 0.1 s to compile" in text) == (400, True)
     wait_until(lambda: not sandbox_jobs(tiny), seconds=5)
 

@@ -27,9 +27,14 @@ def chain_of_arrays(length):
     return {"$ref": "#/$defs/d0", "$defs": links | {f"d{length}": {"type": "boolean"}}}
 
 
-def doubling_refs(length, keyword="allOf"):
-    links = {f"d{n}": {keyword: [{"$ref": f"#/$defs/d{n + 1}"}] * 2} for n in range(length)}
-    return {"$ref": "#/$defs/d0", "$defs": links | {f"d{length}": {"type": "boolean"}}}
+def doubling_refs(length):
+    """Each link doubles the time that it takes to compile."""
+    refs = [{"$ref": f"#/$defs/d{n + 1}"} for n in range(length)]
+    links = {
+        f"d{n}": {"allOf": [ref, ref], "properties": {"a": ref, "b": ref}}
+        for n, ref in enumerate(refs)
+    }
+    return {"$ref": "#/$defs/d0", "$defs": links | {f"d{length}": {"type": "object"}}}
 
 
 def optional_properties(count):
@@ -54,6 +59,11 @@ def chain_in_gbnf(length):
 
 def nested_groups(depth):
     return "(a" * depth + ")?" * depth
+
+
+def slow_regex(length):
+    """Folding the case of all of Unicode takes some milliseconds each time."""
+    return r"(?i:[\x00-\x{10FFFF}])" * length
 
 
 def functions(count, parameters):

@@ -1,5 +1,6 @@
 """Fetching from a hub that moves on, hangs or refuses. The hub is a small local server."""
 
+import hashlib
 import http.server
 import json
 import os
@@ -29,7 +30,8 @@ class Hub(http.server.BaseHTTPRequestHandler):
             hub.has_ended.wait()
             return
         commit = next((part for part in parts if len(part) == 40), hub.head)
-        status, headers, content = 200, {"X-Repo-Commit": commit, "ETag": f'"{parts[-1]}"'}, {}
+        tag = hashlib.sha1(parts[-1].encode()).hexdigest()
+        status, headers, content = 200, {"X-Repo-Commit": commit, "ETag": f'"{tag}"'}, {}
         if "tree" in parts:
             content = [{"type": "file", "path": name, "size": 2, "oid": name} for name in FILES]
         elif "api" in parts:
