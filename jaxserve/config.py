@@ -56,6 +56,8 @@ class EngineConfig:
     graph_reuse: bool = True
     parallel_startup: bool = True
     max_image_pixels: int | None = None
+    trust_special_tokens: bool = False
+    clamp_max_tokens: bool = False
 
     def __post_init__(self) -> None:
         for name, choices in CHOICES.items():

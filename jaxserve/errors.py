@@ -4,6 +4,7 @@ import logging
 import traceback
 
 INTERNAL = "internal error; the log has the cause"
+MAX_MESSAGE_CHARACTERS = 2000
 
 
 class StartError(Exception):
@@ -14,14 +15,22 @@ class RequestError(ValueError):
     """A request is refused. `param` names the field at fault."""
 
     def __init__(self, param: str | None, message: str, status: int = 400) -> None:
+        message = message[:MAX_MESSAGE_CHARACTERS]  # it may quote the request
         super().__init__(f"{param}: {message}" if param else message)
         self.param = param
         self.status = status
-        self._message = message
+        self.reason = message
 
     def __reduce__(self) -> tuple[type, tuple[str | None, str, int]]:
         """So that it can pass from the core's process to the front end's."""
-        return RequestError, (self.param, self._message, self.status)
+        return RequestError, (self.param, self.reason, self.status)
+
+
+def over_window(param: str, detail: str, window: int, *, by_prompt: bool = True) -> RequestError:
+    """Clients tell an overflow by its words: LangChain's, Claude Code's and LiteLLM's are here."""
+    cause = f"prompt is too long: {detail}" if by_prompt else detail
+    limit = f"this model's maximum context length is {window} tokens"
+    return RequestError(param, f"{cause}; {limit} (context_length_exceeded)")
 
 
 class DecisionError(RequestError):

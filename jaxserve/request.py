@@ -95,6 +95,7 @@ class Grammar(NamedTuple):
     parts: tuple[tuple[str, str], ...] = ()
     is_exact: bool = False  # every character counts, so none may be trimmed from the reply
     may_be_gbnf: bool = False  # until it has been checked
+    may_force_far: bool = False  # JSON with optional space cannot, nor can a single regex
 
 
 class Thinking(NamedTuple):
@@ -108,6 +109,13 @@ class Thinking(NamedTuple):
     chunk_tokens: int | None = None  # the request ends if it thinks for this many
 
 
+class CallStart(NamedTuple):
+    """How an answer turns from content to tool calls."""
+
+    tag: str
+    excludes_content: bool  # the answer is either calls or content, which may then hold the tag
+
+
 class Structure(NamedTuple):
     """The form of a reply: reasoning, if any, and then an answer that may have a grammar."""
 
@@ -117,6 +125,12 @@ class Structure(NamedTuple):
     needs_answer: bool = False  # the reply may not end in its reasoning
     is_exact: bool = False  # newlines at the answer's start are kept
     visible_ids: frozenset[int] = frozenset()  # decoded even if they are special
+    call_start: CallStart | None = None
+
+    @property
+    def skips_newlines(self) -> bool:
+        """Whether those at the very start of a reply are left out of its text."""
+        return self.needs_answer and not self.is_exact
 
 
 NO_STRUCTURE = Structure()
@@ -168,6 +182,7 @@ class Request:
     pictures: Sequence[Placed] = ()
     earlier_ids: Sequence[int] = ()  # output that noise, penalties and min_tokens carry on from
     goes_first: bool = False  # it continues a reply, whose KV would go cold in the queue
+    cache_key: bytes = b""  # it shares cached pages only with requests that have the same
 
 
 class StopCause(enum.IntEnum):

@@ -29,11 +29,12 @@ MEMORY_BYTES = 2**30
 
 
 class Overrun(enum.Enum):
-    """The limit that ended a job."""
+    """What ended a job."""
 
     TIME = enum.auto()
     STACK = enum.auto()
     MEMORY = enum.auto()
+    PANIC = enum.auto()  # in Rust
 
 
 class Sandbox:
@@ -126,6 +127,8 @@ def _work(connection: Connection, shared: Any, job: bytes, seconds: float, nicen
             result = Overrun.STACK
         except Exception as error:
             result = error
+        except BaseException:
+            result = Overrun.PANIC
         connection.send(result)
         os._exit(0)
 

@@ -19,7 +19,14 @@ class Schema(pydantic.BaseModel):
             return fields
         if len(fields) > MAX_FIELDS:
             raise ValueError(f"has {len(fields):,} fields; the limit is {MAX_FIELDS}")
-        return {name: value for name, value in fields.items() if value is not None}
+        return {name: _whole(value) for name, value in fields.items() if value is not None}
+
+
+def _whole(value: Any) -> Any:
+    """JSON does not tell 100.0 from 100."""
+    return (
+        int(value) if type(value) is float and value.is_integer() and abs(value) < 2**53 else value
+    )
 
 
 def at_most(limit: int, what: str) -> Any:

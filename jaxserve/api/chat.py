@@ -29,19 +29,11 @@ def _chat_format(text: TextSettings) -> ChatFormat:
 def encode_conversation(
     engine: GenerationClient, body: Conversation, window: int | None = None
 ) -> tuple[list[int], list[Placed]]:
-    text, urls = engine.text, [url for message in body.messages for url in message.image_urls]
+    urls = [url for message in body.messages for url in message.image_urls]
     if urls and engine.vision is None:
         raise RequestError("messages", "this model reads text only; image_url is not supported")
-    prompt = _chat_format(text).render(
-        [message.for_template() for message in body.messages],
-        [tool.for_template() for tool in body.tools],
-        add_generation_prompt=body.add_generation_prompt,
-        variables=body.chat_template_kwargs,
-    )
-    add_special_tokens = body.add_special_tokens
-    ids = text.tokenizer.encode(
-        prompt, add_special_tokens=add_special_tokens, param="messages", window=window
-    )
+    trusts = engine.config.trust_special_tokens
+    ids = _chat_format(engine.text).encode(body.chat, window, trusts_special_tokens=trusts)
     return with_images(engine, ids, urls) if urls else (ids, [])
 
 
@@ -78,7 +70,9 @@ class ChatReply(Reply):
             generator.engine, body, generator.engine.limits.max_model_len
         )
         use = body.tool_use()
-        structure = chat.with_thinking(answer, prompt_ids, use, body.thinking_token_budget)
+        structure = chat.with_thinking(
+            answer, prompt_ids, body.thinking_budget, body.chat.ends_in_thought
+        )
         compression = body.compression(generator.engine.config.compress_reasoning)
         if compression and (structure.thinking or body.reasoning_compression):
             _check_compressible(chat, params)
@@ -90,6 +84,7 @@ class ChatReply(Reply):
             structure=structure,
             pictures=pictures,
             names=names,
+            cache_salt=body.cache_salt,
             may_pass_window=bool(compression and (structure.thinking or not params.min_tokens)),
         )
         self._compressed = None
@@ -100,8 +95,8 @@ class ChatReply(Reply):
         self._has_started = False
         self._owes_a_call = use is not None and use.choice == "required"
         self._parsers: list[CallParser] = []  # one for each choice
-        if use and use.choice != "none":
-            self._parsers = [chat.call_parser(use, has_grammar=body.has_grammar) for _ in requests]
+        if use and answer.call_start:
+            self._parsers = chat.call_parsers(use, answer.call_start, len(requests))
 
     @staticmethod
     def structure(text: TextSettings, body: ChatBody) -> Structure:
@@ -122,7 +117,7 @@ class ChatReply(Reply):
     def _whole_choice(self, update: Update) -> Json:
         parsed = self._parse(update)
         message: Json = {"role": "assistant", "content": parsed.content}
-        message["reasoning_content"] = update.reasoning or None
+        message |= self._reasoning(update)
         if parsed.calls:
             message["content"] = parsed.content or None
             message["tool_calls"] = list(map(_call, parsed.calls))
@@ -139,13 +134,13 @@ class ChatReply(Reply):
             self._has_started = True
         parsed = self._parse(update)
         calls = [{"index": fragment.index, **_call(fragment)} for fragment in parsed.calls]
-        parts = {
-            "reasoning_content": update.reasoning,
-            "content": parsed.content,
-            "tool_calls": calls,
-        }
+        parts = {**self._reasoning(update), "content": parsed.content, "tool_calls": calls}
         delta = {name: part for name, part in parts.items() if part} or {"content": ""}
         yield {"choices": [self._chat_choice(update, delta=delta)], **self._report(update)}
+
+    def _reasoning(self, update: Update) -> Json:
+        text = update.reasoning if self._body.include_reasoning else ""
+        return dict.fromkeys(("reasoning_content", "reasoning"), text or None)
 
     def _parse(self, update: Update) -> Parsed:
         if not self._parsers:

@@ -2,15 +2,15 @@
 
 import dataclasses
 import itertools
-from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from jaxserve.api.json_pieces import listed
 from jaxserve.api.reply import ID_RUN, Json, Reply
 from jaxserve.api.schemas import CompletionBody
 from jaxserve.errors import RequestError
-from jaxserve.request import MAX_ALL_CHOICES, Scores, Structure, TokenScore, Update
+from jaxserve.request import MAX_ALL_CHOICES, Request, Scores, Structure, TokenScore, Update
 from jaxserve.tasks.generation import Generator
+from jaxserve.text.offsets import Offsets
 from jaxserve.text.settings import TextSettings
 
 DEFAULT_MAX_TOKENS = 16
@@ -44,9 +44,10 @@ class CompletionReply(Reply):
             structure=structure,
             default_max_tokens=DEFAULT_MAX_TOKENS,
             num_prompts=len(body.prompt),
+            cache_salt=body.cache_salt,
         )
         super().__init__(generator, body, requests)
-        self._text_offsets: Counter[int] = Counter()
+        self._text_offsets: dict[int, Offsets] = {}  # by choice
 
     @staticmethod
     def structure(text: TextSettings, body: CompletionBody) -> Structure:
@@ -65,8 +66,7 @@ class CompletionReply(Reply):
         body, text = self._body, update.text
         echoes = body.echo and update.is_first
         if echoes and not body.return_token_ids:
-            prompt = body.prompt[update.request.index // update.request.params.n]
-            text = (prompt if isinstance(prompt, str) else self._tokenizer.decode(prompt)) + text
+            text = self._prompt_text(update.request) + text
         logprobs = None if body.logprobs is None else self._logprobs(update, echoes)
         choice = self._choice(update, text=text, logprobs=logprobs)
         return choice | self._prompt_fields(update) if update.is_first else choice
@@ -75,15 +75,35 @@ class CompletionReply(Reply):
         scores = Scores.joined([update.prompt_scores, update.scores]) if echoes else update.scores
         unscored = update.request.prompt_ids[:1] if echoes else []  # nothing predicts the first
         names = list(map(self._name, [*unscored, *scores.token_ids]))
-        index, count, blank = update.request.index, len(names), [None] * len(unscored)
-        offsets = list(itertools.accumulate(map(len, names), initial=self._text_offsets[index]))
-        self._text_offsets[index] = offsets.pop()
+        count, blank, offsets = len(names), [None] * len(unscored), self._offsets(update, echoes)
         return {
             "tokens": listed(names, count, ID_RUN),
             "token_logprobs": listed([*blank, *scores.logprobs], count, ID_RUN),
             "top_logprobs": listed(itertools.chain(blank, map(self._top, scores)), count),
             "text_offset": listed(offsets, count, ID_RUN),
         }
+
+    def _offsets(self, update: Update, echoes: bool) -> list[int]:
+        request, tokenizer = update.request, self._tokenizer
+        if request.index not in self._text_offsets:
+            start = len(self._prompt_text(request)) if echoes else 0
+            skips = request.structure.skips_newlines
+            self._text_offsets[request.index] = Offsets(start, skips_newlines=skips)
+        hides = request.params.skip_special_tokens
+        pieces = (tokenizer.token_bytes(each, skip_special=hides) for each in update.token_ids)
+        own = self._text_offsets[request.index].of(pieces)
+        return [*self._prompt_offsets(request), *own] if echoes else own
+
+    def _prompt_offsets(self, request: Request) -> list[int]:
+        prompt, tokenizer = self._body.prompt[request.index // request.params.n], self._tokenizer
+        if isinstance(prompt, str):
+            return tokenizer.offsets(prompt, add_special_tokens=self._body.add_special_tokens)
+        loses_space = tokenizer.adds_leading_space and tokenizer.token_bytes(prompt[0])[:1] == b" "
+        return Offsets(-loses_space).of(map(tokenizer.token_bytes, prompt))
+
+    def _prompt_text(self, request: Request) -> str:
+        prompt = self._body.prompt[request.index // request.params.n]
+        return prompt if isinstance(prompt, str) else self._tokenizer.decode(prompt)
 
     def _top(self, score: TokenScore) -> dict[str, float]:
         top = {self._name(score.token_id): score.logprob}

@@ -55,12 +55,12 @@ class Host:
         loop = asyncio.get_running_loop()
         self._opened, self.closed_since = loop.create_future(), time.monotonic()
         try:
-            if self._users:
-                self._drained = loop.create_future()
-                async with asyncio.timeout(seconds):
+            async with asyncio.timeout(seconds):
+                if self._users:
+                    self._drained = loop.create_future()
                     await self._until(self._drained)
-            while not self.service.engine.is_idle:  # aborts may still be on their way
-                await asyncio.sleep(0.002)
+                while not self.service.engine.is_idle:  # aborts may still be on their way
+                    await asyncio.sleep(0.002)
             yield
         finally:
             self._opened.set_result(None)
@@ -82,7 +82,9 @@ class Host:
             return RequestError(None, f"{cause}; the old model serves on", 409)
         except EngineError as error:
             return error
-        except Exception as error:
+        except asyncio.CancelledError:
+            raise
+        except BaseException as error:  # a panic in Rust is not an Exception
             cause = " ".join(str(error).split()) if isinstance(error, StartError) else repr(error)
             logger.error("Loading failed: %r", cause, exc_info=not isinstance(error, StartError))
             return RequestError("model", cause)

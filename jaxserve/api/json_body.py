@@ -13,6 +13,8 @@ MAX_VALUES = 2**22
 MAX_NESTED = 2**18  # arrays and objects
 MAX_OTHER_VALUES = 2**19  # outside prompts. A template may print them all in one call.
 MAX_DEPTH = 100
+# The parser reads a string or a number in one call.
+MAX_ESCAPES, MAX_DIGITS = 12_000_000, 2**23
 QUICK_CHARACTERS = 2**19
 VALUE_BYTES = 64  # about what a parsed value takes
 
@@ -22,6 +24,11 @@ def count_values(body: bytes | bytearray) -> int:
     count = sum(map(body.count, (b"[", b"{", b",")))
     if count > MAX_VALUES:
         raise RequestError(None, f"the body is over the limit of {MAX_VALUES:,} JSON values", 413)
+    if len(body) > MAX_ESCAPES and body.count(b"\\") > MAX_ESCAPES:
+        raise RequestError(None, f"the body is over the limit of {MAX_ESCAPES:,} escapes", 413)
+    half = MAX_DIGITS // 2  # a longer run covers one of these blocks
+    if any(body[end - half : end].isdigit() for end in range(half, len(body), half)):
+        raise RequestError(None, f"the body is over the limit of {half:,} digits in a row", 413)
     return count
 
 
@@ -41,7 +48,9 @@ def read_fields(body: bytes | bytearray, *, is_decision: bool = False) -> dict[s
             raise DecisionError("The request body must be a JSON object.")
         raise RequestError(None, "the body must be a JSON object")
     if num_values > MAX_DEPTH:
-        check_shape([value for name, value in fields.items() if name not in ("prompt", "tokens")])
+        inner = fields["body"] if isinstance(fields.get("body"), dict) else {}  # of a batch line
+        pairs = (pair for each in (fields, inner) for pair in each.items() if pair[1] is not inner)
+        check_shape([value for name, value in pairs if name not in ("prompt", "tokens")])
     return fields
 
 

@@ -1,26 +1,73 @@
-"""The messages of a conversation."""
+"""The messages of a conversation, in the forms in which OpenAI-style servers have sent them."""
 
+import contextlib
+import json
 from typing import Any, Literal, Self
 
 import pydantic
 
 from jaxserve.api.base_schema import Items, Schema
-from jaxserve.api.structure_schemas import PastCall
+from jaxserve.api.structure_schemas import decode_object
 from jaxserve.text.tokenizer import MAX_CHARACTERS
 
 MAX_MESSAGES = 2**14
 MAX_PARTS = 2**16  # and past calls, of all messages
 
+_REASONING_FIELDS = ["reasoning_content", "reasoning", "reasoning_text", "reasoning_details"]
+_REASONING_FIELDS += ["thinking", "thinking_blocks"]
+_REASONING_PARTS = ("thinking", "reasoning", "reasoning_text", "redacted_thinking")
+_TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
+_IMAGE_OPTIONS = ("min_pixels", "max_pixels", "resized_height", "resized_width")
+
+
+class CalledFunction(Schema):
+    name: str = ""
+    arguments: dict[str, Any] = {}
+
+    @pydantic.field_validator("arguments", mode="before")
+    @classmethod
+    def _object_or_nothing(cls, arguments: Any) -> Any:
+        """A call may have been cut short, or its arguments encoded twice."""
+        with contextlib.suppress(ValueError):
+            arguments = decode_object(decode_object(arguments))
+        return arguments if isinstance(arguments, dict) else {}
+
+
+class PastCall(Schema):
+    type: Literal["function"] = "function"
+    function: CalledFunction
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _as_function(cls, call: Any) -> Any:
+        match call:
+            case {"custom": {"name": name, "input": text}}:
+                function = {"name": name, "arguments": {"input": text}}
+                return {**call, "type": "function", "function": function}
+            case {"function": dict()}:  # clients that join a stream's strings repeat the type
+                return {**call, "type": "function"}
+        return call
+
 
 class ImageUrl(Schema):
     url: str
-    detail: Literal["auto", "low", "high"] = "auto"
+    detail: Literal["auto", "low", "high", "original"] = "auto"
 
 
 class ContentPart(Schema):
     type: Literal["text", "image_url"]
     text: str | None = None
     image_url: ImageUrl | None = None
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _any_text(cls, part: Any) -> Any:
+        match part:
+            case str():
+                return {"type": "text", "text": part}
+            case {"type": str(kind)} if kind in _TEXT_PARTS and _TEXT_PARTS[kind] in part:
+                return {**part, "type": "text", "text": part[_TEXT_PARTS[kind]] or ""}
+        return part
 
     @pydantic.field_validator("image_url", mode="before")
     @classmethod
@@ -31,6 +78,9 @@ class ContentPart(Schema):
     def _check_fields(self) -> Self:
         if self.model_fields_set & {"text", "image_url"} != {self.type}:
             raise ValueError(f"a part of type {self.type} needs {self.type}, and nothing else")
+        for holder in (self, self.image_url or self):
+            for name in filter((holder.model_extra or {}).get, _IMAGE_OPTIONS):
+                raise ValueError(f"{name} is not supported; use detail or --max-image-pixels")
         return self
 
     def for_template(self) -> dict[str, Any]:
@@ -42,6 +92,16 @@ class Message(Schema):
     content: Items[ContentPart] = []
     tool_calls: Items[PastCall] = []
 
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _in_one_form(cls, fields: Any) -> Any:
+        match fields:
+            case {"role": "assistant"}:
+                return _assistant_turn(fields)
+            case {"role": "tool" | "function"}:
+                return {**fields, "role": "tool", "content": _result(fields.get("content"))}
+        return fields
+
     @pydantic.field_validator("content", mode="before")
     @classmethod
     def _as_parts(cls, content: Any) -> Any:
@@ -51,8 +111,8 @@ class Message(Schema):
 
     @pydantic.model_validator(mode="after")
     def _check_content(self) -> Self:
-        if "function_call" in (self.model_extra or {}):
-            raise ValueError("function_call is not supported; use tool_calls")
+        for name in filter((self.model_extra or {}).get, ("function_call", "images", "tools")):
+            raise ValueError(f"a {self.role} message cannot have {name}")
         if self.tool_calls and self.role != "assistant":
             raise ValueError(f"a {self.role} message cannot have tool_calls")
         if self.role != "assistant" and "content" not in self.model_fields_set:
@@ -78,6 +138,45 @@ class Message(Schema):
             "role": "system" if self.role == "developer" else self.role,
             "content": parts if self.image_urls else "\n".join(part["text"] for part in parts),
         }
+
+
+def _assistant_turn(fields: dict[str, Any]) -> dict[str, Any]:
+    """Its reasoning goes under both of the names that templates read."""
+    turn, content = dict(fields), fields.get("content")
+    sources = [fields.get(name) for name in _REASONING_FIELDS]
+    if isinstance(content, list):
+        sources.append([part for part in content if _is_reasoning(part)])
+        turn["content"] = [part for part in content if not _is_reasoning(part)]
+    if reasoning := next(filter(None, map(_text_in, sources)), None):
+        turn["reasoning_content"] = turn["reasoning"] = reasoning
+    if not turn.get("content"):
+        turn["content"] = _text_in(fields.get("refusal") or fields.get("audio"))
+    if (call := turn.pop("function_call", None)) and not turn.get("tool_calls"):
+        turn["tool_calls"] = [{"function": call}]
+    return turn
+
+
+def _is_reasoning(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("type") in _REASONING_PARTS
+
+
+def _text_in(value: Any) -> str:
+    if isinstance(value, list):
+        return "\n".join(filter(None, map(_text_in, value)))
+    if isinstance(value, dict):
+        names = ("text", "thinking", "reasoning", "content", "summary", "transcript")
+        return _text_in(next(filter(None, map(value.get, names)), ""))
+    return value if isinstance(value, str) else ""
+
+
+def _result(content: Any) -> Any:
+    """A tool may have returned nothing, or a value that its client did not make into text."""
+    is_parts = isinstance(content, list) and all(
+        isinstance(part, str) or (isinstance(part, dict) and "type" in part) for part in content
+    )
+    if content is None or isinstance(content, str) or is_parts:
+        return content or ""
+    return json.dumps(content, ensure_ascii=False)
 
 
 def check_totals(messages: Any) -> Any:

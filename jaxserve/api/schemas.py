@@ -1,7 +1,8 @@
 """Request bodies. A field that would change the output is honoured or refused, never ignored."""
 
 import dataclasses
-import logging
+import functools
+import reprlib
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self, TypeVar
 
@@ -10,58 +11,18 @@ from pydantic import Field
 
 from jaxserve.api.base_schema import Items, Schema, are_token_ids, at_most
 from jaxserve.api.message_schemas import MAX_MESSAGES, Message, check_totals
-from jaxserve.api.structure_schemas import MAX_TOOLS, ResponseFormat, StructuredOutputs, ToolSpec
+from jaxserve.api.spellings import check_unread, respelt
+from jaxserve.api.structure_schemas import ResponseFormat, StructuredOutputs
+from jaxserve.api.tool_schemas import MAX_TOOLS, ToolChoice, ToolSpec
 from jaxserve.config import MAX_LOGPROBS
 from jaxserve.errors import RequestError
 from jaxserve.request import MAX_ALL_CHOICES, MAX_LISTED_IDS, Grammar, SamplingParams
 from jaxserve.tasks.compression import Compression
+from jaxserve.text.conversation import Chat
+from jaxserve.text.schemas.answers import JsonAnswer
 from jaxserve.text.tools.call_grammar import ToolUse
 
-logger = logging.getLogger(__name__)
-
-# Fields of OpenAI's and vLLM's that are not implemented, with the values that ask for nothing.
-_UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    "tools": ([],),  # in completions, as is the next
-    "tool_choice": ("none", "auto"),
-    "functions": ([],),
-    "function_call": ("none", "auto"),
-    "modalities": (["text"],),
-    "best_of": (1,),
-    "suffix": ("",),
-    "echo": (False,),  # in chat
-    "top_logprobs": (0,),  # in completions
-    "use_beam_search": (False,),
-    "length_penalty": (1,),
-    "continue_final_message": (False,),
-    "reasoning_compression": (False,),  # in completions
-    "include_reasoning": (True,),
-    "return_token_strs": (False,),
-    "bad_words": ([],),
-    "priority": (0,),
-} | dict.fromkeys(
-    (
-        *("guided_json", "guided_regex", "guided_choice", "guided_grammar"),
-        *("allowed_token_ids", "logits_processors", "truncate_prompt_tokens", "prompt_embeds"),
-        *("reasoning_effort", "verbosity", "web_search_options"),
-        *(
-            "audio",
-            "chat_template",
-            "documents",
-            "mm_processor_kwargs",
-            "cache_salt",
-            "repetition_detection",
-        ),
-        *("max_completion_tokens", "thinking_token_budget"),  # in completions
-        "enable_thinking",  # outside chat_template_kwargs
-    ),
-    (),
-)
-_BOOKKEEPING = {
-    *("user", "metadata", "store", "service_tier", "safety_identifier", "request_id"),
-    *("prompt_cache_key", "prompt_cache_retention", "prediction", "parallel_tool_calls"),
-}
-_MAX_LOGGED_FIELDS = 256
-_logged_fields: set[str] = set()
+_NOT_VARIABLES = ("messages", "tools", "chat_template", "continue_final_message")
 
 NumLogprobs = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
 
@@ -98,7 +59,9 @@ class GenerationBody(Body):
     prompt_logprobs: int | None = None
 
     response_format: ResponseFormat = ResponseFormat(type="text")
-    structured_outputs: StructuredOutputs | None = None
+    structured_outputs: StructuredOutputs = StructuredOutputs.model_validate({})
+    cache_salt: str = ""
+    best_of: int | None = None
 
     stream: bool = False
     stream_options: StreamOptions | None = None
@@ -109,15 +72,18 @@ class GenerationBody(Body):
     @classmethod
     def _first_bad_bias(cls, bias: Any) -> Any:
         """pydantic would word an error for each entry."""
-        if isinstance(bias, dict) and len(bias) > MAX_LISTED_IDS:
+        if isinstance(bias, dict | list) and len(bias) > MAX_LISTED_IDS:
             raise ValueError(f"has {len(bias):,} entries; the limit is {MAX_LISTED_IDS:,}")
+        if isinstance(bias, list) and all(isinstance(p, list) and len(p) == 2 for p in bias):
+            bias = {str(key): -100 if value is False else value for key, value in bias}  # llama.cpp
         for key, value in bias.items() if isinstance(bias, dict) else ():
             if (
                 not str(key).isdecimal()
                 or type(value) not in (int, float)
                 or not abs(value) < 1e300
             ):
-                raise ValueError(f"must map token ids to numbers, not {key!r:.40} to {value!r:.40}")
+                shown = " to ".join(map(reprlib.repr, (key, value)))
+                raise ValueError(f"must map token ids to numbers, not {shown}")
         return bias
 
     @pydantic.field_validator("stop", mode="before")
@@ -126,22 +92,21 @@ class GenerationBody(Body):
         return [stop] if isinstance(stop, str) else stop
 
     @pydantic.model_validator(mode="after")
-    def _check_streaming(self) -> Self:
-        if self.stream_options and not self.stream:
-            raise RequestError("stream_options", "needs stream: true")
+    def _check_together(self) -> Self:
+        if self.best_of not in (None, 1, self.n):
+            raise RequestError("best_of", "is not supported, unless it is n")
+        if self.response_format.type != "text" and self.structured_outputs.is_given:
+            raise RequestError("structured_outputs", "cannot be combined with response_format")
         if self.prompt_logprobs and self.stream:
             raise RequestError("prompt_logprobs", "cannot be streamed")
         return self
 
     @property
-    def has_grammar(self) -> bool:
-        return self.response_format.type != "text" or self.structured_outputs is not None
+    def needs_grammar(self) -> bool:
+        return self.response_format.type != "text" or self.structured_outputs.is_given
 
-    def grammar(self) -> Grammar | None:
-        grammar = self.response_format.grammar()
-        if grammar and self.structured_outputs:
-            raise RequestError("structured_outputs", "cannot be combined with response_format")
-        return self.structured_outputs.grammar() if self.structured_outputs else grammar
+    def grammar(self) -> Grammar | JsonAnswer | None:
+        return self.structured_outputs.grammar(self.response_format)
 
     def sampling_params(self, defaults: Mapping[str, Any], **overrides: Any) -> SamplingParams:
         given = {
@@ -156,6 +121,11 @@ class CompletionBody(GenerationBody):
     echo: bool = False
     logprobs: int | None = None
     add_special_tokens: bool = True
+
+    @pydantic.field_validator("logprobs", mode="before")
+    @classmethod
+    def _as_in_chat(cls, logprobs: Any) -> Any:
+        return {False: None, True: 0}[logprobs] if isinstance(logprobs, bool) else logprobs
 
     @pydantic.field_validator("prompt", mode="plain")
     @classmethod
@@ -185,7 +155,39 @@ class Conversation(Body):
     tools: Annotated[Items[ToolSpec], at_most(MAX_TOOLS, "tools")] = []
     add_generation_prompt: bool = True
     add_special_tokens: bool = False  # the template writes them
+    continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = {}
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = (
+        None
+    )
+    enable_thinking: bool | None = None
+
+    @pydantic.model_validator(mode="after")
+    def _check_template(self) -> Self:
+        for name in filter(self.chat_template_kwargs.get, _NOT_VARIABLES):
+            raise RequestError("chat_template_kwargs", f"cannot set {name}")
+        if self.continue_final_message:
+            if self.add_generation_prompt and "add_generation_prompt" in self.model_fields_set:
+                raise RequestError("continue_final_message", "excludes add_generation_prompt")
+            if self.messages[-1].tool_calls:
+                raise RequestError("continue_final_message", "cannot go on from a tool call")
+        return self
+
+    @functools.cached_property
+    def chat(self) -> Chat:
+        effort, variables = self.reasoning_effort, dict[str, Any]()
+        if effort:
+            variables = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+        if self.enable_thinking is not None:
+            variables["enable_thinking"] = self.enable_thinking
+        return Chat(
+            [message.for_template() for message in self.messages],
+            [tool.for_template() for tool in self.tools],
+            variables | self.chat_template_kwargs,
+            self.add_generation_prompt and not self.continue_final_message,
+            self.add_special_tokens,
+            self.continue_final_message,
+        )
 
 
 class CompressionSettings(Schema):
@@ -201,9 +203,10 @@ class ChatBody(GenerationBody, Conversation):
     max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
     logprobs: bool = False
     top_logprobs: NumLogprobs = 0
-    tool_choice: Literal["none", "auto", "required"] | ToolSpec = "auto"
+    tool_choice: ToolChoice = ToolChoice()
     parallel_tool_calls: bool = True
-    thinking_token_budget: Annotated[int, Field(ge=0)] | None = None
+    thinking_token_budget: Annotated[int, Field(ge=-1)] = -1
+    include_reasoning: bool = True
     reasoning_compression: CompressionSettings | None = None
 
     @pydantic.field_validator("reasoning_compression", mode="before")
@@ -212,14 +215,6 @@ class ChatBody(GenerationBody, Conversation):
         if not isinstance(settings, bool | dict):
             raise ValueError("must be true, false or an object of settings")
         return {} if settings is True else None if settings is False else settings
-
-    @pydantic.field_validator("tool_choice", mode="wrap")
-    @classmethod
-    def _name_the_forms(cls, choice: Any, validate: Any) -> Any:
-        try:
-            return validate(choice)
-        except pydantic.ValidationError:
-            raise ValueError("must be none, auto, required or a named function") from None
 
     @pydantic.model_validator(mode="after")
     def _check_logprobs(self) -> Self:
@@ -233,22 +228,22 @@ class ChatBody(GenerationBody, Conversation):
         is_refused = "reasoning_compression" in self.model_fields_set
         return Compression() if by_default and not is_refused else None
 
+    @property
+    def needs_grammar(self) -> bool:
+        return super().needs_grammar or self.tool_use() is not None
+
+    @property
+    def thinking_budget(self) -> int | None:
+        """A budget of 0 also stops a model whose template has no switch."""
+        may_think = self.enable_thinking
+        if may_think is None:
+            may_think = self.reasoning_effort != "none"
+        if not (may_think or self.chat_template_kwargs.get("enable_thinking")):
+            return 0
+        return None if self.thinking_token_budget < 0 else self.thinking_token_budget
+
     def tool_use(self) -> ToolUse | None:
-        tools = {spec.function.name: spec.tool() for spec in self.tools}
-        if len(tools) < len(self.tools):
-            raise RequestError("tools", "two functions have the same name")
-        if isinstance(self.tool_choice, ToolSpec):
-            name = self.tool_choice.function.name
-            if name not in tools:
-                raise RequestError("tool_choice", f"{name} is not among the tools")
-            return ToolUse([tools[name]], "required", is_parallel=False)
-        if self.tool_choice == "required" and not tools:
-            raise RequestError("tool_choice", "required needs tools")
-        return (
-            ToolUse([*tools.values()], self.tool_choice, self.parallel_tool_calls)
-            if tools
-            else None
-        )
+        return self.tool_choice.use(self.tools, self.parallel_tool_calls)
 
 
 class TokenizeBody(Body):
@@ -280,15 +275,10 @@ AnyBody = TypeVar("AnyBody", bound=Body)
 
 def parse(schema: type[AnyBody], fields: Mapping[str, Any]) -> AnyBody:
     try:
-        body = schema.model_validate(fields)
+        body = schema.model_validate(fields if schema is LoadBody else respelt(fields))
     except pydantic.ValidationError as error:
         raise _refusal(error) from None
-    for name, value in (body.model_extra or {}).items():
-        if name in _UNSUPPORTED:
-            if value not in _UNSUPPORTED[name]:
-                raise RequestError(name, "is not supported")
-        elif name not in _BOOKKEEPING:
-            _log_unknown(f"{name!r:.80}")
+    check_unread(body.model_extra or {})
     return body
 
 
@@ -297,12 +287,6 @@ def _refusal(error: pydantic.ValidationError) -> RequestError:
     cause = first.get("ctx", {}).get("error")
     if isinstance(cause, RequestError):
         return cause
-    field, *inner = map(str, first["loc"] or ["body"])
+    field, *inner = (str(step)[:80] for step in first["loc"] or ["body"])
     where = f"at {'.'.join(inner)}: " if inner else ""
     return RequestError(field, f"{where}{cause or first['msg']}")
-
-
-def _log_unknown(name: str) -> None:
-    if name not in _logged_fields and len(_logged_fields) < _MAX_LOGGED_FIELDS:
-        _logged_fields.add(name)
-        logger.warning("Ignoring the unknown request field %s", name)

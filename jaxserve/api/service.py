@@ -24,7 +24,6 @@ AnyReply = TypeVar("AnyReply", ChatReply, CompletionReply)
 PREPARE_SECONDS = 30
 DECODE_SECONDS = 600  # for a decision request, which may bring long videos
 MAX_DECODED_BYTES = 2**24
-_GRAMMAR_FIELDS = ("response_format", "structured_outputs", "tools")
 
 
 class Service:
@@ -117,11 +116,16 @@ class Service:
         }
 
     async def _reply(self, kind: type[AnyReply], schema: Any, fields: Fields) -> AnyReply:
-        generator, parse = self.generator, functools.partial(self._parse, schema, fields)
+        generator = self.generator
+
+        def prepare() -> Any:
+            """-> the reply, or the body if its grammar has to be checked first."""
+            body = self._parse(schema, fields)
+            return body if body.needs_grammar else kind(generator, body, NO_STRUCTURE)
+
         run = functools.partial(lanes.prepared, seconds=PREPARE_SECONDS, lane=self._lane(fields))
-        if not any(map(fields.get, _GRAMMAR_FIELDS)):
-            return await run(lambda: kind(generator, parse(), NO_STRUCTURE))
-        body = await run(parse)
+        if isinstance(body := await run(prepare), kind):
+            return body
         check = functools.partial(kind.structure, generator.engine.text, body)
         structure = await lanes.prepared(check, None, lanes.GRAMMARS)  # the sandbox limits its time
         return await run(lambda: kind(generator, body, structure))
@@ -150,4 +154,6 @@ class Service:
     def _check_model(self, name: str | None) -> None:
         served = self.engine.model_name
         if name and name != served:
-            raise RequestError("model", f"{name!r} is not served here; use {served!r}", status=404)
+            raise RequestError(
+                "model", f"{name[:200]!r} is not served here; use {served!r}", status=404
+            )

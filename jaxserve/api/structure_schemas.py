@@ -1,4 +1,4 @@
-"""The request fields that give a reply structure: formats, grammars and tools."""
+"""The request fields that give a reply the form of JSON or of a grammar."""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -10,15 +10,15 @@ from jaxserve.api.json_body import check_shape, loads
 from jaxserve.errors import RequestError
 from jaxserve.request import Grammar
 from jaxserve.text import grammar
+from jaxserve.text.schemas.answers import JsonAnswer
+from jaxserve.text.schemas.rewriting import Policy
 from jaxserve.text.tokenizer import MAX_CHARACTERS
-from jaxserve.text.tools.call_format import Tool
 
-MAX_TOOLS = 2048
 ANY_OBJECT = {"type": "object"}
-FunctionName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:/-]{1,128}$")]
+_OTHER_CONSTRAINTS = ("response_schema", "properties", "value", "regex", "pattern", "grammar")
 
 
-def _decode_object(text: Any) -> Any:
+def decode_object(text: Any) -> Any:
     """For fields that hold a JSON object, or its text."""
     if not isinstance(text, str):
         return text
@@ -36,29 +36,41 @@ def _decode_object(text: Any) -> Any:
 
 class NamedSchema(Schema):
     content: dict[str, Any] = Field(alias="schema")
+    strict: bool = False
 
 
 class ResponseFormat(Schema):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
+    strict: bool = False
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _flat_schema(cls, fields: Any) -> Any:
+        """llama.cpp, Together and the Responses API have the schema beside the type."""
+        if not isinstance(fields, dict) or fields.get("schema") is None:
+            return fields
+        if fields.get("json_schema") is not None:
+            raise ValueError("cannot have both schema and json_schema")
+        return {"type": fields.get("type"), "json_schema": fields}
 
     @pydantic.model_validator(mode="after")
     def _check_schema(self) -> Self:
-        if (self.type == "json_schema") != (self.json_schema is not None):
-            raise ValueError("json_schema goes with the type json_schema, and only with it")
+        if self.type == ("text" if self.json_schema else "json_schema"):
+            raise ValueError("the type json_schema needs json_schema, and text cannot have it")
+        for name in filter((self.model_extra or {}).get, _OTHER_CONSTRAINTS):
+            raise ValueError(f"{name} is not supported here; use schema, or structured_outputs")
         return self
 
-    def grammar(self) -> Grammar | None:
-        if self.type == "text":
-            return None
-        schema = self.json_schema.content if self.json_schema else ANY_OBJECT
-        return grammar.from_json_schema("response_format", schema)
+    @property
+    def is_strict(self) -> bool:
+        return self.strict or bool(self.json_schema and self.json_schema.strict)
 
 
 class StructuredOutputs(Schema):
     model_config = pydantic.ConfigDict(extra="forbid")
 
-    json_schema: Annotated[dict[str, Any], pydantic.BeforeValidator(_decode_object)] | None = Field(
+    json_schema: Annotated[dict[str, Any], pydantic.BeforeValidator(decode_object)] | None = Field(
         None, alias="json"
     )
     json_object: bool = False
@@ -67,70 +79,41 @@ class StructuredOutputs(Schema):
     source: str | None = Field(None, alias="grammar")
     disable_any_whitespace: bool = False
     whitespace_pattern: str = grammar.BOUNDED_WHITESPACE
-    disable_additional_properties: Literal[False] = False
+    disable_additional_properties: bool = False
 
     @pydantic.model_validator(mode="after")
     def _check_one(self) -> Self:
-        given = [self.json_schema, self.json_object or None, self.regex, self.choice, self.source]
-        if sum(option is not None for option in given) != 1:
+        if sum(option is not None for option in self._constraints) > 1:
             raise ValueError("needs exactly one of json, json_object, regex, choice and grammar")
         return self
 
-    def grammar(self) -> Grammar:
-        param = "structured_outputs"
+    @property
+    def is_given(self) -> bool:
+        return any(option is not None for option in self._constraints)
+
+    @property
+    def _constraints(self) -> list[Any]:
+        return [self.json_schema, self.json_object or None, self.regex, self.choice, self.source]
+
+    def grammar(self, form: ResponseFormat) -> Grammar | JsonAnswer | None:
+        """The options for JSON apply to a `response_format` too."""
+        param, schema = "structured_outputs", self.json_schema
         if self.regex is not None:
             return grammar.from_regex(param, self.regex)
         if self.choice is not None:
             return grammar.from_choices(param, self.choice)
         if self.source is not None:
             return grammar.from_lark_or_gbnf(param, self.source)
-        schema = ANY_OBJECT if self.json_schema is None else self.json_schema
-        whitespace = None if self.disable_any_whitespace else self.whitespace_pattern
-        return grammar.from_json_schema(param, schema, whitespace)
-
-
-class Function(Schema):
-    name: FunctionName
-    parameters: dict[str, Any] = {}
-    strict: bool = False
-
-
-class ToolSpec(Schema):
-    """Also the form in which `tool_choice` names a function."""
-
-    type: Literal["function"] = "function"
-    function: Function
-    _as_given: dict[str, Any]
-
-    @pydantic.model_validator(mode="wrap")
-    @classmethod
-    def _remember(cls, fields: Any, validate: Any) -> Any:
-        tool = validate(fields)
-        tool._as_given = fields
-        return tool
-
-    def for_template(self) -> dict[str, Any]:
-        """With its keys in the client's order, since the template prints them."""
-        return self._as_given
-
-    def tool(self) -> Tool:
-        return Tool(self.function.name, self.function.parameters, self.function.strict)
-
-
-class CalledFunction(Schema):
-    name: str
-    arguments: dict[str, Any] = {}
-
-    @pydantic.field_validator("arguments", mode="before")
-    @classmethod
-    def _decode_once(cls, arguments: Any) -> Any:
-        return (
-            {}
-            if isinstance(arguments, str) and not arguments.strip()
-            else _decode_object(arguments)
+        if form.type != "text":
+            param, schema = (
+                "response_format",
+                form.json_schema.content if form.json_schema else None,
+            )
+        elif not self.is_given:
+            return None
+        return JsonAnswer(
+            param,
+            ANY_OBJECT if schema is None else schema,
+            Policy(form.is_strict, closes_objects=self.disable_additional_properties),
+            None if self.disable_any_whitespace else self.whitespace_pattern,
         )
-
-
-class PastCall(Schema):
-    type: Literal["function"] = "function"
-    function: CalledFunction

@@ -39,6 +39,8 @@ _FLAGS: dict[str, tuple[Any, str]] = {
     "graph_reuse": (bool, "keep a step's buffers in place, so that CUDA graphs launch unchanged"),
     "parallel_startup": (bool, "read weights and compile programs at once, on several threads"),
     "max_image_pixels": (int, "scale larger images down (default: 1048576 on a CPU)"),
+    "trust_special_tokens": (bool, "read special tokens in user and tool messages as those tokens"),
+    "clamp_max_tokens": (bool, "cut max_tokens to the room in the window, and do not refuse it"),
 }
 
 

@@ -132,7 +132,7 @@ def _threaded(work: Callable[..., Any]) -> Callable[..., Future[Any]]:
     def run(future: Future[Any], args: tuple[Any, ...]) -> None:
         try:
             future.set_result(work(*args))
-        except Exception as error:
+        except BaseException as error:  # a panic in Rust is not an Exception
             future.set_exception(error)
 
     def start(*args: Any) -> Future[Any]:

@@ -99,7 +99,7 @@ class Core:
             forget_programs()
         try:
             return self._start(config, checkpoint, limits, is_swap=True)
-        except Exception as error:
+        except BaseException as error:  # a panic in Rust is not an Exception
             release_frames(error)
             gc.collect()
             for work in (restore, old.restart):

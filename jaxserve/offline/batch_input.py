@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from jaxserve.api.json_body import read_fields
+from jaxserve.api.spellings import respelt
 from jaxserve.errors import RequestError, StartError
 
 ROUTES = {
@@ -39,7 +40,7 @@ class Line(NamedTuple):
         url = None
         if "body" in body or "url" in body:
             method, url, body = body.get("method", "POST"), body.get("url"), body.get("body")
-            if method != "POST":
+            if str(method).upper() != "POST":
                 raise RequestError("method", "must be POST")
             if not isinstance(body, dict):
                 raise RequestError("body", "must be an object")
@@ -47,8 +48,10 @@ class Line(NamedTuple):
             url = next((route for route, key in ROUTES.items() if key in body), None)
             if url is None:
                 raise RequestError(None, f"a line needs one of body, {', '.join(ROUTES.values())}")
-        if not isinstance(url, str) or url not in ROUTES:
+        url = "/v1/" + str(url).strip("/").rpartition("v1/")[2]
+        if url not in ROUTES:
             raise RequestError("url", f"must be one of {', '.join(ROUTES)}")
+        body = body if url == "/v1/systemone" else respelt(body)
         if body.get("stream"):
             raise RequestError("stream", "a batch cannot be streamed")
         return url, body

@@ -15,6 +15,7 @@ from tqdm.auto import tqdm
 from jaxserve.api.host import Host
 from jaxserve.api.reply import Json, Reply
 from jaxserve.api.service import Service
+from jaxserve.api.spellings import respelt
 from jaxserve.client import connect
 from jaxserve.config import DEFAULT_MODEL, EngineConfig
 from jaxserve.engine.core import Core
@@ -58,7 +59,7 @@ class LLM:
         if not isinstance(prompts, list) or (prompts and isinstance(prompts[0], int)):
             prompts = [prompts]
         bodies = [
-            {**sampling, **fields, "prompt": [_prompt(prompt)]}
+            {**sampling, **respelt(fields), "prompt": [_prompt(prompt)]}
             for prompt, sampling in zip(prompts, _each(sampling_params, len(prompts)), strict=True)
         ]
         return self._call(_reply_to(self._open, bodies, Service.completion, use_tqdm))
@@ -82,7 +83,7 @@ class LLM:
         for conversation, sampling in zip(conversations, each, strict=True):
             if (num_top := sampling.get("logprobs")) is not None:
                 sampling = sampling | {"logprobs": True, "top_logprobs": num_top}
-            bodies.append({**sampling, **fields, "messages": conversation})
+            bodies.append({**sampling, **respelt(fields), "messages": conversation})
         return self._call(_reply_to(self._open, bodies, Service.chat, use_tqdm))
 
     def decide(

@@ -27,6 +27,10 @@ class CompletionOutput:
     reasoning_content: str | None
     tool_calls: list[dict[str, Any]]
 
+    @property
+    def reasoning(self) -> str | None:
+        return self.reasoning_content
+
 
 @dataclass(frozen=True)
 class RequestOutput:

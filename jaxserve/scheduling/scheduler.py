@@ -4,10 +4,12 @@ A step is planned while the one before it is still running, so planning never lo
 has not been committed. The device supplies each row's newest token and its position. Decoding rows
 are planned as columns, and Python runs only on events: a page boundary, an admission, a finish.
 
-No one request may keep the others out. One that holds half of the slots or pages lets others go
-first. A short request takes a slot from one that holds more, and overtakes a long prefill.
+No one request may keep the others out. One with many choices takes turns, and lets others go first
+while it holds half of the slots or pages. A short request takes a slot from one that holds more,
+and overtakes a long prefill.
 """
 
+import itertools
 from collections.abc import Callable
 
 import numpy as np
@@ -25,6 +27,7 @@ from jaxserve.scheduling.waiting import Waiting
 LONG_PREFILL_STEPS = 2
 LONG_CONTEXT = 2**14  # past it, attention makes a chunk slow, and one that has company is halved
 MAX_ADMISSION_ENTRIES = 2**14  # a step admits no more after these
+MAX_OVERTAKEN = 16  # waiting requests that a short one passes
 
 
 class Scheduler:
@@ -190,8 +193,11 @@ class Scheduler:
             if self._admit(plan, usual):
                 return usual
         hog = None if self._leaving else self._hog()
-        newcomer = (slots.free or hog) and next((s for s in heads() if not s.group.running), None)
-        if not newcomer or self._num_uncached(newcomer) > self._max_step_tokens:
+        # One that waits for pages is not passed, or it might never get them.
+        count = MAX_OVERTAKEN if hog or (only_short and slots.free) else min(len(slots.free), 1)
+        newcomers = itertools.islice((each for each in heads() if not each.group.running), count)
+        short = (each for each in newcomers if self._num_uncached(each) <= self._max_step_tokens)
+        if not (newcomer := next(short, None)):
             return None
         if slots.free and newcomer is not usual and self._admit(plan, newcomer):
             return newcomer
@@ -250,6 +256,10 @@ class Scheduler:
         if sequence.num_cached_tokens is None:
             sequence.num_cached_tokens = start
         self._prefilling.append(sequence)
+        sequence.group.num_turn_tokens += num_tokens - start
+        if sequence.group.num_turn_tokens >= self._max_step_tokens:
+            sequence.group.num_turn_tokens = 0
+            self.waiting.send_back(sequence.group)
         return True
 
     def _add_prefill(self, plan: Plan, sequence: Sequence, budget: int) -> int:

@@ -16,6 +16,7 @@ class Group:
 
     def __init__(self) -> None:
         self.running: list[Sequence] = []  # oldest first
+        self.num_turn_tokens = 0  # admitted for it since it last went to the back of the queue
 
 
 class Prompt:
@@ -24,6 +25,7 @@ class Prompt:
     def __init__(self, request: Request) -> None:
         self.token_ids = np.array(request.prompt_ids, np.int32)
         self._digests: dict[int, bytes] = defaultdict(bytes)  # every picture has the same token ids
+        self._digests[0] = request.cache_key
         for start, picture in request.pictures:
             self._digests[start // PAGE_TOKENS] += picture.digest
         self.page_keys: list[bytes] = []

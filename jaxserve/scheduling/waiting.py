@@ -7,7 +7,7 @@ from jaxserve.scheduling.sequence import Group, Sequence
 
 
 class Waiting:
-    """Requests are in the order of their arrival. Any sequence can leave at no cost."""
+    """Requests are in the order of their turns. Any sequence can leave at no cost."""
 
     def __init__(self) -> None:
         self._groups: OrderedDict[Group, OrderedDict[Sequence, None]] = OrderedDict()
@@ -28,6 +28,10 @@ class Waiting:
         if goes_first:
             own.move_to_end(sequence, last=False)
             self._groups.move_to_end(sequence.group, last=False)
+
+    def send_back(self, group: Group) -> None:
+        if group in self._groups:
+            self._groups.move_to_end(group)
 
     def discard(self, sequence: Sequence) -> None:
         if own := self._groups.get(sequence.group):

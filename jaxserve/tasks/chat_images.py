@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from jaxserve.client import GenerationClient
-from jaxserve.errors import RequestError
+from jaxserve.errors import RequestError, over_window
 from jaxserve.giving_up import check_wanted
 from jaxserve.media.data_urls import MediaError
 from jaxserve.media.images import Image
@@ -37,11 +37,7 @@ def with_images(
         images.append(_read(index, Image, url, own))
         num_tokens += images[-1].num_tokens
         if num_tokens > window:
-            raise RequestError(
-                "messages",
-                f"image {index} brings the prompt to {num_tokens} tokens; "
-                f"this model's maximum context length is {window} tokens",
-            )
+            raise over_window("messages", f"image {index} brings it to {num_tokens} tokens", window)
     if sum(image.num_tokens for image in images) * vision.token_side**2 > MAX_ALL_PIXELS:
         limit = f"the limit of {MAX_ALL_PIXELS:,} pixels"
         raise RequestError("messages", f"the images together are over {limit}, once scaled")

@@ -11,7 +11,7 @@ from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterable, S
 from typing import NamedTuple
 
 from jaxserve.client import GenerationClient
-from jaxserve.errors import RequestError
+from jaxserve.errors import RequestError, over_window
 from jaxserve.giving_up import check_wanted
 from jaxserve.request import (
     MAX_PROMPT_TOKENS,
@@ -42,7 +42,7 @@ MERGED_UPDATES = 128
 class Generator:
     def __init__(self, engine: GenerationClient, cuts_to_window: bool = False) -> None:
         """`cuts_to_window` ends a reply there, where otherwise its budget would be refused."""
-        self._cuts_to_window = cuts_to_window
+        self._cuts_to_window = cuts_to_window or engine.config.clamp_max_tokens
         self.engine = engine
         self._seeds = random.Random(engine.config.seed)
 
@@ -57,12 +57,15 @@ class Generator:
         names: FieldNames = _PLAIN_NAMES,
         may_pass_window: bool = False,
         num_prompts: int = 1,
+        cache_salt: str = "",
     ) -> list[Request]:
         """`params.n` requests for each prompt, or a RequestError if any could not finish."""
         vocab_size = self.engine.arch.vocab_size
         check_ids("logit_bias", params.logit_bias, vocab_size)
         stops = self.stop_policy(params)
         requests: list[Request] = []
+        salt = cache_salt.encode(errors="surrogatepass")
+        cache_key = hashlib.blake2b(salt, digest_size=16, person=b"salt").digest() if salt else b""
         per_token = 1 if params.logprobs is None else 2 + params.logprobs
         longest, num_tokens = MAX_REPLY_VALUES // (num_prompts * params.n * per_token), 0
         for prompt_ids in prompts:
@@ -73,11 +76,8 @@ class Generator:
             room = self._room(names, len(prompt_ids), params)
             max_tokens = self._budget(params, min(room, longest), default_max_tokens)
             if max_tokens > room and not (may_pass_window or self._cuts_to_window):
-                raise RequestError(
-                    names.max_tokens,
-                    f"{max_tokens} is over the {room} that a prompt of {len(prompt_ids)} leaves; "
-                    f"this model's maximum context length is {room + len(prompt_ids)} tokens",
-                )
+                cause = f"{max_tokens} is over the {room} that a prompt of {len(prompt_ids)} leaves"
+                raise over_window(names.max_tokens, cause, room + len(prompt_ids), by_prompt=False)
             if min(max_tokens, room) > longest and not self._cuts_to_window:
                 raise RequestError(
                     names.max_tokens,
@@ -98,6 +98,7 @@ class Generator:
                         len(requests),
                         structure,
                         pictures,
+                        cache_key=cache_key,
                     )
                 )
         return requests
@@ -134,11 +135,8 @@ class Generator:
         if not num_prompt_tokens:
             raise RequestError(names.prompt, "must hold at least one token")
         if room < (0 if params.max_tokens == 0 else 1):
-            raise RequestError(
-                names.prompt,
-                f"{num_prompt_tokens} tokens leave no room for a reply; "
-                f"this model's maximum context length is {window} tokens",
-            )
+            cause = f"{num_prompt_tokens} tokens leave no room for a reply"
+            raise over_window(names.prompt, cause, window)
         return room
 
     def _budget(self, params: SamplingParams, room: int, default: int | None) -> int:

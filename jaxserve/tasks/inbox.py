@@ -29,11 +29,12 @@ class Inbox:
         if isinstance(letter, Update):
             self._updates.append(letter)
             self._num_unfinished -= letter.finish is not None
-            if not self._num_unfinished and self._on_end:
-                with contextlib.suppress(RuntimeError):  # the loop has closed
-                    self._loop.call_soon_threadsafe(self._on_end)
         else:
             self._error = letter
+            self._num_unfinished -= 1
+        if not self._num_unfinished and self._on_end:
+            with contextlib.suppress(RuntimeError):  # the loop has closed
+                self._loop.call_soon_threadsafe(self._on_end)
         if (waiter := self._waiter) is not self._rung:
             self._rung = waiter
             self._bell.ring(waiter)

@@ -1,13 +1,14 @@
-"""A reply's text, a token at a time, cut at its first stop string."""
+"""A reply's text, a token at a time, cut at its first stop string outside calls."""
 
 import bisect
 import codecs
-from collections.abc import Container
 
-from jaxserve.request import SamplingParams
+from jaxserve.request import NO_STRUCTURE, SamplingParams, Structure
 from jaxserve.text.tokenizer import Tokenizer
+from jaxserve.text.tools.content import ContentSplitter
 
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
+MAX_SPACE = 4  # characters before a call that no stop string matches
 
 
 class Detokenizer:
@@ -17,14 +18,16 @@ class Detokenizer:
     """
 
     def __init__(
-        self, tokenizer: Tokenizer, params: SamplingParams, visible_ids: Container[int] = ()
+        self, tokenizer: Tokenizer, params: SamplingParams, structure: Structure = NO_STRUCTURE
     ) -> None:
         self._tokenizer = tokenizer
         self._params = params
         self._sorted_stops = sorted(params.stop)
         self._utf8 = _Utf8Decoder(errors="replace")
         self._tail = ""  # the end of the text so far that could begin a stop string
-        self._visible_ids = visible_ids
+        self._visible_ids = structure.visible_ids
+        start = structure.call_start
+        self._splitter = ContentSplitter(start, MAX_SPACE) if start and params.stop else None
         self._skips_newlines = False
         self.stop_string: str | None = None
 
@@ -49,10 +52,17 @@ class Detokenizer:
         if self._skips_newlines:
             piece = piece.lstrip(b"\n")
             self._skips_newlines = not piece
-        new_from = len(self._tail)
-        text = self._tail + self._utf8.decode(piece, final=is_last)
+        text = self._utf8.decode(piece, final=is_last)
         if not params.stop:
             return text
+        if not self._splitter:
+            return self._until_stop(text, is_last, may_stop)
+        content, markup = self._splitter.feed(text, is_last=is_last)
+        content = self._until_stop(content, is_last or self._splitter.has_markup, may_stop)
+        return content if self.stop_string else content + markup
+
+    def _until_stop(self, new_text: str, is_last: bool, may_stop: bool) -> str:
+        params, new_from, text = self._params, len(self._tail), self._tail + new_text
         # A stop string that is to be included needs no holding back: the tail is already out.
         release_from = new_from if params.include_stop_str_in_output else 0
 
@@ -60,9 +70,9 @@ class Detokenizer:
             end, self.stop_string = match
             cut = end if params.include_stop_str_in_output else end - len(self.stop_string)
             return text[release_from:cut]
-        tail_from = _open_match(text, self._sorted_stops)
+        tail_from = len(text) if is_last else _open_match(text, self._sorted_stops)
         self._tail = text[tail_from:]
-        if is_last or params.include_stop_str_in_output:
+        if params.include_stop_str_in_output:
             return text[release_from:]
         return text[:tail_from]
 

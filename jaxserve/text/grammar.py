@@ -17,30 +17,22 @@ MAX_WIDTH = 5000  # properties of an object, or options of a union
 
 
 def json_rule(schema: Mapping[str, Any], whitespace: str | None = BOUNDED_WHITESPACE) -> str:
-    """The body of a Lark rule for JSON that fits the schema. No keyword is passed over."""
+    """The body of a Lark rule for JSON that fits a rewritten schema."""
     options: dict[str, Any] = {"json_allow_general_unicode_escapes": True}
     options |= {"whitespace_pattern": whitespace} if whitespace else {"whitespace_flexible": False}
     return f"%json {json.dumps({**schema, 'x-guidance': options})}"
 
 
-def regex_rule(pattern: str) -> str:
+def regex_rule(pattern: str, ascii_classes: str = "d") -> str:
     """A pattern that is not text, or ends in half an escape, is left for the compiler to refuse."""
     pattern = pattern.encode(errors="backslashreplace").decode()
     if (len(pattern) - len(pattern.rstrip("\\"))) % 2:
         pattern += "x"  # the converter would drop the backslash
-    return f"/{llguidance.regex_to_lark(pattern, 'd')}/" if pattern else '""'
+    return f"/{llguidance.regex_to_lark(pattern, ascii_classes)}/" if pattern else '""'
 
 
 def literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
-
-
-def from_json_schema(
-    param: str, schema: Mapping[str, Any], whitespace: str | None = BOUNDED_WHITESPACE
-) -> Grammar:
-    """Models that think were trained to leave a blank line before they answer."""
-    check_width(param, schema)
-    return Grammar(param, f"start: /\\n\\n?/? value\nvalue: {json_rule(schema, whitespace)}")
 
 
 def from_regex(param: str, pattern: str) -> Grammar:
@@ -54,7 +46,7 @@ def from_choices(param: str, choices: Sequence[str]) -> Grammar:
 
 
 def from_lark_or_gbnf(param: str, source: str) -> Grammar:
-    return Grammar(param, source, is_exact=True, may_be_gbnf=True)
+    return Grammar(param, source, is_exact=True, may_be_gbnf=True, may_force_far=True)
 
 
 def check_size(param: str, num_characters: int, limit: int = MAX_GRAMMAR_CHARACTERS) -> None:

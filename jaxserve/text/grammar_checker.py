@@ -13,6 +13,7 @@ from jaxserve.request import NO_STRUCTURE, Grammar, Structure
 from jaxserve.sandbox import MEMORY_BYTES, STACK_BYTES, Overrun, Sandbox
 from jaxserve.text.grammar import MAX_GRAMMAR_CHARACTERS, check_size
 from jaxserve.text.grammar_compiler import GrammarCompiler, Vocabulary
+from jaxserve.text.schemas.answers import JsonAnswer
 
 QUICK_SECONDS, COMPILE_SECONDS = 0.5, 10
 MAX_QUICK, MAX_SLOW = 8, 2  # at a time
@@ -30,16 +31,20 @@ class GrammarChecker:
         self._quick, self._slow = threading.Semaphore(MAX_QUICK), threading.Semaphore(MAX_SLOW)
         self._verdicts: OrderedDict[bytes, Verdict] = OrderedDict()  # by the digest of the job
 
-    def structure(self, grammar: Grammar | None) -> Structure:
+    def structure(self, grammar: Grammar | JsonAnswer | None) -> Structure:
         """For a reply that is nothing but a match of the grammar, if there is one."""
         if grammar is None:
             return NO_STRUCTURE
+        if isinstance(grammar, JsonAnswer):
+            return self.written(grammar.param, grammar.checked)
         check_size(grammar.param, len(grammar.lark))
-        return self.written(grammar.param, functools.partial(_as_it_is, grammar))
+        return self.written(
+            grammar.param, functools.partial(GrammarCompiler.checked, grammar=grammar)
+        )
 
     def written(self, param: str, write: Callable[[GrammarCompiler], Grammar]) -> Structure:
-        """The same for the grammar that `write` returns. It is pickled, and may be slow."""
-        verdict = self._verdict(pickle.dumps(functools.partial(_write_and_check, write)))
+        """The same for the grammar that `write` compiles. It is pickled, and may be slow."""
+        verdict = self._verdict(pickle.dumps(write))
         if isinstance(verdict, Overrun):
             raise RequestError(param, _reason(verdict))
         if isinstance(verdict, RequestError):
@@ -74,16 +79,7 @@ def _reason(overrun: Overrun) -> str:
     return {
         Overrun.TIME: f"its grammar takes over the limit of {COMPILE_SECONDS} s to compile",
         Overrun.MEMORY: f"its grammar needs over the limit of {MEMORY_BYTES >> 20} MiB to compile",
+        Overrun.PANIC: "llguidance fails on its grammar",
         Overrun.STACK: "its references, rules or groups are nested too deeply to compile within "
         f"the limit of {STACK_BYTES >> 20} MiB of stack",
     }[overrun]
-
-
-def _as_it_is(grammar: Grammar, _: GrammarCompiler) -> Grammar:
-    return grammar
-
-
-def _write_and_check(
-    write: Callable[[GrammarCompiler], Grammar], compiler: GrammarCompiler
-) -> Grammar:
-    return compiler.checked(write(compiler))

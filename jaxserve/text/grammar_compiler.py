@@ -3,7 +3,9 @@
 A request's grammar is first compiled in a sandbox. Only one that passes is compiled in the core.
 """
 
+import functools
 import json
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -11,6 +13,7 @@ import llguidance
 
 from jaxserve.errors import RequestError
 from jaxserve.request import Grammar
+from jaxserve.text.forcing import Scout, Spelling
 from jaxserve.text.gbnf import as_lark
 from jaxserve.text.grammar import MAX_GRAMMAR_CHARACTERS, MAX_WIDTH, check_size
 
@@ -30,7 +33,7 @@ class Vocabulary(NamedTuple):
 class GrammarCompiler:
     def __init__(self, vocabulary: Vocabulary) -> None:
         source, size, eos_ids = vocabulary
-        self.num_mask_words = -(-size // 32)
+        self._eos_ids, self.num_mask_words = eos_ids, -(-size // 32)
         self._vocabulary: llguidance.LLTokenizer | None = None
         self._added_tokens: list[str] = []
         self._obstacle = "it has no EOS token to end a match with"
@@ -55,7 +58,7 @@ class GrammarCompiler:
         self.compile(grammar)
         return grammar
 
-    def compile(self, grammar: Grammar) -> llguidance.LLMatcher:
+    def compile(self, grammar: Grammar, *, forces: bool = True) -> llguidance.LLMatcher:
         """-> a matcher at the grammar's start. This releases the GIL."""
         if self._vocabulary is None:
             raise RequestError(
@@ -64,7 +67,7 @@ class GrammarCompiler:
         lark, texts = grammar.lark, [grammar.lark, *(lark for _, lark in grammar.parts)]
         check_size(grammar.param, sum(map(len, texts)), MAX_LARK_CHARACTERS)
         parts = [{"name": name, "lark_grammar": lark} for name, lark in grammar.parts]
-        if any(token in text for token in self._added_tokens for text in texts):
+        if not forces or any(token in text for token in self._added_tokens for text in texts):
             # Forced text is tokenized for the model, here into a token that text cannot match.
             lark += '\n%llguidance {"no_forcing": true}'
         source = json.dumps({"grammars": [{"lark_grammar": lark}, *parts]})
@@ -74,9 +77,20 @@ class GrammarCompiler:
             raise RequestError(grammar.param, f"cannot be enforced: {summarise(matcher)}")
         return matcher
 
+    def scout(self, grammar: Grammar) -> Scout | None:
+        if not grammar.may_force_far:
+            return None
+        return Scout(self.compile(grammar, forces=False), self._spelling)
+
+    @functools.cached_property
+    def _spelling(self) -> Spelling:
+        assert self._vocabulary
+        return Spelling(self._vocabulary, self._eos_ids)
+
 
 def summarise(matcher: llguidance.LLMatcher) -> str:
     """A failed matcher's complaint, without the excerpt of our own Lark text that follows it."""
     first, *rest = matcher.get_error().splitlines()
+    first = re.sub(r"^at \d+\(\d+\): (?=failed to compile JSON)|; consider making .*", "", first)
     detail = next((line.removeprefix("error:") for line in rest if line.startswith("error:")), "")
     return f"{first.removesuffix(' <non-verbose/>'):.300}{detail:.200}"

@@ -15,6 +15,7 @@ from llguidance import LLExecutor, LLMatcher
 
 from jaxserve.errors import EngineError, RequestError
 from jaxserve.request import Structure
+from jaxserve.text.forcing import MAX_FORCED_BYTES, Scout
 from jaxserve.text.grammar_compiler import GrammarCompiler, summarise
 from jaxserve.text.grammar_state import GrammarState, Part
 
@@ -34,6 +35,7 @@ class Cursor:
         self.matching, self.state = matching, state
         self.mask: Mask | None = None  # of its next token, if that is known
         self.matcher: LLMatcher | None = None
+        self.scout: Scout | None = None
         self.start: LLMatcher | None = None  # what the matcher is a copy of
         self.num_matched = 0  # of the state's answer_ids
 
@@ -96,12 +98,14 @@ class Matching:
     def _compile(self) -> None:
         started, grammar = time.thread_time(), self._structure.grammar
         self._start = self._compiler.compile(grammar) if grammar else None
+        self._scout = self._compiler.scout(grammar) if grammar else None
         self._is_large = time.thread_time() - started > SLOW_COMPILE_SECONDS or not self.may_draft
 
     def _walk(self, chain: Chain, masks: dict[int, Mask]) -> bool:
         cursor, fork = chain.cursor, Cursor(self, chain.cursor.state.fork())
         if cursor.matcher:
             fork.matcher, fork.start = cursor.matcher.deep_copy(), cursor.start
+            fork.scout = cursor.scout and cursor.scout.copy()
         for token_id, before, node in zip(
             chain.token_ids, chain.nodes, chain.nodes[1:], strict=False
         ):
@@ -137,10 +141,20 @@ class Matching:
             )
         if cursor.matcher is None or cursor.start is not start:
             cursor.matcher, cursor.start, cursor.num_matched = start.deep_copy(), start, 0
+            cursor.scout = self._scout and self._scout.copy()
         matcher, answer_ids = cursor.matcher, cursor.state.answer_ids
         for token_id in answer_ids[cursor.num_matched :]:
             self._consume(matcher, token_id)
-        cursor.num_matched, started = len(answer_ids), time.perf_counter()
+            if cursor.scout:
+                self._consume(cursor.scout.matcher, token_id)
+                cursor.scout.passed(token_id)
+        cursor.num_matched = len(answer_ids)
+        if cursor.scout and not cursor.scout.finds_a_choice(bits):
+            matcher = cursor.scout.matcher
+            if not matcher.is_error():
+                limit = f"the limit of {MAX_FORCED_BYTES:,} bytes in a row"
+                raise RequestError(param, f"its grammar leaves no choice for over {limit}")
+        started = time.perf_counter()
         matcher.unsafe_compute_mask_ptr(bits.ctypes.data, bits.nbytes)
         self._slowest = max(time.perf_counter() - started, 0.95 * self._slowest)
         if matcher.is_error():  # it would allow EOS, which would pass for a clean stop

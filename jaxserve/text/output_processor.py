@@ -17,8 +17,8 @@ class OutputProcessor:
     ) -> None:
         self.state = state or GrammarState(request.structure)
         self._request = request
-        self._answer = Detokenizer(tokenizer, request.params, request.structure.visible_ids)
-        if request.structure.needs_answer and not request.structure.is_exact:
+        self._answer = Detokenizer(tokenizer, request.params, request.structure)
+        if request.structure.skips_newlines:
             self._answer.skip_newlines()
         unstopped = dataclasses.replace(request.params, stop=(), include_stop_str_in_output=False)
         self._reasoning = Detokenizer(tokenizer, unstopped)

@@ -1,5 +1,6 @@
 """Strings to token ids, and token ids to bytes."""
 
+import functools
 import json
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -8,7 +9,8 @@ from typing import Any
 
 import tokenizers
 
-from jaxserve.errors import RequestError, StartError
+from jaxserve.errors import RequestError, StartError, over_window
+from jaxserve.text.quoting import Quoting
 
 MAX_CHARACTERS = 2**22  # tokenizing takes some hundred bytes for each
 _BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -30,7 +32,7 @@ class Tokenizer:
         self._pieces: dict[int, bytes] = {}
         self._added_ids: dict[str, int] = {}
         self._special_ids: set[int] = set()
-        self._adds_leading_space = False
+        self.adds_leading_space = False
         self._longest_piece = 1
         if path is None:
             return
@@ -42,7 +44,7 @@ class Tokenizer:
             raise StartError(f"cannot read {path}: {error}") from error
         backend.no_truncation()
         backend.no_padding()
-        to_bytes, self._adds_leading_space = _read_decoder(json.loads(source).get("decoder") or {})
+        to_bytes, self.adds_leading_space = _read_decoder(json.loads(source).get("decoder") or {})
         vocabulary = backend.get_vocab(with_added_tokens=False)
         self._pieces = {token_id: to_bytes(piece) for piece, token_id in vocabulary.items()}
         for token_id, token in backend.get_added_tokens_decoder().items():
@@ -65,22 +67,42 @@ class Tokenizer:
         window: int | None = None,
     ) -> list[int]:
         """A text that is sure to be over the `window` is refused unread."""
-        if self._backend is None:
-            raise RequestError(param, "this model has no tokenizer.json; send token ids")
-        if window and (at_least := self.fewest_tokens(text)) > window:
-            raise RequestError(
-                param,
-                f"has at least {at_least} tokens; "
-                f"this model's maximum context length is {window} tokens",
-            )
-        if len(text) > MAX_CHARACTERS:
-            raise RequestError(param, f"is over the limit of {MAX_CHARACTERS:,} characters")
+        backend = self._required(param)
+        is_quoted = Quoting.has_quotes(text)
+        self.check_length(len(self.quoting.unquoted(text) if is_quoted else text), param, window)
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise RequestError(param, "holds a lone surrogate, which is not text") from error
+        if is_quoted:
+            return self.quoting.encode(text, add_special_tokens=add_special_tokens)
         # The batch call releases the GIL, so a long prompt does not hold up the engine.
-        return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+        return backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+
+    def offsets(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        """Where each token of a text starts in it."""
+        (found,) = self._required().encode_batch([text], add_special_tokens=add_special_tokens)
+        starts, end = [], 0
+        for index in range(len(found)):  # the library may leave a token's spaces out of its span
+            start, own_end = found.token_to_chars(index) or (end, end)
+            starts.append(min(start, end))
+            end = own_end
+        return starts
+
+    def check_length(self, num_characters: int, param: str, window: int | None) -> None:
+        if window and (at_least := num_characters // self._longest_piece) > window:
+            raise over_window(param, f"it has at least {at_least} tokens", window)
+        if num_characters > MAX_CHARACTERS:
+            raise RequestError(param, f"is over the limit of {MAX_CHARACTERS:,} characters")
+
+    @functools.cached_property
+    def quoting(self) -> Quoting:
+        return Quoting(self._required("messages"))
+
+    def _required(self, param: str = "prompt") -> tokenizers.Tokenizer:
+        if self._backend is None:
+            raise RequestError(param, "this model has no tokenizer.json; send token ids")
+        return self._backend
 
     def fewest_tokens(self, text: str) -> int:
         """A bound that is quick to find, for a tokenizer that drops no text."""
@@ -110,7 +132,7 @@ class Tokenizer:
         for token_id in token_ids:
             pieces += self.token_bytes(token_id)
         text = pieces.decode(errors="replace")
-        return text.removeprefix(" ") if self._adds_leading_space else text
+        return text.removeprefix(" ") if self.adds_leading_space else text
 
 
 def _amend(backend: tokenizers.Tokenizer, split: str | None, added: Mapping[str, Any]) -> None:

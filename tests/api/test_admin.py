@@ -16,6 +16,7 @@ from safetensors.numpy import load_file, save_file
 from jaxserve.runtime.profiling import Profiler
 from jaxserve.runtime.warmup import num_compilations
 from tests.api.test_reasoning import DIGITS, QUESTION
+from tests.engine.test_hard_grammars import Panic
 from tests.helpers.processes import ONE_ROW, fetch, serve
 from tests.helpers.random_models import write_model
 from tests.helpers.serving import (
@@ -51,6 +52,15 @@ def test_the_old_model_serves_on_if_the_front_end_cannot_read_the_new_one(admin)
         assert admin.send(LOAD, {"model": str(blurred_target())})[0] == 400
     assert admin.json("/health")["model"] == admin.engine.core.card.name == str(TINY)
     assert admin.json("/v1/completions", BODY)["choices"]
+
+
+@pytest.mark.parametrize(
+    "place", ["jaxserve.api.host.read_text", "jaxserve.engine.core.Core._start"]
+)
+def test_a_panic_while_loading_leaves_the_old_model(admin, place):
+    with mock.patch(place, side_effect=Panic):
+        assert admin.send(LOAD, {"model": str(blurred_target())})[0] == 400
+    assert admin.json("/v1/completions", BODY)["model"] == str(TINY)
 
 
 def logprob(reply):

@@ -138,7 +138,6 @@ def test_top_logprobs_hold_the_chosen_token_and_the_best(tiny):
                 "stop": ["", [""], [1], ["a"] * 65],
                 "max_completion_tokens": [2],
                 "stop_token_ids": [[VOCAB_SIZE], [-1], [2**70]],
-                "stream_options": [{"include_usage": True}],
                 "best_of": [2],
                 "suffix": ["."],
                 "allowed_token_ids": [[1]],

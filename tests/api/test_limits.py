@@ -10,7 +10,9 @@ from unittest import mock
 
 import pytest
 
-from jaxserve.api import admission, wire
+from jaxserve.api import admission, service, wire
+from jaxserve.api.json_body import read_fields
+from jaxserve.tasks import generation
 from tests.api.test_tools import ADD
 from tests.helpers.awkward import optional_properties
 from tests.helpers.serving import COUNT, Served, chat_body, start_engine, wait_until
@@ -31,6 +33,9 @@ def nested(depth):
         ({"structured_outputs": {"json": json.dumps(nested(101))}}, 400, "limit of 100"),
         ({"prompt": ["a"] * 2049}, 400, "limit is 2048"),
         ({"prompt": ["a"] * 17, "n": 128}, 400, "limit is 2048"),
+        ({"user": "\n" * 12_000_001}, 413, "12,000,000 escapes"),
+        ({"user": "1" * 2**23}, 413, "4,194,304 digits"),
+        ({"model": "\x7f" * 2**20}, 404, "not served here"),
         ({"n": 129}, 400, "128"),
         ({"stop": ["a"] * 65}, 400, "limit is 64"),
         ({"stop": "a" * 1025}, 400, "1024 characters"),
@@ -60,7 +65,7 @@ def nested(depth):
 )
 def test_a_limit_is_named(tiny, fields, status, limit):
     got, text = tiny.send(COMPLETIONS, {"prompt": "a"} | fields)
-    assert (got, limit in text) == (status, True), text
+    assert (got, limit in text, len(text) < 2000) == (status, True, True), text
 
 
 def calling(arguments):
@@ -89,6 +94,24 @@ def test_a_body_is_charged_for_what_its_values_will_take(tiny):
         client = tiny.open(COMPLETIONS, body)
         wait_until(lambda: tiny.server.admission.num_bytes > 20 * len(json.dumps(body)), seconds=5)
     assert client.getresponse().status == 200
+
+
+@pytest.mark.parametrize(
+    ("module", "name", "path", "body"),
+    [
+        (generation, "MAX_PROMPT_TOKENS", COMPLETIONS, {"prompt": [[7] * 400] * 3}),
+        (service, "MAX_DECODED_BYTES", "/detokenize", {"tokens": [542] * 2**17}),
+    ],
+)
+def test_totals_are_limited(tiny, module, name, path, body):
+    with mock.patch.object(module, name, 2**10 if "prompt" in body else 2**20):
+        status, text = tiny.send(path, body)
+    assert (status, "over the limit of 1" in text) == (400, True)
+
+
+def test_a_batch_lines_prompts_do_not_count_as_other_values():
+    line = {"custom_id": "mine", "body": {"prompt": [[7] * 1000] * 600}}
+    assert read_fields(json.dumps(line).encode()) == line
 
 
 def test_a_text_too_long_to_tokenize(tiny):

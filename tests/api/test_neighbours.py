@@ -2,17 +2,21 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import json
 import random
 import threading
 import tracemalloc
+from multiprocessing import Pipe
 from unittest import mock
 
 import pytest
 
 from jaxserve.api import json_body
 from jaxserve.api.json_pieces import BLOCK_CHARACTERS, Lazy, Writer
-from jaxserve.request import Update
+from jaxserve.channel import read_bulk
+from jaxserve.client.remote import LARGE_NUMBERS, RemoteCore
+from jaxserve.request import Request, SamplingParams, Update
 from jaxserve.scheduling import sequence
 from jaxserve.tasks.inbox import MAX_BATCH, Inbox
 from tests.checks import awkward_crowd, bystander
@@ -102,8 +106,12 @@ def test_a_prompt_is_hashed_once_and_not_on_the_engines_thread(tiny):
 
 @pytest.mark.parametrize(
     "heavy",
-    [{"n": 100, "max_tokens": 60}, {"prompt": [[n] * 400 for n in range(20)], "max_tokens": 1}],
-    ids=["choices", "prompts"],
+    [
+        {"n": 100, "max_tokens": 60},
+        {"prompt": [[n] * 400 for n in range(20)], "max_tokens": 1},
+        {"prompt": [[n] * 40 for n in range(100)], "max_tokens": 1},
+    ],
+    ids=["choices", "long prompts", "many prompts"],
 )
 def test_a_short_request_passes_one_that_fills_the_engine(tiny, heavy):
     def texts(reply):
@@ -120,3 +128,28 @@ def test_a_short_request_passes_one_that_fills_the_engine(tiny, heavy):
         second.sock.settimeout(10)
         assert second.getresponse().status == 200
     assert texts(json.load(first.getresponse())) == texts(tiny.json(COMPLETIONS, heavy))
+
+
+def test_a_short_request_passes_a_medium_one_that_waits_behind_a_long_prefill(tiny):
+    inbox, clients = tiny.engine.core.engine._inbox, []
+    with tiny.stepping() as gate:
+        for token_id, count in [(21, 500), (22, 50), (23, 1)]:
+            clients.append(tiny.open(COMPLETIONS, {"prompt": [token_id] * count, "max_tokens": 1}))
+            if count < 500:
+                wait_until(inbox.qsize)
+            gate.step(1)
+        gate.step(4)
+        clients[2].sock.settimeout(10)
+        assert clients[2].getresponse().status == 200
+    assert [client.getresponse().status for client in clients[:2]] == [200, 200]
+
+
+def test_an_abort_follows_its_large_request_on_the_slow_connection():
+    channel, (own, other), heard = mock.Mock(), Pipe(), []
+    core, request = RemoteCore(channel, own, None), Request([7], SamplingParams(), None, 1, (0, 0))
+    for number, count in enumerate([1, LARGE_NUMBERS]):
+        core.submit([(number, dataclasses.replace(request, prompt_ids=[7] * count))])
+        core.abort([number])
+    core._bulk_thread.submit(own.close)
+    read_bulk(other, {"submit": lambda orders: heard.append(orders[0][0]), "abort": heard.append})
+    assert (heard, channel.notify.call_count) == ([1, [1]], 2)

@@ -127,8 +127,40 @@ def test_a_call_that_is_cut_short_finishes_with_length(tiny):
         assert all(
             whole[1].startswith(call[1]) for call, whole in zip(calls, BOTH_CALLS, strict=False)
         )
-    assert outcome(tiny, TWICE, stop=['"b"']) == ("", [("add", '{"a": 1, ')], "length")
-    assert outcome(tiny, TWICE, stop=["<tool_call>"], tool_choice="required") == ("", [], "length")
+    comma = tiny.json("/tokenize", {"prompt": ","})["tokens"]
+    assert outcome(tiny, TWICE, stop_token_ids=comma)[2] == "length"
+
+
+@pytest.mark.parametrize("choice", ["auto", "required"])
+@pytest.mark.parametrize("stop", ["\n", '"b"', "<tool_call>", "<", "}\n</"])
+def test_stop_strings_do_not_match_a_call(tiny, stop, choice):
+    assert outcome(tiny, TWICE, stop=stop, tool_choice=choice) == ("", BOTH_CALLS, "tool_calls")
+
+
+def test_stop_strings_still_match_content_beside_tools(tiny):
+    content = outcome(tiny, "Say hello.")[0]
+    assert outcome(tiny, "Say hello.", stop=content[2:4]) == (content[:2], [], "stop")
+
+
+def allowed(mode, *names):
+    tools = [named(name) for name in names]
+    return {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": tools}}
+
+
+def test_allowed_tools_narrow_the_calls_and_not_the_prompt(tiny):
+    def reply(choice):
+        fields = {"tools": [ADD, NOW], "tool_choice": choice, "parallel_tool_calls": False}
+        choice = tiny.chat_both_ways(ONCE, **PLAIN | fields, max_tokens=60)
+        return [name for name, _ in gist(choice["message"])[2]], choice["usage"]["prompt_tokens"]
+
+    _, count = reply("auto")
+    assert (
+        reply(allowed("required", "now"))
+        == reply({"type": "function", "name": "now"})
+        == (["now"], count)
+    )
+    assert reply(allowed("required", "add")) == reply("any") == (["add"], count)
+    assert reply(allowed("auto")) == reply({"type": "none"}) == ([], count)
 
 
 def history(arguments, **message):
@@ -152,18 +184,16 @@ def test_past_arguments_are_decoded_once(tiny, arguments, shown, message):
 @pytest.mark.parametrize(
     ("fields", "cause"),
     [
-        ({"messages": history("[1]")}, "arguments"),
-        ({"messages": history('{"a":')}, "not valid JSON"),
-        ({"messages": history('"{}"')}, "arguments"),
         ({"tools": [ADD, ADD]}, "same name"),
         ({"tools": [{"type": "custom", "custom": {}}]}, "type"),
         ({"tools": [named('a"b')]}, "name"),
-        ({"tools": [function({"propertyNames": {"maxLength": 1}}, strict=True)]}, "propertyNames"),
+        ({"tools": [function({"items": {"uniqueItems": True}}, strict=True)]}, "uniqueItems"),
         ({"tool_choice": "required"}, "needs tools"),
+        ({"tool_choice": allowed("auto", "sub"), "tools": [ADD]}, "sub is not among"),
         ({"structured_outputs": {"regex": ".*"}, "tools": [ADD]}, "must be JSON"),
-        ({"tool_choice": "any"}, "must be none"),
+        ({"tool_choice": "some"}, "must be none"),
         ({"tool_choice": named("sub"), "tools": [ADD]}, "sub is not among"),
-        ({"thinking_token_budget": -1}, "0"),
+        ({"thinking_token_budget": -2}, "-1"),
     ],
 )
 def test_bad_tools_get_a_400(tiny, fields, cause):
@@ -186,7 +216,9 @@ def test_a_template_with_no_place_for_tools_gets_them_as_text():
 
 def test_the_template_chooses_the_xml_format():
     properties = {"n": {"type": "integer", "minimum": 5, "maximum": 5}, "s": {"enum": ["12"]}}
-    tools = [function({"type": "object", "properties": properties, "required": ["n", "s"]})]
+    tools = [
+        function({"type": "object", "properties": properties, "required": ["n", "s"]}, strict=True)
+    ]
     with Served(start_engine(chat_template=XML_TEMPLATE)) as server:
         fields = {"tools": tools, "tool_choice": named("f"), "return_token_ids": True}
         choice = server.chat_both_ways("a", **fields, logit_bias={548: -100})

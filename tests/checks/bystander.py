@@ -60,6 +60,7 @@ REQUESTS = {
     ),
     "choices": ([5000, 50_000], lambda n: constrained(choice=list(map(str, range(n))))),
     "ambiguous grammar": ([100, 1000], lambda n: lark('start: s "!"\ns: s s | "a"', n)),
+    "forced text": ([4, 40], lambda n: lark(awkward.doubling_rules(n), 9)),
     "exploding regex": ([100, 1000], lambda n: lark("start: /[ab]*a[ab]{40}!/", n)),
     "strict tools": (
         [20, 200],
@@ -76,12 +77,16 @@ REQUESTS = {
         lambda n: ("/tokenize", {"prompt": "a b" * (n // 3)}),
     ),
     "ids to detokenize": ([400_000, 4_000_000], lambda n: ("/detokenize", {"tokens": [300] * n})),
-    "escapes in a string": ([10**6, 10**7], lambda n: (COMPLETIONS, forced(1, user="\0" * n))),
+    "escapes in a string": ([10**6, 10**7], lambda n: (COMPLETIONS, forced(1, user="\n" * n))),
     "keys of a map": (
         [50_000, 500_000, 3_000_000],
         lambda n: (COMPLETIONS, forced(1, metadata=dict.fromkeys(range(n), 0))),
     ),
     "prompts": ([200, 2000], lambda n: (COMPLETIONS, forced(1, prompt=[[7] * 2000] * n))),
+    "short prompts": (
+        [100, 1000],
+        lambda n: (COMPLETIONS, forced(1, prompt=[[k // 500, k % 500] * 150 for k in range(n)])),
+    ),
     "128 choices, prompt": (
         [3200, 32_000],
         lambda n: (COMPLETIONS, forced(1, prompt=[n % 7] * n, n=128)),

@@ -23,10 +23,9 @@ EXPLOSIVE = r"[0-9]{6}(\w{1,50} ?){1,500}"
 CHAT = "/v1/chat/completions"
 
 
-def json_format(schema):
-    return {
-        "response_format": {"type": "json_schema", "json_schema": {"name": "s", "schema": schema}}
-    }
+def json_format(schema, strict=False):
+    named = {"name": "s", "schema": schema, "strict": strict}
+    return {"response_format": {"type": "json_schema", "json_schema": named}}
 
 
 class Colour(enum.Enum):
@@ -123,12 +122,12 @@ def test_a_grammar_composes_with_min_tokens_ignore_eos_n_and_logprobs(tiny):
 @pytest.mark.parametrize(
     ("fields", "cause"),
     [
-        (json_format({"type": "array", "uniqueItems": True}), "uniqueItems"),
-        (json_format({"not": {"type": "null"}, "x-guidance": {"lenient": True}}), "not"),
-        (json_format({"type": "string", "format": "colour"}), "colour"),
+        (json_format({"type": "array", "uniqueItems": True}, True), "uniqueItems"),
+        (json_format({"not": {"const": 1}, "x-guidance": {"lenient": True}}, True), "not"),
+        (json_format({"type": "string", "format": "colour"}, True), "colour"),
         (json_format({"type": "thing"}), "thing"),
         (json_format({"$ref": "#/$defs/absent"}), "absent"),
-        (json_format({"type": "integer", "minimum": 3, "maximum": 2}), "minimum"),
+        (json_format({"type": "integer", "minimum": 3, "maximum": 2}), "no value fits"),
         ({"response_format": {"type": "json_schema"}}, "json_schema"),
         ({"response_format": {"type": "structural_tag"}}, "type"),
         ({"structured_outputs": {"regex": "(a"}}, "unclosed group"),

@@ -14,6 +14,7 @@ from llguidance import gbnf_to_lark
 from jaxserve.api import lanes
 from jaxserve.giving_up import wait_for
 from jaxserve.text import grammar_checker, matching
+from jaxserve.text.forcing import Spelling
 from jaxserve.text.gbnf import as_lark
 from jaxserve.text.matching import Matching
 from tests.helpers import awkward
@@ -207,3 +208,39 @@ def test_a_draft_that_breaks_the_matcher_does_not_change_the_reply(shared_tiny):
     with served("ngram", 3, **SMALL_POOL) as server, mock.patch.object(Matching, "_walk", walk):
         got = server.json(COMPLETIONS, body)["choices"]
     assert (got, len(walked)) == (shared_tiny.json(COMPLETIONS, body)["choices"], 3)
+
+
+PAIRS = {f"d{n}": {"prefixItems": [{"$ref": f"#/$defs/d{n + 1}"}] * 2} for n in range(16)}
+PAIRS = {
+    name: own | {"type": "array", "minItems": 2, "items": False} for name, own in PAIRS.items()
+}
+
+
+@pytest.mark.parametrize(
+    "constraint",
+    [
+        {"grammar": awkward.doubling_rules(9)},
+        {"grammar": awkward.doubling_rules(9).replace("/ r0", "/ <[544]> r0")},
+        {"json": {"$ref": "#/$defs/d0", "$defs": PAIRS | {"d16": {"const": "a" * 50}}}}
+        | {"disable_any_whitespace": True},
+    ],
+    ids=["lark", "token", "json"],
+)
+def test_a_grammar_that_forces_megabytes_is_refused_before_they_are_written(tiny, constraint):
+    status, text = tiny.send(COMPLETIONS, constrained(constraint))
+    assert (status, "no choice for over the limit of 32,768 bytes" in text) == (400, True)
+
+
+def test_a_long_forced_text_is_scouted_once(tiny):
+    body = constrained({"grammar": 'start: /[xy]/ "the fox"{60} /[xy]/'}, max_tokens=400)
+    with mock.patch.object(
+        Spelling, "only_token", autospec=True, side_effect=Spelling.only_token
+    ) as asked:
+        assert tiny.json(COMPLETIONS, body)["choices"][0]["text"][1:-1] == "the fox" * 60
+    assert 420 < asked.call_count < 440
+
+
+def test_a_union_too_wide_for_the_parser_is_refused_before_any_token(tiny):
+    options = [{"properties": {f"{n}_{k}": True for k in range(300)}} for n in range(30)]
+    status, text = tiny.send(COMPLETIONS, constrained({"json": {"anyOf": options}}, stream=True))
+    assert (status, "9,000 properties; the limit is 5,000" in text) == (400, True)

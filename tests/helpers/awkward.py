@@ -42,6 +42,12 @@ def optional_properties(count):
     return {"type": "object", "properties": properties, "additionalProperties": False}
 
 
+def doubling_rules(depth):
+    """After its first byte, it leaves no choice for 5,000 bytes times 2 to that power."""
+    rules = "".join(f"r{n}: r{n + 1} r{n + 1}\n" for n in range(depth))
+    return f"start: /[xy]/ r0\n{rules}r{depth}: /a{{5000}}/"
+
+
 def chain_of_rules(length):
     rules = [f'r{n}: "a" r{n + 1} | "b"' for n in range(length)]
     return "\n".join(["start: r0", *rules, f'r{length}: "b"'])

@@ -128,7 +128,7 @@ def test_new_weights_take_effect_at_once_compile_nothing_and_leave_memory_flat()
 
         with concurrent.futures.ThreadPoolExecutor() as pool:
             running_call = pool.submit(llm.generate, [PROMPT] * 20, GREEDY)
-            while not llm._host._num_users and not running_call.done():
+            while not llm._host._users and not running_call.done():
                 pass
             llm.update_weights(trees[0])
         assert {tuple(o.outputs[0].token_ids) for o in running_call.result()} == {

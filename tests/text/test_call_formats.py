@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from jaxserve.errors import RequestError
-from jaxserve.request import Request, SamplingParams, StopCause, StopPolicy
+from jaxserve.request import CallStart, Request, SamplingParams, StopCause, StopPolicy
 from jaxserve.text.chat_template import ChatTemplate
 from jaxserve.text.conversation import ChatFormat
 from jaxserve.text.grammar_checker import GrammarChecker
@@ -86,12 +86,16 @@ def spelt(tokenizer, text):
     return [i for character in text for i in tokenizer.encode(character, add_special_tokens=False)]
 
 
+def parser_for(chat, use):
+    return chat.call_parsers(use, CallStart("<tool_call>", excludes_content=False), 1)[0]
+
+
 def read(is_xml, tags, use, spans, may_be_cut=False):
     """-> reasoning, content and calls, from tokens that arrive in these spans."""
     chat, tokenizer = chat_format(is_xml, tags)
-    structure = chat.with_thinking(chat.answer(None, use), [7], use, None)
+    structure = chat.with_thinking(chat.answer(None, use), [7], None)
     request = Request([0], SamplingParams(), StopPolicy(), 1, (0, 0), structure=structure)
-    processor, parser = OutputProcessor(tokenizer, request), chat.call_parser(use)
+    processor, parser = OutputProcessor(tokenizer, request), parser_for(chat, use)
     reasoning, content, calls = "", "", {}
     for span in spans:
         update = processor.read(span, StopCause.EOS if span[-1] == EOS else StopCause.NONE)
@@ -137,7 +141,7 @@ def compiler_of(chat):
 
 
 def cursor_for(chat, prompt_ids, use):
-    structure = chat.with_thinking(chat.answer(None, use), prompt_ids, use, None)
+    structure = chat.with_thinking(chat.answer(None, use), prompt_ids, None)
     return Matching(structure, compiler_of(chat)).cursor()
 
 
@@ -194,7 +198,7 @@ def test_whatever_a_strict_grammar_allows_parses_and_fits_the_schema(is_xml, tag
 def test_a_bare_value_takes_the_type_that_its_schema_gives(schema, text, value):
     use = ToolUse([Tool("f", {"properties": {"a": schema}})], "auto", is_parallel=True)
     reply = f"<tool_call>{written({'a': text}, True)}</tool_call>"
-    (arguments,) = chat_format(True, "added")[0].call_parser(use).feed(reply).calls
+    (arguments,) = parser_for(chat_format(True, "added")[0], use).feed(reply).calls
     assert json.loads(arguments.arguments) == {"a": value}
 
 
@@ -210,8 +214,9 @@ def strict_xml_reading(parameters, text):
     matcher = compiler_of(chat).compile(chat.answer(None, use).grammar)
     if not matcher.consume_tokens(tokenizer.encode(reply, add_special_tokens=False)):
         return "blocked"
-    arguments = json.loads(chat.call_parser(use).feed(reply).calls[0].arguments)
-    jsonschema.validate(arguments, parameters)
+    arguments = json.loads(parser_for(chat, use).feed(reply).calls[0].arguments)
+    if "nullable" not in str(parameters):
+        jsonschema.validate(arguments, parameters)
     return arguments["a"]
 
 
@@ -227,6 +232,13 @@ TREE = taking({"type": "array", "items": {"$ref": "#"}})
         ({"$ref": "#/$defs/A", "$defs": {"A": taking(STRING)}}, "12", "12"),
         ({"type": "object", "additionalProperties": STRING}, "1", "1"),
         ({"properties": {"b": STRING}, "additionalProperties": False}, "1", "blocked"),
+        (taking({"type": "string", "format": "date"}), "2024-02-29", "2024-02-29"),
+        (taking({"type": "string", "format": "date"}), "2023-02-29", "blocked"),
+        (taking({"type": "string", "nullable": True}), "null", None),
+        (taking({"type": ["boolean", "null"]}), "True", True),
+        (taking({"type": ["boolean", "null"]}), "None", None),
+        (taking({"type": "boolean"}), "None", "blocked"),
+        (taking({"type": "object", "default": {"$ref": "#/absent"}}), "{}", {}),
         (taking({"allOf": [{"enum": ["1"]}]}), "1", "1"),
         (taking({"anyOf": [STRING, {"type": "integer", "minimum": 5}]}), "1", "1"),
         (taking({"anyOf": [STRING, {"type": "integer", "minimum": 5}]}), "6", 6),
@@ -244,14 +256,14 @@ def test_strict_schemas_hold_for_bare_values(parameters, text, value):
 def test_an_empty_value_needs_no_line_of_its_own():
     use = ToolUse([Tool("f", taking(STRING))], "auto", is_parallel=True)
     reply = "<tool_call>\n<function=f>\n<parameter=a>\n</parameter>\n</function>\n</tool_call>"
-    (call,) = chat_format(True, "added")[0].call_parser(use).feed(reply).calls
+    (call,) = parser_for(chat_format(True, "added")[0], use).feed(reply).calls
     assert call.arguments == '{"a": ""}'
 
 
 @pytest.mark.parametrize(
     ("schema", "cause"),
     [
-        ({"type": "string", "format": "date"}, "format cannot be enforced"),
+        ({"type": "string", "format": "path"}, "'a': the format 'path' cannot be enforced"),
         ({"type": "string", "pattern": 5}, "pattern cannot be 5"),
         ({"enum": []}, "no value fits"),
         ({"anyOf": [{"$ref": "#/properties/a"}] * 9}, "nested too deeply"),

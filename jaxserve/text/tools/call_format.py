@@ -4,16 +4,24 @@ import abc
 from collections.abc import Callable, Generator, Mapping
 from typing import Any, NamedTuple
 
+from jaxserve.text.schemas.rewriting import Policy
+
 OPEN_TAG, CLOSE_TAG = "<tool_call>", "</tool_call>"
 
 # A reader is sent the reply a character at a time, so how it was split cannot matter.
 Reading = Generator[None, str, Any]
+# It reads up to the end of a format's `ending`, and emits the arguments as JSON as they form.
+Reader = Callable[[Callable[[str], None]], Reading]
 
 
 class Tool(NamedTuple):
     name: str
     parameters: Mapping[str, Any]  # a JSON schema
     is_strict: bool = False
+
+    @property
+    def policy(self) -> Policy:
+        return Policy(self.is_strict, forgives=not self.is_strict)
 
     @property
     def takes_nothing(self) -> bool:
@@ -37,11 +45,11 @@ class CallFormat(abc.ABC):
 
     @abc.abstractmethod
     def argument_rules(self, rule: str, tool: Tool) -> list[str]:
-        """Lark lines that define `rule` as arguments that fit the tool's parameters."""
+        """Lark lines that define `rule` as arguments that fit the tool's rewritten parameters."""
 
     @abc.abstractmethod
-    def read_arguments(self, tool: Tool, emit: Callable[[str], None]) -> Reading:
-        """Read up to the end of `ending`, and emit the arguments as JSON as they form."""
+    def reader(self, tool: Tool) -> Reader:
+        """All work on the schema is done here, and none while a reply is read."""
 
 
 def read_until(marker: str, emit: Callable[[str], None] = lambda text: None) -> Reading:

@@ -7,6 +7,8 @@ from jaxserve.errors import RequestError
 from jaxserve.request import Grammar
 from jaxserve.text.grammar import ANY_TEXT, check_width, literal
 from jaxserve.text.grammar_compiler import GrammarCompiler
+from jaxserve.text.schemas.alternatives import Schema
+from jaxserve.text.schemas.rewriting import enforced
 from jaxserve.text.tokenizer import Tokenizer
 from jaxserve.text.tools.call_format import CLOSE_TAG, OPEN_TAG, CallFormat, Tool
 
@@ -35,7 +37,8 @@ class CallGrammars:
     def answer(self, use: ToolUse, content: Grammar | None, compiler: GrammarCompiler) -> Grammar:
         """`content` is what the answer must be if it is not calls."""
         if use.choice == "none":
-            return content or Grammar("tools", "\n".join(["start: TEXT", *self._text_rules()]))
+            lark = "\n".join(["start: TEXT", *self._text_rules()])
+            return content or compiler.checked(Grammar("tools", lark))
         more = f"(SPACE? {self._open} call)* SPACE?" if use.is_parallel else ""
         options = [f"SPACE? {self._open} calls"]
         lines = [f"calls: call {more}", "SPACE: /\\n\\n?/", *self._call_rules(use, compiler)]
@@ -50,9 +53,10 @@ class CallGrammars:
             options = [f"TEXT? ({self._open} calls)?"]
             lines += self._text_rules()
         lark = "\n".join([f"start: {' | '.join(options)}", *lines])
-        if "@content" in options and content:
-            return Grammar("tools", lark, (("content", content.lark),))
-        return Grammar("tools", lark)
+        if content and "@content" in options:
+            parts = (("content", content.lark),)
+            return compiler.checked(content._replace(param="tools", lark=lark, parts=parts))
+        return compiler.checked(Grammar("tools", lark))
 
     def _text_rules(self) -> list[str]:
         return [f"TEXT: {ANY_TEXT} & ~/(?s:.*)<\\/?tool_call>(?s:.*)/"]
@@ -68,19 +72,21 @@ class CallGrammars:
     def _argument_rules(
         self, rule: str, tool: Tool, compiler: GrammarCompiler, *, is_forced: bool
     ) -> list[str]:
-        """A model that is made to call is held to the schema too, if that can be done."""
+        """A model that is made to call is held to the schema too, as far as that can be done."""
+
+        def compiled(parameters: Schema) -> list[str]:
+            lines = self._format.argument_rules(rule, tool._replace(parameters=parameters))
+            compiler.compile(Grammar("tools", "\n".join([f"start: {rule}", *lines])))
+            return lines
+
         if tool.takes_nothing:
             return [f"{rule}: {literal(self._format.no_arguments)}"]
         if tool.is_strict or is_forced:
             try:
                 check_width("tools", tool.parameters)
-                lines = self._format.argument_rules(rule, tool)
-                compiler.compile(Grammar("tools", "\n".join([f"start: {rule}", *lines])))
-                return lines
-            except (RequestError, TypeError, RecursionError) as error:
+                return enforced(tool.parameters, tool.policy, compiled)
+            except RequestError as error:  # if it is not strict, it is too large or has no value
                 if tool.is_strict:
-                    reason = str(error).removeprefix("tools: ")
-                    raise RequestError(
-                        "tools", f"the parameters of {tool.name}: {reason}"
-                    ) from error
-        return self._format.argument_rules(rule, Tool(tool.name, {}))
+                    reason = f"the parameters of {tool.name}: {error.reason}"
+                    raise RequestError("tools", reason) from error
+        return self._format.argument_rules(rule, Tool(tool.name, {"$defs": {}}))

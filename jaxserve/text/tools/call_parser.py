@@ -3,14 +3,16 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from jaxserve.request import CallStart
 from jaxserve.text.tools.call_format import (
     CLOSE_TAG,
     OPEN_TAG,
     CallFormat,
+    Reader,
     Reading,
-    Tool,
     read_until,
 )
+from jaxserve.text.tools.content import ContentSplitter
 
 
 @dataclass
@@ -27,60 +29,39 @@ class Parsed:
 
 
 class CallParser:
-    """Space before and between calls is not content. With `calls_or_content`, there is only one."""
+    """`readers` are by the tool's name. Space before and between calls is not content."""
 
     def __init__(
-        self, call_format: CallFormat, tools: Mapping[str, Tool], *, calls_or_content: bool = False
+        self, call_format: CallFormat, readers: Mapping[str, Reader], start: CallStart
     ) -> None:
         self.num_calls = 0
         self.is_in_call = False
-        self._format = call_format
-        self._tools = tools
-        self._calls_or_content = calls_or_content
-        # What the text that is being fed has brought: content, and by call its name and arguments.
-        self._content: list[str] = []
+        self._format, self._readers = call_format, readers
+        self._splitter = ContentSplitter(start)
+        # What the text that is being fed has brought: by call, its name and arguments.
         self._calls: dict[int, tuple[str | None, list[str]]] = {}
-        self._space: list[str] = []  # that may stand before a tag
-        self._tag = ""  # what may be the start of one
         self._reader = self._read()
         next(self._reader)
 
     def feed(self, text: str, *, is_last: bool = False) -> Parsed:
-        for character in text:
+        content, markup = self._splitter.feed(text, is_last=is_last)
+        for character in markup:
             self._reader.send(character)
-        if is_last:
-            self._content += [*self._space, self._tag]
         calls = [CallFragment(at, name, "".join(own)) for at, (name, own) in self._calls.items()]
-        parsed, self._content, self._calls = Parsed("".join(self._content), calls), [], {}
-        return parsed
+        self._calls = {}
+        return Parsed(content, calls)
 
     def _read(self) -> Reading:
-        yield from self._read_content()
         while True:
+            yield from read_until(OPEN_TAG[0])
             self.is_in_call = True
             yield from read_until(self._format.before_name)
             name = yield from read_until(self._format.after_name)
             self._calls[self.num_calls] = name, []
             self.num_calls += 1
-            yield from self._format.read_arguments(self._tools[name], self._add_arguments)
+            yield from self._readers[name](self._add_arguments)
             yield from read_until(CLOSE_TAG)
             self.is_in_call = False
-            yield from read_until(OPEN_TAG[0])
-
-    def _read_content(self) -> Reading:
-        has_content = False
-        while self._tag != OPEN_TAG:
-            self._tag += yield
-            while self._tag:
-                may_call = not (has_content and self._calls_or_content)
-                if may_call and OPEN_TAG.startswith(self._tag):
-                    break
-                first, self._tag = self._tag[0], self._tag[1:]
-                self._space.append(first)
-                if not (may_call and first.isspace()):
-                    self._content += self._space
-                    self._space, has_content = [], True
-        self._space, self._tag = [], ""
 
     def _add_arguments(self, text: str) -> None:
         self._calls.setdefault(self.num_calls - 1, (None, []))[1].append(text)

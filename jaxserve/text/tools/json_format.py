@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
-from jaxserve.text.grammar import json_rule
-from jaxserve.text.tools.call_format import CallFormat, Reading, Tool, read_until
+from jaxserve.text.schemas.any_order import JsonRules
+from jaxserve.text.tools.call_format import CallFormat, Reader, Reading, Tool, read_until
 
 
 class JsonFormat(CallFormat):
@@ -13,9 +13,14 @@ class JsonFormat(CallFormat):
     no_arguments = "{}"
 
     def argument_rules(self, rule: str, tool: Tool) -> list[str]:
-        return [f"{rule}: {json_rule({**tool.parameters, 'type': 'object'})}"]
+        rules = JsonRules(rule, tool.parameters, is_ordered=tool.is_strict)
+        value = rules.value({**tool.parameters, "type": "object"})
+        return [f"{rule}: {value}", *rules.lines]
 
-    def read_arguments(self, tool: Tool, emit: Callable[[str], None]) -> Reading:
+    def reader(self, tool: Tool) -> Reader:
+        return self._read
+
+    def _read(self, emit: Callable[[str], None]) -> Reading:
         """Counts braces outside strings, since a string may hold anything, the closing tag too."""
         yield from read_until("{")
         emit("{")

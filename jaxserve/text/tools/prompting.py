@@ -36,7 +36,7 @@ def spell_out_tools(
         contents += (_call(each["name"], _dump(each["arguments"])) for each in functions)
         rest = {key: value for key, value in message.items() if key != "tool_calls"}
         turns.append(({**rest, "role": role}, contents))
-    plain: list[Message] = [{**rest, "content": _joined(*contents)} for rest, contents in turns]
+    plain: list[Message] = [{**rest, "content": joined(contents)} for rest, contents in turns]
     if not tools:
         return plain
     lines = ["You can call these functions:", *(_dump(tool["function"]) for tool in tools)]
@@ -46,12 +46,12 @@ def spell_out_tools(
     return [{"role": "system", "content": "\n".join(lines)}, *plain]
 
 
-def _joined(*contents: Any) -> Any:
+def joined(contents: Sequence[Any], gap: str = "\n") -> Any:
     """One under the other. A content is a string, or a list of parts if it has images."""
     lines = [content for content in contents if content]
     if all(isinstance(line, str) for line in lines):
-        return "\n".join(lines)
-    pieces = [piece for line in lines for piece in (line, "\n")][:-1]
+        return gap.join(lines)
+    pieces = [piece for line in lines for piece in (line, gap)][:-1]
     lists = ([{"type": "text", "text": p}] if isinstance(p, str) else p for p in pieces)
     return [part for parts in lists for part in parts]
 

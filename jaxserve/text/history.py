@@ -1,0 +1,75 @@
+"""Fit a conversation to a template that refuses some orders of roles, or drops their text."""
+
+import itertools
+import re
+from collections.abc import Callable, Iterator, Sequence
+
+from jaxserve.errors import RequestError
+from jaxserve.text.tools.prompting import Message, joined, spell_out_tools
+
+Messages = Sequence[Message]
+_MARK = re.compile(r"text(\d+)here")
+
+
+def render_whole(render: Callable[[Messages], str], messages: Messages) -> str:
+    """The prompt of the least changed arrangement that loses no message's text."""
+    outcomes: list[str | RequestError] = []
+    for arranged, _ in itertools.groupby(_arrangements(messages)):
+        try:
+            outcomes.append(prompt := render(arranged))
+            if _keeps_all(render, arranged):
+                return prompt
+        except RequestError as error:
+            outcomes.append(error)
+    for outcome in outcomes:
+        if isinstance(outcome, str):
+            return outcome
+    assert isinstance(outcomes[0], RequestError)
+    raise outcomes[0]
+
+
+def _keeps_all(render: Callable[[Messages], str], messages: Messages) -> bool:
+    """Tried with a mark in place of each text, since a template may trim or quote the real one."""
+    marked = {
+        at for at, each in enumerate(messages) if each["content"] and "tool_calls" not in each
+    }
+    stand_ins = [
+        {**each, "content": f"text{at}here"} if at in marked else each
+        for at, each in enumerate(messages)
+    ]
+    return set(map(str, marked)) <= set(_MARK.findall(render(stand_ins)))
+
+
+def _arrangements(messages: Messages) -> Iterator[Messages]:
+    """A later system message becomes a user's where it stands, which keeps the prefix cached."""
+    yield messages
+    count = sum(1 for _ in itertools.takewhile(lambda each: each["role"] == "system", messages))
+    system, turns = _alternating(messages[:count]), messages[count:]
+    yield [*system, *turns]
+    turns = [*map(_without_system, turns)]
+    yield [*system, *turns]
+    for own in (turns, spell_out_tools(turns, ())):
+        opening = [] if own and own[0]["role"] == "user" else [{"role": "user", "content": ""}]
+        yield [*system, *_alternating([*opening, *own])]
+        yield _alternating([*map(_without_system, system), *opening, *own])
+
+
+def _without_system(message: Message) -> Message:
+    return {**message, "role": "user"} if message["role"] == "system" else message
+
+
+def _alternating(messages: Messages) -> list[Message]:
+    """With each run of one role as one message. Tool results stay apart."""
+    merged: list[Message] = []
+    for role, group in itertools.groupby(messages, lambda each: each["role"]):
+        run = list(group)
+        if role == "tool" or len(run) == 1:
+            merged += run
+            continue
+        message = {key: value for each in run for key, value in each.items()}
+        for key in message.keys() & {"content", "reasoning_content", "reasoning"}:
+            message[key] = joined([each.get(key) for each in run], "\n\n")
+        if calls := [call for each in run for call in each.get("tool_calls", ())]:
+            message["tool_calls"] = calls
+        merged.append(message)
+    return merged

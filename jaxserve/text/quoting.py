@@ -1,0 +1,83 @@
+"""Keep special tokens as text where a user or a tool wrote them.
+
+Before the template runs, each is replaced by a placeholder. The special tokens in the prompt are
+then the template's own. They are renamed, the placeholders are put back, and the prompt goes to a
+tokenizer that knows only the new names.
+"""
+
+import functools
+import re
+import secrets
+from collections.abc import Sequence
+
+import tokenizers
+
+_NONCE = secrets.token_hex(8)
+_PLACEHOLDER = re.compile(rf"q{_NONCE}(\d+)q")
+
+
+class Quoting:
+    def __init__(self, backend: tokenizers.Tokenizer) -> None:
+        self._backend = backend
+        self._added = backend.get_added_tokens_decoder()
+        self._special = {token.content: at for at, token in self._added.items() if token.special}
+        self._starts = {text[:1] for text in self._special}
+
+    def quoted(self, texts: Sequence[str]) -> list[str]:
+        return self._replaced(texts, "q")
+
+    @staticmethod
+    def has_quotes(prompt: str) -> bool:
+        return _NONCE in prompt
+
+    def unquoted(self, prompt: str) -> str:
+        return _PLACEHOLDER.sub(lambda match: self._added[int(match[1])].content, prompt)
+
+    def encode(self, prompt: str, *, add_special_tokens: bool) -> list[int]:
+        (renamed,), (twin, true_ids) = self._replaced([prompt], "s"), self._twin
+        ids = []
+        for token_id in twin.encode_batch_fast([self.unquoted(renamed)])[0].ids:
+            if token_id in true_ids:
+                ids.append(true_ids[token_id])
+            elif token_id in self._added and self._added[token_id].special:  # a word of the model's
+                characters = self._added[token_id].content
+                ids += [piece.id for each in characters for piece in twin.model.tokenize(each)]
+            else:
+                ids.append(token_id)
+        sample = self._backend.encode("a", add_special_tokens=add_special_tokens)
+        own = [at for at, sequence in enumerate(sample.sequence_ids) if sequence is not None]
+        return [*sample.ids[: own[0]], *ids, *sample.ids[own[-1] + 1 :]]
+
+    def _replaced(self, texts: Sequence[str], letter: str) -> list[str]:
+        results = list(texts)
+        suspects = [at for at, text in enumerate(texts) if any(s in text for s in self._starts)]
+        for at, found in zip(
+            suspects, self._finder.encode_batch([texts[at] for at in suspects]), strict=True
+        ):
+            text, pieces = texts[at], []
+            for start, end in filter(None, map(found.token_to_chars, range(len(found)))):
+                piece = text[start:end]
+                token_id = self._special.get(piece)
+                pieces.append(piece if token_id is None else f"{letter}{_NONCE}{token_id}{letter}")
+            results[at] = "".join(pieces)
+        return results
+
+    @functools.cached_property
+    def _finder(self) -> tokenizers.Tokenizer:
+        """It cuts a text at its special tokens, in linear time and without the GIL."""
+        finder = tokenizers.Tokenizer(tokenizers.models.WordLevel({"": 0}, unk_token=""))
+        finder.add_special_tokens(list(self._special))
+        return finder
+
+    @functools.cached_property
+    def _twin(self) -> tuple[tokenizers.Tokenizer, dict[int | None, int]]:
+        """-> the tokenizer with the new names, and the true ids of its added tokens."""
+        backend, tokens = self._backend, {}
+        twin = tokenizers.Tokenizer(backend.model)  # shared, not copied
+        twin.normalizer, twin.pre_tokenizer = backend.normalizer, backend.pre_tokenizer
+        for token_id, token in self._added.items():
+            name, strips = f"s{_NONCE}{token_id}s", {"lstrip": token.lstrip, "rstrip": token.rstrip}
+            renamed = tokenizers.AddedToken(name, normalized=False, **strips)
+            tokens[token_id] = renamed if token.special else token
+        twin.add_tokens(list(tokens.values()))
+        return twin, {twin.token_to_id(token.content): at for at, token in tokens.items()}

@@ -1,0 +1,1 @@
+"""JSON schemas: from what clients write to grammars that llguidance enforces."""

@@ -1,0 +1,135 @@
+"""A schema's `pattern`, written for JavaScript or Python, in the syntax of llguidance.
+
+That syntax has no assertions. A lookahead at a pattern's start is a second pattern that the string
+must match, so it is kept if it is positive, or has one of a few simple forms.
+"""
+
+import re
+from collections.abc import Iterator
+
+ANY = r"[\s\S]"
+_ESCAPE = r"\\(?:[pPux]\{[^}]*\}|u[0-9A-Fa-f]{4}|x[0-9A-Fa-f]{2}|.)"
+_PIECE = re.compile(
+    rf"{_ESCAPE}|\[\^?(?:\\.|[^\]\\])*\]|\(\?(?:<?[=!]|P?<\w+>|[a-z-]*[:)])|\{{\d*,\d*\}}|\{{\d+\}}|.",
+    re.DOTALL,
+)
+_SPELLINGS = {
+    "[^]": ANY,
+    "{": r"\{",
+    "}": r"\}",
+    r"\A": "^",
+    r"\Z": "$",
+    r"\z": "$",
+    r"\0": r"\x00",
+}
+_SPELLINGS |= {r"\<": "<", r"\>": ">"}
+_LOOKS = ("(?=", "(?!", "(?<=", "(?<!")
+
+Pieces = list[str]
+
+
+def translated(pattern: str) -> tuple[list[str], bool]:
+    """-> patterns that must all match, and whether they say all that the given one does."""
+    pieces, conditions = list(map(_respelt, _PIECE.findall(pattern))), []
+    is_exact = True
+    if pieces[:1] == ["^"] and len(_options(pieces)) == 1:
+        while pieces[1:2] in (["(?="], ["(?!"]):
+            end = _group_end(pieces, 1)
+            body = pieces[2:end]
+            if pieces[1] == "(?=":
+                conditions.append([p for o in _options(body) for p in ["|", "^", *_bare(o)]][1:])
+            else:
+                opposites = [_opposite(_bare(option)) for option in _options(body)]
+                conditions += [[each] for each in opposites if each]
+                is_exact &= all(opposites)
+            del pieces[1 : end + 1]
+    kept = [list(_without_assertions(each)) for each in [pieces, *conditions]]
+    return ["".join(each) for each in kept], is_exact and kept == [pieces, *conditions]
+
+
+def whole_match(pattern: str) -> str:
+    """A regex for whole strings. A pattern's alternatives match anywhere, unless anchored."""
+    options = _options(_PIECE.findall(pattern))
+    for pieces in options:
+        pieces[:] = pieces[1:] if pieces[:1] == ["^"] else ["(?s:.*)", *pieces]
+        pieces[:] = pieces[:-1] if pieces[-1:] == ["$"] else [*pieces, "(?s:.*)"]
+    return "|".join(map("".join, options))
+
+
+def _respelt(piece: str) -> str:
+    if piece in _SPELLINGS:
+        return _SPELLINGS[piece]
+    if piece.startswith("{,"):
+        return "{0" + piece[1:]
+    if piece.startswith("["):  # here a class may hold classes, and operators on them
+        return "[" + re.sub(r"\\.|[\[&~]", _in_class, piece[1:], flags=re.DOTALL)
+    return piece
+
+
+def _in_class(match: re.Match[str]) -> str:
+    found = match[0]
+    return {r"\b": r"\x08", r"\0": r"\x00"}.get(found, found) if found[1:] else "\\" + found
+
+
+def _nesting(piece: str) -> int:
+    return piece.startswith("(") - piece.endswith(")") * (not piece.startswith("\\"))
+
+
+def _group_end(pieces: Pieces, start: int) -> int:
+    depth = 0
+    for index in range(start, len(pieces)):
+        if not (depth := depth + _nesting(pieces[index])):
+            return index
+    return len(pieces)
+
+
+def _options(pieces: Pieces) -> list[Pieces]:
+    options: list[Pieces] = [[]]
+    depth = 0
+    for piece in pieces:
+        depth += _nesting(piece)
+        if piece == "|" and not depth:
+            options.append([])
+        else:
+            options[-1].append(piece)
+    return options
+
+
+def _bare(pieces: Pieces) -> Pieces:
+    return pieces[1:] if pieces[:1] == ["^"] else pieces
+
+
+def _without_assertions(pieces: Pieces) -> Iterator[str]:
+    resume = 0
+    for index, piece in enumerate(pieces):
+        if index >= resume and piece in _LOOKS:
+            resume = _group_end(pieces, index) + 1
+        elif index >= resume and piece not in (r"\b", r"\B"):
+            yield piece
+
+
+def _opposite(pieces: Pieces) -> str | None:
+    """A pattern for the strings that do not start with a match of the pieces."""
+    match pieces:
+        case [".", "*", one] if _is_character(one):
+            return f"^{_other(one)}*$"
+        case [".", "*", one, again] if one == again and _is_character(one):
+            return f"^(?:{one}?{_other(one)})*{one}?$"
+        case [one, "*", "$"] if _is_character(one):
+            return _other(one)
+    is_whole = pieces[-1:] == ["$"]
+    characters = pieces[: len(pieces) - is_whole]
+    if not pieces or len(pieces) > 32 or not all(map(_is_character, characters)):
+        return None
+    rest = f"{ANY}+" if is_whole else None
+    for one in reversed(characters):
+        rest = f"(?:{_other(one)}{ANY}*{f'|{one}{rest}' if rest else ''})?"
+    return f"^{rest}$"
+
+
+def _is_character(piece: str) -> bool:
+    return piece[0] not in "^$.|?*+(){" and not re.fullmatch(r"\\[bBk1-9]", piece)
+
+
+def _other(character: str) -> str:
+    return f"[^{re.escape(character) if len(character) == 1 else character}]"
