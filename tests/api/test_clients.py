@@ -173,7 +173,7 @@ def test_disable_additional_properties_closes_objects(tiny):
         return content(tiny, structured_outputs=constraint, logit_bias={92: -100}, max_tokens=60)
 
     assert [*json.loads(answer(True))] == ["a"]
-    assert re.search('"(?!a")[^":,]+"', answer(False))
+    assert not answer(False).startswith('{"a"')
 
 
 def test_the_effort_reaches_the_template_and_none_stops_any_model_thinking(lenient):

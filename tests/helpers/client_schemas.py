@@ -80,8 +80,11 @@ _OTHERS = {
         {"allOf": [{"$ref": "#/definitions/A"}, {"properties": {"b": FLAG}, "required": ["b"]}]},
         definitions={"A": {"type": "object", "properties": {"a": FLAG}, "required": ["a"]}},
     ),
-    "openapi/double": taking(
-        {"type": "number", "format": "double", "maximum": 1.7976931348623157e308}
+    "pydantic2.12/decimal": taking(
+        {"type": "string", "pattern": r"^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$"}
+    ),
+    "openapi/float": taking(
+        {"type": "number", "format": "float", "maximum": 3.4028234663852886e38}
     ),
     "schemars/uint64": taking({"type": "integer", "minimum": 0.0, "maximum": 2**64 - 1}),
     "schemars/variants": taking({"oneOf": [closed(A=FLAG), closed(B=FLAG), {"const": "C"}]}),

@@ -1,5 +1,6 @@
 """`jaxserve batch`: every line gets one row, whatever happens to the file or the job."""
 
+import dataclasses
 import errno
 import itertools
 import json
@@ -61,9 +62,18 @@ def job(tiny, tmp_path, capsys):
     with (
         mock.patch.object(batch, "Core"),
         mock.patch.object(batch, "connect", return_value=engine),
-        mock.patch.object(engine, "config", mock.Mock(seed=1, compress_reasoning=False)),
+        mock.patch.object(engine, "config", dataclasses.replace(engine.config, seed=1)),
     ):
         yield Job(tmp_path, capsys)
+
+
+def test_lines_are_read_as_the_server_reads_requests(job):
+    body = {"prompt": "a", "extra_body": {"regex": "[a-z]{9}", "random_seed": 5}, "temperature": 9}
+    urls = ["/completions", "v1/completions/", "https://example.com/v1/completions"]
+    lines = [openai_line(url, url, body) | {"method": "post"} for url in urls]
+    assert job.run(jsonl(lines)) == 0
+    (text,) = set(job.texts().values())
+    assert (len(text), text.isalpha()) == (9, True)
 
 
 def test_bad_lines_become_error_rows_once_and_the_job_goes_on(job):

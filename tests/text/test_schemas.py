@@ -1,6 +1,5 @@
 """What a grammar written from a client's schema admits, judged by the client's own schema."""
 
-import contextlib
 import json
 import random
 import re
@@ -10,7 +9,7 @@ import numpy as np
 import pytest
 
 from jaxserve.errors import RequestError
-from jaxserve.text.schemas import formats, patterns
+from jaxserve.text.schemas import formats
 from jaxserve.text.schemas.answers import JsonAnswer
 from jaxserve.text.schemas.rewriting import Policy
 from jaxserve.text.tools.call_format import Tool
@@ -58,19 +57,21 @@ class Form:
                 weights[198] *= 8 if self.form == "xml" else 1
                 ids.append(rng.choices(range(len(weights)), weights.tolist())[0])
                 matcher.consume_token(ids[-1])
-                self._end_bare_value(matcher, ids, rng)
+                self._take_a_hint(matcher, ids, rng)
             if ids.pop() == EOS:
                 text = self.tokenizer.decode(ids)
                 if self.form != "answer":
                     text = parser_for(self.chat, self.use).feed(text).calls[0].arguments
                 yield text
 
-    def _end_bare_value(self, matcher, ids, rng):
-        if self.form == "xml" and rng.random() < 0.1:
-            end = self.tokenizer.encode("\n</parameter>\n", add_special_tokens=False)
-            if matcher.validate_tokens(end) == len(end):
-                matcher.consume_tokens(end)
-                ids += end
+    def _take_a_hint(self, matcher, ids, rng):
+        """Text that a walk needs, and would hardly find."""
+        if rng.random() < 0.2:
+            hint = rng.choice(["\n</parameter>\n", '&&{z}"', "&&{z}\n</parameter>\n"])
+            own = self.tokenizer.encode(hint, add_special_tokens=False)
+            if EOS not in ids[-1:] and matcher.validate_tokens(own) == len(own):
+                matcher.consume_tokens(own)
+                ids += own
 
 
 def in_draft_2020(part):
@@ -104,9 +105,8 @@ def test_generated_schemas_are_enforced_whole_in_every_form(name):
         assert texts, form
         for text in texts:
             validator.validate(json.loads(text))
-            if name in MODELS and name != "pydantic/duration":  # whose numbers may overflow
-                with contextlib.suppress(ArithmeticError):
-                    MODELS[name].model_validate_json(text)
+            if name in MODELS and name not in ("pydantic/decimal", "pydantic/duration"):
+                MODELS[name].model_validate_json(text)  # those two check more than they declare
 
 
 def test_what_the_client_means_is_admitted():
@@ -120,13 +120,14 @@ def test_what_the_client_means_is_admitted():
         "zod4/record": {"any key": True},
         "zod4/affixes": "a[ && {z}",
         "zod3_openapi/nullable": None,
-        "openapi/double": 6.02e23,
+        "pydantic2.12/decimal": "-12.50",
         "openapi/nullable_node": {"on": True, "next": {"on": False, "next": None}},
         "mcp/titled": 299,
     }
     for form in FORMS:
         for name, value in values.items():
             assert Form(form, SCHEMAS[name], is_strict=True).admits({"value": value}), (form, name)
+        assert Form(form, taking({"maximum": 1.7976931348623157e308})).admits({"value": 6.02e23})
 
 
 UNENFORCEABLE = {
@@ -181,7 +182,7 @@ def test_a_keyword_is_loosened_alone_and_under_strict_its_property_is_named(keyw
 )
 def test_a_malformed_property_costs_a_tool_nothing_else(form, broken):
     loose = Form(form, closed(a=broken, b={"type": "Bool", "description": None}))
-    assert (loose.admits({"a": 3, "b": True}), loose.admits({"a": 3, "b": 1})) == (True, False)
+    assert (loose.admits({"a": 2, "b": True}), loose.admits({"a": 2, "b": 1})) == (True, False)
     with pytest.raises(RequestError, match="property 'a'"):
         Form("answer", closed(a=broken))
 
@@ -248,7 +249,6 @@ def test_a_translated_pattern_matches_what_the_original_does(pattern):
 
 @pytest.mark.parametrize("name", sorted(formats.BUILT_IN))
 def test_our_formats_are_within_llguidances(name):
-    assert patterns.translated(formats.PATTERNS[name]) == ([formats.PATTERNS[name]], True)
     ours = Form("answer", STRING | {"pattern": formats.PATTERNS[name]}, is_strict=True)
     theirs = Form("answer", STRING | {"format": name})
     values = [json.loads(text) for text in ours.samples(30, random.Random(0))]

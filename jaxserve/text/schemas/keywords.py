@@ -80,14 +80,17 @@ def modernised(given: Mapping[str, Any]) -> dict[str, Any]:
     return schema
 
 
-def bounds(schema: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-    """Those that say something. The limits of a machine's type are drawn in to what is enforced."""
+def bounds(schema: Mapping[str, Any], is_strict: bool) -> Iterator[tuple[str, Any]]:
+    """Those that say something. The limits of a machine's type are drawn in to what is enforced.
+
+    A bounded number has no exponent, so the limits of a double are left out where that is allowed.
+    """
     for key in COUNTS:
         if key in schema and (key.startswith("min") or schema[key] < 64 * MAX_REPLY_VALUES):
             yield key, schema[key]
     for keys, sign in ((LOWER, -1), (UPPER, 1)):
         for key in schema.keys() & keys:
-            if sign * schema[key] < 1e308:
+            if is_strict or sign * schema[key] < 1e308:
                 yield key, sign * min(sign * schema[key], LARGEST)
 
 

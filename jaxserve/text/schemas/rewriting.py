@@ -97,7 +97,7 @@ class _Rewriting:
         node: Node = {
             key: schema[key] for key in ("type", "const", "enum", "multipleOf") if key in schema
         }
-        node |= sorted(keywords.bounds(schema))
+        node |= sorted(keywords.bounds(schema, self._policy.is_strict))
         if "not" in schema and not self._exclude(node, schema["not"], place):
             return False
         self._add_items(node, schema, place)
