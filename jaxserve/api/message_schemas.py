@@ -17,6 +17,7 @@ _REASONING_FIELDS = ["reasoning_content", "reasoning", "reasoning_text", "reason
 _REASONING_FIELDS += ["thinking", "thinking_blocks"]
 _REASONING_PARTS = ("thinking", "reasoning", "reasoning_text", "redacted_thinking")
 _TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
+_MEDIA_PARTS = ("image", "input_image", "audio")
 _IMAGE_OPTIONS = ("min_pixels", "max_pixels", "resized_height", "resized_width")
 
 
@@ -35,7 +36,7 @@ class CalledFunction(Schema):
 
 class PastCall(Schema):
     type: Literal["function"] = "function"
-    function: CalledFunction
+    function: CalledFunction = CalledFunction()
 
     @pydantic.model_validator(mode="before")
     @classmethod
@@ -146,7 +147,9 @@ def _assistant_turn(fields: dict[str, Any]) -> dict[str, Any]:
     sources = [fields.get(name) for name in _REASONING_FIELDS]
     if isinstance(content, list):
         sources.append([part for part in content if _is_reasoning(part)])
-        turn["content"] = [part for part in content if not _is_reasoning(part)]
+        turn["content"] = [part for part in content if not (_is_reasoning(part) or _as_call(part))]
+        turn["tool_calls"] = turn.get("tool_calls") or [*filter(None, map(_as_call, content))]
+    turn["tool_calls"] = turn.get("tool_calls") or []
     if reasoning := next(filter(None, map(_text_in, sources)), None):
         turn["reasoning_content"] = turn["reasoning"] = reasoning
     if not turn.get("content"):
@@ -154,6 +157,14 @@ def _assistant_turn(fields: dict[str, Any]) -> dict[str, Any]:
     if (call := turn.pop("function_call", None)) and not turn.get("tool_calls"):
         turn["tool_calls"] = [{"function": call}]
     return turn
+
+
+def _as_call(part: Any) -> dict[str, Any] | None:
+    """Anthropic's form, which LangChain keeps in a history."""
+    if isinstance(part, dict) and part.get("type") == "tool_use":
+        function = {"name": part.get("name"), "arguments": part.get("input")}
+        return {"id": part.get("id"), "function": function}
+    return None
 
 
 def _is_reasoning(part: Any) -> bool:
@@ -171,12 +182,16 @@ def _text_in(value: Any) -> str:
 
 def _result(content: Any) -> Any:
     """A tool may have returned nothing, or a value that its client did not make into text."""
-    is_parts = isinstance(content, list) and all(
-        isinstance(part, str) or (isinstance(part, dict) and "type" in part) for part in content
-    )
+    is_parts = isinstance(content, list) and all(map(_is_part, content))
     if content is None or isinstance(content, str) or is_parts:
         return content or ""
     return json.dumps(content, ensure_ascii=False)
+
+
+def _is_part(part: Any) -> bool:
+    """A part has its payload under the name of its type. A record with a `type` does not."""
+    kind = part.get("type") if isinstance(part, dict) else None
+    return isinstance(kind, str) and (_TEXT_PARTS.get(kind, kind) in part or kind in _MEDIA_PARTS)
 
 
 def check_totals(messages: Any) -> Any:

@@ -23,6 +23,7 @@ from jaxserve.text.schemas.answers import JsonAnswer
 from jaxserve.text.tools.call_grammar import ToolUse
 
 _NOT_VARIABLES = ("messages", "tools", "chat_template", "continue_final_message")
+_PREFILL_MARKS = ("prefix", "partial")  # Mistral's and DeepSeek's, and Moonshot's
 
 NumLogprobs = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
 
@@ -166,10 +167,13 @@ class Conversation(Body):
     def _check_template(self) -> Self:
         for name in filter(self.chat_template_kwargs.get, _NOT_VARIABLES):
             raise RequestError("chat_template_kwargs", f"cannot set {name}")
+        last = self.messages[-1]
+        if last.role == "assistant" and any(map((last.model_extra or {}).get, _PREFILL_MARKS)):
+            self.continue_final_message = True
         if self.continue_final_message:
             if self.add_generation_prompt and "add_generation_prompt" in self.model_fields_set:
                 raise RequestError("continue_final_message", "excludes add_generation_prompt")
-            if self.messages[-1].tool_calls:
+            if last.tool_calls:
                 raise RequestError("continue_final_message", "cannot go on from a tool call")
         return self
 
@@ -243,7 +247,8 @@ class ChatBody(GenerationBody, Conversation):
         return None if self.thinking_token_budget < 0 else self.thinking_token_budget
 
     def tool_use(self) -> ToolUse | None:
-        return self.tool_choice.use(self.tools, self.parallel_tool_calls)
+        closes_objects = self.structured_outputs.disable_additional_properties
+        return self.tool_choice.use(self.tools, self.parallel_tool_calls, closes_objects)
 
 
 class TokenizeBody(Body):

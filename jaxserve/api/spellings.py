@@ -20,7 +20,7 @@ _NAMES = {
     **dict.fromkeys(("random_seed", "sampling_seed"), "seed"),
     "no_stop_trim": "include_stop_str_in_output",
     **dict.fromkeys(("thinking_budget", "thinking_budget_tokens"), "thinking_token_budget"),
-    **dict.fromkeys(("json_schema", "guided_json"), "structured_outputs.json"),
+    "guided_json": "structured_outputs.json",
     **dict.fromkeys(("regex", "guided_regex"), "structured_outputs.regex"),
     **dict.fromkeys(("grammar", "guided_grammar", "ebnf"), "structured_outputs.grammar"),
     "guided_choice": "structured_outputs.choice",
@@ -31,7 +31,7 @@ _NAMES = {
 # PHP and Lua write an empty object as a list, and forms send what was left blank.
 _MAY_BE_EMPTY = {"logit_bias", "tools", "tool_choice", "stream_options", "chat_template_kwargs"}
 _MAY_BE_EMPTY |= {"response_format", "structured_outputs", "stop_token_ids", "reasoning_effort"}
-_MAY_BE_EMPTY |= {"grammar", "format", "extra_body", "reasoning", "thinking"}
+_MAY_BE_EMPTY |= {"grammar", "format", "extra_body", "reasoning", "thinking", "stop"}
 
 # What is not implemented, with the values that ask for nothing.
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
@@ -61,6 +61,11 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("web_search_options", "audio", "chat_template", "documents", "images"), ()),
     **dict.fromkeys(("repetition_detection", "structural_tag", "guided_options_request"), ()),
     **dict.fromkeys(("samplers", "previous_response_id", "kv_transfer_params", "template"), ()),
+    **dict.fromkeys(("guided_decoding", "output_config", "nvext", "generation_config"), ({},)),
+    **dict.fromkeys(("parameters", "response_schema", "generationConfig"), ({},)),
+    **dict.fromkeys(("max_length", "truncate"), ()),
+    "bad_words_ids": ([],),
+    "text": ({}, {"format": {"type": "text"}}),
     # These are chat's, as are some of the above.
     **dict.fromkeys(("tools", "max_completion_tokens", "thinking_token_budget"), ()),
     **dict.fromkeys(("reasoning_effort", "enable_thinking"), ()),
@@ -153,6 +158,14 @@ def _format(name: str, value: Any) -> Pairs:
     yield "structured_outputs.json", {"type": "object"} if value == "json" else value
 
 
+def _json_schema(name: str, value: Any) -> Pairs:
+    """llama.cpp's and SGLang's. Some send the wrapper that `response_format` has."""
+    if isinstance(value, dict) and isinstance(value.get("schema"), dict):
+        yield "response_format", {"type": "json_schema", "json_schema": value}
+    else:
+        yield "structured_outputs.json", value
+
+
 def _predict(name: str, value: Any) -> Pairs:
     """llama.cpp's and Ollama's, where -1 and -2 are no limit."""
     return iter(() if value in (-1, -2) else [("max_tokens", value)])
@@ -168,6 +181,7 @@ _READERS: dict[str, Callable[[str, Any], Pairs]] = {
     "think": _think,
     **dict.fromkeys(("thinking", "reasoning"), _thinking),
     "format": _format,
+    "json_schema": _json_schema,
     **dict.fromkeys(("n_predict", "num_predict"), _predict),
     "do_sample": _do_sample,
 }

@@ -15,7 +15,15 @@ from jaxserve.text.schemas.rewriting import Policy
 from jaxserve.text.tokenizer import MAX_CHARACTERS
 
 ANY_OBJECT = {"type": "object"}
-_OTHER_CONSTRAINTS = ("response_schema", "properties", "value", "regex", "pattern", "grammar")
+_OTHER_CONSTRAINTS: tuple[str, ...] = (
+    "response_schema",
+    "properties",
+    "value",
+    "regex",
+    "pattern",
+    "grammar",
+)
+_OTHER_CONSTRAINTS += ("json",)
 
 
 def decode_object(text: Any) -> Any:

@@ -44,9 +44,11 @@ class ToolSpec(Schema):
         """With its keys in the client's order, since the template prints them."""
         return self._as_given
 
-    def tool(self) -> Tool:
+    def tool(self, closes_objects: bool) -> Tool:
         function = self.function
-        return Tool(function.name, function.parameters, function.strict or self.strict)
+        return Tool(
+            function.name, function.parameters, function.strict or self.strict, closes_objects
+        )
 
 
 class ToolChoice(Schema):
@@ -67,13 +69,16 @@ class ToolChoice(Schema):
             case {"function": dict(named)} | ({"name": _} as named):
                 return {"mode": "required", "tools": [{"function": named}], "is_one_call": True}
             case str(mode) | {"type": str(mode)} if mode in ("none", "auto", "required", "any"):
-                return {"mode": "required" if mode == "any" else mode}
+                is_one = isinstance(choice, dict) and bool(choice.get("disable_parallel_tool_use"))
+                return {"mode": "required" if mode == "any" else mode, "is_one_call": is_one}
             case {} if not choice:
                 return choice
         raise ValueError("must be none, auto, required, a named function or allowed_tools")
 
-    def use(self, specs: Sequence[ToolSpec], is_parallel: bool) -> ToolUse | None:
-        tools = {spec.function.name: spec.tool() for spec in specs}
+    def use(
+        self, specs: Sequence[ToolSpec], is_parallel: bool, closes_objects: bool
+    ) -> ToolUse | None:
+        tools = {spec.function.name: spec.tool(closes_objects) for spec in specs}
         if len(tools) < len(specs):
             raise RequestError("tools", "two functions have the same name")
         names = [*tools] if self.tools is None else [each.function.name for each in self.tools]

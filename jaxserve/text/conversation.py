@@ -20,6 +20,7 @@ from jaxserve.text.tools.json_format import JsonFormat
 from jaxserve.text.tools.prompting import Message, joined, native_format, spell_out_tools
 
 THINK_TAGS = ("<think>", "</think>")
+_NO_THOUGHT = "<think>\n\n</think>\n\n"
 
 
 class Chat(NamedTuple):
@@ -133,7 +134,11 @@ def _continued(render: Callable[[Sequence[Message]], str], messages: Sequence[Me
     prompt, found, rest = render_whole(render, [*earlier, last]).rpartition(mark)
     if not found:
         raise RequestError("continue_final_message", "the chat template leaves that message out")
-    return prompt if rest.startswith(" ") else prompt.rstrip()
+    if isinstance(text := messages[-1]["content"], str) and text.startswith(THINK_TAGS[0]):
+        before, empty, own = prompt.rpartition(_NO_THOUGHT + THINK_TAGS[0])
+        if empty and (THINK_TAGS[0] + own).strip() == text.strip():  # the template's own block
+            prompt = before + THINK_TAGS[0] + own
+    return prompt if rest.startswith(" ") or not text else prompt.rstrip()
 
 
 def _with_runs_joined(parts: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:

@@ -91,6 +91,8 @@ class GrammarCompiler:
 def summarise(matcher: llguidance.LLMatcher) -> str:
     """A failed matcher's complaint, without the excerpt of our own Lark text that follows it."""
     first, *rest = matcher.get_error().splitlines()
+    if "symbols.len() < u16::MAX" in first:
+        return "its grammar is over the limit of 65,525 symbols"
     first = re.sub(r"^at \d+\(\d+\): (?=failed to compile JSON)|; consider making .*", "", first)
     detail = next((line.removeprefix("error:") for line in rest if line.startswith("error:")), "")
     return f"{first.removesuffix(' <non-verbose/>'):.300}{detail:.200}"

@@ -52,6 +52,14 @@ def _arrangements(messages: Messages) -> Iterator[Messages]:
         opening = [] if own and own[0]["role"] == "user" else [{"role": "user", "content": ""}]
         yield [*system, *_alternating([*opening, *own])]
         yield _alternating([*map(_without_system, system), *opening, *own])
+    # Some refuse an empty turn, and some take a user who quotes a tool's result for no user.
+    said = [
+        each
+        for each in turns
+        if each["role"] != "assistant" or each["content"] or "tool_calls" in each
+    ]
+    yield [*system, *_alternating(said)]
+    yield [*system, {"role": "user", "content": ""}, *turns]
 
 
 def _without_system(message: Message) -> Message:

@@ -6,6 +6,7 @@ import re
 import pytest
 
 from jaxserve import LLM, SamplingParams
+from jaxserve.api.schemas import ChatBody, parse
 from jaxserve.errors import RequestError
 from tests.api.test_reasoning import QUESTION, REASONING, parts
 from tests.api.test_tools import ADD, ONCE, PLAIN, function, history, named, outcome, prompt_of
@@ -80,6 +81,7 @@ def test_a_response_format_is_loosened_unless_it_is_strict(tiny):
         {"response_format": {"type": "json_object", "schema": SEVEN}},
         {"response_format": {"type": "json_schema", "schema": SEVEN}},
         {"json_schema": SEVEN},
+        {"json_schema": {"name": "seven", "schema": SEVEN}},
         {"guided_json": json.dumps(SEVEN)},
         {"format": SEVEN},
         {"grammar": 'root ::= "7"'},
@@ -124,6 +126,9 @@ IMAGE = {"type": "image_url", "image_url": {"url": "", "max_pixels": 9}}
         ({"logprob_token_ids": [1]}, "logprob_token_ids: is not supported"),
         ({"lora_request": {"name": "a"}}, "lora_request: is not supported"),
         ({"typical_p": 0.5}, "typical_p"),
+        ({"guided_decoding": {"regex": "7"}}, "guided_decoding"),
+        ({"text": {"format": {"type": "json_object"}}}, "text: is not supported"),
+        ({"response_format": {"type": "json_object", "json": SEVEN}}, "json is not supported"),
         ({"options": {"num_ctx": 9}}, "options"),
         ({"extra_body": {"mirostat": 2}}, "mirostat"),
         ({"max_tokens": 3, "n_predict": 4}, "disagrees"),
@@ -148,6 +153,7 @@ def test_what_is_harmless_changes_nothing(tiny):
         "logit_bias": [],
         "tools": {},
         "grammar": "",
+        "stop": "",
     }
     fields |= {"typical_p": 1, "thinking_token_budget": -1, "include_reasoning": True, "top_k": 0.0}
     fields |= {"reasoning_effort": "high", "response_format": {}, "best_of": 1, "cache_salt": ""}
@@ -239,9 +245,26 @@ def test_older_and_newer_forms_of_a_call_and_its_result(tiny):
     for turn, result in [
         ({"function_call": called | {"arguments": '{"input": "1"}'}}, {"role": "function"}),
         ({"tool_calls": [{"type": "custom", "custom": called | {"input": "1"}}]}, {"content": 3}),
+        (
+            {"content": [called | {"type": "tool_use", "input": {"input": "1"}}], "tool_calls": {}},
+            {},
+        ),
     ]:
         question, _, answer = history("")
         assert prompt_of(tiny, [question, {"role": "assistant"} | turn, answer | result]) == wanted
+
+
+@pytest.mark.parametrize("value", [[{"type": "file", "name": "a"}], ["a", "b"]])
+def test_a_result_that_only_looks_like_parts_is_shown_as_json(tiny, value):
+    *earlier, answer = history("{}")
+    assert json.dumps(value) in prompt_of(tiny, [*earlier, answer | {"content": value}])
+
+
+def test_other_apis_ways_to_limit_calls():
+    tool = {"type": "function", "name": "f", "parameters": {"properties": {"a": FLAG}}}
+    fields = {"tools": [tool], "tool_choice": {"type": "any", "disable_parallel_tool_use": True}}
+    use = parse(ChatBody, chat_body("a", disable_additional_properties=True, **fields)).tool_use()
+    assert (use.is_parallel, use.tools[0].policy.closes_objects) == (False, True)
 
 
 def test_a_users_special_token_is_text_unless_it_is_trusted(tiny, lenient):
@@ -285,6 +308,8 @@ def test_a_reply_goes_on_from_the_final_message(tiny):
         "I reached 29.",
     )
     assert continued(f"<think>\n{REASONING}\n</think>\n\nI reached") == ("", " 29.")
+    start = {"role": "assistant", "content": "<think>\nI count 3,", "prefix": True}
+    assert parts(tiny, [*QUESTION, start])[:2] == continued(start["content"])
 
 
 @pytest.mark.parametrize("path", [CHAT, COMPLETIONS])

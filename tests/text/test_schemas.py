@@ -247,6 +247,37 @@ def test_a_translated_pattern_matches_what_the_original_does(pattern):
     assert 0 < len(matches) < len(texts)
 
 
+@pytest.mark.parametrize("pattern", ["(^a+$)|(^b$)", "(?:^a)b|(b$)", "(?i)^Ab$", r"(^|\.)a($|-)"])
+def test_a_bare_string_keeps_a_pattern_whose_anchors_are_in_groups(pattern):
+    form, rng = Form("xml", closed(a=STRING | {"pattern": pattern}), True), random.Random(0)
+    texts = {"".join(rng.choices("ab.-", k=rng.randrange(4))) for _ in range(300)}
+    assert {t for t in texts if form.admits({"a": t})} == {
+        t for t in texts if re.search(pattern, t)
+    }
+
+
+def test_a_pattern_that_a_bare_string_cannot_keep_is_loosened_alone():
+    schema = closed(a=STRING | {"pattern": "(^a$)?"}, b={"enum": ["x"]})
+    loose = Form("xml", schema)
+    assert [loose.admits({"a": "z", "b": b}) for b in "xy"] == [True, False]
+    with pytest.raises(RequestError, match="property 'a'"):
+        Form("xml", schema, is_strict=True)
+
+
+def test_true_is_not_one():
+    form = Form("answer", {"enum": [1, True, 2], "not": {"const": True}})
+    assert [*map(form.admits, [1, True, 2])] == [True, False, True]
+
+
+def test_tools_too_many_for_any_order_keep_their_schemas_in_order():
+    form = Form("json", schema := closed(**{f"p{n}": {"const": n} for n in range(40)}))
+    use = ToolUse([Tool(f"f{'' if n == 0 else n}", schema) for n in range(250)], "required", False)
+    compiler, value = compiler_of(form.chat), {f"p{n}": n for n in range(40)}
+    form.start = compiler.compile(form.chat._call_grammars.answer(use, None, compiler))
+    backwards = dict(reversed(value.items()))
+    assert [*map(form.admits, [value, value | {"p3": 4}, backwards])] == [True, False, False]
+
+
 @pytest.mark.parametrize("name", sorted(formats.BUILT_IN))
 def test_our_formats_are_within_llguidances(name):
     ours = Form("answer", STRING | {"pattern": formats.PATTERNS[name]}, is_strict=True)

@@ -23,6 +23,8 @@ _SPELLINGS = {
     r"\0": r"\x00",
 }
 _SPELLINGS |= {r"\<": "<", r"\>": ">"}
+_EDGES = ((slice(1), "^"), (slice(-1, None), "$"))
+MAX_OPENED = 64  # alternatives
 _LOOKS = ("(?=", "(?!", "(?<=", "(?<!")
 
 Pieces = list[str]
@@ -49,11 +51,30 @@ def translated(pattern: str) -> tuple[list[str], bool]:
 
 def whole_match(pattern: str) -> str:
     """A regex for whole strings. A pattern's alternatives match anywhere, unless anchored."""
-    options = _options(_PIECE.findall(pattern))
-    for pieces in options:
-        pieces[:] = pieces[1:] if pieces[:1] == ["^"] else ["(?s:.*)", *pieces]
-        pieces[:] = pieces[:-1] if pieces[-1:] == ["$"] else [*pieces, "(?s:.*)"]
-    return "|".join(map("".join, options))
+    flags = re.match(r"\(\?([is]+)\)", pattern)
+    pending = _options(_PIECE.findall(pattern[flags.end() if flags else 0 :]))
+    options: list[str] = []
+    while pending:
+        pieces = pending.pop(0)
+        if len(pending) + len(options) < MAX_OPENED and (opened := _opened(pieces)):
+            pending += opened
+            continue
+        start, end = ("" if pieces[at] == [edge] else "(?s:.*)" for at, edge in _EDGES)
+        options.append(start + "".join(pieces[not start : len(pieces) - (not end)]) + end)
+    return f"(?{flags[1]}:{'|'.join(options)})" if flags else "|".join(options)
+
+
+def _opened(pieces: Pieces) -> list[Pieces]:
+    """Multiply out the first group that hides an anchor, if there is one that does not repeat."""
+    start = 0
+    while start < len(pieces):
+        end = _group_end(pieces, start)
+        inside, after = pieces[start + 1 : end], pieces[end + 1 :]
+        is_once = not after or after[0][0] not in "*+?{"
+        if pieces[start] in ("(", "(?:") and {"^", "$"} & {*inside} and is_once:
+            return [[*pieces[:start], *option, *after] for option in _options(inside)]
+        start = end + 1
+    return []
 
 
 def _respelt(piece: str) -> str:

@@ -16,11 +16,11 @@ def refused(schema: Schema) -> Iterator[tuple[str, bool]]:
     """-> each keyword that fails beside those before it, and whether it leaves no value at all."""
     own = {key: _shallow(key, schema[key]) for key in [*_FIRST, *schema] if key in schema}
     own = {key: value for key, value in own.items() if key not in ("$ref", "anyOf", "allOf")}
-    if not _complaint(json_rule(own)):
+    if not complaint_of(json_rule(own)):
         return
     kept: dict[str, Any] = {}
     for key, value in own.items():
-        if complaint := _complaint(json_rule(kept | {key: value})):
+        if complaint := complaint_of(json_rule(kept | {key: value})):
             yield key, "Unsatisfiable" in complaint
         else:
             kept[key] = value
@@ -36,5 +36,6 @@ def _shallow(key: str, value: Any) -> Any:
 
 
 @functools.lru_cache(1024)
-def _complaint(rule: str) -> str:
+def complaint_of(rule: str) -> str:
+    """Empty if llguidance takes the body of a rule."""
     return llguidance.LLMatcher.validate_grammar(f"start: {rule}")

@@ -118,7 +118,8 @@ class _Rewriting:
                 node["type"] = [each for each in kinds if each not in gone]
                 return bool(node["type"])
             case {"enum": list()} | {"const": _} if len(unwanted) == 1 and "enum" in node:
-                node["enum"] = [v for v in node["enum"] if v not in (listed(unwanted) or ())]
+                banned = [(v, isinstance(v, bool)) for v in listed(unwanted) or ()]  # true is not 1
+                node["enum"] = [v for v in node["enum"] if (v, isinstance(v, bool)) not in banned]
             case _ if unwanted is not False:
                 self._loosen(place, "not")
         return True

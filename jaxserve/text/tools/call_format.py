@@ -18,10 +18,16 @@ class Tool(NamedTuple):
     name: str
     parameters: Mapping[str, Any]  # a JSON schema
     is_strict: bool = False
+    closes_objects: bool = False
+    keeps_order: bool = False  # of its keys, though it is not strict
+
+    @property
+    def is_ordered(self) -> bool:
+        return self.is_strict or self.keeps_order
 
     @property
     def policy(self) -> Policy:
-        return Policy(self.is_strict, forgives=not self.is_strict)
+        return Policy(self.is_strict, not self.is_strict, self.closes_objects)
 
     @property
     def takes_nothing(self) -> bool:

@@ -39,9 +39,22 @@ class CallGrammars:
         if use.choice == "none":
             lark = "\n".join(["start: TEXT", *self._text_rules()])
             return content or compiler.checked(Grammar("tools", lark))
+        tools = [self._held(tool, use, compiler) for tool in use.tools]
+        try:
+            return self._with_calls(use._replace(tools=tools), content, compiler)
+        except RequestError:
+            if use.choice != "required" or all(tool.is_strict for tool in tools):
+                raise
+        # Keys in any order take many symbols, and llguidance has 16 bits for those of all tools.
+        tools = [tool._replace(keeps_order=True) for tool in tools]
+        return self._with_calls(use._replace(tools=tools), content, compiler)
+
+    def _with_calls(
+        self, use: ToolUse, content: Grammar | None, compiler: GrammarCompiler
+    ) -> Grammar:
         more = f"(SPACE? {self._open} call)* SPACE?" if use.is_parallel else ""
         options = [f"SPACE? {self._open} calls"]
-        lines = [f"calls: call {more}", "SPACE: /\\n\\n?/", *self._call_rules(use, compiler)]
+        lines = [f"calls: call {more}", "SPACE: /\\n\\n?/", *self._call_rules(use)]
         if use.choice == "auto" and content:
             if content.is_exact:  # it could spell a call, which JSON cannot
                 raise RequestError(content.param, "with tool_choice auto, it must be JSON")
@@ -61,27 +74,32 @@ class CallGrammars:
     def _text_rules(self) -> list[str]:
         return [f"TEXT: {ANY_TEXT} & ~/(?s:.*)<\\/?tool_call>(?s:.*)/"]
 
-    def _call_rules(self, use: ToolUse, compiler: GrammarCompiler) -> list[str]:
+    def _call_rules(self, use: ToolUse) -> list[str]:
         form, options, lines = self._format, [], []
         for index, tool in enumerate(use.tools):
             rule = f"arguments_{index}"
             options.append(f"{literal(form.before_name + tool.name + form.after_name)} {rule}")
-            lines += self._argument_rules(rule, tool, compiler, is_forced=use.choice == "required")
+            if tool.parameters:
+                lines += form.argument_rules(rule, tool)
+            else:
+                lines.append(f"{rule}: {literal(form.no_arguments)}")
         return [f"call: ({' | '.join(options)}) {literal(form.ending)} {self._close}", *lines]
 
-    def _argument_rules(
-        self, rule: str, tool: Tool, compiler: GrammarCompiler, *, is_forced: bool
-    ) -> list[str]:
-        """A model that is made to call is held to the schema too, as far as that can be done."""
+    def _held(self, tool: Tool, use: ToolUse, compiler: GrammarCompiler) -> Tool:
+        """The tool with the rewritten parameters that its calls must fit, or none if it takes none.
 
-        def compiled(parameters: Schema) -> list[str]:
-            lines = self._format.argument_rules(rule, tool._replace(parameters=parameters))
-            compiler.compile(Grammar("tools", "\n".join([f"start: {rule}", *lines])))
-            return lines
+        A model that is made to call is held to the schema too, as far as that can be done.
+        """
+
+        def compiled(parameters: Schema) -> Tool:
+            own = tool._replace(parameters=parameters)
+            lines = self._format.argument_rules("arguments", own)
+            compiler.compile(Grammar("tools", "\n".join(["start: arguments", *lines])))
+            return own
 
         if tool.takes_nothing:
-            return [f"{rule}: {literal(self._format.no_arguments)}"]
-        if tool.is_strict or is_forced:
+            return Tool(tool.name, {})
+        if tool.is_strict or use.choice == "required":
             try:
                 check_width("tools", tool.parameters)
                 return enforced(tool.parameters, tool.policy, compiled)
@@ -89,4 +107,4 @@ class CallGrammars:
                 if tool.is_strict:
                     reason = f"the parameters of {tool.name}: {error.reason}"
                     raise RequestError("tools", reason) from error
-        return self._format.argument_rules(rule, Tool(tool.name, {"$defs": {}}))
+        return Tool(tool.name, {"$defs": {}})

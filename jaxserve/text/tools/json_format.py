@@ -13,7 +13,7 @@ class JsonFormat(CallFormat):
     no_arguments = "{}"
 
     def argument_rules(self, rule: str, tool: Tool) -> list[str]:
-        rules = JsonRules(rule, tool.parameters, is_ordered=tool.is_strict)
+        rules = JsonRules(rule, tool.parameters, is_ordered=tool.is_ordered)
         value = rules.value({**tool.parameters, "type": "object"})
         return [f"{rule}: {value}", *rules.lines]
 

@@ -17,6 +17,7 @@ from jaxserve.text.schemas.alternatives import (
 )
 from jaxserve.text.schemas.any_order import JsonRules, Member, any_order
 from jaxserve.text.schemas.patterns import whole_match
+from jaxserve.text.schemas.probing import complaint_of
 from jaxserve.text.tools.call_format import Tool
 
 END_TAG = "</parameter>\n"
@@ -42,7 +43,7 @@ def unlisted(parameters: Schema) -> Schema | bool:
 class XmlRules:
     def __init__(self, rule: str, tool: Tool) -> None:
         self._tool = tool
-        self._json = JsonRules(rule, tool.parameters, is_ordered=tool.is_strict)
+        self._json = JsonRules(rule, tool.parameters, is_ordered=tool.is_ordered)
         self.lines = self._json.lines
         self._names = (f"{rule}_{index}" for index in itertools.count())
         options = [self._parameters(each) for each in parameter_sets(tool)]
@@ -58,17 +59,17 @@ class XmlRules:
         properties = {**schema.get("properties", {})}
         properties |= {name: others or True for name in required if name not in properties}
         for name, own in properties.items():
-            if value := self._value(own):
+            if value := self._value(name, own):
                 opening = literal(f"<parameter={name}>\n")
                 members.append(Member(f"{opening} {value}", name in required))
             elif name in required:
                 raise RequestError("tools", f"no value fits the required parameter {name}")
         rule, other = next(self._names), None
-        if value := self._value(others):
+        if value := self._value("*", others):
             name = " & ".join(["/[^<>\\n]+/", *(f"~{literal(name)}" for name in properties)])
             self.lines.append(f'{rule.upper()}_OTHER: "<parameter=" ({name}) ">\\n"')
             other = f"{rule.upper()}_OTHER {value}"
-        if self._tool.is_strict:
+        if self._tool.is_ordered:
             parts = [lark if is_required else f"({lark})?" for lark, is_required in members]
             parts += [f"({other})*"] if other else []
             self.lines.append(f"{rule}: {' '.join(parts) or literal('')}")
@@ -76,7 +77,7 @@ class XmlRules:
             self.lines += any_order(rule, members, other, "")
         return rule
 
-    def _value(self, schema: Schema | bool) -> str | None:
+    def _value(self, name: str, schema: Schema | bool) -> str | None:
         """A value and the tag that ends it. None if no value fits."""
         try:
             options = alternatives(schema, self._tool.parameters)
@@ -89,7 +90,8 @@ class XmlRules:
         bodies = []
         for option in options:
             if option.get("type", "string") == "string":
-                self.lines.append(f"{(rule := next(self._names))}[lazy]: {_string(option, taken)}")
+                rule, limits = next(self._names), self._enforceable(name, option)
+                self.lines.append(f"{rule}[lazy]: {_string(option, limits, taken)}")
                 bodies.append(rule)
             else:
                 words = [literal(k) for k, value in PYTHON_WORDS.items() if admits(option, value)]
@@ -97,9 +99,20 @@ class XmlRules:
                 bodies.append(f"({spellings}) {_VALUE_END}")
         return f"({' | '.join(bodies)})" if bodies else None
 
+    def _enforceable(self, name: str, schema: Schema) -> list[str]:
+        """The limits of a bare string, without a pattern that only JSON's strings can keep."""
+        parts = [schema, *schema.get(ALSO, ())]
+        limits = [limit for each in parts for limit in _limits(each)]
+        if not any("pattern" in each for each in parts):
+            return limits
+        kept = [limit for limit in limits if not complaint_of(limit)]
+        if self._tool.is_strict and kept != limits:
+            reason = "its pattern cannot be enforced in this call format"
+            raise RequestError("tools", f"at the property {name[:200]!r}: {reason}")
+        return kept
 
-def _string(schema: Schema, taken_starts: str) -> str:
-    limits = [limit for each in [schema, *schema.get(ALSO, ())] for limit in _limits(each)]
+
+def _string(schema: Schema, limits: list[str], taken_starts: str) -> str:
     if taken_starts and not listed(schema):
         limits.append("~" + regex_rule(rf"\s*[{re.escape(taken_starts)}](?s:.*)"))
     if not limits:  # a model may leave out the newline
