@@ -8,13 +8,17 @@ import logging
 import socket
 from unittest import mock
 
+import numpy as np
 import pytest
 
 from jaxserve.api import admission, service, wire
 from jaxserve.api.json_body import read_fields
-from jaxserve.tasks import generation
+from jaxserve.media.images import Image
+from jaxserve.tasks import chat_images, generation
 from tests.api.test_tools import ADD
 from tests.helpers.awkward import optional_properties
+from tests.helpers.media_cases import image_url
+from tests.helpers.random_qwen3_5 import write_qwen3_5
 from tests.helpers.serving import COUNT, Served, chat_body, start_engine, wait_until
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
@@ -107,6 +111,21 @@ def test_totals_are_limited(tiny, module, name, path, body):
     with mock.patch.object(module, name, 2**10 if "prompt" in body else 2**20):
         status, text = tiny.send(path, body)
     assert (status, "over the limit of 1" in text) == (400, True)
+
+
+def test_the_pixels_of_all_images_are_limited_before_any_is_decoded(tmp_path):
+    def send(count):
+        part = {"type": "image_url", "image_url": {"url": image_url(np.zeros((256, 256), "uint8"))}}
+        return served.send("/tokenize", chat_body([{"role": "user", "content": [part] * count}]))
+
+    with (
+        Served(start_engine(write_qwen3_5(tmp_path / "model"), max_image_pixels=2**14)) as served,
+        mock.patch.object(chat_images, "MAX_ALL_PIXELS", 2**15),
+        mock.patch.object(Image, "decode", autospec=True, side_effect=Image.decode) as decode,
+    ):
+        status, text = send(3)
+        assert (status, "limit of 32,768 pixels" in text, decode.called) == (400, True, False)
+        assert (send(2)[0], decode.call_count) == (200, 2)  # they count as they are once scaled
 
 
 def test_a_batch_lines_prompts_do_not_count_as_other_values():

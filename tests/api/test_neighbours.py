@@ -17,12 +17,12 @@ from jaxserve.api.json_pieces import BLOCK_CHARACTERS, Lazy, Writer
 from jaxserve.channel import read_bulk
 from jaxserve.client.remote import LARGE_NUMBERS, RemoteCore
 from jaxserve.request import Request, SamplingParams, Update
-from jaxserve.scheduling import sequence
+from jaxserve.scheduling import scheduler, sequence
 from jaxserve.tasks.inbox import MAX_BATCH, Inbox
 from tests.checks import awkward_crowd, bystander
 from tests.helpers import awkward
 from tests.helpers.awkward import COMPLETIONS
-from tests.helpers.serving import wait_until
+from tests.helpers.serving import generate_together, wait_until
 
 
 def test_awkward_requests_beside_a_bystander(tiny):
@@ -142,6 +142,65 @@ def test_a_short_request_passes_a_medium_one_that_waits_behind_a_long_prefill(ti
         clients[2].sock.settimeout(10)
         assert clients[2].getresponse().status == 200
     assert [client.getresponse().status for client in clients[:2]] == [200, 200]
+
+
+@contextlib.contextmanager
+def plans_of(server):
+    """-> the plans that are launched from now on."""
+    runner, plans = server.engine.core.engine.runner, []
+
+    def launch(plan, launch=runner.launch):
+        plans.append(plan)
+        return launch(plan)
+
+    with mock.patch.object(runner, "launch", launch):
+        yield plans
+
+
+def test_requests_take_turns_of_a_steps_worth_of_prompts(tiny):
+    inbox, clients = tiny.engine.core.engine._inbox, []
+    with plans_of(tiny) as plans, tiny.stepping() as gate:
+        clients.append(tiny.open(COMPLETIONS, {"prompt": [30], "min_tokens": 2, "max_tokens": 2}))
+        gate.step(1)
+        for count, token_id in enumerate([31, 32], start=1):
+            prompts = [[token_id] * 16] * 6  # a step holds two, and so short a prompt is not cached
+            clients.append(tiny.open(COMPLETIONS, {"prompt": prompts, "max_tokens": 1}))
+            wait_until(lambda count=count: inbox.qsize() == count)
+        gate.permits.release(10**6)
+        assert [client.getresponse().status for client in clients] == [200] * 3
+    admitted = [each.request.prompt_ids[0] for plan in plans for each in plan.admitted]
+    assert admitted == [30, *[31, 31, 32, 32] * 3]
+
+
+@pytest.mark.parametrize(
+    ("fields", "most"),
+    [
+        ({}, 4),
+        ({"logit_bias": dict.fromkeys(range(8), 1)}, 1),
+        ({"stop_token_ids": [*range(8)]}, 1),
+        ({"repetition_penalty": 1.5}, 1),
+        ({"prompt": [33] * 60}, 2),
+    ],
+    ids=["plain", "biases", "stop ids", "penalised tokens", "pages"],
+)
+def test_a_step_admits_few_choices_that_bring_much_to_the_device(tiny, fields, most):
+    body = {"prompt": [33] * 7, "max_tokens": 1} | fields
+    tiny.json(COMPLETIONS, body)  # which caches a long prompt
+    with plans_of(tiny) as plans, mock.patch.object(scheduler, "MAX_ADMISSION_ENTRIES", 8):
+        assert len(tiny.json(COMPLETIONS, body | {"n": 4})["choices"]) == 4
+    assert max(len(plan.admitted) for plan in plans) == most
+
+
+def test_a_chunk_deep_in_a_long_prompt_is_halved_unless_it_is_alone(tiny):
+    def chunks(*jobs):
+        with plans_of(tiny) as plans, mock.patch.object(scheduler, "LONG_CONTEXT", 100):
+            generate_together(tiny.engine, jobs)
+        prefills = (prefill for plan in plans for prefill in plan.prefills)
+        return {each.num_tokens for each in prefills if 100 < each.start < 200}
+
+    stream = [7], {"max_tokens": 30, "ignore_eos": True}
+    assert chunks(([34] * 300, {"max_tokens": 1})) == {32}
+    assert chunks(stream, ([35] * 300, {"max_tokens": 1})) == {16}
 
 
 def test_an_abort_follows_its_large_request_on_the_slow_connection():

@@ -89,6 +89,19 @@ def test_signals_to_the_front_end_alone_stop_the_server_too(tmp_path, signals):
         assert process.wait(30) == 0
 
 
+# A swap's thread aborts the interpreter's own way out only now and then. With this, it always does.
+ABORT_AT_EXIT = """
+import atexit, os, sys
+
+def notice(event, args):
+    if event == "open" and str(args[0]).endswith("other/special_tokens_map.json"):
+        atexit.register(os.abort)
+        os.write(2, b"%d is swapping\\n" % os.getpid())
+
+sys.addaudithook(notice)
+"""
+
+
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_a_signal_in_a_swap_answers_those_that_wait_with_503(tmp_path, number):
     def post(path, body):
@@ -99,11 +112,14 @@ def test_a_signal_in_a_swap_answers_those_that_wait_with_503(tmp_path, number):
     other = edited_copy(TINY, tmp_path / "other")
     os.mkfifo(other / "special_tokens_map.json")  # whoever reads it waits for the test
     flags = *ONE_ROW, "--enable-admin", "--drain-seconds", "0.1"
-    with serve(log := tmp_path / "log", *flags) as (process, url, _):
+    tmp_path.joinpath("sitecustomize.py").write_text(ABORT_AT_EXIT)
+    paths = os.pathsep.join([str(ROOT), str(tmp_path)])
+    with serve(log := tmp_path / "log", *flags, PYTHONPATH=paths) as (process, url, _):
         waiting = [post("/v1/models/load", {"model": str(other)})]
         (other / "special_tokens_map.json").write_text("{}")  # for the front end, but not the core
         waiting += [post("/v1/completions", {"prompt": [1]}) for _ in range(3)]
         wait_until(lambda: re.search(r"waiting_for_swap{.*} 3", fetch(f"{url}/metrics")))
+        wait_until(lambda: f"{process.pid} is swapping" in log.read_text())
         process.send_signal(number)
         replies = [each.getresponse() for each in waiting]
         assert {(each.status, b"shutting down" in each.read()) for each in replies} == {(503, True)}

@@ -5,6 +5,7 @@ import hashlib
 import json
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import psutil
@@ -12,14 +13,18 @@ import pytest
 from llguidance import gbnf_to_lark
 
 from jaxserve.api import lanes
+from jaxserve.engine import masking
+from jaxserve.errors import RequestError
 from jaxserve.giving_up import wait_for
-from jaxserve.text import grammar_checker, matching
+from jaxserve.text import forcing, grammar_checker, matching
 from jaxserve.text.forcing import Spelling
 from jaxserve.text.gbnf import as_lark
-from jaxserve.text.matching import Matching
-from tests.helpers import awkward
+from jaxserve.text.grammar import from_lark_or_gbnf
+from jaxserve.text.grammar_compiler import GrammarCompiler
+from jaxserve.text.matching import Chain, Matching
+from tests.helpers import awkward, greedy_jobs
 from tests.helpers.awkward import CHAT, COMPLETIONS
-from tests.helpers.serving import COUNT, chat_body, generate, metric, wait_until
+from tests.helpers.serving import COUNT, Served, chat_body, generate, metric, wait_until
 from tests.helpers.speculating import SMALL_POOL, served
 
 AMBIGUOUS = 'start: s "!"\ns: s s | "a"'
@@ -108,6 +113,40 @@ def test_a_compile_is_stopped_at_its_limit(tiny):
     wait_until(lambda: not sandbox_jobs(tiny), seconds=5)
 
 
+@pytest.mark.parametrize(
+    ("job", "seconds", "limit"),
+    [(greedy_jobs.take_all_memory, 10, "1024 MiB"), (greedy_jobs.take_a_second, 0.05, "0.05 s")],
+    ids=["memory", "time"],
+)
+def test_a_compile_that_would_end_well_past_a_limit_is_refused(tiny, job, seconds, limit):
+    with (
+        mock.patch.multiple(grammar_checker, QUICK_SECONDS=seconds, COMPILE_SECONDS=seconds),
+        pytest.raises(RequestError, match=f"limit of {limit} to compile"),
+    ):
+        tiny.engine.text.grammars.written("grammar", job)
+
+
+def test_a_compile_holds_no_thread_that_small_requests_need(tiny):
+    def run(*args, run=tiny.engine.text.grammars._run):
+        is_stuck.set()
+        may_go.wait(60)
+        return run(*args)
+
+    is_stuck, may_go = threading.Event(), threading.Event()
+    with Served(tiny.engine) as server, contextlib.ExitStack() as stack:
+        server.engine = None  # so that it is not closed
+        server._loop.set_default_executor(stack.enter_context(ThreadPoolExecutor(1)))
+        stack.enter_context(mock.patch.object(tiny.engine.text.grammars, "_run", run))
+        stack.callback(may_go.set)
+        compiling = server.open(COMPLETIONS, constrained({"regex": "not yet compiled"}))
+        assert is_stuck.wait(60)
+        small = server.open(COMPLETIONS, {"prompt": "a", "max_tokens": 1})
+        small.sock.settimeout(10)
+        assert small.getresponse().status == 200
+        may_go.set()
+        assert compiling.getresponse().status == 200
+
+
 def test_other_work_that_times_out_is_told_to_stop(tiny):
     def never_done():
         try:
@@ -174,6 +213,21 @@ def test_a_row_whose_masks_are_slow_gets_fewer_steps_than_its_neighbour(tiny):
         assert metric(tiny.engine, "generation_tokens_total") - before < 300 + 200
 
 
+def test_a_row_whose_masks_are_slow_gets_no_drafts():
+    def count_walks():
+        with mock.patch.object(
+            Matching, "_walk", autospec=True, side_effect=Matching._walk
+        ) as walk:
+            server.json(COMPLETIONS, constrained({"regex": "(1, 2, 3, ){6}"}, max_tokens=90))
+        return walk.call_count
+
+    with served("ngram", 3, **SMALL_POOL) as server:
+        with mock.patch.object(masking, "SLOW_DEBT", float("inf")):
+            assert count_walks()
+        with mock.patch.object(masking, "SLOW_DEBT", -1):
+            assert not count_walks()
+
+
 def test_an_ambiguous_grammar_fails_past_its_budget(tiny):
     body = constrained({"grammar": AMBIGUOUS}, max_tokens=500, logit_bias={64: 100})
     with mock.patch.multiple(matching, BUDGET_SECONDS=0.01, TOKEN_SECONDS=0):
@@ -238,6 +292,30 @@ def test_a_long_forced_text_is_scouted_once(tiny):
     ) as asked:
         assert tiny.json(COMPLETIONS, body)["choices"][0]["text"][1:-1] == "the fox" * 60
     assert 420 < asked.call_count < 440
+
+
+def test_a_long_forced_text_is_found_after_a_short_one(tiny):
+    body = constrained({"grammar": 'start: /[xy]/ "fox" /[xy]/ "a"{200}'}, max_tokens=20)
+    with mock.patch.object(forcing, "MAX_FORCED_BYTES", 100):
+        status, text = tiny.send(COMPLETIONS, body)
+    assert (status, "leaves no choice" in text) == (400, True)
+
+
+@pytest.mark.parametrize("rule", ['"a"+', '("a" | <[544]>){200}'], ids=["end", "token"])
+def test_a_special_token_counts_as_a_choice(tiny, rule):
+    with mock.patch.object(forcing, "MAX_FORCED_BYTES", 100):
+        assert tiny.json(COMPLETIONS, constrained({"grammar": f"start: {rule}"}, max_tokens=3))
+
+
+def test_a_draft_is_not_followed_into_a_long_forced_text(tiny):
+    grammars, tokenizer = tiny.engine.text.grammars, tiny.engine.tokenizer
+    structure = grammars.structure(from_lark_or_gbnf("grammar", 'start: "x" "a"{200} | "y"'))
+    own = Matching(structure, GrammarCompiler(grammars.vocabulary))
+    cursor = own.cursor()
+    with mock.patch.object(forcing, "MAX_FORCED_BYTES", 100):
+        for draft, is_usable in [("y", True), ("x", False)]:
+            chain = Chain(cursor, tokenizer.encode(draft, add_special_tokens=False), [0, 1])
+            assert own.add_drafts([chain], {0: cursor.mask}) == is_usable
 
 
 def test_a_union_too_wide_for_the_parser_is_refused_before_any_token(tiny):
