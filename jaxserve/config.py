@@ -20,6 +20,8 @@ CHOICES = {
     "dtype": ("auto", "float32", "bfloat16"),
     "attention_backend": ("auto", "pallas", "xla"),
     "load_format": ("auto", "dummy"),
+    "quantization": ("int8", "int4", "fp8"),
+    "kv_cache_dtype": ("auto", "fp8"),
 }
 
 
@@ -58,10 +60,12 @@ class EngineConfig:
     max_image_pixels: int | None = None
     trust_special_tokens: bool = False
     clamp_max_tokens: bool = False
+    quantization: str | None = None
+    kv_cache_dtype: str = "auto"
 
     def __post_init__(self) -> None:
         for name, choices in CHOICES.items():
-            if getattr(self, name) not in choices:
+            if getattr(self, name) not in (*choices, getattr(EngineConfig, name)):
                 self._refuse(name, f"one of {', '.join(choices)}")
         minimums = {
             "max_model_len": 2,

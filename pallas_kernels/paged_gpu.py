@@ -55,7 +55,9 @@ def paged_attention(
 ) -> Array:
     """Attend ragged rows of queries to their pages, with scale D ** -0.5 and float32 sums.
 
-    queries: [T, H, D]; pool: [2, J, N, P, D], keys then values, of the same dtype -> [T, H, D].
+    queries: [T, H, D]; pool: [2, J, N, P, D], keys then values -> [T, H, D]. The pool has the
+    dtype of the queries, or is uint8 and holds e4m3.
+
     Tokens that belong to no row, or that see no key, come out as zeros. `interpret` runs the
     kernel as plain JAX, on any device. `block_keys`, a power of two from 16, is for tuning.
     `fused_merge` joins a context's splits in one kernel, and not in XLA's several. `prefill_tile`
@@ -184,7 +186,9 @@ def _attend_split(
 
     def fold(block: Array, softmax: Softmax, *, at_edge: bool) -> Softmax:
         positions = block * block_keys + jnp.arange(block_keys)
-        keys, values = load_block(pool_ref, table_ref, tile, kv_head, positions, is_whole=False)
+        keys, values = load_block(
+            pool_ref, table_ref, tile, kv_head, positions, queries.dtype, is_whole=False
+        )
         scores = dot(queries, keys.T) * head_dim**-0.5
         if at_edge:
             scores = jnp.where(visible_keys(tile, offset, positions, mask_ref), scores, -jnp.inf)

@@ -5,7 +5,9 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental.pallas import triton as plt
+from jax.typing import DTypeLike
 
+from pallas_kernels.fp8 import from_pool
 from pallas_kernels.paged_rows import Tiles
 from pallas_kernels.triton_rules import padded
 
@@ -32,7 +34,14 @@ class Lines(NamedTuple):
 
 
 def load_block(
-    pool_ref: Any, table_ref: Any, tile: Tiles, kv_head: Array, positions: Array, *, is_whole: bool
+    pool_ref: Any,
+    table_ref: Any,
+    tile: Tiles,
+    kv_head: Array,
+    positions: Array,
+    dtype: DTypeLike,
+    *,
+    is_whole: bool,
 ) -> tuple[Array, Array]:
     """-> keys and values, [keys, padded D], with zeros past the tile's reach.
 
@@ -52,7 +61,8 @@ def load_block(
 
     page = load(table_ref.at[tile.row, lax.div(positions, page_tokens)], live)
     at = kv_head, page[:, None], lax.rem(positions, page_tokens)[:, None], dim
-    return load(pool_ref.at[0, *at], cells), load(pool_ref.at[1, *at], cells)
+    keys, values = load(pool_ref.at[0, *at], cells), load(pool_ref.at[1, *at], cells)
+    return from_pool(keys, dtype), from_pool(values, dtype, keeps_nan=False)
 
 
 def visible_keys(tile: Tiles, offset: Array, positions: Array, mask_ref: Any) -> Array:

@@ -59,7 +59,7 @@ def check_shapes(queries: Array, pool: Array, rows: PagedRows) -> None:
         )
     if queries.shape[1] % pool.shape[1]:
         raise ValueError(f"{queries.shape[1]} heads do not divide among {pool.shape[1]} KV heads")
-    if queries.dtype != pool.dtype:
+    if pool.dtype not in (queries.dtype, jnp.uint8):
         raise ValueError(f"queries are {queries.dtype} but the pool is {pool.dtype}")
     if rows.tail_mask is not None and len(rows.tail_mask) != len(queries):
         raise ValueError(f"tail_mask has {len(rows.tail_mask)} rows for {len(queries)} tokens")

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from pallas_kernels.fp8 import from_pool
 from pallas_kernels.paged_rows import PagedRows, Tiles, check_shapes, cut_tiles
 from pallas_kernels.softmax import Softmax
 from pallas_kernels.tiles import max_tiles
@@ -123,7 +124,7 @@ def _gather(pool: Array, half: int, pages: Array) -> Array:
     """The keys (half 0) or values (half 1) in `pages` -> f32[J, keys, D]."""
     heads = jnp.arange(pool.shape[1])[:, None]
     block = pool.at[jnp.full_like(heads, half), heads, pages].get(mode="clip")
-    return block.reshape(len(heads), -1, pool.shape[4]).astype(jnp.float32)
+    return from_pool(block.reshape(len(heads), -1, pool.shape[4]), jnp.float32)
 
 
 def _visible(rows: PagedRows, tile: Tiles, tokens: Array, positions: Array) -> Array:

@@ -88,7 +88,7 @@ def _kernel(
         def fold(block: Array, so_far: Softmax, *, is_masked: bool) -> Softmax:
             positions = block * block_keys + jnp.arange(block_keys)
             keys, values = load_block(
-                pool_ref, table_ref, tile, kv_head, positions, is_whole=not is_masked
+                pool_ref, table_ref, tile, kv_head, positions, queries.dtype, is_whole=not is_masked
             )
             scores = dot(queries, keys.T)
             if is_masked:

@@ -13,6 +13,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as plt
 
+from pallas_kernels.fp8 import to_pool
 from pallas_kernels.rope_xla import HeadNorms, Rotation
 from pallas_kernels.triton_rules import padded, warps_for
 
@@ -105,8 +106,10 @@ def _kernel(
         keys, values = turned(read(group), norm_refs.keys), read(group + 1)
         for key, value, segment in zip(keys, values, segments, strict=True):
             is_sound = jnp.abs(value) < jnp.inf  # `store_tokens` gives the reason
-            _store(pool_ref, (0, *place), segment, jnp.where(is_sound, key, jnp.nan))
-            _store(pool_ref, (1, *place), segment, jnp.where(is_sound, value, 0))
+            pair = jnp.where(is_sound, key, jnp.nan), jnp.where(is_sound, value, 0)
+            for half, x in enumerate(pair):
+                items = to_pool(x.astype(qkv_ref.dtype), pool_ref.dtype)
+                _store(pool_ref, (half, *place), segment, items)
 
 
 def _load(ref: Any, index: tuple[Any, ...], segment: _Segment, is_live: Any = True) -> Array:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
+from pallas_kernels.fp8 import to_pool
 from pallas_kernels.norm import rms_norm
 
 
@@ -64,12 +65,13 @@ def store_tokens(pool: Array, keys_values: Array, write_at: Array) -> Array:
     pages may be shared. It is stored as zero beside a NaN key, which only those that see it meet.
     """
     is_sound = jnp.isfinite(keys_values[:, :, 1:])
-    keys_values = jnp.where(is_sound, keys_values, jnp.array([[jnp.nan], [0]], pool.dtype))
-    return pool.at[_cells(pool, write_at)].set(keys_values, mode="drop")
+    keys_values = jnp.where(is_sound, keys_values, jnp.array([[jnp.nan], [0]], keys_values.dtype))
+    return pool.at[_cells(pool, write_at)].set(to_pool(keys_values, pool.dtype), mode="drop")
 
 
 def move_tokens(pool: Array, read_at: Array, write_at: Array) -> Array:
-    return store_tokens(pool, pool.at[_cells(pool, read_at)].get(mode="clip"), write_at)
+    moved = pool.at[_cells(pool, read_at)].get(mode="clip")
+    return pool.at[_cells(pool, write_at)].set(moved, mode="drop")
 
 
 def _cells(pool: Array, places: Array) -> tuple[Array, ...]:

@@ -1,6 +1,7 @@
 """Read the keys that all families share. What we do not implement is refused here."""
 
 from jaxserve.architectures.fields import Config, read_count, read_number
+from jaxserve.architectures.quantisation import read_quantisation
 from jaxserve.architectures.records import Architecture, YarnScaling
 from jaxserve.architectures.rope import read_rope
 from jaxserve.errors import StartError
@@ -44,6 +45,7 @@ def read_decoder(
         output_bias=bool(config.get("attention_bias")),
         mlp_bias=False,
         tied_head=bool(config.get("tie_word_embeddings")),
+        quantisation=read_quantisation(config),
     )
 
 
@@ -51,7 +53,6 @@ def _refuse_unsupported(config: Config, num_layers: int, is_hybrid: bool) -> Non
     kinds = (ATTENTION, RECURRENT) if is_hybrid else (ATTENTION,)
     windowed = config.get("use_sliding_window") and config.get("sliding_window")
     unsupported = {
-        "quantization_config": config.get("quantization_config"),
         "hidden_act": config.get("hidden_act", "silu") not in ("silu", "swish"),
         "layer_types": any(kind not in kinds for kind in config.get("layer_types") or []),
         "use_sliding_window": windowed and config.get("max_window_layers", 28) < num_layers,

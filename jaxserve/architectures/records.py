@@ -22,9 +22,19 @@ class YarnScaling:
 
 
 @dataclass(frozen=True)
+class DividedScaling:
+    """Each pair is slowed by its own factor. GGUF files hold Llama 3's scaling in this form."""
+
+    divisors: tuple[float, ...]
+
+
+Scaling = Llama3Scaling | YarnScaling | DividedScaling
+
+
+@dataclass(frozen=True)
 class Rope:
     theta: float
-    scaling: Llama3Scaling | YarnScaling | None
+    scaling: Scaling | None
     fraction: float = 1.0  # of a head that turns
     sections: tuple[int, ...] = ()  # M-RoPE: pairs for time, row and column, interleaved
 
@@ -47,6 +57,16 @@ class DeltaNet:
 
 
 @dataclass(frozen=True)
+class Quantisation:
+    """How a checkpoint's matrices were published."""
+
+    layout: str  # fp8, compressed-tensors, awq, gptq, gptq_v2 or gguf
+    bits: tuple[int, ...]
+    group: int | None = None  # inputs that share a scale
+    block: tuple[int, int] | None = None  # or outputs and inputs
+
+
+@dataclass(frozen=True)
 class Architecture:
     vocab_size: int
     hidden_size: int
@@ -66,6 +86,7 @@ class Architecture:
     gated_attention: bool = False
     zero_centred_norms: bool = False
     delta: DeltaNet | None = None
+    quantisation: Quantisation | None = None
 
     def is_recurrent(self, layer: int) -> bool:
         return self.delta is not None and layer in self.delta.layers

@@ -3,7 +3,7 @@
 import math
 
 from jaxserve.architectures.fields import Config, read_count, read_group, read_number
-from jaxserve.architectures.records import Llama3Scaling, Rope, YarnScaling
+from jaxserve.architectures.records import DividedScaling, Llama3Scaling, Rope, Scaling, YarnScaling
 from jaxserve.errors import StartError
 
 
@@ -23,10 +23,12 @@ def read_rope(config: Config, max_positions: int, is_hybrid: bool) -> Rope:
     return Rope(read_number(rope, "rope_theta", 10_000), scaling, fraction, tuple(sections))
 
 
-def _read_scaling(rope: Config, max_positions: int) -> Llama3Scaling | YarnScaling | None:
+def _read_scaling(rope: Config, max_positions: int) -> Scaling | None:
     kind = rope.get("rope_type", "default")
     if kind == "default":
         return None
+    if kind == "divided":
+        return DividedScaling(tuple(rope["divisors"]))
     original = read_count(rope, "original_max_position_embeddings", max_positions)
     if kind == "llama3":
         low, high = read_number(rope, "low_freq_factor"), read_number(rope, "high_freq_factor")

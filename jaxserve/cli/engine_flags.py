@@ -7,7 +7,7 @@ from typing import Any
 from jaxserve.config import CHOICES, EngineConfig
 
 _FLAGS: dict[str, tuple[Any, str]] = {
-    "model": (str, "a Hugging Face id or a folder"),
+    "model": (str, "a Hugging Face id, a folder, a GGUF file, or REPO:Q4_K_M"),
     "revision": (str, "the hub branch, tag or commit"),
     "served_model_name": (str, "the name that clients use (default: --model)"),
     "dtype": (str, "auto is bfloat16 on a GPU and float32 on a CPU"),
@@ -29,7 +29,10 @@ _FLAGS: dict[str, tuple[Any, str]] = {
     "adaptive_speculation": (bool, "verify only the drafts that pay, down to none"),
     "permutation_average": (bool, "decisions: also ask each choice with its options reversed"),
     "compress_reasoning": (bool, "make reasoning_compression the default of chat requests"),
-    "fused_kernels": (bool, "on a GPU, use our kernels for what lies between the matmuls"),
+    "fused_kernels": (
+        bool,
+        "on a GPU, use our kernels for quantised matmuls and what lies between matmuls",
+    ),
     "cublas_matmuls": (bool, "on a GPU, always use cuBLAS, and do not tune XLA's own matmuls"),
     "large_prefill_tiles": (
         bool,
@@ -41,6 +44,11 @@ _FLAGS: dict[str, tuple[Any, str]] = {
     "max_image_pixels": (int, "scale larger images down (default: 1048576 on a CPU)"),
     "trust_special_tokens": (bool, "read special tokens in user and tool messages as those tokens"),
     "clamp_max_tokens": (bool, "cut max_tokens to the room in the window, and do not refuse it"),
+    "quantization": (
+        str,
+        "quantise the weights as they load; a quantised checkpoint needs no flag",
+    ),
+    "kv_cache_dtype": (str, "fp8 holds a byte for each key and value; auto is --dtype"),
 }
 
 

@@ -44,7 +44,7 @@ def choose_limits(
 ) -> Limits:
     """`room` is what the weights leave of a device's memory."""
     device = mesh.devices.flat[0]
-    on_cpu = device.platform == "cpu"
+    on_cpu, is_fp8 = device.platform == "cpu", config.kv_cache_dtype == "fp8"
     window = config.max_model_len or arch.max_positions
     limits = _step_limits(config, window, CPU_STEP if on_cpu else GPU_STEP)
     if draft:
@@ -53,10 +53,10 @@ def choose_limits(
     def held(**changes: int) -> int:
         """The bytes of every pool on one device. Virtual CPU devices share their memory."""
         own = replace(limits, **changes)
-        pools = pool_shapes(replicate_kv_heads(arch, mesh.size), own, dtype)
+        pools = pool_shapes(replicate_kv_heads(arch, mesh.size), own, dtype, is_fp8)
         for layers in draft.layers if draft else []:
             pools += pool_shapes(
-                replicate_kv_heads(layers, mesh.size), drafting_limits(own, layers), dtype
+                replicate_kv_heads(layers, mesh.size), drafting_limits(own, layers), dtype, is_fp8
             )
         total = sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(pools))
         return total if on_cpu else total // mesh.size

@@ -23,8 +23,9 @@ from jaxserve.loading.capacity import (
     room_beside,
 )
 from jaxserve.loading.draft_source import DraftSource, blamed_on
-from jaxserve.loading.params import PendingParams, Storage
+from jaxserve.loading.params import PendingParams
 from jaxserve.loading.placement import Placement
+from jaxserve.loading.storage import Storage
 from jaxserve.models.block_drafter import BlockLayers, Model, WithBlockDrafter
 from jaxserve.models.decoder import Decoder
 from jaxserve.models.linear import Dense
@@ -82,7 +83,7 @@ class Loaded:
                 if isinstance(draft.arch, BlockArchitecture):
                     model, pending = self._with_block(model, tensors, draft.arch)
                 else:
-                    small, pending = self._decoder(tensors, draft.arch, None)
+                    small, pending = self._decoder(tensors, draft.arch, None, is_drafter=True)
             self._pending.append(pending)
 
         shapes = [pending.shapes for pending in self._pending]
@@ -155,12 +156,17 @@ class Loaded:
         runner.params = target
 
     def _decoder(
-        self, tensors: Tensors, arch: Architecture, vision: Vision | None
+        self,
+        tensors: Tensors,
+        arch: Architecture,
+        vision: Vision | None,
+        *,
+        is_drafter: bool = False,
     ) -> tuple[Decoder, PendingParams]:
         placement, arch = self._placement, settle_tying(arch, tensors)
         model = Decoder(placement.replicate_kv_heads(arch), placement.operations(arch))
         weights = decoder_weights(model.arch, text_prefix(tensors))
-        return model, placement.params(weights, tensors, arch, vision)
+        return model, placement.params(weights, tensors, arch, vision, is_drafter=is_drafter)
 
     def _with_block(
         self, target: Decoder, tensors: Tensors, stored: BlockArchitecture
@@ -168,7 +174,9 @@ class Loaded:
         placement = self._placement
         block = dataclasses.replace(stored, layers=placement.replicate_kv_heads(stored.layers))
         model = WithBlockDrafter(target, BlockLayers(block, placement.operations(block.layers)))
-        return model, placement.params(block_weights(block), tensors, stored.layers)
+        return model, placement.params(
+            block_weights(block), tensors, stored.layers, is_drafter=True
+        )
 
     def _drafter(self, draft: DraftSource) -> Drafter:
         runner, limits = self.runner, self.runner.limits

@@ -5,20 +5,22 @@ and lays it out. The shapes of the results are known beforehand, so that the mod
 compiled while its weights are read.
 """
 
+import contextlib
 import functools
 import logging
+import math
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
 from flax import traverse_util
-from jax.sharding import Mesh
 from tqdm import tqdm
 
 from jaxserve.errors import StartError
+from jaxserve.loading.storage import Storage
 from jaxserve.models.linear import Matrix
 from jaxserve.models.weight_map import Arrange, Params, Weight, unused_tensors
 from jaxserve.sharding import place, shape_on
@@ -27,13 +29,7 @@ from jaxserve.weights.tensors import Tensors
 logger = logging.getLogger(__name__)
 
 
-class Storage(NamedTuple):
-    """How parameters are held."""
-
-    mesh: Mesh
-    dtype: np.dtype
-    matrix: type[Matrix]
-    is_compact: bool = False
+MAX_LOADING_VALUES = 2**27  # at once, unless one parameter has more. Each is held some three times.
 
 
 class PendingParams:
@@ -45,13 +41,14 @@ class PendingParams:
         self.shapes = _tree({path: shapes for path, (_, shapes) in self._builders.items()})
         self._dispatching = threading.Lock()  # all devices must get their programs in one order
         self._is_cancelled = False
+        self._changed, self._room = threading.Condition(), MAX_LOADING_VALUES
         if unused := unused_tensors(self._weights, tensors):
             logger.warning(
                 "config.json has no use for %d tensors, such as %s", len(unused), min(unused)
             )
 
     def load(self, num_threads: int) -> Params:
-        """The host holds the tensors of one parameter for each thread, never the whole model."""
+        """The host holds the tensors of a few parameters, never the whole model."""
         with ThreadPoolExecutor(num_threads, "weights") as threads:
             loaded = threads.map(self._load, self._weights)
             bar = tqdm(loaded, "Loading weights", len(self._weights), leave=False, disable=None)
@@ -65,43 +62,66 @@ class PendingParams:
         self._is_cancelled = True
 
     def _builder(self, weight: Weight) -> tuple[Any, Any]:
-        sources = tuple(
-            jax.ShapeDtypeStruct(shape, self._tensors.dtype(name, shape))
-            for name, shape in weight.sources.items()
-        )
+        sources = tuple(self._tensors.describe(*source) for source in weight.sources.items())
         storage = self._storage
         if weight.is_exact:
             storage = storage._replace(dtype=np.dtype(np.float32))
-        return _builder(weight.arrange, sources, storage, weight.split_axis, weight.is_matrix)
+        make = (
+            Storage.as_matrix
+            if weight.is_matrix
+            else Storage.as_table
+            if weight.is_table
+            else Storage.as_array
+        )
+        return _builder(make, storage, sources, weight.arrange, weight.split_axis)
 
     def _load(self, weight: Weight) -> Any:
-        if self._is_cancelled:
-            raise StartError("loading was cancelled")
-        axis = weight.split_axis and min(weight.split_axis, 0)  # outputs lie on a tensor's first
-        sources = [
-            place(self._tensors.read(name, shape), self._storage.mesh, axis)
-            for name, shape in weight.sources.items()
-        ]
-        with self._dispatching:
-            param = self._builders[weight.path][0](*sources)
-        return jax.block_until_ready(param)
+        with self._room_for(sum(map(math.prod, weight.sources.values()))):
+            if self._is_cancelled:
+                raise StartError("loading was cancelled")
+            axis = weight.split_axis and min(
+                weight.split_axis, 0
+            )  # outputs lie on a tensor's first
+            send = functools.partial(place, mesh=self._storage.mesh, split_axis=axis)
+            sources = [
+                jax.tree.map(send, self._tensors.read(*each)) for each in weight.sources.items()
+            ]
+            with self._dispatching:
+                param = self._builders[weight.path][0](*sources)
+            return jax.block_until_ready(param)
+
+    @contextlib.contextmanager
+    def _room_for(self, num_values: int) -> Iterator[None]:
+        num_values = min(num_values, MAX_LOADING_VALUES)
+        with self._changed:
+            self._changed.wait_for(lambda: num_values <= self._room)
+            self._room -= num_values
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._room += num_values
+                self._changed.notify_all()
 
 
 @functools.lru_cache(256)
 def _builder(
-    arrange: Arrange, sources: Any, storage: Storage, split_axis: int | None, is_matrix: bool
+    make: Callable[..., Any],
+    storage: Storage,
+    sources: Any,
+    arrange: Arrange,
+    split_axis: int | None,
 ) -> tuple[Any, Any]:
     """-> the program that makes a parameter from its tensors, and the shapes of its result."""
-    mesh, dtype, matrix, is_compact = storage
 
-    def make_parameter(*tensors: jax.Array) -> Any:
-        array = arrange(*tensors)
-        return matrix.of(array, dtype, is_compact=is_compact) if is_matrix else array.astype(dtype)
+    def make_parameter(*tensors: Any) -> Any:
+        return make(storage, tensors, arrange, split_axis)
 
     shapes = jax.eval_shape(make_parameter, *sources)
-    if is_matrix and split_axis is not None:
-        split_axis = shapes.stored_axis(split_axis)
-    shapes = jax.tree.map(lambda x: shape_on(mesh, x.shape, x.dtype, split_axis), shapes)
+    if isinstance(shapes, Matrix):
+        shapes = shapes.on_mesh(storage.mesh, split_axis)
+    else:
+        shapes = shape_on(storage.mesh, shapes.shape, shapes.dtype, split_axis)
     return jax.jit(make_parameter, out_shardings=jax.tree.map(lambda x: x.sharding, shapes)), shapes
 
 

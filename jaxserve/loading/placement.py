@@ -16,14 +16,16 @@ from jaxserve.config import EngineConfig
 from jaxserve.cpu_kernels import library
 from jaxserve.errors import StartError
 from jaxserve.loading.kv_replication import from_stored, replicate_kv_heads
-from jaxserve.loading.params import PendingParams, Storage
+from jaxserve.loading.params import PendingParams
+from jaxserve.loading.storage import Storage
 from jaxserve.models.operations import Operations, choose_operations
 from jaxserve.models.vision import vision_weights
 from jaxserve.models.weight_map import Weight, find_prefix
 from jaxserve.runtime.compiler import Compiler
 from jaxserve.runtime.warmup import enable_compile_cache
 from jaxserve.sharding import make_mesh
-from jaxserve.weights.converted import OrbaxFolder, is_converted
+from jaxserve.weights.opening import open_tensors
+from jaxserve.weights.quantising import QuantisingTensors
 from jaxserve.weights.source import Source
 from jaxserve.weights.tensors import DummyTensors, FiniteTensors, SafetensorsFolder, Tensors
 
@@ -65,8 +67,9 @@ class Placement:
         if self._config.load_format == "dummy":
             return DummyTensors()
         folder = source.weights_folder()
-        is_orbax = is_converted(folder) and not file_name
-        tensors = OrbaxFolder(folder) if is_orbax else SafetensorsFolder(folder, file_name)
+        tensors: Tensors = (
+            SafetensorsFolder(folder, file_name) if file_name else open_tensors(folder)
+        )
         return FiniteTensors(tensors) if self._checks_numbers else tensors
 
     def params(
@@ -75,13 +78,25 @@ class Placement:
         tensors: Tensors,
         stored: Architecture,
         vision: Vision | None = None,
+        *,
+        is_drafter: bool = False,
     ) -> PendingParams:
         """`weights` are those of `stored` with replicated heads. A tower goes under "vision"."""
         prefix = find_prefix(tensors, "visual.", "model.visual.")
         weights = [from_stored(weight, stored, self.mesh.size) for weight in weights]
         weights += vision_weights(vision, prefix) if vision else ()
-        matrix, is_compact = self.operations(stored).matrix, self._config.dtype == "auto"
-        return PendingParams(weights, tensors, Storage(self.mesh, self.dtype, matrix, is_compact))
+        if self._config.quantization and not is_drafter:
+            tensors = QuantisingTensors(tensors, self._config.quantization)
+        ops, asked = self.operations(stored), self._config.dtype
+        storage = Storage(
+            self.mesh,
+            self.dtype,
+            ops.matrix,
+            is_compact=asked == "auto",
+            multiply=ops.quantised_matmul,
+            rounds_inputs=asked != "float32",
+        )
+        return PendingParams(weights, tensors, storage)
 
 
 def _devices(count: int) -> list[Any]:

@@ -12,6 +12,7 @@ from jaxserve.architectures.records import Architecture
 from jaxserve.models.attention import Attention, CacheView, PackedView
 from jaxserve.models.delta_net import GatedDeltaNet
 from jaxserve.models.layers import AddNorm, GatedMLP, Stream
+from jaxserve.models.linear import look_up
 from jaxserve.models.operations import Operations
 from jaxserve.models.rope import rotation_at
 from pallas_kernels.rope_xla import Rotation
@@ -122,10 +123,8 @@ class Decoder(nn.Module):
 
     def embed(self, token_ids: Array) -> Array:
         """i32[T] -> [T, E]. Zeros for padding, and for ids that only a drafter's target has."""
-        if self.arch.tied_head:
-            return self.head.rows(token_ids)
-        table: Any = self.get_variable("params", "embedding")
-        return table.at[token_ids].get(mode="fill", fill_value=0)
+        table: Any = self.head if self.arch.tied_head else self.get_variable("params", "embedding")
+        return look_up(table, token_ids)
 
     def logits(self, hidden: Array) -> Array:
         """f32[R, E] -> f32[R, V]."""

@@ -1,7 +1,7 @@
 """Weight matrices, and the layer that multiplies by one.
 
 A matrix stands for [*out, in], as checkpoints have it. Each type is a pytree that stores it in its
-own way, and owns its product, its row lookup and its sharding.
+own way, and owns its product, its row lookup and its sharding. Quantised ones are in packed.py.
 """
 
 import abc
@@ -13,12 +13,33 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from jaxserve.cpu_kernels.calls import PANEL, matmul
+from jaxserve.sharding import shape_on
 
 
 class Matrix(abc.ABC):
+    @abc.abstractmethod
+    def product(self, x: Array, dtype: DTypeLike | None = None) -> Array:
+        """[T, in] -> [T, *out], in `dtype` or else the matrix's own."""
+
+    @abc.abstractmethod
+    def rows(self, indices: Array) -> Array:
+        """i32[T] -> [T, in], with zeros for a row that is not there."""
+
+    def stored_axis(self, axis: int) -> int | None:
+        """The axis of its arrays that a mesh must split, to split `axis` of [*out, in]."""
+        return None
+
+    def on_mesh(self, mesh: Mesh, axis: int | None) -> Self:
+        """For a matrix of shapes: the same, with their shardings."""
+        stored = None if axis is None else self.stored_axis(axis)
+        return jax.tree.map(lambda x: shape_on(mesh, x.shape, x.dtype, stored), self)
+
+
+class FloatMatrix(Matrix):
     SKIPS_PADDING: ClassVar[bool] = False  # rows of zeros at the end of the input cost nothing
 
     @classmethod
@@ -29,18 +50,6 @@ class Matrix(abc.ABC):
         `is_compact` lets it keep narrower values as they are, if it can widen them as it goes.
         """
 
-    @abc.abstractmethod
-    def product(self, x: Array, dtype: DTypeLike | None = None) -> Array:
-        """[T, in] -> [T, *out], in `dtype` or else the matrix's own."""
-
-    @abc.abstractmethod
-    def rows(self, indices: Array) -> Array:
-        """i32[T] -> [T, in], with zeros for a row that is not there."""
-
-    @abc.abstractmethod
-    def stored_axis(self, axis: int) -> int | None:
-        """The axis of its array that a mesh must split, to split `axis` of [*out, in]."""
-
     @staticmethod
     def input_dtype(dtype: DTypeLike) -> DTypeLike:
         """What `product` casts its input to, so that whatever writes the input can do it."""
@@ -49,7 +58,7 @@ class Matrix(abc.ABC):
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Dense(Matrix):
+class Dense(FloatMatrix):
     """The checkpoint's own layout, which a GPU multiplies by as it is."""
 
     array: Any  # [*out, in]
@@ -70,7 +79,7 @@ class Dense(Matrix):
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Transposed(Matrix):
+class Transposed(FloatMatrix):
     """For XLA:CPU, which takes 1.7 times as long for one token with the checkpoint's layout."""
 
     array: Any  # [in, *out]
@@ -91,7 +100,7 @@ class Transposed(Matrix):
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Panels(Matrix):
+class Panels(FloatMatrix):
     """For the native CPU matmul, which serves one device. The outputs are cut into panels.
 
     Panels of bfloat16 hold outputs in the order 0, 16, 1, 17, …, so that a shift and a mask widen
@@ -127,12 +136,35 @@ class Panels(Matrix):
             lane = lane % (PANEL // 2) * 2 + lane // (PANEL // 2)
         return self.panels.at[panel, :, lane].get(mode="fill", fill_value=0)
 
-    def stored_axis(self, axis: int) -> None:
-        return None
-
     @staticmethod
     def input_dtype(dtype: DTypeLike) -> DTypeLike:
         return jnp.float32
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class CoupledPanels(Panels):
+    """For the CPU's bfloat16 dot product. Inputs are rounded, and two of them share each word."""
+
+    @classmethod
+    def of(cls, matrix: Array, dtype: DTypeLike, *, is_compact: bool = False) -> Any:
+        if jnp.dtype(dtype) != jnp.bfloat16 or matrix.shape[-1] % 2:
+            return Panels.of(matrix, dtype, is_compact=is_compact)
+        words = matrix.astype(dtype).view(jnp.uint32)
+        return cls(cut_into_panels(words), matrix.shape[:-1], jnp.dtype(dtype))
+
+    def product(self, x: Array, dtype: DTypeLike | None = None) -> Array:
+        return super().product(x.astype(jnp.bfloat16).view(jnp.float32), dtype)
+
+    def rows(self, indices: Array) -> Array:
+        return super().rows(indices).view(jnp.bfloat16)
+
+
+def cut_into_panels(array: Array) -> Array:
+    """[*out, n] -> [panels, n, PANEL]."""
+    flat = array.reshape(-1, array.shape[-1])
+    flat = jnp.pad(flat, [(0, -len(flat) % PANEL), (0, 0)])
+    return flat.reshape(-1, PANEL, flat.shape[1]).swapaxes(1, 2)
 
 
 def _contract(x: Array, array: Array, axis: int, dtype: DTypeLike | None) -> Array:
@@ -146,6 +178,11 @@ def _contract(x: Array, array: Array, axis: int, dtype: DTypeLike | None) -> Arr
         precision=precision,
         preferred_element_type=dtype or array.dtype,
     )
+
+
+def look_up(table: Matrix | Array, indices: Array) -> Array:
+    """i32[T] -> [T, in], with zeros for a row that is not there."""
+    return (table if isinstance(table, Matrix) else Dense(table)).rows(indices)
 
 
 class Linear(nn.Module):

@@ -14,12 +14,15 @@ from jax.sharding import Mesh
 import pallas_kernels as kernels
 from jaxserve.config import EngineConfig
 from jaxserve.cpu_kernels.calls import has_head_size, paged_attention_native, rope_store_native
+from jaxserve.cpu_kernels.library import has_fast_bfloat16
 from jaxserve.errors import StartError
-from jaxserve.models.linear import Dense, Matrix, Panels, Transposed
+from jaxserve.models.linear import CoupledPanels, Dense, FloatMatrix, Panels, Transposed
 from jaxserve.sharding import split_on
 from pallas_kernels.cutoff import find_cutoff, find_cutoff_xla
 from pallas_kernels.norm import add_norm, add_norm_xla
 from pallas_kernels.prefill_gpu import prefill_tile
+from pallas_kernels.quantised import quantised_matmul_xla
+from pallas_kernels.quantised_gpu import quantised_matmul
 from pallas_kernels.rope_gpu import rope_store
 from pallas_kernels.rope_xla import rope_store_xla
 from pallas_kernels.triton_rules import MAX_HEAD_DIM
@@ -36,7 +39,7 @@ class Operations:
 
     mesh: Mesh
     dtype: np.dtype
-    matrix: type[Matrix]
+    matrix: type[FloatMatrix]
     attention_name: str = "xla"  # for people to read
     attend: Callable[..., Array] = kernels.paged_attention_xla
     attend_packed: Callable[..., Array] = kernels.packed_attention_xla
@@ -44,6 +47,8 @@ class Operations:
     rope_store: Callable[..., tuple[Array, Array]] = rope_store_xla
     delta_step: Callable[..., tuple[Array, Array]] = kernels.delta_step_xla
     find_cutoff: Callable[..., Array] = find_cutoff_xla
+    quantised_matmul: Callable[..., Array] = quantised_matmul_xla
+    has_fp8_pool: bool = False
     chunk_tokens: int = CHUNK_TOKENS  # of the vocabulary, when its best tokens are selected
     is_row_by_row: bool = True  # a CPU would rather loop than pad, and a GPU the reverse
 
@@ -75,10 +80,12 @@ def choose_operations(
     """`is_native` says that the native CPU kernels are loaded, and may be used."""
     device, backend = mesh.devices.flat[0], config.attention_backend
     on_cpu = device.platform == "cpu"
+    panels = CoupledPanels if dtype == jnp.bfloat16 and has_fast_bfloat16() else Panels
     table: dict[str, Any] = {
-        "matrix": Panels if is_native else Transposed if on_cpu else Dense,
+        "matrix": panels if is_native else Transposed if on_cpu else Dense,
         "chunk_tokens": CHUNK_TOKENS if config.chunked_top_k else 1,
         "is_row_by_row": on_cpu,
+        "has_fp8_pool": config.kv_cache_dtype == "fp8",
     }
     if backend == "pallas" or (backend == "auto" and not on_cpu):
         table |= _pallas(config, device, dtype, head_dim)
@@ -112,6 +119,7 @@ def _pallas(config: EngineConfig, device: Any, dtype: np.dtype, head_dim: int) -
     }
     if config.fused_kernels:
         table |= {"add_norm": add_norm, "rope_store": rope_store, "find_cutoff": find_cutoff}
+        table["quantised_matmul"] = quantised_matmul
     return {
         **{name: bind(kernel, interpret=interpret) for name, kernel in table.items()},
         "attention_name": "pallas (interpreted)" if interpret else "pallas",

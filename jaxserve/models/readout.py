@@ -9,7 +9,7 @@ from jax import Array
 from jaxserve.architectures.records import Architecture
 from jaxserve.models.decoder import Pictures, first_inputs
 from jaxserve.models.layers import RMSNorm, Stream
-from jaxserve.models.linear import Linear
+from jaxserve.models.linear import Linear, look_up
 from jaxserve.models.operations import Operations
 from pallas_kernels.rope_xla import Rotation
 
@@ -22,8 +22,7 @@ class PromptEmbedding(nn.Module):
         self, token_ids: Array, positions: Array, pictures: Pictures | None
     ) -> tuple[Stream, Rotation]:
         table: Any = self.get_variable("params", "embedding")
-        embedded = table.at[token_ids].get(mode="fill", fill_value=0)  # zeros for padding
-        return first_inputs(self.arch, self.ops, embedded, positions, pictures)
+        return first_inputs(self.arch, self.ops, look_up(table, token_ids), positions, pictures)
 
 
 class Readout(nn.Module):

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxserve.architectures.records import Llama3Scaling, Rope, YarnScaling
+from jaxserve.architectures.records import DividedScaling, Llama3Scaling, Rope, YarnScaling
 from pallas_kernels.rope_xla import Rotation
 
 
@@ -39,13 +39,15 @@ def rotation_on_grid(places: Array, theta: float, head_dim: int) -> Rotation:
 
 
 def _frequencies(rope: Rope, head_dim: int) -> np.ndarray:
-    """Radians per position -> f32[D/2]. Both scalings slow the slow pairs and keep the fast."""
+    """Radians per position -> f32[D/2]. Scalings slow the slow pairs and keep the fast."""
     pairs = np.arange(head_dim // 2)
     # Rounded before the division, as in training: a last-bit difference grows with the position.
     plain = 1 / (rope.theta ** (2 * pairs / head_dim)).astype(np.float32)
     scaling = rope.scaling
     if scaling is None:
         return plain
+    if isinstance(scaling, DividedScaling):
+        return plain / np.array(scaling.divisors, np.float32)
     if isinstance(scaling, Llama3Scaling):
         turns = scaling.original_positions * plain / (2 * math.pi)
         slowed = np.interp(turns, [scaling.low_freq_factor, scaling.high_freq_factor], [1, 0])

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -33,6 +34,10 @@ class Weight(NamedTuple):
     @property
     def is_matrix(self) -> bool:
         return self.path == "head" or self.path.endswith("/weight")
+
+    @property
+    def is_table(self) -> bool:
+        return self.path == "embedding"
 
 
 def reshaped(*shape: int) -> Arrange:
@@ -193,9 +198,11 @@ def settle_tying(arch: Architecture, tensors: Tensors) -> Architecture:
     if not arch.tied_head or HEAD not in tensors.names():
         return arch
     table = (arch.vocab_size, arch.hidden_size)
-    same = np.array_equal(
-        tensors.read(HEAD, table), tensors.read(text_prefix(tensors) + EMBEDDING, table)
+    (head, form), (embedding, other_form) = (
+        jax.tree.flatten(tensors.read(name, table))
+        for name in (HEAD, text_prefix(tensors) + EMBEDDING)
     )
+    same = [form] == [other_form] and all(map(np.array_equal, head, embedding))
     return dataclasses.replace(arch, tied_head=same)
 
 

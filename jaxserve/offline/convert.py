@@ -1,7 +1,8 @@
-"""From a hub id or a folder to a self-contained Orbax checkpoint."""
+"""From a hub id, a folder or a GGUF file to a self-contained Orbax checkpoint."""
 
 import json
 from pathlib import Path
+from typing import Any
 
 from tqdm import tqdm
 
@@ -9,13 +10,16 @@ from jaxserve.architectures.block import is_block_drafter
 from jaxserve.architectures.decision import DECISION_FILE, READOUT_FILE
 from jaxserve.errors import StartError
 from jaxserve.weights.checkpoint import read_checkpoint
-from jaxserve.weights.converted import FORMAT_FILE, FORMAT_VERSION, is_converted, write_folder
+from jaxserve.weights.converted import FORMAT_FILE, flatten, is_converted, write_folder
+from jaxserve.weights.gguf.header import parts_of
 from jaxserve.weights.manifest import sha256_of, verify_files
+from jaxserve.weights.opening import open_tensors
+from jaxserve.weights.quantising import QuantisingTensors
 from jaxserve.weights.source import LICENCES, SETTINGS, Source, read_json
-from jaxserve.weights.tensors import SafetensorsFolder, model_files
+from jaxserve.weights.tensors import Tensors, model_files
 
 
-def convert(source: Source, output: Path) -> int:
+def convert(source: Source, output: Path, quantization: str | None = None) -> int:
     """-> the number of tensors."""
     output = output.resolve()
     if output.is_mount():
@@ -30,19 +34,34 @@ def convert(source: Source, output: Path) -> int:
     if (folder / DECISION_FILE).exists():
         verify_files(source)
     source.licence_folder()
-    stored = SafetensorsFolder(source.weights_folder())
+    stored = open_tensors(source.weights_folder())
     patterns = [*SETTINGS, *LICENCES, READOUT_FILE]
     small = {path.name: path for each in patterns for path in folder.glob(each) if path.is_file()}
-    hashed = tqdm(sorted({*small, *model_files(folder)}), desc="Hashing", leave=False, disable=None)
-    is_local = Path(source.model).expanduser().is_dir()
-    record = {
-        "format_version": FORMAT_VERSION,
-        "source": folder.resolve().name if is_local else source.model,
-        "revision": None if is_local else folder.name,
-        "changes": "The tensors were copied from safetensors to Orbax, values unchanged.",
-        "source_sha256": {name: sha256_of(folder / name) for name in hashed},
-    }
-    shapes = tqdm(stored.shapes.items(), desc="Reading", leave=False, disable=None)
-    tensors = {name: stored.read(name, shape) for name, shape in shapes}
-    write_folder(output, {**small, FORMAT_FILE: json.dumps(record, indent=2).encode()}, tensors)
+    reader: Tensors = QuantisingTensors(stored, quantization) if quantization else stored
+    names = tqdm(sorted(stored.names()), desc="Reading", leave=False, disable=None)
+    tensors = {name: reader.read(name, stored.shape(name)) for name in names}
+    arrays, record = flatten(tensors)
+    record = _origin(source, folder, small, quantization) | record
+    write_folder(output, {**small, FORMAT_FILE: json.dumps(record, indent=2).encode()}, arrays)
     return len(tensors)
+
+
+def _origin(
+    source: Source, folder: Path, small: dict[str, Path], quantization: str | None
+) -> dict[str, Any]:
+    if gguf := source.gguf_file:
+        files, named = [gguf.with_name(name) for name in parts_of(gguf.name)], gguf.parent
+    else:
+        files, named = [folder / name for name in sorted({*small, *model_files(folder)})], folder
+    is_local = (path := Path(source.model).expanduser()).exists()
+    values = f"matrices rounded to {quantization}" if quantization else "values unchanged"
+    kind = "GGUF" if gguf else "safetensors"
+    hashed = tqdm(files, desc="Hashing", leave=False, disable=None)
+    return {
+        "source": path.resolve().name if is_local else source.model,
+        "revision": None
+        if is_local
+        else next(p.name for p in (named, *named.parents) if p.parent.name == "snapshots"),
+        "changes": f"The tensors were copied from {kind} to Orbax, {values}.",
+        "source_sha256": {str(file.relative_to(named)): sha256_of(file) for file in hashed},
+    }

@@ -33,9 +33,12 @@ class SlotView(NamedTuple):
     page_table: Any  # i32[S, M]
 
 
-def pool_shapes(arch: Architecture, limits: Limits, dtype: DTypeLike) -> list[Any]:
+def pool_shapes(
+    arch: Architecture, limits: Limits, dtype: DTypeLike, is_fp8: bool = False
+) -> list[Any]:
+    """Recurrent states are never held in fp8."""
     dims = (2, arch.num_kv_heads, limits.num_pages, PAGE_TOKENS, arch.head_dim)
-    pools = [jax.ShapeDtypeStruct(dims, dtype)] * arch.num_layers
+    pools = [jax.ShapeDtypeStruct(dims, jnp.uint8 if is_fp8 else dtype)] * arch.num_layers
     if arch.delta:
         num_pending = limits.max_nodes if limits.max_drafts else 0
         for layer in arch.delta.layers:
@@ -44,8 +47,8 @@ def pool_shapes(arch: Architecture, limits: Limits, dtype: DTypeLike) -> list[An
 
 
 def model_state_shapes(model: Model, limits: Limits) -> ModelState:
-    mesh, dtype = model.ops.mesh, model.ops.dtype
-    pools = [pool for arch in model.stacks for pool in pool_shapes(arch, limits, dtype)]
+    mesh, dtype, is_fp8 = model.ops.mesh, model.ops.dtype, model.ops.has_fp8_pool
+    pools = [pool for arch in model.stacks for pool in pool_shapes(arch, limits, dtype, is_fp8)]
     pools = jax.tree.map(lambda pool: shape_on(mesh, pool.shape, pool.dtype, POOL_HEAD_AXIS), pools)
     hidden = (limits.max_num_batched_tokens, model.arch.hidden_size)
     return ModelState(pools, shape_on(mesh, hidden, jnp.float32))

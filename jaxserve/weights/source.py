@@ -1,10 +1,12 @@
-"""Find a checkpoint's files, in a folder or on the Hugging Face hub."""
+"""Find a checkpoint's files, in a folder, in a GGUF file or on the Hugging Face hub."""
 
+import contextlib
+import dataclasses
 import functools
 import glob
 import json
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,6 +23,8 @@ from huggingface_hub.errors import (
 )
 
 from jaxserve.errors import StartError
+from jaxserve.weights.gguf.folder import settings_folder
+from jaxserve.weights.gguf.naming import check_label, choose_files
 
 logger = logging.getLogger(__name__)
 
@@ -64,19 +68,55 @@ class Source:
     def folder_with(self, names: Iterable[str]) -> Path:
         return self._fetch([*map(glob.escape, set(names))], ignored=None)
 
+    @functools.cached_property
+    def gguf_file(self) -> Path | None:
+        """It holds settings and weights alike, so it is fetched whole."""
+        path, (repository, _, label) = Path(self.model).expanduser(), self.model.partition(":")
+        if path.is_file() and _is_gguf(path):
+            return path
+        if not label or path.exists() or self._is_path:
+            return None
+        hub = dataclasses.replace(self, model=repository)
+        try:
+            check_label(label)
+            names = choose_files(hub._file_names(), label)
+        except StartError as error:
+            raise StartError(f"{self.flag} {self.model}: {error}") from error
+        return hub.folder_with(names) / names[0]
+
+    @property
+    def _is_path(self) -> bool:
+        is_file_name = self.model.endswith(".gguf") and ":" not in self.model
+        return is_file_name or self.model.startswith((".", "/", "~"))
+
+    def _file_names(self) -> list[str]:
+        with self._complaining():
+            commit, is_offline = self._pinned
+            if not is_offline:
+                return huggingface_hub.list_repo_files(self.model, revision=commit)
+            folder = self._snapshot(commit, is_offline, ["config.json"], None)
+            return [path.relative_to(folder).as_posix() for path in folder.rglob("*")]
+
     def _fetch(self, patterns: list[str], ignored: str | None = "*/*") -> Path:
+        if self.gguf_file:
+            return settings_folder(self.gguf_file)
         folder = Path(self.model).expanduser()
         if folder.is_dir():
             return folder
         if folder.exists():
             raise StartError(
-                f"{self.flag} {self.model} is a file; give the folder with config.json"
+                f"{self.flag} {self.model} is a file; "
+                "give the folder with config.json, or a GGUF file"
             )
-        if self.model.startswith((".", "/", "~")):
-            raise StartError(f"{self.flag} {self.model}: there is no such folder")
+        if self._is_path:
+            raise StartError(f"{self.flag} {self.model}: there is no such folder or file")
+        with self._complaining():
+            return self._snapshot(*self._pinned, patterns, ignored)
+
+    @contextlib.contextmanager
+    def _complaining(self) -> Iterator[None]:
         try:
-            commit, is_offline = self._pinned
-            return self._snapshot(commit, is_offline, patterns, ignored)
+            yield
         except Exception as error:  # the hub client passes on its HTTP library's errors as well
             raise StartError(f"{self.flag} {self.model} {self._complaint(error)}") from error
 
@@ -119,6 +159,14 @@ class Source:
         else:
             reason = " ".join(str(error).split())
         return f"is not a folder and could not be downloaded: {reason}"
+
+
+def _is_gguf(path: Path) -> bool:
+    """Ollama's files have no suffix. A damaged one is known by its suffix alone."""
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        if file.read(4) == b"GGUF":
+            return True
+    return path.suffix.lower() == ".gguf"
 
 
 def read_json(path: Path, *, required: bool = False) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Named tensors, read one at a time: from safetensors files, from memory, or made up."""
 
+import abc
 import json
 import math
 import zlib
@@ -11,21 +12,28 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from jaxserve.errors import StartError
+from jaxserve.weights.packing import E4M3
 from jaxserve.weights.source import read_json
+from pallas_kernels.quantised import Quantised
 
 Shape = tuple[int, ...]
 MAX_HEADER_BYTES = 10**8  # the format's own limit
-_FLOATS = {"BF16": jax.numpy.bfloat16, "F16": np.float16, "F32": np.float32}
+_FLOATS = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
+_CODES = {"F8_E4M3": "float8_e4m3fn", "I8": "int8", "I32": "int32", "I64": "int64"}
 
 
 class Tensors(Protocol):
-    """Any thread may read. A tensor that is missing or of another shape is refused."""
+    """Any thread may read. A tensor that is missing or of another shape is refused.
+
+    A tensor is an array of floats or a `Quantised`, and either may be `Reordered`.
+    """
 
     def names(self) -> set[str]: ...
 
-    def dtype(self, name: str, shape: Shape) -> np.dtype: ...
+    def describe(self, name: str, shape: Shape) -> Any:
+        """What `read` would give, with shapes in place of its arrays."""
 
-    def read(self, name: str, shape: Shape) -> np.ndarray: ...
+    def read(self, name: str, shape: Shape) -> Any: ...
 
 
 def check_shape(name: str, stored: Shape | None, wanted: Shape, where: object) -> None:
@@ -37,18 +45,61 @@ def check_shape(name: str, stored: Shape | None, wanted: Shape, where: object) -
         )
 
 
+class StoredTensors(abc.ABC):
+    """Arrays in files. Only floats are tensors; the others are the raw parts of quantised ones."""
+
+    shapes: dict[str, Shape]
+    _folder: Path
+
+    def names(self) -> set[str]:
+        return set(self.shapes)
+
+    def shape(self, name: str) -> Shape:
+        check_shape(name, self.shapes.get(name), self.shapes.get(name, ()), self._folder)
+        return self.shapes[name]
+
+    def describe(self, name: str, shape: Shape) -> Any:
+        check_shape(name, self.shapes.get(name), shape, self._folder)
+        if (stored := self.raw_shape(name)).dtype.name not in _FLOATS.values():
+            kind = {v: k for k, v in _CODES.items()}.get(stored.dtype.name, stored.dtype)
+            raise StartError(
+                f"tensor {name} is {kind}, which is not supported "
+                "without its scales and a quantization_config"
+            )
+        return stored
+
+    def read(self, name: str, shape: Shape) -> Any:
+        self.describe(name, shape)
+        return self.read_raw(name)
+
+    @abc.abstractmethod
+    def raw_shape(self, name: str) -> jax.ShapeDtypeStruct: ...
+
+    @abc.abstractmethod
+    def read_raw(self, name: str) -> np.ndarray: ...
+
+
+def read_array(name: str, path: Path, offset: int, like: jax.ShapeDtypeStruct) -> np.ndarray:
+    """One read into one buffer. The libraries would map the file and then copy, under the GIL."""
+    try:
+        raw = np.fromfile(path, np.uint8, like.size * like.dtype.itemsize, offset=offset)
+        return raw.view(like.dtype).reshape(like.shape)
+    except (OSError, ValueError) as error:  # the file has changed since it was opened
+        raise StartError(f"cannot read tensor {name} from {path}: {error}") from error
+
+
 class _Stored(NamedTuple):
     path: Path
     offset: int
     dtype: str
 
 
-class SafetensorsFolder:
+class SafetensorsFolder(StoredTensors):
     def __init__(self, folder: Path, file_name: str | None = None) -> None:
         """Reads the model's files, or else the one that is named."""
         self._folder = folder
         self._stored: dict[str, _Stored] = {}
-        self.shapes: dict[str, Shape] = {}
+        self.shapes = {}
         for path in sorted(
             folder / name for name in ([file_name] if file_name else model_files(folder))
         ):
@@ -63,23 +114,15 @@ class SafetensorsFolder:
                 self._stored[name] = _Stored(path, start + entry["data_offsets"][0], entry["dtype"])
                 self.shapes[name] = tuple(entry["shape"])
 
-    def names(self) -> set[str]:
-        return set(self._stored)
-
-    def dtype(self, name: str, shape: Shape) -> np.dtype:
-        check_shape(name, self.shapes.get(name), shape, self._folder)
-        if (kind := self._stored[name].dtype) not in _FLOATS:
+    def raw_shape(self, name: str) -> jax.ShapeDtypeStruct:
+        shape, kind = self.shape(name), self._stored[name].dtype
+        if not (dtype := (_FLOATS | _CODES).get(kind)):
             raise StartError(f"tensor {name} is {kind}, which is not supported")
-        return np.dtype(_FLOATS[kind])
+        return jax.ShapeDtypeStruct(shape, np.dtype(dtype))
 
-    def read(self, name: str, shape: Shape) -> np.ndarray:
-        """One read into one buffer. The library would map the file and then copy, under the GIL."""
-        dtype, (path, offset, _) = self.dtype(name, shape), self._stored[name]
-        try:
-            raw = np.fromfile(path, np.uint8, math.prod(shape) * dtype.itemsize, offset=offset)
-            return raw.view(dtype).reshape(shape)
-        except (OSError, ValueError) as error:  # the file has changed since it was opened
-            raise StartError(f"cannot read tensor {name} from {path}: {error}") from error
+    def read_raw(self, name: str) -> np.ndarray:
+        like, (path, offset, _) = self.raw_shape(name), self._stored[name]
+        return read_array(name, path, offset, like)
 
 
 def _read_header(path: Path) -> tuple[int, dict[str, Any]]:
@@ -126,16 +169,16 @@ class TreeTensors:
     def names(self) -> set[str]:
         return set(self._arrays)
 
-    def dtype(self, name: str, shape: Shape) -> np.dtype:
+    def describe(self, name: str, shape: Shape) -> Any:
         array = self._arrays.get(name)
         check_shape(name, None if array is None else np.shape(array), shape, "the tree")
         dtype = (array if isinstance(array, jax.Array) else np.asarray(array)).dtype
         if dtype.name not in ("bfloat16", "float16", "float32", "float64"):
             raise StartError(f"tensor {name} is {dtype}, which is not supported")
-        return np.dtype(np.float32) if dtype == np.float64 else dtype
+        return jax.ShapeDtypeStruct(shape, np.float32 if dtype == np.float64 else dtype)
 
     def read(self, name: str, shape: Shape) -> np.ndarray:
-        dtype = self.dtype(name, shape)
+        dtype = self.describe(name, shape).dtype
         return np.asarray(self._arrays[name], dtype)
 
 
@@ -148,13 +191,16 @@ class FiniteTensors:
     def names(self) -> set[str]:
         return self._tensors.names()
 
-    def dtype(self, name: str, shape: Shape) -> np.dtype:
-        return self._tensors.dtype(name, shape)
+    def describe(self, name: str, shape: Shape) -> Any:
+        return self._tensors.describe(name, shape)
 
-    def read(self, name: str, shape: Shape) -> np.ndarray:
+    def read(self, name: str, shape: Shape) -> Any:
         tensor = self._tensors.read(name, shape)
+        arrays = jax.tree.leaves(tensor)
+        if isinstance(tensor, Quantised) and tensor.kind == "fp8":
+            arrays.append(tensor.codes.view(E4M3))
         with np.errstate(invalid="ignore"):
-            if not np.isfinite(tensor).all():
+            if not all(np.isfinite(array).all() for array in arrays):
                 raise StartError(f"tensor {name} holds a NaN or an infinity")
         return tensor
 
@@ -165,11 +211,11 @@ class DummyTensors:
     def names(self) -> set[str]:
         return set()
 
-    def dtype(self, name: str, shape: Shape) -> np.dtype:
-        return np.dtype(jax.numpy.bfloat16)
+    def describe(self, name: str, shape: Shape) -> Any:
+        return jax.ShapeDtypeStruct(shape, jax.numpy.bfloat16)
 
     def read(self, name: str, shape: Shape) -> np.ndarray:
-        dtype = self.dtype(name, shape)
+        dtype = self.describe(name, shape).dtype
         if name.endswith("norm.weight"):
             return np.ones(shape, dtype)
         rng = np.random.default_rng(zlib.crc32(name.encode()))

@@ -5,7 +5,7 @@ from unittest import mock
 
 import pytest
 
-from jaxserve.cli.bench import check, kernels
+from jaxserve.cli.bench import check, kernels, steps
 from jaxserve.cli.bench.device import Roofline
 from jaxserve.cli.main import main
 from tests.helpers.serving import TINY, few_programs
@@ -44,12 +44,12 @@ def device_rows(capsys, *flags, status=0):
 
 
 def test_bench_times_kernels_and_steps(capsys):
-    steps = device_rows(
+    rows = device_rows(
         capsys, "step", "--model", str(TINY), "--concurrency", "1", "2", "--input-len", "8"
     )
-    assert [(row["rows"], row["ms_per_step"] > 0) for row in steps] == [(1, True), (2, True)]
+    assert [(row["rows"], row["ms_per_step"] > 0) for row in rows] == [(1, True), (2, True)]
     rows = device_rows(capsys, "kernel", "--kernel-tokens", "16")
-    assert len({row["case"] for row in rows if row.get("roofline_share", 0) > 0}) == 12
+    assert len({row["case"] for row in rows if row.get("roofline_share", 0) > 0}) == 22
 
 
 def test_the_check_compares_every_kernel_and_serves_both_ways(capsys):
@@ -58,8 +58,9 @@ def test_the_check_compares_every_kernel_and_serves_both_ways(capsys):
         len(
             {row["case"] for row in rows if "pallas" in row.get("kernel", "") and "off_twin" in row}
         )
-        == 12
+        == 22
     )
+    assert [row["quantization"] for row in rows if "ms_per_step" in row] == ["fp8", "int4"]
     loads = [row for row in rows if "clients" in row]
     assert [(row["fused"], row["clients"]) for row in loads] == [(True, 3), (False, 3)]
     for row in loads:
@@ -71,7 +72,12 @@ def test_the_check_fails_if_a_kernel_is_off_its_twin(capsys):
     def wrong_eps(*inputs, eps, add_norm=kernels.add_norm, **options):
         return add_norm(*inputs, eps=1.0, **options)
 
-    with mock.patch.object(kernels, "add_norm", wrong_eps), mock.patch.object(check, "results"):
+    with (
+        mock.patch.object(kernels, "add_norm", wrong_eps),
+        mock.patch.object(check, "results"),
+        mock.patch.object(steps, "results"),
+        mock.patch.object(kernels, "KINDS", ()),
+    ):
         rows = device_rows(capsys, "check", "--kernel-tokens", "16", status=1)
     assert [row["case"] for row in rows if row.get("failed")] == ["add and norm, 16 tokens"]
 

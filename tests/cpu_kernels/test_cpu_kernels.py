@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 from jaxserve.cpu_kernels import library
-from jaxserve.models.linear import Panels
+from jaxserve.models.linear import CoupledPanels, Panels
 from tests.helpers.serving import COUNT, ROOT, generate, need_native_kernels, running
 
 
@@ -38,6 +38,27 @@ def test_the_matmul_is_float32s_and_a_row_does_not_depend_on_the_others(stored, 
         assert not got[count:].any()
     flat = weight.reshape(depth, -1)
     np.testing.assert_array_equal(packed.rows(jnp.arange(flat.shape[1])), flat.T)
+
+
+def test_the_bfloat16_matmul_rounds_its_inputs_and_sums_in_float32():
+    rng = np.random.default_rng(0)
+    weight, x = (
+        rng.normal(size=(70, 66)).astype(jnp.bfloat16),
+        rng.normal(size=(15, 66)).astype("f4"),
+    )
+    x[-1, 1::2] = 0  # as floats its words are subnormal, yet it is no padding
+    packed = CoupledPanels.of(jnp.asarray(weight), jnp.bfloat16)
+    wanted = x.astype(jnp.bfloat16).astype(float) @ weight.astype(float).T
+    np.testing.assert_allclose(packed.product(jnp.asarray(x), "f4"), wanted, atol=1e-4)
+    np.testing.assert_array_equal(packed.rows(jnp.arange(70)), weight)
+
+
+@pytest.mark.parametrize(("dtype", "kind"), [("bfloat16", CoupledPanels), ("auto", Panels)])
+def test_the_bfloat16_dot_product_is_used_only_if_bfloat16_is_asked_for(monkeypatch, dtype, kind):
+    monkeypatch.setattr("jaxserve.models.operations.has_fast_bfloat16", lambda: True)
+    with running(dtype=dtype, max_num_batched_tokens=8) as engine:
+        assert generate(engine, COUNT["prompt_ids"]).token_ids == COUNT["output_ids"]
+        assert type(engine.core.engine.runner.params["head"]) is kind
 
 
 def test_weights_are_held_once_as_they_are_stored():
@@ -103,11 +124,19 @@ def test_the_library_is_cached_and_a_damaged_one_is_rebuilt(tmp_path, monkeypatc
         assert [library._open().answer(), build.call_count] == [42, 2]
 
 
+FP8_TESTS = [
+    "test_a_pool_gets_the_nearest_value_and_a_bad_value_spoils_only_its_key",
+    "test_attention_reads_an_fp8_pool_as_its_values",
+]
+
+
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 extensions")
 @pytest.mark.parametrize("flag", ["-mno-avx512f", "-mno-avx"])
 def test_narrower_vectors_give_the_same(monkeypatch, flag):
     monkeypatch.setenv("CXX", f"c++ {flag}")
     files = [__file__, ROOT / "tests" / "pallas_kernels" / "test_paged_attention.py"]
+    files += [ROOT / "tests" / "cpu_kernels" / "test_packed_matmul.py"]
+    files += [f"{files[1].with_name('test_quantised.py')}::{name}" for name in FP8_TESTS]
     command = [sys.executable, "-m", "pytest", "-q", *files, "-k", "matmul or native"]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert (done.returncode, "skipped" in done.stdout) == (0, False), done.stdout

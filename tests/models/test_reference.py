@@ -23,13 +23,13 @@ def load(name, folder, config_changes=None, **options):
     return running(model, max_num_seqs=1, max_num_batched_tokens=step_tokens, **options)
 
 
-def check_float32(engine, reference):
+def check_float32(engine, reference, atol=1e-3):
     wanted = reference["output_ids"]
     options = {"max_tokens": len(wanted), "ignore_eos": True, "logprobs": 0, "prompt_logprobs": 0}
     reply = generate(engine, reference["prompt_ids"], **options)
     assert reply.token_ids == wanted
     logprobs = [score.logprob for score in [*reply.prompt_scores, *reply.scores]]
-    np.testing.assert_allclose(logprobs, reference["logprobs"], atol=1e-3, rtol=0)
+    np.testing.assert_allclose(logprobs, reference["logprobs"], atol=atol, rtol=0)
 
 
 @pytest.mark.parametrize(("name", "backend"), CASES)

@@ -18,6 +18,7 @@ from pallas_kernels import (
 from pallas_kernels.cutoff import find_cutoff
 from pallas_kernels.norm import add_norm
 from pallas_kernels.prefill_gpu import prefill_tile
+from pallas_kernels.quantised_gpu import quantised_matmul
 from pallas_kernels.rope_gpu import rope_store
 from pallas_kernels.rope_xla import HeadNorms, Rotation
 from tests.helpers.absent_cards import (
@@ -29,6 +30,7 @@ from tests.helpers.absent_cards import (
     shape_on,
     spilled_bytes,
 )
+from tests.helpers.quantised import random_matrix
 
 pytestmark = needs_gpu_compiler
 
@@ -84,6 +86,46 @@ def test_the_packed_kernel_fits_the_registers_and_needs_no_scores_in_memory(
     program = compile_for(mesh, attend, queries, keys, keys, rows, dump_to=tmp_path)
     assert spilled_bytes(tmp_path, "packed_attention") == [0]
     assert program.memory_analysis().temp_size_in_bytes < 1.1 * num_bytes(queries)
+
+
+@pytest.mark.parametrize("card", CARDS)
+def test_an_fp8_pool_is_read_and_written_within_the_registers(tmp_path, card):
+    shape = functools.partial(shape_on, mesh := mesh_of(CARDS[card]))
+    rows = PagedRows(*[shape((256,))] * 3, shape((256, 512)), shape((512, 32), bool))
+    rotation = Rotation(*[shape((512, 64), "float32")] * 2)
+    tile = prefill_tile("{0.major}.{0.minor}".format(CARDS[card]), 128)
+
+    @jax.jit
+    def attend(qkv, rotation, write_at, pool, rows):
+        queries, pool = rope_store(qkv, HeadNorms(), rotation, write_at, pool, group=4, eps=1e-6)
+        return paged_attention(queries, pool, rows, prefill_tile=tile)
+
+    inputs = shape((512, 8, 6, 128), "bfloat16"), rotation, shape((512,))
+    compile_for(
+        mesh, attend, *inputs, shape((2, 8, 4096, 16, 128), "uint8"), rows, dump_to=tmp_path
+    )
+    assert spilled_bytes(tmp_path, "rope_store|paged_attention|prefill_attention") == [0] * 3
+
+
+@pytest.mark.parametrize("card", CARDS)
+def test_the_quantised_matmul_fits_the_registers_and_widens_nothing_in_memory(tmp_path, card):
+    shape = functools.partial(shape_on, mesh := mesh_of(CARDS[card]))
+    cases = [(form, 8, "bfloat16") for form in ("int4 by 128", "Q8_0", "Q5_K", "Q6_K")]
+    cases += [("fp8 by 128", count, "bfloat16") for count in (1, 64, 256)]
+    cases += [("Q4_K", 256, "bfloat16"), ("Q6_K", 256, "bfloat16"), ("Q4_0", 8, "float32")]
+    inputs = [
+        (
+            shape((count, 2560), dtype),
+            jax.tree.map(
+                lambda x: shape((6144, x.shape[1]), x.dtype), random_matrix(form, 1, 2560)
+            ),
+        )
+        for form, count, dtype in cases
+    ]
+    run_all = jax.jit(lambda inputs: [quantised_matmul(*each) for each in inputs])
+    program = compile_for(mesh, run_all, inputs, dump_to=tmp_path)
+    assert spilled_bytes(tmp_path, "quantised_matmul") == [0] * len(cases)
+    assert program.memory_analysis().temp_size_in_bytes < 6144 * 2560
 
 
 @pytest.mark.parametrize("card", CARDS)

@@ -27,6 +27,7 @@ from tests.helpers.absent_cards import (
 pytestmark = needs_gpu_compiler
 
 OUR_KERNELS = "add_norm|rope_store|paged_attention|merge_splits|prefill_attention|find_cutoff"
+OUR_KERNELS += "|quantised_matmul"
 SHALLOW = QWEN3_4B | {"num_hidden_layers": 4}  # where depth adds only compile time
 DSPARK = QWEN3_4B | {
     "architectures": ["DSparkDraftModel"],
@@ -126,6 +127,20 @@ def test_a_qwen3_4b_step_works_in_place(qwen3_4b):
 def test_other_cards_get_the_same_step(tmp_path, card, length):
     loaded, programs = trace_engine(tmp_path, SHALLOW, card, is_wanted=of_length(length), **POOL)
     assert_one_graph_in_place(build(programs, tmp_path, "forward", length), loaded.runner.state)
+
+
+@pytest.mark.parametrize(("kind", "size"), [("fp8", 1), ("int4", 2)])
+def test_a_quantised_step_is_one_graph_and_widens_no_matrix(tmp_path, kind, size):
+    flags = {"quantization": kind, "kv_cache_dtype": "fp8", "tensor_parallel_size": size}
+    shape = QWEN3_4B | {"num_hidden_layers": 2}
+    loaded, programs = trace_engine(tmp_path, shape, is_wanted=of_length(1), **flags | POOL)
+    built = build(programs, tmp_path, "forward", 1)
+    assert built.thunks.count("quantised_matmul") >= 8
+    assert temporary_bytes(built) < 2560 * 4096 // 2  # the smallest matrix, as it is packed
+    if size == 1:
+        assert_one_graph_in_place(built, loaded.runner.state)
+    else:
+        assert "all-gather" not in built.executable.as_text()
 
 
 def test_the_flags_turn_every_fast_path_off(tmp_path):

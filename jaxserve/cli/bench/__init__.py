@@ -9,6 +9,7 @@ from typing import Any
 from jaxserve.cli.bench import http
 from jaxserve.cli.bench.tasks import TASKS
 from jaxserve.cli.engine_flags import positive
+from jaxserve.config import CHOICES
 
 _CHECKPOINTS = Path(__file__).parents[3] / "checkpoints"  # of a clone
 
@@ -48,6 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--model", help="default: the first that a server lists; for steps, a built-in shape"
     )
+    parser.add_argument("--quantization", choices=CHOICES["quantization"], help="for steps")
     parser.add_argument("--vary-lengths", action="store_true", help="of replies, by up to a half")
     parser.add_argument(
         "--draft", default=str(_CHECKPOINTS / "tiny-dspark"), help="for the host: a block drafter"
@@ -74,7 +76,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _device_tables(args: argparse.Namespace) -> Iterator[tuple[str, Iterator[Any]]]:
-    from jaxserve.cli.bench import check, device, kernels, serving, steps
+    from jaxserve.cli.bench import check, device, kernels, serving, shapes, steps
 
     roofline = device.Roofline.measure()
     print(json.dumps(roofline._asdict()) if args.json else roofline, flush=True)
@@ -82,7 +84,7 @@ def _device_tables(args: argparse.Namespace) -> Iterator[tuple[str, Iterator[Any
         yield kernels.HEADING, kernels.results(roofline, args.kernel_tokens or 2048)
     elif args.mode == "step":
         sizes = args.concurrency or (1, 8, 64), args.input_len, args.output_len
-        yield steps.HEADING, steps.results(roofline, args.model, *sizes)
+        yield steps.HEADING, steps.results(roofline, args.model, *sizes, args.quantization)
     else:
         length, num_in, num_out = (2048, 128, 256) if device.on_gpu() else (80, 4, 4)
         yield (
@@ -92,6 +94,9 @@ def _device_tables(args: argparse.Namespace) -> Iterator[tuple[str, Iterator[Any
         load = args.input_len or num_in, args.output_len or num_out, args.requests_per_client
         loads = [serving.Load(clients, *load) for clients in args.concurrency or check.CLIENTS]
         yield check.HEADING, check.results(roofline, loads)
+        for kind in ("fp8", "int4"):
+            sizes = [1], num_in, min(num_out, 64)
+            yield steps.HEADING, steps.results(roofline, None, *sizes, kind, shapes.TINY)
 
 
 def _host_tables(args: argparse.Namespace) -> Iterator[tuple[str, Iterator[Any]]]:

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jaxserve.cpu_kernels import library
 from jaxserve.engine.generation import Engine
 from jaxserve.models.linear import Dense, Matrix, Panels, Transposed
+from pallas_kernels.quantised import Quantised
 
 RUN_SECONDS, NUM_RUNS, MAX_CALLS = 0.05, 5, 200
 
@@ -63,11 +64,18 @@ def ideal_step_seconds(
 ) -> float:
     """A step that reads the weights once, and the KV of `context` tokens."""
     weights, pools = jax.tree.leaves(engine.runner.params), engine.runner.state.pools
+    arrays = jax.tree.leaves(engine.runner.params, lambda x: isinstance(x, Quantised))
     kv_bytes = sum(pool.nbytes for pool in pools if isinstance(pool, jax.Array))
     num_bytes = (
         sum(x.nbytes for x in weights) + context * kv_bytes / engine.card.limits.kv_cache_tokens
     )
-    return roofline.seconds(num_bytes, 2 * num_tokens * sum(x.size for x in weights))
+    return roofline.seconds(num_bytes, 2 * num_tokens * sum(map(_num_values, arrays)))
+
+
+def _num_values(array: Any) -> int:
+    return (
+        array.codes.nbytes * (1 + (array.bits < 8)) if isinstance(array, Quantised) else array.size
+    )
 
 
 def _product(x: jax.Array, matrix: Matrix) -> jax.Array:

@@ -13,9 +13,15 @@ from jaxserve.cli.bench.device import Roofline, on_gpu, seconds_a_call
 from jaxserve.config import PAGE_TOKENS
 from jaxserve.cpu_kernels import library
 from jaxserve.cpu_kernels.calls import paged_attention_native
+from jaxserve.models.packed import PackedPanels
+from jaxserve.weights.gguf.blocks import UNPACKERS
+from jaxserve.weights.quantising import quantise
+from pallas_kernels import fp8
 from pallas_kernels.cutoff import find_cutoff, find_cutoff_xla
 from pallas_kernels.norm import add_norm, add_norm_xla
 from pallas_kernels.prefill_gpu import PrefillTile, prefill_tile
+from pallas_kernels.quantised import Quantised, quantised_matmul_xla
+from pallas_kernels.quantised_gpu import MatmulTile, quantised_matmul
 from pallas_kernels.rope_gpu import rope_store
 from pallas_kernels.rope_xla import HeadNorms, Rotation, rope_store_xla
 
@@ -28,6 +34,12 @@ PREFILL_TILES = [
     (128, 64, 8, 4),
     (128, 128, 8, 2),
 ]
+MATMUL_TILES = [
+    (64, 256, 4, 3),
+    (64, 128, 4, 5),
+    (128, 128, 8, 4),
+]  # outputs, inputs, warps, stages
+KINDS = ("fp8", "int8", "int4", "Q6_K")
 TOLERANCE = 2**-6  # a few steps of bfloat16
 Calls = dict[str, Callable[[], Any]]
 
@@ -68,7 +80,9 @@ def results(
         for shape in [(1, 1, 8 * length), (16, 1, length), (1, length, length)]
     ]
     cases += [functools.partial(_packed, *heads) for heads in [(16, 4, 256), (16, 16, 64)]]
-    cases += [_ragged, _delta, _add_norm, _rope_store]
+    cases += [_ragged, functools.partial(_ragged, is_fp8=True), _delta, _add_norm, _rope_store]
+    cases += [functools.partial(_rope_store, is_fp8=True)]
+    cases += [functools.partial(_quantised, kind, count) for kind in KINDS for count in (1, 64)]
     cases += [functools.partial(_cutoff, *kind) for kind in [(4, False), (4, True), (64, True)]]
     for make in cases:
         case = make(sweep)
@@ -144,7 +158,7 @@ def _paged(num_rows: int, num_queries: int, length: int, sweep: Sweep) -> Case:
     return Case(name, inputs[1].nbytes + 2 * queries.nbytes, flops, calls)
 
 
-def _ragged(sweep: Sweep) -> Case:
+def _ragged(sweep: Sweep, is_fp8: bool = False) -> Case:
     """A decode, drafts under a tail mask, a prompt after a cached prefix, and padding."""
     rng, length = np.random.default_rng(0), sweep.length
     query_len, context_len = np.array(
@@ -156,12 +170,13 @@ def _ragged(sweep: Sweep) -> Case:
     fields = query_len.cumsum() - query_len, query_len, context_len, table
     mask = rng.random((len(queries), 29)) < 0.7
     rows = kernels.PagedRows._make([*(jnp.asarray(field, jnp.int32) for field in fields), mask])
-    inputs = queries, _random(2, 8, 4 * num_pages, PAGE_TOKENS, 128), rows
+    pool = _random(2, 8, 4 * num_pages, PAGE_TOKENS, 128)
+    inputs = queries, fp8.narrow(pool) if is_fp8 else pool, rows
     calls = _pair(sweep, kernels.paged_attention, kernels.paged_attention_xla, *inputs)
     calls |= sweep.of(
         kernels.paged_attention, *inputs, name="pallas, own tile", prefill_tile=_own_tile()
     )
-    return Case("paged, ragged and masked", inputs[1].nbytes, 0, calls)
+    return Case("paged, ragged and masked" + ", fp8" * is_fp8, inputs[1].nbytes, 0, calls)
 
 
 def _own_tile() -> PrefillTile:
@@ -216,7 +231,7 @@ def _add_norm(sweep: Sweep) -> Case:
     )
 
 
-def _rope_store(sweep: Sweep) -> Case:
+def _rope_store(sweep: Sweep, is_fp8: bool = False) -> Case:
     """The pool is not donated, so the time includes a copy of it."""
     length = sweep.length
     qkv, pool = (
@@ -226,9 +241,39 @@ def _rope_store(sweep: Sweep) -> Case:
     angles, write_at = _random(length, 64, dtype="f4"), np.random.default_rng(0).permutation(length)
     write_at[::7] = pool.shape[2] * PAGE_TOKENS  # padding
     rotation = Rotation(jnp.cos(angles), jnp.sin(angles))
-    inputs = qkv, HeadNorms(*_random(2, 128)), rotation, jnp.asarray(write_at), pool
+    norms = HeadNorms(*_random(2, 128))
+    if is_fp8:  # keys stay as they are, or the last bit of a rotation would decide a whole code
+        pool, norms = fp8.narrow(pool), norms._replace(keys=None)
+        rotation = Rotation(jnp.ones_like(angles), jnp.zeros_like(angles))
+    inputs = qkv, norms, rotation, jnp.asarray(write_at), pool
     calls = _pair(sweep, rope_store, rope_store_xla, *inputs, group=4, eps=1e-6)
-    return Case(f"rope and store, {length} tokens", 2 * (qkv.nbytes + pool.nbytes), 0, calls)
+    name = f"rope and store, {length} {'in fp8' if is_fp8 else 'tokens'}"
+    return Case(name, 2 * (qkv.nbytes + pool.nbytes), 0, calls)
+
+
+def _quantised(kind: str, num_tokens: int, sweep: Sweep) -> Case:
+    """At the default length: Qwen3-4B's gate and up."""
+    width, depth = 19 * sweep.length // 2, 2560
+    matrix = jax.device_put(_random_matrix(kind, width, depth))
+    x = _random(num_tokens, depth)
+    calls = _pair(sweep, quantised_matmul, quantised_matmul_xla, x, matrix)
+    for tile in MATMUL_TILES if on_gpu() else ():
+        shape = MatmulTile(tile[0], max(num_tokens, 16), *tile[1:])
+        calls |= sweep.of(quantised_matmul, x, matrix, name=f"tile {tile}", tile=shape)
+    if not on_gpu() and library.load_packed():
+        panels = PackedPanels.of(matrix, x.dtype, is_exact=False)
+        calls["native"] = functools.partial(jax.jit(PackedPanels.product), panels, x)
+    num_bytes = sum(array.nbytes for array in jax.tree.leaves(matrix))
+    return Case(f"{kind} matmul, {num_tokens} x {width}", num_bytes, 2 * x.size * width, calls)
+
+
+def _random_matrix(kind: str, width: int, depth: int) -> Quantised:
+    rng = np.random.default_rng(0)
+    if kind in UNPACKERS:  # bytes below 0x3C are modest as float16, whichever of them are scales
+        some = UNPACKERS[kind](rng.integers(0, 0x3C, (127, depth // 256, 210), np.uint8))
+    else:
+        some = quantise(kind, rng.standard_normal((127, depth)))
+    return jax.tree.map(lambda array: np.resize(array, (width, array.shape[1])), some)
 
 
 def _cutoff(factor: int, by_mass: bool, sweep: Sweep, num_rows: int = 16) -> Case:

@@ -22,22 +22,29 @@ from jaxserve.errors import StartError
 from jaxserve.request import SamplingParams
 from jaxserve.tasks.generation import Generator
 
-HEADING = "rows   ms/step     tok/s  of roofline  engine thread ms/step"
+HEADING = "weights  rows   ms/step     tok/s  of roofline  engine thread ms/step"
 
 
 def results(
-    roofline: Roofline, model: str | None, row_counts: Sequence[int], num_in: int, num_out: int
+    roofline: Roofline,
+    model: str | None,
+    row_counts: Sequence[int],
+    num_in: int,
+    num_out: int,
+    quantization: str | None = None,
+    cpu_shape: dict[str, Any] = SMOLLM2_135M,
 ) -> Iterator[tuple[dict[str, Any], str]]:
     most = max(row_counts)
     # Every prompt must be in before the first reply ends, and each step takes in a part of one.
     step_tokens = max(4 * most, num_in)
     num_tokens = num_out + 2 * most + 2
     with tempfile.TemporaryDirectory() as folder:
-        shape = (QWEN3_4B if on_gpu() else SMOLLM2_135M) | {"max_position_embeddings": 2**17}
+        shape = (QWEN3_4B if on_gpu() else cpu_shape) | {"max_position_embeddings": 2**17}
         Path(folder, "config.json").write_text(json.dumps(shape))
         config = EngineConfig(
             model or folder,
             load_format="dummy",
+            quantization=quantization,
             max_model_len=num_in + num_tokens,
             max_num_seqs=most,
             max_num_batched_tokens=step_tokens,
@@ -52,8 +59,12 @@ def results(
             context = num_rows * (num_in + num_out / 2)
             share = ideal_step_seconds(roofline, engine, num_rows, context) / seconds
             row = {"rows": num_rows, "ms_per_step": 1e3 * seconds, "roofline_share": share}
-            text = f"{num_rows:4}{1e3 * seconds:10.2f}{num_rows / seconds:10,.0f}{share:13.0%}"
-            yield row | {"engine_thread_ms": 1e3 * host}, f"{text}{1e3 * host:23.2f}"
+            text = f"{quantization or 'floats':9}{num_rows:4}{1e3 * seconds:10.2f}"
+            text += f"{num_rows / seconds:10,.0f}{share:13.0%}"
+            yield (
+                row | {"quantization": quantization, "engine_thread_ms": 1e3 * host},
+                f"{text}{1e3 * host:23.2f}",
+            )
 
 
 async def _decode(

@@ -1,0 +1,102 @@
+// The product with a float32 or bfloat16 matrix. Weights are widened as they are read.
+#pragma once
+
+#include <type_traits>
+
+#include "panels.h"
+#include "vectors.h"
+
+namespace {
+
+constexpr int kTileRows = kLanes == 16 ? 12 : 6;  // a tile's sums fill the registers
+
+// Columns j and j + 16 of a panel. In bfloat16 they share a word, low half first.
+void LoadPair(const uint16_t* line, int j, Floats& low, Floats& high) {
+  Words both = Load<Words>(line + 2 * j);
+  low = (Floats)(both << 16), high = (Floats)(both & 0xFFFF0000u);
+}
+void LoadPair(const float* line, int j, Floats& low, Floats& high) {
+  low = Load<Floats>(line + j), high = Load<Floats>(line + j + kPanel / 2);
+}
+
+// Two neighbouring inputs, or their weights, in bfloat16. They travel in the bits of a float.
+struct Couple {
+  float bits;
+};
+void LoadPair(const Couple* line, int j, Floats& low, Floats& high) {
+  LoadPair((const float*)line, j, low, high);
+}
+
+template <typename Weight>
+INLINE Floats Added(Floats sum, const float* x, Floats weights) {
+  if constexpr (!std::is_same_v<Weight, Couple>) return sum + *x * weights;
+  Words ours = (Words)weights, theirs = Words{} + Load<uint32_t>(x);
+#if defined(__AVX512BF16__)
+  return _mm512_dpbf16_ps(sum, (__m512bh)ours, (__m512bh)theirs);
+#else
+  sum += (Floats)(ours & 0xFFFF0000u) * (Floats)(theirs & 0xFFFF0000u);
+  return sum + (Floats)(ours << 16) * (Floats)(theirs << 16);
+#endif
+}
+
+// Every output is one running sum over the depth, so it does not depend on the other rows.
+// Meanwhile `num_ahead` lines of the next panel are fetched.
+template <int kRows, typename Weight>
+void MultiplyTile(int rows, const float* x, const Weight* panel, int64_t depth, float* out,
+                  int64_t width, int64_t columns, const Weight* ahead, int64_t num_ahead) {
+  if constexpr (kRows > 1)
+    if (rows < kRows)
+      return MultiplyTile<kRows - 1>(rows, x, panel, depth, out, width, columns, ahead, num_ahead);
+  constexpr int kAllPairs = kPanel / 2 / kLanes;
+  constexpr int kPairs = kRows * kAllPairs <= kTileRows ? kAllPairs : 1;
+  const uint64_t stride = num_ahead / kStreams, pace = (num_ahead << 16) / depth;
+  float tile[kRows][kPanel];
+  for (int first = 0; first < kAllPairs; first += kPairs) {
+    Floats sums[kRows][kPairs][2] = {};
+    for (uint64_t k = 0; k < depth; ++k) {
+      const Weight* line = panel + k * kPanel;
+      const char* later =
+          (const char*)(ahead + (k % kStreams * stride + (k / kStreams * pace >> 16)) * kPanel);
+      UNROLL
+      for (size_t at = 0; at < sizeof(Weight) * kPanel; at += 64) __builtin_prefetch(later + at);
+      UNROLL
+      for (int p = 0; p < kPairs; ++p) {
+        Floats low, high;
+        LoadPair(line, (first + p) * kLanes, low, high);
+        UNROLL
+        for (int r = 0; r < kRows; ++r) {
+          sums[r][p][0] = Added<Weight>(sums[r][p][0], x + r * depth + k, low);
+          sums[r][p][1] = Added<Weight>(sums[r][p][1], x + r * depth + k, high);
+        }
+      }
+    }
+    UNROLL
+    for (int r = 0; r < kRows; ++r) UNROLL
+    for (int i = 0; i < 2 * kPairs; ++i) {
+      Floats sum = sums[r][i / 2][i % 2];
+      std::memcpy(tile[r] + i % 2 * kPanel / 2 + (first + i / 2) * kLanes, &sum, sizeof sum);
+    }
+  }
+  for (int r = 0; r < kRows; ++r) std::copy_n(tile[r], columns, out + r * width);
+}
+
+// x: [rows, depth]; panels: [panels, depth, kPanel]; out: [rows, width].
+template <typename Weight>
+void Multiply(const float* x, const Weight* panels, float* out, int64_t rows, int64_t depth,
+              int64_t width) {
+  rows = ClearPadding(x, out, rows, depth, width);
+  ForEachPanel(rows, width, [&](int64_t row, int64_t end, int64_t p, int64_t next) {
+    int64_t tiles = (end - row + kTileRows - 1) / kTileRows;
+    for (int64_t left = tiles; left; --left) {
+      int count = (end - row) / left;
+      int64_t ahead = next * depth + (tiles - left) * depth / tiles;
+      MultiplyTile<kTileRows>(count, x + row * depth, panels + p * depth * kPanel, depth,
+                              out + row * width + p * kPanel, width,
+                              std::min<int64_t>(kPanel, width - p * kPanel),
+                              panels + ahead * kPanel, depth / tiles);
+      row += count;
+    }
+  });
+}
+
+}  // namespace

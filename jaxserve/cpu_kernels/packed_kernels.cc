@@ -1,0 +1,50 @@
+// The quantised matmul, as XLA calls it. It is a library apart, which other models need not build.
+
+#include "packed_matmul.h"
+#include "xla/ffi/api/ffi.h"
+
+namespace ffi = xla::ffi;
+
+namespace {
+
+Factor::Type FactorType(ffi::DataType type) {
+  if (type == ffi::F16) return Factor::kHalf;
+  if (type == ffi::BF16) return Factor::kBrain;
+  return type == ffi::F32 ? Factor::kFloat : type == ffi::S8 ? Factor::kSigned : Factor::kUnsigned;
+}
+
+// `arrays` are the codes, any high bits, and then a factor for each set bit of `present`.
+ffi::Error PackedMatmul(ffi::BufferR2<ffi::F32> x, ffi::RemainingArgs arrays,
+                        ffi::ResultBufferR2<ffi::F32> out, int32_t present, int32_t bits,
+                        int32_t usual_zero, bool is_fp8, bool is_exact) {
+  int64_t depth = x.dimensions()[1], taken = 0;
+  auto take = [&] { return *arrays.get<ffi::AnyBuffer>(taken++); };
+  auto words = [&] { return (const uint32_t*)take().untyped_data(); };
+  auto factor = [&](int bit) {
+    if (!(present >> bit & 1)) return Factor(nullptr, Factor::kFloat, 0, depth);
+    ffi::AnyBuffer own = take();
+    return Factor(own.untyped_data(), FactorType(own.element_type()), own.dimensions()[1], depth);
+  };
+  const Packed matrix{words(),   bits % 4 ? words() : nullptr,
+                      factor(0), factor(1),
+                      factor(2), factor(3),
+                      factor(4), float(usual_zero),
+                      depth};
+  KernelFor(bits, is_fp8, matrix.Group(), is_exact)(x.typed_data(), matrix, out->typed_data(),
+                                                    x.dimensions()[0], out->dimensions()[1]);
+  return ffi::Error::Success();
+}
+
+}  // namespace
+
+extern "C" void jaxserve_share_threads(void* started) { workers = (Workers*)started; }
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxserve_packed_matmul, PackedMatmul,
+                              ffi::Ffi::Bind()
+                                  .Arg<ffi::BufferR2<ffi::F32>>()
+                                  .RemainingArgs()
+                                  .Ret<ffi::BufferR2<ffi::F32>>()
+                                  .Attr<int32_t>("present")
+                                  .Attr<int32_t>("bits")
+                                  .Attr<int32_t>("usual_zero")
+                                  .Attr<bool>("is_fp8")
+                                  .Attr<bool>("is_exact"));

@@ -1,0 +1,184 @@
+// The product with a quantised matrix.
+//
+// A *part* is the few inputs whose weights, for one vector of outputs, fill eight registers. They
+// are unpacked once and meet every row in turn, so one loop serves a single row and a prompt alike.
+// Each row is rounded by itself, and no output depends on another row.
+#pragma once
+
+#include <vector>
+
+#include "dots.h"
+#include "packed.h"
+
+namespace {
+
+// One row's inputs for a part: kInputs of them, as bytes or shorts times a scale.
+template <typename Input, int kInputs>
+struct Rounded {
+  int32_t words[kInputs * sizeof(Input) / 4];
+  float scale, sum;
+
+  void Set(const float* x) {
+    constexpr float kLargest = (1 << (8 * sizeof(Input) - 1)) - 1, kRound = 12582912;
+    int32_t top = 0, total = 0;  // as integers, so that a NaN wins and reaches the result
+    for (int i = 0; i < kInputs; ++i) top = std::max(top, Load<int32_t>(x + i) & 0x7FFFFFFF);
+    scale = Load<float>(&top) / kLargest;
+    float gain = scale > 1e-36f ? 1 / scale : 0;
+    Input inputs[kInputs];
+    for (int i = 0; i < kInputs; ++i) {
+      float shifted = x[i] * gain + kRound;  // adding 1.5 * 2^23 leaves an integer in the low bits
+      total += inputs[i] = Load<int32_t>(&shifted);
+    }
+    if constexpr (sizeof(Input) == 2)  // as `Shorts` pairs them
+      for (int i = 0; i < kInputs; i += 4) std::swap(inputs[i + 1], inputs[i + 2]);
+    std::memcpy(words, inputs, sizeof words);
+    sum = total;
+  }
+
+  INLINE Floats Added(Floats so_far, Ints dot, const Line& line) const {
+    return so_far + (ToFloats(dot) * line.scale - line.offset * sum) * scale;
+  }
+};
+
+// Codes of 4 to 6 bits meet inputs of 8.
+template <int kCodeBits, int kCount>
+struct Bytes {
+  static constexpr int kBits = kCodeBits, kInputs = kCount;
+  typedef Rounded<int8_t, kInputs> Row;
+  Words weights[kInputs / 4];
+  Line line;
+
+  INLINE void Unpack(const Packed& matrix, int64_t run, int first, int lane) {
+    UNROLL
+    for (int i = 0; i < kInputs / 4; ++i) weights[i] = matrix.Quad<kBits>(run, first + i, lane);
+  }
+  INLINE Floats Added(Floats so_far, const Row& row) const {
+    return row.Added(so_far, DotBytes<kBits, kInputs / 4>(weights, row.words), line);
+  }
+};
+
+// Codes of 8 bits meet inputs of 16, whose rounding then adds nothing to the weights' error.
+struct Shorts {
+  static constexpr int kBits = 8, kInputs = 16;
+  typedef Rounded<int16_t, kInputs> Row;
+  Words weights[8];
+  Line line;
+
+  INLINE void Unpack(const Packed& matrix, int64_t run, int first, int lane) {
+    UNROLL
+    for (int i = 0; i < 8; ++i)
+      weights[i] = matrix.Quad<8>(run, first + i / 2, lane) >> i % 2 * 8 & 0x00FF00FFu;
+  }
+  INLINE Floats Added(Floats so_far, const Row& row) const {
+    return row.Added(so_far, DotShorts<8>(weights, row.words), line);
+  }
+};
+
+// Any codes meet inputs that are not rounded.
+template <int kCodeBits, bool kIsFp8 = false>
+struct Exact {
+  static constexpr int kBits = kCodeBits, kInputs = 8;
+  struct Row {
+    float inputs[8];
+    void Set(const float* x) { std::copy_n(x, 8, inputs); }
+  };
+  Floats weights[8];
+  Line line;
+
+  INLINE void Unpack(const Packed& matrix, int64_t run, int first, int lane) {
+    UNROLL
+    for (int i = 0; i < 8; ++i) {
+      Words quad = matrix.Quad<kBits>(run, first + i / 4, lane);
+      if constexpr (kIsFp8)
+        weights[i] = FromMinifloats<4>(quad << (24 - i % 4 * 8) & 0xFF000000u) * line.scale;
+      else
+        weights[i] = ToFloats((Ints)(quad >> i % 4 * 8 & 0xFF)) * line.scale - line.offset;
+    }
+  }
+  INLINE Floats Added(Floats so_far, const Row& row) const {
+    Floats sum = weights[0] * row.inputs[0];
+    UNROLL
+    for (int i = 1; i < 8; ++i) sum += weights[i] * row.inputs[i];
+    return so_far + sum;
+  }
+};
+
+// inputs: [parts, rows], of which this takes `count` rows.
+template <typename Part>
+void MultiplyPanel(const Packed& shared, int64_t panel, int64_t next,
+                   const typename Part::Row* inputs, int64_t rows, int count,
+                   Floats (*sums)[kPanel / kLanes]) {
+  constexpr int kParts = kRun / Part::kInputs, kAtOnce = kLanes == 8 ? 1 : 2;  // by the registers
+  const Packed matrix = shared;  // a copy, which no store can be taken to change
+  const int64_t runs = matrix.depth / kRun;
+  const bool has_short_groups = matrix.Group() < kRun;
+  std::memset(sums, 0, count * sizeof *sums);
+  for (int64_t run = 0; run < runs; ++run) {
+    matrix.Fetch<Part::kBits>(next, run);
+    for (int vector = 0; vector < kPanel / kLanes; vector += kAtOnce) {
+      Part parts[kAtOnce];
+      UNROLL
+      for (int p = 0; p < kParts; ++p) {
+        UNROLL
+        for (int v = 0; v < kAtOnce; ++v) {
+          int first = p * Part::kInputs, lane = (vector + v) * kLanes;
+          if (first == 0 || (first == kRun / 2 && has_short_groups))
+            parts[v].line = matrix.LineAt(panel, run * kRun + first, lane);
+          parts[v].Unpack(matrix, panel * runs + run, first / 4, lane);
+        }
+        const typename Part::Row* row = inputs + (run * kParts + p) * rows;
+        for (int r = 0; r < count; ++r) {
+          Floats added[kAtOnce];
+          UNROLL
+          for (int v = 0; v < kAtOnce; ++v) added[v] = parts[v].Added(sums[r][vector + v], row[r]);
+          UNROLL
+          for (int v = 0; v < kAtOnce; ++v) sums[r][vector + v] = added[v];
+        }
+      }
+    }
+  }
+}
+
+// x: [rows, depth]; out: [rows, width].
+template <typename Part>
+void MultiplyPacked(const float* x, const Packed& matrix, float* out, int64_t rows, int64_t width) {
+  constexpr int kRoundedAtOnce = 8;  // rows; fewer are not worth another thread
+  const int64_t depth = matrix.depth, parts = depth / Part::kInputs;
+  rows = ClearPadding(x, out, rows, depth, width);
+  thread_local std::vector<typename Part::Row> kept;
+  if (kept.size() < size_t(parts * rows)) kept.resize(parts * rows);
+  auto* inputs = kept.data();
+  workers->Run((rows + kRoundedAtOnce - 1) / kRoundedAtOnce, [&](int64_t task) {
+    int64_t begin = task * kRoundedAtOnce, end = std::min(begin + kRoundedAtOnce, rows);
+    for (int64_t p = 0; p < parts; ++p)
+      for (int64_t r = begin; r < end; ++r)
+        inputs[p * rows + r].Set(x + r * depth + p * Part::kInputs);
+  });
+  ForEachPanel(rows, width, [&](int64_t begin, int64_t end, int64_t panel, int64_t next) {
+    Floats sums[kBlockRows][kPanel / kLanes];
+    MultiplyPanel<Part>(matrix, panel, next, inputs + begin, rows, end - begin, sums);
+    int64_t columns = std::min<int64_t>(kPanel, width - panel * kPanel);
+    for (int64_t r = begin; r < end; ++r)
+      std::memcpy(out + r * width + panel * kPanel, sums[r - begin], columns * sizeof(float));
+  });
+}
+
+typedef void (*PackedKernel)(const float*, const Packed&, float*, int64_t, int64_t);
+
+template <int kBits>
+PackedKernel KernelFor(int64_t group, bool is_exact) {
+  if (is_exact) return MultiplyPacked<Exact<kBits>>;
+  if constexpr (kBits == 8)
+    return MultiplyPacked<Shorts>;
+  else
+    return group < kRun ? MultiplyPacked<Bytes<kBits, 16>> : MultiplyPacked<Bytes<kBits, 32>>;
+}
+
+PackedKernel KernelFor(int bits, bool is_fp8, int64_t group, bool is_exact) {
+  if (is_fp8) return MultiplyPacked<Exact<8, true>>;
+  if (bits == 4) return KernelFor<4>(group, is_exact);
+  if (bits == 5) return KernelFor<5>(group, is_exact);
+  return bits == 6 ? KernelFor<6>(group, is_exact) : KernelFor<8>(group, is_exact);
+}
+
+}  // namespace

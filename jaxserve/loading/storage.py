@@ -1,0 +1,60 @@
+"""Choose how a parameter is held, from the tensors that it is made of."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.sharding import Mesh
+
+from jaxserve.cpu_kernels import library
+from jaxserve.models.linear import FloatMatrix, Matrix, Panels
+from jaxserve.models.packed import Joined, Multiply, Packed, PackedPanels
+from jaxserve.models.weight_map import Arrange
+from jaxserve.weights.packing import Reordered
+from pallas_kernels.quantised import Quantised, dequantise, quantised_matmul_xla
+
+
+class Storage(NamedTuple):
+    """Its methods run on the device, and take tensors as `Tensors` gives them."""
+
+    mesh: Mesh
+    dtype: np.dtype
+    matrix: type[FloatMatrix]
+    is_compact: bool = False
+    multiply: Multiply = quantised_matmul_xla
+    rounds_inputs: bool = False  # the native kernel may, for integer dot products
+
+    def as_array(self, tensors: tuple[Any, ...], arrange: Arrange, _: int | None) -> Array:
+        return arrange(*map(_widened, tensors)).astype(self.dtype)
+
+    def as_table(self, tensors: tuple[Any, ...], arrange: Arrange, axis: int | None) -> Any:
+        """Only its rows are read, so it keeps the checkpoint's layout."""
+        if isinstance(table := tensors[0], Quantised):
+            return Packed.of(table, self.dtype, self.multiply, self.mesh, axis)
+        return self.as_array(tensors, arrange, axis)
+
+    def as_matrix(self, tensors: tuple[Any, ...], arrange: Arrange, axis: int | None) -> Matrix:
+        if all(isinstance(tensor, Array) for tensor in tensors):
+            return self.matrix.of(arrange(*tensors), self.dtype, is_compact=self.is_compact)
+        if isinstance(tensors[0], Quantised) and all(
+            _form(t) == _form(tensors[0]) for t in tensors
+        ):
+            joined = jax.tree.map(arrange, *tensors)  # whole rows move, so they stay packed
+            if issubclass(self.matrix, Panels) and library.load_packed():
+                return PackedPanels.of(joined, self.dtype, is_exact=not self.rounds_inputs)
+            return Packed.of(joined, self.dtype, self.multiply, self.mesh, axis)
+        pairs = [t if isinstance(t, Reordered) else (t, None) for t in tensors]
+        parts = [self.as_matrix((part,), jnp.asarray, axis and min(axis, 0)) for part, _ in pairs]
+        return Joined(parts, [order for _, order in pairs], arrange)
+
+
+def _form(tensor: Any) -> Any:
+    return jax.tree.structure(tensor), [(x.shape[1:], x.dtype) for x in jax.tree.leaves(tensor)]
+
+
+def _widened(tensor: Any) -> Array:
+    if isinstance(tensor, Reordered):
+        return _widened(tensor.matrix)[:, jnp.argsort(tensor.order)]
+    return dequantise(tensor) if isinstance(tensor, Quantised) else tensor

@@ -1,0 +1,95 @@
+"""A GGUF file's metadata as a config.json. A key that we do not know is refused."""
+
+from typing import Any
+
+import numpy as np
+
+from jaxserve.errors import StartError
+from jaxserve.weights.gguf.header import FLOATS, Header
+
+_FAMILIES = {"llama": "llama", "qwen2": "qwen2", "qwen3": "qwen3", "qwen35": "qwen3_5"}
+_RENAMED = {
+    "context_length": "max_position_embeddings",
+    "embedding_length": "hidden_size",
+    "feed_forward_length": "intermediate_size",
+    "attention.head_count": "num_attention_heads",
+    "attention.head_count_kv": "num_key_value_heads",
+    "attention.key_length": "head_dim",
+    "attention.layer_norm_rms_epsilon": "rms_norm_eps",
+    "rope.freq_base": "rope_theta",
+    "full_attention_interval": "full_attention_interval",
+    "ssm.conv_kernel": "linear_conv_kernel_dim",
+    "ssm.state_size": "linear_key_head_dim",
+    "ssm.group_count": "linear_num_key_heads",
+    "ssm.time_step_rank": "linear_num_value_heads",
+}
+_YARN = {
+    "rope.scaling.factor": "factor",
+    "rope.scaling.original_context_length": "original_max_position_embeddings",
+    "rope.scaling.yarn_beta_fast": "beta_fast",
+    "rope.scaling.yarn_beta_slow": "beta_slow",
+    "rope.scaling.yarn_truncate": "truncate",
+}
+_IDLE = ("vocab_size", "rope.scaling.finetuned", "tensor_data_layout")
+_NEUTRAL = {
+    "expert_count": 0,
+    "expert_used_count": 0,
+    "attention.causal": True,
+    "rope.scaling.attn_factor": 1,
+}
+
+
+def read_config(header: Header) -> dict[str, Any]:
+    fields, tensors = header
+    name = fields.get("general.architecture")
+    if name not in _FAMILIES:
+        raise StartError(f"architecture {name} is not supported; use one of {', '.join(_FAMILIES)}")
+    if "token_embd.weight" not in tensors:
+        raise StartError("tensor token_embd.weight is missing")
+    own = {
+        key.removeprefix(f"{name}."): v for key, v in fields.items() if key.startswith(f"{name}.")
+    }
+    config = {to: own.pop(key) for key, to in _RENAMED.items() if key in own}
+    config |= {
+        "model_type": _FAMILIES[name],
+        "vocab_size": tensors["token_embd.weight"].shape[0],
+        "num_hidden_layers": own.pop("block_count") - own.pop("nextn_predict_layers", 0),
+        "tie_word_embeddings": "output.weight" not in tensors,
+        "attention_bias": "blk.0.attn_q.bias" in tensors,
+        "mlp_bias": "blk.0.ffn_up.bias" in tensors,
+        "rope_parameters": _read_scaling(own, header),
+    }
+    size = config.setdefault("head_dim", config["hidden_size"] // config["num_attention_heads"])
+    config["partial_rotary_factor"] = own.pop("rope.dimension_count", size) / size
+    if name == "qwen35":
+        config |= _read_hybrid(own, config)
+    neutral = _NEUTRAL | {"attention.value_length": size}
+    strange = {f"{name}.{k}": v for k, v in own.items() if k not in _IDLE and neutral.get(k) != v}
+    for key, value in (strange | {k: v for k, v in fields.items() if "hadamard" in k}).items():
+        raise StartError(f"{key} = {value!s:.80} is not supported")
+    if bits := sorted(
+        {int(entry.type[1]) for entry in tensors.values() if entry.type not in FLOATS}
+    ):
+        config["quantization_config"] = {"quant_method": "gguf", "bits": bits}
+    return config
+
+
+def _read_scaling(own: dict[str, Any], header: Header) -> dict[str, Any]:
+    kind = own.pop("rope.scaling.type", "none")
+    if kind == "yarn":
+        return {"rope_type": kind} | {to: own.pop(key) for key, to in _YARN.items() if key in own}
+    if kind != "none":
+        raise StartError(f"rope.scaling.type = {kind} is not supported; use none or yarn")
+    if entry := header.tensors.get("rope_freqs.weight"):
+        divisors = np.fromfile(entry.path, FLOATS[entry.type], entry.shape[0], offset=entry.offset)
+        return {"rope_type": "divided", "divisors": divisors.astype(float).tolist()}
+    return {}
+
+
+def _read_hybrid(own: dict[str, Any], config: dict[str, Any]) -> dict[str, Any]:
+    own.pop("rope.dimension_sections", None)  # for pictures, and a vision tower is a file apart
+    recurrent = own.pop("attention.recurrent_layers", [])[: config["num_hidden_layers"]]
+    return {
+        "linear_value_head_dim": own.pop("ssm.inner_size") // config["linear_num_value_heads"],
+        "layer_types": ["linear_attention" if each else "full_attention" for each in recurrent],
+    }

@@ -1,0 +1,139 @@
+"""A GGUF file's vocabulary as a tokenizer.json, and the settings that go beside one."""
+
+from typing import Any, NamedTuple
+
+from gguf import TokenType
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, processors
+from tokenizers import pre_tokenizers as splitters
+
+from jaxserve.errors import StartError
+
+Fields = dict[str, Any]
+SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
+_SUFFIX = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_LEAD, _SPACES = r"[^\r\n\p{L}\p{N}]?", r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+# A file names one end of text, and a chat model stops at others too.
+_ENDS = ("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|endoftext|>", "<|end|>")
+_SAMPLING = {
+    "temp": "temperature",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "penalty_repeat": "repetition_penalty",
+}
+
+
+def _by_word(letters: str, digits: str) -> str:
+    return rf"{_SUFFIX}|{_LEAD}[{letters}]+|{digits}| ?[^\s{letters}\p{{N}}]+[\r\n]*|{_SPACES}"
+
+
+def _by_case(suffix: str, digits: str) -> str:
+    words = f"{_LEAD}{_UPPER}*{_LOWER}+{suffix}|{_LEAD}{_UPPER}+{_LOWER}*{suffix}"
+    return rf"{words}|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
+
+
+class _Splitting(NamedTuple):
+    """What a file leaves out of a byte-level tokenizer, and only names."""
+
+    pattern: str | None = None
+    then_as_gpt2: bool = False
+    composes: bool = False  # text is brought to NFC
+    prefers_words: bool = False  # a word in the vocabulary is not built from merges
+    adds_bos: bool = False
+
+
+_QWEN2 = _Splitting(_by_word(r"\p{L}", r"\p{N}"), composes=True)
+_LLAMA3 = _Splitting(_by_word(r"\p{L}", r"\p{N}{1,3}"), prefers_words=True, adds_bos=True)
+_SPLITTINGS = {
+    "gpt-2": _Splitting(then_as_gpt2=True),
+    "smollm": _Splitting(r"\p{N}", then_as_gpt2=True),
+    **dict.fromkeys(["qwen2", "deepseek-r1-qwen"], _QWEN2),
+    "qwen35": _Splitting(_by_word(r"\p{L}\p{M}", r"\p{N}"), composes=True),
+    **dict.fromkeys(["llama-bpe", "llama3", "llama-v3"], _LLAMA3),
+    "tekken": _Splitting(_by_case("", r"\p{N}"), prefers_words=True, adds_bos=True),
+    "gpt-4o": _Splitting(_by_case(f"{_SUFFIX}?", r"\p{N}{1,3}"), prefers_words=True),
+}
+
+
+def text_files(fields: Fields) -> dict[str, Any]:
+    """-> each file's text, or its object."""
+    own = {key.removeprefix("tokenizer.ggml."): value for key, value in fields.items()}
+    tokens, tokenizer = own["tokens"], make_tokenizer(own)
+    named = {
+        f"{k}_token": tokens[own[f"{k}_token_id"]] for k in ("bos", "eos") if f"{k}_token_id" in own
+    }
+    added = {token.content: id for id, token in tokenizer.get_added_tokens_decoder().items()}
+    ends = [own.get(f"{name}_token_id") for name in ("eos", "eot", "eom")]
+    ends = [each for each in [*ends, *map(added.get, _ENDS)] if each is not None]
+    sampling = {to: fields.get(f"general.sampling.{key}") for key, to in _SAMPLING.items()}
+    return {
+        "tokenizer.json": tokenizer.to_str(),
+        "tokenizer_config.json": named | {"chat_template": fields.get("tokenizer.chat_template")},
+        "generation_config.json": sampling | {"eos_token_id": ends},
+    }
+
+
+def make_tokenizer(own: Fields) -> Tokenizer:
+    """`own` holds the keys under `tokenizer.ggml`."""
+    tokens = own["tokens"]
+    kinds = own.get("token_type") or [TokenType.NORMAL] * len(tokens)
+    count = len(tokens)
+    while kinds[count - 1] == TokenType.UNUSED:  # they pad the table, and have no text
+        count -= 1
+    vocabulary = {token: index for index, token in enumerate(tokens[:count])}
+    makers = {"gpt2": _byte_level, "llama": _sentencepiece}
+    if own["model"] not in makers:
+        raise StartError(
+            f"tokenizer.ggml.model = {own['model']} is not supported; use gpt2 or llama"
+        )
+    tokenizer, adds_bos = makers[own["model"]](own, vocabulary)
+    tokenizer.add_tokens(
+        [
+            AddedToken(token, special=kind != TokenType.USER_DEFINED, normalized=False)
+            for token, kind in zip(tokens, kinds, strict=True)
+            if kind in (TokenType.CONTROL, TokenType.USER_DEFINED, TokenType.UNKNOWN)
+        ]
+    )
+    wanted = {"bos": own.get("add_bos_token", adds_bos), "eos": own.get("add_eos_token")}
+    if ids := {name: own[f"{name}_token_id"] for name, is_added in wanted.items() if is_added}:
+        tokenizer.post_processor = processors.TemplateProcessing(
+            single=[piece for piece in ("bos", "$A", "eos") if piece in (*ids, "$A")],
+            special_tokens=[{"id": k, "ids": [i], "tokens": [tokens[i]]} for k, i in ids.items()],
+        )
+    return tokenizer
+
+
+def _byte_level(own: Fields, vocabulary: dict[str, int]) -> tuple[Tokenizer, bool]:
+    if not (splitting := _SPLITTINGS.get(own.get("pre", ""))):
+        known = ", ".join(_SPLITTINGS)
+        raise StartError(
+            f"tokenizer.ggml.pre = {own.get('pre')} is not supported; use one of {known}"
+        )
+    merges: list[Any] = [tuple(merge.split(" ", 1)) for merge in own["merges"]]
+    tokenizer = Tokenizer(models.BPE(vocabulary, merges, ignore_merges=splitting.prefers_words))
+    first = [splitters.Split(Regex(splitting.pattern), "isolated")] if splitting.pattern else []
+    to_bytes = splitters.ByteLevel(add_prefix_space=False, use_regex=splitting.then_as_gpt2)
+    tokenizer.pre_tokenizer = splitters.Sequence([*first, to_bytes])
+    tokenizer.decoder = decoders.ByteLevel()
+    if splitting.composes:
+        tokenizer.normalizer = normalizers.NFC()
+    return tokenizer, splitting.adds_bos
+
+
+def _sentencepiece(own: Fields, vocabulary: dict[str, int]) -> tuple[Tokenizer, bool]:
+    """Any two pieces that make a third may merge, and the best score goes first."""
+    merges = [
+        (piece[:cut], piece[cut:])
+        for piece in sorted(vocabulary, key=lambda piece: -own["scores"][vocabulary[piece]])
+        for cut in range(1, len(piece))
+        if piece[:cut] in vocabulary and piece[cut:] in vocabulary
+    ]
+    tokenizer = Tokenizer(models.BPE(vocabulary, merges, byte_fallback=True))
+    has_prefix = own.get("add_space_prefix", True)
+    tokenizer.normalizer = normalizers.Sequence(
+        [*[normalizers.Prepend(SPACE)] * has_prefix, normalizers.Replace(" ", SPACE)]
+    )
+    steps = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    tokenizer.decoder = decoders.Sequence([*steps, *[decoders.Strip(" ", left=1)] * has_prefix])
+    return tokenizer, True

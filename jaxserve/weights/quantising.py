@@ -1,0 +1,97 @@
+"""Quantise a model's matrices as they are read, by rounding each value to the nearest code."""
+
+import re
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxserve.weights.packing import (
+    E4M3,
+    MakeRows,
+    Reordered,
+    describe_rows,
+    gather_rows,
+    pack,
+    stand_in,
+)
+from jaxserve.weights.tensors import Shape, Tensors
+from pallas_kernels import fp8
+from pallas_kernels.quantised import BITS, RUN, Quantised, dequantise
+
+_PROJECTION = re.compile(r"layers\.\d+\..*(_proj|in_proj_qkv|in_proj_z)\.weight$")
+_TABLE = re.compile(r"(embed_tokens|lm_head)\.weight$")
+
+
+class QuantisingTensors:
+    """Tables get int8 whatever is asked. A vision tower and recurrent gates are left alone."""
+
+    def __init__(self, tensors: Tensors, kind: str) -> None:
+        self._tensors, self._kind = tensors, kind
+
+    def names(self) -> set[str]:
+        return self._tensors.names()
+
+    def describe(self, name: str, shape: Shape) -> Any:
+        source = self._tensors.describe(name, shape)
+        if not (kind := self._kind_for(name, shape, source)):
+            return source
+        floats = stand_in(jax.ShapeDtypeStruct(shape, np.float32))
+        return _like(source, describe_rows(_maker(kind, floats), shape[0]))
+
+    def read(self, name: str, shape: Shape) -> Any:
+        source = self._tensors.read(name, shape)
+        if not (kind := self._kind_for(name, shape, source)):
+            return source
+        return _like(source, gather_rows(_maker(kind, _matrix(source)), *shape))
+
+    def _kind_for(self, name: str, shape: Shape, source: Any) -> str | None:
+        """A matrix that has no more bits than that stays as it is."""
+        kind = "int8" if _TABLE.search(name) else self._kind if _PROJECTION.search(name) else None
+        if not kind or len(shape) != 2 or shape[1] % RUN:
+            return None
+        matrix = _matrix(source)
+        return None if isinstance(matrix, Quantised) and matrix.bits <= BITS[kind] else kind
+
+
+def _matrix(source: Any) -> Any:
+    return source.matrix if isinstance(source, Reordered) else source
+
+
+def _like(source: Any, matrix: Any) -> Any:
+    return source._replace(matrix=matrix) if isinstance(source, Reordered) else matrix
+
+
+def _maker(kind: str, source: Any) -> MakeRows:
+    def make(rows: slice) -> Quantised:
+        part = jax.tree.map(lambda array: array[rows], source)
+        return quantise(kind, _dequantise(part) if isinstance(part, Quantised) else part)
+
+    return make
+
+
+_dequantise = jax.jit(dequantise)
+
+
+@np.errstate(invalid="ignore", over="ignore")  # a value that is no number spoils its scale
+def quantise(kind: str, values: Any) -> Quantised:
+    """[n, in] -> fp8 with a scale for each row, or integers with one for each run."""
+    values = np.asarray(values).astype(np.float32)
+    if kind == "fp8":
+        scale = np.abs(values).max(axis=1, keepdims=True) / np.float32(fp8.LARGEST)
+        steps = np.clip(values / _or_one(scale), -fp8.LARGEST, fp8.LARGEST)
+        return pack(kind, steps.astype(E4M3).view(np.uint8), scale=scale)
+    runs = values.reshape(len(values), -1, RUN)
+    lanes = np.ascontiguousarray(np.moveaxis(runs, 2, 0))  # NumPy reduces a short last axis slowly
+    low, high = lanes.min(axis=0, initial=0), lanes.max(axis=0, initial=0)
+    scale = (np.maximum(high, -low) / 127 if kind == "int8" else (high - low) / 15).astype(
+        np.float16
+    )
+    zero = None if kind == "int8" else np.rint(-low / _or_one(scale)).clip(0, 15).astype(np.uint8)
+    steps = np.rint(runs / _or_one(scale)[:, :, None]) + (128 if zero is None else zero[:, :, None])
+    codes = steps.clip(0, (1 << BITS[kind]) - 1).astype(np.uint8).reshape(values.shape)
+    return pack(kind, codes, scale=scale, zero=zero)
+
+
+def _or_one(scale: np.ndarray) -> np.ndarray:
+    return np.where(scale == 0, 1, scale).astype(np.float32)

@@ -1,0 +1,97 @@
+"""The one form that every quantised matrix takes, and its product in jax.numpy."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from pallas_kernels import fp8
+
+RUN = 32  # inputs whose codes are packed together
+MIN_GROUP = 16  # inputs that share their factors
+BITS = {"int4": 4, "int5": 5, "int6": 6, "int8": 8, "fp8": 8}
+FACTORS = ("scale", "step", "zero", "minimum", "minimum_step")
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Quantised:
+    """A matrix [*out, in] whose values are scale * step * (code - zero) - minimum * minimum_step.
+
+    Each array is [*out, n]. A factor's n entries share the inputs equally, in groups of 16 or of a
+    multiple of 32. A factor that is `None` is left out, but for `zero`: see `usual_zero`.
+
+    Codes are unsigned. Those of 8 bits are bytes in order. Of narrower ones, byte j of a run holds
+    the low four bits of inputs j (low half) and j + 16. Their other E bits lie in `high`, at 4 * E
+    bytes a run: with q = i // 4, input i has byte 4 * (q * E // 8) + i % 4, from bit q * E % 8.
+    """
+
+    kind: str = field(metadata={"static": True})
+    codes: Any  # u8
+    scale: Any  # float16, bfloat16 or float32
+    high: Any = None  # u8
+    step: Any = None  # i8
+    zero: Any = None  # u8
+    minimum: Any = None  # float16
+    minimum_step: Any = None  # u8
+
+    @property
+    def bits(self) -> int:
+        return BITS[self.kind]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        *out, width = self.codes.shape
+        return (*out, width if self.bits == 8 else 2 * width)
+
+    @property
+    def usual_zero(self) -> int:
+        """The middle code, unless a minimum or a sign bit does that job."""
+        return 0 if self.kind == "fp8" or self.minimum is not None else 1 << (self.bits - 1)
+
+    @property
+    def factors(self) -> dict[str, Any]:
+        return {name: array for name in FACTORS if (array := getattr(self, name)) is not None}
+
+    def values(self, codes: Array, factors: dict[str, Array]) -> Array:
+        """Unpacked codes, u8, and a float32 factor for each -> float32."""
+        if self.kind == "fp8":
+            return fp8.widen(codes, keeps_nan=False) * factors.get("scale", 1)
+        steps = codes.astype(jnp.float32) - factors.get("zero", self.usual_zero)
+        values = steps * (factors.get("scale", 1) * factors.get("step", 1))
+        if self.minimum is None:
+            return values
+        return values - factors["minimum"] * factors.get("minimum_step", 1)
+
+
+def high_place(inputs: Array, bits: int) -> tuple[Array, Array]:
+    """Inputs of a run -> the byte of its `high` that each has, and the bit there."""
+    place = (inputs >> 2) * (bits - 4)
+    return (place >> 3) * 4 + (inputs & 3), place & 7
+
+
+def dequantise(matrix: Quantised) -> Array:
+    """-> f32[*out, in]."""
+    *out, depth = matrix.shape
+    codes = jnp.asarray(matrix.codes).reshape(*out, depth // RUN, -1)
+    if matrix.bits < 8:
+        codes = jnp.concatenate([codes & 15, codes >> 4], axis=-1)
+    if matrix.high is not None:
+        byte, bit = high_place(jnp.arange(RUN), matrix.bits)
+        high = jnp.asarray(matrix.high).reshape(*out, depth // RUN, -1)[..., byte]
+        codes |= (high >> bit.astype(jnp.uint8) & ((1 << matrix.bits - 4) - 1)) << 4
+    factors = {
+        name: jnp.repeat(array.astype(jnp.float32), depth // array.shape[-1], axis=-1)
+        for name, array in matrix.factors.items()
+    }
+    return matrix.values(codes.reshape(matrix.shape), factors)
+
+
+def quantised_matmul_xla(x: Array, matrix: Quantised) -> Array:
+    """The same contract as `quantised_matmul`, on any device. It widens the whole matrix."""
+    x, matrix = lax.optimization_barrier((x, matrix))  # one matrix at a time, not all at the start
+    precision = "highest" if x.dtype == jnp.float32 else None
+    weights = dequantise(matrix).astype(x.dtype)
+    return jnp.dot(x, weights.T, precision=precision, preferred_element_type=jnp.float32)

@@ -1,0 +1,124 @@
+"""Seeded quantised matrices in every form, GGUF files, and float copies of checkpoints."""
+
+import json
+import shutil
+
+import gguf
+import jax
+import ml_dtypes
+import numpy as np
+from safetensors.numpy import load_file, save_file
+
+from jaxserve.weights.gguf.blocks import UNPACKERS
+from jaxserve.weights.opening import open_tensors
+from jaxserve.weights.packing import Reordered, pack_groups
+from jaxserve.weights.quantising import quantise
+from jaxserve.weights.source import Source
+from pallas_kernels.quantised import dequantise
+
+# name -> the kind, the group, the dtype of the scales, and whether it has zeros
+GROUPED = {
+    "int4 by 128": ("int4", 128, np.float16, True),
+    "int4 by 16": ("int4", 16, ml_dtypes.bfloat16, False),
+    "int8 by row": ("int8", None, np.float32, True),
+    "int8 by 16": ("int8", 16, np.float32, False),
+    "fp8 by 128": ("fp8", 128, np.float32, False),
+}
+FORMS = [*UNPACKERS, *GROUPED]
+
+
+def random_blocks(name, rows, depth, seed=0):
+    """Any bytes at all, but for scales of a modest size -> u8[rows, blocks, bytes]."""
+    rng = np.random.default_rng(seed)
+    num_values, num_bytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[name]]
+    blocks = rng.integers(0, 256, (rows, depth // num_values, num_bytes), np.uint8)
+    size = 2.0 ** -(int(name[1]) + (7 if name.endswith("K") else 2))
+    for at in [num_bytes - 2] if name == "Q6_K" else [0] if name.endswith("0") else [0, 2]:
+        halves = rng.normal(0, size, (*blocks.shape[:2], 1)).astype(np.float16)
+        blocks[:, :, at : at + 2] = halves.view(np.uint8)
+    return blocks
+
+
+def random_matrix(form, rows, depth):
+    if form in UNPACKERS:
+        return UNPACKERS[form](random_blocks(form, rows, depth))
+    rng, (kind, group, dtype, has_zero) = np.random.default_rng(0), GROUPED[form]
+    group, top = group or depth, 16 if kind == "int4" else 256
+    codes = rng.integers(0, top, (rows, depth), np.uint8)
+    if kind == "fp8":
+        codes = quantise(kind, rng.normal(size=(rows, depth)) ** 5).codes
+    scale = (rng.normal(size=(rows, depth // group)) / top).astype(dtype)
+    zero = rng.integers(0, top, scale.shape, np.uint8) if has_zero else None
+    return pack_groups(kind, codes, group, scale, zero)
+
+
+def values_of(tensor):
+    if isinstance(tensor, Reordered):
+        return values_of(tensor.matrix).take(np.argsort(tensor.order), axis=1)
+    wide = tensor if isinstance(tensor, np.ndarray) else jax.jit(dequantise)(tensor)
+    return np.ascontiguousarray(wide, np.float32)
+
+
+def read_values(model):
+    tensors = open_tensors(Source(str(model)).weights_folder())
+    return {name: values_of(tensors.read(name, tensors.shape(name))) for name in tensors.names()}
+
+
+def float_copy(model, folder):
+    """The same values as float32, which the engine serves without any quantised kernel."""
+    settings = Source(str(model)).settings_folder()
+    skipped = shutil.ignore_patterns("*.safetensors*", "gguf.json", "jaxserve.json", "weights")
+    shutil.copytree(settings, folder, ignore=skipped)
+    config = json.loads((folder / "config.json").read_bytes())
+    (folder / "config.json").write_text(json.dumps(config | {"quantization_config": None}))
+    save_file(read_values(model), folder / "model.safetensors")
+    return folder
+
+
+def write_gguf(model, path, type_of=lambda name: "Q8_0", keys=(), extra=(), **options):
+    """A Qwen3 folder as a file. Types that `gguf` cannot quantise to get random blocks."""
+    config = json.loads((model / "config.json").read_bytes())
+    tokenizer = json.loads((model / "tokenizer.json").read_bytes())
+    added = {token["content"]: token for token in tokenizer["added_tokens"]}
+    tokens = [*tokenizer["model"]["vocab"], *added]
+    kinds = [1 if token not in added else 3 if added[token]["special"] else 4 for token in tokens]
+    unused = range(len(tokens), config["vocab_size"])
+    template = model / "chat_template.jinja"
+    fields = {
+        "qwen3.block_count": config["num_hidden_layers"],
+        "qwen3.context_length": config["max_position_embeddings"],
+        "qwen3.embedding_length": config["hidden_size"],
+        "qwen3.feed_forward_length": config["intermediate_size"],
+        "qwen3.attention.head_count": config["num_attention_heads"],
+        "qwen3.attention.head_count_kv": config["num_key_value_heads"],
+        "qwen3.attention.key_length": config["head_dim"],
+        "qwen3.attention.layer_norm_rms_epsilon": config["rms_norm_eps"],
+        "qwen3.rope.freq_base": float(config.get("rope_parameters", config)["rope_theta"]),
+        "tokenizer.ggml.model": "gpt2",
+        "tokenizer.ggml.pre": "gpt-2",
+        "tokenizer.ggml.tokens": tokens + [f"[PAD{index}]" for index in unused],
+        "tokenizer.ggml.token_type": kinds + [5] * len(unused),
+        "tokenizer.ggml.merges": [" ".join(pair) for pair in tokenizer["model"]["merges"]],
+        "tokenizer.ggml.eos_token_id": tokens.index("<|im_end|>"),
+        "tokenizer.chat_template": template.read_text() if template.exists() else None,
+    } | dict(keys)
+    writer = gguf.GGUFWriter(path, fields.pop("general.architecture", "qwen3"), **options)
+    for key, value in fields.items():
+        if value is not None:
+            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN3, config["num_hidden_layers"])
+    for name, values in load_file(model / "model.safetensors").items():
+        name, values = names.get_name(name, try_suffixes=[".weight"]), values.astype(np.float32)
+        kind = gguf.GGMLQuantizationType[type_of(name) if values.ndim == 2 else "F32"]
+        if kind.name.endswith("K"):
+            data = random_blocks(kind.name, *values.shape).reshape(len(values), -1)
+        else:
+            data = gguf.quants.quantize(values, kind)
+        writer.add_tensor(name, data, raw_dtype=kind)
+    for name in extra:
+        writer.add_tensor(name, np.ones(1, np.float32))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path

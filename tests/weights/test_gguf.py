@@ -1,0 +1,171 @@
+"""GGUF files: their blocks against `gguf`, and whole models that llama.cpp's converter wrote."""
+
+import json
+import os
+
+import gguf
+import numpy as np
+import pytest
+
+from jaxserve.errors import StartError
+from jaxserve.text.tokenizer import Tokenizer
+from jaxserve.weights.gguf.blocks import UNPACKERS
+from jaxserve.weights.gguf.header import FLOATS, TYPES
+from jaxserve.weights.gguf.naming import choose_files
+from jaxserve.weights.gguf.vocabulary import SPACE, make_tokenizer
+from jaxserve.weights.source import Source
+from tests.helpers.quantised import random_blocks, read_values, values_of, write_gguf
+from tests.helpers.serving import COUNT, DATA, TINY, Served, chat_body, running, start_engine
+from tests.models import test_hybrid
+from tests.models.test_reference import ORACLE, check_float32
+
+
+@pytest.fixture(autouse=True)
+def own_cache(tmp_path, monkeypatch):
+    monkeypatch.setattr("jaxserve.weights.gguf.folder.cache_folder", lambda: tmp_path / "cache")
+
+
+@pytest.mark.parametrize("name", [name for name in TYPES if name not in FLOATS])
+def test_every_bit_is_the_librarys(name):
+    blocks = random_blocks(name, 9, 512)
+    wanted = gguf.quants.dequantize(blocks.reshape(9, -1), gguf.GGMLQuantizationType[name])
+    matrix = UNPACKERS[name](blocks)
+    np.testing.assert_array_equal(values_of(matrix), wanted)
+    arrays = [array for array in vars(matrix).values() if isinstance(array, np.ndarray)]
+    assert sum(array.nbytes for array in arrays) <= 1.03 * blocks.nbytes
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen2", "qwen3_5"])
+def test_what_the_converter_wrote_gives_transformers_answers(name):
+    reference = ORACLE.get(name) or test_hybrid.ORACLE["generated"]
+    with running(
+        DATA / "quantised" / f"{name}.gguf",
+        max_num_seqs=1,
+        max_num_batched_tokens=128,
+        max_model_len=1024,
+    ) as engine:
+        check_float32(
+            engine, reference, 0.03 if name == "qwen3_5" else 1e-3
+        )  # its head was float32
+
+
+def test_a_hybrid_file_has_the_tensors_that_it_was_made_from():
+    source = read_values(test_hybrid.checkpoint())
+    for name, values in read_values(DATA / "quantised" / "qwen3_5.gguf").items():
+        wanted = source[name.replace("model.", "model.language_model.")]
+        np.testing.assert_allclose(
+            values, wanted, rtol=2**-8 if "lm_head" in name else 1e-5, atol=1e-6
+        )
+
+
+def test_a_file_of_mixed_types_chats_with_its_own_template_and_tokens(tmp_path, tiny):
+    types = {"attn_q": "Q5_1", "attn_v": "F16", "ffn_up": "BF16", "ffn_down": "Q5_0"}
+    keys = {"general.sampling.top_k": 7}
+    path = write_gguf(TINY, tmp_path / "blob", lambda n: types.get(n.split(".")[-2], "Q8_0"), keys)
+    body = chat_body("Count from 3 to 29.")
+    with tiny.unaudited(), Served(start_engine(path, dtype="auto")) as served:
+        for text in ("é <think>1234 <|im_end|>\n\n 🦊", "it's"):
+            ours, theirs = (s.json("/tokenize", {"prompt": text}) for s in (served, tiny))
+            assert ours["tokens"] == theirs["tokens"]
+        ours, theirs = (s.json("/v1/chat/completions", body)["choices"] for s in (served, tiny))
+        assert ours == theirs
+        assert (
+            served.complete(COUNT["prompt_ids"], max_tokens=200)["choices"][0]["text"]
+            in COUNT["text"]
+        )
+        assert (
+            served.chat("a", structured_outputs={"regex": "é7"}, think=False)["choices"][0][
+                "message"
+            ]["content"]
+            == "é7"
+        )
+    settings = json.loads(
+        (Source(str(path)).settings_folder() / "generation_config.json").read_bytes()
+    )
+    assert settings["top_k"] == 7
+
+
+def test_parts_are_found_from_any_one_and_a_changed_file_is_read_again(tmp_path):
+    whole = read_values(path := write_gguf(TINY, tmp_path / "a.gguf"))
+    write_gguf(TINY, tmp_path / "b.gguf", split_max_tensors=20)
+    first, second, *_ = sorted(tmp_path.glob("b-*.gguf"))
+    np.testing.assert_equal(read_values(second), whole)
+    with pytest.raises(StartError, match="one of several parts"):
+        read_values(first.rename(tmp_path / "c.gguf"))
+    with pytest.raises(StartError, match=first.name):
+        read_values(second)
+    write_gguf(TINY, path, lambda _: "Q4_0")
+    name = "model.embed_tokens.weight"
+    assert 0 < np.abs(read_values(path)[name] - whole[name]).max() < 0.2
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"keys": {"general.architecture": "mamba"}}, "architecture mamba"),
+        ({"keys": {"qwen3.attention.sliding_window": 9}}, "sliding_window = 9"),
+        ({"keys": {"qwen3.expert_count": 8}}, "expert_count"),
+        ({"keys": {"qwen3.rope.scaling.type": "linear"}}, "linear"),
+        ({"keys": {"qwen3.block_count": None}}, "block_count"),
+        ({"keys": {"tokenizer.ggml.pre": "falcon"}}, "pre = falcon"),
+        ({"keys": {"tokenizer.ggml.model": "bert"}}, "model = bert"),
+        ({"type_of": lambda _: "MXFP4"}, "is MXFP4"),
+        ({"extra": ["blk.0.attn_q.scale"]}, "attn_q.scale"),
+        ({"endianess": gguf.GGUFEndian.BIG, "type_of": lambda _: "F32"}, "big-endian"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_what_is_not_supported_is_refused_by_name(tmp_path, options, cause):
+    with pytest.raises(StartError, match=cause):
+        read_values(write_gguf(TINY, tmp_path / "a.gguf", **options))
+
+
+@pytest.mark.parametrize("share", [0, 1e-5, 0.01, 0.999])
+def test_a_file_that_was_cut_short(tmp_path, share):
+    path = write_gguf(TINY, tmp_path / "a.gguf")
+    os.truncate(path, int(path.stat().st_size * share))
+    with pytest.raises(StartError, match="truncated"):
+        read_values(path)
+
+
+def test_a_label_chooses_one_model_of_a_repository():
+    names = ["m-UD-Q4_K_M.gguf", "m-Q4_K_M.gguf", "mmproj-F16.gguf", "m.f16.gguf", "m-BF16.gguf"]
+    names += (parts := [f"Q8_0/m-Q8_0-0000{n}-of-00002.gguf" for n in (1, 2)])
+    assert [choose_files(names, label) for label in ("q4_k_m", "UD-Q4_K_M", "F16", "Q8_0")] == [
+        names[1:2],
+        names[:1],
+        names[3:4],
+        parts,
+    ]
+    with pytest.raises(StartError, match="there is BF16, Q4_K_M, Q8_0, f16"):
+        choose_files(names, "Q4_K")
+    with pytest.raises(StartError, match="IQ4_XS is not supported"):
+        Source("team/model:IQ4_XS").settings_folder()
+
+
+def test_a_sentencepiece_vocabulary_merges_by_score(tmp_path):
+    pieces = {"a": -9, "b": -9, "c": -9, SPACE: -9, "ab": -3, "bc": -2, f"{SPACE}a": -4}
+    tokens = ["<s>", "<0xC3>", "<0xA9>", *pieces]
+    own = {"model": "llama", "tokens": tokens, "scores": [0] * 3 + [*pieces.values()]}
+    make_tokenizer(own | {"bos_token_id": 0, "token_type": [3, 6, 6] + [1] * 7}).save(
+        str(tmp_path / "t")
+    )
+    tokenizer = Tokenizer(tmp_path / "t")
+    ids = tokenizer.encode("abc abé", add_special_tokens=True)
+    assert [tokens[i] for i in ids] == ["<s>", f"{SPACE}a", "bc", SPACE, "ab", "<0xC3>", "<0xA9>"]
+    assert tokenizer.decode(ids[1:]) == "abc abé"
+
+
+@pytest.mark.parametrize(
+    ("pre", "words"),
+    [
+        ("smollm", ["It", "'", "S", "Ġ", "1", "2", "3", "4", "ĠaB"]),
+        ("qwen2", ["It", "'S", "Ġ", "1", "2", "3", "4", "ĠaB"]),
+        ("llama-bpe", ["It", "'S", "Ġ", "123", "4", "ĠaB"]),
+        ("gpt-4o", ["It'S", "Ġ", "123", "4", "Ġa", "B"]),
+    ],
+)
+def test_a_file_names_how_its_text_is_split(pre, words):
+    own = {"model": "gpt2", "pre": pre, "tokens": ["a"], "merges": [], "bos_token_id": 0}
+    split = make_tokenizer(own).pre_tokenizer.pre_tokenize_str("It'S 1234 aB")
+    assert [word for word, _ in split] == words
