@@ -9,6 +9,7 @@
 namespace {
 
 constexpr int kTileRows = kLanes == 16 ? 12 : 6;  // a tile's sums fill the registers
+constexpr int kStreams = 4;  // one run of addresses cannot fill a core's share of the memory bus
 
 // Columns j and j + 16 of a panel. In bfloat16 they share a word, low half first.
 void LoadPair(const uint16_t* line, int j, Floats& low, Floats& high) {

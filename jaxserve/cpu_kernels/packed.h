@@ -1,12 +1,14 @@
 // Read a quantised matrix. `Quantised` has the contract, and `PackedPanels` the layout.
 #pragma once
 
+#include <numeric>
+
 #include "panels.h"
 #include "vectors.h"
 
 namespace {
 
-constexpr int kRun = 32;
+constexpr int kRun = 32, kVectors = kPanel / kLanes, kRunsAhead = 8;
 
 // One array of factors, [panels, entries, kPanel]. With no entries it is left out.
 struct Factor {
@@ -15,19 +17,26 @@ struct Factor {
   Factor(const void* data, Type type, int64_t entries, int64_t depth)
       : data(data), type(type), entries(entries), pace(((entries << 40) + depth - 1) / depth) {}
 
-  // For a vector of outputs from `lane` on, at one input.
-  INLINE Floats At(int64_t panel, int64_t input, int lane) const {
-    int64_t at = (panel * entries + (input * pace >> 40)) * kPanel + lane;
-    if (type == kHalf) return LoadHalves((const uint16_t*)data + at);
-    if (type == kUnsigned) return ToFloats(LoadWidened((const uint8_t*)data + at));
-    if (type == kSigned) return ToFloats(LoadWidened((const int8_t*)data + at));
-    if (type == kBrain) return (Floats)(LoadWidened((const uint16_t*)data + at) << 16);
-    return Load<Floats>((const float*)data + at);
-  }
-
-  void Fetch(int64_t panel, int64_t input) const {
-    int64_t bytes = type == kFloat ? 4 : type < kSigned ? 2 : 1;
-    __builtin_prefetch((const char*)data + (panel * entries + (input * pace >> 40)) * kPanel * bytes);
+  // Calls use(vector, its factors) for each vector of a panel, at one input.
+  template <typename Use>
+  INLINE void ForEach(int64_t panel, int64_t input, Use use) const {
+    int64_t at = (panel * entries + (input * pace >> 40)) * kPanel;
+    auto each = [&](auto* items, auto widen) __attribute__((always_inline)) {
+      __builtin_prefetch(items + at + 2 * kRunsAhead * kPanel);
+      UNROLL
+      for (int v = 0; v < kVectors; ++v) use(v, widen(items + at + v * kLanes));
+    };
+    auto as_count = [](auto* from) { return ToFloats(LoadWidened(from)); };
+    if (type == kHalf)
+      each((const uint16_t*)data, LoadHalves);
+    else if (type == kUnsigned)
+      each((const uint8_t*)data, as_count);
+    else if (type == kSigned)
+      each((const int8_t*)data, as_count);
+    else if (type == kBrain)
+      each((const uint16_t*)data, [](auto* from) { return (Floats)(LoadWidened(from) << 16); });
+    else
+      each((const float*)data, Load<Floats>);
   }
 
   const void* data;
@@ -44,21 +53,29 @@ struct Packed {
   const uint32_t *codes, *high;  // [panels, words, kPanel]
   Factor scale, step, zero, minimum, minimum_step;
   float usual_zero;
-  int64_t depth;
+  int64_t depth, group = Group();
 
-  // The fewest inputs that share all their factors.
+  // How many inputs share all their factors.
   int64_t Group() const {
-    return depth / std::max({scale.entries, step.entries, zero.entries, minimum.entries,
-                             minimum_step.entries});
+    int64_t count = 1;
+    for (const Factor* factor : {&scale, &step, &zero, &minimum, &minimum_step})
+      if (factor->entries) count = std::lcm(count, factor->entries);
+    return depth / count;
   }
 
-  INLINE Line LineAt(int64_t panel, int64_t input, int lane) const {
-    Floats gain = scale.At(panel, input, lane);
-    if (step.entries) gain *= step.At(panel, input, lane);
-    if (!minimum.entries)
-      return {gain, zero.entries ? gain * zero.At(panel, input, lane) : gain * usual_zero};
-    Floats offset = minimum.At(panel, input, lane);
-    return {gain, minimum_step.entries ? offset * minimum_step.At(panel, input, lane) : offset};
+  INLINE void LinesAt(int64_t panel, int64_t input, Line* lines) const {
+    scale.ForEach(panel, input, [&](int v, Floats f) { lines[v] = {f, f * usual_zero}; });
+    if (step.entries | zero.entries | minimum.entries) Amend(panel, input, lines);
+  }
+
+  __attribute__((noinline)) void Amend(int64_t panel, int64_t input, Line* lines) const {
+    auto apply = [&](const Factor& factor, auto use) __attribute__((always_inline)) {
+      if (factor.entries) factor.ForEach(panel, input, use);
+    };
+    apply(step, [&](int v, Floats f) { lines[v].scale *= f, lines[v].offset *= f; });
+    apply(zero, [&](int v, Floats f) { lines[v].offset = lines[v].scale * f; });
+    apply(minimum, [&](int v, Floats f) { lines[v].offset = f; });
+    apply(minimum_step, [&](int v, Floats f) { lines[v].offset *= f; });
   }
 
   // Byte b of each lane is the code of input 4 * quad + b of a run. Runs count from the first panel.
@@ -75,19 +92,16 @@ struct Packed {
     return low;
   }
 
-  // A share of a panel for each `run` of it, from several places at once.
+  // Ask for what is read soon after a run.
   template <int kBits>
-  INLINE void Fetch(int64_t panel, int64_t run) const {
-    constexpr int kLines = (kBits == 8 ? 8 : 4) * kPanel * 4 / 64, kEach = kLines / kStreams;
-    int64_t runs = depth / kRun;
-    const char* start = (const char*)codes + (panel * runs * kLines + run * kEach) * 64;
-    UNROLL
-    for (int i = 0; i < kLines; ++i)
-      __builtin_prefetch(start + (i / kEach * runs * kEach + i % kEach) * 64);
-    if constexpr (kBits == 5 || kBits == 6) UNROLL
-    for (int i = 0; i < 2 * (kBits - 4); ++i)
-      __builtin_prefetch(high + (panel * runs + run) * (kBits - 4) * kPanel + 16 * i);
-    scale.Fetch(panel, run * kRun);
+  INLINE void Fetch(int64_t run) const {
+    auto fetch = [&](const uint32_t* words, int each) __attribute__((always_inline)) {
+      UNROLL
+      for (int at = 0; at < each * kPanel; at += 16)
+        __builtin_prefetch(words + (run + kRunsAhead) * each * kPanel + at);
+    };
+    fetch(codes, kBits == 8 ? 8 : 4);
+    fetch(high, kBits % 4);
   }
 };
 

@@ -30,7 +30,7 @@ ffi::Error PackedMatmul(ffi::BufferR2<ffi::F32> x, ffi::RemainingArgs arrays,
                       factor(2), factor(3),
                       factor(4), float(usual_zero),
                       depth};
-  KernelFor(bits, is_fp8, matrix.Group(), is_exact)(x.typed_data(), matrix, out->typed_data(),
+  KernelFor(bits, is_fp8, matrix.group, is_exact)(x.typed_data(), matrix, out->typed_data(),
                                                     x.dimensions()[0], out->dimensions()[1]);
   return ffi::Error::Success();
 }

@@ -103,40 +103,47 @@ struct Exact {
   }
 };
 
-// inputs: [parts, rows], of which this takes `count` rows.
-template <typename Part>
-void MultiplyPanel(const Packed& shared, int64_t panel, int64_t next,
-                   const typename Part::Row* inputs, int64_t rows, int count,
-                   Floats (*sums)[kPanel / kLanes]) {
+// inputs: [parts, rows], of which this takes `count` rows. One row's sums stay in registers.
+template <typename Part, bool kIsOneRow>
+void MultiplyPanel(const Packed& matrix, int64_t panel,
+                   const typename Part::Row* __restrict inputs, int64_t rows, int count,
+                   Floats (*__restrict sums)[kVectors]) {
   constexpr int kParts = kRun / Part::kInputs, kAtOnce = kLanes == 8 ? 1 : 2;  // by the registers
-  const Packed matrix = shared;  // a copy, which no store can be taken to change
   const int64_t runs = matrix.depth / kRun;
-  const bool has_short_groups = matrix.Group() < kRun;
-  std::memset(sums, 0, count * sizeof *sums);
-  for (int64_t run = 0; run < runs; ++run) {
-    matrix.Fetch<Part::kBits>(next, run);
-    for (int vector = 0; vector < kPanel / kLanes; vector += kAtOnce) {
-      Part parts[kAtOnce];
-      UNROLL
-      for (int p = 0; p < kParts; ++p) {
+  Floats own[kVectors] = {};
+  Line lines[kVectors];
+  if (!kIsOneRow) std::memset(sums, 0, count * sizeof *sums);
+  for (int64_t run = 0, next_group = 0; run < runs; ++run) {
+    matrix.Fetch<Part::kBits>(panel * runs + run);
+    UNROLL
+    for (int p = 0; p < kParts; ++p) {
+      const int first = p * Part::kInputs;
+      if (first % (kRun / 2) == 0 && run * kRun + first == next_group)
+        matrix.LinesAt(panel, next_group, lines), next_group += matrix.group;
+      const typename Part::Row* row = inputs + (run * kParts + p) * rows;
+      auto unpacked = [&](int v) __attribute__((always_inline)) {
+        Part part;
+        part.line = lines[v];
+        part.Unpack(matrix, panel * runs + run, first / 4, v * kLanes);
+        return part;
+      };
+      if constexpr (kIsOneRow) {
         UNROLL
-        for (int v = 0; v < kAtOnce; ++v) {
-          int first = p * Part::kInputs, lane = (vector + v) * kLanes;
-          if (first == 0 || (first == kRun / 2 && has_short_groups))
-            parts[v].line = matrix.LineAt(panel, run * kRun + first, lane);
-          parts[v].Unpack(matrix, panel * runs + run, first / 4, lane);
-        }
-        const typename Part::Row* row = inputs + (run * kParts + p) * rows;
-        for (int r = 0; r < count; ++r) {
-          Floats added[kAtOnce];
-          UNROLL
-          for (int v = 0; v < kAtOnce; ++v) added[v] = parts[v].Added(sums[r][vector + v], row[r]);
-          UNROLL
-          for (int v = 0; v < kAtOnce; ++v) sums[r][vector + v] = added[v];
-        }
+        for (int v = 0; v < kVectors; ++v) own[v] = unpacked(v).Added(own[v], *row);
+        continue;
+      }
+      for (int vector = 0; vector < kVectors; vector += kAtOnce) {
+        Part parts[kAtOnce];
+        UNROLL
+        for (int v = 0; v < kAtOnce; ++v) parts[v] = unpacked(vector + v);
+        for (int r = 0; r < count; ++r) UNROLL
+        for (int v = 0; v < kAtOnce; ++v)
+          sums[r][vector + v] = parts[v].Added(sums[r][vector + v], row[r]);
       }
     }
   }
+  if (kIsOneRow) UNROLL
+  for (int v = 0; v < kVectors; ++v) sums[0][v] = own[v];
 }
 
 // x: [rows, depth]; out: [rows, width].
@@ -154,9 +161,10 @@ void MultiplyPacked(const float* x, const Packed& matrix, float* out, int64_t ro
       for (int64_t r = begin; r < end; ++r)
         inputs[p * rows + r].Set(x + r * depth + p * Part::kInputs);
   });
-  ForEachPanel(rows, width, [&](int64_t begin, int64_t end, int64_t panel, int64_t next) {
-    Floats sums[kBlockRows][kPanel / kLanes];
-    MultiplyPanel<Part>(matrix, panel, next, inputs + begin, rows, end - begin, sums);
+  ForEachPanel(rows, width, [&](int64_t begin, int64_t end, int64_t panel, int64_t) {
+    Floats sums[kBlockRows][kVectors];
+    auto multiply = rows == 1 ? MultiplyPanel<Part, true> : MultiplyPanel<Part, false>;
+    multiply(matrix, panel, inputs + begin, rows, end - begin, sums);
     int64_t columns = std::min<int64_t>(kPanel, width - panel * kPanel);
     for (int64_t r = begin; r < end; ++r)
       std::memcpy(out + r * width + panel * kPanel, sums[r - begin], columns * sizeof(float));

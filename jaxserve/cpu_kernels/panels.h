@@ -10,7 +10,6 @@ namespace {
 
 constexpr int kPanel = 32;      // columns that lie together
 constexpr int kBlockRows = 96;  // they stay in the cache while panels pass by
-constexpr int kStreams = 4;     // one run of addresses cannot fill a core's share of the memory bus
 
 // Padding is rows of zeros at the end, and costs no arithmetic. -> the rows before it.
 int64_t ClearPadding(const float* x, float* out, int64_t rows, int64_t depth, int64_t width) {
