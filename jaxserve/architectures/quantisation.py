@@ -11,9 +11,11 @@ KEY = "quantization_config"
 
 
 def read_quantisation(config: Config) -> Quantisation | None:
-    settings = read_group(config, KEY)
+    settings = read_group(config, KEY) or read_group(config, "compression_config")
     if not settings:
         return None
+    if settings.get("quant_method") == "gguf":  # only a config that we made from such a file
+        return Quantisation("gguf", tuple(settings.get("bits") or ()))
     return _READERS[_choice(settings, "quant_method", *_READERS, required=True)](settings)
 
 
@@ -63,7 +65,9 @@ def _compressed(settings: Config) -> Quantisation:
     formats = ("pack-quantized", "float-quantized", "int-quantized", "naive-quantized")
     _choice(settings, "format", *formats, "mixed-precision")
     _choice(settings, "quantization_status", "compressed", "frozen")
-    _refuse_any(settings, "sparsity_config", "transform_config", "kv_cache_scheme")
+    _refuse_any(settings, "transform_config", "kv_cache_scheme")
+    if read_group(settings, "sparsity_config").get("format") != "dense":  # which only counts zeros
+        _refuse_any(settings, "sparsity_config")
     groups, bits, blocks, sizes = read_group(settings, "config_groups"), set(), set(), set()
     for name in groups:
         group = read_group(groups, name)
@@ -90,7 +94,6 @@ def _awq(settings: Config) -> Quantisation:
     }
     _choice(settings, "version", "gemm")
     _choice(settings, "format", "gemm")
-    _choice(settings, "zero_point", True)
     return Quantisation(
         "awq", (_choice(settings, "bits", 4, required=True),), _read_group_size(settings)
     )
@@ -108,15 +111,9 @@ def _gptq(settings: Config) -> Quantisation:
     return Quantisation(layout, tuple(sorted(bits)), _read_group_size(settings))
 
 
-def _gguf(settings: Config) -> Quantisation:
-    """Only a config that was made from a GGUF file says this."""
-    return Quantisation("gguf", tuple(settings.get("bits") or ()))
-
-
 _READERS: dict[str, Callable[[Config], Quantisation]] = {
     "fp8": _fp8,
     "compressed-tensors": _compressed,
     "awq": _awq,
     "gptq": _gptq,
-    "gguf": _gguf,
 }

@@ -85,6 +85,8 @@ class Placement:
         prefix = find_prefix(tensors, "visual.", "model.visual.")
         weights = [from_stored(weight, stored, self.mesh.size) for weight in weights]
         weights += vision_weights(vision, prefix) if vision else ()
+        if stored.quantisation and self._config.load_format == "dummy":
+            logger.warning("Dummy weights are quantised only as --quantization says")
         if self._config.quantization and not is_drafter:
             tensors = QuantisingTensors(tensors, self._config.quantization)
         ops, asked = self.operations(stored), self._config.dtype

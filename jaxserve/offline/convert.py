@@ -54,7 +54,9 @@ def _origin(
     else:
         files, named = [folder / name for name in sorted({*small, *model_files(folder)})], folder
     is_local = (path := Path(source.model).expanduser()).exists()
-    values = f"matrices rounded to {quantization}" if quantization else "values unchanged"
+    values = (
+        f"matrices of more bits rounded to {quantization}" if quantization else "values unchanged"
+    )
     kind = "GGUF" if gguf else "safetensors"
     hashed = tqdm(files, desc="Hashing", leave=False, disable=None)
     return {

@@ -24,7 +24,7 @@ from huggingface_hub.errors import (
 
 from jaxserve.errors import StartError
 from jaxserve.weights.gguf.folder import settings_folder
-from jaxserve.weights.gguf.naming import check_label, choose_files
+from jaxserve.weights.gguf.naming import check_label, choose_files, labels_of
 
 logger = logging.getLogger(__name__)
 
@@ -38,6 +38,7 @@ SETTINGS = [
 ]
 LICENCES = ["LICEN[CS]E*", "NOTICE*", "COPYING*", "USE_POLICY*", "README.md"]
 _WEIGHTS = ["model*.safetensors", "model.safetensors.index.json", "readout.safetensors"]
+_REFUSALS = HfHubHTTPError, HFValidationError  # the hub has answered, or the name is none
 
 
 @dataclass(frozen=True)
@@ -49,18 +50,22 @@ class Source:
     flag: str = "--model"
 
     def settings_folder(self) -> Path:
-        return self._fetch(SETTINGS)
+        folder = self._fetch(SETTINGS)
+        if not (folder / "config.json").exists():
+            self._refuse_unnamed_gguf(folder)
+        return folder
 
     def weights_folder(self) -> Path:
         folder = self._fetch(_WEIGHTS)
         shards = read_json(folder / "model.safetensors.index.json").get("weight_map")
-        if isinstance(shards, dict) and not (folder / "model.safetensors").exists():
-            self.folder_with(map(str, shards.values()))  # whatever they are called
-        return (
-            self._fetch(["weights/*"], ignored=None)
-            if (folder / "jaxserve.json").exists()
-            else folder
-        )
+        if (folder / "jaxserve.json").exists():
+            return self._fetch(["weights/*"], ignored=None)
+        if self.gguf_file or (folder / "model.safetensors").exists():
+            return folder
+        if isinstance(shards, dict):
+            return self.folder_with(map(str, shards.values()))  # whatever they are called
+        self._refuse_unnamed_gguf(folder)
+        return folder
 
     def licence_folder(self) -> Path:
         return self._fetch(LICENCES)
@@ -77,25 +82,39 @@ class Source:
         if not label or path.exists() or self._is_path:
             return None
         hub = dataclasses.replace(self, model=repository)
+        check_label(label)
+        names, is_offline = hub._file_names()
         try:
-            check_label(label)
-            names = choose_files(hub._file_names(), label)
+            names = choose_files(names, label)
         except StartError as error:
-            raise StartError(f"{self.flag} {self.model}: {error}") from error
-        return hub.folder_with(names) / names[0]
+            where = ", in the cache" if is_offline else ""
+            raise StartError(f"{self.flag} {self.model}{where}: {error}") from error
+        with hub._complaining():
+            patterns = [*map(glob.escape, names)]
+            return hub._snapshot(self.revision, is_offline, patterns, None) / names[0]
 
     @property
     def _is_path(self) -> bool:
         is_file_name = self.model.endswith(".gguf") and ":" not in self.model
         return is_file_name or self.model.startswith((".", "/", "~"))
 
-    def _file_names(self) -> list[str]:
+    def _file_names(self) -> tuple[list[str], bool]:
+        """-> those of a repository, and whether they are only the cache's."""
         with self._complaining():
-            commit, is_offline = self._pinned
-            if not is_offline:
-                return huggingface_hub.list_repo_files(self.model, revision=commit)
-            folder = self._snapshot(commit, is_offline, ["config.json"], None)
-            return [path.relative_to(folder).as_posix() for path in folder.rglob("*")]
+            if not isinstance(answer := self._answer, Exception):
+                return [file.rfilename for file in answer.siblings or ()], False
+            try:
+                folder = self._snapshot(self.revision, True, [], None)
+            except LocalEntryNotFoundError as error:
+                raise (answer if isinstance(answer, HfHubHTTPError) else error) from None
+            return [path.relative_to(folder).as_posix() for path in folder.rglob("*")], True
+
+    def _refuse_unnamed_gguf(self, folder: Path) -> None:
+        is_local = Path(self.model).expanduser().is_dir()
+        names = [path.name for path in folder.iterdir()] if is_local else self._file_names()[0]
+        if labels := labels_of(names):
+            remedy = "name one of them" if is_local else f"add a label: {self.model}:LABEL"
+            raise StartError(f"{self.flag} {self.model} has GGUF files ({labels}); {remedy}")
 
     def _fetch(self, patterns: list[str], ignored: str | None = "*/*") -> Path:
         if self.gguf_file:
@@ -121,17 +140,20 @@ class Source:
             raise StartError(f"{self.flag} {self.model} {self._complaint(error)}") from error
 
     @functools.cached_property
+    def _answer(self) -> huggingface_hub.ModelInfo | Exception:
+        """Asked first, with a limit, since `snapshot_download` would wait for ever."""
+        try:
+            seconds = constants.HF_HUB_ETAG_TIMEOUT
+            return huggingface_hub.model_info(self.model, revision=self.revision, timeout=seconds)
+        except Exception as error:
+            if not isinstance(error, (*_REFUSALS, OfflineModeIsEnabled)):
+                logger.warning("The hub does not answer (%r); looking in the cache", error)
+            return error
+
+    @functools.cached_property
     def _pinned(self) -> tuple[str, bool]:
         """-> the commit that all files come from, and whether only the cache can give them."""
-        is_offline, seconds = False, constants.HF_HUB_ETAG_TIMEOUT
-        try:  # `snapshot_download` would wait for ever
-            huggingface_hub.model_info(self.model, revision=self.revision, timeout=seconds)
-        except (HfHubHTTPError, HFValidationError):
-            pass  # the hub has answered, or the name is none. The download tells which.
-        except Exception as error:
-            is_offline = True
-            if not isinstance(error, OfflineModeIsEnabled):
-                logger.warning("The hub does not answer (%r); looking in the cache", error)
+        is_offline = not isinstance(self._answer, (huggingface_hub.ModelInfo, *_REFUSALS))
         return self._snapshot(self.revision, is_offline, ["config.json"], None).name, is_offline
 
     def _snapshot(

@@ -7,7 +7,9 @@ import gguf
 import numpy as np
 import pytest
 
+from jaxserve.config import EngineConfig
 from jaxserve.errors import StartError
+from jaxserve.text.settings import read_text_settings
 from jaxserve.text.tokenizer import Tokenizer
 from jaxserve.weights.gguf.blocks import UNPACKERS
 from jaxserve.weights.gguf.header import FLOATS, TYPES
@@ -85,6 +87,21 @@ def test_a_file_of_mixed_types_chats_with_its_own_template_and_tokens(tmp_path, 
     assert settings["top_k"] == 7
 
 
+@pytest.mark.parametrize("start", ["", "{{ bos_token }}", "<|endoftext|>"])
+def test_a_chat_starts_with_one_bos_whether_or_not_the_template_writes_it(tmp_path, start):
+    keys = {"tokenizer.ggml.bos_token_id": 540, "tokenizer.ggml.add_bos_token": True}
+    keys["tokenizer.chat_template"] = start + "{{ messages[0].content }}"
+    folder = Source(str(write_gguf(TINY, tmp_path / "a.gguf", keys=keys))).settings_folder()
+    chat = read_text_settings(folder, EngineConfig(), 576).chat
+    assert chat.template.render([{"content": "a"}]) == "<|endoftext|>a"
+
+
+def test_a_folder_of_files_says_to_name_one(tmp_path):
+    write_gguf(TINY, tmp_path / "m-Q8_0.gguf")
+    with pytest.raises(StartError, match=r"has GGUF files \(Q8_0\); name one"):
+        Source(str(tmp_path)).settings_folder()
+
+
 def test_parts_are_found_from_any_one_and_a_changed_file_is_read_again(tmp_path):
     whole = read_values(path := write_gguf(TINY, tmp_path / "a.gguf"))
     write_gguf(TINY, tmp_path / "b.gguf", split_max_tensors=20)
@@ -131,6 +148,8 @@ def test_a_file_that_was_cut_short(tmp_path, share):
 def test_a_label_chooses_one_model_of_a_repository():
     names = ["m-UD-Q4_K_M.gguf", "m-Q4_K_M.gguf", "mmproj-F16.gguf", "m.f16.gguf", "m-BF16.gguf"]
     names += (parts := [f"Q8_0/m-Q8_0-0000{n}-of-00002.gguf" for n in (1, 2)])
+    names += ["MTP/mtp-Q8_0.gguf"]
+    assert choose_files(names, parts[1]) == parts
     assert [choose_files(names, label) for label in ("q4_k_m", "UD-Q4_K_M", "F16", "Q8_0")] == [
         names[1:2],
         names[:1],

@@ -14,10 +14,11 @@ from tests.helpers.serving import ROOT
 
 FILES = ["config.json", "model.safetensors"]
 FETCH = """
+import sys
 from jaxserve.weights.source import Source
-source = Source("team/model")
+source = Source(sys.argv[1])
 try:
-    print(source.settings_folder().name, source.weights_folder().name)
+    print(source.gguf_file or f"{source.settings_folder().name} {source.weights_folder().name}")
 except Exception as error:
     print(error)
 """
@@ -32,11 +33,13 @@ class Hub(http.server.BaseHTTPRequestHandler):
         commit = next((part for part in parts if len(part) == 40), hub.head)
         tag = hashlib.sha1(parts[-1].encode()).hexdigest()
         status, headers, content = 200, {"X-Repo-Commit": commit, "ETag": f'"{tag}"'}, {}
-        if "tree" in parts:
-            content = [{"type": "file", "path": name, "size": 2, "oid": name} for name in FILES]
+        if hub.mode == "down":
+            status = 503
+        elif "tree" in parts:
+            content = [{"type": "file", "path": name, "size": 2, "oid": name} for name in hub.files]
         elif "api" in parts:
             content = {"id": "team/model", "sha": commit}
-            content["siblings"] = [{"rfilename": name} for name in FILES]
+            content["siblings"] = [{"rfilename": name} for name in hub.files]
         elif hub.mode == "gated":
             status, headers = 401, {"X-Error-Code": "GatedRepo"}
         elif hub.mode == "moving" and self.command == "GET":
@@ -53,11 +56,11 @@ class Hub(http.server.BaseHTTPRequestHandler):
 
 @pytest.fixture
 def hub(tmp_path):
-    def fetch(mode):
-        server.mode = mode
+    def fetch(mode, model="team/model", files=FILES):
+        server.mode, server.files = mode, files
         variables = {k: v for k, v in os.environ.items() if not k.startswith("HF_")}
         variables |= {"HF_ENDPOINT": url, "HF_HOME": str(tmp_path), "HF_HUB_ETAG_TIMEOUT": "1"}
-        command = [sys.executable, "-c", FETCH]
+        command = [sys.executable, "-c", FETCH, model]
         return subprocess.check_output(command, cwd=ROOT, env=variables, text=True, timeout=40)
 
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
@@ -81,3 +84,14 @@ def test_a_hub_that_never_answers_leaves_the_cache(hub):
 def test_a_gated_model_says_what_to_do(hub):
     message = hub("gated")
     assert ("/team/model, and" in message, "HF_TOKEN" in message) == (True, True), message
+
+
+@pytest.mark.parametrize("beside", [[], ["config.json"]])
+def test_a_label_fetches_one_file_which_then_needs_no_hub(hub, tmp_path, beside):
+    files = ["m-Q4_0.gguf", "m-Q8_0.gguf", *beside]
+    assert "out of reach" in hub("hung", "team/model:Q8_0")
+    path = hub("well", "team/model:Q8_0", files)
+    assert [str(each) for each in tmp_path.rglob("snapshots/*/*")] == [path.strip()]
+    assert hub("hung", "team/model:Q8_0") == hub("down", "team/model:Q8_0") == path
+    assert "in the cache: there is no GGUF file for Q4_0" in hub("down", "team/model:Q4_0")
+    assert "(Q4_0, Q8_0); add a label" in hub("well", "team/model", files)

@@ -62,6 +62,17 @@ def test_groups_of_any_size_keep_their_values(kind, depth, group):
     np.testing.assert_array_equal(got, steps * scale.repeat(group, axis=1)[:, :depth])
 
 
+def test_keys_that_change_nothing_are_accepted(tmp_path):
+    dense = {"sparsity_config": {"format": "dense", "global_sparsity": 0.1}}
+    for name, settings in (("awq", {"zero_point": False}), ("ct-w4a16", dense)):
+        wanted = read_values(write_published(name, tmp_path / name))
+        folder = write_published(name, tmp_path / name, **settings)
+        config = json.loads((folder / "config.json").read_bytes())
+        config["compression_config"] = config.pop("quantization_config")
+        (folder / "config.json").write_text(json.dumps(config))
+        np.testing.assert_equal(read_values(folder), wanted)
+
+
 def weights_of(**arguments):
     return {"config_groups": {"g": {"weights": {"num_bits": 4, "strategy": "group"} | arguments}}}
 
@@ -71,7 +82,6 @@ def weights_of(**arguments):
     [
         ("awq", {"quant_method": "bitsandbytes"}, "quant_method = bitsandbytes"),
         ("awq", {"version": "gemv"}, "version = gemv"),
-        ("awq", {"zero_point": False}, "zero_point"),
         ("gptq-4", {"bits": 3}, "bits = 3"),
         ("gptq-4", {"dynamic": {"+:.*down": {"bits": 2}}}, "bits = 2"),
         ("gptq-4", {"checkpoint_format": "marlin"}, "marlin"),

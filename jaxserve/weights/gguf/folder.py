@@ -50,6 +50,7 @@ def _files(paths: list[Path]) -> dict[str, Any]:
 
 def _write(folder: Path, files: dict[str, Any]) -> None:
     """It appears whole. Another process may be writing the same."""
+    folder.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
         (partial := Path(scratch) / "folder").mkdir()
         for name, content in files.items():

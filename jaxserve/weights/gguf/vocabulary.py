@@ -67,9 +67,13 @@ def text_files(fields: Fields) -> dict[str, Any]:
     ends = [own.get(f"{name}_token_id") for name in ("eos", "eot", "eom")]
     ends = [each for each in [*ends, *map(added.get, _ENDS)] if each is not None]
     sampling = {to: fields.get(f"general.sampling.{key}") for key, to in _SAMPLING.items()}
+    template = fields.get("tokenizer.chat_template")
+    adds_bos = tokenizer.encode("").ids[:1] == [own.get("bos_token_id")]
+    if template and adds_bos and not any(x in template for x in ("bos_token", named["bos_token"])):
+        template = "{{ bos_token }}" + template  # exporters take it out, since llama.cpp adds it
     return {
         "tokenizer.json": tokenizer.to_str(),
-        "tokenizer_config.json": named | {"chat_template": fields.get("tokenizer.chat_template")},
+        "tokenizer_config.json": named | {"chat_template": template},
         "generation_config.json": sampling | {"eos_token_id": ends},
     }
 
