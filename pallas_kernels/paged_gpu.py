@@ -17,11 +17,18 @@ from jax.experimental.pallas import triton as plt
 
 from pallas_kernels.merge import merge_splits, merge_splits_xla
 from pallas_kernels.paged_loads import Lines, load_block, visible_keys
-from pallas_kernels.paged_rows import PagedRows, Tiles, check_shapes, cut_tiles
+from pallas_kernels.paged_rows import Extras, PagedRows, Tiles, check_shapes, cut_tiles
 from pallas_kernels.prefill_gpu import PrefillTile, attend_long_rows
 from pallas_kernels.softmax import Softmax
 from pallas_kernels.tiles import max_tiles
-from pallas_kernels.triton_rules import MIN_DOT, check_block, check_head_size, dot, padded
+from pallas_kernels.triton_rules import (
+    MAX_PAGED_HEAD_DIM,
+    MIN_DOT,
+    check_block,
+    check_head_size,
+    dot,
+    padded,
+)
 
 MAX_NARROW_TOKENS = 64  # up to here one launch with narrow tiles serves every row
 TARGET_PROGRAMS = 512  # about four for each core of an H100
@@ -52,26 +59,32 @@ def paged_attention(
     block_keys: int | None = None,
     fused_merge: bool = True,
     prefill_tile: tuple[int, int, int, int] | None = None,
+    first_seen: Array | None = None,
+    sinks: Array | None = None,
 ) -> Array:
     """Attend ragged rows of queries to their pages, with scale D ** -0.5 and float32 sums.
 
     queries: [T, H, D]; pool: [2, J, N, P, D], keys then values -> [T, H, D]. The pool has the
     dtype of the queries, or is uint8 and holds e4m3.
 
+    first_seen: i32[T] makes a sliding window. A query sees no position before its own entry, and
+    pages that lie wholly before those of a row's queries are not read. sinks: f32[H] adds one more
+    score to each head's softmax, for a key whose value is zero.
+
     Tokens that belong to no row, or that see no key, come out as zeros. `interpret` runs the
     kernel as plain JAX, on any device. `block_keys`, a power of two from 16, is for tuning.
     `fused_merge` joins a context's splits in one kernel, and not in XLA's several. `prefill_tile`
     holds lines, keys, warps and stages for long rows; the default fits every card.
     """
-    check_shapes(queries, pool, rows)
-    check_head_size(queries.shape[2])
+    check_shapes(queries, pool, rows, extras := Extras(first_seen, sinks))
+    check_head_size(queries.shape[2], MAX_PAGED_HEAD_DIM)
     num_tokens, num_rows = len(queries), len(rows.query_len)
     if rows.tail_mask is not None:
         rows = rows._replace(tail_mask=rows.tail_mask.astype(jnp.int32))
     merge = (
         functools.partial(merge_splits, interpret=interpret) if fused_merge else merge_splits_xla
     )
-    attend = functools.partial(_attend_rows, queries, pool, rows, merge, interpret)
+    attend = functools.partial(_attend_rows, queries, pool, rows, extras, merge, interpret)
     narrow, wide = _launches(queries, pool, num_rows)
     if block_keys:
         check_block(block_keys)
@@ -83,7 +96,8 @@ def paged_attention(
     if not prefill_tile or prefill_tile[0] < narrow.tile_lines:  # too few lines for one token
         return out + attend(wide, ~short)
     check_block(prefill_tile[1])
-    return attend_long_rows(out, queries, pool, rows, ~short, PrefillTile(*prefill_tile), interpret)
+    tile = PrefillTile(*prefill_tile)
+    return attend_long_rows(out, queries, pool, rows, extras, ~short, tile, interpret)
 
 
 def _launches(queries: Array, pool: Array, num_rows: int) -> tuple[Launch, Launch]:
@@ -93,7 +107,8 @@ def _launches(queries: Array, pool: Array, num_rows: int) -> tuple[Launch, Launc
     group = num_heads // num_kv_heads
     line_bytes = padded(head_dim) * queries.dtype.itemsize
     exact = queries.dtype == jnp.float32  # no tensor cores, so operands live in registers
-    block_keys = MIN_DOT if exact else 64 if line_bytes <= 256 else 32
+    is_huge = line_bytes > 512
+    block_keys = MIN_DOT if exact or is_huge else 64 if line_bytes <= 256 else 32
 
     lines = padded(group)
     tokens = lines // group
@@ -103,7 +118,7 @@ def _launches(queries: Array, pool: Array, num_rows: int) -> tuple[Launch, Launc
     splits = min(max(TARGET_PROGRAMS // (num_tiles * num_kv_heads), MIN_SPLITS), MAX_SPLITS)
     narrow = Launch(lines, tokens, block_keys, 8 if line_bytes > 256 else 4, num_tiles, splits)
 
-    lines = max(lines, MIN_DOT if exact else 64)
+    lines = max(lines, MIN_DOT if exact or is_huge else 64)
     tokens = lines // group
     num_tiles = max_tiles(num_tokens, num_rows, tokens)
     block_keys = min(block_keys, 32)  # with 64 lines, 64 keys spill on an A100 and an L4
@@ -115,13 +130,14 @@ def _attend_rows(
     queries: Array,
     pool: Array,
     rows: PagedRows,
+    extras: Extras,
     merge: Callable[..., Array],
     interpret: bool,
     launch: Launch,
     chosen: Array,
 ) -> Array:
     """Attention for the rows that `chosen` marks, and zeros for other tokens -> [T, H, D]."""
-    tiles = cut_tiles(rows, chosen, launch.tile_tokens, launch.num_tiles)
+    tiles = cut_tiles(rows, chosen, launch.tile_tokens, launch.num_tiles, extras.first_seen)
     shape = (launch.num_splits, launch.num_tiles * launch.tile_tokens, *queries.shape[1:])
     parts, log_totals = pl.pallas_call(
         functools.partial(_kernel, launch=launch),
@@ -133,7 +149,7 @@ def _attend_rows(
         compiler_params=plt.CompilerParams(num_warps=launch.num_warps, num_stages=2),
         interpret=interpret,
         name="paged_attention",
-    )(tiles, rows.page_table, rows.tail_mask, queries, pool)
+    )(tiles, rows.page_table, rows.tail_mask, extras, queries, pool)
     offset = jnp.arange(len(queries))[:, None] - tiles.first_token  # [T, tiles]
     in_tile = (offset >= 0) & (offset < tiles.num_tokens)
     places = jnp.arange(launch.num_tiles) * launch.tile_tokens + offset
@@ -144,6 +160,7 @@ def _kernel(
     tile_refs: Tiles,
     table_ref: Any,
     mask_ref: Any,
+    extra_refs: Extras,
     queries_ref: Any,
     pool_ref: Any,
     part_ref: Any,
@@ -152,7 +169,7 @@ def _kernel(
     launch: Launch,
 ) -> None:
     index, kv_head, split = pl.program_id(0), pl.program_id(1), pl.program_id(2)
-    tile = Tiles(*(ref[index] for ref in tile_refs))
+    tile = tile_refs.at(index)
     _, num_heads, head_dim = queries_ref.shape
     group = num_heads // pool_ref.shape[1]
 
@@ -160,9 +177,8 @@ def _kernel(
     def attend() -> None:
         lines = Lines.of(tile, kv_head, launch.tile_lines, group, head_dim)
         queries = plt.load(lines.within(queries_ref, tile.first_token), mask=lines.cells, other=0)
-        softmax = _attend_split(
-            queries, lines.offset, tile, kv_head, split, table_ref, mask_ref, pool_ref, launch
-        )
+        own = queries, lines.offset, lines.extras(extra_refs, tile)
+        softmax = _attend_split(*own, tile, kv_head, split, table_ref, mask_ref, pool_ref, launch)
         first = index * launch.tile_tokens
         part = softmax.result().astype(part_ref.dtype)
         plt.store(lines.within(part_ref, first, split), part, mask=lines.cells)
@@ -173,6 +189,7 @@ def _kernel(
 def _attend_split(
     queries: Array,
     offset: Array,
+    extras: Extras,
     tile: Tiles,
     kv_head: Array,
     split: Array,
@@ -191,16 +208,19 @@ def _attend_split(
         )
         scores = dot(queries, keys.T) * head_dim**-0.5
         if at_edge:
-            scores = jnp.where(visible_keys(tile, offset, positions, mask_ref), scores, -jnp.inf)
+            is_seen = visible_keys(tile, offset, positions, mask_ref, extras.first_seen)
+            scores = jnp.where(is_seen, scores, -jnp.inf)
         return softmax.with_block(scores, lambda weights: dot(weights, values))
 
-    num_blocks = pl.cdiv(tile.reach, block_keys)
-    span = jnp.maximum(pl.cdiv(num_blocks, launch.num_splits), MIN_SPLIT_KEYS // block_keys)
-    first = jnp.minimum(split * span, num_blocks)
-    last = jnp.minimum(first + span, num_blocks)
-    # Blocks before the edge are seen whole by every query, and skip the mask.
-    edge = lax.div(tile.position if mask_ref is None else tile.tail_start, block_keys)
-    edge = jnp.clip(edge, first, last)
-    softmax = Softmax.empty(queries.shape)
-    softmax = lax.fori_loop(first, edge, functools.partial(fold, at_edge=False), softmax)
+    start = 0 if tile.lowest is None else lax.div(tile.lowest, block_keys)
+    end = pl.cdiv(tile.reach, block_keys)
+    span = jnp.maximum(pl.cdiv(end - start, launch.num_splits), MIN_SPLIT_KEYS // block_keys)
+    first = jnp.minimum(start + split * span, end)
+    last = jnp.minimum(first + span, end)
+    sinks = None if extras.sinks is None else jnp.where(split == 0, extras.sinks, -jnp.inf)
+    softmax, edge = Softmax.empty(queries.shape, sinks), first
+    if tile.lowest is None:  # blocks before the edge are seen whole, and skip the mask
+        edge = lax.div(tile.position if mask_ref is None else tile.tail_start, block_keys)
+        edge = jnp.clip(edge, first, last)
+        softmax = lax.fori_loop(first, edge, functools.partial(fold, at_edge=False), softmax)
     return lax.fori_loop(edge, last, functools.partial(fold, at_edge=True), softmax)

@@ -8,7 +8,7 @@ from jax.experimental.pallas import triton as plt
 from jax.typing import DTypeLike
 
 from pallas_kernels.fp8 import from_pool
-from pallas_kernels.paged_rows import Tiles
+from pallas_kernels.paged_rows import Extras, Tiles
 from pallas_kernels.triton_rules import padded
 
 
@@ -32,6 +32,14 @@ class Lines(NamedTuple):
         """Its cells in an array [..., tokens, H, D], where its tokens start at `first`."""
         return ref.at[*leading, (first + self.offset)[:, None], self.head[:, None], self.dim]
 
+    def extras(self, refs: Extras, tile: Tiles) -> Extras:
+        """-> each line's own."""
+        places = tile.first_token + self.offset, self.head
+        return Extras._make(
+            None if ref is None else plt.load(ref.at[at], mask=self.is_used, other=0)
+            for ref, at in zip(refs, places, strict=True)
+        )
+
 
 def load_block(
     pool_ref: Any,
@@ -43,13 +51,15 @@ def load_block(
     *,
     is_whole: bool,
 ) -> tuple[Array, Array]:
-    """-> keys and values, [keys, padded D], with zeros past the tile's reach.
+    """-> keys and values, [keys, padded D], with zeros where no query of the tile looks.
 
-    `is_whole` promises that no position lies past it, which spares the loads their masks.
+    `is_whole` promises that there is no such position, which spares the loads their masks.
     """
     *_, page_tokens, head_dim = pool_ref.shape
     dim = jnp.arange(padded(head_dim))[None]
     live = None if is_whole else positions < tile.reach
+    if live is not None and tile.lowest is not None:
+        live &= positions >= tile.lowest
     cells = None if head_dim == padded(head_dim) else dim < head_dim
     if live is not None:
         cells = live[:, None] if cells is None else live[:, None] & cells
@@ -65,9 +75,13 @@ def load_block(
     return from_pool(keys, dtype), from_pool(values, dtype, keeps_nan=False)
 
 
-def visible_keys(tile: Tiles, offset: Array, positions: Array, mask_ref: Any) -> Array:
+def visible_keys(
+    tile: Tiles, offset: Array, positions: Array, mask_ref: Any, first_seen: Array | None
+) -> Array:
     """Which of the keys at `positions` each line sees -> bool[lines, keys]."""
     live = (positions < tile.reach)[None]
+    if first_seen is not None:
+        live &= positions[None] >= first_seen[:, None]
     causal = positions[None] <= tile.position + offset[:, None]
     if mask_ref is None:
         return live & causal

@@ -1,7 +1,8 @@
 """The ragged batch that paged attention reads, and how it is cut into tiles of queries."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -24,6 +25,13 @@ class PagedRows(NamedTuple):
     tail_mask: Array | None = None  # bool[T, W]
 
 
+class Extras(NamedTuple):
+    """What some layers add to plain attention. `paged_attention` has the contract."""
+
+    first_seen: Any = None  # i32[T]
+    sinks: Any = None  # f32[H]
+
+
 class Tiles(NamedTuple):
     """Runs of consecutive queries of one row. Each field is i32[tiles]; used tiles come first."""
 
@@ -33,16 +41,24 @@ class Tiles(NamedTuple):
     position: Array  # of the first query, in its row's context
     tail_start: Array
     reach: Array  # no query of the tile sees a position from here on
+    lowest: Any = None  # with a window: the least `first_seen` of its queries
+    highest: Any = None
+
+    def at(self, index: Array) -> "Tiles":
+        """Of arrays, or of a kernel's references."""
+        return jax.tree.map(lambda field: field[index], self)
 
 
-def cut_tiles(rows: PagedRows, chosen: Array, tile_tokens: int, num_tiles: int) -> Tiles:
+def cut_tiles(
+    rows: PagedRows, chosen: Array, tile_tokens: int, num_tiles: int, first_seen: Array | None
+) -> Tiles:
     """Cut the rows that `chosen` (bool[R]) marks into at most `num_tiles` tiles."""
     query_len = jnp.where(chosen, rows.query_len, 0)
     row, offset, num_tokens = split_rows(query_len, tile_tokens, num_tiles)
     tail_start = (rows.context_len - rows.query_len)[row]
     mask_width = 0 if rows.tail_mask is None else rows.tail_mask.shape[1]
     tail_reach = jnp.maximum(offset + num_tokens, jnp.minimum(mask_width, query_len[row]))
-    return Tiles(
+    tiles = Tiles(
         row=row,
         first_token=rows.query_start[row] + offset,
         num_tokens=num_tokens,
@@ -50,9 +66,15 @@ def cut_tiles(rows: PagedRows, chosen: Array, tile_tokens: int, num_tiles: int) 
         tail_start=tail_start,
         reach=jnp.where(num_tokens > 0, tail_start + tail_reach, 0),
     )
+    if first_seen is None:
+        return tiles
+    own = jnp.minimum(jnp.arange(tile_tokens), num_tokens[:, None] - 1)
+    firsts = first_seen.at[tiles.first_token[:, None] + own].get(mode="clip")
+    firsts = jnp.clip(firsts, 0, tiles.reach[:, None])
+    return tiles._replace(lowest=firsts.min(axis=1), highest=firsts.max(axis=1))
 
 
-def check_shapes(queries: Array, pool: Array, rows: PagedRows) -> None:
+def check_shapes(queries: Array, pool: Array, rows: PagedRows, extras: Extras) -> None:
     if queries.ndim != 3 or pool.ndim != 5 or len(pool) != 2 or pool.shape[4] != queries.shape[2]:
         raise ValueError(
             f"need queries [T, H, D] and a pool [2, J, N, P, D], got {queries.shape}, {pool.shape}"
@@ -63,3 +85,6 @@ def check_shapes(queries: Array, pool: Array, rows: PagedRows) -> None:
         raise ValueError(f"queries are {queries.dtype} but the pool is {pool.dtype}")
     if rows.tail_mask is not None and len(rows.tail_mask) != len(queries):
         raise ValueError(f"tail_mask has {len(rows.tail_mask)} rows for {len(queries)} tokens")
+    for name, array, length in zip(Extras._fields, extras, queries.shape, strict=False):
+        if array is not None and array.shape != (length,):
+            raise ValueError(f"{name} has shape {array.shape}, not ({length},)")

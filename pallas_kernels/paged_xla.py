@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from pallas_kernels.fp8 import from_pool
-from pallas_kernels.paged_rows import PagedRows, Tiles, check_shapes, cut_tiles
+from pallas_kernels.paged_rows import Extras, PagedRows, Tiles, check_shapes, cut_tiles
 from pallas_kernels.softmax import Softmax
 from pallas_kernels.tiles import max_tiles
 
@@ -21,40 +21,50 @@ PREFILL_BLOCK_KEYS = 128
 
 
 @jax.jit
-def paged_attention_xla(queries: Array, pool: Array, rows: PagedRows) -> Array:
+def paged_attention_xla(
+    queries: Array,
+    pool: Array,
+    rows: PagedRows,
+    *,
+    first_seen: Array | None = None,
+    sinks: Array | None = None,
+) -> Array:
     """The same contract as `paged_attention`, on any device."""
-    check_shapes(queries, pool, rows)
+    check_shapes(queries, pool, rows, Extras(first_seen, sinks))
     num_tokens, _, head_dim = queries.shape
     grouped = queries.reshape(num_tokens, pool.shape[1], -1, head_dim).astype(jnp.float32)
     grouped *= head_dim**-0.5
-    out = _decode(grouped, pool, rows)
+    extras = Extras(first_seen, None if sinks is None else sinks.reshape(pool.shape[1], -1, 1))
+    out = _decode(grouped, pool, rows, extras)
     if num_tokens > DECODE_ROW_TOKENS:
-        out = _prefill(out, grouped, pool, rows)
+        out = _prefill(out, grouped, pool, rows, extras)
     return out.reshape(queries.shape).astype(queries.dtype)
 
 
-def _decode(queries: Array, pool: Array, rows: PagedRows) -> Array:
+def _decode(queries: Array, pool: Array, rows: PagedRows, extras: Extras) -> Array:
     """The short rows: f32[T, J, G, D] -> the same, zero elsewhere.
 
     One block for one query is too little work for a loop step, so the blocks of all rows form
     one list that is taken several at a time.
     """
     num_tiles = min(len(queries), len(rows.query_len) * DECODE_ROW_TOKENS)
-    tiles = cut_tiles(rows, rows.query_len <= DECODE_ROW_TOKENS, 1, num_tiles)
+    tiles = cut_tiles(rows, rows.query_len <= DECODE_ROW_TOKENS, 1, num_tiles, extras.first_seen)
     block_keys = _whole_pages(DECODE_BLOCK_KEYS, pool)
-    num_blocks = -(-tiles.reach // block_keys)
+    end_blocks = -(-tiles.reach // block_keys)
+    num_blocks = end_blocks - _first_block(tiles, block_keys)
     ends = jnp.cumsum(num_blocks)
     at_once = min(DECODE_BLOCKS_AT_ONCE, 2 * num_tiles)
-    empty = Softmax.empty((num_tiles, *queries.shape[1:3], 1, queries.shape[3]))
+    empty = Softmax.empty((num_tiles, *queries.shape[1:3], 1, queries.shape[3]), extras.sinks)
+    inputs = queries, pool, rows, extras.first_seen
 
     def attend(item: Array) -> tuple[Array, Softmax]:
         # An item beyond the list becomes a block beyond the last tile's reach, which adds nothing.
         index = jnp.minimum((ends <= item).sum(), num_tiles - 1)
-        tile = Tiles(*jnp.stack(tiles, axis=1)[index])
-        first_key = (item - (ends - num_blocks)[index]) * block_keys
+        tile = _tile_at(tiles, index)
+        first_key = (item - (ends - end_blocks)[index]) * block_keys
         tokens = tile.first_token[None]
         none = Softmax.empty(empty.weighted.shape[1:])
-        return index, _attend_block(none, queries, pool, rows, tile, tokens, first_key, block_keys)
+        return index, _attend_block(none, *inputs, tile, tokens, first_key, block_keys)
 
     def fold(step: Array, so_far: Softmax) -> Softmax:
         index, parts = jax.vmap(attend)(step * at_once + jnp.arange(at_once))
@@ -68,27 +78,38 @@ def _decode(queries: Array, pool: Array, rows: PagedRows) -> Array:
     return jnp.zeros_like(queries).at[tokens].set(attended, mode="drop")
 
 
-def _prefill(out: Array, queries: Array, pool: Array, rows: PagedRows) -> Array:
+def _prefill(out: Array, queries: Array, pool: Array, rows: PagedRows, extras: Extras) -> Array:
     """Fill `out`, f32[T, J, G, D], for the longer rows, one tile at a time."""
     tile_tokens = min(len(queries), PREFILL_TILE_TOKENS)
     num_tiles = max_tiles(len(queries), len(rows.query_len), tile_tokens)
-    tiles = cut_tiles(rows, rows.query_len > DECODE_ROW_TOKENS, tile_tokens, num_tiles)
+    is_long = rows.query_len > DECODE_ROW_TOKENS
+    tiles = cut_tiles(rows, is_long, tile_tokens, num_tiles, extras.first_seen)
+    inputs = queries, pool, rows, extras.first_seen
     block_keys = _whole_pages(PREFILL_BLOCK_KEYS, pool)
 
     def attend(index: Array, out: Array) -> Array:
-        tile = Tiles(*jnp.stack(tiles, axis=1)[index])
+        tile = _tile_at(tiles, index)
         offsets = jnp.arange(tile_tokens)
         tokens = jnp.where(offsets < tile.num_tokens, tile.first_token + offsets, len(queries))
 
         def fold(block: Array, so_far: Softmax) -> Softmax:
-            first_key = block * block_keys
-            return _attend_block(so_far, queries, pool, rows, tile, tokens, first_key, block_keys)
+            return _attend_block(so_far, *inputs, tile, tokens, block * block_keys, block_keys)
 
-        empty = Softmax.empty((*queries.shape[1:3], tile_tokens, queries.shape[3]))
-        attended = lax.fori_loop(0, -(-tile.reach // block_keys), fold, empty).result()
+        empty = Softmax.empty((*queries.shape[1:3], tile_tokens, queries.shape[3]), extras.sinks)
+        blocks = _first_block(tile, block_keys), -(-tile.reach // block_keys)
+        attended = lax.fori_loop(*blocks, fold, empty).result()
         return out.at[tokens].set(attended.transpose(2, 0, 1, 3), mode="drop")
 
     return lax.fori_loop(0, jnp.count_nonzero(tiles.num_tokens), attend, out)
+
+
+def _tile_at(tiles: Tiles, index: Array) -> Tiles:
+    """In one gather, and not one for each field."""
+    return Tiles(*jnp.stack(jax.tree.leaves(tiles), axis=1)[index])
+
+
+def _first_block(tiles: Tiles, block_keys: int) -> Array | int:
+    return 0 if tiles.lowest is None else tiles.lowest // block_keys
 
 
 def _whole_pages(num_keys: int, pool: Array) -> int:
@@ -100,6 +121,7 @@ def _attend_block(
     queries: Array,
     pool: Array,
     rows: PagedRows,
+    first_seen: Array | None,
     tile: Tiles,
     tokens: Array,
     first_key: Array,
@@ -110,11 +132,15 @@ def _attend_block(
     columns = first_key // page_tokens + jnp.arange(num_keys // page_tokens)
     pages = rows.page_table.at[tile.row, columns].get(mode="clip")
     positions = first_key + jnp.arange(num_keys)
+    is_own, is_seen = positions < tile.reach, _visible(rows, tile, tokens, positions)
+    if first_seen is not None:
+        is_own &= positions >= tile.lowest
+        is_seen &= positions >= first_seen.at[tokens].get(mode="clip")[:, None]
     # A zero weight would not silence a stale NaN in a page that the row does not own.
-    values = jnp.where((positions < tile.reach)[:, None], _gather(pool, 1, pages), 0)
+    values = jnp.where(is_own[:, None], _gather(pool, 1, pages), 0)
     own = queries.at[tokens].get(mode="clip").transpose(1, 2, 0, 3)
     scores = jnp.einsum("jgtd,jkd->jgtk", own, _gather(pool, 0, pages), precision="highest")
-    scores = jnp.where(_visible(rows, tile, tokens, positions), scores, -jnp.inf)
+    scores = jnp.where(is_seen, scores, -jnp.inf)
     return so_far.with_block(
         scores, lambda weights: jnp.einsum("jgtk,jkd->jgtd", weights, values, precision="highest")
     )

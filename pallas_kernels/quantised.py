@@ -11,7 +11,7 @@ from pallas_kernels import fp8
 
 RUN = 32  # inputs whose codes are packed together
 MIN_GROUP = 16  # inputs that share their factors
-BITS = {"int4": 4, "int5": 5, "int6": 6, "int8": 8, "fp8": 8}
+BITS = {"int4": 4, "int5": 5, "int6": 6, "int8": 8, "fp8": 8, "fp4": 4}
 FACTORS = ("scale", "step", "zero", "minimum", "minimum_step")
 
 
@@ -26,6 +26,8 @@ class Quantised:
     Codes are unsigned. Those of 8 bits are bytes in order. Of narrower ones, byte j of a run holds
     the low four bits of inputs j (low half) and j + 16. Their other E bits lie in `high`, at 4 * E
     bytes a run: with q = i // 4, input i has byte 4 * (q * E // 8) + i % 4, from bit q * E % 8.
+
+    The codes of fp8 are e4m3, and those of fp4 stand for twice their value in e2m1.
     """
 
     kind: str = field(metadata={"static": True})
@@ -42,6 +44,10 @@ class Quantised:
         return BITS[self.kind]
 
     @property
+    def is_float(self) -> bool:
+        return self.kind.startswith("fp")
+
+    @property
     def shape(self) -> tuple[int, ...]:
         *out, width = self.codes.shape
         return (*out, width if self.bits == 8 else 2 * width)
@@ -49,7 +55,7 @@ class Quantised:
     @property
     def usual_zero(self) -> int:
         """The middle code, unless a minimum or a sign bit does that job."""
-        return 0 if self.kind == "fp8" or self.minimum is not None else 1 << (self.bits - 1)
+        return 0 if self.is_float or self.minimum is not None else 1 << (self.bits - 1)
 
     @property
     def factors(self) -> dict[str, Any]:
@@ -59,6 +65,10 @@ class Quantised:
         """Unpacked codes, u8, and a float32 factor for each -> float32."""
         if self.kind == "fp8":
             return fp8.widen(codes, keeps_nan=False) * factors.get("scale", 1)
+        if self.kind == "fp4":
+            size = (codes & 7).astype(jnp.float32)
+            size += jnp.maximum(size - 4, 0) + 2 * jnp.maximum(size - 6, 0)  # 0 to 4, 6, 8 and 12
+            return jnp.where(codes < 8, size, -size) * factors.get("scale", 1)
         steps = codes.astype(jnp.float32) - factors.get("zero", self.usual_zero)
         values = steps * (factors.get("scale", 1) * factors.get("step", 1))
         if self.minimum is None:

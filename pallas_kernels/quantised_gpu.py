@@ -40,7 +40,7 @@ def quantised_matmul(
     `tile` is for tuning; the default fits every card.
     """
     (num_tokens, depth), width = x.shape, matrix.shape[0]
-    tile = tile or _default_tile(x, matrix)
+    tile = tile or default_tile(num_tokens, x.dtype, matrix)
     tile = tile._replace(inputs=math.gcd(tile.inputs, depth))
     grid = pl.cdiv(width, tile.outputs), pl.cdiv(num_tokens, tile.tokens)
     # Splits follow from the matrix alone, so that a token's sums keep their order in small batches.
@@ -56,22 +56,35 @@ def quantised_matmul(
     )(x, matrix).sum(axis=0)
 
 
-def _default_tile(x: Array, matrix: Quantised) -> MatmulTile:
-    if x.dtype == jnp.float32:  # no tensor cores, so operands live in registers
+def default_tile(num_tokens: int, dtype: Any, matrix: Quantised | Array) -> MatmulTile:
+    if dtype == jnp.float32:  # no tensor cores, so operands live in registers
         return MatmulTile(32, MIN_DOT, RUN, 4, 2)
-    inputs = 128 if matrix.high is None else 64
-    if len(x) <= 64:
-        return MatmulTile(64, padded(len(x)), inputs, 4, 3)
+    inputs = 128 if isinstance(matrix, Quantised) and matrix.high is None else 64
+    if num_tokens <= 64:
+        return MatmulTile(64, padded(num_tokens), inputs, 4, 3)
     return MatmulTile(128, 128, 64, 8, 3)
 
 
 def _kernel(x_ref: Any, refs: Quantised, out_ref: Any, *, tile: MatmulTile) -> None:
     num_splits, num_tokens, width = out_ref.shape
-    depth, split = x_ref.shape[1], pl.program_id(2)
     outputs = pl.program_id(0) * tile.outputs + jnp.arange(tile.outputs)
-    tokens = pl.program_id(1) * tile.tokens + jnp.arange(tile.tokens)
+    tokens, split = pl.program_id(1) * tile.tokens + jnp.arange(tile.tokens), pl.program_id(2)
     # Past the edge a tile reads the last row again, which spares every load its mask.
-    rows, own = jnp.minimum(outputs, width - 1)[:, None], jnp.minimum(tokens, num_tokens - 1)
+    rows, own = jnp.minimum(outputs, width - 1), jnp.minimum(tokens, num_tokens - 1)
+    steps = x_ref.shape[1] // tile.inputs // num_splits
+    total = tile_sums(x_ref, refs, rows[:, None], own, tile, (split * steps, (split + 1) * steps))
+    is_used = (outputs < width)[:, None] & (tokens < num_tokens)[None]
+    plt.store(out_ref.at[split, tokens[None], outputs[:, None]], total, mask=is_used)
+
+
+def tile_sums(
+    x_ref: Any, refs: Quantised, rows: Array, own: Array, tile: MatmulTile, steps: tuple[Any, Any]
+) -> Array:
+    """rows: i32[outputs, 1] of the matrix; own: i32[tokens] of x -> f32[outputs, tokens].
+
+    `steps` bound the inputs, in units of the tile's.
+    """
+    depth = x_ref.shape[1]
     num_runs = tile.inputs // RUN
     column = jnp.arange(num_runs * HALF)[None]
     run, lane = column >> 4, column & (HALF - 1)
@@ -108,8 +121,4 @@ def _kernel(x_ref: Any, refs: Quantised, out_ref: Any, *, tile: MatmulTile) -> N
             sums += dot(refs.values(codes_of(first, half), factors), inputs.T)
         return total + sums * factor("scale", first) if scales_last else sums
 
-    steps = depth // tile.inputs // num_splits
-    zeros = jnp.zeros((tile.outputs, tile.tokens), jnp.float32)
-    total = jax.lax.fori_loop(split * steps, (split + 1) * steps, fold, zeros)
-    is_used = (outputs < width)[:, None] & (tokens < num_tokens)[None]
-    plt.store(out_ref.at[split, tokens[None], outputs[:, None]], total, mask=is_used)
+    return jax.lax.fori_loop(*steps, fold, jnp.zeros((tile.outputs, tile.tokens), jnp.float32))

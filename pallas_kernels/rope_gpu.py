@@ -79,22 +79,26 @@ def _kernel(
     pairs = rotation_refs[0].shape[1]
     bounds = [(0, pairs), (pairs, 2 * pairs), (2 * pairs, head_dim)]
     segments = [_Segment.of(start, end) for start, end in bounds if start < end]
-    cos, sin = (_load(ref, (token,), segments[0]) for ref in rotation_refs)
+    cos, sin = (_load(ref, (token,), segments[0]) for ref in rotation_refs[:2])
 
     def read(part: Any, is_live: Any = True) -> list[Array]:
         return [_load(qkv_ref, (token, kv_head, part), each, is_live) for each in segments]
 
+    def normed(head: list[Array], scale_ref: Any) -> list[Array]:
+        if scale_ref is None:
+            return head
+        norm = jnp.sqrt(sum((x * x).sum(axis=1, keepdims=True) for x in head) / head_dim + eps)
+        return [x / norm * _load(scale_ref, (), s) for x, s in zip(head, segments, strict=True)]
+
     def turned(head: list[Array], scale_ref: Any) -> list[Array]:
-        if scale_ref is not None:
-            squares = sum((x * x).sum(axis=1, keepdims=True) for x in head)
-            norm = jnp.sqrt(squares / head_dim + eps)
-            head = [x / norm * _load(scale_ref, (), s) for x, s in zip(head, segments, strict=True)]
-        first, second, *rest = head
+        first, second, *rest = normed(head, scale_ref)
         return [first * cos - second * sin, second * cos + first * sin, *rest]
 
     if group:
         line = jnp.arange(pl.next_power_of_2(group))[:, None]
         queries = turned(read(line, line < group), norm_refs.queries)
+        if (gain_ref := rotation_refs.query_gain) is not None:
+            queries = [query * gain_ref[token] for query in queries]
         for query, segment in zip(queries, segments, strict=True):
             _store(queries_ref, (token, kv_head * group + line), segment, query, line < group)
 
@@ -103,7 +107,10 @@ def _kernel(
     @pl.when(at < num_pages * page_tokens)
     def store() -> None:
         place = kv_head, lax.div(at, page_tokens), lax.rem(at, page_tokens)
-        keys, values = turned(read(group), norm_refs.keys), read(group + 1)
+        keys, values = (
+            turned(read(group), norm_refs.keys),
+            normed(read(group + 1), norm_refs.values),
+        )
         for key, value, segment in zip(keys, values, segments, strict=True):
             is_sound = jnp.abs(value) < jnp.inf  # `store_tokens` gives the reason
             pair = jnp.where(is_sound, key, jnp.nan), jnp.where(is_sound, value, 0)

@@ -12,35 +12,45 @@ from pallas_kernels.norm import rms_norm
 class Rotation(NamedTuple):
     cos: Array  # f32[T, pairs]
     sin: Array
+    query_gain: Array | None = None  # f32[T], for scores with another scale than D ** -0.5
 
     def apply(self, x: Array) -> Array:
         """x: [T, ..., D] -> f32. Dimension i turns with i + pairs, and any beyond those stay."""
-        cos, sin = (jnp.expand_dims(part, tuple(range(1, x.ndim - 1))) for part in self)
+        cos, sin = (jnp.expand_dims(part, tuple(range(1, x.ndim - 1))) for part in self[:2])
         first, second, rest = jnp.split(x, [cos.shape[-1], 2 * cos.shape[-1]], axis=-1)
         turned = [first * cos - second * sin, second * cos + first * sin, rest]
         return jnp.concatenate(turned, axis=-1)
 
 
 class HeadNorms(NamedTuple):
-    """The scales of QK-norm, [D] each. `None` leaves that side as it is."""
+    """The scales of each head's norm, [D] each. `None` leaves that part as it is."""
 
     queries: Array | None = None
     keys: Array | None = None
+    values: Array | None = None
+
+
+def turn_queries(heads: Array, norms: HeadNorms, rotation: Rotation, eps: float) -> Array:
+    """[T, J, G, D] -> [T, H, D]."""
+    num_tokens, num_kv_heads, group, head_dim = heads.shape
+    turned = rotation.apply(_normed(heads, norms.queries, eps))
+    if rotation.query_gain is not None:
+        turned *= rotation.query_gain[:, None, None, None]
+    return turned.astype(heads.dtype).reshape(num_tokens, num_kv_heads * group, head_dim)
+
+
+def _normed(heads: Array, scale: Array | None, eps: float) -> Array:
+    return heads if scale is None else rms_norm(heads, scale, eps)
 
 
 def split_heads(
     qkv: Array, norms: HeadNorms, rotation: Rotation, *, group: int, eps: float
 ) -> tuple[Array, Array, Array]:
     """qkv: [T, J, G + 2 or more, D] -> queries [T, H, D], and keys and values [T, J, D]."""
-
-    def turned(heads: Array, scale: Array | None) -> Array:
-        normed = heads if scale is None else rms_norm(heads, scale, eps)
-        return rotation.apply(normed).astype(qkv.dtype)
-
-    num_tokens, num_kv_heads, _, head_dim = qkv.shape
-    queries = turned(qkv[:, :, :group], norms.queries)
-    queries = queries.reshape(num_tokens, num_kv_heads * group, head_dim)
-    return queries, turned(qkv[:, :, group], norms.keys), qkv[:, :, group + 1]
+    queries = turn_queries(qkv[:, :, :group], norms, rotation, eps)
+    keys = rotation.apply(_normed(qkv[:, :, group], norms.keys, eps))
+    values = _normed(qkv[:, :, group + 1], norms.values, eps)
+    return queries, keys.astype(qkv.dtype), values.astype(qkv.dtype)
 
 
 def rope_store_xla(

@@ -18,9 +18,13 @@ class Softmax(NamedTuple):
     weighted: Array  # f32[..., D], the values times those weights
 
     @classmethod
-    def empty(cls, shape: tuple[int, ...]) -> "Softmax":
+    def empty(cls, shape: tuple[int, ...], sinks: Array | None = None) -> "Softmax":
+        """A sink is the score of a key whose value is zero."""
         zeros = jnp.zeros(shape[:-1], jnp.float32)
-        return cls(zeros + NO_SCORE, zeros, jnp.zeros(shape, jnp.float32))
+        if sinks is None:
+            return cls(zeros + NO_SCORE, zeros, jnp.zeros(shape, jnp.float32))
+        top = jnp.maximum(zeros + sinks, NO_SCORE)
+        return cls(top, jnp.exp(sinks - top), jnp.zeros(shape, jnp.float32))
 
     def raised_to(self, top: Array) -> "Softmax":
         decay = jnp.exp(self.top - top)

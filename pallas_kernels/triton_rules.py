@@ -5,7 +5,7 @@ from jax import Array
 from jax.experimental import pallas as pl
 
 MIN_DOT = 16  # a contraction shorter than this is miscompiled, with no error
-MAX_HEAD_DIM = 256
+MAX_HEAD_DIM, MAX_PAGED_HEAD_DIM = 256, 512
 
 
 def padded(length: int) -> int:
@@ -22,9 +22,9 @@ def check_block(num_keys: int) -> None:
         raise ValueError(f"block_keys must be a power of two from {MIN_DOT}, not {num_keys}")
 
 
-def check_head_size(head_dim: int) -> None:
-    if head_dim > MAX_HEAD_DIM:
-        raise ValueError(f"head size {head_dim} is over the limit of {MAX_HEAD_DIM}")
+def check_head_size(head_dim: int, limit: int = MAX_HEAD_DIM) -> None:
+    if head_dim > limit:
+        raise ValueError(f"head size {head_dim} is over the limit of {limit}")
 
 
 def dot(left: Array, right: Array) -> Array:

@@ -12,8 +12,8 @@
 
 namespace {
 
-constexpr int kPage = 16, kMaxHeadSize = 256;
-constexpr float kInfinity = std::numeric_limits<float>::infinity();
+constexpr int kPage = 16, kMaxHeadSize = 512;
+constexpr float kInfinity = std::numeric_limits<float>::infinity(), kNoScore = -1e30f;
 
 // For x <= 0, as 2^n times a series in the remainder. NaN stays NaN.
 Floats Exp(Floats x) {
@@ -48,6 +48,8 @@ struct Attention {
   const char* pool;
   const int32_t *query_start, *query_len, *context_len, *page_table;
   const bool* tail_mask;
+  const int32_t* first_seen;  // or null, as the sinks may be
+  const float* sinks;
   float* out;
   int64_t item_bytes, kv_heads, group, size, num_pages, table_width, mask_width;
 
@@ -60,6 +62,12 @@ struct Attention {
     return WidenItems(page, item_bytes, kPage * size, scratch);
   }
 
+  int32_t FirstSeen(int64_t token) const { return first_seen ? std::max(first_seen[token], 0) : 0; }
+
+  float FirstTop(int64_t head, int64_t line) const {
+    return sinks ? std::max(sinks[head * group + line % group], kNoScore) : kNoScore;
+  }
+
   // A row of one token has too few lines to fill a vector, so here the lanes hold a head's values.
   void Decode(int64_t row, int64_t head, int64_t first_line, int lines) const {
     Floats sum[2 * kLanes][kMaxHeadSize / kLanes], total[2 * kLanes] = {}, lane;
@@ -68,10 +76,14 @@ struct Attention {
             place = ((token * kv_heads + head) * group + first_line) * size;
     int32_t reach = context_len[row] - (mask_width && !tail_mask[token * mask_width]);
     for (int i = 0; i < kLanes; ++i) lane[i] = i;
-    for (int i = 0; i < lines; ++i) top[i] = -1e30f, std::fill_n(sum[i], size / kLanes, Floats{});
-    const int32_t* pages = page_table + row * table_width;
+    for (int i = 0; i < lines; ++i) {
+      top[i] = FirstTop(head, first_line + i), total[i][0] = top[i] > kNoScore;
+      std::fill_n(sum[i], size / kLanes, Floats{});
+    }
+    const int32_t lowest = FirstSeen(token);
+    const int32_t* pages = page_table + row * table_width + lowest / kPage;
 
-    for (int32_t start = 0; start < reach; start += kPage, ++pages) {
+    for (int32_t start = lowest / kPage * kPage; start < reach; start += kPage, ++pages) {
       const float* keys = Widened(Page(0, head, *pages), scratch[0]);
       const float* values = Widened(Page(1, head, *pages), scratch[1]);
       int64_t next = pages[start + kPage < reach], fetched = 0;
@@ -86,7 +98,8 @@ struct Attention {
             for (int k = 0; k < kLanes; ++k)
               dots[k] += Load<Floats>(keys + (first + k) * size + d) * query;
           }
-          Floats scores = lane < float(count) ? SumEach(dots) : Floats{} - kInfinity;
+          Ints is_seen = (lane < float(count)) & (lane >= float(lowest - start - first));
+          Floats scores = is_seen ? SumEach(dots) : Floats{} - kInfinity;
           float best = top[i];
           UNROLL
           for (int k = 0; k < kLanes; ++k) best = std::max(best, scores[k]);
@@ -116,26 +129,31 @@ struct Attention {
     constexpr int kAtOnce = kVectors == 1 || kLanes == 16 ? 8 : 4;
     Floats query[kMaxHeadSize][kVectors], sum[kMaxHeadSize][kVectors], score[kPage][kVectors];
     Floats top[kVectors], total[kVectors] = {}, decay[kVectors];
-    Ints position[kVectors] = {};
+    Ints position[kVectors] = {}, firsts[kVectors] = {};
     float scratch[kPage * kMaxHeadSize];
-    int32_t tail = context_len[row] - query_len[row];
+    int32_t tail = context_len[row] - query_len[row], lowest = context_len[row], highest = 0;
     auto place = [&](int i) {
       int64_t line = first_line + i, token = query_start[row] + line / group;
       return ((token * kv_heads + head) * group + line % group) * size;
     };
     std::memset(query, 0, size * sizeof query[0]), std::memset(sum, 0, size * sizeof sum[0]);
-    std::fill_n(top, kVectors, Floats{} - 1e30f);
+    std::fill_n(top, kVectors, Floats{} + kNoScore);
     for (int i = 0; i < lines; ++i) {
       position[i / kLanes][i % kLanes] = tail + (first_line + i) / group;
+      int32_t first = FirstSeen(query_start[row] + (first_line + i) / group);
+      firsts[i / kLanes][i % kLanes] = first;
+      lowest = std::min(lowest, first), highest = std::max(highest, first);
+      float sink = FirstTop(head, first_line + i);
+      top[i / kLanes][i % kLanes] = sink, total[i / kLanes][i % kLanes] = sink > kNoScore;
       const float* from = queries + place(i);
       for (int64_t d = 0; d < size; ++d) query[d][i / kLanes][i % kLanes] = from[d];
     }
     int32_t masked_end = tail + std::min<int64_t>(mask_width, query_len[row]);
     int32_t reach = std::max<int32_t>(tail + (first_line + lines - 1) / group + 1, masked_end);
     int32_t edge = mask_width ? tail : position[0][0] + 1;  // every line sees the keys before it
-    const int32_t* pages = page_table + row * table_width;
+    const int32_t* pages = page_table + row * table_width + lowest / kPage;
 
-    for (int32_t start = 0; start < reach; start += kPage, ++pages) {
+    for (int32_t start = lowest / kPage * kPage; start < reach; start += kPage, ++pages) {
       int count = std::min(kPage, reach - start);
       const char* values_ahead = Page(1, head, *pages);
       const char* keys_ahead = Page(0, head, pages[start + kPage < reach]);
@@ -153,6 +171,9 @@ struct Attention {
         for (int i = 0; i < kAtOnce * kVectors; ++i)
           score[first + i / kVectors][i % kVectors] = sums[i / kVectors][i % kVectors];
       }
+      for (int32_t key = start; key < std::min(start + count, highest); ++key)
+        for (int v = 0; v < kVectors; ++v)
+          score[key - start][v] = key < firsts[v] ? Floats{} - kInfinity : score[key - start][v];
       for (int32_t key = std::max(edge, start); key < start + count; ++key) {
         Floats* own = score[key - start];
         if (key >= masked_end) {

@@ -11,12 +11,9 @@ namespace {
 
 using Rows = ffi::BufferR1<ffi::S32>;
 
-ffi::Error Matmul(ffi::BufferR2<ffi::F32> x, ffi::AnyBuffer panels,
+ffi::Error Matmul(ffi::BufferR2<ffi::F32> x, Rows sizes, ffi::AnyBuffer panels,
                   ffi::ResultBufferR2<ffi::F32> out) {
-  auto run = [&](auto* weights) {
-    Multiply(x.typed_data(), weights, out->typed_data(), x.dimensions()[0], x.dimensions()[1],
-             out->dimensions()[1]);
-  };
+  auto run = [&](auto* weights) { Multiply(Product::Of(x, *out, sizes), weights); };
   if (panels.element_type() == ffi::F32)
     run((const float*)panels.untyped_data());
   else if (panels.element_type() == ffi::U32)
@@ -29,7 +26,8 @@ ffi::Error Matmul(ffi::BufferR2<ffi::F32> x, ffi::AnyBuffer panels,
 // The queries come scaled.
 ffi::Error PagedAttention(ffi::BufferR3<ffi::F32> queries, ffi::AnyBuffer pool, Rows query_start,
                           Rows query_len, Rows context_len, ffi::BufferR2<ffi::S32> page_table,
-                          ffi::BufferR2<ffi::PRED> tail_mask, ffi::ResultBufferR3<ffi::F32> out) {
+                          ffi::BufferR2<ffi::PRED> tail_mask, Rows first_seen,
+                          ffi::BufferR1<ffi::F32> sinks, ffi::ResultBufferR3<ffi::F32> out) {
   auto shape = pool.dimensions();
   if (shape[3] != kPage || shape[4] > kMaxHeadSize || shape[4] % 16)
     return ffi::Error::InvalidArgument(
@@ -41,6 +39,8 @@ ffi::Error PagedAttention(ffi::BufferR3<ffi::F32> queries, ffi::AnyBuffer pool, 
                       context_len.typed_data(),
                       page_table.typed_data(),
                       tail_mask.typed_data(),
+                      first_seen.element_count() ? first_seen.typed_data() : nullptr,
+                      sinks.element_count() ? sinks.typed_data() : nullptr,
                       out->typed_data(),
                       int64_t(ffi::ByteWidth(pool.element_type())),
                       shape[1],
@@ -80,6 +80,7 @@ extern "C" void* jaxserve_start_threads(int count) {
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxserve_matmul, Matmul,
                               ffi::Ffi::Bind()
                                   .Arg<ffi::BufferR2<ffi::F32>>()
+                                  .Arg<Rows>()
                                   .Arg<ffi::AnyBuffer>()
                                   .Ret<ffi::BufferR2<ffi::F32>>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxserve_store_tokens, StoreTokens,
@@ -98,4 +99,6 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxserve_paged_attention, PagedAttention,
                                   .Arg<Rows>()
                                   .Arg<ffi::BufferR2<ffi::S32>>()
                                   .Arg<ffi::BufferR2<ffi::PRED>>()
+                                  .Arg<Rows>()
+                                  .Arg<ffi::BufferR1<ffi::F32>>()
                                   .Ret<ffi::BufferR3<ffi::F32>>());

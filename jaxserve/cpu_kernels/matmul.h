@@ -81,20 +81,20 @@ void MultiplyTile(int rows, const float* x, const Weight* panel, int64_t depth, 
   for (int r = 0; r < kRows; ++r) std::copy_n(tile[r], columns, out + r * width);
 }
 
-// x: [rows, depth]; panels: [panels, depth, kPanel]; out: [rows, width].
+// panels: [panels, depth, kPanel].
 template <typename Weight>
-void Multiply(const float* x, const Weight* panels, float* out, int64_t rows, int64_t depth,
-              int64_t width) {
-  rows = ClearPadding(x, out, rows, depth, width);
-  ForEachPanel(rows, width, [&](int64_t row, int64_t end, int64_t p, int64_t next) {
+void Multiply(Product product, const Weight* panels) {
+  const int64_t depth = product.depth, width = product.width;
+  product.DropPadding();
+  product.ForEachPanel([&](int64_t row, int64_t end, int64_t column, int64_t p, int64_t next) {
     int64_t tiles = (end - row + kTileRows - 1) / kTileRows;
     for (int64_t left = tiles; left; --left) {
       int count = (end - row) / left;
       int64_t ahead = next * depth + (tiles - left) * depth / tiles;
-      MultiplyTile<kTileRows>(count, x + row * depth, panels + p * depth * kPanel, depth,
-                              out + row * width + p * kPanel, width,
-                              std::min<int64_t>(kPanel, width - p * kPanel),
-                              panels + ahead * kPanel, depth / tiles);
+      MultiplyTile<kTileRows>(count, product.x + row * depth, panels + p * depth * kPanel, depth,
+                              product.out + row * width + column, width,
+                              std::min<int64_t>(kPanel, width - column), panels + ahead * kPanel,
+                              depth / tiles);
       row += count;
     }
   });

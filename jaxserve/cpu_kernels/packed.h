@@ -3,12 +3,31 @@
 
 #include <numeric>
 
+#include "dots.h"
 #include "panels.h"
 #include "vectors.h"
 
 namespace {
 
 constexpr int kRun = 32, kVectors = kPanel / kLanes, kRunsAhead = 8;
+
+// Each byte holds a code of fp4, and gets the integer that it stands for, plus kFp4Zero.
+constexpr int kFp4Zero = 12;
+INLINE Words FromFp4(Words codes) {
+  constexpr uint32_t kTable[] = {0x0F0E0D0C, 0x18141210, 0x090A0B0C, 0x00040608};
+  Words found;
+  UNROLL
+  for (int i = 0; i < kLanes; ++i) found[i] = kTable[i % 4];
+#if defined(X86)
+  return (Words)X86(shuffle_epi8, (Register)found, (Register)codes);
+#elif defined(__aarch64__)
+  return (Words)vqtbl1q_u8((uint8x16_t)found, (uint8x16_t)codes);
+#else
+  for (size_t i = 0; i < sizeof found; ++i)
+    ((uint8_t*)&found)[i] = ((const uint8_t*)kTable)[((const uint8_t*)&codes)[i]];
+  return found;
+#endif
+}
 
 // One array of factors, [panels, entries, kPanel]. With no entries it is left out.
 struct Factor {
@@ -79,7 +98,7 @@ struct Packed {
   }
 
   // Byte b of each lane is the code of input 4 * quad + b of a run. Runs count from the first panel.
-  template <int kBits>
+  template <int kBits, bool kIsFloat = false>
   INLINE Words Quad(int64_t run, int quad, int lane) const {
     if constexpr (kBits == 8) return Load<Words>(codes + (run * 8 + quad) * kPanel + lane);
     Words low = Load<Words>(codes + (run * 4 + quad % 4) * kPanel + lane) >> quad / 4 * 4;
@@ -89,7 +108,7 @@ struct Packed {
       Words rest = Load<Words>(high + (run * kExtra + quad * kExtra / 8) * kPanel + lane);
       low |= (rest >> quad * kExtra % 8 & 0x01010101u * ((1 << kExtra) - 1)) << 4;
     }
-    return low;
+    return kIsFloat ? FromFp4(low) : low;
   }
 
   // Ask for what is read soon after a run.

@@ -14,24 +14,25 @@ Factor::Type FactorType(ffi::DataType type) {
 }
 
 // `arrays` are the codes, any high bits, and then a factor for each set bit of `present`.
-ffi::Error PackedMatmul(ffi::BufferR2<ffi::F32> x, ffi::RemainingArgs arrays,
-                        ffi::ResultBufferR2<ffi::F32> out, int32_t present, int32_t bits,
-                        int32_t usual_zero, bool is_fp8, bool is_exact) {
+ffi::Error PackedMatmul(ffi::BufferR2<ffi::F32> x, ffi::BufferR1<ffi::S32> sizes,
+                        ffi::RemainingArgs arrays, ffi::ResultBufferR2<ffi::F32> out,
+                        int32_t present, int32_t bits, int32_t usual_zero, bool is_float,
+                        bool is_exact) {
   int64_t depth = x.dimensions()[1], taken = 0;
   auto take = [&] { return *arrays.get<ffi::AnyBuffer>(taken++); };
   auto words = [&] { return (const uint32_t*)take().untyped_data(); };
   auto factor = [&](int bit) {
     if (!(present >> bit & 1)) return Factor(nullptr, Factor::kFloat, 0, depth);
     ffi::AnyBuffer own = take();
-    return Factor(own.untyped_data(), FactorType(own.element_type()), own.dimensions()[1], depth);
+    int64_t entries = own.dimensions()[own.dimensions().size() - 2];
+    return Factor(own.untyped_data(), FactorType(own.element_type()), entries, depth);
   };
   const Packed matrix{words(),   bits % 4 ? words() : nullptr,
                       factor(0), factor(1),
                       factor(2), factor(3),
-                      factor(4), float(usual_zero),
+                      factor(4), float(is_float && bits == 4 ? kFp4Zero : usual_zero),
                       depth};
-  KernelFor(bits, is_fp8, matrix.group, is_exact)(x.typed_data(), matrix, out->typed_data(),
-                                                    x.dimensions()[0], out->dimensions()[1]);
+  KernelFor(bits, is_float, matrix.group, is_exact)(Product::Of(x, *out, sizes), matrix);
   return ffi::Error::Success();
 }
 
@@ -41,10 +42,11 @@ extern "C" void jaxserve_share_threads(void* started) { workers = (Workers*)star
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxserve_packed_matmul, PackedMatmul,
                               ffi::Ffi::Bind()
                                   .Arg<ffi::BufferR2<ffi::F32>>()
+                                  .Arg<ffi::BufferR1<ffi::S32>>()
                                   .RemainingArgs()
                                   .Ret<ffi::BufferR2<ffi::F32>>()
                                   .Attr<int32_t>("present")
                                   .Attr<int32_t>("bits")
                                   .Attr<int32_t>("usual_zero")
-                                  .Attr<bool>("is_fp8")
+                                  .Attr<bool>("is_float")
                                   .Attr<bool>("is_exact"));

@@ -41,7 +41,7 @@ struct Rounded {
 };
 
 // Codes of 4 to 6 bits meet inputs of 8.
-template <int kCodeBits, int kCount>
+template <int kCodeBits, int kCount, bool kIsFloat = false>
 struct Bytes {
   static constexpr int kBits = kCodeBits, kInputs = kCount;
   typedef Rounded<int8_t, kInputs> Row;
@@ -50,10 +50,11 @@ struct Bytes {
 
   INLINE void Unpack(const Packed& matrix, int64_t run, int first, int lane) {
     UNROLL
-    for (int i = 0; i < kInputs / 4; ++i) weights[i] = matrix.Quad<kBits>(run, first + i, lane);
+    for (int i = 0; i < kInputs / 4; ++i)
+      weights[i] = matrix.Quad<kBits, kIsFloat>(run, first + i, lane);
   }
   INLINE Floats Added(Floats so_far, const Row& row) const {
-    return row.Added(so_far, DotBytes<kBits, kInputs / 4>(weights, row.words), line);
+    return row.Added(so_far, DotBytes<kBits + kIsFloat, kInputs / 4>(weights, row.words), line);
   }
 };
 
@@ -75,7 +76,7 @@ struct Shorts {
 };
 
 // Any codes meet inputs that are not rounded.
-template <int kCodeBits, bool kIsFp8 = false>
+template <int kCodeBits, bool kIsFloat = false>
 struct Exact {
   static constexpr int kBits = kCodeBits, kInputs = 8;
   struct Row {
@@ -88,8 +89,8 @@ struct Exact {
   INLINE void Unpack(const Packed& matrix, int64_t run, int first, int lane) {
     UNROLL
     for (int i = 0; i < 8; ++i) {
-      Words quad = matrix.Quad<kBits>(run, first + i / 4, lane);
-      if constexpr (kIsFp8)
+      Words quad = matrix.Quad<kBits, kIsFloat>(run, first + i / 4, lane);
+      if constexpr (kIsFloat && kBits == 8)
         weights[i] = FromMinifloats<4>(quad << (24 - i % 4 * 8) & 0xFF000000u) * line.scale;
       else
         weights[i] = ToFloats((Ints)(quad >> i % 4 * 8 & 0xFF)) * line.scale - line.offset;
@@ -146,12 +147,11 @@ void MultiplyPanel(const Packed& matrix, int64_t panel,
   for (int v = 0; v < kVectors; ++v) sums[0][v] = own[v];
 }
 
-// x: [rows, depth]; out: [rows, width].
 template <typename Part>
-void MultiplyPacked(const float* x, const Packed& matrix, float* out, int64_t rows, int64_t width) {
+void MultiplyPacked(Product product, const Packed& matrix) {
   constexpr int kRoundedAtOnce = 8;  // rows; fewer are not worth another thread
-  const int64_t depth = matrix.depth, parts = depth / Part::kInputs;
-  rows = ClearPadding(x, out, rows, depth, width);
+  product.DropPadding();
+  const int64_t rows = product.rows, depth = product.depth, parts = depth / Part::kInputs;
   thread_local std::vector<typename Part::Row> kept;
   if (kept.size() < size_t(parts * rows)) kept.resize(parts * rows);
   auto* inputs = kept.data();
@@ -159,19 +159,19 @@ void MultiplyPacked(const float* x, const Packed& matrix, float* out, int64_t ro
     int64_t begin = task * kRoundedAtOnce, end = std::min(begin + kRoundedAtOnce, rows);
     for (int64_t p = 0; p < parts; ++p)
       for (int64_t r = begin; r < end; ++r)
-        inputs[p * rows + r].Set(x + r * depth + p * Part::kInputs);
+        inputs[p * rows + r].Set(product.x + r * depth + p * Part::kInputs);
   });
-  ForEachPanel(rows, width, [&](int64_t begin, int64_t end, int64_t panel, int64_t) {
+  product.ForEachPanel([&](int64_t begin, int64_t end, int64_t column, int64_t panel, int64_t) {
     Floats sums[kBlockRows][kVectors];
-    auto multiply = rows == 1 ? MultiplyPanel<Part, true> : MultiplyPanel<Part, false>;
+    auto multiply = end - begin == 1 ? MultiplyPanel<Part, true> : MultiplyPanel<Part, false>;
     multiply(matrix, panel, inputs + begin, rows, end - begin, sums);
-    int64_t columns = std::min<int64_t>(kPanel, width - panel * kPanel);
+    int64_t bytes = std::min<int64_t>(kPanel, product.width - column) * sizeof(float);
     for (int64_t r = begin; r < end; ++r)
-      std::memcpy(out + r * width + panel * kPanel, sums[r - begin], columns * sizeof(float));
+      std::memcpy(product.out + r * product.width + column, sums[r - begin], bytes);
   });
 }
 
-typedef void (*PackedKernel)(const float*, const Packed&, float*, int64_t, int64_t);
+typedef void (*PackedKernel)(Product, const Packed&);
 
 template <int kBits>
 PackedKernel KernelFor(int64_t group, bool is_exact) {
@@ -182,8 +182,9 @@ PackedKernel KernelFor(int64_t group, bool is_exact) {
     return group < kRun ? MultiplyPacked<Bytes<kBits, 16>> : MultiplyPacked<Bytes<kBits, 32>>;
 }
 
-PackedKernel KernelFor(int bits, bool is_fp8, int64_t group, bool is_exact) {
-  if (is_fp8) return MultiplyPacked<Exact<8, true>>;
+PackedKernel KernelFor(int bits, bool is_float, int64_t group, bool is_exact) {
+  if (is_float && bits == 8) return MultiplyPacked<Exact<8, true>>;
+  if (is_float) return is_exact ? MultiplyPacked<Exact<4, true>> : MultiplyPacked<Bytes<4, 32, true>>;
   if (bits == 4) return KernelFor<4>(group, is_exact);
   if (bits == 5) return KernelFor<5>(group, is_exact);
   return bits == 6 ? KernelFor<6>(group, is_exact) : KernelFor<8>(group, is_exact);

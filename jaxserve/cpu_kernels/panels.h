@@ -2,6 +2,8 @@
 #pragma once
 
 #include <algorithm>
+#include <numeric>
+#include <vector>
 
 #include "vectors.h"
 #include "workers.h"
@@ -11,25 +13,61 @@ namespace {
 constexpr int kPanel = 32;      // columns that lie together
 constexpr int kBlockRows = 96;  // they stay in the cache while panels pass by
 
-// Padding is rows of zeros at the end, and costs no arithmetic. -> the rows before it.
-int64_t ClearPadding(const float* x, float* out, int64_t rows, int64_t depth, int64_t width) {
-  auto is_zero = [](const float& value) { return Load<uint32_t>(&value) << 1 == 0; };
-  for (; rows && std::all_of(x + (rows - 1) * depth, x + rows * depth, is_zero); --rows)
-    std::fill_n(out + (rows - 1) * width, width, 0.0f);
-  return rows;
-}
+// Consecutive rows that meet one matrix of a stack.
+struct Block {
+  int64_t begin, end, matrix;
+};
 
-// Calls work(first row, end row, panel, the panel that this thread takes next).
-template <typename Work>
-void ForEachPanel(int64_t rows, int64_t width, Work work) {
-  int64_t num_panels = (width + kPanel - 1) / kPanel;
-  int64_t group = (num_panels + workers->size - 1) / workers->size;
-  int64_t groups = (num_panels + group - 1) / group, blocks = (rows + kBlockRows - 1) / kBlockRows;
-  workers->Run(blocks * groups, [&](int64_t task) {
-    int64_t begin = task / groups * rows / blocks, end = (task / groups + 1) * rows / blocks;
-    int64_t first = task % groups * group, last = std::min(first + group, num_panels);
-    for (int64_t p = first; p < last; ++p) work(begin, end, p, std::min(p + 1, last - 1));
-  });
-}
+// x: [rows, depth]; out: [rows, width]. With no `sizes`, all rows meet the only matrix.
+struct Product {
+  const float* x;
+  float* out;
+  int64_t rows, depth, width;
+  const int32_t* sizes;
+  int64_t num_sizes;
+
+  template <typename Matrix, typename Sizes>
+  static Product Of(Matrix x, Matrix out, Sizes sizes) {
+    return {x.typed_data(),      out.typed_data(),   x.dimensions()[0],    x.dimensions()[1],
+            out.dimensions()[1], sizes.typed_data(), sizes.dimensions()[0]};
+  }
+
+  // Padding costs no arithmetic. It is the rows after the last group, or else zeros at the end.
+  void DropPadding() {
+    auto is_zero = [](const float& value) { return Load<uint32_t>(&value) << 1 == 0; };
+    int64_t kept = num_sizes ? std::min<int64_t>(rows, std::reduce(sizes, sizes + num_sizes)) : rows;
+    while (!num_sizes && kept && std::all_of(x + (kept - 1) * depth, x + kept * depth, is_zero))
+      --kept;
+    std::fill(out + kept * width, out + rows * width, 0.0f);
+    rows = kept;
+  }
+
+  std::vector<Block> Blocks() const {
+    std::vector<Block> blocks;
+    for (int64_t matrix = 0, first = 0; first < rows; ++matrix) {
+      int64_t size = num_sizes ? std::min<int64_t>(sizes[matrix], rows - first) : rows;
+      for (int64_t i = 0, count = (size + kBlockRows - 1) / kBlockRows; i < count; ++i)
+        blocks.push_back({first + i * size / count, first + (i + 1) * size / count, matrix});
+      first += size;
+    }
+    return blocks;
+  }
+
+  // Calls work(first row, end row, first column, panel, the panel that this thread takes next).
+  // Panels count from the first matrix's first.
+  template <typename Work>
+  void ForEachPanel(Work work) const {
+    const std::vector<Block> blocks = Blocks();
+    int64_t num_panels = (width + kPanel - 1) / kPanel;
+    int64_t share = (num_panels + workers->size - 1) / workers->size;
+    int64_t shares = (num_panels + share - 1) / share;
+    workers->Run(blocks.size() * shares, [&](int64_t task) {
+      auto [begin, end, matrix] = blocks[task / shares];
+      int64_t first = task % shares * share, last = std::min(first + share, num_panels);
+      for (int64_t p = first, base = matrix * num_panels; p < last; ++p)
+        work(begin, end, p * kPanel, base + p, base + std::min(p + 1, last - 1));
+    });
+  }
+};
 
 }  // namespace
