@@ -108,12 +108,21 @@ class Limits:
     max_drafts: int = 0  # in a chain
     num_chains: int = 1
     num_states: int = 0  # of a hybrid model: one for each slot, and then the snapshots
+    sliding_window: int = 0  # the widest, if the layers that have one have pages of their own
+    num_window_pages: int = 0
+    max_short_tokens: int = 0  # under LongRoPE. A longer sequence has other KV from its start.
 
     @property
     def max_nodes(self) -> int:
         """Tokens of a step that reach the vocabulary."""
         wanted = self.max_num_seqs * (1 + self.num_chains * self.max_drafts)
         return max(min(wanted, self.max_num_batched_tokens, MAX_NODES), self.max_num_seqs)
+
+    @property
+    def window_span(self) -> int:
+        """The most window pages that one row needs."""
+        span = pages_for(self.sliding_window + self.max_num_batched_tokens) + 2
+        return min(span, pages_for(self.max_model_len))
 
     @property
     def kv_cache_tokens(self) -> int:

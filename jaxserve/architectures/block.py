@@ -1,15 +1,27 @@
 """A DFlash or DSpark checkpoint's config.json, read into a record and held against its target."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from jaxserve.architectures.families import read_architecture
-from jaxserve.architectures.fields import read_count, read_group
+from jaxserve.architectures.decoder import FULL, SLIDING, read_kinds, with_attention
+from jaxserve.architectures.families import qwen3
+from jaxserve.architectures.fields import Config, read_count, read_group, read_list, refuse_others
 from jaxserve.architectures.records import Architecture
 from jaxserve.errors import StartError
 
 MAX_BLOCK_TOKENS = 256
+# Keys of other drafters, with the values that change nothing.
+_NEUTRAL: dict[str, tuple[Any, ...]] = {
+    "add_swa_attention_sink_bias": (False,),
+    "conv_kernel_size": (0,),
+    "is_neox_style": (True,),
+    "logit_scale": (1,),
+    "projector_type": ("dflash", "dspark"),
+    "selector_rank": (0,),
+    "speculators_model_type": ("dflash", "dspark"),
+    "use_aux_hidden_state": (True,),
+}
 
 
 @dataclass(frozen=True)
@@ -24,6 +36,7 @@ class BlockArchitecture:
     markov_rank: int
     has_confidence_head: bool
     confidence_reads_markov: bool
+    own_vocab_size: int  # of its own head, or 0 if it uses the target's
 
     @property
     def max_drafts(self) -> int:
@@ -32,13 +45,16 @@ class BlockArchitecture:
 
 def is_block_drafter(config: Mapping[str, Any]) -> bool:
     names = str(config.get("architectures"))
-    return "DFlash" in names or "DSpark" in names or "dflash_config" in config
+    has_own_keys = config.keys() & {"dflash_config", "transformer_layer_config"}
+    return "DFlash" in names or "DSpark" in names or bool(has_own_keys)
 
 
 def read_block_architecture(config: Mapping[str, Any], target: Architecture) -> BlockArchitecture:
-    """Reads the nested schema, which has `dflash_config`, and the flat one."""
-    config = {**config, **read_group(config, "dflash_config")}
-    layers = read_architecture({**config, "architectures": ["Qwen3ForCausalLM"]})
+    """Reads the flat schema, the one that has `dflash_config`, and that of vLLM's speculators."""
+    has_anchors = config.get("num_anchors") is not None  # when nested, it is only for training
+    config = _flattened(config)
+    refuse_others(config, _NEUTRAL)
+    layers = _read_layers(config)
     _check_fit(config, layers, target)
     mask_id = config.get("mask_token_id")
     if not isinstance(mask_id, int) or not 0 <= mask_id < target.vocab_size:
@@ -48,10 +64,17 @@ def read_block_architecture(config: Mapping[str, Any], target: Architecture) -> 
         raise StartError(f"markov_head_type {config['markov_head_type']} is not supported")
     if not 2 <= read_count(config, "block_size") <= MAX_BLOCK_TOKENS:
         raise StartError(f"block_size must be from 2 to {MAX_BLOCK_TOKENS}")
+    is_anchor_first = config.get("sample_from_anchor")
+    if is_anchor_first is None:
+        is_anchor_first = has_anchors or markov_rank or "DSpark" in str(config.get("architectures"))
+    refuse_others(config, {"shift_label": (bool(is_anchor_first),)})
+    vocab_size = read_count(config, "draft_vocab_size", target.vocab_size)
+    has_head = vocab_size != target.vocab_size or config.get("has_own_lm_head")
     return BlockArchitecture(
+        own_vocab_size=vocab_size if has_head else 0,
         layers=layers,
         num_tokens=read_count(config, "block_size"),
-        is_anchor_first=config.get("num_anchors") is not None or markov_rank > 0,
+        is_anchor_first=bool(is_anchor_first),
         mask_id=mask_id,
         taps=_taps(config, layers.num_layers, target.num_layers),
         markov_rank=markov_rank,
@@ -60,20 +83,48 @@ def read_block_architecture(config: Mapping[str, Any], target: Architecture) -> 
     )
 
 
+def _flattened(config: Config) -> Config:
+    if "transformer_layer_config" not in config:
+        return {**config, **read_group(config, "dflash_config")}
+    inputs = read_list(config, "aux_hidden_state_layer_ids", None, int)  # each a layer's input
+    return {
+        "sample_from_anchor": False,
+        "causal": not config.get("sliding_window_non_causal", True),
+        **read_group(config, "transformer_layer_config"),
+        **config,
+        "target_layer_ids": [layer - 1 for layer in inputs],
+    }
+
+
+def _read_layers(config: Config) -> Architecture:
+    """Unless the config says, a layer that is listed as sliding is causal within the block."""
+    arch = qwen3.read({**config, "layer_types": None, "use_sliding_window": False})
+    kinds = read_kinds(config, SLIDING, lambda _: False)
+    if not {*kinds} <= {FULL, SLIDING}:
+        refuse_others(config, {"layer_types": ()})
+    all_slide = config.get("use_swa") and SLIDING not in kinds
+    said = [config[key] for key in ("is_causal", "causal") if config.get(key) is not None]
+    key = "swa_window_size" if "swa_window_size" in config else "sliding_window"
+    layers = [
+        with_attention(
+            layer,
+            window=read_count(config, key) if all_slide or kind == SLIDING else None,
+            is_causal=bool(said[0]) if said else kind == SLIDING,
+        )
+        for layer, kind in zip(arch.layers, kinds, strict=True)
+    ]
+    return replace(arch, layers=tuple(layers))
+
+
 def _check_fit(config: Mapping[str, Any], layers: Architecture, target: Architecture) -> None:
-    pairs: dict[str, tuple[float, float]] = {
+    pairs = {
         "hidden_size": (layers.hidden_size, target.hidden_size),
         "vocab_size": (layers.vocab_size, target.vocab_size),
-        "num_target_layers": (read_count(config, "num_target_layers"), target.num_layers),
+        "num_target_layers": (
+            read_count(config, "num_target_layers", target.num_layers),
+            target.num_layers,
+        ),
     }
-    like_the_target = {
-        "num_attention_heads": (layers.num_heads, target.num_heads),
-        "num_key_value_heads": (layers.num_kv_heads, target.num_kv_heads),
-        "head_dim": (layers.head_dim, target.head_dim),
-        "rope_theta": (layers.rope.theta, target.rope.theta),
-    }
-    if not target.gated_attention:  # a drafter's Qwen3 layers cannot copy Qwen3.5's heads
-        pairs |= like_the_target
     for key, (own, wanted) in pairs.items():
         if own != wanted:
             raise StartError(f"{key} is {own}, but the target's is {wanted}")

@@ -9,6 +9,30 @@ from jaxserve.errors import StartError
 Config = Mapping[str, Any]
 
 
+def with_defaults(config: Config, **defaults: Any) -> Config:
+    """A multimodal config's text keys come to the top. Only a window may be turned off by null."""
+    levels = read_group(config, "text_config"), config
+    pairs = (pair for level in levels for pair in level.items())
+    return defaults | {k: v for k, v in pairs if v is not None or k == "sliding_window"}
+
+
+def refuse_others(config: Config, allowed: Mapping[str, tuple[Any, ...]]) -> None:
+    """Each key that is given must have one of its allowed values."""
+    for key, values in allowed.items():
+        if config.get(key) not in (None, *values):
+            raise StartError(f"config.json: {key} = {config[key]!s:.80} is not supported")
+
+
+def read_list(config: Config, key: str, length: int | None, *kinds: type) -> list[Any]:
+    if not isinstance(items := config.get(key), list) or not {*map(type, items)} <= {*kinds}:
+        raise StartError(
+            f"config.json: {key} must be a list of {kinds[0].__name__}, not {items!s:.80}"
+        )
+    if length not in (None, len(items)):
+        raise StartError(f"config.json: {key} has {len(items)} of {length} entries")
+    return items
+
+
 def read_group(config: Config, key: str) -> dict[str, Any]:
     group = config.get(key) or {}
     if not isinstance(group, dict):

@@ -116,4 +116,5 @@ _READERS: dict[str, Callable[[Config], Quantisation]] = {
     "compressed-tensors": _compressed,
     "awq": _awq,
     "gptq": _gptq,
+    "mxfp4": lambda _: Quantisation("mxfp4", (4,)),
 }

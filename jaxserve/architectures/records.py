@@ -1,6 +1,7 @@
 """What a decoder is, whichever family it belongs to."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Literal
 
 
 @dataclass(frozen=True)
@@ -28,27 +29,65 @@ class DividedScaling:
     divisors: tuple[float, ...]
 
 
-Scaling = Llama3Scaling | YarnScaling | DividedScaling
+@dataclass(frozen=True)
+class LongScaling:
+    """LongRoPE. A sequence that is over `original_positions` has other divisors from its start."""
+
+    short: tuple[float, ...]
+    long: tuple[float, ...]
+    original_positions: int
+    attention_factor: float
+
+
+Scaling = Llama3Scaling | YarnScaling | DividedScaling | LongScaling
 
 
 @dataclass(frozen=True)
 class Rope:
+    """How positions reach a head's queries and keys."""
+
     theta: float
-    scaling: Scaling | None
-    fraction: float = 1.0  # of a head that turns
+    num_pairs: int  # dimension i turns with i + num_pairs, and any beyond those stay
+    scaling: Scaling | None = None
+    num_still: int = 0  # the slowest pairs, which stay as well
     sections: tuple[int, ...] = ()  # M-RoPE: pairs for time, row and column, interleaved
+    query_gain: float = 1.0  # on top of the usual D ** -0.5
+    query_growth: tuple[float, int] | None = None  # (b, n): by 1 + b * ln(1 + position // n)
+
+
+@dataclass(frozen=True)
+class Attention:
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    rope: Rope
+    window: int | None = None  # a query sees this many positions, its own included
+    qk_norm: Literal["each head", "all heads"] | None = None
+    qkv_bias: bool = False
+    output_bias: bool = False
+    is_gated: bool = False
+    has_sinks: bool = False
+    norms_values: bool = False
+    values_from_keys: bool = False  # one projection gives both
+    kv_layer: int | None = None  # an earlier layer, whose KV it reads in place of having any
+    is_causal: bool = True  # a drafter's may see its whole block
+    kv_copies: int = 1  # of each stored KV head, for a mesh with more devices than those
+
+    @property
+    def group(self) -> int:
+        return self.num_heads // self.num_kv_heads
 
 
 @dataclass(frozen=True)
 class DeltaNet:
-    """The Gated DeltaNet layers of a hybrid model, which keep a state in place of KV."""
+    """Gated DeltaNet, which keeps a state in place of KV."""
 
-    layers: tuple[int, ...]
     num_key_heads: int
     group: int  # value heads for each key head
     key_dim: int
     value_dim: int
     conv_tokens: int
+    key_copies: int = 1  # as `Attention.kv_copies`
 
     @property
     def conv_width(self) -> int:
@@ -57,10 +96,69 @@ class DeltaNet:
 
 
 @dataclass(frozen=True)
+class ClampedSwiglu:
+    """(up + 1) * gate * sigmoid(alpha * gate), once both are held to the limit."""
+
+    alpha: float
+    limit: float
+
+
+@dataclass(frozen=True)
+class Mlp:
+    width: int
+    activation: Literal["silu", "gelu"] | ClampedSwiglu = "silu"
+    has_bias: bool = False
+
+
+@dataclass(frozen=True)
+class Experts:
+    count: int
+    num_chosen: int
+    mlp: Mlp  # of each
+    renormalises: bool = True  # the chosen ones' shares add up to 1
+    gates_dense: bool = False  # the layer's own MLP is a shared expert, with a gate
+    stands_apart: bool = False  # from that MLP, with norms of its own and a scale for each expert
+
+
+@dataclass(frozen=True)
+class LayerSpec:
+    """A mixer, and then an MLP, experts or both. Each of the two adds to the residual stream."""
+
+    mixer: Attention | DeltaNet
+    mlp: Mlp | None
+    experts: Experts | None = None
+    norms_inputs: bool = True  # of the two
+    norms_outputs: bool = False
+    branch_scale: float = 1.0
+    own_width: int = 0  # of an input that each token has for this layer alone
+    scales_stream: bool = False  # by a learned number, at the layer's end
+
+    @property
+    def attention(self) -> Attention | None:
+        return self.mixer if isinstance(self.mixer, Attention) else None
+
+
+@dataclass(frozen=True)
+class Names:
+    """What a checkpoint calls the modules of a layer."""
+
+    attention_norm: str = "input_layernorm"
+    mlp_norm: str = "post_attention_layernorm"
+    attention_output_norm: str = "post_attention_layernorm"
+    mlp_output_norm: str = "post_feedforward_layernorm"
+    qkv: str | None = None  # if one matrix holds all three
+    gate_up: str | None = None
+    mlp: str = "mlp"
+    router: str = "mlp.gate"
+    experts: str = "mlp.experts"
+    alternates_gates: bool = False  # with the ups, where the experts have both in one tensor
+
+
+@dataclass(frozen=True)
 class Quantisation:
     """How a checkpoint's matrices were published."""
 
-    layout: str  # fp8, compressed-tensors, awq, gptq, gptq_v2 or gguf
+    layout: str  # fp8, compressed-tensors, awq, gptq, gptq_v2, mxfp4 or gguf
     bits: tuple[int, ...]
     group: int | None = None  # inputs that share a scale
     block: tuple[int, int] | None = None  # or outputs and inputs
@@ -70,23 +168,39 @@ class Quantisation:
 class Architecture:
     vocab_size: int
     hidden_size: int
-    intermediate_size: int
-    num_layers: int
-    num_heads: int
-    num_kv_heads: int
-    head_dim: int
+    layers: tuple[LayerSpec, ...]
     max_positions: int
     norm_eps: float
-    rope: Rope
-    qk_norm: bool
-    qkv_bias: bool
-    output_bias: bool
-    mlp_bias: bool
     tied_head: bool
-    gated_attention: bool = False
     zero_centred_norms: bool = False
-    delta: DeltaNet | None = None
+    embedding_scale: float = 1.0
+    logit_scale: float = 1.0
+    logit_cap: float | None = None
+    own_vocab_size: int = 0  # of the table of the layers' own inputs
+    names: Names = field(default_factory=Names)
     quantisation: Quantisation | None = None
 
-    def is_recurrent(self, layer: int) -> bool:
-        return self.delta is not None and layer in self.delta.layers
+    @property
+    def num_layers(self) -> int:
+        return len(self.layers)
+
+    @property
+    def attentions(self) -> list[Attention]:
+        return [layer.attention for layer in self.layers if layer.attention]
+
+    @property
+    def delta(self) -> DeltaNet | None:
+        """That of a hybrid model's recurrent layers."""
+        return next(
+            (layer.mixer for layer in self.layers if isinstance(layer.mixer, DeltaNet)), None
+        )
+
+    @property
+    def ropes(self) -> list[Rope]:
+        return list(dict.fromkeys(attention.rope for attention in self.attentions))
+
+    @property
+    def max_short_tokens(self) -> int:
+        """Under LongRoPE, and otherwise 0."""
+        scalings = (rope.scaling for rope in self.ropes)
+        return next((s.original_positions for s in scalings if isinstance(s, LongScaling)), 0)

@@ -1,41 +1,83 @@
 """Read a config's rotary position embedding and its scaling."""
 
 import math
+from typing import Any
 
-from jaxserve.architectures.fields import Config, read_count, read_group, read_number
-from jaxserve.architectures.records import DividedScaling, Llama3Scaling, Rope, Scaling, YarnScaling
+from jaxserve.architectures.fields import Config, read_count, read_group, read_list, read_number
+from jaxserve.architectures.records import (
+    DividedScaling,
+    Llama3Scaling,
+    LongScaling,
+    Rope,
+    Scaling,
+    YarnScaling,
+)
 from jaxserve.errors import StartError
 
+_KINDS = "default, linear, llama3, longrope, proportional or yarn"
 
-def read_rope(config: Config, max_positions: int, is_hybrid: bool) -> Rope:
-    """Reads both spellings: `rope_parameters`, and `rope_theta` beside `rope_scaling`."""
+
+def rope_keys(config: Config) -> dict[str, Any]:
+    """Joins both spellings: `rope_parameters`, and `rope_theta` beside `rope_scaling`."""
     rope = {key: config.get(key) for key in ("rope_theta", "partial_rotary_factor")}
     for key in ("rope_parameters", "rope_scaling"):
         group = read_group(config, key)
         rope |= {"rope_type": group["type"], **group} if "type" in group else group
-    fraction = read_number(rope, "partial_rotary_factor", 1)
-    if fraction > 1 or (fraction < 1 and not is_hybrid):
-        raise StartError(f"config.json: partial_rotary_factor = {fraction} is not supported")
-    sections = (rope.get("mrope_section") or [11, 11, 10]) if is_hybrid else []
-    if is_hybrid and not (isinstance(sections, list) and [*map(type, sections)] == [int] * 3):
-        raise StartError(f"config.json: mrope_section must be three counts, not {sections!r}")
-    scaling = _read_scaling(rope, max_positions)
-    return Rope(read_number(rope, "rope_theta", 10_000), scaling, fraction, tuple(sections))
+    return rope
 
 
-def _read_scaling(rope: Config, max_positions: int) -> Scaling | None:
+def read_rope(
+    config: Config, head_dim: int, *, may_be_partial: bool = False, **changes: Any
+) -> Rope:
+    """`changes` replace what the config says of RoPE."""
+    rope = rope_keys(config) | changes
+    theta, share = (
+        read_number(rope, "rope_theta", 10_000),
+        read_number(rope, "partial_rotary_factor", 1),
+    )
+    is_proportional = rope.get("rope_type") == "proportional"
+    if share > 1 or (share < 1 and not (may_be_partial or is_proportional)):
+        raise StartError(f"config.json: partial_rotary_factor = {share} is not supported")
+    num_moving = int(head_dim * share) // 2
+    num_pairs = head_dim // 2 if is_proportional else num_moving
+    positions = read_count(config, "max_position_embeddings", 32_768)
+    original = read_count(rope, "original_max_position_embeddings", positions)
+    beta = rope.get("llama_4_scaling_beta") and read_number(rope, "llama_4_scaling_beta")
+    return Rope(
+        theta,
+        num_pairs,
+        _read_scaling(rope, num_pairs, original, positions),
+        num_still=num_pairs - num_moving,
+        query_growth=(beta, original) if beta else None,
+    )
+
+
+def _read_scaling(rope: Config, num_pairs: int, original: int, positions: int) -> Scaling | None:
+    def divisors(key: str) -> tuple[float, ...]:
+        return tuple(
+            read_number({key: x}, key) for x in read_list(rope, key, num_pairs, float, int)
+        )
+
     kind = rope.get("rope_type", "default")
     if kind == "default":
         return None
     if kind == "divided":
-        return DividedScaling(tuple(rope["divisors"]))
-    original = read_count(rope, "original_max_position_embeddings", max_positions)
+        return DividedScaling(divisors("divisors"))
+    if kind in ("linear", "proportional"):
+        factor = read_number(rope, "factor", None if kind == "linear" else 1)
+        return DividedScaling((factor,) * num_pairs)
     if kind == "llama3":
         low, high = read_number(rope, "low_freq_factor"), read_number(rope, "high_freq_factor")
         return Llama3Scaling(read_number(rope, "factor"), original, low, high)
+    if kind == "longrope":
+        factor = max(read_number(rope, "factor", positions / original), 1)
+        gain = read_number(
+            rope, "attention_factor", (1 + math.log(factor, max(original, 2))) ** 0.5
+        )
+        return LongScaling(divisors("short_factor"), divisors("long_factor"), original, gain)
     if kind == "yarn":
-        return _read_yarn(rope, original, max_positions)
-    raise StartError(f"config.json: rope_type {kind} is not supported; use default, llama3 or yarn")
+        return _read_yarn(rope, original, positions)
+    raise StartError(f"config.json: rope_type {kind} is not supported; use {_KINDS}")
 
 
 def _read_yarn(rope: Config, original: int, max_positions: int) -> YarnScaling:
@@ -44,6 +86,7 @@ def _read_yarn(rope: Config, original: int, max_positions: int) -> YarnScaling:
     attention_factor = 1 + growth
     if rope.get("mscale") and rope.get("mscale_all_dim"):
         attention_factor = (1 + growth * rope["mscale"]) / (1 + growth * rope["mscale_all_dim"])
+    attention_factor *= read_number(rope, "attn_factor", 1)
     return YarnScaling(
         factor=factor,
         original_positions=original,

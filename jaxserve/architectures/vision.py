@@ -56,7 +56,8 @@ def read_vision(
 ) -> Vision | None:
     """`processor` has the settings for images and for videos, as processor_config.json does."""
     tower = read_group(config, "vision_config")
-    if not tower or not arch.rope.sections or "CausalLM" in str(config.get("architectures")):
+    has_axes = arch.delta or any(rope.sections for rope in arch.ropes)  # as Qwen3.5 alone has
+    if not tower or not has_axes or "CausalLM" in str(config.get("architectures")):
         return None
     fixed = {
         "spatial_merge_size": MERGE,

@@ -45,9 +45,9 @@ class Engine(EngineThread):
             raise StartError("--permutation-average applies to decision models only")
         _, folder, arch, vision = checkpoint
         text = read_text_settings(folder, config, arch.vocab_size)
-        if config.compress_reasoning and not (text.chat and text.chat.think_ids):
+        if config.compress_reasoning and not (text.chat and text.chat.thoughts):
             raise StartError(
-                "--compress-reasoning needs a chat model with <think> and </think> tokens"
+                "--compress-reasoning needs a chat model with tokens like <think> and </think>"
             )
         draft = read_draft_source(config, arch, text.tokenizer)
         placement = Placement(config, checks_numbers=is_swap)
@@ -203,6 +203,6 @@ class Engine(EngineThread):
             self._tell(each.request_id, News.ADMITTED, (each.num_cached_tokens, time.monotonic()))
 
     def _load(self) -> tuple[int, int, float]:
-        scheduler, pool = self.scheduler, self.scheduler.pool
-        usage = 1 - pool.num_free / pool.num_pages
+        scheduler = self.scheduler
+        usage = max(1 - pool.num_free / pool.num_pages for pool in scheduler.pools)
         return len(scheduler.slots.sequences), len(self._sequences) - scheduler.num_running, usage

@@ -12,13 +12,13 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxserve.architectures.records import Architecture
+from jaxserve.architectures.records import Architecture, Attention, LayerSpec
 from jaxserve.architectures.vision import MERGE, Vision
 from jaxserve.config import PAGE_TOKENS, EngineConfig, Limits, pages_for
 from jaxserve.errors import StartError
 from jaxserve.loading.draft_source import DraftSource
 from jaxserve.loading.kv_replication import replicate_kv_heads
-from jaxserve.runtime.state import pool_shapes
+from jaxserve.runtime.state import drafting_limits, pool_shapes
 from jaxserve.sharding import bytes_on_a_device
 
 logger = logging.getLogger(__name__)
@@ -30,7 +30,7 @@ MAX_CPU_POOL_BYTES = 2 * GIB  # on a CPU, the engine is one program among others
 CPU_STEP, GPU_STEP = (32, 256), (256, 2048)
 CPU_PASS, GPU_PASS = (64, 2048), (256, 16_384)  # the same, for a decision model
 DECISION_WINDOW = 32_768  # holds the most video that a request may bring, and as much text
-SNAPSHOTS_FOR_A_SLOT = 4
+SNAPSHOTS_FOR_A_SLOT = WINDOWS_FOR_A_SLOT = 4  # those that no slot holds are the prefix cache
 
 
 def choose_limits(
@@ -49,6 +49,8 @@ def choose_limits(
     limits = _step_limits(config, window, CPU_STEP if on_cpu else GPU_STEP)
     if draft:
         limits = replace(limits, max_drafts=draft.max_drafts, num_chains=draft.num_chains)
+    if (widest := max([0, *(each.window or 0 for each in arch.attentions)])) < window:
+        limits = replace(limits, sliding_window=widest)
 
     def held(**changes: int) -> int:
         """The bytes of every pool on one device. Virtual CPU devices share their memory."""
@@ -75,28 +77,46 @@ def choose_limits(
         )
         num_states = num_seqs + num_snapshots * config.enable_prefix_caching
         limits = replace(limits, max_num_seqs=num_seqs, num_states=num_states)
-    page_bytes = max(held(num_pages=1) - held(), 1)
-    room -= held()
-    if config.kv_cache_tokens:
-        num_pages = pages_for(config.kv_cache_tokens)
-    else:
-        num_pages = min(budget(room) // page_bytes, limits.max_num_seqs * pages_for(window))
-        num_pages = max(num_pages, pages_for(config.max_model_len or 1))
-    if num_pages * page_bytes > room:
+    sizes = (max(held(**{kind: 1}) - held(), 1) for kind in ("num_pages", "num_window_pages"))
+    num_pages, num_window_pages = _count_pages(config, limits, budget(room - held()), *sizes)
+    needed = held(num_pages=num_pages, num_window_pages=num_window_pages) - held()
+    if needed > (room := room - held()):
         raise StartError(
             f"a KV cache of {num_pages * PAGE_TOKENS} tokens needs "
-            f"{num_pages * page_bytes / GIB:.2f} GiB, but {max(room, 0) / GIB:.2f} GiB is left; "
+            f"{needed / GIB:.2f} GiB, but {max(room, 0) / GIB:.2f} GiB is left; "
             "lower --kv-cache-tokens, --max-model-len or --max-num-seqs"
         )
+    window = _fit_window(config, window, num_pages)
     return replace(
-        limits, max_model_len=_fit_window(config, window, num_pages), num_pages=num_pages
+        limits,
+        max_model_len=window,
+        num_pages=num_pages,
+        num_window_pages=num_window_pages,
+        max_short_tokens=arch.max_short_tokens if arch.max_short_tokens < window else 0,
     )
 
 
-def drafting_limits(limits: Limits, arch: Architecture) -> Limits:
-    """A draft model's own. A hybrid one has two states for each slot."""
-    num_states = 2 * limits.max_num_seqs if arch.delta else 0
-    return replace(limits, max_drafts=0, num_chains=1, num_states=num_states)
+def _count_pages(
+    config: EngineConfig, limits: Limits, budget: int, page_bytes: int, window_page_bytes: int
+) -> tuple[int, int]:
+    """-> whole pages, and window pages.
+
+    A short request takes as many of one kind as of the other, so they start even. Window pages give
+    way where the slots cannot use them, and where that lets in a request of the greatest length.
+    """
+    longest, asked = pages_for(limits.max_model_len), pages_for(config.kv_cache_tokens or 0)
+    most, num_window_pages = limits.max_num_seqs * longest, 0
+    if limits.sliding_window:
+        even = asked or min(budget // (page_bytes + window_page_bytes), most)
+        enough = limits.max_num_seqs * (pages_for(limits.sliding_window) + 2) + limits.window_span
+        num_window_pages = min(even, WINDOWS_FOR_A_SLOT * enough)
+        if not asked:
+            beside_longest = (budget - longest * page_bytes) // window_page_bytes
+            least = 0 if config.max_model_len else even // 2
+            num_window_pages = min(num_window_pages, max(beside_longest, least))
+            num_window_pages = max(num_window_pages, limits.window_span)
+    left = (budget - num_window_pages * window_page_bytes) // page_bytes
+    return asked or max(min(left, most), pages_for(config.max_model_len or 1)), num_window_pages
 
 
 def choose_decision_limits(
@@ -131,7 +151,20 @@ def working_bytes(arch: Architecture, limits: Limits) -> int:
 
 
 def token_bytes(arch: Architecture) -> int:
-    return 4 * (4 * arch.intermediate_size + 8 * arch.num_heads * arch.head_dim)
+    """A bound on one token's activations, in the layer that has most."""
+
+    def num_values(layer: LayerSpec) -> int:
+        mixer, experts = layer.mixer, layer.experts
+        count = 4 * layer.mlp.width if layer.mlp else 0
+        if experts:
+            count += experts.num_chosen * (
+                4 * experts.mlp.width + 3 * arch.hidden_size + experts.count
+            )
+        if isinstance(mixer, Attention):
+            return count + 8 * mixer.num_heads * mixer.head_dim
+        return count + 4 * mixer.num_key_heads * mixer.conv_width
+
+    return 4 * max(num_values(each) + 3 * each.own_width * arch.num_layers for each in arch.layers)
 
 
 def _vision_bytes(vision: Vision | None, window: int) -> int:

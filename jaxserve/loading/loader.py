@@ -19,7 +19,6 @@ from jaxserve.errors import StartError, release_frames
 from jaxserve.loading.capacity import (
     choose_decision_limits,
     choose_limits,
-    drafting_limits,
     room_beside,
 )
 from jaxserve.loading.draft_source import DraftSource, blamed_on
@@ -30,19 +29,18 @@ from jaxserve.models.block_drafter import BlockLayers, Model, WithBlockDrafter
 from jaxserve.models.decoder import Decoder
 from jaxserve.models.linear import Dense
 from jaxserve.models.weight_map import (
-    Params,
-    Weight,
     backbone_weights,
     block_weights,
     decoder_weights,
     settle_tying,
-    text_prefix,
 )
+from jaxserve.models.weights import Params, Weight
 from jaxserve.runtime.compiler import Compiler, startup_threads
 from jaxserve.runtime.decider import Decider
 from jaxserve.runtime.pictures import PictureEncoder
 from jaxserve.runtime.placed_model import PlacedModel
 from jaxserve.runtime.runner import Runner
+from jaxserve.runtime.state import drafting_limits
 from jaxserve.runtime.warmup import Trial, warm_up
 from jaxserve.scheduling.scheduler import Scheduler
 from jaxserve.speculation.block import BlockDrafter
@@ -51,6 +49,7 @@ from jaxserve.speculation.ngram import NgramDrafter
 from jaxserve.speculation.small_model import SmallModelDrafter
 from jaxserve.speculation.speculator import Speculator
 from jaxserve.weights.checkpoint import Checkpoint
+from jaxserve.weights.experts import ExpertStacks
 from jaxserve.weights.manifest import verify_files
 from jaxserve.weights.tensors import FiniteTensors, Tensors
 
@@ -93,7 +92,7 @@ class Loaded:
         )
         encoder = PictureEncoder(compiler, vision, model.ops, {}, limits) if vision else None
         self.scheduler = Scheduler(limits, config.enable_prefix_caching)
-        self.runner = Runner(compiler, model, limits, self.scheduler.slots, encoder)
+        self.runner = Runner(compiler, model, limits, self.scheduler, encoder)
         self._small = small and PlacedModel(compiler, small, drafting_limits(limits, small.arch))
         self.holders: list[Any] = [*filter(None, [self.runner, encoder, self._small])]  # of weights
         self._hand_out(*shapes)
@@ -122,7 +121,9 @@ class Loaded:
             arch = dataclasses.replace(arch, tied_head=runner.model.arch.tied_head)
             if settle_tying(arch, tensors) != arch:
                 raise StartError("lm_head.weight differs from the embedding, to which it is tied")
-            _, pending = self._decoder(FiniteTensors(tensors), arch, vision if has_tower else None)
+            _, pending = self._decoder(
+                FiniteTensors(ExpertStacks(tensors)), arch, vision if has_tower else None
+            )
             room_beside(pending.shapes, runner.ops.mesh)
             self._hand_out(pending.load(startup_threads(self._config)))
         except Exception as error:
@@ -165,7 +166,7 @@ class Loaded:
     ) -> tuple[Decoder, PendingParams]:
         placement, arch = self._placement, settle_tying(arch, tensors)
         model = Decoder(placement.replicate_kv_heads(arch), placement.operations(arch))
-        weights = decoder_weights(model.arch, text_prefix(tensors))
+        weights = decoder_weights(model.arch, tensors)
         return model, placement.params(weights, tensors, arch, vision, is_drafter=is_drafter)
 
     def _with_block(
@@ -197,6 +198,11 @@ def load_decider(
     source, _, stored, vision = checkpoint
     longest = min(decision.max_length or stored.max_positions, stored.max_positions)
     _check_window(config, longest)
+    needs_pages = (a.window or a.has_sinks or a.kv_layer is not None for a in stored.attentions)
+    if stored.own_vocab_size or stored.max_short_tokens or any(needs_pages):
+        raise StartError(
+            "a decision model cannot have windows, sinks, shared KV, per-layer inputs or LongRoPE"
+        )
     arch, ops = placement.replicate_kv_heads(stored), placement.operations(stored)
     if config.load_format != "dummy":
         verify_files(source)
@@ -204,7 +210,7 @@ def load_decider(
     storage = Storage(ops.mesh, jnp.dtype(decision.readout_dtype), Dense)
     pending = [PendingParams([readout], placement.tensors(source, READOUT_FILE), storage)]
     tensors = placement.tensors(source)
-    weights = backbone_weights(arch, text_prefix(tensors), has_embedding=True)
+    weights = backbone_weights(arch, tensors, has_embedding=True)
     pending.append(placement.params(weights, tensors, stored, vision))
     room = room_beside([each.shapes for each in pending], ops.mesh)
     if not limits or limits.max_model_len > longest:

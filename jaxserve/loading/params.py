@@ -22,7 +22,8 @@ from tqdm import tqdm
 from jaxserve.errors import StartError
 from jaxserve.loading.storage import Storage
 from jaxserve.models.linear import Matrix
-from jaxserve.models.weight_map import Arrange, Params, Weight, unused_tensors
+from jaxserve.models.weight_map import unused_tensors
+from jaxserve.models.weights import Arrange, Params, Weight
 from jaxserve.sharding import place, shape_on
 from jaxserve.weights.tensors import Tensors
 
@@ -30,6 +31,12 @@ logger = logging.getLogger(__name__)
 
 
 MAX_LOADING_VALUES = 2**27  # at once, unless one parameter has more. Each is held some three times.
+_MAKERS: dict[str, Callable[..., Any]] = {
+    "weight": Storage.as_matrix,
+    "head": Storage.as_matrix,
+    "embedding": Storage.as_table,
+    "stack": Storage.as_stack,
+}
 
 
 class PendingParams:
@@ -66,22 +73,14 @@ class PendingParams:
         storage = self._storage
         if weight.is_exact:
             storage = storage._replace(dtype=np.dtype(np.float32))
-        make = (
-            Storage.as_matrix
-            if weight.is_matrix
-            else Storage.as_table
-            if weight.is_table
-            else Storage.as_array
-        )
+        make = _MAKERS.get(weight.path.rpartition("/")[2], Storage.as_array)
         return _builder(make, storage, sources, weight.arrange, weight.split_axis)
 
     def _load(self, weight: Weight) -> Any:
         with self._room_for(sum(map(math.prod, weight.sources.values()))):
             if self._is_cancelled:
                 raise StartError("loading was cancelled")
-            axis = weight.split_axis and min(
-                weight.split_axis, 0
-            )  # outputs lie on a tensor's first
+            axis = weight.split_axis and min(weight.split_axis, 0)  # a tensor has outputs first
             send = functools.partial(place, mesh=self._storage.mesh, split_axis=axis)
             sources = [
                 jax.tree.map(send, self._tensors.read(*each)) for each in weight.sources.items()
@@ -121,7 +120,9 @@ def _builder(
     if isinstance(shapes, Matrix):
         shapes = shapes.on_mesh(storage.mesh, split_axis)
     else:
-        shapes = shape_on(storage.mesh, shapes.shape, shapes.dtype, split_axis)
+        shapes = jax.tree.map(
+            lambda x: shape_on(storage.mesh, x.shape, x.dtype, split_axis), shapes
+        )
     return jax.jit(make_parameter, out_shardings=jax.tree.map(lambda x: x.sharding, shapes)), shapes
 
 

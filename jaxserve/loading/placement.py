@@ -15,12 +15,13 @@ from jaxserve.architectures.vision import Vision
 from jaxserve.config import EngineConfig
 from jaxserve.cpu_kernels import library
 from jaxserve.errors import StartError
-from jaxserve.loading.kv_replication import from_stored, replicate_kv_heads
+from jaxserve.loading.kv_replication import replicate_kv_heads
 from jaxserve.loading.params import PendingParams
 from jaxserve.loading.storage import Storage
 from jaxserve.models.operations import Operations, choose_operations
 from jaxserve.models.vision import vision_weights
-from jaxserve.models.weight_map import Weight, find_prefix
+from jaxserve.models.weight_map import find_prefix
+from jaxserve.models.weights import Weight
 from jaxserve.runtime.compiler import Compiler
 from jaxserve.runtime.warmup import enable_compile_cache
 from jaxserve.sharding import make_mesh
@@ -58,8 +59,9 @@ class Placement:
         return replicate_kv_heads(arch, self.mesh.size)
 
     def operations(self, arch: Architecture) -> Operations:
+        head_dims = {attention.head_dim for attention in arch.attentions}
         return choose_operations(
-            self._config, self.mesh, self.dtype, arch.head_dim, is_native=bool(self._native)
+            self._config, self.mesh, self.dtype, head_dims, is_native=bool(self._native)
         )
 
     def tensors(self, source: Source, file_name: str | None = None) -> Tensors:
@@ -76,26 +78,26 @@ class Placement:
         self,
         weights: Iterable[Weight],
         tensors: Tensors,
-        stored: Architecture,
+        arch: Architecture,
         vision: Vision | None = None,
         *,
         is_drafter: bool = False,
     ) -> PendingParams:
-        """`weights` are those of `stored` with replicated heads. A tower goes under "vision"."""
+        """A tower goes under "vision"."""
         prefix = find_prefix(tensors, "visual.", "model.visual.")
-        weights = [from_stored(weight, stored, self.mesh.size) for weight in weights]
-        weights += vision_weights(vision, prefix) if vision else ()
-        if stored.quantisation and self._config.load_format == "dummy":
+        weights = [*weights, *(vision_weights(vision, prefix) if vision else ())]
+        if arch.quantisation and self._config.load_format == "dummy":
             logger.warning("Dummy weights are quantised only as --quantization says")
         if self._config.quantization and not is_drafter:
             tensors = QuantisingTensors(tensors, self._config.quantization)
-        ops, asked = self.operations(stored), self._config.dtype
+        ops, asked = self.operations(arch), self._config.dtype
         storage = Storage(
             self.mesh,
             self.dtype,
             ops.matrix,
             is_compact=asked == "auto",
             multiply=ops.quantised_matmul,
+            multiply_groups=ops.grouped_matmul,
             rounds_inputs=asked != "float32",
         )
         return PendingParams(weights, tensors, storage)

@@ -11,8 +11,10 @@ from jax.sharding import Mesh
 from jaxserve.cpu_kernels import library
 from jaxserve.models.linear import FloatMatrix, Matrix, Panels
 from jaxserve.models.packed import Joined, Multiply, Packed, PackedPanels
-from jaxserve.models.weight_map import Arrange
+from jaxserve.models.stack import GroupedMultiply, Stack, multiply_natively
+from jaxserve.models.weights import Arrange
 from jaxserve.weights.packing import Reordered
+from pallas_kernels.grouped import grouped_matmul_xla
 from pallas_kernels.quantised import Quantised, dequantise, quantised_matmul_xla
 
 
@@ -24,6 +26,7 @@ class Storage(NamedTuple):
     matrix: type[FloatMatrix]
     is_compact: bool = False
     multiply: Multiply = quantised_matmul_xla
+    multiply_groups: GroupedMultiply = grouped_matmul_xla
     rounds_inputs: bool = False  # the native kernel may, for integer dot products
 
     def as_array(self, tensors: tuple[Any, ...], arrange: Arrange, _: int | None) -> Array:
@@ -48,6 +51,20 @@ class Storage(NamedTuple):
         pairs = [t if isinstance(t, Reordered) else (t, None) for t in tensors]
         parts = [self.as_matrix((part,), jnp.asarray, axis and min(axis, 0)) for part, _ in pairs]
         return Joined(parts, [order for _, order in pairs], arrange)
+
+    def as_stack(self, tensors: tuple[Any, ...], arrange: Arrange, _: int | None) -> Stack:
+        """If there are several tensors, `arrange` only joins their outputs."""
+        pairs = [t if isinstance(t, Reordered) else (t, None) for t in tensors]
+        parts, orders = map(list, zip(*pairs, strict=True))
+        is_alike = all(_form(t) == _form(parts[0]) for t in tensors)
+        if is_alike or len(parts) == 1:
+            parts, orders = [jax.tree.map(arrange, *parts)], orders[:1]
+        is_packed = any(isinstance(part, Quantised) for part in parts)
+        if issubclass(self.matrix, Panels) and (not is_packed or library.load_packed()):
+            each = jax.vmap(lambda one: self.as_matrix((one,), jnp.asarray, None))
+            return Stack([*map(each, parts)], orders, multiply_natively, jnp.float32)
+        parts = [part if isinstance(part, Quantised) else part.astype(self.dtype) for part in parts]
+        return Stack(parts, orders, self.multiply_groups, self.dtype)
 
 
 def _form(tensor: Any) -> Any:

@@ -2,38 +2,20 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import flax.linen as nn
-import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxserve.architectures.records import Architecture
+from jaxserve.architectures.records import Attention
 from jaxserve.models.linear import Linear
 from jaxserve.models.operations import Operations
-from pallas_kernels import PackedRows, PagedRows
-from pallas_kernels.rope_xla import HeadNorms, Rotation, split_heads
+from jaxserve.models.views import CacheView, PackedView
+from pallas_kernels.norm import rms_norm
+from pallas_kernels.rope_xla import HeadNorms, Rotation, split_heads, turn_queries
 
 POOL_HEAD_AXIS = 1  # of a layer's pool, [2, J, N, P, D], and of a recurrent layer's arrays
-
-
-class CacheView(NamedTuple):
-    """Where a step's tokens go in every layer's pool, and what they read there."""
-
-    write_at: Array  # i32[T], page * P + offset; padding points past the end
-    rows: PagedRows
-    recurrent: Any = None  # the RecurrentRows of a hybrid model
-
-
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class PackedView:
-    """Whole prompts, of which nothing is kept."""
-
-    rows: PackedRows
-    is_causal: bool = field(default=False, metadata={"static": True})
 
 
 def attend_packed(
@@ -53,8 +35,9 @@ def rope_store(ops: Operations, group: int, eps: float) -> Callable[..., tuple[A
     return ops.on_shards(store, (1, None, None, None, POOL_HEAD_AXIS), (1, POOL_HEAD_AXIS))
 
 
-class Attention(nn.Module):
-    arch: Architecture
+class SelfAttention(nn.Module):
+    spec: Attention
+    eps: float
     ops: Operations
 
     @nn.compact
@@ -62,22 +45,50 @@ class Attention(nn.Module):
         self, x: Array, rotation: Rotation, pool: Any, view: CacheView | PackedView
     ) -> tuple[Array, Any]:
         """x: [T, E] -> [T, E], new pool. A packed view has no pool."""
-        arch, ops = self.arch, self.ops
-        group, norms = arch.num_heads // arch.num_kv_heads, HeadNorms()
+        spec, ops, group = self.spec, self.ops, self.spec.group
         # Each KV head lies beside its query heads and their gates, so one split over J shards all.
-        qkv = Linear(name="qkv")(x)
-        if arch.qk_norm:
-            params = self.variables["params"]
-            norms = HeadNorms(params["q_norm"]["scale"], params["k_norm"]["scale"])
+        qkv, norms = self._with_norms(Linear(name="qkv")(x))
         if isinstance(view, PackedView):
-            heads = split_heads(qkv, norms, rotation, group=group, eps=arch.norm_eps)
+            heads = split_heads(qkv, norms, rotation, group=group, eps=self.eps)
             attended = attend_packed(ops, *heads, view)
-        else:
-            store = rope_store(ops, group, arch.norm_eps)
+        elif spec.kv_layer is None:
+            store = rope_store(ops, group, self.eps)
             queries, pool = store(qkv, norms, rotation, view.write_at, pool)
-            attend = ops.on_shards(ops.attend, (1, POOL_HEAD_AXIS, None), 1)
-            attended = attend(queries, pool, view.rows)
+            attended = self._attend(queries, pool, view)
+        else:
+            queries = turn_queries(qkv, norms, rotation, self.eps)
+            attended, pool = self._attend(queries, pool, view), None
         attended = attended.reshape(len(x), -1)
-        if arch.gated_attention:
+        if spec.is_gated:
             attended *= nn.sigmoid(qkv[:, :, group + 2 :].astype(jnp.float32)).reshape(len(x), -1)
-        return Linear(name="out")(attended), pool
+        out = Linear(name="out")(attended)
+        if spec.output_bias and ops.matrix.SKIPS_PADDING and isinstance(view, CacheView):
+            out = jnp.where(view.is_live[:, None], out, 0)
+        return out, pool
+
+    def _with_norms(self, qkv: Array) -> tuple[Array, HeadNorms]:
+        """A norm over all heads is applied here. Those of single heads go with RoPE."""
+        spec, params = self.spec, self.variables["params"]
+        scales: Any = [
+            params[name]["scale"] if name in params else None for name in ("q_norm", "k_norm")
+        ]
+        ones = jnp.ones(spec.head_dim) if spec.norms_values else None
+        if spec.qk_norm != "all heads":
+            return qkv, HeadNorms(scales[0], scales[1], ones)
+        *parts, rest = jnp.split(qkv, [spec.group, spec.group + 1], axis=2)
+        normed = [
+            rms_norm(part.reshape(len(qkv), -1), scale.ravel(), self.eps).reshape(part.shape)
+            for part, scale in zip(parts, scales, strict=True)
+        ]
+        return jnp.concatenate([*normed, rest], axis=2, dtype=qkv.dtype), HeadNorms(values=ones)
+
+    def _attend(self, queries: Array, pool: Array, view: CacheView) -> Array:
+        def attend(queries: Array, pool: Array, view: CacheView, sinks: Array | None) -> Array:
+            return self.ops.attend(
+                queries, pool, view.rows, first_seen=view.first_seen, sinks=sinks
+            )
+
+        sinks: Any = self.get_variable("params", "sinks")
+        return self.ops.on_shards(attend, (1, POOL_HEAD_AXIS, None, 0), 1)(
+            queries, pool, view, sinks
+        )

@@ -1,7 +1,8 @@
 """DFlash and DSpark: a few Qwen3 layers that draft a whole block from the target's hidden states.
 
 The drafter's *context* is keys and values made from the target's residual stream at some layers,
-the *taps*. A block is the newest token and then mask tokens. It sees the context and all of itself.
+the *taps*. A block is the newest token and then mask tokens. It sees the context and, unless
+a layer is causal, all of itself.
 """
 
 import functools
@@ -13,13 +14,14 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxserve.architectures.block import BlockArchitecture
-from jaxserve.architectures.records import Architecture
-from jaxserve.models.attention import CacheView, rope_store
+from jaxserve.architectures.records import Architecture, LayerSpec
+from jaxserve.models.attention import rope_store
 from jaxserve.models.decoder import Decoder, Pictures, first_inputs, run_layers
 from jaxserve.models.layers import AddNorm, RMSNorm
 from jaxserve.models.linear import Linear
 from jaxserve.models.operations import Operations
 from jaxserve.models.rope import rotation_at
+from jaxserve.models.views import CacheView, StepView
 from pallas_kernels.rope_xla import HeadNorms, Rotation
 
 
@@ -43,21 +45,36 @@ class BlockLayers(nn.Module):
     ) -> list[Array]:
         """taps: one f32[T, E] for each tapped layer -> the new pools."""
         arch, params = self.block.layers, self.variables["params"]
-        context = self.hidden_norm(self.fc(jnp.concatenate(taps, axis=1)))
-        inputs = context, rotation_at(positions, arch.rope, arch.head_dim), write_at
+        context, (rope,) = self.hidden_norm(self.fc(jnp.concatenate(taps, axis=1))), arch.ropes
+        inputs = context, rotation_at(positions, rope), write_at
         return [
             _store_context(self.ops, arch.norm_eps, params[f"context_{index}"], pool, *inputs)
             for index, pool in enumerate(pools)
         ]
 
-    def __call__(
-        self, x: Array, positions: Array, pools: list[Array], view: CacheView
-    ) -> tuple[Array, list[Array]]:
+    def __call__(self, x: Array, pools: list[Array], view: StepView) -> tuple[Array, list[Array]]:
         """x: [T, E], embedded blocks -> f32[T, E], and the new pools."""
         arch, params = self.block.layers, self.variables["params"]
-        inputs = first_inputs(arch, self.ops, x, positions, None)
-        streams, pools = run_layers(arch, self.ops, params, inputs, pools, view)
+        inputs = first_inputs(arch, self.ops, x, view.positions)
+        views = [self._view_for(layer, view) for layer in arch.layers]
+        streams, pools = run_layers(arch, self.ops, params, inputs, pools, views)
         return self.norm(streams[-1], jnp.float32)[1], pools
+
+    def spread(self, values: Array, others: float) -> Array:
+        """[R, its head's vocabulary] -> f32[R, V]."""
+        token_ids: Any = self.get_variable("params", "token_ids")
+        if token_ids is None:
+            return values.astype(jnp.float32)
+        whole = jnp.full((len(values), self.block.layers.vocab_size), others, jnp.float32)
+        return whole.at[:, token_ids.astype(jnp.int32)].set(values, mode="drop")
+
+    def _view_for(self, layer: LayerSpec, step: StepView) -> CacheView:
+        view, is_causal = (
+            step._replace(windowed=None).of(layer),
+            layer.attention and layer.attention.is_causal,
+        )
+        mask = None if is_causal else jnp.ones((len(step.positions), self.block.num_tokens), bool)
+        return view._replace(rows=view.rows._replace(tail_mask=mask))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))  # so that all layers share one trace
@@ -97,29 +114,36 @@ class WithBlockDrafter(nn.Module):
     def __call__(
         self,
         token_ids: Array,
-        positions: Array,
         pools: list[Any],
-        view: CacheView,
+        view: StepView,
         pictures: Pictures | None,
     ) -> tuple[Array, list[Any]]:
         split = self.arch.num_layers
-        inputs = token_ids, positions, pools[:split], view, pictures
+        inputs = token_ids, pools[:split], view, pictures
         streams, own = self.target.residual_streams(*inputs)
         taps = [streams[layer + 1].total for layer in self.drafter.block.taps]
-        context = self.drafter.store_context(taps, positions, pools[split:], view.write_at)
+        context = self.drafter.store_context(
+            taps, view.positions, pools[split:], view.whole.write_at
+        )
         return self.target.hidden_states(streams[-1]), own + context
 
     def logits(self, hidden: Array) -> Array:
         return self.target.logits(hidden)
 
+    def draft_logits(self, hidden: Array) -> Array:
+        if not self.drafter.block.own_vocab_size:
+            return self.logits(hidden)
+        head: Any = self.drafter.get_variable("params", "head")
+        return self.drafter.spread(head.product(hidden, jnp.float32), -jnp.inf)
+
     def run_block(
-        self, anchors: Array, positions: Array, pools: list[Array], view: CacheView
+        self, anchors: Array, pools: list[Array], view: StepView
     ) -> tuple[Array, list[Array]]:
         """anchors: i32[R] -> the hidden state of each draft, f32[R, K, E], and the new pools."""
         block, split = self.drafter.block, self.arch.num_layers
         token_ids = jnp.full((len(anchors), block.num_tokens), block.mask_id).at[:, 0].set(anchors)
         x = self.target.embed(token_ids.ravel())
-        hidden, context = self.drafter(x, positions, pools[split:], view)
+        hidden, context = self.drafter(x, pools[split:], view)
         hidden = hidden.reshape(*token_ids.shape, -1)
         return hidden[:, -block.max_drafts :], pools[:split] + context
 
@@ -127,7 +151,7 @@ class WithBlockDrafter(nn.Module):
         """The Markov head: i32[R] -> f32[R, V], or a zero if there is none."""
         if not self.drafter.block.markov_rank:
             return jnp.zeros(())
-        return self.drafter.markov_out(self.drafter.markov_in[previous]).astype(jnp.float32)
+        return self.drafter.spread(self.drafter.markov_out(self.drafter.markov_in[previous]), 0)
 
     def confidence(self, hidden: Array, previous: Array) -> Array:
         """f32[R, K, E], i32[R, K] -> f32[R, K], each draft's chance if earlier ones are right."""

@@ -1,4 +1,4 @@
-"""One decoder for Llama, Qwen2, Qwen3 and Qwen3.5."""
+"""One decoder for every family."""
 
 import functools
 from typing import Any, NamedTuple
@@ -6,15 +6,17 @@ from typing import Any, NamedTuple
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxserve.architectures.records import Architecture
-from jaxserve.models.attention import Attention, CacheView, PackedView
-from jaxserve.models.delta_net import GatedDeltaNet
-from jaxserve.models.layers import AddNorm, GatedMLP, Stream
+from jaxserve.models.decoder_layer import DecoderLayer, LayerContext
+from jaxserve.models.layers import AddNorm, Stream
 from jaxserve.models.linear import look_up
 from jaxserve.models.operations import Operations
 from jaxserve.models.rope import rotation_at
+from jaxserve.models.views import CacheView, PackedView, StepView
+from pallas_kernels.norm import rms_norm
 from pallas_kernels.rope_xla import Rotation
 
 
@@ -27,39 +29,41 @@ class Pictures(NamedTuple):
     embeddings: Array  # [T, E], read for those tokens only
 
 
+class Inputs(NamedTuple):
+    """What the layers start from."""
+
+    stream: Stream
+    rotations: list[Rotation]  # for each of the architecture's ropes
+    own: Array | None = None  # f32[T, layers, own width]
+
+    def context(self, arch: Architecture, index: int, view: CacheView | PackedView) -> LayerContext:
+        attention = arch.layers[index].attention
+        rotation = self.rotations[arch.ropes.index(attention.rope)] if attention else None
+        return LayerContext(view, rotation, None if self.own is None else self.own[:, index])
+
+
 def first_inputs(
     arch: Architecture,
     ops: Operations,
     embedded: Array,
     positions: Array,
-    pictures: Pictures | None,
-) -> tuple[Stream, Rotation]:
-    """embedded: [T, E]; positions: i32[T] -> the residual stream and its rotation."""
+    pictures: Pictures | None = None,
+    is_long: Array | None = None,
+) -> Inputs:
+    """embedded: [T, E]; positions: i32[T]."""
     if pictures:
         embedded = jnp.where(pictures.places[3, :, None], pictures.embeddings, embedded)
         positions += pictures.places[:3]
     stream = Stream(embedded.astype(jnp.float32), jnp.zeros_like(embedded, ops.dtype))
-    return stream, rotation_at(positions, arch.rope, arch.head_dim)
+    return Inputs(stream, [rotation_at(positions, rope, is_long) for rope in arch.ropes])
 
 
-class DecoderLayer(nn.Module):
-    arch: Architecture
-    ops: Operations
-    is_recurrent: bool = False
-
-    @nn.compact
-    def __call__(
-        self, stream: Stream, rotation: Rotation, pool: Any, view: CacheView | PackedView
-    ) -> tuple[Stream, Any]:
-        """`pool` is the layer's KV or its DeltaCache."""
-        arch, ops = self.arch, self.ops
-        x, normed = AddNorm(arch.norm_eps, ops, name="attention_norm")(stream)
-        if self.is_recurrent:
-            update, pool = GatedDeltaNet(arch, ops, name="delta")(normed, pool, view)
-        else:
-            update, pool = Attention(arch, ops, name="attention")(normed, rotation, pool, view)
-        x, normed = AddNorm(arch.norm_eps, ops, name="mlp_norm")(Stream(x, update))
-        return Stream(x, GatedMLP(name="mlp")(normed)), pool
+def embed(arch: Architecture, ops: Operations, table: Any, token_ids: Array) -> Array:
+    """i32[T] -> [T, E]. Zeros for padding, and for ids that only a drafter's target has."""
+    rows, scale = look_up(table, token_ids), arch.embedding_scale
+    return (
+        rows if scale == 1 else rows * np.array(scale, ops.dtype).astype(np.float32)
+    )  # as trained
 
 
 @functools.partial(jax.jit, static_argnums=0)  # layers of a kind are traced and lowered once
@@ -71,19 +75,23 @@ def run_layers(
     arch: Architecture,
     ops: Operations,
     params: Any,
-    inputs: tuple[Stream, Rotation],
+    inputs: Inputs,
     pools: list[Any],
-    view: CacheView,
+    views: list[CacheView],
 ) -> tuple[list[Stream], list[Any]]:
     """-> the stream before the first layer and after each, and the new pools."""
-    stream, rotation = inputs
-    streams, new_pools = [stream], []
-    for index, pool in enumerate(pools):
-        layer = DecoderLayer(arch, ops, arch.is_recurrent(index), parent=None)
-        stream, pool = _apply(layer, params[f"layers_{index}"], stream, rotation, pool, view)
+    streams, pools = [inputs.stream], list(pools)
+    for index, (spec, view) in enumerate(zip(arch.layers, views, strict=True)):
+        source = spec.attention.kv_layer if spec.attention else None
+        stream, pools[index] = _apply(
+            DecoderLayer(spec, arch.norm_eps, ops, parent=None),
+            params[f"layers_{index}"],
+            streams[-1],
+            pools[index if source is None else source],
+            inputs.context(arch, index, view),
+        )
         streams.append(stream)
-        new_pools.append(pool)
-    return streams, new_pools
+    return streams, pools
 
 
 class Decoder(nn.Module):
@@ -107,25 +115,35 @@ class Decoder(nn.Module):
         return self.hidden_states(streams[-1]), pools
 
     def residual_streams(
-        self,
-        token_ids: Array,
-        positions: Array,
-        pools: list[Any],
-        view: CacheView,
-        pictures: Pictures | None,
+        self, token_ids: Array, pools: list[Any], view: StepView, pictures: Pictures | None
     ) -> tuple[list[Stream], list[Any]]:
-        """token_ids, positions: i32[T] -> the embeddings and each layer's output, and new pools."""
-        inputs = first_inputs(self.arch, self.ops, self.embed(token_ids), positions, pictures)
-        return run_layers(self.arch, self.ops, self.variables["params"], inputs, pools, view)
+        """token_ids: i32[T] -> the embeddings and each layer's output, and new pools."""
+        arch, embedded = self.arch, self.embed(token_ids)
+        inputs = first_inputs(arch, self.ops, embedded, view.positions, pictures, view.is_long)
+        if arch.own_vocab_size:
+            inputs = inputs._replace(own=self._own_inputs(token_ids, embedded))
+        views = [view.of(layer) for layer in arch.layers]
+        return run_layers(arch, self.ops, self.variables["params"], inputs, pools, views)
 
     def hidden_states(self, stream: Stream) -> Array:
         return self.norm(stream, jnp.float32)[1]
 
     def embed(self, token_ids: Array) -> Array:
-        """i32[T] -> [T, E]. Zeros for padding, and for ids that only a drafter's target has."""
         table: Any = self.head if self.arch.tied_head else self.get_variable("params", "embedding")
-        return look_up(table, token_ids)
+        return embed(self.arch, self.ops, table, token_ids)
 
     def logits(self, hidden: Array) -> Array:
         """f32[R, E] -> f32[R, V]."""
-        return self.head.product(hidden, jnp.float32)
+        logits, cap = self.head.product(hidden, jnp.float32), self.arch.logit_cap
+        if self.arch.logit_scale != 1:
+            logits *= self.arch.logit_scale
+        return cap * jnp.tanh(logits / cap) if cap else logits
+
+    def _own_inputs(self, token_ids: Array, embedded: Array) -> Array:
+        """Half of each comes from the token's embedding, and half from a table of its own."""
+        arch, params = self.arch, self.variables["params"]["own"]
+        shape = len(token_ids), arch.num_layers, arch.layers[0].own_width
+        projected = params["weight"].product(embedded, jnp.float32) * arch.hidden_size**-0.5
+        normed = rms_norm(projected.reshape(shape), params["norm"]["scale"], arch.norm_eps)
+        rows = look_up(params["embedding"], token_ids).astype(jnp.float32).reshape(shape)
+        return (normed + rows * shape[2] ** 0.5) * 0.5**0.5

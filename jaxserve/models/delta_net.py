@@ -4,16 +4,17 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jax import Array
 
-from jaxserve.architectures.records import Architecture
-from jaxserve.models.attention import CacheView, PackedView
+from jaxserve.architectures.records import DeltaNet
 from jaxserve.models.layers import RMSNorm
 from jaxserve.models.linear import Linear
 from jaxserve.models.operations import Operations
 from jaxserve.models.recurrence import DeltaCache, DeltaInputs, run_rows
+from jaxserve.models.views import CacheView, PackedView
 
 
 class GatedDeltaNet(nn.Module):
-    arch: Architecture
+    spec: DeltaNet
+    eps: float
     ops: Operations
 
     @nn.compact
@@ -21,8 +22,7 @@ class GatedDeltaNet(nn.Module):
         self, x: Array, cache: DeltaCache | None, view: CacheView | PackedView
     ) -> tuple[Array, DeltaCache | None]:
         """x: [T, E] -> [T, E], new cache. A packed view has no cache."""
-        delta, zeros = self.arch.delta, nn.initializers.zeros
-        assert delta
+        delta, zeros = self.spec, nn.initializers.zeros
         heads, group = delta.num_key_heads, delta.group
         # All that belongs to a key head lies together, so one split over J shards the layer.
         num_values = group * delta.value_dim
@@ -37,5 +37,5 @@ class GatedDeltaNet(nn.Module):
         conv = self.param("conv", zeros, (delta.conv_tokens, heads, delta.conv_width))
         rows = view.rows if isinstance(view, PackedView) else view.recurrent
         out, cache = run_rows(delta, self.ops, inputs, conv, cache, rows)
-        out = RMSNorm(self.arch.norm_eps, name="norm")(out) * nn.silu(gate).reshape(out.shape)
+        out = RMSNorm(self.eps, name="norm")(out) * nn.silu(gate).reshape(out.shape)
         return Linear(name="out")(out.reshape(len(x), -1)), cache

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
+from jaxserve.architectures.records import ClampedSwiglu, Mlp
 from jaxserve.models.linear import Linear
 from jaxserve.models.operations import Operations
 from pallas_kernels.norm import rms_norm
@@ -46,8 +47,18 @@ class AddNorm(nn.Module):
 
 
 class GatedMLP(nn.Module):
+    spec: Mlp
+
     @nn.compact
     def __call__(self, x: Array) -> Array:
-        """[T, E] -> [T, E]. XLA makes one kernel of the activation and its gate."""
-        both = Linear(name="gate_up")(x).astype(jnp.float32)
-        return Linear(name="down")(nn.silu(both[:, 0]) * both[:, 1])
+        """[T, E] -> [T, E]."""
+        return Linear(name="down")(gated(self.spec, Linear(name="gate_up")(x)))
+
+
+def gated(mlp: Mlp, both: Array) -> Array:
+    """[T, 2, width] -> f32[T, width]. XLA makes one kernel of the activation and its gate."""
+    gate, up = jnp.unstack(both.astype(jnp.float32), axis=1)
+    if isinstance(clamped := mlp.activation, ClampedSwiglu):
+        gate, up = jnp.minimum(gate, clamped.limit), jnp.clip(up, -clamped.limit, clamped.limit)
+        return (up + 1) * gate * nn.sigmoid(clamped.alpha * gate)
+    return (nn.gelu(gate) if mlp.activation == "gelu" else nn.silu(gate)) * up

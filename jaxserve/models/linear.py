@@ -126,8 +126,10 @@ class Panels(FloatMatrix):
         panels = lax.bitcast_convert_type(panels.reshape(-1, depth, PANEL), stored)
         return cls(panels, tuple(out_shape), jnp.dtype(dtype))
 
-    def product(self, x: Array, dtype: DTypeLike | None = None) -> Array:
-        flat = matmul(x.astype(jnp.float32), self.panels, math.prod(self.out_shape))
+    def product(
+        self, x: Array, dtype: DTypeLike | None = None, sizes: Array | None = None
+    ) -> Array:
+        flat = matmul(x.astype(jnp.float32), self.panels, math.prod(self.out_shape), sizes)
         return flat.reshape(len(x), *self.out_shape).astype(dtype or self.dtype)
 
     def rows(self, indices: Array) -> Array:
@@ -153,8 +155,10 @@ class CoupledPanels(Panels):
         words = matrix.astype(dtype).view(jnp.uint32)
         return cls(cut_into_panels(words), matrix.shape[:-1], jnp.dtype(dtype))
 
-    def product(self, x: Array, dtype: DTypeLike | None = None) -> Array:
-        return super().product(x.astype(jnp.bfloat16).view(jnp.float32), dtype)
+    def product(
+        self, x: Array, dtype: DTypeLike | None = None, sizes: Array | None = None
+    ) -> Array:
+        return super().product(x.astype(jnp.bfloat16).view(jnp.float32), dtype, sizes)
 
     def rows(self, indices: Array) -> Array:
         return super().rows(indices).view(jnp.bfloat16)

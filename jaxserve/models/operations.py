@@ -19,13 +19,14 @@ from jaxserve.errors import StartError
 from jaxserve.models.linear import CoupledPanels, Dense, FloatMatrix, Panels, Transposed
 from jaxserve.sharding import split_on
 from pallas_kernels.cutoff import find_cutoff, find_cutoff_xla
+from pallas_kernels.grouped import grouped_matmul, grouped_matmul_xla
 from pallas_kernels.norm import add_norm, add_norm_xla
 from pallas_kernels.prefill_gpu import prefill_tile
 from pallas_kernels.quantised import quantised_matmul_xla
 from pallas_kernels.quantised_gpu import quantised_matmul
 from pallas_kernels.rope_gpu import rope_store
 from pallas_kernels.rope_xla import rope_store_xla
-from pallas_kernels.triton_rules import MAX_HEAD_DIM
+from pallas_kernels.triton_rules import MAX_PAGED_HEAD_DIM
 
 CHUNK_TOKENS = 16
 
@@ -48,6 +49,7 @@ class Operations:
     delta_step: Callable[..., tuple[Array, Array]] = kernels.delta_step_xla
     find_cutoff: Callable[..., Array] = find_cutoff_xla
     quantised_matmul: Callable[..., Array] = quantised_matmul_xla
+    grouped_matmul: Callable[..., Array] = grouped_matmul_xla
     has_fp8_pool: bool = False
     chunk_tokens: int = CHUNK_TOKENS  # of the vocabulary, when its best tokens are selected
     is_row_by_row: bool = True  # a CPU would rather loop than pad, and a GPU the reverse
@@ -75,7 +77,12 @@ class Operations:
 
 
 def choose_operations(
-    config: EngineConfig, mesh: Mesh, dtype: np.dtype, head_dim: int, *, is_native: bool = False
+    config: EngineConfig,
+    mesh: Mesh,
+    dtype: np.dtype,
+    head_dims: set[int],
+    *,
+    is_native: bool = False,
 ) -> Operations:
     """`is_native` says that the native CPU kernels are loaded, and may be used."""
     device, backend = mesh.devices.flat[0], config.attention_backend
@@ -88,8 +95,8 @@ def choose_operations(
         "has_fp8_pool": config.kv_cache_dtype == "fp8",
     }
     if backend == "pallas" or (backend == "auto" and not on_cpu):
-        table |= _pallas(config, device, dtype, head_dim)
-    elif backend == "auto" and is_native and has_head_size(head_dim):
+        table |= _pallas(config, device, dtype, max(head_dims, default=0))
+    elif backend == "auto" and is_native and all(map(has_head_size, head_dims)):
         table |= {
             "attention_name": "native",
             "attend": paged_attention_native,
@@ -103,26 +110,30 @@ def _pallas(config: EngineConfig, device: Any, dtype: np.dtype, head_dim: int) -
     interpret = device.platform == "cpu"
     capability = "9.0" if interpret else str(getattr(device, "compute_capability", ""))
     remedy = "use --attention-backend xla"
-    if head_dim > MAX_HEAD_DIM:
-        raise StartError(f"head_dim {head_dim} is over {MAX_HEAD_DIM}; {remedy}")
+    if head_dim > MAX_PAGED_HEAD_DIM:
+        raise StartError(f"head_dim {head_dim} is over {MAX_PAGED_HEAD_DIM}; {remedy}")
     if capability.startswith(("6.", "7.")):
         raise StartError(f"the attention kernel needs an Ampere card or newer; {remedy}")
     has_large_tiles = config.large_prefill_tiles and dtype != jnp.float32  # no tensor cores for it
     table = {
         "attend": bind(
-            kernels.paged_attention,
-            fused_merge=config.fused_kernels,
-            prefill_tile=prefill_tile(capability, head_dim) if has_large_tiles else None,
+            _attend_on, capability if has_large_tiles else None, fused_merge=config.fused_kernels
         ),
         "attend_packed": kernels.packed_attention,
         "delta_step": kernels.delta_step,
     }
     if config.fused_kernels:
         table |= {"add_norm": add_norm, "rope_store": rope_store, "find_cutoff": find_cutoff}
-        table["quantised_matmul"] = quantised_matmul
+        table |= {"quantised_matmul": quantised_matmul, "grouped_matmul": grouped_matmul}
     return {
         **{name: bind(kernel, interpret=interpret) for name, kernel in table.items()},
         "attention_name": "pallas (interpreted)" if interpret else "pallas",
         "is_row_by_row": False,
         "matrix": Dense,
     }
+
+
+def _attend_on(capability: str | None, queries: Array, *inputs: Any, **options: Any) -> Array:
+    """With the prefill tile for that card, if one is named, and for this layer's head size."""
+    tile = prefill_tile(capability, queries.shape[2]) if capability else None
+    return kernels.paged_attention(queries, *inputs, prefill_tile=tile, **options)

@@ -91,9 +91,13 @@ class PackedPanels(Matrix):
         panels = jax.tree.map(cut_into_panels, _with_codes_as(jnp.uint32, matrix))
         return cls(panels, matrix.shape[:-1], jnp.dtype(dtype), is_exact)
 
-    def product(self, x: Array, dtype: DTypeLike | None = None) -> Array:
+    def product(
+        self, x: Array, dtype: DTypeLike | None = None, sizes: Array | None = None
+    ) -> Array:
         width = math.prod(self.out_shape)
-        flat = packed_matmul(x.astype(jnp.float32), self.panels, width, is_exact=self.is_exact)
+        flat = packed_matmul(
+            x.astype(jnp.float32), self.panels, width, sizes, is_exact=self.is_exact
+        )
         return flat.reshape(len(x), *self.out_shape).astype(dtype or self.dtype)
 
     def rows(self, indices: Array) -> Array:

@@ -7,22 +7,20 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxserve.architectures.records import Architecture
-from jaxserve.models.decoder import Pictures, first_inputs
+from jaxserve.models.decoder import Inputs, Pictures, embed, first_inputs
 from jaxserve.models.layers import RMSNorm, Stream
-from jaxserve.models.linear import Linear, look_up
+from jaxserve.models.linear import Linear
 from jaxserve.models.operations import Operations
-from pallas_kernels.rope_xla import Rotation
 
 
 class PromptEmbedding(nn.Module):
     arch: Architecture
     ops: Operations
 
-    def __call__(
-        self, token_ids: Array, positions: Array, pictures: Pictures | None
-    ) -> tuple[Stream, Rotation]:
+    def __call__(self, token_ids: Array, positions: Array, pictures: Pictures | None) -> Inputs:
         table: Any = self.get_variable("params", "embedding")
-        return first_inputs(self.arch, self.ops, look_up(table, token_ids), positions, pictures)
+        embedded = embed(self.arch, self.ops, table, token_ids)
+        return first_inputs(self.arch, self.ops, embedded, positions, pictures)
 
 
 class Readout(nn.Module):

@@ -1,25 +1,40 @@
 """Rotary position embeddings, plain, scaled, partial, and along several axes."""
 
 import math
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxserve.architectures.records import DividedScaling, Llama3Scaling, Rope, YarnScaling
+from jaxserve.architectures.records import (
+    DividedScaling,
+    Llama3Scaling,
+    LongScaling,
+    Rope,
+    Scaling,
+    YarnScaling,
+)
 from pallas_kernels.rope_xla import Rotation
 
 
-def rotation_at(positions: Array, rope: Rope, head_dim: int) -> Rotation:
-    """positions: i32[T], or for M-RoPE i32[3, T]: time, row and column."""
-    frequencies = _frequencies(rope, int(head_dim * rope.fraction))
+def rotation_at(positions: Array, rope: Rope, is_long: Array | None = None) -> Rotation:
+    """positions: i32[T], or for M-RoPE i32[3, T]: time, row and column.
+
+    is_long: bool[T] marks the tokens of sequences that LongRoPE counts as long.
+    """
+    scaling, is_moving = rope.scaling, np.arange(rope.num_pairs) < rope.num_pairs - rope.num_still
+    frequencies: Any = _frequencies(rope.theta, rope.num_pairs, scaling) * is_moving
+    if isinstance(scaling, LongScaling) and is_long is not None:
+        slow = _frequencies(rope.theta, rope.num_pairs, DividedScaling(scaling.long))
+        frequencies = jnp.where(is_long[:, None], slow, frequencies)
     if positions.ndim == 1:
         by_pair = positions[:, None]
     else:
-        turn, axis = np.divmod(np.arange(len(frequencies)), 3)
+        turn, axis = np.divmod(np.arange(rope.num_pairs), 3)
         by_pair = positions[np.where(turn < np.array(rope.sections)[axis], axis, 0)].T
     angles = by_pair.astype(jnp.float32) * frequencies
-    gain = rope.scaling.attention_factor if isinstance(rope.scaling, YarnScaling) else 1.0
+    gain = scaling.attention_factor if isinstance(scaling, YarnScaling | LongScaling) else 1.0
 
     def sines() -> Rotation:
         return Rotation(jnp.cos(angles) * gain, jnp.sin(angles) * gain)
@@ -28,31 +43,40 @@ def rotation_at(positions: Array, rope: Rope, head_dim: int) -> Rotation:
         """XLA:CPU would take the sines again for every head of every layer, but for this branch."""
         return lax.cond(angles[0, 0] < jnp.inf, sines, lambda: Rotation(angles, angles))
 
-    return lax.platform_dependent(cpu=sines_once, default=sines)
+    rotation = lax.platform_dependent(cpu=sines_once, default=sines)
+    return rotation._replace(query_gain=_query_gain(by_pair[:, 0], rope))
 
 
 def rotation_on_grid(places: Array, theta: float, head_dim: int) -> Rotation:
     """places: i32[2, T]. Half of the pairs turn with the row, and half with the column."""
-    frequencies = _frequencies(Rope(theta, None), head_dim // 2)
+    frequencies = _frequencies(theta, head_dim // 4, None)
     angles = (places.T[:, :, None] * frequencies).reshape(places.shape[1], -1)
     return Rotation(jnp.cos(angles), jnp.sin(angles))
 
 
-def _frequencies(rope: Rope, head_dim: int) -> np.ndarray:
-    """Radians per position -> f32[D/2]. Scalings slow the slow pairs and keep the fast."""
-    pairs = np.arange(head_dim // 2)
+def _query_gain(positions: Array, rope: Rope) -> Array | None:
+    if rope.query_growth:
+        rate, period = rope.query_growth
+        return rope.query_gain * (1 + rate * jnp.log1p((positions // period).astype(jnp.float32)))
+    is_usual = math.isclose(rope.query_gain, 1)
+    return None if is_usual else jnp.full(len(positions), rope.query_gain, jnp.float32)
+
+
+def _frequencies(theta: float, num_pairs: int, scaling: Scaling | None) -> np.ndarray:
+    """Radians per position -> f32[pairs]. Scalings slow the slow pairs and keep the fast."""
+    pairs = np.arange(num_pairs)
     # Rounded before the division, as in training: a last-bit difference grows with the position.
-    plain = 1 / (rope.theta ** (2 * pairs / head_dim)).astype(np.float32)
-    scaling = rope.scaling
+    plain = 1 / (theta ** (pairs / num_pairs)).astype(np.float32)
     if scaling is None:
         return plain
-    if isinstance(scaling, DividedScaling):
-        return plain / np.array(scaling.divisors, np.float32)
+    if isinstance(scaling, DividedScaling | LongScaling):
+        divisors = scaling.short if isinstance(scaling, LongScaling) else scaling.divisors
+        return plain / np.array(divisors, np.float32)
     if isinstance(scaling, Llama3Scaling):
         turns = scaling.original_positions * plain / (2 * math.pi)
         slowed = np.interp(turns, [scaling.low_freq_factor, scaling.high_freq_factor], [1, 0])
     else:
-        slowed = np.interp(pairs, _yarn_ramp(scaling, rope.theta, head_dim), [0, 1])
+        slowed = np.interp(pairs, _yarn_ramp(scaling, theta, 2 * num_pairs), [0, 1])
     return (plain * (1 - slowed + slowed / scaling.factor)).astype(np.float32)
 
 

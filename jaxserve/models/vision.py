@@ -12,11 +12,12 @@ import numpy as np
 from jax import Array
 
 from jaxserve.architectures.vision import FRAMES, MERGE, Vision
-from jaxserve.models.attention import PackedView, attend_packed
+from jaxserve.models.attention import attend_packed
 from jaxserve.models.linear import Linear
 from jaxserve.models.operations import Operations, bind
 from jaxserve.models.rope import rotation_on_grid
-from jaxserve.models.weight_map import Weight, projection, reshaped, within
+from jaxserve.models.views import PackedView
+from jaxserve.models.weights import Weight, projection, reshaped, within
 from pallas_kernels.rope_xla import Rotation
 
 

@@ -15,7 +15,7 @@ from jaxserve.weights.gguf.header import parts_of
 from jaxserve.weights.manifest import sha256_of, verify_files
 from jaxserve.weights.opening import open_tensors
 from jaxserve.weights.quantising import QuantisingTensors
-from jaxserve.weights.source import LICENCES, SETTINGS, Source, read_json
+from jaxserve.weights.source import LICENCES, SETTINGS, TOOL_TEMPLATE, Source, read_json
 from jaxserve.weights.tensors import Tensors, model_files
 
 
@@ -35,8 +35,9 @@ def convert(source: Source, output: Path, quantization: str | None = None) -> in
         verify_files(source)
     source.licence_folder()
     stored = open_tensors(source.weights_folder())
-    patterns = [*SETTINGS, *LICENCES, READOUT_FILE]
-    small = {path.name: path for each in patterns for path in folder.glob(each) if path.is_file()}
+    patterns = [*SETTINGS, *LICENCES, READOUT_FILE, TOOL_TEMPLATE]
+    found = (path for each in patterns for path in folder.glob(each) if path.is_file())
+    small = {path.relative_to(folder).as_posix(): path for path in found}
     reader: Tensors = QuantisingTensors(stored, quantization) if quantization else stored
     names = tqdm(sorted(stored.names()), desc="Reading", leave=False, disable=None)
     tensors = {name: reader.read(name, stored.shape(name)) for name in names}

@@ -32,6 +32,7 @@ class Batch(NamedTuple):
     query_len: Any  # i32[R]
     slot: Any  # i32[R]
     states: Any  # i32[R, 4] for a hybrid model: the row's StateUse
+    is_long: Any  # i32[R] under LongRoPE: 1 for a prefill of a long sequence
 
 
 class BatchShape(NamedTuple):
@@ -44,7 +45,8 @@ class BatchShape(NamedTuple):
     def field_shapes(self) -> list[tuple[int, ...]]:
         rows = min(self.num_tokens, self.limits.max_num_seqs)
         states = (rows, len(StateUse._fields) if self.limits.num_states else 0)
-        return [*[(self.num_tokens,)] * 3, *[(rows,)] * 3, states]
+        is_long = (rows if self.limits.max_short_tokens else 0,)
+        return [*[(self.num_tokens,)] * 3, *[(rows,)] * 3, states, is_long]
 
     def views(self, packed: Any) -> Batch:
         return Batch(*split(packed, self.field_shapes))
@@ -80,6 +82,8 @@ class BatchShape(NamedTuple):
             batch.slot[index], at = sequence.slot, at + length
             if self.limits.num_states:
                 batch.states[index] = states
+            if sequence.is_long:
+                batch.is_long[index] = 1
         return scratch.copy()
 
 

@@ -14,11 +14,11 @@ import numpy as np
 
 from jaxserve.architectures.records import Architecture
 from jaxserve.config import Limits
-from jaxserve.models.attention import PackedView
-from jaxserve.models.decoder import DecoderLayer
+from jaxserve.models.decoder_layer import DecoderLayer
 from jaxserve.models.operations import Operations
 from jaxserve.models.readout import PromptEmbedding, Readout
-from jaxserve.models.weight_map import Params
+from jaxserve.models.views import PackedView
+from jaxserve.models.weights import Params
 from jaxserve.request import DecisionPrompt
 from jaxserve.runtime.compiler import Call, Compiler, Stage
 from jaxserve.runtime.pictures import PictureEncoder, Span
@@ -52,7 +52,9 @@ class Decider:
         self._buckets = Buckets(longest, 128, halves=True)
         stage = functools.partial(Stage, compiler)
         self._embed, self._read = stage(PromptEmbedding(arch, ops)), stage(Readout(arch))
-        self._layers = {kind: stage(DecoderLayer(arch, ops, kind)) for kind in (False, True)}
+        self._layers = {
+            spec: stage(DecoderLayer(spec, arch.norm_eps, ops)) for spec in {*arch.layers}
+        }
 
     def launch(self, prompts: Sequence[DecisionPrompt]) -> jax.Array:
         """-> f32[at least as many rows, codes], without waiting for it."""
@@ -79,11 +81,12 @@ class Decider:
         rows = PackedRows(*(place(array, self.ops.mesh) for array in (starts, lengths)))
         params, view = self.params, PackedView(rows, self._is_causal)
 
-        x, rotation = call(
+        inputs = call(
             self._embed, {"embedding": params["embedding"]}, token_ids, positions, pictures
         )
-        for index in range(self._arch.num_layers):
-            layer = self._layers[self._arch.is_recurrent(index)]
-            x, _ = call(layer, params[f"layers_{index}"], x, rotation, None, view)
+        x = inputs.stream
+        for index, spec in enumerate(self._arch.layers):
+            context = inputs.context(self._arch, index, view)
+            x, _ = call(self._layers[spec], params[f"layers_{index}"], x, None, context)
         ends = {name: params[name] for name in ("norm", "readout")}
         return call(self._read, ends, x, starts + lengths - 1)

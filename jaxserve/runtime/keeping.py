@@ -7,11 +7,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxserve.config import NO_STATE, PAGE_TOKENS
-from jaxserve.models.operations import Operations
+from jaxserve.models.block_drafter import Model
 from jaxserve.models.recurrence import DeltaCache, keep_drafts
 from jaxserve.runtime.batch import NodesShape
 from jaxserve.runtime.programs import in_pool
-from jaxserve.runtime.state import ModelState, SlotView
+from jaxserve.runtime.state import ModelState, SlotView, table_of
 from jaxserve.runtime.uploads import NO_TOKEN
 from jaxserve.scheduling.chains import NO_DRAFT
 from pallas_kernels.rope_xla import move_tokens
@@ -20,7 +20,7 @@ MOVE_TOKENS = 32  # whose KV is moved at a time
 
 
 def keep(
-    ops: Operations,
+    model: Model,
     shape: NodesShape,
     _: None,
     state: ModelState,
@@ -37,18 +37,18 @@ def keep(
 
     if limits.num_chains > 1:  # a hedge that won moves to the lead's place, always backwards
         places = [
-            in_pool(slots.page_table, slot[:, None], start[:, None] + at) for at in (paths, depth)
+            in_pool(table, slot[:, None], start[:, None] + at)
+            for table in slots.page_tables
+            for at in (paths, depth)
         ]
-        moves = jnp.stack(places, axis=2).reshape(-1, 2)
+        moves = jnp.stack(places, axis=2).reshape(paths.size, -1)
+        tables = {index: table_of(layer, limits) for index, layer in enumerate(model.arch.layers)}
+
+        def move(layer: int, pool: Array, block: Array) -> Array:
+            return move_tokens(pool, *block.T.reshape(-1, 2, len(block))[tables.get(layer, 0)])
+
         is_moved = (is_kept & (paths != depth)).ravel()
-        pools = _in_blocks(
-            pools,
-            False,
-            lambda pool, block: move_tokens(pool, *block.T),
-            moves,
-            is_moved,
-            MOVE_TOKENS,
-        )
+        pools = _in_blocks(pools, False, move, moves, is_moved, MOVE_TOKENS)
 
     if limits.num_states:
         path = jnp.where(is_kept, chains.node[:, 0, :1] + paths, NO_STATE)
@@ -60,14 +60,21 @@ def keep(
         has_snapshot = has_drafts & (snapshot != NO_STATE) & (to_boundary <= count)
         is_used = jnp.stack([has_snapshot, has_drafts], axis=1).ravel()
         folds = folds.reshape(len(is_used), -1)
-        pools = _in_blocks(pools, True, keep_drafts, folds, is_used, ops.draft_rows_at_once)
+        pools = _in_blocks(
+            pools,
+            True,
+            lambda _, *own: keep_drafts(*own),
+            folds,
+            is_used,
+            model.ops.draft_rows_at_once,
+        )
     return state._replace(pools=pools)
 
 
 def _in_blocks(
     pools: list[Any],
     is_recurrent: bool,
-    update: Callable[[Any, Array], Any],
+    update: Callable[[int, Any, Array], Any],
     lines: Array,
     is_used: Array,
     length: int,
@@ -75,13 +82,15 @@ def _in_blocks(
     """Update the pools of one kind with the used lines, in order and `length` at a time."""
     (order,) = jnp.nonzero(is_used, size=len(lines) + length, fill_value=len(lines))
     chosen = {
-        at: pool for at, pool in enumerate(pools) if isinstance(pool, DeltaCache) == is_recurrent
+        at: pool
+        for at, pool in enumerate(pools)
+        if pool is not None and isinstance(pool, DeltaCache) == is_recurrent
     }
 
     def step(index: Array, own: dict[int, Any]) -> dict[int, Any]:
         at = lax.dynamic_slice_in_dim(order, index * length, length)
         block = lines.at[at].get(mode="fill", fill_value=NO_STATE)
-        return {layer: update(pool, block) for layer, pool in own.items()}
+        return {layer: update(layer, pool, block) for layer, pool in own.items()}
 
     chosen = lax.fori_loop(0, -(-is_used.sum() // length), step, chosen)
     return [chosen.get(layer, pool) for layer, pool in enumerate(pools)]

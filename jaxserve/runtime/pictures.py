@@ -16,11 +16,11 @@ import numpy as np
 
 from jaxserve.architectures.vision import FRAMES, MERGE, Vision
 from jaxserve.config import Limits
-from jaxserve.models.attention import PackedView
 from jaxserve.models.decoder import Pictures
 from jaxserve.models.operations import Operations
+from jaxserve.models.views import PackedView
 from jaxserve.models.vision import Merger, PatchEmbedding, Patches, VisionBlock
-from jaxserve.models.weight_map import Params
+from jaxserve.models.weights import Params
 from jaxserve.request import Picture, Placed
 from jaxserve.runtime.compiler import Call, Compiler, Stage
 from jaxserve.runtime.staging import Staging

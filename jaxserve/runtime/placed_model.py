@@ -9,7 +9,7 @@ from jaxserve.config import Limits
 from jaxserve.models.block_drafter import Model
 from jaxserve.models.linear import Dense, Transposed
 from jaxserve.models.operations import Operations
-from jaxserve.models.weight_map import Params
+from jaxserve.models.weights import Params
 from jaxserve.runtime import programs
 from jaxserve.runtime.batch import BatchShape, NodesShape, Scratch
 from jaxserve.runtime.compiler import Compiler, Program

@@ -6,11 +6,11 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxserve.config import PAGE_TOKENS, Limits
-from jaxserve.models.attention import CacheView
 from jaxserve.models.block_drafter import Model
 from jaxserve.models.decoder import Pictures
 from jaxserve.models.recurrence import RecurrentRows
-from jaxserve.models.weight_map import Params
+from jaxserve.models.views import CacheView, StepView
+from jaxserve.models.weights import Params
 from jaxserve.runtime.batch import FROM_SLOT, Batch, BatchShape, NodesShape
 from jaxserve.runtime.state import ModelState, SlotView
 from jaxserve.runtime.uploads import Download
@@ -34,33 +34,30 @@ def forward(
     pictures: Pictures | None,
 ) -> ModelState:
     batch = shape.views(packed)
-    row, positions, view = locate(shape.limits, batch, slots)
+    row, view = locate(shape.limits, batch, slots)
     slot = batch.slot[row]
     token_ids = decode_drafts(batch.token_ids, slots.drafts, slot)
     newest = slots.last_token.at[slot].get(mode="clip")
     token_ids = jnp.where(batch.token_ids == FROM_SLOT, newest, token_ids)
-    inputs = token_ids, positions, state.pools, view, pictures
+    inputs = token_ids, state.pools, view, pictures
     outputs: Any = model.apply({"params": params}, *inputs)
     hidden, pools = outputs
     return ModelState(pools, state.hidden.at[: len(hidden)].set(hidden))
 
 
-def locate(limits: Limits, batch: Batch, slots: SlotView) -> tuple[Array, Array, CacheView]:
-    """-> each token's row and position, i32[T], and where it writes and reads."""
+def locate(limits: Limits, batch: Batch, slots: SlotView) -> tuple[Array, StepView]:
+    """-> each token's row, i32[T], and where it lies, writes and reads."""
     query_end = jnp.cumsum(batch.query_len)
     query_start = query_end - batch.query_len
     is_idle = slots.is_done.at[batch.slot].get(mode="fill", fill_value=True)
     query_len = jnp.where(is_idle, 0, batch.query_len)
     is_decode = batch.start == FROM_SLOT
     start = jnp.where(is_decode, slots.length.at[batch.slot].get(mode="clip"), batch.start)
-    page_table = slots.page_table.at[batch.slot].get(mode="clip")
 
     token = jnp.arange(len(batch.token_ids))
     row = jnp.minimum((query_end <= token[:, None]).sum(axis=1), len(query_end) - 1)
     offset = token - query_start[row]
-    place = start[row] + offset
-    write_at = in_pool(slots.page_table, batch.slot[row], place)
-    write_at = jnp.where(offset < query_len[row], write_at, limits.kv_cache_tokens)
+    place, is_live = start[row] + offset, offset < query_len[row]
 
     sees = recurrent = None
     if limits.max_drafts:
@@ -68,10 +65,24 @@ def locate(limits: Limits, batch: Batch, slots: SlotView) -> tuple[Array, Array,
         in_gap = (seen >= batch.gap_start[:, None]) & (seen < batch.gap_end[:, None])
         sees = (seen <= offset[:, None]) & ~in_gap
     tail_mask = sees if limits.num_chains > 1 else None
-    rows = PagedRows(query_start, query_len, start + query_len, page_table, tail_mask)
     if batch.states.size:
         recurrent = RecurrentRows._make([query_start, query_len, is_decode, *batch.states.T, sees])
-    return row, place - (batch.gap_end - batch.gap_start), CacheView(write_at, rows, recurrent)
+
+    def through(table: Array, num_pages: int) -> CacheView:
+        write_at = jnp.where(
+            is_live, in_pool(table, batch.slot[row], place), num_pages * PAGE_TOKENS
+        )
+        own = table.at[batch.slot].get(mode="clip")
+        rows = PagedRows(query_start, query_len, start + query_len, own, tail_mask)
+        return CacheView(write_at, rows, is_live, recurrent)
+
+    whole, windowed, is_long = through(slots.page_tables[0], limits.num_pages), None, None
+    if limits.sliding_window:
+        windowed = through(slots.page_tables[1], limits.num_window_pages)
+    if batch.is_long.size:
+        is_long = ((batch.is_long > 0) | (start >= limits.max_short_tokens))[row]
+    gap, fork = batch.gap_end - batch.gap_start, start[row] + batch.gap_start
+    return row, StepView(whole, windowed, place - gap, fork, gap, is_long)
 
 
 def in_pool(page_table: Array, slot: Array, position: Array) -> Array:

@@ -25,7 +25,7 @@ from jaxserve.runtime.uploads import NO_TOKEN, Download, in_blocks
 from jaxserve.runtime.warmup import Trial, trials_of
 from jaxserve.sampling.state import SamplerState
 from jaxserve.scheduling.plan import Plan
-from jaxserve.scheduling.slots import Slots
+from jaxserve.scheduling.scheduler import Scheduler
 from jaxserve.sharding import shape_on
 
 SCORE_ROWS = 64  # prompt positions that reach the vocabulary at a time
@@ -62,18 +62,19 @@ class Runner(PlacedModel):
         compiler: Compiler,
         model: Model,
         limits: Limits,
-        slots: Slots,
+        scheduler: Scheduler,
         encoder: PictureEncoder | None,
     ) -> None:
         super().__init__(compiler, model, limits, encoder)
-        self._slots = slots
+        self._slots, self._windows = scheduler.slots, scheduler.windows
         self.sampler = Sampler(compiler, self.ops, limits, model.arch.vocab_size)
         table = limits.max_num_seqs, pages_for(limits.max_model_len)
-        self._page_table = self._table_shape = shape_on(self.ops.mesh, table, jnp.int32)
+        self._table_shapes = [shape_on(self.ops.mesh, table, jnp.int32) for _ in scheduler.pools]
+        self._page_tables = [*self._table_shapes]
         self._write_pages = Program(compiler, programs.write_pages, donate=(0,))
         self._score_block = Program(compiler, programs.score, model)
         self._keep = Program(
-            compiler, keep, self.ops, self.nodes_shape, donate=(0,), outputs=self.state_shardings
+            compiler, keep, model, self.nodes_shape, donate=(0,), outputs=self.state_shardings
         )
 
     @property
@@ -83,20 +84,22 @@ class Runner(PlacedModel):
     def allocate(self) -> None:
         super().allocate()
         self.sampler.allocate()
-        self._page_table = allocate(self._table_shape)
+        self._page_tables = allocate(self._table_shapes)
 
     def release(self) -> None:
         super().release()
         self.sampler.release()
-        self._page_table = self._table_shape
+        self._page_tables = [*self._table_shapes]
 
     def slot_view(self) -> SlotView:
         """With every page that the scheduler has handed out so far."""
         if self._slots.stale_tables:
-            self._write_table(self._slots.new_table_entries())
+            self._write_table(0, self._slots.new_table_entries())
+        if self._windows and self._windows.new_entries:
+            self._write_table(1, self._windows.new_table_entries())
         slots = self.slots
         return SlotView(
-            slots.last_token, slots.drafts, slots.length, slots.is_done, self._page_table
+            slots.last_token, slots.drafts, slots.length, slots.is_done, tuple(self._page_tables)
         )
 
     def launch(self, plan: Plan) -> Step:
@@ -150,7 +153,7 @@ class Runner(PlacedModel):
         for count in self.sampler.buckets.lengths:
             yield Trial(functools.partial(self._try_all_work, count))
         yield Trial(lambda: self.sampler.admit([]))
-        yield Trial(lambda: self._write_table(np.full((3, 1), NO_TOKEN)))
+        yield Trial(lambda: self._write_table(0, np.full((3, 1), NO_TOKEN)))
         yield Trial(lambda: self._score(np.zeros((2, 1), np.int32)))
         if limits.max_drafts and (limits.num_chains > 1 or limits.num_states):
             yield Trial(lambda: self._keep_drafts(self.head(nothing)))
@@ -162,9 +165,9 @@ class Runner(PlacedModel):
         self.logits = self.sampler.try_masks(self.logits)
         return self._sample(nodes)
 
-    def _write_table(self, entries: np.ndarray) -> None:
+    def _write_table(self, kind: int, entries: np.ndarray) -> None:
         for block in in_blocks(entries, TABLE_ENTRIES):
-            self._page_table = self._write_pages(None, self._page_table, block)
+            self._page_tables[kind] = self._write_pages(None, self._page_tables[kind], block)
 
     def _run(self, plan: Plan, at_least: int = 0) -> Array:
         return self.forward(plan, self.slot_view(), at_least, self._slots.position_shift)

@@ -1,6 +1,7 @@
 """What stays on the device between steps."""
 
 import functools
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -9,7 +10,7 @@ from jax import Array
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
-from jaxserve.architectures.records import Architecture
+from jaxserve.architectures.records import Architecture, DeltaNet, LayerSpec
 from jaxserve.config import PAGE_TOKENS, Limits
 from jaxserve.models.attention import POOL_HEAD_AXIS
 from jaxserve.models.block_drafter import Model
@@ -19,7 +20,7 @@ from jaxserve.sharding import shape_on
 
 
 class ModelState(NamedTuple):
-    pools: list[Any]  # for each layer its KV, [2, J, N, P, D], or its DeltaCache
+    pools: list[Any]  # for each layer its KV, [2, J, N, P, D], its DeltaCache, or None
     hidden: Array  # f32[max T, E], the last step's output; one shape, whatever that step's bucket
 
 
@@ -30,25 +31,43 @@ class SlotView(NamedTuple):
     drafts: Any  # i32[S, C * K]
     length: Any  # i32[S]
     is_done: Any  # bool[S]
-    page_table: Any  # i32[S, M]
+    page_tables: Any  # i32[S, M] for the whole pages, and then for any window pages
 
 
 def pool_shapes(
     arch: Architecture, limits: Limits, dtype: DTypeLike, is_fp8: bool = False
 ) -> list[Any]:
-    """Recurrent states are never held in fp8."""
-    dims = (2, arch.num_kv_heads, limits.num_pages, PAGE_TOKENS, arch.head_dim)
-    pools = [jax.ShapeDtypeStruct(dims, jnp.uint8 if is_fp8 else dtype)] * arch.num_layers
-    if arch.delta:
-        num_pending = limits.max_nodes if limits.max_drafts else 0
-        for layer in arch.delta.layers:
-            pools[layer] = cache_shapes(arch.delta, limits.num_states, num_pending, dtype)
-    return pools
+    """Recurrent states are never held in fp8. A layer that reads another's KV has none."""
+
+    def shapes(layer: LayerSpec) -> Any:
+        if isinstance(mixer := layer.mixer, DeltaNet):
+            num_pending = limits.max_nodes if limits.max_drafts else 0
+            return cache_shapes(mixer, limits.num_states, num_pending, dtype)
+        if mixer.kv_layer is not None:
+            return None
+        num_pages = (limits.num_pages, limits.num_window_pages)[table_of(layer, limits)]
+        dims = 2, mixer.num_kv_heads, num_pages, PAGE_TOKENS, mixer.head_dim
+        return jax.ShapeDtypeStruct(dims, jnp.uint8 if is_fp8 else dtype)
+
+    return [*map(shapes, arch.layers)]
+
+
+def table_of(layer: LayerSpec, limits: Limits) -> int:
+    """Which of the page tables leads into its pool."""
+    return int(bool(limits.sliding_window and layer.attention and layer.attention.window))
+
+
+def drafting_limits(limits: Limits, arch: Architecture) -> Limits:
+    """A drafter's own. Its KV lies in whole pages, and a hybrid has two states for each slot."""
+    num_states = 2 * limits.max_num_seqs if arch.delta else 0
+    return replace(limits, max_drafts=0, num_chains=1, num_states=num_states, sliding_window=0)
 
 
 def model_state_shapes(model: Model, limits: Limits) -> ModelState:
     mesh, dtype, is_fp8 = model.ops.mesh, model.ops.dtype, model.ops.has_fp8_pool
-    pools = [pool for arch in model.stacks for pool in pool_shapes(arch, limits, dtype, is_fp8)]
+    pools = pool_shapes(model.arch, limits, dtype, is_fp8)
+    for arch in model.stacks[1:]:
+        pools += pool_shapes(arch, drafting_limits(limits, arch), dtype, is_fp8)
     pools = jax.tree.map(lambda pool: shape_on(mesh, pool.shape, pool.dtype, POOL_HEAD_AXIS), pools)
     hidden = (limits.max_num_batched_tokens, model.arch.hidden_size)
     return ModelState(pools, shape_on(mesh, hidden, jnp.float32))

@@ -70,9 +70,9 @@ class PagePool:
         for record in (self._idle, self._page_by_key, self._key_by_page):
             record.clear()
 
-    def demote(self, key: bytes) -> None:
-        """Make the page of that name, if it is idle, the next to be evicted."""
-        if (page := self._page_by_key.get(key, -1)) in self._idle:
+    def demote(self, page: int) -> None:
+        """Make it, if it is idle, the next to be evicted."""
+        if page in self._idle:
             self._idle.move_to_end(page, last=False)
 
     def release(self, pages: Sequence[int]) -> None:

@@ -23,6 +23,7 @@ from jaxserve.scheduling.sequence import Group, Sequence
 from jaxserve.scheduling.slots import Slots
 from jaxserve.scheduling.snapshots import Snapshots
 from jaxserve.scheduling.waiting import Waiting
+from jaxserve.scheduling.windows import Windows
 
 LONG_PREFILL_STEPS = 2
 LONG_CONTEXT = 2**14  # past it, attention makes a chunk slow, and one that has company is halved
@@ -35,6 +36,7 @@ class Scheduler:
         self.pool = PagePool(limits.num_pages)
         self.slots = Slots(limits)
         self.snapshots = Snapshots(limits, self.slots) if limits.num_states else None
+        self.windows = Windows(limits, self.slots) if limits.sliding_window else None
         self.waiting = Waiting()
         self.is_encoded: Callable[[Picture], bool] = lambda _: True
         self._prefilling: list[Sequence] = []  # running, with a part of their prefill unplanned
@@ -42,25 +44,34 @@ class Scheduler:
         self._favoured: Sequence | None = None  # it waits for room that was made for it
         self._has_lent = False  # pages to drafts
         self._max_step_tokens = limits.max_num_batched_tokens
-        self._window = limits.max_model_len
+        self._max_tokens = limits.max_model_len
+        self._max_short_tokens = limits.max_short_tokens or limits.max_model_len
         self._prefix_caching = prefix_caching
 
     def add(self, sequence: Sequence) -> None:
-        self.waiting.add(sequence, goes_first=sequence.request.goes_first)
+        self._wait(sequence, goes_first=sequence.request.goes_first)
 
     @property
     def num_running(self) -> int:
         """Of the unfinished sequences."""
         return len(self.slots.sequences) - sum(each.is_finished for each in self._leaving)
 
+    @property
+    def pools(self) -> list[PagePool]:
+        """Those of KV."""
+        return [self.pool, self.windows.pool] if self.windows else [self.pool]
+
     def clear_cache(self) -> None:
-        self.pool.clear()
+        for pool in self.pools:
+            pool.clear()
         if self.snapshots:
             self.snapshots.pool.clear()
 
     def plan(self) -> Plan:
         """The next step. It has no rows if there is no work, or a running step must end first."""
         plan, slots = Plan(), self.slots
+        if self.windows:
+            self.windows.slide()
         if not self._plan_decodes(plan):
             return plan
         slots.num_planned[plan.decodes] += 1
@@ -68,6 +79,8 @@ class Scheduler:
         if self.snapshots:
             self.snapshots.decode(plan)
         self._plan_prefills(plan)
+        if self._prefilling and not (plan or plan.num_preempted or slots.num_in_flight.any()):
+            self._preempt(plan)  # the prefills have run out of window pages
         return plan
 
     def borrow(self, rows: np.ndarray, num_tokens: np.ndarray | int) -> np.ndarray:
@@ -77,11 +90,10 @@ class Scheduler:
         """
         slots, self._has_lent = self.slots, True
         latest = slots.num_planned[rows] + slots.slack[rows] - 1
-        missing = np.minimum(latest + num_tokens, self._window) - slots.capacity[rows]
+        missing = np.minimum(latest + num_tokens, slots.ceiling[rows]) - slots.capacity[rows]
         for row in (missing > 0).nonzero()[0].tolist():
-            if count := min(pages_for(missing[row]), self.pool.num_free):
-                slots.add_pages(int(rows[row]), [self.pool.allocate() for _ in range(count)])
-        return np.minimum(slots.capacity[rows], self._window) - latest
+            self._grow(int(rows[row]), pages_for(missing[row]))
+        return np.minimum(slots.capacity, slots.ceiling)[rows] - latest
 
     def add_drafts(self, plan: Plan, drafts: Drafts) -> None:
         """They must fit the room that `borrow` gave."""
@@ -110,7 +122,7 @@ class Scheduler:
         if self._has_lent:
             resting = decodes[(slots.is_decoding & (slots.num_in_flight == 0))[decodes]]
             for slot in resting[slots.capacity[resting] > slots.num_planned[resting] + PAGE_TOKENS]:
-                self.pool.release(slots.drop_pages(slot, pages_for(slots.num_planned[slot] + 1)))
+                self._cut(int(slot), pages_for(slots.num_planned[slot] + 1))
 
     def finish(self, sequence: Sequence) -> None:
         """Plan no more for it. Its pages and slot return when its last step is committed."""
@@ -138,29 +150,47 @@ class Scheduler:
         if sequence.slot >= 0:
             self.slots.is_held[sequence.slot] = False
         elif not sequence.is_finished:
-            self.waiting.add(sequence, goes_first=True)
+            self._wait(sequence, goes_first=True)
 
     def _plan_decodes(self, plan: Plan) -> bool:
         """Each gets a page for the latest position that its token may have."""
         slots = self.slots
         # The last token of a budget needs no KV.
         last = slots.longest - 1
-        decodes = slots.running[
-            (slots.is_decoding & ~slots.is_held & (slots.num_planned < last))[slots.running]
-        ]
+        is_due = slots.is_decoding & ~slots.is_held & (slots.num_planned < last)
         reach = np.minimum(slots.num_planned + slots.slack + 1, last)
+        if self._max_short_tokens < self._max_tokens:
+            is_over = is_due & (slots.num_planned + slots.slack >= slots.ceiling)
+            is_due &= ~is_over
+            for slot in np.flatnonzero(is_over & (slots.num_in_flight == 0)).tolist():
+                self.evict(slots.sequences[slot])  # it starts again as a long one
+        decodes = slots.running[is_due[slots.running]]
         for slot in decodes[(reach > slots.capacity)[decodes]].tolist():
             while slots.is_decoding[slot] and reach[slot] > slots.capacity[slot]:
-                if self.pool.num_free:
-                    slots.add_pages(slot, [self.pool.allocate()])
-                elif slots.num_in_flight.any():
-                    return False  # that step may free pages, and a victim must not be in it
-                else:
-                    hog = self._hog()
-                    self.evict(hog.running[-1] if hog else slots.sequences[slots.running[-1]])
-                    plan.num_preempted += 1
+                if not self._grow(slot, 1):
+                    if slots.num_in_flight.any():
+                        return False  # that step may free pages, and a victim must not be in it
+                    self._preempt(plan)
         plan.decodes = decodes[slots.is_decoding[decodes]] if plan.num_preempted else decodes
         return True
+
+    def _grow(self, slot: int, num_pages: int) -> int:
+        """Give a decode up to that many more pages of each kind -> how many."""
+        if count := min(num_pages, *(pool.num_free for pool in self.pools)):
+            self.slots.add_pages(slot, [self.pool.allocate() for _ in range(count)])
+            if self.windows:
+                self.windows.cover(slot, int(self.slots.capacity[slot]))
+        return count
+
+    def _cut(self, slot: int, num_pages: int) -> None:
+        self.pool.release(self.slots.drop_pages(slot, num_pages))
+        if self.windows:
+            self.windows.cut(slot, num_pages)
+
+    def _preempt(self, plan: Plan) -> None:
+        hog = self._hog()
+        self.evict(hog.running[-1] if hog else self.slots.sequences[self.slots.running[-1]])
+        plan.num_preempted += 1
 
     def _plan_prefills(self, plan: Plan) -> None:
         """Long prefills come last, and half of the step is kept for them."""
@@ -209,8 +239,12 @@ class Scheduler:
 
     def _share(self, group: Group) -> float:
         """Of the slots or of the pages, whichever is more."""
-        num_pages = sum(len(sequence.pages) for sequence in group.running)
-        return max(len(group.running) / len(self.slots.capacity), num_pages / self.pool.num_pages)
+        own, windows = group.running, self.windows
+        held = [len(own) / len(self.slots.capacity)]
+        held.append(sum(len(each.pages) for each in own) / self.pool.num_pages)
+        if windows:
+            held.append(sum(len(windows.pages[each.slot]) for each in own) / windows.pool.num_pages)
+        return max(held)
 
     def _hog(self) -> Group | None:
         """A request that has over half of the engine, and a choice to spare."""
@@ -221,14 +255,14 @@ class Scheduler:
         return len(sequence.token_ids) - PAGE_TOKENS * len(self._cached_pages(sequence)[0])
 
     def _cached_pages(self, sequence: Sequence) -> tuple[list[int], int]:
-        """-> those that it can start after, and how many match, with or without a snapshot."""
+        """-> those that it can start after, and how many match, with or without the rest."""
         # A token whose logits are wanted has to be run, whether or not its KV is cached.
         unscored = sequence.unscored
         num_skippable = unscored.start if unscored else len(sequence.token_ids) - 1
         hits = self.pool.lookup(map(sequence.page_key, range(num_skippable // PAGE_TOKENS)))
         num_matched = len(hits)
-        if self.snapshots:
-            del hits[self.snapshots.num_usable(sequence, num_matched) :]
+        if other := self.snapshots or self.windows:  # no model has both
+            del hits[other.num_usable(sequence, num_matched) :]
         return hits, num_matched
 
     def _admit(self, plan: Plan, sequence: Sequence) -> bool:
@@ -240,6 +274,8 @@ class Scheduler:
         if num_new + self.pool.count_free(hits) + headroom > self.pool.num_free:
             return False
         start = len(hits) * PAGE_TOKENS
+        if self.windows and not self.windows.has_room(sequence, start, self._prefilling):
+            return False
         needed = (placed.picture for placed in sequence.request.pictures if placed.end > start)
         if pictures := [picture for picture in needed if not self.is_encoded(picture)]:
             self.hold(sequence)
@@ -251,8 +287,9 @@ class Scheduler:
         slots.add_pages(slot, hits + [self.pool.allocate() for _ in range(num_new)])
         slots.num_published[slot], slots.num_planned[slot] = len(hits), start
         sequence.num_prefill_tokens, sequence.num_mirrored = num_tokens, 0
-        if self.snapshots:
-            self.snapshots.admit(sequence, start, num_matched)
+        slots.ceiling[slot] = self._max_tokens if sequence.is_long else self._max_short_tokens
+        if other := self.snapshots or self.windows:
+            other.admit(sequence, start, num_matched)
         if sequence.num_cached_tokens is None:
             sequence.num_cached_tokens = start
         self._prefilling.append(sequence)
@@ -267,6 +304,8 @@ class Scheduler:
         slots, slot, states = self.slots, sequence.slot, StateUse()
         start = int(slots.num_planned[slot])
         end = min(sequence.num_prefill_tokens, start + budget)
+        if self.windows and (end := self.windows.cover(slot, end)) == start:
+            return 0
         if self.snapshots:
             end, states = self.snapshots.prefill(sequence, start, end)
         scored = range(sequence.unscored.start, min(sequence.unscored.stop, end))
@@ -289,6 +328,10 @@ class Scheduler:
             self._leaving.remove(sequence)
             self._release(sequence)
 
+    def _wait(self, sequence: Sequence, *, goes_first: bool) -> None:
+        sequence.is_long = len(sequence.token_ids) > self._max_short_tokens
+        self.waiting.add(sequence, goes_first=goes_first)
+
     def _stop_waiting(self, sequence: Sequence) -> None:
         self.waiting.discard(sequence)
         if sequence is self._favoured:
@@ -301,10 +344,12 @@ class Scheduler:
     def _publish(self, sequence: Sequence, num_pages: int) -> None:
         for index in range(self.slots.num_published[sequence.slot], num_pages):
             self.pool.publish(sequence.pages[index], sequence.page_key(index))
+            if self.windows:
+                self.windows.publish(sequence, index)
         self.slots.num_published[sequence.slot] = num_pages
 
     def _release(self, sequence: Sequence) -> None:
-        self.pool.release(self.slots.drop_pages(sequence.slot, 0))
+        self._cut(sequence.slot, 0)
         self.slots.give_back(sequence)
         if not (sequence.is_finished or sequence.is_held):
-            self.waiting.add(sequence, goes_first=True)
+            self._wait(sequence, goes_first=True)

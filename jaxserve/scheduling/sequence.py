@@ -55,6 +55,7 @@ class Sequence:
         self.num_scored = 0  # prompt positions whose logits have been asked for
         self.is_finished = False
         self.is_held = False  # it sits out until its mask or its pictures are ready
+        self.is_long = False  # for LongRoPE; settled whenever it starts to wait
         self._page_keys = self._prompt.page_keys.copy()
 
         # From admission to preemption or release.
@@ -90,4 +91,5 @@ class Sequence:
         """The page's tokens must be committed."""
         if index >= len(self._page_keys):
             self._prompt.add_keys(self._page_keys, self.token_ids, index + 1)
-        return self._page_keys[index]
+        key = self._page_keys[index]
+        return key + b"long" if self.is_long else key

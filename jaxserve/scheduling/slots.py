@@ -34,6 +34,7 @@ class Slots:
         self.num_in_flight = column()  # steps
         self.num_published = column()  # pages
         self.capacity = column()  # tokens that its pages hold
+        self.ceiling = column()  # tokens that may have KV before it must start again
         self.is_decoding = column(bool)  # its whole prefill is planned, and it has not finished
         self.is_finished = column(bool)  # or evicted: the tokens of its last steps are dropped
         self.is_held = column(bool)

@@ -71,7 +71,8 @@ class Snapshots:
             sequence, end = self._slots.sequences[slot], self._slots.num_tokens[slot] - 1
             boundary = ((end - counts[row]) // PAGE_TOKENS + 1) * PAGE_TOKENS
             if boundary <= end:
-                self.pool.demote(sequence.reply_snapshot)
+                for older in self.pool.lookup([sequence.reply_snapshot]):
+                    self.pool.demote(older)
                 sequence.reply_snapshot = self._publish(sequence, snapshot, boundary)
             self._release(snapshot)
 

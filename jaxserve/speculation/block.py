@@ -10,7 +10,7 @@ from jax import Array
 
 from jaxserve.config import Limits
 from jaxserve.models.block_drafter import WithBlockDrafter
-from jaxserve.models.weight_map import Params
+from jaxserve.models.weights import Params
 from jaxserve.runtime.batch import FROM_SLOT, Batch, Work
 from jaxserve.runtime.compiler import Program
 from jaxserve.runtime.programs import locate
@@ -46,11 +46,10 @@ def run_blocks(
     """
     length = model.drafter.block.num_tokens
     no_gap, each = jnp.zeros(len(slot) * length, jnp.int32), jnp.ones_like(slot)
-    batch = Batch(no_gap, no_gap, no_gap, FROM_SLOT * each, length * each, slot, jnp.zeros(0))
-    _row, positions, view = locate(limits, batch, slots)
-    view = view._replace(rows=view.rows._replace(tail_mask=jnp.ones((len(no_gap), length), bool)))
+    batch = Batch(no_gap, no_gap, no_gap, FROM_SLOT * each, length * each, slot, *jnp.zeros((2, 0)))
+    _row, view = locate(limits, batch, slots)
     anchors = slots.last_token.at[slot].get(mode="fill", fill_value=0)
-    inputs = anchors, positions, state.pools, view
+    inputs = anchors, state.pools, view
     outputs: Any = model.apply({"params": params}, *inputs, method="run_block")
     hidden, pools = outputs
     return state._replace(pools=pools), hidden[:, : limits.max_drafts]
@@ -75,7 +74,9 @@ def draft(
 
     requests = read_slots(slots, slot)
     choose = functools.partial(best_two, model.ops, is_sampled=variant[1])
-    logits = call("logits", hidden.reshape(-1, hidden.shape[2])).reshape(*hidden.shape[:2], -1)
+    logits = call("draft_logits", hidden.reshape(-1, hidden.shape[2])).reshape(
+        *hidden.shape[:2], -1
+    )
     bias_after = functools.partial(call, "bias_after")
     picks = draft_chains(logits, requests, bias_after, limits.num_chains, choose)
     if model.drafter.block.has_confidence_head:

@@ -123,6 +123,7 @@ def write_folder(output: Path, files: dict[str, Path | bytes], tensors: dict[str
             folder.mkdir()
             for name, content in files.items():
                 if isinstance(content, Path):
+                    (folder / name).parent.mkdir(exist_ok=True)
                     shutil.copyfile(content, folder / name)
                 else:
                     (folder / name).write_bytes(content)

@@ -56,21 +56,27 @@ def pack_groups(
     return steps * spread(scale).astype(np.float32)
 
 
-def describe_rows(make: MakeRows, num_rows: int) -> Any:
+def describe_rows(make: MakeRows, shape: tuple[int, ...]) -> Any:
     """What `gather_rows` would give, as shapes. Only the first few rows are made."""
-    first = make(slice(0, min(ROW_STEP, num_rows)))
-    return jax.tree.map(lambda x: jax.ShapeDtypeStruct((num_rows, *x.shape[1:]), x.dtype), first)
+    first = make(slice(0, min(ROW_STEP, math.prod(shape[:-1]))))
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct((*shape[:-1], x.shape[1]), x.dtype), first)
 
 
-def gather_rows(make: MakeRows, num_rows: int, depth: int) -> Any:
-    """The unpacked codes of a whole matrix are never held."""
-    whole = jax.tree.map(lambda x: np.empty(x.shape, x.dtype), describe_rows(make, num_rows))
-    step = max(VALUES_AT_ONCE // depth // ROW_STEP, 1) * ROW_STEP
+def gather_rows(make: MakeRows, shape: tuple[int, ...]) -> Any:
+    """-> a tensor [*out, in]. The unpacked codes of a whole matrix are never held."""
+    whole = jax.tree.map(lambda x: np.empty(x.shape, x.dtype), describe_rows(make, shape))
+    arrays, num_rows = jax.tree.leaves(in_rows(whole, shape)), math.prod(shape[:-1])
+    step = max(VALUES_AT_ONCE // shape[-1] // ROW_STEP, 1) * ROW_STEP
     for start in range(0, num_rows, step):
         rows = slice(start, min(start + step, num_rows))
-        for array, part in zip(jax.tree.leaves(whole), jax.tree.leaves(make(rows)), strict=True):
+        for array, part in zip(arrays, jax.tree.leaves(make(rows)), strict=True):
             array[rows] = part
     return whole
+
+
+def in_rows(arrays: Any, shape: tuple[int, ...]) -> Any:
+    """Views with one axis for all the outputs of a tensor of that shape."""
+    return jax.tree.map(lambda x: x.reshape(-1, *x.shape[len(shape) - 1 :]), arrays)
 
 
 def stand_in(shapes: Any) -> Any:

@@ -63,7 +63,7 @@ class PublishedTensors:
         if not module:
             return self._stored.describe(name, shape)
         check_shape(name, module.shape, shape, "")
-        matrix = describe_rows(module.maker(), shape[0])
+        matrix = describe_rows(module.maker(), shape)
         return (
             matrix
             if module.order is None
@@ -75,7 +75,7 @@ class PublishedTensors:
         if not module:
             return self._stored.read(name, shape)
         check_shape(name, module.shape, shape, "")
-        matrix = gather_rows(module.maker(), *shape)
+        matrix = gather_rows(module.maker(), shape)
         return matrix if module.order is None else Reordered(matrix, module.order)
 
     def _module(self, name: str, read: Read) -> "_Module | None":

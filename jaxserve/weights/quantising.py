@@ -12,6 +12,7 @@ from jaxserve.weights.packing import (
     Reordered,
     describe_rows,
     gather_rows,
+    in_rows,
     pack,
     stand_in,
 )
@@ -20,7 +21,7 @@ from pallas_kernels import fp8
 from pallas_kernels.quantised import BITS, RUN, Quantised, dequantise
 
 _PROJECTION = re.compile(r"layers\.\d+\..*(_proj|in_proj_qkv|in_proj_z)\.weight$")
-_TABLE = re.compile(r"(embed_tokens|lm_head)\.weight$")
+_TABLE = re.compile(r"(embed_tokens(_per_layer)?|lm_head)\.weight$")
 
 
 class QuantisingTensors:
@@ -37,18 +38,18 @@ class QuantisingTensors:
         if not (kind := self._kind_for(name, shape, source)):
             return source
         floats = stand_in(jax.ShapeDtypeStruct(shape, np.float32))
-        return _like(source, describe_rows(_maker(kind, floats), shape[0]))
+        return _like(source, describe_rows(_maker(kind, in_rows(floats, shape)), shape))
 
     def read(self, name: str, shape: Shape) -> Any:
         source = self._tensors.read(name, shape)
         if not (kind := self._kind_for(name, shape, source)):
             return source
-        return _like(source, gather_rows(_maker(kind, _matrix(source)), *shape))
+        return _like(source, gather_rows(_maker(kind, in_rows(_matrix(source), shape)), shape))
 
     def _kind_for(self, name: str, shape: Shape, source: Any) -> str | None:
         """A matrix that has no more bits than that stays as it is."""
         kind = "int8" if _TABLE.search(name) else self._kind if _PROJECTION.search(name) else None
-        if not kind or len(shape) != 2 or shape[1] % RUN:
+        if not kind or len(shape) < 2 or shape[-1] % RUN:
             return None
         matrix = _matrix(source)
         return None if isinstance(matrix, Quantised) and matrix.bits <= BITS[kind] else kind

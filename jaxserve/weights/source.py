@@ -28,6 +28,8 @@ from jaxserve.weights.gguf.naming import check_label, choose_files, labels_of
 
 logger = logging.getLogger(__name__)
 
+TEMPLATES_FOLDER = "additional_chat_templates"
+TOOL_TEMPLATE = f"{TEMPLATES_FOLDER}/tool_use.jinja"
 SETTINGS = [
     "*config.json",
     "tokenizer.json",
@@ -51,6 +53,8 @@ class Source:
 
     def settings_folder(self) -> Path:
         folder = self._fetch(SETTINGS)
+        if TOOL_TEMPLATE in self._listing:
+            self.folder_with([TOOL_TEMPLATE])
         if not (folder / "config.json").exists():
             self._refuse_unnamed_gguf(folder)
         return folder
@@ -92,6 +96,13 @@ class Source:
         with hub._complaining():
             patterns = [*map(glob.escape, names)]
             return hub._snapshot(self.revision, is_offline, patterns, None) / names[0]
+
+    @property
+    def _listing(self) -> list[str]:
+        """The files of a repository, if the hub was asked and has answered."""
+        return [
+            file.rfilename for file in getattr(vars(self).get("_answer"), "siblings", None) or ()
+        ]
 
     @property
     def _is_path(self) -> bool:

@@ -3,6 +3,7 @@
 import abc
 import json
 import math
+import re
 import zlib
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -19,7 +20,15 @@ from pallas_kernels.quantised import Quantised
 Shape = tuple[int, ...]
 MAX_HEADER_BYTES = 10**8  # the format's own limit
 _FLOATS = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
-_CODES = {"F8_E4M3": "float8_e4m3fn", "I8": "int8", "I32": "int32", "I64": "int64"}
+_CODES = {
+    "F8_E4M3": "float8_e4m3fn",
+    "I8": "int8",
+    "I32": "int32",
+    "I64": "int64",
+    "U8": "uint8",
+    "BOOL": "bool",
+}
+_TOKEN_MAPS = ("d2t", "t2d")  # between a drafter's vocabulary and its target's
 
 
 class Tensors(Protocol):
@@ -60,7 +69,8 @@ class StoredTensors(abc.ABC):
 
     def describe(self, name: str, shape: Shape) -> Any:
         check_shape(name, self.shapes.get(name), shape, self._folder)
-        if (stored := self.raw_shape(name)).dtype.name not in _FLOATS.values():
+        stored = self.raw_shape(name)
+        if stored.dtype.name not in _FLOATS.values() and name not in _TOKEN_MAPS:
             kind = {v: k for k, v in _CODES.items()}.get(stored.dtype.name, stored.dtype)
             raise StartError(
                 f"tensor {name} is {kind}, which is not supported "
@@ -216,7 +226,9 @@ class DummyTensors:
 
     def read(self, name: str, shape: Shape) -> np.ndarray:
         dtype = self.describe(name, shape).dtype
-        if name.endswith("norm.weight"):
+        if name == "d2t":
+            return np.zeros(shape, dtype)
+        if re.search(r"norm(_\d)?\.weight$|scale$|scalar$", name):
             return np.ones(shape, dtype)
         rng = np.random.default_rng(zlib.crc32(name.encode()))
         period = min(math.prod(shape), 262_147)  # a prime, so that no two rows are alike

@@ -1,21 +1,18 @@
 """Have each format's own library write the fixtures in data/quantised.
 
-    pip install ".[oracle]" compressed-tensors accelerate sentencepiece
+    pip install ".[oracle]" compressed-tensors accelerate
     pip install --no-deps auto-gptq autoawq
-    python -m tests.checks.oracle_quantised LLAMA_CPP_SOURCE
+    python -m tests.checks.oracle_quantised
 
 A safetensors file holds the quantised modules of one layer of the random Qwen3, and in its metadata
-the config and a hash of what the library decodes each to. A GGUF file is a whole random model, from
-llama.cpp's converter.
+the config and a hash of what the library decodes each to.
 """
 
 import hashlib
 import importlib.util
 import json
 import runpy
-import subprocess
 import sys
-import tempfile
 from pathlib import Path
 from unittest import mock
 
@@ -28,8 +25,7 @@ from safetensors.torch import save_file
 from transformers import FineGrainedFP8Config
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize, Fp8Quantize
 
-from tests.helpers.random_models import MODELS, random_tensors, write_model
-from tests.helpers.random_qwen3_5 import write_qwen3_5
+from tests.helpers.random_models import MODELS, random_tensors
 
 FOLDER = Path(__file__).parents[1] / "data" / "quantised"
 GROUP = 32
@@ -188,25 +184,8 @@ def write_modules(name, make):
     save_file(tensors, FOLDER / f"{name}.safetensors", metadata)
 
 
-def write_gguf(llama_cpp, model, name):
-    """The converter knows a tokenizer by a hash, and has never seen ours."""
-    script = """
-import runpy
-from conversion.base import TextModel
-TextModel.get_vocab_base_pre = lambda *_: "gpt-2"
-runpy.run_path("convert_hf_to_gguf.py", run_name="__main__")
-"""
-    arguments = [model, "--outtype", "bf16", "--outfile", FOLDER / f"{name}.gguf"]
-    arguments += ["--no-mtp"] * (name == "qwen3_5")
-    subprocess.run([sys.executable, "-c", script, *arguments], cwd=llama_cpp, check=True)
-
-
 if __name__ == "__main__":
     FOLDER.mkdir(exist_ok=True)
     torch.manual_seed(0)
     for name, make in FORMATS.items():
         write_modules(name, make)
-    with tempfile.TemporaryDirectory() as scratch:
-        for name in ("llama", "qwen2"):
-            write_gguf(sys.argv[1], write_model(name, Path(scratch) / name), name)
-        write_gguf(sys.argv[1], write_qwen3_5(Path(scratch) / "qwen3_5"), "qwen3_5")

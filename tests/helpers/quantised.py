@@ -11,7 +11,7 @@ from safetensors.numpy import load_file, save_file
 
 from jaxserve.weights.gguf.blocks import UNPACKERS
 from jaxserve.weights.opening import open_tensors
-from jaxserve.weights.packing import Reordered, pack_groups
+from jaxserve.weights.packing import Reordered, in_rows, pack_groups
 from jaxserve.weights.quantising import quantise
 from jaxserve.weights.source import Source
 from pallas_kernels.quantised import dequantise
@@ -32,6 +32,9 @@ def random_blocks(name, rows, depth, seed=0):
     rng = np.random.default_rng(seed)
     num_values, num_bytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[name]]
     blocks = rng.integers(0, 256, (rows, depth // num_values, num_bytes), np.uint8)
+    if name == "MXFP4":
+        blocks[:, :, 0] = blocks[:, :, 0] % 8 + 120
+        return blocks
     size = 2.0 ** -(int(name[1]) + (7 if name.endswith("K") else 2))
     for at in [num_bytes - 2] if name == "Q6_K" else [0] if name.endswith("0") else [0, 2]:
         halves = rng.normal(0, size, (*blocks.shape[:2], 1)).astype(np.float16)
@@ -55,6 +58,8 @@ def random_matrix(form, rows, depth):
 def values_of(tensor):
     if isinstance(tensor, Reordered):
         return values_of(tensor.matrix).take(np.argsort(tensor.order), axis=1)
+    if len(shape := tensor.shape) > 2 and not isinstance(tensor, np.ndarray):
+        return values_of(in_rows(tensor, shape)).reshape(shape)
     wide = tensor if isinstance(tensor, np.ndarray) else jax.jit(dequantise)(tensor)
     return np.ascontiguousarray(wide, np.float32)
 
@@ -110,7 +115,7 @@ def write_gguf(model, path, type_of=lambda name: "Q8_0", keys=(), extra=(), **op
     for name, values in load_file(model / "model.safetensors").items():
         name, values = names.get_name(name, try_suffixes=[".weight"]), values.astype(np.float32)
         kind = gguf.GGMLQuantizationType[type_of(name) if values.ndim == 2 else "F32"]
-        if kind.name.endswith("K"):
+        if kind.name.endswith(("K", "8_1")):
             data = random_blocks(kind.name, *values.shape).reshape(len(values), -1)
         else:
             data = gguf.quants.quantize(values, kind)

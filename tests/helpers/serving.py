@@ -156,7 +156,7 @@ def assert_idle(engine):
     assert not engine.stopped.done()
     assert not scheduler.slots.sequences
     assert not scheduler.waiting
-    assert scheduler.pool.num_free == engine.limits.num_pages
+    assert all(pool.num_free == pool.num_pages for pool in scheduler.pools)
     if scheduler.snapshots:
         assert scheduler.snapshots.pool.num_free == scheduler.snapshots.pool.num_pages
 

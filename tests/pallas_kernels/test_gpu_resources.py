@@ -16,6 +16,7 @@ from pallas_kernels import (
     paged_attention,
 )
 from pallas_kernels.cutoff import find_cutoff
+from pallas_kernels.grouped import grouped_matmul
 from pallas_kernels.norm import add_norm
 from pallas_kernels.prefill_gpu import prefill_tile
 from pallas_kernels.quantised_gpu import quantised_matmul
@@ -126,6 +127,43 @@ def test_the_quantised_matmul_fits_the_registers_and_widens_nothing_in_memory(tm
     program = compile_for(mesh, run_all, inputs, dump_to=tmp_path)
     assert spilled_bytes(tmp_path, "quantised_matmul") == [0] * len(cases)
     assert program.memory_analysis().temp_size_in_bytes < 6144 * 2560
+
+
+@pytest.mark.parametrize("card", CARDS)
+def test_windows_sinks_wide_heads_and_groups_fit_the_registers(tmp_path, card):
+    shape = functools.partial(shape_on, mesh := mesh_of(CARDS[card]))
+    rows = PagedRows(*[shape((256,))] * 3, shape((256, 512)))
+    capability = "{0.major}.{0.minor}".format(CARDS[card])
+    heads = [
+        (
+            shape((512, count, size), "bfloat16"),
+            shape((2, kv, 4096, 16, size), "bfloat16"),
+            shape((count,), "float32"),
+        )
+        for count, kv, size in [(64, 8, 64), (16, 2, 512)]
+    ]
+    packed = jax.tree.map(
+        lambda x: shape((32, 5760, x.shape[1]), x.dtype), random_matrix("MXFP4", 1, 2880)
+    )
+    stacks = [
+        (shape((n, 2880), "bfloat16"), own)
+        for n in (4, 8192)
+        for own in (packed, shape((32, 5760, 2880), "bfloat16"))
+    ]
+
+    @jax.jit
+    def run_all(heads, rows, first_seen, stacks, sizes):
+        tiles = [prefill_tile(capability, queries.shape[2]) for queries, _, _ in heads]
+        return [grouped_matmul(*each, sizes) for each in stacks], [
+            paged_attention(
+                queries, pool, rows, prefill_tile=tile, first_seen=first_seen, sinks=sinks
+            )
+            for (queries, pool, sinks), tile in zip(heads, tiles, strict=True)
+        ]
+
+    compile_for(mesh, run_all, heads, rows, shape((512,)), stacks, shape((32,)), dump_to=tmp_path)
+    assert spilled_bytes(tmp_path, "grouped_matmul") == [0] * 4
+    assert max(spilled_bytes(tmp_path, "paged_attention|prefill_attention")) <= 4 * (card == "L4")
 
 
 @pytest.mark.parametrize("card", CARDS)

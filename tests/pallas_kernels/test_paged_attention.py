@@ -55,7 +55,7 @@ def make_case(lengths, heads=4, kv_heads=2, head_dim=32, dtype="float32", paddin
     return jnp.asarray(queries, dtype), jnp.asarray(pool, dtype), rows
 
 
-def dense(queries, pool, rows):
+def dense(queries, pool, rows, first_seen=None, sinks=None):
     queries, pool = np.asarray(queries).astype(float), np.asarray(pool).astype(float)
     out = np.zeros_like(queries)
     for start, count, length, pages in zip(*rows[:4], strict=True):
@@ -67,18 +67,21 @@ def dense(queries, pool, rows):
             if rows.tail_mask is not None:
                 width = min(count, rows.tail_mask.shape[1])
                 seen[length - count :][:width] = rows.tail_mask[start + i, :width]
+            if first_seen is not None:
+                seen &= at >= first_seen[start + i]
             if seen.any():
                 scores = np.einsum("hd,hkd->hk", queries[start + i], keys[:, seen])
                 weights = np.exp(scores / np.sqrt(queries.shape[2]))
-                weights /= weights.sum(axis=1, keepdims=True)
+                sunk = 0 if sinks is None else np.exp(sinks)[:, None]
+                weights /= weights.sum(axis=1, keepdims=True) + sunk
                 out[start + i] = np.einsum("hk,hkd->hd", weights, values[:, seen])
     return out
 
 
-def check(attend, queries, pool, rows):
-    out = attend(queries, pool, rows)
+def check(attend, queries, pool, rows, **extras):
+    out = attend(queries, pool, rows, **extras)
     assert out.dtype == queries.dtype
-    error = np.abs(np.asarray(out).astype(float) - dense(queries, pool, rows)).max()
+    error = np.abs(np.asarray(out).astype(float) - dense(queries, pool, rows, **extras)).max()
     assert error < TOLERANCE[queries.dtype.name]
 
 
@@ -96,6 +99,20 @@ def check(attend, queries, pool, rows):
 )
 def test_matches_dense_attention(attend, lengths, heads, kv_heads, head_dim, dtype):
     check(attend, *make_case(lengths, heads, kv_heads, head_dim, dtype))
+
+
+@pytest.mark.parametrize(
+    ("lengths", "window", "head_dim"), [(DECODE, 20, 512), ([*MIXED, (200, 700)], 150, 32)]
+)
+def test_a_window_reads_no_page_before_it_and_sinks_take_their_share(
+    attend, lengths, window, head_dim
+):
+    queries, pool, rows = make_case(lengths, head_dim=head_dim)
+    first_seen = np.zeros(len(queries), np.int32)
+    for start, count, length, pages in zip(*rows[:4], strict=True):
+        first_seen[start : start + count] = np.arange(length - count, length) + 1 - window
+        pool = pool.at[:, :, pages[: max(length - count + 1 - window, 0) // PAGE]].set(np.nan)
+    check(attend, queries, pool, rows, first_seen=first_seen, sinks=np.float32([4, -9, 0, 30]))
 
 
 def test_one_long_request_is_split_and_merged(attend):

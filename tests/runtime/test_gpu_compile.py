@@ -1,6 +1,8 @@
 """What XLA's GPU compiler can tell of an engine's programs: graphs, kernels, copies and memory."""
 
+import contextlib
 import re
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -9,9 +11,11 @@ import pytest
 from jaxserve.architectures.families import read_architecture
 from jaxserve.cli.bench.shapes import QWEN3_4B
 from jaxserve.loading.capacity import DECISION_WINDOW, token_bytes, working_bytes
-from jaxserve.models.attention import PackedView
-from jaxserve.models.decoder import DecoderLayer
+from jaxserve.models.decoder_layer import DecoderLayer, LayerContext
 from jaxserve.models.layers import Stream
+from jaxserve.models.views import PackedView
+from jaxserve.weights.packing import describe_rows
+from jaxserve.weights.tensors import DummyTensors
 from pallas_kernels import PackedRows
 from pallas_kernels.rope_xla import Rotation
 from tests import gpu_report
@@ -23,11 +27,12 @@ from tests.helpers.absent_cards import (
     spilled_bytes,
     trace_engine,
 )
+from tests.helpers.quantised import random_matrix
 
 pytestmark = needs_gpu_compiler
 
 OUR_KERNELS = "add_norm|rope_store|paged_attention|merge_splits|prefill_attention|find_cutoff"
-OUR_KERNELS += "|quantised_matmul"
+OUR_KERNELS += "|quantised_matmul|grouped_matmul"
 SHALLOW = QWEN3_4B | {"num_hidden_layers": 4}  # where depth adds only compile time
 DSPARK = QWEN3_4B | {
     "architectures": ["DSparkDraftModel"],
@@ -51,6 +56,46 @@ QWEN3_5_4B = {
     "num_key_value_heads": 4,
     "tie_word_embeddings": True,
 }
+MIXTURES = {
+    "Qwen3-30B-A3B": QWEN3_4B
+    | {
+        "architectures": ["Qwen3MoeForCausalLM"],
+        "hidden_size": 2048,
+        "num_hidden_layers": 48,
+        "num_key_value_heads": 4,
+        "num_experts": 128,
+        "moe_intermediate_size": 768,
+        "norm_topk_prob": True,
+        "tie_word_embeddings": False,
+    },
+    "Gemma-4-26B-A4B": {
+        "architectures": ["Gemma4ForCausalLM"],
+        "hidden_size": 2816,
+        "intermediate_size": 2112,
+        "num_hidden_layers": 30,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 8,
+        "num_global_key_value_heads": 2,
+        "attention_k_eq_v": True,
+        "sliding_window": 1024,
+        "hidden_size_per_layer_input": 0,
+        "enable_moe_block": True,
+        "num_experts": 128,
+        "top_k_experts": 8,
+        "moe_intermediate_size": 704,
+        "final_logit_softcapping": 30.0,
+    },
+    "gpt-oss-20b": {
+        "architectures": ["GptOssForCausalLM"],
+        "vocab_size": 201_088,
+        "hidden_size": 2880,
+        "intermediate_size": 2880,
+        "num_hidden_layers": 24,
+        "num_attention_heads": 64,
+        "num_local_experts": 32,
+        "quantization_config": {"quant_method": "mxfp4"},
+    },
+}
 POOL = {"kv_cache_tokens": 65_536}
 
 
@@ -69,8 +114,9 @@ def temporary_bytes(built):
 
 
 def assert_one_graph_in_place(built, state):
-    pool_shape = ",".join(map(str, state.pools[-1].shape))
-    assert not re.search(rf"\[{pool_shape}\]\S* (copy|transpose)\(", built.executable.as_text())
+    text = built.executable.as_text()
+    for dims in {pool.shape for pool in state.pools if hasattr(pool, "shape")}:
+        assert not re.search(rf"\[{','.join(map(str, dims))}\]\S* (copy|transpose)\(", text)
     assert built.executable.memory_analysis().alias_size_in_bytes >= num_bytes(state.pools)
     assert built.outside_graphs == []
     assert not any(spilled_bytes(built.dump, OUR_KERNELS))
@@ -143,6 +189,38 @@ def test_a_quantised_step_is_one_graph_and_widens_no_matrix(tmp_path, kind, size
         assert "all-gather" not in built.executable.as_text()
 
 
+@pytest.mark.parametrize("name", MIXTURES)
+def test_a_step_of_experts_is_one_graph_and_copies_no_weights(tmp_path, name):
+    """With one layer of each kind. `python -m tests.checks.mixture_report` has all, and prefill."""
+    config = MIXTURES[name] | {"num_hidden_layers": 1 if name.startswith("Qwen") else 2}
+    check_mixture(tmp_path, config, 1)
+
+
+def check_mixture(folder, config, *lengths):
+    """-> for each length, the step's kernels and its temporary bytes."""
+    options = {"is_wanted": of_length(*lengths), "max_model_len": 32_768}
+    with mxfp4_dummies() if "quantization_config" in config else contextlib.nullcontext():
+        loaded, programs = trace_engine(folder, config, **options)
+    runner, figures = loaded.runner, {}
+    smallest = num_bytes(runner.params["layers_0"]["experts"]["down"]["stack"])
+    for length in lengths:
+        built = build(programs, folder, "forward", length)
+        assert_one_graph_in_place(built, runner.state)
+        assert built.thunks.count("grouped_matmul") >= 2 * config["num_hidden_layers"]
+        figures[length] = built.num_kernels, temporary_bytes(built)
+        assert temporary_bytes(built) < smallest / 16 + length * token_bytes(runner.model.arch)
+    return figures
+
+
+def mxfp4_dummies(describe=DummyTensors.describe):
+    def packed(tensors, name, shape):
+        if len(shape) < 3:
+            return describe(tensors, name, shape)
+        return describe_rows(lambda _: random_matrix("MXFP4", 1, shape[2]), shape)
+
+    return mock.patch.object(DummyTensors, "describe", packed)
+
+
 def test_the_flags_turn_every_fast_path_off(tmp_path):
     flags = [
         "fused_kernels",
@@ -205,12 +283,12 @@ def test_a_hedged_qwen3_5_4b_round_copies_no_state_and_loops_inside_its_graph(tm
 @pytest.mark.parametrize("index", [0, 1], ids=["recurrent", "attention"])
 def test_a_qwen3_5_4b_decision_layer_fits_the_memory_that_is_set_aside(qwen3_5_4b, index):
     runner, arch, length = qwen3_5_4b[0].runner, read_architecture(QWEN3_5_4B), DECISION_WINDOW
-    mesh, layer = runner.ops.mesh, DecoderLayer(arch, runner.ops, arch.is_recurrent(index))
+    mesh, layer = runner.ops.mesh, DecoderLayer(arch.layers[index], arch.norm_eps, runner.ops)
     stream = Stream(*(shape_on(mesh, (length, arch.hidden_size), t) for t in ("f4", "bfloat16")))
     rotation = Rotation(*[shape_on(mesh, (length, 32), "float32")] * 2)
     view = PackedView(PackedRows(*[shape_on(mesh, (256,))] * 2))
     params = {"params": runner.params[f"layers_{index}"]}
     memory = compile_for(
-        mesh, jax.jit(layer.apply), params, stream, rotation, None, view
+        mesh, jax.jit(layer.apply), params, stream, None, LayerContext(view, rotation, None)
     ).memory_analysis()
     assert memory.temp_size_in_bytes + 2 * num_bytes(stream) < length * token_bytes(arch)

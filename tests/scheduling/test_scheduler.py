@@ -19,13 +19,13 @@ MAX_DRAFTS = 20
 class World:
     """It plans a step before the one in flight is committed, as the engine does."""
 
-    def __init__(self, seed, num_states):
+    def __init__(self, seed, options):
         self.rng, self.seen = random.Random(seed), Counter()
-        self.limits = Limits(128, 4, 24, num_pages=10, max_drafts=MAX_DRAFTS, num_states=num_states)
+        self.limits = Limits(128, 4, 24, num_pages=10, max_drafts=MAX_DRAFTS, **options)
         self.scheduler = Scheduler(self.limits, prefix_caching=True)
         self.live, self.held, self.in_flight = [], [], None
         self.weights, self.places, self.states = 0, {}, {}
-        self.table, self.lengths = np.full((4, 8), -1), np.zeros(4, int)  # the device's
+        self.tables, self.lengths = np.full((2, 4, 8), -1), np.zeros(4, int)  # the device's
         self.truth = {}  # each sequence's prompt, and all that it will say
 
     def arrive(self):
@@ -73,8 +73,11 @@ class World:
             self.commit()
         if len(plan.decodes) and self.rng.random() < 0.4:
             self.add_drafts(plan)
-        slots, columns, pages = self.scheduler.slots.new_table_entries()
-        self.table[slots, columns] = pages
+        for table, owner in zip(
+            self.tables, (self.scheduler.slots, self.scheduler.windows), strict=True
+        ):
+            slots, columns, pages = owner.new_table_entries() if owner else np.zeros((3, 0), int)
+            table[slots, columns] = pages
         launched = plan, self.run(plan)
         self.commit()
         self.in_flight = launched if plan else None
@@ -111,15 +114,26 @@ class World:
 
     def run_row(self, sequence, start, num_tokens, kept, use):
         """Write the row and check all that it reads."""
-        pages, truth = self.table[sequence.slot], self.truth[sequence]
+        pages, truth = self.tables[0, sequence.slot], self.truth[sequence]
 
         def content(length):
-            return self.weights, *truth[:length]
+            return self.weights, sequence.is_long, *truth[:length]
 
         assert pages[: len(sequence.pages)].tolist() == sequence.pages.tolist()
         assert start + num_tokens <= len(sequence.pages) * PAGE_TOKENS
-        for position in range(start + num_tokens):
-            place = pages[position // PAGE_TOKENS], position % PAGE_TOKENS
+        assert (
+            sequence.is_long == (0 < self.limits.max_short_tokens < start + num_tokens)
+            or start < sequence.num_prefill_tokens
+        )
+        seen = [(0, position) for position in range(start + num_tokens)]
+        if width := self.limits.sliding_window:
+            seen += [(1, at) for at in range(max(start + 1 - width, 0), start + num_tokens)]
+        for kind, position in seen:
+            place = (
+                kind,
+                self.tables[kind, sequence.slot, position // PAGE_TOKENS],
+                position % PAGE_TOKENS,
+            )
             if position < start:
                 assert self.places[place] == content(position + 1)
             else:
@@ -152,6 +166,10 @@ class World:
         )
         assert pool._holders == [held[page] for page in range(pool.num_pages)]
         assert sorted([*held, *pool._blank, *pool._idle]) == list(range(pool.num_pages))
+        if windows := scheduler.windows:
+            held = Counter(page for pages in windows.pages.values() for page in pages)
+            assert windows.pool._holders == [held[page] for page in range(windows.pool.num_pages)]
+            assert windows.pages.keys() == scheduler.slots.sequences.keys()
         slots = [
             *scheduler.slots.free,
             *(sequence.slot for sequence in scheduler.slots.sequences.values()),
@@ -162,10 +180,19 @@ class World:
         assert set(self.live) <= known
 
 
-@pytest.mark.parametrize("num_states", [0, 7], ids=["dense", "hybrid"])
+KINDS = {
+    "dense": {},
+    "hybrid": {"num_states": 7},
+    "windowed": {"sliding_window": 20, "num_window_pages": 9},
+    "starved": {"sliding_window": 5, "num_window_pages": 4},
+    "long rope": {"max_short_tokens": 50},
+}
+
+
+@pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("seed", range(3))
-def test_every_row_reads_its_own_tokens_and_nothing_leaks(seed, num_states):
-    world = World(seed, num_states)
+def test_every_row_reads_its_own_tokens_and_nothing_leaks(seed, kind):
+    world = World(seed, KINDS[kind])
     for _ in range(2000):
         event = world.rng.random()
         if event < 0.2 and len(world.live) < 8:
@@ -178,7 +205,7 @@ def test_every_row_reads_its_own_tokens_and_nothing_leaks(seed, num_states):
             world.swap()
         world.step()
     world.swap()
-    assert world.scheduler.pool.num_free == world.limits.num_pages
+    assert all(pool.num_free == pool.num_pages for pool in world.scheduler.pools)
     assert (
         min(world.seen[name] for name in ("preempted", "hit", "uncertain", "finished", "held")) > 5
     )

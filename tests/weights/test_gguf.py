@@ -34,7 +34,9 @@ def test_every_bit_is_the_librarys(name):
     matrix = UNPACKERS[name](blocks)
     np.testing.assert_array_equal(values_of(matrix), wanted)
     arrays = [array for array in vars(matrix).values() if isinstance(array, np.ndarray)]
-    assert sum(array.nbytes for array in arrays) <= 1.03 * blocks.nbytes
+    assert (
+        sum(array.nbytes for array in arrays) <= (1.06 if name == "MXFP4" else 1.03) * blocks.nbytes
+    )
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen2", "qwen3_5"])
@@ -122,11 +124,11 @@ def test_parts_are_found_from_any_one_and_a_changed_file_is_read_again(tmp_path)
         ({"keys": {"general.architecture": "mamba"}}, "architecture mamba"),
         ({"keys": {"qwen3.attention.sliding_window": 9}}, "sliding_window = 9"),
         ({"keys": {"qwen3.expert_count": 8}}, "expert_count"),
-        ({"keys": {"qwen3.rope.scaling.type": "linear"}}, "linear"),
+        ({"keys": {"qwen3.rope.scaling.type": "dynamic"}}, "dynamic"),
         ({"keys": {"qwen3.block_count": None}}, "block_count"),
         ({"keys": {"tokenizer.ggml.pre": "falcon"}}, "pre = falcon"),
         ({"keys": {"tokenizer.ggml.model": "bert"}}, "model = bert"),
-        ({"type_of": lambda _: "MXFP4"}, "is MXFP4"),
+        ({"type_of": lambda _: "Q8_1"}, "is Q8_1"),
         ({"extra": ["blk.0.attn_q.scale"]}, "attn_q.scale"),
         ({"endianess": gguf.GGUFEndian.BIG, "type_of": lambda _: "F32"}, "big-endian"),
     ],

@@ -18,6 +18,7 @@ from jaxserve.weights.gguf.blocks import UNPACKERS
 from jaxserve.weights.quantising import quantise
 from pallas_kernels import fp8
 from pallas_kernels.cutoff import find_cutoff, find_cutoff_xla
+from pallas_kernels.grouped import grouped_matmul, grouped_matmul_xla
 from pallas_kernels.norm import add_norm, add_norm_xla
 from pallas_kernels.prefill_gpu import PrefillTile, prefill_tile
 from pallas_kernels.quantised import Quantised, quantised_matmul_xla
@@ -81,7 +82,8 @@ def results(
     ]
     cases += [functools.partial(_packed, *heads) for heads in [(16, 4, 256), (16, 16, 64)]]
     cases += [_ragged, functools.partial(_ragged, is_fp8=True), _delta, _add_norm, _rope_store]
-    cases += [functools.partial(_rope_store, is_fp8=True)]
+    cases += [functools.partial(_rope_store, is_fp8=True), functools.partial(_ragged, window=100)]
+    cases += [functools.partial(_grouped, kind, count) for kind, count in [(None, 4), ("int4", 64)]]
     cases += [functools.partial(_quantised, kind, count) for kind in KINDS for count in (1, 64)]
     cases += [functools.partial(_cutoff, *kind) for kind in [(4, False), (4, True), (64, True)]]
     for make in cases:
@@ -158,7 +160,7 @@ def _paged(num_rows: int, num_queries: int, length: int, sweep: Sweep) -> Case:
     return Case(name, inputs[1].nbytes + 2 * queries.nbytes, flops, calls)
 
 
-def _ragged(sweep: Sweep, is_fp8: bool = False) -> Case:
+def _ragged(sweep: Sweep, is_fp8: bool = False, window: int = 0) -> Case:
     """A decode, drafts under a tail mask, a prompt after a cached prefix, and padding."""
     rng, length = np.random.default_rng(0), sweep.length
     query_len, context_len = np.array(
@@ -172,11 +174,20 @@ def _ragged(sweep: Sweep, is_fp8: bool = False) -> Case:
     rows = kernels.PagedRows._make([*(jnp.asarray(field, jnp.int32) for field in fields), mask])
     pool = _random(2, 8, 4 * num_pages, PAGE_TOKENS, 128)
     inputs = queries, fp8.narrow(pool) if is_fp8 else pool, rows
-    calls = _pair(sweep, kernels.paged_attention, kernels.paged_attention_xla, *inputs)
+    extras: dict[str, Any] = {}
+    if window:
+        positions = np.concatenate([*map(np.arange, context_len - query_len, context_len), [0] * 5])
+        extras = {"first_seen": jnp.asarray(positions - window), "sinks": _random(32, dtype="f4")}
+    calls = _pair(sweep, kernels.paged_attention, kernels.paged_attention_xla, *inputs, **extras)
     calls |= sweep.of(
-        kernels.paged_attention, *inputs, name="pallas, own tile", prefill_tile=_own_tile()
+        kernels.paged_attention,
+        *inputs,
+        name="pallas, own tile",
+        prefill_tile=_own_tile(),
+        **extras,
     )
-    return Case("paged, ragged and masked" + ", fp8" * is_fp8, inputs[1].nbytes, 0, calls)
+    name = "paged, window and sinks" if window else "paged, ragged and masked" + ", fp8" * is_fp8
+    return Case(name, inputs[1].nbytes, 0, calls)
 
 
 def _own_tile() -> PrefillTile:
@@ -265,6 +276,20 @@ def _quantised(kind: str, num_tokens: int, sweep: Sweep) -> Case:
         calls["native"] = functools.partial(jax.jit(PackedPanels.product), panels, x)
     num_bytes = sum(array.nbytes for array in jax.tree.leaves(matrix))
     return Case(f"{kind} matmul, {num_tokens} x {width}", num_bytes, 2 * x.size * width, calls)
+
+
+def _grouped(kind: str | None, num_rows: int, sweep: Sweep, count: int = 16) -> Case:
+    """At the default length: some of Qwen3-30B-A3B's experts."""
+    width, depth = 3 * sweep.length // 4, 2048
+    flat = _random_matrix(kind, count * width, depth) if kind else _random(count * width, depth)
+    matrices = jax.tree.map(lambda array: jnp.reshape(array, (count, width, -1)), flat)
+    sizes = np.random.default_rng(0).multinomial(num_rows, [1 / count] * count).astype(np.int32)
+    x = _random(num_rows, depth)
+    calls = _pair(sweep, grouped_matmul, grouped_matmul_xla, x, matrices, jnp.asarray(sizes))
+    num_bytes = sum(a.nbytes for a in jax.tree.leaves(flat)) * int(np.count_nonzero(sizes)) // count
+    return Case(
+        f"{kind or 'float'} experts, {num_rows} x {width}", num_bytes, 2 * x.size * width, calls
+    )
 
 
 def _random_matrix(kind: str, width: int, depth: int) -> Quantised:

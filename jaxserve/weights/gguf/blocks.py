@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from jaxserve.weights.mxfp4 import halved_powers
 from jaxserve.weights.packing import pack
 from pallas_kernels.quantised import Quantised
 
@@ -69,6 +70,11 @@ def _q6_k(blocks: np.ndarray) -> Quantised:
     return pack("int6", codes, scale=_flat(scale, np.float16), step=_flat(step, np.int8))
 
 
+def _mxfp4(blocks: np.ndarray) -> Quantised:
+    exponent, codes = _cut(blocks, 1)
+    return Quantised("fp4", _flat(codes), halved_powers(_flat(exponent)))
+
+
 # Each takes u8[rows, blocks, bytes].
 UNPACKERS: dict[str, Callable[[np.ndarray], Quantised]] = {
     "Q8_0": _q8_0,
@@ -79,4 +85,5 @@ UNPACKERS: dict[str, Callable[[np.ndarray], Quantised]] = {
     "Q4_K": _large_blocks(4),
     "Q5_K": _large_blocks(5),
     "Q6_K": _q6_k,
+    "MXFP4": _mxfp4,
 }

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from jaxserve.errors import StartError
+from jaxserve.weights.gguf.families import FAMILIES
 from jaxserve.weights.gguf.header import FLOATS, Header
 
-_FAMILIES = {"llama": "llama", "qwen2": "qwen2", "qwen3": "qwen3", "qwen35": "qwen3_5"}
 _RENAMED = {
     "context_length": "max_position_embeddings",
     "embedding_length": "hidden_size",
@@ -17,6 +17,10 @@ _RENAMED = {
     "attention.key_length": "head_dim",
     "attention.layer_norm_rms_epsilon": "rms_norm_eps",
     "rope.freq_base": "rope_theta",
+    "expert_count": "num_experts",
+    "expert_used_count": "num_experts_per_tok",
+    "expert_feed_forward_length": "moe_intermediate_size",
+    "expert_shared_feed_forward_length": "shared_expert_intermediate_size",
     "full_attention_interval": "full_attention_interval",
     "ssm.conv_kernel": "linear_conv_kernel_dim",
     "ssm.state_size": "linear_key_head_dim",
@@ -28,12 +32,13 @@ _YARN = {
     "rope.scaling.original_context_length": "original_max_position_embeddings",
     "rope.scaling.yarn_beta_fast": "beta_fast",
     "rope.scaling.yarn_beta_slow": "beta_slow",
+    "rope.scaling.yarn_attn_factor": "attn_factor",
     "rope.scaling.yarn_truncate": "truncate",
 }
 _IDLE = ("vocab_size", "rope.scaling.finetuned", "tensor_data_layout")
 _NEUTRAL = {
-    "expert_count": 0,
-    "expert_used_count": 0,
+    "expert_group_count": 0,
+    "expert_group_used_count": 0,
     "attention.causal": True,
     "rope.scaling.attn_factor": 1,
 }
@@ -42,8 +47,8 @@ _NEUTRAL = {
 def read_config(header: Header) -> dict[str, Any]:
     fields, tensors = header
     name = fields.get("general.architecture")
-    if name not in _FAMILIES:
-        raise StartError(f"architecture {name} is not supported; use one of {', '.join(_FAMILIES)}")
+    if name not in FAMILIES:
+        raise StartError(f"architecture {name} is not supported; use one of {', '.join(FAMILIES)}")
     if "token_embd.weight" not in tensors:
         raise StartError("tensor token_embd.weight is missing")
     own = {
@@ -51,7 +56,7 @@ def read_config(header: Header) -> dict[str, Any]:
     }
     config = {to: own.pop(key) for key, to in _RENAMED.items() if key in own}
     config |= {
-        "model_type": _FAMILIES[name],
+        "model_type": FAMILIES[name].model_type,
         "vocab_size": tensors["token_embd.weight"].shape[0],
         "num_hidden_layers": own.pop("block_count") - own.pop("nextn_predict_layers", 0),
         "tie_word_embeddings": "output.weight" not in tensors,
@@ -61,14 +66,19 @@ def read_config(header: Header) -> dict[str, Any]:
     }
     size = config.setdefault("head_dim", config["hidden_size"] // config["num_attention_heads"])
     config["partial_rotary_factor"] = own.pop("rope.dimension_count", size) / size
-    if name == "qwen35":
-        config |= _read_hybrid(own, config)
+    if config.get("num_experts") and not any("_exps." in each for each in tensors):
+        raise StartError(f"{name}.expert_count = {config['num_experts']}, but it has no experts")
+    config |= FAMILIES[name].read(own, config, tensors)
     neutral = _NEUTRAL | {"attention.value_length": size}
     strange = {f"{name}.{k}": v for k, v in own.items() if k not in _IDLE and neutral.get(k) != v}
     for key, value in (strange | {k: v for k, v in fields.items() if "hadamard" in k}).items():
         raise StartError(f"{key} = {value!s:.80} is not supported")
     if bits := sorted(
-        {int(entry.type[1]) for entry in tensors.values() if entry.type not in FLOATS}
+        {
+            int(entry.type.lstrip("QMXFP")[0])
+            for entry in tensors.values()
+            if entry.type not in FLOATS
+        }
     ):
         config["quantization_config"] = {"quant_method": "gguf", "bits": bits}
     return config
@@ -78,18 +88,21 @@ def _read_scaling(own: dict[str, Any], header: Header) -> dict[str, Any]:
     kind = own.pop("rope.scaling.type", "none")
     if kind == "yarn":
         return {"rope_type": kind} | {to: own.pop(key) for key, to in _YARN.items() if key in own}
-    if kind != "none":
-        raise StartError(f"rope.scaling.type = {kind} is not supported; use none or yarn")
-    if entry := header.tensors.get("rope_freqs.weight"):
-        divisors = np.fromfile(entry.path, FLOATS[entry.type], entry.shape[0], offset=entry.offset)
-        return {"rope_type": "divided", "divisors": divisors.astype(float).tolist()}
+    if kind == "linear":
+        return {"rope_type": kind, "factor": own.pop("rope.scaling.factor")}
+    if kind not in ("none", "longrope"):
+        known = "none, linear, yarn or longrope"
+        raise StartError(f"rope.scaling.type = {kind} is not supported; use {known}")
+    if "rope_factors_long.weight" in header.tensors:
+        factors = {f"{n}_factor": _numbers(header, f"rope_factors_{n}") for n in ("short", "long")}
+        gain = own.pop("rope.scaling.attn_factor", None)
+        return {"rope_type": "longrope", "attention_factor": gain, **factors}
+    if "rope_freqs.weight" in header.tensors:
+        return {"rope_type": "divided", "divisors": _numbers(header, "rope_freqs")}
     return {}
 
 
-def _read_hybrid(own: dict[str, Any], config: dict[str, Any]) -> dict[str, Any]:
-    own.pop("rope.dimension_sections", None)  # for pictures, and a vision tower is a file apart
-    recurrent = own.pop("attention.recurrent_layers", [])[: config["num_hidden_layers"]]
-    return {
-        "linear_value_head_dim": own.pop("ssm.inner_size") // config["linear_num_value_heads"],
-        "layer_types": ["linear_attention" if each else "full_attention" for each in recurrent],
-    }
+def _numbers(header: Header, module: str) -> list[float]:
+    entry = header.tensors[f"{module}.weight"]
+    values = np.fromfile(entry.path, FLOATS[entry.type], entry.shape[0], offset=entry.offset)
+    return values.astype(float).tolist()

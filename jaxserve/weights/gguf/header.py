@@ -11,7 +11,7 @@ from jaxserve.errors import StartError
 
 HEADER_FILE = "gguf.json"
 FLOATS = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
-TYPES = [*FLOATS, "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q4_K", "Q5_K", "Q6_K"]
+TYPES = [*FLOATS, "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q4_K", "Q5_K", "Q6_K", "MXFP4"]
 PART = re.compile(r"-\d{5}-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable
 from jaxserve.errors import StartError
 from jaxserve.weights.gguf.header import PART, TYPES, parts_of
 
-_UNSUPPORTED = re.compile(r"(^|-)(IQ\d|TQ\d|Q[123]_|MXFP4|NVFP4)", re.IGNORECASE)
+_UNSUPPORTED = re.compile(r"(^|-)(IQ\d|TQ\d|Q[123]_|NVFP4)", re.IGNORECASE)
 _BESIDE = re.compile(r"mmproj|(^|/)(mtp-|dflash-|eagle3-|imatrix)", re.IGNORECASE)  # not models
 
 

@@ -14,7 +14,18 @@ _SUFFIX = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _LEAD, _SPACES = r"[^\r\n\p{L}\p{N}]?", r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 # A file names one end of text, and a chat model stops at others too.
-_ENDS = ("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|endoftext|>", "<|end|>")
+_ENDS = (
+    "<|im_end|>",
+    "<|eot_id|>",
+    "<|eom_id|>",
+    "<|end_of_text|>",
+    "<|endoftext|>",
+    "<|end|>",
+    "<end_of_turn>",
+    "<turn|>",
+    "<|return|>",
+)
+_TEMPLATES = {"default": "", "tool_use": ".tool_use"}
 _SAMPLING = {
     "temp": "temperature",
     "top_k": "top_k",
@@ -46,8 +57,10 @@ class _Splitting(NamedTuple):
 _QWEN2 = _Splitting(_by_word(r"\p{L}", r"\p{N}"), composes=True)
 _LLAMA3 = _Splitting(_by_word(r"\p{L}", r"\p{N}{1,3}"), prefers_words=True, adds_bos=True)
 _SPLITTINGS = {
-    "gpt-2": _Splitting(then_as_gpt2=True),
-    "smollm": _Splitting(r"\p{N}", then_as_gpt2=True),
+    **dict.fromkeys(["gpt-2", "olmo"], _Splitting(then_as_gpt2=True)),
+    **dict.fromkeys(["smollm", "refact"], _Splitting(r"\p{N}", then_as_gpt2=True)),
+    "dbrx": _Splitting(_LLAMA3.pattern),
+    "smaug-bpe": _LLAMA3._replace(adds_bos=False),
     **dict.fromkeys(["qwen2", "deepseek-r1-qwen"], _QWEN2),
     "qwen35": _Splitting(_by_word(r"\p{L}\p{M}", r"\p{N}"), composes=True),
     **dict.fromkeys(["llama-bpe", "llama3", "llama-v3"], _LLAMA3),
@@ -66,15 +79,21 @@ def text_files(fields: Fields) -> dict[str, Any]:
     added = {token.content: id for id, token in tokenizer.get_added_tokens_decoder().items()}
     ends = [own.get(f"{name}_token_id") for name in ("eos", "eot", "eom")]
     ends = [each for each in [*ends, *map(added.get, _ENDS)] if each is not None]
+    if "<|return|>" in added:  # in Harmony, the other token ends only a message
+        ends = [each for each in ends if each != added.get("<|end|>")]
     sampling = {to: fields.get(f"general.sampling.{key}") for key, to in _SAMPLING.items()}
-    template = fields.get("tokenizer.chat_template")
+    templates = {
+        name: fields.get(f"tokenizer.chat_template{end}") for name, end in _TEMPLATES.items()
+    }
     adds_bos = tokenizer.encode("").ids[:1] == [own.get("bos_token_id")]
-    if template and adds_bos and not any(x in template for x in ("bos_token", named["bos_token"])):
-        template = "{{ bos_token }}" + template  # exporters take it out, since llama.cpp adds it
+    for name, source in templates.items():  # exporters take it out, since llama.cpp adds it
+        if source and adds_bos and not any(x in source for x in ("bos_token", named["bos_token"])):
+            templates[name] = "{{ bos_token }}" + source
     return {
         "tokenizer.json": tokenizer.to_str(),
-        "tokenizer_config.json": named | {"chat_template": template},
-        "generation_config.json": sampling | {"eos_token_id": ends},
+        "tokenizer_config.json": named | {"chat_template": templates},
+        "generation_config.json": sampling
+        | {"eos_token_id": ends, "suppress_tokens": own.get("suppress_tokens")},
     }
 
 
@@ -86,10 +105,10 @@ def make_tokenizer(own: Fields) -> Tokenizer:
     while kinds[count - 1] == TokenType.UNUSED:  # they pad the table, and have no text
         count -= 1
     vocabulary = {token: index for index, token in enumerate(tokens[:count])}
-    makers = {"gpt2": _byte_level, "llama": _sentencepiece}
+    makers = {"gpt2": _byte_level, "llama": _sentencepiece, "gemma4": _sentencepiece}
     if own["model"] not in makers:
         raise StartError(
-            f"tokenizer.ggml.model = {own['model']} is not supported; use gpt2 or llama"
+            f"tokenizer.ggml.model = {own['model']} is not supported; use gpt2, llama or gemma4"
         )
     tokenizer, adds_bos = makers[own["model"]](own, vocabulary)
     tokenizer.add_tokens(
@@ -126,8 +145,9 @@ def _byte_level(own: Fields, vocabulary: dict[str, int]) -> tuple[Tokenizer, boo
 
 
 def _sentencepiece(own: Fields, vocabulary: dict[str, int]) -> tuple[Tokenizer, bool]:
-    """Any two pieces that make a third may merge, and the best score goes first."""
-    merges = [
+    """Unless merges are listed, any two pieces that make a third may, the best score first."""
+    listed = own["merges"] if own["model"] == "gemma4" else ()
+    merges: list[Any] = [tuple(merge.split(" ", 1)) for merge in listed] or [
         (piece[:cut], piece[cut:])
         for piece in sorted(vocabulary, key=lambda piece: -own["scores"][vocabulary[piece]])
         for cut in range(1, len(piece))

@@ -1,0 +1,142 @@
+"""Every family against the float32 logprobs of transformers."""
+
+import jax
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+from jaxserve.offline.convert import convert
+from jaxserve.weights.source import Source
+from tests.helpers.families import FAMILIES, FOLDER, NUM_OUTPUT, PROMPTS, stored, write_family
+from tests.helpers.quantised import float_copy
+from tests.helpers.serving import generate, generate_together, metric, running
+
+SCORED = {"max_tokens": NUM_OUTPUT, "ignore_eos": True, "logprobs": 0}
+SMALL = {"max_model_len": 160, "max_num_seqs": 4}
+DRAFTING = {"adaptive_speculation": False, "num_speculative_tokens": 4, "hedge": 2}
+
+
+def check(engine, name, *, copies=1, atol=1e-4, prompt_logprobs=0):
+    """All prompts at once. A step holds 32 tokens, so they are chunked, and decode in a crowd."""
+    jobs = [(prompt, SCORED | {"prompt_logprobs": prompt_logprobs}) for prompt in PROMPTS] * copies
+    replies = generate_together(engine, jobs)
+    for reply, wanted in zip(replies, stored(name)["replies"] * copies, strict=True):
+        logprobs = [*reply.prompt_scores.logprobs, *reply.scores.logprobs]
+        np.testing.assert_allclose(
+            logprobs, wanted["logprobs"][-len(logprobs) :], atol=atol, rtol=0
+        )
+        assert reply.token_ids == wanted["output_ids"]
+    return replies
+
+
+def blurred(name, folder):
+    """The same model with noise on its weights, as a drafter that is often right."""
+    path, rng = write_family(name, folder) / "model.safetensors", np.random.RandomState(0)
+    tensors = load_file(path)
+    for key, tensor in sorted(tensors.items()):
+        if tensor.dtype != np.uint8:
+            tensors[key] = (tensor * (1 + 0.04 * rng.randn(*tensor.shape))).astype(tensor.dtype)
+    save_file(tensors, path)
+    return str(folder)
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_it_matches_in_a_crowd_with_and_without_drafts_and_from_the_cache(tmp_path, name, caplog):
+    model, draft = write_family(name, tmp_path / "target"), blurred(name, tmp_path / "draft")
+    with running(model, draft=draft, **SMALL | DRAFTING) as engine:
+        check(engine, name)
+        assert metric(engine, "spec_decode_num_accepted_tokens_total") > 5
+        engine.core.engine.speculator.depth = lambda plan: 0
+        check(engine, name)
+        assert check(engine, name, prompt_logprobs=None)[0].num_cached_tokens == 96
+    assert "no use for" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("gemma4", {"attention_backend": "pallas"}),
+        ("gpt_oss-mxfp4", {"attention_backend": "pallas"}),
+        ("gpt_oss-mxfp4", {"tensor_parallel_size": 2}),
+        ("gemma4-experts", {"tensor_parallel_size": 2}),
+        ("qwen3_moe", {"tensor_parallel_size": 4}),  # which does not divide its experts
+        ("olmo2", {"tensor_parallel_size": 4}),
+    ],
+    ids=lambda each: each if isinstance(each, str) else "-".join(map(str, each.values())),
+)
+def test_other_kernels_and_meshes_match(tmp_path, name, options):
+    with running(write_family(name, tmp_path), **SMALL | options) as engine:
+        check(engine, name)
+        if options.get("tensor_parallel_size") == 2:
+            stack = engine.core.engine.runner.params["layers_0"]["experts"]["down"]["stack"]
+            for array in jax.tree.leaves(stack):
+                assert len(array.addressable_data(0)) == len(array) // 2
+
+
+@pytest.mark.parametrize("name", sorted(path.stem for path in FOLDER.glob("*.gguf")))
+def test_the_file_that_llama_cpp_writes_matches(name, caplog):
+    with running(FOLDER / f"{name}.gguf", **SMALL) as engine:
+        check(engine, name)
+    assert "no use for" not in caplog.text
+
+
+@pytest.mark.parametrize("name", ["gemma4", "phi3"])
+def test_preemption_and_hedges_hold_across_the_edge_of_a_window(tmp_path, name):
+    model, draft = write_family(name, tmp_path / "target"), blurred(name, tmp_path / "draft")
+    sampled = {"temperature": 1.5, "max_tokens": 90, "ignore_eos": True}
+    jobs = [(PROMPTS[seed % 2 + 1], sampled | {"seed": seed}) for seed in range(8)]
+    with running(model, **SMALL) as engine:
+        wanted = [generate(engine, prompt, **params).token_ids for prompt, params in jobs]
+    with running(model, draft=draft, kv_cache_tokens=176, **SMALL | DRAFTING) as engine:
+        assert [reply.token_ids for reply in generate_together(engine, jobs)] == wanted
+        assert metric(engine, "num_preemptions_total")
+        assert metric(engine, "spec_decode_hedge_wins_total")
+
+
+def test_a_windowed_layer_holds_pages_only_for_its_window(tmp_path):
+    with running(write_family("gemma3-multimodal", tmp_path), max_num_seqs=1) as engine:
+        sliding, full = engine.core.engine.runner.state.pools
+        with_room = engine.core.engine.scheduler.windows.pool
+        launch, held = engine.core.engine.runner.launch, []
+        engine.core.engine.runner.launch = lambda plan: (
+            held.append(with_room.num_pages - with_room.num_free) or launch(plan)
+        )
+        assert (
+            len(generate(engine, PROMPTS[0] * 4, max_tokens=100, ignore_eos=True).token_ids) == 100
+        )
+    assert max(held) <= 5  # of the sequence's 32
+    assert sliding.shape[2] == with_room.num_pages <= full.shape[2]
+
+
+@pytest.mark.parametrize(("name", "kind"), [("qwen3_moe", "int4"), ("gpt_oss-mxfp4", None)])
+def test_experts_stay_packed_and_survive_conversion(tmp_path, name, kind):
+    convert(
+        Source(str(write_family(name, tmp_path / "source"))), packed := tmp_path / "packed", kind
+    )
+    logprobs, sizes = [], []
+    for model in (packed, float_copy(packed, tmp_path / "floats")):
+        with running(model, **SMALL) as engine:
+            logprobs.append(
+                generate(engine, PROMPTS[0], max_tokens=0, prompt_logprobs=0).prompt_scores.logprobs
+            )
+            stack = engine.core.engine.runner.params["layers_0"]["experts"]["gate_up"]["stack"]
+            sizes.append(sum(array.nbytes for array in jax.tree.leaves(stack)))
+    np.testing.assert_allclose(*logprobs, atol=1e-4)
+    assert sizes[0] < sizes[1] / 5
+
+
+@pytest.mark.parametrize("name", ["qwen3_moe", "qwen3_5_moe"])
+def test_experts_load_stacked_or_apart(tmp_path, name):
+    path = write_family(name, tmp_path) / "model.safetensors"
+    tensors = load_file(path)
+    for stem in {
+        key.partition(".experts.")[0] + ".experts" for key in tensors if ".experts." in key
+    }:
+        gate, up, down = (
+            np.stack([tensors.pop(f"{stem}.{index}.{part}_proj.weight") for index in range(6)])
+            for part in ("gate", "up", "down")
+        )
+        tensors |= {f"{stem}.gate_up_proj": np.hstack([gate, up]), f"{stem}.down_proj": down}
+    save_file(tensors, path)
+    with running(tmp_path, **SMALL) as engine:
+        check(engine, name)
