@@ -107,13 +107,29 @@ class Thinking(NamedTuple):
     budget: int | None = None  # tokens between the tags
     call_id: int | None = None  # opens a tool call, which closes the block too
     chunk_tokens: int | None = None  # the request ends if it thinks for this many
+    lead_id: int | None = None  # comes before `open_id`, and before an answer as well
+    label_ids: tuple[int, ...] = ()  # follow `open_id`, and are no part of the reasoning
+
+    @property
+    def opening(self) -> list[int]:
+        return [*([] if self.lead_id is None else [self.lead_id]), self.open_id, *self.label_ids]
+
+
+class Channels(NamedTuple):
+    """The tokens that frame Harmony's messages, and whether the prompt ends in a header."""
+
+    start_id: int
+    channel_id: int
+    message_id: int
+    end_id: int
+    is_in_header: bool = True
 
 
 class CallStart(NamedTuple):
     """How an answer turns from content to tool calls."""
 
-    tag: str
-    excludes_content: bool  # the answer is either calls or content, which may then hold the tag
+    tags: Sequence[str]  # sorted
+    excludes_content: bool  # the answer is either calls or content, which may then hold a tag
 
 
 class Structure(NamedTuple):
@@ -126,6 +142,7 @@ class Structure(NamedTuple):
     is_exact: bool = False  # newlines at the answer's start are kept
     visible_ids: frozenset[int] = frozenset()  # decoded even if they are special
     call_start: CallStart | None = None
+    channels: Channels | None = None
 
     @property
     def skips_newlines(self) -> bool:

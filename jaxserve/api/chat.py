@@ -1,6 +1,5 @@
 """/v1/chat/completions."""
 
-import uuid
 from collections.abc import AsyncGenerator, Iterator, Sequence
 from dataclasses import asdict, replace
 
@@ -38,8 +37,10 @@ def encode_conversation(
 
 
 def _check_compressible(chat: ChatFormat, params: SamplingParams) -> None:
-    if chat.think_ids is None:
-        raise RequestError("reasoning_compression", "this model has no <think> and </think> tokens")
+    if chat.thoughts is None:
+        raise RequestError(
+            "reasoning_compression", "this model has no tokens like <think> and </think>"
+        )
     asked = {
         "n": params.n > 1,
         "logprobs": params.logprobs is not None,
@@ -70,9 +71,7 @@ class ChatReply(Reply):
             generator.engine, body, generator.engine.limits.max_model_len
         )
         use = body.tool_use()
-        structure = chat.with_thinking(
-            answer, prompt_ids, body.thinking_budget, body.chat.ends_in_thought
-        )
+        structure = chat.with_thinking(answer, prompt_ids, body.thinking_budget, body.chat.begun)
         compression = body.compression(generator.engine.config.compress_reasoning)
         if compression and (structure.thinking or body.reasoning_compression):
             _check_compressible(chat, params)
@@ -93,6 +92,7 @@ class ChatReply(Reply):
         super().__init__(generator, body, requests)
         self.has_pauses = self._compressed is not None
         self._has_started = False
+        self._new_call_id = chat.call_format.new_id
         self._owes_a_call = use is not None and use.choice == "required"
         self._parsers: list[CallParser] = []  # one for each choice
         if use and answer.call_start:
@@ -100,7 +100,9 @@ class ChatReply(Reply):
 
     @staticmethod
     def structure(text: TextSettings, body: ChatBody) -> Structure:
-        return _chat_format(text).answer(body.grammar(), body.tool_use())
+        return _chat_format(text).answer(
+            body.grammar(), body.tool_use(), body.continue_final_message
+        )
 
     def _batches(self) -> AsyncGenerator[list[Update], None]:
         return self._compressed.batches() if self._compressed else super()._batches()
@@ -120,7 +122,7 @@ class ChatReply(Reply):
         message |= self._reasoning(update)
         if parsed.calls:
             message["content"] = parsed.content or None
-            message["tool_calls"] = list(map(_call, parsed.calls))
+            message["tool_calls"] = list(map(self._call, parsed.calls))
         return self._chat_choice(update, message=message)
 
     def _chunk_contents(self, update: Update) -> Iterator[Json]:
@@ -133,7 +135,7 @@ class ChatReply(Reply):
             }
             self._has_started = True
         parsed = self._parse(update)
-        calls = [{"index": fragment.index, **_call(fragment)} for fragment in parsed.calls]
+        calls = [{"index": fragment.index, **self._call(fragment)} for fragment in parsed.calls]
         parts = {**self._reasoning(update), "content": parsed.content, "tool_calls": calls}
         delta = {name: part for name, part in parts.items() if part} or {"content": ""}
         yield {"choices": [self._chat_choice(update, delta=delta)], **self._report(update)}
@@ -173,9 +175,8 @@ class ChatReply(Reply):
         piece = self._tokenizer.token_bytes(token_id)
         return {"token": self._name(token_id), "logprob": logprob, "bytes": list(piece)}
 
-
-def _call(fragment: CallFragment) -> Json:
-    if fragment.name is None:
-        return {"function": {"arguments": fragment.arguments}}
-    function = {"name": fragment.name, "arguments": fragment.arguments}
-    return {"id": f"call_{uuid.uuid4().hex[:24]}", "type": "function", "function": function}
+    def _call(self, fragment: CallFragment) -> Json:
+        if fragment.name is None:
+            return {"function": {"arguments": fragment.arguments}}
+        function = {"name": fragment.name, "arguments": fragment.arguments}
+        return {"id": self._new_call_id(), "type": "function", "function": function}

@@ -20,7 +20,7 @@ from jaxserve.request import MAX_ALL_CHOICES, MAX_LISTED_IDS, Grammar, SamplingP
 from jaxserve.tasks.compression import Compression
 from jaxserve.text.conversation import Chat
 from jaxserve.text.schemas.answers import JsonAnswer
-from jaxserve.text.tools.call_grammar import ToolUse
+from jaxserve.text.tools.call_format import ToolUse
 
 _NOT_VARIABLES = ("messages", "tools", "chat_template", "continue_final_message")
 _PREFILL_MARKS = ("prefix", "partial")  # Mistral's and DeepSeek's, and Moonshot's

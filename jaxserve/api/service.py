@@ -15,7 +15,6 @@ from jaxserve.api.reply import ID_RUN, Json
 from jaxserve.client import AnyClient, DecisionClient, GenerationClient
 from jaxserve.errors import RequestError
 from jaxserve.media.videos import can_read_videos
-from jaxserve.request import NO_STRUCTURE
 from jaxserve.tasks.decisions.task import Decision
 from jaxserve.tasks.generation import Generator, check_ids
 
@@ -121,7 +120,9 @@ class Service:
         def prepare() -> Any:
             """-> the reply, or the body if its grammar has to be checked first."""
             body = self._parse(schema, fields)
-            return body if body.needs_grammar else kind(generator, body, NO_STRUCTURE)
+            if body.needs_grammar:
+                return body
+            return kind(generator, body, kind.structure(generator.engine.text, body))
 
         run = functools.partial(lanes.prepared, seconds=PREPARE_SECONDS, lane=self._lane(fields))
         if isinstance(body := await run(prepare), kind):

@@ -8,8 +8,7 @@ from pydantic import AliasChoices, Field
 
 from jaxserve.api.base_schema import Items, Schema, at_most
 from jaxserve.errors import RequestError
-from jaxserve.text.tools.call_format import Tool
-from jaxserve.text.tools.call_grammar import ToolUse
+from jaxserve.text.tools.call_format import Tool, ToolUse
 
 MAX_TOOLS = 2048
 

@@ -102,7 +102,8 @@ class CompressedReply:
     def _chunk_request(self, thinking: Thinking) -> Request:
         """A chunk is cut only if its note fits, and is worth writing. Otherwise it is the last."""
         settings, notes = self._settings, self._notes
-        room = self._engine.limits.max_model_len - len(notes.head) - (not thinking.is_open)
+        room = self._engine.limits.max_model_len - len(notes.head)
+        room -= 0 if thinking.is_open else len(thinking.opening)
         fits = room - settings.note_tokens - max(len(notes.cue), notes.growth)
         length: int | None = min(settings.chunk_tokens, fits)
         if fits < settings.chunk_tokens and fits <= settings.note_tokens + notes.growth:
@@ -158,7 +159,7 @@ class CompressedReply:
             self._held[-1] = replace(self._held[-1], finish=Finish(StopCause.LENGTH))
             return None
         chunk = self._spent[len(request.earlier_ids) : -1]
-        tokenizer, open_id = self._engine.tokenizer, self._thinking.open_id
+        tokenizer, open_id = self._engine.tokenizer, self._thinking.opening[-1]
         while chunk and chunk[-1] != open_id and tokenizer.is_special(chunk[-1]):
             chunk.pop()
         closing = self._thinking._replace(is_open=True, budget=0)

@@ -7,19 +7,20 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jaxserve.errors import RequestError
-from jaxserve.request import CallStart, Grammar, Structure, Thinking
+from jaxserve.request import CallStart, Channels, Grammar, Structure
 from jaxserve.text.chat_template import ChatTemplate
 from jaxserve.text.grammar_checker import GrammarChecker
 from jaxserve.text.history import render_whole
 from jaxserve.text.schemas.answers import JsonAnswer
+from jaxserve.text.thoughts import THINK, find_thoughts
 from jaxserve.text.tokenizer import Tokenizer
-from jaxserve.text.tools.call_format import CLOSE_TAG, OPEN_TAG
-from jaxserve.text.tools.call_grammar import CallGrammars, ToolUse
+from jaxserve.text.tools.call_format import CallFormat, Message, ToolUse
+from jaxserve.text.tools.call_grammar import CallGrammars
 from jaxserve.text.tools.call_parser import CallParser
+from jaxserve.text.tools.harmony_format import EFFORTS, HarmonyFormat
 from jaxserve.text.tools.json_format import JsonFormat
-from jaxserve.text.tools.prompting import Message, joined, native_format, spell_out_tools
+from jaxserve.text.tools.prompting import joined, native_format, spell_out_tools, with_calls_as_text
 
-THINK_TAGS = ("<think>", "</think>")
 _NO_THOUGHT = "<think>\n\n</think>\n\n"
 
 
@@ -34,43 +35,73 @@ class Chat(NamedTuple):
     continues: bool = False  # the reply goes on from the last message's text
 
     @property
-    def ends_in_thought(self) -> bool:
-        text = str(self.messages[-1]["content"]) if self.continues else ""
-        return text.rfind(THINK_TAGS[0]) > text.rfind(THINK_TAGS[1])
+    def begun(self) -> str:
+        return str(self.messages[-1]["content"]) if self.continues else ""
 
 
 class ChatFormat:
+    """`tool_template` is one that a checkpoint keeps for conversations with tools."""
+
     def __init__(
-        self, template: ChatTemplate, tokenizer: Tokenizer, checker: GrammarChecker
+        self,
+        template: ChatTemplate,
+        tokenizer: Tokenizer,
+        checker: GrammarChecker,
+        tool_template: ChatTemplate | None = None,
     ) -> None:
         self.template = template
         self._tokenizer = tokenizer
         self._checker = checker
-        open_id, close_id = map(tokenizer.token_id, THINK_TAGS)
-        self.think_ids = None if open_id is None or close_id is None else (open_id, close_id)
-        self._native = native_format(template)
-        self._call_format = self._native or JsonFormat()
-        self._call_grammars = CallGrammars(self._call_format, tokenizer)
+        self._plain = self._with_tools = template, native_format(template, tokenizer)
+        if tool_template and (native := native_format(tool_template, tokenizer)):
+            self._with_tools = tool_template, native
+        self.call_format = self._with_tools[1] or JsonFormat(tokenizer.added_token_id)
+        self._channels = None
+        if isinstance(form := self.call_format, HarmonyFormat):
+            start, channel, message, end = (form.token_ids[word] for word in form.words[:4])
+            self._channels = Channels(start, channel, message, end)
+        self.thoughts = find_thoughts(tokenizer, is_harmony=bool(self._channels))
 
     def encode(self, chat: Chat, window: int | None, *, trusts_special_tokens: bool) -> list[int]:
-        def render(messages: Sequence[Message]) -> str:
-            return self.template.render(
-                messages,
-                tools=chat.tools if self._native and chat.tools else None,
-                add_generation_prompt=chat.add_generation_prompt,
-                variables=chat.variables,
-            )
-
         messages = chat.messages if trusts_special_tokens else self._quoted(chat.messages, window)
-        if not self._native:
-            messages = spell_out_tools(messages, chat.tools)
-        prompt = (_continued if chat.continues else render_whole)(render, messages)
+        chat, chosen = (
+            chat._replace(messages=messages),
+            self._with_tools if chat.tools else self._plain,
+        )
+        try:
+            prompt = self._prompt(chat, *chosen)
+        except RequestError:  # Hermes's template for tools wants every description, for one
+            if chosen is self._plain or type(self.call_format) is not JsonFormat:
+                raise
+            prompt = self._prompt(chat, *self._plain)
         return self._tokenizer.encode(
             _mended(prompt),
             add_special_tokens=chat.add_special_tokens,
             param="messages",
             window=window,
         )
+
+    def _prompt(self, chat: Chat, template: ChatTemplate, native: CallFormat | None) -> str:
+        messages, variables = chat.messages, chat.variables
+        if self._channels and (effort := EFFORTS.get(str(variables.get("reasoning_effort")))):
+            variables = {**variables, "reasoning_effort": effort}
+
+        def render(messages: Sequence[Message]) -> str:
+            return template.render(
+                messages,
+                tools=tools or None,
+                add_generation_prompt=chat.add_generation_prompt,
+                variables=variables,
+            )
+
+        if native and "tool_calls" not in template.source:
+            messages = with_calls_as_text(messages, native)
+        messages, tools = (
+            native.for_template(messages, chat.tools)
+            if native
+            else (spell_out_tools(messages, chat.tools), ())
+        )
+        return (_continued if chat.continues else render_whole)(render, messages)
 
     def _quoted(self, messages: Sequence[Message], window: int | None) -> list[Message]:
         """With the special tokens of users and tools as text."""
@@ -90,39 +121,50 @@ class ChatFormat:
             holder[key] = text
         return [*copies]
 
-    def answer(self, content: Grammar | JsonAnswer | None, use: ToolUse | None) -> Structure:
+    def answer(
+        self, content: Grammar | JsonAnswer | None, use: ToolUse | None, continues: bool = False
+    ) -> Structure:
         """`content` is the grammar of an answer that is not tool calls. This may take seconds."""
         structure = self._checker.structure(content)  # first, so that its own field gets the blame
-        if not use:
-            return structure
-        write = functools.partial(self._call_grammars.answer, use, structure.grammar)
-        tags = [self._tokenizer.added_token_id(tag) for tag in (OPEN_TAG, CLOSE_TAG)]
-        return self._checker.written("tools", write)._replace(
-            needs_answer=bool(content) or use.choice == "required",
-            visible_ids=frozenset(tag for tag in tags if tag is not None),
-            call_start=None if use.choice == "none" else CallStart(OPEN_TAG, bool(content)),
-        )
+        form = self.call_format.continuing() if continues else self.call_format
+        grammars = CallGrammars(form)
+        if use:
+            write = functools.partial(grammars.answer, use, structure.grammar)
+            start = CallStart(
+                sorted(form.starts(use.tools)), bool(content) or not form.follows_text
+            )
+            structure = self._checker.written("tools", write)._replace(
+                needs_answer=bool(content) or use.choice == "required",
+                visible_ids=frozenset(() if self._channels else form.token_ids.values()),
+                call_start=None if use.choice == "none" else start,
+            )
+        elif self._channels and (grammar := structure.grammar):
+            structure = self._checker.written(
+                grammar.param, functools.partial(grammars.framed, grammar)
+            )
+        channels = self._channels and self._channels._replace(is_in_header=not continues)
+        return structure._replace(channels=channels)
 
     def with_thinking(
-        self,
-        answer: Structure,
-        prompt_ids: Sequence[int],
-        budget: int | None,
-        is_open: bool = False,
+        self, answer: Structure, prompt_ids: Sequence[int], budget: int | None, begun: str = ""
     ) -> Structure:
-        """Only the prompt's end counts, so a tag that a user quotes changes nothing."""
-        words = (i for i in reversed(prompt_ids) if self._tokenizer.token_bytes(i).strip())
-        last = next(words, None)
-        if self.think_ids is None or last == self.think_ids[1]:
+        """`begun` is the text that the reply goes on from."""
+        thoughts, form = self.thoughts, self.call_format
+        thinking = thoughts and thoughts.after(prompt_ids, self._tokenizer)
+        if not (thoughts and thinking) or (answer.channels and not answer.channels.is_in_header):
             return answer
-        call_id = self._tokenizer.added_token_id(OPEN_TAG) if answer.call_start else None
-        thinking = Thinking(*self.think_ids, is_open or last == self.think_ids[0], budget, call_id)
-        return answer._replace(thinking=thinking)
+        call_id = (
+            form.token_ids.get(form.tags[-1]) if answer.call_start and not answer.channels else None
+        )
+        is_open = thinking.is_open or thoughts.is_open_in(begun)
+        return answer._replace(
+            thinking=thinking._replace(is_open=is_open, budget=budget, call_id=call_id)
+        )
 
     def call_parsers(self, use: ToolUse, start: CallStart, count: int) -> list[CallParser]:
         """One for each choice."""
-        readers = {tool.name: self._call_format.reader(tool) for tool in use.tools}
-        return [CallParser(self._call_format, readers, start) for _ in range(count)]
+        readers = {tool.name: self.call_format.reader(tool) for tool in use.tools}
+        return [CallParser(self.call_format, readers, start) for _ in range(count)]
 
 
 def _continued(render: Callable[[Sequence[Message]], str], messages: Sequence[Message]) -> str:
@@ -134,10 +176,10 @@ def _continued(render: Callable[[Sequence[Message]], str], messages: Sequence[Me
     prompt, found, rest = render_whole(render, [*earlier, last]).rpartition(mark)
     if not found:
         raise RequestError("continue_final_message", "the chat template leaves that message out")
-    if isinstance(text := messages[-1]["content"], str) and text.startswith(THINK_TAGS[0]):
-        before, empty, own = prompt.rpartition(_NO_THOUGHT + THINK_TAGS[0])
-        if empty and (THINK_TAGS[0] + own).strip() == text.strip():  # the template's own block
-            prompt = before + THINK_TAGS[0] + own
+    if isinstance(text := messages[-1]["content"], str) and text.startswith(THINK.open):
+        before, empty, own = prompt.rpartition(_NO_THOUGHT + THINK.open)
+        if empty and (THINK.open + own).strip() == text.strip():  # the template's own block
+            prompt = before + THINK.open + own
     return prompt if rest.startswith(" ") or not text else prompt.rstrip()
 
 

@@ -42,11 +42,16 @@ class Detokenizer:
         is_last: bool = False,
         is_trigger: bool = False,
         may_stop: bool = True,
+        piece: bytes | None = None,
     ) -> str:
-        """The text that this token releases. Push nothing more once `stop_string` is set."""
+        """The text that this token releases. Push nothing more once `stop_string` is set.
+
+        A `piece` takes the place of the token's own bytes.
+        """
         params = self._params
         skip_special = params.skip_special_tokens and token_id not in self._visible_ids
-        piece = self._tokenizer.token_bytes(token_id, skip_special=skip_special)
+        if piece is None:
+            piece = self._tokenizer.token_bytes(token_id, skip_special=skip_special)
         if is_trigger and not params.include_stop_str_in_output:
             piece = b""
         if self._skips_newlines:

@@ -2,6 +2,7 @@
 
 import copy
 import enum
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -9,7 +10,7 @@ from jaxserve.request import Structure
 
 
 class Part(enum.Enum):
-    OPENING = enum.auto()  # before the first token, which may open a think block
+    OPENING = enum.auto()  # until it is known whether the reply opens a think block
     REASONING = enum.auto()
     TAG = enum.auto()
     ANSWER = enum.auto()
@@ -25,8 +26,10 @@ class GrammarState:
         self.answer_ids: list[int] = []  # those that the grammar has to match
         self.num_reasoning_tokens = 0
         self.part = Part.ANSWER
+        self._unseen: Sequence[int] = ()  # of the block's opening
         if thinking:
             self.part = Part.REASONING if thinking.is_open else Part.OPENING
+            self._unseen = () if thinking.is_open else thinking.opening
 
     @property
     def needs_masks(self) -> bool:
@@ -46,9 +49,13 @@ class GrammarState:
 
     def advance(self, token_id: int) -> Part:
         """-> the part that this token belongs to."""
-        thinking = self._thinking
-        if thinking and self.part is Part.OPENING and token_id == thinking.open_id:
-            self.part = Part.REASONING
+        thinking, unseen, self._unseen = self._thinking, self._unseen, ()
+        if thinking and unseen and token_id == unseen[0]:
+            self._unseen = unseen[1:]
+            if token_id != thinking.lead_id:
+                self.part = Part.REASONING
+            elif self._keeps_answer:
+                self.answer_ids.append(token_id)
             return Part.TAG
         if thinking and self.part is Part.REASONING:
             if token_id == thinking.close_id:
@@ -66,14 +73,14 @@ class GrammarState:
         """mask: u32[V/32], as the grammar filled it, or all ones while the reply reasons."""
         thinking = self._thinking
         if thinking and self.part is Part.REASONING:
-            if self.num_reasoning_tokens == thinking.budget:
+            if self._unseen or self.num_reasoning_tokens == thinking.budget:
                 mask[:] = 0
-                _set(mask, thinking.close_id, True)
+                _set(mask, self._unseen[0] if self._unseen else thinking.close_id, True)
             elif self._structure.needs_answer:
                 for eos_id in self._structure.eos_ids:
                     _set(mask, eos_id, False)
         elif thinking and self.part is Part.OPENING:
-            _set(mask, thinking.open_id, True)
+            _set(mask, self._unseen[0], True)
 
 
 def _set(mask: np.ndarray, token_id: int, is_allowed: bool) -> None:

@@ -5,7 +5,8 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 
 from jaxserve.errors import RequestError
-from jaxserve.text.tools.prompting import Message, joined, spell_out_tools
+from jaxserve.text.tools.call_format import Message
+from jaxserve.text.tools.prompting import joined, spell_out_tools
 
 Messages = Sequence[Message]
 _MARK = re.compile(r"text(\d+)here")
@@ -48,6 +49,7 @@ def _arrangements(messages: Messages) -> Iterator[Messages]:
     yield [*system, *turns]
     turns = [*map(_without_system, turns)]
     yield [*system, *turns]
+    yield [*system, *_with_results_answered(turns)]
     for own in (turns, spell_out_tools(turns, ())):
         opening = [] if own and own[0]["role"] == "user" else [{"role": "user", "content": ""}]
         yield [*system, *_alternating([*opening, *own])]
@@ -60,6 +62,14 @@ def _arrangements(messages: Messages) -> Iterator[Messages]:
     ]
     yield [*system, *_alternating(said)]
     yield [*system, {"role": "user", "content": ""}, *turns]
+
+
+def _with_results_answered(messages: Messages) -> Iterator[Message]:
+    """Mistral's templates want an assistant, who says something, between a tool and a user."""
+    for before, message in zip([{"role": ""}, *messages], messages, strict=False):
+        if (before["role"], message["role"]) == ("tool", "user"):
+            yield {"role": "assistant", "content": " "}
+        yield message
 
 
 def _without_system(message: Message) -> Message:

@@ -28,11 +28,11 @@ class Notes:
         self.count = 0
         self.head = prompt_ids
         self._tokenizer = tokenizer
-        self._tags = (thinking.open_id, thinking.close_id)
+        self._tags = (thinking.opening[0], thinking.close_id)
         self._encode = encode = functools.partial(tokenizer.encode, add_special_tokens=False)
         self.cue, self._resume = encode(CUE), encode(RESUME)
-        opening = [] if thinking.is_open else [thinking.open_id, *encode("\n")]
-        self._kept = [*prompt_ids, *opening]
+        opening = [*thinking.opening, *([] if thinking.label_ids else encode("\n"))]
+        self._kept = [*prompt_ids, *([] if thinking.is_open else opening)]
 
     @property
     def growth(self) -> int:

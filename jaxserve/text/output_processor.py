@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 
 from jaxserve.request import Finish, Request, StopCause, Update
+from jaxserve.text.channels import ChannelReader
 from jaxserve.text.detokenizer import Detokenizer
 from jaxserve.text.grammar_state import GrammarState, Part
 from jaxserve.text.tokenizer import Tokenizer
@@ -23,6 +24,8 @@ class OutputProcessor:
         unstopped = dataclasses.replace(request.params, stop=(), include_stop_str_in_output=False)
         self._reasoning = Detokenizer(tokenizer, unstopped)
         self._reasoning.skip_newlines()
+        has_channels = request.structure.channels
+        self._channels = ChannelReader(tokenizer, request.structure) if has_channels else None
         self._num_held_newlines = 0
         self._num_tokens = len(request.earlier_ids)
 
@@ -38,17 +41,22 @@ class OutputProcessor:
             was_reasoning = self.state.part is Part.REASONING
             part = self.state.advance(token_id)
             self._num_tokens += 1
+            piece = None
+            if self._channels and part is not Part.REASONING:
+                piece = self._channels.read(token_id)
+                if piece is None and self._channels.is_reasoning:  # a second such message
+                    part = Part.REASONING
             if part is Part.REASONING:
                 reasoning += self._reasoning.push(token_id, is_last=is_last, is_trigger=is_trigger)
                 num_reasoning_tokens += not is_trigger
-            elif was_reasoning:
+            elif was_reasoning and self.state.part is Part.ANSWER:
                 reasoning += self._reasoning.push(token_id, is_last=True, is_trigger=True)
                 if not self._request.structure.is_exact:
                     self._answer.skip_newlines()
             if part is Part.ANSWER:
                 may_stop = self._num_tokens > self._request.params.min_tokens
                 text += self._answer.push(
-                    token_id, is_last=is_last, is_trigger=is_trigger, may_stop=may_stop
+                    token_id, is_last=is_last, is_trigger=is_trigger, may_stop=may_stop, piece=piece
                 )
             if self._answer.stop_string is not None:
                 finish = Finish(StopCause.STOP_STRING, self._answer.stop_string)

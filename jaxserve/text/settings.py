@@ -14,9 +14,18 @@ from jaxserve.text.conversation import ChatFormat
 from jaxserve.text.grammar_checker import GrammarChecker
 from jaxserve.text.grammar_compiler import Vocabulary
 from jaxserve.text.tokenizer import Tokenizer
-from jaxserve.weights.source import read_json
+from jaxserve.text.tools.prompting import native_format
+from jaxserve.weights.source import TEMPLATES_FOLDER, read_json
 
-_SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+_SAMPLING_KEYS = (
+    "temperature",
+    "top_k",
+    "top_p",
+    "min_p",
+    "repetition_penalty",
+    "presence_penalty",
+    "frequency_penalty",
+)
 
 
 @dataclass(frozen=True)
@@ -36,8 +45,9 @@ def read_text_settings(
     path = folder / "tokenizer.json"
     if not path.exists() and config.load_format != "dummy":
         raise StartError(f"{path} is missing")
-    tokenizer = Tokenizer(path if path.exists() else None)
     tokenizer_config = read_json(folder / "tokenizer_config.json")
+    added = tokenizer_config.get("added_tokens_decoder")
+    tokenizer = Tokenizer(path if path.exists() else None, added=added)
     special = _special_tokens(read_json(folder / "special_tokens_map.json"))
     special |= _special_tokens(tokenizer_config)
     generation = read_json(folder / "generation_config.json")
@@ -54,14 +64,19 @@ def read_text_settings(
             raise StartError(f"eos_token_id {token_id!r} is outside the vocabulary of {vocab_size}")
 
     source = template or _template_source(folder, config.chat_template, tokenizer_config)
+    default = ChatTemplate(source, special) if source else None
+    own = None if config.chat_template else _named_source(folder, "tool_use", tokenizer_config)
+    for_tools = ChatTemplate(own, special) if own else None
+    if default and (call_format := native_format(for_tools or default, tokenizer)):
+        eos_ids += filter(None, map(tokenizer.added_token_id, call_format.stop_words))
     eos_ids = list(dict.fromkeys(eos_ids))
     grammars = GrammarChecker(Vocabulary(tokenizer.source, vocab_size, eos_ids))
     return TextSettings(
         tokenizer=tokenizer,
         grammars=grammars,
-        chat=ChatFormat(ChatTemplate(source, special), tokenizer, grammars) if source else None,
+        chat=ChatFormat(default, tokenizer, grammars, for_tools) if default else None,
         eos_ids=tuple(eos_ids),
-        sampling_defaults=_sampling_defaults(generation),
+        sampling_defaults=_sampling_defaults(generation, vocab_size),
         default_max_tokens=generation.get("max_new_tokens"),
     )
 
@@ -81,28 +96,46 @@ def _template_source(
 ) -> str | None:
     if override and ("{{" in override or "{%" in override):
         return override
-    path = Path(override).expanduser() if override else folder / "chat_template.jinja"
-    if override or path.exists():
-        try:
-            text = path.read_text(encoding="utf-8-sig")
-        except (OSError, UnicodeDecodeError) as error:
-            raise StartError(f"cannot read the chat template {path} as UTF-8: {error}") from error
-        if not text.strip():
-            raise StartError(f"the chat template {path} is empty")
-        return text
+    if override:
+        return _read_template(Path(override).expanduser())
+    return _named_source(folder, "default", tokenizer_config)
+
+
+def _named_source(folder: Path, name: str, tokenizer_config: Mapping[str, Any]) -> str | None:
+    """As in transformers, templates in files take the place of all that the JSON files hold."""
+    default = folder / "chat_template.jinja"
+    path = default if name == "default" else folder / TEMPLATES_FOLDER / f"{name}.jinja"
+    if path.exists() or default.exists():
+        return _read_template(path) if path.exists() else None
     source = (read_json(folder / "chat_template.json") or tokenizer_config).get("chat_template")
     if isinstance(source, list):
         source = {entry["name"]: entry["template"] for entry in source}
-    return source.get("default") if isinstance(source, dict) else source
+    return (source if isinstance(source, dict) else {"default": source}).get(name)
 
 
-def _sampling_defaults(generation: Mapping[str, Any]) -> dict[str, Any]:
+def _read_template(path: Path) -> str:
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        raise StartError(f"cannot read the chat template {path} as UTF-8: {error}") from error
+    if not text.strip():
+        raise StartError(f"the chat template {path} is empty")
+    return text
+
+
+def _sampling_defaults(generation: Mapping[str, Any], vocab_size: int) -> dict[str, Any]:
     defaults = {key: generation[key] for key in _SAMPLING_KEYS if generation.get(key) is not None}
     if generation.get("do_sample") is False:
         defaults["temperature"] = 0.0
     for key, value in {**defaults, "max_new_tokens": generation.get("max_new_tokens") or 0}.items():
         if not isinstance(value, int | float):
             raise StartError(f"generation_config.json: {key} must be a number, not {value!r}")
+    if suppressed := generation.get("suppress_tokens"):
+        if not isinstance(suppressed, list) or not all(
+            each in range(vocab_size) for each in suppressed
+        ):
+            raise StartError("generation_config.json: suppress_tokens must be a list of token ids")
+        defaults["logit_bias"] = dict.fromkeys(map(int, suppressed), -100.0)
     try:
         SamplingParams(**defaults, max_tokens=generation.get("max_new_tokens"))
     except RequestError as error:

@@ -39,7 +39,8 @@ class Tokenizer:
         try:
             self.source = source = path.read_text(encoding="utf-8-sig")
             self._backend = backend = tokenizers.Tokenizer.from_str(source)
-            _amend(backend, split, added or {})
+            if _amend(backend, split, added or {}):
+                self.source = backend.to_str()
         except Exception as error:  # the library raises the bare Exception
             raise StartError(f"cannot read {path}: {error}") from error
         backend.no_truncation()
@@ -48,7 +49,7 @@ class Tokenizer:
         vocabulary = backend.get_vocab(with_added_tokens=False)
         self._pieces = {token_id: to_bytes(piece) for piece, token_id in vocabulary.items()}
         for token_id, token in backend.get_added_tokens_decoder().items():
-            self._pieces[token_id] = token.content.encode()
+            self._pieces[token_id] = _added_bytes(token.content, to_bytes)
             self._added_ids[token.content] = token_id
             if token.special:
                 self._special_ids.add(token_id)
@@ -135,16 +136,24 @@ class Tokenizer:
         return text.removeprefix(" ") if self.adds_leading_space else text
 
 
-def _amend(backend: tokenizers.Tokenizer, split: str | None, added: Mapping[str, Any]) -> None:
+def _amend(backend: tokenizers.Tokenizer, split: str | None, added: Mapping[str, Any]) -> bool:
+    """-> whether it has gained tokens."""
     if split:
         steps = tokenizers.pre_tokenizers
         to_bytes = steps.ByteLevel(add_prefix_space=False, use_regex=False)
         backend.pre_tokenizer = steps.Sequence(
             [steps.Split(tokenizers.Regex(split), "isolated"), to_bytes]
         )
-    for _, token in sorted(added.items(), key=lambda item: int(item[0])):
-        if backend.token_to_id(token["content"]) is None:
-            backend.add_tokens([tokenizers.AddedToken(**token)])
+    listed = (added[key] for key in sorted(added, key=int))
+    missing = [token for token in listed if backend.token_to_id(token["content"]) is None]
+    return bool(missing and backend.add_tokens([tokenizers.AddedToken(**each) for each in missing]))
+
+
+def _added_bytes(content: str, to_bytes: Callable[[str], bytes]) -> bytes:
+    """As the decoder has it, unless that would take a letter such as é for a single byte."""
+    piece = to_bytes(content)
+    is_text = piece.decode(errors="ignore").encode() == piece
+    return piece if is_text or _BYTE_PIECE.fullmatch(content) else content.encode()
 
 
 def _read_decoder(decoder: Mapping[str, Any]) -> tuple[Callable[[str], bytes], bool]:

@@ -8,7 +8,13 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
+from jaxserve.architectures.rope import read_rope
+from jaxserve.config import EngineConfig
 from jaxserve.errors import StartError
+from jaxserve.offline.convert import convert
+from jaxserve.text.conversation import Chat
+from jaxserve.text.settings import read_text_settings
+from jaxserve.weights.source import TOOL_TEMPLATE, Source
 from tests.helpers.random_models import write_model
 from tests.helpers.serving import COUNT, TINY, Served, edited_copy, generate, running, start_engine
 
@@ -18,12 +24,17 @@ UP = "model.layers.2.mlp.up_proj.weight"
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel is not supported"),
-        ({"rope_parameters": {"rope_type": "longrope"}}, "rope_type longrope"),
+        (
+            {"architectures": ["GPT2LMHeadModel"]},
+            "GPT2LMHeadModel is not supported; .*Llama.*GptOss",
+        ),
+        ({"rope_parameters": {"rope_type": "longrope"}}, "short_factor must be a list"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "rope_type dynamic"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
         ({"layer_types": ["sliding_attention"] * 4}, "layer_types"),
+        ({"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
+        ({"output_gate_type": "sigmoid"}, "output_gate_type"),
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"hidden_size": None}, "hidden_size is missing"),
         ({"vocab_size": "many"}, "vocab_size must be a positive number"),
@@ -123,6 +134,55 @@ def test_defaults_come_from_generation_config(tmp_path):
 
         assert ids() == ids(temperature=50, top_k=400, max_tokens=7) != ids(top_k=3)
         assert ids(temperature=1) == COUNT["output_ids"][:7]
+
+
+@pytest.mark.parametrize(
+    ("defaults", "off"),
+    [
+        ({"presence_penalty": 2}, {"presence_penalty": 0}),
+        ({"frequency_penalty": 2}, {"frequency_penalty": 0}),
+        ({"suppress_tokens": [COUNT["output_ids"][0]]}, {"logit_bias": {0: 0}}),
+    ],
+)
+def test_penalties_and_suppressed_tokens_are_defaults_too(tmp_path, defaults, off):
+    folder = edited_copy(TINY, tmp_path, "generation_config.json", **defaults)
+    with Served(start_engine(folder)) as served:
+        fields = {"temperature": 3, "seed": 0, "max_tokens": 100, "ignore_eos": True}
+        texts = [
+            served.complete(COUNT["prompt_ids"], **fields | own)["choices"][0]["text"]
+            for own in ({}, off)
+        ]
+    assert texts[0] != texts[1]
+
+
+@pytest.mark.parametrize("is_file", [False, True])
+def test_a_template_for_tools_is_used_when_there_are_tools(tmp_path, is_file):
+    plain, own = "plain", "{{ tools }} <tool_call>"
+    named = [{"name": "default", "template": plain}, {"name": "tool_use", "template": own}]
+    folder = edited_copy(TINY, tmp_path / "model", "tokenizer_config.json", chat_template=named)
+    (folder / "chat_template.jinja").unlink()
+    if is_file:
+        edited_copy(TINY, folder)
+        (folder / "chat_template.jinja").write_text(plain)
+        (folder / TOOL_TEMPLATE).parent.mkdir()
+        (folder / TOOL_TEMPLATE).write_text(own)
+        convert(Source(str(folder)), folder := tmp_path / "converted")
+    text = read_text_settings(folder, EngineConfig(), 576)
+    for tools, wanted in [([], plain), ([{}], "[{}] <tool_call>")]:
+        chat = Chat([{"role": "user", "content": ""}], tools, {})
+        assert (
+            text.tokenizer.decode(text.chat.encode(chat, None, trusts_special_tokens=True))
+            == wanted
+        )
+
+
+def test_yarn_takes_its_gain_from_attn_factor_unless_it_is_given():
+    def gain(**keys):
+        scaling = {"rope_type": "yarn", "factor": 4.0, **keys}
+        return read_rope({"rope_scaling": scaling}, 64).scaling.attention_factor
+
+    assert gain(attn_factor=0.8782488562869419) == pytest.approx(1)
+    assert gain(attn_factor=0.5, attention_factor=1.25) == 1.25
 
 
 def test_the_seed_flag_fixes_requests_that_bring_none():

@@ -20,8 +20,7 @@ from jaxserve.text.grammar_compiler import GrammarCompiler, Vocabulary
 from jaxserve.text.matching import Matching
 from jaxserve.text.output_processor import OutputProcessor
 from jaxserve.text.tokenizer import Tokenizer
-from jaxserve.text.tools.call_format import Tool
-from jaxserve.text.tools.call_grammar import ToolUse
+from jaxserve.text.tools.call_format import Tool, ToolUse
 from tests.helpers.awkward import Awkward
 from tests.helpers.serving import EOS, TINY, VOCAB_SIZE
 
@@ -87,7 +86,7 @@ def spelt(tokenizer, text):
 
 
 def parser_for(chat, use):
-    return chat.call_parsers(use, CallStart("<tool_call>", excludes_content=False), 1)[0]
+    return chat.call_parsers(use, CallStart(["<tool_call>"], excludes_content=False), 1)[0]
 
 
 def read(is_xml, tags, use, spans, may_be_cut=False):

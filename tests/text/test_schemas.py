@@ -12,8 +12,7 @@ from jaxserve.errors import RequestError
 from jaxserve.text.schemas import formats
 from jaxserve.text.schemas.answers import JsonAnswer
 from jaxserve.text.schemas.rewriting import Policy
-from jaxserve.text.tools.call_format import Tool
-from jaxserve.text.tools.call_grammar import ToolUse
+from jaxserve.text.tools.call_format import Tool, ToolUse
 from tests.helpers.client_schemas import FLAG, MODELS, SCHEMAS, closed, taking
 from tests.helpers.serving import EOS
 from tests.text.test_call_formats import chat_format, compiler_of, parser_for, written

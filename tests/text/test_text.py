@@ -1,15 +1,20 @@
 """Tokenizers, the incremental detokenizer and chat templates."""
 
+import json
 import random
 
 import pytest
 import tokenizers
 from tokenizers import decoders, models, normalizers
 
+from jaxserve.config import EngineConfig
 from jaxserve.errors import RequestError, StartError
 from jaxserve.request import SamplingParams
 from jaxserve.text.chat_template import ChatTemplate
 from jaxserve.text.detokenizer import Detokenizer
+from jaxserve.text.grammar import from_regex
+from jaxserve.text.grammar_compiler import GrammarCompiler
+from jaxserve.text.settings import read_text_settings
 from jaxserve.text.tokenizer import Tokenizer
 from tests.helpers.serving import EOS, TINY, VOCAB_SIZE
 
@@ -56,7 +61,7 @@ def test_the_detokenizer_holds_no_more_than_a_stop_string():
     assert ("".join(early), last) == ("a" * 4997, "aaa")
 
 
-def test_sentencepiece_spaces_and_byte_fallback(tmp_path):
+def write_sentencepiece(tmp_path):
     vocab = {f"<0x{byte:02X}>": byte for byte in range(256)} | {"▁": 256, "a": 257, "▁a": 258}
     library = tokenizers.Tokenizer(models.BPE(vocab, [("▁", "a")], byte_fallback=True))
     library.normalizer = normalizers.Sequence(
@@ -64,8 +69,25 @@ def test_sentencepiece_spaces_and_byte_fallback(tmp_path):
     )
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
     library.decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1, 0)])
+    library.add_tokens([tokenizers.AddedToken("▁▁", normalized=False)])
     library.save(str(tmp_path / "tokenizer.json"))
-    tokenizer = Tokenizer(tmp_path / "tokenizer.json")
+    return tmp_path / "tokenizer.json"
+
+
+def test_added_tokens_are_decoded_and_matched_wherever_they_are_listed(tmp_path):
+    write_sentencepiece(tmp_path)
+    settings = {"added_tokens_decoder": {"260": {"content": "<end>", "special": True}}}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings | {"eos_token": "<end>"}))
+    text = read_text_settings(tmp_path, EngineConfig(), 261)
+    assert (text.tokenizer.decode([257, 259, 257]), text.eos_ids) == ("a  a", (260,))
+    matcher = GrammarCompiler(text.grammars.vocabulary).compile(from_regex("regex", "a +a"))
+    assert matcher.validate_tokens([257, 259, 257]) == 3
+    matcher = GrammarCompiler(text.grammars.vocabulary).compile(from_regex("regex", "a[^ ]+"))
+    assert matcher.validate_tokens([257, 259]) == 1
+
+
+def test_sentencepiece_spaces_and_byte_fallback(tmp_path):
+    tokenizer = Tokenizer(write_sentencepiece(tmp_path))
     ids = tokenizer.encode("a é a", add_special_tokens=False)
     assert tokenizer.decode(ids) == "a é a"
     assert "".join(pieces(ids, tokenizer)) == " a é a"  # a reply continues its prompt

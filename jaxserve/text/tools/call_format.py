@@ -1,12 +1,16 @@
-"""What the formats share: both put each call between the same two tags."""
+"""What the formats of tool calls share. The defaults put each call between two tags."""
 
 import abc
-from collections.abc import Callable, Generator, Mapping
-from typing import Any, NamedTuple
+import re
+import uuid
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from typing import Any, Literal, NamedTuple, Self
 
+from jaxserve.text.grammar import ANY_TEXT, literal
 from jaxserve.text.schemas.rewriting import Policy
 
 OPEN_TAG, CLOSE_TAG = "<tool_call>", "</tool_call>"
+Message = Mapping[str, Any]
 
 # A reader is sent the reply a character at a time, so how it was split cannot matter.
 Reading = Generator[None, str, Any]
@@ -41,13 +45,102 @@ class Tool(NamedTuple):
         )
 
 
-class CallFormat(abc.ABC):
-    """The text between the tags: `before_name`, the name, `after_name`, the arguments, `ending`."""
+class ToolUse(NamedTuple):
+    """A named function is `required`, with that tool alone and no parallel calls."""
 
+    tools: Sequence[Tool]
+    choice: Literal["none", "auto", "required"]
+    is_parallel: bool
+
+
+class CallFormat(abc.ABC):
+    """A call is a tag, `before_name`, the name, `after_name`, the arguments, `ending`, `close_tag`.
+
+    It is sent to the sandbox, and writes its rules there.
+    """
+
+    tags: tuple[str, ...] = (OPEN_TAG,)  # any of which starts the calls
+    close_tag = CLOSE_TAG
     before_name: str
     after_name: str
     ending: str
-    no_arguments: str
+    no_arguments = "{}"
+    list_end = ""  # the character that follows the last call, if any does
+    words: tuple[str, ...] = ()  # other markup that a tokenizer may have as one token
+    stop_words: tuple[str, ...] = ()  # tokens with which the model waits for results
+    follows_text = True  # calls may
+
+    def __init__(self, token_id: Callable[[str], int | None] = lambda _: None) -> None:
+        """`token_id` finds an added token."""
+        ids = {word: token_id(word) for word in (*self.tags, self.close_tag, *self.words)}
+        self.token_ids = {word: own for word, own in ids.items() if own is not None}
+
+    def spell(self, text: str) -> str:
+        """As Lark. No grammar can spell an added token, and a tag that is not one must be spelt."""
+        ids = self.token_ids
+        pieces = re.split(f"({'|'.join(map(re.escape, ids))})", text) if ids else [text]
+        return " ".join(f"<[{ids[x]}]>" if x in ids else literal(x) for x in pieces if x)
+
+    def starts(self, tools: Sequence[Tool]) -> Sequence[str]:
+        """The texts at which an answer turns into calls."""
+        return self.tags
+
+    def answer_rules(self, use: ToolUse, has_content: bool) -> list[str]:
+        """Lark that defines `start`. It may use `call`, which has no tags, TEXT and @content."""
+        tags = " | ".join(map(self.spell, self.tags))
+        options = [f"SPACE? ({tags}) calls"]
+        lines = [f"calls: {self.calls_rule(use.is_parallel)}", "SPACE: /\\n\\n?/"]
+        if use.choice == "auto" and has_content:
+            options.append("@content")
+        elif use.choice == "auto":
+            options = ["TEXT?"]
+            for index, tag in enumerate(self.tags):
+                if tag in self.token_ids:
+                    options.append(f"TEXT? {self.spell(tag)} calls")
+                else:
+                    options.append(f"opening_{index} calls")
+                    lines.append(f"opening_{index}[lazy]: {ANY_TEXT} {literal(tag)}")
+        return [f"start: {' | '.join(options)}", *lines]
+
+    def calls_rule(self, is_parallel: bool) -> str:
+        """What follows the first tag."""
+        one = f"call {self.spell(self.close_tag)}"
+        return f"{one} (SPACE? {self.spell(self.tags[0])} {one})* SPACE?" if is_parallel else one
+
+    def call_rule(self, name: str, arguments: str) -> str:
+        head = self.spell(self.before_name + name + self.after_name)
+        return f"{head} {arguments} {self.spell(self.ending)}"
+
+    def text_rule(self, tools: Sequence[Tool]) -> str:
+        """Text that no parser takes for a call."""
+        tags = any_of(filter(None, (*self.tags, self.close_tag)))
+        return f"{ANY_TEXT} & ~({ANY_TEXT} {tags} {ANY_TEXT})"
+
+    def framed(self, rule: str) -> list[str]:
+        """Lark that defines `start` as an answer with that content."""
+        return [f"start: {rule}"]
+
+    def continuing(self) -> Self:
+        """For a reply that goes on from the last message's text."""
+        return self
+
+    def read_name(self) -> Reading:
+        """From a call's second character up to its arguments -> the tool's name."""
+        yield from read_until((self.before_name or self.tags[0])[1:])
+        return (yield from read_until(self.after_name))
+
+    def for_template(
+        self, messages: Sequence[Message], tools: Sequence[Message]
+    ) -> tuple[Sequence[Message], Sequence[Message]]:
+        """Both as the templates of this format want them."""
+        return messages, tools
+
+    def written(self, functions: Sequence[Message]) -> str | None:
+        """Past calls as the model writes them, for a template that would leave them out."""
+        return None
+
+    def new_id(self) -> str:
+        return f"call_{uuid.uuid4().hex[:24]}"
 
     @abc.abstractmethod
     def argument_rules(self, rule: str, tool: Tool) -> list[str]:
@@ -56,6 +149,11 @@ class CallFormat(abc.ABC):
     @abc.abstractmethod
     def reader(self, tool: Tool) -> Reader:
         """All work on the schema is done here, and none while a reply is read."""
+
+
+def any_of(texts: Iterable[str]) -> str:
+    """A Lark terminal. Each text is cut in two, or the grammar would seem to spell a token."""
+    return f"({' | '.join(f'{literal(text[:1])} {literal(text[1:])}' for text in texts)})"
 
 
 def read_until(marker: str, emit: Callable[[str], None] = lambda text: None) -> Reading:

@@ -4,14 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from jaxserve.request import CallStart
-from jaxserve.text.tools.call_format import (
-    CLOSE_TAG,
-    OPEN_TAG,
-    CallFormat,
-    Reader,
-    Reading,
-    read_until,
-)
+from jaxserve.text.tools.call_format import CallFormat, Reader, Reading, read_until
 from jaxserve.text.tools.content import ContentSplitter
 
 
@@ -52,16 +45,18 @@ class CallParser:
         return Parsed(content, calls)
 
     def _read(self) -> Reading:
-        while True:
-            yield from read_until(OPEN_TAG[0])
+        while (first := (yield)) != self._format.list_end:
+            if first.isspace():
+                continue
             self.is_in_call = True
-            yield from read_until(self._format.before_name)
-            name = yield from read_until(self._format.after_name)
+            name = yield from self._format.read_name()
             self._calls[self.num_calls] = name, []
             self.num_calls += 1
             yield from self._readers[name](self._add_arguments)
-            yield from read_until(CLOSE_TAG)
+            yield from read_until(self._format.close_tag)
             self.is_in_call = False
+        while True:
+            yield
 
     def _add_arguments(self, text: str) -> None:
         self._calls.setdefault(self.num_calls - 1, (None, []))[1].append(text)

@@ -1,21 +1,28 @@
 """Qwen2.5 and Qwen3: {"name": "add", "arguments": {"a": 1}}."""
 
-from collections.abc import Callable
+import json
+from collections.abc import Callable, Sequence
 
 from jaxserve.text.schemas.any_order import JsonRules
-from jaxserve.text.tools.call_format import CallFormat, Reader, Reading, Tool, read_until
+from jaxserve.text.tools.call_format import CallFormat, Message, Reader, Reading, Tool, read_until
 
 
 class JsonFormat(CallFormat):
     before_name = '\n{"name": "'
     after_name = '", "arguments": '
     ending = "}\n"
-    no_arguments = "{}"
 
     def argument_rules(self, rule: str, tool: Tool) -> list[str]:
         rules = JsonRules(rule, tool.parameters, is_ordered=tool.is_ordered)
         value = rules.value({**tool.parameters, "type": "object"})
         return [f"{rule}: {value}", *rules.lines]
+
+    def written(self, functions: Sequence[Message]) -> str:
+        return "\n".join(self.tags[0] + self._one(each) + self.close_tag for each in functions)
+
+    def _one(self, function: Message) -> str:
+        arguments = json.dumps(function["arguments"], ensure_ascii=False)
+        return f"{self.before_name}{function['name']}{self.after_name}{arguments}{self.ending}"
 
     def reader(self, tool: Tool) -> Reader:
         return self._read

@@ -4,19 +4,52 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from jaxserve.text.channels import CHANNEL
 from jaxserve.text.chat_template import ChatTemplate
-from jaxserve.text.tools.call_format import CLOSE_TAG, OPEN_TAG, CallFormat
+from jaxserve.text.tokenizer import Tokenizer
+from jaxserve.text.tools.call_format import OPEN_TAG, CallFormat, Message
+from jaxserve.text.tools.gemma_format import GemmaFormat
+from jaxserve.text.tools.harmony_format import HarmonyFormat
 from jaxserve.text.tools.json_format import JsonFormat
+from jaxserve.text.tools.list_format import FunctoolsFormat, PhiFormat
+from jaxserve.text.tools.llama_format import LlamaFormat
+from jaxserve.text.tools.mistral_format import TAG, MistralFormat, MistralListFormat
 from jaxserve.text.tools.xml_format import XmlFormat
 
-Message = Mapping[str, Any]
+# Each format, and what a template that teaches it holds. The first that fits is taken.
+_SIGNS: list[tuple[type[CallFormat], tuple[str, ...]]] = [
+    (XmlFormat, (OPEN_TAG, "<function=")),
+    (JsonFormat, (OPEN_TAG,)),
+    (GemmaFormat, GemmaFormat.tags),
+    (MistralFormat, (TAG, "[ARGS]")),
+    (MistralListFormat, (TAG,)),
+    (LlamaFormat, ("ipython", '"parameters": ')),
+    (FunctoolsFormat, FunctoolsFormat.tags),
+]
+_EXAMPLE = '<tool_call>\n{"name": "NAME", "arguments": {...}}\n</tool_call>'
 
 
-def native_format(template: ChatTemplate) -> CallFormat | None:
-    """None also for a template that lists tools but writes calls in a format of its own."""
-    if "tools" not in template.variables or OPEN_TAG not in template.source:
-        return None
-    return XmlFormat() if "<function=" in template.source else JsonFormat()
+def native_format(template: ChatTemplate, tokenizer: Tokenizer) -> CallFormat | None:
+    """None also for a template that lists tools but writes calls in a format that we lack."""
+    source, token_id = template.source, tokenizer.added_token_id
+    if CHANNEL in source and None not in map(token_id, HarmonyFormat.words[:4]):
+        return HarmonyFormat(token_id)
+    if "<|/tool|>" in source and "tools" not in template.variables:
+        return PhiFormat(token_id)
+    kinds = (kind for kind, signs in _SIGNS if all(sign in source for sign in signs))
+    kind = next(kinds, None) if "tools" in template.variables else None
+    return kind(token_id) if kind else None
+
+
+def with_calls_as_text(messages: Sequence[Message], call_format: CallFormat) -> list[Message]:
+    """For a template that teaches a format, but shows only the content of past turns."""
+    turns = [dict(message) for message in messages]
+    for turn in turns:
+        functions = [call["function"] for call in turn.get("tool_calls", ())]
+        if functions and (text := call_format.written(functions)):
+            del turn["tool_calls"]
+            turn["content"] = joined([turn["content"], text])
+    return [*turns]
 
 
 def spell_out_tools(
@@ -32,15 +65,15 @@ def spell_out_tools(
                 earlier = turns.pop()[1]
                 earlier += contents
                 contents = earlier
-        functions = (call["function"] for call in message.get("tool_calls", []))
-        contents += (_call(each["name"], _dump(each["arguments"])) for each in functions)
+        functions = (call["function"] for call in message.get("tool_calls", ()))
+        contents.append(JsonFormat().written([*functions]))
         rest = {key: value for key, value in message.items() if key != "tool_calls"}
         turns.append(({**rest, "role": role}, contents))
     plain: list[Message] = [{**rest, "content": joined(contents)} for rest, contents in turns]
     if not tools:
         return plain
     lines = ["You can call these functions:", *(_dump(tool["function"]) for tool in tools)]
-    lines += ["To call one, write its name and its arguments like this:", _call("NAME", "{...}")]
+    lines += ["To call one, write its name and its arguments like this:", _EXAMPLE]
     if plain[0]["role"] == "system":
         lines.insert(0, plain.pop(0)["content"] + "\n")
     return [{"role": "system", "content": "\n".join(lines)}, *plain]
@@ -54,11 +87,6 @@ def joined(contents: Sequence[Any], gap: str = "\n") -> Any:
     pieces = [piece for line in lines for piece in (line, gap)][:-1]
     lists = ([{"type": "text", "text": p}] if isinstance(p, str) else p for p in pieces)
     return [part for parts in lists for part in parts]
-
-
-def _call(name: str, arguments: str) -> str:
-    form = JsonFormat
-    return f"{OPEN_TAG}{form.before_name}{name}{form.after_name}{arguments}{form.ending}{CLOSE_TAG}"
 
 
 def _dump(value: Any) -> str:

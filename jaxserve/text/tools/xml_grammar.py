@@ -5,9 +5,7 @@ import re
 
 from jaxserve.errors import RequestError
 from jaxserve.text.grammar import ANY_TEXT, literal, regex_rule
-from jaxserve.text.schemas import formats
 from jaxserve.text.schemas.alternatives import (
-    ALSO,
     Schema,
     TooManyAlternatives,
     admits,
@@ -16,8 +14,7 @@ from jaxserve.text.schemas.alternatives import (
     listed,
 )
 from jaxserve.text.schemas.any_order import JsonRules, Member, any_order
-from jaxserve.text.schemas.patterns import whole_match
-from jaxserve.text.schemas.probing import complaint_of
+from jaxserve.text.tools.bare_strings import string_limits
 from jaxserve.text.tools.call_format import Tool
 
 END_TAG = "</parameter>\n"
@@ -90,7 +87,7 @@ class XmlRules:
         bodies = []
         for option in options:
             if option.get("type", "string") == "string":
-                rule, limits = next(self._names), self._enforceable(name, option)
+                rule, limits = next(self._names), string_limits(name, option, self._tool.is_strict)
                 self.lines.append(f"{rule}[lazy]: {_string(option, limits, taken)}")
                 bodies.append(rule)
             else:
@@ -98,18 +95,6 @@ class XmlRules:
                 spellings = " | ".join([self._json.value(as_schema(option)), *words])
                 bodies.append(f"({spellings}) {_VALUE_END}")
         return f"({' | '.join(bodies)})" if bodies else None
-
-    def _enforceable(self, name: str, schema: Schema) -> list[str]:
-        """The limits of a bare string, without a pattern that only JSON's strings can keep."""
-        parts = [schema, *schema.get(ALSO, ())]
-        limits = [limit for each in parts for limit in _limits(each)]
-        if not any("pattern" in each for each in parts):
-            return limits
-        kept = [limit for limit in limits if not complaint_of(limit)]
-        if self._tool.is_strict and kept != limits:
-            reason = "its pattern cannot be enforced in this call format"
-            raise RequestError("tools", f"at the property {name[:200]!r}: {reason}")
-        return kept
 
 
 def _string(schema: Schema, limits: list[str], taken_starts: str) -> str:
@@ -119,13 +104,3 @@ def _string(schema: Schema, limits: list[str], taken_starts: str) -> str:
         return f"{ANY_TEXT} {literal(END_TAG)}"
     no_early_end = f"~({ANY_TEXT} {literal(END_TAG.strip())} {ANY_TEXT})"
     return f"({' & '.join([ANY_TEXT, *limits, no_early_end])}) {_VALUE_END}"
-
-
-def _limits(schema: Schema) -> list[str]:
-    patterns = [schema.get("pattern"), formats.PATTERNS.get(schema.get("format", ""))]
-    limits = [regex_rule(whole_match(pattern), "dw") for pattern in patterns if pattern]
-    if schema.keys() & {"minLength", "maxLength"}:
-        limits.append(f"/(?s:.{{{schema.get('minLength', 0)},{schema.get('maxLength', '')}}})/")
-    if values := listed(schema):
-        limits.append(f"({' | '.join(literal(v) for v in values if isinstance(v, str))})")
-    return limits

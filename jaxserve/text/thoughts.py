@@ -1,0 +1,64 @@
+"""How a model sets its reasoning apart, which its tokenizer shows."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from jaxserve.request import Thinking
+from jaxserve.text.channels import CHANNEL, END, MESSAGE
+from jaxserve.text.tokenizer import Tokenizer
+
+
+class Tags(NamedTuple):
+    """`open` and `close` are one token each."""
+
+    open: str
+    close: str
+    label: str = ""
+    starts_answers: bool = False  # the first tag does so as well, and only the label tells
+
+
+THINK = Tags("<think>", "</think>")
+_KNOWN = (
+    THINK,
+    Tags("[THINK]", "[/THINK]"),
+    Tags("<|channel>", "<channel|>", "thought\n"),
+)
+_HARMONY = Tags(CHANNEL, END, f"analysis{MESSAGE}", starts_answers=True)
+
+
+class Thoughts(NamedTuple):
+    tags: Tags
+    closed: Thinking  # for a reply whose prompt has not opened the block
+
+    def after(self, prompt_ids: Sequence[int], tokenizer: Tokenizer) -> Thinking | None:
+        """Only the prompt's end counts, so a tag that a user quotes changes nothing."""
+
+        def backwards(ids: Sequence[int]) -> Iterator[int]:
+            return (i for i in reversed(ids) if tokenizer.token_bytes(i).strip())
+
+        opening = [*backwards(self.closed.opening)]
+        end = [*itertools.islice(backwards(prompt_ids), len(opening))]
+        if end[:1] == [self.closed.close_id]:
+            return None
+        return self.closed._replace(is_open=end == opening)
+
+    def is_open_in(self, text: str) -> bool:
+        return text.rfind(self.tags.open) > text.rfind(self.tags.close)
+
+
+def find_thoughts(tokenizer: Tokenizer, *, is_harmony: bool) -> Thoughts | None:
+    for tags in (_HARMONY,) if is_harmony else _KNOWN:
+        first, close_id = tokenizer.token_id(tags.open), tokenizer.token_id(tags.close)
+        if first is None or close_id is None:
+            continue
+        ids = (
+            tokenizer.encode(tags.open + tags.label, add_special_tokens=False)
+            if tags.label
+            else [first]
+        )
+        lead_id = ids.pop(0) if tags.starts_answers else None
+        return Thoughts(
+            tags, Thinking(ids[0], close_id, False, lead_id=lead_id, label_ids=(*ids[1:],))
+        )
+    return None

@@ -1,0 +1,83 @@
+"""gpt-oss: a call is a message to a function. It is read as `ChannelReader` hands it on."""
+
+import copy
+from collections.abc import Sequence
+from typing import Self
+
+from jaxserve.text.channels import CALL, CHANNEL, END, MESSAGE, START
+from jaxserve.text.tools.call_format import Message, ToolUse
+from jaxserve.text.tools.json_format import JsonFormat
+from jaxserve.text.tools.one_by_one import one_by_one
+
+_CONSTRAIN = "<|constrain|>"
+EFFORTS = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}  # it knows three
+
+
+class HarmonyFormat(JsonFormat):
+    tags = stop_words = (CALL,)
+    close_tag = before_name = ending = ""
+    after_name = MESSAGE
+    words = (START, CHANNEL, MESSAGE, END, _CONSTRAIN)
+    _is_in_body = False
+
+    def continuing(self) -> Self:
+        twin = copy.copy(self)
+        twin._is_in_body = True
+        return twin
+
+    def framed(self, rule: str) -> list[str]:
+        return self._start(rule, None)
+
+    def answer_rules(self, use: ToolUse, has_content: bool) -> list[str]:
+        if use.choice == "required":
+            return self._start(None, "call")
+        if has_content:
+            return self._start("@content", "call")
+        preamble = f"{self.spell(f'{CHANNEL}commentary{MESSAGE}')} TEXT next_message"
+        return self._start("TEXT", f"({preamble})? call")
+
+    def _start(self, content: str | None, call: str | None) -> list[str]:
+        """After reasoning, the grammar has been given the first token of that message's header."""
+        spell, again = self.spell, self.spell(f"{START}assistant")
+        lines = [
+            f"next_message: {spell(END)} {again}",
+            f'header_end: (" "? {spell(_CONSTRAIN + "json")} | " json")? {spell(MESSAGE)}',
+        ]
+        if self._is_in_body:
+            options = [content, call and f"{'TEXT' * (content == 'TEXT')} next_message call"]
+            return [f"start: {' | '.join(filter(None, options))}", *lines]
+        options = [content and f"{spell(CHANNEL + 'final')} header_end {content}", call]
+        return [
+            f"start: ({spell(CHANNEL)}? {again})? ({' | '.join(filter(None, options))})",
+            *lines,
+        ]
+
+    def call_rule(self, name: str, arguments: str) -> str:
+        recipient, channel = f" to=functions.{name}", f"{CHANNEL}commentary"
+        orders = map(self.spell, (channel + recipient, recipient + channel))
+        return f"({' | '.join(orders)}) header_end {arguments}"
+
+    def for_template(
+        self, messages: Sequence[Message], tools: Sequence[Message]
+    ) -> tuple[Sequence[Message], Sequence[Message]]:
+        described = [
+            {
+                **tool,
+                "function": {
+                    **tool["function"],
+                    "description": str(tool["function"].get("description") or ""),
+                },
+            }
+            for tool in tools
+        ]
+        return [*map(_with_thinking, one_by_one(messages))], described
+
+
+def _with_thinking(message: Message) -> Message:
+    """Beside a call, the template takes reasoning or content, and shows either as reasoning."""
+    turn = {key: value for key, value in message.items() if key != "thinking"}
+    if not (reasoning := turn.get("reasoning_content")):
+        return turn
+    if turn.get("tool_calls") and turn["content"]:
+        return turn | {"content": "", "thinking": f"{reasoning}\n\n{turn['content']}"}
+    return turn | {"thinking": reasoning}
