@@ -26,6 +26,8 @@ FAMILIES = {
     "mistral3": "Mistral3ForConditionalGeneration",
     "phi3": "Phi3ForCausalLM",
     "smollm3": "SmolLM3ForCausalLM",
+    "granite": "GraniteForCausalLM",
+    "olmo2": "Olmo2ForCausalLM",
 }
 
 
