@@ -143,6 +143,7 @@ class Structure(NamedTuple):
     visible_ids: frozenset[int] = frozenset()  # decoded even if they are special
     call_start: CallStart | None = None
     channels: Channels | None = None
+    late_thinking: Thinking | None = None  # the tags of blocks that may come inside the answer
 
     @property
     def skips_newlines(self) -> bool:

@@ -30,6 +30,7 @@ MAX_CPU_POOL_BYTES = 2 * GIB  # on a CPU, the engine is one program among others
 CPU_STEP, GPU_STEP = (32, 256), (256, 2048)
 CPU_PASS, GPU_PASS = (64, 2048), (256, 16_384)  # the same, for a decision model
 DECISION_WINDOW = 32_768  # holds the most video that a request may bring, and as much text
+FEWEST_WINDOWS = 4  # if there is room, even beyond a CPU's usual share
 SNAPSHOTS_FOR_A_SLOT = WINDOWS_FOR_A_SLOT = 4  # those that no slot holds are the prefix cache
 
 
@@ -77,10 +78,11 @@ def choose_limits(
         )
         num_states = num_seqs + num_snapshots * config.enable_prefix_caching
         limits = replace(limits, max_num_seqs=num_seqs, num_states=num_states)
+    room -= held()
     sizes = (max(held(**{kind: 1}) - held(), 1) for kind in ("num_pages", "num_window_pages"))
-    num_pages, num_window_pages = _count_pages(config, limits, budget(room - held()), *sizes)
+    num_pages, num_window_pages = count_pages(config, limits, budget(room), room, *sizes)
     needed = held(num_pages=num_pages, num_window_pages=num_window_pages) - held()
-    if needed > (room := room - held()):
+    if needed > room:
         raise StartError(
             f"a KV cache of {num_pages * PAGE_TOKENS} tokens needs "
             f"{needed / GIB:.2f} GiB, but {max(room, 0) / GIB:.2f} GiB is left; "
@@ -96,27 +98,28 @@ def choose_limits(
     )
 
 
-def _count_pages(
-    config: EngineConfig, limits: Limits, budget: int, page_bytes: int, window_page_bytes: int
+def count_pages(
+    config: EngineConfig, limits: Limits, budget: int, room: int, page_bytes: int, window_bytes: int
 ) -> tuple[int, int]:
-    """-> whole pages, and window pages.
+    """-> whole pages, and window pages. They aim to take `budget`, and may take all the `room`.
 
     A short request takes as many of one kind as of the other, so they start even. Window pages give
     way where the slots cannot use them, and where that lets in a request of the greatest length.
     """
     longest, asked = pages_for(limits.max_model_len), pages_for(config.kv_cache_tokens or 0)
-    most, num_window_pages = limits.max_num_seqs * longest, 0
+    most, count = limits.max_num_seqs * longest, 0
+    owed = asked or pages_for(config.max_model_len or 0)
     if limits.sliding_window:
-        even = asked or min(budget // (page_bytes + window_page_bytes), most)
-        enough = limits.max_num_seqs * (pages_for(limits.sliding_window) + 2) + limits.window_span
-        num_window_pages = min(even, WINDOWS_FOR_A_SLOT * enough)
-        if not asked:
-            beside_longest = (budget - longest * page_bytes) // window_page_bytes
-            least = 0 if config.max_model_len else even // 2
-            num_window_pages = min(num_window_pages, max(beside_longest, least))
-            num_window_pages = max(num_window_pages, limits.window_span)
-    left = (budget - num_window_pages * window_page_bytes) // page_bytes
-    return asked or max(min(left, most), pages_for(config.max_model_len or 1)), num_window_pages
+        each, span = pages_for(limits.sliding_window) + 2, limits.window_span
+        even = asked or min(budget // (page_bytes + window_bytes), most)
+        beside_longest = (budget - (asked or longest) * page_bytes) // window_bytes
+        count = max(min(even, beside_longest), even // 2, FEWEST_WINDOWS * each + span)
+        spare = (room - owed * page_bytes if owed else room * 3 // 4) // window_bytes
+        useful = WINDOWS_FOR_A_SLOT * (limits.max_num_seqs * each + span)
+        count = min(max(min(count, spare, useful), span), asked or most)
+    taken = count * window_bytes
+    left = min(max(budget - taken, budget // 2), room - taken) // page_bytes
+    return asked or max(min(left, most), owed, 1), count
 
 
 def choose_decision_limits(

@@ -10,8 +10,6 @@ from jaxserve.models.operations import bind
 from jaxserve.models.weights import Weight, norm, projection, within
 from jaxserve.weights.tensors import Shape
 
-JOINED_EXPERTS = "experts.gate_up_proj.weight"
-
 
 def mlp_weights(arch: Architecture, mlp: Mlp) -> Iterator[Weight]:
     hidden, joined = arch.hidden_size, arch.names.gate_up

@@ -12,7 +12,7 @@ from jax import Array
 from jaxserve.architectures.block import BlockArchitecture
 from jaxserve.architectures.records import Architecture, Attention, LayerSpec
 from jaxserve.models.mixer_weights import attention_weights, context_weights, delta_weights
-from jaxserve.models.mlp_weights import JOINED_EXPERTS, experts_weights, mlp_weights
+from jaxserve.models.mlp_weights import experts_weights, mlp_weights
 from jaxserve.models.weights import Weight, norm, projection, within
 from jaxserve.weights.tensors import Tensors
 
@@ -44,13 +44,9 @@ def backbone_weights(
     if arch.own_vocab_size:
         yield from within("own", prefix, _own_input_weights(arch))
     yield norm("norm", f"{prefix}norm", hidden, arch.zero_centred_norms)
-    joined = {
-        name.partition(".layers.")[2].partition(".")[0]
-        for name in names
-        if name.endswith(JOINED_EXPERTS)
-    }
     for index, spec in enumerate(arch.layers):
-        layer = _layer_weights(arch, spec, str(index) in joined)
+        joined = f"{prefix}layers.{index}.{arch.names.experts}.gate_up_proj.weight"
+        layer = _layer_weights(arch, spec, joined in names)
         yield from within(f"layers_{index}/", f"{prefix}layers.{index}.", layer)
 
 

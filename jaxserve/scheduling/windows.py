@@ -13,6 +13,7 @@ from jaxserve.scheduling.pages import PagePool
 from jaxserve.scheduling.sequence import Sequence
 from jaxserve.scheduling.slots import Slots
 
+RESERVED_CHUNK = 128  # tokens of a prefill's step; a longer one takes pages that happen to be free
 REWRITTEN_PAGES = 2  # of a prompt's end, which its template may write otherwise in the next turn
 
 
@@ -22,7 +23,8 @@ class Windows:
         self.pages: dict[int, list[int]] = {}  # by slot, from its column `first` on
         self.first = np.zeros(limits.max_num_seqs, np.intp)
         self.new_entries: dict[tuple[int, int], int] = {}  # that the device lacks, by slot, column
-        self._slots, self._width, self._span = slots, limits.sliding_window, limits.window_span
+        self._slots, self._width = slots, limits.sliding_window
+        self._span = min(limits.window_span, pages_for(self._width + RESERVED_CHUNK) + 2)
         self._marks: dict[int, tuple[int, int]] = {}  # where a later prompt may want to start
 
     def num_usable(self, sequence: Sequence, num_pages: int) -> int:
@@ -40,7 +42,7 @@ class Windows:
         needed = min(num_new, self._span - len(hits)) + self.pool.count_free(hits)
         for other in prefilling:
             last = min(len(other.pages), self.first[other.slot] + self._span)
-            needed += last - self._end(other.slot)
+            needed += max(last - self._end(other.slot), 0)
         return needed + len(self.pages) <= self.pool.num_free
 
     def admit(self, sequence: Sequence, start: int, num_matched_pages: int) -> None:

@@ -17,7 +17,7 @@ from jaxserve.text.tokenizer import Tokenizer
 from jaxserve.text.tools.call_format import CallFormat, Message, ToolUse
 from jaxserve.text.tools.call_grammar import CallGrammars
 from jaxserve.text.tools.call_parser import CallParser
-from jaxserve.text.tools.harmony_format import EFFORTS, HarmonyFormat
+from jaxserve.text.tools.harmony_format import HarmonyFormat
 from jaxserve.text.tools.json_format import JsonFormat
 from jaxserve.text.tools.prompting import joined, native_format, spell_out_tools, with_calls_as_text
 
@@ -83,7 +83,7 @@ class ChatFormat:
 
     def _prompt(self, chat: Chat, template: ChatTemplate, native: CallFormat | None) -> str:
         messages, variables = chat.messages, chat.variables
-        if self._channels and (effort := EFFORTS.get(str(variables.get("reasoning_effort")))):
+        if effort := dict(self.call_format.efforts).get(str(variables.get("reasoning_effort"))):
             variables = {**variables, "reasoning_effort": effort}
 
         def render(messages: Sequence[Message]) -> str:
@@ -150,6 +150,8 @@ class ChatFormat:
     ) -> Structure:
         """`begun` is the text that the reply goes on from."""
         thoughts, form = self.thoughts, self.call_format
+        if thoughts and thoughts.tags.may_recur:
+            answer = answer._replace(late_thinking=thoughts.closed)
         thinking = thoughts and thoughts.after(prompt_ids, self._tokenizer)
         if not (thoughts and thinking) or (answer.channels and not answer.channels.is_in_header):
             return answer

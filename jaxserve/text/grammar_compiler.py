@@ -7,7 +7,7 @@ import functools
 import json
 import re
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import llguidance
 
@@ -18,6 +18,7 @@ from jaxserve.text.gbnf import as_lark
 from jaxserve.text.grammar import MAX_GRAMMAR_CHARACTERS, MAX_WIDTH, check_size
 
 MAX_LARK_CHARACTERS = 4 * MAX_GRAMMAR_CHARACTERS  # a tool's rules are longer than its schema
+_HTML = re.compile(r"</?(?!think>)[a-z]+[1-6]?>")
 _ROW_ITEMS = 4 * MAX_WIDTH + 1000  # an optional property takes four
 _LIMITS = llguidance.LLParserLimits(
     max_items_in_row=_ROW_ITEMS, step_max_items=40 * _ROW_ITEMS, verbose_errors=False
@@ -39,9 +40,9 @@ class GrammarCompiler:
         self._obstacle = "it has no EOS token to end a match with"
         try:
             if eos_ids:
-                added = json.loads(source).get("added_tokens") or []
-                self._added_tokens = [token["content"] for token in added]
-                self._vocabulary = llguidance.LLTokenizer(source, size, list(eos_ids))
+                keys = _for_llguidance(json.loads(source), size)
+                self._added_tokens = [token["content"] for token in keys["added_tokens"]]
+                self._vocabulary = llguidance.LLTokenizer(json.dumps(keys), size, list(eos_ids))
         except ValueError as error:  # the model can still serve other requests
             self._obstacle = f"its tokenizer.json cannot be used: {error}"
 
@@ -86,6 +87,17 @@ class GrammarCompiler:
     def _spelling(self) -> Spelling:
         assert self._vocabulary
         return Spelling(self._vocabulary, self._eos_ids)
+
+
+def _for_llguidance(keys: dict[str, Any], size: int) -> dict[str, Any]:
+    """Gemma 3 has a token beyond its model's table, and HTML tags that would count as special."""
+    words = keys["model"].get("vocab")
+
+    def is_kept(token: dict[str, Any]) -> bool:
+        is_html = _HTML.fullmatch(token["content"]) and token["content"] in words
+        return token["id"] < size and (token["special"] or not is_html)
+
+    return keys | {"added_tokens": [*filter(is_kept, keys.get("added_tokens") or [])]}
 
 
 def summarise(matcher: llguidance.LLMatcher) -> str:

@@ -7,6 +7,7 @@ from jaxserve.request import Finish, Request, StopCause, Update
 from jaxserve.text.channels import ChannelReader
 from jaxserve.text.detokenizer import Detokenizer
 from jaxserve.text.grammar_state import GrammarState, Part
+from jaxserve.text.thoughts import LateThoughts
 from jaxserve.text.tokenizer import Tokenizer
 
 
@@ -24,8 +25,11 @@ class OutputProcessor:
         unstopped = dataclasses.replace(request.params, stop=(), include_stop_str_in_output=False)
         self._reasoning = Detokenizer(tokenizer, unstopped)
         self._reasoning.skip_newlines()
-        has_channels = request.structure.channels
-        self._channels = ChannelReader(tokenizer, request.structure) if has_channels else None
+        self._channels: ChannelReader | LateThoughts | None = None
+        if request.structure.channels:
+            self._channels = ChannelReader(tokenizer, request.structure)
+        elif late := request.structure.late_thinking:
+            self._channels = LateThoughts(late)
         self._num_held_newlines = 0
         self._num_tokens = len(request.earlier_ids)
 
@@ -42,10 +46,11 @@ class OutputProcessor:
             part = self.state.advance(token_id)
             self._num_tokens += 1
             piece = None
-            if self._channels and part is not Part.REASONING:
+            is_header = part is Part.TAG and self._request.structure.channels
+            if self._channels and (part is Part.ANSWER or is_header):
                 piece = self._channels.read(token_id)
-                if piece is None and self._channels.is_reasoning:  # a second such message
-                    part = Part.REASONING
+                if piece is None and self._channels.is_reasoning and part is Part.ANSWER:
+                    part = Part.REASONING  # of a later block
             if part is Part.REASONING:
                 reasoning += self._reasoning.push(token_id, is_last=is_last, is_trigger=is_trigger)
                 num_reasoning_tokens += not is_trigger

@@ -16,13 +16,14 @@ class Tags(NamedTuple):
     close: str
     label: str = ""
     starts_answers: bool = False  # the first tag does so as well, and only the label tells
+    may_recur: bool = False  # in the answer, even with thinking off
 
 
 THINK = Tags("<think>", "</think>")
 _KNOWN = (
     THINK,
     Tags("[THINK]", "[/THINK]"),
-    Tags("<|channel>", "<channel|>", "thought\n"),
+    Tags("<|channel>", "<channel|>", "thought\n", may_recur=True),
 )
 _HARMONY = Tags(CHANNEL, END, f"analysis{MESSAGE}", starts_answers=True)
 
@@ -45,6 +46,26 @@ class Thoughts(NamedTuple):
 
     def is_open_in(self, text: str) -> bool:
         return text.rfind(self.tags.open) > text.rfind(self.tags.close)
+
+
+class LateThoughts:
+    """Sets apart any further block in an answer. It is used as a `ChannelReader` is."""
+
+    def __init__(self, thinking: Thinking) -> None:
+        self.is_reasoning = False
+        self._thinking = thinking
+        self._label: Sequence[int] = ()  # what may still come of it
+
+    def read(self, token_id: int) -> bytes | None:
+        thinking, label, self._label = self._thinking, self._label, ()
+        if token_id in (thinking.open_id, thinking.close_id):
+            self.is_reasoning = token_id == thinking.open_id
+            self._label = thinking.label_ids if self.is_reasoning else ()
+        elif token_id in label[:1]:
+            self._label = label[1:]
+        else:
+            return None
+        return b""
 
 
 def find_thoughts(tokenizer: Tokenizer, *, is_harmony: bool) -> Thoughts | None:

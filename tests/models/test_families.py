@@ -5,6 +5,8 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
+from jaxserve.config import EngineConfig, Limits
+from jaxserve.loading.capacity import count_pages
 from jaxserve.offline.convert import convert
 from jaxserve.weights.source import Source
 from tests.helpers.families import FAMILIES, FOLDER, NUM_OUTPUT, PROMPTS, stored, write_family
@@ -140,3 +142,22 @@ def test_experts_load_stacked_or_apart(tmp_path, name):
     save_file(tensors, path)
     with running(tmp_path, **SMALL) as engine:
         check(engine, name)
+
+
+def test_a_stacked_head_for_drafts_does_not_make_the_layers_stacked(tmp_path):
+    path = write_family("qwen3_moe", tmp_path) / "model.safetensors"
+    save_file(load_file(path) | {"mtp.layers.0.mlp.experts.gate_up_proj": np.ones(1, "f4")}, path)
+    with running(tmp_path, **SMALL) as engine:
+        check(engine, "qwen3_moe")
+
+
+@pytest.mark.parametrize(
+    ("flags", "budget", "room"),
+    [({}, 13, 13), ({"kv_cache_tokens": 65_536}, 13, 13), ({"max_model_len": 65_536}, 2, 20)],
+)
+def test_a_large_gemma_gets_long_requests_and_several_windows(flags, budget, room):
+    limits, sizes = Limits(65_536, 32, 2048, 0, sliding_window=1024), (1_310_720, 13_107_200)
+    counts = count_pages(EngineConfig(**flags), limits, budget << 30, room << 30, *sizes)
+    assert np.dot(counts, sizes) <= room << 30
+    assert counts[0] == 4096 or (counts[0] > 4096 and not flags)
+    assert counts[1] >= 4 * 64

@@ -180,6 +180,8 @@ PAIR = {"type": "array", "prefixItems": [{"type": "integer"}, {"type": "string"}
             {"x:y": {"z z": ""}},
         ),
         ({"type": "integer", "minimum": 5}, "4", ...),
+        ({}, "1, b:2", ...),
+        ({}, '1,"b":2', ...),
     ],
 )
 def test_gemma_keeps_a_strict_schema(schema, text, value):
@@ -195,6 +197,9 @@ def test_harmony_loses_no_text_that_comes_out_of_order():
         markup.thought.format("a") + markup.thought.format("b") + markup.before_calls.format("c")
     )
     assert Reply("harmony").read(twice + markup.content.format("d")) == ("ab", "c\n\nd", [])
+    assert Reply("harmony", AUTO).allows(
+        markup.before_calls.format("c") + markup.content.format("d")
+    )
     assert Reply("harmony").read("No header.") == ("", "No header.", [])
     continued = Reply("harmony", AUTO, begun="I want")
     assert continued.allows(" to go.")
@@ -204,7 +209,18 @@ def test_harmony_loses_no_text_that_comes_out_of_order():
 def test_a_prompt_may_open_or_close_gemmas_thought():
     opened = Reply("gemma", begun="<|channel>thought\n")
     assert opened.read("Hm.<channel|>Yes.") == ("Hm.", "Yes.", [])
-    assert Reply("gemma", begun="<|channel>thought\n<channel|>").structure.thinking is None
+    closed = Reply("gemma", begun="<|channel>thought\n<channel|>")
+    assert closed.structure.thinking is None
+    assert closed.read("A<|channel>thought\nHm.<channel|>B<channel|>") == ("Hm.", "AB", [])
+
+
+def test_histories_and_tools_that_real_templates_stumble_on():
+    turn = {"role": "assistant", "content": "Let me see.", "tool_calls": [{}]}
+    (shown,), _ = text_of(MARKUPS["gemma"][:2]).chat.call_format.for_template([turn], [])
+    assert (shown["content"], shown["reasoning"]) == ("", "Let me see.")
+    tool = {"function": {"parameters": {"properties": {"a": {"enum": [1], "default": 1}}}}}
+    _, (shown,) = text_of(MARKUPS["harmony"][:2]).chat.call_format.for_template([], [tool])
+    assert shown["function"]["parameters"]["properties"]["a"]["default"] == "1"
 
 
 @pytest.mark.parametrize("name", KINDS)

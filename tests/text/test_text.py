@@ -13,7 +13,7 @@ from jaxserve.request import SamplingParams
 from jaxserve.text.chat_template import ChatTemplate
 from jaxserve.text.detokenizer import Detokenizer
 from jaxserve.text.grammar import from_regex
-from jaxserve.text.grammar_compiler import GrammarCompiler
+from jaxserve.text.grammar_compiler import GrammarCompiler, Vocabulary
 from jaxserve.text.settings import read_text_settings
 from jaxserve.text.tokenizer import Tokenizer
 from tests.helpers.serving import EOS, TINY, VOCAB_SIZE
@@ -84,6 +84,19 @@ def test_added_tokens_are_decoded_and_matched_wherever_they_are_listed(tmp_path)
     assert matcher.validate_tokens([257, 259, 257]) == 3
     matcher = GrammarCompiler(text.grammars.vocabulary).compile(from_regex("regex", "a[^ ]+"))
     assert matcher.validate_tokens([257, 259]) == 1
+
+
+def test_grammars_take_html_tokens_as_text_and_pass_over_one_beyond_the_model(tmp_path):
+    library = tokenizers.Tokenizer.from_file(str(write_sentencepiece(tmp_path)))
+    keys = json.loads(library.to_str())
+    keys["model"]["vocab"] |= {"▁▁": 259, "<b>": 260}
+    like = keys["added_tokens"][0]
+    keys["added_tokens"] += [
+        like | {"id": 260, "content": "<b>"},
+        like | {"id": 261, "content": "<i>"},
+    ]
+    compiler = GrammarCompiler(Vocabulary(json.dumps(keys), 261, [0]))
+    assert compiler.compile(from_regex("regex", "a.*")).validate_tokens([257, 260]) == 2
 
 
 def test_sentencepiece_spaces_and_byte_fallback(tmp_path):

@@ -164,6 +164,12 @@ def test_a_label_chooses_one_model_of_a_repository():
         Source("team/model:IQ4_XS").settings_folder()
 
 
+def test_phi3s_tokens_for_turns_take_the_space_after_them():
+    own = {"model": "llama", "tokens": ["<|user|>", SPACE, "a", "\n"], "scores": [0] * 4}
+    own |= {"token_type": [3, 1, 1, 1], "add_bos_token": False, "general.architecture": "phi3"}
+    assert make_tokenizer(own).encode("<|user|>\na").ids == [0, 1, 2]
+
+
 def test_a_sentencepiece_vocabulary_merges_by_score(tmp_path):
     pieces = {"a": -9, "b": -9, "c": -9, SPACE: -9, "ab": -3, "bc": -2, f"{SPACE}a": -4}
     tokens = ["<s>", "<0xC3>", "<0xA9>", *pieces]

@@ -68,6 +68,7 @@ class CallFormat(abc.ABC):
     list_end = ""  # the character that follows the last call, if any does
     words: tuple[str, ...] = ()  # other markup that a tokenizer may have as one token
     stop_words: tuple[str, ...] = ()  # tokens with which the model waits for results
+    efforts: tuple[tuple[str, str], ...] = ()  # for one that its templates lack, the nearest
     follows_text = True  # calls may
 
     def __init__(self, token_id: Callable[[str], int | None] = lambda _: None) -> None:

@@ -1,9 +1,9 @@
 """Gemma 4: <|tool_call>call:add{a:1,note:<|"|>text<|"|>}<tool_call|>. Keys and strings are bare."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from jaxserve.text.grammar import literal
-from jaxserve.text.tools.call_format import CallFormat, Reader, Reading, Tool, read_until
+from jaxserve.text.tools.call_format import CallFormat, Message, Reader, Reading, Tool, read_until
 from jaxserve.text.tools.gemma_grammar import QUOTE, GemmaRules
 
 
@@ -22,6 +22,19 @@ class GemmaFormat(CallFormat):
     def read_name(self) -> Reading:
         yield from read_until(self.before_name)
         return (yield from read_until(self.after_name))
+
+    def for_template(
+        self, messages: Sequence[Message], tools: Sequence[Message]
+    ) -> tuple[Sequence[Message], Sequence[Message]]:
+        """Text beside a call would end the turn that is under way, so it is shown as reasoning."""
+        turns = [*messages]
+        for index, turn in reversed([*enumerate(messages)]):
+            if turn["role"] == "user":
+                break
+            if turn.get("tool_calls") and turn["content"]:
+                text = "\n\n".join(filter(None, [turn.get("reasoning_content"), turn["content"]]))
+                turns[index] = {**turn, "content": "", "reasoning": text, "reasoning_content": text}
+        return turns, tools
 
     def argument_rules(self, rule: str, tool: Tool) -> list[str]:
         return GemmaRules(rule, tool, self.spell).lines

@@ -27,7 +27,8 @@ from jaxserve.text.tools.bare_strings import string_limits
 from jaxserve.text.tools.call_format import Tool, any_of
 
 QUOTE = '<|"|>'
-_BARE_KEY = r"[^:,<{}\[\]]+"
+_KEY_END = r"[^\s\x22:,<{}\[\]]"  # or a space or a quote would become part of the name
+_BARE_KEY = rf"{_KEY_END}([^:,<{{}}\[\]]*{_KEY_END})?"
 _TYPES = ("string", "number", "boolean", "null", "array", "object")
 # What llguidance enforces in JSON, and these rules do not.
 _BEYOND = {"array": {ALSO}, "object": {ALSO, "patternProperties", "minProperties", "maxProperties"}}

@@ -1,8 +1,9 @@
 """gpt-oss: a call is a message to a function. It is read as `ChannelReader` hands it on."""
 
 import copy
+import json
 from collections.abc import Sequence
-from typing import Self
+from typing import Any, Self
 
 from jaxserve.text.channels import CALL, CHANNEL, END, MESSAGE, START
 from jaxserve.text.tools.call_format import Message, ToolUse
@@ -10,7 +11,6 @@ from jaxserve.text.tools.json_format import JsonFormat
 from jaxserve.text.tools.one_by_one import one_by_one
 
 _CONSTRAIN = "<|constrain|>"
-EFFORTS = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}  # it knows three
 
 
 class HarmonyFormat(JsonFormat):
@@ -18,6 +18,7 @@ class HarmonyFormat(JsonFormat):
     close_tag = before_name = ending = ""
     after_name = MESSAGE
     words = (START, CHANNEL, MESSAGE, END, _CONSTRAIN)
+    efforts = (("none", "low"), ("minimal", "low"), ("xhigh", "high"), ("max", "high"))
     _is_in_body = False
 
     def continuing(self) -> Self:
@@ -34,7 +35,8 @@ class HarmonyFormat(JsonFormat):
         if has_content:
             return self._start("@content", "call")
         preamble = f"{self.spell(f'{CHANNEL}commentary{MESSAGE}')} TEXT next_message"
-        return self._start("TEXT", f"({preamble})? call")
+        final = f"{self.spell(CHANNEL + 'final')} header_end TEXT"
+        return self._start("TEXT", f"call | {preamble} (call | {final})")
 
     def _start(self, content: str | None, call: str | None) -> list[str]:
         """After reasoning, the grammar has been given the first token of that message's header."""
@@ -60,17 +62,24 @@ class HarmonyFormat(JsonFormat):
     def for_template(
         self, messages: Sequence[Message], tools: Sequence[Message]
     ) -> tuple[Sequence[Message], Sequence[Message]]:
-        described = [
-            {
-                **tool,
-                "function": {
-                    **tool["function"],
-                    "description": str(tool["function"].get("description") or ""),
-                },
-            }
-            for tool in tools
-        ]
+        described = [{**tool, "function": _printable(tool["function"])} for tool in tools]
         return [*map(_with_thinking, one_by_one(messages))], described
+
+
+def _printable(function: Message) -> Message:
+    """The template joins a description to a string, and so the default of an enum or a oneOf."""
+
+    def mended(schema: Any) -> Any:
+        if isinstance(schema, list):
+            return [*map(mended, schema)]
+        if not isinstance(schema, dict):
+            return schema
+        own = {key: mended(value) for key, value in schema.items()}
+        if schema.keys() & {"enum", "oneOf"} and not isinstance(schema.get("default", ""), str):
+            own["default"] = json.dumps(schema["default"])
+        return own
+
+    return {**mended(function), "description": str(function.get("description") or "")}
 
 
 def _with_thinking(message: Message) -> Message:

@@ -111,9 +111,20 @@ def make_tokenizer(own: Fields) -> Tokenizer:
             f"tokenizer.ggml.model = {own['model']} is not supported; use gpt2, llama or gemma4"
         )
     tokenizer, adds_bos = makers[own["model"]](own, vocabulary)
+
+    def strips(token: str) -> bool:
+        """Phi-3's tokens for turns take the space after them, which its files do not say."""
+        is_phi3 = (own.get("general.architecture"), own["model"]) == ("phi3", "llama")
+        return is_phi3 and token not in ("<unk>", "<s>", "<|endoftext|>")
+
     tokenizer.add_tokens(
         [
-            AddedToken(token, special=kind != TokenType.USER_DEFINED, normalized=False)
+            AddedToken(
+                token,
+                special=kind != TokenType.USER_DEFINED,
+                normalized=False,
+                rstrip=strips(token),
+            )
             for token, kind in zip(tokens, kinds, strict=True)
             if kind in (TokenType.CONTROL, TokenType.USER_DEFINED, TokenType.UNKNOWN)
         ]
