@@ -1,4 +1,8 @@
+import collections
+import gc
+import math
 import os
+import random
 import shutil
 from pathlib import Path
 
@@ -17,9 +21,35 @@ pytest.register_assert_rewrite("tests.helpers.serving")
 from tests.helpers.serving import Served, start_engine  # noqa: E402
 
 
+def pytest_addoption(parser):
+    parser.addoption("--sample", action="store_true", help="thin out the slowest tests, as CI does")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--sample"):
+        return
+    left_out = {item for item in items if item.get_closest_marker("long")}
+    sweeps = collections.defaultdict(list)
+    for item in items:
+        if item.get_closest_marker("sweep"):
+            sweeps[item.nodeid.partition("[")[0]].append(item)
+    for name, cases in sweeps.items():
+        left_out |= set(cases) - set(random.Random(name).sample(cases, math.ceil(len(cases) / 4)))
+    config.hook.pytest_deselected(items=[item for item in items if item in left_out])
+    items[:] = [item for item in items if item not in left_out]
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
         pytest.skip("needs an NVIDIA card")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def forget_programs():
+    """Each compiled program takes memory mappings, and Linux allows a process only 65,530."""
+    yield
+    jax.clear_caches()
+    gc.collect()
 
 
 @pytest.fixture(scope="session")

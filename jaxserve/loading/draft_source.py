@@ -78,7 +78,8 @@ def _read_checkpoint(
         arch, path = read_architecture(config), folder / "tokenizer.json"
         if path.exists() and tokenizer.has_text:
             # Equal tokenizers are enough: the sizes of one family pad vocab_size differently.
-            own = Tokenizer(path)
+            added = read_json(folder / "tokenizer_config.json").get("added_tokens_decoder")
+            own = Tokenizer(path, added=added)
             for token_id in range(max(arch.vocab_size, target.vocab_size)):
                 ours, theirs = own.token_bytes(token_id), tokenizer.token_bytes(token_id)
                 if ours != theirs:

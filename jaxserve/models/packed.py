@@ -67,10 +67,23 @@ class Packed(Matrix):
         )(x.astype(self.dtype), self.quantised)
 
     def rows(self, indices: Array) -> Array:
-        chosen = jax.tree.map(
-            lambda x: x.at[indices].get(mode="fill", fill_value=0), self.quantised
-        )
-        return dequantise(chosen).astype(self.dtype)
+        def look_up(indices: Array, own: Quantised) -> Array:
+            chosen = jax.tree.map(lambda x: x.at[indices].get(mode="fill", fill_value=0), own)
+            return dequantise(chosen).astype(self.dtype)
+
+        def on_device(indices: Array, own: Quantised) -> Array:
+            local = indices - lax.axis_index(TENSOR) * (count := own.shape[0])
+            return lax.psum(look_up(jnp.where(local < 0, count, local), own), TENSOR)
+
+        if self.split_axis != 0 or self.mesh.size == 1:
+            return look_up(indices, self.quantised)
+        return jax.shard_map(  # left to itself, XLA may gather the whole table on every device
+            on_device,
+            mesh=self.mesh,
+            in_specs=(split_on(None), split_on(0)),
+            out_specs=split_on(None),
+            check_vma=False,
+        )(indices, self.quantised)
 
     def stored_axis(self, axis: int) -> int | None:
         return self.split_axis

@@ -33,6 +33,8 @@ GRAPH_OPTIONS: dict[str, list[Any]] = {
     "xla_gpu_graph_min_graph_size": [1],
     "xla_gpu_enable_command_buffer": [f"{_CAPTURED},COLLECTIVES_KERNEL", _CAPTURED],
 }
+# Beside a pool that fills the card, XLA would save bytes by redoing the rotation in each layer.
+GPU_OPTIONS = {"xla_disable_hlo_passes": "rematerialization"}
 # XLA's own matmuls add a kernel to sum their splits, and each has to be tuned at a cold start.
 CUBLAS_OPTIONS = {"xla_gpu_enable_triton_gemm": False}
 # The native kernels' threads spin between calls, so on two cores a fusion is slower for being
@@ -113,7 +115,7 @@ class Compiler:
             is_crowded = self._native and program.name == "forward" and num_threads() <= 2
             return ONE_THREAD_OPTIONS if is_crowded else {}
         graphs = _graph_options(self.mesh) if program.is_graph and self.reuses_graphs else {}
-        return graphs | (CUBLAS_OPTIONS if self._uses_cublas else {})
+        return GPU_OPTIONS | graphs | (CUBLAS_OPTIONS if self._uses_cublas else {})
 
 
 @functools.cache

@@ -90,6 +90,7 @@ def test_a_swap_drains_running_requests_and_holds_new_ones(admin):
     )
 
 
+@pytest.mark.long
 def test_twenty_swaps_compile_nothing_and_leave_memory_flat(admin):
     admin.engine, seen = True, set()  # the test's own reference would keep the first engine
     admin.json("/v1/completions", BODY)
@@ -180,6 +181,7 @@ def test_a_failure_while_moving_the_old_weights_leaves_them_serving(tmp_path):
 
 
 @pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.sweep
 def test_a_swap_does_not_wait_for_a_slow_reader(admin, stream):
     body = {"prompt": "a", "n": 24, "max_tokens": 500, "ignore_eos": True, "logprobs": 20}
     body |= {"stream": stream, "return_tokens_as_token_ids": True}

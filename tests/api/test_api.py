@@ -135,7 +135,7 @@ def test_top_logprobs_hold_the_chosen_token_and_the_best(tiny):
                 "presence_penalty": [3],
                 "logit_bias": [{"x": 1}, {str(VOCAB_SIZE): 1}, [1]],
                 "logprobs": [21, -1],
-                "stop": ["", [""], [1], ["a"] * 65],
+                "stop": [[""], [1], ["a"] * 65],
                 "max_completion_tokens": [2],
                 "stop_token_ids": [[VOCAB_SIZE], [-1], [2**70]],
                 "best_of": [2],

@@ -43,13 +43,14 @@ def device_rows(capsys, *flags, status=0):
     return list(map(json.loads, capsys.readouterr().out.splitlines()))[1:]
 
 
+@pytest.mark.long
 def test_bench_times_kernels_and_steps(capsys):
     rows = device_rows(
         capsys, "step", "--model", str(TINY), "--concurrency", "1", "2", "--input-len", "8"
     )
     assert [(row["rows"], row["ms_per_step"] > 0) for row in rows] == [(1, True), (2, True)]
     rows = device_rows(capsys, "kernel", "--kernel-tokens", "16")
-    assert len({row["case"] for row in rows if row.get("roofline_share", 0) > 0}) == 22
+    assert len({row["case"] for row in rows if row.get("roofline_share", 0) > 0}) == 25
 
 
 def test_the_check_compares_every_kernel_and_serves_both_ways(capsys):

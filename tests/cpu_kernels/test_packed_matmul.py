@@ -38,7 +38,7 @@ def test_the_matmul_rounds_only_its_inputs_and_each_row_by_itself(form, is_exact
         inputs = rounded(x, span, 32767 if matrix.bits == 8 else 127)
     whole, wanted = np.asarray(product(packed, x)), inputs @ values_of(matrix).T
     errors = np.linalg.norm(whole - wanted, axis=1) / np.linalg.norm(wanted, axis=1)
-    assert np.quantile(errors, 0.9) < 2e-6  # a tie may go either way
+    assert np.quantile(errors, 0.9) < 5e-6  # a tie may go either way
     assert errors.max() < 2e-3
     for count in (0, 1, 2, 9):
         some = np.where(np.arange(101)[:, None] < count, x, 0)

@@ -197,6 +197,7 @@ def unspeculated(shared_tiny):
 
 
 @pytest.mark.parametrize(("name", "concurrency"), [("ngram", 1), *((name, 8) for name in DRAFTERS)])
+@pytest.mark.sweep
 def test_a_crowd_of_grammars_under_hedged_drafts(unspeculated, name, concurrency):
     with served(name, 3, **SMALL_POOL) as server:
         before = speculation_counts(server.engine)

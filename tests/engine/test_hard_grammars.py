@@ -75,6 +75,7 @@ def test_a_chain_that_people_could_write_works(tiny):
 
 
 @pytest.mark.parametrize("count", [499, 5000])
+@pytest.mark.long
 def test_an_object_of_many_optional_properties_works(tiny, count):
     constraint = {"json": awkward.optional_properties(count), "disable_any_whitespace": True}
     body = constrained(constraint, max_tokens=30, min_tokens=30)

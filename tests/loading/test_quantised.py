@@ -76,6 +76,7 @@ WRITERS = {
 
 
 @pytest.mark.parametrize("name", WRITERS)
+@pytest.mark.sweep
 def test_every_path_computes_with_the_stored_values(tmp_path, name):
     model = WRITERS[name](tmp_path / "packed")
     wanted = logprobs(float_copy(model, tmp_path / "floats"))
@@ -119,6 +120,7 @@ def test_a_published_format_is_converted_whole_and_is_rounded_again_only_to_fewe
 
 
 @pytest.mark.parametrize(("family", "draft"), [("qwen3", "tiny-dspark"), ("qwen3.5", "ngram")])
+@pytest.mark.sweep
 def test_speculation_caching_and_devices_change_nothing(family, draft):
     jobs = [(prompt, own | {"prompt_logprobs": None}) for prompt, own in mixed_jobs(4)]
     jobs += [([5] * 40, {"logit_bias": {5: 100}, "logprobs": 1, "max_tokens": 20})]
@@ -140,6 +142,7 @@ def test_speculation_caching_and_devices_change_nothing(family, draft):
 
 
 @pytest.mark.parametrize("backend", ["auto", "pallas"])
+@pytest.mark.sweep
 def test_an_fp8_pool_has_a_byte_for_each_value_under_hedged_drafts(backend):
     options = ONE_SHAPE | DRAFTING | {"draft": draft_flag("tiny-dspark"), "kv_cache_tokens": 512}
     with running(kv_cache_dtype="fp8", attention_backend=backend, **options) as engine:

@@ -66,6 +66,7 @@ def test_it_matches_in_a_crowd_with_and_without_drafts_and_from_the_cache(tmp_pa
     ],
     ids=lambda each: each if isinstance(each, str) else "-".join(map(str, each.values())),
 )
+@pytest.mark.sweep
 def test_other_kernels_and_meshes_match(tmp_path, name, options):
     with running(write_family(name, tmp_path), **SMALL | options) as engine:
         check(engine, name)
@@ -76,6 +77,7 @@ def test_other_kernels_and_meshes_match(tmp_path, name, options):
 
 
 @pytest.mark.parametrize("name", sorted(path.stem for path in FOLDER.glob("*.gguf")))
+@pytest.mark.sweep
 def test_the_file_that_llama_cpp_writes_matches(name, caplog):
     with running(FOLDER / f"{name}.gguf", **SMALL) as engine:
         check(engine, name)
@@ -83,6 +85,7 @@ def test_the_file_that_llama_cpp_writes_matches(name, caplog):
 
 
 @pytest.mark.parametrize("name", ["gemma4", "phi3"])
+@pytest.mark.sweep
 def test_preemption_and_hedges_hold_across_the_edge_of_a_window(tmp_path, name):
     model, draft = write_family(name, tmp_path / "target"), blurred(name, tmp_path / "draft")
     sampled = {"temperature": 1.5, "max_tokens": 90, "ignore_eos": True}

@@ -195,10 +195,6 @@ def test_a_photo_is_turned_upright(hybrid):
         ),
         ([{"type": "image_url"}], "needs image_url"),
         ([{"type": "video_url", "video_url": {"url": ""}}], "'text' or 'image_url'"),
-        (
-            [image_part(media_cases.pixels(9, 9)), {"type": "text", "text": "<|image_pad|>"}],
-            "literal",
-        ),
         ([image_part(np.zeros((200, 200, 3), np.uint8))] * 12, "maximum context length is 256"),
     ],
 )
@@ -207,6 +203,15 @@ def test_images_that_cannot_work(hybrid, parts, cause):
         "/v1/chat/completions", chat_body([{"role": "user", "content": parts}])
     )
     assert (status, cause in text) == (400, True), text
+
+
+def test_a_placeholder_in_the_users_text_stays_text(hybrid):
+    def num_tokens(text):
+        parts = [image_part(media_cases.pixels(9, 9)), {"type": "text", "text": text}]
+        reply = hybrid.chat([{"role": "user", "content": parts}], max_tokens=1)
+        return reply["usage"]["prompt_tokens"]
+
+    assert num_tokens("<|image_pad|>") > num_tokens("a") + 3
 
 
 def test_a_text_model_refuses_images_and_decisions(tiny):
@@ -318,6 +323,7 @@ def test_a_long_hedge_that_wins_leaves_its_own_state(shared, drafting):
 
 
 @pytest.mark.parametrize("backend", ["pallas", pytest.param("auto", marks=pytest.mark.gpu)])
+@pytest.mark.long
 def test_the_kernels_and_a_block_drafter_change_nothing(alone, backend):
     options = FORCED | {"draft": str(TINY.parent / "tiny-dspark"), "max_num_seqs": 3}
     with Served(start_engine(checkpoint(), attention_backend=backend, **options)) as served:

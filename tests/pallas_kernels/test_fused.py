@@ -53,6 +53,7 @@ def test_add_norm(way, width, dtype):
         (0, 0, 32, 16, True, "float32"),  # a block drafter's context
     ],
 )
+@pytest.mark.sweep
 def test_rope_store(way, group, extra, head_dim, pairs, has_norms, dtype):
     store = functools.partial(rope_store, interpret=way != "card")
     if way == "native":

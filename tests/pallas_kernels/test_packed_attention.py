@@ -53,6 +53,7 @@ def dense(queries, keys, values, causal):
         (4, 1, 256, "bfloat16", True),
     ],
 )
+@pytest.mark.sweep
 def test_matches_dense_attention(attend, heads, kv_heads, head_dim, dtype, causal):
     case = make_case(heads, kv_heads, head_dim, dtype)
     out = attend(*case, ROWS, causal=causal)

@@ -97,6 +97,7 @@ def check(attend, queries, pool, rows, **extras):
         (4, 1, 256, "bfloat16"),
     ],
 )
+@pytest.mark.sweep
 def test_matches_dense_attention(attend, lengths, heads, kv_heads, head_dim, dtype):
     check(attend, *make_case(lengths, heads, kv_heads, head_dim, dtype))
 

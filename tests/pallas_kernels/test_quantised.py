@@ -23,6 +23,7 @@ VALUES = CODES.view(E4M3).astype(np.float32)
 
 
 @pytest.mark.parametrize("form", FORMS)
+@pytest.mark.sweep
 def test_the_matmul_is_that_of_the_widened_matrix(form):
     matrix = random_matrix(form, 70, 768)
     for count, dtype, tolerance in [

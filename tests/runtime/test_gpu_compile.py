@@ -190,6 +190,7 @@ def test_a_quantised_step_is_one_graph_and_widens_no_matrix(tmp_path, kind, size
 
 
 @pytest.mark.parametrize("name", MIXTURES)
+@pytest.mark.sweep
 def test_a_step_of_experts_is_one_graph_and_copies_no_weights(tmp_path, name):
     """With one layer of each kind. `python -m tests.checks.mixture_report` has all, and prefill."""
     config = MIXTURES[name] | {"num_hidden_layers": 1 if name.startswith("Qwen") else 2}
@@ -250,6 +251,7 @@ def test_two_h100s_hold_half_each_and_gather_no_weights_or_kv(tmp_path):
     assert {"add_norm", "rope_store"} <= set(re.findall(OUR_KERNELS, built.thunks))
 
 
+@pytest.mark.long
 def test_a_hedged_dspark_round_works_in_place(tmp_path):
     wanted = of_length(128, 512)
     loaded, programs = trace_engine(tmp_path, SHALLOW, draft=DSPARK, is_wanted=wanted, **POOL)
@@ -271,6 +273,7 @@ def qwen3_5_4b(tmp_path_factory):
     )
 
 
+@pytest.mark.long
 def test_a_hedged_qwen3_5_4b_round_copies_no_state_and_loops_inside_its_graph(tmp_path, qwen3_5_4b):
     loaded, programs = qwen3_5_4b
     state = loaded.runner.state

@@ -191,6 +191,7 @@ KINDS = {
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.sweep
 def test_every_row_reads_its_own_tokens_and_nothing_leaks(seed, kind):
     world = World(seed, KINDS[kind])
     for _ in range(2000):

@@ -58,6 +58,7 @@ def plain(shared_tiny):
 
 @pytest.mark.parametrize("hedge", [0, 3])
 @pytest.mark.parametrize("name", DRAFTERS)
+@pytest.mark.sweep
 def test_every_budget_and_stop_gives_the_plain_reply(plain, name, hedge):
     with speculating(name, hedge, **SMALL_POOL if hedge else {}) as engine:
         before = speculation_counts(engine)

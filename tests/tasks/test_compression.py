@@ -272,9 +272,10 @@ def test_a_model_without_think_tokens_is_refused(tmp_path):
         start_engine(tmp_path, compress_reasoning=True)
     with Served(start_engine(tmp_path)) as server:
         status, text = server.send(CHAT, chat_body("a", reasoning_compression=True))
-    assert (status, "no <think>" in text) == (400, True)
+    assert (status, "no tokens like <think>" in text) == (400, True)
 
 
+@pytest.mark.long
 def test_the_flag_sets_the_default_and_a_request_thinks_for_four_windows():
     with Served(start_engine(max_model_len=2048, compress_reasoning=True)) as server:
         assert server.chat(QUESTION)["reasoning_compression"]["think_closed"]

@@ -13,6 +13,7 @@ from jaxserve.text.schemas import formats
 from jaxserve.text.schemas.answers import JsonAnswer
 from jaxserve.text.schemas.rewriting import Policy
 from jaxserve.text.tools.call_format import Tool, ToolUse
+from jaxserve.text.tools.call_grammar import CallGrammars
 from tests.helpers.client_schemas import FLAG, MODELS, SCHEMAS, closed, taking
 from tests.helpers.serving import EOS
 from tests.text.test_call_formats import chat_format, compiler_of, parser_for, written
@@ -33,7 +34,7 @@ class Form:
         if form == "answer":
             grammar = JsonAnswer("p", schema, Policy(is_strict)).checked(compiler)
         else:
-            grammar = self.chat._call_grammars.answer(self.use, None, compiler)
+            grammar = CallGrammars(self.chat.call_format).answer(self.use, None, compiler)
         self.start = compiler.compile(grammar)
 
     def admits(self, value):
@@ -272,7 +273,7 @@ def test_tools_too_many_for_any_order_keep_their_schemas_in_order():
     form = Form("json", schema := closed(**{f"p{n}": {"const": n} for n in range(40)}))
     use = ToolUse([Tool(f"f{'' if n == 0 else n}", schema) for n in range(250)], "required", False)
     compiler, value = compiler_of(form.chat), {f"p{n}": n for n in range(40)}
-    form.start = compiler.compile(form.chat._call_grammars.answer(use, None, compiler))
+    form.start = compiler.compile(CallGrammars(form.chat.call_format).answer(use, None, compiler))
     backwards = dict(reversed(value.items()))
     assert [*map(form.admits, [value, value | {"p3": 4}, backwards])] == [True, False, False]
 

@@ -40,6 +40,7 @@ def test_every_bit_is_the_librarys(name):
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen2", "qwen3_5"])
+@pytest.mark.sweep
 def test_what_the_converter_wrote_gives_transformers_answers(name):
     reference = ORACLE.get(name) or test_hybrid.ORACLE["generated"]
     with running(
