@@ -2,11 +2,13 @@
 
 from typing import TYPE_CHECKING, Any
 
+from jaxserve.config import VERSION
 from jaxserve.request import SamplingParams
 
 if TYPE_CHECKING:
     from jaxserve.offline.llm import LLM
 
+__version__ = VERSION
 __all__ = ["LLM", "SamplingParams"]
 
 

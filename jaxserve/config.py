@@ -6,6 +6,7 @@ from pathlib import Path
 
 from jaxserve.errors import StartError
 
+VERSION = "0.1.0"
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PAGE_TOKENS = 16
 MAX_LOGPROBS = 20
@@ -22,6 +23,7 @@ CHOICES = {
     "load_format": ("auto", "dummy"),
     "quantization": ("int8", "int4", "fp8"),
     "kv_cache_dtype": ("auto", "fp8"),
+    "task": ("auto", "generate", "embed", "score"),
 }
 
 
@@ -62,6 +64,7 @@ class EngineConfig:
     clamp_max_tokens: bool = False
     quantization: str | None = None
     kv_cache_dtype: str = "auto"
+    task: str = "auto"
 
     def __post_init__(self) -> None:
         for name, choices in CHOICES.items():

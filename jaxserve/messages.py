@@ -9,14 +9,15 @@ from typing import Any, NamedTuple, Protocol
 
 from jaxserve.architectures.decision import DecisionConfig
 from jaxserve.architectures.records import Architecture
+from jaxserve.architectures.retrieval import Retrieval
 from jaxserve.architectures.vision import Vision
 from jaxserve.config import EngineConfig, Limits
 from jaxserve.errors import EngineError, RequestError
-from jaxserve.request import DecisionPrompt, Request
+from jaxserve.request import PackedPrompt, Request
 from jaxserve.weights.checkpoint import Checkpoint
 
 Failure = RequestError | EngineError  # of one request
-Order = tuple[int, Request | Sequence[DecisionPrompt]]  # under an id that the client chose
+Order = tuple[int, Request | Sequence[PackedPrompt]]  # under an id that the client chose
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ class ModelCard:
     limits: Limits
     num_compilations: int
     decision: DecisionConfig | None = None
+    retrieval: Retrieval | None = None
     template: str | None = None  # its source
     text: Any = None  # what the core read from the folder, for a client in its own process to share
 
@@ -74,7 +76,7 @@ class News(enum.Enum):
     ADMITTED = enum.auto()  # the number of its prompt's tokens that were cached, and the time
     PROMPT_SCORED = enum.auto()  # the Logprobs of its next prompt tokens
     PROMPT_READ = enum.auto()  # nothing; it wanted no tokens, and has ended
-    DECIDED = enum.auto()  # the logits of each of its prompts
+    READ_OUT = enum.auto()  # the logits or the embedding of each of its packed prompts
     ABORTED = enum.auto()  # nothing
     FAILED = enum.auto()  # a Failure
 

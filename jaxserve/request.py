@@ -179,11 +179,12 @@ class Placed(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class DecisionPrompt:
-    """One question, checked against a decision model."""
+class PackedPrompt:
+    """A decision's question, a text to embed or a pair to score, checked against the model."""
 
     token_ids: np.ndarray  # i32[tokens]
     pictures: Sequence[Placed] = ()
+    num_second: int = 0  # its last tokens, which are of the second type to a BERT
 
 
 @dataclass(frozen=True, eq=False)

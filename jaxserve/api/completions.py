@@ -4,8 +4,9 @@ import dataclasses
 import itertools
 from collections.abc import Iterator, Sequence
 
+from jaxserve.api.choices import ChoicesReply
 from jaxserve.api.json_pieces import listed
-from jaxserve.api.reply import ID_RUN, Json, Reply
+from jaxserve.api.reply import ID_RUN, Json
 from jaxserve.api.schemas import CompletionBody
 from jaxserve.errors import RequestError
 from jaxserve.request import MAX_ALL_CHOICES, Request, Scores, Structure, TokenScore, Update
@@ -16,8 +17,8 @@ from jaxserve.text.settings import TextSettings
 DEFAULT_MAX_TOKENS = 16
 
 
-class CompletionReply(Reply):
-    ID_PREFIX = "cmpl"
+class CompletionReply(ChoicesReply):
+    ID_PREFIX = "cmpl-"
     OBJECT = CHUNK_OBJECT = "text_completion"
     _body: CompletionBody
 
@@ -62,11 +63,12 @@ class CompletionReply(Reply):
             update = Update(update.request, finish=update.finish)
         yield self._whole_content([update])
 
+    def text(self, update: Update) -> str:
+        echoes = self._body.echo and update.is_first and not self._body.return_token_ids
+        return self._prompt_text(update.request) + update.text if echoes else update.text
+
     def _text_choice(self, update: Update) -> Json:
-        body, text = self._body, update.text
-        echoes = body.echo and update.is_first
-        if echoes and not body.return_token_ids:
-            text = self._prompt_text(update.request) + text
+        body, text, echoes = self._body, self.text(update), self._body.echo and update.is_first
         logprobs = None if body.logprobs is None else self._logprobs(update, echoes)
         choice = self._choice(update, text=text, logprobs=logprobs)
         return choice | self._prompt_fields(update) if update.is_first else choice

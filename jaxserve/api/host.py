@@ -98,7 +98,7 @@ class Host:
         )
 
         def fetch() -> Checkpoint:
-            checkpoint = read_checkpoint(Source(config.model, config.revision))
+            checkpoint = read_checkpoint(Source(config.model, config.revision), config.task)
             if config.load_format != "dummy":
                 checkpoint.source.weights_folder()
             return checkpoint
@@ -106,7 +106,7 @@ class Host:
         checkpoint = await asyncio.to_thread(fetch)
         async with self.alone(seconds):
             # Read first, so that nothing can fail once the old weights are gone.
-            known = checkpoint.folder, config, checkpoint.arch.vocab_size
+            known = checkpoint.folder, config, checkpoint.arch.vocab_size, checkpoint.retrieval
             text, core = await asyncio.to_thread(read_text, *known), self.service.engine.core
             await asyncio.to_thread(core.replace, config, checkpoint)
             self.service = Service(connect(core, text), cuts_to_window=self._cuts_to_window)

@@ -50,8 +50,15 @@ def read_fields(body: bytes | bytearray, *, is_decision: bool = False) -> dict[s
     if num_values > MAX_DEPTH:
         inner = fields["body"] if isinstance(fields.get("body"), dict) else {}  # of a batch line
         pairs = (pair for each in (fields, inner) for pair in each.items() if pair[1] is not inner)
-        check_shape([value for name, value in pairs if name not in ("prompt", "tokens")])
+        check_shape([value for name, value in pairs if not _is_prompt(name, value)])
     return fields
+
+
+def _is_prompt(name: str, value: Any) -> bool:
+    """Then its own validator checks its shape. `input` may also be the items of /v1/responses."""
+    if name == "input" and isinstance(value, list):
+        return not any(isinstance(each, dict) for each in value)
+    return name in ("prompt", "tokens")
 
 
 def loads(text: str | bytes | bytearray) -> Any:

@@ -211,10 +211,16 @@ def check_totals(messages: Any) -> Any:
 
 
 def may_have_images(messages: Any) -> bool:
-    """Of messages as they came."""
-    given = (each for each in _listed(messages)[:MAX_MESSAGES] if isinstance(each, dict))
-    parts = (part for each in given for part in _listed(each.get("content")))
-    return any(isinstance(part, dict) and "image_url" in part for part in parts)
+    """Of messages as they came, in any dialect. A tool's result may hold parts of its own."""
+    level = _listed(messages)[:MAX_PARTS]
+    for _ in range(2):
+        holders = (each for each in level if isinstance(each, dict))
+        level = [
+            part for each in holders for part in _listed(each.get("content") or each.get("output"))
+        ]
+        if any(isinstance(part, dict) and part.keys() & {"image_url", "source"} for part in level):
+            return True
+    return False
 
 
 def _listed(value: Any) -> list[Any]:

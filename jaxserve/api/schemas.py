@@ -1,5 +1,6 @@
 """Request bodies. A field that would change the output is honoured or refused, never ignored."""
 
+import abc
 import dataclasses
 import functools
 import reprlib
@@ -17,7 +18,9 @@ from jaxserve.api.tool_schemas import MAX_TOOLS, ToolChoice, ToolSpec
 from jaxserve.config import MAX_LOGPROBS
 from jaxserve.errors import RequestError
 from jaxserve.request import MAX_ALL_CHOICES, MAX_LISTED_IDS, Grammar, SamplingParams
+from jaxserve.tasks.chat import ChatInput
 from jaxserve.tasks.compression import Compression
+from jaxserve.tasks.generation import FieldNames
 from jaxserve.text.conversation import Chat
 from jaxserve.text.schemas.answers import JsonAnswer
 from jaxserve.text.tools.call_format import ToolUse
@@ -111,14 +114,24 @@ class GenerationBody(Body):
 
     def sampling_params(self, defaults: Mapping[str, Any], **overrides: Any) -> SamplingParams:
         given = {
-            field.name: getattr(self, field.name) for field in dataclasses.fields(SamplingParams)
+            field.name: vars(self).get(field.name) for field in dataclasses.fields(SamplingParams)
         }
         given = {name: value for name, value in (given | overrides).items() if value is not None}
         return SamplingParams(**{"max_tokens": None, **defaults, **given})
 
 
+def as_prompts(prompt: Any) -> Any:
+    is_one = not isinstance(prompt, list) or not prompt or isinstance(prompt[0], int)
+    prompts = [prompt] if is_one else prompt
+    if len(prompts) > MAX_ALL_CHOICES:
+        raise ValueError(f"has {len(prompts)} prompts; the limit is {MAX_ALL_CHOICES}")
+    if not all(isinstance(each, str) or are_token_ids(each) for each in prompts):
+        raise ValueError("must be a string, a list of token ids, or a list of either")
+    return prompts
+
+
 class CompletionBody(GenerationBody):
-    prompt: list[str | list[int]]
+    prompt: Annotated[list[str | list[int]], pydantic.PlainValidator(as_prompts)]
     echo: bool = False
     logprobs: int | None = None
     add_special_tokens: bool = True
@@ -128,17 +141,6 @@ class CompletionBody(GenerationBody):
     def _as_in_chat(cls, logprobs: Any) -> Any:
         return {False: None, True: 0}[logprobs] if isinstance(logprobs, bool) else logprobs
 
-    @pydantic.field_validator("prompt", mode="plain")
-    @classmethod
-    def _as_list_of_prompts(cls, prompt: Any) -> Any:
-        is_one = not isinstance(prompt, list) or not prompt or isinstance(prompt[0], int)
-        prompts = [prompt] if is_one else prompt
-        if len(prompts) > MAX_ALL_CHOICES:
-            raise ValueError(f"has {len(prompts)} prompts; the limit is {MAX_ALL_CHOICES}")
-        if not all(isinstance(each, str) or are_token_ids(each) for each in prompts):
-            raise ValueError("must be a string, a list of token ids, or a list of either")
-        return prompts
-
     @pydantic.model_validator(mode="after")
     def _check_budget(self) -> Self:
         if self.max_tokens == 0 and not self.echo:
@@ -146,7 +148,35 @@ class CompletionBody(GenerationBody):
         return self
 
 
-class Conversation(Body):
+class Prompted(Body):
+    """A conversation in any dialect, with what its template is told beside it."""
+
+    chat_template_kwargs: dict[str, Any] = {}
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = (
+        None
+    )
+    enable_thinking: bool | None = None
+
+    @pydantic.model_validator(mode="after")
+    def _check_variables(self) -> Self:
+        for name in filter(self.chat_template_kwargs.get, _NOT_VARIABLES):
+            raise RequestError("chat_template_kwargs", f"cannot set {name}")
+        return self
+
+    @functools.cached_property
+    def chat(self) -> Chat:
+        effort, variables = self.reasoning_effort, dict[str, Any]()
+        if effort:
+            variables = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+        if self.enable_thinking is not None:
+            variables["enable_thinking"] = self.enable_thinking
+        return self._conversation(variables | self.chat_template_kwargs)
+
+    @abc.abstractmethod
+    def _conversation(self, variables: dict[str, Any]) -> Chat: ...
+
+
+class Conversation(Prompted):
     messages: Annotated[
         Items[Message],
         Field(min_length=1),
@@ -157,16 +187,9 @@ class Conversation(Body):
     add_generation_prompt: bool = True
     add_special_tokens: bool = False  # the template writes them
     continue_final_message: bool = False
-    chat_template_kwargs: dict[str, Any] = {}
-    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = (
-        None
-    )
-    enable_thinking: bool | None = None
 
     @pydantic.model_validator(mode="after")
     def _check_template(self) -> Self:
-        for name in filter(self.chat_template_kwargs.get, _NOT_VARIABLES):
-            raise RequestError("chat_template_kwargs", f"cannot set {name}")
         last = self.messages[-1]
         if last.role == "assistant" and any(map((last.model_extra or {}).get, _PREFILL_MARKS)):
             self.continue_final_message = True
@@ -177,20 +200,15 @@ class Conversation(Body):
                 raise RequestError("continue_final_message", "cannot go on from a tool call")
         return self
 
-    @functools.cached_property
-    def chat(self) -> Chat:
-        effort, variables = self.reasoning_effort, dict[str, Any]()
-        if effort:
-            variables = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
-        if self.enable_thinking is not None:
-            variables["enable_thinking"] = self.enable_thinking
+    def _conversation(self, variables: dict[str, Any]) -> Chat:
         return Chat(
             [message.for_template() for message in self.messages],
             [tool.for_template() for tool in self.tools],
-            variables | self.chat_template_kwargs,
+            variables,
             self.add_generation_prompt and not self.continue_final_message,
             self.add_special_tokens,
             self.continue_final_message,
+            [url for message in self.messages for url in message.image_urls],
         )
 
 
@@ -202,13 +220,10 @@ class CompressionSettings(Schema):
     note_temperature: Annotated[float, Field(ge=0, le=100)] = Compression.note_temperature
 
 
-class ChatBody(GenerationBody, Conversation):
+class TurnBody(GenerationBody, Prompted):
+    """A request for the next turn of a conversation, in any dialect."""
+
     max_tokens: Annotated[int, Field(ge=1)] | None = None
-    max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
-    logprobs: bool = False
-    top_logprobs: NumLogprobs = 0
-    tool_choice: ToolChoice = ToolChoice()
-    parallel_tool_calls: bool = True
     thinking_token_budget: Annotated[int, Field(ge=-1)] = -1
     include_reasoning: bool = True
     reasoning_compression: CompressionSettings | None = None
@@ -220,17 +235,22 @@ class ChatBody(GenerationBody, Conversation):
             raise ValueError("must be true, false or an object of settings")
         return {} if settings is True else None if settings is False else settings
 
-    @pydantic.model_validator(mode="after")
-    def _check_logprobs(self) -> Self:
-        if self.top_logprobs and not self.logprobs:
-            raise RequestError("top_logprobs", "needs logprobs: true")
-        return self
-
-    def compression(self, by_default: bool) -> Compression | None:
-        if self.reasoning_compression:
-            return Compression(**self.reasoning_compression.model_dump())
-        is_refused = "reasoning_compression" in self.model_fields_set
-        return Compression() if by_default and not is_refused else None
+    def chat_input(self, defaults: Mapping[str, Any], compresses: bool) -> ChatInput:
+        """The server's sampling `defaults`, and whether it `compresses` reasoning unasked."""
+        asked, compression = self.reasoning_compression, None
+        if asked or (compresses and "reasoning_compression" not in self.model_fields_set):
+            compression = Compression(**asked.model_dump()) if asked else Compression()
+        params = self.sampling_params(defaults)
+        return ChatInput(
+            self.chat,
+            params,
+            FieldNames("messages"),
+            self.tool_use(),
+            self.thinking_budget,
+            compression,
+            bool(asked),
+            self.cache_salt,
+        )
 
     @property
     def needs_grammar(self) -> bool:
@@ -245,6 +265,49 @@ class ChatBody(GenerationBody, Conversation):
         if not (may_think or self.chat_template_kwargs.get("enable_thinking")):
             return 0
         return None if self.thinking_token_budget < 0 else self.thinking_token_budget
+
+    @abc.abstractmethod
+    def tool_use(self) -> ToolUse | None: ...
+
+
+class SingleTurnBody(TurnBody):
+    """In a dialect that has one choice, and no place for ids or logprobs."""
+
+    @pydantic.model_validator(mode="after")
+    def _check_single(self) -> Self:
+        asked = {"n": self.n not in (None, 1), "prompt_logprobs": self.prompt_logprobs is not None}
+        asked |= {
+            "return_token_ids": self.return_token_ids,
+            "logprobs": bool((self.model_extra or {}).get("logprobs")),
+        }
+        for name in filter(asked.get, asked):
+            raise RequestError(name, "is not supported here; use /v1/chat/completions")
+        return self
+
+
+class ChatBody(TurnBody, Conversation):
+    max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
+    logprobs: bool = False
+    top_logprobs: NumLogprobs = 0
+    tool_choice: ToolChoice = ToolChoice()
+    parallel_tool_calls: bool = True
+
+    @pydantic.model_validator(mode="after")
+    def _check_logprobs(self) -> Self:
+        if self.top_logprobs and not self.logprobs:
+            raise RequestError("top_logprobs", "needs logprobs: true")
+        return self
+
+    def sampling_params(self, defaults: Mapping[str, Any], **overrides: Any) -> SamplingParams:
+        return super().sampling_params(
+            defaults,
+            max_tokens=self.max_completion_tokens or self.max_tokens,
+            logprobs=self.top_logprobs if self.logprobs else None,
+        )
+
+    def chat_input(self, defaults: Mapping[str, Any], compresses: bool) -> ChatInput:
+        name = "max_completion_tokens" if self.max_completion_tokens else "max_tokens"
+        return super().chat_input(defaults, compresses)._replace(names=FieldNames("messages", name))
 
     def tool_use(self) -> ToolUse | None:
         closes_objects = self.structured_outputs.disable_additional_properties

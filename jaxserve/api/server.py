@@ -5,22 +5,21 @@ import contextlib
 import hmac
 import logging
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Collection
 from pathlib import Path
 from typing import Protocol
 
-import prometheus_client
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from jaxserve.api import schemas
+from jaxserve.api.access import Access, add_trace_headers, visit
 from jaxserve.api.admission import Admission
+from jaxserve.api.cors import Cors
 from jaxserve.api.host import Host
-from jaxserve.api.reply import Json, Reply
-from jaxserve.api.service import Service
+from jaxserve.api.reply import Reply
+from jaxserve.api.routes import ROUTES, Route
 from jaxserve.api.wire import (
-    DECISIONS,
-    add_trace_headers,
     errors_as_json,
     read_body,
     send,
@@ -28,16 +27,23 @@ from jaxserve.api.wire import (
     without_details,
 )
 from jaxserve.client import AnyClient
-from jaxserve.config import MAX_QUEUED_REQUESTS, SWAP_WAIT_SECONDS
+from jaxserve.config import MAX_QUEUED_REQUESTS, SWAP_WAIT_SECONDS, VERSION
 from jaxserve.errors import RequestError
-from jaxserve.tasks.decisions.task import Decision
 
 logger = logging.getLogger(__name__)
 logger.addFilter(without_details)
 
 LAST_WRITE_SECONDS = 2
 
-Prepare = Callable[[Service, Json], Awaitable[Reply | Decision | Json]]
+ADMIN_PATHS = ("/v1/models/load", "/start_profile", "/stop_profile")
+PAGE = Path(__file__).with_name("page")
+PAGE_FILES = {"/": "index.html"} | {f"/page/{path.name}": path.name for path in PAGE.iterdir()}
+_PAGE_HEADERS = {
+    "Content-Security-Policy": "default-src 'self'; img-src data:; "
+    "base-uri 'none'; frame-ancestors 'none'",
+    "Cache-Control": "no-cache",
+    "X-Content-Type-Options": "nosniff",
+}
 
 
 class Profiler(Protocol):
@@ -57,18 +63,24 @@ class Server:
         profiler: Profiler | None = None,
         max_queued: int = MAX_QUEUED_REQUESTS,
         swap_wait_seconds: float = SWAP_WAIT_SECONDS,
+        allowed_origins: Collection[str] = (),
+        access_log: bool = True,
+        metrics_prefix: str = "jaxserve",
     ) -> None:
         self.host: Host | None = None
         self.admission = Admission(max_queued)
         self._api_key, self._profiler = api_key, profiler
         self._swap_wait_seconds, self._is_draining = swap_wait_seconds, False
-        app = web.Application(middlewares=[errors_as_json, self._guarded])
-        app.on_response_prepare.append(add_trace_headers)
-        app.router.add_post("/v1/completions", self._handler(Service.completion))
-        app.router.add_post("/v1/chat/completions", self._handler(Service.chat))
-        app.router.add_post(DECISIONS, self._handler(Service.decision))
-        app.router.add_post("/tokenize", self._handler(Service.tokenize))
-        app.router.add_post("/detokenize", self._handler(Service.detokenize))
+        self._access = Access(is_logged=access_log, prefix=metrics_prefix)
+        cors = Cors(allowed_origins, ADMIN_PATHS)
+        middlewares = [self._access.recorded, errors_as_json, cors.preflight, self._guarded]
+        app = web.Application(middlewares=middlewares)
+        app.on_response_prepare.extend([add_trace_headers, cors.add_headers])
+        for path, route in ROUTES.items():
+            app.router.add_post(path, self._handler(route))
+        for path in PAGE_FILES:
+            app.router.add_get(path, self._page)
+        app.router.add_get("/version", self._version)
         app.router.add_get("/v1/models", self._models)
         app.router.add_get("/v1/models/{model:.+}", self._model)
         app.router.add_get("/health", self._health)
@@ -119,10 +131,12 @@ class Server:
 
     @web.middleware
     async def _guarded(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        if self._api_key and request.path != "/health":
-            headers = request.headers.get("Authorization", ""), f"Bearer {self._api_key}"
-            if not hmac.compare_digest(
-                *(text.encode(errors="surrogateescape") for text in headers)
+        if self._api_key and request.path != "/health" and request.path not in PAGE_FILES:
+            wanted = {"Authorization": f"Bearer {self._api_key}", "x-api-key": self._api_key}
+            pairs = ((request.headers.get(name, ""), value) for name, value in wanted.items())
+            if not any(
+                hmac.compare_digest(*(text.encode(errors="surrogateescape") for text in pair))
+                for pair in pairs
             ):
                 raise RequestError(None, "Missing or invalid API key.", status=401)
         return await handler(request)
@@ -135,7 +149,7 @@ class Server:
         if "Origin" in request.headers and not self._api_key:
             raise RequestError(None, "without --api-key, a web page may not use this route", 403)
 
-    def _handler(self, prepare: Prepare) -> Handler:
+    def _handler(self, route: Route) -> Handler:
         async def handle(request: web.Request) -> web.StreamResponse:
             host = self._ready
             name, limits = host.service.engine.model_name, host.service.engine.limits
@@ -144,8 +158,9 @@ class Server:
                 async with host.using() as (service, release):
                     if fields.get("model") == name:  # so it was, even if it waited for a swap
                         del fields["model"]
-                    reply = await prepare(service, fields)
+                    reply = await route.prepare(service, fields)
                     if not isinstance(reply, dict):
+                        visit.get().work = reply
                         ticket.hold_choices(reply.num_choices - 1)
                         ticket.hold_bytes(reply.num_bytes)
                         if isinstance(reply, Reply) and reply.is_streamed:
@@ -155,6 +170,12 @@ class Server:
                 return await send(request, reply)
 
         return handle
+
+    async def _page(self, request: web.Request) -> web.StreamResponse:
+        return web.FileResponse(PAGE / PAGE_FILES[request.path], headers=_PAGE_HEADERS)
+
+    async def _version(self, request: web.Request) -> web.Response:
+        return web.json_response({"version": VERSION})
 
     async def _models(self, request: web.Request) -> web.Response:
         return web.json_response(self._ready.service.models())
@@ -176,7 +197,7 @@ class Server:
         metrics = host.service.engine.metrics
         metrics.swapping.set(host.closed_since is not None)
         metrics.held.set(host.num_held)
-        series = prometheus_client.generate_latest(metrics.registry)
+        series = self._access.exposition(metrics.registry)
         return web.Response(body=series, headers={"Content-Type": "text/plain; version=0.0.4"})
 
     async def _load(self, request: web.Request) -> web.Response:

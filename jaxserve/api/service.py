@@ -7,19 +7,27 @@ from concurrent.futures import Executor
 from typing import Any, TypeVar
 
 from jaxserve.api import lanes, schemas
-from jaxserve.api.chat import ChatReply, encode_conversation
+from jaxserve.api.anthropic import MessagesReply
+from jaxserve.api.anthropic_schemas import CountBody, MessagesBody
+from jaxserve.api.chat import ChatReply
 from jaxserve.api.completions import CompletionReply
 from jaxserve.api.json_pieces import listed
 from jaxserve.api.message_schemas import may_have_images
 from jaxserve.api.reply import ID_RUN, Json
-from jaxserve.client import AnyClient, DecisionClient, GenerationClient
+from jaxserve.api.responses import ResponsesReply
+from jaxserve.api.responses_schemas import ResponsesBody
+from jaxserve.api.retrieval import EmbeddingsReply, RerankReply
+from jaxserve.api.retrieval_schemas import EmbeddingsBody, RerankBody
+from jaxserve.client import AnyClient, GenerationClient, PackedClient
 from jaxserve.errors import RequestError
 from jaxserve.media.videos import can_read_videos
+from jaxserve.tasks.chat import encode_chat
 from jaxserve.tasks.decisions.task import Decision
 from jaxserve.tasks.generation import Generator, check_ids
+from jaxserve.tasks.retrieval import what_it_serves
 
 Fields = Mapping[str, Any]
-AnyReply = TypeVar("AnyReply", ChatReply, CompletionReply)
+AnyReply = TypeVar("AnyReply", ChatReply, CompletionReply, ResponsesReply, MessagesReply)
 PREPARE_SECONDS = 30
 DECODE_SECONDS = 600  # for a decision request, which may bring long videos
 MAX_DECODED_BYTES = 2**24
@@ -38,11 +46,9 @@ class Service:
     @property
     def generator(self) -> Generator:
         if self._generator is None:
-            raise RequestError(
-                None,
-                f"{self.engine.model_name} is a decision model and writes no text; "
-                "use /v1/systemone",
-            )
+            kind = "retrieval" if self.engine.retrieval else "decision"
+            cause = f"{self.engine.model_name} is a {kind} model and writes no text"
+            raise RequestError(None, f"{cause}; {what_it_serves(self.engine)}")
         return self._generator
 
     async def completion(self, fields: Fields) -> CompletionReply:
@@ -51,12 +57,35 @@ class Service:
     async def chat(self, fields: Fields) -> ChatReply:
         return await self._reply(ChatReply, schemas.ChatBody, fields)
 
+    async def response(self, fields: Fields) -> ResponsesReply:
+        return await self._reply(ResponsesReply, ResponsesBody, fields)
+
+    async def message(self, fields: Fields) -> MessagesReply:
+        return await self._reply(MessagesReply, MessagesBody, fields)
+
+    async def count_tokens(self, fields: Fields) -> Json:
+        def count() -> int:
+            return len(encode_chat(self.generator.engine, self._parse(CountBody, fields).chat)[0])
+
+        return {"input_tokens": await lanes.prepared(count, PREPARE_SECONDS, self._lane(fields))}
+
+    async def embeddings(self, fields: Fields) -> EmbeddingsReply:
+        return await lanes.prepared(
+            lambda: EmbeddingsReply(self.engine, self._parse(EmbeddingsBody, fields)),
+            PREPARE_SECONDS,
+        )
+
+    async def rerank(self, fields: Fields) -> RerankReply:
+        return await lanes.prepared(
+            lambda: RerankReply(self.engine, self._parse(RerankBody, fields)), PREPARE_SECONDS
+        )
+
     async def decision(self, fields: Fields) -> Decision:
-        if not isinstance(self.engine, DecisionClient):
+        if not (isinstance(self.engine, PackedClient) and self.engine.decision):
             raise RequestError(
                 None,
                 f"{self.engine.model_name} is not a decision model, which /v1/systemone needs; "
-                "use /v1/chat/completions",
+                + what_it_serves(self.engine),
             )
         lane = lanes.LARGE if fields.get("images") or fields.get("videos") else None
         return await lanes.prepared(
@@ -66,8 +95,8 @@ class Service:
     async def tokenize(self, fields: Fields) -> Json:
         def encode() -> list[int]:
             if fields.get("messages") is not None:
-                engine, chat = self.generator.engine, self._parse(schemas.Conversation, fields)
-                return encode_conversation(engine, chat)[0]
+                engine, chat = self.generator.engine, self._parse(schemas.Conversation, fields).chat
+                return encode_chat(engine, chat)[0]
             body, tokenizer = self._parse(schemas.TokenizeBody, fields), self.engine.tokenizer
             return tokenizer.encode(body.prompt, add_special_tokens=body.add_special_tokens)
 
@@ -88,7 +117,7 @@ class Service:
         return {"prompt": await lanes.prepared(decode, PREPARE_SECONDS)}
 
     def health(self) -> Json:
-        if self._generator:
+        if self._generator or self.engine.retrieval:
             return {"status": "ok", "model": self.engine.model_name}
         return {"status": "ready", "model": self.engine.model_name, **self._inputs()}
 
@@ -96,7 +125,7 @@ class Service:
         """OpenAI's clients read `data`, and TypeSafe's `models`."""
         card = {
             "name": self.engine.model_name,
-            "description": "Generates text" if self._generator else "Answers typed questions",
+            "description": self._description,
             "release_date": time.strftime("%Y-%m-%d", time.gmtime(self._created)),
             **self._inputs(),
         }
@@ -131,10 +160,18 @@ class Service:
         structure = await lanes.prepared(check, None, lanes.GRAMMARS)  # the sandbox limits its time
         return await run(lambda: kind(generator, body, structure))
 
+    @property
+    def _description(self) -> str:
+        if head := self.engine.retrieval:
+            return "Embeds texts" if head.kind == "embedder" else "Reranks documents"
+        return "Generates text" if self._generator else "Answers typed questions"
+
     def _lane(self, fields: Fields) -> Executor | None:
         """A few bytes may hold a large image."""
         return (
-            lanes.LARGE if self.engine.vision and may_have_images(fields.get("messages")) else None
+            lanes.LARGE
+            if self.engine.vision and may_have_images(fields.get("messages") or fields.get("input"))
+            else None
         )
 
     def _inputs(self) -> Json:

@@ -73,6 +73,7 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
 _BOOKKEEPING = {
     *("user", "metadata", "store", "service_tier", "safety_identifier", "request_id"),
     *("prompt_cache_key", "prompt_cache_retention", "prediction", "parallel_tool_calls"),
+    *("prompt_cache_options", "client_metadata", "context_management", "cache_control"),
 }
 _MAX_LOGGED_FIELDS = 256
 _logged_fields: set[str] = set()
@@ -147,7 +148,7 @@ def _thinking(name: str, value: Any) -> Pairs:
                 yield "reasoning_effort", effort
             case ("exclude", bool()) | ("display", "omitted" | "summarized"):
                 yield "include_reasoning", member[1] in (False, "summarized")
-            case ("type", "adaptive" | "auto") | ("summary", _):
+            case ("type", "adaptive" | "auto") | ("summary" | "generate_summary" | "context", _):
                 pass
             case key, each:
                 raise RequestError(name, f"{key[:40]}: {reprlib.repr(each)} is not supported")

@@ -11,10 +11,11 @@ from jaxserve.errors import RequestError
 from jaxserve.text.tools.call_format import Tool, ToolUse
 
 MAX_TOOLS = 2048
+_NAME = r"^[A-Za-z0-9_.:/-]{1,128}$"
 
 
 class Function(Schema):
-    name: Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:/-]{1,128}$")]
+    name: Annotated[str, Field(pattern=_NAME)]
     parameters: Annotated[
         dict[str, Any], pydantic.BeforeValidator(lambda given: {} if given == [] else given)
     ] = Field({}, validation_alias=AliasChoices("parameters", "input_schema", "inputSchema"))
@@ -50,6 +51,18 @@ class ToolSpec(Schema):
         )
 
 
+def described(name: str, description: str, parameters: Any, is_strict: bool) -> ToolSpec:
+    """A tool of another dialect, in the form that templates print."""
+    function = {"name": name, "description": description or None, "parameters": parameters}
+    given = {key: value for key, value in function.items() if value is not None}
+    try:
+        spec = ToolSpec.model_validate({"type": "function", "function": given})
+    except pydantic.ValidationError:
+        raise RequestError("tools", f"the name {name[:200]!r} does not match {_NAME}") from None
+    spec.strict = is_strict
+    return spec
+
+
 class ToolChoice(Schema):
     """Every form is read as that of `allowed_tools`. The prompt lists all tools in any case."""
 
@@ -73,6 +86,13 @@ class ToolChoice(Schema):
             case {} if not choice:
                 return choice
         raise ValueError("must be none, auto, required, a named function or allowed_tools")
+
+    @classmethod
+    def read(cls, choice: Any) -> "ToolChoice":
+        try:
+            return cls.model_validate(choice)
+        except pydantic.ValidationError as error:
+            raise RequestError("tool_choice", error.errors()[0]["msg"]) from None
 
     def use(
         self, specs: Sequence[ToolSpec], is_parallel: bool, closes_objects: bool

@@ -4,27 +4,24 @@ import asyncio
 import contextlib
 import functools
 import logging
-import time
-import uuid
 from collections.abc import Awaitable, Callable
-from contextvars import ContextVar
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from jaxserve.api import lanes
+from jaxserve.api.dialects import DECISIONS, Dialect
 from jaxserve.api.json_body import MAX_BODY_BYTES, VALUE_BYTES, count_values, read_fields
 from jaxserve.api.json_pieces import HasLazyList, Writer
-from jaxserve.api.reply import Json, Reply, as_failure, error_body
+from jaxserve.api.reply import Json, Reply, as_failure
+from jaxserve.api.routes import dialect_of
 from jaxserve.errors import EngineError, RequestError
 
-DECISIONS = "/v1/systemone"  # it words its errors as D3's own server does
 CLIENT_SECONDS = 60  # for a client to send its body, or to take in a full buffer of its stream
 LARGE_BODY_BYTES = 2**16
 UNBLOCKED_BYTES = 2**13  # a write that leaves no more in the buffer never waits
-KEEP_ALIVE, KEEP_ALIVE_SECONDS = b": keep-alive\n\n", 2
+KEEP_ALIVE_SECONDS = 2
 _whole, _compact = Writer(), Writer((",", ":"))
-_started: ContextVar[float] = ContextVar("started")
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
 
@@ -46,7 +43,7 @@ async def read_body(request: web.Request, hold: Callable[[int], None]) -> Json:
         raise RequestError(None, f"the body took over {CLIENT_SECONDS} s to arrive", 408) from None
     except web.RequestPayloadError as error:
         raise RequestError(None, "the body does not match its encoding or length") from error
-    parse = functools.partial(read_fields, body, is_decision=request.path == DECISIONS)
+    parse = functools.partial(read_fields, body, is_decision=dialect_of(request.path) is DECISIONS)
     if len(body) <= LARGE_BODY_BYTES:
         hold(VALUE_BYTES * count_values(body))
         return parse()
@@ -87,17 +84,19 @@ async def _stream(request: web.Request, response: web.StreamResponse, reply: Rep
             while True:
                 await asyncio.sleep(KEEP_ALIVE_SECONDS)
                 if not is_writing:  # it must not land inside a frame
-                    await _write(request, response, KEEP_ALIVE)
+                    await _write(request, response, dialect.keep_alive)
 
     response.headers.update({"Content-Type": "text/event-stream", "Cache-Control": "no-cache"})
     await response.prepare(request)
-    is_writing = False
+    is_writing, dialect = False, dialect_of(request.path)
     pings = asyncio.create_task(keep_alive()) if reply.has_pauses else None
     try:
         async with contextlib.aclosing(reply.chunks()) as batches:
             async for chunks in batches:
                 try:
-                    frames = b"".join(map(_frame, chunks)) or KEEP_ALIVE
+                    frames = (
+                        b"".join([_frame(dialect, each) for each in chunks]) or dialect.keep_alive
+                    )
                 except HasLazyList:
                     frames = await _long_frames(chunks)
                 is_writing = True
@@ -106,11 +105,13 @@ async def _stream(request: web.Request, response: web.StreamResponse, reply: Rep
     except ConnectionError:
         raise
     except Exception as error:
-        await _write(request, response, _frame(error_body(as_failure(error))))
+        last = reply.failure_chunk(dialect.error_body(as_failure(error)))
+        await _write(request, response, _frame(dialect, last))
     finally:
         if pings:
             pings.cancel()
-    await _write(request, response, b"data: [DONE]\n\n")
+    if dialect.last_frame:
+        await _write(request, response, dialect.last_frame)
 
 
 def _write(request: web.Request, response: web.StreamResponse, part: bytes) -> Awaitable[None]:
@@ -135,8 +136,9 @@ async def _patiently(request: web.Request, writing: Awaitable[None]) -> None:
         raise ConnectionResetError from None
 
 
-def _frame(content: Json) -> bytes:
-    return f"data: {_compact.encode(content)}\n\n".encode()
+def _frame(dialect: Dialect, content: Json) -> bytes:
+    name = f"event: {content['type']}\n" if dialect.names_events else ""
+    return f"{name}data: {_compact.encode(content)}\n\n".encode()
 
 
 async def _long_frames(contents: list[Json]) -> bytes:
@@ -144,12 +146,6 @@ async def _long_frames(contents: list[Json]) -> bytes:
     for content in contents:
         parts += [b"data: ", *[block async for block in _compact.blocks(content)], b"\n\n"]
     return b"".join(parts)
-
-
-async def add_trace_headers(request: web.Request, response: web.StreamResponse) -> None:
-    milliseconds = (time.perf_counter() - _started.get(time.perf_counter())) * 1e3
-    response.headers["x-request-id"] = uuid.uuid4().hex
-    response.headers["server-timing"] = f"total;dur={milliseconds:.1f}"
 
 
 def without_details(record: logging.LogRecord) -> bool:
@@ -161,12 +157,11 @@ def without_details(record: logging.LogRecord) -> bool:
 @web.middleware
 async def errors_as_json(request: web.Request, handler: Handler) -> web.StreamResponse:
     failure: RequestError | EngineError
-    _started.set(time.perf_counter())
     try:
         return await handler(request)
     except web.HTTPError as error:
         failure = RequestError(None, f"{request.method} {request.path}: {error.text}", error.status)
     except Exception as error:
         failure = as_failure(error)
-    body = error_body(failure, is_decision=request.path == DECISIONS)
+    body = dialect_of(request.path).error_body(failure)
     return web.json_response(body, status=failure.status, headers=_HEADERS.get(failure.status))

@@ -165,6 +165,14 @@ class Quantisation:
 
 
 @dataclass(frozen=True)
+class Bert:
+    """An encoder with learned positions and layer norms. Its layer specs give only sizes."""
+
+    num_token_types: int
+    first_position: int = 0  # RoBERTa counts from after its padding id
+
+
+@dataclass(frozen=True)
 class Architecture:
     vocab_size: int
     hidden_size: int
@@ -179,6 +187,7 @@ class Architecture:
     own_vocab_size: int = 0  # of the table of the layers' own inputs
     names: Names = field(default_factory=Names)
     quantisation: Quantisation | None = None
+    bert: Bert | None = None
 
     @property
     def num_layers(self) -> int:

@@ -2,9 +2,19 @@
 
 import argparse
 import dataclasses
+import re
 from typing import Any
 
 from jaxserve.config import CHOICES, EngineConfig
+
+
+def size(text: str) -> int:
+    """As in vLLM, 32k is 32,000 and 32K is 32,768."""
+    if match := re.fullmatch(r"(\d+(?:\.\d+)?)([kmKM])", text):
+        base = 1000 if match[2].islower() else 1024
+        return round(float(match[1]) * base ** (1 + (match[2] in "mM")))
+    return int(text)
+
 
 _FLAGS: dict[str, tuple[Any, str]] = {
     "model": (str, "a Hugging Face id, a folder, a GGUF file, or REPO:Q4_K_M"),
@@ -13,10 +23,10 @@ _FLAGS: dict[str, tuple[Any, str]] = {
     "dtype": (str, "auto is bfloat16 on a GPU and float32 on a CPU"),
     "load_format": (str, "dummy makes weights up, and needs only config.json"),
     "chat_template": (str, "a Jinja file or string to use in place of the model's"),
-    "max_model_len": (int, "tokens of prompt and reply (default: the model's, or what fits)"),
+    "max_model_len": (size, "tokens of prompt and reply (default: the model's, or what fits)"),
     "max_num_seqs": (int, "requests in a step (default: 256 on a GPU, 32 on a CPU)"),
-    "max_num_batched_tokens": (int, "tokens in a step (default: 2048 on a GPU, 256 on a CPU)"),
-    "kv_cache_tokens": (int, "the KV cache's capacity (default: from free memory)"),
+    "max_num_batched_tokens": (size, "tokens in a step (default: 2048 on a GPU, 256 on a CPU)"),
+    "kv_cache_tokens": (size, "the KV cache's capacity (default: from free memory)"),
     "gpu_memory_utilization": (float, "the share of the card's memory to take"),
     "enable_prefix_caching": (bool, "reuse the KV of prompts that begin alike"),
     "tensor_parallel_size": (int, "devices to split the model over"),
@@ -49,6 +59,7 @@ _FLAGS: dict[str, tuple[Any, str]] = {
         "quantise the weights as they load; a quantised checkpoint needs no flag",
     ),
     "kv_cache_dtype": (str, "fp8 holds a byte for each key and value; auto is --dtype"),
+    "task": (str, "what a model does, where its files do not say"),
 }
 
 

@@ -82,6 +82,9 @@ class FrontEnd:
             profiler=RemoteProfiler(self._channel) if options.has_profiler else None,
             max_queued=options.max_queued,
             swap_wait_seconds=options.swap_wait_seconds,
+            allowed_origins=options.allowed_origins,
+            access_log=options.access_log,
+            metrics_prefix=options.metrics_prefix,
         )
         try:
             return await self._server.listen(options.host, options.port)

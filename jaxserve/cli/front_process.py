@@ -7,7 +7,7 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from multiprocessing import Pipe
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
@@ -35,6 +35,9 @@ class FrontOptions(NamedTuple):
     has_profiler: bool = False
     max_queued: int = MAX_QUEUED_REQUESTS
     swap_wait_seconds: float = SWAP_WAIT_SECONDS
+    allowed_origins: Sequence[str] = ()
+    access_log: bool = False
+    metrics_prefix: str = "jaxserve"
 
 
 class FrontProcess:

@@ -6,11 +6,14 @@ from collections.abc import Sequence
 
 from jaxserve.cli import batch, bench, convert, serve
 from jaxserve.cli.logs import log_to_stderr
+from jaxserve.cli.vllm_flags import respelt
+from jaxserve.config import VERSION
 from jaxserve.errors import StartError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="jaxserve", description="An LLM serving engine in JAX.")
+    parser.add_argument("-v", "--version", action="version", version=f"jaxserve {VERSION}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, command in {
         "serve": serve,
@@ -22,9 +25,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         subparser = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         command.add_arguments(subparser)
         subparser.set_defaults(run=command.run)
-    args = parser.parse_args(argv)
+    words = [*(sys.argv[1:] if argv is None else argv)]
     try:
         with log_to_stderr():
+            if words[:1] in (["serve"], ["batch"]):
+                words[1:] = respelt(words[1:])
+            args = parser.parse_args(words)
             return args.run(args)
     except StartError as error:
         print("error:", *str(error).split(), file=sys.stderr)

@@ -6,6 +6,7 @@ import gc
 import logging
 import os
 import queue
+import re
 import resource
 import signal
 import threading
@@ -15,7 +16,7 @@ from typing import TYPE_CHECKING
 
 from jaxserve.cli.engine_flags import add_engine_flags, engine_config, positive
 from jaxserve.cli.front_process import SIGNALS, FrontOptions, FrontProcess
-from jaxserve.config import MAX_QUEUED_REQUESTS, SWAP_WAIT_SECONDS
+from jaxserve.config import MAX_QUEUED_REQUESTS, SWAP_WAIT_SECONDS, VERSION
 
 if TYPE_CHECKING:
     from jaxserve.engine.core import Core
@@ -27,12 +28,35 @@ _PASSED_ON = object()  # a SIGTERM that the front end got
 POLL_SECONDS = 0.2
 
 
+def _origins(text: str) -> list[str]:
+    """One, several with commas between, or vLLM's JSON list."""
+    return re.findall(r"""[^\s,"'\[\]]+(?:\[[\da-f:]+\][:\d]*)?""", text)
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
+    add("named_model", nargs="?", metavar="MODEL", help="the same as --model")
+    add("--version", action="version", version=f"jaxserve {VERSION}")
+    add("--config", metavar="FILE", help="YAML that maps flags to values; the command line wins")
+    add("--speculative-config", metavar="JSON", help="vLLM's spelling of --draft and its depth")
     add("--host", default="127.0.0.1", help="default: %(default)s")
     add("--port", type=int, default=8000, help="default: %(default)s")
     add("--api-key", help="the bearer token to demand (default: $JAXSERVE_API_KEY)")
     add("--enable-admin", action="store_true", help="let POST /v1/models/load swap the model")
+    add(
+        "--allowed-origins",
+        type=_origins,
+        nargs="+",
+        default=[],
+        metavar="ORIGIN",
+        help="the origins of web pages that may call the API, or *",
+    )
+    add(
+        "--access-log", action=argparse.BooleanOptionalAction, default=True, help="log each request"
+    )
+    add(
+        "--metrics-prefix", choices=("jaxserve", "vllm"), default="jaxserve", help="of every series"
+    )
     add("--profile-dir", type=Path, help="where /start_profile and /stop_profile write traces")
     add(
         "--max-queued-requests",
@@ -57,6 +81,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     """This process is the core's. It loads the model, then watches the front end and signals."""
+    args.model = args.named_model or args.model
     config = engine_config(args)
     # Nothing needs saving yet, and JAX's garbage collection hook can swallow a KeyboardInterrupt.
     _on_signals(lambda _: os._exit(0))
@@ -64,12 +89,15 @@ def run(args: argparse.Namespace) -> int:
     with contextlib.suppress(OSError, ValueError):  # the usual 1,024 is fewer than the queue holds
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    keys = args.api_key, os.environ.get("JAXSERVE_API_KEY"), os.environ.get("DECISION_API_KEY")
+    keys = args.api_key, *(os.environ.get(f"{n}_API_KEY") for n in ("JAXSERVE", "DECISION"))
     flags = (
         args.enable_admin,
         bool(args.profile_dir),
         args.max_queued_requests,
         args.swap_wait_seconds,
+        [origin for listed in args.allowed_origins for origin in listed],
+        args.access_log,
+        args.metrics_prefix,
     )
     with FrontProcess(
         FrontOptions(args.host, args.port, next(filter(None, keys), None), *flags)
@@ -167,9 +195,10 @@ def _banner(core: "Core", url: str) -> str:
         "context": f"{limits.max_model_len:,} tokens",
         "batch": f"{limits.max_num_seqs} requests, {limits.max_num_batched_tokens} tokens a step",
     }
-    if not limits.num_pages:  # a decision model
+    if not limits.num_pages:  # a model for decisions or retrieval
         del facts["KV cache"]
-        facts["batch"] = f"{limits.max_num_seqs} questions, {limits.max_num_batched_tokens} tokens"
+        rows = "questions" if core.card.decision else "inputs"
+        facts["batch"] = f"{limits.max_num_seqs} {rows}, {limits.max_num_batched_tokens} tokens"
     if draft := core.card.config.draft:
         facts["drafts"] = f"{draft}, up to {limits.max_drafts}, {limits.num_chains - 1} hedges"
     lines = (f"  {name:<10} {value}" for name, value in facts.items())

@@ -3,24 +3,32 @@
 from pathlib import Path
 
 from jaxserve.architectures.decision import DECISION_FILE, read_decision_config
-from jaxserve.client.decisions import DecisionClient
+from jaxserve.architectures.retrieval import Retrieval
 from jaxserve.client.generation import GenerationClient
+from jaxserve.client.packed import PackedClient
 from jaxserve.config import EngineConfig
 from jaxserve.messages import CoreLink
 from jaxserve.text.decision_prompt import read_decision_tokenizer
+from jaxserve.text.retrieval_prompts import read_retrieval_tokenizer
 from jaxserve.text.settings import TextSettings, read_text_settings
 from jaxserve.text.tokenizer import Tokenizer
 from jaxserve.weights.source import read_json
 
-__all__ = ["AnyClient", "DecisionClient", "GenerationClient", "connect", "read_text"]
+__all__ = ["AnyClient", "GenerationClient", "PackedClient", "connect", "read_text"]
 
-AnyClient = GenerationClient | DecisionClient
+AnyClient = GenerationClient | PackedClient
 
 
 def read_text(
-    folder: Path, config: EngineConfig, vocab_size: int, template: str | None = None
+    folder: Path,
+    config: EngineConfig,
+    vocab_size: int,
+    retrieval: Retrieval | None,
+    template: str | None = None,
 ) -> TextSettings | Tokenizer:
     """All that a client needs of a model's files."""
+    if retrieval and retrieval.kind != "judge":
+        return read_retrieval_tokenizer(folder)
     if (path := folder / DECISION_FILE).exists():
         return read_decision_tokenizer(folder, read_decision_config(read_json(path)))
     return read_text_settings(folder, config, vocab_size, template)
@@ -32,6 +40,6 @@ def connect(core: CoreLink, text: TextSettings | Tokenizer | None = None) -> Any
     own = (
         text
         or card.text
-        or read_text(card.folder, card.config, card.arch.vocab_size, card.template)
+        or read_text(card.folder, card.config, card.arch.vocab_size, card.retrieval, card.template)
     )
-    return DecisionClient(core, own) if isinstance(own, Tokenizer) else GenerationClient(core, own)
+    return PackedClient(core, own) if isinstance(own, Tokenizer) else GenerationClient(core, own)

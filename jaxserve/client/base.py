@@ -19,8 +19,8 @@ class Client(abc.ABC, Generic[Entry]):
     def __init__(self, core: CoreLink) -> None:
         self.core, self.stopped, card = core, core.stopped, core.card
         self.config, self.model_name, self.limits = card.config, card.name, card.limits
-        self.arch, self.vision = card.arch, card.vision
-        has_prefix_cache = card.config.enable_prefix_caching and not card.decision
+        self.arch, self.vision, self.retrieval = card.arch, card.vision, card.retrieval
+        has_prefix_cache = card.config.enable_prefix_caching and card.limits.num_pages > 0
         self.metrics = Metrics(card.name, card.limits, has_prefix_cache)
         self.metrics.count_compilations(card.num_compilations)
         self._entries: dict[int, Entry] = {}  # until the core has said its last word on them

@@ -52,6 +52,7 @@ struct Attention {
   const float* sinks;
   float* out;
   int64_t item_bytes, kv_heads, group, size, num_pages, table_width, mask_width;
+  bool is_causal;
 
   const char* Page(int half, int64_t head, int64_t page) const {
     page = std::clamp<int64_t>(page, 0, num_pages - 1);
@@ -151,6 +152,7 @@ struct Attention {
     int32_t masked_end = tail + std::min<int64_t>(mask_width, query_len[row]);
     int32_t reach = std::max<int32_t>(tail + (first_line + lines - 1) / group + 1, masked_end);
     int32_t edge = mask_width ? tail : position[0][0] + 1;  // every line sees the keys before it
+    if (!is_causal) edge = reach = context_len[row];
     const int32_t* pages = page_table + row * table_width + lowest / kPage;
 
     for (int32_t start = lowest / kPage * kPage; start < reach; start += kPage, ++pages) {

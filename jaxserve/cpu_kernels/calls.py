@@ -7,12 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from pallas_kernels import PagedRows
+from pallas_kernels import PackedRows, PagedRows, packed_attention_xla
 from pallas_kernels.paged_rows import Extras, check_shapes
 from pallas_kernels.quantised import FACTORS, Quantised
 from pallas_kernels.rope_xla import HeadNorms, Rotation, split_heads
 
-PANEL = 32
+PANEL, PAGE = 32, 16
 
 
 def matmul(x: Array, panels: Array, width: int, sizes: Array | None = None) -> Array:
@@ -57,9 +57,13 @@ def rope_store_native(
 ) -> tuple[Array, Array]:
     """The contract of `rope_store`. XLA:CPU would compile its scatter anew for every layer."""
     queries, keys, values = split_heads(qkv, norms, rotation, group=group, eps=eps)
+    return queries, _store(pool, keys, values, write_at)
+
+
+def _store(pool: Array, keys: Array, values: Array, write_at: Array) -> Array:
     result = jax.ShapeDtypeStruct(pool.shape, pool.dtype)
     store: Any = jax.ffi.ffi_call("jaxserve_store_tokens", result, input_output_aliases={0: 0})
-    return queries, store(pool, keys.astype(jnp.float32), values.astype(jnp.float32), write_at)
+    return store(pool, keys.astype(jnp.float32), values.astype(jnp.float32), write_at)
 
 
 def has_head_size(head_dim: int) -> bool:
@@ -73,6 +77,7 @@ def paged_attention_native(
     *,
     first_seen: Array | None = None,
     sinks: Array | None = None,
+    causal: bool = True,
 ) -> Array:
     """The contract of `paged_attention`, for pages of 16 tokens."""
     check_shapes(queries, pool, rows, Extras(first_seen, sinks))
@@ -80,8 +85,27 @@ def paged_attention_native(
     mask = jnp.zeros((len(queries), 0), bool) if rows.tail_mask is None else rows.tail_mask
     scaled = queries.astype(jnp.float32) * queries.shape[2] ** -0.5
     extras = _or_empty(first_seen, jnp.int32), _or_empty(sinks, jnp.float32)
-    attended: Any = call(scaled, pool, *rows[:4], mask, *extras)
+    attended: Any = call(scaled, pool, *rows[:4], mask, *extras, is_causal=causal)
     return attended.astype(queries.dtype)
+
+
+def packed_attention_native(
+    queries: Array, keys: Array, values: Array, rows: PackedRows, *, causal: bool = False
+) -> Array:
+    """The contract of `packed_attention`. Each row's keys and values are first laid into pages."""
+    num_tokens, num_kv_heads, head_dim = keys.shape
+    if not has_head_size(head_dim):  # as a vision tower's may not
+        return packed_attention_xla(queries, keys, values, rows, causal=causal)
+    longest, counts = -(-num_tokens // PAGE), -(-rows.length // PAGE)
+    first, num_pages = jnp.cumsum(counts) - counts, longest + min(len(counts), num_tokens)
+    offset = jnp.arange(num_tokens)[:, None] - rows.start
+    is_own = (offset >= 0) & (offset < rows.length)
+    write_at = jnp.where(is_own, first * PAGE + offset, num_pages * PAGE).min(axis=1)
+    pool = _store(
+        jnp.zeros((2, num_kv_heads, num_pages, PAGE, head_dim), keys.dtype), keys, values, write_at
+    )
+    paged = PagedRows(rows.start, rows.length, rows.length, first[:, None] + jnp.arange(longest))
+    return paged_attention_native(queries, pool, paged, causal=causal)
 
 
 def _or_empty(array: Array | None, dtype: type) -> Array:

@@ -27,7 +27,8 @@ ffi::Error Matmul(ffi::BufferR2<ffi::F32> x, Rows sizes, ffi::AnyBuffer panels,
 ffi::Error PagedAttention(ffi::BufferR3<ffi::F32> queries, ffi::AnyBuffer pool, Rows query_start,
                           Rows query_len, Rows context_len, ffi::BufferR2<ffi::S32> page_table,
                           ffi::BufferR2<ffi::PRED> tail_mask, Rows first_seen,
-                          ffi::BufferR1<ffi::F32> sinks, ffi::ResultBufferR3<ffi::F32> out) {
+                          ffi::BufferR1<ffi::F32> sinks, bool is_causal,
+                          ffi::ResultBufferR3<ffi::F32> out) {
   auto shape = pool.dimensions();
   if (shape[3] != kPage || shape[4] > kMaxHeadSize || shape[4] % 16)
     return ffi::Error::InvalidArgument(
@@ -48,7 +49,8 @@ ffi::Error PagedAttention(ffi::BufferR3<ffi::F32> queries, ffi::AnyBuffer pool, 
                       shape[4],
                       shape[2],
                       page_table.dimensions()[1],
-                      tail_mask.dimensions()[1]};
+                      tail_mask.dimensions()[1],
+                      is_causal};
   std::fill_n(all.out, out->element_count(), 0.0f);
   all.Run(query_len.element_count());
   return ffi::Error::Success();
@@ -101,4 +103,5 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxserve_paged_attention, PagedAttention,
                                   .Arg<ffi::BufferR2<ffi::PRED>>()
                                   .Arg<Rows>()
                                   .Arg<ffi::BufferR1<ffi::F32>>()
+                                  .Attr<bool>("is_causal")
                                   .Ret<ffi::BufferR3<ffi::F32>>());

@@ -10,8 +10,8 @@ from concurrent.futures import Future
 from jaxserve.architectures.decision import DECISION_FILE
 from jaxserve.config import EngineConfig, Limits
 from jaxserve.cpu_kernels.library import NativeKernelsError
-from jaxserve.engine.decisions import DecisionEngine
 from jaxserve.engine.generation import Engine
+from jaxserve.engine.packed import PackedEngine
 from jaxserve.errors import EngineError, StartError, release_frames
 from jaxserve.loading.offloading import forget_programs, offload
 from jaxserve.messages import Listener, Order, Report
@@ -21,7 +21,7 @@ from jaxserve.weights.tensors import Tensors
 
 logger = logging.getLogger(__name__)
 
-AnyEngine = Engine | DecisionEngine
+AnyEngine = Engine | PackedEngine
 
 
 class Core:
@@ -30,7 +30,7 @@ class Core:
     def __init__(self, config: EngineConfig) -> None:
         self.listener: Listener = lambda _: None
         self.stopped: Future[EngineError] = Future()  # set if the engine of the moment ends
-        checkpoint = read_checkpoint(Source(config.model, config.revision))
+        checkpoint = read_checkpoint(Source(config.model, config.revision), config.task)
         self.is_swapping = False
         start = functools.partial(self._start, config, checkpoint)
         with contextlib.suppress(NativeKernelsError):
@@ -92,7 +92,7 @@ class Core:
     ) -> AnyEngine:
         """If the new model fails to load, the old one is as it was."""
         kind, limits = _kind(checkpoint), None
-        if isinstance(old, kind) and old.shape == (checkpoint.arch, checkpoint.vision):
+        if isinstance(old, kind) and old.shape == checkpoint.shape:
             limits = old.card.limits  # they shape the programs, and free memory is never the same
         restore = old.between_steps(lambda: offload(old.holders)).result()
         if not limits:
@@ -119,5 +119,6 @@ class Core:
             self.listener(stopped.result())
 
 
-def _kind(checkpoint: Checkpoint) -> type[Engine] | type[DecisionEngine]:
-    return DecisionEngine if (checkpoint.folder / DECISION_FILE).exists() else Engine
+def _kind(checkpoint: Checkpoint) -> type[Engine] | type[PackedEngine]:
+    retrieves = checkpoint.retrieval and checkpoint.retrieval.kind != "judge"
+    return PackedEngine if retrieves or (checkpoint.folder / DECISION_FILE).exists() else Engine

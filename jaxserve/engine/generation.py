@@ -43,7 +43,7 @@ class Engine(EngineThread):
     ) -> None:
         if config.permutation_average:
             raise StartError("--permutation-average applies to decision models only")
-        _, folder, arch, vision = checkpoint
+        _, folder, arch, vision, retrieval = checkpoint
         text = read_text_settings(folder, config, arch.vocab_size)
         if config.compress_reasoning and not (text.chat and text.chat.thoughts):
             raise StartError(
@@ -58,10 +58,10 @@ class Engine(EngineThread):
         loaded.start()
         self.runner, self.scheduler, self.holders = loaded.runner, loaded.scheduler, loaded.holders
         self.speculator, self.replace_weights = loaded.speculator, loaded.replace_weights
-        name, self.shape = config.served_model_name or config.model, (arch, checkpoint.vision)
+        name, self.shape = config.served_model_name or config.model, checkpoint.shape
         known = config, name, folder, arch, vision, self.runner.limits, num_compilations()
         template = text.chat.template.source if text.chat else None
-        self.card = ModelCard(*known, template=template, text=text)
+        self.card = ModelCard(*known, template=template, text=text, retrieval=retrieval)
         self._num_steps = 0
         self._sequences: dict[int, Sequence] = {}  # unfinished, by their requests' ids
         self._running: Step | None = None  # launched, and not yet committed

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 from jaxserve.errors import EngineError, ShuttingDown
 from jaxserve.messages import Gauges, Listener, ModelCard, News, Order, Report
-from jaxserve.request import DecisionPrompt, Request
+from jaxserve.request import PackedPrompt, Request
 from jaxserve.runtime.warmup import num_compilations
 
 logger = logging.getLogger(__name__)
@@ -48,7 +48,7 @@ class EngineThread(abc.ABC):
     def submit(self, orders: Sequence[Order]) -> None: ...
 
     @abc.abstractmethod
-    def _probe(self, token_id: int) -> Request | Sequence[DecisionPrompt]:
+    def _probe(self, token_id: int) -> Request | Sequence[PackedPrompt]:
         """The least request that runs the whole model."""
 
     def begin(self, listener: Listener) -> None:
@@ -57,7 +57,7 @@ class EngineThread(abc.ABC):
 
         def overhear(report: Report) -> None:
             failures = [value for _, news, value in report.news if news is News.FAILED]
-            has_ended = report.tokens or any(news is News.DECIDED for _, news, _ in report.news)
+            has_ended = report.tokens or any(news is News.READ_OUT for _, news, _ in report.news)
             if failures or has_ended:
                 self._listener = lambda _: None
                 answered.set_result(failures)

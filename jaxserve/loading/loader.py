@@ -8,35 +8,28 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from jaxserve.architectures.block import BlockArchitecture
-from jaxserve.architectures.decision import NUM_CODES, READOUT_FILE, DecisionConfig
 from jaxserve.architectures.records import Architecture
 from jaxserve.architectures.vision import Vision
 from jaxserve.config import EngineConfig, Limits
 from jaxserve.errors import StartError, release_frames
 from jaxserve.loading.capacity import (
-    choose_decision_limits,
     choose_limits,
     room_beside,
 )
 from jaxserve.loading.draft_source import DraftSource, blamed_on
 from jaxserve.loading.params import PendingParams
 from jaxserve.loading.placement import Placement
-from jaxserve.loading.storage import Storage
 from jaxserve.models.block_drafter import BlockLayers, Model, WithBlockDrafter
 from jaxserve.models.decoder import Decoder
-from jaxserve.models.linear import Dense
 from jaxserve.models.weight_map import (
-    backbone_weights,
     block_weights,
     decoder_weights,
     settle_tying,
 )
-from jaxserve.models.weights import Params, Weight
+from jaxserve.models.weights import Params
 from jaxserve.runtime.compiler import Compiler, startup_threads
-from jaxserve.runtime.decider import Decider
 from jaxserve.runtime.pictures import PictureEncoder
 from jaxserve.runtime.placed_model import PlacedModel
 from jaxserve.runtime.runner import Runner
@@ -50,7 +43,6 @@ from jaxserve.speculation.small_model import SmallModelDrafter
 from jaxserve.speculation.speculator import Speculator
 from jaxserve.weights.checkpoint import Checkpoint
 from jaxserve.weights.experts import ExpertStacks
-from jaxserve.weights.manifest import verify_files
 from jaxserve.weights.tensors import FiniteTensors, Tensors
 
 logger = logging.getLogger(__name__)
@@ -70,8 +62,8 @@ class Loaded:
         limits: Limits | None,
         placement: Placement,
     ) -> None:
-        source, _, arch, vision = self._checkpoint = checkpoint
-        _check_window(config, arch.max_positions)
+        source, _, arch, vision, _ = self._checkpoint = checkpoint
+        check_window(config, arch.max_positions)
         self._config, self._placement, compiler = config, placement, placement.compiler
         model: Model
         model, pending = self._decoder(placement.tensors(source), arch, vision)
@@ -107,12 +99,12 @@ class Loaded:
     def start(self) -> None:
         """Read the weights and compile the programs, side by side."""
         pending, self._pending = self._pending, []
-        with _loading(self._config, self.runner.compiler, pending) as loading:
+        with loading_beside(self._config, self.runner.compiler, pending) as loading:
             self._warm_up(lambda: self._hand_out(*loading.result()))
 
     def replace_weights(self, tensors: Tensors) -> None:
         """Nothing may be running. The pools make room for the second copy, and start empty."""
-        runner, (_, _, arch, vision) = self.runner, self._checkpoint
+        runner, (_, _, arch, vision, _) = self.runner, self._checkpoint
         has_tower = any("visual." in name for name in tensors.names())
         before = jax.tree.map(jax.typeof, runner.params)
         self.scheduler.clear_cache()
@@ -188,50 +180,8 @@ class Loaded:
         return BlockDrafter(runner) if draft.arch else NgramDrafter(limits, self.scheduler.slots)
 
 
-def load_decider(
-    config: EngineConfig,
-    checkpoint: Checkpoint,
-    decision: DecisionConfig,
-    limits: Limits | None,
-    placement: Placement,
-) -> Decider:
-    source, _, stored, vision = checkpoint
-    longest = min(decision.max_length or stored.max_positions, stored.max_positions)
-    _check_window(config, longest)
-    needs_pages = (a.window or a.has_sinks or a.kv_layer is not None for a in stored.attentions)
-    if stored.own_vocab_size or stored.max_short_tokens or any(needs_pages):
-        raise StartError(
-            "a decision model cannot have windows, sinks, shared KV, per-layer inputs or LongRoPE"
-        )
-    arch, ops = placement.replicate_kv_heads(stored), placement.operations(stored)
-    if config.load_format != "dummy":
-        verify_files(source)
-    readout = Weight("readout/weight", {"weight": (NUM_CODES, arch.hidden_size)})
-    storage = Storage(ops.mesh, jnp.dtype(decision.readout_dtype), Dense)
-    pending = [PendingParams([readout], placement.tensors(source, READOUT_FILE), storage)]
-    tensors = placement.tensors(source)
-    weights = backbone_weights(arch, tensors, has_embedding=True)
-    pending.append(placement.params(weights, tensors, stored, vision))
-    room = room_beside([each.shapes for each in pending], ops.mesh)
-    if not limits or limits.max_model_len > longest:
-        limits = choose_decision_limits(config, arch, vision, longest, ops.mesh, room)
-    compiler = placement.compiler
-    encoder = PictureEncoder(compiler, vision, ops, {}, limits) if vision else None
-    decider = Decider(compiler, arch, ops, {}, limits, encoder, is_causal=decision.is_causal)
-
-    def hand_out(readout: Params, backbone: Params) -> None:
-        decider.params = readout | backbone
-        if encoder:
-            encoder.params = decider.params.pop("vision")
-
-    hand_out(*(each.shapes for each in pending))
-    with _loading(config, compiler, pending) as loading:
-        warm_up(compiler, [*decider.trials()], lambda: hand_out(*loading.result()), timed=False)
-    return decider
-
-
 @contextlib.contextmanager
-def _loading(
+def loading_beside(
     config: EngineConfig, compiler: Compiler, pending: list[PendingParams]
 ) -> Iterator[Future[list[Params]]]:
     """Weights are read on other threads, unless the flags say to do one thing at a time."""
@@ -247,6 +197,6 @@ def _loading(
                 each.cancel()
 
 
-def _check_window(config: EngineConfig, longest: int) -> None:
+def check_window(config: EngineConfig, longest: int) -> None:
     if (config.max_model_len or 0) > longest:
         raise StartError(f"--max-model-len {config.max_model_len} is over the model's {longest}")

@@ -34,6 +34,10 @@ class RMSNorm(nn.Module):
         return rms_norm(x, scale, self.eps)
 
 
+def layer_norm(name: str, x: Array, eps: float = 1e-6) -> Array:
+    return nn.LayerNorm(eps, dtype=jnp.float32, use_fast_variance=False, name=name)(x)
+
+
 class AddNorm(nn.Module):
     eps: float
     ops: Operations

@@ -13,7 +13,12 @@ from jax.sharding import Mesh
 
 import pallas_kernels as kernels
 from jaxserve.config import EngineConfig
-from jaxserve.cpu_kernels.calls import has_head_size, paged_attention_native, rope_store_native
+from jaxserve.cpu_kernels.calls import (
+    has_head_size,
+    packed_attention_native,
+    paged_attention_native,
+    rope_store_native,
+)
 from jaxserve.cpu_kernels.library import has_fast_bfloat16
 from jaxserve.errors import StartError
 from jaxserve.models.linear import CoupledPanels, Dense, FloatMatrix, Panels, Transposed
@@ -100,6 +105,7 @@ def choose_operations(
         table |= {
             "attention_name": "native",
             "attend": paged_attention_native,
+            "attend_packed": packed_attention_native,
             "rope_store": rope_store_native,
         }
     return Operations(mesh, dtype, **table)

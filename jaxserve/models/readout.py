@@ -1,8 +1,9 @@
-"""The two ends of a decision model. Between them lie the decoder's layers, with no cache."""
+"""The two ends of a model that reads whole prompts. Between them lie its layers, with no cache."""
 
 from typing import Any
 
 import flax.linen as nn
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -11,6 +12,7 @@ from jaxserve.models.decoder import Inputs, Pictures, embed, first_inputs
 from jaxserve.models.layers import RMSNorm, Stream
 from jaxserve.models.linear import Linear
 from jaxserve.models.operations import Operations
+from pallas_kernels import PackedRows
 
 
 class PromptEmbedding(nn.Module):
@@ -24,10 +26,28 @@ class PromptEmbedding(nn.Module):
 
 
 class Readout(nn.Module):
-    arch: Architecture
+    """It pools each prompt, and applies whichever of a norm, a pooler and a matrix it is given."""
+
+    eps: float
+    pooling: str
 
     @nn.compact
-    def __call__(self, stream: Stream, last: Array) -> Array:
-        """last: i32[R], each prompt's last token -> f32[R, codes]."""
-        normed = RMSNorm(self.arch.norm_eps, name="norm")(stream.total[last])
-        return Linear(name="readout")(normed).astype(jnp.float32)
+    def __call__(self, stream: Stream | Array, rows: PackedRows) -> Array:
+        """-> f32[R, outputs]."""
+        x, params = stream.total if isinstance(stream, Stream) else stream, self.variables["params"]
+        norm = RMSNorm(self.eps, name="norm") if "norm" in params else jnp.asarray
+        if self.pooling in ("first", "last"):
+            x = norm(x[rows.start + (rows.length - 1) * (self.pooling == "last")])
+        else:
+            ends = jnp.cumsum(rows.length)
+            row = (ends <= jnp.arange(len(x))[:, None]).sum(axis=1)
+            if self.pooling == "max":
+                x = jax.ops.segment_max(norm(x), row, len(ends))
+            else:
+                x = (
+                    jax.ops.segment_sum(norm(x), row, len(ends))
+                    / jnp.maximum(rows.length, 1)[:, None]
+                )
+        if "pooler" in params:
+            x = jnp.tanh(Linear(name="pooler")(x).astype(jnp.float32))
+        return (Linear(name="readout")(x) if "readout" in params else x).astype(jnp.float32)

@@ -13,6 +13,7 @@ from jax import Array
 
 from jaxserve.architectures.vision import FRAMES, MERGE, Vision
 from jaxserve.models.attention import attend_packed
+from jaxserve.models.layers import layer_norm
 from jaxserve.models.linear import Linear
 from jaxserve.models.operations import Operations, bind
 from jaxserve.models.rope import rotation_on_grid
@@ -25,10 +26,6 @@ class Patches(NamedTuple):
     pixels: Array  # u8[P, 3 colours * FRAMES * side * side]
     places: Array  # i32[2, P], row and column in its picture
     last_places: Array  # i32[2, P], that picture's last row and column
-
-
-def _layer_norm(name: str, x: Array) -> Array:
-    return nn.LayerNorm(1e-6, dtype=jnp.float32, use_fast_variance=False, name=name)(x)
 
 
 class PatchEmbedding(nn.Module):
@@ -62,11 +59,11 @@ class VisionBlock(nn.Module):
     @nn.compact
     def __call__(self, x: Array, rotation: Rotation, view: PackedView) -> Array:
         """f32[P, width] -> the same. Each picture is one row of the view."""
-        qkv = Linear(name="qkv")(_layer_norm("norm1", x))
+        qkv = Linear(name="qkv")(layer_norm("norm1", x))
         queries, keys = (rotation.apply(qkv[:, :, part]).astype(qkv.dtype) for part in (0, 1))
         attended = attend_packed(self.ops, queries, keys, qkv[:, :, 2], view)
         x += Linear(name="out")(attended.reshape(x.shape))
-        wide = Linear(name="up")(_layer_norm("norm2", x))
+        wide = Linear(name="up")(layer_norm("norm2", x))
         return x + Linear(name="down")(nn.gelu(wide.astype(jnp.float32)))
 
 
@@ -74,7 +71,7 @@ class Merger(nn.Module):
     @nn.compact
     def __call__(self, x: Array) -> Array:
         """f32[P, width] -> [P / 4, E], in the weights' dtype."""
-        merged = _layer_norm("norm", x).reshape(len(x) // MERGE**2, -1)
+        merged = layer_norm("norm", x).reshape(len(x) // MERGE**2, -1)
         merged = Linear(name="up")(merged).astype(jnp.float32)
         merged = nn.gelu(merged, approximate=False)  # unlike the blocks'
         return Linear(name="down")(merged)

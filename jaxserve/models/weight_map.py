@@ -20,7 +20,9 @@ EMBEDDING, HEAD = "embed_tokens.weight", "lm_head.weight"
 _TOWERS = (
     "visual|vision_tower|vision_embedder|audio_tower|embed_vision|embed_audio|multi_modal_projector"
 )
-_NEVER_USED = re.compile(rf"^mtp\.|^(model\.)?({_TOWERS})\.|rotary_emb\.inv_freq$|^t2d$|^verifier_")
+_NEVER_USED = re.compile(
+    rf"^mtp\.|^(model\.)?({_TOWERS})\.|rotary_emb\.inv_freq$|^t2d$|^verifier_|position_ids$|^pooler\."
+)
 
 
 def find_prefix(tensors: Tensors, *choices: str) -> str:
@@ -91,7 +93,7 @@ def unused_tensors(weights: Iterable[Weight], tensors: Tensors) -> set[str]:
 
 def _text_prefix(tensors: Tensors) -> str:
     nested = "model.language_model.", "language_model.model.", "language_model."
-    return find_prefix(tensors, *nested, "model.")
+    return "" if EMBEDDING in tensors.names() else find_prefix(tensors, *nested, "model.")
 
 
 def _head_name(tensors: Tensors) -> str:

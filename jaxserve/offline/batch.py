@@ -11,7 +11,8 @@ from pathlib import Path
 import grain
 from tqdm import tqdm
 
-from jaxserve.api.reply import Json, as_failure, error_body
+from jaxserve.api.reply import Json, as_failure
+from jaxserve.api.routes import ROUTES, dialect_of
 from jaxserve.api.service import Service
 from jaxserve.client import connect
 from jaxserve.config import EngineConfig
@@ -93,7 +94,7 @@ class _Job:
             if (stopped := self._service.engine.stopped).done():  # not this line's fault
                 raise StartError(f"{stopped.result()}; the same command resumes") from raised
             failure = as_failure(raised)
-            status, body = failure.status, error_body(failure, is_decision=url == "/v1/systemone")
+            status, body = failure.status, dialect_of(url).error_body(failure)
             code = "invalid_request" if status < 500 else "server_error"
             error = {"code": code, "message": f"line {line.number}: {failure}", "line": line.number}
         response = {"status_code": status, "request_id": body.get("id", line.row_id), "body": body}
@@ -106,13 +107,9 @@ class _Job:
 
     async def _answer(self, url: str, fields: Json, line: Line) -> Json:
         service, seed = self._service, self._service.engine.config.seed
-        if url == "/v1/systemone":
-            body = await (await service.decision(fields)).whole()
-        else:
-            if seed is not None and fields.get("seed") is None:  # the same in any shard or resume
-                fields = fields | {"seed": noise_key(f"{seed}/{line.row_id}")[0]}
-            prepare = service.chat if url == "/v1/chat/completions" else service.completion
-            body = await (await prepare(fields)).whole()
+        if url.endswith("completions") and seed is not None and fields.get("seed") is None:
+            fields = fields | {"seed": noise_key(f"{seed}/{line.row_id}")[0]}  # as in any shard
+        body = await (await ROUTES[url].prepare(service, fields)).whole()
         usage = body["usage"]
         self._summary.input_tokens += usage.get("prompt_tokens") or usage["input_tokens"]
         self._summary.output_tokens += usage.get("completion_tokens", 0)

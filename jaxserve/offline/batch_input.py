@@ -21,6 +21,8 @@ ROUTES = {
     "/v1/chat/completions": "messages",
     "/v1/completions": "prompt",
     "/v1/systemone": "questions",
+    "/v1/embeddings": "input",
+    "/v1/rerank": "documents",
 }
 ROW_PREFIX = "batch_req_"
 _NOT_TEXT = {b"\x1f\x8b": "gzip", b"PK\x03\x04": "a zip archive", b"PAR1": "Parquet"}

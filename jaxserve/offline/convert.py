@@ -1,5 +1,6 @@
 """From a hub id, a folder or a GGUF file to a self-contained Orbax checkpoint."""
 
+import glob
 import json
 from pathlib import Path
 from typing import Any
@@ -36,10 +37,16 @@ def convert(source: Source, output: Path, quantization: str | None = None) -> in
     source.licence_folder()
     stored = open_tensors(source.weights_folder())
     patterns = [*SETTINGS, *LICENCES, READOUT_FILE, TOOL_TEMPLATE]
+    patterns += [f"{glob.escape(name)}/config.json" for name in source.modules().values() if name]
     found = (path for each in patterns for path in folder.glob(each) if path.is_file())
     small = {path.relative_to(folder).as_posix(): path for path in found}
     reader: Tensors = QuantisingTensors(stored, quantization) if quantization else stored
-    names = tqdm(sorted(stored.names()), desc="Reading", leave=False, disable=None)
+    names = tqdm(
+        sorted(name for name in stored.names() if not name.endswith("position_ids")),
+        desc="Reading",
+        leave=False,
+        disable=None,
+    )
     tensors = {name: reader.read(name, stored.shape(name)) for name in names}
     arrays, record = flatten(tensors)
     record = _origin(source, folder, small, quantization) | record

@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 import gc
+import itertools
 import json
 import os
 import threading
@@ -12,20 +13,33 @@ from typing import Any, Self, TypeVar, cast
 
 from tqdm.auto import tqdm
 
+from jaxserve.api.base_schema import are_token_ids
+from jaxserve.api.chat import ChatReply
+from jaxserve.api.completions import CompletionReply
 from jaxserve.api.host import Host
-from jaxserve.api.reply import Json, Reply
+from jaxserve.api.reply import Json
+from jaxserve.api.retrieval_schemas import RetrievalFields
+from jaxserve.api.schemas import parse
 from jaxserve.api.service import Service
 from jaxserve.api.spellings import respelt
 from jaxserve.client import connect
 from jaxserve.config import DEFAULT_MODEL, EngineConfig
 from jaxserve.engine.core import Core
 from jaxserve.errors import EngineError, RequestError, StartError
-from jaxserve.offline.outputs import RequestOutput, request_output
+from jaxserve.offline.outputs import (
+    EmbeddingOutput,
+    PoolingRequestOutput,
+    RequestOutput,
+    ScoringOutput,
+    request_output,
+)
 from jaxserve.offline.workers import for_each
 from jaxserve.request import SamplingParams
+from jaxserve.tasks.retrieval import Embedding, Scoring
 from jaxserve.weights.tensors import TreeTensors
 
 T = TypeVar("T")
+RETRIEVED_AT_ONCE = 256
 _WITHOUT_EFFECT = ("trust_remote_code", "enforce_eager", "disable_log_stats", "swap_space")
 Sampling = SamplingParams | Sequence[SamplingParams] | None
 
@@ -55,9 +69,7 @@ class LLM:
 
         `fields` are further fields of /v1/completions, such as `structured_outputs`.
         """
-        prompts = _plain(prompts)
-        if not isinstance(prompts, list) or (prompts and isinstance(prompts[0], int)):
-            prompts = [prompts]
+        prompts = _as_many(prompts)
         bodies = [
             {**sampling, **respelt(fields), "prompt": [_prompt(prompt)]}
             for prompt, sampling in zip(prompts, _each(sampling_params, len(prompts)), strict=True)
@@ -85,6 +97,31 @@ class LLM:
                 sampling = sampling | {"logprobs": True, "top_logprobs": num_top}
             bodies.append({**sampling, **respelt(fields), "messages": conversation})
         return self._call(_reply_to(self._open, bodies, Service.chat, use_tqdm))
+
+    def embed(
+        self, prompts: Any, *, use_tqdm: bool = True, **fields: Any
+    ) -> list[PoolingRequestOutput[EmbeddingOutput]]:
+        """Prompts are as in `generate`. `fields` are those of /v1/embeddings."""
+        inputs = [*map(_prompt, _as_many(prompts))]
+        if not all(isinstance(each, str) or are_token_ids(each) for each in inputs):
+            raise RequestError("prompts", "each must be a string or a list of token ids")
+        found = self._call(_retrieve(self._open, Embedding, inputs, fields, use_tqdm))
+        return [PoolingRequestOutput(EmbeddingOutput(row), ids) for row, ids in found]
+
+    def score(
+        self, queries: Any, documents: Any, *, use_tqdm: bool = True, **fields: Any
+    ) -> list[PoolingRequestOutput[ScoringOutput]]:
+        """One query against each document, or as many queries as documents, pair by pair."""
+        queries, documents = _as_many(queries), _as_many(documents)
+        if not all(isinstance(each, str) for each in queries + documents):
+            raise RequestError("documents", "they and the queries must be strings")
+        if len(queries) not in (1, len(documents)):
+            raise RequestError(
+                "queries", f"there are {len(queries)} for {len(documents)} documents"
+            )
+        pairs = [*zip(itertools.cycle(queries), documents)]
+        found = self._call(_retrieve(self._open, Scoring, pairs, fields, use_tqdm))
+        return [PoolingRequestOutput(ScoringOutput(score), ids) for score, ids in found]
 
     def decide(
         self,
@@ -148,7 +185,7 @@ class LLM:
 async def _reply_to(
     host: Host,
     bodies: list[Json],
-    prepare: Callable[[Service, Json], Awaitable[Reply]],
+    prepare: Callable[[Service, Json], Awaitable[ChatReply | CompletionReply]],
     shown: bool,
 ) -> list[RequestOutput]:
     """Every request is checked before any runs, so that a bad one loses no work."""
@@ -157,7 +194,7 @@ async def _reply_to(
     async def run(index: int) -> None:
         reply, (prompt,) = replies.pop(index), bodies[index].get("prompt", [None])
         updates, tokenizer = await reply.collected(), service.engine.tokenizer
-        outputs[index] = request_output(prompt, updates, reply.worded(updates), tokenizer)
+        outputs[index] = request_output(prompt, updates, reply, tokenizer)
         progress.update()
 
     async with host.using() as (service, _):
@@ -173,6 +210,38 @@ async def _reply_to(
         ) as progress:
             await for_each(range(len(bodies)), run, service.engine.limits)
     return [outputs[index] for index in range(len(bodies))]
+
+
+async def _retrieve(
+    host: Host, kind: type[Embedding] | type[Scoring], inputs: list[Any], fields: Json, shown: bool
+) -> list[tuple[Any, list[int]]]:
+    """-> each input's result and its ids. All are checked before any runs."""
+    options = parse(RetrievalFields, _plain(fields)).options
+    found: list[tuple[Any, list[int]]] = []
+    async with host.using() as (service, _):
+        tasks: list[Any] = []
+        for start in range(0, len(inputs), RETRIEVED_AT_ONCE):
+            try:
+                own = inputs[start : start + RETRIEVED_AT_ONCE]
+                tasks.append(await asyncio.to_thread(kind, service.engine, own, options))
+            except RequestError as error:
+                error.add_note(f"Numbers count from input {start}.")
+                raise
+        with tqdm(total=len(inputs), desc="Reading", unit="input", disable=not shown) as progress:
+            for task in tasks:
+                ids = [prompt.token_ids.tolist() for prompt in task.prompts]
+                found += zip((await task.run()).tolist(), ids, strict=True)
+                progress.update(len(ids))
+    return found
+
+
+def _as_many(prompts: Any) -> list[Any]:
+    prompts = _plain(prompts)
+    return (
+        [prompts]
+        if not isinstance(prompts, list) or (prompts and isinstance(prompts[0], int))
+        else prompts
+    )
 
 
 def _each(sampling: Sampling, count: int) -> list[Json]:

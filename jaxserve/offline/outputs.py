@@ -2,10 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Generic, TypeVar
 
+from jaxserve.api.chat import ChatReply, Said
+from jaxserve.api.completions import CompletionReply
 from jaxserve.request import TokenScore, Update
+from jaxserve.tasks.chat import Text
 from jaxserve.text.tokenizer import Tokenizer
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -44,10 +49,27 @@ class RequestOutput:
     finished: bool = True
 
 
+@dataclass(frozen=True)
+class EmbeddingOutput:
+    embedding: list[float]
+
+
+@dataclass(frozen=True)
+class ScoringOutput:
+    score: float
+
+
+@dataclass(frozen=True)
+class PoolingRequestOutput(Generic[T]):
+    outputs: T
+    prompt_token_ids: list[int]
+    finished: bool = True
+
+
 def request_output(
-    prompt: Any, updates: Sequence[Update], reply: dict[str, Any], tokenizer: Tokenizer
+    prompt: Any, updates: Sequence[Update], reply: ChatReply | CompletionReply, tokenizer: Tokenizer
 ) -> RequestOutput:
-    """`reply` is what the server would answer, and `updates` are its choices."""
+    """`updates` are the reply's choices."""
 
     def ranked(score: TokenScore) -> dict[int, Logprob]:
         entries = [(score.token_id, score.logprob, score.rank)]
@@ -56,23 +78,26 @@ def request_output(
 
     first, outputs = updates[0], []
     is_scored = first.request.params.logprobs is not None
-    for update, choice in zip(updates, reply["choices"], strict=True):
-        message = choice.get("message", {})
+    for update in updates:
+        assert update.finish
+        said = Said(
+            reply.events(update) if isinstance(reply, ChatReply) else [Text(reply.text(update))]
+        )
         output = CompletionOutput(
-            index=choice["index"],
-            text=choice.get("text") or message.get("content") or "",
+            index=update.request.index,
+            text=said.content,
             token_ids=list(update.token_ids),
             cumulative_logprob=sum(score.logprob for score in update.scores) if is_scored else None,
             logprobs=list(map(ranked, update.scores)) if is_scored else None,
-            finish_reason=choice["finish_reason"],
-            stop_reason=choice["stop_reason"],
-            reasoning_content=message.get("reasoning_content"),
-            tool_calls=message.get("tool_calls", []),
+            finish_reason=said.finish_reason or update.finish.finish_reason,
+            stop_reason=update.finish.stop_reason,
+            reasoning_content=said.reasoning or None,
+            tool_calls=[*said.calls.values()],
         )
         outputs.append(output)
     prompt_ids, scores_prompt = first.request.prompt_ids, first.request.params.prompt_logprobs
     return RequestOutput(
-        request_id=reply["id"],
+        request_id=reply.id,
         prompt=prompt if isinstance(prompt, str) else tokenizer.decode(prompt_ids),
         prompt_token_ids=list(prompt_ids),
         prompt_logprobs=None
@@ -80,5 +105,7 @@ def request_output(
         else [None, *map(ranked, first.prompt_scores)],
         outputs=outputs,
         num_cached_tokens=first.num_cached_tokens,
-        reasoning_compression=reply.get("reasoning_compression"),
+        reasoning_compression=reply.report.get("reasoning_compression")
+        if isinstance(reply, ChatReply)
+        else None,
     )

@@ -33,6 +33,7 @@ class Chat(NamedTuple):
     add_generation_prompt: bool = True
     add_special_tokens: bool = False
     continues: bool = False  # the reply goes on from the last message's text
+    images: Sequence[tuple[str, str]] = ()  # the URL and the `detail` of each image part
 
     @property
     def begun(self) -> str:

@@ -71,14 +71,26 @@ class Tokenizer:
         backend = self._required(param)
         is_quoted = Quoting.has_quotes(text)
         self.check_length(len(self.quoting.unquoted(text) if is_quoted else text), param, window)
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise RequestError(param, "holds a lone surrogate, which is not text") from error
+        _check_text(text, param)
         if is_quoted:
             return self.quoting.encode(text, add_special_tokens=add_special_tokens)
         # The batch call releases the GIL, so a long prompt does not hold up the engine.
         return backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+
+    def encode_cut(
+        self, texts: Sequence[str], longest: int | None, *, add_special_tokens: bool, param: str
+    ) -> tokenizers.Encoding:
+        """One text or a pair. Over `longest`, the longer loses its end, and special tokens stay."""
+        backend = self._required(param)
+        self.check_length(sum(map(len, texts)), param, None)
+        _check_text("".join(texts), param)
+        parts = [backend.encode_batch_fast([text], add_special_tokens=False)[0] for text in texts]
+        if longest is not None:
+            room = longest - add_special_tokens * backend.num_special_tokens_to_add(len(parts) > 1)
+            for count, part in enumerate(sorted(parts, key=len)):
+                part.truncate(max(room, 0) // (len(parts) - count))
+                room -= len(part)
+        return backend.post_process(parts[0], parts[1] if parts[1:] else None, add_special_tokens)
 
     def offsets(self, text: str, *, add_special_tokens: bool) -> list[int]:
         """Where each token of a text starts in it."""
@@ -136,6 +148,13 @@ class Tokenizer:
         return text.removeprefix(" ") if self.adds_leading_space else text
 
 
+def _check_text(text: str, param: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise RequestError(param, "holds a lone surrogate, which is not text") from error
+
+
 def _amend(backend: tokenizers.Tokenizer, split: str | None, added: Mapping[str, Any]) -> bool:
     """-> whether it has gained tokens."""
     if split:
@@ -161,6 +180,11 @@ def _read_decoder(decoder: Mapping[str, Any]) -> tuple[Callable[[str], bytes], b
     steps = {step.get("type"): step for step in decoder.get("decoders", [decoder])}
     if steps.keys() == {"ByteLevel"}:
         return _byte_level_bytes, False
+    if steps.keys() == {"WordPiece"}:
+        mark = steps["WordPiece"].get("prefix", "##")
+        return lambda piece: (
+            piece[len(mark) :] if piece.startswith(mark) else f" {piece}"
+        ).encode(), True
     spaces = steps.keys() & {"Replace", "Metaspace"}
     if spaces and steps.keys() - spaces <= {"ByteFallback", "Fuse", "Strip"}:
         prepends = steps.get("Metaspace", {"prepend_scheme": "never"}).get("prepend_scheme")

@@ -22,6 +22,7 @@ from huggingface_hub.errors import (
     RepositoryNotFoundError,
 )
 
+from jaxserve.architectures.retrieval import MODULES_FILE, SETTINGS_FILE
 from jaxserve.errors import StartError
 from jaxserve.weights.gguf.folder import settings_folder
 from jaxserve.weights.gguf.naming import check_label, choose_files, labels_of
@@ -37,6 +38,8 @@ SETTINGS = [
     "chat_template.*",
     "MODEL_MANIFEST.json",
     "jaxserve.json",
+    MODULES_FILE,
+    SETTINGS_FILE,
 ]
 LICENCES = ["LICEN[CS]E*", "NOTICE*", "COPYING*", "USE_POLICY*", "README.md"]
 _WEIGHTS = ["model*.safetensors", "model.safetensors.index.json", "readout.safetensors"]
@@ -70,6 +73,18 @@ class Source:
             return self.folder_with(map(str, shards.values()))  # whatever they are called
         self._refuse_unnamed_gguf(folder)
         return folder
+
+    def modules(self) -> dict[str, str]:
+        """The folder of each of sentence-transformers' modules, by its class, with its config."""
+        if not (path := self.settings_folder() / MODULES_FILE).exists():
+            return {}
+        try:
+            listed = json.loads(path.read_bytes())
+            modules = {each["type"].rpartition(".")[2]: Path(each["path"]).name for each in listed}
+        except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+            raise StartError(f"{path} is not a list of modules: {error!r:.200}") from error
+        self.folder_with(f"{name}/config.json" for name in modules.values())
+        return modules
 
     def licence_folder(self) -> Path:
         return self._fetch(LICENCES)

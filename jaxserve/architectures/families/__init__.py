@@ -13,7 +13,7 @@ from jaxserve.errors import StartError
 FAMILIES = {
     "llama": "LlamaForCausalLM",
     "qwen2": "Qwen2ForCausalLM",
-    "qwen3": "Qwen3ForCausalLM",
+    "qwen3": "Qwen3ForCausalLM Qwen3Model Qwen3ForSequenceClassification",
     "qwen3_moe": "Qwen3MoeForCausalLM",
     "qwen3_5": "Qwen3_5ForConditionalGeneration Qwen3_5ForCausalLM Qwen3_5Model",
     "qwen3_5_moe": "Qwen3_5MoeForConditionalGeneration Qwen3_5MoeForCausalLM",
@@ -28,6 +28,8 @@ FAMILIES = {
     "smollm3": "SmolLM3ForCausalLM",
     "granite": "GraniteForCausalLM",
     "olmo2": "Olmo2ForCausalLM",
+    "bert": "BertModel BertForSequenceClassification RobertaModel RobertaForSequenceClassification "
+    "XLMRobertaModel XLMRobertaForSequenceClassification",
 }
 
 

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from jaxserve.client import DecisionClient
+from jaxserve.client import PackedClient
 from jaxserve.errors import DecisionError
 from jaxserve.giving_up import check_wanted
 from jaxserve.media.placeholders import expand
-from jaxserve.request import DecisionPrompt
+from jaxserve.request import PackedPrompt
 from jaxserve.tasks.decisions.answers import answer, probabilities
 from jaxserve.tasks.decisions.media import RequestMedia
 from jaxserve.text.decision_prompt import media_text, render, state_text
@@ -24,10 +24,11 @@ MAX_REQUEST_TOKENS = 2**21
 class Decision:
     """An accepted request, not yet started. Making one tokenizes and decodes, which is slow."""
 
-    num_choices = 1
+    num_choices, num_output_tokens = 1, 0
 
-    def __init__(self, engine: DecisionClient, fields: Mapping[str, Any]) -> None:
-        self._engine = engine
+    def __init__(self, engine: PackedClient, fields: Mapping[str, Any]) -> None:
+        assert engine.decision
+        self._engine, self._decision = engine, engine.decision
         if unknown := sorted(fields.keys() - FIELDS):
             raise DecisionError(f"Unknown request fields: {unknown}")
         media = RequestMedia(fields, engine.vision)
@@ -39,7 +40,7 @@ class Decision:
         self._num_pads = len(media.images) + len(frames)
         self._num_media_tokens = sum(image.num_tokens for image in media.images)
         self._num_media_tokens += sum(pair.num_tokens for pair in frames)
-        self._num_tokens = 0
+        self.num_input_tokens = 0
 
         self._questions: dict[str, Question] = {}
         encoded, invalid, state, bad_state = [], {}, "", None
@@ -58,10 +59,12 @@ class Decision:
         if invalid:
             raise DecisionError({"invalid_questions": invalid})
         pictures = [*media.decode_images(), *frames]
-        self.num_bytes = 4 * self._num_tokens + sum(picture.frames.nbytes for picture in pictures)
+        self.num_bytes = 4 * self.num_input_tokens + sum(
+            picture.frames.nbytes for picture in pictures
+        )
         pad_ids = (engine.vision.image_id, engine.vision.video_id) if engine.vision else ()
         expanded = (expand(token_ids.tolist(), pad_ids, pictures) for token_ids in encoded)
-        self._prompts = [DecisionPrompt(np.array(ids, np.int32), at) for ids, at in expanded]
+        self._prompts = [PackedPrompt(np.array(ids, np.int32), at) for ids, at in expanded]
 
     async def whole(self) -> dict[str, Any]:
         """Cancelling this drops the questions that have not run."""
@@ -69,13 +72,13 @@ class Decision:
         rows = iter(await asyncio.wrap_future(engine.submit(self._prompts)))
         for name, question in self._questions.items():
             forward, *backward = (
-                probabilities(next(rows)[: len(order.options)], engine.decision.temperature)
+                probabilities(next(rows)[: len(order.options)], self._decision.temperature)
                 for order in self._orders(question)
             )
             answers[name] = answer(
                 question, (forward + backward[0][::-1]) / 2 if backward else forward
             )
-        usage = {"input_tokens": self._num_tokens, "output_tokens": 0}
+        usage = {"input_tokens": self.num_input_tokens, "output_tokens": 0}
         return {"model": engine.model_name, "answers": answers, "usage": usage}
 
     def _orders(self, question: Question) -> list[Question]:
@@ -88,7 +91,7 @@ class Decision:
         """-> ids with one pad for each picture. Limits are checked as it goes, to refuse early."""
         check_wanted()
         tokenizer, window = self._engine.tokenizer, self._engine.limits.max_model_len
-        text = render(self._engine.decision.codes, self._media_text, state, question)
+        text = render(self._decision.codes, self._media_text, state, question)
         if (at_least := tokenizer.fewest_tokens(text)) > window:
             raise _too_long(f"at least {at_least} tokens", window)
         token_ids = tokenizer.encode(text, add_special_tokens=False)
@@ -96,8 +99,8 @@ class Decision:
         if num_text + num_media > window:
             parts = f" ({num_text} of text, {num_media} of images and videos)" if num_media else ""
             raise _too_long(f"{num_text + num_media} tokens{parts}", window)
-        self._num_tokens += num_text + num_media
-        if self._num_tokens > MAX_REQUEST_TOKENS:
+        self.num_input_tokens += num_text + num_media
+        if self.num_input_tokens > MAX_REQUEST_TOKENS:
             raise DecisionError(
                 f"the question prompts together are over the {MAX_REQUEST_TOKENS:,} tokens "
                 "that a request may take; send fewer questions at a time"

@@ -1,4 +1,4 @@
-"""The engine of a decision model: it packs the questions of all requests into passes."""
+"""The engine of a decision or retrieval model: it packs the prompts of all requests into passes."""
 
 import dataclasses
 import functools
@@ -13,19 +13,24 @@ from jaxserve.architectures.decision import (
     DECISION_FILE,
     MAX_IMAGE_PIXELS,
     MIN_IMAGE_PIXELS,
+    DecisionConfig,
     read_decision_config,
 )
+from jaxserve.architectures.retrieval import Retrieval
+from jaxserve.architectures.vision import Vision
 from jaxserve.config import EngineConfig, Limits
 from jaxserve.engine.commit import NOT_NUMBERS
 from jaxserve.engine.thread import PROBE_ID, EngineThread
 from jaxserve.errors import EngineError, StartError
-from jaxserve.loading.loader import load_decider
+from jaxserve.loading.packed_loader import load_packed
 from jaxserve.loading.placement import Placement
 from jaxserve.messages import ModelCard, News, Order
-from jaxserve.request import DecisionPrompt, Request
+from jaxserve.request import PackedPrompt, Request
 from jaxserve.runtime.profiling import span, step_span
 from jaxserve.runtime.warmup import num_compilations
 from jaxserve.text.decision_prompt import IMAGE_PAD, VIDEO_PAD, read_decision_tokenizer
+from jaxserve.text.retrieval_prompts import read_retrieval_tokenizer
+from jaxserve.text.tokenizer import Tokenizer
 from jaxserve.weights.checkpoint import Checkpoint
 from jaxserve.weights.manifest import read_manifest
 from jaxserve.weights.source import read_json
@@ -39,15 +44,22 @@ _FOR_GENERATION = (
 )
 
 
+def _for_decisions(vision: Vision, tokenizer: Tokenizer) -> Vision:
+    pad_ids = tuple(map(tokenizer.token_id, (IMAGE_PAD, VIDEO_PAD)))
+    if pad_ids != (vision.image_id, vision.video_id):
+        raise StartError(f"config.json: the image and video token ids must be {pad_ids}")
+    return dataclasses.replace(vision, min_pixels=MIN_IMAGE_PIXELS, max_pixels=MAX_IMAGE_PIXELS)
+
+
 class _Job:
-    def __init__(self, request_id: int, prompts: Sequence[DecisionPrompt]) -> None:
+    def __init__(self, request_id: int, prompts: Sequence[PackedPrompt]) -> None:
         self.request_id = request_id
         self.waiting = deque(prompts)
         self.num_prompts = len(prompts)
         self.logits: list[np.ndarray] = []
 
 
-class DecisionEngine(EngineThread):
+class PackedEngine(EngineThread):
     STALL_SECONDS = 3600  # a prompt is not cut into chunks, and a CPU is slow
 
     def __init__(
@@ -60,25 +72,25 @@ class DecisionEngine(EngineThread):
     ) -> None:
         for flag in _FOR_GENERATION:
             if getattr(config, flag):
-                raise StartError(f"--{flag.replace('_', '-')} does not apply to a decision model")
-        _, folder, arch, vision = checkpoint
-        decision = read_decision_config(read_json(folder / DECISION_FILE))
-        own_name = read_manifest(folder).get("model_name") or Path(config.model).resolve().name
-        tokenizer = read_decision_tokenizer(folder, decision)
-        if vision:
-            pad_ids = tuple(map(tokenizer.token_id, (IMAGE_PAD, VIDEO_PAD)))
-            if pad_ids != (vision.image_id, vision.video_id):
-                raise StartError(f"config.json: the image and video token ids must be {pad_ids}")
-            vision = dataclasses.replace(
-                vision, min_pixels=MIN_IMAGE_PIXELS, max_pixels=MAX_IMAGE_PIXELS
-            )
+                kind = "retrieval" if checkpoint.retrieval else "decision"
+                raise StartError(f"--{flag.replace('_', '-')} does not apply to a {kind} model")
+        _, folder, arch, vision, retrieval = checkpoint
+        head: DecisionConfig | Retrieval
+        if retrieval:
+            head, decision, own_name = retrieval, None, config.model
+            tokenizer = read_retrieval_tokenizer(folder)
+        else:
+            head = decision = read_decision_config(read_json(folder / DECISION_FILE))
+            own_name = read_manifest(folder).get("model_name") or Path(config.model).resolve().name
+            tokenizer = read_decision_tokenizer(folder, decision)
+            vision = vision and _for_decisions(vision, tokenizer)
         placement = Placement(config, checks_numbers=is_swap)
-        self.runner = load_decider(
-            config, checkpoint._replace(vision=vision), decision, limits, placement
+        self.runner = load_packed(
+            config, checkpoint._replace(vision=vision), head, limits, placement
         )
-        name, self.shape = config.served_model_name or str(own_name), (arch, checkpoint.vision)
+        name, self.shape = config.served_model_name or str(own_name), checkpoint.shape
         known = config, name, folder, arch, vision, self.runner.limits
-        self.card = ModelCard(*known, num_compilations(), decision, text=tokenizer)
+        self.card = ModelCard(*known, num_compilations(), decision, retrieval, text=tokenizer)
         self.holders = [self.runner, *filter(None, [self.runner.encoder])]
         self._num_passes = 0
         self._jobs: dict[int, _Job] = {}
@@ -90,8 +102,8 @@ class DecisionEngine(EngineThread):
         jobs = [_Job(key, prompts) for key, prompts in orders if not isinstance(prompts, Request)]
         self._post(functools.partial(self._add, jobs))
 
-    def _probe(self, token_id: int) -> list[DecisionPrompt]:
-        return [DecisionPrompt(np.array([token_id], np.int32))]
+    def _probe(self, token_id: int) -> list[PackedPrompt]:
+        return [PackedPrompt(np.array([token_id], np.int32))]
 
     def _add(self, jobs: list[_Job]) -> None:
         self._jobs |= {job.request_id: job for job in jobs}
@@ -131,14 +143,14 @@ class DecisionEngine(EngineThread):
                 if job.request_id == PROBE_ID and not np.isfinite(logits).all():
                     self._tell(job.request_id, News.FAILED, EngineError(NOT_NUMBERS))
                 else:  # a request's answers fail one by one, in its reply
-                    self._tell(job.request_id, News.DECIDED, job.logits)
+                    self._tell(job.request_id, News.READ_OUT, job.logits)
 
     def _load(self) -> tuple[int, int, float]:
         running = {job.request_id for job in self._running[0]} if self._running else set()
         return len(running), len(self._jobs.keys() - running), 0
 
-    def _plan(self) -> tuple[list[_Job], list[DecisionPrompt]]:
-        """Requests take turns, so that many questions of one do not hold up the few of another.
+    def _plan(self) -> tuple[list[_Job], list[PackedPrompt]]:
+        """Requests take turns, so that many prompts of one do not hold up the few of another.
 
         A prompt that is over the budget has a pass to itself.
         """

@@ -1,4 +1,4 @@
-"""The client of a decision model."""
+"""The client of a decision or retrieval model."""
 
 import time
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ import numpy as np
 from jaxserve.client.base import Client
 from jaxserve.errors import EngineError
 from jaxserve.messages import CoreLink, News, Report
-from jaxserve.request import DecisionPrompt
+from jaxserve.request import PackedPrompt
 from jaxserve.text.tokenizer import Tokenizer
 
 
@@ -19,14 +19,13 @@ class _Entry(NamedTuple):
     arrived: float
 
 
-class DecisionClient(Client[_Entry]):
+class PackedClient(Client[_Entry]):
     def __init__(self, core: CoreLink, tokenizer: Tokenizer) -> None:
-        assert core.card.decision
         self.decision, self.tokenizer = core.card.decision, tokenizer
         super().__init__(core)
 
-    def submit(self, prompts: Sequence[DecisionPrompt]) -> Future[list[np.ndarray]]:
-        """-> each prompt's logits, f32[codes]. Cancelling the future drops those that wait."""
+    def submit(self, prompts: Sequence[PackedPrompt]) -> Future[list[np.ndarray]]:
+        """-> each prompt's logits or embedding. Cancelling the future drops those that wait."""
         future: Future[list[np.ndarray]] = Future()
         request_ids = self._submit([_Entry(future, time.monotonic())], [prompts])
         future.add_done_callback(

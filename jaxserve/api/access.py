@@ -1,0 +1,95 @@
+"""The access log, the counters of HTTP statuses, and the headers that trace a request.
+
+The log holds nothing that a client wrote: a route is named by its pattern, and not by its path.
+"""
+
+import logging
+import time
+import uuid
+from collections.abc import Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+from aiohttp import hdrs, web
+from aiohttp.typedefs import Handler
+from prometheus_client import CollectorRegistry, Counter, Metric, generate_latest
+
+logger = logging.getLogger(__name__)
+
+CLIENT_LEFT = 499  # as nginx has it
+_POLLED = ("/health", "/metrics")
+
+
+@dataclass
+class Visit:
+    id: str = field(default_factory=lambda: uuid.uuid4().hex)
+    started: float = field(default_factory=time.perf_counter)
+    work: Any = None  # the accepted request, which counts its tokens
+
+
+visit: ContextVar[Visit] = ContextVar("visit")
+
+
+class Access:
+    def __init__(self, *, is_logged: bool, prefix: str) -> None:
+        self._is_logged, self._prefix, self._registry = is_logged, prefix, CollectorRegistry()
+        labels = ["handler", "method", "status"]
+        self._requests = Counter(
+            "jaxserve:http_requests",
+            "HTTP requests that have ended",
+            labels,
+            registry=self._registry,
+        )
+
+    @web.middleware
+    async def recorded(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        visit.set(own := Visit())
+        status = CLIENT_LEFT
+        try:
+            response = await handler(request)
+            status = response.status
+            return response
+        finally:
+            resource = request.match_info.route.resource
+            route = resource.canonical if resource else "other"
+            method = request.method if request.method in hdrs.METH_ALL else "other"
+            self._requests.labels(route, method, status).inc()
+            if self._is_logged and (status != 200 or route not in _POLLED):
+                logger.info("%s %s %d %s", method, route, status, " ".join(_facts(own)))
+
+    def exposition(self, engine: CollectorRegistry) -> bytes:
+        """The engine's series and our own, under the prefix that was asked for."""
+        families = [*engine.collect(), *self._registry.collect()]
+        for family in families:
+            family.name = self._renamed(family.name)
+            family.samples = [
+                each._replace(name=self._renamed(each.name)) for each in family.samples
+            ]
+        return generate_latest(_Collected(families))
+
+    def _renamed(self, name: str) -> str:
+        return self._prefix + name.removeprefix("jaxserve")
+
+
+@dataclass
+class _Collected:
+    families: list[Metric]
+
+    def collect(self) -> list[Metric]:
+        return self.families
+
+
+def _facts(own: Visit) -> Iterator[str]:
+    yield f"id={own.id}"
+    if own.work:
+        yield f"input_tokens={own.work.num_input_tokens} output_tokens={own.work.num_output_tokens}"
+    if first := getattr(own.work, "first_token_at", None):
+        yield f"first_token_ms={1e3 * (first - own.started):.0f}"
+    yield f"total_ms={1e3 * (time.perf_counter() - own.started):.0f}"
+
+
+async def add_trace_headers(request: web.Request, response: web.StreamResponse) -> None:
+    own = visit.get(None) or Visit()
+    response.headers["x-request-id"] = response.headers["request-id"] = own.id
+    response.headers["server-timing"] = f"total;dur={1e3 * (time.perf_counter() - own.started):.1f}"

@@ -1,0 +1,102 @@
+"""A BERT-style encoder in two stages, and its weight map. Sequences lie end to end."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import flax.linen as nn
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxserve.architectures.records import Architecture
+from jaxserve.models.attention import attend_packed
+from jaxserve.models.layers import layer_norm
+from jaxserve.models.linear import Linear, look_up
+from jaxserve.models.operations import Operations, bind
+from jaxserve.models.views import PackedView
+from jaxserve.models.weight_map import find_prefix
+from jaxserve.models.weights import Weight, projection, within
+from jaxserve.weights.tensors import Tensors
+
+_TABLES = ("word", "position", "token_type")
+
+
+class BertEmbedding(nn.Module):
+    arch: Architecture
+
+    @nn.compact
+    def __call__(self, token_ids: Array, positions: Array, types: Array) -> Array:
+        """Each is i32[T] -> f32[T, E]."""
+        assert self.arch.bert
+        indices, params = (
+            (token_ids, positions + self.arch.bert.first_position, types),
+            self.variables["params"],
+        )
+        rows = (
+            look_up(params[name]["embedding"], at)
+            for name, at in zip(_TABLES, indices, strict=True)
+        )
+        total: Any = sum(each.astype(jnp.float32) for each in rows)
+        return layer_norm("norm", total, self.arch.norm_eps)
+
+
+class BertLayer(nn.Module):
+    eps: float
+    ops: Operations
+
+    @nn.compact
+    def __call__(self, x: Array, view: PackedView) -> Array:
+        """f32[T, E] -> the same."""
+        queries, keys, values = jnp.unstack(Linear(name="qkv")(x), axis=2)
+        attended = attend_packed(self.ops, queries, keys, values, view).reshape(x.shape)
+        x = layer_norm("attention_norm", x + Linear(name="out")(attended), self.eps)
+        wide = Linear(name="up")(x).astype(jnp.float32)
+        wide *= 0.5 + 0.5 * lax.erf(wide * 0.5**0.5)  # GELU; flax's own takes the slower erfc
+        return layer_norm("mlp_norm", x + Linear(name="down")(wide), self.eps)
+
+
+def bert_weights(arch: Architecture, tensors: Tensors, *, has_head: bool) -> Iterator[Weight]:
+    assert arch.bert
+    hidden, prefix = arch.hidden_size, find_prefix(tensors, "bert.", "roberta.", "")
+    is_old = any(name.endswith("LayerNorm.gamma") for name in tensors.names())
+
+    def norm(path: str, source: str) -> Iterator[Weight]:
+        for own, name in zip(
+            ("scale", "bias"), ("gamma", "beta") if is_old else ("weight", "bias"), strict=True
+        ):
+            yield Weight(f"{path}/{own}", {f"{source}.LayerNorm.{name}": (hidden,)}, is_exact=True)
+
+    counts = (
+        arch.vocab_size,
+        arch.max_positions + arch.bert.first_position,
+        arch.bert.num_token_types,
+    )
+    for name, count in zip(_TABLES, counts, strict=True):
+        source = f"{prefix}embeddings.{name}_embeddings.weight"
+        yield Weight(f"embedding/{name}/embedding", {source: (count, hidden)})
+    yield from norm("embedding/norm", f"{prefix}embeddings")
+    for index, (spec, attention) in enumerate(zip(arch.layers, arch.attentions, strict=True)):
+        assert spec.mlp
+        qkv = {f"attention.self.{name}": hidden for name in ("query", "key", "value")}
+        layer = [
+            *projection("qkv", hidden, qkv, 0, True, bind(_by_head, attention.num_heads)),
+            *projection("out", hidden, {"attention.output.dense": hidden}, -1, True),
+            *projection("up", hidden, {"intermediate.dense": spec.mlp.width}, 0, True),
+            *projection("down", spec.mlp.width, {"output.dense": hidden}, -1, True),
+            *norm("attention_norm", "attention.output"),
+            *norm("mlp_norm", "output"),
+        ]
+        yield from within(f"layers_{index}/", f"{prefix}encoder.layer.{index}.", layer)
+    if has_head:
+        is_roberta = bool(arch.bert.first_position)
+        first, last = (
+            ("classifier.dense", "classifier.out_proj")
+            if is_roberta
+            else (f"{prefix}pooler.dense", "classifier")
+        )
+        yield from projection("pooler", hidden, {first: hidden}, None, True)
+        yield from projection("readout", hidden, {last: 1}, None, True)
+
+
+def _by_head(num_heads: int, *parts: Array) -> Array:
+    """Each is [E, ...] -> [heads, 3, head size, ...]."""
+    return jnp.stack([part.reshape(num_heads, -1, *part.shape[1:]) for part in parts], axis=1)
