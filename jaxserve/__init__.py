@@ -1,15 +1,16 @@
-"""An LLM serving engine in JAX. Its public names are these two; its modules are private."""
+"""An LLM serving engine in JAX. Its public names are these; its modules are private."""
 
 from typing import TYPE_CHECKING, Any
 
 from jaxserve.config import VERSION
-from jaxserve.request import SamplingParams
+from jaxserve.request import LoRARequest, SamplingParams
 
 if TYPE_CHECKING:
     from jaxserve.offline.llm import LLM
+    from jaxserve.training.model import Model
 
 __version__ = VERSION
-__all__ = ["LLM", "SamplingParams"]
+__all__ = ["LLM", "LoRARequest", "Model", "SamplingParams"]
 
 
 def __getattr__(name: str) -> Any:
@@ -18,4 +19,8 @@ def __getattr__(name: str) -> Any:
         from jaxserve.offline.llm import LLM
 
         return LLM
+    if name == "Model":
+        from jaxserve.training.model import Model
+
+        return Model
     raise AttributeError(f"module 'jaxserve' has no attribute {name!r}")

@@ -3,6 +3,7 @@
 import os
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from jaxserve.errors import StartError
 
@@ -11,6 +12,7 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PAGE_TOKENS = 16
 MAX_LOGPROBS = 20
 NO_STATE = 2**30  # an index past the end of any array of recurrent states
+NO_ADAPTER = -1  # in place of a berth on the device
 MAX_QUEUED_REQUESTS = 4096
 SWAP_WAIT_SECONDS = 60
 MAX_DRAFTS = 32
@@ -65,6 +67,11 @@ class EngineConfig:
     quantization: str | None = None
     kv_cache_dtype: str = "auto"
     task: str = "auto"
+    enable_lora: bool = False
+    lora_modules: tuple[tuple[str, str], ...] = ()  # each adapter's name and path
+    max_loras: int = 1
+    max_lora_rank: int = 16
+    devices: tuple[Any, ...] = ()  # the only field without a flag
 
     def __post_init__(self) -> None:
         for name, choices in CHOICES.items():
@@ -77,6 +84,8 @@ class EngineConfig:
             "max_num_batched_tokens": 1,
             "kv_cache_tokens": PAGE_TOKENS,
             "max_image_pixels": 1024,
+            "max_loras": 1,
+            "max_lora_rank": 1,
         }
         for name, minimum in minimums.items():
             if getattr(self, name) is not None and getattr(self, name) < minimum:
@@ -95,6 +104,13 @@ class EngineConfig:
         for flag, is_given in needs_draft.items():
             if is_given and self.draft is None:
                 raise StartError(f"{flag} needs --draft")
+        if self.lora_modules and not self.enable_lora:
+            raise StartError("--lora-modules needs --enable-lora")
+        names = [self.served_model_name or self.model, *(name for name, _ in self.lora_modules)]
+        for name in (name for name in names if names.count(name) > 1):
+            raise StartError(f"--lora-modules: the name {name} is taken")
+        if self.devices and len(self.devices) != self.tensor_parallel_size:
+            self._refuse("tensor_parallel_size", f"the number of devices, {len(self.devices)}")
 
     def _refuse(self, name: str, wanted: str) -> None:
         raise StartError(f"--{name.replace('_', '-')} must be {wanted}, not {getattr(self, name)}")
@@ -114,6 +130,7 @@ class Limits:
     sliding_window: int = 0  # the widest, if the layers that have one have pages of their own
     num_window_pages: int = 0
     max_short_tokens: int = 0  # under LongRoPE. A longer sequence has other KV from its start.
+    has_adapters: bool = False
 
     @property
     def max_nodes(self) -> int:

@@ -54,6 +54,13 @@ class ShuttingDown(EngineError):
         return "the server is shutting down"
 
 
+class Asleep(EngineError):
+    status = 503
+
+    def __str__(self) -> str:
+        return "the engine is asleep; call wake_up first"
+
+
 def release_frames(error: BaseException | None) -> None:
     """A traceback keeps its frames' variables alive, and with them a half-loaded model."""
     while error:

@@ -13,7 +13,7 @@ from jaxserve.architectures.retrieval import Retrieval
 from jaxserve.architectures.vision import Vision
 from jaxserve.config import EngineConfig, Limits
 from jaxserve.errors import EngineError, RequestError
-from jaxserve.request import PackedPrompt, Request
+from jaxserve.request import Adapter, PackedPrompt, Request
 from jaxserve.weights.checkpoint import Checkpoint
 
 Failure = RequestError | EngineError  # of one request
@@ -35,6 +35,7 @@ class ModelCard:
     retrieval: Retrieval | None = None
     template: str | None = None  # its source
     text: Any = None  # what the core read from the folder, for a client in its own process to share
+    adapters: Sequence[Adapter] = ()  # that it started with
 
 
 class Logprobs(NamedTuple):
@@ -119,3 +120,14 @@ class CoreLink(Protocol):
 
     def replace(self, config: EngineConfig, checkpoint: Checkpoint) -> None:
         """Swap the model, with no request running. After a StartError the old one still serves."""
+
+    def sleep(self, level: int) -> None:
+        """Free the pools, and at level 2 the weights. No request may come until `wake_up`."""
+
+    def wake_up(self) -> None: ...
+
+    def load_adapter(self, name: str, source: Any) -> int:
+        """From a path, or in one process from memory -> its id. A bad one raises a StartError."""
+
+    def drop_adapter(self, adapter_id: int) -> None:
+        """Requests that the engine has taken up still finish with it."""

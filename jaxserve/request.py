@@ -1,6 +1,7 @@
 """The records that enter and leave the engine."""
 
 import enum
+import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -202,6 +203,31 @@ class Request:
     earlier_ids: Sequence[int] = ()  # output that noise, penalties and min_tokens carry on from
     goes_first: bool = False  # it continues a reply, whose KV would go cold in the queue
     cache_key: bytes = b""  # it shares cached pages only with requests that have the same
+    adapter_id: int = 0  # of a LoRA adapter that the core has loaded; no id is used twice
+
+
+class Adapter(NamedTuple):
+    """A loaded LoRA adapter, as the core's client knows it."""
+
+    name: str
+    id: int
+    path: str | None
+
+
+@dataclass(frozen=True, eq=False)
+class LoRARequest:
+    """An adapter for `LLM`: a PEFT folder or hub id, or else its tensors and config in memory."""
+
+    lora_name: str
+    lora_int_id: int = 1
+    lora_path: str | os.PathLike[str] | None = None
+    lora_tensors: Any = field(default=None, kw_only=True, repr=False)
+    peft_config: Mapping[str, Any] | None = field(default=None, kw_only=True)
+
+    def __post_init__(self) -> None:
+        in_memory = [self.lora_tensors is not None, self.peft_config is not None]
+        if in_memory != [not self.lora_path] * 2:
+            raise ValueError("a LoRARequest takes lora_path, or else lora_tensors and peft_config")
 
 
 class StopCause(enum.IntEnum):

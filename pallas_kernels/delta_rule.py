@@ -121,5 +121,5 @@ def _invert_unit_lower(matrix: Array) -> Array:
     def double(level: Array, inverse: Array) -> Array:
         return inverse - _einsum("...ab,...bc,...cd->...ad", inverse, joining(level), inverse)
 
-    pairs = jnp.eye(len(line)) - joining(0)
+    pairs = jnp.eye(len(line), dtype=matrix.dtype) - joining(0)
     return lax.fori_loop(1, (len(line) - 1).bit_length(), double, pairs)

@@ -41,6 +41,25 @@ def grouped_matmul_xla(x: Array, matrices: Array | Quantised, sizes: Array) -> A
     return lax.fori_loop(0, jnp.count_nonzero(tiles[:, 2]), multiply, zeros)
 
 
+@jax.jit
+def grouped_outer_xla(left: Array, right: Array, sizes: Array) -> Array:
+    """[M, out], [M, in] -> f32[N, out, in]: the sum of the outer products of each group's rows."""
+    tile_rows = _tile_rows(len(left), len(sizes))
+    tiles, line = _cut(len(left), sizes, tile_rows), jnp.arange(tile_rows)
+    precision = "highest" if left.dtype == jnp.float32 else None
+
+    def add(index: Array, sums: Array) -> Array:
+        group, first, count = tiles[index]
+        at = jnp.where(line < count, first + line, len(left))
+        a, b = (x.at[at].get(mode="fill", fill_value=0) for x in (left, right))
+        return sums.at[group].add(
+            jnp.dot(a.T, b, precision=precision, preferred_element_type=jnp.float32)
+        )
+
+    zeros = jnp.zeros((len(sizes), left.shape[1], right.shape[1]), jnp.float32)
+    return lax.fori_loop(0, jnp.count_nonzero(tiles[:, 2]), add, zeros)
+
+
 @functools.partial(jax.jit, static_argnames="interpret")
 def grouped_matmul(
     x: Array, matrices: Array | Quantised, sizes: Array, *, interpret: bool = False

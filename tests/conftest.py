@@ -18,7 +18,10 @@ import pytest
 
 pytest.register_assert_rewrite("tests.helpers.serving")
 
+from jaxserve.runtime.warmup import enable_compile_cache  # noqa: E402
 from tests.helpers.serving import Served, start_engine  # noqa: E402
+
+enable_compile_cache()
 
 
 def pytest_addoption(parser):

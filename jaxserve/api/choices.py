@@ -30,7 +30,7 @@ class ChoicesReply(Reply):
     async def chunks(self) -> AsyncGenerator[list[Json], None]:
         options = self._body.stream_options or StreamOptions()
         envelope = {**self._envelope, "object": self.CHUNK_OBJECT}
-        async with contextlib.aclosing(self._batches()) as batches:
+        async with contextlib.aclosing(self.batches()) as batches:
             async for batch in batches:
                 chunks, is_long = [], False
                 for update in batch:

@@ -1,4 +1,4 @@
-"""The model of the moment, and the gate that lets it be swapped between requests."""
+"""The model of the moment, and the gate that lets it be changed between requests."""
 
 import asyncio
 import contextlib
@@ -13,7 +13,8 @@ from typing import Any
 from jaxserve.api.schemas import LoadBody
 from jaxserve.api.service import Service
 from jaxserve.client import AnyClient, connect, read_text
-from jaxserve.errors import EngineError, RequestError, StartError
+from jaxserve.errors import Asleep, EngineError, RequestError, StartError
+from jaxserve.request import Adapter
 from jaxserve.weights.checkpoint import Checkpoint, read_checkpoint
 from jaxserve.weights.source import Source
 
@@ -31,7 +32,8 @@ class Host:
         self.closed_since: float | None = None
         self._opened: asyncio.Future[None] | None = None  # while the gate is closed
         self._drained: asyncio.Future[None] | None = None
-        self._users: set[object] = set()
+        self._users: set[asyncio.Future[None]] = set()  # each is set when it leaves
+        self.is_sleeping = False
 
     @contextlib.asynccontextmanager
     async def using(self) -> AsyncIterator[tuple[Service, Callable[[], None]]]:
@@ -41,7 +43,9 @@ class Host:
             await self._open_gate()
         finally:
             self.num_held -= 1
-        self._users.add(user := object())
+        if self.is_sleeping:
+            raise Asleep
+        self._users.add(user := asyncio.get_running_loop().create_future())
         release = functools.partial(self._release, user)
         try:
             yield self.service, release
@@ -73,6 +77,64 @@ class Host:
         if refusal := loading.result():
             raise refusal
 
+    async def sleep(self, level: int, seconds: float | None = None) -> None:
+        """Level 0 wakes the engine. It goes on to its end even if the caller leaves."""
+
+        async def change() -> None:
+            async with self.alone(seconds if level else None):
+                core = self.service.engine.core
+                await asyncio.to_thread(
+                    functools.partial(core.sleep, level) if level else core.wake_up
+                )
+                self.is_sleeping = bool(level)
+
+        if level or self.is_sleeping or self._opened:
+            try:
+                await asyncio.shield(change())
+            except TimeoutError:
+                cause = f"requests still generated after the {seconds:g} s of --swap-wait-seconds"
+                raise RequestError(None, f"{cause}; the engine stays awake", 409) from None
+
+    async def read_adapter(self, name: str, source: Any, param: str) -> Adapter:
+        """Other requests run meanwhile."""
+        try:
+            own = await asyncio.to_thread(self.service.engine.core.load_adapter, name, source)
+        except StartError as error:
+            raise RequestError(param, " ".join(str(error).split())) from None
+        return Adapter(name, own, source if isinstance(source, str) else None)
+
+    async def load_adapter(self, name: str, path: str, *, may_replace: bool) -> None:
+        service = self.service
+
+        def check() -> None:
+            if service is not self.service:
+                raise RequestError(None, "the model was swapped meanwhile", 409)
+            if name == service.engine.model_name or (name in service.adapters and not may_replace):
+                raise RequestError(
+                    "lora_name", f"{name!r} is taken; load_inplace replaces an adapter"
+                )
+
+        check()
+        adapter = await self.read_adapter(name, path, "lora_path")
+        try:
+            check()
+        except RequestError:
+            self.drop_adapter(adapter)
+            raise
+        if name in service.adapters:
+            self.unload_adapter(name)
+        service.adapters[name] = adapter
+
+    def unload_adapter(self, name: str) -> None:
+        if name not in self.service.adapters:
+            raise RequestError("lora_name", f"no adapter is called {name!r}", 404)
+        self.drop_adapter(self.service.adapters.pop(name))
+
+    def drop_adapter(self, adapter: Adapter) -> None:
+        """Once the requests in flight have ended, since any of them may still come to use it."""
+        core = self.service.engine.core
+        asyncio.gather(*self._users).add_done_callback(lambda _: core.drop_adapter(adapter.id))
+
     async def _try_load(self, body: LoadBody, seconds: float) -> Exception | None:
         try:
             await self._load(body, seconds)
@@ -94,7 +156,11 @@ class Host:
         config = self.service.engine.config
         name = body.served_model_name or config.served_model_name
         config = dataclasses.replace(
-            config, model=body.model, revision=body.revision, served_model_name=name
+            config,
+            model=body.model,
+            revision=body.revision,
+            served_model_name=name,
+            lora_modules=(),
         )
 
         def fetch() -> Checkpoint:
@@ -105,6 +171,8 @@ class Host:
 
         checkpoint = await asyncio.to_thread(fetch)
         async with self.alone(seconds):
+            if self.is_sleeping:
+                raise Asleep
             # Read first, so that nothing can fail once the old weights are gone.
             known = checkpoint.folder, config, checkpoint.arch.vocab_size, checkpoint.retrieval
             text, core = await asyncio.to_thread(read_text, *known), self.service.engine.core
@@ -126,7 +194,9 @@ class Host:
     def _ended(self) -> asyncio.Future[EngineError]:
         return asyncio.wrap_future(self.stopped)
 
-    def _release(self, user: object) -> None:
+    def _release(self, user: asyncio.Future[None]) -> None:
         self._users.discard(user)
+        if not user.done():
+            user.set_result(None)
         if self._drained and not self._users and not self._drained.done():
             self._drained.set_result(None)

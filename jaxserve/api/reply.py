@@ -52,7 +52,7 @@ class Reply(abc.ABC):
         self._body = body
         self._requests = requests
         self.id, self._created = self.ID_PREFIX + uuid.uuid4().hex, int(time.time())
-        self._model_name = generator.engine.model_name
+        self._model_name = generator.model_name
         self.first_token_at: float | None = None  # of `time.perf_counter`
         first_choices = requests[:: requests[0].params.n]  # a prompt counts once, whatever n is
         self.num_input_tokens = sum(len(request.prompt_ids) for request in first_choices)
@@ -76,7 +76,7 @@ class Reply(abc.ABC):
         return await asyncio.to_thread(self.worded, updates)  # so that streams go on meanwhile
 
     async def collected(self) -> list[Update]:
-        return await collect(self._batches())
+        return await collect(self.batches())
 
     @abc.abstractmethod
     def worded(self, updates: Sequence[Update]) -> Json:
@@ -90,7 +90,7 @@ class Reply(abc.ABC):
         """What ends a stream that has failed, from the body that its dialect gives the error."""
         return body
 
-    def _batches(self) -> AsyncGenerator[list[Update], None]:
+    def batches(self) -> AsyncGenerator[list[Update], None]:
         return self._generator.batches(self._requests, self.on_generated)
 
     def _count(self, update: Update) -> None:

@@ -338,6 +338,18 @@ class LoadBody(Body):
     served_model_name: str | None = None
 
 
+class AdapterName(Body):
+    lora_name: Annotated[str, Field(min_length=1, max_length=1024)]
+    lora_int_id: int | None = None  # vLLM's; the name alone tells adapters apart
+
+
+class AdapterBody(AdapterName):
+    model_config = pydantic.ConfigDict(extra="forbid")
+
+    lora_path: Annotated[str, Field(min_length=1)]
+    load_inplace: bool = False
+
+
 AnyBody = TypeVar("AnyBody", bound=Body)
 
 

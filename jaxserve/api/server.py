@@ -12,8 +12,8 @@ from typing import Protocol
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from jaxserve.api import schemas
 from jaxserve.api.access import Access, add_trace_headers, visit
+from jaxserve.api.admin import ADMIN_ROUTES, AdminRoute
 from jaxserve.api.admission import Admission
 from jaxserve.api.cors import Cors
 from jaxserve.api.host import Host
@@ -28,14 +28,14 @@ from jaxserve.api.wire import (
 )
 from jaxserve.client import AnyClient
 from jaxserve.config import MAX_QUEUED_REQUESTS, SWAP_WAIT_SECONDS, VERSION
-from jaxserve.errors import RequestError
+from jaxserve.errors import Asleep, RequestError
 
 logger = logging.getLogger(__name__)
 logger.addFilter(without_details)
 
 LAST_WRITE_SECONDS = 2
 
-ADMIN_PATHS = ("/v1/models/load", "/start_profile", "/stop_profile")
+ADMIN_PATHS = (*ADMIN_ROUTES, "/start_profile", "/stop_profile")
 PAGE = Path(__file__).with_name("page")
 PAGE_FILES = {"/": "index.html"} | {f"/page/{path.name}": path.name for path in PAGE.iterdir()}
 _PAGE_HEADERS = {
@@ -85,8 +85,8 @@ class Server:
         app.router.add_get("/v1/models/{model:.+}", self._model)
         app.router.add_get("/health", self._health)
         app.router.add_get("/metrics", self._metrics)
-        if enable_admin:
-            app.router.add_post("/v1/models/load", self._load)
+        for path, (method, admin_route) in ADMIN_ROUTES.items() if enable_admin else ():
+            app.router.add_route(method, path, self._admin_handler(admin_route))
         if profiler:
             app.router.add_post("/{switch:start|stop}_profile", self._profile)
         # Cancelling the handler of a client that has left is what aborts its request.
@@ -185,6 +185,8 @@ class Server:
 
     async def _health(self, request: web.Request) -> web.Response:
         host = self._ready
+        if host.is_sleeping:
+            raise Asleep
         health = host.service.health() | {"authentication": bool(self._api_key)}
         if host.closed_since is not None:
             if (seconds := time.monotonic() - host.closed_since) > self._swap_wait_seconds:
@@ -200,12 +202,12 @@ class Server:
         series = self._access.exposition(metrics.registry)
         return web.Response(body=series, headers={"Content-Type": "text/plain; version=0.0.4"})
 
-    async def _load(self, request: web.Request) -> web.Response:
-        self._refuse_web_pages(request)
-        host = self._ready
-        body = schemas.parse(schemas.LoadBody, await read_body(request, lambda _: None))
-        await host.load(body, self._swap_wait_seconds)
-        return web.json_response(host.service.model_card(None))
+    def _admin_handler(self, route: AdminRoute) -> Handler:
+        async def handle(request: web.Request) -> web.Response:
+            self._refuse_web_pages(request)
+            return web.json_response(await route(self._ready, request, self._swap_wait_seconds))
+
+        return handle
 
     async def _profile(self, request: web.Request) -> web.Response:
         assert self._profiler

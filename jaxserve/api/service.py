@@ -1,5 +1,6 @@
 """A loaded model as its clients see it, apart from HTTP: request fields in, replies out."""
 
+import copy
 import functools
 import time
 from collections.abc import Mapping
@@ -21,6 +22,7 @@ from jaxserve.api.retrieval_schemas import EmbeddingsBody, RerankBody
 from jaxserve.client import AnyClient, GenerationClient, PackedClient
 from jaxserve.errors import RequestError
 from jaxserve.media.videos import can_read_videos
+from jaxserve.request import Adapter
 from jaxserve.tasks.chat import encode_chat
 from jaxserve.tasks.decisions.task import Decision
 from jaxserve.tasks.generation import Generator, check_ids
@@ -42,6 +44,13 @@ class Service:
             Generator(engine, cuts_to_window) if isinstance(engine, GenerationClient) else None
         )
         self._created = int(time.time())
+        self.adapters = {each.name: each for each in engine.core.card.adapters}
+
+    def with_adapter(self, adapter: Adapter) -> "Service":
+        """One whose requests use that adapter, unless they name another."""
+        own = copy.copy(self)
+        own._generator = self.generator.with_adapter(adapter)
+        return own
 
     @property
     def generator(self) -> Generator:
@@ -76,6 +85,8 @@ class Service:
         )
 
     async def rerank(self, fields: Fields) -> RerankReply:
+        if fields.get("model") in [*self.adapters]:
+            raise RequestError("model", "an adapter cannot rerank; merge it into the model")
         return await lanes.prepared(
             lambda: RerankReply(self.engine, self._parse(RerankBody, fields)), PREPARE_SECONDS
         )
@@ -131,20 +142,26 @@ class Service:
         }
         if vision := self.engine.vision:
             card["image_max_pixels"] = vision.max_pixels
-        return {"object": "list", "data": [self.model_card(None)], "models": [card]}
+        data = [*map(self.model_card, [None, *self.adapters])]
+        return {"object": "list", "data": data, "models": [card]}
 
     def model_card(self, name: str | None) -> Json:
         self._check_model(name)
-        return {
+        card = {
             "id": self.engine.model_name,
             "object": "model",
             "created": self._created,
             "owned_by": "jaxserve",
             "max_model_len": self.engine.limits.max_model_len,
         }
+        if adapter := self.adapters.get(name or ""):
+            card |= {"id": name, "root": adapter.path, "parent": self.engine.model_name}
+        return card
 
     async def _reply(self, kind: type[AnyReply], schema: Any, fields: Fields) -> AnyReply:
-        generator = self.generator
+        generator, name = self.generator, fields.get("model")
+        if adapter := isinstance(name, str) and self.adapters.get(name):
+            generator, fields = generator.with_adapter(adapter), {**fields, "model": None}
 
         def prepare() -> Any:
             """-> the reply, or the body if its grammar has to be checked first."""
@@ -191,7 +208,8 @@ class Service:
 
     def _check_model(self, name: str | None) -> None:
         served = self.engine.model_name
-        if name and name != served:
+        if name and name != served and name not in self.adapters:
+            others = " or an adapter that /v1/models lists" if self.adapters else ""
             raise RequestError(
-                "model", f"{name[:200]!r} is not served here; use {served!r}", status=404
+                "model", f"{name[:200]!r} is not served here; use {served!r}{others}", status=404
             )

@@ -41,7 +41,7 @@ class TurnReply(Reply):
         compressed = self._task.compressed
         return {"reasoning_compression": asdict(compressed.report)} if compressed else {}
 
-    def _batches(self) -> AsyncGenerator[list[Update], None]:
+    def batches(self) -> AsyncGenerator[list[Update], None]:
         return self._task.batches(self.on_generated)
 
 
@@ -85,7 +85,7 @@ class ItemsReply(TurnReply):
     async def chunks(self) -> AsyncGenerator[list[Json], None]:
         if first := [*self._accepted()]:
             yield first
-        async with contextlib.aclosing(self._batches()) as batches:
+        async with contextlib.aclosing(self.batches()) as batches:
             async for batch in batches:
                 yield [frame for update in batch for frame in self._frames(update)]
 

@@ -33,7 +33,9 @@ def run(args: argparse.Namespace) -> int:
     config = engine_config(args)
     from jaxserve.offline.batch import run_batch
     from jaxserve.runtime.profiling import Profiler
+    from jaxserve.runtime.warmup import enable_compile_cache
 
+    enable_compile_cache()
     profiler = args.profile_dir and Profiler(args.profile_dir)
     done = run_batch(
         config,

@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import json
 import re
 from typing import Any
 
@@ -14,6 +15,16 @@ def size(text: str) -> int:
         base = 1000 if match[2].islower() else 1024
         return round(float(match[1]) * base ** (1 + (match[2] in "mM")))
     return int(text)
+
+
+def lora_module(text: str) -> tuple[str, str]:
+    """NAME=PATH, or vLLM's JSON object with those two."""
+    name, _, path = text.partition("=")
+    if text.lstrip().startswith("{"):
+        name, path = (json.loads(text).get(key) for key in ("name", "path"))
+    if not all(each and isinstance(each, str) for each in (name, path)):
+        raise argparse.ArgumentTypeError(f"{text!r} is not NAME=PATH")
+    return name, path
 
 
 _FLAGS: dict[str, tuple[Any, str]] = {
@@ -60,6 +71,10 @@ _FLAGS: dict[str, tuple[Any, str]] = {
     ),
     "kv_cache_dtype": (str, "fp8 holds a byte for each key and value; auto is --dtype"),
     "task": (str, "what a model does, where its files do not say"),
+    "enable_lora": (bool, "serve LoRA adapters in PEFT's format beside the model"),
+    "lora_modules": (lora_module, "adapters to load at the start; a request's model names one"),
+    "max_loras": (int, "adapters that can share a step"),
+    "max_lora_rank": (int, "the highest rank that an adapter may have"),
 }
 
 
@@ -71,16 +86,21 @@ def positive(text: str) -> int:
 
 def add_engine_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("engine")
-    for field in dataclasses.fields(EngineConfig):
+    for field in (each for each in dataclasses.fields(EngineConfig) if each.name in _FLAGS):
         kind, text = _FLAGS[field.name]
         options: dict[str, Any] = {"type": kind, "choices": CHOICES.get(field.name)}
         if kind is bool:
             options = {"action": argparse.BooleanOptionalAction}
+        elif kind is lora_module:
+            options |= {"nargs": "+", "action": "extend", "metavar": "NAME=PATH"}
         elif field.default is not None:
             text += " (default: %(default)s)"
         flag = "--" + field.name.replace("_", "-")
-        group.add_argument(flag, default=field.default, help=text, **options)
+        default = [] if kind is lora_module else field.default
+        group.add_argument(flag, default=default, help=text, **options)
 
 
 def engine_config(args: argparse.Namespace) -> EngineConfig:
-    return EngineConfig(**{name: getattr(args, name) for name in _FLAGS})
+    values = {name: getattr(args, name) for name in _FLAGS}
+    values["lora_modules"] = tuple(args.lora_modules)
+    return EngineConfig(**values)

@@ -103,6 +103,10 @@ class FrontProcess:
             return card()
 
         self._handlers |= {"submit": submit, "abort": core.abort, "replace": _threaded(replace)}
+        self._handlers |= {
+            name: _threaded(getattr(core, name)) for name in ("sleep", "wake_up", "load_adapter")
+        }
+        self._handlers["drop_adapter"] = core.drop_adapter
         if profiler:
             switches = {"start_profile": profiler.start, "stop_profile": profiler.stop}
             self._handlers |= {name: _threaded(switch) for name, switch in switches.items()}

@@ -42,7 +42,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--host", default="127.0.0.1", help="default: %(default)s")
     add("--port", type=int, default=8000, help="default: %(default)s")
     add("--api-key", help="the bearer token to demand (default: $JAXSERVE_API_KEY)")
-    add("--enable-admin", action="store_true", help="let POST /v1/models/load swap the model")
+    add(
+        "--enable-admin",
+        action="store_true",
+        help="open the routes that swap the model, load adapters and sleep",
+    )
     add(
         "--allowed-origins",
         type=_origins,
@@ -106,7 +110,9 @@ def run(args: argparse.Namespace) -> int:
             # JAX takes seconds to import, which --help and other commands should not pay.
             from jaxserve.engine.core import Core
             from jaxserve.runtime.profiling import Profiler
+            from jaxserve.runtime.warmup import enable_compile_cache
 
+            enable_compile_cache()
             profiler, url = args.profile_dir and Profiler(args.profile_dir), front.url
             core = Core(config)
             front.attach(core, profiler)

@@ -67,6 +67,8 @@ _IDLE_SWITCHES = [
     "enable-request-id-headers",
     "disable-fastapi-docs",
     "use-tqdm-on-load",
+    "enable-sleep-mode",
+    "fully-sharded-loras",
 ]
 _IDLE_OPTIONS = [
     "tool-call-parser",
@@ -86,6 +88,7 @@ _IDLE_OPTIONS = [
     "chat-template-content-format",
     "mamba-cache-mode",
     "runner",
+    "max-cpu-loras",
 ]
 _EDIT = "edit config.json in a copy of the checkpoint"
 _OWN_FILES = "leave it out; the model is read from transformers' files"
@@ -113,7 +116,7 @@ _LACKED: dict[str, tuple[tuple[str, ...], str]] = {
     "--max-logprobs": (tuple(map(str, range(21))), "a request may ask for up to 20"),
     "--scheduling-policy": (("fcfs",), "requests are served in order"),
     "--logits-processors": ((), "use logit_bias or structured_outputs"),
-    **dict.fromkeys(["--enable-lora", "--lora-modules"], ((), "merge the adapter into the model")),
+    "--lora-dtype": (("auto",), "adapters take --dtype"),
     **dict.fromkeys(["--ssl-keyfile", "--ssl-certfile"], ((), "put a TLS proxy in front")),
 }
 _LACKED_VALUES = {
@@ -170,7 +173,9 @@ def _from_file(path: Path) -> list[Flag]:
     for key, value in keys.items():
         if isinstance(value, list) and len(value) == 1:
             (value,) = value
-        if isinstance(value, bool):
+        if isinstance(value, list) and str(key).replace("_", "-") == "lora-modules":
+            words += [f"--{key}", *(x if isinstance(x, str) else json.dumps(x) for x in value)]
+        elif isinstance(value, bool):
             is_on_anyway = str(key).replace("-", "_") in _ON_BY_DEFAULT
             words += [f"--{key}"] if value else [f"--no-{key}"] * is_on_anyway
         elif value is not None:

@@ -41,6 +41,18 @@ class RemoteCore:
     def replace(self, config: EngineConfig, checkpoint: Checkpoint) -> None:
         self.card = self._channel.call("replace", config, checkpoint).result()
 
+    def sleep(self, level: int) -> None:
+        self._channel.call("sleep", level).result()
+
+    def wake_up(self) -> None:
+        self._channel.call("wake_up").result()
+
+    def load_adapter(self, name: str, source: Any) -> int:
+        return self._channel.call("load_adapter", name, source).result()
+
+    def drop_adapter(self, adapter_id: int) -> None:
+        self._channel.notify("drop_adapter", adapter_id)
+
     def hear(self, report: Report | EngineError) -> None:
         if isinstance(report, EngineError) and not self.stopped.done():
             self.stopped.set_result(report)

@@ -45,6 +45,13 @@ def packed_matmul(
     return product
 
 
+def add_low_rank(out: Array, *inputs: Any) -> Array:
+    """Adds to `out` in place. The inputs are those of `LowRank` in low_rank.h, in its order."""
+    result = jax.ShapeDtypeStruct(out.shape, out.dtype)
+    add: Any = jax.ffi.ffi_call("jaxserve_add_low_rank", result, input_output_aliases={0: 0})
+    return add(out, *inputs)
+
+
 def rope_store_native(
     qkv: Array,
     norms: HeadNorms,

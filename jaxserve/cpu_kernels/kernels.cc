@@ -1,6 +1,7 @@
 // The native CPU kernels, as XLA calls them.
 
 #include "attention.h"
+#include "low_rank.h"
 #include "matmul.h"
 #include "pool.h"
 #include "xla/ffi/api/ffi.h"
@@ -73,6 +74,20 @@ ffi::Error StoreTokens(ffi::AnyBuffer, ffi::BufferR3<ffi::F32> keys, ffi::Buffer
   return ffi::Error::Success();
 }
 
+// The result is the same buffer as the first argument.
+ffi::Error AddLowRank(ffi::AnyBuffer, ffi::BufferR2<ffi::F32> x, Rows adapter,
+                      ffi::BufferR4<ffi::F32> down, ffi::BufferR3<ffi::F32> up,
+                      ffi::BufferR2<ffi::S32> ranks, ffi::BufferR2<ffi::S32> runs,
+                      ffi::ResultBufferR2<ffi::F32> out) {
+  auto shape = down.dimensions();
+  const LowRank all{out->typed_data(), x.typed_data(),     adapter.typed_data(),
+                    down.typed_data(), up.typed_data(),    ranks.typed_data(),
+                    runs.typed_data(), shape[1],           shape[2],
+                    shape[3],          up.dimensions()[2], runs.dimensions()[0]};
+  all.Run(x.dimensions()[0], shape[0]);
+  return ffi::Error::Success();
+}
+
 }  // namespace
 
 extern "C" void* jaxserve_start_threads(int count) {
@@ -105,3 +120,13 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxserve_paged_attention, PagedAttention,
                                   .Arg<ffi::BufferR1<ffi::F32>>()
                                   .Attr<bool>("is_causal")
                                   .Ret<ffi::BufferR3<ffi::F32>>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxserve_add_low_rank, AddLowRank,
+                              ffi::Ffi::Bind()
+                                  .Arg<ffi::AnyBuffer>()
+                                  .Arg<ffi::BufferR2<ffi::F32>>()
+                                  .Arg<Rows>()
+                                  .Arg<ffi::BufferR4<ffi::F32>>()
+                                  .Arg<ffi::BufferR3<ffi::F32>>()
+                                  .Arg<ffi::BufferR2<ffi::S32>>()
+                                  .Arg<ffi::BufferR2<ffi::S32>>()
+                                  .Ret<ffi::BufferR2<ffi::F32>>());

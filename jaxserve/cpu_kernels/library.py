@@ -24,7 +24,12 @@ logger = logging.getLogger(__name__)
 
 SOURCE = Path(__file__).with_name("kernels.cc")
 PACKED_SOURCE = SOURCE.with_name("packed_kernels.cc")
-TARGETS = ("jaxserve_matmul", "jaxserve_paged_attention", "jaxserve_store_tokens")
+TARGETS = (
+    "jaxserve_matmul",
+    "jaxserve_paged_attention",
+    "jaxserve_store_tokens",
+    "jaxserve_add_low_rank",
+)
 FLAGS = ["-std=c++17", "-O2", "-ffp-contract=fast", "-fPIC", "-shared", "-pthread", "-w"]
 FLAGS += ["-mcpu=native" if platform.machine() in ("arm64", "aarch64") else "-march=native"]
 MAX_THREADS = 32

@@ -6,18 +6,22 @@ import gc
 import logging
 from collections.abc import Sequence
 from concurrent.futures import Future
+from typing import Any
+
+import jax
 
 from jaxserve.architectures.decision import DECISION_FILE
 from jaxserve.config import EngineConfig, Limits
 from jaxserve.cpu_kernels.library import NativeKernelsError
+from jaxserve.engine.adapters import Adapters
 from jaxserve.engine.generation import Engine
 from jaxserve.engine.packed import PackedEngine
 from jaxserve.errors import EngineError, StartError, release_frames
-from jaxserve.loading.offloading import forget_programs, offload
+from jaxserve.jax_settings import own_settings
+from jaxserve.loading.offloading import forget_programs
 from jaxserve.messages import Listener, Order, Report
 from jaxserve.weights.checkpoint import Checkpoint, read_checkpoint
 from jaxserve.weights.source import Source
-from jaxserve.weights.tensors import Tensors
 
 logger = logging.getLogger(__name__)
 
@@ -61,16 +65,57 @@ class Core:
         finally:
             self.is_swapping = False
 
-    def update_weights(self, tensors: Tensors) -> None:
+    def prepare_updates(self) -> None:
+        if isinstance(engine := self.engine, Engine):
+            engine.between_steps(engine.loaded.prepare_updates).result()
+
+    def update_weights(self, tree: Any) -> None:
         """No request may be running."""
         engine = self.engine
         assert isinstance(engine, Engine)
-        engine.between_steps(functools.partial(engine.replace_weights, tensors)).result()
+        engine.between_steps(functools.partial(engine.loaded.replace_weights, tree)).result()
+
+    def sleep(self, level: int) -> None:
+        engine = self.engine
+
+        def sleep() -> None:
+            engine.restart()
+            engine.residence.offload() if level == 2 else engine.residence.free_pools()
+
+        engine.between_steps(sleep).result()
+
+    def wake_up(self) -> None:
+        residence = self.engine.residence
+
+        def wake_up() -> None:
+            try:
+                residence.restore()
+            except (MemoryError, jax.errors.JaxRuntimeError) as error:
+                residence.free_pools()
+                raise EngineError(
+                    f"there is too little memory to wake up: {error!s:.300}"
+                ) from None
+
+        self.engine.between_steps(wake_up).result()
+
+    def load_adapter(self, name: str, source: Any) -> int:
+        return self._adapters.load(name, source)
+
+    def drop_adapter(self, adapter_id: int) -> None:
+        if isinstance(self.engine, Engine) and self.engine.adapters:
+            self.engine.adapters.drop(adapter_id)
+
+    @property
+    def _adapters(self) -> Adapters:
+        if not (isinstance(self.engine, Engine) and self.engine.adapters):
+            raise StartError("adapters need --enable-lora")
+        return self.engine.adapters
 
     def close(self) -> None:
         """Unfinished requests get an error."""
         self.engine.close()
 
+    @own_settings()
     def _start(
         self,
         config: EngineConfig,
@@ -94,7 +139,7 @@ class Core:
         kind, limits = _kind(checkpoint), None
         if isinstance(old, kind) and old.shape == checkpoint.shape:
             limits = old.card.limits  # they shape the programs, and free memory is never the same
-        restore = old.between_steps(lambda: offload(old.holders)).result()
+        old.between_steps(old.residence.offload).result()
         if not limits:
             forget_programs()
         try:
@@ -102,7 +147,7 @@ class Core:
         except BaseException as error:  # a panic in Rust is not an Exception
             release_frames(error)
             gc.collect()
-            for work in (restore, old.restart):
+            for work in (old.residence.restore, old.restart):
                 old.between_steps(work, is_vital=True).result()
             raise
 

@@ -6,17 +6,18 @@ from collections.abc import Sequence as Many
 import numpy as np
 
 from jaxserve.config import EngineConfig, Limits
+from jaxserve.engine.adapters import Adapters
 from jaxserve.engine.commit import NOT_NUMBERS, Commit
 from jaxserve.engine.encoding import Encoding
 from jaxserve.engine.intake import Intake, sequences_of
 from jaxserve.engine.masking import Masking
 from jaxserve.engine.thread import EngineThread
-from jaxserve.errors import EngineError, StartError
+from jaxserve.errors import EngineError, RequestError, StartError
 from jaxserve.loading.draft_source import read_draft_source
 from jaxserve.loading.loader import Loaded
 from jaxserve.loading.placement import Placement
 from jaxserve.messages import Failure, Logprobs, ModelCard, News, Order
-from jaxserve.request import Request, SamplingParams, StopPolicy
+from jaxserve.request import Adapter, Request, SamplingParams, StopPolicy
 from jaxserve.runtime.profiling import span, step_span
 from jaxserve.runtime.runner import Step
 from jaxserve.runtime.warmup import num_compilations
@@ -55,13 +56,23 @@ class Engine(EngineThread):
         if vision and (most := config.max_image_pixels or is_cpu * CPU_IMAGE_PIXELS):
             vision = vision.within(most)
         loaded = Loaded(config, checkpoint._replace(vision=vision), draft, limits, placement)
+        self.adapters, adapters = None, []
+        if loaded.adapter_reader and loaded.runner.bank:
+            self.adapters = Adapters(loaded.adapter_reader, loaded.runner.bank, config.max_loras)
+            adapters = [
+                Adapter(name, self.adapters.load(name, path), path)
+                for name, path in config.lora_modules
+            ]
         loaded.start()
-        self.runner, self.scheduler, self.holders = loaded.runner, loaded.scheduler, loaded.holders
-        self.speculator, self.replace_weights = loaded.speculator, loaded.replace_weights
+        self.loaded, self.residence = loaded, loaded.residence
+        self.runner, self.scheduler = loaded.runner, loaded.scheduler
+        self.speculator = loaded.speculator
         name, self.shape = config.served_model_name or config.model, checkpoint.shape
         known = config, name, folder, arch, vision, self.runner.limits, num_compilations()
         template = text.chat.template.source if text.chat else None
-        self.card = ModelCard(*known, template=template, text=text, retrieval=retrieval)
+        self.card = ModelCard(
+            *known, template=template, text=text, retrieval=retrieval, adapters=adapters
+        )
         self._num_steps = 0
         self._sequences: dict[int, Sequence] = {}  # unfinished, by their requests' ids
         self._running: Step | None = None  # launched, and not yet committed
@@ -92,8 +103,10 @@ class Engine(EngineThread):
         for sequence in (each for each in sequences if not each.is_finished):
             if failure:
                 self._finish(sequence, News.FAILED, failure)
-            else:
+            elif not sequence.request.adapter_id:
                 self.scheduler.add(sequence)
+            elif not (self.adapters and self.adapters.add(sequence)):
+                self._finish(sequence, News.FAILED, RequestError("model", "it was unloaded", 404))
 
     def _abort(self, request_ids: Many[int]) -> None:
         for request_id in request_ids:
@@ -117,6 +130,8 @@ class Engine(EngineThread):
         """Launch a step before waiting for the running one, as far as can be without its tokens."""
         speculator, has_host_drafts = self.speculator, False
         with span("schedule"):
+            for sequence in self.adapters.admit() if self.adapters else ():
+                self.scheduler.add(sequence)
             plan = self.scheduler.plan()
             self._report_plan(plan)
             self._is_stuck = not (plan or self._running or plan.num_preempted)
@@ -194,6 +209,8 @@ class Engine(EngineThread):
         del self._sequences[sequence.request_id]
         self.scheduler.finish(sequence)
         self._intake.finished(sequence)
+        if self.adapters:
+            self.adapters.finished(sequence)
         if news:
             self._tell(sequence.request_id, news, value)
 

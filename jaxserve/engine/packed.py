@@ -22,6 +22,7 @@ from jaxserve.config import EngineConfig, Limits
 from jaxserve.engine.commit import NOT_NUMBERS
 from jaxserve.engine.thread import PROBE_ID, EngineThread
 from jaxserve.errors import EngineError, StartError
+from jaxserve.loading.offloading import Residence
 from jaxserve.loading.packed_loader import load_packed
 from jaxserve.loading.placement import Placement
 from jaxserve.messages import ModelCard, News, Order
@@ -41,6 +42,7 @@ _FOR_GENERATION = (
     "kv_cache_tokens",
     "compress_reasoning",
     "max_image_pixels",
+    "enable_lora",
 )
 
 
@@ -91,7 +93,7 @@ class PackedEngine(EngineThread):
         name, self.shape = config.served_model_name or str(own_name), checkpoint.shape
         known = config, name, folder, arch, vision, self.runner.limits
         self.card = ModelCard(*known, num_compilations(), decision, retrieval, text=tokenizer)
-        self.holders = [self.runner, *filter(None, [self.runner.encoder])]
+        self.residence = Residence([self.runner, *filter(None, [self.runner.encoder])])
         self._num_passes = 0
         self._jobs: dict[int, _Job] = {}
         self._turns: deque[_Job] = deque()  # those with prompts waiting

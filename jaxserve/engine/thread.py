@@ -12,6 +12,8 @@ from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from jaxserve.errors import EngineError, ShuttingDown
+from jaxserve.jax_settings import own_settings
+from jaxserve.loading.offloading import Residence
 from jaxserve.messages import Gauges, Listener, ModelCard, News, Order, Report
 from jaxserve.request import PackedPrompt, Request
 from jaxserve.runtime.warmup import num_compilations
@@ -29,7 +31,7 @@ class EngineThread(abc.ABC):
     STALL_SECONDS: float  # a step that takes longer has hung
     card: ModelCard
     shape: tuple[Any, ...]  # a model of the same shape can use the same limits and programs
-    holders: list[Any]  # whatever has weights on the device
+    residence: Residence
 
     def __init__(self) -> None:
         self._listener: Callable[[Report], None] = lambda _: None
@@ -87,7 +89,7 @@ class EngineThread(abc.ABC):
     def release(self) -> None:
         """Close it, and free its arrays even if a traceback still refers to it."""
         self.close()
-        for holder in self.holders:
+        for holder in self.residence.holders:
             vars(holder).clear()
 
     def between_steps(self, work: Callable[[], T], *, is_vital: bool = False) -> Future[T]:
@@ -160,6 +162,7 @@ class EngineThread(abc.ABC):
             self._inbox.get()()
         self._busy_since = time.monotonic()
 
+    @own_settings()
     def _run(self) -> None:
         reason: EngineError = ShuttingDown()
         try:

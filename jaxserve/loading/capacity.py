@@ -48,12 +48,13 @@ def choose_limits(
     on_cpu, is_fp8 = device.platform == "cpu", config.kv_cache_dtype == "fp8"
     window = config.max_model_len or arch.max_positions
     limits = _step_limits(config, window, CPU_STEP if on_cpu else GPU_STEP)
+    limits = replace(limits, has_adapters=config.enable_lora)
     if draft:
         limits = replace(limits, max_drafts=draft.max_drafts, num_chains=draft.num_chains)
     if (widest := max([0, *(each.window or 0 for each in arch.attentions)])) < window:
         limits = replace(limits, sliding_window=widest)
 
-    def held(**changes: int) -> int:
+    def held(**changes: Any) -> int:
         """The bytes of every pool on one device. Virtual CPU devices share their memory."""
         own = replace(limits, **changes)
         pools = pool_shapes(replicate_kv_heads(arch, mesh.size), own, dtype, is_fp8)
@@ -202,22 +203,23 @@ def _fit_window(config: EngineConfig, window: int, num_pages: int) -> int:
     return min(window, capacity)
 
 
-def room_beside(weights: Any, mesh: Mesh) -> int:
+def room_beside(weights: Any, mesh: Mesh, share: float = 1) -> int:
     """What a device will have left once it holds its part of `weights`, which are shapes.
 
     Out of memory, an operating system would kill the process without a word.
     """
     device = mesh.devices.flat[0]
     needed = bytes_on_a_device(weights) * (mesh.size if device.platform == "cpu" else 1)
-    if needed > (free := free_bytes(device)):
+    if needed > (free := free_bytes(device, share)):
         sizes = f"{needed / GIB:.1f} GiB of memory, and there is {free / GIB:.1f}"
         raise StartError(f"the weights need {sizes}")
     return free - needed
 
 
-def free_bytes(device: Any) -> int:
+def free_bytes(device: Any, share: float = 1) -> int:
+    """On a card, at most that share of what JAX holds."""
     if stats := device.memory_stats():
-        return stats["bytes_limit"] - stats["bytes_in_use"]
+        return min(stats["bytes_limit"] - stats["bytes_in_use"], int(share * stats["bytes_limit"]))
     total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     with contextlib.suppress(OSError, ValueError):  # a container's limit, if there is one
         total = min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))

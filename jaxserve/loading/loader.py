@@ -7,20 +7,21 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-import jax
-
 from jaxserve.architectures.block import BlockArchitecture
 from jaxserve.architectures.records import Architecture
 from jaxserve.architectures.vision import Vision
 from jaxserve.config import EngineConfig, Limits
 from jaxserve.errors import StartError, release_frames
+from jaxserve.loading.adapters import AdapterReader
 from jaxserve.loading.capacity import (
     choose_limits,
-    room_beside,
+    free_bytes,
 )
 from jaxserve.loading.draft_source import DraftSource, blamed_on
+from jaxserve.loading.offloading import Residence
 from jaxserve.loading.params import PendingParams
 from jaxserve.loading.placement import Placement
+from jaxserve.loading.updating import Updater
 from jaxserve.models.block_drafter import BlockLayers, Model, WithBlockDrafter
 from jaxserve.models.decoder import Decoder
 from jaxserve.models.weight_map import (
@@ -29,21 +30,22 @@ from jaxserve.models.weight_map import (
     settle_tying,
 )
 from jaxserve.models.weights import Params
-from jaxserve.runtime.compiler import Compiler, startup_threads
+from jaxserve.runtime.adapter_bank import AdapterBank
+from jaxserve.runtime.compiler import Compiler, startup_threads, types_of
 from jaxserve.runtime.pictures import PictureEncoder
 from jaxserve.runtime.placed_model import PlacedModel
 from jaxserve.runtime.runner import Runner
 from jaxserve.runtime.state import drafting_limits
 from jaxserve.runtime.warmup import Trial, warm_up
 from jaxserve.scheduling.scheduler import Scheduler
+from jaxserve.sharding import bytes_on_a_device
 from jaxserve.speculation.block import BlockDrafter
 from jaxserve.speculation.drafter import Drafter
 from jaxserve.speculation.ngram import NgramDrafter
 from jaxserve.speculation.small_model import SmallModelDrafter
 from jaxserve.speculation.speculator import Speculator
 from jaxserve.weights.checkpoint import Checkpoint
-from jaxserve.weights.experts import ExpertStacks
-from jaxserve.weights.tensors import FiniteTensors, Tensors
+from jaxserve.weights.tensors import Tensors
 
 logger = logging.getLogger(__name__)
 
@@ -62,11 +64,17 @@ class Loaded:
         limits: Limits | None,
         placement: Placement,
     ) -> None:
-        source, _, arch, vision, _ = self._checkpoint = checkpoint
+        source, _, arch, vision, _ = checkpoint
         check_window(config, arch.max_positions)
         self._config, self._placement, compiler = config, placement, placement.compiler
         model: Model
-        model, pending = self._decoder(placement.tensors(source), arch, vision)
+        stored = placement.tensors(source)
+        model, pending = self._decoder(stored, arch, vision)
+        self._updater = Updater(placement, model.arch, vision, stored)
+        self.adapter_reader = bank = None
+        if config.enable_lora:
+            self.adapter_reader = reader = AdapterReader(config, model.arch, stored)
+            bank = AdapterBank(compiler, model.ops, config.max_loras, reader.blank())
         self._pending, small = [pending], None
         if draft and draft.arch:
             with blamed_on(draft.source):
@@ -78,15 +86,15 @@ class Loaded:
             self._pending.append(pending)
 
         shapes = [pending.shapes for pending in self._pending]
-        room = room_beside(shapes, placement.mesh)
+        room = placement.room_beside([shapes, bank and bank.params])
         limits = limits or choose_limits(
             config, arch, vision, draft, placement.dtype, placement.mesh, room
         )
         encoder = PictureEncoder(compiler, vision, model.ops, {}, limits) if vision else None
         self.scheduler = Scheduler(limits, config.enable_prefix_caching)
-        self.runner = Runner(compiler, model, limits, self.scheduler, encoder)
+        self.runner = Runner(compiler, model, limits, self.scheduler, encoder, bank)
         self._small = small and PlacedModel(compiler, small, drafting_limits(limits, small.arch))
-        self.holders: list[Any] = [*filter(None, [self.runner, encoder, self._small])]  # of weights
+        self.residence = Residence([*filter(None, [self.runner, encoder, self._small, bank])])
         self._hand_out(*shapes)
         self.speculator = None
         if draft:
@@ -100,33 +108,53 @@ class Loaded:
         """Read the weights and compile the programs, side by side."""
         pending, self._pending = self._pending, []
         with loading_beside(self._config, self.runner.compiler, pending) as loading:
-            self._warm_up(lambda: self._hand_out(*loading.result()))
 
-    def replace_weights(self, tensors: Tensors) -> None:
-        """Nothing may be running. The pools make room for the second copy, and start empty."""
-        runner, (_, _, arch, vision, _) = self.runner, self._checkpoint
-        has_tower = any("visual." in name for name in tensors.names())
-        before = jax.tree.map(jax.typeof, runner.params)
-        self.scheduler.clear_cache()
-        runner.release()
+            def have_weights() -> None:
+                self._hand_out(*loading.result())
+                if self.runner.bank:
+                    self.runner.bank.allocate()
+
+            self._warm_up(have_weights)
+
+    def prepare_updates(self) -> None:
+        self._updater.prepare(self._target_params)
+
+    def replace_weights(self, tree: Any) -> None:
+        """Nothing may be running. A tree that does not fit raises a ValueError and changes none."""
+        runner, residence = self.runner, self.residence
+        changes, before = self._updater.read(tree), types_of(runner.params)
+        is_awake = residence.has_pools
+        residence.restore_weights()
         try:
-            arch = dataclasses.replace(arch, tied_head=runner.model.arch.tied_head)
-            if settle_tying(arch, tensors) != arch:
-                raise StartError("lm_head.weight differs from the embedding, to which it is tied")
-            _, pending = self._decoder(
-                FiniteTensors(ExpertStacks(tensors)), arch, vision if has_tower else None
-            )
-            room_beside(pending.shapes, runner.ops.mesh)
-            self._hand_out(pending.load(startup_threads(self._config)))
+            # Old and new lie side by side until all is checked, and one is held three times.
+            sizes = [sum(array.nbytes for array in each.arrays.values()) for each in changes]
+            needed = min(sum(sizes), 2 * bytes_on_a_device(runner.params)) + 3 * max(sizes)
+            if needed > free_bytes(runner.ops.mesh.devices.flat[0]):
+                self.scheduler.clear_cache()
+                residence.free_pools()
+            self._hand_out(self._updater.updated(self._target_params, changes))
+            self.scheduler.clear_cache()
         except Exception as error:
             release_frames(error)
             raise
         finally:
-            runner.allocate()
-        if jax.tree.map(jax.typeof, runner.params) != before:
+            if is_awake:
+                residence.restore()
+        if types_of(runner.params) != before:
             for program in runner.compiler.programs:
                 program.forget()
+            residence.free_pools()
             self._warm_up(lambda: None)
+            self.prepare_updates()
+            residence.has_pools = is_awake
+            if not is_awake:
+                residence.free_pools()
+
+    @property
+    def _target_params(self) -> Params:
+        runner = self.runner
+        tower = {"vision": runner.encoder.params} if runner.encoder else {}
+        return runner.params.get("target", runner.params) | tower
 
     def _warm_up(self, have_weights: Callable[[], None]) -> None:
         def have_arrays() -> None:

@@ -1,6 +1,6 @@
-"""Clear the device for another model, in a way that can be undone if that one fails to load."""
+"""Clear the device, for a trainer or for another model, in a way that can be undone."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -8,22 +8,47 @@ import jax
 from jaxserve.runtime.placed_model import PlacedModel
 
 
-def offload(holders: Sequence[Any]) -> Callable[[], None]:
-    """Move each holder's `params` to the host and free its pools -> what brings them back."""
-    shardings = [jax.tree.map(lambda array: array.sharding, each.params) for each in holders]
-    copies = jax.device_get([each.params for each in holders])  # if this fails, nothing has changed
-    for holder, params in zip(holders, copies, strict=True):
-        holder.params = params
-        if isinstance(holder, PlacedModel):
-            holder.release()
+class Residence:
+    """Which of an engine's arrays are on the device. Each method does only what is left to do."""
 
-    def restore() -> None:
-        for holder, placed in zip(holders, shardings, strict=True):
-            holder.params = jax.device_put(holder.params, placed)
-            if isinstance(holder, PlacedModel):
-                holder.allocate()
+    def __init__(self, holders: Sequence[Any]) -> None:
+        """Each holder has `params`."""
+        self.holders, self.has_pools = holders, True
+        self._models = [each for each in holders if isinstance(each, PlacedModel)]
+        self._shardings: list[Any] | None = None  # while the weights are on the host
 
-    return restore
+    def free_pools(self) -> None:
+        self.has_pools = False
+        for model in self._models:
+            model.release()
+
+    def offload(self) -> None:
+        """Move the weights to the host, and free the pools. If that fails, nothing has changed."""
+        if self._shardings is None:
+            params = [each.params for each in self.holders]
+            shardings = jax.tree.map(lambda array: array.sharding, params)
+            self._hand_out(jax.device_get(params))
+            self._shardings = shardings
+        self.free_pools()
+
+    def restore_weights(self) -> None:
+        if self._shardings is not None:
+            params = jax.device_put([each.params for each in self.holders], self._shardings)
+            self._hand_out(jax.block_until_ready(params))
+            self._shardings = None
+
+    def restore(self) -> None:
+        """The pools come back empty."""
+        self.restore_weights()
+        if not self.has_pools:
+            for model in self._models:
+                model.allocate()
+                jax.block_until_ready(model.state)
+            self.has_pools = True
+
+    def _hand_out(self, params: list[Any]) -> None:
+        for holder, own in zip(self.holders, params, strict=True):
+            holder.params = own
 
 
 def forget_programs() -> None:

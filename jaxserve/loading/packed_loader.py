@@ -7,7 +7,7 @@ from jaxserve.architectures.records import Architecture
 from jaxserve.architectures.retrieval import Retrieval
 from jaxserve.config import EngineConfig, Limits
 from jaxserve.errors import StartError
-from jaxserve.loading.capacity import choose_decision_limits, room_beside
+from jaxserve.loading.capacity import choose_decision_limits
 from jaxserve.loading.loader import check_window, loading_beside
 from jaxserve.loading.params import PendingParams
 from jaxserve.loading.placement import Placement
@@ -38,7 +38,7 @@ def load_packed(
     _check_layers(stored)
     arch, ops = placement.replicate_kv_heads(stored), placement.operations(stored)
     pending = _pending(config, checkpoint, arch, head, placement)
-    room = room_beside([each.shapes for each in pending], ops.mesh)
+    room = placement.room_beside([each.shapes for each in pending])
     if not limits or limits.max_model_len > longest:
         limits = choose_decision_limits(config, arch, vision, longest, ops.mesh, room)
     compiler, pooling = placement.compiler, head.pooling if isinstance(head, Retrieval) else "last"

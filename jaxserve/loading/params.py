@@ -10,33 +10,26 @@ import functools
 import logging
 import math
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
-import numpy as np
 from flax import traverse_util
 from tqdm import tqdm
 
 from jaxserve.errors import StartError
-from jaxserve.loading.storage import Storage
-from jaxserve.models.linear import Matrix
+from jaxserve.jax_settings import own_settings
+from jaxserve.loading.storage import Maker, Storage
 from jaxserve.models.weight_map import unused_tensors
-from jaxserve.models.weights import Arrange, Params, Weight
-from jaxserve.sharding import place, shape_on
+from jaxserve.models.weights import Params, Weight
+from jaxserve.sharding import place
 from jaxserve.weights.tensors import Tensors
 
 logger = logging.getLogger(__name__)
 
 
 MAX_LOADING_VALUES = 2**27  # at once, unless one parameter has more. Each is held some three times.
-_MAKERS: dict[str, Callable[..., Any]] = {
-    "weight": Storage.as_matrix,
-    "head": Storage.as_matrix,
-    "embedding": Storage.as_table,
-    "stack": Storage.as_stack,
-}
 
 
 class PendingParams:
@@ -70,12 +63,9 @@ class PendingParams:
 
     def _builder(self, weight: Weight) -> tuple[Any, Any]:
         sources = tuple(self._tensors.describe(*source) for source in weight.sources.items())
-        storage = self._storage
-        if weight.is_exact:
-            storage = storage._replace(dtype=np.dtype(np.float32))
-        make = _MAKERS.get(weight.path.rpartition("/")[2], Storage.as_array)
-        return _builder(make, storage, sources, weight.arrange, weight.split_axis)
+        return _builder(self._storage.maker(weight), sources)
 
+    @own_settings()
     def _load(self, weight: Weight) -> Any:
         with self._room_for(sum(map(math.prod, weight.sources.values()))):
             if self._is_cancelled:
@@ -104,25 +94,13 @@ class PendingParams:
 
 
 @functools.lru_cache(256)
-def _builder(
-    make: Callable[..., Any],
-    storage: Storage,
-    sources: Any,
-    arrange: Arrange,
-    split_axis: int | None,
-) -> tuple[Any, Any]:
+def _builder(maker: Maker, sources: Any) -> tuple[Any, Any]:
     """-> the program that makes a parameter from its tensors, and the shapes of its result."""
 
     def make_parameter(*tensors: Any) -> Any:
-        return make(storage, tensors, arrange, split_axis)
+        return maker(*tensors)
 
-    shapes = jax.eval_shape(make_parameter, *sources)
-    if isinstance(shapes, Matrix):
-        shapes = shapes.on_mesh(storage.mesh, split_axis)
-    else:
-        shapes = jax.tree.map(
-            lambda x: shape_on(storage.mesh, x.shape, x.dtype, split_axis), shapes
-        )
+    shapes = maker.placed(jax.eval_shape(make_parameter, *sources))
     return jax.jit(make_parameter, out_shardings=jax.tree.map(lambda x: x.sharding, shapes)), shapes
 
 

@@ -1,20 +1,18 @@
 """Choose devices, dtype and kernels from the flags, and put weights there."""
 
-import contextlib
 import logging
-import os
 from collections.abc import Iterable
 from concurrent.futures import Future
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 
 from jaxserve.architectures.records import Architecture
 from jaxserve.architectures.vision import Vision
 from jaxserve.config import EngineConfig
 from jaxserve.cpu_kernels import library
-from jaxserve.errors import StartError
+from jaxserve.loading.capacity import room_beside
+from jaxserve.loading.devices import choose_devices, memory_share
 from jaxserve.loading.kv_replication import replicate_kv_heads
 from jaxserve.loading.params import PendingParams
 from jaxserve.loading.storage import Storage
@@ -23,12 +21,11 @@ from jaxserve.models.vision import vision_weights
 from jaxserve.models.weight_map import find_prefix
 from jaxserve.models.weights import Weight
 from jaxserve.runtime.compiler import Compiler
-from jaxserve.runtime.warmup import enable_compile_cache
 from jaxserve.sharding import make_mesh
 from jaxserve.weights.opening import open_tensors
 from jaxserve.weights.quantising import QuantisingTensors
 from jaxserve.weights.source import Source
-from jaxserve.weights.tensors import DummyTensors, FiniteTensors, SafetensorsFolder, Tensors
+from jaxserve.weights.tensors import DummyTensors, FiniteTensors, Named, SafetensorsFolder, Tensors
 
 logger = logging.getLogger(__name__)
 
@@ -37,11 +34,8 @@ class Placement:
     def __init__(self, config: EngineConfig, *, checks_numbers: bool = False) -> None:
         """`checks_numbers` refuses weights that hold a NaN or an infinity."""
         self._checks_numbers = checks_numbers
-        enable_compile_cache()
-        # JAX reads this when it first touches a GPU.
-        os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", str(config.gpu_memory_utilization))
-        self.mesh = make_mesh(_devices(config.tensor_parallel_size))
-        self._config, device = config, self.mesh.devices.flat[0]
+        self.mesh = make_mesh(choose_devices(config))
+        self.config, device = config, self.mesh.devices.flat[0]
         automatic = "bfloat16" if device.platform == "gpu" else "float32"
         self.dtype = jnp.dtype(automatic if config.dtype == "auto" else config.dtype)
         self._native: Future[bool] | None = None
@@ -61,12 +55,12 @@ class Placement:
     def operations(self, arch: Architecture) -> Operations:
         head_dims = {attention.head_dim for attention in arch.attentions}
         return choose_operations(
-            self._config, self.mesh, self.dtype, head_dims, is_native=bool(self._native)
+            self.config, self.mesh, self.dtype, head_dims, is_native=bool(self._native)
         )
 
     def tensors(self, source: Source, file_name: str | None = None) -> Tensors:
         """The model's, or else those of the file that is named."""
-        if self._config.load_format == "dummy":
+        if self.config.load_format == "dummy":
             return DummyTensors()
         folder = source.weights_folder()
         tensors: Tensors = (
@@ -83,15 +77,19 @@ class Placement:
         *,
         is_drafter: bool = False,
     ) -> PendingParams:
-        """A tower goes under "vision"."""
-        prefix = find_prefix(tensors, "visual.", "model.visual.")
-        weights = [*weights, *(vision_weights(vision, prefix) if vision else ())]
-        if arch.quantisation and self._config.load_format == "dummy":
+        weights = with_tower(weights, vision, tensors)
+        if arch.quantisation and self.config.load_format == "dummy":
             logger.warning("Dummy weights are quantised only as --quantization says")
-        if self._config.quantization and not is_drafter:
-            tensors = QuantisingTensors(tensors, self._config.quantization)
-        ops, asked = self.operations(arch), self._config.dtype
-        storage = Storage(
+        if self.config.quantization and not is_drafter:
+            tensors = QuantisingTensors(tensors, self.config.quantization)
+        return PendingParams(weights, tensors, self.storage(arch))
+
+    def room_beside(self, weights: Any) -> int:
+        return room_beside(weights, self.mesh, memory_share(self.config))
+
+    def storage(self, arch: Architecture) -> Storage:
+        ops, asked = self.operations(arch), self.config.dtype
+        return Storage(
             self.mesh,
             self.dtype,
             ops.matrix,
@@ -100,17 +98,9 @@ class Placement:
             multiply_groups=ops.grouped_matmul,
             rounds_inputs=asked != "float32",
         )
-        return PendingParams(weights, tensors, storage)
 
 
-def _devices(count: int) -> list[Any]:
-    if count > 1 and jax.config.values["jax_num_cpu_devices"] < 0:
-        with contextlib.suppress(RuntimeError):  # JAX has started already
-            jax.config.update("jax_num_cpu_devices", count)
-    devices = jax.local_devices()
-    if len(devices) < count:
-        remedy = f"; set JAX_NUM_CPU_DEVICES={count}" if devices[0].platform == "cpu" else ""
-        raise StartError(
-            f"--tensor-parallel-size {count} is over the {len(devices)} that JAX sees{remedy}"
-        )
-    return devices[:count]
+def with_tower(weights: Iterable[Weight], vision: Vision | None, tensors: Named) -> list[Weight]:
+    """A tower goes under "vision"."""
+    prefix = find_prefix(tensors, "visual.", "model.visual.")
+    return [*weights, *(vision_weights(vision, prefix) if vision else ())]

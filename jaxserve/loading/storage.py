@@ -1,18 +1,19 @@
 """Choose how a parameter is held, from the tensors that it is made of."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.sharding import Mesh
 
 from jaxserve.cpu_kernels import library
 from jaxserve.models.linear import FloatMatrix, Matrix, Panels
 from jaxserve.models.packed import Joined, Multiply, Packed, PackedPanels
 from jaxserve.models.stack import GroupedMultiply, Stack, multiply_natively
-from jaxserve.models.weights import Arrange
+from jaxserve.models.weights import Arrange, Weight
+from jaxserve.sharding import shape_on
 from jaxserve.weights.packing import Reordered
 from pallas_kernels.grouped import grouped_matmul_xla
 from pallas_kernels.quantised import Quantised, dequantise, quantised_matmul_xla
@@ -21,7 +22,7 @@ from pallas_kernels.quantised import Quantised, dequantise, quantised_matmul_xla
 class Storage(NamedTuple):
     """Its methods run on the device, and take tensors as `Tensors` gives them."""
 
-    mesh: Mesh
+    mesh: Any  # None in a caller's own program, which has no quantised matrices
     dtype: np.dtype
     matrix: type[FloatMatrix]
     is_compact: bool = False
@@ -29,8 +30,19 @@ class Storage(NamedTuple):
     multiply_groups: GroupedMultiply = grouped_matmul_xla
     rounds_inputs: bool = False  # the native kernel may, for integer dot products
 
+    def maker(self, weight: Weight) -> "Maker":
+        kinds: dict[str, Callable[..., Any]] = {
+            "weight": Storage.as_matrix,
+            "head": Storage.as_matrix,
+            "embedding": Storage.as_table,
+            "stack": Storage.as_stack,
+        }
+        storage = self._replace(dtype=np.dtype(np.float32)) if weight.is_exact else self
+        method = kinds.get(weight.path.rpartition("/")[2], Storage.as_array)
+        return Maker(method, storage, weight.arrange, weight.split_axis)
+
     def as_array(self, tensors: tuple[Any, ...], arrange: Arrange, _: int | None) -> Array:
-        return arrange(*map(_widened, tensors)).astype(self.dtype)
+        return arrange(*map(widened, tensors)).astype(self.dtype)
 
     def as_table(self, tensors: tuple[Any, ...], arrange: Arrange, axis: int | None) -> Any:
         """Only its rows are read, so it keeps the checkpoint's layout."""
@@ -67,11 +79,30 @@ class Storage(NamedTuple):
         return Stack(parts, orders, self.multiply_groups, self.dtype)
 
 
+class Maker(NamedTuple):
+    """Makes a parameter from its tensors. Weights that are alike have equal makers."""
+
+    method: Callable[..., Any]
+    storage: Storage
+    arrange: Arrange
+    split_axis: int | None
+
+    def __call__(self, *tensors: Any) -> Any:
+        return self.method(self.storage, tensors, self.arrange, self.split_axis)
+
+    def placed(self, shapes: Any) -> Any:
+        """The shapes of a parameter -> the same, with their shardings."""
+        mesh, axis = self.storage.mesh, self.split_axis
+        if isinstance(shapes, Matrix):
+            return shapes.on_mesh(mesh, axis)
+        return jax.tree.map(lambda x: shape_on(mesh, x.shape, x.dtype, axis), shapes)
+
+
 def _form(tensor: Any) -> Any:
     return jax.tree.structure(tensor), [(x.shape[1:], x.dtype) for x in jax.tree.leaves(tensor)]
 
 
-def _widened(tensor: Any) -> Array:
+def widened(tensor: Any) -> Array:
     if isinstance(tensor, Reordered):
-        return _widened(tensor.matrix)[:, jnp.argsort(tensor.order)]
+        return widened(tensor.matrix)[:, jnp.argsort(tensor.order)]
     return dequantise(tensor) if isinstance(tensor, Quantised) else tensor

@@ -1,4 +1,4 @@
-"""The attention layer, over paged KV or over packed prompts."""
+"""The attention layer, over paged KV, packed prompts or padded sequences."""
 
 import functools
 from collections.abc import Callable
@@ -9,9 +9,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxserve.architectures.records import Attention
+from jaxserve.models.differentiable import attend_padded
 from jaxserve.models.linear import Linear
 from jaxserve.models.operations import Operations
-from jaxserve.models.views import CacheView, PackedView
+from jaxserve.models.views import CacheView, LayerView, PackedView, PaddedView
 from pallas_kernels.norm import rms_norm
 from pallas_kernels.rope_xla import HeadNorms, Rotation, split_heads, turn_queries
 
@@ -22,7 +23,7 @@ def attend_packed(
     ops: Operations, queries: Array, keys: Array, values: Array, view: PackedView
 ) -> Array:
     """queries: [T, H, D]; keys, values: [T, J, D] -> [T, H, D]."""
-    heads = None if keys.shape[1] % ops.mesh.size else 1  # a vision tower's may not divide
+    heads = None if keys.shape[1] % ops.num_shards else 1  # a vision tower's may not divide
     attend = functools.partial(ops.attend_packed, causal=view.is_causal)
     return ops.on_shards(attend, (heads, heads, heads, None), heads)(
         queries, keys, values, view.rows
@@ -42,15 +43,22 @@ class SelfAttention(nn.Module):
 
     @nn.compact
     def __call__(
-        self, x: Array, rotation: Rotation, pool: Any, view: CacheView | PackedView
+        self, x: Array, rotation: Rotation, pool: Any, view: LayerView
     ) -> tuple[Array, Any]:
-        """x: [T, E] -> [T, E], new pool. A packed view has no pool."""
+        """x: [T, E] -> [T, E], new pool. A padded view's pool is its keys and values."""
         spec, ops, group = self.spec, self.ops, self.spec.group
         # Each KV head lies beside its query heads and their gates, so one split over J shards all.
         qkv, norms = self._with_norms(Linear(name="qkv")(x))
         if isinstance(view, PackedView):
             heads = split_heads(qkv, norms, rotation, group=group, eps=self.eps)
             attended = attend_packed(ops, *heads, view)
+        elif isinstance(view, PaddedView):
+            if spec.kv_layer is None:
+                queries, *pool = split_heads(qkv, norms, rotation, group=group, eps=self.eps)
+            else:
+                queries = turn_queries(qkv, norms, rotation, self.eps)
+            sinks: Any = self.get_variable("params", "sinks")
+            attended = attend_padded(view, queries, *pool, window=spec.window, sinks=sinks)
         elif spec.kv_layer is None:
             store = rope_store(ops, group, self.eps)
             queries, pool = store(qkv, norms, rotation, view.write_at, pool)
@@ -72,7 +80,7 @@ class SelfAttention(nn.Module):
         scales: Any = [
             params[name]["scale"] if name in params else None for name in ("q_norm", "k_norm")
         ]
-        ones = jnp.ones(spec.head_dim) if spec.norms_values else None
+        ones = jnp.ones(spec.head_dim, jnp.float32) if spec.norms_values else None
         if spec.qk_norm != "all heads":
             return qkv, HeadNorms(scales[0], scales[1], ones)
         *parts, rest = jnp.split(qkv, [spec.group, spec.group + 1], axis=2)

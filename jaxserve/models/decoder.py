@@ -1,6 +1,7 @@
 """One decoder for every family."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import flax.linen as nn
@@ -15,7 +16,7 @@ from jaxserve.models.layers import AddNorm, Stream
 from jaxserve.models.linear import look_up
 from jaxserve.models.operations import Operations
 from jaxserve.models.rope import rotation_at
-from jaxserve.models.views import CacheView, PackedView, StepView
+from jaxserve.models.views import LayerView, PaddedView, StepView
 from pallas_kernels.norm import rms_norm
 from pallas_kernels.rope_xla import Rotation
 
@@ -36,7 +37,7 @@ class Inputs(NamedTuple):
     rotations: list[Rotation]  # for each of the architecture's ropes
     own: Array | None = None  # f32[T, layers, own width]
 
-    def context(self, arch: Architecture, index: int, view: CacheView | PackedView) -> LayerContext:
+    def context(self, arch: Architecture, index: int, view: LayerView) -> LayerContext:
         attention = arch.layers[index].attention
         rotation = self.rotations[arch.ropes.index(attention.rope)] if attention else None
         return LayerContext(view, rotation, None if self.own is None else self.own[:, index])
@@ -71,19 +72,23 @@ def _apply(layer: DecoderLayer, params: Any, *inputs: Any) -> Any:
     return layer.apply({"params": params}, *inputs)
 
 
+_apply_again = jax.checkpoint(_apply, static_argnums=0)
+
+
 def run_layers(
     arch: Architecture,
     ops: Operations,
     params: Any,
     inputs: Inputs,
     pools: list[Any],
-    views: list[CacheView],
+    views: Sequence[LayerView],
 ) -> tuple[list[Stream], list[Any]]:
     """-> the stream before the first layer and after each, and the new pools."""
     streams, pools = [inputs.stream], list(pools)
+    apply = _apply_again if ops.rematerialises else _apply
     for index, (spec, view) in enumerate(zip(arch.layers, views, strict=True)):
         source = spec.attention.kv_layer if spec.attention else None
-        stream, pools[index] = _apply(
+        stream, pools[index] = apply(
             DecoderLayer(spec, arch.norm_eps, ops, parent=None),
             params[f"layers_{index}"],
             streams[-1],
@@ -115,7 +120,11 @@ class Decoder(nn.Module):
         return self.hidden_states(streams[-1]), pools
 
     def residual_streams(
-        self, token_ids: Array, pools: list[Any], view: StepView, pictures: Pictures | None
+        self,
+        token_ids: Array,
+        pools: list[Any],
+        view: StepView | PaddedView,
+        pictures: Pictures | None,
     ) -> tuple[list[Stream], list[Any]]:
         """token_ids: i32[T] -> the embeddings and each layer's output, and new pools."""
         arch, embedded = self.arch, self.embed(token_ids)

@@ -13,14 +13,14 @@ from jaxserve.models.experts import Mixture
 from jaxserve.models.layers import AddNorm, GatedMLP, RMSNorm, Stream
 from jaxserve.models.linear import Linear
 from jaxserve.models.operations import Operations
-from jaxserve.models.views import CacheView, PackedView
+from jaxserve.models.views import LayerView, PackedView
 from pallas_kernels.rope_xla import Rotation
 
 
 class LayerContext(NamedTuple):
     """All that a layer gets from its step, beside the stream and its pool."""
 
-    view: CacheView | PackedView
+    view: LayerView
     rotation: Rotation | None
     own_input: Array | None  # f32[T, own width]
 
@@ -43,7 +43,7 @@ class DecoderLayer(nn.Module):
             delta = GatedDeltaNet(spec.mixer, self.eps, self.ops, name="delta")
             update, pool = delta(normed, pool, view)
         x, normed = self._enter("mlp", Stream(x, self._leave("attention", update)))
-        is_live = view.is_live if isinstance(view, CacheView) else None
+        is_live = None if isinstance(view, PackedView) else view.is_live
         stream = Stream(x, self._leave("mlp", self._feed_forward(x, normed, is_live)))
         if own_input is not None:
             gate = nn.gelu(Linear(name="own_gate")(x := stream.total).astype(jnp.float32))

@@ -8,8 +8,8 @@ from jaxserve.architectures.records import DeltaNet
 from jaxserve.models.layers import RMSNorm
 from jaxserve.models.linear import Linear
 from jaxserve.models.operations import Operations
-from jaxserve.models.recurrence import DeltaCache, DeltaInputs, run_rows
-from jaxserve.models.views import CacheView, PackedView
+from jaxserve.models.recurrence import DeltaCache, DeltaInputs, run_padded, run_rows
+from jaxserve.models.views import LayerView, PackedView, PaddedView
 
 
 class GatedDeltaNet(nn.Module):
@@ -19,9 +19,9 @@ class GatedDeltaNet(nn.Module):
 
     @nn.compact
     def __call__(
-        self, x: Array, cache: DeltaCache | None, view: CacheView | PackedView
+        self, x: Array, cache: DeltaCache | None, view: LayerView
     ) -> tuple[Array, DeltaCache | None]:
-        """x: [T, E] -> [T, E], new cache. A packed view has no cache."""
+        """x: [T, E] -> [T, E], new cache. Only a CacheView has one."""
         delta, zeros = self.spec, nn.initializers.zeros
         heads, group = delta.num_key_heads, delta.group
         # All that belongs to a key head lies together, so one split over J shards the layer.
@@ -35,7 +35,10 @@ class GatedDeltaNet(nn.Module):
         log_decay = -rate * nn.softplus(step + self.param("dt_bias", zeros, (heads, group)))
         inputs = DeltaInputs(mixed, log_decay, nn.sigmoid(strength))
         conv = self.param("conv", zeros, (delta.conv_tokens, heads, delta.conv_width))
-        rows = view.rows if isinstance(view, PackedView) else view.recurrent
-        out, cache = run_rows(delta, self.ops, inputs, conv, cache, rows)
+        if isinstance(view, PaddedView):
+            out = run_padded(delta, inputs, conv, view)
+        else:
+            rows = view.rows if isinstance(view, PackedView) else view.recurrent
+            out, cache = run_rows(delta, self.ops, inputs, conv, cache, rows)
         out = RMSNorm(self.eps, name="norm")(out) * nn.silu(gate).reshape(out.shape)
         return Linear(name="out")(out.reshape(len(x), -1)), cache

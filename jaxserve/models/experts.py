@@ -34,9 +34,9 @@ class Mixture(nn.Module):
             shares *= params["scales"][chosen]
         if is_live is not None:
             chosen = jnp.where(is_live[:, None], chosen, -1)
-        is_split = spec.count % self.ops.mesh.size == 0
+        is_split = spec.count % self.ops.num_shards == 0
         mix = functools.partial(
-            _mix, spec, spec.count // self.ops.mesh.size if is_split else spec.count
+            _mix, spec, spec.count // self.ops.num_shards if is_split else spec.count
         )
         stacks = {name: params[name] for name in ("gate_up", "down")}
         return self.ops.on_shards(mix, (0 if is_split else None, None, None, None))(

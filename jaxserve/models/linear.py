@@ -138,6 +138,15 @@ class Panels(FloatMatrix):
             lane = lane % (PANEL // 2) * 2 + lane // (PANEL // 2)
         return self.panels.at[panel, :, lane].get(mode="fill", fill_value=0)
 
+    @property
+    def is_compact(self) -> bool:
+        return self.panels.dtype == jnp.bfloat16 and self.dtype == jnp.float32
+
+    def widened(self) -> "Panels":
+        """Compact panels in float32."""
+        pairs = self.panels.astype(jnp.float32).reshape(*self.panels.shape[:-1], -1, 2)
+        return Panels(pairs.swapaxes(-1, -2).reshape(self.panels.shape), self.out_shape, self.dtype)
+
     @staticmethod
     def input_dtype(dtype: DTypeLike) -> DTypeLike:
         return jnp.float32

@@ -22,6 +22,7 @@ from jaxserve.cpu_kernels.calls import (
 from jaxserve.cpu_kernels.library import has_fast_bfloat16
 from jaxserve.errors import StartError
 from jaxserve.models.linear import CoupledPanels, Dense, FloatMatrix, Panels, Transposed
+from jaxserve.models.low_rank import AddLowRank, add_low_rank_native, add_low_rank_xla
 from jaxserve.sharding import split_on
 from pallas_kernels.cutoff import find_cutoff, find_cutoff_xla
 from pallas_kernels.grouped import grouped_matmul, grouped_matmul_xla
@@ -43,7 +44,7 @@ bind: Callable[..., Any] = functools.cache(functools.partial)
 class Operations:
     """The defaults are the plain twins. Kernels see one device's part, so call them `on_shards`."""
 
-    mesh: Mesh
+    mesh: Any  # None in a caller's own program, where XLA shards as the arguments say
     dtype: np.dtype
     matrix: type[FloatMatrix]
     attention_name: str = "xla"  # for people to read
@@ -55,9 +56,15 @@ class Operations:
     find_cutoff: Callable[..., Array] = find_cutoff_xla
     quantised_matmul: Callable[..., Array] = quantised_matmul_xla
     grouped_matmul: Callable[..., Array] = grouped_matmul_xla
+    add_low_rank: AddLowRank = add_low_rank_xla
     has_fp8_pool: bool = False
     chunk_tokens: int = CHUNK_TOKENS  # of the vocabulary, when its best tokens are selected
     is_row_by_row: bool = True  # a CPU would rather loop than pad, and a GPU the reverse
+    rematerialises: bool = False  # a gradient runs each layer again, to keep less
+
+    @property
+    def num_shards(self) -> int:
+        return 1 if self.mesh is None else self.mesh.size
 
     @property
     def draft_rows_at_once(self) -> int:
@@ -68,6 +75,8 @@ class Operations:
         self, function: Callable[..., Any], inputs: Any = None, outputs: Any = None
     ) -> Any:
         """`inputs` and `outputs` hold the axis that the mesh splits for each, or None."""
+        if self.mesh is None:
+            return function
 
         def specs(axes: Any) -> Any:
             return tuple(map(split_on, axes)) if isinstance(axes, tuple) else split_on(axes)
@@ -95,6 +104,7 @@ def choose_operations(
     panels = CoupledPanels if dtype == jnp.bfloat16 and has_fast_bfloat16() else Panels
     table: dict[str, Any] = {
         "matrix": panels if is_native else Transposed if on_cpu else Dense,
+        "add_low_rank": add_low_rank_native if is_native else add_low_rank_xla,
         "chunk_tokens": CHUNK_TOKENS if config.chunked_top_k else 1,
         "is_row_by_row": on_cpu,
         "has_fp8_pool": config.kv_cache_dtype == "fp8",
@@ -136,6 +146,7 @@ def _pallas(config: EngineConfig, device: Any, dtype: np.dtype, head_dim: int) -
         "attention_name": "pallas (interpreted)" if interpret else "pallas",
         "is_row_by_row": False,
         "matrix": Dense,
+        "add_low_rank": add_low_rank_xla,
     }
 
 

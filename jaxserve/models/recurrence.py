@@ -18,7 +18,9 @@ from jax.typing import DTypeLike
 from jaxserve.architectures.records import DeltaNet
 from jaxserve.config import NO_STATE
 from jaxserve.models.attention import POOL_HEAD_AXIS
+from jaxserve.models.differentiable import cut_into_blocks, join_blocks
 from jaxserve.models.operations import Operations
+from jaxserve.models.views import PaddedView
 from pallas_kernels import DeltaTokens, PackedRows, StateRows
 from pallas_kernels.delta_rule import Updates, delta_chunk, delta_fold
 
@@ -102,6 +104,28 @@ def run_rows(
     return ops.on_shards(on_shard, (heads, heads, heads, None), heads)(inputs, conv, cache, rows)
 
 
+def run_padded(delta: DeltaNet, inputs: DeltaInputs, conv: Array, view: PaddedView) -> Array:
+    """As `run_rows`, in loops of a fixed length, which have a gradient."""
+    room = view.is_real.shape[1]
+    line = jnp.arange(min(room, CHUNK_TOKENS))
+
+    @jax.checkpoint
+    def run_chunk(state: Array, tokens: DeltaTokens) -> tuple[Array, Array]:
+        out, updates = delta_chunk(tokens, line[:, None] >= line, state)
+        return delta_fold(state, updates, line[-1] + 1), out
+
+    def run_sequence(own: DeltaInputs) -> Array:
+        history = jnp.pad(own.mixed, [(len(conv) - 1, 0), (0, 0), (0, 0)])
+        taps = [history[lag : lag + room] for lag in range(len(conv))]
+        tokens = _Run(delta, own, conv).tokens(taps, own)
+        chunks = jax.tree.map(lambda field: cut_into_blocks(field, 0, len(line)), tokens)
+        state = jnp.zeros((*own.strength.shape[1:], delta.key_dim, delta.value_dim), jnp.float32)
+        return join_blocks(lax.scan(run_chunk, state, chunks)[1], 0, room)
+
+    out = jax.vmap(run_sequence)(jax.tree.map(view.by_sequence, inputs))
+    return out.reshape(-1, *out.shape[2:])
+
+
 def keep_drafts(cache: DeltaCache, folds: Array) -> DeltaCache:
     """folds: i32[B, 3 + tokens]: states to read and write, a count, and a path in `pending`."""
 
@@ -150,7 +174,7 @@ class _Run(NamedTuple):
                 inputs = _take(self.inputs, at)
                 history = jnp.concatenate([window, inputs.mixed])
                 taps = [history[lag : lag + chunk_tokens] for lag in range(len(self.conv))]
-                new, updates = delta_chunk(self._tokens(taps, inputs), line[:, None] >= line, state)
+                new, updates = delta_chunk(self.tokens(taps, inputs), line[:, None] >= line, state)
                 state = delta_fold(state, updates, count)
                 return out.at[at].set(new, mode="drop"), state, _slide(window, inputs.mixed, count)
 
@@ -180,7 +204,7 @@ class _Run(NamedTuple):
         )
         inputs, windows = _take(self.inputs, at), cache.windows
         history = jnp.concatenate([_take(windows, uses.read), inputs.mixed[:, :, None]], axis=2)
-        tokens = self._tokens(jnp.unstack(history, axis=2), inputs)
+        tokens = self.tokens(jnp.unstack(history, axis=2), inputs)
         new, states = ops.delta_step(tokens, cache.states, uses)
         both = jnp.stack([uses.write, uses.copy])
         windows = windows.at[both].set(history[:, :, 1:], mode="drop")
@@ -216,12 +240,10 @@ class _Run(NamedTuple):
         for _ in range(len(window)):
             lags.insert(0, back[lags[0]])
         history = jnp.concatenate([window, inputs.mixed])
-        new, updates = delta_chunk(
-            self._tokens([history[lag] for lag in lags], inputs), sees, state
-        )
+        new, updates = delta_chunk(self.tokens([history[lag] for lag in lags], inputs), sees, state)
         return (at, at), (new, (inputs.mixed, updates))
 
-    def _tokens(self, taps: Any, inputs: DeltaInputs) -> DeltaTokens:
+    def tokens(self, taps: Any, inputs: DeltaInputs) -> DeltaTokens:
         """taps: W arrays [T, J, C], what the convolution reads for each token, oldest first."""
         key_dim, weights = self.delta.key_dim, self.conv.astype(jnp.float32)
         mixed = jax.nn.silu(sum(tap * weight for tap, weight in zip(taps, weights, strict=True)))

@@ -31,6 +31,35 @@ class PackedView:
     is_causal: bool = field(default=False, metadata={"static": True})
 
 
+class PaddedView(NamedTuple):
+    """B sequences of equal room, one after another, each with its padding at its end.
+
+    Nothing is kept, and every operation on it has a gradient.
+    """
+
+    is_real: Array  # bool[B, room]
+    is_long: Array | None  # bool[T], for LongRoPE
+
+    @property
+    def is_live(self) -> Array:
+        return self.is_real.ravel()
+
+    @property
+    def positions(self) -> Array:
+        count, room = self.is_real.shape
+        return jnp.tile(jnp.arange(room, dtype=jnp.int32), count)
+
+    def by_sequence(self, array: Array) -> Array:
+        """[T, ...] -> [B, room, ...]."""
+        return array.reshape(*self.is_real.shape, *array.shape[1:])
+
+    def of(self, layer: LayerSpec) -> "PaddedView":
+        return self
+
+
+LayerView = CacheView | PackedView | PaddedView
+
+
 class StepView(NamedTuple):
     """That of all layers. A hedge's token lies `gap` places after its position in the sequence."""
 

@@ -14,7 +14,7 @@ from jaxserve.architectures.records import Architecture, Attention, LayerSpec
 from jaxserve.models.mixer_weights import attention_weights, context_weights, delta_weights
 from jaxserve.models.mlp_weights import experts_weights, mlp_weights
 from jaxserve.models.weights import Weight, norm, projection, within
-from jaxserve.weights.tensors import Tensors
+from jaxserve.weights.tensors import Named, Tensors
 
 EMBEDDING, HEAD = "embed_tokens.weight", "lm_head.weight"
 _TOWERS = (
@@ -25,22 +25,22 @@ _NEVER_USED = re.compile(
 )
 
 
-def find_prefix(tensors: Tensors, *choices: str) -> str:
+def find_prefix(tensors: Named, *choices: str) -> str:
     """Exports nest the same tensors under different names. The last choice is the default."""
     names = tensors.names()
     return next((one for one in choices if any(n.startswith(one) for n in names)), choices[-1])
 
 
-def decoder_weights(arch: Architecture, tensors: Tensors) -> Iterator[Weight]:
-    source = _text_prefix(tensors) + EMBEDDING if arch.tied_head else _head_name(tensors)
+def decoder_weights(arch: Architecture, tensors: Named) -> Iterator[Weight]:
+    source = embedding_name(tensors) if arch.tied_head else head_name(tensors)
     yield Weight("head", {source: (arch.vocab_size, arch.hidden_size)}, split_axis=0)
     yield from backbone_weights(arch, tensors, has_embedding=not arch.tied_head)
 
 
 def backbone_weights(
-    arch: Architecture, tensors: Tensors, *, has_embedding: bool
+    arch: Architecture, tensors: Named, *, has_embedding: bool
 ) -> Iterator[Weight]:
-    hidden, prefix, names = arch.hidden_size, _text_prefix(tensors), tensors.names()
+    hidden, prefix, names = arch.hidden_size, text_prefix(tensors), tensors.names()
     if has_embedding:
         yield Weight("embedding", {prefix + EMBEDDING: (arch.vocab_size, hidden)}, split_axis=0)
     if arch.own_vocab_size:
@@ -74,29 +74,36 @@ def block_weights(block: BlockArchitecture) -> Iterator[Weight]:
 
 def settle_tying(arch: Architecture, tensors: Tensors) -> Architecture:
     """Like transformers, use a stored head that differs from the embedding, tied or not."""
-    if not arch.tied_head or _head_name(tensors) not in tensors.names():
+    if not arch.tied_head or head_name(tensors) not in tensors.names():
         return arch
     table = (arch.vocab_size, arch.hidden_size)
     (head, form), (embedding, other_form) = (
         jax.tree.flatten(tensors.read(name, table))
-        for name in (_head_name(tensors), _text_prefix(tensors) + EMBEDDING)
+        for name in (head_name(tensors), embedding_name(tensors))
     )
     same = [form] == [other_form] and all(map(np.array_equal, head, embedding))
     return dataclasses.replace(arch, tied_head=same)
 
 
-def unused_tensors(weights: Iterable[Weight], tensors: Tensors) -> set[str]:
-    copies = [_head_name(tensors), EMBEDDING]  # of a tied table, or in a drafter of its target's
+def unused_tensors(weights: Iterable[Weight], tensors: Named) -> set[str]:
+    copies = [head_name(tensors), EMBEDDING]  # of a tied table, or in a drafter of its target's
     unused = tensors.names().difference(copies, *(weight.sources for weight in weights))
     return {name for name in unused if not _NEVER_USED.search(name)}
 
 
-def _text_prefix(tensors: Tensors) -> str:
+def text_prefix(tensors: Named) -> str:
     nested = "model.language_model.", "language_model.model.", "language_model."
-    return "" if EMBEDDING in tensors.names() else find_prefix(tensors, *nested, "model.")
+    is_bare = any(
+        name.startswith(("embed_tokens.", "layers.", "norm.")) for name in tensors.names()
+    )
+    return "" if is_bare else find_prefix(tensors, *nested, "model.")
 
 
-def _head_name(tensors: Tensors) -> str:
+def embedding_name(tensors: Named) -> str:
+    return text_prefix(tensors) + EMBEDDING
+
+
+def head_name(tensors: Named) -> str:
     return find_prefix(tensors, f"language_model.{HEAD}", HEAD)
 
 

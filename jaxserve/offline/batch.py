@@ -51,7 +51,7 @@ def run_batch(
         raise StartError(f"the output {target} is the input")
     with contextlib.ExitStack() as files:
         lines = files.enter_context(open_input(source))
-        lines.check_model(config.served_model_name or config.model)
+        lines.check_model(config.served_model_name or config.model, dict(config.lora_modules))
         author = Author.of(config, may_join_others=allows_other_model)
         output = files.enter_context(open_output(target, lines.row_indices(), author))
         own = range(len(lines))[shard]

@@ -9,7 +9,7 @@ import os
 import shutil
 import tempfile
 from array import array
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -117,13 +117,13 @@ class BatchInput:
             raise StartError(f"{self._path} repeats custom_id {', '.join(repeats[:5])}{more}")
         return indices
 
-    def check_model(self, served: str) -> None:
+    def check_model(self, served: str, adapters: Collection[str] = ()) -> None:
         """A file that was written for another model would otherwise fail row by row."""
         other = None
         for index in range(len(self)):
             with contextlib.suppress(RequestError):
                 url, body = self[index].request()
-                if url == "/v1/systemone" or (body.get("model") or served) == served:
+                if url == "/v1/systemone" or (body.get("model") or served) in (served, *adapters):
                     return
                 other = other or body["model"]
         if other:

@@ -1,6 +1,5 @@
 """From a hub id, a folder or a GGUF file to a self-contained Orbax checkpoint."""
 
-import glob
 import json
 from pathlib import Path
 from typing import Any
@@ -8,25 +7,23 @@ from typing import Any
 from tqdm import tqdm
 
 from jaxserve.architectures.block import is_block_drafter
-from jaxserve.architectures.decision import DECISION_FILE, READOUT_FILE
+from jaxserve.architectures.decision import DECISION_FILE
 from jaxserve.errors import StartError
 from jaxserve.weights.checkpoint import read_checkpoint
 from jaxserve.weights.converted import FORMAT_FILE, flatten, is_converted, write_folder
+from jaxserve.weights.folders import check_unused, small_files
 from jaxserve.weights.gguf.header import parts_of
 from jaxserve.weights.manifest import sha256_of, verify_files
 from jaxserve.weights.opening import open_tensors
 from jaxserve.weights.quantising import QuantisingTensors
-from jaxserve.weights.source import LICENCES, SETTINGS, TOOL_TEMPLATE, Source, read_json
+from jaxserve.weights.source import Source, read_json
 from jaxserve.weights.tensors import Tensors, model_files
 
 
 def convert(source: Source, output: Path, quantization: str | None = None) -> int:
     """-> the number of tensors."""
     output = output.resolve()
-    if output.is_mount():
-        raise StartError(f"--output {output} is a mount point; give a folder inside it")
-    if output.exists() and not (output.is_dir() and not any(output.iterdir())):
-        raise StartError(f"--output {output} exists; give a new or empty folder")
+    check_unused(output, "--output")
     folder = source.settings_folder()
     if is_converted(folder):
         raise StartError(f"--model {source.model} is converted already")
@@ -34,12 +31,7 @@ def convert(source: Source, output: Path, quantization: str | None = None) -> in
         read_checkpoint(source)  # refuses what could not be served
     if (folder / DECISION_FILE).exists():
         verify_files(source)
-    source.licence_folder()
-    stored = open_tensors(source.weights_folder())
-    patterns = [*SETTINGS, *LICENCES, READOUT_FILE, TOOL_TEMPLATE]
-    patterns += [f"{glob.escape(name)}/config.json" for name in source.modules().values() if name]
-    found = (path for each in patterns for path in folder.glob(each) if path.is_file())
-    small = {path.relative_to(folder).as_posix(): path for path in found}
+    stored, small = open_tensors(source.weights_folder()), small_files(source)
     reader: Tensors = QuantisingTensors(stored, quantization) if quantization else stored
     names = tqdm(
         sorted(name for name in stored.names() if not name.endswith("position_ids")),

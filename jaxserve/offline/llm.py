@@ -1,14 +1,13 @@
 """The engine as a Python object."""
 
 import asyncio
-import dataclasses
+import contextlib
 import gc
 import itertools
-import json
 import os
 import threading
 import weakref
-from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Mapping, Sequence
 from typing import Any, Self, TypeVar, cast
 
 from tqdm.auto import tqdm
@@ -21,41 +20,52 @@ from jaxserve.api.reply import Json
 from jaxserve.api.retrieval_schemas import RetrievalFields
 from jaxserve.api.schemas import parse
 from jaxserve.api.service import Service
-from jaxserve.api.spellings import respelt
 from jaxserve.client import connect
-from jaxserve.config import DEFAULT_MODEL, EngineConfig
+from jaxserve.config import DEFAULT_MODEL
 from jaxserve.engine.core import Core
-from jaxserve.errors import EngineError, RequestError, StartError
+from jaxserve.errors import EngineError, RequestError
+from jaxserve.offline.arguments import (
+    Sampling,
+    as_many,
+    chat_bodies,
+    completion_bodies,
+    engine_config,
+    for_each_prompt,
+    plain,
+    prompt_of,
+)
+from jaxserve.offline.lora_requests import Lora, LoraRequests
 from jaxserve.offline.outputs import (
     EmbeddingOutput,
+    Outputs,
     PoolingRequestOutput,
     RequestOutput,
     ScoringOutput,
-    request_output,
 )
+from jaxserve.offline.stream import Stream
+from jaxserve.offline.tokenizer import LLMTokenizer
 from jaxserve.offline.workers import for_each
 from jaxserve.request import SamplingParams
 from jaxserve.tasks.retrieval import Embedding, Scoring
-from jaxserve.weights.tensors import TreeTensors
 
 T = TypeVar("T")
 RETRIEVED_AT_ONCE = 256
-_WITHOUT_EFFECT = ("trust_remote_code", "enforce_eager", "disable_log_stats", "swap_space")
-Sampling = SamplingParams | Sequence[SamplingParams] | None
+Prepare = Callable[[Service, Json], Awaitable[ChatReply | CompletionReply]]
+Loras = Lora | Sequence[Lora]
 
 
 class LLM:
     """Loads a model, given as a hub id or a folder. `options` are the engine's flags."""
 
     def __init__(self, model: str | os.PathLike[str] = DEFAULT_MODEL, **options: Any) -> None:
-        options = {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in options.items()}
-        options = {name: value for name, value in options.items() if name not in _WITHOUT_EFFECT}
-        core = Core(EngineConfig(os.fspath(model), **options))
+        core = Core(engine_config(model, options))
         self._host: Host | None = Host(connect(core), cuts_to_window=True)
+        self._loras = LoraRequests(self._host)
         # A loop of its own, so that it also works where one is running, as in a notebook.
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=_run, args=[self._loop], name="llm", daemon=True).start()
         self._release = weakref.finalize(self, _release, core, self._loop)
+        core.prepare_updates()
 
     def generate(
         self,
@@ -63,18 +73,15 @@ class LLM:
         sampling_params: Sampling = None,
         *,
         use_tqdm: bool = True,
+        lora_request: Loras = None,
         **fields: Any,
     ) -> list[RequestOutput]:
         """A prompt is a string, token ids, or a dict with `prompt` or `prompt_token_ids`.
 
         `fields` are further fields of /v1/completions, such as `structured_outputs`.
         """
-        prompts = _as_many(prompts)
-        bodies = [
-            {**sampling, **respelt(fields), "prompt": [_prompt(prompt)]}
-            for prompt, sampling in zip(prompts, _each(sampling_params, len(prompts)), strict=True)
-        ]
-        return self._call(_reply_to(self._open, bodies, Service.completion, use_tqdm))
+        bodies = completion_bodies(prompts, sampling_params, fields)
+        return self._replies(Service.completion, bodies, lora_request, use_tqdm)
 
     def chat(
         self,
@@ -82,27 +89,51 @@ class LLM:
         sampling_params: Sampling = None,
         *,
         use_tqdm: bool = True,
+        lora_request: Loras = None,
         **fields: Any,
     ) -> list[RequestOutput]:
         """One conversation, or a list of them.
 
         `fields` are further fields of /v1/chat/completions, such as `tools` or `response_format`.
         """
-        messages = _plain(messages)
-        is_many = isinstance(messages, list) and all(isinstance(each, list) for each in messages)
-        conversations, bodies = messages if is_many else [messages], []
-        each = _each(sampling_params, len(conversations))
-        for conversation, sampling in zip(conversations, each, strict=True):
-            if (num_top := sampling.get("logprobs")) is not None:
-                sampling = sampling | {"logprobs": True, "top_logprobs": num_top}
-            bodies.append({**sampling, **respelt(fields), "messages": conversation})
-        return self._call(_reply_to(self._open, bodies, Service.chat, use_tqdm))
+        bodies = chat_bodies(messages, sampling_params, fields)
+        return self._replies(Service.chat, bodies, lora_request, use_tqdm)
+
+    def stream(
+        self,
+        prompt: Any,
+        sampling_params: SamplingParams | None = None,
+        *,
+        lora_request: Lora = None,
+        **fields: Any,
+    ) -> Stream:
+        """One prompt, or one list of messages -> what each step adds, for `for` or `async for`."""
+        prompt = plain(prompt)
+        is_chat = isinstance(prompt, list) and any(
+            isinstance(x, dict) and "role" in x for x in prompt
+        )
+        bodies = (chat_bodies if is_chat else completion_bodies)(prompt, sampling_params, fields)
+        if len(bodies) != 1:
+            raise RequestError("prompt", f"a stream takes one, not {len(bodies)}")
+        host, loras, body = self._open, self._loras, plain(bodies[0])
+
+        async def pieces() -> AsyncGenerator[RequestOutput, None]:
+            async with host.using():
+                service = await loras.service_for(lora_request)
+                reply = await (service.chat if is_chat else service.completion)(body)
+                outputs = Outputs(body.get("prompt", [None])[0], reply, service.engine.tokenizer)
+                async with contextlib.aclosing(reply.batches()) as batches:
+                    async for batch in batches:
+                        for update in batch:
+                            yield outputs.of([update])
+
+        return Stream(pieces(), self._loop, self)
 
     def embed(
         self, prompts: Any, *, use_tqdm: bool = True, **fields: Any
     ) -> list[PoolingRequestOutput[EmbeddingOutput]]:
         """Prompts are as in `generate`. `fields` are those of /v1/embeddings."""
-        inputs = [*map(_prompt, _as_many(prompts))]
+        inputs = [*map(prompt_of, as_many(prompts))]
         if not all(isinstance(each, str) or are_token_ids(each) for each in inputs):
             raise RequestError("prompts", "each must be a string or a list of token ids")
         found = self._call(_retrieve(self._open, Embedding, inputs, fields, use_tqdm))
@@ -112,7 +143,7 @@ class LLM:
         self, queries: Any, documents: Any, *, use_tqdm: bool = True, **fields: Any
     ) -> list[PoolingRequestOutput[ScoringOutput]]:
         """One query against each document, or as many queries as documents, pair by pair."""
-        queries, documents = _as_many(queries), _as_many(documents)
+        queries, documents = as_many(queries), as_many(documents)
         if not all(isinstance(each, str) for each in queries + documents):
             raise RequestError("documents", "they and the queries must be strings")
         if len(queries) not in (1, len(documents)):
@@ -140,8 +171,11 @@ class LLM:
 
         return self._call(decide(self._open))
 
+    def get_tokenizer(self) -> LLMTokenizer:
+        return LLMTokenizer(self._open.service)
+
     def update_weights(self, tree: Any) -> None:
-        """Replace the weights with arrays under the checkpoint's own names, flat or nested.
+        """Replace all or some weights with arrays under the checkpoint's names, in any pytree.
 
         It waits for calls in flight. A tree that does not fit raises a ValueError and changes none.
         """
@@ -149,16 +183,26 @@ class LLM:
         async def update(host: Host) -> None:
             async with host.alone():
                 core = cast(Core, host.service.generator.engine.core)
-                await asyncio.shield(asyncio.to_thread(core.update_weights, TreeTensors(tree)))
+                await asyncio.shield(asyncio.to_thread(core.update_weights, tree))
 
-        try:
-            self._call(update(self._open))
-        except StartError as error:
-            raise ValueError(str(error)) from None
+        self._call(update(self._open))
+
+    def sleep(self, level: int = 1) -> None:
+        """Free the KV cache. Level 2 also moves the weights to the host. It waits for calls."""
+        if level not in (1, 2):
+            raise ValueError(f"level must be 1 or 2, not {level!r}")
+        self._call(self._open.sleep(level))
+
+    def wake_up(self) -> None:
+        self._call(self._open.sleep(0))
+
+    def is_sleeping(self) -> bool:
+        return self._open.is_sleeping
 
     def close(self) -> None:
         """Release the device."""
         self._host = None
+        vars(self._loras).clear()  # it leads to the model
         self._release()
         gc.collect()
 
@@ -174,6 +218,12 @@ class LLM:
             raise EngineError("this LLM is closed")
         return self._host
 
+    def _replies(
+        self, prepare: Prepare, bodies: list[Json], lora: Loras, shown: bool
+    ) -> list[RequestOutput]:
+        loras = for_each_prompt(lora, len(bodies))
+        return self._call(_reply_to(self._open, self._loras, prepare, bodies, loras, shown))
+
     def _call(self, coroutine: Coroutine[Any, Any, T]) -> T:
         future = asyncio.run_coroutine_threadsafe(coroutine, self._loop)
         try:
@@ -184,8 +234,10 @@ class LLM:
 
 async def _reply_to(
     host: Host,
+    loaded: LoraRequests,
+    prepare: Prepare,
     bodies: list[Json],
-    prepare: Callable[[Service, Json], Awaitable[ChatReply | CompletionReply]],
+    loras: list[Lora],
     shown: bool,
 ) -> list[RequestOutput]:
     """Every request is checked before any runs, so that a bad one loses no work."""
@@ -194,14 +246,14 @@ async def _reply_to(
     async def run(index: int) -> None:
         reply, (prompt,) = replies.pop(index), bodies[index].get("prompt", [None])
         updates, tokenizer = await reply.collected(), service.engine.tokenizer
-        outputs[index] = request_output(prompt, updates, reply, tokenizer)
+        outputs[index] = Outputs(prompt, reply, tokenizer).of(updates)
         progress.update()
 
     async with host.using() as (service, _):
         replies = {}
         for index, body in enumerate(bodies):
             try:
-                replies[index] = await prepare(service, _plain(body))
+                replies[index] = await prepare(await loaded.service_for(loras[index]), plain(body))
             except RequestError as error:
                 error.add_note(f"The prompt's index is {index}.")
                 raise
@@ -216,7 +268,7 @@ async def _retrieve(
     host: Host, kind: type[Embedding] | type[Scoring], inputs: list[Any], fields: Json, shown: bool
 ) -> list[tuple[Any, list[int]]]:
     """-> each input's result and its ids. All are checked before any runs."""
-    options = parse(RetrievalFields, _plain(fields)).options
+    options = parse(RetrievalFields, plain(fields)).options
     found: list[tuple[Any, list[int]]] = []
     async with host.using() as (service, _):
         tasks: list[Any] = []
@@ -233,49 +285,6 @@ async def _retrieve(
                 found += zip((await task.run()).tolist(), ids, strict=True)
                 progress.update(len(ids))
     return found
-
-
-def _as_many(prompts: Any) -> list[Any]:
-    prompts = _plain(prompts)
-    return (
-        [prompts]
-        if not isinstance(prompts, list) or (prompts and isinstance(prompts[0], int))
-        else prompts
-    )
-
-
-def _each(sampling: Sampling, count: int) -> list[Json]:
-    if sampling is None or isinstance(sampling, SamplingParams):
-        return [_fields(sampling) if sampling else {}] * count
-    if len(sampling) != count:
-        raise RequestError("sampling_params", f"there are {len(sampling)} for {count} prompts")
-    return list(map(_fields, sampling))
-
-
-def _fields(params: SamplingParams) -> Json:
-    """`max_tokens=None` runs to the end of the window."""
-    return dataclasses.asdict(params) | ({"max_tokens": 2**62} if params.max_tokens is None else {})
-
-
-def _prompt(prompt: Any) -> Any:
-    if not isinstance(prompt, dict):
-        return prompt
-    if prompt.keys() not in ({"prompt"}, {"prompt_token_ids"}):
-        raise RequestError(
-            "prompt", "a dict must have prompt or prompt_token_ids, and nothing else"
-        )
-    return next(iter(prompt.values()))
-
-
-def _plain(value: Any) -> Any:
-    """As it would arrive over HTTP: tuples and arrays become lists."""
-
-    def listed(array: Any) -> Any:
-        if not hasattr(array, "tolist"):
-            raise TypeError(f"a request cannot hold a {type(array).__name__}")
-        return array.tolist()
-
-    return json.loads(json.dumps(value, default=listed))
 
 
 def _run(loop: asyncio.AbstractEventLoop) -> None:

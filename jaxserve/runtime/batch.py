@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxserve.config import NO_STATE, Limits
+from jaxserve.config import NO_ADAPTER, NO_STATE, Limits
 from jaxserve.runtime.uploads import NO_TOKEN, split, zeros_for
 from jaxserve.sampling.verifier import Chains
 from jaxserve.scheduling.chains import NO_DRAFT
@@ -33,6 +33,7 @@ class Batch(NamedTuple):
     slot: Any  # i32[R]
     states: Any  # i32[R, 4] for a hybrid model: the row's StateUse
     is_long: Any  # i32[R] under LongRoPE: 1 for a prefill of a long sequence
+    adapter: Any  # i32[R] with LoRA: the berth of the row's adapter, or NO_ADAPTER
 
 
 class BatchShape(NamedTuple):
@@ -46,7 +47,8 @@ class BatchShape(NamedTuple):
         rows = min(self.num_tokens, self.limits.max_num_seqs)
         states = (rows, len(StateUse._fields) if self.limits.num_states else 0)
         is_long = (rows if self.limits.max_short_tokens else 0,)
-        return [*[(self.num_tokens,)] * 3, *[(rows,)] * 3, states, is_long]
+        adapter = (rows if self.limits.has_adapters else 0,)
+        return [*[(self.num_tokens,)] * 3, *[(rows,)] * 3, states, is_long, adapter]
 
     def views(self, packed: Any) -> Batch:
         return Batch(*split(packed, self.field_shapes))
@@ -59,10 +61,14 @@ class BatchShape(NamedTuple):
             FROM_SLOT,
             self.limits.max_num_seqs,
         )
+        batch.adapter[:] = NO_ADAPTER
         return packed
 
-    def pack(self, plan: Plan, scratch: "Scratch") -> np.ndarray:
-        """With no rows it is a trial, whose tokens are real so that it takes a real step's time."""
+    def pack(self, plan: Plan, scratch: "Scratch", berths: np.ndarray | None = None) -> np.ndarray:
+        """With no rows it is a trial, whose tokens are real so that it takes a real step's time.
+
+        `berths` has that of each slot's adapter.
+        """
         batch = scratch.cleared(self)
         count, at = len(plan.decodes), plan.num_decode_tokens
         batch.token_ids[: at if plan else None] = FROM_SLOT if plan else 0
@@ -84,6 +90,9 @@ class BatchShape(NamedTuple):
                 batch.states[index] = states
             if sequence.is_long:
                 batch.is_long[index] = 1
+        if berths is not None and self.limits.has_adapters:
+            count += len(plan.prefills)
+            batch.adapter[:count] = berths[batch.slot[:count]]
         return scratch.copy()
 
 

@@ -18,6 +18,7 @@ from tqdm import tqdm
 
 from jaxserve.config import EngineConfig
 from jaxserve.cpu_kernels.library import TARGETS, NativeKernelsError, num_threads
+from jaxserve.jax_settings import own_settings
 from jaxserve.sharding import shape_on, sharding
 
 logger = logging.getLogger(__name__)
@@ -102,7 +103,8 @@ class Compiler:
         if self._needs_unbuilt_kernels(lowered):
             self.wait_for_kernels()
         logger.debug("Compiling %s for %s", program.name, variant)
-        return lowered.compile(self.options(program) or None)
+        with own_settings():
+            return lowered.compile(self.options(program) or None)
 
     def _needs_unbuilt_kernels(self, lowered: Lowered) -> bool:
         if self._native is None or (self._native.done() and self._native.result()):
@@ -192,11 +194,11 @@ class Stage:
         self._program = Program(compiler, _applier(type(module).__name__), module)
 
     def __call__(self, *args: Any) -> Any:
-        return self._program(_types(args), *args)
+        return self._program(types_of(args), *args)
 
     def compile_only(self, *args: Any) -> Any:
         """For shapes that would take long to run -> shapes that stand for the results."""
-        return self._program.prepare(_types(args), *args)
+        return self._program.prepare(types_of(args), *args)
 
 
 Call = Callable[..., Any]  # `operator.call`, or `Stage.compile_only` in its place
@@ -211,6 +213,7 @@ def _applier(name: str) -> Callable[..., Any]:
     return apply
 
 
-def _types(args: tuple[Any, ...]) -> Hashable:
-    leaves, structure = jax.tree.flatten(args)
-    return structure, *((leaf.shape, leaf.dtype) for leaf in leaves)
+def types_of(tree: Any) -> Any:
+    """Its structure, and each array's shape and dtype: all that a program depends on."""
+    leaves, structure = jax.tree.flatten(tree)
+    return structure, tuple((leaf.shape, leaf.dtype) for leaf in leaves)

@@ -11,6 +11,7 @@ from jaxserve.models.linear import Dense, Transposed
 from jaxserve.models.operations import Operations
 from jaxserve.models.weights import Params
 from jaxserve.runtime import programs
+from jaxserve.runtime.adapter_bank import AdapterBank
 from jaxserve.runtime.batch import BatchShape, NodesShape, Scratch
 from jaxserve.runtime.compiler import Compiler, Program
 from jaxserve.runtime.pictures import PictureEncoder, Span
@@ -19,6 +20,7 @@ from jaxserve.runtime.staging import Staging
 from jaxserve.runtime.state import SlotView, allocate, model_state_shapes
 from jaxserve.scheduling.buckets import Buckets
 from jaxserve.scheduling.plan import Plan
+from jaxserve.scheduling.slots import Slots
 from jaxserve.sharding import shape_on
 
 
@@ -31,8 +33,10 @@ class PlacedModel:
         model: Model,
         limits: Limits,
         encoder: PictureEncoder | None = None,
+        bank: AdapterBank | None = None,
     ) -> None:
         self.compiler = compiler
+        self.bank = bank
         self.encoder = encoder
         self.model = model
         self.params: Params = {}
@@ -51,11 +55,11 @@ class PlacedModel:
         self._head = Program(compiler, programs.head, model, self.nodes_shape, donate=(0,))
 
     @property
-    def head_params(self) -> Params:
-        """Only the output head's weights, since every argument of a jitted call costs host time."""
-        if "target" in self.params:
-            return {"target": {"head": self.params["target"]["head"]}}
-        return {"head": self.params["head"]}
+    def head_inputs(self) -> programs.HeadInputs:
+        params = {"head": self.params.get("target", self.params)["head"]}
+        params = {"target": params} if "target" in self.params else params
+        bank = self.bank and {"head": self.bank.params["head"]}
+        return programs.HeadInputs(params, self.state.hidden, self.state.adapter, bank)
 
     def allocate(self) -> None:
         self.state, self.logits = allocate(self._shapes)
@@ -65,23 +69,26 @@ class PlacedModel:
         self.state, self.logits = self._shapes
 
     def forward(
-        self, plan: Plan, slots: SlotView, at_least: int = 0, shifts: np.ndarray | None = None
+        self, plan: Plan, slots: SlotView, at_least: int = 0, columns: Slots | None = None
     ) -> Array:
         """-> the hidden states, which stay in `state` until the next call.
 
-        `shifts` holds each slot's `position_shift`, for a model that reads pictures.
+        `columns` is for a model that reads pictures or has adapters.
         """
         shape = BatchShape(self.token_buckets.pad(max(plan.num_tokens, at_least)), self.limits)
         pictures = None
-        if self.encoder and shifts is not None:
+        if self.encoder and columns:
             spans = [
                 Span(each.sequence.request.pictures, each.start, each.num_tokens)
                 for each in plan.prefills
             ]
-            leading = shifts[plan.decodes].repeat(plan.decode_tokens)
+            leading = columns.position_shift[plan.decodes].repeat(plan.decode_tokens)
             pictures = self.encoder.inputs(spans, shape.num_tokens, leading)
-        packed = self._batches.put(shape.pack(plan, self._scratch))
-        self.state = self._forward(shape, self.state, self.params, slots, packed, pictures)
+        packed = self._batches.put(
+            shape.pack(plan, self._scratch, columns.berth if columns else None)
+        )
+        bank = self.bank and self.bank.params
+        self.state = self._forward(shape, self.state, self.params, slots, packed, pictures, bank)
         return self.state.hidden
 
     def head(self, plan: Plan, at_least: int = 0, wants: np.ndarray | None = None) -> Uploaded:
@@ -91,7 +98,7 @@ class PlacedModel:
             self.node_buckets.pad(max(plan.num_nodes, at_least)),
             self._nodes.put(packed),
         )
-        self.logits = self._head(count, self.logits, self.head_params, self.state.hidden, staged)
+        self.logits = self._head(count, self.logits, self.head_inputs, staged)
         return Uploaded(staged, count, num_wanting)
 
 

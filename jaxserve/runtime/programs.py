@@ -1,13 +1,14 @@
 """The model's jitted functions. Weights and state come in as arguments; new state goes out."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 
-from jaxserve.config import PAGE_TOKENS, Limits
+from jaxserve.config import NO_ADAPTER, PAGE_TOKENS, Limits
 from jaxserve.models.block_drafter import Model
 from jaxserve.models.decoder import Pictures
+from jaxserve.models.low_rank import with_adapters
 from jaxserve.models.recurrence import RecurrentRows
 from jaxserve.models.views import CacheView, StepView
 from jaxserve.models.weights import Params
@@ -32,6 +33,7 @@ def forward(
     slots: SlotView,
     packed: Array,
     pictures: Pictures | None,
+    bank: Any = None,
 ) -> ModelState:
     batch = shape.views(packed)
     row, view = locate(shape.limits, batch, slots)
@@ -39,10 +41,14 @@ def forward(
     token_ids = decode_drafts(batch.token_ids, slots.drafts, slot)
     newest = slots.last_token.at[slot].get(mode="clip")
     token_ids = jnp.where(batch.token_ids == FROM_SLOT, newest, token_ids)
+    if state.adapter is not None:
+        adapter = jnp.where(view.whole.is_live, batch.adapter[row], NO_ADAPTER)
+        params = with_adapters(params, bank, adapter, model.ops.add_low_rank)
+        state = state._replace(adapter=state.adapter.at[: len(row)].set(adapter))
     inputs = token_ids, state.pools, view, pictures
     outputs: Any = model.apply({"params": params}, *inputs)
     hidden, pools = outputs
-    return ModelState(pools, state.hidden.at[: len(hidden)].set(hidden))
+    return state._replace(pools=pools, hidden=state.hidden.at[: len(hidden)].set(hidden))
 
 
 def locate(limits: Limits, batch: Batch, slots: SlotView) -> tuple[Array, StepView]:
@@ -91,25 +97,31 @@ def in_pool(page_table: Array, slot: Array, position: Array) -> Array:
     return page * PAGE_TOKENS + position % PAGE_TOKENS
 
 
+class HeadInputs(NamedTuple):
+    """Only what the output head reads, since every argument of a jitted call costs host time."""
+
+    params: Params
+    hidden: Array
+    adapter: Array | None
+    bank: Any
+
+
 def head(
-    model: Model,
-    shape: NodesShape,
-    count: int,
-    logits: Array,
-    params: Params,
-    hidden: Array,
-    packed: Array,
+    model: Model, shape: NodesShape, count: int, logits: Array, inputs: HeadInputs, packed: Array
 ) -> Array:
     """Only nodes reach the vocabulary. They fill the first `count` rows of `logits`."""
-    own = hidden.at[shape.views(packed, count).token].get(mode="fill", fill_value=0)
-    return logits.at[:count].set(_logits(model, params, own))
+    return logits.at[:count].set(_logits(model, inputs, shape.views(packed, count).token))
 
 
-def score(model: Model, _: None, params: Params, hidden: Array, targets: Array) -> Download:
+def score(model: Model, _: None, inputs: HeadInputs, targets: Array) -> Download:
     """targets: i32[2, R], indices into the step's tokens, and the ids that follow them."""
-    logits = _logits(model, params, hidden.at[targets[0]].get(mode="fill", fill_value=0))
-    return Download.of(scores.score(model.ops, logits, targets[1]))
+    return Download.of(scores.score(model.ops, _logits(model, inputs, targets[0]), targets[1]))
 
 
-def _logits(model: Model, params: Params, hidden: Array) -> Any:
-    return model.apply({"params": params}, hidden, method="logits")
+def _logits(model: Model, inputs: HeadInputs, tokens: Array) -> Any:
+    params, hidden, adapter, bank = inputs
+    if adapter is not None:
+        own = adapter.at[tokens].get(mode="fill", fill_value=NO_ADAPTER)
+        params = with_adapters(params, bank, own, model.ops.add_low_rank)
+    own = hidden.at[tokens].get(mode="fill", fill_value=0)
+    return model.apply({"params": params}, own, method="logits")

@@ -13,6 +13,7 @@ from jaxserve.config import Limits, pages_for
 from jaxserve.messages import Failure, Logprobs
 from jaxserve.models.block_drafter import Model
 from jaxserve.runtime import programs
+from jaxserve.runtime.adapter_bank import AdapterBank
 from jaxserve.runtime.admission import Admitted
 from jaxserve.runtime.batch import Work
 from jaxserve.runtime.compiler import Compiler, Program
@@ -64,8 +65,9 @@ class Runner(PlacedModel):
         limits: Limits,
         scheduler: Scheduler,
         encoder: PictureEncoder | None,
+        bank: AdapterBank | None = None,
     ) -> None:
-        super().__init__(compiler, model, limits, encoder)
+        super().__init__(compiler, model, limits, encoder, bank)
         self._slots, self._windows = scheduler.slots, scheduler.windows
         self.sampler = Sampler(compiler, self.ops, limits, model.arch.vocab_size)
         table = limits.max_num_seqs, pages_for(limits.max_model_len)
@@ -152,6 +154,8 @@ class Runner(PlacedModel):
         )
         for count in self.sampler.buckets.lengths:
             yield Trial(functools.partial(self._try_all_work, count))
+        if self.bank:
+            yield Trial(self.bank.prepare)
         yield Trial(lambda: self.sampler.admit([]))
         yield Trial(lambda: self._write_table(0, np.full((3, 1), NO_TOKEN)))
         yield Trial(lambda: self._score(np.zeros((2, 1), np.int32)))
@@ -170,7 +174,7 @@ class Runner(PlacedModel):
             self._page_tables[kind] = self._write_pages(None, self._page_tables[kind], block)
 
     def _run(self, plan: Plan, at_least: int = 0) -> Array:
-        return self.forward(plan, self.slot_view(), at_least, self._slots.position_shift)
+        return self.forward(plan, self.slot_view(), at_least, self._slots)
 
     def _sample(self, nodes: Uploaded) -> Sampled:
         self.logits, sampled = self.sampler.run(self.logits, nodes)
@@ -182,7 +186,7 @@ class Runner(PlacedModel):
 
     def _score(self, targets: Any) -> list[Download]:
         return [
-            self._score_block(None, self.head_params, self.state.hidden, block).start()
+            self._score_block(None, self.head_inputs, block).start()
             for block in (() if targets is None else in_blocks(targets, SCORE_ROWS))
         ]
 

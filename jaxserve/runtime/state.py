@@ -22,6 +22,7 @@ from jaxserve.sharding import shape_on
 class ModelState(NamedTuple):
     pools: list[Any]  # for each layer its KV, [2, J, N, P, D], its DeltaCache, or None
     hidden: Array  # f32[max T, E], the last step's output; one shape, whatever that step's bucket
+    adapter: Array | None = None  # i32[max T] with LoRA, the berth of each of those tokens
 
 
 class SlotView(NamedTuple):
@@ -60,7 +61,14 @@ def table_of(layer: LayerSpec, limits: Limits) -> int:
 def drafting_limits(limits: Limits, arch: Architecture) -> Limits:
     """A drafter's own. Its KV lies in whole pages, and a hybrid has two states for each slot."""
     num_states = 2 * limits.max_num_seqs if arch.delta else 0
-    return replace(limits, max_drafts=0, num_chains=1, num_states=num_states, sliding_window=0)
+    return replace(
+        limits,
+        max_drafts=0,
+        num_chains=1,
+        num_states=num_states,
+        sliding_window=0,
+        has_adapters=False,
+    )
 
 
 def model_state_shapes(model: Model, limits: Limits) -> ModelState:
@@ -70,7 +78,8 @@ def model_state_shapes(model: Model, limits: Limits) -> ModelState:
         pools += pool_shapes(arch, drafting_limits(limits, arch), dtype, is_fp8)
     pools = jax.tree.map(lambda pool: shape_on(mesh, pool.shape, pool.dtype, POOL_HEAD_AXIS), pools)
     hidden = (limits.max_num_batched_tokens, model.arch.hidden_size)
-    return ModelState(pools, shape_on(mesh, hidden, jnp.float32))
+    adapter = shape_on(mesh, hidden[:1], jnp.int32) if limits.has_adapters else None
+    return ModelState(pools, shape_on(mesh, hidden, jnp.float32), adapter)
 
 
 def slot_shapes(vocab_size: int, limits: Limits, mesh: Mesh) -> SamplerState:

@@ -50,7 +50,10 @@ def num_compilations() -> int:
 
 
 def enable_compile_cache() -> None:
-    """Keep compiled programs on disk, where JAX_COMPILATION_CACHE_DIR says or in ~/.cache."""
+    """Keep compiled programs on disk, where JAX_COMPILATION_CACHE_DIR says or in ~/.cache.
+
+    It changes the whole process, so the commands call it and the library does not.
+    """
     if not jax.config.values["jax_compilation_cache_dir"]:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder()))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
@@ -112,7 +115,7 @@ def warm_up(
         time.monotonic() - started,
         new[_BUILT] - new[_READ_FROM_DISK],
         new[_READ_FROM_DISK],
-        jax.config.values["jax_compilation_cache_dir"],
+        jax.config.values["jax_compilation_cache_dir"] or "no cache",
     )
 
 

@@ -5,7 +5,7 @@ from collections import defaultdict
 
 import numpy as np
 
-from jaxserve.config import NO_STATE, PAGE_TOKENS
+from jaxserve.config import NO_ADAPTER, NO_STATE, PAGE_TOKENS
 from jaxserve.request import Request
 from jaxserve.scheduling.pages import page_key
 from jaxserve.text.watch import Watch
@@ -26,6 +26,8 @@ class Prompt:
         self.token_ids = np.array(request.prompt_ids, np.int32)
         self._digests: dict[int, bytes] = defaultdict(bytes)  # every picture has the same token ids
         self._digests[0] = request.cache_key
+        if request.adapter_id:
+            self._digests[0] += request.adapter_id.to_bytes(8)
         for start, picture in request.pictures:
             self._digests[start // PAGE_TOKENS] += picture.digest
         self.page_keys: list[bytes] = []
@@ -53,6 +55,7 @@ class Sequence:
         self.token_ids = self._prompt.token_ids
         self.num_cached_tokens: int | None = None  # the prefix hit at first admission
         self.num_scored = 0  # prompt positions whose logits have been asked for
+        self.berth = NO_ADAPTER  # where its adapter lies on the device
         self.is_finished = False
         self.is_held = False  # it sits out until its mask or its pictures are ready
         self.is_long = False  # for LongRoPE; settled whenever it starts to wait

@@ -44,6 +44,7 @@ class Slots:
         self.longest = column()  # tokens at the end of its budget, the prompt included
         self.position_shift = column()  # pictures take fewer positions than tokens
         self.wants_logprobs = column(bool)
+        self.berth = column()  # of its adapter
 
     def take(self, sequence: Sequence) -> int:
         slot, request = self.free.pop(), sequence.request
@@ -57,6 +58,7 @@ class Slots:
         self.is_finished[slot], self.is_held[slot], self.may_draft[slot] = False, False, True
         self.request_id[slot] = sequence.request_id
         self.longest[slot] = sequence.num_prompt_tokens + request.max_tokens
+        self.berth[slot] = sequence.berth
         pictures = [placed.picture for placed in request.pictures]
         self.position_shift[slot] = sum(max(each.grid) - each.num_tokens for each in pictures)
         if sequence.watch:

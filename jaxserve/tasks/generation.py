@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import copy
 import dataclasses
 import hashlib
 import random
@@ -17,6 +18,7 @@ from jaxserve.request import (
     MAX_PROMPT_TOKENS,
     MAX_REPLY_VALUES,
     NO_STRUCTURE,
+    Adapter,
     Placed,
     Request,
     SamplingParams,
@@ -45,6 +47,13 @@ class Generator:
         self._cuts_to_window = cuts_to_window or engine.config.clamp_max_tokens
         self.engine = engine
         self._seeds = random.Random(engine.config.seed)
+        self.model_name, self._adapter_id = engine.model_name, 0
+
+    def with_adapter(self, adapter: Adapter) -> "Generator":
+        """One that draws on the same seeds."""
+        own = copy.copy(self)
+        own.model_name, own._adapter_id = adapter.name, adapter.id
+        return own
 
     def prepare(
         self,
@@ -99,6 +108,7 @@ class Generator:
                         structure,
                         pictures,
                         cache_key=cache_key,
+                        adapter_id=self._adapter_id,
                     )
                 )
         return requests

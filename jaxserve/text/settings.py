@@ -48,8 +48,7 @@ def read_text_settings(
     tokenizer_config = read_json(folder / "tokenizer_config.json")
     added = tokenizer_config.get("added_tokens_decoder")
     tokenizer = Tokenizer(path if path.exists() else None, added=added)
-    special = _special_tokens(read_json(folder / "special_tokens_map.json"))
-    special |= _special_tokens(tokenizer_config)
+    special = read_special_tokens(folder)
     generation = read_json(folder / "generation_config.json")
 
     listed = generation.get("eos_token_id")
@@ -79,6 +78,15 @@ def read_text_settings(
         sampling_defaults=_sampling_defaults(generation, vocab_size),
         default_max_tokens=generation.get("max_new_tokens"),
     )
+
+
+def read_special_tokens(folder: Path) -> dict[str, str]:
+    files = "special_tokens_map.json", "tokenizer_config.json"
+    return {
+        key: token
+        for name in files
+        for key, token in _special_tokens(read_json(folder / name)).items()
+    }
 
 
 def _special_tokens(settings: Mapping[str, Any]) -> dict[str, str]:

@@ -124,6 +124,14 @@ class Tokenizer:
     def token_id(self, token: str) -> int | None:
         return self._backend.token_to_id(token) if self._backend else None
 
+    def token(self, token_id: int) -> str | None:
+        """As the vocabulary spells it."""
+        return self._backend.id_to_token(token_id) if self._backend else None
+
+    @property
+    def num_tokens(self) -> int:
+        return len(self._pieces)
+
     def added_token_id(self, token: str) -> int | None:
         return self._added_ids.get(token)
 

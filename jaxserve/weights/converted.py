@@ -5,9 +5,6 @@ and the mesh, and stay free to change. Format 2 adds quantised tensors: the reco
 each, and its arrays are stored as NAME.codes, NAME.scale and so on. Without any, it is format 1.
 """
 
-import os
-import shutil
-import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +12,7 @@ import jax
 import numpy as np
 
 from jaxserve.errors import StartError
+from jaxserve.weights.folders import new_folder
 from jaxserve.weights.packing import Reordered
 from jaxserve.weights.source import read_json
 from jaxserve.weights.tensors import Shape, StoredTensors, check_shape
@@ -115,24 +113,7 @@ def flatten(tensors: dict[str, Any]) -> tuple[dict[str, np.ndarray], dict[str, A
 
 
 def write_folder(output: Path, files: dict[str, Path | bytes], tensors: dict[str, Any]) -> None:
-    """The folder appears whole, or not at all."""
-    try:
-        output.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(".partial", f".{output.name}.", output.parent) as scratch:
-            folder = Path(scratch).resolve() / "checkpoint"
-            folder.mkdir()
-            for name, content in files.items():
-                if isinstance(content, Path):
-                    (folder / name).parent.mkdir(exist_ok=True)
-                    shutil.copyfile(content, folder / name)
-                else:
-                    (folder / name).write_bytes(content)
-            _orbax().PyTreeCheckpointer().save(folder / WEIGHTS_FOLDER, tensors)
-            for marker in folder.glob("*/commit_success.txt"):
-                marker.write_bytes(b"")  # it names this scratch folder
-            for path in filter(Path.is_file, folder.rglob("*")):
-                with path.open("rb") as file:
-                    os.fsync(file.fileno())
-            folder.rename(output)
-    except (OSError, ValueError) as error:  # Orbax's storage reports a full disk as a ValueError
-        raise StartError(f"cannot write {output}: {error!s:.300}") from error
+    with new_folder(output, files) as folder:
+        _orbax().PyTreeCheckpointer().save(folder / WEIGHTS_FOLDER, tensors)
+        for marker in folder.glob("*/commit_success.txt"):
+            marker.write_bytes(b"")  # it names the scratch folder

@@ -26,24 +26,23 @@ class ExpertStacks:
         self._counts = Counter(
             _ONE_EXPERT.sub("", name) for name in names if _ONE_EXPERT.search(name)
         )
-        bare = filter(None, map(_BARE.fullmatch, names))
-        self._bare = {f"{each[1]}.{'bias' if each[2] else 'weight'}": each[0] for each in bare}
+        self._bare = {stacked_name(name): name for name in names if _BARE.fullmatch(name)}
         self._transposed = {name for name, own in self._bare.items() if f"{own}_bias" in names}
-        self._names = {_ONE_EXPERT.sub("", name) for name in names - {*self._bare.values()}}
+        self._names = set(map(stacked_name, names))
 
     def names(self) -> set[str]:
-        return self._names | self._bare.keys()
+        return self._names
 
     def shape(self, name: str) -> Shape:
         if name in self._counts:
-            return self._counts[name], *self._tensors.shape(_one(name, 0))
+            return self._counts[name], *self._tensors.shape(one_expert(name, 0))
         return self._turned(name, self._tensors.shape(self._bare.get(name, name)))
 
     def describe(self, name: str, shape: Shape) -> Any:
         """Of experts that are stored apart, it looks at the first alone."""
         if name in self._counts:
             check_shape(name, (self._counts[name], *shape[1:]), shape, "")
-            first = self._tensors.describe(_one(name, 0), shape[1:])
+            first = self._tensors.describe(one_expert(name, 0), shape[1:])
             return jax.tree.map(
                 lambda x: jax.ShapeDtypeStruct((shape[0], *x.shape), x.dtype), first
             )
@@ -58,10 +57,10 @@ class ExpertStacks:
             )
         whole = jax.tree.map(lambda x: np.empty(x.shape, x.dtype), self.describe(name, shape))
         for index in range(shape[0]):
-            own = self._tensors.read(_one(name, index), shape[1:])
+            own = self._tensors.read(one_expert(name, index), shape[1:])
             if _form(own, 0) != _form(whole, 1):
                 raise StartError(
-                    f"tensor {_one(name, index)} is not of the same type as expert 0's"
+                    f"tensor {one_expert(name, index)} is not of the same type as expert 0's"
                 )
             for array, part in zip(jax.tree.leaves(whole), jax.tree.leaves(own), strict=True):
                 array[index] = part
@@ -71,7 +70,14 @@ class ExpertStacks:
         return (*shape[:1], *shape[:0:-1]) if name in self._transposed else shape
 
 
-def _one(name: str, index: int) -> str:
+def stacked_name(name: str) -> str:
+    """From a stored name to the one that `ExpertStacks` offers."""
+    if bare := _BARE.fullmatch(name):
+        return f"{bare[1]}.{'bias' if bare[2] else 'weight'}"
+    return _ONE_EXPERT.sub("", name)
+
+
+def one_expert(name: str, index: int) -> str:
     return name.replace(".experts.", f".experts.{index}.")
 
 

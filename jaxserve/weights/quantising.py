@@ -4,6 +4,7 @@ import re
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxserve.weights.packing import (
@@ -48,11 +49,17 @@ class QuantisingTensors:
 
     def _kind_for(self, name: str, shape: Shape, source: Any) -> str | None:
         """A matrix that has no more bits than that stays as it is."""
-        kind = "int8" if _TABLE.search(name) else self._kind if _PROJECTION.search(name) else None
-        if not kind or len(shape) < 2 or shape[-1] % RUN:
-            return None
-        matrix = _matrix(source)
-        return None if isinstance(matrix, Quantised) and matrix.bits <= BITS[kind] else kind
+        kind, matrix = kind_for(name, shape, self._kind), _matrix(source)
+        return (
+            None if kind and isinstance(matrix, Quantised) and matrix.bits <= BITS[kind] else kind
+        )
+
+
+def kind_for(name: str, shape: Shape, asked: str | None) -> str | None:
+    """What a tensor of floats becomes under `--quantization`."""
+    if not asked or len(shape) < 2 or shape[-1] % RUN:
+        return None
+    return "int8" if _TABLE.search(name) else asked if _PROJECTION.search(name) else None
 
 
 def _matrix(source: Any) -> Any:
@@ -66,7 +73,9 @@ def _like(source: Any, matrix: Any) -> Any:
 def _maker(kind: str, source: Any) -> MakeRows:
     def make(rows: slice) -> Quantised:
         part = jax.tree.map(lambda array: array[rows], source)
-        return quantise(kind, _dequantise(part) if isinstance(part, Quantised) else part)
+        return quantise(
+            kind, np.asarray(_dequantise(part) if isinstance(part, Quantised) else part)
+        )
 
     return make
 
@@ -76,23 +85,32 @@ _dequantise = jax.jit(dequantise)
 
 @np.errstate(invalid="ignore", over="ignore")  # a value that is no number spoils its scale
 def quantise(kind: str, values: Any) -> Quantised:
-    """[n, in] -> fp8 with a scale for each row, or integers with one for each run."""
-    values = np.asarray(values).astype(np.float32)
+    """[n, in] -> fp8 with a scale for each row, or integers with one for each run.
+
+    It gives the same codes on the host, for a NumPy array, as in a program.
+    """
+    xp: Any = np if isinstance(values, np.ndarray) else jnp
+    values = values.astype(np.float32)
+
+    def held(array: Any) -> Any:
+        """Or XLA would skip a rounding, and multiply by a reciprocal where we divide."""
+        return array if xp is np else jax.lax.optimization_barrier(array)
+
+    def over(array: Any, divisor: Any) -> Any:
+        divisor = xp.where(divisor == 0, 1, divisor).astype(np.float32)
+        return array / held(xp.broadcast_to(divisor, array.shape))
+
     if kind == "fp8":
-        scale = np.abs(values).max(axis=1, keepdims=True) / np.float32(fp8.LARGEST)
-        steps = np.clip(values / _or_one(scale), -fp8.LARGEST, fp8.LARGEST)
-        return pack(kind, steps.astype(E4M3).view(np.uint8), scale=scale)
+        scale = over(abs(values).max(axis=1, keepdims=True), fp8.LARGEST)
+        steps = over(values, scale).clip(-fp8.LARGEST, fp8.LARGEST)
+        codes: Any = steps.astype(E4M3).view(np.uint8) if xp is np else fp8.narrow(steps)
+        return pack(kind, codes, scale=scale)
     runs = values.reshape(len(values), -1, RUN)
-    lanes = np.ascontiguousarray(np.moveaxis(runs, 2, 0))  # NumPy reduces a short last axis slowly
+    lanes = xp.moveaxis(runs, 2, 0).copy()  # NumPy reduces a short last axis slowly
     low, high = lanes.min(axis=0, initial=0), lanes.max(axis=0, initial=0)
-    scale = (np.maximum(high, -low) / 127 if kind == "int8" else (high - low) / 15).astype(
-        np.float16
-    )
-    zero = None if kind == "int8" else np.rint(-low / _or_one(scale)).clip(0, 15).astype(np.uint8)
-    steps = np.rint(runs / _or_one(scale)[:, :, None]) + (128 if zero is None else zero[:, :, None])
+    span = over(xp.maximum(high, -low), 127) if kind == "int8" else over(high - low, 15)
+    scale = held(span.astype(np.float16))
+    zero = None if kind == "int8" else xp.rint(over(-low, scale)).clip(0, 15).astype(np.uint8)
+    steps = xp.rint(over(runs, scale[:, :, None])) + (128 if zero is None else zero[:, :, None])
     codes = steps.clip(0, (1 << BITS[kind]) - 1).astype(np.uint8).reshape(values.shape)
     return pack(kind, codes, scale=scale, zero=zero)
-
-
-def _or_one(scale: np.ndarray) -> np.ndarray:
-    return np.where(scale == 0, 1, scale).astype(np.float32)

@@ -1,4 +1,4 @@
-"""Named tensors, read one at a time: from safetensors files, from memory, or made up."""
+"""Named tensors, read one at a time: from safetensors files, or made up."""
 
 import abc
 import json
@@ -31,13 +31,15 @@ _CODES = {
 _TOKEN_MAPS = ("d2t", "t2d")  # between a drafter's vocabulary and its target's
 
 
-class Tensors(Protocol):
+class Named(Protocol):
+    def names(self) -> set[str]: ...
+
+
+class Tensors(Named, Protocol):
     """Any thread may read. A tensor that is missing or of another shape is refused.
 
     A tensor is an array of floats or a `Quantised`, and either may be `Reordered`.
     """
-
-    def names(self) -> set[str]: ...
 
     def describe(self, name: str, shape: Shape) -> Any:
         """What `read` would give, with shapes in place of its arrays."""
@@ -165,31 +167,6 @@ def _damage(path: Path, error: Exception) -> str:
     except (OSError, ValueError, LookupError, TypeError, AttributeError):
         return f"is truncated or is not a safetensors file ({error})"
     return f"is truncated in tensor {name}; download or copy it again"
-
-
-class TreeTensors:
-    """Arrays in memory, under their published names. Nested keys are joined by dots."""
-
-    def __init__(self, tree: Any) -> None:
-        self._arrays = {
-            jax.tree_util.keystr(path, simple=True, separator="."): array
-            for path, array in jax.tree.leaves_with_path(tree)
-        }
-
-    def names(self) -> set[str]:
-        return set(self._arrays)
-
-    def describe(self, name: str, shape: Shape) -> Any:
-        array = self._arrays.get(name)
-        check_shape(name, None if array is None else np.shape(array), shape, "the tree")
-        dtype = (array if isinstance(array, jax.Array) else np.asarray(array)).dtype
-        if dtype.name not in ("bfloat16", "float16", "float32", "float64"):
-            raise StartError(f"tensor {name} is {dtype}, which is not supported")
-        return jax.ShapeDtypeStruct(shape, np.float32 if dtype == np.float64 else dtype)
-
-    def read(self, name: str, shape: Shape) -> np.ndarray:
-        dtype = self.describe(name, shape).dtype
-        return np.asarray(self._arrays[name], dtype)
 
 
 class FiniteTensors:

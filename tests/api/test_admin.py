@@ -173,7 +173,7 @@ def test_a_failure_while_moving_the_old_weights_leaves_them_serving(tmp_path):
 
     with few_programs(), Served(start_engine(draft=str(TINY)), enable_admin=True) as server:
         old = logprob(server.json("/v1/completions", BODY))
-        last = jax.tree.leaves(server.engine.core.engine.holders[-1].params)[-1]
+        last = jax.tree.leaves(server.engine.core.engine.residence.holders[-1].params)[-1]
         with mock.patch.object(jax, "device_get", device_get):
             status, text = server.send(LOAD, {"model": str(TINY)})
         assert (status, "the host is full" in text) == (400, True)

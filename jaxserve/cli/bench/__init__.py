@@ -65,6 +65,9 @@ def run(args: argparse.Namespace) -> int:
     if args.mode == "http":
         http.run(args)
         return 0
+    from jaxserve.runtime.warmup import enable_compile_cache
+
+    enable_compile_cache()
     has_failed = False
     for heading, results in _host_tables(args) if args.mode == "host" else _device_tables(args):
         if not args.json:

@@ -1,0 +1,114 @@
+// Add each token's LoRA product to a matmul's result. Tokens of one adapter share its reading.
+#pragma once
+
+#include <algorithm>
+#include <vector>
+
+#include "vectors.h"
+#include "workers.h"
+
+namespace {
+
+constexpr int kTeam = 4;                         // tokens in a task
+constexpr int kAbreast = kLanes == 16 ? 4 : 2;  // sums for each token; it divides the highest rank
+
+struct Team {
+  int adapter, count, tokens[kTeam];
+};
+
+// A token's sums run in the same order in a team of any size, so its neighbours do not matter.
+struct LowRank {
+  float* out;              // [tokens, width]
+  const float* x;          // [tokens, depth]
+  const int32_t* adapter;  // [tokens], negative for none
+  const float* down;       // [adapters, parts, max_rank, depth]
+  const float* up;         // [adapters, max_rank, width]
+  const int32_t* ranks;    // [adapters, parts]
+  const int32_t* runs;     // [num_runs, 2]: the end of some outputs, and their part
+  int64_t parts, max_rank, depth, width, num_runs;
+
+  void Run(int64_t num_tokens, int64_t num_adapters) const {
+    std::vector<Team> teams;
+    std::vector<int> open(num_adapters, -1);
+    for (int token = 0; token < num_tokens; ++token) {
+      const int own = adapter[token];
+      if (own < 0 || !*std::max_element(ranks + own * parts, ranks + (own + 1) * parts)) continue;
+      if (open[own] < 0 || teams[open[own]].count == kTeam)
+        open[own] = teams.size(), teams.push_back({own, 0});
+      Team& team = teams[open[own]];
+      team.tokens[team.count++] = token;
+    }
+    if (teams.size()) workers->Run(teams.size(), [&](int64_t at) { Add<kTeam>(teams[at]); });
+  }
+
+  template <int kCount>
+  void Add(const Team& team) const {
+    if constexpr (kCount > 1)
+      if (team.count < kCount) return Add<kCount - 1>(team);
+    thread_local std::vector<float> scratch;
+    scratch.resize(parts * max_rank * kCount);
+    float* narrow = scratch.data();  // [parts, max_rank, kCount]
+    const int32_t* own_ranks = ranks + team.adapter * parts;
+    for (int64_t part = 0; part < parts; ++part)
+      for (int64_t k = part * max_rank; k < part * max_rank + own_ranks[part]; k += kAbreast)
+        Narrow<kCount>(team, down + (team.adapter * parts * max_rank + k) * depth,
+                       narrow + k * kCount);
+    for (int64_t run = 0, at = 0; run < num_runs; ++run) {
+      const int64_t end = runs[2 * run], part = runs[2 * run + 1], rank = own_ranks[part];
+      const float* own = narrow + part * max_rank * kCount;
+      for (; at + kAbreast * kLanes <= end; at += kAbreast * kLanes)
+        Widen<kCount, kAbreast, Floats>(team, own, rank, at);
+      for (; at + kLanes <= end; at += kLanes) Widen<kCount, 1, Floats>(team, own, rank, at);
+      for (; at < end; ++at) Widen<kCount, 1, float>(team, own, rank, at);
+    }
+  }
+
+  // kAbreast lines of `down` -> [kAbreast, kCount].
+  template <int kCount>
+  void Narrow(const Team& team, const float* lines, float* narrow) const {
+    Floats sums[kAbreast][kCount] = {};
+    const int64_t whole = depth / kLanes * kLanes;
+    for (int64_t i = 0; i < whole; i += kLanes) UNROLL
+    for (int k = 0; k < kAbreast; ++k) {
+      __builtin_prefetch(lines + (kAbreast + k) * depth + i);
+      const Floats weights = Load<Floats>(lines + k * depth + i);
+      UNROLL
+      for (int t = 0; t < kCount; ++t)
+        sums[k][t] += weights * Load<Floats>(x + team.tokens[t] * depth + i);
+    }
+    UNROLL
+    for (int k = 0; k < kAbreast; ++k) UNROLL
+    for (int t = 0; t < kCount; ++t) {
+      const Floats lanes = sums[k][t];
+      float sum = 0;
+      for (int lane = 0; lane < kLanes; ++lane) sum += lanes[lane];
+      for (int64_t i = whole; i < depth; ++i)
+        sum += lines[k * depth + i] * x[team.tokens[t] * depth + i];
+      narrow[k * kCount + t] = sum;
+    }
+  }
+
+  // kItems vectors or single outputs, from output `at` on.
+  template <int kCount, int kItems, typename Item>
+  void Widen(const Team& team, const float* narrow, int64_t rank, int64_t at) const {
+    constexpr int kStep = sizeof(Item) / sizeof(float);
+    const float* line = up + team.adapter * max_rank * width + at;
+    Item sums[kItems][kCount] = {};
+    for (int64_t k = 0; k < rank; ++k, line += width) UNROLL
+    for (int i = 0; i < kItems; ++i) {
+      __builtin_prefetch(line + (2 * kItems + i) * kStep);
+      const Item weights = Load<Item>(line + i * kStep);
+      UNROLL
+      for (int t = 0; t < kCount; ++t) sums[i][t] += weights * narrow[k * kCount + t];
+    }
+    UNROLL
+    for (int i = 0; i < kItems; ++i) UNROLL
+    for (int t = 0; t < kCount; ++t) {
+      float* to = out + team.tokens[t] * width + at + i * kStep;
+      const Item total = Load<Item>(to) + sums[i][t];
+      std::memcpy(to, &total, sizeof total);
+    }
+  }
+};
+
+}  // namespace

@@ -1,0 +1,105 @@
+"""From the arguments of `LLM` and its methods to the engine's config and the server's bodies."""
+
+import dataclasses
+import json
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxserve.api.reply import Json
+from jaxserve.api.spellings import respelt
+from jaxserve.config import EngineConfig
+from jaxserve.errors import RequestError, StartError
+from jaxserve.request import SamplingParams
+
+_WITHOUT_EFFECT = (
+    *("trust_remote_code", "enforce_eager", "disable_log_stats", "swap_space"),
+    *("enable_sleep_mode", "max_cpu_loras"),
+)
+Sampling = SamplingParams | Sequence[SamplingParams] | None
+
+
+def engine_config(model: str | os.PathLike[str], options: dict[str, Any]) -> EngineConfig:
+    options = {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in options.items()}
+    options = {name: value for name, value in options.items() if name not in _WITHOUT_EFFECT}
+    if not isinstance(modules := options.pop("lora_modules", None) or {}, Mapping):
+        raise StartError("lora_modules must map names to paths")
+    options["lora_modules"] = tuple((name, os.fspath(path)) for name, path in modules.items())
+    if (devices := options.pop("devices", None)) is not None:
+        options["devices"] = tuple(np.ravel(devices).tolist())
+        if not options["devices"]:
+            raise StartError("devices: there must be at least one")
+        options.setdefault("tensor_parallel_size", len(options["devices"]))
+    return EngineConfig(os.fspath(model), **options)
+
+
+def completion_bodies(prompts: Any, sampling: Sampling, fields: Json) -> list[Json]:
+    prompts = as_many(prompts)
+    return [
+        {**own, **respelt(fields), "prompt": [prompt_of(prompt)]}
+        for prompt, own in zip(prompts, _each(sampling, len(prompts)), strict=True)
+    ]
+
+
+def chat_bodies(messages: Any, sampling: Sampling, fields: Json) -> list[Json]:
+    messages = plain(messages)
+    is_many = isinstance(messages, list) and all(isinstance(each, list) for each in messages)
+    conversations, bodies = messages if is_many else [messages], []
+    for conversation, own in zip(conversations, _each(sampling, len(conversations)), strict=True):
+        if (num_top := own.get("logprobs")) is not None:
+            own = own | {"logprobs": True, "top_logprobs": num_top}
+        bodies.append({**own, **respelt(fields), "messages": conversation})
+    return bodies
+
+
+def for_each_prompt(lora: Any, count: int) -> list[Any]:
+    if not isinstance(lora, list | tuple):
+        return [lora] * count
+    if len(lora) != count:
+        raise RequestError("lora_request", f"there are {len(lora)} for {count} prompts")
+    return list(lora)
+
+
+def as_many(prompts: Any) -> list[Any]:
+    prompts = plain(prompts)
+    return (
+        [prompts]
+        if not isinstance(prompts, list) or (prompts and isinstance(prompts[0], int))
+        else prompts
+    )
+
+
+def _each(sampling: Sampling, count: int) -> list[Json]:
+    if sampling is None or isinstance(sampling, SamplingParams):
+        return [_fields(sampling) if sampling else {}] * count
+    if len(sampling) != count:
+        raise RequestError("sampling_params", f"there are {len(sampling)} for {count} prompts")
+    return list(map(_fields, sampling))
+
+
+def _fields(params: SamplingParams) -> Json:
+    """`max_tokens=None` runs to the end of the window."""
+    return dataclasses.asdict(params) | ({"max_tokens": 2**62} if params.max_tokens is None else {})
+
+
+def prompt_of(prompt: Any) -> Any:
+    if not isinstance(prompt, dict):
+        return prompt
+    if prompt.keys() not in ({"prompt"}, {"prompt_token_ids"}):
+        raise RequestError(
+            "prompt", "a dict must have prompt or prompt_token_ids, and nothing else"
+        )
+    return next(iter(prompt.values()))
+
+
+def plain(value: Any) -> Any:
+    """As it would arrive over HTTP: tuples and arrays become lists."""
+
+    def listed(array: Any) -> Any:
+        if not hasattr(array, "tolist"):
+            raise TypeError(f"a request cannot hold a {type(array).__name__}")
+        return array.tolist()
+
+    return json.loads(json.dumps(value, default=listed))

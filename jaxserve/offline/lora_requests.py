@@ -1,0 +1,67 @@
+"""Load the adapters that an `LLM`'s calls bring along, and keep the latest of them."""
+
+import asyncio
+import contextlib
+import os
+import weakref
+from typing import Any
+
+from jaxserve.api.host import Host
+from jaxserve.api.service import Service
+from jaxserve.errors import RequestError
+from jaxserve.loading.adapters import InMemory
+from jaxserve.request import Adapter, LoRARequest
+from jaxserve.weights.peft import CONFIG_FILE, WEIGHTS_FILE
+
+SPARE_ADAPTERS = 16  # that stay on the host, beyond as many as the device holds
+
+Lora = LoRARequest | str | None
+
+
+class LoraRequests:
+    """It belongs to the host's loop, and is used while the host is."""
+
+    def __init__(self, host: Host) -> None:
+        self._host, self._reading = host, asyncio.Lock()
+        self._kept: dict[str, tuple[Any, Adapter]] = {}  # by name: what it was read from
+
+    async def service_for(self, lora: Lora) -> Service:
+        service = self._host.service
+        if lora is None:
+            return service
+        if isinstance(lora, LoRARequest):
+            async with self._reading:
+                return service.with_adapter(await self._loaded(lora))
+        if not (isinstance(lora, str) and lora in service.adapters):
+            wanted = "a LoRARequest, or a name in lora_modules"
+            raise RequestError("lora_request", f"{lora!r:.200} is not {wanted}")
+        return service.with_adapter(service.adapters[lora])
+
+    async def _loaded(self, lora: LoRARequest) -> Adapter:
+        host, name, origin = self._host, lora.lora_name, _origin(lora)
+        if name in self._kept and self._kept[name][0] == origin:
+            self._kept[name] = self._kept.pop(name)
+            return self._kept[name][1]
+        source = (
+            os.fspath(lora.lora_path)
+            if lora.lora_path
+            else InMemory(lora.peft_config or {}, lora.lora_tensors)
+        )
+        adapter = await host.read_adapter(name, source, "lora_request")
+        is_full = len(self._kept) >= host.service.engine.config.max_loras + SPARE_ADAPTERS
+        if name in self._kept or is_full:
+            host.drop_adapter(
+                self._kept.pop(name if name in self._kept else next(iter(self._kept)))[1]
+            )
+        self._kept[name] = origin, adapter
+        return adapter
+
+
+def _origin(lora: LoRARequest) -> Any:
+    """It differs when the adapter may: for another object, or files that were rewritten."""
+    if not lora.lora_path:
+        return weakref.ref(lora)
+    path, stats = os.path.expanduser(lora.lora_path), []
+    with contextlib.suppress(OSError, ValueError):  # it may be a hub id
+        stats = [os.stat(os.path.join(path, name)) for name in (CONFIG_FILE, WEIGHTS_FILE)]
+    return path, lora.lora_int_id, [(each.st_ino, each.st_mtime_ns, each.st_size) for each in stats]

@@ -1,0 +1,73 @@
+"""What `LLM.get_tokenizer` returns."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from jaxserve.api import schemas
+from jaxserve.api.service import Service
+from jaxserve.offline.arguments import plain
+from jaxserve.tasks.chat import encode_chat
+from jaxserve.text.settings import read_special_tokens
+
+
+class LLMTokenizer:
+    """The engine's own tokenizer and template, under the names that transformers gives them."""
+
+    def __init__(self, service: Service) -> None:
+        self._service, self._tokenizer = service, service.engine.tokenizer
+        special = read_special_tokens(service.engine.core.card.folder)
+        self.bos_token, self.eos_token, self.pad_token = tokens = [
+            special.get(f"{kind}_token") for kind in ("bos", "eos", "pad")
+        ]
+        self.bos_token_id, self.eos_token_id, self.pad_token_id = (
+            self._tokenizer.token_id(token) if token else None for token in tokens
+        )
+
+    def __len__(self) -> int:
+        return self._tokenizer.num_tokens
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        return self._tokenizer.encode(text, add_special_tokens=add_special_tokens, param="text")
+
+    def decode(self, token_ids: Any, skip_special_tokens: bool = False) -> str:
+        ids = plain(token_ids)
+        ids = [ids] if isinstance(ids, int) else ids
+        is_special = self._tokenizer.is_special
+        return self._tokenizer.decode(
+            [i for i in ids if not (skip_special_tokens and is_special(i))]
+        )
+
+    def batch_decode(
+        self, sequences: Iterable[Any], skip_special_tokens: bool = False
+    ) -> list[str]:
+        return [self.decode(each, skip_special_tokens) for each in sequences]
+
+    def convert_tokens_to_ids(self, tokens: str | Iterable[str]) -> Any:
+        find = self._tokenizer.token_id
+        return find(tokens) if isinstance(tokens, str) else [*map(find, tokens)]
+
+    def convert_ids_to_tokens(self, ids: Any) -> Any:
+        find, ids = self._tokenizer.token, plain(ids)
+        return find(ids) if isinstance(ids, int) else [*map(find, ids)]
+
+    def apply_chat_template(
+        self,
+        conversation: Any,
+        tools: Any = None,
+        *,
+        add_generation_prompt: bool = False,
+        continue_final_message: bool = False,
+        tokenize: bool = True,
+        **variables: Any,
+    ) -> Any:
+        """-> the ids that `LLM.chat` would send, or their text. `variables` go to the template."""
+        fields = {
+            "messages": conversation,
+            "tools": tools,
+            "add_generation_prompt": add_generation_prompt,
+            "continue_final_message": continue_final_message,
+            "chat_template_kwargs": variables,
+        }
+        chat = schemas.parse(schemas.Conversation, plain(fields)).chat
+        ids = encode_chat(self._service.generator.engine, chat)[0]
+        return ids if tokenize else self._tokenizer.decode(ids)

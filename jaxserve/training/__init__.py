@@ -1,0 +1,1 @@
+"""The engine's layers as a function that a trainer can differentiate."""

@@ -1,0 +1,81 @@
+"""The logprobs of padded sequences, through the engine's own decoder."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import traverse_util
+from jax import Array, lax
+
+from jaxserve.loading.storage import Storage
+from jaxserve.models.decoder import Decoder
+from jaxserve.models.differentiable import cut_into_blocks, join_blocks
+from jaxserve.models.views import PaddedView
+from jaxserve.models.weight_map import decoder_weights
+from jaxserve.models.weights import Params
+from jaxserve.weights.tree import WeightTree
+
+HEAD_TOKENS = 1024  # that reach the vocabulary at a time
+MIN_HEAD_BLOCKS = 4
+
+
+@functools.partial(jax.jit, static_argnums=0)
+@jax.numpy_rank_promotion("allow")
+@jax.numpy_dtype_promotion("standard")
+def token_logprobs(
+    decoder: Decoder, arrays: dict[str, Array], token_ids: Array, is_real: Array, temperature: Array
+) -> Array:
+    """token_ids, is_real: [B, T]; temperature: f32[] or f32[B] -> f32[B, T - 1].
+
+    Real tokens move to the front of their rows, so the layers meet padding only at the end.
+    """
+    arch, (count, room) = decoder.arch, token_ids.shape
+    place, lengths = jnp.cumsum(is_real, axis=1) - 1, is_real.sum(axis=1)
+    known = jnp.where(token_ids < 0, arch.vocab_size, token_ids).astype(jnp.int32)
+    at = jnp.arange(count)[:, None], jnp.where(is_real, place, room)
+    packed = jnp.zeros_like(known).at[at].set(known, mode="drop")
+    is_long = (
+        jnp.repeat(lengths > arch.max_short_tokens, room - 1) if arch.max_short_tokens else None
+    )
+    view = PaddedView(jnp.arange(1, room) < lengths[:, None], is_long)
+
+    variables = {"params": _arranged(decoder, arrays)}
+    inputs = packed[:, :-1].ravel(), [None] * arch.num_layers, view, None
+    outputs: Any = decoder.apply(variables, *inputs)
+    scores = _score(decoder, variables, view.by_sequence(outputs[0]), packed[:, 1:], temperature)
+    own = jnp.take_along_axis(scores, jnp.maximum(place[:, 1:] - 1, 0), axis=1)
+    return jnp.where((is_real & (place > 0))[:, 1:], own, 0)
+
+
+def _arranged(decoder: Decoder, arrays: dict[str, Array]) -> Params:
+    """By the weight map that the engine loads with, so gradients flow back to the stored names."""
+    arch, ops = decoder.arch, decoder.ops
+    tree = WeightTree(arrays, arch.names.alternates_gates)
+    storage = Storage(None, ops.dtype, ops.matrix, multiply_groups=ops.grouped_matmul)
+    by_path = {
+        weight.path: storage.maker(weight)(
+            *(tree.pieces(*each).whole() for each in weight.sources.items())
+        )
+        for weight in decoder_weights(arch, tree)
+    }
+    return traverse_util.unflatten_dict(by_path, sep="/")
+
+
+def _score(
+    decoder: Decoder, variables: Any, hidden: Array, targets: Array, temperature: Array
+) -> Array:
+    """f32[B, T, E], i32[B, T] -> f32[B, T]. Blocks cut T, since B is what a mesh splits."""
+    count, room = targets.shape
+    block = max(min(HEAD_TOKENS // count, -(-room // MIN_HEAD_BLOCKS)), 1)
+
+    @jax.checkpoint
+    def score(inputs: tuple[Array, Array]) -> Array:
+        own, wanted = inputs
+        flat: Any = decoder.apply(variables, own.reshape(count * block, -1), method="logits")
+        logits = flat.reshape(count, block, -1) / temperature.reshape(-1, 1, 1)
+        chosen = jnp.take_along_axis(logits, wanted[:, :, None], axis=2, mode="fill")
+        return chosen[:, :, 0] - jax.nn.logsumexp(logits, axis=2)
+
+    blocks = cut_into_blocks(hidden, 1, block), cut_into_blocks(targets, 1, block)
+    return join_blocks(lax.map(score, blocks), 1, room)

@@ -1,0 +1,174 @@
+"""`Model`: what a trainer holds."""
+
+import functools
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.sharding import NamedSharding, PartitionSpec
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxserve.architectures.decision import DECISION_FILE
+from jaxserve.architectures.records import Architecture
+from jaxserve.config import DEFAULT_MODEL
+from jaxserve.errors import StartError
+from jaxserve.jax_settings import own_settings
+from jaxserve.models.decoder import Decoder
+from jaxserve.models.differentiable import grouped_matmul
+from jaxserve.models.linear import Dense
+from jaxserve.models.operations import Operations
+from jaxserve.models.weight_map import decoder_weights, head_name, settle_tying
+from jaxserve.training.files import read_floats, write_checkpoint
+from jaxserve.training.logprobs import token_logprobs
+from jaxserve.weights.checkpoint import read_checkpoint
+from jaxserve.weights.folders import check_unused
+from jaxserve.weights.opening import open_tensors
+from jaxserve.weights.source import Source
+from jaxserve.weights.tree import WeightTree
+
+
+@dataclass(frozen=True)
+class Model:
+    """A text model without its weights. It can be closed over, or be a static argument."""
+
+    _source: Source
+    _arch: Architecture
+    dtype: np.dtype  # that it computes in, whatever the parameters have
+
+    @classmethod
+    def load(
+        cls,
+        model: str | os.PathLike[str] = DEFAULT_MODEL,
+        dtype: DTypeLike = "float32",
+        revision: str | None = None,
+    ) -> tuple[Self, dict[str, Array]]:
+        """A hub id or a folder -> the model, and its parameters under the checkpoint's names."""
+        if not any(dtype == each for each in ("float32", "bfloat16", jnp.float32, jnp.bfloat16)):
+            raise ValueError(f"dtype must be float32 or bfloat16, not {dtype}")
+        path = Path(model).expanduser()  # the working folder may change before `save`
+        source = Source(str(path.resolve()) if path.exists() else os.fspath(model), revision)
+        _, folder, arch, _, _ = read_checkpoint(source)
+        if arch.bert or (folder / DECISION_FILE).exists():
+            raise StartError(f"{model} predicts no tokens, so it has no logprobs")
+        if source.gguf_file:
+            raise StartError(f"{model} is a GGUF file; train the checkpoint that it was made from")
+        tensors = open_tensors(source.weights_folder())
+        arch, params = settle_tying(arch, tensors), {}
+        for weight in decoder_weights(arch, tensors):
+            for each in weight.sources.items():
+                with own_settings():
+                    arrays = read_floats(arch, tensors, *each)
+                for name, array in arrays.items():
+                    params[name] = jax.device_put(
+                        array.astype(np.float32 if weight.is_exact else dtype, order="C")
+                    )
+        return cls(source, arch, jnp.dtype(dtype)), params
+
+    def logprobs(
+        self,
+        params: Any,
+        token_ids: ArrayLike,
+        *,
+        attention_mask: ArrayLike | None = None,
+        temperature: ArrayLike = 1.0,
+        remat: bool = False,
+    ) -> Array:
+        """i32[B, T] -> f32[B, T - 1]: the logprob of each token after the first.
+
+        `attention_mask` is 0 at padding, which may lie anywhere, is not seen, and scores 0.
+        `temperature` is one number or one for each row. With `remat`, a gradient keeps only each
+        layer's input, and runs the layer again.
+        """
+        token_ids, is_real, temperature = self._checked(token_ids, attention_mask, temperature)
+        ops = Operations(
+            None, self.dtype, Dense, grouped_matmul=grouped_matmul, rematerialises=remat
+        )
+        inputs = self._arrays(params), token_ids, is_real, temperature
+        return _on_any_mesh(
+            functools.partial(token_logprobs, Decoder(self._arch, ops, parent=None)), *inputs
+        )
+
+    def save(self, params: Any, folder: str | os.PathLike[str]) -> None:
+        """Write a checkpoint for jaxserve and transformers, in the dtypes of `params`.
+
+        The folder must be new or empty. Tensors that are not trained, such as a vision tower, are
+        copied from the checkpoint that was loaded.
+        """
+        output, arrays = Path(folder).expanduser().resolve(), self._arrays(params)
+        dtype = max(arrays.values(), key=np.size).dtype.name
+        try:
+            check_unused(output, "the folder")
+            with own_settings():
+                write_checkpoint(
+                    output, self._source, self._arch, dtype, self._with_untrained(arrays)
+                )
+        except StartError as error:
+            raise OSError(str(error)) from None
+
+    def _arrays(self, params: Any) -> dict[str, Any]:
+        """Those that the model reads. Others, such as a value head, are the caller's affair."""
+        tree, arrays = WeightTree(params, self._arch.names.alternates_gates), dict[str, Any]()
+        if self._arch.tied_head and head_name(tree) in tree.names():
+            raise ValueError(f"this model has no {head_name(tree)}: its head is its embedding")
+        for weight in decoder_weights(self._arch, tree):
+            for each in weight.sources.items():
+                arrays |= zip(tree.layout(*each).shapes, tree.pieces(*each).arrays, strict=True)
+        return arrays
+
+    def _with_untrained(self, arrays: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+        yield from arrays.items()
+        arch, tensors = self._arch, open_tensors(self._source.weights_folder())
+        trained = (weight.sources for weight in decoder_weights(arch, tensors))
+        for name in sorted(tensors.names().difference([head_name(tensors)], *trained)):
+            if not name.endswith("position_ids"):
+                yield from read_floats(arch, tensors, name, tensors.shape(name)).items()
+
+    def _checked(self, token_ids: Any, mask: Any, temperature: Any) -> tuple[Any, Any, Any]:
+        """Under a trace only shapes are known, and there a bad value gives NaN."""
+        token_ids, temperature = _array(token_ids), _array(temperature).astype(np.float32)
+        shape, vocab_size = token_ids.shape, self._arch.vocab_size
+        if len(shape) != 2 or shape[0] < 1 or shape[1] < 2 or token_ids.dtype.kind not in "iu":
+            raise ValueError(
+                f"token_ids must be integers [B, 2 or more], not {token_ids.dtype}{list(shape)}"
+            )
+        if shape[1] > self._arch.max_positions:
+            raise ValueError(
+                f"token_ids has {shape[1]} positions; the limit is {self._arch.max_positions}"
+            )
+        is_real = np.ones(shape, bool) if mask is None else _array(mask).astype(bool)
+        if is_real.shape != shape:
+            raise ValueError(f"attention_mask has shape {list(is_real.shape)}, not {list(shape)}")
+        if temperature.shape not in ((), shape[:1]):
+            raise ValueError(f"temperature must be one number or {shape[0]} of them")
+        if _are_on_host(temperature) and not (temperature > 0).all():
+            raise ValueError("temperature must be above 0")
+        if (
+            _are_on_host(token_ids, is_real)
+            and (is_real & ((token_ids < 0) | (token_ids >= vocab_size))).any()
+        ):
+            raise ValueError(f"token_ids must be from 0 to {vocab_size - 1}, but for padding")
+        return token_ids, is_real, temperature
+
+
+def _array(value: Any) -> Any:
+    return value if isinstance(value, Array) else np.asarray(value)
+
+
+def _are_on_host(*arrays: Any) -> bool:
+    return not any(isinstance(array, Array) for array in arrays)
+
+
+def _on_any_mesh(function: Any, arrays: Any, token_ids: Any, *rest: Any) -> Array:
+    """The layers name no axis, so on a mesh with explicit axes XLA is left to shard them."""
+    shardings = [jax.typeof(x).sharding for x in (token_ids, *arrays.values())]
+    meshes = [jax.sharding.get_abstract_mesh(), *(each.mesh for each in shardings)]
+    if mesh := next((mesh for mesh in meshes if mesh.explicit_axes), None):
+        by_row = NamedSharding(mesh, PartitionSpec(shardings[0].spec[0], None))
+        function = jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=by_row)
+    return function(arrays, token_ids, *rest)
