@@ -60,7 +60,8 @@ def roll_out(llm: LLM, tasks: list[Digits], group: int) -> Batch:
     sampling = SamplingParams(n=group, max_tokens=MAX_TOKENS, logprobs=0)
     outputs = llm.generate([*map(prompt, tasks)], sampling, use_tqdm=False)
     shape = len(tasks) * group, max(len(each.prompt_token_ids) for each in outputs) + MAX_TOKENS
-    batch = Batch(*(np.zeros(shape, t) for t in ("i4", "?", "?", "f4")), np.zeros(shape[0], "f4"))
+    by_token = [np.zeros(shape, kind) for kind in (np.int32, bool, bool, np.float32)]
+    batch = Batch._make([*by_token, np.zeros(shape[0], np.float32)])
     for index, (task, output) in enumerate(zip(tasks, outputs, strict=True)):
         rewards = np.array([reward(task, choice.text) for choice in output.outputs])
         for choice, own in zip(output.outputs, rewards, strict=True):
@@ -88,7 +89,7 @@ def main(argv: list[str] | None = None) -> list[float]:
     """-> the reward on unseen prompts, from before the first step to after the last."""
     parser = argparse.ArgumentParser(description="Train a model with GRPO.")
     parser.add_argument("--model", default=str(TINY))
-    defaults = {"steps": 150, "prompts": 16, "group": 16, "learning-rate": 1e-3, "entropy": 0.2}
+    defaults = {"steps": 60, "prompts": 16, "group": 16, "learning-rate": 1e-3, "entropy": 0.2}
     for name, default in (defaults | {"eval-every": 10, "seed": 0}).items():
         parser.add_argument(f"--{name}", type=type(default), default=default)
     args = parser.parse_args(argv)

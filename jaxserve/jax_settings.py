@@ -15,12 +15,18 @@ def own_settings() -> Iterator[None]:
         jax.default_matmul_precision(None),
         jax.default_prng_impl("threefry2x32"),
         jax.threefry_partitionable(True),
-        jax.numpy_dtype_promotion("standard"),
-        jax.numpy_rank_promotion("allow"),
+        usual_promotion(),
         jax.debug_nans(False),
         jax.debug_infs(False),
         jax.debug_key_reuse(False),
         jax.disable_jit(False),
         jax.transfer_guard("allow"),
     ):
+        yield
+
+
+@contextlib.contextmanager
+def usual_promotion() -> Iterator[None]:
+    """The layers broadcast and mix dtypes, which a caller's program may have forbidden."""
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
         yield

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxserve.jax_settings import usual_promotion
 from jaxserve.models.views import PaddedView
 from pallas_kernels.grouped import grouped_matmul_xla, grouped_outer_xla
 
@@ -69,15 +70,18 @@ def attend_padded(
 
 
 @jax.custom_vjp
+@usual_promotion()
 def grouped_matmul(x: Array, matrices: Array, sizes: Array) -> Array:
     """As the kernel. In both directions, a row meets only the matrix of its group."""
     return grouped_matmul_xla(x, matrices, sizes)
 
 
+@usual_promotion()
 def _forward(*inputs: Array) -> tuple[Array, Any]:
     return grouped_matmul_xla(*inputs), inputs
 
 
+@usual_promotion()
 def _backward(inputs: Any, slope: Array) -> tuple[Array, Array, None]:
     x, matrices, sizes = inputs
     slope = slope.astype(x.dtype)

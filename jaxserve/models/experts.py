@@ -65,7 +65,9 @@ def _mix(spec: Experts, count: int, stacks: Any, x: Array, chosen: Array, shares
     ends = jnp.cumsum(sizes) - sizes + so_far
     places = jnp.where(is_chosen, ends[:, None] - 1, chosen.size).min(axis=2)
     tokens = (
-        jnp.zeros(chosen.size, jnp.int32).at[places].set(jnp.arange(len(x))[:, None], mode="drop")
+        jnp.zeros(chosen.size, jnp.int32)
+        .at[places]
+        .set(jnp.arange(len(x), dtype=jnp.int32)[:, None], mode="drop")
     )
 
     def project(name: str, rows: Array) -> Array:

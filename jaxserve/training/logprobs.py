@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from flax import traverse_util
 from jax import Array, lax
 
+from jaxserve.jax_settings import usual_promotion
 from jaxserve.loading.storage import Storage
 from jaxserve.models.decoder import Decoder
 from jaxserve.models.differentiable import cut_into_blocks, join_blocks
@@ -21,8 +22,7 @@ MIN_HEAD_BLOCKS = 4
 
 
 @functools.partial(jax.jit, static_argnums=0)
-@jax.numpy_rank_promotion("allow")
-@jax.numpy_dtype_promotion("standard")
+@usual_promotion()
 def token_logprobs(
     decoder: Decoder, arrays: dict[str, Array], token_ids: Array, is_real: Array, temperature: Array
 ) -> Array:

@@ -1,35 +1,18 @@
-"""`LLM`: the server's answers as Python objects, and new weights from memory."""
+"""`LLM`: the server's answers as Python objects."""
 
-import concurrent.futures
-import gc
+import asyncio
+import time
+from unittest import mock
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import traverse_util
-from safetensors.numpy import load_file
 
-from jaxserve import LLM, SamplingParams
+from jaxserve import SamplingParams
 from jaxserve.errors import EngineError
-from jaxserve.runtime.warmup import num_compilations
 from tests.api.test_tools import ADD
-from tests.helpers.serving import COUNT, EXPECTED, OPTIONS, TINY, few_programs, generate, running
-from tests.helpers.speculating import blurred_target
-
-GREEDY = SamplingParams(temperature=0, max_tokens=200)
-PROMPT = COUNT["prompt_ids"]
-
-
-def start(model=TINY, **options):
-    with few_programs():
-        return LLM(model, **OPTIONS | options)
-
-
-def device_bytes():
-    """But for the smallest arrays, such as the download of a step that is still in flight."""
-    gc.collect()
-    return sum(array.nbytes for array in jax.live_arrays() if array.nbytes > 8192)
+from tests.helpers.llms import GREEDY, PROMPT, device_bytes, start
+from tests.helpers.serving import COUNT, EXPECTED, assert_idle, metric
 
 
 @pytest.fixture(scope="module")
@@ -93,44 +76,76 @@ def test_closing_releases_the_device():
         llm.generate("a")
 
 
-def test_new_weights_do_not_follow_the_callers_arrays():
-    tree = {name: np.array(x, "f4") for name, x in load_file(TINY / "model.safetensors").items()}
-    with start(native_kernels=False) as llm:
-        llm.update_weights(tree)
-        for array in tree.values():
-            array[:] = 0
-        assert list(llm.generate(PROMPT, GREEDY)[0].outputs[0].token_ids) == COUNT["output_ids"]
+ENDLESS = SamplingParams(max_tokens=480, ignore_eos=True)
 
 
-def test_new_weights_take_effect_at_once_compile_nothing_and_leave_memory_flat():
-    def logprob():
-        params = SamplingParams(temperature=0, max_tokens=5, logprobs=0)
-        return llm.generate(PROMPT * 3, params)[0].outputs[0].cumulative_logprob
+def test_the_tokenizer_is_the_engines(llm):
+    tokenizer = llm.get_tokenizer()
+    assert tokenizer.apply_chat_template(COUNT["messages"], add_generation_prompt=True) == PROMPT
+    text = tokenizer.apply_chat_template(COUNT["messages"], tokenize=False)
+    assert text.endswith("<|im_end|>\n")
+    assert tokenizer.encode(text) == PROMPT[: len(tokenizer.encode(text))]
+    ids = jnp.array(COUNT["output_ids"])
+    assert tokenizer.decode(ids) == COUNT["text"]
+    assert tokenizer.batch_decode([ids], skip_special_tokens=True) == [
+        COUNT["text"].removesuffix(tokenizer.eos_token)
+    ]
+    assert tokenizer.convert_ids_to_tokens(ids[-1:]) == [tokenizer.eos_token]
+    assert tokenizer.convert_tokens_to_ids("<|im_end|>") == tokenizer.eos_token_id == ids[-1]
 
-    with running(blurred_target()) as engine:
-        blurred = sum(
-            s.logprob for s in generate(engine, PROMPT * 3, max_tokens=5, logprobs=0).scores
-        )
-    trees = [load_file(folder / "model.safetensors") for folder in (blurred_target(), TINY)]
-    trees[0] = traverse_util.unflatten_dict(jax.tree.map(jnp.asarray, trees[0]), sep=".")
-    with start(dtype="float32") as llm:
-        original = logprob()
-        assert abs(original - blurred) > 0.01
-        before = num_compilations(), device_bytes()
-        for swap in range(20):
-            llm.update_weights(trees[swap % 2])
-            assert logprob() == pytest.approx([blurred, original][swap % 2], abs=1e-4)
-        assert (num_compilations(), device_bytes()) == before
 
-        with pytest.raises(ValueError, match=r"model\.norm\.weight has shape \[3\]"):
-            llm.update_weights(trees[1] | {"model.norm.weight": np.ones(3)})
-        assert logprob() == pytest.approx(original, abs=1e-4)
+def test_a_stream_adds_up_to_the_whole_reply_in_both_forms(llm):
+    async def read(stream):
+        return [piece async for piece in stream]
 
-        with concurrent.futures.ThreadPoolExecutor() as pool:
-            running_call = pool.submit(llm.generate, [PROMPT] * 20, GREEDY)
-            while not llm._host._users and not running_call.done():
-                pass
-            llm.update_weights(trees[0])
-        assert {tuple(o.outputs[0].token_ids) for o in running_call.result()} == {
-            (*COUNT["output_ids"],)
-        }
+    params = SamplingParams(n=2, seed=3, temperature=1.5, max_tokens=30, logprobs=0, stop="7,")
+    (whole,) = llm.generate(PROMPT, params)
+    for pieces in (list(llm.stream(PROMPT, params)), asyncio.run(read(llm.stream(PROMPT, params)))):
+        assert [piece.finished for piece in pieces] == [False] * (len(pieces) - 1) + [True]
+        for wanted in whole.outputs:
+            own = [piece.outputs[0] for piece in pieces if piece.outputs[0].index == wanted.index]
+            assert "".join(each.text for each in own) == wanted.text
+            assert [i for each in own for i in each.token_ids] == wanted.token_ids
+            assert [each.finish_reason for each in own[-2:]] == [None, wanted.finish_reason]
+            assert own[-1].cumulative_logprob == pytest.approx(wanted.cumulative_logprob, abs=1e-3)
+
+    said = [piece.outputs[0] for piece in llm.stream(EXPECTED[4]["messages"], GREEDY, tools=[ADD])]
+    assert "".join(each.reasoning or "" for each in said) == "I need the tool."
+    calls = [call for each in said for call in each.tool_calls]
+    assert "".join(call["function"]["arguments"] for call in calls) == '{"a": 19, "b": 23}'
+    with pytest.raises(ValueError, match="maximum context length"):
+        next(llm.stream([7] * 600))
+
+
+def _break(stream):
+    for _ in stream:
+        break
+
+
+async def _break_async(stream):
+    async for _ in stream:
+        break
+
+
+async def _cancel_async(stream):
+    async def read():
+        async for _ in stream:
+            task.cancel()
+
+    await asyncio.wait([task := asyncio.create_task(read())])
+
+
+@pytest.mark.parametrize("leave", [_break, _break_async, _cancel_async, next])
+def test_leaving_a_stream_cancels_its_request(llm, leave):
+    engine = llm._host.service.engine
+    before, launch = metric(engine, "generation_tokens_total"), engine.core.engine.runner.launch
+    with mock.patch.object(
+        engine.core.engine.runner, "launch", lambda plan: time.sleep(0.01) or launch(plan)
+    ):
+        stream = llm.stream(PROMPT, ENDLESS)
+        if asyncio.iscoroutine(left := leave(stream)):
+            asyncio.run(left)
+        if leave is next:
+            del stream
+        assert_idle(engine)
+    assert 0 < metric(engine, "generation_tokens_total") - before < ENDLESS.max_tokens

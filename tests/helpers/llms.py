@@ -1,0 +1,36 @@
+"""`LLM` on a tiny checkpoint."""
+
+import gc
+
+import jax
+import numpy as np
+
+from jaxserve import LLM, SamplingParams
+from tests.helpers.serving import COUNT, OPTIONS, TINY, few_programs
+
+GREEDY = SamplingParams(temperature=0, max_tokens=200)
+PROMPT = COUNT["prompt_ids"]
+
+
+def start(model=TINY, *, warm=False, **options):
+    with few_programs(warm=warm):
+        return LLM(model, **OPTIONS | options)
+
+
+def device_bytes():
+    """But for the smallest arrays, such as the download of a step that is still in flight."""
+    gc.collect()
+    return sum(array.nbytes for array in jax.live_arrays() if array.nbytes > 8192)
+
+
+def prompt_logprobs(llm, token_ids=PROMPT, **fields):
+    (output,) = llm.generate(
+        token_ids, SamplingParams(max_tokens=1, prompt_logprobs=0), use_tqdm=False, **fields
+    )
+    return np.array(
+        [top[i].logprob for top, i in zip(output.prompt_logprobs[1:], token_ids[1:], strict=True)]
+    )
+
+
+def assert_close(got, wanted, atol=1e-4):
+    np.testing.assert_allclose(got, wanted, atol=atol, rtol=0)

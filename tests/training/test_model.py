@@ -1,0 +1,190 @@
+"""`Model` against the logprobs and the gradients of transformers."""
+
+import functools
+import json
+import math
+import runpy
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.extend.core import jaxprs_in_params
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
+from safetensors.numpy import load_file
+
+from jaxserve import Model
+from jaxserve.errors import StartError
+from jaxserve.models import differentiable
+from jaxserve.offline.convert import convert
+from jaxserve.training import files
+from jaxserve.weights.source import Source
+from tests.helpers.families import FAMILIES, FOLDER, PROMPTS, stored
+from tests.helpers.llms import PROMPT, assert_close, prompt_logprobs, start
+from tests.helpers.random_qwen3_5 import TINY_D3
+from tests.helpers.serving import DATA, ROOT, TINY, VOCAB_SIZE, few_programs
+from tests.helpers.training import (
+    SEQUENCES,
+    TEMPERATURE,
+    TRAINED,
+    fingerprint,
+    loss_weights,
+    padded,
+    write_trained,
+)
+
+GRADIENTS = json.loads((DATA / "gradients.json").read_bytes())
+ALWAYS = "qwen3_5_moe", "gemma4", "gpt_oss"  # between them, every kind of layer
+
+
+@pytest.fixture(scope="module")
+def tiny_model():
+    return Model.load(TINY)
+
+
+def check_gradients(name, gradients):
+    for key, wanted in GRADIENTS[name].items():
+        assert_close(fingerprint(key, gradients[key]), wanted, 1e-3 * wanted[0] + 1e-6)
+
+
+def weighted_loss(model, params, ids, mask, weights, **options):
+    scaled = model.logprobs(params, ids, attention_mask=mask, temperature=TEMPERATURE, **options)
+    return (scaled * weights).sum()
+
+
+def reference_batch(copies=1):
+    ids, mask = padded(SEQUENCES * copies, "left", pad_id=-100)
+    weights = np.zeros((len(ids), ids.shape[1] - 1), np.float32)
+    for row, own in enumerate(SEQUENCES * copies):
+        weights[row, 1 - len(own) :] = loss_weights(own) / copies
+    return ids, mask, weights
+
+
+@pytest.mark.parametrize(
+    "name", [x if x in ALWAYS else pytest.param(x, marks=pytest.mark.sweep) for x in TRAINED]
+)
+def test_logprobs_and_gradients_match_transformers(tmp_path, monkeypatch, name):
+    monkeypatch.setattr(differentiable, "BLOCK_QUERIES", 40)  # so that a window cuts blocks
+    model, params = Model.load(write_trained(name, tmp_path))
+    loss = functools.partial(weighted_loss, model, remat=name == "gemma4")
+    check_gradients(name, jax.jit(jax.grad(loss))(params, *reference_batch()))
+    if name in FAMILIES:
+        ids, mask = padded(PROMPTS)
+        got = np.asarray(model.logprobs(params, ids, attention_mask=mask))
+        for row, prompt, reply in zip(got, PROMPTS, stored(name)["replies"], strict=True):
+            assert_close(row[: len(prompt) - 1], reply["logprobs"][: len(prompt) - 1])
+            assert not row[len(prompt) - 1 :].any()
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_it_runs_on_the_callers_mesh_with_64_bits_enabled(tmp_path, kind):
+    name, mesh = "qwen3_5_moe", jax.make_mesh((2, 2), ("data", "model"), (kind, kind))
+    with jax.set_mesh(mesh), jax.enable_x64(True), jax.numpy_rank_promotion("raise"):
+        model, params = Model.load(write_trained(name, tmp_path))
+        params = {
+            key: jax.device_put(
+                x, NamedSharding(mesh, PartitionSpec(None if len(x) % 2 else "model"))
+            )
+            for key, x in params.items()
+        }
+        batch = jax.device_put(reference_batch(), NamedSharding(mesh, PartitionSpec("data")))
+        value, gradients = jax.jit(jax.value_and_grad(functools.partial(weighted_loss, model)))(
+            params, *batch
+        )
+    assert value.dtype == np.float32
+    check_gradients(name, gradients)
+
+
+def test_padding_may_lie_anywhere_and_each_row_have_its_temperature(tiny_model):
+    (model, params), ids = tiny_model, np.array([PROMPT[:8]] * 2)
+    holed = np.insert(ids, [0, 3, 3, 8], 10**6, axis=1)
+    got = model.logprobs(params, holed, attention_mask=holed < 10**6, temperature=[1, 2])
+    wanted = [model.logprobs({"params": params}, ids[:1], temperature=each)[0] for each in (1, 2)]
+    assert_close(got, np.insert(wanted, [0, 2, 2, 7], 0, axis=1), 1e-5)
+    assert np.abs(wanted[0] - wanted[1]).max() > 0.1
+    assert not model.logprobs(params, holed, attention_mask=holed < 0, temperature=[1, 2]).any()
+
+
+def test_it_agrees_with_the_engine(tiny_model):
+    model, params = tiny_model
+    with start() as llm:
+        exact = prompt_logprobs(llm, PROMPTS[0])
+    assert_close(model.logprobs(params, PROMPTS[:1])[0], exact)
+    narrow, own = Model.load(TINY, jnp.bfloat16)
+    assert own["model.norm.weight"].dtype == jnp.bfloat16
+    gradients = jax.grad(lambda master: narrow.logprobs(master, PROMPTS[:1]).sum())(params)
+    assert {x.dtype for x in gradients.values()} == {np.dtype(np.float32)}
+    assert 1e-4 < np.abs(narrow.logprobs(own, PROMPTS[:1])[0] - exact).mean() < 0.1
+
+
+def test_a_gradient_holds_few_logits_and_with_remat_few_activations(tiny_model):
+    (model, params), ids = tiny_model, np.zeros((8, 513), int)
+
+    def shapes(jaxpr):
+        for equation in jaxpr.eqns:
+            yield from (each.aval.shape for each in equation.outvars)
+            for inner in jaxprs_in_params(equation.params):
+                yield from shapes(inner)
+
+    def kept(remat):
+        backward = jax.eval_shape(
+            lambda own: jax.vjp(lambda p: model.logprobs(p, ids, remat=remat), own)[1], params
+        )
+        return sum(x.size for x in jax.tree.leaves(backward))
+
+    traced = jax.make_jaxpr(jax.grad(lambda own: model.logprobs(own, ids).sum()))(params)
+    largest = max(math.prod(shape) for shape in shapes(traced.jaxpr) if VOCAB_SIZE in shape)
+    assert largest <= ids.size * VOCAB_SIZE / 4
+    assert kept(remat=True) < kept(remat=False) / 3
+
+
+@pytest.mark.parametrize(
+    ("ids", "options", "cause"),
+    [
+        ([1, 2], {}, "must be integers"),
+        ([[1]], {}, "2 or more"),
+        ([[1, VOCAB_SIZE]], {}, "from 0 to 575"),
+        ([[1, 2]], {"attention_mask": [1, 1]}, "attention_mask has shape"),
+        ([[1, 2]], {"temperature": 0}, "above 0"),
+    ],
+)
+def test_bad_arguments_are_named(tiny_model, ids, options, cause):
+    with pytest.raises(ValueError, match=cause):
+        tiny_model[0].logprobs(tiny_model[1], ids, **options)
+
+
+def test_what_cannot_be_trained_is_refused(tiny_model):
+    model, params = tiny_model
+    with pytest.raises(ValueError, match=r"model\.norm\.weight is missing"):
+        model.logprobs({k: x for k, x in params.items() if k != "model.norm.weight"}, [[1, 2]])
+    assert np.isnan(model.logprobs(params, jnp.array([[1, -1]]))).all()
+    for path, cause in ((TINY_D3, "no logprobs"), (FOLDER / "phi3.gguf", "GGUF")):
+        with pytest.raises(StartError, match=cause):
+            Model.load(path)
+
+
+@pytest.mark.parametrize(
+    "name", ["qwen3_5_moe", "gpt_oss-mxfp4", "qwen3_moe", "tied-with-own-head"]
+)
+def test_what_is_saved_loads_again_with_its_tower(tmp_path, name):
+    folder = write_trained(name, tmp_path / "source")
+    if name == "qwen3_moe":
+        convert(Source(str(folder)), folder := tmp_path / "converted")
+    model, params = Model.load(folder)
+    params = {key: np.asarray(x) * np.float32(1.01) for key, x in params.items()}
+    with mock.patch.object(files, "SHARD_BYTES", 10**5 if name == "qwen3_moe" else 10**9):
+        model.save({"params": params}, saved := tmp_path / "saved")
+    jax.tree.map(np.testing.assert_array_equal, Model.load(saved)[1], params)
+    names = {key for path in saved.glob("*.safetensors") for key in load_file(path)}
+    assert names == load_file(tmp_path / "source" / "model.safetensors").keys() or "mxfp4" in name
+    with pytest.raises(OSError, match="exists; give a new or empty folder"):
+        model.save(params, saved)
+
+
+def test_the_example_learns():
+    main = runpy.run_path(str(ROOT / "examples" / "grpo.py"))["main"]
+    with few_programs():
+        curve = main(["--steps", "25", "--eval-every", "25"])
+    assert curve[0] < 0.1
+    assert curve[-1] > 0.6  # always answering 9 earns 0.34
