@@ -12,6 +12,24 @@ namespace {
 constexpr int kTeam = 4;                         // tokens in a task
 constexpr int kAbreast = kLanes == 16 ? 4 : 2;  // sums for each token; it divides the highest rank
 
+// Left to itself, GCC fuses on AMD's cores only where several sums run abreast.
+INLINE Floats AddProduct(Floats sum, Floats a, Floats b) {
+#if defined(__AVX512F__)
+  return _mm512_fmadd_ps(a, b, sum);
+#elif defined(__FMA__)
+  return _mm256_fmadd_ps(a, b, sum);
+#else
+  return sum + a * b;
+#endif
+}
+
+INLINE Floats LoadSome(const float* from, int count) {
+  if (count == kLanes) return Load<Floats>(from);
+  Floats vector = {};
+  std::memcpy(&vector, from, count * sizeof(float));
+  return vector;
+}
+
 struct Team {
   int adapter, count, tokens[kTeam];
 };
@@ -57,9 +75,10 @@ struct LowRank {
       const int64_t end = runs[2 * run], part = runs[2 * run + 1], rank = own_ranks[part];
       const float* own = narrow + part * max_rank * kCount;
       for (; at + kAbreast * kLanes <= end; at += kAbreast * kLanes)
-        Widen<kCount, kAbreast, Floats>(team, own, rank, at);
-      for (; at + kLanes <= end; at += kLanes) Widen<kCount, 1, Floats>(team, own, rank, at);
-      for (; at < end; ++at) Widen<kCount, 1, float>(team, own, rank, at);
+        Widen<kCount, kAbreast>(team, own, rank, at, kLanes);
+      for (; at + kLanes <= end; at += kLanes) Widen<kCount, 1>(team, own, rank, at, kLanes);
+      if (at < end) Widen<kCount, 1>(team, own, rank, at, end - at);
+      at = end;
     }
   }
 
@@ -67,46 +86,50 @@ struct LowRank {
   template <int kCount>
   void Narrow(const Team& team, const float* lines, float* narrow) const {
     Floats sums[kAbreast][kCount] = {};
-    const int64_t whole = depth / kLanes * kLanes;
-    for (int64_t i = 0; i < whole; i += kLanes) UNROLL
-    for (int k = 0; k < kAbreast; ++k) {
-      __builtin_prefetch(lines + (kAbreast + k) * depth + i);
-      const Floats weights = Load<Floats>(lines + k * depth + i);
+    auto add = [&](int64_t i, int count) __attribute__((always_inline)) {
       UNROLL
-      for (int t = 0; t < kCount; ++t)
-        sums[k][t] += weights * Load<Floats>(x + team.tokens[t] * depth + i);
-    }
+      for (int k = 0; k < kAbreast; ++k) {
+        __builtin_prefetch(lines + (kAbreast + k) * depth + i);
+        const Floats weights = LoadSome(lines + k * depth + i, count);
+        UNROLL
+        for (int t = 0; t < kCount; ++t)
+          sums[k][t] =
+              AddProduct(sums[k][t], weights, LoadSome(x + team.tokens[t] * depth + i, count));
+      }
+    };
+    int64_t at = 0;
+    for (; at + kLanes <= depth; at += kLanes) add(at, kLanes);
+    if (at < depth) add(at, depth - at);
     UNROLL
     for (int k = 0; k < kAbreast; ++k) UNROLL
     for (int t = 0; t < kCount; ++t) {
       const Floats lanes = sums[k][t];
       float sum = 0;
       for (int lane = 0; lane < kLanes; ++lane) sum += lanes[lane];
-      for (int64_t i = whole; i < depth; ++i)
-        sum += lines[k * depth + i] * x[team.tokens[t] * depth + i];
       narrow[k * kCount + t] = sum;
     }
   }
 
-  // kItems vectors or single outputs, from output `at` on.
-  template <int kCount, int kItems, typename Item>
-  void Widen(const Team& team, const float* narrow, int64_t rank, int64_t at) const {
-    constexpr int kStep = sizeof(Item) / sizeof(float);
+  // kItems vectors of `count` outputs, from output `at` on.
+  template <int kCount, int kItems>
+  INLINE void Widen(const Team& team, const float* narrow, int64_t rank, int64_t at,
+                    int count) const {
     const float* line = up + team.adapter * max_rank * width + at;
-    Item sums[kItems][kCount] = {};
+    Floats sums[kItems][kCount] = {};
     for (int64_t k = 0; k < rank; ++k, line += width) UNROLL
     for (int i = 0; i < kItems; ++i) {
-      __builtin_prefetch(line + (2 * kItems + i) * kStep);
-      const Item weights = Load<Item>(line + i * kStep);
+      __builtin_prefetch(line + (2 * kItems + i) * kLanes);
+      const Floats weights = LoadSome(line + i * kLanes, count);
       UNROLL
-      for (int t = 0; t < kCount; ++t) sums[i][t] += weights * narrow[k * kCount + t];
+      for (int t = 0; t < kCount; ++t)
+        sums[i][t] = AddProduct(sums[i][t], weights, narrow[k * kCount + t] - Floats{});
     }
     UNROLL
     for (int i = 0; i < kItems; ++i) UNROLL
     for (int t = 0; t < kCount; ++t) {
-      float* to = out + team.tokens[t] * width + at + i * kStep;
-      const Item total = Load<Item>(to) + sums[i][t];
-      std::memcpy(to, &total, sizeof total);
+      float* to = out + team.tokens[t] * width + at + i * kLanes;
+      const Floats total = LoadSome(to, count) + sums[i][t];
+      std::memcpy(to, &total, count * sizeof(float));
     }
   }
 };

@@ -47,8 +47,8 @@ def backbone_weights(
         yield from within("own", prefix, _own_input_weights(arch))
     yield norm("norm", f"{prefix}norm", hidden, arch.zero_centred_norms)
     for index, spec in enumerate(arch.layers):
-        joined = f"{prefix}layers.{index}.{arch.names.experts}.gate_up_proj.weight"
-        layer = _layer_weights(arch, spec, joined in names)
+        joined = f"{prefix}layers.{index}.{arch.names.experts}.gate_up_proj"
+        layer = _layer_weights(arch, spec, bool({f"{joined}.weight", f"{joined}.bias"} & names))
         yield from within(f"layers_{index}/", f"{prefix}layers.{index}.", layer)
 
 

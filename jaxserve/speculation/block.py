@@ -46,7 +46,7 @@ def run_blocks(
     """
     length = model.drafter.block.num_tokens
     no_gap, each = jnp.zeros(len(slot) * length, jnp.int32), jnp.ones_like(slot)
-    batch = Batch(no_gap, no_gap, no_gap, FROM_SLOT * each, length * each, slot, *jnp.zeros((2, 0)))
+    batch = Batch(no_gap, no_gap, no_gap, FROM_SLOT * each, length * each, slot, *jnp.zeros((3, 0)))
     _row, view = locate(limits, batch, slots)
     anchors = slots.last_token.at[slot].get(mode="fill", fill_value=0)
     inputs = anchors, state.pools, view

@@ -20,7 +20,9 @@ def start(model=TINY, *, warm=False, **options):
 def device_bytes():
     """But for the smallest arrays, such as the download of a step that is still in flight."""
     gc.collect()
-    return sum(array.nbytes for array in jax.live_arrays() if array.nbytes > 8192)
+    arrays = (array for array in jax.live_arrays() if array.nbytes > 8192)
+    shards = (shard.data for array in arrays for shard in array.addressable_shards)
+    return sum({shard.unsafe_buffer_pointer(): shard.nbytes for shard in shards}.values())
 
 
 def prompt_logprobs(llm, token_ids=PROMPT, **fields):

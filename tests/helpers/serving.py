@@ -68,9 +68,7 @@ def few_programs(*, warm=False, all_buckets=False):
     with contextlib.ExitStack() as patches:
         if not warm:
             patches.enter_context(mock.patch.object(loader, "warm_up", skip_warm_up))
-            patches.enter_context(
-                mock.patch.object(loader.Loaded, "prepare_updates", lambda _: None)
-            )
+            patches.enter_context(mock.patch.object(loader.Loaded, "prepare_updates"))
         if not all_buckets:
             patches.enter_context(mock.patch.object(Buckets, "__init__", two_buckets))
         yield
