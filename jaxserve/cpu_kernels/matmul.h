@@ -10,6 +10,7 @@ namespace {
 
 constexpr int kTileRows = kLanes == 16 ? 12 : 6;  // a tile's sums fill the registers
 constexpr int kStreams = 4;  // one run of addresses cannot fill a core's share of the memory bus
+constexpr int64_t kFetchers = 6;  // the last tiles of a panel; fetching costs each an eighth
 
 // Columns j and j + 16 of a panel. In bfloat16 they share a word, low half first.
 void LoadPair(const uint16_t* line, int j, Floats& low, Floats& high) {
@@ -42,12 +43,13 @@ INLINE Floats Added(Floats sum, const float* x, Floats weights) {
 
 // Every output is one running sum over the depth, so it does not depend on the other rows.
 // Meanwhile `num_ahead` lines of the next panel are fetched.
-template <int kRows, typename Weight>
+template <int kRows, bool kFetches, typename Weight>
 void MultiplyTile(int rows, const float* x, const Weight* panel, int64_t depth, float* out,
                   int64_t width, int64_t columns, const Weight* ahead, int64_t num_ahead) {
   if constexpr (kRows > 1)
     if (rows < kRows)
-      return MultiplyTile<kRows - 1>(rows, x, panel, depth, out, width, columns, ahead, num_ahead);
+      return MultiplyTile<kRows - 1, kFetches>(rows, x, panel, depth, out, width, columns, ahead,
+                                               num_ahead);
   constexpr int kAllPairs = kPanel / 2 / kLanes;
   constexpr int kPairs = kRows * kAllPairs <= kTileRows ? kAllPairs : 1;
   const uint64_t stride = num_ahead / kStreams, pace = (num_ahead << 16) / depth;
@@ -58,7 +60,7 @@ void MultiplyTile(int rows, const float* x, const Weight* panel, int64_t depth, 
       const Weight* line = panel + k * kPanel;
       const char* later =
           (const char*)(ahead + (k % kStreams * stride + (k / kStreams * pace >> 16)) * kPanel);
-      UNROLL
+      if constexpr (kFetches) UNROLL
       for (size_t at = 0; at < sizeof(Weight) * kPanel; at += 64) __builtin_prefetch(later + at);
       UNROLL
       for (int p = 0; p < kPairs; ++p) {
@@ -88,13 +90,15 @@ void Multiply(Product product, const Weight* panels) {
   product.DropPadding();
   product.ForEachPanel([&](int64_t row, int64_t end, int64_t column, int64_t p, int64_t next) {
     int64_t tiles = (end - row + kTileRows - 1) / kTileRows;
+    const int64_t fetchers = std::min(tiles, kFetchers);
     for (int64_t left = tiles; left; --left) {
       int count = (end - row) / left;
-      int64_t ahead = next * depth + (tiles - left) * depth / tiles;
-      MultiplyTile<kTileRows>(count, product.x + row * depth, panels + p * depth * kPanel, depth,
-                              product.out + row * width + column, width,
-                              std::min<int64_t>(kPanel, width - column), panels + ahead * kPanel,
-                              depth / tiles);
+      int64_t ahead = next * depth + std::max<int64_t>(fetchers - left, 0) * depth / fetchers;
+      auto multiply = left <= fetchers ? MultiplyTile<kTileRows, true, Weight>
+                                       : MultiplyTile<kTileRows, false, Weight>;
+      multiply(count, product.x + row * depth, panels + p * depth * kPanel, depth,
+               product.out + row * width + column, width, std::min<int64_t>(kPanel, width - column),
+               panels + ahead * kPanel, depth / fetchers);
       row += count;
     }
   });

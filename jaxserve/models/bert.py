@@ -46,12 +46,18 @@ class BertLayer(nn.Module):
     @nn.compact
     def __call__(self, x: Array, view: PackedView) -> Array:
         """f32[T, E] -> the same."""
-        queries, keys, values = jnp.unstack(Linear(name="qkv")(x), axis=2)
+        is_real = jnp.arange(len(x))[:, None] < view.rows.length.sum()
+
+        def project(name: str, inputs: Array) -> Array:
+            """The native matmul skips padding that is zeros."""
+            return Linear(name=name)(jnp.where(is_real, inputs, 0))
+
+        queries, keys, values = jnp.unstack(project("qkv", x), axis=2)
         attended = attend_packed(self.ops, queries, keys, values, view).reshape(x.shape)
-        x = layer_norm("attention_norm", x + Linear(name="out")(attended), self.eps)
-        wide = Linear(name="up")(x).astype(jnp.float32)
+        x = layer_norm("attention_norm", x + project("out", attended), self.eps)
+        wide = project("up", x).astype(jnp.float32)
         wide *= 0.5 + 0.5 * lax.erf(wide * 0.5**0.5)  # GELU; flax's own takes the slower erfc
-        return layer_norm("mlp_norm", x + Linear(name="down")(wide), self.eps)
+        return layer_norm("mlp_norm", x + project("down", wide), self.eps)
 
 
 def bert_weights(arch: Architecture, tensors: Tensors, *, has_head: bool) -> Iterator[Weight]:
