@@ -2,7 +2,8 @@
 
     pip install optax
     python examples/grpo.py
-    python examples/grpo.py --model HuggingFaceTB/SmolLM2-135M-Instruct --learning-rate 1e-5
+    python examples/grpo.py --model HuggingFaceTB/SmolLM2-135M-Instruct --learning-rate 1e-5 \\
+        --prompts 4 --group 8 --steps 30
 
 Rollouts come from `LLM`, gradients from `Model`, and the new weights go back in memory.
 """
