@@ -209,4 +209,5 @@ def test_metrics_count_what_was_served(tiny):
     samples = [sample for family in tiny.metrics() for sample in family.samples]
     after = [sum(s.value for s in samples if s.name == f"jaxserve:{name}") for name in names]
     assert [new - old for new, old in zip(after, before, strict=True)] == [3, 5, 1, 1, 5]
-    assert {sample.labels["model_name"] for sample in samples} == {"tiny"}
+    own = [sample for sample in samples if "http_requests" not in sample.name]
+    assert {sample.labels["model_name"] for sample in own} == {"tiny"}

@@ -12,7 +12,7 @@ from openai.types.responses import Response, ResponseStreamEvent
 
 from jaxserve.tasks.chat import ChatTask
 from tests.api.test_tools import ADD
-from tests.helpers.serving import COUNT, assert_idle, gist, metric
+from tests.helpers.serving import COUNT, assert_idle, gist, metric, wait_until
 
 QUESTION, SUM = COUNT["messages"][0]["content"], "Add 19 and 23."
 FLAT = {"type": "function", **ADD["function"]}
@@ -164,6 +164,6 @@ def test_a_failure_ends_the_stream_and_a_client_that_leaves_ends_the_request(tin
         connection = tiny.open("/v1/responses", {"input": QUESTION, "stream": True})
         gate.step(2)
         connection.close()
-        gate.step_until(lambda: not tiny.server.admission.num_choices)
+        wait_until(lambda: not tiny.server.admission.num_choices)
     assert_idle(tiny.engine)
     assert metric(tiny.engine, "request_success_total", finished_reason="abort") == before + 1

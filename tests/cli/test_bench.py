@@ -53,13 +53,14 @@ def test_bench_times_kernels_and_steps(capsys):
     assert len({row["case"] for row in rows if row.get("roofline_share", 0) > 0}) == 25
 
 
+@pytest.mark.long
 def test_the_check_compares_every_kernel_and_serves_both_ways(capsys):
     rows = device_rows(capsys, "check", "--kernel-tokens", "16", "--concurrency", "3")
     assert (
         len(
             {row["case"] for row in rows if "pallas" in row.get("kernel", "") and "off_twin" in row}
         )
-        == 22
+        == 25
     )
     assert [row["quantization"] for row in rows if "ms_per_step" in row] == ["fp8", "int4"]
     loads = [row for row in rows if "clients" in row]

@@ -132,7 +132,7 @@ FP8_TESTS = [
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 extensions")
 @pytest.mark.parametrize("flag", ["-mno-avx512f", "-mno-avx"])
-@pytest.mark.sweep
+@pytest.mark.long
 def test_narrower_vectors_give_the_same(monkeypatch, flag):
     monkeypatch.setenv("CXX", f"c++ {flag}")
     files = [__file__, ROOT / "tests" / "pallas_kernels" / "test_paged_attention.py"]

@@ -170,7 +170,7 @@ def trace_engine(folder, model, card="H100", draft=None, is_wanted=lambda trial:
     )
     mesh = mesh_of(CARDS[card], config.tensor_parallel_size)
     with (
-        mock.patch.object(placement, "_devices", return_value=list(mesh.devices.flat)),
+        mock.patch.object(placement, "choose_devices", return_value=list(mesh.devices.flat)),
         mock.patch.object(placement, "Compiler", Tracer),
         mock.patch.object(
             capacity, "free_bytes", return_value=CARDS[card].memory_gib * 2**30 * 9 // 10

@@ -23,6 +23,7 @@ DRAFTING = {"adaptive_speculation": False, "num_speculative_tokens": 3, "hedge":
 
 
 @pytest.mark.parametrize(("family", "draft"), [("qwen3", "tiny-dspark"), ("qwen3.5", "ngram")])
+@pytest.mark.sweep
 def test_the_ids_are_those_of_one_device(family, draft):
     model = {"model": checkpoint()} if family == "qwen3.5" else {}
     with running(**model, **ONE_SHAPE) as engine:

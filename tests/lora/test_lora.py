@@ -65,9 +65,12 @@ CASES = [
 CASES += [
     ("llama", {}),
     ("qwen2", {"tensor_parallel_size": 2}),
-    ("qwen3_5", {"native_kernels": False}),
+    ("llama", {"native_kernels": False}),
 ]
-CASES += [pytest.param("llama", {"tensor_parallel_size": 4}, marks=pytest.mark.long)]
+CASES += [
+    pytest.param("llama", {"tensor_parallel_size": 4}, marks=pytest.mark.long),
+    pytest.param("qwen3_5", {"native_kernels": False}, marks=pytest.mark.long),
+]
 
 
 @pytest.mark.parametrize(("name", "options"), CASES)
@@ -164,6 +167,7 @@ def test_on_a_quantised_base_it_adds_to_the_rounded_weights(tmp_path):
 
 
 @pytest.mark.parametrize("draft", ["model", "tiny-dspark"])
+@pytest.mark.sweep
 def test_drafts_hedges_grammars_and_compression_leave_its_reply_as_it_is(llm, draft):
     lora, sampling = in_memory(3, size=0.01), SamplingParams(seed=1, max_tokens=60, logprobs=0)
     fields = [

@@ -43,6 +43,7 @@ def blurred(name, folder):
 
 
 @pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.sweep
 def test_it_matches_in_a_crowd_with_and_without_drafts_and_from_the_cache(tmp_path, name, caplog):
     model, draft = write_family(name, tmp_path / "target"), blurred(name, tmp_path / "draft")
     with running(model, draft=draft, **SMALL | DRAFTING) as engine:

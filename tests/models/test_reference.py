@@ -49,6 +49,7 @@ def test_float32_matches(tmp_path, name, backend):
         pytest.param(DEFAULT_MODEL, "auto", marks=pytest.mark.hub),
     ],
 )
+@pytest.mark.sweep
 def test_bfloat16_strays_no_further_than_transformers_own(tmp_path, name, backend):
     """Rounding errors in two implementations are independent, so only their size can be compared.
 

@@ -24,6 +24,7 @@ def greedy_ids(llm):
 
 
 @pytest.mark.parametrize("draft", [None, "tiny-dspark"])
+@pytest.mark.sweep
 def test_sleep_frees_the_device_and_waking_compiles_nothing(draft):
     empty = device_bytes()
     with start(warm=True, draft=draft and draft_flag(draft)) as llm:

@@ -233,11 +233,18 @@ def test_the_flags_turn_every_fast_path_off(tmp_path):
     flags = dict.fromkeys(flags, False)
     _, programs = trace_engine(tmp_path, SHALLOW, is_wanted=of_length(128), **flags | POOL)
     assert not any(
-        p.options or p.name == "stage" or gpu_report.count_sorts(p.lowered) for p in programs
+        p.options != GPU_OPTIONS or p.name == "stage" or gpu_report.count_sorts(p.lowered)
+        for p in programs
     )
     thunks = build(programs, tmp_path, "forward", 128).thunks
     thunks += build(programs, tmp_path, "logprobs", 8).thunks
     assert set(re.findall(OUR_KERNELS, thunks)) == {"paged_attention"}
+
+
+def test_lora_adds_no_second_graph_and_no_copy_of_the_pools(tmp_path):
+    options = {"is_wanted": of_length(8), "enable_lora": True, "max_loras": 4}
+    loaded, programs = trace_engine(tmp_path, SHALLOW, **options | POOL)
+    assert_one_graph_in_place(build(programs, tmp_path, "forward", 8), loaded.runner.state)
 
 
 def test_two_h100s_hold_half_each_and_gather_no_weights_or_kv(tmp_path):

@@ -78,6 +78,7 @@ def test_logprobs_and_gradients_match_transformers(tmp_path, monkeypatch, name):
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.sweep
 def test_it_runs_on_the_callers_mesh_with_64_bits_enabled(tmp_path, kind):
     name, mesh = "qwen3_5_moe", jax.make_mesh((2, 2), ("data", "model"), (kind, kind))
     with jax.set_mesh(mesh), jax.enable_x64(True), jax.numpy_rank_promotion("raise"):
