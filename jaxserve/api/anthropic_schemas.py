@@ -1,6 +1,7 @@
 """The bodies of /v1/messages and /v1/messages/count_tokens."""
 
 import functools
+import re
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, Literal, Self
 
@@ -18,7 +19,8 @@ from jaxserve.tasks.chat import ChatInput
 from jaxserve.text.conversation import Chat
 from jaxserve.text.tools.call_format import ToolUse
 
-_BILLING = "x-anthropic-billing-header"  # it differs each time, and would defeat the prefix cache
+# This line differs each time, and would defeat the prefix cache.
+_BILLING = re.compile(r"\Ax-anthropic-billing-header.*\n*")
 _AS_BLOCKS = pydantic.BeforeValidator(
     lambda x: [{"type": "text", "text": x}] if isinstance(x, str) else x
 )
@@ -41,29 +43,38 @@ class Block(Schema):
         "tool_use",
         "tool_result",
         "tool_reference",
+        "search_result",
+        "tool_addition",
     ]
     text: str = ""
     thinking: str = ""
-    source: Source | None = None
+    source: Source | str | None = None  # a search result's is its address
+    title: str = ""
+    context: str = ""
     id: str = ""
     name: str = Field("", validation_alias=pydantic.AliasChoices("name", "tool_name"))
     input: dict[str, Any] = {}
     tool_use_id: str = ""
     content: Annotated[Items["Block"], _AS_BLOCKS] = []
     is_error: bool = False
+    tool: dict[str, Any] = {}
 
     @pydantic.model_validator(mode="after")
     def _check_source(self) -> Self:
         kinds = {"image": ("base64", "url"), "document": ("text",)}.get(self.type)
-        if kinds and not (self.source and self.source.type in kinds):
+        if kinds and not (isinstance(self.source, Source) and self.source.type in kinds):
             raise ValueError(f"a block of type {self.type} needs a source of type {kinds[0]}")
+        if self.type == "tool_addition" and self.tool.get("type") != "tool_reference":
+            raise ValueError("a tool_addition must be a tool_reference to one of `tools`")
         return self
 
     def parts(self) -> Iterator[Part]:
-        if self.type == "image" and (source := self.source):
+        if self.type == "image" and isinstance(source := self.source, Source):
             yield Image(source.url or f"data:{source.media_type};base64,{source.data}")
-        elif self.type == "document" and self.source:
-            yield self.source.data
+        elif self.type in ("document", "search_result"):
+            body = self.source.data if isinstance(self.source, Source) else self.source
+            yield from filter(None, (self.title, self.context, body))
+            yield from (part for block in self.content for part in block.parts())
         elif self.type in ("text", "tool_reference"):
             yield self.text or self.name
 
@@ -93,11 +104,18 @@ class Message(Schema):
 
 
 class Tool(Schema):
-    type: Literal["custom"] = "custom"
+    type: str = "custom"
     name: str
     description: str = ""
     input_schema: dict[str, Any] = {}
     strict: bool = False
+
+    @pydantic.field_validator("type")
+    @classmethod
+    def _check_type(cls, kind: str) -> str:
+        if kind != "custom":
+            raise ValueError(f"the built-in tool {kind:.40} is not supported; give an input_schema")
+        return kind
 
 
 class OutputConfig(Schema):
@@ -139,8 +157,8 @@ class CountBody(SingleTurnBody):
 
     def _conversation(self, variables: dict[str, Any]) -> Chat:
         transcript = Transcript()
-        if system := [b for b in self.system if b.text and not b.text.startswith(_BILLING)]:
-            transcript.say("system", (block.text for block in system))
+        if system := [*filter(None, (_BILLING.sub("", block.text) for block in self.system))]:
+            transcript.say("system", system)
         for message in self.messages:
             message.add_to(transcript)
         messages, tools = transcript.messages, [spec.for_template() for spec in self._specs]

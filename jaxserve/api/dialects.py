@@ -16,6 +16,11 @@ _ANTHROPIC_TYPES = {
     503: "overloaded_error",
 }
 _CODES = {401: "invalid_api_key", 429: "rate_limit_exceeded", 503: "server_is_overloaded"}
+_RESPONSES_NAMES = {
+    "messages": "input",
+    "response_format": "text.format",
+    "max_tokens": "max_output_tokens",
+}
 
 
 class Dialect(NamedTuple):
@@ -37,17 +42,17 @@ def _responses_error(error: Failure) -> Json:
     code = _CODES.get(error.status, "invalid_prompt" if error.status < 500 else "server_error")
     if inner["message"].endswith("(context_length_exceeded)"):
         code = "context_length_exceeded"
-    if inner["param"] == "messages":
-        inner |= {"param": "input", "message": inner["message"].replace("messages", "input", 1)}
+    if own := _RESPONSES_NAMES.get(inner["param"]):
+        inner |= {"param": own, "message": inner["message"].replace(inner["param"], own, 1)}
     return {"error": inner | {"code": code}}
 
 
 def _anthropic_error(error: Failure) -> Json:
     usual = "invalid_request_error" if error.status < 500 else "api_error"
-    return {
-        "type": "error",
-        "error": {"type": _ANTHROPIC_TYPES.get(error.status, usual), "message": str(error)},
-    }
+    inner: Json = {"type": _ANTHROPIC_TYPES.get(error.status, usual), "message": str(error)}
+    if getattr(error, "param", None) == "thread":  # the SDK then sends the whole history
+        inner["details"] = {"error_code": "thread_unsupported_request"}
+    return {"type": "error", "error": inner}
 
 
 def _decision_error(error: Failure) -> Json:

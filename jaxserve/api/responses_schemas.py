@@ -63,6 +63,8 @@ class Tool(Schema):
             raise ValueError(
                 f"a tool of type {self.type:.40} is not supported; use function or custom"
             )
+        if self.type in _OWN_TOOLS and not self.name:
+            raise ValueError("a tool needs a name beside its type, not in an object as in chat")
         return self
 
     def spec(self, name: str) -> ToolSpec:
@@ -200,12 +202,16 @@ class ResponsesBody(SingleTurnBody):
     def tool_use(self) -> ToolUse | None:
         choice = self.tool_choice
         if isinstance(choice, dict) and isinstance(listed := choice.get("tools"), list):
-            choice = choice | {"tools": [*map(_named, listed)]}
+            choice = choice | {"tools": [_named(each) for each in listed if not _is_unasked(each)]}
         return ToolChoice.read(_named(choice)).use(self._specs, self.parallel_tool_calls, False)
 
 
 def full_name(namespace: str | None, name: str) -> str:
     return f"{namespace.removesuffix('__')}__{name}" if namespace else name
+
+
+def _is_unasked(choice: Any) -> bool:
+    return isinstance(choice, dict) and str(choice.get("type")).startswith(_UNASKED)
 
 
 def _named(choice: Any) -> Any:
@@ -217,6 +223,13 @@ def _named(choice: Any) -> Any:
 def _flattened(tools: list[Tool], namespace: str | None = None) -> Iterator[Offered]:
     for tool in tools:
         if tool.type == "namespace":
-            yield from _flattened(tool.tools, tool.name)
+            members = [*_flattened(tool.tools, tool.name)]
+            if members and tool.description:  # once, so that the prompt grows by its length alone
+                first = members[0].tool
+                text = f"{tool.name}: {tool.description}\n\n{first.description}"
+                members[0] = members[0]._replace(
+                    tool=first.model_copy(update={"description": text})
+                )
+            yield from members
         elif tool.type in _OWN_TOOLS:
             yield Offered(tool, namespace)

@@ -1,14 +1,20 @@
 """The bodies of /v1/embeddings and /v1/rerank."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 import pydantic
 from pydantic import AliasChoices, Field
 
 from jaxserve.api.base_schema import Items, at_most
 from jaxserve.api.schemas import Body, as_prompts
+from jaxserve.errors import RequestError
 from jaxserve.request import MAX_ALL_CHOICES
 from jaxserve.tasks.retrieval import Options
+
+_LACKED = {
+    **dict.fromkeys(("max_tokens_per_doc", "max_tokens_per_query"), "use truncate_prompt_tokens"),
+    **dict.fromkeys(("prompt_name", "input_type", "task"), "write the model's prefix in the text"),
+}
 
 
 class RetrievalFields(Body):
@@ -19,9 +25,13 @@ class RetrievalFields(Body):
     add_special_tokens: bool = True
     dimensions: Annotated[int, Field(ge=1)] | None = None
     instruction: str | None = None
-    # Other spellings of truncation, which are not implemented.
     truncation_side: Literal["right"] = "right"
-    max_tokens_per_doc: Literal[0] = 0
+
+    @pydantic.model_validator(mode="after")
+    def _check_lacked(self) -> Self:
+        for name in filter((self.model_extra or {}).get, _LACKED):
+            raise RequestError(name, f"is not supported; {_LACKED[name]}")
+        return self
 
     @pydantic.field_validator("truncate_prompt_tokens")
     @classmethod
@@ -45,6 +55,7 @@ class EmbeddingsBody(RetrievalFields):
     input: Annotated[list[str | list[int]], pydantic.PlainValidator(as_prompts)]
     encoding_format: Literal["float", "base64"] = "float"
     embed_dtype: Literal["float32"] = "float32"
+    endianness: Literal["native", "little"] = "little"
     instruction: None = None
 
 

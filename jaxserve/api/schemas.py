@@ -156,6 +156,8 @@ class Prompted(Body):
         None
     )
     enable_thinking: bool | None = None
+    thinking_token_budget: Annotated[int, Field(ge=-1)] = -1
+    include_reasoning: bool = True
 
     @pydantic.model_validator(mode="after")
     def _check_variables(self) -> Self:
@@ -224,8 +226,6 @@ class TurnBody(GenerationBody, Prompted):
     """A request for the next turn of a conversation, in any dialect."""
 
     max_tokens: Annotated[int, Field(ge=1)] | None = None
-    thinking_token_budget: Annotated[int, Field(ge=-1)] = -1
-    include_reasoning: bool = True
     reasoning_compression: CompressionSettings | None = None
 
     @pydantic.field_validator("reasoning_compression", mode="before")

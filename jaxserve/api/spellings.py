@@ -64,7 +64,8 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("guided_decoding", "output_config", "nvext", "generation_config"), ({},)),
     **dict.fromkeys(("parameters", "response_schema", "generationConfig"), ({},)),
     **dict.fromkeys(("max_length", "truncate"), ()),
-    "bad_words_ids": ([],),
+    **dict.fromkeys(("bad_words_ids", "mcp_servers"), ([],)),
+    **dict.fromkeys(("thread", "container"), ()),
     "text": ({}, {"format": {"type": "text"}}),
     # These are chat's, as are some of the above.
     **dict.fromkeys(("tools", "max_completion_tokens", "thinking_token_budget"), ()),
@@ -146,7 +147,7 @@ def _thinking(name: str, value: Any) -> Pairs:
                 yield "thinking_token_budget", budget
             case "effort", effort:
                 yield "reasoning_effort", effort
-            case ("exclude", bool()) | ("display", "omitted" | "summarized"):
+            case ("exclude", bool()) | ("display", "omitted" | "summarized" | "updates" | "titles"):
                 yield "include_reasoning", member[1] in (False, "summarized")
             case ("type", "adaptive" | "auto") | ("summary" | "generate_summary" | "context", _):
                 pass

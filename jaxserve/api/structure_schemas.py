@@ -65,7 +65,7 @@ class ResponseFormat(Schema):
     @pydantic.model_validator(mode="after")
     def _check_schema(self) -> Self:
         if self.type == ("text" if self.json_schema else "json_schema"):
-            raise ValueError("the type json_schema needs json_schema, and text cannot have it")
+            raise ValueError("the type json_schema needs a schema, and text cannot have one")
         for name in filter((self.model_extra or {}).get, _OTHER_CONSTRAINTS):
             raise ValueError(f"{name} is not supported here; use schema, or structured_outputs")
         return self

@@ -45,7 +45,9 @@ def read_retrieval(
             "sbert_ce_default_activation_function"
         )
         activation = read_group(config, "sentence_transformers").get("activation_fn", activation)
-        return Retrieval("scorer", pooling, is_causal, "Identity" not in str(activation))
+        return Retrieval(
+            "scorer", pooling, is_causal, "Identity" not in str(activation), _longest(arch, read)
+        )
     is_named = "LogitScore" in modules or "qwen3-reranker" in name.lower()
     if not arch.bert and (task == "score" or (task == "auto" and is_named)):
         return Retrieval("judge", pooling, is_causal)
@@ -60,11 +62,18 @@ def read_retrieval(
     )
     if "Pooling" in modules:
         pooling = _read_pooling(read, f"{modules['Pooling']}/config.json", bool(prefix))
-    longest = read_count(own, "max_seq_length", arch.max_positions)
+    longest = _longest(arch, read)
     normalises = not modules or "Normalize" in modules
     return Retrieval(
         "embedder", pooling, is_causal, normalises, longest, prefix, bool(own.get("do_lower_case"))
     )
+
+
+def _longest(arch: Architecture, read: Callable[[str], dict[str, Any]]) -> int:
+    """Since version 6 sentence-transformers keeps it with the tokenizer, where 1e30 means none."""
+    usual = read("tokenizer_config.json").get("model_max_length")
+    usual = usual if type(usual) is int and 0 < usual < arch.max_positions else arch.max_positions
+    return read_count(read("sentence_bert_config.json"), "max_seq_length", usual)
 
 
 def _expect(task: str, own: str) -> None:

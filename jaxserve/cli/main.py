@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from jaxserve.cli import batch, bench, convert, serve
 from jaxserve.cli.logs import log_to_stderr
-from jaxserve.cli.vllm_flags import respelt
+from jaxserve.cli.vllm_flags import ADVICE, respelt, settle_model
 from jaxserve.config import VERSION
 from jaxserve.errors import StartError
 
@@ -28,9 +28,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     words = [*(sys.argv[1:] if argv is None else argv)]
     try:
         with log_to_stderr():
-            if words[:1] in (["serve"], ["batch"]):
-                words[1:] = respelt(words[1:])
-            args = parser.parse_args(words)
+            is_vllms = words[:1] in (["serve"], ["batch"])
+            args, unknown = parser.parse_known_args(
+                [words[0], *respelt(words[1:])] if is_vllms else words
+            )
+            if unknown:
+                parser.error(
+                    f"unrecognized arguments: {' '.join(unknown)}" + f"; {ADVICE}" * is_vllms
+                )
+            settle_model(args, words)
             return args.run(args)
     except StartError as error:
         print("error:", *str(error).split(), file=sys.stderr)

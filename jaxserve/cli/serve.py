@@ -30,7 +30,10 @@ POLL_SECONDS = 0.2
 
 def _origins(text: str) -> list[str]:
     """One, several with commas between, or vLLM's JSON list."""
-    return re.findall(r"""[^\s,"'\[\]]+(?:\[[\da-f:]+\][:\d]*)?""", text)
+    origins = re.findall(r"""[^\s,"'\[\]]+(?:\[[\da-f:]+\][:\d]*)?""", text)
+    if not all(each == "*" or "://" in each for each in origins):
+        raise argparse.ArgumentTypeError(f"{text} is neither * nor like https://example.org")
+    return origins
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -85,7 +88,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     """This process is the core's. It loads the model, then watches the front end and signals."""
-    args.model = args.named_model or args.model
     config = engine_config(args)
     # Nothing needs saving yet, and JAX's garbage collection hook can swallow a KeyboardInterrupt.
     _on_signals(lambda _: os._exit(0))

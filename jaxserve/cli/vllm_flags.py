@@ -1,5 +1,6 @@
 """Read a command line that was written for `vllm serve`: respell it, or refuse a flag by name."""
 
+import argparse
 import dataclasses
 import itertools
 import json
@@ -16,6 +17,7 @@ from jaxserve.errors import StartError
 
 logger = logging.getLogger(__name__)
 
+ADVICE = "a flag takes one value, and docs/from-vllm.md says which of vLLM's are understood"
 _NAMES = {
     "-tp": "--tensor-parallel-size",
     "-q": "--quantization",
@@ -35,6 +37,7 @@ _VALUES: dict[str, dict[str, str | None]] = {
     "--max-model-len": dict.fromkeys(["-1", "auto"]),
     "--task": {"embedding": "embed", "classify": "score", "none": None},
     "--draft": {"[ngram]": "ngram"},
+    "--attention-backend": dict.fromkeys(["FLASH_ATTN", "FLASHINFER", "TRITON_ATTN"]),
     # These are read from the checkpoint.
     "--quantization": dict.fromkeys(
         [
@@ -69,6 +72,11 @@ _IDLE_SWITCHES = [
     "use-tqdm-on-load",
     "enable-sleep-mode",
     "fully-sharded-loras",
+    "disable-cascade-attn",
+    "disable-hybrid-kv-cache-manager",
+    "disable-frontend-multiprocessing",
+    "enable-server-load-tracking",
+    *(f"-O{level}" for level in range(4)),
 ]
 _IDLE_OPTIONS = [
     "tool-call-parser",
@@ -89,6 +97,15 @@ _IDLE_OPTIONS = [
     "mamba-cache-mode",
     "runner",
     "max-cpu-loras",
+    "guided-decoding-backend",
+    "cuda-graph-sizes",
+    "stream-interval",
+    "api-server-count",
+    "max-parallel-loading-workers",
+    "long-prefill-token-threshold",
+    "prefix-caching-hash-algo",
+    "tool-parser-plugin",
+    "reasoning-parser-plugin",
 ]
 _EDIT = "edit config.json in a copy of the checkpoint"
 _OWN_FILES = "leave it out; the model is read from transformers' files"
@@ -116,6 +133,13 @@ _LACKED: dict[str, tuple[tuple[str, ...], str]] = {
     "--max-logprobs": (tuple(map(str, range(21))), "a request may ask for up to 20"),
     "--scheduling-policy": (("fcfs",), "requests are served in order"),
     "--logits-processors": ((), "use logit_bias or structured_outputs"),
+    "--device": (("auto",), "JAX takes a GPU if it has one; JAX_PLATFORMS=cpu forbids that"),
+    "--structured-outputs-config": ((), "send structured_outputs with each request"),
+    "--override-pooler-config": ((), "edit 1_Pooling/config.json in a copy of the checkpoint"),
+    "--calculate-kv-scales": ((), "leave it out; --kv-cache-dtype fp8 needs no calibration"),
+    "--response-role": (("assistant",), "replies are always the assistant's"),
+    "--allow-credentials": ((), "use --allowed-origins, and send the key in a header"),
+    "--root-path": ((), "have the proxy strip the prefix"),
     "--lora-dtype": (("auto",), "adapters take --dtype"),
     **dict.fromkeys(["--ssl-keyfile", "--ssl-certfile"], ((), "put a TLS proxy in front")),
 }
@@ -137,16 +161,36 @@ Flag = tuple[str, list[str]]  # its name and its values. The first of a line has
 def respelt(argv: Sequence[str]) -> list[str]:
     """The command line wins over its --config file."""
     bare, *flags = _split(argv)
-    files = [path for name, values in flags if name == "--config" for path in values[:1]]
-    flags = [*(flag for path in files for flag in _from_file(Path(path))), *flags]
-    dotted: dict[str, dict[str, Any]] = {}
-    for name, values in flags:
+    if ("--config", []) in flags:
+        raise StartError("--config needs a file")
+    files = [values[0] for name, values in flags if name == "--config"]
+    given = {name for name, _ in flags}
+    filed = (flag for path in files for flag in _from_file(Path(path)))
+    flags = [*(flag for flag in filed if flag[0] not in given), *flags]
+    return [*bare[1], *(word for flag in _undotted(flags) for word in _words(*flag))]
+
+
+def settle_model(args: argparse.Namespace, argv: Sequence[str]) -> None:
+    """MODEL wins over a file's model. Beside --model, it is a word too many of some other flag."""
+    if named := getattr(args, "named_model", None):
+        if named != args.model and "--model" in dict(_split(argv)):
+            raise StartError(f"there is a bare word beside --model; {ADVICE}")
+        args.model = named
+
+
+def _undotted(flags: list[Flag]) -> list[Flag]:
+    """`--flag.key value` sets one key of that flag's object."""
+    whole = [flag for flag in flags if "." not in flag[0]]
+    for name, values in (flag for flag in flags if "." in flag[0]):
         outer, _, key = name.partition(".")
-        if key:
-            dotted.setdefault(outer, {})[key] = yaml.safe_load(" ".join(values))
-    flags = [flag for flag in flags if "." not in flag[0]]
-    flags += [(name, [json.dumps(keys)]) for name, keys in dotted.items()]
-    return [*bare[1], *(word for flag in flags for word in _words(*flag))]
+        first, *rest = dict(whole).get(outer) or ["{}"]
+        try:
+            keys = _object(outer, first) | {key: yaml.safe_load(" ".join(values[:1]))}
+        except yaml.YAMLError as error:
+            raise StartError(f"cannot read the value of {name}: {error}") from error
+        whole = [flag for flag in whole if flag[0] != outer]
+        whole.append((outer, [json.dumps(keys, default=str), *rest, *values[1:]]))
+    return whole
 
 
 def _split(argv: Sequence[str]) -> list[Flag]:
@@ -173,7 +217,9 @@ def _from_file(path: Path) -> list[Flag]:
     for key, value in keys.items():
         if isinstance(value, list) and len(value) == 1:
             (value,) = value
-        if isinstance(value, list) and str(key).replace("_", "-") == "lora-modules":
+        if isinstance(value, list) and (own := str(key).replace("_", "-")) not in _IDLE_OPTIONS:
+            if own not in ("lora-modules", "allowed-origins"):
+                raise StartError(f"--config {path}: {key} takes one value, not a list")
             words += [f"--{key}", *(x if isinstance(x, str) else json.dumps(x) for x in value)]
         elif isinstance(value, bool):
             is_on_anyway = str(key).replace("-", "_") in _ON_BY_DEFAULT
@@ -228,9 +274,11 @@ def _speculative_config(keys: dict[str, Any]) -> Iterator[str]:
     method, model = keys.pop("method", None), keys.pop("model", None)
     if str(method).startswith("ngram") or model in ("ngram", "[ngram]"):
         model = "ngram"
-    elif method not in (None, "draft_model", "dflash", "dspark") or not model:
+    elif method not in (None, "draft_model", "dflash", "dspark"):
         nearest = "use ngram, or a model with draft_model, dflash or dspark"
         raise StartError(f"--speculative-config: the method {method} is not supported; {nearest}")
+    if not model:
+        raise StartError("--speculative-config needs a model, or the method ngram")
     yield f"--draft={model}"
     if (count := keys.pop("num_speculative_tokens", None)) is not None:
         yield f"--num-speculative-tokens={count}"

@@ -87,8 +87,10 @@ class Tokenizer:
         parts = [backend.encode_batch_fast([text], add_special_tokens=False)[0] for text in texts]
         if longest is not None:
             room = longest - add_special_tokens * backend.num_special_tokens_to_add(len(parts) > 1)
+            if room < 1:
+                raise RequestError(param, f"{longest} tokens leave no room beside the special ones")
             for count, part in enumerate(sorted(parts, key=len)):
-                part.truncate(max(room, 0) // (len(parts) - count))
+                part.truncate(room // (len(parts) - count))
                 room -= len(part)
         return backend.post_process(parts[0], parts[1] if parts[1:] else None, add_special_tokens)
 

@@ -167,3 +167,41 @@ def test_errors_have_anthropics_shape(tiny, fields, status, cause):
     body, kind = json.loads(text), "not_found_error" if status == 404 else "invalid_request_error"
     assert (got, body["type"], body["error"]["type"]) == (status, "error", kind)
     assert cause in body["error"]["message"]
+
+
+def test_the_tool_runner_falls_back_from_threads_to_the_whole_history(tiny):
+    @anthropic.beta_tool
+    def add(a: int, b: int) -> str:
+        """Add two numbers."""
+        return str(a + b)
+
+    runner = anthropic.Anthropic(base_url=tiny.url, api_key="-").beta.messages.tool_runner(
+        model="tiny",
+        max_tokens=200,
+        tools=[add],
+        messages=[{"role": "user", "content": "Add 19 and 23."}],
+        extra_body={"temperature": 0},
+    )
+    first, second = (m.usage.input_tokens + m.usage.cache_read_input_tokens for m in runner)
+    assert second > first
+
+
+def test_no_text_that_is_meant_for_the_model_is_dropped():
+    source = {"type": "text", "data": "c"}
+    blocks = [
+        {"type": "document", "title": "a", "context": "b", "source": source},
+        {"type": "search_result", "title": "d", "source": "e", "content": "f"},
+        {"type": "tool_addition", "tool": {"type": "tool_reference", "name": "add"}},
+    ]
+    body = {"system": "x-anthropic-billing-header: 1\nBe brief."}
+    chat = parse(CountBody, body | {"messages": [{"role": "user", "content": blocks}]}).chat
+    assert [each["content"].split() for each in chat.messages] == [["Be", "brief."], [*"abcdef"]]
+    group = {"type": "namespace", "name": "n", "description": "Sums."}
+    group["tools"] = [{"type": "function", "name": "add", "description": "Adds."}]
+    (tool,) = parse(ResponsesBody, {"input": "a", "tools": [group]}).chat.tools
+    assert tool["function"]["description"] == "n: Sums.\n\nAdds."
+
+
+def test_a_chat_with_a_thinking_budget_can_be_tokenized(tiny):
+    body = {"messages": COUNT["messages"], "thinking": {"type": "enabled", "budget_tokens": 9}}
+    assert tiny.json("/tokenize", body)["tokens"] == COUNT["prompt_ids"]

@@ -63,17 +63,20 @@ def test_a_reply_is_stopped_tried_again_and_kept(server, page):
     expect(page.get_by_text("I count 3")).to_be_visible()
     say(page, "a b " * 999)
     expect(page.get_by_role("alert")).to_contain_text("prompt is too long")
+    expect(page.get_by_label("Message", exact=True)).to_have_value("a b " * 999)
+    expect(page.locator("article")).to_have_count(2)
 
 
 def test_markdown_is_rendered_and_html_is_not(page):
     evil = "<img src=x onerror=alert(1)>"
-    text = f"# A\n**b** {evil} [c](javascript:alert(1)) [d](https://d.example)"
+    text = f"# A\n***b*** {evil} [c](javascript:alert(1)) [d](https://d.example/(e))"
     text += "\n\n1. e\n   - `f`\n2. g\n\n"
-    text += f"|h|i|\n|-|-|\n|j|k|\n\n```html\n{evil}{'x' * 200}\n```\n{'> ' * 5000}l"
+    text += f"m\n|h|i|\n|-|-|\n|j|k|\n\n```html\n{evil}{'x' * 200}\n```\n{'> ' * 5000}l"
     chunk = {"choices": [{"delta": {"content": text}}], "usage": {"completion_tokens": 1}}
     body = f"data: {json.dumps(chunk)}\n\ndata: [DONE]\n\n"
     page.route("**/chat/completions", lambda route: route.fulfill(body=body))
     say(page, evil)
     expect(page.locator("main pre")).to_contain_text(evil)
-    counts = {"img": 0, "a": 1, "h2": 1, "strong": 1, "ol > li": 2, "ol ul code": 1, "td": 2}
+    counts = {"img": 0, "a": 1, "h2": 1, "strong em": 1, "ol > li": 2, "ol ul code": 1, "td": 2}
     assert {tag: page.locator(f"main {tag}").count() for tag in counts} == counts
+    expect(page.locator("main a")).to_have_attribute("href", "https://d.example/(e)")

@@ -144,6 +144,7 @@ def test_custom_and_namespaced_tools_and_structured_text(tiny):
         ({"tools": [{"type": "mcp"}]}, "tools", "invalid_prompt"),
         ({"tools": [{"type": "function", "name": 'a"'}]}, "tools", "invalid_prompt"),
         ({"tool_choice": "some"}, "tool_choice", "invalid_prompt"),
+        ({"max_output_tokens": 0}, "max_output_tokens", "invalid_prompt"),
         ({"n": 2}, "n", "invalid_prompt"),
         ({"input": "a b " * 999}, "input", "context_length_exceeded"),
         ({"max_output_tokens": 999}, "max_output_tokens", "context_length_exceeded"),

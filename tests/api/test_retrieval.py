@@ -9,6 +9,7 @@ import pytest
 from jaxserve import LLM
 from jaxserve.cli.main import main
 from jaxserve.offline.convert import convert
+from jaxserve.weights.checkpoint import read_checkpoint
 from jaxserve.weights.source import Source
 from tests.helpers.retrieval import PATH, QUERY, TEXTS, TINY_MODELS, write_retriever
 from tests.helpers.serving import Served, few_programs, start_engine
@@ -31,6 +32,16 @@ def test_it_matches_transformers(tmp_path, name):
         else:
             got = [each.outputs.score for each in llm.score(QUERY, TEXTS, use_activation=False)]
     np.testing.assert_allclose(got, wanted, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["bert", "bert-scorer"])
+def test_the_window_may_be_kept_with_the_tokenizer(tmp_path, name):
+    folder = write_retriever(name, tmp_path / name)
+    (folder / "sentence_bert_config.json").unlink(missing_ok=True)
+    for limit in (77, 10**30):
+        (folder / "tokenizer_config.json").write_text(json.dumps({"model_max_length": limit}))
+        found = read_checkpoint(Source(str(folder)))
+        assert found.retrieval.max_length == min(limit, found.arch.max_positions)
 
 
 @pytest.fixture(scope="module")
@@ -73,6 +84,8 @@ def test_a_long_input_is_cut_only_if_that_is_asked_for(embedder):
         ("/v1/embeddings", {"input": "a", "dimensions": 33}, "over the model's 32"),
         ("/v1/rerank", {"query": "a", "documents": ["b"]}, "not a reranker; use /v1/embeddings"),
         ("/v1/completions", {"prompt": "a"}, "writes no text; use /v1/embeddings"),
+        ("/v1/embeddings", {"input": "a", "input_type": "query"}, "prefix in the text"),
+        ("/v1/embeddings", {"input": "a", "truncate_prompt_tokens": 1}, "leave no room"),
         ("/v1/systemone", {}, "not a decision model"),
     ],
 )

@@ -15,7 +15,6 @@ def parsed(line):
     with mock.patch.object(serve, "run", return_value=0) as run:
         assert main(["serve", *shlex.split(line)]) == 0
     (args,) = run.call_args.args
-    args.model = args.named_model or args.model
     return args
 
 
@@ -66,7 +65,13 @@ def test_the_command_line_wins_over_its_file(tmp_path, encoding):
     assert engine_config(args) == EngineConfig(
         "é", max_model_len=8000, enable_prefix_caching=False, draft="ngram"
     )
-    assert (args.port, args.allowed_origins) == (2, [["http://[::1]:3", "https://a"]])
+    assert (args.port, args.allowed_origins) == (2, [["http://[::1]:3"], ["https://a"]])
+    args = parsed(f"b --config {path} --max-model-len auto -sc.num_speculative_tokens 7 -O3")
+    assert engine_config(args) == EngineConfig(
+        "b", enable_prefix_caching=False, draft="ngram", num_speculative_tokens=7
+    )
+    path.write_text("api-key: [a, b]")
+    assert main(["serve", "--config", str(path)]) == 1
 
 
 @pytest.mark.parametrize(
@@ -79,11 +84,21 @@ def test_the_command_line_wins_over_its_file(tmp_path, encoding):
         ("""--speculative-config '{"method": "eagle3", "model": "a"}'""", "use ngram"),
         ("--speculative-config {", "is not valid JSON"),
         ("--config absent.yaml", "cannot read --config"),
+        ("--config", "needs a file"),
+        ("--model a --api-key b c", "a flag takes one value"),
+        ("-sc.method draft_model", "needs a model"),
+        ("--limit-mm-per-prompt.image [1", "cannot read the value"),
     ],
 )
 def test_what_we_lack_is_refused_with_the_nearest(capsys, line, advice):
     assert main(["serve", *shlex.split(line)]) == 1
     assert advice in capsys.readouterr().err
+
+
+def test_a_model_is_not_taken_for_an_origin(capsys):
+    with pytest.raises(SystemExit):
+        parsed("--allowed-origins * a/b")
+    assert "a/b is neither" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("command", [[], ["serve"]])

@@ -14,6 +14,7 @@ from jaxserve.loading.capacity import DECISION_WINDOW, token_bytes, working_byte
 from jaxserve.models.decoder_layer import DecoderLayer, LayerContext
 from jaxserve.models.layers import Stream
 from jaxserve.models.views import PackedView
+from jaxserve.runtime.compiler import GPU_OPTIONS
 from jaxserve.weights.packing import describe_rows
 from jaxserve.weights.tensors import DummyTensors
 from pallas_kernels import PackedRows

@@ -9,7 +9,8 @@ async function call(path, key, options = {}) {
   if (response.ok) return response;
   if (response.status === 401) throw new Error("The server wants its API key. Enter it under Settings.");
   const body = await response.json().catch(() => null);
-  throw new Error(body?.error?.message ?? `The server answered with the status ${response.status}.`);
+  const message = body?.error?.message ?? `The server answered with the status ${response.status}.`;
+  throw Object.assign(new Error(message), { isRefusal: [400, 413].includes(response.status) });
 }
 
 export async function modelName(key) {

@@ -100,6 +100,14 @@ async function readReply(reply, fields, key, redraw) {
   }
 }
 
+// A refused message goes back to the box, or it would spoil every later request too.
+function takeBack() {
+  const [said] = chat.messages.splice(-2);
+  byId("draft").value = [said.content, byId("draft").value].filter(Boolean).join("\n");
+  if (!chat.messages.length) localStorage.removeItem(chat.key);
+  showChat();
+}
+
 async function answer() {
   const [fields, key, box] = [requestFields(), settings.key.value.trim(), byId("messages")];
   const reply = { role: "assistant", content: "", reasoning: "", facts: "" };
@@ -127,6 +135,7 @@ async function answer() {
   } catch (error) {
     if (running.signal.aborted) reply.facts = [reply.facts, "stopped"].filter(Boolean).join(" · ");
     else showError(error.message);
+    if (error.isRefusal) takeBack();
   }
   running = null;
   byId("status").textContent = "";

@@ -9,10 +9,10 @@ const DIVIDER = /^(?=.*\|)(?=.*-)[\s|:-]+$/;
 const INLINE = new RegExp(
   [
     /(?<ticks>`{1,3})(?<code>[^`].{0,2000}?)\k<ticks>/,
-    /\*\*(?<strong>\S.{0,2000}?)\*\*/,
+    /(?<pair>\*\*|(?<!\w)__(?!\w+__))(?<strong>\S.{0,2000}?)\k<pair>(?!\*)/, // __init__ stays as it is
     /(?<![\w*])(?<mark>[*_])(?<em>[^\s*_](?:.{0,2000}?\S)??)\k<mark>(?![\w*])/,
     /~~(?<del>.{1,2000}?)~~/,
-    /!?\[(?<label>[^\]\[]{1,500})\]\((?<href>(?:https?:\/\/|mailto:)[^\s)]{1,2000})\)/,
+    /!?\[(?<label>[^\]\[]{1,500})\]\((?<href>(?:https?:\/\/|mailto:)(?:[^\s()]|\([^\s()]{0,200}\)){1,2000})\)/,
     /\\(?<escaped>[\\`*_~|#\[\]])/,
   ].map((pattern) => pattern.source).join("|"),
   "g",
@@ -75,6 +75,7 @@ function blocks(lines, depth) {
     while (at < lines.length && goesOn(lines[at])) at++;
     return lines.slice(start, at);
   };
+  const startsTable = () => lines[at].includes("|") && DIVIDER.test(lines[at + 1] ?? "");
   while (at < lines.length) {
     const line = lines[at];
     if (!line.trim()) {
@@ -97,11 +98,11 @@ function blocks(lines, depth) {
       const isNumbered = (each) => /\d/.test(each.match(ITEM)[2]);
       const isSibling = (next) => ITEM.test(next) && isNumbered(next) === isNumbered(line);
       nodes.push(list(takeWhile((next) => !next.trim() || indentOf(next) > indentOf(line) || isSibling(next)), depth));
-    } else if (line.includes("|") && DIVIDER.test(lines[at + 1] ?? "")) {
+    } else if (startsTable()) {
       const [head, , ...body] = takeWhile((next) => next.includes("|"));
       nodes.push(element("table", [row("th", head), ...body.map((each) => row("td", each))]));
     } else {
-      nodes.push(element("p", inline(takeWhile((next) => next.trim() && !startsBlock(next)).join("\n"))));
+      nodes.push(element("p", inline(takeWhile((next) => next.trim() && !startsBlock(next) && !startsTable()).join("\n"))));
     }
   }
   return nodes;
