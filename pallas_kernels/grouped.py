@@ -37,7 +37,7 @@ def grouped_matmul_xla(x: Array, matrices: Array | Quantised, sizes: Array) -> A
         product = jnp.dot(own, matrix.T, precision=precision, preferred_element_type=jnp.float32)
         return out.at[at].set(product, mode="drop")
 
-    zeros = jnp.zeros((len(x), matrices.shape[1]), jnp.float32)
+    zeros = jnp.zeros_like(x, jnp.float32, (len(x), matrices.shape[1]))
     return lax.fori_loop(0, jnp.count_nonzero(tiles[:, 2]), multiply, zeros)
 
 
@@ -56,7 +56,7 @@ def grouped_outer_xla(left: Array, right: Array, sizes: Array) -> Array:
             jnp.dot(a.T, b, precision=precision, preferred_element_type=jnp.float32)
         )
 
-    zeros = jnp.zeros((len(sizes), left.shape[1], right.shape[1]), jnp.float32)
+    zeros = jnp.zeros_like(left, jnp.float32, (len(sizes), left.shape[1], right.shape[1]))
     return lax.fori_loop(0, jnp.count_nonzero(tiles[:, 2]), add, zeros)
 
 

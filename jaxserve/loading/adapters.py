@@ -132,7 +132,7 @@ def _order(
     """Numbered rows go through what arranges the matrix."""
     ends = np.cumsum(widths)
     numbers = np.split(np.arange(ends[-1], dtype=np.int32)[:, None], ends[:-1])
-    order = np.asarray(jax.jit(arrange)(*numbers)).ravel()
+    order = np.asarray(jax.jit(arrange)(*numbers)).flatten()
     parts = np.searchsorted(ends, order, side="right")
     lasts = np.flatnonzero(np.diff(parts, append=-1))
     return order, tuple(zip((lasts + 1).tolist(), parts[lasts].tolist(), strict=True))

@@ -21,7 +21,7 @@ from jaxserve.loading.draft_source import DraftSource, blamed_on
 from jaxserve.loading.offloading import Residence
 from jaxserve.loading.params import PendingParams
 from jaxserve.loading.placement import Placement
-from jaxserve.loading.updating import Updater
+from jaxserve.loading.updating import Change, Updater
 from jaxserve.models.block_drafter import BlockLayers, Model, WithBlockDrafter
 from jaxserve.models.decoder import Decoder
 from jaxserve.models.weight_map import (
@@ -121,9 +121,16 @@ class Loaded:
 
     def replace_weights(self, tree: Any) -> None:
         """Nothing may be running. A tree that does not fit raises a ValueError and changes none."""
+        changes, was_offloaded = self._updater.read(tree), not self.residence.has_weights
+        try:
+            self._change(changes)
+        finally:
+            if was_offloaded:
+                self.residence.offload()
+
+    def _change(self, changes: list[Change]) -> None:
         runner, residence = self.runner, self.residence
-        changes, before = self._updater.read(tree), types_of(runner.params)
-        is_awake = residence.has_pools
+        before, is_awake = types_of(runner.params), residence.has_pools
         residence.restore_weights()
         try:
             # Old and new lie side by side until all is checked, and one is held three times.

@@ -17,6 +17,10 @@ class Residence:
         self._models = [each for each in holders if isinstance(each, PlacedModel)]
         self._shardings: list[Any] | None = None  # while the weights are on the host
 
+    @property
+    def has_weights(self) -> bool:
+        return self._shardings is None
+
     def free_pools(self) -> None:
         self.has_pools = False
         for model in self._models:

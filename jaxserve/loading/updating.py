@@ -144,25 +144,24 @@ class Updater:
         unknown = unused_tensors(weights, tree) - spare
         wrong = unknown.union(*(weight.sources for weight in weights))
         left = tree.arrays.keys() - {name for change in changes for name in change.arrays}
+        prefix, ignored = text_prefix(tree), []
+        own = (name for weight in weights for name in weight.sources if name.startswith(prefix))
+        modules = {prefix + name.removeprefix(prefix).partition(".")[0] + "." for name in own}
         for name in sorted(left):
             is_tower = self._vision and name.startswith(("visual.", "model.visual."))
             if is_tower or stacked_name(name) in wrong:
-                if (
-                    not is_complete
-                    or is_tower
-                    or name.startswith((text_prefix(tree) or "layers.", "lm_head."))
-                ):
+                if not is_complete or is_tower or name.startswith((*modules,)):
                     raise ValueError(f"this model has no tensor {name}")
-                logger.warning("Ignoring %r, which is no part of this model", name)
+                ignored.append(name)
+        if ignored:
+            logger.warning("Ignoring %d tensors of no use, such as %r", len(ignored), ignored[0])
 
     def _check_tying(self, tree: WeightTree) -> None:
         names = head_name(tree), embedding_name(tree)
         if names[1] not in tree.arrays:
             raise ValueError(f"{names[0]} is tied to {names[1]}, so give that one")
         table = self._arch.vocab_size, self._arch.hidden_size
-        if not self._are_equal(
-            *(self._send(name, *tree.pieces(name, table).arrays) for name in names)
-        ):
+        if not self._are_equal(*(self._send(*tree.pieces(name, table).arrays) for name in names)):
             raise ValueError(f"{names[0]} differs from the embedding, to which it is tied")
 
     def _are_equal(self, *pair: Any) -> Any:
@@ -172,7 +171,6 @@ class Updater:
         shapes = [each for layout in change.layouts for each in layout.shapes.items()]
         sent = {
             name: self._send(
-                name,
                 change.arrays[name] if name in change.arrays else np.zeros(shape, change.dtype),
             )
             for name, shape in shapes
@@ -188,13 +186,11 @@ class Updater:
                 raise ValueError(f"tensor {name} holds a NaN or an infinity")
         return jax.block_until_ready(param)  # after which the caller may change its arrays
 
-    def _send(self, name: str, array: Any) -> Array:
+    def _send(self, array: Any) -> Array:
         """-> a whole copy on each of our devices."""
         if not isinstance(array, Array):
             array = array.astype(np.float32) if array.dtype == np.float64 else array
             return jax.device_put(array, sharding(self._mesh))
-        if array.is_deleted():
-            raise ValueError(f"tensor {name} has been deleted, or donated to a jitted function")
         own = array.sharding
         # `device_put` alone would gather the shards by way of the host.
         if isinstance(own, NamedSharding) and not own.is_fully_replicated:

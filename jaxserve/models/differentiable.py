@@ -69,10 +69,15 @@ def attend_padded(
     return join_blocks(attended, 1, room).reshape(queries.shape)
 
 
-@jax.custom_vjp
-@usual_promotion()
 def grouped_matmul(x: Array, matrices: Array, sizes: Array) -> Array:
     """As the kernel. In both directions, a row meets only the matrix of its group."""
+    # Under `shard_map` the matrices must vary over the axes of x, as their gradient does.
+    return _grouped(x, matrices + jnp.zeros_like(x, matrices.dtype, ()), sizes)
+
+
+@jax.custom_vjp
+@usual_promotion()
+def _grouped(x: Array, matrices: Array, sizes: Array) -> Array:
     return grouped_matmul_xla(x, matrices, sizes)
 
 
@@ -89,4 +94,4 @@ def _backward(inputs: Any, slope: Array) -> tuple[Array, Array, None]:
     return of_x.astype(x.dtype), grouped_outer_xla(slope, x, sizes).astype(matrices.dtype), None
 
 
-grouped_matmul.defvjp(_forward, _backward)
+_grouped.defvjp(_forward, _backward)

@@ -119,7 +119,8 @@ def run_padded(delta: DeltaNet, inputs: DeltaInputs, conv: Array, view: PaddedVi
         taps = [history[lag : lag + room] for lag in range(len(conv))]
         tokens = _Run(delta, own, conv).tokens(taps, own)
         chunks = jax.tree.map(lambda field: cut_into_blocks(field, 0, len(line)), tokens)
-        state = jnp.zeros((*own.strength.shape[1:], delta.key_dim, delta.value_dim), jnp.float32)
+        shape = *own.strength.shape[1:], delta.key_dim, delta.value_dim
+        state = jnp.zeros_like(own.mixed, jnp.float32, shape)  # it varies over the same mesh axes
         return join_blocks(lax.scan(run_chunk, state, chunks)[1], 0, room)
 
     out = jax.vmap(run_sequence)(jax.tree.map(view.by_sequence, inputs))

@@ -45,7 +45,7 @@ from jaxserve.offline.outputs import (
 from jaxserve.offline.stream import Stream
 from jaxserve.offline.tokenizer import LLMTokenizer
 from jaxserve.offline.workers import for_each
-from jaxserve.request import SamplingParams
+from jaxserve.request import Adapter, SamplingParams
 from jaxserve.tasks.retrieval import Embedding, Scoring
 
 T = TypeVar("T")
@@ -119,7 +119,7 @@ class LLM:
 
         async def pieces() -> AsyncGenerator[RequestOutput, None]:
             async with host.using():
-                service = await loras.service_for(lora_request)
+                service = await loras.service_for(lora_request, {})
                 reply = await (service.chat if is_chat else service.completion)(body)
                 outputs = Outputs(body.get("prompt", [None])[0], reply, service.engine.tokenizer)
                 async with contextlib.aclosing(reply.batches()) as batches:
@@ -250,10 +250,11 @@ async def _reply_to(
         progress.update()
 
     async with host.using() as (service, _):
-        replies = {}
+        replies, adapters = {}, dict[Any, Adapter]()
         for index, body in enumerate(bodies):
             try:
-                replies[index] = await prepare(await loaded.service_for(loras[index]), plain(body))
+                own = await loaded.service_for(loras[index], adapters)
+                replies[index] = await prepare(own, plain(body))
             except RequestError as error:
                 error.add_note(f"The prompt's index is {index}.")
                 raise

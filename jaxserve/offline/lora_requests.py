@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 import weakref
+from collections.abc import Mapping
 from typing import Any
 
 from jaxserve.api.host import Host
@@ -25,27 +26,30 @@ class LoraRequests:
         self._host, self._reading = host, asyncio.Lock()
         self._kept: dict[str, tuple[Any, Adapter]] = {}  # by name: what it was read from
 
-    async def service_for(self, lora: Lora) -> Service:
+    async def service_for(self, lora: Lora, in_call: dict[Any, Adapter]) -> Service:
+        """`in_call` holds a call's adapters, so that it reads each once however many it has."""
         service = self._host.service
         if lora is None:
             return service
         if isinstance(lora, LoRARequest):
             async with self._reading:
-                return service.with_adapter(await self._loaded(lora))
+                if (key := (lora.lora_name, _origin(lora))) not in in_call:
+                    in_call[key] = await self._loaded(lora, *key)
+                return service.with_adapter(in_call[key])
         if not (isinstance(lora, str) and lora in service.adapters):
             wanted = "a LoRARequest, or a name in lora_modules"
             raise RequestError("lora_request", f"{lora!r:.200} is not {wanted}")
         return service.with_adapter(service.adapters[lora])
 
-    async def _loaded(self, lora: LoRARequest) -> Adapter:
-        host, name, origin = self._host, lora.lora_name, _origin(lora)
+    async def _loaded(self, lora: LoRARequest, name: str, origin: Any) -> Adapter:
+        host = self._host
         if name in self._kept and self._kept[name][0] == origin:
             self._kept[name] = self._kept.pop(name)
             return self._kept[name][1]
         source = (
             os.fspath(lora.lora_path)
             if lora.lora_path
-            else InMemory(lora.peft_config or {}, lora.lora_tensors)
+            else InMemory(_as_mapping(lora.peft_config), lora.lora_tensors)
         )
         adapter = await host.read_adapter(name, source, "lora_request")
         is_full = len(self._kept) >= host.service.engine.config.max_loras + SPARE_ADAPTERS
@@ -57,6 +61,14 @@ class LoraRequests:
         return adapter
 
 
+def _as_mapping(config: Any) -> Mapping[str, Any]:
+    """It may be peft's own `LoraConfig`."""
+    config = config.to_dict() if hasattr(config, "to_dict") else config
+    if not isinstance(config, Mapping):
+        raise RequestError("lora_request", "peft_config must be a dict")
+    return config
+
+
 def _origin(lora: LoRARequest) -> Any:
     """It differs when the adapter may: for another object, or files that were rewritten."""
     if not lora.lora_path:
@@ -64,4 +76,8 @@ def _origin(lora: LoRARequest) -> Any:
     path, stats = os.path.expanduser(lora.lora_path), []
     with contextlib.suppress(OSError, ValueError):  # it may be a hub id
         stats = [os.stat(os.path.join(path, name)) for name in (CONFIG_FILE, WEIGHTS_FILE)]
-    return path, lora.lora_int_id, [(each.st_ino, each.st_mtime_ns, each.st_size) for each in stats]
+    return (
+        path,
+        lora.lora_int_id,
+        *((each.st_ino, each.st_mtime_ns, each.st_size) for each in stats),
+    )

@@ -9,6 +9,8 @@ from jaxserve.offline.arguments import plain
 from jaxserve.tasks.chat import encode_chat
 from jaxserve.text.settings import read_special_tokens
 
+_LACKED = "return_tensors", "return_dict", "padding", "truncation", "return_assistant_tokens_mask"
+
 
 class LLMTokenizer:
     """The engine's own tokenizer and template, under the names that transformers gives them."""
@@ -47,7 +49,10 @@ class LLMTokenizer:
         return find(tokens) if isinstance(tokens, str) else [*map(find, tokens)]
 
     def convert_ids_to_tokens(self, ids: Any) -> Any:
-        find, ids = self._tokenizer.token, plain(ids)
+        def find(token_id: int) -> str | None:
+            return self._tokenizer.token(token_id) if 0 <= token_id < 2**32 else None
+
+        ids = plain(ids)
         return find(ids) if isinstance(ids, int) else [*map(find, ids)]
 
     def apply_chat_template(
@@ -60,7 +65,12 @@ class LLMTokenizer:
         tokenize: bool = True,
         **variables: Any,
     ) -> Any:
-        """-> the ids that `LLM.chat` would send, or their text. `variables` go to the template."""
+        """-> ids, or their text. With `add_generation_prompt` they are what `LLM.chat` sends.
+
+        `variables` go to the template.
+        """
+        for name in filter(variables.get, _LACKED):
+            raise ValueError(f"{name} is not supported; this returns one list of ids")
         fields = {
             "messages": conversation,
             "tools": tools,

@@ -3,14 +3,16 @@
 import json
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from safetensors.numpy import save_file
 
 from jaxserve.architectures.records import Architecture
 from jaxserve.loading.storage import widened
+from jaxserve.models.weight_map import decoder_weights, head_name
 from jaxserve.weights.converted import FORMAT_FILE
+from jaxserve.weights.experts import ExpertStacks
 from jaxserve.weights.folders import new_folder, small_files
 from jaxserve.weights.manifest import MANIFEST_FILE
 from jaxserve.weights.source import Source, read_json
@@ -28,17 +30,31 @@ def read_floats(
     return layout.cut(np.asarray(widened(tensors.read(name, shape))))
 
 
+class Remainder(NamedTuple):
+    """What a checkpoint has beside its trained tensors. It is read at once, since a trainer may
+    delete the checkpoint that it resumed from."""
+
+    config: Mapping[str, Any]
+    files: dict[str, bytes]  # the tokenizer, the template and the licence
+    arrays: dict[str, np.ndarray]  # such as a vision tower
+
+
+def read_remainder(source: Source, arch: Architecture, tensors: ExpertStacks) -> Remainder:
+    paths, arrays = small_files(source), dict[str, np.ndarray]()
+    files = {name: paths[name].read_bytes() for name in paths.keys() - {FORMAT_FILE, MANIFEST_FILE}}
+    trained = (weight.sources for weight in decoder_weights(arch, tensors))
+    for name in sorted(tensors.names().difference([head_name(tensors)], *trained)):
+        if not name.endswith("position_ids"):
+            arrays |= read_floats(arch, tensors, name, tensors.shape(name))
+    return Remainder(read_json(paths["config.json"]), files, arrays)
+
+
 def write_checkpoint(
-    output: Path, source: Source, arch: Architecture, dtype: str, arrays: Iterable[tuple[str, Any]]
+    output: Path, remainder: Remainder, arch: Architecture, trained: dict[str, Any]
 ) -> None:
-    """With the source's tokenizer, template and licence, and a config that fits the arrays."""
-    files: dict[str, Path | bytes] = {
-        name: path
-        for name, path in small_files(source).items()
-        if name not in (FORMAT_FILE, MANIFEST_FILE)
-    }
-    config = _described(read_json(source.settings_folder() / "config.json"), arch, dtype)
-    files["config.json"] = json.dumps(config, indent=2).encode()
+    config = _described(remainder.config, arch, max(trained.values(), key=np.size).dtype.name)
+    files = remainder.files | {"config.json": json.dumps(config, indent=2).encode()}
+    arrays = (trained | remainder.arrays).items()
     with new_folder(output, files) as folder:
         weight_map, total = dict[str, str](), 0
         for number, shard in enumerate(_shards(arrays), 1):

@@ -2,8 +2,7 @@
 
 import functools
 import os
-from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
@@ -24,7 +23,7 @@ from jaxserve.models.differentiable import grouped_matmul
 from jaxserve.models.linear import Dense
 from jaxserve.models.operations import Operations
 from jaxserve.models.weight_map import decoder_weights, head_name, settle_tying
-from jaxserve.training.files import read_floats, write_checkpoint
+from jaxserve.training.files import Remainder, read_floats, read_remainder, write_checkpoint
 from jaxserve.training.logprobs import token_logprobs
 from jaxserve.weights.checkpoint import read_checkpoint
 from jaxserve.weights.folders import check_unused
@@ -37,7 +36,7 @@ from jaxserve.weights.tree import WeightTree
 class Model:
     """A text model without its weights. It can be closed over, or be a static argument."""
 
-    _source: Source
+    _remainder: Remainder = field(compare=False, repr=False)
     _arch: Architecture
     dtype: np.dtype  # that it computes in, whatever the parameters have
 
@@ -51,8 +50,7 @@ class Model:
         """A hub id or a folder -> the model, and its parameters under the checkpoint's names."""
         if not any(dtype == each for each in ("float32", "bfloat16", jnp.float32, jnp.bfloat16)):
             raise ValueError(f"dtype must be float32 or bfloat16, not {dtype}")
-        path = Path(model).expanduser()  # the working folder may change before `save`
-        source = Source(str(path.resolve()) if path.exists() else os.fspath(model), revision)
+        source = Source(os.fspath(model), revision, "the model")
         _, folder, arch, _, _ = read_checkpoint(source)
         if arch.bert or (folder / DECISION_FILE).exists():
             raise StartError(f"{model} predicts no tokens, so it has no logprobs")
@@ -68,7 +66,8 @@ class Model:
                     params[name] = jax.device_put(
                         array.astype(np.float32 if weight.is_exact else dtype, order="C")
                     )
-        return cls(source, arch, jnp.dtype(dtype)), params
+        with own_settings():
+            return cls(read_remainder(source, arch, tensors), arch, jnp.dtype(dtype)), params
 
     def logprobs(
         self,
@@ -98,16 +97,12 @@ class Model:
         """Write a checkpoint for jaxserve and transformers, in the dtypes of `params`.
 
         The folder must be new or empty. Tensors that are not trained, such as a vision tower, are
-        copied from the checkpoint that was loaded.
+        as in the checkpoint that was loaded.
         """
         output, arrays = Path(folder).expanduser().resolve(), self._arrays(params)
-        dtype = max(arrays.values(), key=np.size).dtype.name
         try:
             check_unused(output, "the folder")
-            with own_settings():
-                write_checkpoint(
-                    output, self._source, self._arch, dtype, self._with_untrained(arrays)
-                )
+            write_checkpoint(output, self._remainder, self._arch, arrays)
         except StartError as error:
             raise OSError(str(error)) from None
 
@@ -120,14 +115,6 @@ class Model:
             for each in weight.sources.items():
                 arrays |= zip(tree.layout(*each).shapes, tree.pieces(*each).arrays, strict=True)
         return arrays
-
-    def _with_untrained(self, arrays: dict[str, Any]) -> Iterator[tuple[str, Any]]:
-        yield from arrays.items()
-        arch, tensors = self._arch, open_tensors(self._source.weights_folder())
-        trained = (weight.sources for weight in decoder_weights(arch, tensors))
-        for name in sorted(tensors.names().difference([head_name(tensors)], *trained)):
-            if not name.endswith("position_ids"):
-                yield from read_floats(arch, tensors, name, tensors.shape(name)).items()
 
     def _checked(self, token_ids: Any, mask: Any, temperature: Any) -> tuple[Any, Any, Any]:
         """Under a trace only shapes are known, and there a bad value gives NaN."""

@@ -1,8 +1,10 @@
 """Read a LoRA adapter as PEFT saves it. A setting that changes the maths is refused by name."""
 
 import math
+import os
 import re
 from collections.abc import Mapping
+from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -38,6 +40,8 @@ class Peft(NamedTuple):
 
 def read_peft_folder(path: str) -> Peft:
     """`path` is a folder or a hub id."""
+    if os.path.isfile(path):
+        raise StartError(f"{path} is a file; give the folder with {CONFIG_FILE}")
     folder = Source(path, None, "the adapter").folder_with([CONFIG_FILE, WEIGHTS_FILE])
     config = read_json(folder / CONFIG_FILE, required=True)
     _check_config(config)
@@ -93,7 +97,7 @@ def _factors(config: Mapping[str, Any], module: str, own: dict[str, np.ndarray])
     )
     if (len(first), second.shape[1]) != (rank, rank):
         shapes = f"{list(first.shape)} and {list(second.shape)}"
-        raise StartError(f"the tensors of {module} are {shapes}, but the config's rank is {rank}")
+        raise StartError(f"the tensors of {module} are {shapes}, but the config's rank is {rank:g}")
     scale = np.float32(alpha / (math.sqrt(rank) if config.get("use_rslora") else rank))
     down, up = (second.T, first.T) if is_for_rows else (first, second)
     return Factors(down, up * scale, is_for_rows)
@@ -107,6 +111,6 @@ def _setting(config: Mapping[str, Any], module: str, key: str, patterns_key: str
         value: Any = next(found, config.get(key))
     except (re.error, AttributeError) as error:
         raise StartError(f"{patterns_key} must map patterns to numbers: {error}") from error
-    if type(value) not in (int, float) or not math.isfinite(value):
+    if isinstance(value, bool) or not isinstance(value, Real) or not math.isfinite(value):
         raise StartError(f"{key} must be a number, not {value!r:.100}")
-    return value
+    return float(value)

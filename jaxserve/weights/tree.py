@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.core import Tracer
 
 from jaxserve.weights.experts import one_expert, stacked_name
 from jaxserve.weights.tensors import Shape
@@ -72,10 +73,14 @@ def named_arrays(tree: Any) -> dict[str, Any]:
     """Nested keys are joined by dots. Flax's "params" and its variables' boxes are dropped."""
     arrays = {}
     for path, array in jax.tree.leaves_with_path(tree):
+        if not path:
+            raise ValueError(f"weights must be a tree of named arrays, not a {type(tree).__name__}")
         is_boxed = path[-1:] == (jax.tree_util.GetAttrKey("value"),)
         name = jax.tree_util.keystr(path[: len(path) - is_boxed], simple=True, separator=".")
         if (name := name.removeprefix("params.")) in arrays:
             raise ValueError(f"tensor {name} is in the tree twice")
+        if isinstance(array, Array) and not isinstance(array, Tracer) and array.is_deleted():
+            raise ValueError(f"tensor {name} has been deleted, or donated to a jitted function")
         arrays[name] = array
     return arrays
 

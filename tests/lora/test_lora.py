@@ -2,6 +2,7 @@
 
 import json
 import random
+from unittest import mock
 
 import jax
 import numpy as np
@@ -127,6 +128,14 @@ def test_the_prefix_cache_never_crosses_adapters_even_under_one_name(llm):
     wait_until(lambda: len(adapters._loaded) == count)
 
 
+def test_a_call_reads_each_adapter_once_though_their_names_clash(llm):
+    reader, loras = llm._host.service.engine.core.engine.adapters._reader, [3, 4]
+    loras = [in_memory(seed, "policy", lora_alpha=np.float32(8)) for seed in loras]
+    with mock.patch.object(reader, "read", wraps=reader.read) as read:
+        llm.generate(["a"] * 6, lora_request=loras * 3)
+    assert read.call_count == 2
+
+
 def test_a_folder_that_is_rewritten_is_read_again_and_sleep_keeps_it(llm, tmp_path):
     request = LoRARequest("saved", 1, tmp_path)
     for seed in (1, 2):
@@ -239,6 +248,8 @@ def test_limits_and_missing_files_are_named(llm, tmp_path):
     for lora, cause in (
         (in_memory(0, r=7), "rank, 7, is over --max-lora-rank 6"),
         (LoRARequest("a", 1, tmp_path), "adapter_config.json"),
+        (LoRARequest("a", 1, TINY / "config.json"), "give the folder with adapter_config"),
+        (LoRARequest("a", lora_tensors={}, peft_config="r"), "must be a dict"),
         ([None] * 2, "there are 2 for 1 prompts"),
     ):
         with pytest.raises(ValueError, match=cause):

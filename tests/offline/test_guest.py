@@ -50,7 +50,9 @@ def test_weights_can_change_during_sleep_and_a_failed_waking_can_be_tried_again(
     part = {name: x * 1.1 for name, x in params.items() if "v_proj" in name}
     with start() as llm:
         llm.sleep(2)
+        asleep = device_bytes()
         llm.update_weights(part)
+        assert device_bytes() == asleep
         with (
             mock.patch.object(PlacedModel, "allocate", side_effect=MemoryError),
             pytest.raises(EngineError, match="too little memory"),

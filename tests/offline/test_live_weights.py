@@ -23,6 +23,7 @@ from tests.helpers.training import write_trained
 
 KEYS, UP = "model.layers.1.self_attn.k_proj.weight", "model.layers.0.mlp.up_proj.weight"
 EMBEDDING, NORM = "model.embed_tokens.weight", "model.norm.weight"
+OTHERS = "value_head.weight", "model.value_head.weight", "lm_head.bias"
 
 
 def shaken(params, seed=0):
@@ -65,7 +66,7 @@ def test_every_form_of_tree_is_taken_with_no_compile(loaded):
         lambda tree: {"params": nested(tree)},
         lambda tree: nnx.State(jax.tree.map(nnx.Param, nested(tree))),
         lambda tree: {name: np.asarray(x, np.float64) for name, x in tree.items()},
-        lambda tree: tree | {"lm_head.weight": tree[EMBEDDING], "value_head.weight": np.ones(3)},
+        lambda tree: tree | {"lm_head.weight": tree[EMBEDDING]} | dict.fromkeys(OTHERS, np.ones(3)),
     ]
     trees = [shaken(params, seed) for seed in range(len(forms))]
     wanted = [np.asarray(model.logprobs(tree, [PROMPT]))[0] for tree in trees]

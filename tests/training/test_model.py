@@ -4,6 +4,7 @@ import functools
 import json
 import math
 import runpy
+import shutil
 from unittest import mock
 
 import jax
@@ -35,7 +36,7 @@ from tests.helpers.training import (
 )
 
 GRADIENTS = json.loads((DATA / "gradients.json").read_bytes())
-ALWAYS = "qwen3_5_moe", "gemma4", "gpt_oss"  # between them, every kind of layer
+ALWAYS = "gemma4", "gpt_oss"  # with the test of `shard_map`, every kind of layer
 
 
 @pytest.fixture(scope="module")
@@ -95,6 +96,18 @@ def test_it_runs_on_the_callers_mesh_with_64_bits_enabled(tmp_path, kind):
         )
     assert value.dtype == np.float32
     check_gradients(name, gradients)
+
+
+def test_each_shard_of_a_shard_map_adds_to_the_gradient(tmp_path):
+    name, rows = "qwen3_5_moe", PartitionSpec("data")
+    model, params = Model.load(write_trained(name, tmp_path))
+    slope = jax.shard_map(
+        jax.grad(functools.partial(weighted_loss, model)),
+        mesh=jax.make_mesh((2,), ("data",), (AxisType.Auto,)),
+        in_specs=(PartitionSpec(), rows, rows, rows),
+        out_specs=PartitionSpec(),
+    )
+    check_gradients(name, jax.jit(slope)(params, *reference_batch()))
 
 
 def test_padding_may_lie_anywhere_and_each_row_have_its_temperature(tiny_model):
@@ -174,11 +187,13 @@ def test_what_is_saved_loads_again_with_its_tower(tmp_path, name):
         convert(Source(str(folder)), folder := tmp_path / "converted")
     model, params = Model.load(folder)
     params = {key: np.asarray(x) * np.float32(1.01) for key, x in params.items()}
+    stored_names = load_file(tmp_path / "source" / "model.safetensors").keys()
+    shutil.rmtree(folder)
     with mock.patch.object(files, "SHARD_BYTES", 10**5 if name == "qwen3_moe" else 10**9):
         model.save({"params": params}, saved := tmp_path / "saved")
     jax.tree.map(np.testing.assert_array_equal, Model.load(saved)[1], params)
     names = {key for path in saved.glob("*.safetensors") for key in load_file(path)}
-    assert names == load_file(tmp_path / "source" / "model.safetensors").keys() or "mxfp4" in name
+    assert names == stored_names or "mxfp4" in name
     with pytest.raises(OSError, match="exists; give a new or empty folder"):
         model.save(params, saved)
 
