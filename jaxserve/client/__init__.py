@@ -9,9 +9,8 @@ from jaxserve.client.packed import PackedClient
 from jaxserve.config import EngineConfig
 from jaxserve.messages import CoreLink
 from jaxserve.text.decision_prompt import read_decision_tokenizer
-from jaxserve.text.retrieval_prompts import read_retrieval_tokenizer
 from jaxserve.text.settings import TextSettings, read_text_settings
-from jaxserve.text.tokenizer import Tokenizer
+from jaxserve.text.tokenizer import Tokenizer, read_tokenizer
 from jaxserve.weights.source import read_json
 
 __all__ = ["AnyClient", "GenerationClient", "PackedClient", "connect", "read_text"]
@@ -28,7 +27,7 @@ def read_text(
 ) -> TextSettings | Tokenizer:
     """All that a client needs of a model's files."""
     if retrieval and retrieval.kind != "judge":
-        return read_retrieval_tokenizer(folder)
+        return read_tokenizer(folder)
     if (path := folder / DECISION_FILE).exists():
         return read_decision_tokenizer(folder, read_decision_config(read_json(path)))
     return read_text_settings(folder, config, vocab_size, template)

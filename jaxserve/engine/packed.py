@@ -30,8 +30,7 @@ from jaxserve.request import PackedPrompt, Request
 from jaxserve.runtime.profiling import span, step_span
 from jaxserve.runtime.warmup import num_compilations
 from jaxserve.text.decision_prompt import IMAGE_PAD, VIDEO_PAD, read_decision_tokenizer
-from jaxserve.text.retrieval_prompts import read_retrieval_tokenizer
-from jaxserve.text.tokenizer import Tokenizer
+from jaxserve.text.tokenizer import Tokenizer, read_tokenizer
 from jaxserve.weights.checkpoint import Checkpoint
 from jaxserve.weights.manifest import read_manifest
 from jaxserve.weights.source import read_json
@@ -80,7 +79,7 @@ class PackedEngine(EngineThread):
         head: DecisionConfig | Retrieval
         if retrieval:
             head, decision, own_name = retrieval, None, config.model
-            tokenizer = read_retrieval_tokenizer(folder)
+            tokenizer = read_tokenizer(folder)
         else:
             head = decision = read_decision_config(read_json(folder / DECISION_FILE))
             own_name = read_manifest(folder).get("model_name") or Path(config.model).resolve().name

@@ -1,14 +1,13 @@
 """Start JAX if nobody has, and choose the engine's devices."""
 
-import contextlib
 import os
-from collections.abc import Iterator
 from typing import Any
 
 import jax
 from jax._src.xla_bridge import backends_are_initialized
 
 from jaxserve.config import EngineConfig
+from jaxserve.environment import exported
 from jaxserve.errors import StartError
 
 _FRACTION = "XLA_PYTHON_CLIENT_MEM_FRACTION"
@@ -46,20 +45,8 @@ def _start_jax(config: EngineConfig) -> None:
     if (count := config.tensor_parallel_size) > 1:
         flag = f"--xla_force_host_platform_device_count={count}"
         variables["XLA_FLAGS"] = f"{flag} {os.environ.get('XLA_FLAGS', '')}"
-    with _environment(variables):
+    with exported(variables):
         jax.local_devices()
-
-
-@contextlib.contextmanager
-def _environment(variables: dict[str, str]) -> Iterator[None]:
-    before = {name: os.environ[name] for name in variables if name in os.environ}
-    os.environ.update(variables)
-    try:
-        yield
-    finally:
-        for name in variables:
-            del os.environ[name]
-        os.environ.update(before)
 
 
 def _named(asked: tuple[Any, ...], local: list[Any]) -> list[Any]:

@@ -13,7 +13,7 @@ from jaxserve.architectures.families import read_architecture
 from jaxserve.architectures.records import Architecture
 from jaxserve.config import MAX_DRAFTS, EngineConfig
 from jaxserve.errors import StartError
-from jaxserve.text.tokenizer import Tokenizer
+from jaxserve.text.tokenizer import Tokenizer, read_tokenizer
 from jaxserve.weights.source import Source, read_json
 
 NGRAM = "ngram"
@@ -78,8 +78,7 @@ def _read_checkpoint(
         arch, path = read_architecture(config), folder / "tokenizer.json"
         if path.exists() and tokenizer.has_text:
             # Equal tokenizers are enough: the sizes of one family pad vocab_size differently.
-            added = read_json(folder / "tokenizer_config.json").get("added_tokens_decoder")
-            own = Tokenizer(path, added=added)
+            own = read_tokenizer(folder)
             for token_id in range(max(arch.vocab_size, target.vocab_size)):
                 ours, theirs = own.token_bytes(token_id), tokenizer.token_bytes(token_id)
                 if ours != theirs:

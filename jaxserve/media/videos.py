@@ -4,14 +4,13 @@ import contextlib
 import importlib.util
 import io
 import math
-import os
-import threading
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from jaxserve.architectures.vision import Vision
+from jaxserve.environment import exported
 from jaxserve.media.data_urls import MediaError, read_data_url
 from jaxserve.media.resize import fit_grid, picture_of, resize
 from jaxserve.request import Picture
@@ -22,7 +21,6 @@ SAMPLES_A_SECOND, MIN_SAMPLES, MAX_SAMPLES = 2, 4, 32
 MIN_PIXELS, MAX_PIXELS_A_FRAME = 4096, 200_704
 # FFmpeg also reads playlists, which name files and URLs for it to open.
 _FFMPEG_OPTIONS = "format_whitelist;mov,matroska|protocol_whitelist;none"
-_environment = threading.Lock()
 
 
 def can_read_videos() -> bool:
@@ -100,20 +98,10 @@ class Video:
             capture.release()
 
 
-@contextlib.contextmanager
-def _opencv_settings() -> Iterator[None]:
+def _opencv_settings() -> contextlib.AbstractContextManager[None]:
     """They can be given only through the environment, which the caller's own OpenCV reads too."""
     quiet = dict.fromkeys(("OPENCV_FFMPEG_LOGLEVEL", "OPENCV_LOG_LEVEL"), "0")  # about bad input
-    ours = quiet | {"OPENCV_FFMPEG_CAPTURE_OPTIONS": _FFMPEG_OPTIONS}
-    with _environment:
-        theirs = {name: os.environ[name] for name in ours if name in os.environ}
-        os.environ.update(ours)
-        try:
-            yield
-        finally:
-            for name in ours:
-                del os.environ[name]
-            os.environ.update(theirs)
+    return exported(quiet | {"OPENCV_FFMPEG_CAPTURE_OPTIONS": _FFMPEG_OPTIONS})
 
 
 def sample_indices(num_frames: int, rate: float) -> list[int]:

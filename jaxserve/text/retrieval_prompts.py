@@ -1,10 +1,7 @@
-"""A retrieval model's tokenizer, and the fixed prompt that Qwen3's rerankers were trained on."""
-
-from pathlib import Path
+"""The fixed prompt that Qwen3's rerankers were trained on."""
 
 from jaxserve.errors import RequestError
 from jaxserve.text.tokenizer import Tokenizer
-from jaxserve.weights.source import read_json
 
 INSTRUCTION = "Given a web search query, retrieve relevant passages that answer the query"
 _HEAD = (
@@ -13,11 +10,6 @@ _HEAD = (
     "<|im_start|>user\n"
 )
 _TAIL = "<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n"
-
-
-def read_retrieval_tokenizer(folder: Path) -> Tokenizer:
-    added = read_json(folder / "tokenizer_config.json").get("added_tokens_decoder")
-    return Tokenizer(folder / "tokenizer.json", added=added)
 
 
 def judging_prompt(

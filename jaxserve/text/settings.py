@@ -13,7 +13,7 @@ from jaxserve.text.chat_template import ChatTemplate
 from jaxserve.text.conversation import ChatFormat
 from jaxserve.text.grammar_checker import GrammarChecker
 from jaxserve.text.grammar_compiler import Vocabulary
-from jaxserve.text.tokenizer import Tokenizer
+from jaxserve.text.tokenizer import Tokenizer, read_tokenizer
 from jaxserve.text.tools.prompting import native_format
 from jaxserve.weights.source import TEMPLATES_FOLDER, read_json
 
@@ -46,8 +46,7 @@ def read_text_settings(
     if not path.exists() and config.load_format != "dummy":
         raise StartError(f"{path} is missing")
     tokenizer_config = read_json(folder / "tokenizer_config.json")
-    added = tokenizer_config.get("added_tokens_decoder")
-    tokenizer = Tokenizer(path if path.exists() else None, added=added)
+    tokenizer = read_tokenizer(folder) if path.exists() else Tokenizer(None)
     special = read_special_tokens(folder)
     generation = read_json(folder / "generation_config.json")
 

@@ -11,9 +11,16 @@ import tokenizers
 
 from jaxserve.errors import RequestError, StartError, over_window
 from jaxserve.text.quoting import Quoting
+from jaxserve.weights.source import read_json
 
 MAX_CHARACTERS = 2**22  # tokenizing takes some hundred bytes for each
 _BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+
+def read_tokenizer(folder: Path, split: str | None = None) -> "Tokenizer":
+    """With the tokens that only tokenizer_config.json lists."""
+    added = read_json(folder / "tokenizer_config.json").get("added_tokens_decoder")
+    return Tokenizer(folder / "tokenizer.json", split=split, added=added)
 
 
 class Tokenizer:

@@ -93,7 +93,7 @@ def test_a_swap_drains_running_requests_and_holds_new_ones(admin):
 @pytest.mark.long
 def test_twenty_swaps_compile_nothing_and_leave_memory_flat(admin):
     admin.engine, seen = True, set()  # the test's own reference would keep the first engine
-    admin.json(LOAD, {"model": str(TINY)})  # the first compiles the check for finite weights
+    admin.json(LOAD, {"model": str(blurred_target())})  # its file's dtype needs other casts
     admin.json("/v1/completions", BODY)
     before = num_compilations(), device_bytes()
     for model in [blurred_target(), TINY] * 10:
