@@ -203,7 +203,10 @@ class Source:
         if isinstance(error, RepositoryNotFoundError):
             reason = f"the hub has no such model; if it is private, {token}"
         elif isinstance(error, LocalEntryNotFoundError):
-            reason = "the hub is out of reach, and the cache does not have all its files"
+            state = "is out of reach"
+            if isinstance(cause := error.__cause__, HfHubHTTPError):
+                state = f"answered with status {cause.response.status_code}"
+            reason = f"the hub {state}, and the cache does not have all its files"
         else:
             reason = " ".join(str(error).split())
         return f"is not a folder and could not be downloaded: {reason}"

@@ -35,6 +35,8 @@ class Hub(http.server.BaseHTTPRequestHandler):
         status, headers, content = 200, {"X-Repo-Commit": commit, "ETag": f'"{tag}"'}, {}
         if hub.mode == "down":
             status = 503
+        elif hub.mode == "unlisted" and "tree" in parts:
+            status = 404
         elif "tree" in parts:
             content = [{"type": "file", "path": name, "size": 2, "oid": name} for name in hub.files]
         elif "api" in parts:
@@ -79,6 +81,11 @@ def test_settings_and_weights_come_from_one_commit(hub):
 def test_a_hub_that_never_answers_leaves_the_cache(hub):
     assert "the hub is out of reach" in hub("hung")
     assert hub("well").split() == hub("hung").split() == ["a" * 40] * 2
+
+
+@pytest.mark.parametrize(("mode", "status"), [("unlisted", 404), ("down", 503)])
+def test_a_hub_that_answers_with_an_error_is_not_called_out_of_reach(hub, mode, status):
+    assert f"the hub answered with status {status}" in hub(mode)
 
 
 def test_a_gated_model_says_what_to_do(hub):
