@@ -14,8 +14,8 @@ import torch
 import transformers
 
 from tests.helpers import random_models
+from tests.helpers.smollm import REVISION, SMOLLM
 
-SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTION = [{"role": "user", "content": "Why is the sky blue, and why are sunsets red?"}]
 
 
@@ -26,9 +26,9 @@ def logprobs(model, token_ids):
 
 
 @torch.no_grad()
-def reference(source, prompt_ids, num_tokens):
+def reference(source, prompt_ids, num_tokens, **options):
     def load(dtype):
-        return transformers.AutoModelForCausalLM.from_pretrained(source, dtype=dtype)
+        return transformers.AutoModelForCausalLM.from_pretrained(source, dtype=dtype, **options)
 
     model, ids = load(torch.float32), list(prompt_ids)
     for _ in range(num_tokens):
@@ -52,9 +52,9 @@ def main():
         with tempfile.TemporaryDirectory() as folder:
             random_models.write_model(name, Path(folder))
             references[name] = reference(folder, random_models.prompt_ids(), 12)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(SMOLLM)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(SMOLLM, revision=REVISION)
     prompt = tokenizer.apply_chat_template(QUESTION, add_generation_prompt=True)["input_ids"]
-    references[SMOLLM] = reference(SMOLLM, prompt, 48) | {"messages": QUESTION}
+    references[SMOLLM] = reference(SMOLLM, prompt, 48, revision=REVISION) | {"messages": QUESTION}
     lines = [f"{json.dumps(name)}: {json.dumps(entry)}" for name, entry in references.items()]
     path = Path(__file__).parents[1] / "data" / "oracle.json"
     path.write_text("{\n" + ",\n".join(lines) + "\n}\n")

@@ -16,6 +16,7 @@ import pytest
 from jaxserve.config import DEFAULT_MODEL
 from tests.helpers.processes import ONE_ROW, serve
 from tests.helpers.serving import ROOT, wait_until
+from tests.helpers.smollm import REVISION
 
 SMALL = ["--max-num-seqs", "2", "--max-num-batched-tokens", "4"]
 
@@ -23,7 +24,7 @@ SMALL = ["--max-num-seqs", "2", "--max-num-batched-tokens", "4"]
 @pytest.fixture(scope="module")
 def client(tmp_path_factory):
     log = tmp_path_factory.mktemp("default-model") / "log"
-    with serve(log, *SMALL, "--no-enable-prefix-caching") as (_, url, _):
+    with serve(log, *SMALL, "--no-enable-prefix-caching", "--revision", REVISION) as (_, url, _):
         yield openai.OpenAI(base_url=f"{url}/v1", api_key="none")
 
 

@@ -9,6 +9,7 @@ import pytest
 from jaxserve.config import DEFAULT_MODEL
 from tests.helpers.random_models import LLAMA3, MODELS, write_model
 from tests.helpers.serving import DATA, EXPECTED, generate, generate_together, running
+from tests.helpers.smollm import REVISION
 
 ORACLE = json.loads((DATA / "oracle.json").read_bytes())
 # On a card, every case runs there. "auto" is then the compiled kernel, and on a CPU the native one.
@@ -19,7 +20,8 @@ CASES += [("llama", "pallas"), pytest.param(DEFAULT_MODEL, "auto", marks=pytest.
 
 def load(name, folder, config_changes=None, **options):
     model = write_model(name, folder, **config_changes or {}) if name in MODELS else name
-    step_tokens = 128 if name in MODELS else 64
+    step_tokens, revision = (128, None) if name in MODELS else (64, REVISION)
+    options |= {"revision": revision}
     return running(model, max_num_seqs=1, max_num_batched_tokens=step_tokens, **options)
 
 
