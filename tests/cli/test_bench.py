@@ -70,6 +70,7 @@ def test_the_check_compares_every_kernel_and_serves_both_ways(capsys):
         assert 0 <= row["idle_share"] < 1
 
 
+@pytest.mark.long
 def test_the_check_fails_if_a_kernel_is_off_its_twin(capsys):
     def wrong_eps(*inputs, eps, add_norm=kernels.add_norm, **options):
         return add_norm(*inputs, eps=1.0, **options)

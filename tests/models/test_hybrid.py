@@ -255,7 +255,7 @@ def test_choices_prefill_their_prompt_once(hybrid):
         assert_same_reply(reply, first)
 
 
-@pytest.mark.parametrize("server", ["shared", "drafting"])
+@pytest.mark.parametrize("server", ["shared", pytest.param("drafting", marks=pytest.mark.long)])
 def test_a_reply_is_cached_for_the_next_turn(request, server):
     engine, prompt = request.getfixturevalue(server).engine, fresh(10, "turn")
     first = generate(engine, prompt, max_tokens=50, ignore_eos=True, logprobs=0)

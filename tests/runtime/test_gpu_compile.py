@@ -223,6 +223,7 @@ def mxfp4_dummies(describe=DummyTensors.describe):
     return mock.patch.object(DummyTensors, "describe", packed)
 
 
+@pytest.mark.long
 def test_the_flags_turn_every_fast_path_off(tmp_path):
     flags = [
         "fused_kernels",

@@ -198,6 +198,7 @@ def test_what_is_saved_loads_again_with_its_tower(tmp_path, name):
         model.save(params, saved)
 
 
+@pytest.mark.long
 def test_the_example_learns():
     main = runpy.run_path(str(ROOT / "examples" / "grpo.py"))["main"]
     with few_programs():
