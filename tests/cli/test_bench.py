@@ -5,8 +5,9 @@ from unittest import mock
 
 import pytest
 
-from jaxserve.cli.bench import check, kernels, steps
+from jaxserve.cli.bench import check, host, kernels, steps
 from jaxserve.cli.bench.device import Roofline
+from jaxserve.cli.bench.stand_in import StepRecord
 from jaxserve.cli.main import main
 from tests.helpers.serving import TINY, few_programs
 from tests.helpers.speculating import served
@@ -83,6 +84,13 @@ def test_the_check_fails_if_a_kernel_is_off_its_twin(capsys):
     ):
         rows = device_rows(capsys, "check", "--kernel-tokens", "16", status=1)
     assert [row["case"] for row in rows if row.get("failed")] == ["add and norm, 16 tokens"]
+
+
+@pytest.mark.parametrize(("streams", "timed"), [([1, 1, 2, 1, 1], 4), ([1, 2, 2, 2, 1], 2)])
+def test_the_host_is_timed_however_little_the_replies_overlap(streams, timed):
+    records = [StepRecord(count, False, 0.0, 1.0, at / 1e3) for at, count in enumerate(streams)]
+    summary = host._summary(records, 2)
+    assert (summary["steps"], summary["core_ms"]) == (timed, pytest.approx(1.0))
 
 
 def test_the_host_is_timed_beside_a_simulated_card_and_over_http(capsys):

@@ -57,11 +57,12 @@ def simulated(
 
 def _summary(steps: list[StepRecord], num_streams: int) -> dict[str, float]:
     """From the first step with nearly all the streams to the last."""
-    most = min(num_streams, max(step.num_streams for step in steps))
+    if len(steps) < 2:
+        raise StartError("the replies were too short to time; raise --output-len")
+    # Timing takes two steps, and quick replies may overlap in only one.
+    most = min(num_streams, sorted(step.num_streams for step in steps)[-2])
     full = [at for at, step in enumerate(steps) if step.num_streams >= 0.9 * most]
     first, *rest = steps[full[0] : full[-1] + 1]
-    if not rest:
-        raise StartError("the replies were too short to time; raise --output-len")
     idle = sum(step.idle_seconds for step in rest)
     return {
         "steps": len(rest),
