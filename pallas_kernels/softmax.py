@@ -1,4 +1,4 @@
-"""Softmax attention taken one block of keys at a time, in kernels and in their twins."""
+"""Softmax attention taken one block of keys at a time, in kernels and in their references."""
 
 from collections.abc import Callable
 from typing import NamedTuple

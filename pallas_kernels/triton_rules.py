@@ -1,11 +1,32 @@
 """What the Triton backend asks of every kernel."""
 
+from collections.abc import Callable
+from typing import Any
+
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.experimental import pallas as pl
+from jax.experimental.pallas import triton as plt
+
+from pallas_kernels.limits import check_triton_operand
 
 MIN_DOT = 16  # a contraction shorter than this is miscompiled, with no error
-MAX_HEAD_DIM, MAX_PAGED_HEAD_DIM = 256, 512
+
+
+def launch(
+    kernel: Callable[..., None], *, name: str, num_warps: int, num_stages: int = 1, **options: Any
+) -> Callable[..., Any]:
+    """`pl.pallas_call`, but it refuses an operand that the kernel would address wrongly."""
+    params = plt.CompilerParams(num_warps=num_warps, num_stages=num_stages)
+    call = pl.pallas_call(kernel, name=name, compiler_params=params, **options)
+
+    def checked(*inputs: Any) -> Any:
+        for operand in jax.tree.leaves([inputs, options["out_shape"]]):
+            check_triton_operand(name, operand)
+        return call(*inputs)
+
+    return checked
 
 
 def padded(length: int) -> int:
@@ -15,16 +36,6 @@ def padded(length: int) -> int:
 def warps_for(num_values: int) -> int:
     """For a program that holds a power of two of values: about 16 for each thread."""
     return min(max(num_values // 512, 1), 16)
-
-
-def check_block(num_keys: int) -> None:
-    if num_keys != padded(num_keys):
-        raise ValueError(f"block_keys must be a power of two from {MIN_DOT}, not {num_keys}")
-
-
-def check_head_size(head_dim: int, limit: int = MAX_HEAD_DIM) -> None:
-    if head_dim > limit:
-        raise ValueError(f"head size {head_dim} is over the limit of {limit}")
 
 
 def dot(left: Array, right: Array) -> Array:

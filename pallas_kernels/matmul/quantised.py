@@ -1,4 +1,4 @@
-"""The one form that every quantised matrix takes, and its product in jax.numpy."""
+"""The one form that every quantised matrix takes."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,6 +10,7 @@ from jax import Array, lax
 from pallas_kernels import fp8
 
 RUN = 32  # inputs whose codes are packed together
+HALF = RUN // 2
 MIN_GROUP = 16  # inputs that share their factors
 BITS = {"int4": 4, "int5": 5, "int6": 6, "int8": 8, "fp8": 8, "fp4": 4}
 FACTORS = ("scale", "step", "zero", "minimum", "minimum_step")
@@ -62,18 +63,23 @@ class Quantised:
         return {name: array for name in FACTORS if (array := getattr(self, name)) is not None}
 
     def values(self, codes: Array, factors: dict[str, Array]) -> Array:
-        """Unpacked codes, u8, and a float32 factor for each -> float32."""
+        """Unpacked codes, and a float32 factor for each -> float32."""
         if self.kind == "fp8":
             return fp8.widen(codes, keeps_nan=False) * factors.get("scale", 1)
         if self.kind == "fp4":
-            size = (codes & 7).astype(jnp.float32)
+            size = _as_float(codes & 7)
             size += jnp.maximum(size - 4, 0) + 2 * jnp.maximum(size - 6, 0)  # 0 to 4, 6, 8 and 12
             return jnp.where(codes < 8, size, -size) * factors.get("scale", 1)
-        steps = codes.astype(jnp.float32) - factors.get("zero", self.usual_zero)
+        steps = _as_float(codes) - factors.get("zero", self.usual_zero)
         values = steps * (factors.get("scale", 1) * factors.get("step", 1))
         if self.minimum is None:
             return values
         return values - factors["minimum"] * factors.get("minimum_step", 1)
+
+
+def _as_float(codes: Array) -> Array:
+    """Through the last bits of 2**23: a card's own conversion cannot keep up with its memory."""
+    return lax.bitcast_convert_type(codes.astype(jnp.int32) | 0x4B000000, jnp.float32) - 2.0**23
 
 
 def high_place(inputs: Array, bits: int) -> tuple[Array, Array]:
@@ -97,11 +103,3 @@ def dequantise(matrix: Quantised) -> Array:
         for name, array in matrix.factors.items()
     }
     return matrix.values(codes.reshape(matrix.shape), factors)
-
-
-def quantised_matmul_xla(x: Array, matrix: Quantised) -> Array:
-    """The same contract as `quantised_matmul`, on any device. It widens the whole matrix."""
-    x, matrix = lax.optimization_barrier((x, matrix))  # one matrix at a time, not all at the start
-    precision = "highest" if x.dtype == jnp.float32 else None
-    weights = dequantise(matrix).astype(x.dtype)
-    return jnp.dot(x, weights.T, precision=precision, preferred_element_type=jnp.float32)

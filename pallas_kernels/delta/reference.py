@@ -15,6 +15,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+CHUNK_TOKENS = 64
 _einsum = functools.partial(jnp.einsum, precision="highest")
 
 
@@ -37,6 +38,31 @@ class StateRows(NamedTuple):
     copy: Array  # gets the new state as well
 
 
+class Spans(NamedTuple):
+    """Runs of tokens that follow each other, i32[S], with indices into the states as above.
+
+    They run in order, so one may read the state that an earlier one wrote. A span of no tokens
+    copies its state, and is padding if it also writes nowhere.
+    """
+
+    start: Array
+    length: Array
+    read: Array
+    write: Array
+
+    def compacted(self, num_states: int) -> tuple["Spans", Array]:
+        """-> the same with the padding last, and how many are not padding."""
+        is_used = (self.length > 0) | (self.write < num_states)
+        (order,) = jnp.nonzero(is_used, size=len(is_used))
+        return Spans(*jnp.stack(self)[:, order]), is_used.sum()
+
+    def zero_others(self, out: Array) -> Array:
+        """out: [T, J, G, V] -> the same, with zeros for the tokens that are in no span."""
+        offset = jnp.arange(len(out))[:, None] - self.start
+        is_in_span = ((offset >= 0) & (offset < self.length)).any(axis=1)
+        return jnp.where(is_in_span[:, None, None, None], out, 0)
+
+
 class Updates(NamedTuple):
     """What a chunk's tokens would do to the state that they started from."""
 
@@ -47,7 +73,10 @@ class Updates(NamedTuple):
 
 @jax.jit
 def delta_step_xla(tokens: DeltaTokens, states: Array, rows: StateRows) -> tuple[Array, Array]:
-    """The same contract as `delta_step`, on any device, at the cost of the rows that are live."""
+    """One token for each row. states: f32[N, J, G, K, V] -> f32[R, J, G, V], and the new states.
+
+    Padding rows come out as zeros, and cost nothing.
+    """
     is_live = rows.write < len(states)
     (live,) = jnp.nonzero(is_live, size=len(is_live))
 
@@ -64,6 +93,37 @@ def delta_step_xla(tokens: DeltaTokens, states: Array, rows: StateRows) -> tuple
         return out.at[row].set((state * query).sum(axis=2)), states
 
     return lax.fori_loop(0, is_live.sum(), step, (jnp.zeros_like(tokens.values), states))
+
+
+@jax.jit
+def delta_spans_xla(tokens: DeltaTokens, states: Array, spans: Spans) -> tuple[Array, Array]:
+    """Each span's tokens in turn. states: f32[N, J, G, K, V] -> f32[T, J, G, V], new states.
+
+    Tokens that are in no span come out as zeros.
+    """
+    num_tokens = len(tokens.keys)
+    line = jnp.arange(min(num_tokens, CHUNK_TOKENS))
+    spans, num_spans = spans.compacted(len(states))
+
+    def run_span(index: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        span, (out, flat) = Spans(*jnp.stack(spans, axis=1)[index]), carry
+
+        def run_chunk(chunk: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+            (out, state), offset = carry, chunk * len(line)
+            count = jnp.minimum(span.length - offset, len(line))
+            at = jnp.where(line < count, span.start + offset + line, num_tokens)
+            chosen = DeltaTokens(*(x.at[at].get(mode="fill", fill_value=0) for x in tokens))
+            new, updates = delta_chunk(chosen, line[:, None] >= line, state)
+            return out.at[at].set(new, mode="drop"), delta_fold(state, updates, count)
+
+        state = flat.at[span.read].get(mode="fill", fill_value=0).reshape(states.shape[1:])
+        out, state = lax.fori_loop(0, -(-span.length // len(line)), run_chunk, (out, state))
+        return out, flat.at[span.write].set(state.ravel(), mode="drop")
+
+    # Unless they are flat, XLA on a GPU transposes all the states to suit this loop.
+    first = jnp.zeros_like(tokens.values), states.reshape(len(states), -1)
+    out, flat = lax.fori_loop(0, num_spans, run_span, first)
+    return out, flat.reshape(states.shape)
 
 
 def delta_chunk(tokens: DeltaTokens, sees: Array, state: Array) -> tuple[Array, Updates]:
@@ -114,12 +174,11 @@ def _invert_unit_lower(matrix: Array) -> Array:
     """
     line = jnp.arange(matrix.shape[-1])
 
-    def joining(level: int | Array) -> Array:
+    def joining(level: int) -> Array:
         block = line >> level
         return jnp.where((block[:, None] == block + 1) & (block % 2 == 0), matrix, 0)
 
-    def double(level: Array, inverse: Array) -> Array:
-        return inverse - _einsum("...ab,...bc,...cd->...ad", inverse, joining(level), inverse)
-
-    pairs = jnp.eye(len(line), dtype=matrix.dtype) - joining(0)
-    return lax.fori_loop(1, (len(line) - 1).bit_length(), double, pairs)
+    inverse = jnp.eye(len(line), dtype=matrix.dtype) - joining(0)
+    for level in range(1, (len(line) - 1).bit_length()):
+        inverse -= _einsum("...ab,...bc,...cd->...ad", inverse, joining(level), inverse)
+    return inverse

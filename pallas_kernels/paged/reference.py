@@ -1,4 +1,4 @@
-"""Paged attention in jax.numpy: the kernel's twin, and the backend on a CPU.
+"""Paged attention in jax.numpy.
 
 Gathering a whole page table would cost its width. The loops here have dynamic bounds, so a step
 costs what its rows really hold.
@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from pallas_kernels.fp8 import from_pool
-from pallas_kernels.paged_rows import Extras, PagedRows, Tiles, check_shapes, cut_tiles
+from pallas_kernels.paged.rows import Extras, PagedRows, Tiles, check_shapes, cut_tiles
 from pallas_kernels.softmax import Softmax
 from pallas_kernels.tiles import max_tiles
 
@@ -29,7 +29,17 @@ def paged_attention_xla(
     first_seen: Array | None = None,
     sinks: Array | None = None,
 ) -> Array:
-    """The same contract as `paged_attention`, on any device."""
+    """Attend ragged rows of queries to their pages, with scale D ** -0.5 and float32 sums.
+
+    queries: [T, H, D]; pool: [2, J, N, P, D], keys then values -> [T, H, D]. The pool has the
+    dtype of the queries, or is uint8 and holds e4m3.
+
+    first_seen: i32[T] makes a sliding window. A query sees no position before its own entry, and
+    pages that lie wholly before those of a row's queries are not read. sinks: f32[H] adds one more
+    score to each head's softmax, for a key whose value is zero.
+
+    Tokens that belong to no row, or that see no key, come out as zeros.
+    """
     check_shapes(queries, pool, rows, Extras(first_seen, sinks))
     num_tokens, _, head_dim = queries.shape
     grouped = queries.reshape(num_tokens, pool.shape[1], -1, head_dim).astype(jnp.float32)

@@ -1,4 +1,4 @@
-"""Packed attention in jax.numpy: the kernel's twin, and the backend on a CPU."""
+"""Packed attention in jax.numpy, which holds one block of scores at a time."""
 
 import functools
 
@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pallas_kernels.packed_rows import PackedRows, PackedTiles, check_packed, cut_packed
+from pallas_kernels.packed.rows import PackedRows, PackedTiles, check_packed, cut_packed
 from pallas_kernels.softmax import Softmax
 
 TILE_TOKENS = 128
@@ -17,7 +17,11 @@ BLOCK_KEYS = 128
 def packed_attention_xla(
     queries: Array, keys: Array, values: Array, rows: PackedRows, *, causal: bool = False
 ) -> Array:
-    """The same contract as `packed_attention`, on any device. It holds one block of scores."""
+    """Attend each row to itself, with scale D ** -0.5 and float32 sums, in memory linear in T.
+
+    queries: [T, H, D]; keys, values: [T, J, D], of the same dtype -> [T, H, D]. Tokens that belong
+    to no row come out as zeros.
+    """
     check_packed(queries, keys, values)
     num_tokens, num_kv_heads, head_dim = keys.shape
     tiles = cut_packed(rows, num_tokens, TILE_TOKENS, causal)

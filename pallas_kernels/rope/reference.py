@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from pallas_kernels.fp8 import to_pool
-from pallas_kernels.norm import rms_norm
+from pallas_kernels.norm.reference import rms_norm
 
 
 class Rotation(NamedTuple):
@@ -63,7 +63,11 @@ def rope_store_xla(
     group: int,
     eps: float,
 ) -> tuple[Array, Array]:
-    """The same contract as `rope_store`, on any device."""
+    """-> the queries, [T, H, D], and the pool with the tokens' keys and values.
+
+    qkv: [T, J, G + 2 or more, D] holds each KV head's queries, key and value; `group` is G, which
+    may be 0. write_at: i32[T] is page * P + offset, and past the end of the pool for padding.
+    """
     queries, keys, values = split_heads(qkv, norms, rotation, group=group, eps=eps)
     return queries, store_tokens(pool, jnp.stack([keys, values], axis=2), write_at)
 

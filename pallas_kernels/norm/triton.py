@@ -1,4 +1,4 @@
-"""Add an update to the residual stream and normalise the sum: a Pallas kernel and its twin."""
+"""Add and normalise in one Triton kernel."""
 
 import functools
 from typing import Any
@@ -10,21 +10,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as plt
 from jax.typing import DTypeLike
 
-from pallas_kernels.triton_rules import padded, warps_for
-
-
-def rms_norm(x: Array, scale: Array, eps: float) -> Array:
-    """Normalises the last axis -> float32."""
-    x = x.astype(jnp.float32)
-    return x / jnp.sqrt(jnp.square(x).mean(axis=-1, keepdims=True) + eps) * scale
-
-
-def add_norm_xla(
-    residual: Array, update: Array, scale: Array, *, eps: float, dtype: DTypeLike
-) -> tuple[Array, Array]:
-    """The same contract as `add_norm`, on any device."""
-    total = residual + update
-    return total, rms_norm(total, scale, eps).astype(dtype)
+from pallas_kernels.triton_rules import launch, padded, warps_for
 
 
 def add_norm(
@@ -36,13 +22,13 @@ def add_norm(
     dtype: DTypeLike,
     interpret: bool = False,
 ) -> tuple[Array, Array]:
-    """residual: f32[T, E]; update: [T, E]; scale: [E] -> their sum, and its RMSNorm in `dtype`."""
+    """The contract is that of `add_norm_xla`. One program handles one token."""
     num_tokens, width = residual.shape
-    return pl.pallas_call(
+    return launch(
         functools.partial(_kernel, eps=eps),
         out_shape=tuple(jax.ShapeDtypeStruct(residual.shape, t) for t in (jnp.float32, dtype)),
         grid=(num_tokens,),
-        compiler_params=plt.CompilerParams(num_warps=warps_for(padded(width)), num_stages=1),
+        num_warps=warps_for(padded(width)),
         interpret=interpret,
         name="add_norm",
     )(residual, update, scale)

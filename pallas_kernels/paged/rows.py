@@ -26,7 +26,7 @@ class PagedRows(NamedTuple):
 
 
 class Extras(NamedTuple):
-    """What some layers add to plain attention. `paged_attention` has the contract."""
+    """What some layers add to plain attention. `paged_attention_xla` has the contract."""
 
     first_seen: Any = None  # i32[T]
     sinks: Any = None  # f32[H]

@@ -1,4 +1,4 @@
-"""QK-norm, RoPE and the write to the KV pool as one Pallas (Triton) GPU kernel.
+"""QK-norm, RoPE and the write to the KV pool as one Triton kernel.
 
 One program handles one token's heads for one KV head. A head is read in *segments*: the two halves
 that turn with each other, and whatever lies beyond them.
@@ -14,8 +14,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as plt
 
 from pallas_kernels.fp8 import to_pool
-from pallas_kernels.rope_xla import HeadNorms, Rotation
-from pallas_kernels.triton_rules import padded, warps_for
+from pallas_kernels.rope.reference import HeadNorms, Rotation
+from pallas_kernels.triton_rules import launch, padded, warps_for
 
 
 class _Segment(NamedTuple):
@@ -39,15 +39,11 @@ def rope_store(
     eps: float,
     interpret: bool = False,
 ) -> tuple[Array, Array]:
-    """-> the queries, [T, H, D], and the pool with the tokens' keys and values.
-
-    qkv: [T, J, G + 2 or more, D] holds each KV head's queries, key and value; `group` is G, which
-    may be 0. write_at: i32[T] is page * P + offset, and past the end of the pool for padding.
-    """
+    """The contract is that of `rope_store_xla`."""
     num_tokens, num_kv_heads, _, head_dim = qkv.shape
     shape = (num_tokens, num_kv_heads * group, head_dim)
     num_warps = warps_for(pl.next_power_of_2(group + 2) * padded(head_dim))
-    pool, queries = pl.pallas_call(
+    pool, queries = launch(
         functools.partial(_kernel, group=group, eps=eps),
         out_shape=(
             jax.ShapeDtypeStruct(pool.shape, pool.dtype),
@@ -55,7 +51,7 @@ def rope_store(
         ),
         grid=(num_tokens, num_kv_heads),
         input_output_aliases={0: 0},
-        compiler_params=plt.CompilerParams(num_warps=num_warps, num_stages=1),
+        num_warps=num_warps,
         interpret=interpret,
         name="rope_store",
     )(pool, qkv, norms, rotation, write_at)

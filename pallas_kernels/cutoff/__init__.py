@@ -1,0 +1,1 @@
+"""The sampler's search for where a row's best values end."""

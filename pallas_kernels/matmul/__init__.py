@@ -1,0 +1,1 @@
+"""Products with quantised matrices, and with one matrix for each group of rows."""

@@ -1,0 +1,30 @@
+"""How a matmul is shared out among programs: tiles of rows, and splits of the inputs."""
+
+import jax.numpy as jnp
+from jax import Array
+
+from pallas_kernels.tiles import max_tiles, split_rows
+
+MAX_TILE_ROWS = 64
+TARGET_PROGRAMS = 256  # about two for each core of an H100
+MAX_SPLITS = 8
+
+
+def rows_in_tile(num_rows: int, num_groups: int) -> int:
+    """Twice a group's even share, so that most groups read their matrix once."""
+    return min(-(-2 * num_rows // num_groups), MAX_TILE_ROWS)
+
+
+def cut_groups(num_rows: int, sizes: Array, tile_rows: int) -> Array:
+    """-> i32[tiles, 3]: each one's group, first row and count of rows. Used tiles come first."""
+    group, offset, count = split_rows(sizes, tile_rows, max_tiles(num_rows, len(sizes), tile_rows))
+    return jnp.column_stack([group, (jnp.cumsum(sizes) - sizes)[group] + offset, count])
+
+
+def count_splits(output_tiles: int, token_tiles: int, num_steps: int) -> int:
+    """The splits of the inputs that fill a card, each with a whole number of steps.
+
+    In small batches they follow from the matrix alone, so that a token's sums keep their order.
+    """
+    most = min(TARGET_PROGRAMS // output_tiles, MAX_SPLITS) if token_tiles == 1 else 1
+    return max(count for count in range(1, max(most, 1) + 1) if num_steps % count == 0)

@@ -1,0 +1,1 @@
+"""The merge of paged attention's splits."""

@@ -1,0 +1,1 @@
+"""Add an update to the residual stream, and normalise the sum."""

@@ -1,0 +1,1 @@
+"""Attention over whole, unpadded rows that lie end to end."""

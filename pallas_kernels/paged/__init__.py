@@ -1,0 +1,1 @@
+"""Attention of ragged rows of queries over a paged KV pool."""

@@ -1,0 +1,1 @@
+"""QK-norm, RoPE and the write to the KV pool."""
