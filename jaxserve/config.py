@@ -22,6 +22,7 @@ MAX_NODES = 512  # with drafts; each node holds several arrays as long as the vo
 CHOICES = {
     "dtype": ("auto", "float32", "bfloat16"),
     "attention_backend": ("auto", "pallas", "xla"),
+    "gpu_kernels": ("auto", "mosaic", "triton"),
     "load_format": ("auto", "dummy"),
     "quantization": ("int8", "int4", "fp8"),
     "kv_cache_dtype": ("auto", "fp8"),
@@ -47,6 +48,7 @@ class EngineConfig:
     enable_prefix_caching: bool = True
     tensor_parallel_size: int = 1
     attention_backend: str = "auto"
+    gpu_kernels: str = "auto"
     native_kernels: bool = True
     seed: int | None = None
     draft: str | None = None

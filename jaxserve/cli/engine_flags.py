@@ -42,6 +42,7 @@ _FLAGS: dict[str, tuple[Any, str]] = {
     "enable_prefix_caching": (bool, "reuse the KV of prompts that begin alike"),
     "tensor_parallel_size": (int, "devices to split the model over"),
     "attention_backend": (str, "auto is pallas on a GPU; on a CPU pallas is interpreted, slowly"),
+    "gpu_kernels": (str, "the Pallas backend; auto is triton if this JAX has it, or else mosaic"),
     "native_kernels": (bool, "on a CPU, compile and use kernels that are faster than XLA's"),
     "seed": (int, "seeds the requests that bring no seed"),
     "draft": (str, "speculate with ngram, or a smaller model, DFlash or DSpark (an id or folder)"),

@@ -198,7 +198,7 @@ def _banner(core: "Core", url: str) -> str:
     facts = {
         "device": f"{ops.mesh.size} x {ops.mesh.devices.flat[0].device_kind}",
         "dtype": ops.dtype,
-        "attention": ops.attention_name,
+        "attention": ", ".join(filter(None, [ops.attention_name, ops.gpu_kernels])),
         "KV cache": f"{limits.kv_cache_tokens:,} tokens",
         "context": f"{limits.max_model_len:,} tokens",
         "batch": f"{limits.max_num_seqs} requests, {limits.max_num_batched_tokens} tokens a step",

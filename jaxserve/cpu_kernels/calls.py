@@ -8,9 +8,9 @@ import numpy as np
 from jax import Array
 
 from pallas_kernels import PackedRows, PagedRows, packed_attention_xla
-from pallas_kernels.paged_rows import Extras, check_shapes
-from pallas_kernels.quantised import FACTORS, Quantised
-from pallas_kernels.rope_xla import HeadNorms, Rotation, split_heads
+from pallas_kernels.matmul.quantised import FACTORS, Quantised
+from pallas_kernels.paged.rows import Extras, check_shapes
+from pallas_kernels.rope.reference import HeadNorms, Rotation, split_heads
 
 PANEL, PAGE = 32, 16
 

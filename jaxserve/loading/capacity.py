@@ -16,10 +16,14 @@ from jaxserve.architectures.records import Architecture, Attention, LayerSpec
 from jaxserve.architectures.vision import MERGE, Vision
 from jaxserve.config import PAGE_TOKENS, EngineConfig, Limits, pages_for
 from jaxserve.errors import StartError
+from jaxserve.loading.cuda_driver import free_and_total_bytes
+from jaxserve.loading.devices import jax_fraction
 from jaxserve.loading.draft_source import DraftSource
 from jaxserve.loading.kv_replication import replicate_kv_heads
+from jaxserve.models.operations import choose_gpu_kernels
 from jaxserve.runtime.state import drafting_limits, pool_shapes
 from jaxserve.sharding import bytes_on_a_device
+from pallas_kernels.limits import TRITON_SAFE_ELEMENTS, triton_can_address
 
 logger = logging.getLogger(__name__)
 
@@ -54,15 +58,18 @@ def choose_limits(
     if (widest := max([0, *(each.window or 0 for each in arch.attentions)])) < window:
         limits = replace(limits, sliding_window=widest)
 
-    def held(**changes: Any) -> int:
-        """The bytes of every pool on one device. Virtual CPU devices share their memory."""
+    def pools_with(**changes: Any) -> list[Any]:
         own = replace(limits, **changes)
         pools = pool_shapes(replicate_kv_heads(arch, mesh.size), own, dtype, is_fp8)
         for layers in draft.layers if draft else []:
             pools += pool_shapes(
                 replicate_kv_heads(layers, mesh.size), drafting_limits(own, layers), dtype, is_fp8
             )
-        total = sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(pools))
+        return jax.tree.leaves(pools)
+
+    def held(**changes: Any) -> int:
+        """The bytes of every pool on one device. Virtual CPU devices share their memory."""
+        total = sum(math.prod(x.shape) * x.dtype.itemsize for x in pools_with(**changes))
         return total if on_cpu else total // mesh.size
 
     def budget(room: int) -> int:
@@ -82,6 +89,11 @@ def choose_limits(
     room -= held()
     sizes = (max(held(**{kind: 1}) - held(), 1) for kind in ("num_pages", "num_window_pages"))
     num_pages, num_window_pages = count_pages(config, limits, budget(room), room, *sizes)
+    if choose_gpu_kernels(config, mesh) == "triton":
+        num_pages, num_window_pages = (
+            _addressable_pages(config, count, pools_with(**{kind: count}), mesh.size)
+            for kind, count in [("num_pages", num_pages), ("num_window_pages", num_window_pages)]
+        )
     needed = held(num_pages=num_pages, num_window_pages=num_window_pages) - held()
     if needed > room:
         raise StartError(
@@ -121,6 +133,34 @@ def count_pages(
     taken = count * window_bytes
     left = min(max(budget - taken, budget // 2), room - taken) // page_bytes
     return asked or max(min(left, most), owed, 1), count
+
+
+def _addressable_pages(
+    config: EngineConfig, num_pages: int, pools: list[Any], num_devices: int
+) -> int:
+    """The most pages, up to `num_pages`, at which Triton can address each device's fp8 pools."""
+    page_sizes = {
+        pool.size // num_pages // num_devices
+        for pool in pools
+        if pool.dtype == np.uint8 and pool.size
+    }
+    count = num_pages
+    for size in sorted(page_sizes):  # a cut for one pool can only bring a larger one into the range
+        if not triton_can_address(jax.ShapeDtypeStruct((count, size), np.uint8)):
+            count = TRITON_SAFE_ELEMENTS // size
+    owed = pages_for(config.kv_cache_tokens or config.max_model_len or 0)
+    if count < min(num_pages, owed):
+        flag = "--kv-cache-tokens" if config.kv_cache_tokens else "--max-model-len"
+        raise StartError(
+            "the Triton kernels cannot address an fp8 KV pool of 2 to 4 GiB a layer; "
+            f"lower {flag} to {count * PAGE_TOKENS}, or use --gpu-kernels mosaic"
+        )
+    if count < num_pages:
+        logger.info(
+            "The fp8 KV cache is held to %d tokens; --gpu-kernels mosaic has no such limit",
+            count * PAGE_TOKENS,
+        )
+    return count
 
 
 def choose_decision_limits(
@@ -220,6 +260,10 @@ def free_bytes(device: Any, share: float = 1) -> int:
     """On a card, at most that share of what JAX holds."""
     if stats := device.memory_stats():
         return min(stats["bytes_limit"] - stats["bytes_in_use"], int(share * stats["bytes_limit"]))
+    if device.platform == "gpu":  # an allocator such as `vmm`
+        free, total = free_and_total_bytes(device.local_hardware_id)
+        limit = int(jax_fraction() * total)
+        return min(limit - (total - free), int(share * limit))
     total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     with contextlib.suppress(OSError, ValueError):  # a container's limit, if there is one
         total = min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))

@@ -32,8 +32,12 @@ def choose_devices(config: EngineConfig) -> list[Any]:
 
 def memory_share(config: EngineConfig) -> float:
     """Of the memory that JAX holds on a card. It is under 1 for an engine that shares it."""
-    asked = next(filter(None, map(os.environ.get, _FRACTIONS)), _usual_fraction)
-    return min(config.gpu_memory_utilization / float(asked), 1)
+    return min(config.gpu_memory_utilization / jax_fraction(), 1)
+
+
+def jax_fraction() -> float:
+    """The part of a card's memory that JAX may hold."""
+    return float(next(filter(None, map(os.environ.get, _FRACTIONS)), _usual_fraction))
 
 
 def _start_jax(config: EngineConfig) -> None:

@@ -15,8 +15,8 @@ from jaxserve.models.stack import GroupedMultiply, Stack, multiply_natively
 from jaxserve.models.weights import Arrange, Weight
 from jaxserve.sharding import shape_on
 from jaxserve.weights.packing import Reordered
-from pallas_kernels.grouped import grouped_matmul_xla
-from pallas_kernels.quantised import Quantised, dequantise, quantised_matmul_xla
+from pallas_kernels.matmul.quantised import Quantised, dequantise
+from pallas_kernels.matmul.reference import grouped_matmul_xla, quantised_matmul_xla
 
 
 class Storage(NamedTuple):

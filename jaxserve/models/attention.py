@@ -13,8 +13,8 @@ from jaxserve.models.differentiable import attend_padded
 from jaxserve.models.linear import Linear
 from jaxserve.models.operations import Operations
 from jaxserve.models.views import CacheView, LayerView, PackedView, PaddedView
-from pallas_kernels.norm import rms_norm
-from pallas_kernels.rope_xla import HeadNorms, Rotation, split_heads, turn_queries
+from pallas_kernels.norm.reference import rms_norm
+from pallas_kernels.rope.reference import HeadNorms, Rotation, split_heads, turn_queries
 
 POOL_HEAD_AXIS = 1  # of a layer's pool, [2, J, N, P, D], and of a recurrent layer's arrays
 

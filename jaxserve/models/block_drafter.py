@@ -22,7 +22,7 @@ from jaxserve.models.linear import Linear
 from jaxserve.models.operations import Operations
 from jaxserve.models.rope import rotation_at
 from jaxserve.models.views import CacheView, StepView
-from pallas_kernels.rope_xla import HeadNorms, Rotation
+from pallas_kernels.rope.reference import HeadNorms, Rotation
 
 
 class BlockLayers(nn.Module):

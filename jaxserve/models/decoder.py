@@ -17,8 +17,8 @@ from jaxserve.models.linear import look_up
 from jaxserve.models.operations import Operations
 from jaxserve.models.rope import rotation_at
 from jaxserve.models.views import LayerView, PaddedView, StepView
-from pallas_kernels.norm import rms_norm
-from pallas_kernels.rope_xla import Rotation
+from pallas_kernels.norm.reference import rms_norm
+from pallas_kernels.rope.reference import Rotation
 
 
 class Pictures(NamedTuple):

@@ -14,7 +14,7 @@ from jaxserve.models.layers import AddNorm, GatedMLP, RMSNorm, Stream
 from jaxserve.models.linear import Linear
 from jaxserve.models.operations import Operations
 from jaxserve.models.views import LayerView, PackedView
-from pallas_kernels.rope_xla import Rotation
+from pallas_kernels.rope.reference import Rotation
 
 
 class LayerContext(NamedTuple):

@@ -12,7 +12,7 @@ from jax import Array, lax
 
 from jaxserve.jax_settings import usual_promotion
 from jaxserve.models.views import PaddedView
-from pallas_kernels.grouped import grouped_matmul_xla, grouped_outer_xla
+from pallas_kernels.matmul.reference import grouped_matmul_xla, grouped_outer_xla
 
 BLOCK_QUERIES = 256
 

@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 from jaxserve.architectures.records import ClampedSwiglu, Mlp
 from jaxserve.models.linear import Linear
 from jaxserve.models.operations import Operations
-from pallas_kernels.norm import rms_norm
+from pallas_kernels.norm.reference import rms_norm
 
 
 class Stream(NamedTuple):

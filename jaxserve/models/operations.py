@@ -24,15 +24,13 @@ from jaxserve.errors import StartError
 from jaxserve.models.linear import CoupledPanels, Dense, FloatMatrix, Panels, Transposed
 from jaxserve.models.low_rank import AddLowRank, add_low_rank_native, add_low_rank_xla
 from jaxserve.sharding import split_on
-from pallas_kernels.cutoff import find_cutoff, find_cutoff_xla
-from pallas_kernels.grouped import grouped_matmul, grouped_matmul_xla
-from pallas_kernels.norm import add_norm, add_norm_xla
-from pallas_kernels.prefill_gpu import prefill_tile
-from pallas_kernels.quantised import quantised_matmul_xla
-from pallas_kernels.quantised_gpu import quantised_matmul
-from pallas_kernels.rope_gpu import rope_store
-from pallas_kernels.rope_xla import rope_store_xla
-from pallas_kernels.triton_rules import MAX_PAGED_HEAD_DIM
+from pallas_kernels.backends import MissingBackendError, choose_backend, load_kernel
+from pallas_kernels.cutoff.reference import find_cutoff_xla
+from pallas_kernels.delta.reference import delta_spans_xla
+from pallas_kernels.limits import MAX_PAGED_HEAD_DIM
+from pallas_kernels.matmul.reference import grouped_matmul_xla, quantised_matmul_xla
+from pallas_kernels.norm.reference import add_norm_xla
+from pallas_kernels.rope.reference import rope_store_xla
 
 CHUNK_TOKENS = 16
 
@@ -42,17 +40,19 @@ bind: Callable[..., Any] = functools.cache(functools.partial)
 
 @dataclass(frozen=True)
 class Operations:
-    """The defaults are the plain twins. Kernels see one device's part, so call them `on_shards`."""
+    """The defaults are the references. Kernels see one device's part, so call them `on_shards`."""
 
     mesh: Any  # None in a caller's own program, where XLA shards as the arguments say
     dtype: np.dtype
     matrix: type[FloatMatrix]
     attention_name: str = "xla"  # for people to read
+    gpu_kernels: str | None = None  # the Pallas backend, if one is used
     attend: Callable[..., Array] = kernels.paged_attention_xla
     attend_packed: Callable[..., Array] = kernels.packed_attention_xla
     add_norm: Callable[..., tuple[Array, Array]] = add_norm_xla
     rope_store: Callable[..., tuple[Array, Array]] = rope_store_xla
     delta_step: Callable[..., tuple[Array, Array]] = kernels.delta_step_xla
+    delta_spans: Callable[..., tuple[Array, Array]] = delta_spans_xla
     find_cutoff: Callable[..., Array] = find_cutoff_xla
     quantised_matmul: Callable[..., Array] = quantised_matmul_xla
     grouped_matmul: Callable[..., Array] = grouped_matmul_xla
@@ -109,8 +109,8 @@ def choose_operations(
         "is_row_by_row": on_cpu,
         "has_fp8_pool": config.kv_cache_dtype == "fp8",
     }
-    if backend == "pallas" or (backend == "auto" and not on_cpu):
-        table |= _pallas(config, device, dtype, max(head_dims, default=0))
+    if gpu_kernels := choose_gpu_kernels(config, mesh):
+        table |= _pallas(config, gpu_kernels, device, dtype, max(head_dims, default=0))
     elif backend == "auto" and is_native and all(map(has_head_size, head_dims)):
         table |= {
             "attention_name": "native",
@@ -121,7 +121,27 @@ def choose_operations(
     return Operations(mesh, dtype, **table)
 
 
-def _pallas(config: EngineConfig, device: Any, dtype: np.dtype, head_dim: int) -> dict[str, Any]:
+def installed_gpu_kernels(wanted: str) -> str:
+    try:
+        return choose_backend(wanted)
+    except MissingBackendError as error:
+        raise StartError(f"--gpu-kernels {wanted}: {error}") from error
+
+
+def choose_gpu_kernels(config: EngineConfig, mesh: Mesh) -> str | None:
+    """The Pallas backend, or None if none is used. One that JAX lacks is refused in either case."""
+    backend = installed_gpu_kernels(config.gpu_kernels)
+    on_cpu = mesh.devices.flat[0].platform == "cpu"
+    if config.attention_backend == "xla" or (config.attention_backend == "auto" and on_cpu):
+        return None
+    if backend == "mosaic" and on_cpu and mesh.size > 1:
+        raise StartError("Mosaic's interpreter runs on one device; use --attention-backend xla")
+    return backend
+
+
+def _pallas(
+    config: EngineConfig, backend: str, device: Any, dtype: np.dtype, head_dim: int
+) -> dict[str, Any]:
     """On a CPU the kernels are interpreted, and all else is as on an H100, so that it is tested."""
     interpret = device.platform == "cpu"
     capability = "9.0" if interpret else str(getattr(device, "compute_capability", ""))
@@ -130,27 +150,28 @@ def _pallas(config: EngineConfig, device: Any, dtype: np.dtype, head_dim: int) -
         raise StartError(f"head_dim {head_dim} is over {MAX_PAGED_HEAD_DIM}; {remedy}")
     if capability.startswith(("6.", "7.")):
         raise StartError(f"the attention kernel needs an Ampere card or newer; {remedy}")
-    has_large_tiles = config.large_prefill_tiles and dtype != jnp.float32  # no tensor cores for it
-    table = {
-        "attend": bind(
-            _attend_on, capability if has_large_tiles else None, fused_merge=config.fused_kernels
-        ),
-        "attend_packed": kernels.packed_attention,
-        "delta_step": kernels.delta_step,
-    }
+    names = ["delta_step", "delta_spans"]
     if config.fused_kernels:
-        table |= {"add_norm": add_norm, "rope_store": rope_store, "find_cutoff": find_cutoff}
-        table |= {"quantised_matmul": quantised_matmul, "grouped_matmul": grouped_matmul}
+        names += ["add_norm", "rope_store", "find_cutoff", "quantised_matmul", "grouped_matmul"]
+    table = {name: load_kernel(name, backend) for name in names}
+    has_large_tiles = config.large_prefill_tiles and dtype != jnp.float32  # no tensor cores for it
+    card = capability if has_large_tiles else None
+    table["attend"] = bind(_attend_on, backend, card, fused_merge=config.fused_kernels)
+    table["attend_packed"] = load_kernel("packed_attention", backend)
     return {
         **{name: bind(kernel, interpret=interpret) for name, kernel in table.items()},
         "attention_name": "pallas (interpreted)" if interpret else "pallas",
+        "gpu_kernels": backend,
         "is_row_by_row": False,
         "matrix": Dense,
         "add_low_rank": add_low_rank_xla,
     }
 
 
-def _attend_on(capability: str | None, queries: Array, *inputs: Any, **options: Any) -> Array:
+def _attend_on(
+    backend: str, capability: str | None, queries: Array, *inputs: Any, **options: Any
+) -> Array:
     """With the prefill tile for that card, if one is named, and for this layer's head size."""
-    tile = prefill_tile(capability, queries.shape[2]) if capability else None
-    return kernels.paged_attention(queries, *inputs, prefill_tile=tile, **options)
+    if capability:
+        options["prefill_tile"] = load_kernel("prefill_tile", backend)(capability, queries.shape[2])
+    return kernels.paged_attention(queries, *inputs, backend=backend, **options)

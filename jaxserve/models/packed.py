@@ -15,7 +15,7 @@ from jax.typing import DTypeLike
 from jaxserve.cpu_kernels.calls import PANEL, packed_matmul
 from jaxserve.models.linear import Matrix, cut_into_panels
 from jaxserve.sharding import TENSOR, shape_on, split_on
-from pallas_kernels.quantised import RUN, Quantised, dequantise
+from pallas_kernels.matmul.quantised import RUN, Quantised, dequantise
 
 STATIC = {"static": True}
 Multiply = Callable[[Array, Quantised], Array]
@@ -24,7 +24,7 @@ Multiply = Callable[[Array, Quantised], Array]
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Packed(Matrix):
-    """For the Pallas kernel and its twin. Each device multiplies by its own part."""
+    """For the Pallas kernel and its reference. Each device multiplies by its own part."""
 
     quantised: Quantised
     dtype: DTypeLike = field(metadata=STATIC)

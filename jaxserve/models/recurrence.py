@@ -1,7 +1,8 @@
 """Carry a Gated DeltaNet layer's convolution and state through a batch's rows.
 
-Prompts go a chunk at a time, and decodes in one step. Drafts only read the state: what they would
-do to it is left pending, and `keep_drafts` folds in those that were accepted.
+The convolution runs once for all tokens. Prompts then go through their states as spans, and decodes
+in one step. Drafts only read the state: what they would do to it is left pending, and `keep_drafts`
+folds in those that were accepted.
 
 Axes: J key heads, G value heads for each, K and V their sizes, C channels of a key head, W tokens
 of the convolution, N states.
@@ -22,9 +23,7 @@ from jaxserve.models.differentiable import cut_into_blocks, join_blocks
 from jaxserve.models.operations import Operations
 from jaxserve.models.views import PaddedView
 from pallas_kernels import DeltaTokens, PackedRows, StateRows
-from pallas_kernels.delta_rule import Updates, delta_chunk, delta_fold
-
-CHUNK_TOKENS = 64
+from pallas_kernels.delta.reference import CHUNK_TOKENS, Spans, Updates, delta_chunk, delta_fold
 
 
 class DeltaInputs(NamedTuple):
@@ -50,13 +49,6 @@ class RecurrentRows(NamedTuple):
     snapshot: Array  # gets the state after `snapshot_after` tokens
     snapshot_after: Array
     sees: Array | None  # bool[T, longest such row]
-
-
-class _Span(NamedTuple):
-    start: Array
-    length: Array
-    read: Array
-    write: Array
 
 
 def cache_shapes(
@@ -88,14 +80,12 @@ def run_rows(
 
     def on_shard(inputs: DeltaInputs, conv: Array, cache: Any, rows: Any) -> tuple[Array, Any]:
         run = _Run(delta, inputs, conv)
-        out = jnp.zeros((*inputs.strength.shape, delta.value_dim), jnp.float32)
         if isinstance(rows, PackedRows):
             shapes = cache_shapes(delta, 1, 0, inputs.mixed.dtype, conv.shape[1])
-            nowhere = jnp.full_like(rows.start, NO_STATE)
-            spans, unused = _Span(*rows, nowhere, nowhere), jax.tree.map(jnp.zeros_like, shapes)
-            return run.prompts(out, unused, spans, rows.length > 0)[0], None
-        out, cache = run.prompts(out, cache, *_prompt_spans(rows))
-        out, cache = run.decodes(out, cache, rows, ops)
+            unused, nowhere = jax.tree.map(jnp.zeros_like, shapes), jnp.full_like(rows[0], NO_STATE)
+            tokens = run.convolve(unused.windows, *rows, nowhere)
+            return ops.delta_spans(tokens, unused.states, Spans(*rows, nowhere, nowhere))[0], None
+        out, cache = run.prompts_and_decodes(cache, rows, ops)
         if rows.sees is not None:
             out, cache = run.drafts(out, cache, rows, ops.draft_rows_at_once)
         return out, cache
@@ -140,76 +130,64 @@ def keep_drafts(cache: DeltaCache, folds: Array) -> DeltaCache:
     return DeltaCache(states, windows, cache.pending)
 
 
-def _prompt_spans(rows: RecurrentRows) -> tuple[_Span, Array]:
-    """Each prompt row as a span up to its snapshot and a span after it, and which are used."""
+def _prompt_spans(rows: RecurrentRows) -> Spans:
+    """Each prompt row as a span up to its snapshot, if it has one, and a span after that."""
     is_prompt = (rows.length > 0) & ~rows.is_decode
-    is_cut = rows.snapshot != NO_STATE
-    cut = jnp.where(is_cut, rows.snapshot_after, 0)
-    before = _Span(rows.start, cut, rows.read, rows.snapshot), is_prompt & is_cut
-    read = jnp.where(is_cut, rows.snapshot, rows.read)
-    after = _Span(rows.start + cut, rows.length - cut, read, rows.write), is_prompt
+    is_cut = is_prompt & (rows.snapshot != NO_STATE)
+    cut, snapshot = jnp.where(is_cut, rows.snapshot_after, 0), _only(is_cut, rows.snapshot)
+    before = Spans(rows.start, cut, rows.read, snapshot)
+    rest, read = jnp.where(is_prompt, rows.length - cut, 0), jnp.where(is_cut, snapshot, rows.read)
+    after = Spans(rows.start + cut, rest, read, _only(is_prompt, rows.write))
     return jax.tree.map(lambda *pair: jnp.stack(pair, axis=1).ravel(), before, after)
 
 
 class _Run(NamedTuple):
-    """Each method fills `out`, f32[T, J, G, V], for its kind of row."""
+    """One layer's inputs. Its methods make the output, f32[T, J, G, V], for their kinds of row."""
 
     delta: DeltaNet
     inputs: DeltaInputs
     conv: Array
 
-    def prompts(
-        self, out: Array, cache: DeltaCache, spans: _Span, is_used: Array
+    def prompts_and_decodes(
+        self, cache: DeltaCache, rows: RecurrentRows, ops: Operations
     ) -> tuple[Array, DeltaCache]:
-        chunk_tokens = min(len(out), CHUNK_TOKENS)
-        line, (order,) = jnp.arange(chunk_tokens), jnp.nonzero(is_used, size=len(is_used))
-        table = jnp.stack(spans, axis=1)[order]
+        is_step = (rows.length == 1) & rows.is_decode
+        is_used = is_step | ((rows.length > 0) & ~rows.is_decode)
+        # Snapshots come first, since a prompt may start from one of this step. That prompt's own
+        # snapshot lies a page or more further on, so it holds nothing of the window that was read.
+        count = jnp.where(is_step, 1, rows.snapshot_after)
+        windows = self._keep_windows(cache.windows, rows, count, _only(is_used, rows.snapshot))
+        tokens = self.convolve(windows, rows.start, rows.length, rows.read)
+        windows = self._keep_windows(windows, rows, rows.length, _only(is_used, rows.write))
 
-        def run_span(index: Array, carry: tuple[Array, Any]) -> tuple[Array, Any]:
-            span, (out, flat) = _Span(*table[index]), carry
+        out, states = ops.delta_spans(tokens, cache.states, _prompt_spans(rows))
+        at = _only(is_step, rows.start)
+        uses = StateRows(*_only(is_step, jnp.stack([rows.read, rows.write, rows.snapshot])))
+        new, states = ops.delta_step(_take(tokens, at), states, uses)
+        return out.at[at].set(new, mode="drop"), DeltaCache(states, windows, cache.pending)
 
-            def run_chunk(chunk: Array, carry: tuple[Array, ...]) -> tuple[Array, ...]:
-                (out, state, window), offset = carry, chunk * chunk_tokens
-                count = jnp.minimum(span.length - offset, chunk_tokens)
-                at = jnp.where(line < count, span.start + offset + line, len(out))
-                inputs = _take(self.inputs, at)
-                history = jnp.concatenate([window, inputs.mixed])
-                taps = [history[lag : lag + chunk_tokens] for lag in range(len(self.conv))]
-                new, updates = delta_chunk(self.tokens(taps, inputs), line[:, None] >= line, state)
-                state = delta_fold(state, updates, count)
-                return out.at[at].set(new, mode="drop"), state, _slide(window, inputs.mixed, count)
+    def convolve(self, windows: Array, start: Array, length: Array, read: Array) -> DeltaTokens:
+        """Every token, after the window that its row reads. The last three are i32[R]."""
+        token = jnp.arange(len(self.inputs.mixed))
+        row = ((token[:, None] >= start) & (token[:, None] < start + length)).argmax(axis=1)
+        offset = token - start[row]
+        lags = reversed(range(1, len(self.conv)))
+        taps = [self._history(windows, read[row], start[row], offset - lag) for lag in lags]
+        return self.tokens([*taps, self.inputs.mixed], self.inputs)
 
-            num_chunks = -(-span.length // chunk_tokens)
-            first = _load(shaped(flat), span.read)
-            out, state, window = lax.fori_loop(0, num_chunks, run_chunk, (out, *first))
-            return out, _put(flat, span.write, (state.ravel(), window.swapaxes(0, 1).ravel()))
+    def _keep_windows(self, windows: Array, rows: RecurrentRows, count: Array, at: Array) -> Array:
+        """Store each row's window, as it is after `count` of its tokens, in the state `at`."""
+        lags = reversed(range(1, len(self.conv)))
+        last = [self._history(windows, rows.read, rows.start, count - lag) for lag in lags]
+        return _put(windows, at, jnp.stack(last, axis=2))
 
-        def shaped(flat: Any) -> DeltaCache:
-            states, windows = (
-                x.reshape(like.shape) for x, like in zip(flat, cache[:2], strict=True)
-            )
-            return DeltaCache(states, windows, cache.pending)
-
-        # Unless they are flat, XLA on a GPU transposes all the states to suit this loop.
-        flat = tuple(x.reshape(len(x), -1) for x in cache[:2])
-        out, flat = lax.fori_loop(0, is_used.sum(), run_span, (out, flat))
-        return out, shaped(flat)
-
-    def decodes(
-        self, out: Array, cache: DeltaCache, rows: RecurrentRows, ops: Operations
-    ) -> tuple[Array, DeltaCache]:
-        is_used = (rows.length == 1) & rows.is_decode
-        at = jnp.where(is_used, rows.start, len(out))
-        uses = StateRows(
-            *jnp.where(is_used, jnp.stack([rows.read, rows.write, rows.snapshot]), NO_STATE)
+    def _history(self, windows: Array, read: Array, start: Array, offset: Array) -> Array:
+        """The inputs at `offset` from their rows' starts, or from their windows -> [n, J, C]."""
+        heads, place = jnp.arange(windows.shape[1]), offset + windows.shape[2]
+        earlier = _take(windows, (read[:, None], heads, place[:, None]))
+        return jnp.where(
+            offset[:, None, None] < 0, earlier, _take(self.inputs.mixed, start + offset)
         )
-        inputs, windows = _take(self.inputs, at), cache.windows
-        history = jnp.concatenate([_take(windows, uses.read), inputs.mixed[:, :, None]], axis=2)
-        tokens = self.tokens(jnp.unstack(history, axis=2), inputs)
-        new, states = ops.delta_step(tokens, cache.states, uses)
-        both = jnp.stack([uses.write, uses.copy])
-        windows = windows.at[both].set(history[:, :, 1:], mode="drop")
-        return out.at[at].set(new, mode="drop"), cache._replace(states=states, windows=windows)
 
     def drafts(
         self, out: Array, cache: DeltaCache, rows: RecurrentRows, at_once: int
@@ -254,7 +232,11 @@ class _Run(NamedTuple):
         return DeltaTokens(queries * key_dim**-0.5, keys, values, *inputs[1:])
 
 
-def _take(tree: Any, at: Array) -> Any:
+def _only(is_used: Array, index: Array) -> Array:
+    return jnp.where(is_used, index, NO_STATE)
+
+
+def _take(tree: Any, at: Any) -> Any:
     return jax.tree.map(lambda field: field.at[at].get(mode="fill", fill_value=0), tree)
 
 

@@ -15,7 +15,7 @@ from jaxserve.architectures.records import (
     Scaling,
     YarnScaling,
 )
-from pallas_kernels.rope_xla import Rotation
+from pallas_kernels.rope.reference import Rotation
 
 
 def rotation_at(positions: Array, rope: Rope, is_long: Array | None = None) -> Rotation:

@@ -19,7 +19,7 @@ from jaxserve.models.operations import Operations, bind
 from jaxserve.models.rope import rotation_on_grid
 from jaxserve.models.views import PackedView
 from jaxserve.models.weights import Weight, projection, reshaped, within
-from pallas_kernels.rope_xla import Rotation
+from pallas_kernels.rope.reference import Rotation
 
 
 class Patches(NamedTuple):

@@ -18,8 +18,10 @@ from tqdm import tqdm
 
 from jaxserve.config import EngineConfig
 from jaxserve.cpu_kernels.library import TARGETS, NativeKernelsError, num_threads
+from jaxserve.errors import StartError
 from jaxserve.jax_settings import own_settings
 from jaxserve.sharding import shape_on, sharding
+from pallas_kernels.limits import OperandSizeError
 
 logger = logging.getLogger(__name__)
 
@@ -90,6 +92,16 @@ class Compiler:
     def wait_for_kernels(self) -> None:
         if self._native and not self._native.result():
             raise NativeKernelsError
+
+    def lower(self, jitted: Any, *args: Any) -> Lowered:
+        device = self.mesh.devices.flat[0]
+        # Mosaic makes code for the default device, whichever one the program will run on.
+        with jax.default_device(device) if device.platform == "gpu" else contextlib.nullcontext():
+            try:
+                return jitted.lower(*args)
+            except OperandSizeError as error:
+                remedy = "use --gpu-kernels mosaic, or another --tensor-parallel-size"
+                raise StartError(f"{error}; {remedy}") from error
 
     def queue(self, work: Callable[[], None], lowered: Lowered) -> None:
         """A program that must wait for the native kernels lets the others go first."""
@@ -172,7 +184,7 @@ class Program:
     def prepare(self, variant: Hashable, *arrays: Any) -> Any:
         """Compile, now or ahead, and run nothing -> the shapes of the results."""
         if variant not in self._results:
-            lowered = self._jitted.lower(*self._fixed, variant, *arrays)
+            lowered = self._compiler.lower(self._jitted, *self._fixed, variant, *arrays)
 
             def compile_it() -> None:
                 self._executables[variant] = self._compiler.compile(self, variant, lowered)

@@ -14,7 +14,7 @@ from jaxserve.runtime.programs import in_pool
 from jaxserve.runtime.state import ModelState, SlotView, table_of
 from jaxserve.runtime.uploads import NO_TOKEN
 from jaxserve.scheduling.chains import NO_DRAFT
-from pallas_kernels.rope_xla import move_tokens
+from pallas_kernels.rope.reference import move_tokens
 
 MOVE_TOKENS = 32  # whose KV is moved at a time
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxserve.models.operations import Operations
-from pallas_kernels.cutoff import distance
+from pallas_kernels.cutoff.reference import distance
 
 
 def find_cutoff(

@@ -6,7 +6,7 @@ from jax import Array
 from jaxserve.models.operations import Operations
 from jaxserve.sampling.selection import candidates, find_cutoff
 from jaxserve.sampling.state import SMALL_TOP_K, SamplerState, unpack_bits
-from pallas_kernels.cutoff import distance
+from pallas_kernels.cutoff.reference import distance
 
 MIN_TEMPERATURE = 0.01
 

@@ -16,7 +16,7 @@ from jaxserve.weights.folders import new_folder
 from jaxserve.weights.packing import Reordered
 from jaxserve.weights.source import read_json
 from jaxserve.weights.tensors import Shape, StoredTensors, check_shape
-from pallas_kernels.quantised import FACTORS, Quantised
+from pallas_kernels.matmul.quantised import FACTORS, Quantised
 
 FORMAT_FILE, WEIGHTS_FOLDER = "jaxserve.json", "weights"
 FORMAT_VERSION, QUANTISED_VERSION = 1, 2

@@ -9,7 +9,7 @@ import numpy as np
 from jaxserve.errors import StartError
 from jaxserve.weights.packing import MakeRows, describe_rows, gather_rows, in_rows, pack, stand_in
 from jaxserve.weights.tensors import Shape, StoredTensors, check_shape
-from pallas_kernels.quantised import RUN, Quantised
+from pallas_kernels.matmul.quantised import RUN, Quantised
 
 
 def halved_powers(exponents: np.ndarray) -> np.ndarray:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from pallas_kernels.quantised import BITS, MIN_GROUP, RUN, Quantised
+from pallas_kernels.matmul.quantised import BITS, MIN_GROUP, RUN, Quantised
 
 VALUES_AT_ONCE = 2**20
 ROW_STEP = 8  # the most outputs that any format packs into a word

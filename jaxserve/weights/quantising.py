@@ -19,7 +19,7 @@ from jaxserve.weights.packing import (
 )
 from jaxserve.weights.tensors import Shape, Tensors
 from pallas_kernels import fp8
-from pallas_kernels.quantised import BITS, RUN, Quantised, dequantise
+from pallas_kernels.matmul.quantised import BITS, RUN, Quantised, dequantise
 
 _PROJECTION = re.compile(r"layers\.\d+\..*(_proj|in_proj_qkv|in_proj_z)\.weight$")
 _TABLE = re.compile(r"(embed_tokens(_per_layer)?|lm_head)\.weight$")

@@ -15,7 +15,7 @@ from safetensors import SafetensorError, safe_open
 from jaxserve.errors import StartError
 from jaxserve.weights.packing import E4M3
 from jaxserve.weights.source import read_json
-from pallas_kernels.quantised import Quantised
+from pallas_kernels.matmul.quantised import Quantised
 
 Shape = tuple[int, ...]
 MAX_HEADER_BYTES = 10**8  # the format's own limit

@@ -19,6 +19,7 @@ from jaxserve.architectures.fields import (
 )
 from jaxserve.architectures.records import Architecture, DeltaNet, Experts, LayerSpec, Mlp
 from jaxserve.architectures.rope import read_rope, rope_keys
+from jaxserve.config import PAGE_TOKENS
 from jaxserve.errors import StartError
 
 
@@ -45,10 +46,12 @@ def _read_delta_net(config: Config) -> DeltaNet:
     group, rest = divmod(read_count(config, "linear_num_value_heads", 32), num_key_heads)
     if rest:
         raise StartError("config.json: linear_num_key_heads must divide linear_num_value_heads")
+    if (conv_tokens := read_count(config, "linear_conv_kernel_dim", 4)) > PAGE_TOKENS:
+        raise StartError(f"config.json: linear_conv_kernel_dim must be at most {PAGE_TOKENS}")
     return DeltaNet(
         num_key_heads=num_key_heads,
         group=group,
         key_dim=read_count(config, "linear_key_head_dim", 128),
         value_dim=read_count(config, "linear_value_head_dim", 128),
-        conv_tokens=read_count(config, "linear_conv_kernel_dim", 4),
+        conv_tokens=conv_tokens,
     )

@@ -6,10 +6,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from jaxserve.cli.bench import http
+from jaxserve.cli.bench import check, http
 from jaxserve.cli.bench.tasks import TASKS
 from jaxserve.cli.engine_flags import positive
-from jaxserve.config import CHOICES
+from jaxserve.config import CHOICES, EngineConfig
+from jaxserve.errors import StartError
 
 _CHECKPOINTS = Path(__file__).parents[3] / "checkpoints"  # of a clone
 
@@ -43,13 +44,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--task", ["random"], "json is chat under a schema; edit copies", choices=TASKS, nargs="+")
     add_length("--input-len", 128, "words in a random prompt, about a token each")
     add_length("--output-len", 128, "tokens in a reply; natural ones may end sooner")
-    add("--requests-per-client", 2, "requests that a client sends in turn", type=positive)
+    add_length("--requests-per-client", 2, "requests that a client sends in turn")
     add_length("--kernel-tokens", 2048, "the length of a kernel's rows")
     add("--repeats", 3, "runs on each server, alternating; medians are shown", type=positive)
     parser.add_argument(
         "--model", help="default: the first that a server lists; for steps, a built-in shape"
     )
     parser.add_argument("--quantization", choices=CHOICES["quantization"], help="for steps")
+    parser.add_argument(
+        "--parts",
+        type=check.part_names,
+        metavar="NAME,NAME",
+        help=f"of a check (default: {','.join(check.PARTS)})",
+    )
+    add(
+        "--gpu-kernels",
+        "auto",
+        "one backend alone; for kernels and a check, auto is all that this JAX has",
+        choices=CHOICES["gpu_kernels"],
+    )
     parser.add_argument("--vary-lengths", action="store_true", help="of replies, by up to a half")
     parser.add_argument(
         "--draft", default=str(_CHECKPOINTS / "tiny-dspark"), help="for the host: a block drafter"
@@ -60,56 +73,67 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    if args.parts and args.mode != "check":
+        raise StartError("--parts needs --mode check")
+    args.requests_per_client = args.requests_per_client or (1 if args.mode == "check" else 2)
     if args.mode in ("http", "step"):
         args.input_len, args.output_len = args.input_len or 128, args.output_len or 128
     if args.mode == "http":
         http.run(args)
         return 0
-    from jaxserve.runtime.warmup import enable_compile_cache
-
-    enable_compile_cache()
     has_failed = False
-    for heading, results in _host_tables(args) if args.mode == "host" else _device_tables(args):
-        if not args.json:
-            print(heading, flush=True)
-        for row, text in results:
+    modes = {"check": _check_results, "host": _host_results}
+    for row, text in modes.get(args.mode, _device_results)(args):
+        if row or not args.json:
             print(json.dumps(row) if args.json else text, flush=True)
-            has_failed |= row.get("failed", False)
+        has_failed |= row.get("failed", False)
     return int(has_failed and args.mode == "check")
 
 
-def _device_tables(args: argparse.Namespace) -> Iterator[tuple[str, Iterator[Any]]]:
-    from jaxserve.cli.bench import check, device, kernels, serving, shapes, steps
+def _backends(args: argparse.Namespace) -> list[str]:
+    from jaxserve.models.operations import installed_gpu_kernels
+    from pallas_kernels.backends import installed_backends
 
+    wanted = args.gpu_kernels
+    return installed_backends() if wanted == "auto" else [installed_gpu_kernels(wanted)]
+
+
+def _check_results(args: argparse.Namespace) -> Iterator[check.Result]:
+    names = "concurrency", "input_len", "output_len", "requests_per_client", "kernel_tokens"
+    sizes = {name: getattr(args, name) for name in names}
+    return check.results(args.parts or [*check.PARTS], _backends(args), sizes)
+
+
+def _device_results(args: argparse.Namespace) -> Iterator[check.Result]:
+    from jaxserve.cli.bench import device, kernels, shapes, steps
+    from jaxserve.loading.devices import choose_devices
+    from jaxserve.runtime.warmup import enable_compile_cache
+
+    backends = _backends(args)
+    choose_devices(EngineConfig())  # so that JAX takes an engine's share of the card
+    enable_compile_cache()
     roofline = device.Roofline.measure()
-    print(json.dumps(roofline._asdict()) if args.json else roofline, flush=True)
+    yield roofline._asdict(), str(roofline)
     if args.mode == "kernel":
-        yield kernels.HEADING, kernels.results(roofline, args.kernel_tokens or 2048)
-    elif args.mode == "step":
-        sizes = args.concurrency or (1, 8, 64), args.input_len, args.output_len
-        yield steps.HEADING, steps.results(roofline, args.model, *sizes, args.quantization)
-    else:
-        length, num_in, num_out = (2048, 128, 256) if device.on_gpu() else (80, 4, 4)
-        yield (
-            kernels.HEADING,
-            kernels.results(roofline, args.kernel_tokens or length, is_check=True),
-        )
-        load = args.input_len or num_in, args.output_len or num_out, args.requests_per_client
-        loads = [serving.Load(clients, *load) for clients in args.concurrency or check.CLIENTS]
-        yield check.HEADING, check.results(roofline, loads)
-        for kind in ("fp8", "int4"):
-            sizes = [1], num_in, min(num_out, 64)
-            yield steps.HEADING, steps.results(roofline, None, *sizes, kind, shapes.TINY)
+        yield {}, kernels.HEADING
+        yield from kernels.results(roofline, args.kernel_tokens or 2048, backends)
+        return
+    model = args.model or device.dense_shape(shapes.SMOLLM2_135M)
+    sizes = args.concurrency or (1, 8, 64), args.input_len, args.output_len
+    flags = {"quantization": args.quantization, "gpu_kernels": args.gpu_kernels}
+    yield {}, steps.HEADING
+    yield from steps.results(roofline, model, *sizes, **flags)
 
 
-def _host_tables(args: argparse.Namespace) -> Iterator[tuple[str, Iterator[Any]]]:
+def _host_results(args: argparse.Namespace) -> Iterator[check.Result]:
     from jaxserve.cli.bench import host, serving
+    from jaxserve.runtime.warmup import enable_compile_cache
 
+    enable_compile_cache()
     clients = sorted(args.concurrency or host.CLIENTS)
     load = args.input_len or 32, args.output_len or 256, args.requests_per_client
     model = args.model or str(_CHECKPOINTS / "tiny-qwen3")
-    yield host.SIMULATED_HEADING, host.simulated(model, args.draft, clients, *load)
-    yield (
-        host.HTTP_HEADING,
-        host.over_http(args.baseline, serving.Load(clients[-1], *load), args.repeats),
-    )
+    yield {}, host.SIMULATED_HEADING
+    yield from host.simulated(model, args.draft, clients, *load)
+    yield {}, host.HTTP_HEADING
+    yield from host.over_http(args.baseline, serving.Load(clients[-1], *load), args.repeats)

@@ -8,16 +8,26 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxserve.cli.bench.shapes import QWEN3_1_7B, QWEN3_4B
 from jaxserve.cpu_kernels import library
 from jaxserve.engine.generation import Engine
+from jaxserve.loading.capacity import GIB, free_bytes
 from jaxserve.models.linear import Dense, Matrix, Panels, Transposed
-from pallas_kernels.quantised import Quantised
+from pallas_kernels.matmul.quantised import Quantised
 
 RUN_SECONDS, NUM_RUNS, MAX_CALLS = 0.05, 5, 200
+QWEN3_4B_BYTES = 18 * GIB  # 7.5 of weights, 2.5 to work in, and KV for over a hundred clients
 
 
 def on_gpu() -> bool:
     return jax.default_backend() == "gpu"
+
+
+def dense_shape(on_a_cpu: dict[str, Any]) -> dict[str, Any]:
+    """Qwen3-4B's config.json, or Qwen3-1.7B's on a card that cannot hold that and its KV."""
+    if not on_gpu():
+        return on_a_cpu
+    return QWEN3_4B if free_bytes(jax.devices()[0]) >= QWEN3_4B_BYTES else QWEN3_1_7B
 
 
 def seconds_a_call(call: Callable[[], Any]) -> float:
@@ -60,16 +70,21 @@ class Roofline(NamedTuple):
 
 
 def ideal_step_seconds(
-    roofline: Roofline, engine: Engine, num_tokens: int, context: float
+    roofline: Roofline, engine: Engine, num_tokens: int, context: float, idle_weights: int = 0
 ) -> float:
-    """A step that reads the weights once, and the KV of `context` tokens."""
+    """A step that reads the weights once, and the KV of `context` tokens.
+
+    Each token is multiplied by every weight but the `idle_weights`.
+    """
     weights, pools = jax.tree.leaves(engine.runner.params), engine.runner.state.pools
     arrays = jax.tree.leaves(engine.runner.params, lambda x: isinstance(x, Quantised))
     kv_bytes = sum(pool.nbytes for pool in pools if isinstance(pool, jax.Array))
     num_bytes = (
         sum(x.nbytes for x in weights) + context * kv_bytes / engine.card.limits.kv_cache_tokens
     )
-    return roofline.seconds(num_bytes, 2 * num_tokens * sum(map(_num_values, arrays)))
+    return roofline.seconds(
+        num_bytes, 2 * num_tokens * (sum(map(_num_values, arrays)) - idle_weights)
+    )
 
 
 def _num_values(array: Any) -> int:

@@ -12,8 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxserve.cli.bench.device import Roofline, ideal_step_seconds, on_gpu
-from jaxserve.cli.bench.shapes import QWEN3_4B, SMOLLM2_135M
+from jaxserve.cli.bench.device import Roofline, ideal_step_seconds
 from jaxserve.client import GenerationClient
 from jaxserve.config import EngineConfig
 from jaxserve.engine.core import Core
@@ -27,28 +26,29 @@ HEADING = "weights  rows   ms/step     tok/s  of roofline  engine thread ms/step
 
 def results(
     roofline: Roofline,
-    model: str | None,
+    model: str | dict[str, Any],
     row_counts: Sequence[int],
     num_in: int,
     num_out: int,
-    quantization: str | None = None,
-    cpu_shape: dict[str, Any] = SMOLLM2_135M,
+    **flags: Any,
 ) -> Iterator[tuple[dict[str, Any], str]]:
-    most = max(row_counts)
+    """`model` is a name, or the contents of a config.json. `flags` are the engine's."""
+    most, quantization = max(row_counts), flags.get("quantization")
     # Every prompt must be in before the first reply ends, and each step takes in a part of one.
     step_tokens = max(4 * most, num_in)
     num_tokens = num_out + 2 * most + 2
     with tempfile.TemporaryDirectory() as folder:
-        shape = (QWEN3_4B if on_gpu() else cpu_shape) | {"max_position_embeddings": 2**17}
-        Path(folder, "config.json").write_text(json.dumps(shape))
+        if not isinstance(model, str):
+            shape, model = model | {"max_position_embeddings": 2**17}, folder
+            Path(folder, "config.json").write_text(json.dumps(shape))
         config = EngineConfig(
-            model or folder,
+            model,
             load_format="dummy",
-            quantization=quantization,
             max_model_len=num_in + num_tokens,
             max_num_seqs=most,
             max_num_batched_tokens=step_tokens,
             kv_cache_tokens=most * (num_in + num_tokens + 32),
+            **flags,
         )
         core = Core(config)
     with contextlib.closing(core):

@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxserve.weights.mxfp4 import halved_powers
 from jaxserve.weights.packing import pack
-from pallas_kernels.quantised import Quantised
+from pallas_kernels.matmul.quantised import Quantised
 
 
 def _cut(blocks: np.ndarray, *sizes: int) -> list[np.ndarray]:

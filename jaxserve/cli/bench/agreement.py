@@ -1,0 +1,161 @@
+"""Decode on the GPU kernels, and have an engine on XLA's references score the same tokens.
+
+Two right engines part ways wherever two tokens tie within rounding. So the reference is given each
+reply as a prompt, and the logprobs that the two give the same tokens are compared. The models have
+a real one's widths, a few layers, and dummy weights.
+"""
+
+import asyncio
+import contextlib
+import dataclasses
+import gc
+import json
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxserve.cli.bench.check import Result
+from jaxserve.cli.bench.device import Roofline, ideal_step_seconds, on_gpu
+from jaxserve.cli.bench.shapes import QWEN3_4B, QWEN3_5_4B, TINY, TINY_HYBRID, dspark_for
+from jaxserve.client import GenerationClient
+from jaxserve.config import PAGE_TOKENS, EngineConfig
+from jaxserve.engine.core import Core
+from jaxserve.engine.generation import Engine
+from jaxserve.loading.capacity import GIB
+from jaxserve.request import SamplingParams, Update
+from jaxserve.tasks.generation import Generator, collect
+
+# Of a reply's logprobs, on average. bfloat16 gives hundredths, and a wrong model about 1.
+MAX_ERROR = {"bfloat16": 0.2, "float32": 1e-3}
+MIN_SAME_DRAWS = 0.5  # rounding changes a few draws in a hundred, and a wrong cutoff nearly all
+# Offsets pass 2**31 in both. Triton cannot address 2 to 4 GiB of bytes, and the engine avoids that.
+POOL_GIB = {"mosaic": 2.5, "triton": 4.25}
+SAMPLERS: list[dict[str, Any]] = [{"top_k": 20, "top_p": 0.9}, {"top_p": 0.3}]
+Job = tuple[list[int], SamplingParams]
+
+
+def results(part: str, backend: str, roofline: Roofline) -> Iterator[Result]:
+    dense, hybrid = (QWEN3_4B, QWEN3_5_4B) if on_gpu() else (TINY, TINY_HYBRID)
+    layers = 1 if part == "pool" else 4 if on_gpu() else 2
+    shape = (hybrid if part == "hybrid" else dense) | {"num_hidden_layers": layers}
+    shape |= {"tie_word_embeddings": False}  # or a dummy model might only repeat its input
+    # A chunked prompt, one that takes wide tiles, a short one, and one with a cached prefix.
+    lengths, num_out, num_seeds = ([3000, 200, 7], 48, 16) if on_gpu() else ([18, 3], 4, 2)
+    rng = np.random.default_rng(0)
+    prompts = [rng.integers(shape["vocab_size"], size=length).tolist() for length in lengths]
+    prompts.append(prompts[0][: -lengths[0] // 30] + prompts[-1][:2])
+    greedy = SamplingParams(temperature=0, max_tokens=num_out, ignore_eos=True, logprobs=0)
+    draws = [
+        (prompts[-2], SamplingParams(seed=seed, max_tokens=2, ignore_eos=True, **sampler))
+        for sampler in (SAMPLERS if part in ("decode", "drafter") else [])
+        for seed in range(num_seeds)
+    ]
+    with tempfile.TemporaryDirectory() as folder:
+        plain, tried = _configs(part, backend, shape, Path(folder))
+        with _engine(tried) as core:
+            replies = _generate(core, [(prompt, greedy) for prompt in prompts[:-1]])
+            replies += _generate(core, [(prompts[-1], greedy)])
+            drawn = _generate(core, draws)
+            if part == "hybrid":
+                yield _time_prefill(core, roofline)
+        with _engine(plain) as core:
+            scoring = SamplingParams(max_tokens=0, prompt_logprobs=1)
+            texts = [
+                [*prompt, *each.token_ids] for prompt, each in zip(prompts, replies, strict=True)
+            ]
+            scored = _generate(core, [(text, scoring) for text in texts])
+            limit, wanted = MAX_ERROR[core.engine.runner.ops.dtype.name], _generate(core, draws)
+    for reply, reference in zip(replies, scored, strict=True):
+        yield _compare(reply, reference, limit)
+    if draws:
+        same = np.mean([a.token_ids == b.token_ids for a, b in zip(drawn, wanted, strict=True)])
+        row = {"case": "sampled", "same_draws": float(same), "failed": bool(same < MIN_SAME_DRAWS)}
+        yield row, f"{len(draws)} seeded requests with top_k or top_p: {same:.0%} are the same"
+
+
+def _configs(
+    part: str, backend: str, shape: dict[str, Any], folder: Path
+) -> tuple[EngineConfig, EngineConfig]:
+    """-> the reference engine's, and that of the engine under test."""
+
+    def write(name: str, config: dict[str, Any]) -> str:
+        (folder / name).mkdir()
+        (folder / name / "config.json").write_text(json.dumps(config))
+        return str(folder / name)
+
+    window, num_seqs, step_tokens = (4096, 8, 2048) if on_gpu() else (64, 2, 8)
+    plain = EngineConfig(
+        write("model", shape),
+        load_format="dummy",
+        attention_backend="xla",
+        max_model_len=window,
+        max_num_seqs=num_seqs,
+        max_num_batched_tokens=step_tokens,
+        kv_cache_tokens=4 * window,
+        kv_cache_dtype="fp8" if part == "pool" else "auto",
+    )
+    changes: dict[str, Any] = {"attention_backend": "pallas", "gpu_kernels": backend}
+    if part == "pool" and on_gpu():
+        page_bytes = 2 * shape["num_key_value_heads"] * PAGE_TOKENS * shape["head_dim"]
+        changes["kv_cache_tokens"] = int(POOL_GIB[backend] * GIB) // page_bytes * PAGE_TOKENS
+    if part == "drafter":
+        changes |= {"draft": write("draft", dspark_for(shape)), "adaptive_speculation": False}
+        changes |= {"hedge": 2} if on_gpu() else {"hedge": 1, "num_speculative_tokens": 2}
+    return plain, dataclasses.replace(plain, **changes)
+
+
+@contextlib.contextmanager
+def _engine(config: EngineConfig) -> Iterator[Core]:
+    with contextlib.closing(Core(config)) as core:
+        yield core
+    gc.collect()
+
+
+def _generate(core: Core, jobs: Sequence[Job]) -> list[Update]:
+    generator = Generator(GenerationClient(core, core.card.text))
+    requests = [
+        dataclasses.replace(generator.prepare([prompt], params)[0], index=index)
+        for index, (prompt, params) in enumerate(jobs)
+    ]
+    return asyncio.run(collect(generator.batches(requests))) if jobs else []
+
+
+def _compare(reply: Update, reference: Update, limit: float) -> Result:
+    """A greedy token must have the same logprob in both, and be the reference's best or near it."""
+    scores = [*reference.prompt_scores][-len(reply.token_ids) :]
+    logprobs = np.array([score.logprob for score in scores])
+    error = float(np.abs(logprobs - reply.scores.logprobs).mean())
+    shortfall = float(np.mean([score.top[0][1] for score in scores] - logprobs))
+    num_same = sum(score.rank == 1 for score in scores)
+    num_prompt, num_cached = len(reply.request.prompt_ids), reply.num_cached_tokens
+    row = {
+        "case": "greedy",
+        "prompt_tokens": num_prompt,
+        "cached_tokens": num_cached,
+        "same_tokens": num_same / len(scores),
+        "logprob_error": error,
+        "failed": not max(error, shortfall) <= limit,
+    }
+    text = f"{len(scores)} tokens after {num_prompt} ({num_cached} cached): {num_same} are the "
+    return row, f"{text}reference's best, and logprobs differ by {error:.0e}"
+
+
+def _time_prefill(core: Core, roofline: Roofline) -> Result:
+    assert isinstance(core.engine, Engine)
+    length, times = core.card.limits.max_num_batched_tokens, []
+    for seed in range(1, 4):
+        prompt = np.random.default_rng(seed).integers(core.card.arch.vocab_size, size=length)
+        started = time.perf_counter()
+        _generate(core, [(prompt.tolist(), SamplingParams(temperature=0, max_tokens=1))])
+        times.append(time.perf_counter() - started)
+    tables = (
+        2 * core.card.arch.vocab_size * core.card.arch.hidden_size
+    )  # no prompt token meets them
+    ideal = ideal_step_seconds(roofline, core.engine, length, 0, idle_weights=tables)
+    row = {"case": "prefill", "ms": 1e3 * min(times), "roofline_share": ideal / min(times)}
+    text = "a prefill of {length} takes {ms:.1f} ms, at {roofline_share:.0%} of the roofline"
+    return row, text.format(length=length, **row)
