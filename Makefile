@@ -7,16 +7,26 @@ ARGS ?=
 # JAX print a plugin error at every start of the server.
 SERVE_ENV := .venv
 TEST_ENV := .venv-test
+NEWEST_ENV := .venv-newest
 COMMA := ,
 STAMP := installed-$(or $(CUDA),cpu)
 
-.PHONY: serve test lint gpu-check
+# On the newest JAX run the Mosaic GPU kernels, and a broad part of the engine.
+NEWEST_TESTS := tests/api/test_api.py tests/api/test_tools.py tests/engine/test_engine.py \
+	tests/engine/test_grammars.py tests/models/test_reference.py tests/offline/test_convert.py \
+	tests/offline/test_llm.py tests/pallas_kernels tests/runtime tests/sampling \
+	tests/speculation/test_speculation.py tests/text
+
+.PHONY: serve test test-newest lint gpu-check
 
 serve: $(SERVE_ENV)/$(STAMP)
 	$(SERVE_ENV)/bin/python serve.py $(ARGS)
 
 test: $(TEST_ENV)/$(STAMP)
 	$(TEST_ENV)/bin/python -m pytest -n 2 --dist loadfile $(ARGS)
+
+test-newest: $(NEWEST_ENV)/installed
+	$(NEWEST_ENV)/bin/python -m pytest -n 2 --dist loadfile $(NEWEST_TESTS) $(ARGS)
 
 gpu-check: $(SERVE_ENV)/$(STAMP)
 	$(SERVE_ENV)/bin/python -m jaxserve bench --mode check $(ARGS)
@@ -29,6 +39,14 @@ lint: $(TEST_ENV)/$(STAMP)
 
 $(SERVE_ENV)/$(STAMP): TARGET := .[video$(if $(CUDA),$(COMMA)$(CUDA))]
 $(TEST_ENV)/$(STAMP): TARGET := .[test,video,$(or $(CUDA),gpu-compiler)]
+
+# What `pip install jax transformers` gives a user today. The GPU compiler may be a release behind.
+$(NEWEST_ENV)/installed: pyproject.toml constraints.txt
+	micromamba create --yes --quiet --prefix $(abspath $(NEWEST_ENV)) --channel conda-forge python=3.13 pip
+	$(NEWEST_ENV)/bin/python -m pip install --disable-pip-version-check -c constraints.txt \
+		-e ".[test,video]" "tokenizers==0.22.*" jax-cuda12-plugin nvidia-cuda-nvcc-cu12
+	$(NEWEST_ENV)/bin/python -m pip install --disable-pip-version-check --upgrade jax
+	touch $@
 
 %/$(STAMP): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "jaxserve needs Python 3.11 or newer: make PYTHON=python3.11")'

@@ -19,6 +19,7 @@ import pytest
 pytest.register_assert_rewrite("tests.helpers.serving")
 
 from jaxserve.runtime.warmup import enable_compile_cache  # noqa: E402
+from pallas_kernels.backends import BACKENDS, installed_backends  # noqa: E402
 from tests.helpers.serving import Served, start_engine  # noqa: E402
 
 enable_compile_cache()
@@ -45,6 +46,9 @@ def pytest_collection_modifyitems(config, items):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
         pytest.skip("needs an NVIDIA card")
+    for backend in {*BACKENDS} - {*installed_backends()}:
+        if item.get_closest_marker(backend):
+            pytest.skip(f"jax {jax.__version__} cannot run the {backend} kernels")
 
 
 @pytest.fixture(scope="module", autouse=True)

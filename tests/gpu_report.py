@@ -19,6 +19,7 @@ from tests import conftest  # noqa: F401  (its settings come before JAX)
 import jax
 
 from jaxserve.cli.bench.shapes import QWEN3_4B
+from jaxserve.config import CHOICES
 from jaxserve.runtime.compiler import Program
 from tests.helpers.absent_cards import trace_engine
 from tests.helpers.serving import COUNT, generate, running
@@ -83,12 +84,13 @@ def report(programs, built):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--json", action="store_true", help="print one JSON line last")
-    as_json = parser.parse_args().json
+    parser.add_argument("--gpu-kernels", choices=CHOICES["gpu_kernels"], default="auto")
+    args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        _, programs = trace_engine(Path(folder), QWEN3_4B)
+        _, programs = trace_engine(Path(folder), QWEN3_4B, gpu_kernels=args.gpu_kernels)
         figures = report(programs, compile_some(programs, Path(folder)))
     lines = (f"{name:26}{value}" for name, value in figures.items())
-    print(json.dumps(figures) if as_json else "\n".join(lines))
+    print(json.dumps(figures) if args.json else "\n".join(lines))
 
 
 if __name__ == "__main__":

@@ -1,14 +1,19 @@
 """`jaxserve bench`, in each of its modes."""
 
 import json
+import subprocess
+import sys
 from unittest import mock
 
+import jax
 import pytest
 
-from jaxserve.cli.bench import check, host, kernels, steps
+from jaxserve.cli.bench import agreement, check, host, kernels
 from jaxserve.cli.bench.device import Roofline
 from jaxserve.cli.bench.stand_in import StepRecord
 from jaxserve.cli.main import main
+from jaxserve.models import operations
+from pallas_kernels.backends import installed_backends, load_kernel
 from tests.helpers.serving import TINY, few_programs
 from tests.helpers.speculating import served
 
@@ -51,39 +56,89 @@ def test_bench_times_kernels_and_steps(capsys):
     )
     assert [(row["rows"], row["ms_per_step"] > 0) for row in rows] == [(1, True), (2, True)]
     rows = device_rows(capsys, "kernel", "--kernel-tokens", "16")
-    assert len({row["case"] for row in rows if row.get("roofline_share", 0) > 0}) == 25
+    assert len({row["case"] for row in rows if row.get("roofline_share", 0) > 0}) == 27
+
+
+def check_rows(capsys, *flags, status=0):
+    assert main(["bench", "--json", "--mode", "check", *flags]) == status
+    return list(map(json.loads, capsys.readouterr().out.splitlines()))
+
+
+def test_a_check_runs_the_parts_that_are_named_and_describes_the_machine(capsys):
+    machine, *rows, end = check_rows(capsys, "--parts", "allocators", "--concurrency", "1")
+    assert machine["versions"]["jax"] == jax.__version__
+    assert machine["backends"] == installed_backends()
+    assert {row["part"] for row in rows} == {"allocators"}
+    assert (rows[-1]["clients"], rows[-1]["backend"]) == (1, installed_backends()[0])
+    assert min(rows[-1][key] for key in ("tokens_per_second", "dispatch_ms", "roofline_share")) > 0
+    assert (end["part"], end["failed"]) == ("allocators", False)
 
 
 @pytest.mark.long
-def test_the_check_compares_every_kernel_and_serves_both_ways(capsys):
-    rows = device_rows(capsys, "check", "--kernel-tokens", "16", "--concurrency", "3")
-    assert (
-        len(
-            {row["case"] for row in rows if "pallas" in row.get("kernel", "") and "off_twin" in row}
-        )
-        == 25
-    )
-    assert [row["quantization"] for row in rows if "ms_per_step" in row] == ["fp8", "int4"]
-    loads = [row for row in rows if "clients" in row]
-    assert [(row["fused"], row["clients"]) for row in loads] == [(True, 3), (False, 3)]
-    for row in loads:
-        assert min(row["tokens_per_second"], row["dispatch_ms"], row["roofline_share"]) > 0
-        assert 0 <= row["idle_share"] < 1
+def test_the_check_compares_every_kernel_and_times_quantised_weights(capsys):
+    rows = check_rows(capsys, "--parts", "kernels,fp8", "--gpu-kernels", installed_backends()[0])
+    kernels = [row for row in rows if row.get("kernel") == installed_backends()[0]]
+    assert len({row["case"] for row in kernels if "off_reference" in row}) == 27
+    assert [row["quantization"] for row in rows if "ms_per_step" in row] == ["fp8"]
+
+
+def test_a_part_that_dies_or_overruns_fails_and_the_next_still_runs(capsys):
+    def start(module, run, **options):
+        part = json.loads(run)[0]
+        machine = {"failed": False, "platform": "gpu", "bytes_a_second": 1, "flops_a_second": 1}
+        code = {
+            "machine": f"print({json.dumps([machine, ''])!r})",
+            "decode": "import os; os.abort()",
+            "pool": "import time; time.sleep(60)",
+        }.get(part, 'print(\'[{"ran": true}, ""]\')')
+        return subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE, text=True)
+
+    with mock.patch.multiple(check, start_module=start, PART_SECONDS=2):
+        flags = "--parts", "decode,pool,allocators", "--gpu-kernels", installed_backends()[0]
+        rows = check_rows(capsys, *flags, status=1)
+    died, late = (row["error"] for row in rows if "error" in row)
+    assert ("status -6" in died, "within 2 s" in late) == (True, True)
+    assert [row["allocator"] for row in rows if "ran" in row] == ["default", "vmm"]
+
+
+def test_unknown_parts_are_named(capsys):
+    with pytest.raises(SystemExit):
+        main(["bench", "--mode", "check", "--parts", "kernels,decoding"])
+    assert "'decoding' is not one of kernels, decode" in capsys.readouterr().err
+    assert main(["bench", "--parts", "kernels"]) == 1
+    assert "--parts needs --mode check" in capsys.readouterr().err
+
+
+def with_wrong_eps(name, backend):
+    kernel = load_kernel(name, backend)
+    if name != "add_norm":
+        return kernel
+    return lambda *inputs, eps, **options: kernel(*inputs, eps=1.0, **options)
 
 
 @pytest.mark.long
-def test_the_check_fails_if_a_kernel_is_off_its_twin(capsys):
-    def wrong_eps(*inputs, eps, add_norm=kernels.add_norm, **options):
-        return add_norm(*inputs, eps=1.0, **options)
+def test_a_wrong_kernel_fails_its_own_case_and_no_other():
+    with mock.patch.multiple(kernels, load_kernel=with_wrong_eps, KINDS=()):
+        results = kernels.results(Roofline(1e9, 1e9), 16, installed_backends()[:1], is_check=True)
+        assert [row["case"] for row, _ in results if row.get("failed")] == [
+            "add and norm, 16 tokens"
+        ]
 
-    with (
-        mock.patch.object(kernels, "add_norm", wrong_eps),
-        mock.patch.object(check, "results"),
-        mock.patch.object(steps, "results"),
-        mock.patch.object(kernels, "KINDS", ()),
-    ):
-        rows = device_rows(capsys, "check", "--kernel-tokens", "16", status=1)
-    assert [row["case"] for row in rows if row.get("failed")] == ["add and norm, 16 tokens"]
+
+@pytest.mark.parametrize("part", ["decode", "pool", "hybrid", "drafter"])
+@pytest.mark.sweep
+def test_replies_agree_with_the_reference_engine(part):
+    with few_programs():
+        rows = [row for row, _ in agreement.results(part, "auto", Roofline(1e9, 1e9))]
+    assert [row["failed"] for row in rows if row["case"] == "greedy"] == [False] * 3
+    assert any(row.get("cached_tokens") for row in rows)
+    assert not any(row.get("failed") for row in rows)
+
+
+def test_replies_of_a_wrong_kernel_do_not():
+    with few_programs(), mock.patch.object(operations, "load_kernel", with_wrong_eps):
+        rows = [row for row, _ in agreement.results("pool", "auto", Roofline(1e9, 1e9))]
+    assert [row["failed"] for row in rows] == [True] * 3
 
 
 @pytest.mark.parametrize(("streams", "timed"), [([1, 1, 2, 1, 1], 4), ([1, 2, 2, 2, 1], 2)])

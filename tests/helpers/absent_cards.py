@@ -47,6 +47,7 @@ CARDS = {
     "A100": Card("NVIDIA A100", 8, 0, 166_912, 108, 40),
     "L4": Card("NVIDIA L4", 8, 9, 101_376, 58, 22),
     "H100": Card("NVIDIA H100", 9, 0, 232_448, 132, 80),
+    "B200": Card("NVIDIA B200", 10, 0, 232_448, 148, 180),
 }
 
 
@@ -94,7 +95,7 @@ def dump_options(folder):
 
 
 def compile_for(mesh, jitted, *args, dump_to=None):
-    with targeting(mesh):
+    with targeting(mesh), jax.default_device(mesh.devices.flat[0]):  # Mosaic's target
         return jitted.lower(*args).compile(dump_options(dump_to) if dump_to else None)
 
 
@@ -136,6 +137,11 @@ class Built(NamedTuple):
     def outside_graphs(self):
         """The thunks that the host runs one by one."""
         return [kind for kind in re.findall(r"^\d+: (k\w+)", self.thunks, re.M) if kind != GRAPH]
+
+    def num_calls(self, kernel_name):
+        """Of one of our kernels, in either backend."""
+        pattern = rf'custom-call\(.*custom_call_target="[^"]*(?:triton|mosaic).*[/"]{kernel_name}\b'
+        return len(re.findall(pattern, self.executable.as_text()))
 
     @property
     def num_kernels(self):

@@ -14,7 +14,7 @@ from jaxserve.weights.opening import open_tensors
 from jaxserve.weights.packing import Reordered, in_rows, pack_groups
 from jaxserve.weights.quantising import quantise
 from jaxserve.weights.source import Source
-from pallas_kernels.quantised import dequantise
+from pallas_kernels.matmul.quantised import dequantise
 
 # name -> the kind, the group, the dtype of the scales, and whether it has zeros
 GROUPED = {

@@ -14,6 +14,8 @@ from jaxserve.offline.convert import convert
 from jaxserve.weights.quantising import quantise
 from jaxserve.weights.source import Source
 from jaxserve.weights.tensors import SafetensorsFolder
+from pallas_kernels.backends import installed_backends
+from tests.helpers.kernels import PALLAS
 from tests.helpers.quantised import float_copy, read_values, values_of, write_gguf
 from tests.helpers.random_models import MODELS, random_tensors, write_model
 from tests.helpers.serving import (
@@ -81,7 +83,8 @@ def test_every_path_computes_with_the_stored_values(tmp_path, name):
     model = WRITERS[name](tmp_path / "packed")
     wanted = logprobs(float_copy(model, tmp_path / "floats"))
     split = {"tensor_parallel_size": min(jax.device_count(), 2 if name == "fp8" else 4)}
-    for options in ({}, split | {"attention_backend": "pallas" if name == "k types" else "xla"}):
+    is_interpreted = name == "k types" and "triton" in installed_backends()
+    for options in ({}, split | {"attention_backend": "pallas" if is_interpreted else "xla"}):
         np.testing.assert_allclose(logprobs(model, **options), wanted, atol=1e-3)
     assert np.abs(logprobs(model, dtype="auto") - wanted).mean() < 0.25  # a wrong model: over 1
 
@@ -141,7 +144,7 @@ def test_speculation_caching_and_devices_change_nothing(family, draft):
         assert own < (1 / size + 0.15) * num_bytes(leaves)
 
 
-@pytest.mark.parametrize("backend", ["auto", "pallas"])
+@pytest.mark.parametrize("backend", ["auto", PALLAS])
 @pytest.mark.sweep
 def test_an_fp8_pool_has_a_byte_for_each_value_under_hedged_drafts(backend):
     options = ONE_SHAPE | DRAFTING | {"draft": draft_flag("tiny-dspark"), "kv_cache_tokens": 512}

@@ -278,7 +278,7 @@ def test_a_busy_adapter_cannot_keep_another_out():
     assert [*berths.admit()] == [(0, "arrays 1", [late])]
 
 
-def test_the_native_kernel_matches_its_twin_whatever_the_neighbours():
+def test_the_native_kernel_matches_its_reference_whatever_the_neighbours():
     need_native_kernels()
     rng, ranks = np.random.RandomState(0), np.array([[8, 3], [0, 5], [0, 0]], np.int32)
     runs = (83, 0), (90, 1), (107, 0)

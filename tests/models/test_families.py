@@ -10,6 +10,7 @@ from jaxserve.loading.capacity import count_pages
 from jaxserve.offline.convert import convert
 from jaxserve.weights.source import Source
 from tests.helpers.families import FAMILIES, FOLDER, NUM_OUTPUT, PROMPTS, stored, write_family
+from tests.helpers.kernels import of_backend
 from tests.helpers.quantised import float_copy
 from tests.helpers.serving import generate, generate_together, metric, running
 
@@ -58,8 +59,8 @@ def test_it_matches_in_a_crowd_with_and_without_drafts_and_from_the_cache(tmp_pa
 @pytest.mark.parametrize(
     ("name", "options"),
     [
-        ("gemma4", {"attention_backend": "pallas"}),
-        ("gpt_oss-mxfp4", {"attention_backend": "pallas"}),
+        of_backend("triton", "gemma4", {"attention_backend": "pallas"}),
+        of_backend("triton", "gpt_oss-mxfp4", {"attention_backend": "pallas"}),
         ("gpt_oss-mxfp4", {"tensor_parallel_size": 2}),
         ("gemma4-experts", {"tensor_parallel_size": 2}),
         ("qwen3_moe", {"tensor_parallel_size": 4}),  # which does not divide its experts

@@ -14,6 +14,7 @@ from PIL import Image
 from jaxserve.engine import encoding
 from jaxserve.scheduling.chains import Proposal
 from tests.helpers import media_cases
+from tests.helpers.kernels import PALLAS
 from tests.helpers.random_qwen3_5 import write_qwen3_5
 from tests.helpers.serving import (
     DATA,
@@ -322,7 +323,7 @@ def test_a_long_hedge_that_wins_leaves_its_own_state(shared, drafting):
     assert (speculation_counts(drafting.engine) - before)["hedge_wins"] == 10
 
 
-@pytest.mark.parametrize("backend", ["pallas", pytest.param("auto", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("backend", [PALLAS, pytest.param("auto", marks=pytest.mark.gpu)])
 @pytest.mark.long
 def test_the_kernels_and_a_block_drafter_change_nothing(alone, backend):
     options = FORCED | {"draft": str(TINY.parent / "tiny-dspark"), "max_num_seqs": 3}

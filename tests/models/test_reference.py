@@ -7,15 +7,19 @@ import numpy as np
 import pytest
 
 from jaxserve.config import DEFAULT_MODEL
+from tests.helpers.kernels import PALLAS, of_backend
 from tests.helpers.random_models import LLAMA3, MODELS, write_model
 from tests.helpers.serving import DATA, EXPECTED, generate, generate_together, running
 from tests.helpers.smollm import REVISION
 
 ORACLE = json.loads((DATA / "oracle.json").read_bytes())
 # On a card, every case runs there. "auto" is then the compiled kernel, and on a CPU the native one.
-BACKENDS = ["xla", "pallas", "auto"]
+BACKENDS = ["xla", PALLAS, "auto"]
 CASES = [(name, backend) for name in MODELS for backend in ("xla", "auto")]
-CASES += [("llama", "pallas"), pytest.param(DEFAULT_MODEL, "auto", marks=pytest.mark.hub)]
+CASES += [
+    of_backend("triton", "llama", "pallas"),
+    pytest.param(DEFAULT_MODEL, "auto", marks=pytest.mark.hub),
+]
 
 
 def load(name, folder, config_changes=None, **options):
@@ -46,8 +50,8 @@ def test_float32_matches(tmp_path, name, backend):
     ("name", "backend"),
     [
         ("llama", "xla"),
-        ("qwen2", "pallas"),
-        ("qwen3", "pallas"),
+        of_backend("triton", "qwen2", "pallas"),
+        of_backend("triton", "qwen3", "pallas"),
         pytest.param(DEFAULT_MODEL, "auto", marks=pytest.mark.hub),
     ],
 )

@@ -11,11 +11,11 @@ import pytest
 from jaxserve import Model, SamplingParams
 from jaxserve.config import EngineConfig
 from jaxserve.errors import EngineError, StartError
-from jaxserve.loading import capacity, devices
+from jaxserve.loading import capacity, cuda_driver, devices
 from jaxserve.runtime.placed_model import PlacedModel
 from jaxserve.runtime.warmup import num_compilations
 from tests.helpers.llms import GREEDY, PROMPT, assert_close, device_bytes, prompt_logprobs, start
-from tests.helpers.serving import COUNT, TINY, Served, start_engine
+from tests.helpers.serving import COUNT, TINY, Served, need_native_kernels, start_engine
 from tests.helpers.speculating import draft_flag
 
 
@@ -141,6 +141,34 @@ def test_an_engine_that_joins_a_trainer_on_a_card_takes_only_its_share(monkeypat
     card = mock.Mock(memory_stats=lambda: {"bytes_limit": 800, "bytes_in_use": 100})
     shares = (devices.memory_share(EngineConfig(gpu_memory_utilization=x)) for x in (0.4, 0.9))
     assert [capacity.free_bytes(card, share) for share in shares] == [400, 700]
+
+
+DRIVER = """
+#include <stddef.h>
+static int depth;
+int cuDeviceGet(int *device, int ordinal) { *device = ordinal; return ordinal == 1 ? 0 : 101; }
+int cuDevicePrimaryCtxRetain(void **context, int device) { *context = &depth; return 0; }
+int cuCtxPushCurrent_v2(void *context) { depth++; return context != &depth; }
+int cuCtxPopCurrent_v2(void **context) { depth--; return 0; }
+int cuDevicePrimaryCtxRelease_v2(int device) { return depth; }
+int cuMemGetInfo_v2(size_t *free, size_t *total) {
+    *free = 9ul << 30, *total = 10ul << 30;
+    return depth != 1;
+}
+"""
+
+
+def test_a_card_whose_allocator_keeps_no_statistics_is_sized_by_its_driver(tmp_path, monkeypatch):
+    need_native_kernels()
+    command = ["c++", "-shared", "-fPIC", "-x", "c", "-", "-o", tmp_path / "driver.so"]
+    subprocess.run(command, input=DRIVER, text=True, check=True)
+    monkeypatch.setattr(cuda_driver, "LIBRARY", str(tmp_path / "driver.so"))
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.8")
+    card = mock.Mock(platform="gpu", local_hardware_id=1, memory_stats=lambda: None)
+    assert [capacity.free_bytes(card, share) / 2**30 for share in (0.5, 1)] == [4, 7]
+    card.local_hardware_id = 0
+    with pytest.raises(StartError, match=r"status 101.*unset XLA_PYTHON_CLIENT_ALLOCATOR"):
+        capacity.free_bytes(card)
 
 
 def test_as_a_library_it_changes_no_global_setting():

@@ -6,8 +6,9 @@ import jax
 import numpy as np
 import pytest
 
-from pallas_kernels import DeltaTokens, StateRows, delta_step, delta_step_xla
-from pallas_kernels.delta_rule import delta_chunk, delta_fold
+from pallas_kernels import DeltaTokens, StateRows, delta_step_xla
+from pallas_kernels.delta.reference import Spans, delta_chunk, delta_fold, delta_spans_xla
+from tests.helpers.kernels import WAYS, kernel
 
 J, G, K, V = 2, 3, 24, 40
 close = functools.partial(np.testing.assert_allclose, atol=2e-5, rtol=0)
@@ -34,14 +35,12 @@ def recur(tokens, path, state):
     return out, state
 
 
-@pytest.mark.parametrize(
-    "form", ["xla", "interpreted", pytest.param("card", marks=pytest.mark.gpu)]
-)
-def test_a_step_reads_and_writes_the_states_that_it_names(form):
-    step = functools.partial(delta_step, interpret=form == "interpreted")
+@pytest.mark.parametrize("way", ["xla", *WAYS])
+def test_a_step_reads_and_writes_the_states_that_it_names(way):
+    step = delta_step_xla if way == "xla" else kernel("delta_step", way)
     tokens, states = make_case(4, num_states=6)
     rows = StateRows(*np.array([[3, 3, 6], [0, 6, 5], [6, 1, 2], [0, 4, 6]], np.int32).T)
-    out, new = (delta_step_xla if form == "xla" else step)(tokens, states, rows)
+    out, new = step(tokens, states, rows)
     wanted = states.copy()
     for row, start in [(0, states[3]), (2, 0 * states[0]), (3, states[0])]:
         wanted_out, wanted[rows.write[row]] = recur(tokens, [row], start)
@@ -49,6 +48,25 @@ def test_a_step_reads_and_writes_the_states_that_it_names(form):
     wanted[2] = wanted[1]
     close(new, wanted)
     assert not out[1].any()
+
+
+@pytest.mark.parametrize("way", ["xla", *WAYS])
+def test_spans_run_in_order_and_one_may_start_from_the_state_of_another(way):
+    run = delta_spans_xla if way == "xla" else kernel("delta_spans", way)
+    count = 70 if way == "xla" else 7  # only the reference has chunks
+    tokens, states = make_case(count + 6, num_states=5)
+    tokens, states = jax.tree.map(lambda x: x[:, :1], (tokens, states))
+    tokens.keys[count + 2] = np.nan  # it is in no span
+    # Start, length, read and write: a span, padding, a copy, a sequel, and one from nothing.
+    table = [[2, count, 0, 1], [0, 0, 2, 5], [0, 0, 1, 2], [0, 2, 2, 3], [count + 3, 3, 5, 5]]
+    out, new = run(tokens, states, Spans(*np.array(table, np.int32).T))
+    first, wanted = [*range(2, 2 + count)], states.copy()
+    wanted[1] = wanted[2] = recur(tokens, first, states[0])[1]
+    wanted[3] = recur(tokens, [*first, 0, 1], states[0])[1]
+    close(new, wanted)
+    for path, start in [(first[:3], states[0]), ([*first, 0, 1], states[0]), ([-3, -2, -1], 0)]:
+        close(out[path[-1]], recur(tokens, path, start + 0 * states[0])[0])
+    assert not out[count + 2].any()
 
 
 @pytest.mark.parametrize("repeats", [False, True])

@@ -1,6 +1,7 @@
-"""The kernels between the matmuls answer to their twins, and the twins to float64."""
+"""The kernels between the matmuls answer to their references, and those to float64."""
 
 import functools
+import math
 
 import jax
 import jax.numpy as jnp
@@ -8,15 +9,14 @@ import numpy as np
 import pytest
 
 from jaxserve.cpu_kernels.calls import rope_store_native
-from pallas_kernels.cutoff import MAX_HELD, NO_CUTOFF, distance, find_cutoff, find_cutoff_xla
-from pallas_kernels.norm import add_norm, add_norm_xla
-from pallas_kernels.rope_gpu import rope_store
-from pallas_kernels.rope_xla import HeadNorms, Rotation, rope_store_xla
+from pallas_kernels.cutoff.reference import NO_CUTOFF, distance, find_cutoff_xla
+from pallas_kernels.norm.reference import add_norm_xla
+from pallas_kernels.rope.reference import HeadNorms, Rotation, rope_store_xla
+from tests.helpers.kernels import EACH_BACKEND, WAYS, grids_of, kernel
 from tests.helpers.serving import need_native_kernels
 
 # Sums in another order differ in their last bits, which can move a bfloat16 by one step.
 TOLERANCE = {"float32": 1e-5, "bfloat16": 2**-7}
-WAYS = ["interpreted", pytest.param("card", marks=pytest.mark.gpu)]
 
 
 def random(*shape, dtype="float32"):
@@ -36,7 +36,7 @@ def assert_close(got, wanted):
 def test_add_norm(way, width, dtype):
     inputs = random(5, width), random(6, width, dtype=dtype)[:5], random(width, dtype=dtype)
     wanted = add_norm_xla(*inputs, eps=0.1, dtype=dtype)
-    assert_close(add_norm(*inputs, eps=0.1, dtype=dtype, interpret=way != "card"), wanted)
+    assert_close(kernel("add_norm", way)(*inputs, eps=0.1, dtype=dtype), wanted)
     residual, update, scale = (np.asarray(x, np.float64) for x in inputs)
     total = residual + update
     exact = total / np.sqrt((total**2).mean(axis=1, keepdims=True) + 0.1) * scale
@@ -55,10 +55,9 @@ def test_add_norm(way, width, dtype):
 )
 @pytest.mark.sweep
 def test_rope_store(way, group, extra, head_dim, pairs, has_norms, dtype):
-    store = functools.partial(rope_store, interpret=way != "card")
     if way == "native":
         need_native_kernels()
-        store = rope_store_native
+    store = rope_store_native if way == "native" else kernel("rope_store", way)
     qkv = random(5, 2, group + 2 + extra, head_dim, dtype=dtype)
     qkv = qkv.at[1, 0, group + 1, 3].set(jnp.nan).at[2, 1, group + 1, -1].set(-jnp.inf)
     norms = HeadNorms(*random(2, head_dim, dtype=dtype)) if has_norms else HeadNorms()
@@ -72,11 +71,11 @@ def test_rope_store(way, group, extra, head_dim, pairs, has_norms, dtype):
     assert (jnp.isnan(filled[0]).sum(), jnp.isfinite(filled[1]).all()) == (2, True)
 
 
-@pytest.mark.parametrize("way", [*WAYS, "twin"])
+@pytest.mark.parametrize("way", [*WAYS, "xla"])
 @pytest.mark.parametrize("by_mass", [False, True])
-@pytest.mark.parametrize("length", [5, 1000, MAX_HELD + 77])
+@pytest.mark.parametrize("length", [5, 1000, 16_384 + 77])
 def test_find_cutoff(way, by_mass, length):
-    find = functools.partial(find_cutoff, interpret=way != "card")
+    find = find_cutoff_xla if way == "xla" else kernel("find_cutoff", way)
     values = -np.abs(np.round(8 * np.asarray(random(4, length))) / 2)  # many tie
     values[3, 2:] = -np.inf
     ranked = -np.sort(-values)
@@ -85,8 +84,15 @@ def test_find_cutoff(way, by_mass, length):
     # A mass is asked for with some slack, since its sum depends on the order.
     target = reached[np.arange(4), last] - by_mass * np.exp(ranked[np.arange(4), last]) / 2
     is_wanted = np.array([True, True, False, True])
-    got = (find_cutoff_xla if way == "twin" else find)(
+    got = find(
         jnp.asarray(values), jnp.asarray(target, "float32"), jnp.asarray(is_wanted), by_mass=by_mass
     )
     wanted = np.where(is_wanted, distance(ranked[np.arange(4), last]), NO_CUTOFF)
     assert got.tolist() == wanted.tolist()
+
+
+@pytest.mark.parametrize("backend", EACH_BACKEND)
+def test_a_vocabulary_is_read_8_times_and_by_many_programs_at_once(backend):
+    find = functools.partial(kernel("find_cutoff", backend), by_mass=True)
+    grids = grids_of(find, jnp.zeros((1, 151_936)), jnp.ones(1), jnp.ones(1, bool))
+    assert [math.prod(grid) for grid in grids] == [75] * 8

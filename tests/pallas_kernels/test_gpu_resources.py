@@ -1,223 +1,247 @@
-"""Every kernel compiles for three generations of cards, within their registers."""
+"""Every kernel compiles for each generation of cards, within its registers and shared memory."""
 
-import functools
+import re
 
 import jax
-import jax.numpy as jnp
 import pytest
 
-from pallas_kernels import (
-    DeltaTokens,
-    PackedRows,
-    PagedRows,
-    StateRows,
-    delta_step,
-    packed_attention,
-    paged_attention,
-)
-from pallas_kernels.cutoff import find_cutoff
-from pallas_kernels.grouped import grouped_matmul
-from pallas_kernels.norm import add_norm
-from pallas_kernels.prefill_gpu import prefill_tile
-from pallas_kernels.quantised_gpu import quantised_matmul
-from pallas_kernels.rope_gpu import rope_store
-from pallas_kernels.rope_xla import HeadNorms, Rotation
-from tests.helpers.absent_cards import (
-    CARDS,
-    compile_for,
-    mesh_of,
-    needs_gpu_compiler,
-    num_bytes,
-    shape_on,
-    spilled_bytes,
-)
+from pallas_kernels import DeltaTokens, PackedRows, PagedRows, StateRows
+from pallas_kernels.backends import load_kernel
+from pallas_kernels.delta.reference import Spans
+from pallas_kernels.limits import OperandSizeError
+from pallas_kernels.rope.reference import HeadNorms, Rotation
+from tests.helpers.absent_cards import CARDS, needs_gpu_compiler, num_bytes
+from tests.helpers.compiled_kernels import array, compile_kernel, stop_processes
+from tests.helpers.kernels import EACH_BACKEND, of_backend
 from tests.helpers.quantised import random_matrix
 
 pytestmark = needs_gpu_compiler
 
+BF16, F32 = "bfloat16", "float32"
+each_target = pytest.mark.parametrize(
+    ("backend", "card"),
+    [of_backend("triton", "triton", card) for card in ("A100", "L4", "H100")]
+    + [of_backend("mosaic", "mosaic", card) for card in CARDS],
+)
 
-@pytest.mark.parametrize("card", CARDS)
+
+@pytest.fixture(scope="module", autouse=True)
+def processes():
+    yield
+    stop_processes()
+
+
+def assert_no_spills(compiled, most=0):
+    assert compiled.spills
+    assert max(compiled.spills) <= most
+
+
+def paged_inputs(heads, kv_heads, head_dim, dtype=BF16, pool_dtype=None, pages=4096, mask=True):
+    tail_mask = array(512, 32, dtype=bool) if mask else None
+    return (
+        array(512, heads, head_dim, dtype=dtype),
+        array(2, kv_heads, pages, 16, head_dim, dtype=pool_dtype or dtype),
+        PagedRows(*[array(256)] * 3, array(256, 512), tail_mask),
+    )
+
+
+def large_tile(backend, card, head_dim):
+    return load_kernel("prefill_tile", backend)("{0.major}.{0.minor}".format(CARDS[card]), head_dim)
+
+
+def packed_matrix(form, *out, depth=2560):
+    matrix = random_matrix(form, 1, depth)
+    return jax.tree.map(lambda field: array(*out, field.shape[1], dtype=field.dtype), matrix)
+
+
+def rope_inputs(group, head_dim, pairs, pool_dtype=BF16, pages=99):
+    return (
+        array(64, 4, group + 2, head_dim, dtype=BF16),
+        HeadNorms(*[array(head_dim, dtype=BF16)] * 2),
+        Rotation(*[array(64, pairs, dtype=F32)] * 2),
+        array(64),
+        array(2, 4, pages, 16, head_dim, dtype=pool_dtype),
+    )
+
+
+@each_target
 @pytest.mark.parametrize(
-    ("heads", "kv_heads", "head_dim", "dtype", "has_mask"),
+    ("heads", "kv_heads", "head_dim", "pool_dtype", "has_mask"),
     [
-        (8, 8, 32, "bfloat16", True),
-        (9, 3, 64, "bfloat16", False),
-        (32, 32, 128, "bfloat16", False),
-        (32, 8, 128, "bfloat16", True),
-        (16, 4, 256, "bfloat16", True),
-        (32, 8, 128, "float32", True),
+        (8, 8, 32, BF16, True),
+        (9, 3, 64, BF16, False),
+        (32, 32, 80, BF16, False),
+        (32, 32, 128, BF16, False),
+        (32, 8, 128, BF16, True),
+        (32, 8, 128, "uint8", True),
+        (16, 4, 256, BF16, True),
     ],
 )
 @pytest.mark.sweep
-def test_the_kernel_fits_the_registers(tmp_path, card, heads, kv_heads, head_dim, dtype, has_mask):
-    mesh = mesh_of(CARDS[card])
-    per_row = shape_on(mesh, (256,))
-    mask = shape_on(mesh, (512, 32), bool) if has_mask else None
-    rows = PagedRows(per_row, per_row, per_row, shape_on(mesh, (256, 512)), mask)
-    queries = shape_on(mesh, (512, heads, head_dim), dtype)
-    pool = shape_on(mesh, (2, kv_heads, 4096, 16, head_dim), dtype)
-    tiles = [None, prefill_tile("{0.major}.{0.minor}".format(CARDS[card]), head_dim)]
-
-    @jax.jit
-    def attend(*inputs):
-        return [paged_attention(*inputs, prefill_tile=t) for t in tiles[: 1 + (dtype != "float32")]]
-
-    compile_for(mesh, attend, queries, pool, rows, dump_to=tmp_path)
-    spills = spilled_bytes(tmp_path, "paged_attention|merge_splits|prefill_attention")
-    assert spills == [0] * (4 if dtype == "float32" else 5)  # two launches, each with its merge
+def test_paged_attention(backend, card, heads, kv_heads, head_dim, pool_dtype, has_mask):
+    inputs = paged_inputs(heads, kv_heads, head_dim, pool_dtype=pool_dtype, mask=has_mask)
+    for tile in {None, large_tile(backend, card, head_dim)}:
+        compiled = compile_kernel(backend, card, "paged_attention", *inputs, prefill_tile=tile)
+        assert not any(compiled.spills)
+        assert compiled.temporary_bytes < 2**30 // 2
+        assert backend == "mosaic" or compiled.spills  # Mosaic's two tiles may be the same
 
 
-@pytest.mark.parametrize("card", CARDS)
+@each_target
+@pytest.mark.parametrize(("heads", "kv_heads", "head_dim"), [(64, 8, 64), (16, 2, 512)])
+@pytest.mark.sweep
+def test_windows_sinks_and_wide_heads(backend, card, heads, kv_heads, head_dim):
+    inputs = paged_inputs(heads, kv_heads, head_dim, mask=False)
+    extras = {"first_seen": array(512), "sinks": array(heads, dtype=F32)}
+    tile = large_tile(backend, card, head_dim)
+    compiled = compile_kernel(
+        backend, card, "paged_attention", *inputs, prefill_tile=tile, **extras
+    )
+    assert_no_spills(compiled, 4 * ((backend, card) == ("triton", "L4")))
+
+
+@each_target
 @pytest.mark.parametrize(
-    ("heads", "kv_heads", "head_dim", "dtype", "causal"),
-    [
-        (12, 12, 64, "bfloat16", False),
-        (16, 16, 72, "bfloat16", False),
-        (16, 4, 256, "bfloat16", False),
-        (16, 4, 256, "bfloat16", True),
-        (8, 2, 256, "float32", False),
-    ],
+    ("heads", "kv_heads", "head_dim", "causal"),
+    [(12, 12, 64, False), (16, 16, 72, False), (16, 4, 256, True)],
 )
 @pytest.mark.sweep
-def test_the_packed_kernel_fits_the_registers_and_needs_no_scores_in_memory(
-    tmp_path, card, heads, kv_heads, head_dim, dtype, causal
+def test_packed_attention_needs_no_scores_in_memory(
+    backend, card, heads, kv_heads, head_dim, causal
 ):
-    mesh = mesh_of(CARDS[card])
-    queries, keys = (shape_on(mesh, (32_768, n, head_dim), dtype) for n in (heads, kv_heads))
-    rows = PackedRows(*[shape_on(mesh, (256,))] * 2)
-    attend = jax.jit(functools.partial(packed_attention, causal=causal))
-    program = compile_for(mesh, attend, queries, keys, keys, rows, dump_to=tmp_path)
-    assert spilled_bytes(tmp_path, "packed_attention") == [0]
-    assert program.memory_analysis().temp_size_in_bytes < 1.1 * num_bytes(queries)
+    queries, keys = (array(32_768, count, head_dim, dtype=BF16) for count in (heads, kv_heads))
+    inputs = queries, keys, keys, PackedRows(array(256), array(256))
+    compiled = compile_kernel(backend, card, "packed_attention", *inputs, causal=causal)
+    assert_no_spills(compiled)
+    copies = {"triton": 1.1, "mosaic": 6}[backend]  # Mosaic lays its inputs out anew
+    assert compiled.temporary_bytes < copies * num_bytes(queries)
 
 
-@pytest.mark.parametrize("card", CARDS)
-def test_an_fp8_pool_is_read_and_written_within_the_registers(tmp_path, card):
-    shape = functools.partial(shape_on, mesh := mesh_of(CARDS[card]))
-    rows = PagedRows(*[shape((256,))] * 3, shape((256, 512)), shape((512, 32), bool))
-    rotation = Rotation(*[shape((512, 64), "float32")] * 2)
-    tile = prefill_tile("{0.major}.{0.minor}".format(CARDS[card]), 128)
-
-    @jax.jit
-    def attend(qkv, rotation, write_at, pool, rows):
-        queries, pool = rope_store(qkv, HeadNorms(), rotation, write_at, pool, group=4, eps=1e-6)
-        return paged_attention(queries, pool, rows, prefill_tile=tile)
-
-    inputs = shape((512, 8, 6, 128), "bfloat16"), rotation, shape((512,))
-    compile_for(
-        mesh, attend, *inputs, shape((2, 8, 4096, 16, 128), "uint8"), rows, dump_to=tmp_path
-    )
-    assert spilled_bytes(tmp_path, "rope_store|paged_attention|prefill_attention") == [0] * 3
-
-
-@pytest.mark.parametrize("card", CARDS)
+@each_target
 @pytest.mark.sweep
-def test_the_quantised_matmul_fits_the_registers_and_widens_nothing_in_memory(tmp_path, card):
-    shape = functools.partial(shape_on, mesh := mesh_of(CARDS[card]))
-    cases = [(form, 8, "bfloat16") for form in ("int4 by 128", "Q8_0", "Q5_K", "Q6_K")]
-    cases += [("fp8 by 128", count, "bfloat16") for count in (1, 64, 256)]
-    cases += [("Q4_K", 256, "bfloat16"), ("Q6_K", 256, "bfloat16"), ("Q4_0", 8, "float32")]
-    inputs = [
-        (
-            shape((count, 2560), dtype),
-            jax.tree.map(
-                lambda x: shape((6144, x.shape[1]), x.dtype), random_matrix(form, 1, 2560)
-            ),
+def test_float32_has_kernels_in_triton_and_goes_to_the_references_in_mosaic(backend, card):
+    packed = [array(4096, count, 256, dtype=F32) for count in (8, 2, 2)]
+    for name, inputs in [
+        ("paged_attention", paged_inputs(32, 8, 128, F32)),
+        ("packed_attention", [*packed, PackedRows(array(256), array(256))]),
+        ("quantised_matmul", [array(8, 2560, dtype=F32), packed_matrix("Q4_0", 6144)]),
+    ]:
+        assert set(compile_kernel(backend, card, name, *inputs).spills) == (
+            {0} if backend == "triton" else set()
         )
-        for form, count, dtype in cases
-    ]
-    run_all = jax.jit(lambda inputs: [quantised_matmul(*each) for each in inputs])
-    program = compile_for(mesh, run_all, inputs, dump_to=tmp_path)
-    *others, most = sorted(spilled_bytes(tmp_path, "quantised_matmul"))
-    assert others == [0] * (len(cases) - 1)
-    assert most <= {"A100": 168, "L4": 180, "H100": 0}[card]
-    assert program.memory_analysis().temp_size_in_bytes < 6144 * 2560
 
 
-@pytest.mark.parametrize("card", CARDS)
+@each_target
+@pytest.mark.parametrize(
+    ("form", "count"),
+    [(form, 8) for form in ("int4 by 128", "Q8_0", "Q5_K", "Q6_K")]
+    + [("fp8 by 128", count) for count in (1, 64, 256)]
+    + [("Q4_K", 256), ("Q6_K", 256)],
+)
 @pytest.mark.sweep
-def test_windows_sinks_wide_heads_and_groups_fit_the_registers(tmp_path, card):
-    shape = functools.partial(shape_on, mesh := mesh_of(CARDS[card]))
-    rows = PagedRows(*[shape((256,))] * 3, shape((256, 512)))
-    capability = "{0.major}.{0.minor}".format(CARDS[card])
-    heads = [
-        (
-            shape((512, count, size), "bfloat16"),
-            shape((2, kv, 4096, 16, size), "bfloat16"),
-            shape((count,), "float32"),
-        )
-        for count, kv, size in [(64, 8, 64), (16, 2, 512)]
-    ]
-    packed = jax.tree.map(
-        lambda x: shape((32, 5760, x.shape[1]), x.dtype), random_matrix("MXFP4", 1, 2880)
-    )
-    stacks = [
-        (shape((n, 2880), "bfloat16"), own)
-        for n in (4, 8192)
-        for own in (packed, shape((32, 5760, 2880), "bfloat16"))
-    ]
-
-    @jax.jit
-    def run_all(heads, rows, first_seen, stacks, sizes):
-        tiles = [prefill_tile(capability, queries.shape[2]) for queries, _, _ in heads]
-        return [grouped_matmul(*each, sizes) for each in stacks], [
-            paged_attention(
-                queries, pool, rows, prefill_tile=tile, first_seen=first_seen, sinks=sinks
-            )
-            for (queries, pool, sinks), tile in zip(heads, tiles, strict=True)
-        ]
-
-    compile_for(mesh, run_all, heads, rows, shape((512,)), stacks, shape((32,)), dump_to=tmp_path)
-    assert spilled_bytes(tmp_path, "grouped_matmul") == [0] * 4
-    assert max(spilled_bytes(tmp_path, "paged_attention|prefill_attention")) <= 4 * (card == "L4")
+def test_the_quantised_matmul_widens_nothing_in_memory(backend, card, form, count):
+    inputs = array(count, 2560, dtype=BF16), packed_matrix(form, 6144)
+    compiled = compile_kernel(backend, card, "quantised_matmul", *inputs)
+    assert_no_spills(compiled)
+    assert compiled.temporary_bytes < 6144 * 2560 // 2
 
 
-@pytest.mark.parametrize("card", CARDS)
-def test_the_delta_kernel_fits_the_registers_and_works_in_place(tmp_path, card):
-    mesh = mesh_of(CARDS[card])
+@pytest.mark.mosaic
+@pytest.mark.parametrize("card", ["A100", "H100"])
+@pytest.mark.parametrize(("width", "depth"), [(49_155, 2048), (37_984, 2560), (4096, 1376)])
+def test_a_matrix_that_fills_no_whole_tiles_is_not_copied(card, width, depth):
+    inputs = array(8, depth, dtype=BF16), packed_matrix("Q4_0", width, depth=depth)
+    compiled = compile_kernel("mosaic", card, "quantised_matmul", *inputs)
+    assert_no_spills(compiled)
+    assert compiled.temporary_bytes < num_bytes(inputs[1]) / 4
+
+
+@pytest.mark.parametrize("backend", EACH_BACKEND)
+@pytest.mark.parametrize("form", ["fp8 by 128", "Q8_0", "int4 by 128", "MXFP4", "Q6_K"])
+def test_weights_and_activations_are_fetched_ahead_and_not_a_byte_at_a_time(backend, form):
+    inputs = array(16, 2560, dtype=BF16), packed_matrix(form, 6144)
+    ptx = compile_kernel(backend, "A100", "quantised_matmul", *inputs).ptx
+    assert "cp.async" in ptx
+    narrow = re.findall(r"\bld(?:\.global)?(?:\.nc)?\.[bus](?:8|16)\b", ptx)
+    assert len(narrow) <= 32  # the factors; a step has 64 weights for each thread
+
+
+@each_target
+@pytest.mark.parametrize("count", [4, 8192])
+@pytest.mark.parametrize("form", [None, "MXFP4"])
+@pytest.mark.sweep
+def test_the_grouped_matmul(backend, card, count, form):
+    stack = packed_matrix(form, 32, 5760, depth=2880) if form else array(32, 5760, 2880, dtype=BF16)
+    inputs = array(count, 2880, dtype=BF16), stack, array(32)
+    assert_no_spills(compile_kernel(backend, card, "grouped_matmul", *inputs))
+
+
+@each_target
+def test_the_delta_kernels_work_in_place(backend, card):
     dims = [(16, 128), (16, 128), (16, 2, 128), (16, 2), (16, 2)]
-    tokens = DeltaTokens(*(shape_on(mesh, (64, *each), "float32") for each in dims))
-    states = shape_on(mesh, (256, 16, 2, 128, 128), "float32")
-    rows, step = StateRows(*[shape_on(mesh, (64,))] * 3), jax.jit(delta_step, donate_argnums=1)
-    program = compile_for(mesh, step, tokens, states, rows, dump_to=tmp_path)
-    assert spilled_bytes(tmp_path, "delta_step") == [0]
-    assert program.memory_analysis().temp_size_in_bytes < num_bytes(states) / 256
+    tokens = DeltaTokens(*(array(64, *each, dtype=F32) for each in dims))
+    states = array(256, 16, 2, 128, 128, dtype=F32)
+    for name, rows in [
+        ("delta_step", StateRows(*[array(64)] * 3)),
+        ("delta_spans", Spans(*[array(128)] * 4)),
+    ]:
+        compiled = compile_kernel(backend, card, name, tokens, states, rows, donate=[1])
+        assert compiled.spills == [0]
+        assert compiled.temporary_bytes < num_bytes(states) / 256
 
 
-@pytest.mark.parametrize("card", CARDS)
-def test_the_fused_kernels_fit_the_registers(tmp_path, card):
-    shape = functools.partial(shape_on, mesh := mesh_of(CARDS[card]))
+@each_target
+def test_the_kernels_between_the_matmuls(backend, card):
+    def check(name, *inputs, **options):
+        assert_no_spills(compile_kernel(backend, card, name, *inputs, **options))
 
-    def norm(width):
-        arrays = (
-            shape((64, width), "float32"),
-            shape((64, width), "bfloat16"),
-            shape((width,), "bfloat16"),
-        )
-        return functools.partial(add_norm, eps=1e-6, dtype=jnp.bfloat16), arrays
+    for width in (576, 2880, 16_384):
+        inputs = array(64, width, dtype=F32), array(64, width, dtype=BF16), array(width, dtype=BF16)
+        check("add_norm", *inputs, eps=1e-6, dtype=BF16)
+    for group, *rest in [(4, 128, 64, "uint8"), (0, 128, 64), (7, 80, 40), (16, 256, 32)]:
+        check("rope_store", *rope_inputs(group, *rest), group=group, eps=1e-6)
+    for length, by_mass in [(16_384, False), (8192, True), (248_320, True)]:
+        inputs = array(8, length, dtype=F32), array(8, dtype=F32), array(8, dtype=bool)
+        check("find_cutoff", *inputs, by_mass=by_mass)
 
-    def store(group, head_dim, pairs):
-        qkv, pool = (
-            shape(dims, "bfloat16")
-            for dims in [(64, 4, group + 2, head_dim), (2, 4, 99, 16, head_dim)]
-        )
-        norms = HeadNorms(*[shape((head_dim,), "bfloat16")] * 2)
-        rotation = Rotation(*[shape((64, pairs), "float32")] * 2)
-        return functools.partial(rope_store, group=group, eps=1e-6), (
-            qkv,
-            norms,
-            rotation,
-            shape((64,)),
-            pool,
-        )
 
-    def cutoff(length, by_mass):
-        arrays = shape((8, length), "float32"), shape((8,), "float32"), shape((8,), bool)
-        return functools.partial(find_cutoff, by_mass=by_mass), arrays
+def operands_of(gib):
+    """Each kernel that can meet a large array of bytes, with one of that size."""
+    pages, outputs = int(gib * 2**30) // (2 * 4 * 16 * 128), int(gib * 2**30) // 4096 // 512 * 512
+    tokens = array(8, 4096, dtype=BF16)
+    return {
+        "rope_store": (rope_inputs(4, 128, 64, "uint8", pages), {"group": 4, "eps": 1e-6}),
+        "paged_attention": (paged_inputs(16, 4, 128, pool_dtype="uint8", pages=pages), {}),
+        "quantised_matmul": ((tokens, packed_matrix("Q8_0", outputs, depth=4096)), {}),
+        "grouped_matmul": (
+            (tokens, packed_matrix("Q8_0", 8, outputs // 8, depth=4096), array(8)),
+            {},
+        ),
+    }
 
-    cases = [norm(576), norm(2560), norm(16_384), store(4, 128, 64), store(0, 128, 64)]
-    cases += [store(7, 80, 40), store(16, 256, 32), cutoff(9496, False), cutoff(16_384, True)]
-    kernels, inputs = zip(*cases, cutoff(248_320, True), strict=True)
-    run_all = jax.jit(lambda inputs: [run(*own) for run, own in zip(kernels, inputs, strict=True)])
-    compile_for(mesh, run_all, inputs, dump_to=tmp_path)
-    assert spilled_bytes(tmp_path, "add_norm|rope_store|find_cutoff") == [0] * len(kernels)
+
+@pytest.mark.triton
+@pytest.mark.parametrize("name", operands_of(1))
+def test_triton_refuses_the_arrays_that_its_offsets_would_wrap_in(name):
+    def trace(gib):
+        inputs, options = operands_of(gib)[name]
+        jax.eval_shape(lambda *arrays: load_kernel(name, "triton")(*arrays, **options), *inputs)
+
+    for gib in (2.01, 4):
+        with pytest.raises(OperandSizeError, match=f"{name} cannot address"):
+            trace(gib)
+    trace(2)
+    trace(4.01)
+
+
+@pytest.mark.parametrize(
+    ("backend", "gib"), [of_backend("triton", "triton", 4.5), of_backend("mosaic", "mosaic", 2.5)]
+)
+@pytest.mark.parametrize("name", ["rope_store", "paged_attention"])
+def test_offsets_into_a_large_pool_are_worked_out_in_64_bits(backend, gib, name):
+    inputs, options = operands_of(gib)[name]
+    ptx = compile_kernel(backend, "A100", name, *inputs, **options).ptx
+    head_stride = int(gib * 2**30) // (2 * 4)
+    products = re.findall(rf"((?:mul|mad)\.\S+) .*\b{head_stride}\b", ptx)
+    assert products
+    assert all("wide" in each or "64" in each for each in products)

@@ -1,6 +1,4 @@
-"""The grouped matmul, its twin and the native one, each against NumPy."""
-
-import functools
+"""The grouped matmul, its reference and the native one, each against NumPy."""
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +8,8 @@ import pytest
 from jaxserve.loading.storage import Storage
 from jaxserve.models.linear import Dense, Panels
 from jaxserve.sharding import make_mesh
-from pallas_kernels.grouped import grouped_matmul, grouped_matmul_xla
+from pallas_kernels.matmul.reference import grouped_matmul_xla
+from tests.helpers.kernels import WAYS, kernel
 from tests.helpers.quantised import random_matrix, values_of
 from tests.helpers.serving import need_native_kernels
 
@@ -18,7 +17,7 @@ COUNT, WIDTH, DEPTH = 5, 70, 256
 
 
 @pytest.mark.parametrize("form", [None, "MXFP4", "Q4_K", "fp8 by 128"])
-@pytest.mark.parametrize("name", ["xla", "pallas", "native"])
+@pytest.mark.parametrize("name", ["xla", "native", *WAYS])
 def test_each_group_meets_its_own_matrix_and_no_other_is_read(name, form):
     if name == "native":
         need_native_kernels()
@@ -31,12 +30,12 @@ def test_each_group_meets_its_own_matrix_and_no_other_is_read(name, form):
     (flat.scale if form else flat)[WIDTH : 2 * WIDTH] = np.nan  # its group is empty
     values = values_of(flat).reshape(COUNT, WIDTH, DEPTH)
     matrices = jax.tree.map(lambda array: jnp.reshape(array, (COUNT, WIDTH, -1)), flat)
-    kernel = functools.partial(grouped_matmul, interpret=jax.default_backend() != "gpu")
+    is_kernel = name not in ("xla", "native")
     storage = Storage(
         make_mesh(jax.devices()[:1]),
         np.dtype("f4"),
         Panels if name == "native" else Dense,
-        multiply_groups=kernel if name == "pallas" else grouped_matmul_xla,
+        multiply_groups=kernel("grouped_matmul", name) if is_kernel else grouped_matmul_xla,
     )
     product = jax.jit(
         lambda own, *inputs: storage.as_stack((own,), jnp.asarray, 0).product(*inputs)

@@ -1,4 +1,4 @@
-"""The packed kernel and its XLA twin answer to a dense float64 softmax."""
+"""The packed kernel and its reference answer to a dense float64 softmax."""
 
 import functools
 
@@ -8,16 +8,18 @@ import numpy as np
 import pytest
 
 from pallas_kernels import PackedRows, packed_attention, packed_attention_xla
+from tests.helpers.kernels import WAYS
 from tests.pallas_kernels.test_paged_attention import TOLERANCE
 
 ROWS = PackedRows(np.array([0, 1, 0, 135, 200], np.int32), np.array([1, 131, 0, 64, 17], np.int32))
 
 
-@pytest.fixture(params=["xla", "interpreted", pytest.param("card", marks=pytest.mark.gpu)])
+@pytest.fixture(params=["xla", *WAYS])
 def attend(request):
     if request.param == "xla":
         return packed_attention_xla
-    return functools.partial(packed_attention, interpret=request.param == "interpreted")
+    backend, _, card = request.param.partition("-")
+    return functools.partial(packed_attention, backend=backend, interpret=not card)
 
 
 def make_case(heads=4, kv_heads=2, head_dim=32, dtype="float32"):
@@ -68,7 +70,7 @@ def test_a_row_gives_the_same_bits_wherever_it_lies(attend):
     np.testing.assert_array_equal(attend(*case, ROWS)[1:132], attend(*moved, alone)[51:182])
 
 
-def test_the_twin_needs_memory_in_proportion_to_the_length():
+def test_the_reference_needs_memory_in_proportion_to_the_length():
     array = jax.ShapeDtypeStruct((65_536, 2, 32), "float32")
     memory = packed_attention_xla.lower(array, array, array, ROWS).compile().memory_analysis()
     assert memory.temp_size_in_bytes < 2 * memory.output_size_in_bytes

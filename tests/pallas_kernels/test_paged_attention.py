@@ -1,4 +1,4 @@
-"""The kernel and its XLA twin answer to a dense float64 softmax."""
+"""The kernel and its reference answer to a dense float64 softmax."""
 
 import functools
 
@@ -9,6 +9,9 @@ import pytest
 
 from jaxserve.cpu_kernels.calls import paged_attention_native
 from pallas_kernels import PagedRows, paged_attention, paged_attention_xla
+from pallas_kernels.paged.rows import Extras
+from pallas_kernels.paged.splits import TileShape, plan_launches
+from tests.helpers.kernels import WAYS, kernel
 from tests.helpers.serving import need_native_kernels
 
 PAGE = 16
@@ -20,8 +23,8 @@ MIXED = [(1, 200), (70, 70), (0, 0), (3, 40), (37, 290), (1, 5)]
 
 
 @pytest.fixture(
-    params=["xla", "native", "interpreted", "interpreted-large"]
-    + [pytest.param(name, marks=pytest.mark.gpu) for name in ("card", "card-large")]
+    params=["xla", "native", *WAYS]
+    + [pytest.param(f"large-{way.values[0]}", marks=way.marks) for way in WAYS]
 )
 def attend(request):
     if request.param == "native":
@@ -29,10 +32,11 @@ def attend(request):
         return jax.jit(paged_attention_native)
     if request.param == "xla":
         return paged_attention_xla
-    # The defaults merge in a kernel and use no prefill kernel, so these are the other two paths.
-    options = {"prefill_tile": (64, 32, 4, 2), "fused_merge": False}
-    options = options if request.param.endswith("large") else {}
-    return functools.partial(paged_attention, interpret="interpreted" in request.param, **options)
+    # The defaults merge in a kernel and have smaller wide tiles, so these are the other two paths.
+    options = {"prefill_tile": (128, 32, 4, 3), "fused_merge": False}
+    backend, _, card = request.param.removeprefix("large-").partition("-")
+    options = options if request.param.startswith("large") else {}
+    return functools.partial(paged_attention, backend=backend, interpret=not card, **options)
 
 
 def make_case(lengths, heads=4, kv_heads=2, head_dim=32, dtype="float32", padding=3):
@@ -117,7 +121,7 @@ def test_a_window_reads_no_page_before_it_and_sinks_take_their_share(
 
 
 def test_one_long_request_is_split_and_merged(attend):
-    check(attend, *make_case([(1, 20_000)], padding=0))
+    check(attend, *make_case([(1, 20_000)], heads=2, kv_heads=1, padding=0))
 
 
 def test_a_small_step_may_hold_rows_of_several_tiles(attend):
@@ -138,6 +142,73 @@ def test_blocks_between_the_tail_mask_and_the_diagonal_are_seen_whole(attend):
     queries, pool, rows = make_case([(200, 250), (130, 130)])
     mask = np.random.default_rng(1).random((len(queries), 40)) < 0.5
     check(attend, queries, pool, rows._replace(tail_mask=mask))
+
+
+def planned(lengths, num_tokens, num_rows):
+    """Qwen3-4B's narrow and wide launch for those rows -> the keys in each of their used splits."""
+    query_len, context_len = np.pad(np.int32(lengths).T, [(0, 0), (0, num_rows - len(lengths))])
+    table = np.zeros((num_rows, 40_960 // PAGE), np.int32)
+    rows = PagedRows(
+        *map(jnp.asarray, (query_len.cumsum() - query_len, query_len, context_len, table))
+    )
+    queries, pool = (
+        jax.ShapeDtypeStruct(s, "f2") for s in [(num_tokens, 32, 128), (2, 8, 9, 16, 128)]
+    )
+    shapes = TileShape(16, 64, 4, 2), TileShape(128, 64, 8, 3)
+    splits = [each.splits for each in plan_launches(queries, pool, rows, Extras(), shapes)]
+    return [(each.end_key - each.first_key)[each.tile.num_tokens > 0].tolist() for each in splits]
+
+
+def test_a_short_turn_after_a_long_prefix_fills_the_card_and_a_fresh_prompt_is_not_split():
+    _, wide = planned([(100, 32_768)], 128, 128)
+    assert len(wide) * 8 >= 256
+    assert max(wide) <= 32_768 / 7
+    assert len(planned([(2048, 2048)], 2048, 256)[1]) == 2048 // 32
+
+
+def test_a_long_row_gets_the_programs_that_its_short_neighbours_leave():
+    (narrow,) = planned([(1, 32_768)] + [(1, 100)] * 15, 16, 16)
+    assert max(narrow) <= 32_768 / 32
+
+
+def test_drafted_rows_keep_narrow_tiles_in_a_large_step():
+    narrow, wide = planned([(8, 500)] * 16, 128, 128)
+    assert (sum(narrow), wide) == (16 * (496 + 500), [])
+
+
+def test_any_step_fits_its_lists_of_splits():
+    rng = np.random.default_rng(0)
+    for _ in range(20):
+        query_len = rng.multinomial(256, rng.dirichlet([0.3] * 16))
+        context_len = query_len + rng.integers(0, 200, 16) ** 2
+        narrow, wide = planned([*zip(query_len, context_len, strict=True)], 256, 16)
+        ends = [
+            min(first + size, count) + length - count
+            for count, length in zip(query_len, context_len, strict=True)
+            for size in [4 if count <= 16 else 32]
+            for first in range(0, count, size)
+        ]
+        assert sum(narrow + wide) == sum(ends)
+
+
+def test_a_prompt_after_a_long_prefix_is_split_and_merged(attend):
+    queries, pool, rows = make_case([(66, 1400)], heads=1, kv_heads=1)
+    first_seen = np.arange(1400 - 66, 1403, dtype=np.int32) - 1200
+    mask = np.random.default_rng(1).random((len(queries), 24)) < 0.5
+    extras = {"first_seen": first_seen, "sinks": np.float32([4])}
+    check(attend, queries, pool, rows._replace(tail_mask=mask), **extras)
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_with_splits_of_a_fixed_size_a_row_has_the_same_bits_in_any_step(way):
+    attend = kernel("paged_attention", way, split_keys=128)
+    dtype = "bfloat16" if "card" in way else "float32"
+    queries, pool, rows = make_case([(1, 1000), (1, 900), (1, 30)], 2, 1, dtype=dtype)
+    alone = PagedRows(*(field[:1] for field in rows[:4]))
+    wanted = attend(queries, pool, rows)[0]
+    np.testing.assert_array_equal(attend(queries[:1], pool, alone)[0], wanted)
+    with pytest.raises(ValueError, match="split_keys must be a power of two from 128"):
+        attend(queries, pool, rows, split_keys=192)
 
 
 def test_a_query_that_sees_nothing_gives_zeros(attend):

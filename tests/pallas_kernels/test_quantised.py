@@ -9,40 +9,41 @@ import numpy as np
 import pytest
 
 from jaxserve.cpu_kernels.calls import paged_attention_native, rope_store_native
-from pallas_kernels import PagedRows, fp8, paged_attention, paged_attention_xla
-from pallas_kernels.quantised import quantised_matmul_xla
-from pallas_kernels.quantised_gpu import quantised_matmul
-from pallas_kernels.rope_gpu import rope_store
-from pallas_kernels.rope_xla import HeadNorms, Rotation, move_tokens, rope_store_xla
+from pallas_kernels import PagedRows, fp8, paged_attention_xla
+from pallas_kernels.matmul.reference import quantised_matmul_xla
+from pallas_kernels.rope.reference import HeadNorms, Rotation, move_tokens, rope_store_xla
+from tests.helpers.kernels import WAYS, kernel
 from tests.helpers.quantised import FORMS, random_matrix, values_of
 from tests.helpers.serving import need_native_kernels
 
 E4M3, CODES = ml_dtypes.float8_e4m3fn, np.arange(256, dtype=np.uint8)
-INTERPRET = jax.default_backend() != "gpu"
 VALUES = CODES.view(E4M3).astype(np.float32)
 
 
+@pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.sweep
-def test_the_matmul_is_that_of_the_widened_matrix(form):
-    matrix = random_matrix(form, 70, 768)
-    for count, dtype, tolerance in [
-        (3, "bfloat16", 4e-3),
-        (130, "bfloat16", 4e-3),
-        (17, "f4", 2e-6),
+def test_the_matmul_is_that_of_the_widened_matrix(way, form):
+    for count, width, dtype, tolerance in [
+        (1, 128, "bfloat16", 4e-3),
+        (3, 70, "bfloat16", 4e-3),
+        (130, 72, "bfloat16", 4e-3),
+        (17, 70, "f4", 2e-6),
     ]:
+        matrix = random_matrix(form, width, 768)
         x = jnp.asarray(np.random.default_rng(0).normal(size=(count, 768)), dtype)
         wanted = np.asarray(x, float) @ values_of(matrix).T
         for got in (
-            quantised_matmul(x, matrix, interpret=INTERPRET),
+            kernel("quantised_matmul", way)(x, matrix),
             jax.jit(quantised_matmul_xla)(x, matrix),
         ):
             assert np.linalg.norm(got - wanted) < tolerance * np.linalg.norm(wanted)
 
 
-def test_a_depth_that_the_step_does_not_divide():
+@pytest.mark.parametrize("way", WAYS)
+def test_a_depth_that_the_step_does_not_divide(way):
     matrix, x = random_matrix("Q4_1", 5, 96), jnp.ones((2, 96), jnp.bfloat16)
-    got = quantised_matmul(x, matrix, interpret=INTERPRET)
+    got = kernel("quantised_matmul", way)(x, matrix)
     np.testing.assert_allclose(got[1], values_of(matrix).sum(axis=1), atol=0.02)
 
 
@@ -58,10 +59,10 @@ def hard_values():
     return np.concatenate([known, ties, *around, np.float32([449, 470, -1e9, 3e38])])
 
 
-@pytest.mark.parametrize("name", ["xla", "pallas", "native"])
+@pytest.mark.parametrize("name", ["xla", "native", *WAYS])
 def test_a_pool_gets_the_nearest_value_and_a_bad_value_spoils_only_its_key(name):
     stores = {"xla": rope_store_xla, "native": rope_store_native}
-    store = stores.get(name, functools.partial(rope_store, interpret=INTERPRET))
+    store = stores.get(name) or kernel("rope_store", name)
     if name == "native":
         need_native_kernels()
     values = np.resize(hard_values(), (32, 1, 32))
@@ -77,11 +78,11 @@ def test_a_pool_gets_the_nearest_value_and_a_bad_value_spoils_only_its_key(name)
     np.testing.assert_array_equal(moved[:, :, 2], moved[:, :, 0])
 
 
-@pytest.mark.parametrize("name", ["xla", "pallas", "prefill", "native"])
-def test_attention_reads_an_fp8_pool_as_its_values(name):
+@pytest.mark.parametrize("name", ["xla", "native", *WAYS])
+@pytest.mark.parametrize("tile", [None, (128, 32, 4, 2)], ids=["default", "large"])
+def test_attention_reads_an_fp8_pool_as_its_values(name, tile):
     attend = {"xla": paged_attention_xla, "native": paged_attention_native}.get(name)
-    tile = (64, 32, 4, 2) if name == "prefill" else None
-    attend = attend or functools.partial(paged_attention, interpret=INTERPRET, prefill_tile=tile)
+    attend = attend or kernel("paged_attention", name, prefill_tile=tile)
     if name == "native":
         need_native_kernels()
     rng = np.random.default_rng(0)

@@ -9,7 +9,9 @@ import jax.numpy as jnp
 import pytest
 
 from jaxserve.architectures.families import read_architecture
-from jaxserve.cli.bench.shapes import QWEN3_4B
+from jaxserve.cli.bench import shapes
+from jaxserve.cli.bench.shapes import QWEN3_4B, dspark_for
+from jaxserve.errors import StartError
 from jaxserve.loading.capacity import DECISION_WINDOW, token_bytes, working_bytes
 from jaxserve.models.decoder_layer import DecoderLayer, LayerContext
 from jaxserve.models.layers import Stream
@@ -18,7 +20,7 @@ from jaxserve.runtime.compiler import GPU_OPTIONS
 from jaxserve.weights.packing import describe_rows
 from jaxserve.weights.tensors import DummyTensors
 from pallas_kernels import PackedRows
-from pallas_kernels.rope_xla import Rotation
+from pallas_kernels.rope.reference import Rotation
 from tests import gpu_report
 from tests.helpers.absent_cards import (
     compile_for,
@@ -28,35 +30,15 @@ from tests.helpers.absent_cards import (
     spilled_bytes,
     trace_engine,
 )
+from tests.helpers.compiled_kernels import KERNEL_NAMES, in_process_of, stop_processes
+from tests.helpers.kernels import EACH_BACKEND
 from tests.helpers.quantised import random_matrix
 
 pytestmark = needs_gpu_compiler
 
-OUR_KERNELS = "add_norm|rope_store|paged_attention|merge_splits|prefill_attention|find_cutoff"
-OUR_KERNELS += "|quantised_matmul|grouped_matmul"
 SHALLOW = QWEN3_4B | {"num_hidden_layers": 4}  # where depth adds only compile time
-DSPARK = QWEN3_4B | {
-    "architectures": ["DSparkDraftModel"],
-    "num_hidden_layers": 2,
-    "num_target_layers": 4,
-    "target_layer_ids": [0, 2],
-    "block_size": 7,
-    "mask_token_id": 151_669,
-    "markov_rank": 256,
-    "enable_confidence_head": True,
-    "confidence_head_with_markov": True,
-}
-QWEN3_5_4B = {
-    "architectures": ["Qwen3_5ForCausalLM"],
-    "vocab_size": 248_320,
-    "hidden_size": 2560,
-    "intermediate_size": 9216,
-    "num_hidden_layers": 2,  # of 32; one of each kind
-    "full_attention_interval": 2,
-    "num_attention_heads": 16,
-    "num_key_value_heads": 4,
-    "tie_word_embeddings": True,
-}
+DSPARK = dspark_for(SHALLOW)
+QWEN3_5_4B = shapes.QWEN3_5_4B | {"num_hidden_layers": 2, "full_attention_interval": 2}
 MIXTURES = {
     "Qwen3-30B-A3B": QWEN3_4B
     | {
@@ -120,7 +102,7 @@ def assert_one_graph_in_place(built, state):
         assert not re.search(rf"\[{','.join(map(str, dims))}\]\S* (copy|transpose)\(", text)
     assert built.executable.memory_analysis().alias_size_in_bytes >= num_bytes(state.pools)
     assert built.outside_graphs == []
-    assert not any(spilled_bytes(built.dump, OUR_KERNELS))
+    assert not any(spilled_bytes(built.dump, KERNEL_NAMES))  # this sees only Triton's kernels
 
 
 @pytest.fixture(scope="module")
@@ -162,7 +144,9 @@ def test_a_qwen3_4b_step_works_in_place(qwen3_4b):
     runner, _, built = qwen3_4b
     for length in (1, 64, 2048):
         assert_one_graph_in_place(built["forward", None, length], runner.state)
-    assert "prefill_attention" in built["forward", None, 2048].thunks
+    assert built["forward", None, 2048].num_calls("prefill_attention") == 36
+    for length, most in [(64, 11), (2048, 12.5)]:  # no layer moves its queries, or plans anew
+        assert built["forward", None, length].num_kernels <= most * 36
     assert temporary_bytes(built["forward", None, 1]) < 2 * 2560 * 4096  # the smallest matrix
     assert temporary_bytes(built["head", None, 8]) < 2**26  # a tenth of the tied table
     held = num_bytes([runner.slots, runner.state.hidden, runner.logits, runner.logits])
@@ -172,6 +156,13 @@ def test_a_qwen3_4b_step_works_in_place(qwen3_4b):
 
 @pytest.mark.parametrize(("card", "length"), [("A100", 128), ("L4", 8)])
 def test_other_cards_get_the_same_step(tmp_path, card, length):
+    try:
+        in_process_of(card, check_step_on, tmp_path, card, length)
+    finally:
+        stop_processes()
+
+
+def check_step_on(tmp_path, card, length):
     loaded, programs = trace_engine(tmp_path, SHALLOW, card, is_wanted=of_length(length), **POOL)
     assert_one_graph_in_place(build(programs, tmp_path, "forward", length), loaded.runner.state)
 
@@ -182,7 +173,7 @@ def test_a_quantised_step_is_one_graph_and_widens_no_matrix(tmp_path, kind, size
     shape = QWEN3_4B | {"num_hidden_layers": 2}
     loaded, programs = trace_engine(tmp_path, shape, is_wanted=of_length(1), **flags | POOL)
     built = build(programs, tmp_path, "forward", 1)
-    assert built.thunks.count("quantised_matmul") >= 8
+    assert built.num_calls("quantised_matmul") >= 8
     assert temporary_bytes(built) < 2560 * 4096 // 2  # the smallest matrix, as it is packed
     if size == 1:
         assert_one_graph_in_place(built, loaded.runner.state)
@@ -208,7 +199,7 @@ def check_mixture(folder, config, *lengths):
     for length in lengths:
         built = build(programs, folder, "forward", length)
         assert_one_graph_in_place(built, runner.state)
-        assert built.thunks.count("grouped_matmul") >= 2 * config["num_hidden_layers"]
+        assert built.num_calls("grouped_matmul") >= 2 * config["num_hidden_layers"]
         figures[length] = built.num_kernels, temporary_bytes(built)
         assert temporary_bytes(built) < smallest / 16 + length * token_bytes(runner.model.arch)
     return figures
@@ -238,9 +229,9 @@ def test_the_flags_turn_every_fast_path_off(tmp_path):
         p.options != GPU_OPTIONS or p.name == "stage" or gpu_report.count_sorts(p.lowered)
         for p in programs
     )
-    thunks = build(programs, tmp_path, "forward", 128).thunks
-    thunks += build(programs, tmp_path, "logprobs", 8).thunks
-    assert set(re.findall(OUR_KERNELS, thunks)) == {"paged_attention"}
+    built = [build(programs, tmp_path, *key) for key in [("forward", 128), ("logprobs", 8)]]
+    used = {name for name in KERNEL_NAMES.split("|") for each in built if each.num_calls(name)}
+    assert used - {"prefill_attention"} == {"paged_attention"}
 
 
 def test_lora_adds_no_second_graph_and_no_copy_of_the_pools(tmp_path):
@@ -257,7 +248,7 @@ def test_two_h100s_hold_half_each_and_gather_no_weights_or_kv(tmp_path):
     assert memory.argument_size_in_bytes < 0.51 * num_bytes([runner.params, runner.state])
     assert memory.temp_size_in_bytes < 2**23
     assert "all-reduce" in built.executable.as_text()
-    assert {"add_norm", "rope_store"} <= set(re.findall(OUR_KERNELS, built.thunks))
+    assert built.num_calls("add_norm") > built.num_calls("rope_store") > 0
 
 
 @pytest.mark.long
@@ -290,6 +281,46 @@ def test_a_hedged_qwen3_5_4b_round_copies_no_state_and_loops_inside_its_graph(tm
         built = build(programs, tmp_path, *key)
         assert_one_graph_in_place(built, state)
         assert temporary_bytes(built) < num_bytes(state.pools[0].states) / 2
+
+
+def test_a_hybrid_prefill_has_no_loop_and_few_kernels(tmp_path):
+    loaded, programs = trace_engine(tmp_path, QWEN3_5_4B, is_wanted=of_length(2048), **POOL)
+    built, cache = build(programs, tmp_path, "forward", 2048), loaded.runner.state.pools[0]
+    assert_one_graph_in_place(built, loaded.runner.state)
+    text = built.executable.as_text()
+    assert " while(" not in text
+    print(built.num_kernels)
+    assert (built.num_calls("delta_spans"), built.num_kernels < 100) == (1, True)
+    for dims in (cache.states.shape, cache.windows.shape):
+        assert not re.search(rf"\[{','.join(map(str, dims))}\]\S* (copy|transpose)\(", text)
+
+
+QWEN3_0_6B = QWEN3_4B | {"hidden_size": 1024, "num_hidden_layers": 28, "num_attention_heads": 16}
+
+
+def fp8_pool_gib(folder, backend, **flags):
+    flags |= {"kv_cache_dtype": "fp8", "gpu_kernels": backend, "is_wanted": lambda trial: False}
+    loaded, _ = trace_engine(folder, QWEN3_0_6B, **flags)
+    return num_bytes(loaded.runner.state.pools[0]) / 2**30
+
+
+@pytest.mark.parametrize("backend", EACH_BACKEND)
+def test_an_fp8_pool_is_no_larger_than_its_kernels_can_address(tmp_path, backend):
+    """On an H100 this model has room for 2.4 GiB a layer."""
+    size = fp8_pool_gib(tmp_path, backend)
+    assert size == 2 if backend == "triton" else size > 2.3
+
+
+@pytest.mark.triton
+def test_a_pool_or_weights_that_triton_cannot_address_are_refused_by_name(tmp_path):
+    with pytest.raises(
+        StartError, match="lower --kv-cache-tokens to 1048576, or use --gpu-kernels"
+    ):
+        fp8_pool_gib(tmp_path / "pool", "triton", kv_cache_tokens=1_100_000)
+    experts = {"num_hidden_layers": 1, "num_experts": 512, "moe_intermediate_size": 1536}
+    flags = {"quantization": "fp8", "gpu_kernels": "triton", "is_wanted": of_length(1)}
+    with pytest.raises(StartError, match=r"grouped_matmul cannot address .* --gpu-kernels mosaic"):
+        trace_engine(tmp_path / "experts", MIXTURES["Qwen3-30B-A3B"] | experts, **flags | POOL)
 
 
 @pytest.mark.parametrize("index", [0, 1], ids=["recurrent", "attention"])

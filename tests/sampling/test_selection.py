@@ -8,27 +8,22 @@ import numpy as np
 import pytest
 
 from jaxserve.config import MAX_LOGPROBS
-from jaxserve.models.operations import bind
 from jaxserve.sampling.sampler import sample
 from jaxserve.sampling.scores import LOGPROB_FLOOR, score
 from jaxserve.sampling.transforms import apply_top_k_top_p
-from pallas_kernels.cutoff import find_cutoff
+from tests.helpers.kernels import WAYS, kernel
 from tests.helpers.seeded_draws import VOCAB, awkward_logits, engine_draws, sampler_cases
 from tests.helpers.serving import DATA, running
 from tests.sampling.test_sampler import PLAIN, cutoffs
 
 RELEASED = json.loads((DATA / "seeded_draws.json").read_bytes())
-TABLES = {
-    "twin": PLAIN,
-    "unchunked": dataclasses.replace(PLAIN, chunk_tokens=1),
-    "interpreted": dataclasses.replace(PLAIN, find_cutoff=bind(find_cutoff, interpret=True)),
-    "card": dataclasses.replace(PLAIN, find_cutoff=find_cutoff),
-}
 
 
-@pytest.fixture(params=[*list(TABLES)[:3], pytest.param("card", marks=pytest.mark.gpu)])
+@pytest.fixture(params=["xla", "unchunked", *WAYS])
 def ops(request):
-    return TABLES[request.param]
+    if request.param in ("xla", "unchunked"):
+        return PLAIN if request.param == "xla" else dataclasses.replace(PLAIN, chunk_tokens=1)
+    return dataclasses.replace(PLAIN, find_cutoff=kernel("find_cutoff", request.param))
 
 
 def test_cuts_and_draws_are_those_of_the_released_sampler(ops):
@@ -57,6 +52,7 @@ def test_seeds_keep_their_text(tiny):
     assert engine_draws(tiny.engine) == RELEASED["engine"]
 
 
+@pytest.mark.triton
 def test_seeds_keep_their_text_when_nodes_are_taken_together_as_on_a_card():
     with running(attention_backend="pallas") as engine:
         assert engine_draws(engine) == RELEASED["engine"]

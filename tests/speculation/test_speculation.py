@@ -8,6 +8,7 @@ import pytest
 
 from jaxserve.errors import EngineError
 from jaxserve.request import StopCause
+from tests.helpers.kernels import PALLAS
 from tests.helpers.serving import (
     COUNT,
     EXPECTED,
@@ -83,7 +84,7 @@ def test_a_crowd_with_every_option_on_a_small_pool_gives_the_plain_replies(plain
     assert counts["hedge_rounds"] > counts["hedge_wins"] > 0
 
 
-@pytest.mark.parametrize("backend", ["pallas", pytest.param("auto", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("backend", [PALLAS, pytest.param("auto", marks=pytest.mark.gpu)])
 def test_hedges_and_blocks_run_through_the_kernel(backend):
     with speculating("tiny-dspark", 3, attention_backend=backend, max_num_seqs=1) as engine:
         with recorded_rounds(engine) as rounds:

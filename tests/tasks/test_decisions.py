@@ -20,6 +20,7 @@ from jaxserve.errors import StartError
 from jaxserve.media import videos
 from jaxserve.runtime.warmup import num_compilations
 from jaxserve.tasks.decisions import task
+from tests.helpers.kernels import PALLAS
 from tests.helpers.media_cases import (
     DECISIONS,
     QUESTIONS,
@@ -87,7 +88,7 @@ def test_probabilities_match_transformers_and_not_its_causal_ones(d3, name):
     assert distance(reply, f"causal {name}") > 1e-2
 
 
-@pytest.mark.parametrize("backend", ["pallas", pytest.param("auto", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("backend", [PALLAS, pytest.param("auto", marks=pytest.mark.gpu)])
 def test_the_kernel_gives_the_same(backend):
     with start(attention_backend=backend, max_num_batched_tokens=512, max_num_seqs=2) as served:
         assert distance(served.json(ROUTE, decision_body("mixed")), "mixed") < 1e-4

@@ -14,7 +14,7 @@ from jaxserve.weights.checkpoint import read_checkpoint
 from jaxserve.weights.opening import open_tensors
 from jaxserve.weights.source import Source
 from jaxserve.weights.tensors import SafetensorsFolder
-from pallas_kernels.quantised import Quantised
+from pallas_kernels.matmul.quantised import Quantised
 from tests.helpers.quantised import read_values, values_of
 from tests.helpers.random_models import write_model
 from tests.helpers.serving import DATA
