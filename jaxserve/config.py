@@ -36,6 +36,8 @@ class EngineConfig:
 
     model: str = DEFAULT_MODEL
     revision: str | None = None
+    tokenizer: str | None = None
+    language_model_only: bool = False
     served_model_name: str | None = None
     dtype: str = "auto"
     load_format: str = "auto"

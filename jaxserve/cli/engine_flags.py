@@ -30,6 +30,8 @@ def lora_module(text: str) -> tuple[str, str]:
 _FLAGS: dict[str, tuple[Any, str]] = {
     "model": (str, "a Hugging Face id, a folder, a GGUF file, or REPO:Q4_K_M"),
     "revision": (str, "the hub branch, tag or commit"),
+    "tokenizer": (str, "a folder or hub id whose tokenizer and template replace the model's"),
+    "language_model_only": (bool, "leave a vision tower out, and refuse images"),
     "served_model_name": (str, "the name that clients use (default: --model)"),
     "dtype": (str, "auto is bfloat16 on a GPU and float32 on a CPU"),
     "load_format": (str, "dummy makes weights up, and needs only config.json"),
