@@ -32,13 +32,14 @@ CHOICES = {
 
 @dataclass(frozen=True)
 class EngineConfig:
-    """One field per flag. `None` and "auto" leave the choice to the model and the device."""
+    """A field for each flag. `None` and "auto" leave the choice to the model and the device."""
 
     model: str = DEFAULT_MODEL
     revision: str | None = None
     tokenizer: str | None = None
     language_model_only: bool = False
     served_model_name: str | None = None
+    other_model_names: tuple[str, ...] = ()  # the further values of --served-model-name
     dtype: str = "auto"
     load_format: str = "auto"
     chat_template: str | None = None
@@ -66,6 +67,9 @@ class EngineConfig:
     graph_reuse: bool = True
     parallel_startup: bool = True
     max_image_pixels: int | None = None
+    max_images: int | None = None  # in a prompt; this and the next are --limit-mm-per-prompt
+    max_videos: int | None = None
+    max_logprobs: int = MAX_LOGPROBS
     trust_special_tokens: bool = False
     clamp_max_tokens: bool = False
     quantization: str | None = None
@@ -75,7 +79,7 @@ class EngineConfig:
     lora_modules: tuple[tuple[str, str], ...] = ()  # each adapter's name and path
     max_loras: int = 1
     max_lora_rank: int = 16
-    devices: tuple[Any, ...] = ()  # the only field without a flag
+    devices: tuple[Any, ...] = ()  # it has no flag
 
     def __post_init__(self) -> None:
         for name, choices in CHOICES.items():
@@ -88,6 +92,8 @@ class EngineConfig:
             "max_num_batched_tokens": 1,
             "kv_cache_tokens": PAGE_TOKENS,
             "max_image_pixels": 1024,
+            "max_images": 0,
+            "max_videos": 0,
             "max_loras": 1,
             "max_lora_rank": 1,
         }
@@ -96,6 +102,8 @@ class EngineConfig:
                 self._refuse(name, f"at least {minimum}")
         if not 0 < self.gpu_memory_utilization <= 1:
             self._refuse("gpu_memory_utilization", "above 0 and at most 1")
+        if self.max_logprobs not in range(MAX_LOGPROBS + 1):
+            self._refuse("max_logprobs", f"from 0 to {MAX_LOGPROBS}")
         if self.num_speculative_tokens not in (None, *range(1, MAX_DRAFTS + 1)):
             self._refuse("num_speculative_tokens", f"from 1 to {MAX_DRAFTS}")
         if str(self.hedge) not in ("auto", *map(str, range(MAX_HEDGES + 1))):
@@ -110,11 +118,15 @@ class EngineConfig:
                 raise StartError(f"{flag} needs --draft")
         if self.lora_modules and not self.enable_lora:
             raise StartError("--lora-modules needs --enable-lora")
-        names = [self.served_model_name or self.model, *(name for name, _ in self.lora_modules)]
+        names = [*{*self.model_names}, *(name for name, _ in self.lora_modules)]
         for name in (name for name in names if names.count(name) > 1):
             raise StartError(f"--lora-modules: the name {name} is taken")
         if self.devices and len(self.devices) != self.tensor_parallel_size:
             self._refuse("tensor_parallel_size", f"the number of devices, {len(self.devices)}")
+
+    @property
+    def model_names(self) -> tuple[str, ...]:
+        return self.served_model_name or self.model, *self.other_model_names
 
     def _refuse(self, name: str, wanted: str) -> None:
         raise StartError(f"--{name.replace('_', '-')} must be {wanted}, not {getattr(self, name)}")

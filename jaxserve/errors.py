@@ -33,6 +33,10 @@ def over_window(param: str, detail: str, window: int, *, by_prompt: bool = True)
     return RequestError(param, f"{cause}; {limit} (context_length_exceeded)")
 
 
+class AttachmentError(RequestError):
+    """An image or a file that the user has just attached cannot be read."""
+
+
 class DecisionError(RequestError):
     """A request to a decision model is refused. `detail` is a message, or `invalid_questions`."""
 

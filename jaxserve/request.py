@@ -108,12 +108,12 @@ class Thinking(NamedTuple):
     budget: int | None = None  # tokens between the tags
     call_id: int | None = None  # opens a tool call, which closes the block too
     chunk_tokens: int | None = None  # the request ends if it thinks for this many
-    lead_id: int | None = None  # comes before `open_id`, and before an answer as well
+    lead_ids: tuple[int, ...] = ()  # come before `open_id`, and may start an answer as well
     label_ids: tuple[int, ...] = ()  # follow `open_id`, and are no part of the reasoning
 
     @property
     def opening(self) -> list[int]:
-        return [*([] if self.lead_id is None else [self.lead_id]), self.open_id, *self.label_ids]
+        return [*self.lead_ids, self.open_id, *self.label_ids]
 
 
 class Channels(NamedTuple):

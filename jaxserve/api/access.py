@@ -4,6 +4,7 @@ The log holds nothing that a client wrote: a route is named by its pattern, and 
 """
 
 import logging
+import re
 import time
 import uuid
 from collections.abc import Iterator
@@ -18,6 +19,7 @@ from prometheus_client import CollectorRegistry, Counter, Metric, generate_lates
 logger = logging.getLogger(__name__)
 
 CLIENT_LEFT = 499  # as nginx has it
+_REQUEST_ID = re.compile(r"[ -~]{1,256}")
 _POLLED = ("/health", "/metrics")
 
 
@@ -32,7 +34,9 @@ visit: ContextVar[Visit] = ContextVar("visit")
 
 
 class Access:
-    def __init__(self, *, is_logged: bool, prefix: str) -> None:
+    def __init__(self, *, is_logged: bool, prefix: str, echoes_ids: bool) -> None:
+        """`echoes_ids` gives a reply the x-request-id of its request, if that has one."""
+        self._echoes_ids = echoes_ids
         self._is_logged, self._prefix, self._registry = is_logged, prefix, CollectorRegistry()
         labels = ["handler", "method", "status"]
         self._requests = Counter(
@@ -57,6 +61,15 @@ class Access:
             self._requests.labels(route, method, status).inc()
             if self._is_logged and (status != 200 or route not in _POLLED):
                 logger.info("%s %s %d %s", method, route, status, " ".join(_facts(own)))
+
+    async def add_headers(self, request: web.Request, response: web.StreamResponse) -> None:
+        current, headers = visit.get(None) or Visit(), response.headers
+        given = self._echoes_ids and _REQUEST_ID.fullmatch(request.headers.get("x-request-id", ""))
+        headers["request-id"], headers["x-request-id"] = (
+            current.id,
+            given[0] if given else current.id,
+        )
+        headers["server-timing"] = f"total;dur={1e3 * (time.perf_counter() - current.started):.1f}"
 
     def exposition(self, engine: CollectorRegistry) -> bytes:
         """The engine's series and our own, under the prefix that was asked for."""
@@ -87,9 +100,3 @@ def _facts(own: Visit) -> Iterator[str]:
     if first := getattr(own.work, "first_token_at", None):
         yield f"first_token_ms={1e3 * (first - own.started):.0f}"
     yield f"total_ms={1e3 * (time.perf_counter() - own.started):.0f}"
-
-
-async def add_trace_headers(request: web.Request, response: web.StreamResponse) -> None:
-    own = visit.get(None) or Visit()
-    response.headers["x-request-id"] = response.headers["request-id"] = own.id
-    response.headers["server-timing"] = f"total;dur={1e3 * (time.perf_counter() - own.started):.1f}"

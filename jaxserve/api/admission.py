@@ -11,16 +11,16 @@ MAX_HELD_BYTES = 2**30  # of bodies and decoded pictures
 class Admission:
     def __init__(self, max_queued: int) -> None:
         self.max_queued = max_queued
-        self.num_choices = self.num_bytes = 0
+        self.num_requests = self.num_choices = self.num_bytes = 0
 
     @contextlib.contextmanager
     def ticket(self, num_running: int) -> Iterator["Ticket"]:
-        """A request counts as one choice until it is known to have more."""
         ticket = Ticket(self, num_running)
+        self.num_requests += 1
         try:
-            ticket.hold_choices(1)
             yield ticket
         finally:
+            self.num_requests -= 1
             self.num_choices -= ticket.num_choices
             self.num_bytes -= ticket.num_bytes
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from jaxserve.api.reply import Json
+from jaxserve.api.sealing import sealed
 from jaxserve.api.turn import Item, ItemsReply, arguments_of
 from jaxserve.tasks.chat import Ending
 
@@ -20,7 +21,7 @@ _DELTAS = {
 
 
 class MessagesReply(ItemsReply):
-    """Clients want a thinking block to have a signature. Ours is the reply's id."""
+    """A thinking block's signature is the reply's id, or its reasoning if that is not shown."""
 
     ID_PREFIX = "msg_"
 
@@ -44,7 +45,7 @@ class MessagesReply(ItemsReply):
 
     def _closed(self, item: Item) -> Iterator[Json]:
         if item.kind == "reasoning":
-            yield _delta(item, {"type": "signature_delta", "signature": self.id})
+            yield _delta(item, {"type": "signature_delta", "signature": self._signature(item)})
         yield {"type": "content_block_stop", "index": item.index}
 
     def _finished(self) -> Iterator[Json]:
@@ -80,9 +81,12 @@ class MessagesReply(ItemsReply):
             return {"type": "text", "text": item.text}
         return {
             "type": "thinking",
-            "thinking": item.text,
-            "signature": self.id if item.pieces else "",
+            "thinking": "" if self._is_sealed(item) else item.text,
+            "signature": self._signature(item) if item.pieces else "",
         }
+
+    def _signature(self, item: Item) -> str:
+        return sealed(item.text) if self._is_sealed(item) else self.id
 
     def _stop(self) -> Json:
         if not (ended := self._ended):

@@ -3,7 +3,7 @@
 import functools
 import re
 from collections.abc import Iterator, Mapping
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 import pydantic
 from pydantic import Field
@@ -11,12 +11,13 @@ from pydantic import Field
 from jaxserve.api.base_schema import Items, Schema, at_most
 from jaxserve.api.message_schemas import MAX_MESSAGES, check_totals
 from jaxserve.api.schemas import SingleTurnBody
+from jaxserve.api.sealing import unsealed
 from jaxserve.api.structure_schemas import ResponseFormat
-from jaxserve.api.tool_schemas import MAX_TOOLS, ToolChoice, ToolSpec, described
-from jaxserve.api.transcript import Image, Part, Transcript
+from jaxserve.api.tool_schemas import MAX_TOOLS, ToolChoice, ToolSpec, announced, described
+from jaxserve.api.transcript import Part, Transcript
 from jaxserve.errors import RequestError
 from jaxserve.tasks.chat import ChatInput
-from jaxserve.text.conversation import Chat
+from jaxserve.text.conversation import Attachment, Chat
 from jaxserve.text.tools.call_format import ToolUse
 
 # This line differs each time, and would defeat the prefix cache.
@@ -26,11 +27,35 @@ _AS_BLOCKS = pydantic.BeforeValidator(
 )
 
 
+# What Anthropic's own servers did in an earlier turn.
+_SERVER_BLOCKS = re.compile(r"(server|mcp)_tool_use|\w+_tool_result|container_upload")
+_SERVER_TOOLS = ("web_search", "web_fetch", "code_execution", "tool_search", "advisor")
+
+
+class _Toolbox(NamedTuple):
+    """The request's tools by name, and which of them the model does not know of at some point."""
+
+    specs: dict[str, ToolSpec]
+    unknown: set[str]
+
+    def add(self, name: str) -> str:
+        """-> what the model is told."""
+        if name not in self.unknown:
+            return ""
+        self.unknown.remove(name)
+        return announced([self.specs[name]])
+
+    def remove(self, name: str) -> str:
+        self.unknown.update(self.specs.keys() & {name})
+        return f"You can no longer call {name}."
+
+
 class Source(Schema):
-    type: Literal["base64", "url", "text"]
+    type: Literal["base64", "url", "file", "text", "content"]
     media_type: str = ""
     data: str = ""
     url: str = ""
+    content: Annotated[Items["Block"], _AS_BLOCKS] = []
 
 
 class Block(Schema):
@@ -45,9 +70,11 @@ class Block(Schema):
         "tool_reference",
         "search_result",
         "tool_addition",
+        "tool_removal",
     ]
     text: str = ""
     thinking: str = ""
+    signature: str = ""
     source: Source | str | None = None  # a search result's is its address
     title: str = ""
     context: str = ""
@@ -57,49 +84,89 @@ class Block(Schema):
     tool_use_id: str = ""
     content: Annotated[Items["Block"], _AS_BLOCKS] = []
     is_error: bool = False
+    status: str = ""
     tool: dict[str, Any] = {}
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _pass_over_servers(cls, block: Any) -> Any:
+        is_theirs = isinstance(block, dict) and _SERVER_BLOCKS.fullmatch(str(block.get("type")))
+        return {"type": "redacted_thinking"} if is_theirs else block
 
     @pydantic.model_validator(mode="after")
     def _check_source(self) -> Self:
-        kinds = {"image": ("base64", "url"), "document": ("text",)}.get(self.type)
-        if kinds and not (isinstance(self.source, Source) and self.source.type in kinds):
-            raise ValueError(f"a block of type {self.type} needs a source of type {kinds[0]}")
-        if self.type == "tool_addition" and self.tool.get("type") != "tool_reference":
-            raise ValueError("a tool_addition must be a tool_reference to one of `tools`")
+        if self.type in ("image", "document") and not isinstance(self.source, Source):
+            raise ValueError(f"a block of type {self.type} needs a source")
+        if self.type in ("tool_addition", "tool_removal"):
+            if self.tool.get("type") != "tool_reference":
+                raise ValueError(f"a {self.type} must be a tool_reference to one of `tools`")
+            self.name = str(self.tool.get("name") or self.tool.get("tool_name"))
         return self
 
-    def parts(self) -> Iterator[Part]:
-        if self.type == "image" and isinstance(source := self.source, Source):
-            yield Image(source.url or f"data:{source.media_type};base64,{source.data}")
+    def parts(self, tools: _Toolbox) -> Iterator[Part]:
+        source = self.source
+        if self.type == "image" and isinstance(source, Source):
+            yield Attachment(source.url or f"data:{source.media_type};base64,{source.data}")
         elif self.type in ("document", "search_result"):
-            body = self.source.data if isinstance(self.source, Source) else self.source
-            yield from filter(None, (self.title, self.context, body))
-            yield from (part for block in self.content for part in block.parts())
-        elif self.type in ("text", "tool_reference"):
-            yield self.text or self.name
+            yield from filter(None, (self.title, self.context))
+            if not isinstance(source, Source):
+                yield from filter(None, [source])
+            elif source.type in ("text", "content"):
+                yield from filter(None, [source.data])
+                yield from (part for block in source.content for part in block.parts(tools))
+            else:
+                yield Attachment(kind="file")
+            yield from (part for block in self.content for part in block.parts(tools))
+        elif self.type == "tool_reference":
+            yield tools.add(self.name) or self.name
+        elif self.type == "tool_addition":
+            yield from filter(None, [tools.add(self.name)])
+        elif self.type == "tool_removal":
+            yield tools.remove(self.name)
+        elif self.type == "text":
+            yield self.text
 
 
 Blocks = Annotated[Items[Block], _AS_BLOCKS]
 
 
+class OutputConfig(Schema):
+    effort: Literal["low", "medium", "high", "xhigh", "max"] | None = None
+    format: ResponseFormat | None = None
+
+
 class Message(Schema):
     role: Literal["user", "assistant", "system"]
-    content: Blocks
+    content: Blocks = []
+    output_config: OutputConfig = OutputConfig()  # of a system message, from there on
+    clear_at: Literal["never", "next_user_message"] = "never"
 
-    def add_to(self, transcript: Transcript) -> None:
+    @pydantic.model_validator(mode="after")
+    def _check_content(self) -> Self:
+        if not self.model_fields_set & {"content", "output_config"}:
+            raise ValueError("a message needs content")
+        if self.output_config.format:
+            raise ValueError("a format belongs in the request's output_config")
+        return self
+
+    def add_to(self, transcript: Transcript, tools: _Toolbox) -> None:
         """Results come before the text beside them, since they answer the turn before."""
+        has_results = False
         for block in self.content:
             if block.type == "tool_result":
-                parts = [part for each in block.content for part in each.parts()]
+                has_results, has_failed = True, block.is_error or block.status == "failed"
+                parts = [part for each in block.content for part in each.parts(tools)]
                 transcript.say(
-                    "tool", ["Error:"] * block.is_error + parts, tool_call_id=block.tool_use_id
+                    "tool", ["Error:"] * has_failed + parts, tool_call_id=block.tool_use_id
                 )
             elif block.type == "tool_use":
                 transcript.call(block.id, block.name, block.input)
             elif block.type == "thinking":
-                transcript.think(block.thinking)
-        parts = [part for block in self.content for part in block.parts()]
-        if parts or not self.content:
+                transcript.think(block.thinking or unsealed(block.signature))
+        parts = [part for block in self.content for part in block.parts(tools)]
+        if has_results:  # Claude Code puts a PDF that its tool has read beside the result
+            parts = [p if isinstance(p, str) else p._replace(is_from_tool=True) for p in parts]
+        if parts or not (self.content or self.output_config.effort):
             transcript.say(self.role, parts)
 
 
@@ -109,18 +176,14 @@ class Tool(Schema):
     description: str = ""
     input_schema: dict[str, Any] = {}
     strict: bool = False
+    defer_loading: bool = False
 
     @pydantic.field_validator("type")
     @classmethod
     def _check_type(cls, kind: str) -> str:
-        if kind != "custom":
+        if kind != "custom" and not kind.startswith(_SERVER_TOOLS):
             raise ValueError(f"the built-in tool {kind:.40} is not supported; give an input_schema")
         return kind
-
-
-class OutputConfig(Schema):
-    effort: Literal["low", "medium", "high", "xhigh", "max"] | None = None
-    format: ResponseFormat | None = None
 
 
 class CountBody(SingleTurnBody):
@@ -144,29 +207,57 @@ class CountBody(SingleTurnBody):
 
     @pydantic.model_validator(mode="after")
     def _read_output_config(self) -> Self:
-        self.reasoning_effort = self.reasoning_effort or self.output_config.effort
+        efforts = (each.output_config.effort for each in reversed(self.messages))
+        effort = next(filter(None, efforts), self.output_config.effort)
+        self.reasoning_effort = self.reasoning_effort or effort
         if form := self.output_config.format or self.output_format:
             if self.structured_outputs.is_given:
                 raise RequestError("structured_outputs", "cannot be combined with a format")
-            self.response_format = form
+            self.response_format = form.model_copy(update={"strict": True})  # as Anthropic's is
+        return self
+
+    @pydantic.model_validator(mode="after")
+    def _check_tools(self) -> Self:
+        """A request that has only a server's tools is for those, and we would make it up."""
+        if self.tools and not self._specs:
+            kind = self.tools[0].type
+            cause = f"the built-in tool {kind:.40} is not supported; give an input_schema"
+            raise RequestError("tools", cause)
         return self
 
     @functools.cached_property
     def _specs(self) -> list[ToolSpec]:
-        return [described(t.name, t.description, t.input_schema, t.strict) for t in self.tools]
+        custom = (tool for tool in self.tools if tool.type == "custom")
+        return [described(t.name, t.description, t.input_schema, t.strict) for t in custom]
+
+    def _toolbox(self) -> _Toolbox:
+        """None is deferred if the model has no tool with which to find them, or must call it."""
+        specs = {spec.function.name: spec for spec in self._specs}
+        deferred = specs.keys() & {tool.name for tool in self.tools if tool.defer_loading}
+        deferred -= {spec.function.name for spec in self.tool_choice.tools or ()}
+        needs_server = any(tool.type.startswith("tool_search") for tool in self.tools)
+        return _Toolbox(specs, set() if needs_server or len(deferred) == len(specs) else deferred)
 
     def _conversation(self, variables: dict[str, Any]) -> Chat:
-        transcript = Transcript()
+        transcript, box = Transcript(), self._toolbox()
+        tools = [
+            spec.for_template() for spec in self._specs if spec.function.name not in box.unknown
+        ]
         if system := [*filter(None, (_BILLING.sub("", block.text) for block in self.system))]:
             transcript.say("system", system)
-        for message in self.messages:
-            message.add_to(transcript)
-        messages, tools = transcript.messages, [spec.for_template() for spec in self._specs]
+        last_user = max((at for at, m in enumerate(self.messages) if m.role == "user"), default=0)
+        for at, message in enumerate(self.messages):
+            if message.clear_at == "never" or at >= last_user:
+                message.add_to(transcript, box)
+        messages, attachments = transcript.messages, transcript.attachments
         continues = messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]
-        return Chat(messages, tools, variables, not continues, False, continues, transcript.images)
+        return Chat(messages, tools, variables, not continues, False, continues, attachments)
 
     def tool_use(self) -> ToolUse | None:
-        return self.tool_choice.use(self._specs, True, False)
+        blocks = (block for message in self.messages for block in message.content)
+        changes = {b.name: b.type for b in blocks if b.type in ("tool_addition", "tool_removal")}
+        specs = [spec for spec in self._specs if changes.get(spec.function.name) != "tool_removal"]
+        return self.tool_choice.use(specs, True, False)
 
 
 class MessagesBody(CountBody):

@@ -25,7 +25,7 @@ class CompletionReply(ChoicesReply):
     def __init__(self, generator: Generator, body: CompletionBody, structure: Structure) -> None:
         text = generator.engine.text
         params = body.sampling_params(text.sampling_defaults)
-        if body.echo and body.logprobs is not None:
+        if body.echoes_text and body.logprobs is not None:
             num_top = max(body.logprobs, body.prompt_logprobs or 0)
             params = dataclasses.replace(params, prompt_logprobs=num_top)
         if (count := len(body.prompt) * params.n) > MAX_ALL_CHOICES:
@@ -64,11 +64,15 @@ class CompletionReply(ChoicesReply):
         yield self._whole_content([update])
 
     def text(self, update: Update) -> str:
-        echoes = self._body.echo and update.is_first and not self._body.return_token_ids
+        echoes = self._body.echoes_text and update.is_first
         return self._prompt_text(update.request) + update.text if echoes else update.text
 
     def _text_choice(self, update: Update) -> Json:
-        body, text, echoes = self._body, self.text(update), self._body.echo and update.is_first
+        body, text, echoes = (
+            self._body,
+            self.text(update),
+            self._body.echoes_text and update.is_first,
+        )
         logprobs = None if body.logprobs is None else self._logprobs(update, echoes)
         choice = self._choice(update, text=text, logprobs=logprobs)
         return choice | self._prompt_fields(update) if update.is_first else choice

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from jaxserve.api.reply import Json
-from jaxserve.errors import DecisionError, EngineError, RequestError
+from jaxserve.errors import AttachmentError, DecisionError, EngineError, RequestError
 
 Failure = RequestError | EngineError
 _ANTHROPIC_TYPES = {
@@ -50,6 +50,8 @@ def _responses_error(error: Failure) -> Json:
 def _anthropic_error(error: Failure) -> Json:
     usual = "invalid_request_error" if error.status < 500 else "api_error"
     inner: Json = {"type": _ANTHROPIC_TYPES.get(error.status, usual), "message": str(error)}
+    if isinstance(error, AttachmentError):  # Claude Code then takes it out of the history
+        inner["message"] = f"Could not process image: {error.reason}"
     if getattr(error, "param", None) == "thread":  # the SDK then sends the whole history
         inner["details"] = {"error_code": "thread_unsupported_request"}
     return {"type": "error", "error": inner}

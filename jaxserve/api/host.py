@@ -109,7 +109,7 @@ class Host:
         def check() -> None:
             if service is not self.service:
                 raise RequestError(None, "the model was swapped meanwhile", 409)
-            if name == service.engine.model_name or (name in service.adapters and not may_replace):
+            if name in service.model_names or (name in service.adapters and not may_replace):
                 raise RequestError(
                     "lora_name", f"{name!r} is taken; load_inplace replaces an adapter"
                 )
@@ -160,6 +160,7 @@ class Host:
             model=body.model,
             revision=body.revision,
             served_model_name=name,
+            other_model_names=() if body.served_model_name else config.other_model_names,
             lora_modules=(),
         )
 

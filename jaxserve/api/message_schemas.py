@@ -8,6 +8,7 @@ import pydantic
 
 from jaxserve.api.base_schema import Items, Schema
 from jaxserve.api.structure_schemas import decode_object
+from jaxserve.text.conversation import Attachment
 from jaxserve.text.tokenizer import MAX_CHARACTERS
 
 MAX_MESSAGES = 2**14
@@ -17,7 +18,13 @@ _REASONING_FIELDS = ["reasoning_content", "reasoning", "reasoning_text", "reason
 _REASONING_FIELDS += ["thinking", "thinking_blocks"]
 _REASONING_PARTS = ("thinking", "reasoning", "reasoning_text", "redacted_thinking")
 _TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
-_MEDIA_PARTS = ("image", "input_image", "audio")
+# What is attached in other forms than `image_url`, by the type of its part.
+_MEDIA_PARTS = {
+    **dict.fromkeys(("image", "input_image", "image_file"), "image"),
+    **dict.fromkeys(("file", "input_file", "document"), "file"),
+    **dict.fromkeys(("audio", "input_audio", "audio_url"), "audio"),
+    **dict.fromkeys(("video", "video_url"), "video"),
+}
 _IMAGE_OPTIONS = ("min_pixels", "max_pixels", "resized_height", "resized_width")
 
 
@@ -56,7 +63,7 @@ class ImageUrl(Schema):
 
 
 class ContentPart(Schema):
-    type: Literal["text", "image_url"]
+    type: Literal["text", "image_url", "image", "file", "audio", "video"]
     text: str | None = None
     image_url: ImageUrl | None = None
 
@@ -68,6 +75,10 @@ class ContentPart(Schema):
                 return {"type": "text", "text": part}
             case {"type": str(kind)} if kind in _TEXT_PARTS and _TEXT_PARTS[kind] in part:
                 return {**part, "type": "text", "text": part[_TEXT_PARTS[kind]] or ""}
+            case {"type": "input_image", "image_url": _}:
+                return {**part, "type": "image_url"}
+            case {"type": str(kind)} if kind in _MEDIA_PARTS:
+                return {"type": _MEDIA_PARTS[kind]}  # no model here reads it
         return part
 
     @pydantic.field_validator("image_url", mode="before")
@@ -77,7 +88,7 @@ class ContentPart(Schema):
 
     @pydantic.model_validator(mode="after")
     def _check_fields(self) -> Self:
-        if self.model_fields_set & {"text", "image_url"} != {self.type}:
+        if self.model_fields_set & {"text", "image_url"} != {self.type} & {"text", "image_url"}:
             raise ValueError(f"a part of type {self.type} needs {self.type}, and nothing else")
         for holder in (self, self.image_url or self):
             for name in filter((holder.model_extra or {}).get, _IMAGE_OPTIONS):
@@ -85,7 +96,12 @@ class ContentPart(Schema):
         return self
 
     def for_template(self) -> dict[str, Any]:
-        return {"type": "image"} if self.image_url else {"type": "text", "text": self.text}
+        return {"type": "text", "text": self.text} if self.type == "text" else {"type": "image"}
+
+    @property
+    def attachment(self) -> Attachment:
+        image = self.image_url
+        return Attachment(image.url, image.detail) if image else Attachment(kind=self.type)
 
 
 class Message(Schema):
@@ -118,16 +134,13 @@ class Message(Schema):
             raise ValueError(f"a {self.role} message cannot have tool_calls")
         if self.role != "assistant" and "content" not in self.model_fields_set:
             raise ValueError(f"a {self.role} message needs content")
-        if self.image_urls and self.role not in ("user", "tool"):
-            raise ValueError(f"a {self.role} message cannot have images")
+        if self.attachments and self.role in ("system", "developer"):
+            raise ValueError(f"a {self.role} message cannot have images or files")
         return self
 
     @property
-    def image_urls(self) -> list[tuple[str, str]]:
-        """Each with its `detail`."""
-        return [
-            (part.image_url.url, part.image_url.detail) for part in self.content if part.image_url
-        ]
+    def attachments(self) -> list[Attachment]:
+        return [part.attachment for part in self.content if part.type != "text"]
 
     def for_template(self) -> dict[str, Any]:
         """Templates know no developer role, and want text as one string. Other keys pass on."""
@@ -137,7 +150,7 @@ class Message(Schema):
             **(self.model_extra or {}),
             **({"tool_calls": calls} if calls else {}),
             "role": "system" if self.role == "developer" else self.role,
-            "content": parts if self.image_urls else "\n".join(part["text"] for part in parts),
+            "content": parts if self.attachments else "\n".join(part["text"] for part in parts),
         }
 
 
@@ -191,7 +204,10 @@ def _result(content: Any) -> Any:
 def _is_part(part: Any) -> bool:
     """A part has its payload under the name of its type. A record with a `type` does not."""
     kind = part.get("type") if isinstance(part, dict) else None
-    return isinstance(kind, str) and (_TEXT_PARTS.get(kind, kind) in part or kind in _MEDIA_PARTS)
+    is_media = kind in ("image", "audio", "input_image", "input_file") or (
+        kind == "document" and "source" in part
+    )
+    return isinstance(kind, str) and (_TEXT_PARTS.get(kind, kind) in part or is_media)
 
 
 def check_totals(messages: Any) -> Any:

@@ -39,7 +39,6 @@ class Reply(abc.ABC):
         self, generator: Generator, body: GenerationBody, requests: Sequence[Request]
     ) -> None:
         self.is_streamed = body.stream
-        self.has_pauses = False
         self.num_choices = len(requests)
         self.on_generated: Callable[[], None] | None = None  # when a stream needs no more tokens
         if (num_top := requests[0].params.prompt_logprobs) is not None:

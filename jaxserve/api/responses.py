@@ -7,6 +7,7 @@ from typing import Any
 
 from jaxserve.api.reply import Json
 from jaxserve.api.responses_schemas import ResponsesBody
+from jaxserve.api.sealing import sealed
 from jaxserve.api.turn import Item, ItemsReply, arguments_of
 from jaxserve.tasks.chat import Ending
 
@@ -49,7 +50,9 @@ class ResponsesReply(ItemsReply):
         if kind == "custom_tool_call":
             yield self._inside(item, f"{name}.delta", delta=whole["input"])
         named = {"name": whole["name"]} if kind == "function_call" else {}
-        yield self._inside(item, f"{name}.done", **{field: whole.get(field, item.text)}, **named)
+        yield self._inside(
+            item, f"{name}.done", **{field: whole.get(field, self._shown(item))}, **named
+        )
         if not item.call:
             yield self._inside(item, "content_part.done", part=whole["content"][0])
         yield self._event("output_item.done", output_index=item.index, item=whole)
@@ -117,7 +120,10 @@ class ResponsesReply(ItemsReply):
         own: Json = {"id": self._id(item), "type": kind, "status": status}
         if not item.call:
             more: Json = {"summary": []} if kind == "reasoning" else {"role": "assistant"}
-            return own | more | {"content": [_part(item, item.text)] if is_done else []}
+            is_asked = "reasoning.encrypted_content" in self._body.include or self._is_sealed(item)
+            if is_done and kind == "reasoning" and is_asked:
+                more["encrypted_content"] = sealed(item.text)
+            return own | more | {"content": [_part(item, self._shown(item))] if is_done else []}
         tool, namespace = self._body.offered[item.call.name]
         own |= {"call_id": item.call.id, "name": tool.name} | (
             {"namespace": namespace} if namespace else {}
@@ -125,6 +131,9 @@ class ResponsesReply(ItemsReply):
         if kind == "function_call":
             return own | {"arguments": item.text}
         return own | {"input": arguments_of(item).get("input", "")}
+
+    def _shown(self, item: Item) -> str:
+        return "" if self._is_sealed(item) else item.text
 
     def _id(self, item: Item) -> str:
         return f"{_TYPES[self._type(item)][0]}_{self.id.removeprefix(self.ID_PREFIX)}{item.index}"

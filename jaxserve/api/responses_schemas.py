@@ -1,7 +1,9 @@
 """The body of /v1/responses. Nothing is stored, so each request brings the whole history."""
 
 import functools
-from collections.abc import Iterator, Mapping
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
 import pydantic
@@ -9,18 +11,27 @@ from pydantic import Field
 
 from jaxserve.api.base_schema import Items, Schema, at_most
 from jaxserve.api.message_schemas import MAX_PARTS, CalledFunction
-from jaxserve.api.schemas import SingleTurnBody
+from jaxserve.api.schemas import Effort, SingleTurnBody
+from jaxserve.api.sealing import unsealed
 from jaxserve.api.structure_schemas import ResponseFormat
-from jaxserve.api.tool_schemas import MAX_TOOLS, ToolChoice, ToolSpec, described
-from jaxserve.api.transcript import Image, Part, Transcript
+from jaxserve.api.tool_schemas import MAX_TOOLS, ToolChoice, ToolSpec, announced, described
+from jaxserve.api.transcript import Part, Transcript
 from jaxserve.errors import RequestError
 from jaxserve.tasks.chat import ChatInput
 from jaxserve.tasks.generation import FieldNames
-from jaxserve.text.conversation import Chat
+from jaxserve.text.conversation import Attachment, Chat
 from jaxserve.text.tools.call_format import ToolUse
 
 _OWN_TOOLS = ("function", "custom", "namespace")
-_UNASKED = ("web_search", "image_generation")  # Codex offers these by itself, and a 400 stops it
+_OWN_ITEMS: tuple[str, ...] = ("message", "reasoning", "additional_tools", "configuration_update")
+_OWN_ITEMS += (
+    "function_call",
+    "function_call_output",
+    "custom_tool_call",
+    "custom_tool_call_output",
+)
+_BUILT_IN_ITEM = re.compile(r"\w{1,40}_(call|output)|mcp_\w{1,40}")
+_ATTACHED = {"input_image": "image", "input_file": "file", "input_audio": "audio"}
 
 
 class Content(Schema):
@@ -32,6 +43,8 @@ class Content(Schema):
         "reasoning_text",
         "summary_text",
         "input_image",
+        "input_file",
+        "input_audio",
     ]
     text: str = Field("", validation_alias=pydantic.AliasChoices("text", "refusal"))
     image_url: str = ""
@@ -39,7 +52,8 @@ class Content(Schema):
 
     @property
     def part(self) -> Part:
-        return Image(self.image_url, self.detail) if self.type == "input_image" else self.text
+        kind = _ATTACHED.get(self.type)
+        return Attachment(self.image_url, self.detail, kind) if kind else self.text
 
 
 Contents = Annotated[
@@ -49,6 +63,8 @@ Contents = Annotated[
 
 
 class Tool(Schema):
+    """A built-in tool is passed over. Codex offers some by itself, and a 400 would stop it."""
+
     type: str
     name: str = ""
     description: str = ""
@@ -59,10 +75,6 @@ class Tool(Schema):
 
     @pydantic.model_validator(mode="after")
     def _check_type(self) -> Self:
-        if self.type not in _OWN_TOOLS and not self.type.startswith(_UNASKED):
-            raise ValueError(
-                f"a tool of type {self.type:.40} is not supported; use function or custom"
-            )
         if self.type in _OWN_TOOLS and not self.name:
             raise ValueError("a tool needs a name beside its type, not in an object as in chat")
         return self
@@ -89,18 +101,12 @@ class Offered(NamedTuple):
     namespace: str | None
 
 
+class Reasoning(Schema):
+    effort: Effort | None = None
+
+
 class InputItem(Schema):
-    type: Literal[
-        "message",
-        "reasoning",
-        "function_call",
-        "custom_tool_call",
-        "function_call_output",
-        "custom_tool_call_output",
-        "additional_tools",
-        "web_search_call",
-        "image_generation_call",
-    ] = "message"
+    type: str = "message"
     role: Literal["system", "developer", "user", "assistant"] | None = None
     content: Contents = []
     summary: Contents = []
@@ -111,25 +117,57 @@ class InputItem(Schema):
     arguments: Any = None
     input: str = ""
     tools: Items[Tool] = []
+    encrypted_content: str = ""
+    reasoning: Reasoning = Reasoning()  # of a configuration_update
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _as_function(cls, item: Any) -> Any:
+        """A built-in tool's call and its output, from a history that another server began."""
+        kind = item.get("type") if isinstance(item, dict) else None
+        if not isinstance(kind, str) or kind in _OWN_ITEMS or not _BUILT_IN_ITEM.fullmatch(kind):
+            return item
+        call_id = item.get("call_id") or (item.get("id") if kind.endswith("_output") else None)
+        if not call_id or item.get("execution") == "server":  # that server ran it
+            tools = item.get("tools") if kind == "tool_search_output" else None
+            return {"type": "additional_tools", "tools": tools}
+        if kind.endswith("_call"):
+            arguments = item.get("action") or item.get("operation") or item.get("arguments")
+            named = {"name": kind.removesuffix("_call"), "arguments": arguments}
+            return {"type": "function_call", "call_id": call_id, **named}
+        match output := item.get("output") or "":
+            case {"image_url": url}:
+                output = [{"type": "input_image", "image_url": url}]
+            case list() | dict():
+                output = json.dumps(output, ensure_ascii=False)
+        given = {"call_id": call_id, "output": output, "tools": item.get("tools")}
+        return {"type": "function_call_output", **given}
 
     @pydantic.model_validator(mode="after")
     def _check_role(self) -> Self:
+        if self.type not in _OWN_ITEMS:
+            raise ValueError(f"an item of type {self.type:.40} is not supported")
         if self.type == "message" and not self.role:
             raise ValueError("a message needs a role")
         return self
 
-    def add_to(self, transcript: Transcript) -> None:
+    def add_to(self, transcript: Transcript, news: Sequence[str]) -> None:
+        """`news` tells of the tools that this item brings."""
         name = full_name(self.namespace, self.name)
         if self.type == "message" and self.role:
             transcript.say(self.role, (each.part for each in self.content))
         elif self.type == "reasoning":
-            transcript.think("\n".join(each.text for each in self.content or self.summary))
+            text, summary = ("\n".join(x.text for x in own) for own in (self.content, self.summary))
+            transcript.think(text or unsealed(self.encrypted_content) or summary)
         elif self.type == "function_call":
             transcript.call(self.call_id, name, CalledFunction(arguments=self.arguments).arguments)
         elif self.type == "custom_tool_call":
             transcript.call(self.call_id, name, {"input": self.input})
         elif self.type.endswith("_output"):
-            transcript.say("tool", (each.part for each in self.output), tool_call_id=self.call_id)
+            parts = [each.part for each in self.output if each.part or not news]
+            transcript.say("tool", [*parts, *news], tool_call_id=self.call_id)
+        elif news:
+            transcript.say("system", news)
 
 
 class TextOptions(Schema):
@@ -167,6 +205,8 @@ class ResponsesBody(SingleTurnBody):
             if self.structured_outputs.is_given:
                 raise RequestError("structured_outputs", "cannot be combined with text.format")
             self.response_format = self.text.format
+        efforts = (item.reasoning.effort for item in reversed(self.input))
+        self.reasoning_effort = next(filter(None, efforts), self.reasoning_effort)
         return self
 
     @functools.cached_property
@@ -190,10 +230,21 @@ class ResponsesBody(SingleTurnBody):
         transcript = Transcript()
         if self.instructions:
             transcript.say("system", [self.instructions])
+        unseen = {spec.function.name: spec for spec in self._specs}
+
+        def new_among(tools: list[Tool]) -> list[ToolSpec]:
+            names = (full_name(each.namespace, each.tool.name) for each in _flattened(tools))
+            return [unseen.pop(name) for name in names if name in unseen]
+
+        listed, has_begun = new_among(self.tools), False
         for item in self.input:
-            item.add_to(transcript)
-        tools = [spec.for_template() for spec in self._specs]
-        return Chat(transcript.messages, tools, variables, images=transcript.images)
+            has_begun = has_begun or item.role in ("user", "assistant")
+            new = new_among(item.tools)
+            is_news = bool(new and listed and has_begun)
+            listed += [] if is_news else new
+            item.add_to(transcript, [announced(new)] if is_news else [])
+        tools = [spec.for_template() for spec in listed]
+        return Chat(transcript.messages, tools, variables, attachments=transcript.attachments)
 
     def chat_input(self, defaults: Mapping[str, Any], compresses: bool) -> ChatInput:
         names = FieldNames("input", "max_output_tokens")
@@ -202,7 +253,9 @@ class ResponsesBody(SingleTurnBody):
     def tool_use(self) -> ToolUse | None:
         choice = self.tool_choice
         if isinstance(choice, dict) and isinstance(listed := choice.get("tools"), list):
-            choice = choice | {"tools": [_named(each) for each in listed if not _is_unasked(each)]}
+            choice = choice | {"tools": [_named(each) for each in listed if not _is_built_in(each)]}
+        elif _is_built_in(choice):
+            raise RequestError("tool_choice", "demands a built-in tool, which this server lacks")
         return ToolChoice.read(_named(choice)).use(self._specs, self.parallel_tool_calls, False)
 
 
@@ -210,8 +263,9 @@ def full_name(namespace: str | None, name: str) -> str:
     return f"{namespace.removesuffix('__')}__{name}" if namespace else name
 
 
-def _is_unasked(choice: Any) -> bool:
-    return isinstance(choice, dict) and str(choice.get("type")).startswith(_UNASKED)
+def _is_built_in(choice: Any) -> bool:
+    others = (*_OWN_TOOLS, "allowed_tools", "none", "auto", "required", "any", "tool", None)
+    return isinstance(choice, dict) and choice.get("type") not in others
 
 
 def _named(choice: Any) -> Any:

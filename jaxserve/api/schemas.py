@@ -28,6 +28,7 @@ from jaxserve.text.tools.call_format import ToolUse
 _NOT_VARIABLES = ("messages", "tools", "chat_template", "continue_final_message")
 _PREFILL_MARKS = ("prefix", "partial")  # Mistral's and DeepSeek's, and Moonshot's
 
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 NumLogprobs = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
 
 
@@ -147,17 +148,35 @@ class CompletionBody(GenerationBody):
             raise RequestError("max_tokens", "must be at least 1, unless echo is true")
         return self
 
+    @property
+    def echoes_text(self) -> bool:
+        """Whether the prompt comes before the reply, in the text and in the logprobs alike."""
+        return self.echo and not self.return_token_ids
+
 
 class Prompted(Body):
     """A conversation in any dialect, with what its template is told beside it."""
 
     chat_template_kwargs: dict[str, Any] = {}
-    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = (
-        None
-    )
+    reasoning_effort: Effort | None = None
     enable_thinking: bool | None = None
     thinking_token_budget: Annotated[int, Field(ge=-1)] = -1
     include_reasoning: bool = True
+    seal_reasoning: bool = False  # it is not shown, but a dialect with a place for that carries it
+
+    @pydantic.field_validator("chat_template_kwargs")
+    @classmethod
+    def _read_switches(cls, variables: dict[str, Any]) -> dict[str, Any]:
+        """To a template the string "false" is true, and 0 is not `false`."""
+        for name, value in variables.items():
+            is_switch = name == "enable_thinking"
+            if isinstance(value, str) and value.lower() in ("true", "false"):
+                variables[name] = value.lower() == "true"
+            elif is_switch and value in (0, 1):
+                variables[name] = bool(value)
+            elif is_switch and value is not None:
+                raise ValueError("enable_thinking must be true or false")
+        return variables
 
     @pydantic.model_validator(mode="after")
     def _check_variables(self) -> Self:
@@ -210,7 +229,7 @@ class Conversation(Prompted):
             self.add_generation_prompt and not self.continue_final_message,
             self.add_special_tokens,
             self.continue_final_message,
-            [url for message in self.messages for url in message.image_urls],
+            [each for message in self.messages for each in message.attachments],
         )
 
 

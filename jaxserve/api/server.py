@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import hmac
 import logging
 import time
@@ -12,26 +13,21 @@ from typing import Protocol
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from jaxserve.api.access import Access, add_trace_headers, visit
+from jaxserve.api.access import Access, visit
 from jaxserve.api.admin import ADMIN_ROUTES, AdminRoute
 from jaxserve.api.admission import Admission
-from jaxserve.api.cors import Cors
+from jaxserve.api.connections import Connections, Seldom, report_loop_error
 from jaxserve.api.host import Host
+from jaxserve.api.origins import Origins
 from jaxserve.api.reply import Reply
 from jaxserve.api.routes import ROUTES, Route
-from jaxserve.api.wire import (
-    errors_as_json,
-    read_body,
-    send,
-    stream,
-    without_details,
-)
+from jaxserve.api.wire import errors_as_json, read_body, send, stream
 from jaxserve.client import AnyClient
 from jaxserve.config import MAX_QUEUED_REQUESTS, SWAP_WAIT_SECONDS, VERSION
 from jaxserve.errors import Asleep, RequestError
 
 logger = logging.getLogger(__name__)
-logger.addFilter(without_details)
+logger.addFilter(Seldom())  # aiohttp's reports of malformed requests, which quote them
 
 LAST_WRITE_SECONDS = 2
 
@@ -59,23 +55,29 @@ class Server:
         self,
         api_key: str | None = None,
         *,
+        admin_key: str | None = None,
         enable_admin: bool = False,
         profiler: Profiler | None = None,
         max_queued: int = MAX_QUEUED_REQUESTS,
         swap_wait_seconds: float = SWAP_WAIT_SECONDS,
         allowed_origins: Collection[str] = (),
+        allowed_hosts: Collection[str] = (),
         access_log: bool = True,
+        echoes_request_ids: bool = False,
         metrics_prefix: str = "jaxserve",
     ) -> None:
         self.host: Host | None = None
         self.admission = Admission(max_queued)
-        self._api_key, self._profiler = api_key, profiler
+        self._api_key, self._admin_key, self._profiler = api_key, admin_key, profiler
         self._swap_wait_seconds, self._is_draining = swap_wait_seconds, False
-        self._access = Access(is_logged=access_log, prefix=metrics_prefix)
-        cors = Cors(allowed_origins, ADMIN_PATHS)
-        middlewares = [self._access.recorded, errors_as_json, cors.preflight, self._guarded]
-        app = web.Application(middlewares=middlewares)
-        app.on_response_prepare.extend([add_trace_headers, cors.add_headers])
+        self._access = Access(
+            is_logged=access_log, prefix=metrics_prefix, echoes_ids=echoes_request_ids
+        )
+        self._origins = Origins(allowed_origins, allowed_hosts, ADMIN_PATHS, has_key=bool(api_key))
+        self._connections, self._listening = Connections(), contextlib.ExitStack()
+        middlewares = [self._connections.tracked, self._access.recorded, errors_as_json]
+        app = web.Application(middlewares=[*middlewares, self._origins.guarded, self._keyed])
+        app.on_response_prepare.extend([self._access.add_headers, self._origins.add_headers])
         for path, route in ROUTES.items():
             app.router.add_post(path, self._handler(route))
         for path in PAGE_FILES:
@@ -101,8 +103,16 @@ class Server:
     async def listen(self, host: str, port: int) -> str:
         """-> the URL. Port 0 takes any free port."""
         await self._runner.setup()
-        await web.TCPSite(self._runner, host, port, backlog=1024).start()
-        return f"http://{f'[{host}]' if ':' in host else host}:{self._runner.addresses[0][1]}"
+        loop, handlers = asyncio.get_running_loop(), self._runner.server
+        assert handlers
+        loop.set_exception_handler(report_loop_error)
+        accept = functools.partial(self._connections.accept, handlers)
+        listener = await loop.create_server(accept, host, port, backlog=1024)
+        self._listening.callback(listener.close)
+        self._listening.callback(loop.create_task(self._connections.sweep()).cancel)
+        addresses = [each.getsockname() for each in listener.sockets]
+        self._origins.listening(host, [address[0] for address in addresses])
+        return f"http://{f'[{host}]' if ':' in host else host}:{addresses[0][1]}"
 
     def attach(self, engine: AnyClient) -> Host:
         self.host = Host(engine)
@@ -113,10 +123,11 @@ class Server:
         self._is_draining = True
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(seconds):
-                while self.admission.num_choices:
+                while self.admission.num_requests:
                     await asyncio.sleep(0.05)
 
     async def close(self) -> None:
+        self._listening.close()
         await self._runner.cleanup()
 
     @property
@@ -130,24 +141,19 @@ class Server:
         return self.host
 
     @web.middleware
-    async def _guarded(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        if self._api_key and request.path != "/health" and request.path not in PAGE_FILES:
-            wanted = {"Authorization": f"Bearer {self._api_key}", "x-api-key": self._api_key}
-            pairs = ((request.headers.get(name, ""), value) for name, value in wanted.items())
-            if not any(
-                hmac.compare_digest(*(text.encode(errors="surrogateescape") for text in pair))
-                for pair in pairs
-            ):
-                raise RequestError(None, "Missing or invalid API key.", status=401)
+    async def _keyed(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        is_open = not self._api_key or request.path == "/health" or request.path in PAGE_FILES
+        if not (is_open or _brings(request, self._api_key) or _brings(request, self._admin_key)):
+            raise RequestError(None, "Missing or invalid API key.", status=401)
         return await handler(request)
 
-    def _refuse_web_pages(self, request: web.Request) -> None:
-        """Any page may post to a local port, and can even make its own name lead there.
-
-        A browser sends Origin with every POST, and a page cannot guess a key.
-        """
-        if "Origin" in request.headers and not self._api_key:
-            raise RequestError(None, "without --api-key, a web page may not use this route", 403)
+    def _check_admin(self, request: web.Request) -> None:
+        if self._api_key or self._admin_key:
+            if not _brings(request, self._admin_key):
+                status = 403 if self._api_key else 401  # a client's key has passed, if there is one
+                raise RequestError(None, "this route needs the key of --admin-key", status)
+        elif "Origin" in request.headers:
+            raise RequestError(None, "without --admin-key, a web page may not use this route", 403)
 
     def _handler(self, route: Route) -> Handler:
         async def handle(request: web.Request) -> web.StreamResponse:
@@ -155,6 +161,7 @@ class Server:
             name, limits = host.service.engine.model_name, host.service.engine.limits
             with self.admission.ticket(limits.max_num_seqs) as ticket:
                 fields = await read_body(request, ticket.hold_bytes)
+                ticket.hold_choices(1)  # not sooner, or a slow sender would hold a place
                 async with host.using() as (service, release):
                     if fields.get("model") == name:  # so it was, even if it waited for a swap
                         del fields["model"]
@@ -204,17 +211,26 @@ class Server:
 
     def _admin_handler(self, route: AdminRoute) -> Handler:
         async def handle(request: web.Request) -> web.Response:
-            self._refuse_web_pages(request)
+            self._check_admin(request)
             return web.json_response(await route(self._ready, request, self._swap_wait_seconds))
 
         return handle
 
     async def _profile(self, request: web.Request) -> web.Response:
         assert self._profiler
-        self._refuse_web_pages(request)
+        self._check_admin(request)
         if request.match_info["switch"] == "start":
             _ = self._ready
             await asyncio.to_thread(self._profiler.start)
             return web.json_response({"status": "recording"})
         folder = await asyncio.to_thread(self._profiler.stop)
         return web.json_response({"status": "written", "folder": str(folder)})
+
+
+def _brings(request: web.Request, key: str | None) -> bool:
+    wanted = {"Authorization": f"Bearer {key}", "x-api-key": key} if key else {}
+    pairs = ((request.headers.get(name, ""), value) for name, value in wanted.items())
+    return any(
+        hmac.compare_digest(*(text.encode(errors="surrogateescape") for text in pair))
+        for pair in pairs
+    )

@@ -46,6 +46,10 @@ class Service:
         self._created = int(time.time())
         self.adapters = {each.name: each for each in engine.core.card.adapters}
 
+    @property
+    def model_names(self) -> tuple[str, ...]:
+        return self.engine.model_name, *self.engine.config.other_model_names
+
     def with_adapter(self, adapter: Adapter) -> "Service":
         """One whose requests use that adapter, unless they name another."""
         own = copy.copy(self)
@@ -142,26 +146,28 @@ class Service:
         }
         if vision := self.engine.vision:
             card["image_max_pixels"] = vision.max_pixels
-        data = [*map(self.model_card, [None, *self.adapters])]
+        data = [*map(self.model_card, [*self.model_names, *self.adapters])]
         return {"object": "list", "data": data, "models": [card]}
 
     def model_card(self, name: str | None) -> Json:
         self._check_model(name)
         card = {
-            "id": self.engine.model_name,
+            "id": name or self.engine.model_name,
             "object": "model",
             "created": self._created,
             "owned_by": "jaxserve",
             "max_model_len": self.engine.limits.max_model_len,
         }
         if adapter := self.adapters.get(name or ""):
-            card |= {"id": name, "root": adapter.path, "parent": self.engine.model_name}
+            card |= {"root": adapter.path, "parent": self.engine.model_name}
         return card
 
     async def _reply(self, kind: type[AnyReply], schema: Any, fields: Fields) -> AnyReply:
         generator, name = self.generator, fields.get("model")
         if adapter := isinstance(name, str) and self.adapters.get(name):
             generator, fields = generator.with_adapter(adapter), {**fields, "model": None}
+        elif name and isinstance(name, str) and not generator.has_adapter:
+            generator = generator.named(name)  # a reply has the name that was asked for
 
         def prepare() -> Any:
             """-> the reply, or the body if its grammar has to be checked first."""
@@ -208,7 +214,7 @@ class Service:
 
     def _check_model(self, name: str | None) -> None:
         served = self.engine.model_name
-        if name and name != served and name not in self.adapters:
+        if name and name not in self.model_names and name not in self.adapters:
             others = " or an adapter that /v1/models lists" if self.adapters else ""
             raise RequestError(
                 "model", f"{name[:200]!r} is not served here; use {served!r}{others}", status=404

@@ -41,6 +41,7 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("tokenization_kwargs", "mm_processor_kwargs", "sampling_params"), ({},)),
     **dict.fromkeys(("echo", "use_beam_search", "return_token_strs", "watermark"), (False,)),
     **dict.fromkeys(("continue_final_message", "reasoning_compression", "raw"), (False,)),
+    "seal_reasoning": (False,),
     **dict.fromkeys(("return_hidden_states", "grammar_lazy", "post_sampling_probs"), (False,)),
     **dict.fromkeys(("include_reasoning", "separate_reasoning"), (True,)),
     **dict.fromkeys(("top_logprobs", "priority", "n_probs", "no_repeat_ngram_size"), (0,)),
@@ -54,7 +55,19 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "repeat_last_n": (-1,),
     "reasoning_format": ("auto", "deepseek", "parsed"),
     "truncation": ("disabled",),
-    "verbosity": ("medium",),
+    "logprobs_mode": ("raw_logprobs",),
+    **dict.fromkeys(("return_routed_experts", "enable_return_routed_experts"), (False,)),
+    **dict.fromkeys(("return_logprob", "return_text_in_logprobs", "return_entropy"), (False,)),
+    **dict.fromkeys(("return_prompt_text", "return_token_offsets", "return_tokens"), (False,)),
+    **dict.fromkeys(("details", "decoder_input_details", "return_full_text"), (False,)),
+    **dict.fromkeys(("top_logprobs_num", "top_n_tokens", "n_keep", "n_indent"), (0,)),
+    **dict.fromkeys(("token_ids_logprob", "suppress_tokens", "banned_strings"), ([],)),
+    **dict.fromkeys(("max_tool_calls", "truncation_side", "t_max_predict_ms"), ()),
+    **dict.fromkeys(("image_data", "audio_data", "video_data", "multi_modal_data"), ()),
+    **dict.fromkeys(("negative_prompt", "guidance_scale", "context", "session_params"), ()),
+    "logprob_start_len": (-1,),
+    "stream_reasoning": (True,),
+    "detokenize": (True,),
     **dict.fromkeys(("allowed_token_ids", "logits_processors", "custom_logit_processor"), ()),
     **dict.fromkeys(("truncate_prompt_tokens", "prompt_embeds", "input_embeds", "input_ids"), ()),
     **dict.fromkeys(("lora_request", "lora_path", "adapter_id", "prompt_adapter_request"), ()),
@@ -75,6 +88,7 @@ _BOOKKEEPING = {
     *("user", "metadata", "store", "service_tier", "safety_identifier", "request_id"),
     *("prompt_cache_key", "prompt_cache_retention", "prediction", "parallel_tool_calls"),
     *("prompt_cache_options", "client_metadata", "context_management", "cache_control"),
+    "verbosity",  # a hint, which no open model was trained on
 }
 _MAX_LOGGED_FIELDS = 256
 _logged_fields: set[str] = set()
@@ -92,6 +106,11 @@ def respelt(fields: Mapping[str, Any]) -> dict[str, Any]:
                     source[:80], f"disagrees with another field that sets {path:.80}"
                 )
     return own
+
+
+def is_known(name: str) -> bool:
+    """Whether `check_unread` refuses it or passes over it on purpose."""
+    return name in _UNSUPPORTED or name in _BOOKKEEPING
 
 
 def check_unread(fields: Mapping[str, Any]) -> None:
@@ -147,9 +166,13 @@ def _thinking(name: str, value: Any) -> Pairs:
                 yield "thinking_token_budget", budget
             case "effort", effort:
                 yield "reasoning_effort", effort
-            case ("exclude", bool()) | ("display", "omitted" | "summarized" | "updates" | "titles"):
-                yield "include_reasoning", member[1] in (False, "summarized")
-            case ("type", "adaptive" | "auto") | ("summary" | "generate_summary" | "context", _):
+            case "exclude", bool(is_excluded):
+                yield "include_reasoning", not is_excluded
+            case "display", "omitted" | "summarized" | "updates" | "titles" as display:
+                yield "seal_reasoning", display != "summarized"
+            case ("type", "adaptive" | "auto" | "between_tools") | ("mode", "standard"):
+                pass
+            case "summary" | "generate_summary" | "context" | "block_binding", _:
                 pass
             case key, each:
                 raise RequestError(name, f"{key[:40]}: {reprlib.repr(each)} is not supported")

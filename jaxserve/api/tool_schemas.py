@@ -1,5 +1,6 @@
 """The tools that a request offers, and its choice among them."""
 
+import json
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
@@ -61,6 +62,12 @@ def described(name: str, description: str, parameters: Any, is_strict: bool) -> 
         raise RequestError("tools", f"the name {name[:200]!r} does not match {_NAME}") from None
     spec.strict = is_strict
     return spec
+
+
+def announced(specs: Sequence[ToolSpec]) -> str:
+    """Tools that join a conversation are told of there. Listed, they would change its prefix."""
+    lines = (json.dumps(spec.for_template()["function"], ensure_ascii=False) for spec in specs)
+    return "\n".join(["You can now also call:", *lines])
 
 
 class ToolChoice(Schema):

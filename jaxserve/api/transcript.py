@@ -1,33 +1,28 @@
 """Gather a conversation's turns for its template, from a dialect that sends them in pieces."""
 
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 from jaxserve.api.message_schemas import MAX_MESSAGES
 from jaxserve.errors import RequestError
+from jaxserve.text.conversation import Attachment
 
-
-class Image(NamedTuple):
-    url: str
-    detail: str = "auto"
-
-
-Part = str | Image
+Part = str | Attachment
 
 
 class Transcript:
     """Neighbouring reasoning, text and calls of the assistant make one turn, in any order."""
 
     def __init__(self) -> None:
-        self.images: list[Image] = []
+        self.attachments: list[Attachment] = []
         self._turns: list[dict[str, Any]] = []
 
     def say(self, role: str, parts: Iterable[Part], **more: Any) -> None:
         own = list(parts)
-        images = [part for part in own if isinstance(part, Image)]
-        if images and role not in ("user", "tool"):
-            raise RequestError("messages", f"a {role} message cannot have images")
-        self.images += images
+        attached = [part for part in own if isinstance(part, Attachment)]
+        if attached and role in ("system", "developer"):
+            raise RequestError("messages", f"a {role} message cannot have images or files")
+        self.attachments += attached
         if role == "assistant":
             self._own_turn()["content"] += filter(None, own)
         else:
@@ -66,9 +61,10 @@ def _for_template(turn: dict[str, Any]) -> dict[str, Any]:
     parts, own = turn["content"], dict(turn)
     if "reasoning" in turn:
         own["reasoning"] = own["reasoning_content"] = "\n".join(turn["reasoning"])
-    if not any(isinstance(part, Image) for part in parts):
+    if not any(isinstance(part, Attachment) for part in parts):
         return own | {"content": "\n".join(parts)}
     listed = [
-        {"type": "image"} if isinstance(p, Image) else {"type": "text", "text": p} for p in parts
+        {"type": "image"} if isinstance(p, Attachment) else {"type": "text", "text": p}
+        for p in parts
     ]
     return own | {"content": listed}

@@ -18,6 +18,7 @@ from jaxserve.text.settings import TextSettings
 
 
 class TurnReply(Reply):
+    CAN_SEAL = False
     _body: TurnBody
 
     def __init__(self, generator: Generator, body: TurnBody, answer: Structure) -> None:
@@ -25,14 +26,13 @@ class TurnReply(Reply):
         given = body.chat_input(engine.text.sampling_defaults, engine.config.compress_reasoning)
         self._task = ChatTask(generator, given, answer)
         super().__init__(generator, body, self._task.requests)
-        self.has_pauses = self._task.compressed is not None
 
     @staticmethod
     def structure(text: TextSettings, body: TurnBody) -> Structure:
         return chat_format(text).answer(body.grammar(), body.tool_use(), body.chat.continues)
 
     def events(self, update: Update) -> list[Event]:
-        shows = self._body.include_reasoning
+        shows = self._body.include_reasoning and (self.CAN_SEAL or not self._body.seal_reasoning)
         return [e for e in self._task.events(update) if shows or not isinstance(e, Reasoning)]
 
     @property
@@ -72,9 +72,10 @@ def arguments_of(item: Item) -> Json:
 class ItemsReply(TurnReply):
     """One choice, as items that open, grow and close. A whole reply is an unread stream."""
 
+    CAN_SEAL = True
+
     def __init__(self, generator: Generator, body: TurnBody, answer: Structure) -> None:
         super().__init__(generator, body, answer)
-        self.has_pauses = True
         self._items: list[Item] = []
         self._ended: Ended | None = None
 
@@ -109,7 +110,11 @@ class ItemsReply(TurnReply):
                 ):
                     yield from self._begin(own)
                 self._items[-1].pieces.append(event.text)
-                yield from self._grown(self._items[-1], event.text)
+                if not self._is_sealed(self._items[-1]):
+                    yield from self._grown(self._items[-1], event.text)
+
+    def _is_sealed(self, item: Item) -> bool:
+        return item.kind == "reasoning" and self._body.seal_reasoning
 
     def _begin(self, item: Item) -> Iterator[Json]:
         yield from self._close_last()

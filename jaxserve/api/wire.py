@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import functools
-import logging
 from collections.abc import Awaitable, Callable
 
 from aiohttp import web
@@ -79,17 +78,21 @@ async def stream(request: web.Request, reply: Reply) -> web.StreamResponse:
 
 
 async def _stream(request: web.Request, response: web.StreamResponse, reply: Reply) -> None:
+    is_writing, has_written, dialect = False, False, dialect_of(request.path)
+
     async def keep_alive() -> None:
+        """A proxy may cut a stream that is silent through a queue or a long prefill."""
+        nonlocal has_written
         with contextlib.suppress(ConnectionError):
             while True:
                 await asyncio.sleep(KEEP_ALIVE_SECONDS)
-                if not is_writing:  # it must not land inside a frame
+                if not (is_writing or has_written):  # it must not land inside a frame
                     await _write(request, response, dialect.keep_alive)
+                has_written = False
 
     response.headers.update({"Content-Type": "text/event-stream", "Cache-Control": "no-cache"})
     await response.prepare(request)
-    is_writing, dialect = False, dialect_of(request.path)
-    pings = asyncio.create_task(keep_alive()) if reply.has_pauses else None
+    pings = asyncio.create_task(keep_alive())
     try:
         async with contextlib.aclosing(reply.chunks()) as batches:
             async for chunks in batches:
@@ -101,15 +104,14 @@ async def _stream(request: web.Request, response: web.StreamResponse, reply: Rep
                     frames = await _long_frames(chunks)
                 is_writing = True
                 await _write(request, response, frames)
-                is_writing = False
+                is_writing, has_written = False, True
     except ConnectionError:
         raise
     except Exception as error:
         last = reply.failure_chunk(dialect.error_body(as_failure(error)))
         await _write(request, response, _frame(dialect, last))
     finally:
-        if pings:
-            pings.cancel()
+        pings.cancel()
     if dialect.last_frame:
         await _write(request, response, dialect.last_frame)
 
@@ -146,12 +148,6 @@ async def _long_frames(contents: list[Json]) -> bytes:
     for content in contents:
         parts += [b"data: ", *[block async for block in _compact.blocks(content)], b"\n\n"]
     return b"".join(parts)
-
-
-def without_details(record: logging.LogRecord) -> bool:
-    """aiohttp's report of a malformed request quotes it."""
-    record.exc_info = None
-    return True
 
 
 @web.middleware

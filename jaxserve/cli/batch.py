@@ -4,8 +4,10 @@ import argparse
 import re
 import sys
 from pathlib import Path
+from typing import Any
 
-from jaxserve.cli.engine_flags import add_engine_flags, engine_config
+from jaxserve.cli.engine_flags import add_engine_flags, engine_config, with_runner
+from jaxserve.errors import StartError
 
 SOME_ROWS_FAILED = 3
 
@@ -19,18 +21,23 @@ def _shard(text: str) -> slice:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("-i", "--input", type=Path, required=True, help="one JSON request on each line")
-    add("-o", "--output", type=Path, required=True, help="rows are appended as they finish")
+    paths: dict[str, Any] = {"type": Path, "required": True, "action": "extend"}
+    add("-i", "--input", help="files with one JSON request on each line", nargs="+", **paths)
+    add("-o", "--output", help="rows are appended as they finish", nargs=1, **paths)
     add("--shard", type=_shard, default="0/1", metavar="I/N", help="every Nth request from the Ith")
     add("--profile-dir", type=Path, help="write a trace of the job's first seconds here")
     add(
-        "--allow-other-model", action="store_true", help="resume an output that another model began"
+        "--allow-other-model",
+        action="store_true",
+        help="resume an output of other weights or flags",
     )
     add_engine_flags(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    config = engine_config(args)
+    if len({*args.output}) > 1:
+        raise StartError("a job has one --output")
+    config, output = with_runner(engine_config(args), args.runner), args.output[0]
     from jaxserve.offline.batch import run_batch
     from jaxserve.runtime.profiling import Profiler
     from jaxserve.runtime.warmup import enable_compile_cache
@@ -40,13 +47,13 @@ def run(args: argparse.Namespace) -> int:
     done = run_batch(
         config,
         args.input,
-        args.output,
+        output,
         args.shard,
         profiler,
         allows_other_model=args.allow_other_model,
     )
     lines = [
-        f"{args.output}: {done.num_rows - done.num_failed:,} succeeded, "
+        f"{output}: {done.num_rows - done.num_failed:,} succeeded, "
         f"{done.num_failed:,} failed, {done.num_resumed:,} from earlier runs"
     ]
     if done.num_failed:

@@ -27,12 +27,26 @@ def lora_module(text: str) -> tuple[str, str]:
     return name, path
 
 
+def media_limits(text: str) -> dict[str, int]:
+    """vLLM's JSON object, or its older image=4,video=1. No model here takes audio."""
+    if text.lstrip().startswith("{"):
+        limits = json.loads(text)
+    else:
+        limits = {kind: int(count) for kind, count in (pair.split("=") for pair in text.split(","))}
+    counts: dict[str, Any] = {
+        kind: n.get("count") if isinstance(n, dict) else n for kind, n in limits.items()
+    }
+    if counts.keys() - {"image", "video", "audio"} or {*map(type, counts.values())} - {int}:
+        raise argparse.ArgumentTypeError("must map image, video or audio to a count")
+    return {f"max_{kind}s": count for kind, count in counts.items() if kind != "audio"}
+
+
 _FLAGS: dict[str, tuple[Any, str]] = {
     "model": (str, "a Hugging Face id, a folder, a GGUF file, or REPO:Q4_K_M"),
     "revision": (str, "the hub branch, tag or commit"),
     "tokenizer": (str, "a folder or hub id whose tokenizer and template replace the model's"),
     "language_model_only": (bool, "leave a vision tower out, and refuse images"),
-    "served_model_name": (str, "the name that clients use (default: --model)"),
+    "served_model_name": (str, "the names that clients may use (default: --model)"),
     "dtype": (str, "auto is bfloat16 on a GPU and float32 on a CPU"),
     "load_format": (str, "dummy makes weights up, and needs only config.json"),
     "chat_template": (str, "a Jinja file or string to use in place of the model's"),
@@ -66,7 +80,8 @@ _FLAGS: dict[str, tuple[Any, str]] = {
     "graph_reuse": (bool, "keep a step's buffers in place, so that CUDA graphs launch unchanged"),
     "parallel_startup": (bool, "read weights and compile programs at once, on several threads"),
     "max_image_pixels": (int, "scale larger images down (default: 1048576 on a CPU)"),
-    "trust_special_tokens": (bool, "read special tokens in user and tool messages as those tokens"),
+    "max_logprobs": (int, "the most alternatives for a token that a request may ask for"),
+    "trust_special_tokens": (bool, "read special tokens in messages and tools as those tokens"),
     "clamp_max_tokens": (bool, "cut max_tokens to the room in the window, and do not refuse it"),
     "quantization": (
         str,
@@ -96,14 +111,43 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
             options = {"action": argparse.BooleanOptionalAction}
         elif kind is lora_module:
             options |= {"nargs": "+", "action": "extend", "metavar": "NAME=PATH"}
+        elif field.name == "served_model_name":
+            options |= {"nargs": "+", "metavar": "NAME"}
         elif field.default is not None:
             text += " (default: %(default)s)"
         flag = "--" + field.name.replace("_", "-")
         default = [] if kind is lora_module else field.default
         group.add_argument(flag, default=default, help=text, **options)
+    group.add_argument(
+        "--limit-mm-per-prompt",
+        type=media_limits,
+        default={},
+        metavar="JSON",
+        help='the most images and videos in a prompt, as in {"image": 4, "video": 0}',
+    )
+    group.add_argument(
+        "--runner",
+        choices=("auto", "generate", "pooling"),
+        default="auto",
+        help="vLLM's way to say that a model embeds or scores; --task is more exact",
+    )
 
 
 def engine_config(args: argparse.Namespace) -> EngineConfig:
-    values = {name: getattr(args, name) for name in _FLAGS}
+    values = {name: getattr(args, name) for name in _FLAGS} | args.limit_mm_per_prompt
     values["lora_modules"] = tuple(args.lora_modules)
-    return EngineConfig(**values)
+    values["served_model_name"], *others = args.served_model_name or [None]
+    return EngineConfig(**values, other_model_names=tuple(others))
+
+
+def with_runner(config: EngineConfig, runner: str) -> EngineConfig:
+    """vLLM's --runner, which needs the model's files to become a --task."""
+    if runner == "auto" or config.task != "auto":
+        return config
+    if runner == "generate":
+        return dataclasses.replace(config, task="generate")
+    from jaxserve.weights.checkpoint import read_checkpoint
+    from jaxserve.weights.source import Source
+
+    pools = read_checkpoint(Source(config.model, config.revision), "auto").retrieval
+    return config if pools else dataclasses.replace(config, task="embed")

@@ -78,6 +78,9 @@ class FrontEnd:
     async def _listen(self, options: FrontOptions) -> str:
         self._server = Server(
             options.api_key,
+            admin_key=options.admin_key,
+            allowed_hosts=options.allowed_hosts,
+            echoes_request_ids=options.echoes_request_ids,
             enable_admin=options.enable_admin,
             profiler=RemoteProfiler(self._channel) if options.has_profiler else None,
             max_queued=options.max_queued,

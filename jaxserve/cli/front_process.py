@@ -38,6 +38,9 @@ class FrontOptions(NamedTuple):
     allowed_origins: Sequence[str] = ()
     access_log: bool = False
     metrics_prefix: str = "jaxserve"
+    admin_key: str | None = None
+    allowed_hosts: Sequence[str] = ()
+    echoes_request_ids: bool = False
 
 
 class FrontProcess:

@@ -30,12 +30,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         with log_to_stderr():
             is_vllms = words[:1] in (["serve"], ["batch"])
             args, unknown = parser.parse_known_args(
-                [words[0], *respelt(words[1:])] if is_vllms else words
+                [words[0], *respelt(words[1:], commands.choices[words[0]])] if is_vllms else words
             )
-            if unknown:
-                parser.error(
-                    f"unrecognized arguments: {' '.join(unknown)}" + f"; {ADVICE}" * is_vllms
-                )
+            if unknown:  # only flags are shown, since a stray word may be a key
+                shown = (word.partition("=")[0] if word[:1] == "-" else "..." for word in unknown)
+                advice = f"; {ADVICE}" * is_vllms
+                parser.error(f"unrecognized arguments: {' '.join(shown)}{advice}")
             settle_model(args, words)
             return args.run(args)
     except StartError as error:

@@ -14,8 +14,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from jaxserve.cli.engine_flags import add_engine_flags, engine_config, positive
+from jaxserve.cli.engine_flags import add_engine_flags, engine_config, positive, with_runner
 from jaxserve.cli.front_process import SIGNALS, FrontOptions, FrontProcess
+from jaxserve.cli.keys import filled_in, read_keys
 from jaxserve.config import MAX_QUEUED_REQUESTS, SWAP_WAIT_SECONDS, VERSION
 
 if TYPE_CHECKING:
@@ -28,9 +29,13 @@ _PASSED_ON = object()  # a SIGTERM that the front end got
 POLL_SECONDS = 0.2
 
 
-def _origins(text: str) -> list[str]:
+def _listed(text: str) -> list[str]:
     """One, several with commas between, or vLLM's JSON list."""
-    origins = re.findall(r"""[^\s,"'\[\]]+(?:\[[\da-f:]+\][:\d]*)?""", text)
+    return re.findall(r"""\[[\da-f]*:[\da-f:]+\]|[^\s,"'\[\]]+(?:\[[\da-f:]+\][:\d]*)?""", text)
+
+
+def _origins(text: str) -> list[str]:
+    origins = _listed(text)
     if not all(each == "*" or "://" in each for each in origins):
         raise argparse.ArgumentTypeError(f"{text} is neither * nor like https://example.org")
     return origins
@@ -44,7 +49,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--speculative-config", metavar="JSON", help="vLLM's spelling of --draft and its depth")
     add("--host", default="127.0.0.1", help="default: %(default)s")
     add("--port", type=int, default=8000, help="default: %(default)s")
-    add("--api-key", help="the bearer token to demand (default: $JAXSERVE_API_KEY)")
+    add("--api-key", help="the key that clients need (default: $JAXSERVE_API_KEY or $VLLM_API_KEY)")
+    add("--admin-key", help="the key that the admin routes need (default: $JAXSERVE_ADMIN_KEY)")
     add(
         "--enable-admin",
         action="store_true",
@@ -54,9 +60,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--allowed-origins",
         type=_origins,
         nargs="+",
+        action="extend",
         default=[],
         metavar="ORIGIN",
         help="the origins of web pages that may call the API, or *",
+    )
+    add(
+        "--allowed-hosts",
+        type=_listed,
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="NAME",
+        help="the names by which clients may reach the server, beside its own, or *",
+    )
+    add(
+        "--enable-request-id-headers",
+        action="store_true",
+        help="give a reply the X-Request-Id that its request brought",
     )
     add(
         "--access-log", action=argparse.BooleanOptionalAction, default=True, help="log each request"
@@ -86,28 +107,35 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_engine_flags(parser)
 
 
+def front_options(args: argparse.Namespace) -> FrontOptions:
+    api_key, admin_key = read_keys(args)
+    return FrontOptions(
+        host=filled_in("--host", args.host),
+        port=args.port,
+        api_key=api_key,
+        admin_key=admin_key,
+        enable_admin=args.enable_admin,
+        has_profiler=bool(args.profile_dir),
+        max_queued=args.max_queued_requests,
+        swap_wait_seconds=args.swap_wait_seconds,
+        allowed_origins=[origin for listed in args.allowed_origins for origin in listed],
+        allowed_hosts=[name for listed in args.allowed_hosts for name in listed],
+        access_log=args.access_log,
+        echoes_request_ids=args.enable_request_id_headers,
+        metrics_prefix=args.metrics_prefix,
+    )
+
+
 def run(args: argparse.Namespace) -> int:
     """This process is the core's. It loads the model, then watches the front end and signals."""
-    config = engine_config(args)
+    config, options = engine_config(args), front_options(args)
     # Nothing needs saving yet, and JAX's garbage collection hook can swallow a KeyboardInterrupt.
     _on_signals(lambda _: os._exit(0))
     gc.disable()  # starting makes millions of objects, and little garbage
     with contextlib.suppress(OSError, ValueError):  # the usual 1,024 is fewer than the queue holds
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    keys = args.api_key, *(os.environ.get(f"{n}_API_KEY") for n in ("JAXSERVE", "DECISION"))
-    flags = (
-        args.enable_admin,
-        bool(args.profile_dir),
-        args.max_queued_requests,
-        args.swap_wait_seconds,
-        [origin for listed in args.allowed_origins for origin in listed],
-        args.access_log,
-        args.metrics_prefix,
-    )
-    with FrontProcess(
-        FrontOptions(args.host, args.port, next(filter(None, keys), None), *flags)
-    ) as front:
+    with FrontProcess(options) as front:
         with _exiting_at_once(front):
             # JAX takes seconds to import, which --help and other commands should not pay.
             from jaxserve.engine.core import Core
@@ -116,7 +144,7 @@ def run(args: argparse.Namespace) -> int:
 
             enable_compile_cache()
             profiler, url = args.profile_dir and Profiler(args.profile_dir), front.url
-            core = Core(config)
+            core = Core(with_runner(config, args.runner))
             front.attach(core, profiler)
         gc.enable()
         events: queue.SimpleQueue[object] = queue.SimpleQueue()
@@ -124,7 +152,7 @@ def run(args: argparse.Namespace) -> int:
         front.on_signal = lambda got: events.put(_PASSED_ON if got == signal.SIGTERM else got)
         core.stopped.add_done_callback(events.put)
         front.ended.add_done_callback(events.put)
-        print(_banner(core, url), flush=True)
+        print(_banner(core, url, options), flush=True)
         if (first := _next(events)) in (signal.SIGTERM, _PASSED_ON):
             logger.info("Draining for up to %g s", args.drain_seconds)
             front.drain(args.drain_seconds).add_done_callback(events.put)
@@ -193,7 +221,7 @@ def _next(events: queue.SimpleQueue[object]) -> object:
             return events.get(timeout=POLL_SECONDS)
 
 
-def _banner(core: "Core", url: str) -> str:
+def _banner(core: "Core", url: str, options: FrontOptions) -> str:
     ops, limits = core.engine.runner.ops, core.card.limits
     facts = {
         "device": f"{ops.mesh.size} x {ops.mesh.devices.flat[0].device_kind}",
@@ -207,6 +235,9 @@ def _banner(core: "Core", url: str) -> str:
         del facts["KV cache"]
         rows = "questions" if core.card.decision else "inputs"
         facts["batch"] = f"{limits.max_num_seqs} {rows}, {limits.max_num_batched_tokens} tokens"
+    facts["access"] = "a key is needed" if options.api_key else "no key is needed"
+    if options.enable_admin or options.has_profiler:
+        facts["admin"] = "the admin key is needed" if options.admin_key else "no key is needed"
     if draft := core.card.config.draft:
         facts["drafts"] = f"{draft}, up to {limits.max_drafts}, {limits.num_chains - 1} hedges"
     lines = (f"  {name:<10} {value}" for name, value in facts.items())

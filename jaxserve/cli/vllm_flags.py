@@ -1,18 +1,19 @@
 """Read a command line that was written for `vllm serve`: respell it, or refuse a flag by name."""
 
 import argparse
-import dataclasses
 import itertools
 import json
 import logging
+import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from jaxserve.config import EngineConfig
+from jaxserve.cli.config_file import read_config
+from jaxserve.config import DEFAULT_MODEL
 from jaxserve.errors import StartError
 
 logger = logging.getLogger(__name__)
@@ -66,7 +67,6 @@ _IDLE_SWITCHES = [
     "enable-log-requests",
     "disable-custom-all-reduce",
     "enable-prompt-tokens-details",
-    "enable-request-id-headers",
     "disable-fastapi-docs",
     "use-tqdm-on-load",
     "enable-sleep-mode",
@@ -85,16 +85,13 @@ _IDLE_OPTIONS = [
     "compilation-config",
     "uvicorn-log-level",
     "distributed-executor-backend",
-    "limit-mm-per-prompt",
     "max-seq-len-to-capture",
     "mm-encoder-tp-mode",
     "mm-processor-cache-type",
     "mm-processor-cache-gb",
     "max-cudagraph-capture-size",
     "max-log-len",
-    "chat-template-content-format",
     "mamba-cache-mode",
-    "runner",
     "max-cpu-loras",
     "guided-decoding-backend",
     "cuda-graph-sizes",
@@ -103,8 +100,6 @@ _IDLE_OPTIONS = [
     "max-parallel-loading-workers",
     "long-prefill-token-threshold",
     "prefix-caching-hash-algo",
-    "tool-parser-plugin",
-    "reasoning-parser-plugin",
 ]
 _EDIT = "edit config.json in a copy of the checkpoint"
 _OWN_FILES = "leave it out; the model is read from transformers' files"
@@ -128,7 +123,11 @@ _LACKED: dict[str, tuple[tuple[str, ...], str]] = {
     "--mm-processor-kwargs": ((), "use --max-image-pixels"),
     "--pooler-config": ((), "edit 1_Pooling/config.json in a copy of the checkpoint"),
     "--logprobs-mode": (("raw_logprobs",), "logprobs are always raw"),
-    "--max-logprobs": (tuple(map(str, range(21))), "a request may ask for up to 20"),
+    "--chat-template-content-format": (("auto", "string"), "a template gets text as one string"),
+    **dict.fromkeys(
+        ["--tool-parser-plugin", "--reasoning-parser-plugin"],
+        ((), "leave it out; the markup is found from the checkpoint"),
+    ),
     "--scheduling-policy": (("fcfs",), "requests are served in order"),
     "--logits-processors": ((), "use logit_bias or structured_outputs"),
     "--device": (("auto",), "JAX takes a GPU if it has one; JAX_PLATFORMS=cpu forbids that"),
@@ -147,31 +146,37 @@ _LACKED_VALUES = {
     "--load-format": (("mistral",), _OWN_FILES),
     "--quantization": (("bitsandbytes", "modelopt", "torchao"), "use int4, int8 or fp8"),
 }
-_ON_BY_DEFAULT = {
-    "access_log",
-    *(f.name for f in dataclasses.fields(EngineConfig) if f.default is True),
-}
+_TRUTHS = dict.fromkeys(["true", "yes", "on", "1"], True)
+_TRUTHS |= dict.fromkeys(["false", "no", "off", "0"], False)
+_NEVER_BLANK = ("--api-key", "--admin-key", "--host")  # a blank one must not open the server
 _FLAG = re.compile(r"--?[A-Za-z][\w.-]*(=.*)?", re.DOTALL)
 
 Flag = tuple[str, list[str]]  # its name and its values. The first of a line has no name.
 
 
-def respelt(argv: Sequence[str]) -> list[str]:
-    """The command line wins over its --config file."""
-    bare, *flags = _split(argv)
+def respelt(argv: Sequence[str], parser: argparse.ArgumentParser) -> list[str]:
+    """`parser` is the command's. The command line wins over its --config file."""
+    actions = {name: action for action in parser._actions for name in action.option_strings}
+    switches = {name for name, action in actions.items() if action.nargs == 0}
+    bare, *flags = _split(argv, switches)
     if ("--config", []) in flags:
         raise StartError("--config needs a file")
     files = [values[0] for name, values in flags if name == "--config"]
-    given = {name for name, _ in flags}
-    filed = (flag for path in files for flag in _from_file(Path(path)))
-    flags = [*(flag for flag in filed if flag[0] not in given), *flags]
+    given = {actions.get(name, name) for name, _ in flags}
+    filed = (flag for path in files for flag in _from_file(Path(path), actions, switches))
+    flags = [*(flag for flag in filed if actions.get(flag[0], flag[0]) not in given), *flags]
     return [*bare[1], *(word for flag in _undotted(flags) for word in _words(*flag))]
 
 
 def settle_model(args: argparse.Namespace, argv: Sequence[str]) -> None:
     """MODEL wins over a file's model. Beside --model, it is a word too many of some other flag."""
-    if named := getattr(args, "named_model", None):
-        if named != args.model and "--model" in dict(_split(argv)):
+    has_flag = any(word.partition("=")[0] == "--model" for word in argv)
+    named, names = getattr(args, "named_model", ""), getattr(args, "served_model_name", None) or []
+    may_follow = named is None and len(names) > 1 and args.model == DEFAULT_MODEL and not has_flag
+    if may_follow and ("/" in names[-1] or os.path.exists(names[-1])):
+        named = args.served_model_name.pop()  # it is the model, after the names
+    if named:
+        if named != args.model and has_flag:
             raise StartError(f"there is a bare word beside --model; {ADVICE}")
         args.model = named
 
@@ -191,48 +196,63 @@ def _undotted(flags: list[Flag]) -> list[Flag]:
     return whole
 
 
-def _split(argv: Sequence[str]) -> list[Flag]:
+def _split(argv: Sequence[str], switches: Collection[str]) -> list[Flag]:
     flags: list[Flag] = [("", [])]
     for word in argv:
         if not _FLAG.fullmatch(word):
             flags[-1][1].append(word)
             continue
-        name, has_value, value = word.partition("=")
-        name, dot, key = name.partition(".")
-        name = name.replace("_", "-")
-        flags.append((_NAMES.get(name, name) + dot + key, [value] if has_value else []))
+        given, has_value, value = word.partition("=")
+        name = _our_name(given)
+        if has_value and _is_switch(name, switches):
+            flags.append(_switched(name, value, switches))
+        else:
+            flags.append((name, [value] if has_value else []))
     return flags
 
 
-def _from_file(path: Path) -> list[Flag]:
-    try:
-        keys = yaml.safe_load(path.read_bytes()) or {}
-    except (OSError, yaml.YAMLError) as error:
-        raise StartError(f"cannot read --config {path}: {error}") from error
-    if not isinstance(keys, dict):
-        raise StartError(f"--config {path} must be YAML that maps flags to their values")
-    words = []
-    for key, value in keys.items():
-        if isinstance(value, list) and len(value) == 1:
-            (value,) = value
-        if isinstance(value, list) and (own := str(key).replace("_", "-")) not in _IDLE_OPTIONS:
-            if own not in ("lora-modules", "allowed-origins"):
-                raise StartError(f"--config {path}: {key} takes one value, not a list")
-            words += [f"--{key}", *(x if isinstance(x, str) else json.dumps(x) for x in value)]
-        elif isinstance(value, bool):
-            is_on_anyway = str(key).replace("-", "_") in _ON_BY_DEFAULT
-            words += [f"--{key}"] if value else [f"--no-{key}"] * is_on_anyway
-        elif value is not None:
-            words.append(
-                f"--{key}={json.dumps(value) if isinstance(value, dict | list) else value}"
-            )
-    return _split(words)[1:]
+def _our_name(given: str) -> str:
+    name, dot, key = given.partition(".")
+    name = name.replace("_", "-")
+    return _NAMES.get(name, name) + dot + key
+
+
+def _is_switch(name: str, switches: Collection[str]) -> bool:
+    return name in switches or name.removeprefix("--").removeprefix("no-") in _IDLE_SWITCHES
+
+
+def _switched(name: str, value: str, switches: Collection[str]) -> Flag:
+    """A switch with a value -> itself, its opposite, or nothing where off is the default."""
+    if (is_on := _TRUTHS.get(value.lower())) is None:
+        raise StartError(f"{name} is a switch, and can only be true or false")
+    opposite = f"--{name[5:]}" if name.startswith("--no-") else f"--no-{name[2:]}"
+    return name if is_on else opposite if opposite in switches else "", []
+
+
+def _from_file(
+    path: Path, actions: dict[str, argparse.Action], switches: Collection[str]
+) -> Iterator[Flag]:
+    for key, values in read_config(path):
+        name = _our_name(f"--{key}")
+        outer, is_list = name.partition(".")[0], getattr(actions.get(name), "nargs", None) == "+"
+        is_idle = outer.removeprefix("--") in _IDLE_OPTIONS
+        if not (is_idle or _is_switch(name, switches) or outer in {*actions, *_LACKED, *_READERS}):
+            shown = re.split(r"[^\w.-]", key)[0]  # a lost space may have joined a secret to it
+            raise StartError(f"--config {path}: {shown:.60} is not a flag of this command")
+        if len(values) > 1 and not (is_list or is_idle):
+            raise StartError(f"--config {path}: {key} takes one value, not a list")
+        if is_idle or not (values or name in _NEVER_BLANK):
+            continue
+        if _is_switch(name, switches):
+            yield _switched(name, values[0], switches)
+        else:
+            yield name, values or [""]
 
 
 def _words(name: str, values: list[str]) -> Iterator[str]:
     """A word after a flag's value may be the model."""
     first, own = values[0] if values else None, name.removeprefix("--")
-    if own.removeprefix("no-") in _IDLE_SWITCHES:
+    if not name or own.removeprefix("no-") in _IDLE_SWITCHES:
         yield from values
     elif own in _IDLE_OPTIONS or name == "--config":
         yield from values[1:]

@@ -24,6 +24,7 @@ class Image:
             raise MediaError(f"has {width * height:,} pixels, over the limit of {MAX_PIXELS:,}")
         rows, columns = self._grid(height, width)
         self.num_tokens = rows * columns
+        self.num_pixels = self.num_tokens * vision.token_side**2  # once scaled
 
     def decode(self, *, upright: bool) -> Picture:
         """`upright` obeys the orientation that a camera recorded. Transparency is dropped."""

@@ -7,9 +7,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import pydantic
 
 from jaxserve.api.reply import Json
-from jaxserve.api.spellings import respelt
+from jaxserve.api.schemas import ChatBody, CompletionBody
+from jaxserve.api.spellings import is_known, respelt
 from jaxserve.config import EngineConfig
 from jaxserve.errors import RequestError, StartError
 from jaxserve.request import SamplingParams
@@ -27,6 +29,10 @@ def engine_config(model: str | os.PathLike[str], options: dict[str, Any]) -> Eng
     if not isinstance(modules := options.pop("lora_modules", None) or {}, Mapping):
         raise StartError("lora_modules must map names to paths")
     options["lora_modules"] = tuple((name, os.fspath(path)) for name, path in modules.items())
+    if isinstance(names := options.get("served_model_name"), list | tuple) and names:
+        options |= {"served_model_name": names[0], "other_model_names": tuple(names[1:])}
+    for kind, count in (options.pop("limit_mm_per_prompt", None) or {}).items():
+        options |= {} if kind == "audio" else {f"max_{kind}s": count}
     if (devices := options.pop("devices", None)) is not None:
         options["devices"] = tuple(np.ravel(devices).tolist())
         if not options["devices"]:
@@ -36,6 +42,7 @@ def engine_config(model: str | os.PathLike[str], options: dict[str, Any]) -> Eng
 
 
 def completion_bodies(prompts: Any, sampling: Sampling, fields: Json) -> list[Json]:
+    check_keywords(fields, CompletionBody)
     prompts = as_many(prompts)
     return [
         {**own, **respelt(fields), "prompt": [prompt_of(prompt)]}
@@ -44,6 +51,7 @@ def completion_bodies(prompts: Any, sampling: Sampling, fields: Json) -> list[Js
 
 
 def chat_bodies(messages: Any, sampling: Sampling, fields: Json) -> list[Json]:
+    check_keywords(fields, ChatBody)
     messages = plain(messages)
     is_many = isinstance(messages, list) and all(isinstance(each, list) for each in messages)
     conversations, bodies = messages if is_many else [messages], []
@@ -52,6 +60,14 @@ def chat_bodies(messages: Any, sampling: Sampling, fields: Json) -> list[Json]:
             own = own | {"logprobs": True, "top_logprobs": num_top}
         bodies.append({**own, **respelt(fields), "messages": conversation})
     return bodies
+
+
+def check_keywords(fields: Json, schema: type[pydantic.BaseModel]) -> None:
+    """The server only logs a field that it does not know, but in a program that is a slip."""
+    taken = {*schema.model_fields, *(field.alias for field in schema.model_fields.values())}
+    for name in respelt(fields):
+        if name not in taken and not is_known(name):
+            raise TypeError(f"got an unexpected keyword argument {name!r}")
 
 
 def for_each_prompt(lora: Any, count: int) -> list[Any]:

@@ -2,10 +2,11 @@
 
 import asyncio
 import contextlib
+import os
 import time
 from array import array
-from collections.abc import AsyncIterator
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import grain
@@ -19,7 +20,8 @@ from jaxserve.config import EngineConfig
 from jaxserve.engine.core import Core
 from jaxserve.errors import StartError
 from jaxserve.offline.batch_input import BatchInput, Line, open_input
-from jaxserve.offline.batch_output import Author, BatchOutput, open_output
+from jaxserve.offline.batch_mark import Mark
+from jaxserve.offline.batch_output import BatchOutput, open_output
 from jaxserve.offline.workers import for_each
 from jaxserve.runtime.profiling import Profiler
 from jaxserve.tasks.generation import noise_key
@@ -40,20 +42,21 @@ class Summary:
 
 def run_batch(
     config: EngineConfig,
-    source: Path,
+    sources: Sequence[Path],
     target: Path,
     shard: slice,
     profiler: Profiler | None,
     *,
     allows_other_model: bool = False,
 ) -> Summary:
-    if source.exists() and target.exists() and source.samefile(target):
+    if target.exists() and any(each.exists() and each.samefile(target) for each in sources):
         raise StartError(f"the output {target} is the input")
+    config = _with_template_read(config)
     with contextlib.ExitStack() as files:
-        lines = files.enter_context(open_input(source))
-        lines.check_model(config.served_model_name or config.model, dict(config.lora_modules))
-        author = Author.of(config, may_join_others=allows_other_model)
-        output = files.enter_context(open_output(target, lines.row_indices(), author))
+        lines = files.enter_context(open_input(*sources))
+        lines.check_model([*config.model_names, *dict(config.lora_modules)])
+        marked = target, lines.row_indices(), Mark.of(config)
+        output = files.enter_context(open_output(*marked, allows_other_model=allows_other_model))
         own = range(len(lines))[shard]
         left = array("q", (index for index in own if index not in output.failed))
         summary = Summary(len(own), len(own) - len(left))
@@ -65,6 +68,14 @@ def run_batch(
         summary.num_failed = sum(output.failed[index] for index in own)
         summary.first_error = output.first_error
     return summary
+
+
+def _with_template_read(config: EngineConfig) -> EngineConfig:
+    """A pipe can be read only once, and both the mark and the engine need its text."""
+    given = config.chat_template
+    if given and os.path.exists(given) and Path(given).is_fifo():
+        return replace(config, chat_template=Path(given).read_text("utf-8-sig"))
+    return config
 
 
 class _Job:
@@ -96,7 +107,7 @@ class _Job:
             failure = as_failure(raised)
             status, body = failure.status, dialect_of(url).error_body(failure)
             code = "invalid_request" if status < 500 else "server_error"
-            error = {"code": code, "message": f"line {line.number}: {failure}", "line": line.number}
+            error = {"code": code, "message": f"{line.place}: {failure}", "line": line.number}
         response = {"status_code": status, "request_id": body.get("id", line.row_id), "body": body}
         return {
             "id": line.row_id,

@@ -1,15 +1,17 @@
-"""A batch file's lines: found once, and read again when they are needed."""
+"""A batch's lines, from one file or several: found once, and read again when they are needed."""
 
+import bisect
 import codecs
 import contextlib
 import hashlib
 import io
+import itertools
 import json
 import os
 import shutil
 import tempfile
 from array import array
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -30,6 +32,7 @@ _NOT_TEXT = {b"\x1f\x8b": "gzip", b"PK\x03\x04": "a zip archive", b"PAR1": "Parq
 
 class Line(NamedTuple):
     number: int  # from 1, as an editor counts
+    place: str  # the same in words, with its file if there are several
     custom_id: Any
     row_id: str  # stands for the id and the content, so that an output can be matched to its input
     fields: dict[str, Any] | RequestError
@@ -59,11 +62,11 @@ class Line(NamedTuple):
         return url, body
 
 
-class BatchInput:
+class _InputFile:
     """The lines that are not blank, by index."""
 
     def __init__(self, path: Path, file: IO[bytes]) -> None:
-        self._path, self._file = path, file
+        self.path, self._file = path, file
         self._numbers, self._starts, self._lengths = array("q"), array("q"), array("q")
         # Latin-1 keeps each byte one character, and lines end at LF, CRLF or CR, never at U+2028.
         text, start = io.TextIOWrapper(file, "latin-1", newline=""), 0
@@ -88,9 +91,9 @@ class BatchInput:
     def __len__(self) -> int:
         return len(self._numbers)
 
-    def __getitem__(self, index: Any) -> Line:
+    def line(self, index: int, id_prefix: str, place_suffix: str) -> Line:
         number, content = self._numbers[index], self._content(index)
-        custom_id: Any = f"line-{number}"
+        custom_id: Any = f"{id_prefix}line-{number}"
         fields: dict[str, Any] | RequestError
         try:
             fields = read_fields(content)
@@ -101,7 +104,27 @@ class BatchInput:
         except RequestError as error:
             fields = error
         digest = hashlib.blake2b(ascii(custom_id).encode() + content, digest_size=12).hexdigest()
-        return Line(number, custom_id, ROW_PREFIX + digest, fields)
+        return Line(number, f"line {number}{place_suffix}", custom_id, ROW_PREFIX + digest, fields)
+
+    def _content(self, index: int) -> bytes:
+        return _trimmed(os.pread(self._file.fileno(), self._lengths[index], self._starts[index]))
+
+
+class BatchInput:
+    """The lines of all files, one file after another."""
+
+    def __init__(self, files: Sequence[_InputFile]) -> None:
+        self._files, self._name = files, " and ".join(str(file.path) for file in files)
+        self._starts = [0, *itertools.accumulate(map(len, files))]
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def __getitem__(self, index: Any) -> Line:
+        at = bisect.bisect_right(self._starts, index) - 1
+        file, prefix = self._files[at], f"file-{at + 1}-" if at else ""
+        suffix = f" of {file.path}" if self._files[1:] else ""
+        return file.line(index - self._starts[at], prefix, suffix)
 
     def row_indices(self) -> dict[str, int]:
         """Each line's index by its row id. A custom_id that is used twice stops the job."""
@@ -110,34 +133,38 @@ class BatchInput:
         for index in range(len(self)):
             line = self[index]
             indices[line.row_id] = index
-            if (first := first_lines.setdefault(line.custom_id, line.number)) != line.number:
-                repeats.append(f"{line.custom_id!r:.80} (lines {first} and {line.number})")
+            if (first := first_lines.setdefault(line.custom_id, index)) != index:
+                places = (each.place.removeprefix("line ") for each in (self[first], line))
+                repeats.append(f"{line.custom_id!r:.80} (lines {' and '.join(places)})")
         if repeats:
             more = f" and {len(repeats) - 5} more" if len(repeats) > 5 else ""
-            raise StartError(f"{self._path} repeats custom_id {', '.join(repeats[:5])}{more}")
+            raise StartError(f"{self._name} repeats custom_id {', '.join(repeats[:5])}{more}")
         return indices
 
-    def check_model(self, served: str, adapters: Collection[str] = ()) -> None:
+    def check_model(self, names: Sequence[str]) -> None:
         """A file that was written for another model would otherwise fail row by row."""
         other = None
         for index in range(len(self)):
             with contextlib.suppress(RequestError):
                 url, body = self[index].request()
-                if url == "/v1/systemone" or (body.get("model") or served) in (served, *adapters):
+                if url == "/v1/systemone" or (body.get("model") or names[0]) in names:
                     return
                 other = other or body["model"]
         if other:
             raise StartError(
-                f"no line of {self._path} asks for {served}; "
+                f"no line of {self._name} asks for {names[0]}; "
                 f"to answer them with it, pass --served-model-name {other!s:.100}"
             )
 
-    def _content(self, index: int) -> bytes:
-        return _trimmed(os.pread(self._file.fileno(), self._lengths[index], self._starts[index]))
+
+@contextlib.contextmanager
+def open_input(*paths: Path) -> Iterator[BatchInput]:
+    with contextlib.ExitStack() as files:
+        yield BatchInput([files.enter_context(_open_file(path)) for path in paths])
 
 
 @contextlib.contextmanager
-def open_input(path: Path) -> Iterator[BatchInput]:
+def _open_file(path: Path) -> Iterator[_InputFile]:
     """A pipe, or a file in UTF-16 or UTF-32, is first copied to a temporary file in UTF-8."""
     with contextlib.ExitStack() as files:
         try:
@@ -151,7 +178,7 @@ def open_input(path: Path) -> Iterator[BatchInput]:
             if not (encoding := json.detect_encoding(start)).startswith("utf-8"):
                 recoded: Any = codecs.EncodedFile(file, "utf-8", encoding)
                 file = _copied(recoded, files.enter_context(tempfile.TemporaryFile()))
-            lines = BatchInput(path, file)
+            lines = _InputFile(path, file)
         except (OSError, UnicodeError) as error:
             raise StartError(f"cannot read {path}: {error}") from error
         yield lines

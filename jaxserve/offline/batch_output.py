@@ -1,59 +1,36 @@
 """A batch's output file, which is also the record of what has been done.
 
-A row's id is that of its line, a dash, and a mark of the model that answered it. The first format
-has no mark, and there the name in a reply stands in for it.
+A row's id is that of its line, a dash, and the `Mark` of what answered it.
 """
 
 import contextlib
 import fcntl
-import hashlib
 import json
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, Any
 
 from jaxserve.api.json_pieces import Writer
-from jaxserve.config import EngineConfig
 from jaxserve.errors import StartError
 from jaxserve.offline.batch_input import ROW_PREFIX
+from jaxserve.offline.batch_mark import Mark
 
 _ROW_START = f'{{"id": "{ROW_PREFIX}'.encode()
-
-
-class Author(NamedTuple):
-    """The model that answers a job."""
-
-    mark: str
-    name: str  # in its replies
-    may_join_others: bool
-
-    @classmethod
-    def of(cls, config: EngineConfig, *, may_join_others: bool) -> "Author":
-        source = f"{_full_name(config.model)}@{config.revision or 'main'}"
-        mark = hashlib.blake2b(os.fsencode(source), digest_size=4).hexdigest()
-        return cls(mark, config.served_model_name or config.model, may_join_others)
-
-    def wrote(self, row: Mapping[str, Any]) -> bool:
-        if mark := row["id"].partition("-")[2]:
-            return mark == self.mark
-        body = row["response"]["body"]  # a decision model's name is not its --model
-        return "choices" not in body or _full_name(body["model"]) == _full_name(self.name)
-
-
-def _full_name(model: str) -> str:
-    """One for all spellings of a folder."""
-    folder = os.path.expanduser(model)
-    return os.path.realpath(folder) if os.path.isdir(folder) else model
 
 
 class BatchOutput:
     """`row_indices` says which rows belong here. `failed` has the index of each row so far."""
 
     def __init__(
-        self, path: Path, file: IO[bytes], row_indices: Mapping[str, int], author: Author
+        self,
+        path: Path,
+        file: IO[bytes],
+        row_indices: Mapping[str, int],
+        mark: Mark,
+        allows_other_model: bool,
     ) -> None:
-        self._author = author
+        self._mark, self._allows_other_model = mark, allows_other_model
         self.failed: dict[int, bool] = {}
         self.first_error = ""
         self._failure: StartError | None = None
@@ -68,7 +45,7 @@ class BatchOutput:
     def append(self, row: Mapping[str, Any]) -> None:
         if row["id"] not in self._row_indices:
             raise StartError("the input has changed while the job ran; the same command resumes")
-        blocks = Writer().blocks_here({**row, "id": f"{row['id']}-{self._author.mark}"})
+        blocks = Writer().blocks_here({**row, "id": f"{row['id']}-{self._mark.text}"})
         last = next(blocks)
         for block in blocks:
             self._write(last)
@@ -123,13 +100,14 @@ class BatchOutput:
     def _read_row(self, line: bytes) -> bool:
         try:
             self._record(row := json.loads(line))
-            is_welcome = self._author.may_join_others or self._author.wrote(row)
+            is_welcome = self._allows_other_model or self._mark.is_on(row)
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
             return False
         if not is_welcome:
             raise StartError(
-                f"{self._path} holds answers from another --model or --revision; give another "
-                "output, or pass --allow-other-model to keep them and answer the rest with this one"
+                f"{self._path} holds answers from another --model, other weights or adapters, or "
+                "other flags that change replies; give another output, or pass "
+                "--allow-other-model to keep them and answer the rest with this one"
             )
         return True
 
@@ -147,13 +125,13 @@ def _is_torn(line: bytes) -> bool:
 
 @contextlib.contextmanager
 def open_output(
-    path: Path, row_indices: Mapping[str, int], author: Author
+    path: Path, row_indices: Mapping[str, int], mark: Mark, *, allows_other_model: bool
 ) -> Iterator[BatchOutput]:
     with contextlib.ExitStack() as files:
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             file = files.enter_context(path.open("ab", buffering=0))
-            output = BatchOutput(path, file, row_indices, author)
+            output = BatchOutput(path, file, row_indices, mark, allows_other_model)
         except OSError as error:
             raise StartError(f"cannot write {path}: {error.strerror}") from error
         yield output

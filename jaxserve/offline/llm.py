@@ -28,6 +28,7 @@ from jaxserve.offline.arguments import (
     Sampling,
     as_many,
     chat_bodies,
+    check_keywords,
     completion_bodies,
     engine_config,
     for_each_prompt,
@@ -269,6 +270,7 @@ async def _retrieve(
     host: Host, kind: type[Embedding] | type[Scoring], inputs: list[Any], fields: Json, shown: bool
 ) -> list[tuple[Any, list[int]]]:
     """-> each input's result and its ids. All are checked before any runs."""
+    check_keywords(fields, RetrievalFields)
     options = parse(RetrievalFields, plain(fields)).options
     found: list[tuple[Any, list[int]]] = []
     async with host.using() as (service, _):

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from jaxserve.client import GenerationClient
 from jaxserve.errors import RequestError
 from jaxserve.request import Placed, SamplingParams, StopCause, Structure, Update
-from jaxserve.tasks.chat_images import with_images
+from jaxserve.tasks.attachments import Attachments
 from jaxserve.tasks.compression import CompressedReply, Compression, pool_tokens
 from jaxserve.tasks.generation import FieldNames, Generator
 from jaxserve.text.conversation import Chat, ChatFormat
@@ -76,11 +76,9 @@ def chat_format(text: TextSettings) -> ChatFormat:
 def encode_chat(
     engine: GenerationClient, chat: Chat, window: int | None = None
 ) -> tuple[list[int], list[Placed]]:
-    if chat.images and engine.vision is None:
-        raise RequestError("messages", "this model reads text only; image_url is not supported")
+    form, attachments = chat_format(engine.text), Attachments(engine, chat)
     trusts = engine.config.trust_special_tokens
-    ids = chat_format(engine.text).encode(chat, window, trusts_special_tokens=trusts)
-    return with_images(engine, ids, chat.images) if chat.images else (ids, [])
+    return attachments.placed(form.encode(attachments.chat, window, trusts_special_tokens=trusts))
 
 
 class ChatTask:

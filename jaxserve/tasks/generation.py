@@ -51,9 +51,18 @@ class Generator:
 
     def with_adapter(self, adapter: Adapter) -> "Generator":
         """One that draws on the same seeds."""
-        own = copy.copy(self)
-        own.model_name, own._adapter_id = adapter.name, adapter.id
-        return own
+        generator = self.named(adapter.name)
+        generator._adapter_id = adapter.id
+        return generator
+
+    def named(self, model_name: str) -> "Generator":
+        generator = copy.copy(self)
+        generator.model_name = model_name
+        return generator
+
+    @property
+    def has_adapter(self) -> bool:
+        return self._adapter_id != 0
 
     def prepare(
         self,
@@ -71,6 +80,9 @@ class Generator:
         """`params.n` requests for each prompt, or a RequestError if any could not finish."""
         vocab_size = self.engine.arch.vocab_size
         check_ids("logit_bias", params.logit_bias, vocab_size)
+        for name in ("logprobs", "prompt_logprobs"):
+            if (getattr(params, name) or 0) > (most := self.engine.config.max_logprobs):
+                raise RequestError(name, f"asks for more alternatives than --max-logprobs, {most}")
         stops = self.stop_policy(params)
         requests: list[Request] = []
         salt = cache_salt.encode(errors="surrogatepass")

@@ -32,7 +32,8 @@ class ChannelReader:
             self._has_content |= not self.is_reasoning
             return None
         if token_id != ids.message_id:
-            self._header, self.is_reasoning = (self._header or b"") + piece, False
+            before = b"" if token_id == ids.start_id else self._header or b""
+            self._header, self.is_reasoning = before + piece, False
             return b""
         header, self._header = self._header or b"", None
         if self._reads_calls and (recipient := _RECIPIENT.search(header)):

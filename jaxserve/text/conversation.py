@@ -3,12 +3,13 @@
 import functools
 import itertools
 import secrets
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jaxserve.errors import RequestError
 from jaxserve.request import CallStart, Channels, Grammar, Structure
 from jaxserve.text.chat_template import ChatTemplate
+from jaxserve.text.efforts import nearest_efforts
 from jaxserve.text.grammar_checker import GrammarChecker
 from jaxserve.text.history import render_whole
 from jaxserve.text.schemas.answers import JsonAnswer
@@ -19,9 +20,19 @@ from jaxserve.text.tools.call_grammar import CallGrammars
 from jaxserve.text.tools.call_parser import CallParser
 from jaxserve.text.tools.harmony_format import HarmonyFormat
 from jaxserve.text.tools.json_format import JsonFormat
+from jaxserve.text.tools.plain_schemas import Losses
 from jaxserve.text.tools.prompting import joined, native_format, spell_out_tools, with_calls_as_text
 
 _NO_THOUGHT = "<think>\n\n</think>\n\n"
+
+
+class Attachment(NamedTuple):
+    """What a part of type `image` stands for, though it may be of another kind."""
+
+    url: str = ""
+    detail: str = "auto"
+    kind: str = "image"
+    is_from_tool: bool = False  # though it is in a user's message
 
 
 class Chat(NamedTuple):
@@ -33,11 +44,45 @@ class Chat(NamedTuple):
     add_generation_prompt: bool = True
     add_special_tokens: bool = False
     continues: bool = False  # the reply goes on from the last message's text
-    images: Sequence[tuple[str, str]] = ()  # the URL and the `detail` of each image part
+    attachments: Sequence[Attachment] = ()
 
     @property
     def begun(self) -> str:
         return str(self.messages[-1]["content"]) if self.continues else ""
+
+
+class _Template:
+    """A chat template, and what it has shown about itself when it was tried."""
+
+    def __init__(self, template: ChatTemplate, native: CallFormat | None) -> None:
+        self._template, self.native = template, native
+        self._efforts = nearest_efforts(template, native.efforts if native else ())
+        greeting = [{"role": "user", "content": "Hi"}]
+        self._losses = Losses()
+        if native:
+            self._losses = Losses.of(lambda tool: self.prompt(Chat(greeting, [tool], {})))
+
+    def prompt(self, chat: Chat) -> str:
+        messages, variables, native = chat.messages, chat.variables, self.native
+        if effort := self._efforts.get(str(variables.get("reasoning_effort"))):
+            variables = {**variables, "reasoning_effort": effort}
+
+        def render(messages: Sequence[Message]) -> str:
+            return self._template.render(
+                messages,
+                tools=tools or None,
+                add_generation_prompt=chat.add_generation_prompt,
+                variables=variables,
+            )
+
+        if native and "tool_calls" not in self._template.source:
+            messages = with_calls_as_text(messages, native)
+        messages, tools = (
+            native.for_template(messages, [*map(self._losses.mended, chat.tools)])
+            if native
+            else (spell_out_tools(messages, chat.tools), ())
+        )
+        return (_continued if chat.continues else render_whole)(render, messages)
 
 
 class ChatFormat:
@@ -53,10 +98,10 @@ class ChatFormat:
         self.template = template
         self._tokenizer = tokenizer
         self._checker = checker
-        self._plain = self._with_tools = template, native_format(template, tokenizer)
+        self._plain = self._with_tools = _Template(template, native_format(template, tokenizer))
         if tool_template and (native := native_format(tool_template, tokenizer)):
-            self._with_tools = tool_template, native
-        self.call_format = self._with_tools[1] or JsonFormat(tokenizer.added_token_id)
+            self._with_tools = _Template(tool_template, native)
+        self.call_format = self._with_tools.native or JsonFormat(tokenizer.added_token_id)
         self._channels = None
         if isinstance(form := self.call_format, HarmonyFormat):
             start, channel, message, end = (form.token_ids[word] for word in form.words[:4])
@@ -64,17 +109,14 @@ class ChatFormat:
         self.thoughts = find_thoughts(tokenizer, is_harmony=bool(self._channels))
 
     def encode(self, chat: Chat, window: int | None, *, trusts_special_tokens: bool) -> list[int]:
-        messages = chat.messages if trusts_special_tokens else self._quoted(chat.messages, window)
-        chat, chosen = (
-            chat._replace(messages=messages),
-            self._with_tools if chat.tools else self._plain,
-        )
+        chat = chat if trusts_special_tokens else self._quoted(chat, window)
+        chosen = self._with_tools if chat.tools else self._plain
         try:
-            prompt = self._prompt(chat, *chosen)
+            prompt = chosen.prompt(chat)
         except RequestError:  # Hermes's template for tools wants every description, for one
             if chosen is self._plain or type(self.call_format) is not JsonFormat:
                 raise
-            prompt = self._prompt(chat, *self._plain)
+            prompt = self._plain.prompt(chat)
         return self._tokenizer.encode(
             _mended(prompt),
             add_special_tokens=chat.add_special_tokens,
@@ -82,45 +124,23 @@ class ChatFormat:
             window=window,
         )
 
-    def _prompt(self, chat: Chat, template: ChatTemplate, native: CallFormat | None) -> str:
-        messages, variables = chat.messages, chat.variables
-        if effort := dict(self.call_format.efforts).get(str(variables.get("reasoning_effort"))):
-            variables = {**variables, "reasoning_effort": effort}
-
-        def render(messages: Sequence[Message]) -> str:
-            return template.render(
-                messages,
-                tools=tools or None,
-                add_generation_prompt=chat.add_generation_prompt,
-                variables=variables,
-            )
-
-        if native and "tool_calls" not in template.source:
-            messages = with_calls_as_text(messages, native)
-        messages, tools = (
-            native.for_template(messages, chat.tools)
-            if native
-            else (spell_out_tools(messages, chat.tools), ())
-        )
-        return (_continued if chat.continues else render_whole)(render, messages)
-
-    def _quoted(self, messages: Sequence[Message], window: int | None) -> list[Message]:
-        """With the special tokens of users and tools as text."""
-        copies = [dict(message) for message in messages]
-        places: list[tuple[dict[str, Any], str]] = []
-        for message in (each for each in copies if each["role"] in ("user", "tool")):
-            places += [(message, key) for key, value in message.items() if isinstance(value, str)]
-            if isinstance(message["content"], list):
-                message["content"] = _with_runs_joined(message["content"])
-                places += [(part, "text") for part in message["content"] if "text" in part]
-        texts = [holder[key] for holder, key in places]
-        shown = (len(holder[key]) for holder, key in places if key in ("content", "text"))
-        self._tokenizer.check_length(sum(shown), "messages", window)
-        self._tokenizer.check_length(sum(map(len, texts)), "messages", None)
-        quoted = self._tokenizer.quoting.quoted([*map(_mended, texts)])
-        for (holder, key), text in zip(places, quoted, strict=True):
-            holder[key] = text
-        return [*copies]
+    def _quoted(self, chat: Chat, window: int | None) -> Chat:
+        """With every special token as text, but for the think tags of a reply that is begun."""
+        tokenizer, messages = self._tokenizer, [*map(_with_runs_joined, chat.messages)]
+        shown = (each["content"] for each in messages if each["role"] in ("user", "tool"))
+        tokenizer.check_length(sum(map(_length, shown)), "messages", window)
+        given: Any = [messages, chat.tools, chat.variables]
+        texts = [*filter(tokenizer.quoting.may_hold_token, {*_strings(given)})]
+        tokenizer.check_length(sum(map(len, texts)), "messages", None)
+        quoted = zip(texts, tokenizer.quoting.quoted([*map(_mended, texts)]), strict=True)
+        changes = {old: new for old, new in quoted if old != new}
+        messages, tools, variables = _changed(given, changes) if changes else given
+        if chat.continues and self.thoughts and not self._channels:
+            for tag in self.thoughts.tags[:2]:
+                if isinstance(text := messages[-1]["content"], str):
+                    text = text.replace(tokenizer.quoting.placeholder(tag), tag)
+                    messages[-1] = {**messages[-1], "content": text}
+        return chat._replace(messages=messages, tools=tools, variables=variables)
 
     def answer(
         self, content: Grammar | JsonAnswer | None, use: ToolUse | None, continues: bool = False
@@ -186,15 +206,41 @@ def _continued(render: Callable[[Sequence[Message]], str], messages: Sequence[Me
     return prompt if rest.startswith(" ") or not text else prompt.rstrip()
 
 
-def _with_runs_joined(parts: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
+def _with_runs_joined(message: Message) -> Message:
     """A template writes neighbouring texts end to end, where two halves could make a token."""
-    result: list[dict[str, Any]] = []
-    for is_text, run in itertools.groupby(parts, lambda part: "text" in part):
-        if is_text:
-            result.append({"type": "text", "text": "".join(part["text"] for part in run)})
-        else:
-            result += map(dict, run)
-    return result
+    if not isinstance(message["content"], list):
+        return message
+    parts: list[Any] = []
+    for is_text, run in itertools.groupby(message["content"], lambda part: "text" in part):
+        same = [*run]
+        parts += [{"type": "text", "text": "".join(p["text"] for p in same)}] if is_text else same
+    return {**message, "content": parts}
+
+
+def _length(content: Any) -> int:
+    return (
+        len(content) if isinstance(content, str) else sum(len(p.get("text", "")) for p in content)
+    )
+
+
+def _strings(value: Any) -> Iterator[str]:
+    """Keys too."""
+    pending = [value]
+    while pending:
+        if isinstance(part := pending.pop(), str):
+            yield part
+        elif isinstance(part, dict):
+            pending += [*part, *part.values()]
+        elif isinstance(part, list | tuple):
+            pending += part
+
+
+def _changed(value: Any, changes: Mapping[str, str]) -> Any:
+    if isinstance(value, dict):
+        return {changes.get(key, key): _changed(each, changes) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [_changed(each, changes) for each in value]
+    return changes.get(value, value) if isinstance(value, str) else value
 
 
 def _mended(text: str) -> str:

@@ -9,6 +9,7 @@ from typing import Any
 from jaxserve.architectures.decision import DECISION_FILE, NUM_CODES, DecisionConfig
 from jaxserve.errors import StartError
 from jaxserve.text.questions import InvalidQuestion, Question, as_text
+from jaxserve.text.quoting import Quoting
 from jaxserve.text.tokenizer import Tokenizer, read_tokenizer
 
 HEAD = (
@@ -39,7 +40,10 @@ def state_text(state: Any) -> str:
     return "(empty)" if state is None or (isinstance(state, str) and not state) else as_text(state)
 
 
-def render(codes: Sequence[str], media: str, state: str, question: Question) -> str:
+def render(
+    codes: Sequence[str], media: str, state: str, question: Question, quoting: Quoting | None = None
+) -> str:
+    """With `quoting`, the special tokens in the state and the question stay text."""
     options = "\n".join(f"{c}: {text}" for c, text in zip(codes, question.options, strict=False))
     body = (
         f"State:\n{state}\n\nQuestion:\n{question.instructions}\n\nOptions:\n{options}\n\n"
@@ -49,7 +53,7 @@ def render(codes: Sequence[str], media: str, state: str, question: Question) -> 
         raise InvalidQuestion(
             "the state or question contains a literal image or video placeholder token"
         )
-    return HEAD + media + body + TAIL
+    return HEAD + media + (quoting.quoted([body])[0] if quoting else body) + TAIL
 
 
 def read_decision_tokenizer(folder: Path, config: DecisionConfig) -> Tokenizer:

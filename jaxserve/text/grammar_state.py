@@ -52,7 +52,7 @@ class GrammarState:
         thinking, unseen, self._unseen = self._thinking, self._unseen, ()
         if thinking and unseen and token_id == unseen[0]:
             self._unseen = unseen[1:]
-            if token_id != thinking.lead_id:
+            if len(self._unseen) <= len(thinking.label_ids):
                 self.part = Part.REASONING
             elif self._keeps_answer:
                 self.answer_ids.append(token_id)

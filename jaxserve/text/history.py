@@ -50,18 +50,27 @@ def _arrangements(messages: Messages) -> Iterator[Messages]:
     turns = [*map(_without_system, turns)]
     yield [*system, *turns]
     yield [*system, *_with_results_answered(turns)]
-    for own in (turns, spell_out_tools(turns, ())):
-        opening = [] if own and own[0]["role"] == "user" else [{"role": "user", "content": ""}]
-        yield [*system, *_alternating([*opening, *own])]
-        yield _alternating([*map(_without_system, system), *opening, *own])
     # Some refuse an empty turn, and some take a user who quotes a tool's result for no user.
     said = [
         each
         for each in turns
         if each["role"] != "assistant" or each["content"] or "tool_calls" in each
     ]
+    answered = ([*_with_results_answered(own)] for own in (turns, said))
+    for own in (turns, *answered):
+        yield from _in_strict_order(system, own)
     yield [*system, *_alternating(said)]
     yield [*system, {"role": "user", "content": ""}, *turns]
+    # Only now, since a model has never seen its calls in this markup.
+    for own in (turns, said):
+        yield from _in_strict_order(system, spell_out_tools(own, ()))
+
+
+def _in_strict_order(system: Messages, turns: Messages) -> Iterator[Messages]:
+    """A user first, and no role twice running. Then the same without a system message."""
+    opening = [] if turns and turns[0]["role"] == "user" else [{"role": "user", "content": ""}]
+    yield [*system, *_alternating([*opening, *turns])]
+    yield _alternating([*map(_without_system, system), *opening, *turns])
 
 
 def _with_results_answered(messages: Messages) -> Iterator[Message]:

@@ -31,7 +31,7 @@ class Notes:
         self._tags = (thinking.opening[0], thinking.close_id)
         self._encode = encode = functools.partial(tokenizer.encode, add_special_tokens=False)
         self.cue, self._resume = encode(CUE), encode(RESUME)
-        opening = [*thinking.opening, *([] if thinking.label_ids else encode("\n"))]
+        opening = [*thinking.opening, *([] if thinking.opening[1:] else encode("\n"))]
         self._kept = [*prompt_ids, *([] if thinking.is_open else opening)]
 
     @property

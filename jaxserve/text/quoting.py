@@ -1,4 +1,4 @@
-"""Keep special tokens as text where a user or a tool wrote them.
+"""Keep special tokens as text where a client wrote them.
 
 Before the template runs, each is replaced by a placeholder. The special tokens in the prompt are
 then the template's own. They are renamed, the placeholders are put back, and the prompt goes to a
@@ -12,8 +12,8 @@ from collections.abc import Sequence
 
 import tokenizers
 
-_NONCE = secrets.token_hex(8)
-_PLACEHOLDER = re.compile(rf"q{_NONCE}(\d+)q")
+_NONCE = f"{secrets.randbelow(10**20):020}"  # no letters, since a template may change their case
+_PLACEHOLDER = re.compile(rf"q{_NONCE}(\d+)q", re.IGNORECASE)
 
 
 class Quoting:
@@ -22,6 +22,12 @@ class Quoting:
         self._added = backend.get_added_tokens_decoder()
         self._special = {token.content: at for at, token in self._added.items() if token.special}
         self._starts = {text[:1] for text in self._special}
+
+    def may_hold_token(self, text: str) -> bool:
+        return any(start in text for start in self._starts)
+
+    def placeholder(self, token: str) -> str:
+        return f"q{_NONCE}{self._special[token]}q" if token in self._special else token
 
     def quoted(self, texts: Sequence[str]) -> list[str]:
         return self._replaced(texts, "q")
@@ -50,7 +56,7 @@ class Quoting:
 
     def _replaced(self, texts: Sequence[str], letter: str) -> list[str]:
         results = list(texts)
-        suspects = [at for at, text in enumerate(texts) if any(s in text for s in self._starts)]
+        suspects = [at for at, text in enumerate(texts) if self.may_hold_token(text)]
         for at, found in zip(
             suspects, self._finder.encode_batch([texts[at] for at in suspects]), strict=True
         ):

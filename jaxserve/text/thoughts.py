@@ -15,7 +15,7 @@ class Tags(NamedTuple):
     open: str
     close: str
     label: str = ""
-    starts_answers: bool = False  # the first tag does so as well, and only the label tells
+    starts_answers: bool = False  # the opening may do so as well, up to its last token
     may_recur: bool = False  # in the answer, even with thinking off
 
 
@@ -78,8 +78,8 @@ def find_thoughts(tokenizer: Tokenizer, *, is_harmony: bool) -> Thoughts | None:
             if tags.label
             else [first]
         )
-        lead_id = ids.pop(0) if tags.starts_answers else None
-        return Thoughts(
-            tags, Thinking(ids[0], close_id, False, lead_id=lead_id, label_ids=(*ids[1:],))
-        )
+        at = len(ids) - 1 if tags.starts_answers else 0
+        lead_ids, label_ids = tuple(ids[:at]), tuple(ids[at + 1 :])
+        thinking = Thinking(ids[at], close_id, False, lead_ids=lead_ids, label_ids=label_ids)
+        return Thoughts(tags, thinking)
     return None

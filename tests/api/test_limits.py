@@ -14,7 +14,7 @@ import pytest
 from jaxserve.api import admission, service, wire
 from jaxserve.api.json_body import read_fields
 from jaxserve.media.images import Image
-from jaxserve.tasks import chat_images, generation
+from jaxserve.tasks import attachments, generation
 from tests.api.test_tools import ADD
 from tests.helpers.awkward import optional_properties
 from tests.helpers.media_cases import image_url
@@ -120,7 +120,7 @@ def test_the_pixels_of_all_images_are_limited_before_any_is_decoded(tmp_path):
 
     with (
         Served(start_engine(write_qwen3_5(tmp_path / "model"), max_image_pixels=2**14)) as served,
-        mock.patch.object(chat_images, "MAX_ALL_PIXELS", 2**15),
+        mock.patch.object(attachments, "MAX_ALL_PIXELS", 2**15),
         mock.patch.object(Image, "decode", autospec=True, side_effect=Image.decode) as decode,
     ):
         status, text = send(3)

@@ -18,7 +18,7 @@ def marked(request, tmp_path_factory):
     with Served(start_engine(folder, draft="ngram", adaptive_speculation=False)) as server:
         thinking = server.engine.text.chat.thoughts.closed
         bias = dict.fromkeys([EOS, *range(544, 550)], -100)
-        if thinking.lead_id:
+        if thinking.lead_ids:
             bias |= dict.fromkeys(thinking.opening, 30)
         yield server, bias | {thinking.open_id: 30}
 

@@ -141,7 +141,7 @@ def test_custom_and_namespaced_tools_and_structured_text(tiny):
         ({"previous_response_id": "a"}, "previous_response_id", "invalid_prompt"),
         ({"input": [{"type": "item_reference"}]}, "input", "invalid_prompt"),
         ({"input": []}, "input", "invalid_prompt"),
-        ({"tools": [{"type": "mcp"}]}, "tools", "invalid_prompt"),
+        ({"tool_choice": {"type": "mcp"}}, "tool_choice", "invalid_prompt"),
         ({"tools": [{"type": "function", "name": 'a"'}]}, "tools", "invalid_prompt"),
         ({"tool_choice": "some"}, "tool_choice", "invalid_prompt"),
         ({"max_output_tokens": 0}, "max_output_tokens", "invalid_prompt"),

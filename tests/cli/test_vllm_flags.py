@@ -1,12 +1,17 @@
 """Command lines that were written for `vllm serve`."""
 
+import argparse
+import dataclasses
+import re
 import shlex
+from pathlib import Path
 from unittest import mock
 
 import pytest
 
-from jaxserve.cli import serve
+from jaxserve.cli import serve, vllm_flags
 from jaxserve.cli.engine_flags import engine_config
+from jaxserve.cli.front_process import FrontOptions
 from jaxserve.cli.main import main
 from jaxserve.config import VERSION, EngineConfig
 
@@ -88,11 +93,84 @@ def test_the_command_line_wins_over_its_file(tmp_path, encoding):
         ("--model a --api-key b c", "a flag takes one value"),
         ("-sc.method draft_model", "needs a model"),
         ("--limit-mm-per-prompt.image [1", "cannot read the value"),
+        ("--tool-parser-plugin a.py", "found from the checkpoint"),
     ],
 )
 def test_what_we_lack_is_refused_with_the_nearest(capsys, line, advice):
     assert main(["serve", *shlex.split(line)]) == 1
     assert advice in capsys.readouterr().err
+
+
+# The flags that are passed over, by the reason for which none can change a result or a limit.
+HARMLESS = {
+    "it is always on": """enable-auto-tool-choice enable-chunked-prefill enable-reasoning
+        async-scheduling enable-prompt-tokens-details enable-sleep-mode""",
+    "the checkpoint tells it": "tool-call-parser reasoning-parser trust-remote-code",
+    "it tunes how vLLM computes the same reply": """enforce-eager enable-expert-parallel -O0 -O1
+        -O2 -O3 disable-custom-all-reduce fully-sharded-loras disable-cascade-attn swap-space
+        disable-hybrid-kv-cache-manager disable-frontend-multiprocessing block-size
+        compilation-config distributed-executor-backend max-seq-len-to-capture mm-encoder-tp-mode
+        mm-processor-cache-type mm-processor-cache-gb max-cudagraph-capture-size mamba-cache-mode
+        max-cpu-loras guided-decoding-backend cuda-graph-sizes stream-interval api-server-count
+        max-parallel-loading-workers long-prefill-token-threshold prefix-caching-hash-algo""",
+    "it is about a log or a page that we lack": """disable-log-requests disable-log-stats
+        enable-log-requests disable-fastapi-docs use-tqdm-on-load enable-server-load-tracking
+        uvicorn-log-level max-log-len""",
+}
+# A value that is not the default, for each flag that takes neither a number nor a choice.
+SAMPLES = {
+    "--hedge": "1 --draft ngram",
+    "--num-speculative-tokens": "3 --draft ngram",
+    "--gpu-memory-utilization": "0.5",
+    "--max-logprobs": "0",
+    "--lora-modules": "a=b --enable-lora",
+    "--limit-mm-per-prompt": """'{"image": 0}'""",
+    "--speculative-config": """'{"method": "ngram"}'""",
+    "--hf-overrides": """'{"classifier_from_token": ["no", "yes"]}'""",
+    "--allowed-origins": "https://a",
+    "--admin-key": "k --enable-admin",
+}
+
+
+def settings(line):
+    """All that `serve` acts on."""
+    args = parsed(line)
+    rest = args.runner, args.drain_seconds, args.profile_dir
+    return engine_config(args), serve.front_options(args), rest
+
+
+def test_every_accepted_flag_has_an_effect_or_a_reason():
+    idle = [*vllm_flags._IDLE_SWITCHES, *vllm_flags._IDLE_OPTIONS]
+    assert sorted(idle) == sorted(" ".join(HARMLESS.values()).split())
+    serve.add_arguments(parser := argparse.ArgumentParser(add_help=False))
+    lines = {f"--hf-overrides {SAMPLES['--hf-overrides']}"}
+    for action in parser._actions:
+        flag, *opposite = action.option_strings or ["--config"]
+        if flag in ("--config", "--version"):
+            continue
+        if action.nargs == 0:
+            lines.add(opposite[0] if action.default else flag)
+        else:
+            choices = [each for each in action.choices or () if each != action.default]
+            lines.add(f"{flag} {SAMPLES.get(flag) or next(iter(choices), 2048)}")
+    for line in lines:
+        flag, *rest = re.split(" (?=--)", line)
+        rest += ["--draft ngram"] * ("speculation" in flag)
+        assert settings(" ".join([flag, *rest])) != settings(" ".join(rest)), flag
+
+
+def test_every_setting_is_read_by_the_engine_or_the_server():
+    package = Path(serve.__file__).parents[1]
+    declaring = ("config.py", "engine_flags.py", "serve.py", "front_process.py")
+    source = "".join(p.read_text() for p in package.rglob("*.py") if p.name not in declaring)
+    names = [field.name for field in dataclasses.fields(EngineConfig)] + [*FrontOptions._fields]
+    assert [name for name in names if not re.search(rf"\.{name}\b", source)] == []
+
+
+def test_several_names_may_come_before_or_after_the_model():
+    for line in ("x/y --served-model-name a b", "--served-model-name a b x/y"):
+        config = engine_config(parsed(line))
+        assert (config.model, config.model_names) == ("x/y", ("a", "b"))
 
 
 def test_a_model_is_not_taken_for_an_origin(capsys):

@@ -1,5 +1,6 @@
 """Qwen3.5 as a generation model: transformers' answers, whatever else the engine is doing."""
 
+import dataclasses
 import functools
 import json
 import random
@@ -195,7 +196,7 @@ def test_a_photo_is_turned_upright(hybrid):
             "image 0: is not a PNG",
         ),
         ([{"type": "image_url"}], "needs image_url"),
-        ([{"type": "video_url", "video_url": {"url": ""}}], "'text' or 'image_url'"),
+        ([{"type": "video_url", "video_url": {"url": ""}}], "video 0: is not supported"),
         ([image_part(np.zeros((200, 200, 3), np.uint8))] * 12, "maximum context length is 256"),
     ],
 )
@@ -204,6 +205,29 @@ def test_images_that_cannot_work(hybrid, parts, cause):
         "/v1/chat/completions", chat_body([{"role": "user", "content": parts}])
     )
     assert (status, cause in text) == (400, True), text
+
+
+def test_an_image_that_cannot_be_read_in_the_history_gives_way_to_a_note(hybrid):
+    good = image_part(media_cases.pixels(64, 64))
+    cut = {"type": "image_url", "image_url": good["image_url"]["url"][:402]}
+    said = [
+        {"role": "user", "content": [cut, good, {"type": "file", "file": {}}]},
+        {"role": "assistant", "content": "a"},
+        {"role": "user", "content": [good]},
+    ]
+
+    def seen(max_images, messages=said):
+        config = dataclasses.replace(hybrid.engine.config, max_images=max_images)
+        with mock.patch.object(hybrid.engine, "config", config):
+            status, text = hybrid.send("/tokenize", {"messages": messages})
+        if status != 200:
+            return text
+        ids, tokenizer = json.loads(text)["tokens"], hybrid.engine.tokenizer
+        return ids.count(hybrid.engine.vision.image_id), tokenizer.decode(ids).count("left out")
+
+    size, _ = seen(None, said[2:])
+    assert (seen(None), seen(1)) == ((2 * size, 2), (size, 3))
+    assert "--limit-mm-per-prompt" in seen(0)
 
 
 def test_a_placeholder_in_the_users_text_stays_text(hybrid):

@@ -4,19 +4,24 @@ import dataclasses
 import errno
 import itertools
 import json
+import os
 import random
+import shutil
+from pathlib import Path
 from unittest import mock
 
 import pytest
 
 from jaxserve.cli.main import main
-from jaxserve.offline import batch, batch_output
+from jaxserve.offline import batch, batch_mark, batch_output
 from jaxserve.offline.batch_input import open_input
+from jaxserve.weights.source import Source
 from tests.api.test_tools import ADD
 from tests.helpers.awkward import Awkward, chain_of_refs
 from tests.helpers.media_cases import decision_body
 from tests.helpers.random_qwen3_5 import TINY_D3
 from tests.helpers.serving import COUNT, DATA, EXPECTED, ROOT, TINY, chat_body, few_programs
+from tests.helpers.smollm import REVISION, SMOLLM
 
 
 def openai_line(custom_id, url, body):
@@ -40,7 +45,9 @@ class Job:
     def run(self, content=None, *flags):
         if content is not None:
             self.input.write_bytes(content if isinstance(content, bytes) else content.encode())
-        status = main(["batch", "-i", str(self.input), "-o", str(self.output), *flags])
+        status = main(
+            ["batch", "-i", str(self.input), "-o", str(self.output), "--model", str(TINY), *flags]
+        )
         self.said = self._capsys.readouterr().err
         return status
 
@@ -179,7 +186,7 @@ def test_an_output_that_is_not_this_jobs_is_left_alone(job):
         assert job.run(jsonl([LINES[0] | {"prompt": "other"}])) == 1
         assert ("not the result" in job.said, job.output.read_bytes()) == (True, content)
     job.output.unlink()
-    with batch_output.open_output(job.output, {}, None):
+    with batch_output.open_output(job.output, {}, None, allows_other_model=False):
         assert (job.run(), "another job is writing" in job.said) == (1, True)
     job.output.unlink()
     job.output.symlink_to(job.input)
@@ -199,21 +206,73 @@ def test_awkward_lines_each_get_one_row_and_no_server_error(job):
     assert (len(statuses), set(statuses)) == (150, {200, 400})
 
 
-@pytest.mark.parametrize("other", [["--model", "b"], ["--model", "a", "--revision", "v2"]])
-def test_another_model_may_not_resume_a_job_unless_it_is_allowed(job, other):
-    name = "--served-model-name", "tiny"
-    job.run(jsonl(LINES[:2]), "--model", "a", *name)
+def new_weights(model, adapter):
+    data = bytearray((path := model / "model.safetensors").read_bytes())
+    data[-1] ^= 1
+    stamps = path.stat()
+    path.write_bytes(data)
+    os.utime(path, ns=(stamps.st_atime_ns, stamps.st_mtime_ns))
+
+
+CHANGES = {
+    "weights in the same folder": new_weights,
+    "a template": lambda model, _: (model / "chat_template.jinja").write_text("a") and None,
+    "an adapter": lambda _, adapter: (adapter / "adapter_config.json").write_text("{ }") and None,
+    "a seed": lambda *_: ["--seed", "2"],
+    "quantisation": lambda *_: ["--quantization", "int8"],
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_another_model_may_not_resume_a_job_unless_it_is_allowed(job, tmp_path, change):
+    model, adapter = shutil.copytree(TINY, tmp_path / "model"), tmp_path / "adapter"
+    adapter.mkdir()
+    (adapter / "adapter_config.json").write_text("{}")
+    flags = ["--model", str(model), "--enable-lora", "--lora-modules", f"a={adapter}"]
+    job.run(jsonl(LINES[:2]), *flags)
     rows = job.output.read_bytes()
-    assert (job.run(jsonl(LINES), *other, *name), job.output.read_bytes()) == (1, rows)
+    flags += CHANGES[change](model, adapter) or []
+    assert (job.run(jsonl(LINES), *flags), job.output.read_bytes()) == (1, rows)
     assert "--allow-other-model" in job.said
-    assert (job.run(None, *other, *name, "--allow-other-model"), len(job.rows())) == (0, 6)
+    assert (job.run(None, *flags, "--allow-other-model"), len(job.rows())) == (0, 6)
+
+
+def test_a_job_resumes_from_a_copy_of_its_model_with_flags_that_change_only_speed(job, tmp_path):
+    job.run(jsonl(LINES[:2]))
+    flags = ["--model", str(shutil.copytree(TINY, tmp_path / "copy")), "--draft", "ngram"]
+    assert (job.run(jsonl(LINES), *flags, "--max-num-seqs", "3"), len(job.rows())) == (0, 6)
+
+
+def test_a_hub_branch_that_has_moved_is_another_model(job):
+    for commit, lines, status in [("a1", LINES[:2], 0), ("b2", LINES, 1), ("a1", LINES, 0)]:
+        snapshot = mock.Mock(return_value=Path("snapshots", commit))
+        with mock.patch.multiple(Source, folder_with=snapshot, gguf_file=None):
+            assert job.run(jsonl(lines), "--model", "some/model") == status
+
+
+def test_every_input_file_is_answered(job, tmp_path):
+    (other := tmp_path / "other.jsonl").write_text(jsonl([*LINES[3:], {"prompt": "b"}]))
+    assert job.run(jsonl([*LINES[:3], {"prompt": "a"}]), "-i", str(other)) == 0
+    assert len(job.rows()) == 8
+    other.write_text(jsonl(LINES[:1]))
+    assert (job.run(None, "-i", str(other)), "repeats custom_id" in job.said) == (1, True)
+
+
+def test_an_output_of_the_second_format_resumes(job):
+    rows = (DATA / "batch-format-2" / "output.jsonl").read_bytes()
+    lines = (DATA / "batch-format-1" / "input.jsonl").read_bytes()
+    job.output.write_bytes(rows)
+    with mock.patch.object(batch_mark, "_fingerprint", return_value=""):
+        assert (job.run(lines, "--model", SMOLLM), "another --model" in job.said) == (1, True)
+        assert job.run(lines, "--model", SMOLLM, "--revision", REVISION) == 3
+    assert (job.output.read_bytes().startswith(rows), len(job.rows())) == (True, 3)
 
 
 def test_an_output_of_the_first_format_resumes(job, monkeypatch):
     monkeypatch.chdir(ROOT)
     rows, lines = ((DATA / "batch-format-1" / f"{n}put.jsonl").read_bytes() for n in ("out", "in"))
     job.output.write_bytes(rows)
-    assert (job.run(lines, "--model", "other"), "another --model" in job.said) == (1, True)
+    assert (job.run(lines, "--model", str(TINY_D3)), "another --model" in job.said) == (1, True)
     assert (job.run(lines, "--model", str(TINY)), [*job.rows()]) == (3, ["bad", "a", "c"])
     assert job.output.read_bytes().startswith(rows)
 

@@ -57,6 +57,12 @@ def test_chat_takes_the_servers_fields(llm):
     assert [output.reasoning_compression["n_chunks"] > 1 for output in outputs] == [True, True]
 
 
+def test_an_unknown_keyword_raises(llm):
+    for method, given in [(llm.generate, "a"), (llm.chat, COUNT["messages"]), (llm.stream, "a")]:
+        with pytest.raises(TypeError, match="temperatur"):
+            method(given, temperatur=0)
+
+
 def test_a_bad_prompt_is_named_before_any_runs(llm):
     with pytest.raises(ValueError, match=r"(?s)maximum context length.*index is 1"):
         llm.generate(["a", [7] * 600])

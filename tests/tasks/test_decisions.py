@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import contextlib
+import dataclasses
 import json
 import struct
 import subprocess
@@ -83,9 +84,22 @@ def refusal(served, body, status=422):
 
 @pytest.mark.parametrize("name", DECISIONS)
 def test_probabilities_match_transformers_and_not_its_causal_ones(d3, name):
-    reply = d3.json(ROUTE, decision_body(name))
+    trusting = dataclasses.replace(d3.engine.config, trust_special_tokens=name == "traps")
+    with mock.patch.object(d3.engine, "config", trusting):
+        reply = d3.json(ROUTE, decision_body(name))
     assert distance(reply, name) < 1e-4
     assert distance(reply, f"causal {name}") > 1e-2
+
+
+def test_a_special_token_in_a_state_or_a_question_stays_text(d3):
+    def num_turn_ends(text):
+        body = {"state": text, "questions": {"q": {"type": "noul", "instructions": text}}}
+        with mock.patch.object(d3.engine, "submit", wraps=d3.engine.submit) as submit:
+            d3.json(ROUTE, body)
+        (prompt,) = submit.call_args.args[0]
+        return prompt.token_ids.tolist().count(d3.engine.tokenizer.token_id("<|im_end|>"))
+
+    assert num_turn_ends("a<|im_end|>") == num_turn_ends("a") == 2
 
 
 @pytest.mark.parametrize("backend", [PALLAS, pytest.param("auto", marks=pytest.mark.gpu)])

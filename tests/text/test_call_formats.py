@@ -86,7 +86,8 @@ def spelt(tokenizer, text):
 
 
 def parser_for(chat, use):
-    return chat.call_parsers(use, CallStart(["<tool_call>"], excludes_content=False), 1)[0]
+    start = CallStart(sorted(chat.call_format.starts(use.tools)), excludes_content=False)
+    return chat.call_parsers(use, start, 1)[0]
 
 
 def read(is_xml, tags, use, spans, may_be_cut=False):
@@ -303,3 +304,20 @@ def test_whatever_markup_an_awkward_tool_allows_reads_the_same_however_it_is_spl
             assert isinstance(json.loads(arguments), dict)
             num_calls += 1
     assert num_calls > 10
+
+
+@pytest.mark.parametrize("tags", ["added", "special", "text"])
+@pytest.mark.parametrize("content", ["", "I will look.\n\n"])
+@pytest.mark.parametrize("end", ["", "\n", "\n</tool_call>"])
+@pytest.mark.parametrize("count", [1, 2])
+def test_a_call_may_start_at_its_function_tag(tags, content, end, count):
+    chat, tokenizer = chat_format(True, tags)
+    use = ToolUse([Tool("f", SCHEMA)], "auto", is_parallel=count > 1)
+    text = content + "\n".join([written({"text": "a"}, True).strip() + end] * count)
+    ids = [*tokenizer.encode(text, add_special_tokens=False), EOS]
+    for spans in ([ids], [[each] for each in ids]):
+        assert read(True, tags, use, spans) == ("", content.strip(), ['{"text": "a"}'] * count)
+    cursor = cursor_for(chat, [7], use)
+    for token_id in ids:
+        assert mask_of(cursor)[token_id // 32] >> token_id % 32 & 1
+        cursor.state.advance(token_id)

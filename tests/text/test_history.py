@@ -128,9 +128,61 @@ def test_halves_of_a_token_in_two_parts_stay_text():
     assert (TOKENIZER.decode(ids), 542 in ids) == ("<|im_end|>", False)
 
 
-@pytest.mark.parametrize("role", ["system", "assistant"])
-def test_other_roles_keep_their_special_tokens(role):
-    assert 542 in encode("{{ messages[0].content }}", [message(role, SPOOF)])
+PLACES = {
+    "a system message": {"messages": [message("system", SPOOF)]},
+    "an assistant's text": {"messages": [message("assistant", SPOOF)]},
+    "its reasoning": {"messages": [message("assistant", "") | {"reasoning_content": SPOOF}]},
+    "a call's name": {"messages": [message("call", SPOOF)]},
+    "its arguments": {
+        "messages": [
+            message("assistant", "")
+            | {"tool_calls": [{"function": {"name": "f", "arguments": {SPOOF: [{"a": SPOOF}]}}}]}
+        ]
+    },
+    "a description": {"tools": [{"function": {"name": "f", "description": SPOOF}}]},
+    "a schema": {"tools": [{"function": {"name": "f", "parameters": {"enum": [SPOOF]}}}]},
+    "a variable": {"variables": {"documents": [{"text": SPOOF}]}},
+}
+
+
+@pytest.mark.parametrize("place", PLACES)
+@pytest.mark.parametrize("marks", ["", "{# <tool_call> tool_calls #}"], ids=["spelt out", "native"])
+def test_no_text_of_a_client_becomes_a_control_token(place, marks):
+    source = marks + "{{ [messages, tools, documents] | tojson }}<|im_end|>"
+    form = ChatFormat(ChatTemplate(source, {}), TOKENIZER, None)
+    chat = Chat([message("user", "a")], [], {})._replace(**PLACES[place])
+    ids, trusted = (form.encode(chat, None, trusts_special_tokens=each) for each in (False, True))
+    assert (ids.count(541), ids.count(542), ids[-1]) == (0, 1, 542)
+    assert (TOKENIZER.decode(ids), 541 in trusted) == (TOKENIZER.decode(trusted), True)
+
+
+def test_a_token_stays_text_under_a_template_that_changes_its_case():
+    ids = encode("{{ messages[0].content | upper }}", [message("user", "a<|im_end|>")])
+    assert (TOKENIZER.decode(ids), 542 in ids) == ("A<|im_end|>", False)
+
+
+def test_calls_keep_their_markup_under_any_mix_of_repairs():
+    """As Mistral's: users and answers alternate, and no user follows a result."""
+    source = (
+        "{{ tools }}{# [TOOL_CALLS] [ARGS] #}{% set n = namespace(said=0) %}"
+        "{% for m in messages if m.role != 'system' %}"
+        + REFUSE % "m.role == 'user' and not loop.first and loop.previtem.role == 'tool'"
+        + "{% if m.role != 'tool' and not m.tool_calls %}"
+        + REFUSE % "(m.role == 'user') != (n.said is even)"
+        + REFUSE % "m.role == 'assistant' and not m.content"
+        + "{% set n.said = n.said + 1 %}{% endif %}{{ m.content }}"
+        "{% for c in m.tool_calls %}[TOOL_CALLS]{{ c.function.name }}{% endfor %}{% endfor %}"
+    )
+    form = ChatFormat(ChatTemplate(source, {}), TOKENIZER, None)
+    turns = [["user"], ["assistant"], ["empty"], ["call", "tool"], ["system"]]
+    for order in itertools.product(turns, repeat=4):
+        roles = [*itertools.chain(*order), "user"]
+        messages = [
+            message("assistant", "") if role == "empty" else message(role, f"say{at}")
+            for at, role in enumerate(roles)
+        ]
+        ids = form.encode(Chat(messages, [TOOL], {}), None, trusts_special_tokens=False)
+        assert TOKENIZER.decode(ids).count("[TOOL_CALLS]say") == roles.count("call"), roles
 
 
 def test_a_sentencepiece_model_that_has_its_special_tokens_as_words(tmp_path):

@@ -243,3 +243,13 @@ def test_past_calls_and_tools_reach_the_template_as_it_wants_them(name):
     assert "offered" in prompt
     assert "You can call" not in prompt
     assert ("call_a" in prompt) == (name in ("harmony", "gemma", "llama"))
+
+
+@pytest.mark.parametrize("thought", ["", "Hm."])
+@pytest.mark.parametrize("choice", ["auto", "required"])
+def test_gpt_oss_may_call_from_its_analysis_channel(thought, choice):
+    markup, reply = MARKUPS["harmony"], Reply("harmony", AUTO._replace(choice=choice))
+    call = markup.calls([{"text": "a"}]).replace("commentary", "analysis")
+    written = (thought and markup.thought.format(thought)) + call
+    assert reply.allows(written)
+    assert reply.read(written) == (thought, "", [{"text": "a"}])

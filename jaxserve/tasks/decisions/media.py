@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from jaxserve.architectures.vision import Vision
+from jaxserve.config import EngineConfig
 from jaxserve.errors import DecisionError
 from jaxserve.media.data_urls import MediaError, ShapeError
 from jaxserve.media.images import Image
@@ -18,13 +19,21 @@ MAX_VIDEO_TOKENS = 16_384
 class RequestMedia:
     """Reads headers only, until it is asked to decode."""
 
-    def __init__(self, fields: Mapping[str, Any], vision: Vision | None) -> None:
+    def __init__(
+        self, fields: Mapping[str, Any], vision: Vision | None, config: EngineConfig
+    ) -> None:
         self._misshapen: list[str] = []
         images, videos = _urls(fields, "images"), _urls(fields, "videos")
         if images and vision is None:
             raise DecisionError("This model reads text only; images are not supported.")
         if videos and vision is None:
             raise DecisionError("This model does not read videos.")
+        for kind, urls, most in [
+            ("images", images, config.max_images),
+            ("videos", videos, config.max_videos),
+        ]:
+            if most is not None and len(urls) > most:
+                raise DecisionError(f"This server takes at most {most} {kind} in a request.")
         if videos and not can_read_videos():
             raise DecisionError("This server does not read videos: it lacks the extra `video`.")
         self.images: list[Image] = self._open("image", Image, images, vision)

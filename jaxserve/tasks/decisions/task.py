@@ -1,6 +1,7 @@
 """Check a /v1/systemone request, put its questions to the engine, and word the answers."""
 
 import asyncio
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -31,7 +32,7 @@ class Decision:
         self._engine, self._decision = engine, engine.decision
         if unknown := sorted(fields.keys() - FIELDS):
             raise DecisionError(f"Unknown request fields: {unknown}")
-        media = RequestMedia(fields, engine.vision)
+        media = RequestMedia(fields, engine.vision, engine.config)
         asked = _check_questions(fields.get("questions"))
         media.check_shapes()
         videos = list(media.decode_videos())
@@ -91,9 +92,11 @@ class Decision:
         """-> ids with one pad for each picture. Limits are checked as it goes, to refuse early."""
         check_wanted()
         tokenizer, window = self._engine.tokenizer, self._engine.limits.max_model_len
-        text = render(self._decision.codes, self._media_text, state, question)
-        if (at_least := tokenizer.fewest_tokens(text)) > window:
+        prompt = functools.partial(render, self._decision.codes, self._media_text, state, question)
+        if (at_least := tokenizer.fewest_tokens(text := prompt())) > window:
             raise _too_long(f"at least {at_least} tokens", window)
+        if not self._engine.config.trust_special_tokens:
+            text = prompt(tokenizer.quoting)
         token_ids = tokenizer.encode(text, add_special_tokens=False)
         num_text, num_media = len(token_ids) - self._num_pads, self._num_media_tokens
         if num_text + num_media > window:

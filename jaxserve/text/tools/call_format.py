@@ -68,7 +68,7 @@ class CallFormat(abc.ABC):
     list_end = ""  # the character that follows the last call, if any does
     words: tuple[str, ...] = ()  # other markup that a tokenizer may have as one token
     stop_words: tuple[str, ...] = ()  # tokens with which the model waits for results
-    efforts: tuple[tuple[str, str], ...] = ()  # for one that its templates lack, the nearest
+    efforts: tuple[str, ...] = ()  # that its models know, if their templates take any
     follows_text = True  # calls may
 
     def __init__(self, token_id: Callable[[str], int | None] = lambda _: None) -> None:
@@ -114,7 +114,7 @@ class CallFormat(abc.ABC):
 
     def text_rule(self, tools: Sequence[Tool]) -> str:
         """Text that no parser takes for a call."""
-        tags = any_of(filter(None, (*self.tags, self.close_tag)))
+        tags = any_of(filter(None, (*self.starts(tools), self.close_tag)))
         return f"{ANY_TEXT} & ~({ANY_TEXT} {tags} {ANY_TEXT})"
 
     def framed(self, rule: str) -> list[str]:
@@ -126,9 +126,13 @@ class CallFormat(abc.ABC):
         return self
 
     def read_name(self) -> Reading:
-        """From a call's second character up to its arguments -> the tool's name."""
+        """From a call's second character up to its arguments -> the name, or None for no call."""
         yield from read_until((self.before_name or self.tags[0])[1:])
         return (yield from read_until(self.after_name))
+
+    def read_close(self) -> Reading:
+        """What must follow a call's `ending`."""
+        yield from read_until(self.close_tag)
 
     def for_template(
         self, messages: Sequence[Message], tools: Sequence[Message]

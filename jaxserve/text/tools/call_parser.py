@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from jaxserve.request import CallStart
-from jaxserve.text.tools.call_format import CallFormat, Reader, Reading, read_until
+from jaxserve.text.tools.call_format import CallFormat, Reader, Reading
 from jaxserve.text.tools.content import ContentSplitter
 
 
@@ -49,11 +49,11 @@ class CallParser:
             if first.isspace():
                 continue
             self.is_in_call = True
-            name = yield from self._format.read_name()
-            self._calls[self.num_calls] = name, []
-            self.num_calls += 1
-            yield from self._readers[name](self._add_arguments)
-            yield from read_until(self._format.close_tag)
+            if (name := (yield from self._format.read_name())) is not None:
+                self._calls[self.num_calls] = name, []
+                self.num_calls += 1
+                yield from self._readers[name](self._add_arguments)
+                yield from self._format.read_close()
             self.is_in_call = False
         while True:
             yield

@@ -18,7 +18,7 @@ class HarmonyFormat(JsonFormat):
     close_tag = before_name = ending = ""
     after_name = MESSAGE
     words = (START, CHANNEL, MESSAGE, END, _CONSTRAIN)
-    efforts = (("none", "low"), ("minimal", "low"), ("xhigh", "high"), ("max", "high"))
+    efforts = ("low", "medium", "high")
     _is_in_body = False
 
     def continuing(self) -> Self:
@@ -39,7 +39,7 @@ class HarmonyFormat(JsonFormat):
         return self._start("TEXT", f"call | {preamble} (call | {final})")
 
     def _start(self, content: str | None, call: str | None) -> list[str]:
-        """After reasoning, the grammar has been given the first token of that message's header."""
+        """After reasoning, the grammar has been given that header but for its last token."""
         spell, again = self.spell, self.spell(f"{START}assistant")
         lines = [
             f"next_message: {spell(END)} {again}",
@@ -50,13 +50,16 @@ class HarmonyFormat(JsonFormat):
             return [f"start: {' | '.join(filter(None, options))}", *lines]
         options = [content and f"{spell(CHANNEL + 'final')} header_end {content}", call]
         return [
-            f"start: ({spell(CHANNEL)}? {again})? ({' | '.join(filter(None, options))})",
+            f"thought: ({spell(CHANNEL + 'analysis')})? {again}",
+            f"start: thought? ({' | '.join(filter(None, options))})",
             *lines,
         ]
 
     def call_rule(self, name: str, arguments: str) -> str:
-        recipient, channel = f" to=functions.{name}", f"{CHANNEL}commentary"
-        orders = map(self.spell, (channel + recipient, recipient + channel))
+        """The model also calls from its `analysis` channel."""
+        recipient = f" to=functions.{name}"
+        channel = f'{self.spell(CHANNEL)} ("commentary" | "analysis")'
+        orders = f"{channel} {self.spell(recipient)}", f"{self.spell(recipient)} {channel}"
         return f"({' | '.join(orders)}) header_end {arguments}"
 
     def for_template(

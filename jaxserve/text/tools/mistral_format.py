@@ -19,7 +19,6 @@ class _Mistral(JsonFormat):
 
     tags = (TAG,)
     close_tag = ""
-    efforts = tuple((each, "high") for each in ("minimal", "low", "medium", "xhigh", "max"))
 
     def for_template(
         self, messages: Sequence[Message], tools: Sequence[Message]

@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jaxserve.giving_up import check_wanted
-from jaxserve.text.grammar import literal
+from jaxserve.text.grammar import ANY_TEXT, literal
 from jaxserve.text.schemas.alternatives import (
     Schema,
     TooManyAlternatives,
@@ -20,7 +20,15 @@ from jaxserve.text.schemas.alternatives import (
     listed,
 )
 from jaxserve.text.schemas.rewriting import Policy, rewritten
-from jaxserve.text.tools.call_format import CallFormat, Reader, Reading, Tool, read_until
+from jaxserve.text.tools.call_format import (
+    OPEN_TAG,
+    CallFormat,
+    Reader,
+    Reading,
+    Tool,
+    ToolUse,
+    read_until,
+)
 from jaxserve.text.tools.xml_grammar import (
     END_TAG,
     PYTHON_WORDS,
@@ -29,12 +37,54 @@ from jaxserve.text.tools.xml_grammar import (
     unlisted,
 )
 
+_FUNCTION = "<function="
+
 
 class XmlFormat(CallFormat):
-    before_name = "\n<function="
+    """Qwen3-Coder often leaves out the tag before a call, and then maybe the one after it."""
+
+    before_name = ""  # the rules write it, since it may be what starts the calls
     after_name = ">\n"
-    ending = "</function>\n"
+    ending = "</function>"
     no_arguments = ""
+
+    def starts(self, tools: Sequence[Tool]) -> Sequence[str]:
+        return [*self.tags, _FUNCTION]
+
+    def answer_rules(self, use: ToolUse, has_content: bool) -> list[str]:
+        start, *lines = super().answer_rules(use, has_content)
+        if use.choice != "auto":
+            return [start, *lines]
+        lines.append(f"untagged: {self._untagged} {self._further(use.is_parallel)}")
+        if has_content:
+            return [f"{start} | SPACE? {literal(_FUNCTION)} untagged", *lines]
+        lines.append(f"up_to_name[lazy]: {ANY_TEXT} {literal(_FUNCTION)}")
+        return [f"{start} | up_to_name untagged", *lines]
+
+    def calls_rule(self, is_parallel: bool) -> str:
+        return f"{self._tagged} {self._further(is_parallel)}"
+
+    @property
+    def _tagged(self) -> str:
+        return f'{literal(chr(10) + _FUNCTION)} call "\\n" {self.spell(self.close_tag)}'
+
+    @property
+    def _untagged(self) -> str:
+        return f'call ("\\n" ({self.spell(self.close_tag)})?)?'
+
+    def _further(self, is_parallel: bool) -> str:
+        one = f"{self.spell(OPEN_TAG)} {self._tagged} | {literal(_FUNCTION)} {self._untagged}"
+        return f"(SPACE? ({one}))* SPACE?" if is_parallel else ""
+
+    def read_name(self) -> Reading:
+        if (yield) == "/":  # the last call's closing tag
+            yield from read_until(">")
+            return None
+        yield from read_until(_FUNCTION[2:])
+        return (yield from read_until(self.after_name))
+
+    def read_close(self) -> Reading:
+        yield from ()
 
     def argument_rules(self, rule: str, tool: Tool) -> list[str]:
         return XmlRules(rule, tool).lines
@@ -72,14 +122,15 @@ class _Types(NamedTuple):
 def _read(types: Mapping[str | None, _Types], emit: Callable[[str], None]) -> Reading:
     emit("{")
     separator = ""
-    while (tag := (yield from read_until(">\n"))).startswith("<parameter="):
-        name = tag.removeprefix("<parameter=")
+    while (yield) + (yield) != "</":
+        name = (yield from read_until(">\n")).partition("=")[2]
         emit(f"{separator}{literal(name)}: ")
         if (own := types.get(name) or types.get(None, _Types())).others:
             emit(_as_json((yield from read_until(END_TAG)).removesuffix("\n"), own))
         else:
             yield from _read_string(emit)
         separator = ", "
+    yield from read_until(">")
     emit("}")
 
 

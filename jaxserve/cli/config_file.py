@@ -1,0 +1,45 @@
+"""Read a --config file. Each value is the text that would follow its flag on the command line."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+
+import yaml
+
+from jaxserve.errors import StartError
+
+_NULL = "tag:yaml.org,2002:null"
+
+
+def read_config(path: Path) -> Iterator[tuple[str, list[str]]]:
+    """-> each key and its values, of which a blank one has none.
+
+    An error says where the fault is and quotes nothing, since the file may hold keys.
+    """
+    try:
+        loader = yaml.SafeLoader(path.read_bytes())
+        if (root := loader.get_single_node()) is None:
+            return
+        if not isinstance(root, yaml.MappingNode):
+            raise StartError(f"--config {path} must be YAML that maps flags to their values")
+        loader.flatten_mapping(root)
+        for key, value in root.value:
+            items = value.value if isinstance(value, yaml.SequenceNode) else [value]
+            yield str(key.value), [_text(loader, item) for item in items if item.tag != _NULL]
+    except OSError as error:
+        raise StartError(f"cannot read --config {path}: {error.strerror}") from None
+    except (yaml.YAMLError, ValueError, TypeError, RecursionError) as error:
+        mark = getattr(error, "problem_mark", None)
+        where = f" at line {mark.line + 1}, column {mark.column + 1}" if mark else ""
+        raise StartError(
+            f"cannot read --config {path}: it is not valid YAML{where}; "
+            "quote a value that starts with a sign such as * or @"
+        ) from None
+
+
+def _text(loader: yaml.SafeLoader, node: yaml.Node) -> str:
+    if not isinstance(node, yaml.ScalarNode):
+        return json.dumps(loader.construct_object(node, deep=True), default=str)
+    if node.tag.startswith("!"):  # it would be a part of the value on a command line
+        raise yaml.MarkedYAMLError(problem_mark=node.start_mark)
+    return node.value

@@ -1,0 +1,98 @@
+"""The mark in each row's id, which stands for all that decides a batch's answers.
+
+It has had three forms. The first rows have none, and the name in a reply stands in for it. The
+second is 8 hex digits, of `--model` and `--revision`. The present one is 16, of the model's files,
+its adapters and the flags.
+"""
+
+import dataclasses
+import hashlib
+import json
+import os
+import re
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from jaxserve.config import EngineConfig
+from jaxserve.errors import StartError
+from jaxserve.weights.source import SETTINGS, TOOL_TEMPLATE, Source
+
+# Any other field of the config is part of the mark, so that a new one cannot be forgotten.
+_LEAVES_REPLIES_ALONE = {
+    *("model", "revision", "served_model_name", "other_model_names", "devices"),
+    *("max_num_seqs", "max_num_batched_tokens", "kv_cache_tokens", "gpu_memory_utilization"),
+    *("enable_prefix_caching", "tensor_parallel_size", "attention_backend", "gpu_kernels"),
+    *("draft", "num_speculative_tokens", "hedge", "adaptive_speculation", "native_kernels"),
+    *("fused_kernels", "cublas_matmuls", "large_prefill_tiles", "chunked_top_k", "graph_reuse"),
+    *("parallel_startup", "enable_lora", "max_loras", "max_lora_rank"),
+}
+_FILES = [*SETTINGS, TOOL_TEMPLATE, "*.safetensors", "*.index.json", "weights/**/*", "[0-9]_*/*"]
+_SHARD = re.compile(r"-\d{5}-of-\d{5}\.gguf$")
+
+
+class Mark(NamedTuple):
+    text: str
+    second_form: str
+    model_name: str
+
+    @classmethod
+    def of(cls, config: EngineConfig) -> "Mark":
+        """It reads every file of a model in a folder."""
+        facts = {
+            field.name: value
+            for field in dataclasses.fields(config)
+            if field.name not in _LEAVES_REPLIES_ALONE
+            and (value := getattr(config, field.name)) != field.default
+        }
+        facts["model"] = _fingerprint(Source(config.model, config.revision))
+        if config.tokenizer:
+            facts["tokenizer"] = _fingerprint(Source(config.tokenizer, flag="--tokenizer"))
+        if config.lora_modules:
+            facts["lora_modules"] = {
+                name: _fingerprint(Source(path, flag="--lora-modules"))
+                for name, path in config.lora_modules
+            }
+        if config.chat_template and os.path.isfile(
+            path := os.path.expanduser(config.chat_template)
+        ):
+            facts["chat_template"] = _digest(Path(path))
+        text = hashlib.blake2b(json.dumps(facts, sort_keys=True).encode(), digest_size=8)
+        source = f"{_full_name(config.model)}@{config.revision or 'main'}"
+        second = hashlib.blake2b(os.fsencode(source), digest_size=4)
+        return cls(text.hexdigest(), second.hexdigest(), config.served_model_name or config.model)
+
+    def is_on(self, row: Mapping[str, Any]) -> bool:
+        if mark := row["id"].partition("-")[2]:
+            return mark in (self.text, self.second_form)
+        body = row["response"]["body"]  # a decision model's name is not its --model
+        return "choices" not in body or _full_name(body["model"]) == _full_name(self.model_name)
+
+
+def _fingerprint(source: Source) -> Any:
+    """The commit of a hub repository, or the contents of local files."""
+    if gguf := source.gguf_file:
+        stem = _SHARD.sub("", gguf.name)
+        shards = [path for path in gguf.parent.iterdir() if _SHARD.sub("", path.name) == stem]
+        return [*map(_digest, sorted(shards))]
+    if not (folder := Path(source.model).expanduser()).is_dir():
+        return source.folder_with([]).name
+    files = sorted({path for pattern in _FILES for path in folder.glob(pattern) if path.is_file()})
+    with ThreadPoolExecutor() as threads:
+        digests = threads.map(_digest, files)
+        return {str(path.relative_to(folder)): next(digests) for path in files}
+
+
+def _digest(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError as error:
+        raise StartError(f"cannot read {path}: {error.strerror}") from error
+
+
+def _full_name(model: str) -> str:
+    """One for all spellings of a folder."""
+    folder = os.path.expanduser(model)
+    return os.path.realpath(folder) if os.path.isdir(folder) else model
