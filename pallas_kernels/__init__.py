@@ -38,13 +38,15 @@ __all__ = [
 def paged_attention(
     queries: Array, pool: Array, rows: PagedRows, *, backend: str = "auto", **options: Any
 ) -> Array:
-    """`paged_attention_xla` as a GPU kernel. These options change only speed and rounding:
+    """`paged_attention_xla` as a GPU kernel. No option changes more than rounding:
 
     - `block_keys`, a power of two from 16, is how many keys are read at once.
     - `prefill_tile` holds lines, keys, warps and stages for long rows. The default fits every card.
     - `fused_merge=False` leaves the merge of a context's splits to XLA.
     - `split_keys`, a power of two from 128, cuts every context at its multiples. By default the
       size of a split follows the step's load, and so a row's rounding depends on its neighbours.
+      Room is kept for every split that the table's width allows, so memory grows with the step's
+      tokens times that width over `split_keys`: 1.7 GiB for 2,048 x 40,960 / 2,048 in Qwen3-4B.
     """
     return load_kernel("paged_attention", backend)(queries, pool, rows, **options)
 

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 
 BACKENDS = ("triton", "mosaic")  # in order of preference: only Triton's have been timed on a card
-FIRST_MOSAIC_JAX = (0, 11, 2)  # before it, Mosaic GPU has neither `mma` nor `cp.async`
+FIRST_MOSAIC_JAX = (0, 12, 1)  # 0.11.2 has `mma` and `cp.async`, but no layout for narrow heads
 _FOLDERS = {
     "paged_attention": "paged",
     "prefill_tile": "paged",
@@ -26,7 +26,7 @@ _FOLDERS = {
 }
 _NEEDS = {
     "triton": "a jax before 0.12.2, which removed it",
-    "mosaic": "jax 0.11.2 or newer, and so Python 3.12 or newer",
+    "mosaic": "jax 0.12.1 or newer, and so Python 3.12 or newer",
 }
 
 

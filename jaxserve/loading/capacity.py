@@ -153,7 +153,7 @@ def _addressable_pages(
         flag = "--kv-cache-tokens" if config.kv_cache_tokens else "--max-model-len"
         raise StartError(
             "the Triton kernels cannot address an fp8 KV pool of 2 to 4 GiB a layer; "
-            f"lower {flag} to {count * PAGE_TOKENS}, or use --gpu-kernels mosaic"
+            f"lower {flag} to {count * PAGE_TOKENS}, or use --gpu-kernels mosaic on jax 0.12.1"
         )
     if count < num_pages:
         logger.info(

@@ -100,7 +100,7 @@ class Compiler:
             try:
                 return jitted.lower(*args)
             except OperandSizeError as error:
-                remedy = "use --gpu-kernels mosaic, or another --tensor-parallel-size"
+                remedy = "use another --tensor-parallel-size, or --gpu-kernels mosaic on jax 0.12.1"
                 raise StartError(f"{error}; {remedy}") from error
 
     def queue(self, work: Callable[[], None], lowered: Lowered) -> None:

@@ -93,12 +93,27 @@ def test_a_part_that_dies_or_overruns_fails_and_the_next_still_runs(capsys):
         }.get(part, 'print(\'[{"ran": true}, ""]\')')
         return subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE, text=True)
 
-    with mock.patch.multiple(check, start_module=start, PART_SECONDS=2):
+    with mock.patch.multiple(check, start_module=start, RUN_SECONDS=2):
         flags = "--parts", "decode,pool,allocators", "--gpu-kernels", installed_backends()[0]
         rows = check_rows(capsys, *flags, status=1)
     died, late = (row["error"] for row in rows if "error" in row)
     assert ("status -6" in died, "within 2 s" in late) == (True, True)
     assert [row["allocator"] for row in rows if "ran" in row] == ["default", "vmm"]
+
+
+def test_a_fault_that_stops_both_backends_kernels_is_followed_by_each_alone():
+    def run(asked, allocator=None):
+        facts = {"platform": "gpu", "bytes_a_second": 1, "flops_a_second": 1}
+        dies = asked.part == "kernels" and "b" in asked.backends
+        yield facts | {"backend": "+".join(asked.backends), "failed": dies}, ""
+
+    with mock.patch.object(check, "_in_a_process", run):
+        rows = [row for row, _ in check.results(["kernels"], ["a", "b"], {}) if "backend" in row]
+    assert [(row["backend"], row["failed"]) for row in rows[1:]] == [
+        ("a+b", True),
+        ("a", False),
+        ("b", True),
+    ]
 
 
 def test_unknown_parts_are_named(capsys):
@@ -132,6 +147,7 @@ def test_replies_agree_with_the_reference_engine(part):
         rows = [row for row, _ in agreement.results(part, "auto", Roofline(1e9, 1e9))]
     assert [row["failed"] for row in rows if row["case"] == "greedy"] == [False] * 3
     assert any(row.get("cached_tokens") for row in rows)
+    assert any(row.get("kept") for row in rows) == (part == "drafter")
     assert not any(row.get("failed") for row in rows)
 
 

@@ -33,7 +33,7 @@ def test_auto_takes_triton_where_jax_has_it(installed, wanted, chosen):
     ("installed", "wanted", "remedy"),
     [
         ("mosaic", "triton", "choose mosaic, or install a jax before 0.12.2"),
-        ("triton", "mosaic", "choose triton, or install jax 0.11.2 or newer"),
+        ("triton", "mosaic", "choose triton, or install jax 0.12.1 or newer"),
     ],
 )
 def test_a_backend_that_jax_lacks_stops_the_start(tmp_path, capsys, installed, wanted, remedy):

@@ -83,6 +83,9 @@ def dense(queries, pool, rows, first_seen=None, sinks=None):
 
 
 def check(attend, queries, pool, rows, **extras):
+    options = getattr(attend, "keywords", {})
+    if options.get("backend") == "mosaic" and not options["interpret"] and pool.dtype == "float32":
+        queries, pool = queries.astype("bfloat16"), pool.astype("bfloat16")  # or XLA would run
     out = attend(queries, pool, rows, **extras)
     assert out.dtype == queries.dtype
     error = np.abs(np.asarray(out).astype(float) - dense(queries, pool, rows, **extras)).max()

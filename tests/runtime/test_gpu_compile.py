@@ -289,7 +289,6 @@ def test_a_hybrid_prefill_has_no_loop_and_few_kernels(tmp_path):
     assert_one_graph_in_place(built, loaded.runner.state)
     text = built.executable.as_text()
     assert " while(" not in text
-    print(built.num_kernels)
     assert (built.num_calls("delta_spans"), built.num_kernels < 100) == (1, True)
     for dims in (cache.states.shape, cache.windows.shape):
         assert not re.search(rf"\[{','.join(map(str, dims))}\]\S* (copy|transpose)\(", text)

@@ -31,7 +31,7 @@ from jaxserve.tasks.generation import Generator, collect
 
 # Of a reply's logprobs, on average. bfloat16 gives hundredths, and a wrong model about 1.
 MAX_ERROR = {"bfloat16": 0.2, "float32": 1e-3}
-MIN_SAME_DRAWS = 0.5  # rounding changes a few draws in a hundred, and a wrong cutoff nearly all
+MIN_SAME_DRAWS = 0.7  # rounding changes a few draws in a hundred, and a wrong cutoff nearly all
 # Offsets pass 2**31 in both. Triton cannot address 2 to 4 GiB of bytes, and the engine avoids that.
 POOL_GIB = {"mosaic": 2.5, "triton": 4.25}
 SAMPLERS: list[dict[str, Any]] = [{"top_k": 20, "top_p": 0.9}, {"top_p": 0.3}]
@@ -47,34 +47,38 @@ def results(part: str, backend: str, roofline: Roofline) -> Iterator[Result]:
     lengths, num_out, num_seeds = ([3000, 200, 7], 48, 16) if on_gpu() else ([18, 3], 4, 2)
     rng = np.random.default_rng(0)
     prompts = [rng.integers(shape["vocab_size"], size=length).tolist() for length in lengths]
-    prompts.append(prompts[0][: -lengths[0] // 30] + prompts[-1][:2])
+    prompts.append(prompts[0] + prompts[-1][:2])
     greedy = SamplingParams(temperature=0, max_tokens=num_out, ignore_eos=True, logprobs=0)
+    jobs = [(prompt, greedy) for prompt in prompts]
+    if part == "drafter":  # dummy models never agree, unless they have few tokens to choose from
+        few = dataclasses.replace(greedy, temperature=4, logit_bias=dict.fromkeys(range(3), 100.0))
+        jobs[1:1] = [(prompts[-2], dataclasses.replace(few, seed=seed)) for seed in range(2)]
     draws = [
-        (prompts[-2], SamplingParams(seed=seed, max_tokens=2, ignore_eos=True, **sampler))
-        for sampler in (SAMPLERS if part in ("decode", "drafter") else [])
-        for seed in range(num_seeds)
+        [(prompts[-2], SamplingParams(seed=seed, max_tokens=2, **own)) for seed in range(num_seeds)]
+        for own in (SAMPLERS if part in ("decode", "drafter") else [])
     ]
     with tempfile.TemporaryDirectory() as folder:
         plain, tried = _configs(part, backend, shape, Path(folder))
-        with _engine(tried) as core:
-            replies = _generate(core, [(prompt, greedy) for prompt in prompts[:-1]])
-            replies += _generate(core, [(prompts[-1], greedy)])
-            drawn = _generate(core, draws)
+        with _engine(tried) as (core, client):
+            replies = _generate(client, jobs[:-1]) + _generate(client, jobs[-1:])
+            drawn = [_generate(client, own) for own in draws]
             if part == "hybrid":
-                yield _time_prefill(core, roofline)
-        with _engine(plain) as core:
+                yield _time_prefill(core, client, roofline)
+            if part == "drafter":
+                yield _kept_drafts(client)
+        with _engine(plain) as (core, client):
             scoring = SamplingParams(max_tokens=0, prompt_logprobs=1)
-            texts = [
-                [*prompt, *each.token_ids] for prompt, each in zip(prompts, replies, strict=True)
-            ]
-            scored = _generate(core, [(text, scoring) for text in texts])
-            limit, wanted = MAX_ERROR[core.engine.runner.ops.dtype.name], _generate(core, draws)
+            texts = [[*each.request.prompt_ids, *each.token_ids] for each in replies]
+            scored = _generate(client, [(text, scoring) for text in texts])
+            wanted = [_generate(client, own) for own in draws]
+            limit = MAX_ERROR[core.engine.runner.ops.dtype.name]
     for reply, reference in zip(replies, scored, strict=True):
-        yield _compare(reply, reference, limit)
-    if draws:
-        same = np.mean([a.token_ids == b.token_ids for a, b in zip(drawn, wanted, strict=True)])
+        yield _compare(reply, reference, limit, must_be_cached=reply is replies[-1])
+    for sampler, ours, theirs in zip(SAMPLERS, drawn, wanted, strict=False):
+        same = np.mean([a.token_ids == b.token_ids for a, b in zip(ours, theirs, strict=True)])
         row = {"case": "sampled", "same_draws": float(same), "failed": bool(same < MIN_SAME_DRAWS)}
-        yield row, f"{len(draws)} seeded requests with top_k or top_p: {same:.0%} are the same"
+        text = f"{len(ours)} seeded requests with {' and '.join(sampler)}: {same:.0%} are the same"
+        yield row | sampler, text
 
 
 def _configs(
@@ -109,52 +113,63 @@ def _configs(
 
 
 @contextlib.contextmanager
-def _engine(config: EngineConfig) -> Iterator[Core]:
+def _engine(config: EngineConfig) -> Iterator[tuple[Core, GenerationClient]]:
+    """Its arrays are freed at the end, since a small card has no room for two engines."""
     with contextlib.closing(Core(config)) as core:
-        yield core
+        yield core, GenerationClient(core, core.card.text)
+    core.engine.release()
     gc.collect()
 
 
-def _generate(core: Core, jobs: Sequence[Job]) -> list[Update]:
-    generator = Generator(GenerationClient(core, core.card.text))
+def _generate(client: GenerationClient, jobs: Sequence[Job]) -> list[Update]:
+    generator = Generator(client)
     requests = [
         dataclasses.replace(generator.prepare([prompt], params)[0], index=index)
         for index, (prompt, params) in enumerate(jobs)
     ]
-    return asyncio.run(collect(generator.batches(requests))) if jobs else []
+    return asyncio.run(collect(generator.batches(requests)))
 
 
-def _compare(reply: Update, reference: Update, limit: float) -> Result:
+def _kept_drafts(client: GenerationClient) -> Result:
+    samples = [sample for family in client.metrics.registry.collect() for sample in family.samples]
+    kept, wins = (
+        int(sum(each.value for each in samples if each.name.endswith(f"{name}_total")))
+        for name in ("num_accepted_tokens", "hedge_wins")
+    )
+    row = {"case": "drafts", "kept": kept, "hedge_wins": wins, "failed": not kept}
+    return row, f"{kept} drafted tokens were kept, and a hedge won {wins} rounds"
+
+
+def _compare(reply: Update, reference: Update, limit: float, *, must_be_cached: bool) -> Result:
     """A greedy token must have the same logprob in both, and be the reference's best or near it."""
     scores = [*reference.prompt_scores][-len(reply.token_ids) :]
     logprobs = np.array([score.logprob for score in scores])
     error = float(np.abs(logprobs - reply.scores.logprobs).mean())
-    shortfall = float(np.mean([score.top[0][1] for score in scores] - logprobs))
+    is_greedy = not reply.request.params.temperature
+    shortfall = is_greedy * float(np.mean([score.top[0][1] for score in scores] - logprobs))
     num_same = sum(score.rank == 1 for score in scores)
     num_prompt, num_cached = len(reply.request.prompt_ids), reply.num_cached_tokens
     row = {
-        "case": "greedy",
+        "case": "greedy" if is_greedy else "drafted",
         "prompt_tokens": num_prompt,
         "cached_tokens": num_cached,
         "same_tokens": num_same / len(scores),
         "logprob_error": error,
-        "failed": not max(error, shortfall) <= limit,
+        "failed": not max(error, shortfall) <= limit or (must_be_cached and not num_cached),
     }
     text = f"{len(scores)} tokens after {num_prompt} ({num_cached} cached): {num_same} are the "
     return row, f"{text}reference's best, and logprobs differ by {error:.0e}"
 
 
-def _time_prefill(core: Core, roofline: Roofline) -> Result:
+def _time_prefill(core: Core, client: GenerationClient, roofline: Roofline) -> Result:
     assert isinstance(core.engine, Engine)
     length, times = core.card.limits.max_num_batched_tokens, []
     for seed in range(1, 4):
         prompt = np.random.default_rng(seed).integers(core.card.arch.vocab_size, size=length)
         started = time.perf_counter()
-        _generate(core, [(prompt.tolist(), SamplingParams(temperature=0, max_tokens=1))])
+        _generate(client, [(prompt.tolist(), SamplingParams(temperature=0, max_tokens=1))])
         times.append(time.perf_counter() - started)
-    tables = (
-        2 * core.card.arch.vocab_size * core.card.arch.hidden_size
-    )  # no prompt token meets them
+    tables = 2 * core.card.arch.vocab_size * core.card.arch.hidden_size  # which a prefill skips
     ideal = ideal_step_seconds(roofline, core.engine, length, 0, idle_weights=tables)
     row = {"case": "prefill", "ms": 1e3 * min(times), "roofline_share": ideal / min(times)}
     text = "a prefill of {length} takes {ms:.1f} ms, at {roofline_share:.0%} of the roofline"

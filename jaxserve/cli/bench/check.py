@@ -26,7 +26,7 @@ PARTS = {
     "fp8": "one stream with fp8 weights",
     "int4": "one stream with int4 weights",
 }
-PART_SECONDS = 180
+RUN_SECONDS = 180
 ALLOCATOR_VARIABLE = "XLA_PYTHON_CLIENT_ALLOCATOR"
 Result = tuple[dict[str, Any], str]  # a JSON line, which a heading leaves empty, and the text
 
@@ -51,7 +51,7 @@ def results(
     parts: Sequence[str], backends: Sequence[str], sizes: dict[str, Any]
 ) -> Iterator[Result]:
     machine: dict[str, Any] = {}
-    for machine, text in _in_a_process(Run("machine", backends, sizes), PART_SECONDS):
+    for machine, text in _in_a_process(Run("machine", backends, sizes)):
         yield {"part": "machine"} | machine, text
     if machine["failed"]:
         return
@@ -59,11 +59,14 @@ def results(
     for part in parts:
         started, num_failed = time.monotonic(), 0
         yield {}, f"\n{part}: {PARTS[part]}"
-        for chosen, allocator in _runs(part, backends, on_gpu=machine["platform"] == "gpu"):
-            seconds = started + PART_SECONDS - time.monotonic()
-            for row, text in _in_a_process(Run(part, chosen, sizes, roofline), seconds, allocator):
+        runs = _runs(part, backends, on_gpu=machine["platform"] == "gpu")
+        while runs:
+            chosen, allocator = runs.pop(0)
+            for row, text in _in_a_process(Run(part, chosen, sizes, roofline), allocator):
                 num_failed += row.get("failed", False)
                 yield row and {"part": part} | row, text + "  FAILED" * row.get("failed", False)
+                if row.get("backend") == "+".join(chosen) and chosen[1:] and not runs:
+                    runs = [([each], None) for each in chosen]  # one's fault has stopped both
         failed += [part] * bool(num_failed)
         seconds = time.monotonic() - started
         yield (
@@ -82,7 +85,7 @@ def _runs(part: str, backends: Sequence[str], *, on_gpu: bool) -> list[tuple[Seq
     return [([backend], None) for backend in backends]
 
 
-def _in_a_process(run: Run, seconds: float, allocator: str | None = None) -> Iterator[Result]:
+def _in_a_process(run: Run, allocator: str | None = None) -> Iterator[Result]:
     """A process that fails or runs out of time gives one last result, which says so."""
     allocator = allocator or os.environ.get(ALLOCATOR_VARIABLE, "default")
     options: dict[str, Any] = {"stdout": subprocess.PIPE, "text": True}
@@ -93,7 +96,8 @@ def _in_a_process(run: Run, seconds: float, allocator: str | None = None) -> Ite
         **options,
     ) as process:
         assert process.stdout
-        ends_at, deadline = time.monotonic() + seconds, threading.Timer(seconds, process.kill)
+        ends_at = time.monotonic() + RUN_SECONDS
+        deadline = threading.Timer(RUN_SECONDS, process.kill)
         deadline.start()
         try:
             for line in process.stdout:
@@ -106,6 +110,6 @@ def _in_a_process(run: Run, seconds: float, allocator: str | None = None) -> Ite
     if status:
         error = f"its process ended with status {status}; the cause is on standard error"
         if is_late:
-            error = f"it did not end within {PART_SECONDS} s; a second run reuses what it compiled"
+            error = f"it did not end within {RUN_SECONDS} s; a second run reuses what it compiled"
         row = {"backend": "+".join(run.backends), "allocator": allocator}
         yield row | {"error": error, "failed": True}, f"{row['backend']}: {error}"

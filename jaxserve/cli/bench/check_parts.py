@@ -26,6 +26,7 @@ from jaxserve.runtime.warmup import enable_compile_cache
 CLIENTS = {"speed": (1, 8, 64, 256), "allocators": (1, 64)}
 # One stream reached 29% of an H100's roofline before any of the present fast paths.
 MIN_ROOFLINE_SHARE = 0.15
+MIN_PREFILL_SHARE = 0.05  # of a few hybrid layers, whose recurrence gains nothing from tensor cores
 
 
 def results(run: Run) -> Iterator[Result]:
@@ -53,9 +54,10 @@ def results(run: Run) -> Iterator[Result]:
         rows = agreement.results(run.part, backend, roofline)
     for row, text in rows:
         is_timed_alone = "roofline_share" in row and row.get("clients", 1) == 1
-        if on_gpu() and is_timed_alone and row["roofline_share"] < MIN_ROOFLINE_SHARE:
+        least = MIN_PREFILL_SHARE if run.part == "hybrid" else MIN_ROOFLINE_SHARE
+        if on_gpu() and is_timed_alone and row["roofline_share"] < least:
             row["failed"] = True
-            text += f"  under {MIN_ROOFLINE_SHARE:.0%} of the roofline"
+            text += f"  under {least:.0%} of the roofline"
         yield ({"backend": backend} | row, f"{backend:8}{text}") if row else ({}, f"{'':8}{text}")
 
 
@@ -88,12 +90,14 @@ def main() -> int:
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
     choose_devices(EngineConfig())  # so that JAX takes an engine's share of the card
     enable_compile_cache()
+    run = Run(*json.loads(sys.argv[1]))
     try:
-        for result in results(Run(*json.loads(sys.argv[1]))):
+        for result in results(run):
             print(json.dumps(result), file=parent, flush=True)
     except (StartError, jax.errors.JaxRuntimeError) as error:
         cause = f"{' '.join(str(error).split()):.500}"
-        print(json.dumps([{"error": cause, "failed": True}, cause]), file=parent, flush=True)
+        row = {"backend": "+".join(run.backends), "error": cause, "failed": True}
+        print(json.dumps([row, f"{row['backend']}: {cause}"]), file=parent, flush=True)
     return 0
 
 

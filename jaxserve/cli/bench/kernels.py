@@ -230,7 +230,7 @@ def _delta(sweep: Sweep, is_prompt: bool) -> Case:
 
     def advance(step: Any, states: list[jax.Array]) -> Any:
         out, states[0] = step(tokens, states[0], rows)
-        return out
+        return out, states[0]
 
     steps: dict[str, Any] = {"reference": reference}
     for backend in sweep.backends:
