@@ -1,198 +1,206 @@
-// The chat page. Each conversation has a key of its own in localStorage, so tabs can share it.
+// The chat page: what its buttons do. The screen is drawn from the storage, which all tabs share.
 
-import { chatChunks, draftCounts, modelName } from "./api.js";
-import { element, markdown } from "./markdown.js";
+import { chatChunks, draftCounts, isRefusal } from "./api.js";
+import * as chats from "./conversations.js";
+import { byId } from "./dom.js";
+import { keepDraft, setDraft } from "./draft.js";
+import { checkServer, showError, showFailure } from "./notices.js";
+import { apiKey, loadSettings, requestFields, settingsProblem } from "./settings.js";
+import { flush, newId } from "./storage.js";
+import { scrollToEnd, showTurns } from "./transcript.js";
 
-const SAMPLING = ["temperature", "top_p", "top_k", "max_tokens", "seed"];
-const CHAT = "jaxserve.chat.";
-const byId = (id) => document.getElementById(id);
-const settings = byId("settings").querySelector("form").elements;
-const fresh = () => ({ key: CHAT + Date.now(), messages: [] });
-let chat = recalled(recalled("jaxserve.open")) ?? fresh();
-let running = null; // the AbortController of the reply that is being written
-
-function recalled(key) {
-  try {
-    return JSON.parse(localStorage.getItem(key));
-  } catch {
-    return null;
-  }
-}
-
-function remember(key, value) {
-  try {
-    localStorage.setItem(key, JSON.stringify(value));
-  } catch {
-    showError("This browser has no room to keep that. Delete an old conversation.");
-  }
-}
-
-function save() {
-  if (chat.messages.length) remember(chat.key, chat);
-  remember("jaxserve.open", chat.key);
-}
-
-function showError(text) {
-  Object.assign(byId("error"), { textContent: text, hidden: !text });
-}
-
-// -> the message's node, and a function that brings it up to date.
-function view(message) {
-  const node = element("article", [], { className: message.role });
-  if (message.role === "user") return [node, () => node.replaceChildren(message.content)];
-  const [thought, answer, facts] = [element("div"), element("div"), element("p", [], { className: "facts" })];
-  const fold = element("details", [element("summary", ["Reasoning"]), thought]);
-  node.append(fold, answer, facts);
-  return [node, () => {
-    fold.hidden = !message.reasoning;
-    thought.textContent = message.reasoning;
-    answer.replaceChildren(...markdown(message.content));
-    facts.textContent = message.facts;
-  }];
-}
+const SAVE_SECONDS = 0.25; // the most that a crash of the browser takes from a reply
+const TITLE_CHARACTERS = 40;
+const NO_ROOM = "The model reached the limit of tokens before it answered. Raise Most tokens under Settings, or start a new conversation.";
+let chatId = null;
+let turns = [];
+let running = null; // {reply, controller} while this tab writes a reply
+let metrics = new AbortController();
 
 function showControls() {
-  const keys = [...new Set([chat.key, ...Object.keys(localStorage)])].filter((key) => key.startsWith(CHAT));
-  const title = (key) => (key === chat.key ? chat : recalled(key))?.messages[0]?.content.slice(0, 40) ?? "New conversation";
-  byId("conversations").replaceChildren(...keys.sort().reverse().map((key) => new Option(title(key), key, false, key === chat.key)));
-  for (const id of ["conversations", "new", "delete"]) byId(id).disabled = Boolean(running);
-  byId("send").hidden = Boolean(running);
-  byId("stop").hidden = !running;
-  byId("retry").hidden = Boolean(running) || !chat.messages.length;
+  const titles = [...(turns.length ? [] : [[chatId, "New conversation"]]), ...chats.titles()];
+  const options = titles.map(([id, title]) => new Option(title.slice(0, TITLE_CHARACTERS), id));
+  const list = byId("conversations");
+  if (list.length !== options.length || options.some((option, at) => !option.isEqualNode(list[at]))) list.replaceChildren(...options);
+  list.value = chatId;
+  for (const id of ["conversations", "new", "delete", "send"]) byId(id).disabled = Boolean(running);
+  byId("stop").disabled = !running;
+  byId("retry").disabled = Boolean(running) || !turns.length;
+  byId("status").textContent = running ? "Writing…" : "";
 }
 
-// -> the function that brings the last message up to date.
-function showChat() {
-  const views = chat.messages.map(view);
-  views.forEach(([, update]) => update());
-  byId("messages").replaceChildren(...views.map(([node]) => node));
-  byId("messages").scrollTop = byId("messages").scrollHeight;
+function showMessages() {
+  const newest = (reply) => (reply.id === running?.reply.id ? running.reply : reply);
+  showTurns(chatId, turns.map((turn) => ({ ...turn, replies: turn.replies.map(newest) })), running?.reply.id);
+}
+
+function refresh() {
+  turns = chats.turnsOf(chatId);
+  showMessages();
   showControls();
-  return views.at(-1)?.[1];
 }
 
-function open(other) {
-  chat = other;
-  showError("");
-  save();
-  showChat();
+function open(id) {
+  chatId = id;
+  chats.keepOpenChatId(id);
+  showFailure("");
+  refresh();
+  scrollToEnd();
 }
 
-function requestFields() {
-  const system = settings.system.value.trim() ? [{ role: "system", content: settings.system.value }] : [];
-  const said = chat.messages.filter((message) => message.content).map(({ role, content }) => ({ role, content }));
-  const given = SAMPLING.filter((name) => settings[name].value).map((name) => [name, Number(settings[name].value)]);
-  return { messages: [...system, ...said], ...Object.fromEntries(given) };
+// -> whether its question is still there. A reply must not outlive a conversation that another tab deleted.
+function keepReply(id, reply) {
+  const isWanted = chats.turnsOf(id).some((turn) => turn.question.id === reply.questionId);
+  (isWanted ? chats.keepMessage : chats.removeMessage)(id, reply);
+  return isWanted;
 }
 
-async function readReply(reply, fields, key, redraw) {
-  let first = null; // the time and the count of tokens at the first chunk
-  for await (const { choices, usage } of chatChunks(fields, key, running.signal)) {
-    const count = usage.completion_tokens;
-    first ??= { time: performance.now(), count };
-    reply.reasoning += choices[0]?.delta.reasoning_content ?? "";
-    reply.content += choices[0]?.delta.content ?? "";
-    if (!choices.length) continue;
-    const rate = (1000 * (count - first.count)) / Math.max(performance.now() - first.time, 1);
-    reply.facts = `${count} tokens${rate ? ` · ${rate.toFixed(1)} tokens a second` : ""}`;
-    if (choices[0].finish_reason === "length") reply.facts += " · cut at the limit of tokens";
-    redraw();
-  }
-}
-
-// A refused message goes back to the box, or it would spoil every later request too.
-function takeBack() {
-  const [said] = chat.messages.splice(-2);
-  byId("draft").value = [said.content, byId("draft").value].filter(Boolean).join("\n");
-  if (!chat.messages.length) localStorage.removeItem(chat.key);
-  showChat();
-}
-
-async function answer() {
-  const [fields, key, box] = [requestFields(), settings.key.value.trim(), byId("messages")];
-  const reply = { role: "assistant", content: "", reasoning: "", facts: "" };
-  chat.messages.push(reply);
-  running = new AbortController();
-  showError("");
-  save();
-  byId("status").textContent = "Writing…";
-  byId("draft").focus();
-  const update = showChat();
-  let frame = 0;
-  const redraw = () => {
-    frame ||= requestAnimationFrame(() => {
-      const follows = box.scrollHeight - box.scrollTop - box.clientHeight < 60;
-      frame = 0;
-      update();
-      if (follows) box.scrollTop = box.scrollHeight;
-    });
-  };
-  try {
-    const before = await draftCounts(key);
-    await readReply(reply, fields, key, redraw);
-    const [accepted, drafted] = (await draftCounts(key)).map((total, at) => total - before[at]);
-    if (drafted > 0) reply.facts += ` · ${Math.round((100 * accepted) / drafted)}% of drafts accepted`;
-  } catch (error) {
-    if (running.signal.aborted) reply.facts = [reply.facts, "stopped"].filter(Boolean).join(" · ");
-    else showError(error.message);
-    if (error.isRefusal) takeBack();
-  }
+function finish(state) {
+  if (!running) return;
+  const { reply, controller } = running;
   running = null;
-  byId("status").textContent = "";
-  save();
-  redraw();
-  showControls();
+  controller.abort();
+  keepReply(chatId, Object.assign(reply, { state }));
+  refresh();
 }
 
-async function showModel() {
-  try {
-    byId("model").textContent = await modelName(settings.key.value.trim());
-    showError("");
-  } catch (error) {
-    showError(error.message);
+// -> the state in which the reply ended.
+async function readReply(run, fields, key) {
+  const { reply, controller } = run;
+  let first = null; // the time and the count of tokens at the first chunk
+  let [state, frame, timer] = ["whole", 0, 0];
+  for await (const { choices, usage } of chatChunks(fields, key, controller.signal)) {
+    if (running !== run) break;
+    if (!choices?.length) continue;
+    const [{ delta, finish_reason: reason }, count] = [choices[0], usage?.completion_tokens ?? 0];
+    first ??= { time: performance.now(), count };
+    const rate = (1000 * (count - first.count)) / Math.max(performance.now() - first.time, 1);
+    reply.reasoning += delta?.reasoning_content ?? "";
+    reply.content += delta?.content ?? "";
+    reply.facts = `${count} token${count === 1 ? "" : "s"}${rate ? ` · ${rate.toFixed(1)} tokens a second` : ""}`;
+    if (reason === "length") state = "limit";
+    frame ||= requestAnimationFrame(() => {
+      frame = 0;
+      showMessages();
+    });
+    timer ||= setTimeout(() => {
+      timer = 0;
+      if (running === run && !keepReply(chatId, reply)) finish("stopped");
+    }, 1000 * SAVE_SECONDS);
   }
+  return state;
+}
+
+// Nothing waits for /metrics. The share is added to the finished reply if both counts come.
+async function addDraftShare(id, reply, countsBefore, countDrafts) {
+  const before = await countsBefore;
+  const after = before && (await countDrafts());
+  if (!after || after[1] <= before[1]) return;
+  reply.facts += ` · ${Math.round((100 * (after[0] - before[0])) / (after[1] - before[1]))}% of drafts accepted`;
+  keepReply(id, reply);
+  refresh();
+}
+
+// Writes one more reply to the last question. -> the error that ended it, if one did.
+async function answer() {
+  const [id, key, { question }] = [chatId, apiKey(), turns.at(-1)];
+  const fields = requestFields(chats.promptOf(turns));
+  const reply = { id: chats.nextMessageId(id), role: "assistant", questionId: question.id, content: "", reasoning: "", facts: "", state: "writing" };
+  const run = (running = { reply, controller: new AbortController() });
+  keepReply(id, reply);
+  open(id);
+  byId("draft").focus();
+  metrics.abort(); // or calls that hang would use up the browser's few connections
+  const { signal } = (metrics = new AbortController());
+  const countDrafts = () => draftCounts(key, signal);
+  const countsBefore = countDrafts();
+  const outcome = await readReply(run, fields, key).then((state) => ({ state }), (error) => ({ state: "failed", error }));
+  if (running !== run) return null;
+  finish(outcome.state);
+  if (outcome.error) showError(outcome.error);
+  else if (!chats.hasContent(reply)) showFailure(outcome.state === "limit" ? NO_ROOM : "The model's reply was empty.");
+  else addDraftShare(id, reply, countsBefore, countDrafts);
+  checkServer();
+  return outcome.error;
+}
+
+// -> whether a reply can be asked for. It first reads what other tabs have stored.
+function prepare() {
+  if (running) return false;
+  followOtherTabs();
+  showFailure(settingsProblem());
+  return !settingsProblem();
+}
+
+// A refused question goes back to the box to be edited, unless the box holds something else by now.
+function takeBack(question) {
+  const turn = turns.find((each) => each.question.id === question.id);
+  if (!turn || byId("draft").value || turn.replies.some((reply) => chats.hasText(reply) || reply.state === "writing")) return;
+  setDraft(question.content);
+  for (const message of [question, ...turn.replies]) chats.removeMessage(chatId, message);
+  refresh();
+}
+
+async function send() {
+  const content = byId("draft").value;
+  if (!content.trim() || !prepare()) return;
+  const isRepeat = turns.length > 0 && chats.repeats(turns.at(-1), content);
+  const question = { id: chats.nextMessageId(chatId), role: "user", content };
+  if (!isRepeat) chats.keepMessage(chatId, question);
+  setDraft("");
+  turns = chats.turnsOf(chatId);
+  if (isRefusal(await answer())) takeBack(question);
+}
+
+function followOtherTabs() {
+  const [key, problem] = [apiKey(), settingsProblem()];
+  flush();
+  loadSettings();
+  keepDraft();
+  if (problem !== settingsProblem()) showFailure(settingsProblem());
+  if (key !== apiKey()) checkServer();
+  if (turns.length && !chats.turnsOf(chatId).length) {
+    finish("stopped");
+    open(newId());
+  }
+  refresh();
 }
 
 byId("composer").addEventListener("submit", (event) => {
   event.preventDefault();
-  if (running || !byId("draft").value.trim()) return;
-  chat.messages.push({ role: "user", content: byId("draft").value });
-  byId("draft").value = "";
-  answer();
+  send();
 });
 byId("draft").addEventListener("keydown", (event) => {
   if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
   event.preventDefault();
-  byId("composer").requestSubmit();
+  send();
 });
-addEventListener("keydown", (event) => event.key === "Escape" && !byId("settings").open && running?.abort());
-addEventListener("pagehide", () => running && save());
 byId("stop").addEventListener("click", () => {
-  running?.abort();
+  finish("stopped");
   byId("draft").focus();
 });
-byId("retry").addEventListener("click", () => {
-  if (chat.messages.at(-1).role === "assistant") chat.messages.pop();
-  answer();
-});
+byId("retry").addEventListener("click", () => prepare() && turns.length && answer());
 byId("new").addEventListener("click", () => {
-  open(fresh());
+  open(newId());
   byId("draft").focus();
 });
 byId("delete").addEventListener("click", () => {
-  if (chat.messages.length && !confirm("Delete this conversation?")) return;
-  localStorage.removeItem(chat.key);
-  open(fresh());
+  if (!turns.length || !confirm("Delete this conversation?")) return;
+  chats.removeChat(chatId);
+  open(newId());
 });
-byId("conversations").addEventListener("change", (event) => open(recalled(event.target.value) ?? fresh()));
+byId("conversations").addEventListener("change", (event) => open(event.target.value));
 byId("open-settings").addEventListener("click", () => byId("settings").showModal());
-byId("settings").addEventListener("input", () => {
-  remember("jaxserve.settings", Object.fromEntries(new FormData(byId("settings").querySelector("form"))));
+byId("settings").addEventListener("close", () => {
+  showFailure(settingsProblem());
+  checkServer();
 });
-byId("settings").addEventListener("close", showModel);
+addEventListener("keydown", (event) => event.key === "Escape" && !event.isComposing && !byId("settings").open && finish("stopped"));
+addEventListener("storage", followOtherTabs);
+addEventListener("pageshow", (event) => event.persisted && followOtherTabs());
+addEventListener("pagehide", () => finish("left"));
 
-for (const [name, value] of Object.entries(recalled("jaxserve.settings") ?? {})) {
-  if (settings[name]) settings[name].value = value;
-}
-showChat();
-showModel();
+loadSettings();
+keepDraft();
+open(chats.openChatId());
+checkServer();

@@ -1,111 +1,87 @@
-// Markdown to DOM nodes. A model's text only ever becomes text nodes, and no image is fetched.
+// markdown-it's tokens to DOM nodes. A model's text only ever becomes text nodes, and no image is fetched.
 
-const FENCE = /^\s*(`{3,}|~{3,})[^`]*$/;
-const HEADING = /^(#{1,6})\s+(.*)/;
-const RULE = /^\s*(-{3,}|\*{3,}|_{3,})\s*$/;
-const QUOTE = /^\s*> ?/;
-const ITEM = /^(\s*)([-*+]|\d{1,9}[.)])\s+/;
-const DIVIDER = /^(?=.*\|)(?=.*-)[\s|:-]+$/;
-const INLINE = new RegExp(
-  [
-    /(?<ticks>`{1,3})(?<code>[^`].{0,2000}?)\k<ticks>/,
-    /(?<pair>\*\*|(?<!\w)__(?!\w+__))(?<strong>\S.{0,2000}?)\k<pair>(?!\*)/, // __init__ stays as it is
-    /(?<![\w*])(?<mark>[*_])(?<em>[^\s*_](?:.{0,2000}?\S)??)\k<mark>(?![\w*])/,
-    /~~(?<del>.{1,2000}?)~~/,
-    /!?\[(?<label>[^\]\[]{1,500})\]\((?<href>(?:https?:\/\/|mailto:)(?:[^\s()]|\([^\s()]{0,200}\)){1,2000})\)/,
-    /\\(?<escaped>[\\`*_~|#\[\]])/,
-  ].map((pattern) => pattern.source).join("|"),
-  "g",
-);
-const MAX_DEPTH = 12;
+import { element } from "./dom.js";
 
-export function element(tag, children = [], properties = {}) {
-  const node = Object.assign(document.createElement(tag), properties);
-  for (const child of children) node.append(child);
+const MAX_NESTING = 40;
+const SHORT_CELL_CHARACTERS = 24;
+// Without the rule for references, a line such as "[1]: https://…" is shown instead of swallowed.
+const parser = markdownit({ html: false, maxNesting: MAX_NESTING }).disable("reference");
+parser.validateLink = (url) => /^(https?:\/\/|mailto:)/i.test(url);
+
+async function copy(code) {
+  try {
+    await navigator.clipboard.writeText(code.textContent);
+    return true;
+  } catch {
+    // Browsers offer that API only to localhost and to HTTPS.
+    getSelection().selectAllChildren(code);
+    return document.execCommand("copy");
+  }
+}
+
+function codeBlock({ content, info }) {
+  const code = element("code", [content.replace(/\n$/, "")]);
+  const button = element("button", ["Copy"], { type: "button", ariaLive: "polite" });
+  button.addEventListener("click", async () => {
+    button.textContent = (await copy(code)) ? "Copied" : "Selected: copy it by hand";
+    setTimeout(() => (button.textContent = "Copy"), 3000);
+  });
+  const bar = element("div", [element("span", [info]), button]);
+  return element("div", [bar, element("pre", [code], { tabIndex: 0 })], { className: "code" });
+}
+
+function link(href, children = []) {
+  return href ? element("a", children, { href, target: "_blank", rel: "noreferrer" }) : element("span", children);
+}
+
+function leaf(token) {
+  if (token.type === "fence" || token.type === "code_block") return codeBlock(token);
+  if (token.type === "code_inline") return element("code", [token.content]);
+  if (token.type === "image") return link(token.attrGet("src"), [token.content || token.attrGet("src")]);
+  if (token.tag === "br" || token.tag === "hr") return element(token.tag);
+  return token.content;
+}
+
+// Markdown drops the cells that a row has beyond its header's, as after a "|" in code. They are put back.
+function completeRow(row, line) {
+  const cells = line.replace(/^[\s>]*\|?/, "").trimEnd().replace(/\|$/, "").split(/(?<!\\)\|/);
+  const extra = row.firstChild.tagName === "TD" ? cells.slice(row.children.length) : [];
+  for (const text of extra) row.append(element("td", [text.trim()]));
+  for (const cell of row.children) cell.className = cell.textContent.length > SHORT_CELL_CHARACTERS ? "long" : "short";
+}
+
+function container(token, children, lines) {
+  if (token.type === "link_open") return link(token.attrGet("href"), children);
+  if (token.type === "heading_open") return element(`h${Math.min(Number(token.tag[1]) + 1, 6)}`, children);
+  const node = element(token.hidden ? "span" : token.tag, children);
+  if (token.markup === "__" && /^\w+$/.test(node.textContent)) return `__${node.textContent}__`; // such as __init__
+  if (token.tag === "table") return element("div", [node], { className: "table", tabIndex: 0 });
+  if (token.tag === "tr") completeRow(node, lines[token.map[0]]);
+  if (token.tag === "ol") node.start = token.attrGet("start") ?? 1;
+  const side = token.attrGet("style")?.match(/left|center|right/);
+  if (side) node.style.textAlign = side[0];
   return node;
 }
 
-function inline(text, depth = 0) {
-  const nodes = [];
-  let end = 0;
-  for (const match of depth < MAX_DEPTH ? text.matchAll(INLINE) : []) {
-    const { code, label, href, escaped } = match.groups;
-    const tag = ["strong", "em", "del"].find((name) => match.groups[name]);
-    nodes.push(text.slice(end, match.index));
-    if (code) nodes.push(element("code", [code]));
-    else if (tag) nodes.push(element(tag, inline(match.groups[tag], depth + 1)));
-    else if (href) nodes.push(element("a", [label], { href, target: "_blank", rel: "noreferrer" }));
-    else nodes.push(escaped);
-    end = match.index + match[0].length;
-  }
-  return [...nodes, text.slice(end)];
-}
-
-function row(tag, line) {
-  const cells = line.trim().replace(/^\||\|$/g, "").split(/(?<!\\)\|/);
-  return element("tr", cells.map((cell) => element(tag, inline(cell.trim()))));
-}
-
-const indentOf = (line) => line.length - line.trimStart().length;
-const startsBlock = (line) => [FENCE, HEADING, RULE, QUOTE, ITEM].some((kind) => kind.test(line));
-
-function list(lines, depth) {
-  const [, margin, mark] = lines[0].match(ITEM);
-  const items = [];
-  let indent = 0;
-  for (const line of lines) {
-    const item = line.match(ITEM);
-    if (item && item[1].length <= margin.length) {
-      indent = item[0].length;
-      items.push([line.slice(indent)]);
+function nodesOf(tokens, lines) {
+  const open = [{ children: [] }];
+  for (const token of tokens) {
+    if (token.nesting > 0) {
+      open.push({ token, children: [] });
+    } else if (token.nesting < 0) {
+      const closed = open.pop();
+      open.at(-1).children.push(container(closed.token, closed.children, lines));
     } else {
-      items.at(-1).push(line.slice(Math.min(indent, indentOf(line))));
+      for (const node of token.type === "inline" ? nodesOf(token.children, lines) : [leaf(token)]) open.at(-1).children.push(node);
     }
   }
-  const children = items.map((own) => element("li", blocks(own, depth + 1)));
-  return /\d/.test(mark) ? element("ol", children, { start: parseInt(mark) }) : element("ul", children);
+  return open[0].children;
 }
 
-function blocks(lines, depth) {
-  if (depth > MAX_DEPTH) return [lines.join("\n")];
-  const nodes = [];
-  let at = 0;
-  const takeWhile = (goesOn) => {
-    const start = at++;
-    while (at < lines.length && goesOn(lines[at])) at++;
-    return lines.slice(start, at);
-  };
-  const startsTable = () => lines[at].includes("|") && DIVIDER.test(lines[at + 1] ?? "");
-  while (at < lines.length) {
-    const line = lines[at];
-    if (!line.trim()) {
-      at++;
-    } else if (FENCE.test(line)) {
-      const fence = line.match(FENCE)[1];
-      const code = takeWhile((next) => !(next.trim().startsWith(fence) && /^[`~]+$/.test(next.trim())));
-      nodes.push(element("pre", [element("code", [code.slice(1).join("\n")])], { tabIndex: 0 }));
-      at++;
-    } else if (HEADING.test(line)) {
-      const [, marks, text] = lines[at++].match(HEADING);
-      nodes.push(element(`h${Math.min(marks.length + 1, 6)}`, inline(text)));
-    } else if (RULE.test(line)) {
-      nodes.push(element("hr"));
-      at++;
-    } else if (QUOTE.test(line)) {
-      const quoted = takeWhile((next) => QUOTE.test(next)).map((each) => each.replace(QUOTE, ""));
-      nodes.push(element("blockquote", blocks(quoted, depth + 1)));
-    } else if (ITEM.test(line)) {
-      const isNumbered = (each) => /\d/.test(each.match(ITEM)[2]);
-      const isSibling = (next) => ITEM.test(next) && isNumbered(next) === isNumbered(line);
-      nodes.push(list(takeWhile((next) => !next.trim() || indentOf(next) > indentOf(line) || isSibling(next)), depth));
-    } else if (startsTable()) {
-      const [head, , ...body] = takeWhile((next) => next.includes("|"));
-      nodes.push(element("table", [row("th", head), ...body.map((each) => row("td", each))]));
-    } else {
-      nodes.push(element("p", inline(takeWhile((next) => next.trim() && !startsBlock(next) && !startsTable()).join("\n"))));
-    }
-  }
-  return nodes;
+// -> an element for each block. Text that nests too deep is shown as it is, since the parser would drop its end.
+export function markdown(text) {
+  const tokens = parser.parse(text, {});
+  const isTooDeep = (token) => token.level >= MAX_NESTING - 1 || token.children?.some(isTooDeep);
+  if (tokens.some(isTooDeep)) return [element("p", [text], { className: "plain" })];
+  return nodesOf(tokens, text.split(/\r\n?|\n/));
 }
-
-export const markdown = (text) => blocks(text.split(/\r?\n/), 0);
