@@ -13,6 +13,7 @@ from pallas_kernels.paged.rows import Extras, check_shapes
 from pallas_kernels.rope.reference import HeadNorms, Rotation, split_heads
 
 PANEL, PAGE = 32, 16
+_CODINGS = {"fp8": 1, "fp4": 1, "iq4": 2}  # `Coding` in packed.h; other codes are integers
 
 
 def matmul(x: Array, panels: Array, width: int, sizes: Array | None = None) -> Array:
@@ -39,7 +40,7 @@ def packed_matmul(
         present=np.int32(sum(1 << FACTORS.index(name) for name in panels.factors)),
         bits=np.int32(panels.bits),
         usual_zero=np.int32(panels.usual_zero),
-        is_float=panels.is_float,
+        coding=np.int32(_CODINGS.get(panels.kind, 0)),
         is_exact=is_exact,
     )
     return product

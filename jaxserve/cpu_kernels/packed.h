@@ -11,10 +11,16 @@ namespace {
 
 constexpr int kRun = 32, kVectors = kPanel / kLanes, kRunsAhead = 8;
 
-// Each byte holds a code of fp4, and gets the integer that it stands for, plus kFp4Zero.
-constexpr int kFp4Zero = 12;
-INLINE Words FromFp4(Words codes) {
-  constexpr uint32_t kTable[] = {0x0F0E0D0C, 0x18141210, 0x090A0B0C, 0x00040608};
+// What a code stands for: itself, a small float, or one of IQ4's levels.
+enum Coding { kInteger, kMinifloat, kLevel };
+
+// Each byte holds a code of fp4 or IQ4, and gets the integer that it stands for, plus its zero.
+constexpr int kFp4Zero = 12, kIq4Zero = 128;
+constexpr uint32_t kFp4Table[] = {0x0F0E0D0C, 0x18141210, 0x090A0B0C, 0x00040608};
+constexpr uint32_t kIq4Table[] = {0x3F2D1801, 0x766A5D4F, 0xA6998D81, 0xF1D9C5B5};
+template <Coding kCoding>
+INLINE Words FromTable(Words codes) {
+  constexpr const uint32_t* kTable = kCoding == kLevel ? kIq4Table : kFp4Table;
   Words found;
   UNROLL
   for (int i = 0; i < kLanes; ++i) found[i] = kTable[i % 4];
@@ -98,7 +104,7 @@ struct Packed {
   }
 
   // Byte b of each lane is the code of input 4 * quad + b of a run. Runs count from the first panel.
-  template <int kBits, bool kIsFloat = false>
+  template <int kBits, Coding kCoding = kInteger>
   INLINE Words Quad(int64_t run, int quad, int lane) const {
     if constexpr (kBits == 8) return Load<Words>(codes + (run * 8 + quad) * kPanel + lane);
     Words low = Load<Words>(codes + (run * 4 + quad % 4) * kPanel + lane) >> quad / 4 * 4;
@@ -108,7 +114,7 @@ struct Packed {
       Words rest = Load<Words>(high + (run * kExtra + quad * kExtra / 8) * kPanel + lane);
       low |= (rest >> quad * kExtra % 8 & 0x01010101u * ((1 << kExtra) - 1)) << 4;
     }
-    return kIsFloat ? FromFp4(low) : low;
+    return kCoding == kInteger ? low : FromTable<kCoding>(low);
   }
 
   // Ask for what is read soon after a run.

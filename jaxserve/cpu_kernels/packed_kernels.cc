@@ -16,7 +16,7 @@ Factor::Type FactorType(ffi::DataType type) {
 // `arrays` are the codes, any high bits, and then a factor for each set bit of `present`.
 ffi::Error PackedMatmul(ffi::BufferR2<ffi::F32> x, ffi::BufferR1<ffi::S32> sizes,
                         ffi::RemainingArgs arrays, ffi::ResultBufferR2<ffi::F32> out,
-                        int32_t present, int32_t bits, int32_t usual_zero, bool is_float,
+                        int32_t present, int32_t bits, int32_t usual_zero, int32_t coding,
                         bool is_exact) {
   int64_t depth = x.dimensions()[1], taken = 0;
   auto take = [&] { return *arrays.get<ffi::AnyBuffer>(taken++); };
@@ -27,12 +27,13 @@ ffi::Error PackedMatmul(ffi::BufferR2<ffi::F32> x, ffi::BufferR1<ffi::S32> sizes
     int64_t entries = own.dimensions()[own.dimensions().size() - 2];
     return Factor(own.untyped_data(), FactorType(own.element_type()), entries, depth);
   };
+  if (coding != kInteger && bits == 4) usual_zero = coding == kLevel ? kIq4Zero : kFp4Zero;
   const Packed matrix{words(),   bits % 4 ? words() : nullptr,
                       factor(0), factor(1),
                       factor(2), factor(3),
-                      factor(4), float(is_float && bits == 4 ? kFp4Zero : usual_zero),
+                      factor(4), float(usual_zero),
                       depth};
-  KernelFor(bits, is_float, matrix.group, is_exact)(Product::Of(x, *out, sizes), matrix);
+  KernelFor(bits, Coding(coding), matrix.group, is_exact)(Product::Of(x, *out, sizes), matrix);
   return ffi::Error::Success();
 }
 
@@ -48,5 +49,5 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxserve_packed_matmul, PackedMatmul,
                                   .Attr<int32_t>("present")
                                   .Attr<int32_t>("bits")
                                   .Attr<int32_t>("usual_zero")
-                                  .Attr<bool>("is_float")
+                                  .Attr<int32_t>("coding")
                                   .Attr<bool>("is_exact"));

@@ -41,7 +41,7 @@ struct Rounded {
 };
 
 // Codes of 4 to 6 bits meet inputs of 8.
-template <int kCodeBits, int kCount, bool kIsFloat = false>
+template <int kCodeBits, int kCount, Coding kCoding = kInteger>
 struct Bytes {
   static constexpr int kBits = kCodeBits, kInputs = kCount;
   typedef Rounded<int8_t, kInputs> Row;
@@ -51,16 +51,18 @@ struct Bytes {
   INLINE void Unpack(const Packed& matrix, int64_t run, int first, int lane) {
     UNROLL
     for (int i = 0; i < kInputs / 4; ++i)
-      weights[i] = matrix.Quad<kBits, kIsFloat>(run, first + i, lane);
+      weights[i] = matrix.Quad<kBits, kCoding>(run, first + i, lane);
   }
   INLINE Floats Added(Floats so_far, const Row& row) const {
-    return row.Added(so_far, DotBytes<kBits + kIsFloat, kInputs / 4>(weights, row.words), line);
+    constexpr int kWeightBits = kCoding == kMinifloat ? 5 : kBits;
+    return row.Added(so_far, DotBytes<kWeightBits, kInputs / 4>(weights, row.words), line);
   }
 };
 
-// Codes of 8 bits meet inputs of 16, whose rounding then adds nothing to the weights' error.
+// Codes or levels of 8 bits meet inputs of 16, whose rounding adds nothing to the weights' error.
+template <int kCodeBits, Coding kCoding = kInteger>
 struct Shorts {
-  static constexpr int kBits = 8, kInputs = 16;
+  static constexpr int kBits = kCodeBits, kInputs = 16;
   typedef Rounded<int16_t, kInputs> Row;
   Words weights[8];
   Line line;
@@ -68,7 +70,7 @@ struct Shorts {
   INLINE void Unpack(const Packed& matrix, int64_t run, int first, int lane) {
     UNROLL
     for (int i = 0; i < 8; ++i)
-      weights[i] = matrix.Quad<8>(run, first + i / 2, lane) >> i % 2 * 8 & 0x00FF00FFu;
+      weights[i] = matrix.Quad<kBits, kCoding>(run, first + i / 2, lane) >> i % 2 * 8 & 0x00FF00FFu;
   }
   INLINE Floats Added(Floats so_far, const Row& row) const {
     return row.Added(so_far, DotShorts<8>(weights, row.words), line);
@@ -76,7 +78,7 @@ struct Shorts {
 };
 
 // Any codes meet inputs that are not rounded.
-template <int kCodeBits, bool kIsFloat = false>
+template <int kCodeBits, Coding kCoding = kInteger>
 struct Exact {
   static constexpr int kBits = kCodeBits, kInputs = 8;
   struct Row {
@@ -89,8 +91,8 @@ struct Exact {
   INLINE void Unpack(const Packed& matrix, int64_t run, int first, int lane) {
     UNROLL
     for (int i = 0; i < 8; ++i) {
-      Words quad = matrix.Quad<kBits, kIsFloat>(run, first + i / 4, lane);
-      if constexpr (kIsFloat && kBits == 8)
+      Words quad = matrix.Quad<kBits, kCoding>(run, first + i / 4, lane);
+      if constexpr (kCoding == kMinifloat && kBits == 8)
         weights[i] = FromMinifloats<4>(quad << (24 - i % 4 * 8) & 0xFF000000u) * line.scale;
       else
         weights[i] = ToFloats((Ints)(quad >> i % 4 * 8 & 0xFF)) * line.scale - line.offset;
@@ -177,14 +179,17 @@ template <int kBits>
 PackedKernel KernelFor(int64_t group, bool is_exact) {
   if (is_exact) return MultiplyPacked<Exact<kBits>>;
   if constexpr (kBits == 8)
-    return MultiplyPacked<Shorts>;
+    return MultiplyPacked<Shorts<8>>;
   else
     return group < kRun ? MultiplyPacked<Bytes<kBits, 16>> : MultiplyPacked<Bytes<kBits, 32>>;
 }
 
-PackedKernel KernelFor(int bits, bool is_float, int64_t group, bool is_exact) {
-  if (is_float && bits == 8) return MultiplyPacked<Exact<8, true>>;
-  if (is_float) return is_exact ? MultiplyPacked<Exact<4, true>> : MultiplyPacked<Bytes<4, 32, true>>;
+PackedKernel KernelFor(int bits, Coding coding, int64_t group, bool is_exact) {
+  if (coding == kMinifloat && bits == 8) return MultiplyPacked<Exact<8, kMinifloat>>;
+  if (coding == kMinifloat)
+    return is_exact ? MultiplyPacked<Exact<4, kMinifloat>> : MultiplyPacked<Bytes<4, 32, kMinifloat>>;
+  if (coding == kLevel)
+    return is_exact ? MultiplyPacked<Exact<4, kLevel>> : MultiplyPacked<Shorts<4, kLevel>>;
   if (bits == 4) return KernelFor<4>(group, is_exact);
   if (bits == 5) return KernelFor<5>(group, is_exact);
   return bits == 6 ? KernelFor<6>(group, is_exact) : KernelFor<8>(group, is_exact);

@@ -12,7 +12,8 @@ from pallas_kernels import fp8
 RUN = 32  # inputs whose codes are packed together
 HALF = RUN // 2
 MIN_GROUP = 16  # inputs that share their factors
-BITS = {"int4": 4, "int5": 5, "int6": 6, "int8": 8, "fp8": 8, "fp4": 4}
+BITS = {"int4": 4, "int5": 5, "int6": 6, "int8": 8, "fp8": 8, "fp4": 4, "iq4": 4}
+IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 FACTORS = ("scale", "step", "zero", "minimum", "minimum_step")
 
 
@@ -28,7 +29,8 @@ class Quantised:
     the low four bits of inputs j (low half) and j + 16. Their other E bits lie in `high`, at 4 * E
     bytes a run: with q = i // 4, input i has byte 4 * (q * E // 8) + i % 4, from bit q * E % 8.
 
-    The codes of fp8 are e4m3, and those of fp4 stand for twice their value in e2m1.
+    The codes of fp8 are e4m3, and those of fp4 stand for twice their value in e2m1. Those of iq4
+    are indices into `IQ4_LEVELS`.
     """
 
     kind: str = field(metadata={"static": True})
@@ -45,18 +47,15 @@ class Quantised:
         return BITS[self.kind]
 
     @property
-    def is_float(self) -> bool:
-        return self.kind.startswith("fp")
-
-    @property
     def shape(self) -> tuple[int, ...]:
         *out, width = self.codes.shape
         return (*out, width if self.bits == 8 else 2 * width)
 
     @property
     def usual_zero(self) -> int:
-        """The middle code, unless a minimum or a sign bit does that job."""
-        return 0 if self.is_float or self.minimum is not None else 1 << (self.bits - 1)
+        """The middle code, unless a minimum, a sign bit or a table does that job."""
+        is_linear = self.kind.startswith("int")
+        return 1 << (self.bits - 1) if is_linear and self.minimum is None else 0
 
     @property
     def factors(self) -> dict[str, Any]:
@@ -70,7 +69,10 @@ class Quantised:
             size = _as_float(codes & 7)
             size += jnp.maximum(size - 4, 0) + 2 * jnp.maximum(size - 6, 0)  # 0 to 4, 6, 8 and 12
             return jnp.where(codes < 8, size, -size) * factors.get("scale", 1)
-        steps = _as_float(codes) - factors.get("zero", self.usual_zero)
+        if self.kind == "iq4":
+            steps = _iq4_levels(codes)
+        else:
+            steps = _as_float(codes) - factors.get("zero", self.usual_zero)
         values = steps * (factors.get("scale", 1) * factors.get("step", 1))
         if self.minimum is None:
             return values
@@ -80,6 +82,16 @@ class Quantised:
 def _as_float(codes: Array) -> Array:
     """Through the last bits of 2**23: a card's own conversion cannot keep up with its memory."""
     return lax.bitcast_convert_type(codes.astype(jnp.int32) | 0x4B000000, jnp.float32) - 2.0**23
+
+
+def _iq4_levels(codes: Array) -> Array:
+    """The table lies in four words, a byte for each level, since a kernel cannot gather."""
+    table, codes = bytes(level + 128 for level in IQ4_LEVELS), codes.astype(jnp.int32)
+    words = [int.from_bytes(table[at : at + 4], "little", signed=True) for at in range(0, 16, 4)]
+    word = (codes & 0) | words[0]
+    for index in (1, 2, 3):
+        word = jnp.where(codes < 4 * index, word, words[index])
+    return _as_float((word >> ((codes & 3) << 3)) & 255) - 128
 
 
 def high_place(inputs: Array, bits: int) -> tuple[Array, Array]:
