@@ -15,8 +15,7 @@ from jaxserve.api.service import Service
 from jaxserve.client import AnyClient, connect, read_text
 from jaxserve.errors import Asleep, EngineError, RequestError, StartError
 from jaxserve.request import Adapter
-from jaxserve.weights.checkpoint import Checkpoint, read_checkpoint
-from jaxserve.weights.source import Source
+from jaxserve.weights.checkpoint import Checkpoint, configured_checkpoint
 
 logger = logging.getLogger(__name__)
 
@@ -164,7 +163,7 @@ class Host:
         )
 
         def fetch() -> Checkpoint:
-            checkpoint = read_checkpoint(Source(config.model, config.revision), config.task)
+            checkpoint = configured_checkpoint(config, is_swap=True)
             if config.load_format != "dummy":
                 checkpoint.source.weights_folder()
             return checkpoint

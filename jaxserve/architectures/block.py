@@ -6,11 +6,20 @@ from typing import Any
 
 from jaxserve.architectures.decoder import FULL, SLIDING, read_kinds, with_attention
 from jaxserve.architectures.families import qwen3
-from jaxserve.architectures.fields import Config, read_count, read_group, read_list, refuse_others
+from jaxserve.architectures.fields import (
+    Config,
+    read_count,
+    read_group,
+    read_list,
+    read_number,
+    refuse_others,
+)
 from jaxserve.architectures.records import Architecture
 from jaxserve.errors import StartError
 
 MAX_BLOCK_TOKENS = 256
+MASK_FILE, MASK_EMBEDDING = "mask_embedding.pt", "mask_embedding"
+_CAP = "final_logit_softcapping"
 # Keys of other drafters, with the values that change nothing.
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "add_swa_attention_sink_bias": (False,),
@@ -37,6 +46,10 @@ class BlockArchitecture:
     has_confidence_head: bool
     confidence_reads_markov: bool
     own_vocab_size: int  # of its own head, or 0 if it uses the target's
+    # It borrows the target's tables, but none of the factors that the target puts on them.
+    embedding_scale: float = 1.0
+    logit_scale: float = 1.0
+    logit_cap: float | None = None
 
     @property
     def max_drafts(self) -> int:
@@ -54,6 +67,10 @@ def read_block_architecture(config: Mapping[str, Any], target: Architecture) -> 
     has_anchors = config.get("num_anchors") is not None  # when nested, it is only for training
     config = _flattened(config)
     refuse_others(config, _NEUTRAL)
+    if "Gemma" in (names := str(config.get("architectures"))):
+        raise StartError(
+            f"architectures = {names:.80} is not supported; its layers are not Qwen3's"
+        )
     layers = _read_layers(config)
     _check_fit(config, layers, target)
     mask_id = config.get("mask_token_id")
@@ -80,7 +97,14 @@ def read_block_architecture(config: Mapping[str, Any], target: Architecture) -> 
         markov_rank=markov_rank,
         has_confidence_head=bool(config.get("enable_confidence_head")),
         confidence_reads_markov=bool(markov_rank and config.get("confidence_head_with_markov")),
+        embedding_scale=read_number(config, "input_embedding_scale", 1),
+        logit_scale=read_number(config, "output_multiplier", 1),
+        logit_cap=read_number(config, _CAP) if config.get(_CAP) else None,
     )
+
+
+def read_mask_id(config: Config) -> Any:
+    return _flattened(config).get("mask_token_id")
 
 
 def _flattened(config: Config) -> Config:

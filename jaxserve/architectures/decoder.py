@@ -37,6 +37,7 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "per_layer_config": ({},),
     "rope_interleaved": (False,),
     "use_bidirectional_attention": (False, "vision"),
+    "use_mrope": (False,),
 }
 
 
@@ -44,6 +45,7 @@ def read_decoder(config: Config, layers: Sequence[LayerSpec], **changes: Any) ->
     kinds = zip(config.get("layer_types") or (), map(_kind_of, layers), strict=False)
     is_as_listed = all(listed == own for listed, own in kinds)
     refuse_others(config, _NEUTRAL | ({} if is_as_listed else {"layer_types": ()}))
+    refuse_others(config, _restated(layers))
     arch = Architecture(
         vocab_size=read_count(config, "vocab_size"),
         hidden_size=read_count(config, "hidden_size"),
@@ -125,6 +127,16 @@ def read_experts(
     if num_chosen > count:
         raise StartError(f"config.json: {chosen_key} is over {key}")
     return Experts(count, num_chosen, mlp, **changes)
+
+
+def _restated(layers: Sequence[LayerSpec]) -> dict[str, tuple[Any, ...]]:
+    """Keys with which some configs repeat what the family fixes, and the values that agree."""
+    attentions = [layer.attention for layer in layers if layer.attention]
+    return {
+        "use_qk_norm": tuple(bool(attention.qk_norm) for attention in attentions),
+        "qkv_bias": tuple(attention.qkv_bias for attention in attentions),
+        "experts_per_token": tuple(layer.experts.num_chosen for layer in layers if layer.experts),
+    }
 
 
 def _kind_of(layer: LayerSpec) -> str:

@@ -1,6 +1,6 @@
 """Read one key of a config.json, or refuse it by name."""
 
-import math
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -44,8 +44,8 @@ def read_number(config: Config, key: str, default: float | None = None) -> float
     value = default if config.get(key) is None else config[key]
     if value is None:
         raise StartError(f"config.json: {key} is missing")
-    if not isinstance(value, int | float) or not 0 < value < math.inf:
-        raise StartError(f"config.json: {key} must be a positive number, not {value!r}")
+    if not isinstance(value, int | float) or not 0 < value <= sys.float_info.max:
+        raise StartError(f"config.json: {key} must be a positive number, not {value!r:.80}")
     return float(value)
 
 

@@ -1,5 +1,6 @@
 """What a decoder is, whichever family it belongs to."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -155,6 +156,15 @@ class Names:
 
 
 @dataclass(frozen=True)
+class ModuleRule:
+    """How the modules whose names start as a pattern does were quantised."""
+
+    pattern: str
+    is_symmetric: bool  # the zero is the middle code, whatever is stored
+    group: int | None
+
+
+@dataclass(frozen=True)
 class Quantisation:
     """How a checkpoint's matrices were published."""
 
@@ -162,6 +172,12 @@ class Quantisation:
     bits: tuple[int, ...]
     group: int | None = None  # inputs that share a scale
     block: tuple[int, int] | None = None  # or outputs and inputs
+    kind: str | None = None  # what `--quantization` calls it, if all its matrices are of one
+    rules: tuple[ModuleRule, ...] = ()  # of which the first that matches a module applies
+
+    def rule_for(self, module: str) -> ModuleRule:
+        matching = (rule for rule in self.rules if re.match(rule.pattern, module))
+        return next(matching, ModuleRule("", False, self.group))
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,14 @@
 import math
 from typing import Any
 
-from jaxserve.architectures.fields import Config, read_count, read_group, read_list, read_number
+from jaxserve.architectures.fields import (
+    Config,
+    read_count,
+    read_group,
+    read_list,
+    read_number,
+    refuse_others,
+)
 from jaxserve.architectures.records import (
     DividedScaling,
     Llama3Scaling,
@@ -14,6 +21,14 @@ from jaxserve.architectures.records import (
 )
 from jaxserve.errors import StartError
 
+# Keys that would change the rotation, with the values that do not.
+_NEUTRAL: dict[str, tuple[Any, ...]] = {
+    "alpha": (1,),
+    "extrapolation_factor": (1,),
+    "long_mscale": (),
+    "mrope_interleaved": (True,),
+    "short_mscale": (),
+}
 _KINDS = "default, linear, llama3, longrope, proportional or yarn"
 
 
@@ -31,6 +46,7 @@ def read_rope(
 ) -> Rope:
     """`changes` replace what the config says of RoPE."""
     rope = rope_keys(config) | changes
+    refuse_others(rope, _NEUTRAL)
     theta, share = (
         read_number(rope, "rope_theta", 10_000),
         read_number(rope, "partial_rotary_factor", 1),

@@ -20,8 +20,7 @@ from jaxserve.errors import EngineError, StartError, release_frames
 from jaxserve.jax_settings import own_settings
 from jaxserve.loading.offloading import forget_programs
 from jaxserve.messages import Listener, Order, Report
-from jaxserve.weights.checkpoint import Checkpoint, read_checkpoint
-from jaxserve.weights.source import Source
+from jaxserve.weights.checkpoint import Checkpoint, configured_checkpoint
 
 logger = logging.getLogger(__name__)
 
@@ -34,7 +33,7 @@ class Core:
     def __init__(self, config: EngineConfig) -> None:
         self.listener: Listener = lambda _: None
         self.stopped: Future[EngineError] = Future()  # set if the engine of the moment ends
-        checkpoint = read_checkpoint(Source(config.model, config.revision), config.task)
+        checkpoint = configured_checkpoint(config)
         self.is_swapping = False
         start = functools.partial(self._start, config, checkpoint)
         with contextlib.suppress(NativeKernelsError):

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from jaxserve.architectures.records import Architecture
+from jaxserve.architectures.vision import Vision
 from jaxserve.config import EngineConfig
 from jaxserve.errors import StartError
 from jaxserve.jax_settings import own_settings
@@ -41,7 +42,14 @@ class _Target(NamedTuple):
 class AdapterReader:
     """Any thread may read. What does not fit the model raises a StartError."""
 
-    def __init__(self, config: EngineConfig, arch: Architecture, stored: Tensors) -> None:
+    def __init__(
+        self,
+        config: EngineConfig,
+        arch: Architecture,
+        stored: Tensors,
+        vision: Vision | None = None,
+    ) -> None:
+        self._runs_tower = vision is not None
         self._arch, self._stored, self._max_rank = arch, stored, config.max_lora_rank
         table = arch.vocab_size, arch.hidden_size
         tables = [Weight("head", {HEAD: table}), Weight("embedding", {EMBEDDING: table})]
@@ -58,9 +66,10 @@ class AdapterReader:
     @own_settings()
     def read(self, source: str | InMemory) -> AdapterArrays:
         if isinstance(source, str):
-            peft = read_peft_folder(source)
+            peft = read_peft_folder(source, runs_tower=self._runs_tower)
         else:
-            peft = read_peft(source.config, named_arrays(source.tensors))
+            tensors = named_arrays(source.tensors)
+            peft = read_peft(source.config, tensors, runs_tower=self._runs_tower)
         self._check_bases(peft)
         factors = {_module(name): own for name, own in peft.factors.items()}
         shapes = {

@@ -14,7 +14,7 @@ from jaxserve.architectures.records import Architecture
 from jaxserve.config import MAX_DRAFTS, EngineConfig
 from jaxserve.errors import StartError
 from jaxserve.text.tokenizer import Tokenizer, read_tokenizer
-from jaxserve.weights.source import Source, read_json
+from jaxserve.weights.source import Source, read_config
 
 NGRAM = "ngram"
 NGRAM_DRAFTS = 15  # with the newest token, a row that fills its bucket
@@ -72,7 +72,7 @@ def _read_checkpoint(
 ) -> Architecture | BlockArchitecture:
     folder = source.settings_folder()
     with blamed_on(source):
-        config = read_json(folder / "config.json", required=True)
+        config = read_config(folder, required=True)
         if is_block_drafter(config):
             return read_block_architecture(config, target)
         arch, path = read_architecture(config), folder / "tokenizer.json"

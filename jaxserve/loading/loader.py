@@ -27,6 +27,7 @@ from jaxserve.models.decoder import Decoder
 from jaxserve.models.weight_map import (
     block_weights,
     decoder_weights,
+    kv_scale_weights,
     settle_tying,
 )
 from jaxserve.models.weights import Params
@@ -73,7 +74,7 @@ class Loaded:
         self._updater = Updater(placement, model.arch, vision, stored)
         self.adapter_reader = bank = None
         if config.enable_lora:
-            self.adapter_reader = reader = AdapterReader(config, model.arch, stored)
+            self.adapter_reader = reader = AdapterReader(config, model.arch, stored, vision)
             bank = AdapterBank(compiler, model.ops, config.max_loras, reader.blank())
         self._pending, small = [pending], None
         if draft and draft.arch:
@@ -193,7 +194,9 @@ class Loaded:
     ) -> tuple[Decoder, PendingParams]:
         placement, arch = self._placement, settle_tying(arch, tensors)
         model = Decoder(placement.replicate_kv_heads(arch), placement.operations(arch))
-        weights = decoder_weights(model.arch, tensors)
+        weights = [*decoder_weights(model.arch, tensors)]
+        if model.ops.has_fp8_pool:
+            weights += kv_scale_weights(model.arch, tensors)
         return model, placement.params(weights, tensors, arch, vision, is_drafter=is_drafter)
 
     def _with_block(
@@ -203,7 +206,7 @@ class Loaded:
         block = dataclasses.replace(stored, layers=placement.replicate_kv_heads(stored.layers))
         model = WithBlockDrafter(target, BlockLayers(block, placement.operations(block.layers)))
         return model, placement.params(
-            block_weights(block), tensors, stored.layers, is_drafter=True
+            block_weights(block, tensors), tensors, stored.layers, is_drafter=True
         )
 
     def _drafter(self, draft: DraftSource) -> Drafter:

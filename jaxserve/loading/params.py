@@ -7,7 +7,6 @@ compiled while its weights are read.
 
 import contextlib
 import functools
-import logging
 import math
 import threading
 from collections.abc import Iterable, Iterator
@@ -21,13 +20,10 @@ from tqdm import tqdm
 from jaxserve.errors import StartError
 from jaxserve.jax_settings import own_settings
 from jaxserve.loading.storage import Maker, Storage
-from jaxserve.models.weight_map import unused_tensors
+from jaxserve.models.weight_map import check_unused_tensors
 from jaxserve.models.weights import Params, Weight
 from jaxserve.sharding import place
 from jaxserve.weights.tensors import Tensors
-
-logger = logging.getLogger(__name__)
-
 
 MAX_LOADING_VALUES = 2**27  # at once, unless one parameter has more. Each is held some three times.
 
@@ -42,10 +38,7 @@ class PendingParams:
         self._dispatching = threading.Lock()  # all devices must get their programs in one order
         self._is_cancelled = False
         self._changed, self._room = threading.Condition(), MAX_LOADING_VALUES
-        if unused := unused_tensors(self._weights, tensors):
-            logger.warning(
-                "config.json has no use for %d tensors, such as %s", len(unused), min(unused)
-            )
+        check_unused_tensors(self._weights, tensors)
 
     def load(self, num_threads: int) -> Params:
         """The host holds the tensors of a few parameters, never the whole model."""

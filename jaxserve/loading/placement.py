@@ -23,7 +23,7 @@ from jaxserve.models.weights import Weight
 from jaxserve.runtime.compiler import Compiler
 from jaxserve.sharding import make_mesh
 from jaxserve.weights.opening import open_tensors
-from jaxserve.weights.quantising import QuantisingTensors
+from jaxserve.weights.quantising import QuantisingTensors, rounds
 from jaxserve.weights.source import Source
 from jaxserve.weights.tensors import DummyTensors, FiniteTensors, Named, SafetensorsFolder, Tensors
 
@@ -80,9 +80,14 @@ class Placement:
         weights = with_tower(weights, vision, tensors)
         if arch.quantisation and self.config.load_format == "dummy":
             logger.warning("Dummy weights are quantised only as --quantization says")
-        if self.config.quantization and not is_drafter:
-            tensors = QuantisingTensors(tensors, self.config.quantization)
+        if (kind := self.rounding(arch)) and not is_drafter:
+            tensors = QuantisingTensors(tensors, kind)
         return PendingParams(weights, tensors, self.storage(arch))
+
+    def rounding(self, arch: Architecture) -> str | None:
+        """The kind that this model's matrices are rounded to as they load, if any."""
+        asked, is_dummy = self.config.quantization, self.config.load_format == "dummy"
+        return asked if is_dummy or rounds(asked, arch.quantisation) else None
 
     def room_beside(self, weights: Any) -> int:
         return room_beside(weights, self.mesh, memory_share(self.config))

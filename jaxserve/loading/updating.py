@@ -35,6 +35,7 @@ from jaxserve.weights.experts import stacked_name
 from jaxserve.weights.quantising import kind_for, quantise
 from jaxserve.weights.tensors import Named
 from jaxserve.weights.tree import Layout, Pieces, WeightTree, checked_floats, published_layout
+from pallas_kernels.matmul.quantised import Quantised
 
 logger = logging.getLogger(__name__)
 
@@ -150,11 +151,20 @@ class Updater:
         for name in sorted(left):
             is_tower = self._vision and name.startswith(("visual.", "model.visual."))
             if is_tower or stacked_name(name) in wrong:
-                if not is_complete or is_tower or name.startswith((*modules,)):
+                is_inside = name.startswith((*modules,)) or self._changes_logits(tree, name)
+                if not is_complete or is_tower or is_inside:
                     raise ValueError(f"this model has no tensor {name}")
                 ignored.append(name)
         if ignored:
-            logger.warning("Ignoring %d tensors of no use, such as %r", len(ignored), ignored[0])
+            logger.info(
+                "Leaving out %d tensors of other modules: %r, ...", len(ignored), ignored[0]
+            )
+
+    def _changes_logits(self, tree: WeightTree, name: str) -> bool:
+        """An adapter's tensors and a bias of the head do, though they lie outside its modules."""
+        is_bias = name == head_name(tree).replace(".weight", ".bias")
+        is_bias = is_bias and np.shape(tree.arrays[name]) == (self._arch.vocab_size,)
+        return is_bias or "lora_" in name.lower()
 
     def _check_tying(self, tree: WeightTree) -> None:
         names = head_name(tree), embedding_name(tree)
@@ -205,7 +215,8 @@ class Updater:
     def _recipe(
         self, change: Change, old: Any, arrays: dict[str, Any]
     ) -> tuple["_Recipe", list[Pieces]]:
-        weight, asked = change.weight, self._placement.config.quantization
+        weight, placement = change.weight, self._placement
+        asked = placement.config.quantization if _is_packed(old) else placement.rounding(self._arch)
         maker = self._storage._replace(is_compact=_is_compact(old)).maker(weight)
         kinds = tuple(kind_for(*each, asked) for each in weight.sources.items())
         pieces = [Pieces([arrays[name] for name in x.shapes], x.form) for x in change.layouts]
@@ -289,6 +300,13 @@ def _are_equal(_: Any, first: Array, second: Array) -> Array:
 @functools.lru_cache(16)
 def _gatherer(whole: NamedSharding) -> Any:
     return jax.jit(lambda array: array, out_shardings=whole)
+
+
+def _is_packed(param: Any) -> bool:
+    def is_quantised(node: Any) -> bool:
+        return isinstance(node, Quantised)
+
+    return any(map(is_quantised, jax.tree.leaves(param, is_quantised)))
 
 
 def _are_compact_panels(node: Any) -> bool:

@@ -61,10 +61,11 @@ class SelfAttention(nn.Module):
             attended = attend_padded(view, queries, *pool, window=spec.window, sinks=sinks)
         elif spec.kv_layer is None:
             store = rope_store(ops, group, self.eps)
-            queries, pool = store(qkv, norms, rotation, view.write_at, pool)
+            scaled = *self._over_kv_scales(qkv, norms), self._times_key_scale(rotation)
+            queries, pool = store(*scaled, view.write_at, pool)
             attended = self._attend(queries, pool, view)
         else:
-            queries = turn_queries(qkv, norms, rotation, self.eps)
+            queries = turn_queries(qkv, norms, self._times_key_scale(rotation), self.eps)
             attended, pool = self._attend(queries, pool, view), None
         attended = attended.reshape(len(x), -1)
         if spec.is_gated:
@@ -90,6 +91,28 @@ class SelfAttention(nn.Module):
         ]
         return jnp.concatenate([*normed, rest], axis=2, dtype=qkv.dtype), HeadNorms(values=ones)
 
+    def _over_kv_scales(self, qkv: Array, norms: HeadNorms) -> tuple[Array, HeadNorms]:
+        """An fp8 pool holds keys and values divided by the checkpoint's scales, if it has any.
+
+        Queries and results are multiplied in turn, so no kernel needs to know of the scales.
+        """
+        params, group = self.variables["params"], self.spec.group
+        for name, part, place in (("k_scale", "keys", group), ("v_scale", "values", group + 1)):
+            if name in params and (norm := getattr(norms, part)) is not None:
+                norms = norms._replace(**{part: norm / params[name]})
+            elif name in params:
+                divisors = jnp.where(jnp.arange(qkv.shape[2]) == place, params[name], 1)
+                qkv = (qkv / divisors[None, None, :, None]).astype(qkv.dtype)
+        return qkv, norms
+
+    def _times_key_scale(self, rotation: Rotation) -> Rotation:
+        scale: Any = self.get_variable("params", "k_scale")
+        if scale is None:
+            return rotation
+        gain = rotation.query_gain
+        gain = jnp.ones(len(rotation.cos), jnp.float32) if gain is None else gain
+        return rotation._replace(query_gain=gain * scale)
+
     def _attend(self, queries: Array, pool: Array, view: CacheView) -> Array:
         def attend(queries: Array, pool: Array, view: CacheView, sinks: Array | None) -> Array:
             return self.ops.attend(
@@ -97,6 +120,8 @@ class SelfAttention(nn.Module):
             )
 
         sinks: Any = self.get_variable("params", "sinks")
-        return self.ops.on_shards(attend, (1, POOL_HEAD_AXIS, None, 0), 1)(
+        scale: Any = self.get_variable("params", "v_scale")
+        attended = self.ops.on_shards(attend, (1, POOL_HEAD_AXIS, None, 0), 1)(
             queries, pool, view, sinks
         )
+        return attended if scale is None else (attended * scale[0]).astype(attended.dtype)

@@ -13,12 +13,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxserve.architectures.block import BlockArchitecture
+from jaxserve.architectures.block import MASK_EMBEDDING, BlockArchitecture
 from jaxserve.architectures.records import Architecture, LayerSpec
 from jaxserve.models.attention import rope_store
-from jaxserve.models.decoder import Decoder, Pictures, first_inputs, run_layers
+from jaxserve.models.decoder import Decoder, Pictures, first_inputs, head_logits, run_layers
 from jaxserve.models.layers import AddNorm, RMSNorm
-from jaxserve.models.linear import Linear
+from jaxserve.models.linear import Linear, look_up
 from jaxserve.models.operations import Operations
 from jaxserve.models.rope import rotation_at
 from jaxserve.models.views import CacheView, StepView
@@ -131,20 +131,29 @@ class WithBlockDrafter(nn.Module):
         return self.target.logits(hidden)
 
     def draft_logits(self, hidden: Array) -> Array:
-        if not self.drafter.block.own_vocab_size:
-            return self.logits(hidden)
-        head: Any = self.drafter.get_variable("params", "head")
-        return self.drafter.spread(head.product(hidden, jnp.float32), -jnp.inf)
+        block = self.drafter.block
+        own_head: Any = self.drafter.get_variable("params", "head")
+        head = own_head if block.own_vocab_size else self.target.head
+        logits = head_logits(head, hidden, block.logit_scale, block.logit_cap)
+        return self.drafter.spread(logits, -jnp.inf)
+
+    def embed_block(self, anchors: Array) -> Array:
+        """i32[R] -> f32[R, block, E]: each anchor, and then masks."""
+        block = self.drafter.block
+        token_ids = jnp.full((len(anchors), block.num_tokens), block.mask_id).at[:, 0].set(anchors)
+        rows = look_up(self.target.table(), token_ids.ravel()).astype(jnp.float32)
+        rows = rows.reshape(*token_ids.shape, -1)
+        mask: Any = self.drafter.get_variable("params", MASK_EMBEDDING)
+        return (rows if mask is None else rows.at[:, 1:].set(mask)) * block.embedding_scale
 
     def run_block(
         self, anchors: Array, pools: list[Array], view: StepView
     ) -> tuple[Array, list[Array]]:
         """anchors: i32[R] -> the hidden state of each draft, f32[R, K, E], and the new pools."""
         block, split = self.drafter.block, self.arch.num_layers
-        token_ids = jnp.full((len(anchors), block.num_tokens), block.mask_id).at[:, 0].set(anchors)
-        x = self.target.embed(token_ids.ravel())
-        hidden, context = self.drafter(x, pools[split:], view)
-        hidden = hidden.reshape(*token_ids.shape, -1)
+        x = self.embed_block(anchors)
+        hidden, context = self.drafter(x.reshape(-1, x.shape[2]), pools[split:], view)
+        hidden = hidden.reshape(x.shape)
         return hidden[:, -block.max_drafts :], pools[:split] + context
 
     def bias_after(self, previous: Array) -> Array:

@@ -67,6 +67,14 @@ def embed(arch: Architecture, ops: Operations, table: Any, token_ids: Array) -> 
     )  # as trained
 
 
+def head_logits(head: Any, hidden: Array, scale: float, cap: float | None) -> Array:
+    """f32[R, E] -> f32[R, the head's vocabulary]."""
+    logits = head.product(hidden, jnp.float32)
+    if scale != 1:
+        logits *= scale
+    return cap * jnp.tanh(logits / cap) if cap else logits
+
+
 @functools.partial(jax.jit, static_argnums=0)  # layers of a kind are traced and lowered once
 def _apply(layer: DecoderLayer, params: Any, *inputs: Any) -> Any:
     return layer.apply({"params": params}, *inputs)
@@ -138,15 +146,15 @@ class Decoder(nn.Module):
         return self.norm(stream, jnp.float32)[1]
 
     def embed(self, token_ids: Array) -> Array:
-        table: Any = self.head if self.arch.tied_head else self.get_variable("params", "embedding")
-        return embed(self.arch, self.ops, table, token_ids)
+        return embed(self.arch, self.ops, self.table(), token_ids)
+
+    def table(self) -> Any:
+        """The embedding as it is stored, without the model's factor."""
+        return self.head if self.arch.tied_head else self.get_variable("params", "embedding")
 
     def logits(self, hidden: Array) -> Array:
         """f32[R, E] -> f32[R, V]."""
-        logits, cap = self.head.product(hidden, jnp.float32), self.arch.logit_cap
-        if self.arch.logit_scale != 1:
-            logits *= self.arch.logit_scale
-        return cap * jnp.tanh(logits / cap) if cap else logits
+        return head_logits(self.head, hidden, self.arch.logit_scale, self.arch.logit_cap)
 
     def _own_inputs(self, token_ids: Array, embedded: Array) -> Array:
         """Half of each comes from the token's embedding, and half from a table of its own."""

@@ -1,28 +1,33 @@
 """From a checkpoint's tensors to a model's parameter tree."""
 
 import dataclasses
+import logging
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxserve.architectures.block import BlockArchitecture
+from jaxserve.architectures.block import MASK_EMBEDDING, BlockArchitecture
 from jaxserve.architectures.records import Architecture, Attention, LayerSpec
+from jaxserve.errors import StartError
 from jaxserve.models.mixer_weights import attention_weights, context_weights, delta_weights
 from jaxserve.models.mlp_weights import experts_weights, mlp_weights
 from jaxserve.models.weights import Weight, norm, projection, within
-from jaxserve.weights.tensors import Named, Tensors
+from jaxserve.weights.kv_scales import KV_SCALE
+from jaxserve.weights.tensors import TOWERS, Named, Tensors
 
 EMBEDDING, HEAD = "embed_tokens.weight", "lm_head.weight"
-_TOWERS = (
-    "visual|vision_tower|vision_embedder|audio_tower|embed_vision|embed_audio|multi_modal_projector"
-)
 _NEVER_USED = re.compile(
-    rf"^mtp\.|^(model\.)?({_TOWERS})\.|rotary_emb\.inv_freq$|^t2d$|^verifier_|position_ids$|^pooler\."
+    rf"^mtp\.|^(model\.)?({TOWERS})\.|rotary_emb\.\w+$|^t2d$|^verifier_|position_ids$|^pooler\."
+    rf"|{KV_SCALE.pattern}"
 )
+_LAYER = re.compile(r"(.*\.)?layers?\.\d+\.")
+_SHARED_KV = re.compile(r"self_attn\.[kv]_(proj|norm)\.weight$")  # Gemma 4 stores idle ones
+
+logger = logging.getLogger(__name__)
 
 
 def find_prefix(tensors: Named, *choices: str) -> str:
@@ -52,7 +57,19 @@ def backbone_weights(
         yield from within(f"layers_{index}/", f"{prefix}layers.{index}.", layer)
 
 
-def block_weights(block: BlockArchitecture) -> Iterator[Weight]:
+def kv_scale_weights(arch: Architecture, tensors: Named) -> Iterator[Weight]:
+    """For an fp8 cache. A layer that reads another's KV takes that layer's scales."""
+    prefix, names = text_prefix(tensors), tensors.names()
+    for index, layer in enumerate(arch.layers):
+        if not layer.attention:
+            continue
+        owner = index if layer.attention.kv_layer is None else layer.attention.kv_layer
+        for part in ("k_scale", "v_scale"):
+            if (name := f"{prefix}layers.{owner}.self_attn.{part}") in names:
+                yield Weight(f"layers_{index}/attention/{part}", {name: (1,)}, is_exact=True)
+
+
+def block_weights(block: BlockArchitecture, tensors: Named) -> Iterator[Weight]:
     arch, rank, hidden = block.layers, block.markov_rank, block.layers.hidden_size
     yield Weight("fc/weight", {"fc.weight": (hidden, len(block.taps) * hidden)})
     yield from (norm(name, name, hidden) for name in ("hidden_norm", "norm"))
@@ -60,6 +77,8 @@ def block_weights(block: BlockArchitecture) -> Iterator[Weight]:
         yield from within(f"layers_{index}/", f"layers.{index}.", _layer_weights(arch, spec))
         context = context_weights(f"context_{index}", hidden, attention)
         yield from within("", f"layers.{index}.self_attn.", context)
+    if MASK_EMBEDDING in tensors.names():
+        yield Weight(MASK_EMBEDDING, {MASK_EMBEDDING: (hidden,)}, is_exact=True)
     if block.own_vocab_size:
         yield Weight("head", {HEAD: (block.own_vocab_size, hidden)})
     if (num_outputs := block.own_vocab_size or arch.vocab_size) != arch.vocab_size:
@@ -89,6 +108,29 @@ def unused_tensors(weights: Iterable[Weight], tensors: Named) -> set[str]:
     copies = [head_name(tensors), EMBEDDING]  # of a tied table, or in a drafter of its target's
     unused = tensors.names().difference(copies, *(weight.sources for weight in weights))
     return {name for name in unused if not _NEVER_USED.search(name)}
+
+
+def check_unused_tensors(weights: Sequence[Weight], tensors: Tensors) -> None:
+    """Refuse a tensor that lies in one of the model's layers or modules, and that nothing reads.
+
+    Others belong to something that we do not run, such as a value head or a layer for drafts.
+    """
+    shapes = {name: shape for weight in weights for name, shape in weight.sources.items()}
+    modules = {name.rpartition(".")[0] for name in (*shapes, head_name(tensors))} - {""}
+    layers = {match[0] for name in shapes if (match := _LAYER.match(name))}
+    inside, others = (*layers, *(f"{module}." for module in modules)), []
+    for name in sorted(unused_tensors(weights, tensors)):
+        matrix = shapes.get(f"{name.removesuffix('.bias')}.weight")
+        if not name.startswith(inside):
+            others.append(name)
+        elif matrix and not np.any(tensors.read(name, matrix[:-1] or matrix)):
+            continue  # GPTQ's first exporter gave every matrix a bias of zeros
+        elif not _SHARED_KV.search(name):
+            raise StartError(
+                f"tensor {name} would change the result, but config.json has no use for it"
+            )
+    if others:
+        logger.info("Leaving out %d tensors beside the model, such as %s", len(others), others[0])
 
 
 def text_prefix(tensors: Named) -> str:

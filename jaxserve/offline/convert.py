@@ -15,8 +15,8 @@ from jaxserve.weights.folders import check_unused, small_files
 from jaxserve.weights.gguf.header import parts_of
 from jaxserve.weights.manifest import sha256_of, verify_files
 from jaxserve.weights.opening import open_tensors
-from jaxserve.weights.quantising import QuantisingTensors
-from jaxserve.weights.source import Source, read_json
+from jaxserve.weights.quantising import QuantisingTensors, rounds
+from jaxserve.weights.source import Source, read_config
 from jaxserve.weights.tensors import Tensors, model_files
 
 
@@ -27,8 +27,9 @@ def convert(source: Source, output: Path, quantization: str | None = None) -> in
     folder = source.settings_folder()
     if is_converted(folder):
         raise StartError(f"--model {source.model} is converted already")
-    if not is_block_drafter(read_json(folder / "config.json", required=True)):
-        read_checkpoint(source)  # refuses what could not be served
+    if not is_block_drafter(read_config(folder, required=True)):
+        arch = read_checkpoint(source).arch  # refuses what could not be served
+        quantization = quantization if rounds(quantization, arch.quantisation) else None
     if (folder / DECISION_FILE).exists():
         verify_files(source)
     stored, small = open_tensors(source.weights_folder()), small_files(source)

@@ -9,6 +9,7 @@ from jaxserve.architectures.fields import read_group
 from jaxserve.config import EngineConfig
 from jaxserve.errors import RequestError, StartError
 from jaxserve.request import SamplingParams
+from jaxserve.text.channels import CHANNEL
 from jaxserve.text.chat_template import ChatTemplate
 from jaxserve.text.conversation import ChatFormat
 from jaxserve.text.grammar_checker import GrammarChecker
@@ -17,6 +18,9 @@ from jaxserve.text.tokenizer import Tokenizer, read_tokenizer
 from jaxserve.text.tools.prompting import native_format
 from jaxserve.weights.source import TEMPLATES_FOLDER, read_json
 
+_GEMMA_EOS = "<eos>"  # its chat models may write it, and their files may list only the end of turn
+_HARMONY_END = "<|return|>"
+_THOUGHT, _REPLY, _QUESTION = "The thought ends here.", "The reply ends here.", "The next question."
 _SAMPLING_KEYS = (
     "temperature",
     "top_k",
@@ -67,6 +71,10 @@ def read_text_settings(
     for_tools = ChatTemplate(own, special) if own else None
     if default and (call_format := native_format(for_tools or default, tokenizer)):
         eos_ids += filter(None, map(tokenizer.added_token_id, call_format.stop_words))
+    templates = [template for template in (default, for_tools) if template]
+    ends = [_end_of_turn(template, tokenizer) for template in templates]
+    ends += [tokenizer.added_token_id(_GEMMA_EOS)] if templates else []
+    eos_ids += [end for end in ends if end is not None and end < vocab_size]
     eos_ids = list(dict.fromkeys(eos_ids))
     grammars = GrammarChecker(Vocabulary(tokenizer.source, vocab_size, eos_ids))
     return TextSettings(
@@ -77,6 +85,34 @@ def read_text_settings(
         sampling_defaults=_sampling_defaults(generation, vocab_size),
         default_max_tokens=generation.get("max_new_tokens"),
     )
+
+
+def _end_of_turn(template: ChatTemplate, tokenizer: Tokenizer) -> int | None:
+    """The control token that the template writes after a reply. A fine-tune may not list it."""
+    if CHANNEL in template.source and (end := tokenizer.added_token_id(_HARMONY_END)) is not None:
+        return end  # a past reply ends as a message does, and a turn may have several of those
+    first, then = ({"role": "user", "content": text} for text in ("Hello.", _QUESTION))
+    reply = {"role": "assistant", "content": _REPLY}
+    after = _tokens_between(template, tokenizer, [first, reply, then], _REPLY, _QUESTION)
+    # Some tokenizers do not mark theirs as special, so any added token counts if it comes first.
+    added = (tokenizer.added_token_id(tokenizer.token(each) or "") for each in after[:1])
+    end = next(filter(tokenizer.is_special, after), next(added, None))
+    reasoned = reply | dict.fromkeys(["reasoning_content", "reasoning", "thinking"], _THOUGHT)
+    inside = _tokens_between(template, tokenizer, [first, reasoned], _THOUGHT, _REPLY)
+    return None if end in inside else end  # one that also closes reasoning would cut the answer
+
+
+def _tokens_between(
+    template: ChatTemplate, tokenizer: Tokenizer, messages: list[Any], start: str, end: str
+) -> list[int]:
+    """Those that the template writes between two texts of a conversation, without blank ones."""
+    try:
+        rendered = template.render(messages, tools=[], add_generation_prompt=False)
+        between = rendered.partition(start)[2].partition(end)[0]
+        token_ids = tokenizer.encode(between, add_special_tokens=False)
+    except RequestError:  # it takes no such conversation, or there is no tokenizer
+        return []
+    return [each for each in token_ids if tokenizer.token_bytes(each).strip()]
 
 
 def read_special_tokens(folder: Path) -> dict[str, str]:

@@ -8,12 +8,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from safetensors.numpy import save_file
 
+from jaxserve.architectures.quantisation import SIDE_FILES
 from jaxserve.architectures.records import Architecture
 from jaxserve.loading.storage import widened
 from jaxserve.models.weight_map import decoder_weights, head_name
 from jaxserve.weights.converted import FORMAT_FILE
 from jaxserve.weights.experts import ExpertStacks
 from jaxserve.weights.folders import new_folder, small_files
+from jaxserve.weights.kv_scales import KV_SCALE
 from jaxserve.weights.manifest import MANIFEST_FILE
 from jaxserve.weights.source import Source, read_json
 from jaxserve.weights.tensors import Shape, Tensors
@@ -41,10 +43,11 @@ class Remainder(NamedTuple):
 
 def read_remainder(source: Source, arch: Architecture, tensors: ExpertStacks) -> Remainder:
     paths, arrays = small_files(source), dict[str, np.ndarray]()
-    files = {name: paths[name].read_bytes() for name in paths.keys() - {FORMAT_FILE, MANIFEST_FILE}}
+    outdated = {FORMAT_FILE, MANIFEST_FILE, *SIDE_FILES}
+    files = {name: paths[name].read_bytes() for name in paths.keys() - outdated}
     trained = (weight.sources for weight in decoder_weights(arch, tensors))
     for name in sorted(tensors.names().difference([head_name(tensors)], *trained)):
-        if not name.endswith("position_ids"):
+        if not (name.endswith("position_ids") or KV_SCALE.search(name)):
             arrays |= read_floats(arch, tensors, name, tensors.shape(name))
     return Remainder(read_json(paths["config.json"]), files, arrays)
 

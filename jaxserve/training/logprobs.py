@@ -24,12 +24,16 @@ MIN_HEAD_BLOCKS = 4
 @functools.partial(jax.jit, static_argnums=0)
 @usual_promotion()
 def token_logprobs(
-    decoder: Decoder, arrays: dict[str, Array], token_ids: Array, is_real: Array, temperature: Array
+    decoder: Decoder, arrays: dict[str, Array], token_ids: Array, mask: Array, temperature: Array
 ) -> Array:
-    """token_ids, is_real: [B, T]; temperature: f32[] or f32[B] -> f32[B, T - 1].
+    """token_ids, mask: [B, T]; temperature: f32[] or f32[B] -> f32[B, T - 1].
 
-    Real tokens move to the front of their rows, so the layers meet padding only at the end.
+    Real tokens move to the front of their rows, so the layers meet padding only at the end. A row
+    whose mask or temperature has no meaning gives NaN, since no error can be raised here.
     """
+    is_real = mask.astype(bool)
+    is_sound = (mask == is_real.astype(mask.dtype)).all(axis=1) & (temperature > 0)
+    temperature = jnp.where(is_sound, temperature, jnp.nan)
     arch, (count, room) = decoder.arch, token_ids.shape
     place, lengths = jnp.cumsum(is_real, axis=1) - 1, is_real.sum(axis=1)
     known = jnp.where(token_ids < 0, arch.vocab_size, token_ids).astype(jnp.int32)

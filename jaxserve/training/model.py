@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.core import Tracer
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
@@ -22,7 +23,12 @@ from jaxserve.models.decoder import Decoder
 from jaxserve.models.differentiable import grouped_matmul
 from jaxserve.models.linear import Dense
 from jaxserve.models.operations import Operations
-from jaxserve.models.weight_map import decoder_weights, head_name, settle_tying
+from jaxserve.models.weight_map import (
+    check_unused_tensors,
+    decoder_weights,
+    head_name,
+    settle_tying,
+)
 from jaxserve.training.files import Remainder, read_floats, read_remainder, write_checkpoint
 from jaxserve.training.logprobs import token_logprobs
 from jaxserve.weights.checkpoint import read_checkpoint
@@ -58,7 +64,8 @@ class Model:
             raise StartError(f"{model} is a GGUF file; train the checkpoint that it was made from")
         tensors = open_tensors(source.weights_folder())
         arch, params = settle_tying(arch, tensors), {}
-        for weight in decoder_weights(arch, tensors):
+        check_unused_tensors(weights := [*decoder_weights(arch, tensors)], tensors)
+        for weight in weights:
             for each in weight.sources.items():
                 with own_settings():
                     arrays = read_floats(arch, tensors, *each)
@@ -80,15 +87,16 @@ class Model:
     ) -> Array:
         """i32[B, T] -> f32[B, T - 1]: the logprob of each token after the first.
 
-        `attention_mask` is 0 at padding, which may lie anywhere, is not seen, and scores 0.
+        `attention_mask` is 1 at tokens and 0 at padding, which may lie anywhere, is not seen, and
+        scores 0.
         `temperature` is one number or one for each row. With `remat`, a gradient keeps only each
         layer's input, and runs the layer again.
         """
-        token_ids, is_real, temperature = self._checked(token_ids, attention_mask, temperature)
+        token_ids, mask, temperature = self._checked(token_ids, attention_mask, temperature)
         ops = Operations(
             None, self.dtype, Dense, grouped_matmul=grouped_matmul, rematerialises=remat
         )
-        inputs = self._arrays(params), token_ids, is_real, temperature
+        inputs = self._arrays(params), token_ids, mask, temperature
         return _on_any_mesh(
             functools.partial(token_logprobs, Decoder(self._arch, ops, parent=None)), *inputs
         )
@@ -107,13 +115,19 @@ class Model:
             raise OSError(str(error)) from None
 
     def _arrays(self, params: Any) -> dict[str, Any]:
-        """Those that the model reads. Others, such as a value head, are the caller's affair."""
+        """By their names. One that the model lacks would get no gradient, and not be saved."""
         tree, arrays = WeightTree(params, self._arch.names.alternates_gates), dict[str, Any]()
         if self._arch.tied_head and head_name(tree) in tree.names():
             raise ValueError(f"this model has no {head_name(tree)}: its head is its embedding")
         for weight in decoder_weights(self._arch, tree):
             for each in weight.sources.items():
                 arrays |= zip(tree.layout(*each).shapes, tree.pieces(*each).arrays, strict=True)
+        if others := sorted(tree.arrays.keys() - arrays.keys()):
+            more = f" or {len(others) - 1} more" if others[1:] else ""
+            raise ValueError(
+                f"this model has no tensor {others[0]}{more}; merge an adapter into the "
+                "parameters, and keep other modules in a tree of their own"
+            )
         return arrays
 
     def _checked(self, token_ids: Any, mask: Any, temperature: Any) -> tuple[Any, Any, Any]:
@@ -128,23 +142,34 @@ class Model:
             raise ValueError(
                 f"token_ids has {shape[1]} positions; the limit is {self._arch.max_positions}"
             )
-        is_real = np.ones(shape, bool) if mask is None else _array(mask).astype(bool)
-        if is_real.shape != shape:
-            raise ValueError(f"attention_mask has shape {list(is_real.shape)}, not {list(shape)}")
+        mask = np.ones(shape, bool) if mask is None else _array(mask)
+        if mask.shape != shape:
+            raise ValueError(f"attention_mask has shape {list(mask.shape)}, not {list(shape)}")
+        if _is_known(mask) and (others := np.setdiff1d(np.asarray(mask), [0, 1])).size:
+            raise ValueError(
+                f"attention_mask must hold only 0 and 1, not {others[0]}; "
+                "packing is not supported, so give each document a row of its own"
+            )
+        is_real = mask.astype(bool)
         if temperature.shape not in ((), shape[:1]):
             raise ValueError(f"temperature must be one number or {shape[0]} of them")
-        if _are_on_host(temperature) and not (temperature > 0).all():
+        if _is_known(temperature) and not (np.asarray(temperature) > 0).all():
             raise ValueError("temperature must be above 0")
         if (
             _are_on_host(token_ids, is_real)
             and (is_real & ((token_ids < 0) | (token_ids >= vocab_size))).any()
         ):
             raise ValueError(f"token_ids must be from 0 to {vocab_size - 1}, but for padding")
-        return token_ids, is_real, temperature
+        return token_ids, mask, temperature
 
 
 def _array(value: Any) -> Any:
     return value if isinstance(value, Array) else np.asarray(value)
+
+
+def _is_known(array: Any) -> bool:
+    """Whether this process can read its values."""
+    return not isinstance(array, Tracer) and getattr(array, "is_fully_addressable", True)
 
 
 def _are_on_host(*arrays: Any) -> bool:

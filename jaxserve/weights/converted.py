@@ -5,18 +5,20 @@ and the mesh, and stay free to change. Format 2 adds quantised tensors: the reco
 each, and its arrays are stored as NAME.codes, NAME.scale and so on. Without any, it is format 1.
 """
 
+import dataclasses
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
+from jaxserve.architectures.records import Quantisation
 from jaxserve.errors import StartError
 from jaxserve.weights.folders import new_folder
 from jaxserve.weights.packing import Reordered
 from jaxserve.weights.source import read_json
 from jaxserve.weights.tensors import Shape, StoredTensors, check_shape
-from pallas_kernels.matmul.quantised import FACTORS, Quantised
+from pallas_kernels.matmul.quantised import BITS, FACTORS, Quantised
 
 FORMAT_FILE, WEIGHTS_FOLDER = "jaxserve.json", "weights"
 FORMAT_VERSION, QUANTISED_VERSION = 1, 2
@@ -34,7 +36,9 @@ def _orbax() -> Any:
 
 
 class OrbaxFolder(StoredTensors):
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, scheme: Quantisation | None = None) -> None:
+        """`scheme` is how the source was published."""
+        self._scheme = scheme
         record = read_json(folder / FORMAT_FILE)
         version, quantised = record.get("format_version"), record.get("quantised", {})
         if version not in (FORMAT_VERSION, QUANTISED_VERSION):
@@ -46,6 +50,8 @@ class OrbaxFolder(StoredTensors):
             raise StartError(
                 f"{folder / FORMAT_FILE}: quantised does not fit format_version {version}"
             )
+        for kind in {*map(str, quantised.values())} - {*BITS, "float"}:
+            raise StartError(f"{folder / FORMAT_FILE} has {kind} codes, which this release lacks")
         self._folder = (folder / WEIGHTS_FOLDER).resolve()
         self._checkpointer = _orbax().PyTreeCheckpointer()
         try:
@@ -67,7 +73,10 @@ class OrbaxFolder(StoredTensors):
 
     def read(self, name: str, shape: Shape) -> Any:
         self.describe(name, shape)
-        return jax.tree.map(self.read_raw, self._parts.get(name, name))
+        tensor = jax.tree.map(self.read_raw, self._parts.get(name, name))
+        if self._scheme and self._scheme.rule_for(name.removesuffix(".weight")).is_symmetric:
+            return _centred(tensor)
+        return tensor
 
     def raw_shape(self, name: str) -> jax.ShapeDtypeStruct:
         return self._arrays[name]
@@ -92,6 +101,18 @@ class OrbaxFolder(StoredTensors):
         matrix: Any = floats or Quantised(kind, **parts)
         self.shapes[name] = jax.tree.map(self.raw_shape, matrix).shape
         return Reordered(matrix, order) if order else matrix
+
+
+def _centred(tensor: Any) -> Any:
+    """Release 0.1.0 kept the zeros of symmetric GPTQ, which may all be off by one.
+
+    Those of a matrix that `--quantization` rounded differ from each other, and are right.
+    """
+    if isinstance(tensor, Reordered):
+        return tensor._replace(matrix=_centred(tensor.matrix))
+    if isinstance(tensor, Quantised) and tensor.zero is not None and not np.ptp(tensor.zero):
+        return dataclasses.replace(tensor, zero=np.full_like(tensor.zero, tensor.usual_zero))
+    return tensor
 
 
 def flatten(tensors: dict[str, Any]) -> tuple[dict[str, np.ndarray], dict[str, Any]]:

@@ -1,7 +1,6 @@
 """Write a checkpoint's folder, so that it appears whole or not at all."""
 
 import contextlib
-import glob
 import os
 import shutil
 import tempfile
@@ -12,7 +11,7 @@ from safetensors import SafetensorError
 
 from jaxserve.architectures.decision import READOUT_FILE
 from jaxserve.errors import StartError
-from jaxserve.weights.source import LICENCES, SETTINGS, TOOL_TEMPLATE, Source
+from jaxserve.weights.source import LICENCES, Source, files_in
 
 
 def check_unused(output: Path, label: str) -> None:
@@ -25,12 +24,8 @@ def check_unused(output: Path, label: str) -> None:
 
 def small_files(source: Source) -> dict[str, Path]:
     """All that a copy of the checkpoint needs beside its tensors, by their paths in it."""
-    folder = source.settings_folder()
-    source.licence_folder()
-    patterns = [*SETTINGS, *LICENCES, READOUT_FILE, TOOL_TEMPLATE]
-    patterns += [f"{glob.escape(name)}/config.json" for name in source.modules().values() if name]
-    found = (path for each in patterns for path in folder.glob(each) if path.is_file())
-    return {path.relative_to(folder).as_posix(): path for path in found}
+    files = source.settings_files()
+    return files | files_in(source.licence_folder(), [*LICENCES, READOUT_FILE])
 
 
 @contextlib.contextmanager

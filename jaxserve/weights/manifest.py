@@ -4,11 +4,14 @@ import hashlib
 import json
 import logging
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from jaxserve.architectures.decision import DECISION_FILE, READOUT_FILE
+from jaxserve.config import cache_folder
 from jaxserve.errors import StartError
+from jaxserve.weights.cached import cached_folder, file_state
 from jaxserve.weights.converted import is_converted
 from jaxserve.weights.source import Source, read_json
 from jaxserve.weights.tensors import model_files
@@ -16,7 +19,7 @@ from jaxserve.weights.tensors import model_files
 logger = logging.getLogger(__name__)
 
 MANIFEST_FILE, SCHEMA = "MODEL_MANIFEST.json", "d3-package-manifest/1"
-MAX_HASHED_BYTES = 64 * 2**20  # of a larger file only the size is checked
+REHASHED_BYTES = 64 * 2**20  # a larger file is hashed again only when it has changed
 _IDENTITY_FILES = (READOUT_FILE, "tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
 _IDENTITY_KEYS = (
     *("format_version", "format_id", "prompt", "base_model", "revision", "codes", "token_ids"),
@@ -50,14 +53,17 @@ def verify_files(source: Source) -> None:
         return
     hashes = manifest["files_sha256"]
     folder = source.folder_with(hashes)
-    for name, wanted in hashes.items():
+    for name in hashes:
         if not (folder / name).is_file():
             raise StartError(f"{name} is listed in {MANIFEST_FILE} but is missing from {folder}")
         size = (folder / name).stat().st_size
         listed = manifest["files_bytes"].get(name, size)
         if size != listed:
             raise StartError(f"{name} has {size} bytes, but {MANIFEST_FILE} says {listed}")
-        if size <= MAX_HASHED_BYTES and sha256_of(folder / name) != wanted:
+    with ThreadPoolExecutor(thread_name_prefix="hashing") as threads:
+        digests = [*threads.map(_kept_sha256, (folder / name for name in hashes))]
+    for (name, wanted), digest in zip(hashes.items(), digests, strict=True):
+        if digest != wanted:
             raise StartError(f"{name} does not have the SHA-256 that {MANIFEST_FILE} says")
     if identity(folder, hashes) != manifest["identity"].get("model_sha256"):
         raise StartError(f"{MANIFEST_FILE}: identity.model_sha256 is not that of this model")
@@ -74,6 +80,18 @@ def identity(folder: Path, hashes: Mapping[str, str]) -> str:
     }
     text = json.dumps(content, sort_keys=True, separators=(",", ":"))
     return hashlib.sha256(text.encode()).hexdigest()
+
+
+def _kept_sha256(path: Path) -> str:
+    if path.stat().st_size <= REHASHED_BYTES:
+        return sha256_of(path)
+
+    def files() -> dict[str, bytes]:
+        logger.info("Verifying %s", path.name)
+        return {"sha256": sha256_of(path).encode()}
+
+    folder = cached_folder(cache_folder() / "hashes", file_state(path), files)
+    return (folder / "sha256").read_text()
 
 
 def sha256_of(path: Path) -> str:

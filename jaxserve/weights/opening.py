@@ -2,28 +2,32 @@
 
 from pathlib import Path
 
-from jaxserve.architectures.fields import with_defaults
+from jaxserve.architectures.fields import Config, with_defaults
 from jaxserve.architectures.quantisation import read_quantisation
 from jaxserve.weights.converted import OrbaxFolder, is_converted
 from jaxserve.weights.experts import ExpertStacks
 from jaxserve.weights.gguf.header import HEADER_FILE
 from jaxserve.weights.gguf.tensors import GgufTensors
+from jaxserve.weights.kv_scales import with_kv_scales
+from jaxserve.weights.mask_embedding import with_mask_embedding
 from jaxserve.weights.mxfp4 import Mxfp4Tensors
 from jaxserve.weights.published import PublishedTensors
-from jaxserve.weights.source import read_json
-from jaxserve.weights.tensors import SafetensorsFolder, Tensors
+from jaxserve.weights.source import read_config
+from jaxserve.weights.tensors import SafetensorsFolder, ShapedTensors
 
 
 def open_tensors(folder: Path) -> ExpertStacks:
-    return ExpertStacks(_open(folder))
+    config = read_config(folder)
+    return ExpertStacks(with_mask_embedding(with_kv_scales(_open(folder, config)), folder, config))
 
 
-def _open(folder: Path) -> Tensors:
-    if is_converted(folder):
-        return OrbaxFolder(folder)
-    if (folder / HEADER_FILE).exists():
+def _open(folder: Path, config: Config) -> ShapedTensors:
+    if (folder / HEADER_FILE).exists() and not is_converted(folder):
         return GgufTensors(folder)
-    config, stored = read_json(folder / "config.json"), SafetensorsFolder(folder)
-    if not (scheme := read_quantisation(with_defaults(config))):
+    scheme = read_quantisation(with_defaults(config))
+    if is_converted(folder):
+        return OrbaxFolder(folder, scheme)
+    stored = SafetensorsFolder(folder)
+    if not scheme:
         return stored
     return Mxfp4Tensors(stored) if scheme.layout == "mxfp4" else PublishedTensors(stored, scheme)

@@ -13,6 +13,7 @@ import numpy as np
 
 from jaxserve.architectures.records import Quantisation
 from jaxserve.errors import StartError
+from jaxserve.weights.kv_scales import is_for_activations
 from jaxserve.weights.packing import (
     E4M3,
     MakeRows,
@@ -42,7 +43,8 @@ class PublishedTensors:
         split = [name.rpartition(".") for name in stored.names()]
         self._modules = {module for module, _, part in split if part in _SCALES}
         for module, _, part in split:
-            if module in self._modules and part not in {*_PARTS, "bias"}:
+            is_known = part in _PARTS or part == "bias" or is_for_activations(f"{module}.{part}")
+            if module in self._modules and not is_known:
                 raise StartError(f"tensor {module}.{part} is not supported in a quantised module")
         self._names = {
             f"{module}.weight"
@@ -134,21 +136,22 @@ class _Module:
     def _group(self) -> int:
         """The config's size, which may leave a short last group, or else what the scales imply."""
         depth, count, scheme = self.shape[1], self._num_groups, self._scheme
-        for size in (scheme.block and scheme.block[1], scheme.group, max(depth // count, 1)):
+        listed = scheme.rule_for(self._name).group
+        for size in (scheme.block and scheme.block[1], listed, max(depth // count, 1)):
             if size and -(-depth // size) == count:
                 return size
         raise StartError(f"the {depth} inputs of {self._name} do not make {count} groups")
 
     @functools.cached_property
     def _num_groups(self) -> int:
-        dims = self._stored.shape(f"{self._name}.{self._scale_part}")
+        dims = self._factor_dims(self._scale_part)
         return max(1 if len(dims) < 2 else dims[0] if self._scale_part == "scales" else dims[1], 1)
 
     @property
     def _scale_part(self) -> str:
         return next(part for part in _SCALES if part in self._parts)
 
-    def _in_words(self) -> tuple[str, MakeRows, MakeRows, MakeRows]:
+    def _in_words(self) -> tuple[str, MakeRows, MakeRows, MakeRows | None]:
         """AWQ and GPTQ, whose tensors have the outputs last."""
         (width, depth), layout = self.shape, self._scheme.layout
         bits = self._bits(self._dims("qzeros")[1], width)
@@ -167,7 +170,9 @@ class _Module:
             stored = _outputs(zeros, rows, bits, is_awq)
             return (stored + np.uint8(layout == "gptq")) & ((1 << bits) - 1)  # v1 stores one less
 
-        return f"int{bits}", codes, lambda rows: scales[:, rows].T, zero
+        # Symmetric files disagree on whether to store one less, whichever version they claim.
+        is_symmetric = self._scheme.rule_for(self._name).is_symmetric
+        return f"int{bits}", codes, lambda rows: scales[:, rows].T, None if is_symmetric else zero
 
     def _in_rows(self) -> tuple[str, MakeRows, MakeRows, MakeRows | None]:
         """FP8 and compressed-tensors."""
@@ -192,12 +197,19 @@ class _Module:
 
     def _by_row(self, part: str, *dtypes: str) -> MakeRows:
         """A factor for the whole tensor, for each output, or for each block of them."""
-        width, dims = self.shape[0], self._stored.shape(f"{self._name}.{part}")
+        width, dims = self.shape[0], self._factor_dims(part)
         count, block = dims[0] if dims else 1, self._scheme.block
         span = 1 if count == width else width if count == 1 or not block else block[0]
         wanted = (-(-width // span), self._num_groups)
-        factor = self._take(part, wanted[: len(dims)], *dtypes).reshape(wanted)
+        check_shape(f"{self._name}.{part}", dims, wanted[: len(dims)], "")
+        stored = self._stored.shape(f"{self._name}.{part}")
+        factor = self._take(part, stored, *dtypes).reshape(wanted)
         return lambda rows: factor[np.arange(rows.start, rows.stop) // span]
+
+    def _factor_dims(self, part: str) -> Shape:
+        """ModelOpt stores a grid of blocks as [outputs, 1, inputs, 1]."""
+        dims = self._stored.shape(f"{self._name}.{part}")
+        return dims[::2] if len(dims) == 4 and dims[1::2] == (1, 1) else dims
 
     def _bits(self, num_words: int, num_values: int) -> int:
         for bits in self._scheme.bits:

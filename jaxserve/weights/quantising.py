@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxserve.architectures.records import Quantisation
 from jaxserve.weights.packing import (
     E4M3,
     MakeRows,
@@ -53,6 +54,11 @@ class QuantisingTensors:
         return (
             None if kind and isinstance(matrix, Quantised) and matrix.bits <= BITS[kind] else kind
         )
+
+
+def rounds(asked: str | None, published: Quantisation | None) -> bool:
+    """A flag that names the checkpoint's own format leaves it as it is, floats included."""
+    return bool(asked) and asked != (published and published.kind)
 
 
 def kind_for(name: str, shape: Shape, asked: str | None) -> str | None:

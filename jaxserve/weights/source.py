@@ -22,10 +22,16 @@ from huggingface_hub.errors import (
     RepositoryNotFoundError,
 )
 
+from jaxserve.architectures.block import MASK_FILE
+from jaxserve.architectures.fields import with_defaults
+from jaxserve.architectures.quantisation import KEY, SIDE_FILES
 from jaxserve.architectures.retrieval import MODULES_FILE, SETTINGS_FILE
 from jaxserve.errors import StartError
 from jaxserve.weights.gguf.folder import settings_folder
-from jaxserve.weights.gguf.naming import check_label, choose_files, labels_of
+from jaxserve.weights.gguf.header import MAGIC
+from jaxserve.weights.gguf.naming import choose_files, labels_of, only_model
+from jaxserve.weights.gguf.remote import check_before_download
+from jaxserve.weights.other_tokenizer import TOKENIZER_FILE, with_tokenizer
 
 logger = logging.getLogger(__name__)
 
@@ -38,6 +44,7 @@ SETTINGS = [
     "chat_template.*",
     "MODEL_MANIFEST.json",
     "jaxserve.json",
+    MASK_FILE,
     MODULES_FILE,
     SETTINGS_FILE,
 ]
@@ -53,13 +60,36 @@ class Source:
     model: str
     revision: str | None = None
     flag: str = "--model"
+    tokenizer: str | None = None  # another checkpoint, whose tokenizer takes the place of its own
+    finds_gguf: bool = True  # with no label, in a folder or a repository that has only one
+
+    def __post_init__(self) -> None:
+        """Refuse a name that the system cannot look up, which no hub id is like either."""
+        if not self.model:
+            raise StartError(f"{self.flag} is empty; give a folder or a hub id")
+        try:
+            with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+                Path(self.model).expanduser().stat()
+        except (OSError, ValueError, RuntimeError) as error:
+            cause = error.strerror if isinstance(error, OSError) else error
+            raise StartError(f"{self.flag} {self.model!r:.200}: {cause}") from error
 
     def settings_folder(self) -> Path:
-        folder = self._fetch(SETTINGS)
-        if TOOL_TEMPLATE in self._listing:
-            self.folder_with([TOOL_TEMPLATE])
+        """With the small files that the model is served from."""
+        if self.tokenizer is None:
+            return self.own_settings_folder()
+        return with_tokenizer(self.settings_files(), self._tokenizer_files)
+
+    def settings_files(self) -> dict[str, Path]:
+        """The checkpoint's own small files, by their paths in it."""
+        folder = self.own_settings_folder()
+        configs = [f"{glob.escape(name)}/config.json" for name in self.modules().values() if name]
+        return files_in(folder, [*SETTINGS, TOOL_TEMPLATE, *configs])
+
+    def own_settings_folder(self) -> Path:
+        folder = self._fetch_settings()
         if not (folder / "config.json").exists():
-            self._refuse_unnamed_gguf(folder)
+            self._refuse_unnamed_gguf()
         return folder
 
     def weights_folder(self) -> Path:
@@ -71,12 +101,12 @@ class Source:
             return folder
         if isinstance(shards, dict):
             return self.folder_with(map(str, shards.values()))  # whatever they are called
-        self._refuse_unnamed_gguf(folder)
+        self._refuse_unnamed_gguf()
         return folder
 
     def modules(self) -> dict[str, str]:
         """The folder of each of sentence-transformers' modules, by its class, with its config."""
-        if not (path := self.settings_folder() / MODULES_FILE).exists():
+        if not (path := self.own_settings_folder() / MODULES_FILE).exists():
             return {}
         try:
             listed = json.loads(path.read_bytes())
@@ -94,23 +124,49 @@ class Source:
 
     @functools.cached_property
     def gguf_file(self) -> Path | None:
-        """It holds settings and weights alike, so it is fetched whole."""
-        path, (repository, _, label) = Path(self.model).expanduser(), self.model.partition(":")
-        if path.is_file() and _is_gguf(path):
-            return path
-        if not label or path.exists() or self._is_path:
+        """It holds settings and weights alike, so it is fetched whole, once its header is read."""
+        path, (name, _, label) = Path(self.model).expanduser(), self.model.partition(":")
+        if path.is_file():
+            return path if _is_gguf(path) else None
+        is_labelled = bool(name and label) and not path.exists()
+        holder = dataclasses.replace(self, model=name) if is_labelled else self
+        if (holder._is_path and not holder._folder) or not (is_labelled or self.finds_gguf):
             return None
-        hub = dataclasses.replace(self, model=repository)
-        check_label(label)
-        names, is_offline = hub._file_names()
         try:
-            names = choose_files(names, label)
+            names, is_offline = holder._file_names()
+        except StartError:
+            if is_labelled:
+                raise
+            return None  # fetching its settings will say why
+        try:
+            names = choose_files(names, label) if is_labelled else only_model(names)
+            if names and not (holder._folder or is_offline):
+                commit = getattr(holder._answer, "sha", None) or self.revision
+                needs_tokenizer = self.tokenizer is None
+                check_before_download(holder.model, commit, names, needs_tokenizer=needs_tokenizer)
         except StartError as error:
             where = ", in the cache" if is_offline else ""
             raise StartError(f"{self.flag} {self.model}{where}: {error}") from error
-        with hub._complaining():
+        if not names:
+            return None
+        with holder._complaining():
             patterns = [*map(glob.escape, names)]
-            return hub._snapshot(self.revision, is_offline, patterns, None) / names[0]
+            folder = holder._folder or holder._snapshot(self.revision, is_offline, patterns, None)
+        return folder / names[0]
+
+    @functools.cached_property
+    def _tokenizer_files(self) -> dict[str, Path]:
+        """A GGUF file is read only if it is named, since a tokenizer is no reason to fetch one."""
+        other = Source(str(self.tokenizer), flag="--tokenizer", finds_gguf=False)
+        files = files_in(other._fetch_settings(), [*SETTINGS, TOOL_TEMPLATE])
+        if TOKENIZER_FILE not in files:
+            raise StartError(f"--tokenizer {other.model} has no {TOKENIZER_FILE}")
+        return files
+
+    @property
+    def _folder(self) -> Path | None:
+        """If it is a local one."""
+        return path if (path := Path(self.model).expanduser()).is_dir() else None
 
     @property
     def _listing(self) -> list[str]:
@@ -125,7 +181,12 @@ class Source:
         return is_file_name or self.model.startswith((".", "/", "~"))
 
     def _file_names(self) -> tuple[list[str], bool]:
-        """-> those of a repository, and whether they are only the cache's."""
+        """-> those of a folder or a repository, and whether they are only the cache's."""
+        if self._folder:
+            try:
+                return [path.name for path in self._folder.iterdir()], False
+            except OSError as error:
+                raise StartError(f"{self.flag} {self.model}: {error.strerror}") from error
         with self._complaining():
             if not isinstance(answer := self._answer, Exception):
                 return [file.rfilename for file in answer.siblings or ()], False
@@ -135,16 +196,20 @@ class Source:
                 raise (answer if isinstance(answer, HfHubHTTPError) else error) from None
             return [path.relative_to(folder).as_posix() for path in folder.rglob("*")], True
 
-    def _refuse_unnamed_gguf(self, folder: Path) -> None:
-        is_local = Path(self.model).expanduser().is_dir()
-        names = [path.name for path in folder.iterdir()] if is_local else self._file_names()[0]
-        if labels := labels_of(names):
-            remedy = "name one of them" if is_local else f"add a label: {self.model}:LABEL"
+    def _refuse_unnamed_gguf(self) -> None:
+        if labels := labels_of(self._file_names()[0]):
+            remedy = "name one of them" if self._folder else f"add a label: {self.model}:LABEL"
             raise StartError(f"{self.flag} {self.model} has GGUF files ({labels}); {remedy}")
+
+    def _fetch_settings(self) -> Path:
+        folder = self._fetch(SETTINGS)
+        if TOOL_TEMPLATE in self._listing:
+            self.folder_with([TOOL_TEMPLATE])
+        return folder
 
     def _fetch(self, patterns: list[str], ignored: str | None = "*/*") -> Path:
         if self.gguf_file:
-            return settings_folder(self.gguf_file)
+            return settings_folder(self.gguf_file, needs_tokenizer=self.tokenizer is None)
         folder = Path(self.model).expanduser()
         if folder.is_dir():
             return folder
@@ -163,7 +228,9 @@ class Source:
         try:
             yield
         except Exception as error:  # the hub client passes on its HTTP library's errors as well
-            raise StartError(f"{self.flag} {self.model} {self._complaint(error)}") from error
+            raise StartError(
+                f"{self.flag} {self.model:.200} {self._complaint(error):.600}"
+            ) from error
 
     @functools.cached_property
     def _answer(self) -> huggingface_hub.ModelInfo | Exception:
@@ -215,20 +282,38 @@ class Source:
 def _is_gguf(path: Path) -> bool:
     """Ollama's files have no suffix. A damaged one is known by its suffix alone."""
     with contextlib.suppress(OSError), path.open("rb") as file:
-        if file.read(4) == b"GGUF":
+        if file.read(len(MAGIC)) == MAGIC:
             return True
     return path.suffix.lower() == ".gguf"
 
 
+def files_in(folder: Path, patterns: Iterable[str]) -> dict[str, Path]:
+    found = (path for pattern in patterns for path in folder.glob(pattern) if path.is_file())
+    return {path.relative_to(folder).as_posix(): path for path in found}
+
+
+def read_config(folder: Path, *, required: bool = False) -> dict[str, Any]:
+    """config.json, with the quantisation that only a file beside it describes."""
+    config = read_json(folder / "config.json", required=required)
+    if with_defaults(config).keys() & {KEY, "compression_config"}:
+        return config
+    for name, method in SIDE_FILES.items():
+        if settings := read_json(folder / name):
+            return config | {KEY: {"quant_method": method} | settings}
+    return config
+
+
 def read_json(path: Path, *, required: bool = False) -> dict[str, Any]:
     """A JSON object from a checkpoint; empty if the file is optional and absent."""
-    if not required and not path.exists():
-        return {}
     try:
+        if not required and not path.exists():
+            return {}
+        if path.is_fifo():
+            raise StartError(f"{path} is a pipe, not a file")
         content = json.loads(path.read_bytes())  # from bytes, a BOM or UTF-16 is recognised
     except OSError as error:
         raise StartError(f"cannot read {path}: {error.strerror}") from error
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise StartError(f"{path} is not valid JSON: {error}") from error
     if not isinstance(content, dict):
         raise StartError(f"{path} must hold a JSON object")

@@ -5,6 +5,7 @@ import json
 import math
 import re
 import zlib
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -28,6 +29,10 @@ _CODES = {
     "U8": "uint8",
     "BOOL": "bool",
 }
+# The modules that bring images and sound to a text model, as a pattern.
+TOWERS = (
+    "visual|vision_tower|vision_embedder|audio_tower|embed_vision|embed_audio|multi_modal_projector"
+)
 _TOKEN_MAPS = ("d2t", "t2d")  # between a drafter's vocabulary and its target's
 
 
@@ -45,6 +50,10 @@ class Tensors(Named, Protocol):
         """What `read` would give, with shapes in place of its arrays."""
 
     def read(self, name: str, shape: Shape) -> Any: ...
+
+
+class ShapedTensors(Tensors, Protocol):
+    def shape(self, name: str) -> Shape: ...
 
 
 def check_shape(name: str, stored: Shape | None, wanted: Shape, where: object) -> None:
@@ -167,6 +176,38 @@ def _damage(path: Path, error: Exception) -> str:
     except (OSError, ValueError, LookupError, TypeError, AttributeError):
         return f"is truncated or is not a safetensors file ({error})"
     return f"is truncated in tensor {name}; download or copy it again"
+
+
+class AmendedTensors:
+    """Other tensors, less some. Those that are added are float32 arrays of one shape."""
+
+    def __init__(
+        self,
+        tensors: ShapedTensors,
+        added: Mapping[str, Callable[[], np.ndarray]],
+        shape: Shape,
+        left_out: Collection[str] = (),
+    ) -> None:
+        self._tensors, self._added, self._shape = tensors, added, shape
+        self._names = tensors.names().difference(left_out).union(added)
+
+    def names(self) -> set[str]:
+        return set(self._names)
+
+    def shape(self, name: str) -> Shape:
+        return self._shape if name in self._added else self._tensors.shape(name)
+
+    def describe(self, name: str, shape: Shape) -> Any:
+        if name not in self._added:
+            return self._tensors.describe(name, shape)
+        check_shape(name, self._shape, shape, "")
+        return jax.ShapeDtypeStruct(shape, np.float32)
+
+    def read(self, name: str, shape: Shape) -> Any:
+        if name not in self._added:
+            return self._tensors.read(name, shape)
+        self.describe(name, shape)
+        return self._added[name]()
 
 
 class FiniteTensors:

@@ -34,8 +34,9 @@ def test_the_matmul_rounds_only_its_inputs_and_each_row_by_itself(form, is_exact
     x[0] = np.sign(x[0])  # the largest inputs, which must not overflow a sum
     inputs = x.astype(float)
     if not is_exact and matrix.kind != "fp8":
-        span = 16 if matrix.bits == 8 or form in ("Q6_K", "int4 by 16") else 32
-        inputs = rounded(x, span, 32767 if matrix.bits == 8 else 127)
+        meets_shorts = matrix.kind in ("int8", "iq4")
+        span = 16 if meets_shorts or form in ("Q2_K", "Q3_K", "Q6_K", "int4 by 16") else 32
+        inputs = rounded(x, span, 32767 if meets_shorts else 127)
     whole, wanted = np.asarray(product(packed, x)), inputs @ values_of(matrix).T
     errors = np.linalg.norm(whole - wanted, axis=1) / np.linalg.norm(wanted, axis=1)
     assert np.quantile(errors, 0.9) < 5e-6  # a tie may go either way
@@ -50,7 +51,7 @@ def test_the_matmul_rounds_only_its_inputs_and_each_row_by_itself(form, is_exact
     np.testing.assert_array_equal(rows, np.vstack([values_of(matrix), np.zeros(768)]))
 
 
-@pytest.mark.parametrize("form", ["Q4_0", "Q5_0", "Q6_K", "Q8_0"])
+@pytest.mark.parametrize("form", ["Q4_0", "Q5_0", "Q6_K", "Q8_0", "IQ4_NL"])
 def test_the_largest_codes_do_not_saturate_the_matmul(form):
     ones = lambda x: np.full_like(x, 255 if x.dtype == np.uint8 else 1)  # noqa: E731
     matrix = jax.tree.map(ones, random_matrix(form, 1, 256))

@@ -35,8 +35,14 @@ def random_blocks(name, rows, depth, seed=0):
     if name == "MXFP4":
         blocks[:, :, 0] = blocks[:, :, 0] % 8 + 120
         return blocks
-    size = 2.0 ** -(int(name[1]) + (7 if name.endswith("K") else 2))
-    for at in [num_bytes - 2] if name == "Q6_K" else [0] if name.endswith("0") else [0, 2]:
+    size = 2.0 ** -(int(name.lstrip("ITQ")[0]) + (7 if name.endswith("K") else 2))
+    size /= {"IQ4_NL": 16, "IQ4_XS": 256}.get(name, 1)
+    if name == "IQ1_M":  # its scale is spread over the top bits of its last four shorts
+        blocks[:, :, -1] &= 0x1F
+        return blocks
+    last = {"Q2_K": [-4, -2], **{key: [-2] for key in ("Q3_K", "Q6_K", "TQ1_0", "TQ2_0")}}
+    for place in last.get(name, [0] if name.endswith("0") or name[0] == "I" else [0, 2]):
+        at = place % num_bytes
         halves = rng.normal(0, size, (*blocks.shape[:2], 1)).astype(np.float16)
         blocks[:, :, at : at + 2] = halves.view(np.uint8)
     return blocks
@@ -115,7 +121,7 @@ def write_gguf(model, path, type_of=lambda name: "Q8_0", keys=(), extra=(), **op
     for name, values in load_file(model / "model.safetensors").items():
         name, values = names.get_name(name, try_suffixes=[".weight"]), values.astype(np.float32)
         kind = gguf.GGMLQuantizationType[type_of(name) if values.ndim == 2 else "F32"]
-        if kind.name.endswith(("K", "8_1")):
+        if kind.name.endswith(("K", "8_1")) or kind.name.startswith(("IQ", "TQ")):
             data = random_blocks(kind.name, *values.shape).reshape(len(values), -1)
         else:
             data = gguf.quants.quantize(values, kind)

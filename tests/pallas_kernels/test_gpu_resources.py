@@ -157,7 +157,7 @@ def test_a_matrix_that_fills_no_whole_tiles_is_not_copied(card, width, depth):
 
 
 @pytest.mark.parametrize("backend", EACH_BACKEND)
-@pytest.mark.parametrize("form", ["fp8 by 128", "Q8_0", "int4 by 128", "MXFP4", "Q6_K"])
+@pytest.mark.parametrize("form", ["fp8 by 128", "Q8_0", "int4 by 128", "MXFP4", "Q6_K", "IQ4_XS"])
 def test_weights_and_activations_are_fetched_ahead_and_not_a_byte_at_a_time(backend, form):
     inputs = array(16, 2560, dtype=BF16), packed_matrix(form, 6144)
     ptx = compile_kernel(backend, "A100", "quantised_matmul", *inputs).ptx

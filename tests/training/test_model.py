@@ -20,6 +20,7 @@ from jaxserve.errors import StartError
 from jaxserve.models import differentiable
 from jaxserve.offline.convert import convert
 from jaxserve.training import files
+from jaxserve.weights.checkpoint import read_checkpoint
 from jaxserve.weights.source import Source
 from tests.helpers.families import FAMILIES, FOLDER, PROMPTS, stored
 from tests.helpers.llms import PROMPT, assert_close, prompt_logprobs, start
@@ -160,12 +161,41 @@ def test_a_gradient_holds_few_logits_and_with_remat_few_activations(tiny_model):
         ([[1]], {}, "2 or more"),
         ([[1, VOCAB_SIZE]], {}, "from 0 to 575"),
         ([[1, 2]], {"attention_mask": [1, 1]}, "attention_mask has shape"),
+        ([[1, 2]], {"attention_mask": [[1, 2]]}, "only 0 and 1, not 2"),
+        ([[1, 2]], {"attention_mask": [[0, -np.inf]]}, "only 0 and 1, not -inf"),
         ([[1, 2]], {"temperature": 0}, "above 0"),
     ],
 )
 def test_bad_arguments_are_named(tiny_model, ids, options, cause):
     with pytest.raises(ValueError, match=cause):
         tiny_model[0].logprobs(tiny_model[1], ids, **options)
+
+
+def test_segment_numbers_are_refused_on_a_device_and_give_nan_under_a_trace(tiny_model):
+    (model, params), ids = tiny_model, np.ones((2, 4), int)
+    mask = jnp.array([[1, 1, 2, 2], [1, 1, 1, 0]])
+    with pytest.raises(ValueError, match="packing is not supported"):
+        model.logprobs(params, ids, attention_mask=mask)
+    traced = jax.jit(lambda own: model.logprobs(params, ids, attention_mask=own))(mask)
+    assert np.isnan(traced).tolist() == [[True] * 3, [False] * 3]
+
+
+@pytest.mark.parametrize("name", ["model.layers.0.mlp.up_proj.lora_A.weight", "value_head.weight"])
+def test_a_tensor_that_the_model_lacks_is_refused_by_name(tiny_model, tmp_path, name):
+    model, params = tiny_model[0], tiny_model[1] | {name: np.ones((2, 2), np.float32)}
+    with pytest.raises(ValueError, match=f"has no tensor {name}"):
+        model.logprobs(params, [[1, 2]])
+    with pytest.raises(ValueError, match=f"has no tensor {name}"):
+        model.save(params, tmp_path / "saved")
+    assert not (tmp_path / "saved").exists()
+
+
+def test_a_saved_checkpoint_does_not_claim_the_quantisation_of_its_source(tmp_path):
+    folder = shutil.copytree(TINY, tmp_path / "source")
+    (folder / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "FP8"}}')
+    model, params = Model.load(folder)
+    model.save(params, tmp_path / "saved")
+    assert read_checkpoint(Source(str(tmp_path / "saved"))).arch.quantisation is None
 
 
 def test_what_cannot_be_trained_is_refused(tiny_model):

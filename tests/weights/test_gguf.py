@@ -6,18 +6,30 @@ import os
 import gguf
 import numpy as np
 import pytest
+import tokenizers
+from safetensors.numpy import save_file
 
 from jaxserve.config import EngineConfig
 from jaxserve.errors import StartError
 from jaxserve.text.settings import read_text_settings
 from jaxserve.text.tokenizer import Tokenizer
-from jaxserve.weights.gguf.blocks import UNPACKERS
-from jaxserve.weights.gguf.header import FLOATS, TYPES
-from jaxserve.weights.gguf.naming import choose_files
-from jaxserve.weights.gguf.vocabulary import SPACE, make_tokenizer
+from jaxserve.weights.gguf.blocks import unpack_blocks
+from jaxserve.weights.gguf.header import FLOATS, TYPES, WIDENED
+from jaxserve.weights.gguf.naming import choose_files, only_model
+from jaxserve.weights.gguf.vocabulary import SPACE, make_tokenizer, text_files
 from jaxserve.weights.source import Source
-from tests.helpers.quantised import random_blocks, read_values, values_of, write_gguf
-from tests.helpers.serving import COUNT, DATA, TINY, Served, chat_body, running, start_engine
+from tests.helpers.quantised import float_copy, random_blocks, read_values, values_of, write_gguf
+from tests.helpers.random_models import MODELS, random_tensors, write_model
+from tests.helpers.serving import (
+    COUNT,
+    DATA,
+    TINY,
+    Served,
+    chat_body,
+    generate,
+    running,
+    start_engine,
+)
 from tests.models import test_hybrid
 from tests.models.test_reference import ORACLE, check_float32
 
@@ -31,12 +43,12 @@ def own_cache(tmp_path, monkeypatch):
 def test_every_bit_is_the_librarys(name):
     blocks = random_blocks(name, 9, 512)
     wanted = gguf.quants.dequantize(blocks.reshape(9, -1), gguf.GGMLQuantizationType[name])
-    matrix = UNPACKERS[name](blocks)
+    matrix = unpack_blocks(name, blocks)
     np.testing.assert_array_equal(values_of(matrix), wanted)
-    arrays = [array for array in vars(matrix).values() if isinstance(array, np.ndarray)]
-    assert (
-        sum(array.nbytes for array in arrays) <= (1.06 if name == "MXFP4" else 1.03) * blocks.nbytes
-    )
+    if name not in WIDENED:
+        growth = {"MXFP4": 1.06, "Q3_K": 1.33, "Q2_K": 1.96}.get(name, 1.03)
+        arrays = [array for array in vars(matrix).values() if isinstance(array, np.ndarray)]
+        assert sum(array.nbytes for array in arrays) <= growth * blocks.nbytes
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen2", "qwen3_5"])
@@ -99,9 +111,12 @@ def test_a_chat_starts_with_one_bos_whether_or_not_the_template_writes_it(tmp_pa
     assert chat.template.render([{"content": "a"}]) == "<|endoftext|>a"
 
 
-def test_a_folder_of_files_says_to_name_one(tmp_path):
-    write_gguf(TINY, tmp_path / "m-Q8_0.gguf")
-    with pytest.raises(StartError, match=r"has GGUF files \(Q8_0\); name one"):
+def test_a_folder_of_several_files_says_to_name_one(tmp_path):
+    path = write_gguf(TINY, tmp_path / "m-Q8_0.gguf")
+    assert Source(str(tmp_path)).gguf_file == path
+    (tmp_path / "m-Q4_0.gguf").touch()
+    assert Source(f"{tmp_path}:Q8_0").gguf_file == path
+    with pytest.raises(StartError, match=r"has GGUF files \(Q4_0, Q8_0\); name one"):
         Source(str(tmp_path)).settings_folder()
 
 
@@ -161,8 +176,55 @@ def test_a_label_chooses_one_model_of_a_repository():
     ]
     with pytest.raises(StartError, match="there is BF16, Q4_K_M, Q8_0, f16"):
         choose_files(names, "Q4_K")
-    with pytest.raises(StartError, match="IQ4_XS is not supported"):
-        Source("team/model:IQ4_XS").settings_folder()
+
+
+def test_a_label_may_lie_inside_a_name():
+    names = ["g_q4_0-it.gguf", "g-it-mmproj.gguf", "g_q4_0_4_8-it.gguf", "g_Q4_K_M_it.gguf"]
+    assert [choose_files(names, label) for label in ("Q4_0", "q4_k_m")] == [names[:1], names[3:]]
+    with pytest.raises(StartError, match=r"there is Q4_K_M, q4_0, q4_0_4_8$"):
+        choose_files(names, "Q4_K")
+    with pytest.raises(StartError, match="Q4_0 fits g_q4_0-it, g_q4_0-pt"):
+        choose_files([*names, "g_q4_0-pt.gguf"], "Q4_0")
+
+
+def test_one_model_needs_no_label_unless_other_weights_lie_beside_it():
+    parts = [f"m-0000{n}-of-00002.gguf" for n in (1, 2)]
+    assert only_model([*parts, "mmproj-F16.gguf", "config.json"]) == parts
+    for other in ("n.gguf", "model.safetensors", "pytorch_model.bin"):
+        assert only_model([*parts, other]) == []
+
+
+def test_a_model_with_low_bit_types_has_the_librarys_values(tmp_path):
+    config, folder = MODELS["qwen3"][0] | {"hidden_size": 256}, write_model("qwen3", tmp_path / "m")
+    (folder / "config.json").write_text(json.dumps(config))
+    save_file(random_tensors(config, None), folder / "model.safetensors")
+    types = {"attn_q": "IQ4_XS", "attn_k": "Q2_K", "attn_v": "IQ3_XXS", "attn_output": "IQ4_NL"}
+    types |= {"ffn_gate": "Q3_K", "ffn_up": "IQ2_S", "token_embd": "IQ4_XS"}
+    path = write_gguf(folder, tmp_path / "a.gguf", lambda n: types.get(n.split(".")[-2], "Q8_0"))
+    values = read_values(path)
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN3, 2)
+    stored = {tensor.name: tensor for tensor in gguf.GGUFReader(path).tensors}
+    for name, got in values.items():
+        tensor = stored[names.get_name(name, try_suffixes=[".weight"])]
+        np.testing.assert_array_equal(got, gguf.quants.dequantize(tensor.data, tensor.tensor_type))
+    scores = []
+    for model in (path, float_copy(path, tmp_path / "floats")):
+        with running(model, max_num_seqs=1, max_num_batched_tokens=8) as engine:
+            scores.append(generate(engine, [1, 2, 3], max_tokens=6, ignore_eos=True).token_ids)
+    assert scores[0] == scores[1]
+
+
+@pytest.mark.parametrize("kind", [gguf.TokenType.CONTROL, gguf.TokenType.NORMAL])
+def test_a_gemma_file_gets_its_bos_and_both_of_its_ends(kind):
+    own = {"model": "llama", "tokens": ["<eos>", "<bos>", "<end_of_turn>", "a"], "scores": [0] * 4}
+    own |= {"token_type": [kind, 3, kind, 1], "bos_token_id": 1, "eos_token_id": 2}
+    own |= {"add_bos_token": False, "add_space_prefix": False}
+    fields = {f"tokenizer.ggml.{key}": value for key, value in own.items()}
+    for name, start in (("gemma4", [1]), ("gemma3", [1]), ("llama", [])):
+        files = text_files(fields | {"general.architecture": name})
+        tokenizer = tokenizers.Tokenizer.from_str(files["tokenizer.json"])
+        assert tokenizer.encode("a<end_of_turn>").ids == [*start, 3, 2]
+        assert set(files["generation_config.json"]["eos_token_id"]) == {0, 2}
 
 
 def test_phi3s_tokens_for_turns_take_the_space_after_them():

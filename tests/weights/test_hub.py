@@ -7,10 +7,12 @@ import os
 import subprocess
 import sys
 import threading
+from pathlib import Path
 
 import pytest
 
-from tests.helpers.serving import ROOT
+from tests.helpers.quantised import write_gguf
+from tests.helpers.serving import ROOT, TINY
 
 FILES = ["config.json", "model.safetensors"]
 FETCH = """
@@ -38,7 +40,8 @@ class Hub(http.server.BaseHTTPRequestHandler):
         elif hub.mode == "unlisted" and "tree" in parts:
             status = 404
         elif "tree" in parts:
-            content = [{"type": "file", "path": name, "size": 2, "oid": name} for name in hub.files]
+            sizes = {name: len(hub.contents.get(name, "{}")) for name in hub.files}
+            content = [{"type": "file", "path": n, "size": sizes[n], "oid": n} for n in sizes]
         elif "api" in parts:
             content = {"id": "team/model", "sha": commit}
             content["siblings"] = [{"rfilename": name} for name in hub.files]
@@ -47,6 +50,12 @@ class Hub(http.server.BaseHTTPRequestHandler):
         elif hub.mode == "moving" and self.command == "GET":
             hub.head = "b" * 40
         body = json.dumps(content).encode()
+        if status == 200 and "resolve" in parts and parts[-1] in hub.contents:
+            body = hub.contents[parts[-1]]
+            if wanted := self.headers.get("Range"):
+                first, last = map(int, wanted.removeprefix("bytes=").split("-"))
+                status, body = 206, body[first : last + 1]
+            hub.sent.append(len(body) * (self.command == "GET"))
         self.send_response(status)
         for name, value in {**headers, "Content-Length": len(body)}.items():
             self.send_header(name, value)
@@ -60,6 +69,7 @@ class Hub(http.server.BaseHTTPRequestHandler):
 def hub(tmp_path):
     def fetch(mode, model="team/model", files=FILES):
         server.mode, server.files = mode, files
+        server.contents = files if isinstance(files, dict) else {}
         variables = {k: v for k, v in os.environ.items() if not k.startswith("HF_")}
         variables |= {"HF_ENDPOINT": url, "HF_HOME": str(tmp_path), "HF_HUB_ETAG_TIMEOUT": "1"}
         command = [sys.executable, "-c", FETCH, model]
@@ -67,6 +77,7 @@ def hub(tmp_path):
 
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.head, server.has_ended = "a" * 40, threading.Event()
+        fetch.sent = server.sent = []  # how many bytes each reply had, of files with contents
         url = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield fetch
@@ -102,3 +113,14 @@ def test_a_label_fetches_one_file_which_then_needs_no_hub(hub, tmp_path, beside)
     assert hub("hung", "team/model:Q8_0") == hub("down", "team/model:Q8_0") == path
     assert "in the cache: there is no GGUF file for Q4_0" in hub("down", "team/model:Q4_0")
     assert "(Q4_0, Q8_0); add a label" in hub("well", "team/model", files)
+
+
+def test_a_gguf_header_is_read_before_the_download(hub, tmp_path):
+    long = {"general.description": "a" * 10**5}  # so that the header takes several requests
+    keys = long | {"qwen3.attention.sliding_window": 9}
+    content = write_gguf(TINY, tmp_path / "a.gguf", lambda _: "F32", keys).read_bytes()
+    assert "sliding_window = 9" in hub("well", "team/model:F32", {"m_f32-it.gguf": content})
+    assert 10**5 < sum(hub.sent) < len(content) / 3
+    content = write_gguf(TINY, tmp_path / "b.gguf", keys=long).read_bytes()
+    path = hub("well", "team/model", {"m.gguf": content, "mmproj-m.gguf": b""})
+    assert Path(path.strip()).read_bytes() == content

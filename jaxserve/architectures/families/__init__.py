@@ -35,6 +35,8 @@ FAMILIES = {
 
 def read_architecture(config: Config) -> Architecture:
     names = config.get("architectures") or [config.get("model_type")]
+    if names == [None]:
+        raise StartError("config.json has neither architectures nor model_type")
     name = str(names[0] if isinstance(names, list) else names)
     for family, classes in FAMILIES.items():
         if name in (family, f"{family}_text", *classes.split()):

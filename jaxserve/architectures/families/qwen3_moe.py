@@ -4,7 +4,13 @@ from dataclasses import replace
 
 from jaxserve.architectures.decoder import read_attention, read_decoder, read_experts, read_mlp
 from jaxserve.architectures.families import qwen2
-from jaxserve.architectures.fields import Config, read_count, read_list, with_defaults
+from jaxserve.architectures.fields import (
+    Config,
+    read_count,
+    read_list,
+    refuse_others,
+    with_defaults,
+)
 from jaxserve.architectures.records import Architecture, LayerSpec
 
 
@@ -12,6 +18,7 @@ def read(config: Config) -> Architecture:
     config = with_defaults(
         config, intermediate_size=6144, num_experts_per_tok=8, mlp_only_layers=[]
     )
+    refuse_others(config, {"shared_expert_intermediate_size": (0,)})
     mlp = read_mlp(config, "moe_intermediate_size")
     experts = read_experts(config, mlp, renormalises=bool(config.get("norm_topk_prob")))
     dense = LayerSpec(read_attention(config, qk_norm="each head"), read_mlp(config))

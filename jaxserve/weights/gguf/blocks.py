@@ -1,7 +1,11 @@
-"""GGUF's block types, unpacked into the one quantised form without losing a bit."""
+"""GGUF's block types, unpacked into the one quantised form without losing a bit.
+
+The types that are built on lattices have no such form, and are widened to floats.
+"""
 
 from collections.abc import Callable
 
+import gguf
 import numpy as np
 
 from jaxserve.weights.mxfp4 import halved_powers
@@ -70,6 +74,42 @@ def _q6_k(blocks: np.ndarray) -> Quantised:
     return pack("int6", codes, scale=_flat(scale, np.float16), step=_flat(step, np.int8))
 
 
+def _q2_k(blocks: np.ndarray) -> Quantised:
+    """Its codes of two bits, like Q3_K's of three, are held in four."""
+    steps, codes, scale, minimum = _cut(blocks, 16, 64, 2)
+    return pack(
+        "int4",
+        _planes(codes, 2, 32),
+        scale=_flat(scale, np.float16),
+        step=_flat(steps & 15, np.int8),
+        minimum=_flat(minimum, np.float16),
+        minimum_step=_flat(steps >> 4),
+    )
+
+
+def _q3_k(blocks: np.ndarray) -> Quantised:
+    high, low, low_steps, high_steps, scale = _cut(blocks, 32, 64, 8, 4)
+    codes = _planes(low, 2, 32) | _planes(high, 1, 32) << 2  # whose zero is 4, and ours 8
+    step = _steps(_planes(low_steps, 4, 8), _planes(high_steps, 2, 4))
+    return pack("int4", codes + 4, scale=_flat(scale, np.float16), step=step)
+
+
+def _iq4_nl(blocks: np.ndarray) -> Quantised:
+    scale, codes = _cut(blocks, 2)
+    return Quantised("iq4", _flat(codes), _flat(scale, np.float16))
+
+
+def _iq4_xs(blocks: np.ndarray) -> Quantised:
+    scale, high_steps, low_steps, codes = _cut(blocks, 2, 2, 4)
+    step = _steps(_planes(low_steps, 4, 1), _planes(high_steps, 2, 1))
+    return Quantised("iq4", _flat(codes), _flat(scale, np.float16), step=step)
+
+
+def _steps(low: np.ndarray, high: np.ndarray) -> np.ndarray:
+    """Four bits and two, which count from -32."""
+    return (low | high << 4).view(np.int8) - np.int8(32)
+
+
 def _mxfp4(blocks: np.ndarray) -> Quantised:
     exponent, codes = _cut(blocks, 1)
     return Quantised("fp4", _flat(codes), halved_powers(_flat(exponent)))
@@ -82,8 +122,19 @@ UNPACKERS: dict[str, Callable[[np.ndarray], Quantised]] = {
     "Q4_1": _small_blocks(4, has_minimum=True),
     "Q5_0": _small_blocks(5, has_minimum=False),
     "Q5_1": _small_blocks(5, has_minimum=True),
+    "Q2_K": _q2_k,
+    "Q3_K": _q3_k,
     "Q4_K": _large_blocks(4),
     "Q5_K": _large_blocks(5),
     "Q6_K": _q6_k,
+    "IQ4_NL": _iq4_nl,
+    "IQ4_XS": _iq4_xs,
     "MXFP4": _mxfp4,
 }
+
+
+def unpack_blocks(name: str, blocks: np.ndarray) -> Quantised | np.ndarray:
+    """u8[rows, blocks, bytes] of the type of that name -> a matrix."""
+    if name in UNPACKERS:
+        return UNPACKERS[name](blocks)
+    return gguf.quants.dequantize(_flat(blocks), gguf.GGMLQuantizationType[name])

@@ -2,8 +2,6 @@
 
 from typing import Any
 
-import numpy as np
-
 from jaxserve.errors import StartError
 from jaxserve.weights.gguf.families import FAMILIES
 from jaxserve.weights.gguf.header import FLOATS, Header
@@ -45,7 +43,7 @@ _NEUTRAL = {
 
 
 def read_config(header: Header) -> dict[str, Any]:
-    fields, tensors = header
+    fields, tensors, _ = header
     name = fields.get("general.architecture")
     if name not in FAMILIES:
         raise StartError(f"architecture {name} is not supported; use one of {', '.join(FAMILIES)}")
@@ -73,13 +71,8 @@ def read_config(header: Header) -> dict[str, Any]:
     strange = {f"{name}.{k}": v for k, v in own.items() if k not in _IDLE and neutral.get(k) != v}
     for key, value in (strange | {k: v for k, v in fields.items() if "hadamard" in k}).items():
         raise StartError(f"{key} = {value!s:.80} is not supported")
-    if bits := sorted(
-        {
-            int(entry.type.lstrip("QMXFP")[0])
-            for entry in tensors.values()
-            if entry.type not in FLOATS
-        }
-    ):
+    types = {entry.type for entry in tensors.values()} - FLOATS.keys()
+    if bits := sorted({int(each.lstrip("IQTMXFP")[0]) for each in types}):
         config["quantization_config"] = {"quant_method": "gguf", "bits": bits}
     return config
 
@@ -94,15 +87,11 @@ def _read_scaling(own: dict[str, Any], header: Header) -> dict[str, Any]:
         known = "none, linear, yarn or longrope"
         raise StartError(f"rope.scaling.type = {kind} is not supported; use {known}")
     if "rope_factors_long.weight" in header.tensors:
-        factors = {f"{n}_factor": _numbers(header, f"rope_factors_{n}") for n in ("short", "long")}
+        factors = {
+            f"{n}_factor": header.numbers(f"rope_factors_{n}.weight") for n in ("short", "long")
+        }
         gain = own.pop("rope.scaling.attn_factor", None)
         return {"rope_type": "longrope", "attention_factor": gain, **factors}
     if "rope_freqs.weight" in header.tensors:
-        return {"rope_type": "divided", "divisors": _numbers(header, "rope_freqs")}
+        return {"rope_type": "divided", "divisors": header.numbers("rope_freqs.weight")}
     return {}
-
-
-def _numbers(header: Header, module: str) -> list[float]:
-    entry = header.tensors[f"{module}.weight"]
-    values = np.fromfile(entry.path, FLOATS[entry.type], entry.shape[0], offset=entry.offset)
-    return values.astype(float).tolist()

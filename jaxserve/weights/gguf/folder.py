@@ -1,71 +1,53 @@
 """Write out what a GGUF file says as a checkpoint's small files, once."""
 
-import atexit
-import contextlib
-import functools
-import hashlib
 import json
-import shutil
-import tempfile
 from pathlib import Path
 from typing import Any
 
+from jaxserve.architectures.families import read_architecture
 from jaxserve.config import cache_folder
 from jaxserve.errors import StartError
+from jaxserve.weights.cached import cached_folder, file_state
 from jaxserve.weights.gguf.config import read_config
-from jaxserve.weights.gguf.header import HEADER_FILE, parts_of, read_header
+from jaxserve.weights.gguf.header import HEADER_FILE, GgufFile, LocalFile, parts_of, read_header
+from jaxserve.weights.gguf.views import views_of
 from jaxserve.weights.gguf.vocabulary import text_files
 
 
-def settings_folder(path: Path) -> Path:
+def settings_folder(path: Path, *, needs_tokenizer: bool = True) -> Path:
     """Reading a large vocabulary takes seconds, so the folder is kept in the cache."""
     paths = [path.absolute().with_name(name) for name in parts_of(path.name)]
+
+    def files() -> dict[str, bytes]:
+        found = read_settings([*map(LocalFile, paths)], needs_tokenizer=needs_tokenizer)
+        return {
+            name: (content if isinstance(content, str) else json.dumps(content)).encode()
+            for name, content in found.items()
+        }
+
     try:
-        states = [
-            (str(each), (s := each.stat()).st_size, s.st_mtime_ns, s.st_ctime_ns) for each in paths
-        ]
         readers = [each.read_bytes() for each in sorted(Path(__file__).parent.glob("*.py"))]
-        name = hashlib.sha256(repr([states, readers]).encode()).hexdigest()[:16]
-        folder = _parent(cache_folder() / "gguf") / name
-        if not folder.is_dir():
-            _write(folder, _files(paths))
+        key = [*map(file_state, paths)], readers, needs_tokenizer
+        return cached_folder(cache_folder() / "gguf", key, files)
     except OSError as error:
         raise StartError(f"cannot read {path}: {error}") from error
-    return folder
 
 
-def _files(paths: list[Path]) -> dict[str, Any]:
-    header = read_header(paths)
+def read_settings(parts: list[GgufFile], *, needs_tokenizer: bool) -> dict[str, Any]:
+    """-> each small file's text, or its object. Whatever we could not serve is refused here."""
+    header = read_header(parts)
     try:
-        return {
-            "config.json": read_config(header),
-            HEADER_FILE: header.tensors,
-            **text_files(header.fields),
-        }
+        config = read_config(header)
+        arch = read_architecture(config)
+        for name, entry in header.tensors.items():
+            list(views_of(name, entry.shape, arch, has_adjacent_pairs=False))
+        texts = text_files(header.fields, needs_tokenizer=needs_tokenizer)
     except StartError as error:
-        raise StartError(f"{paths[0]}: {error}") from error
+        raise StartError(f"{parts[0].name}: {error}") from error
+    except OSError:
+        raise
     except Exception as error:  # a key is missing or of another type; `tokenizers` raises Exception
-        raise StartError(f"{paths[0]} has metadata that cannot be used: {error!r:.200}") from error
-
-
-def _write(folder: Path, files: dict[str, Any]) -> None:
-    """It appears whole. Another process may be writing the same."""
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-        (partial := Path(scratch) / "folder").mkdir()
-        for name, content in files.items():
-            text = content if isinstance(content, str) else json.dumps(content)
-            (partial / name).write_text(text, encoding="utf-8")
-        with contextlib.suppress(OSError):
-            partial.rename(folder)
-
-
-@functools.cache
-def _parent(wanted: Path) -> Path:
-    """With a read-only cache, each start reads the file's header again."""
-    with contextlib.suppress(OSError):
-        wanted.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryFile(dir=wanted):
-            return wanted
-    atexit.register(shutil.rmtree, scratch := tempfile.mkdtemp(), ignore_errors=True)
-    return Path(scratch)
+        raise StartError(
+            f"{parts[0].name} has metadata that cannot be used: {error!r:.200}"
+        ) from error
+    return {"config.json": config, HEADER_FILE: header.tensors, **texts}

@@ -2,16 +2,19 @@
 
 import re
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import gguf
 import numpy as np
 
 from jaxserve.errors import StartError
 
-HEADER_FILE = "gguf.json"
+HEADER_FILE, MAGIC = "gguf.json", b"GGUF"
 FLOATS = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
-TYPES = [*FLOATS, "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q4_K", "Q5_K", "Q6_K", "MXFP4"]
+PACKED = ["Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K"]
+PACKED += ["IQ4_NL", "IQ4_XS", "MXFP4"]
+WIDENED = ["IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "TQ1_0", "TQ2_0"]
+TYPES = [*FLOATS, *PACKED, *WIDENED]
 PART = re.compile(r"-\d{5}-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
 
 
@@ -22,9 +25,38 @@ class Entry(NamedTuple):
     shape: tuple[int, ...]  # outputs first
 
 
+class GgufFile(Protocol):
+    """A file on a disk or on the hub."""
+
+    name: str
+
+    def read(self, offset: int, num_bytes: int) -> bytes: ...
+
+    def reader(self) -> gguf.GGUFReader: ...
+
+
+class LocalFile:
+    def __init__(self, path: Path) -> None:
+        self.name = str(path)
+
+    def read(self, offset: int, num_bytes: int) -> bytes:
+        return np.fromfile(self.name, np.uint8, num_bytes, offset=offset).tobytes()
+
+    def reader(self) -> gguf.GGUFReader:
+        return _Reader(self.name)
+
+
 class Header(NamedTuple):
     fields: dict[str, Any]
     tensors: dict[str, Entry]
+    files: dict[str, GgufFile]  # by the paths of the entries
+
+    def numbers(self, name: str) -> list[float]:
+        """The values of a small vector."""
+        entry = self.tensors[name]
+        dtype = np.dtype(FLOATS[entry.type])
+        raw = self.files[entry.path].read(entry.offset, entry.shape[0] * dtype.itemsize)
+        return np.frombuffer(raw, dtype).astype(float).tolist()
 
 
 class _Reader(gguf.GGUFReader):
@@ -41,21 +73,24 @@ def parts_of(name: str) -> list[str]:
     return [PART.sub(f"-{index + 1:05}-of-{match[1]}", name) for index in range(int(match[1]))]
 
 
-def read_header(paths: list[Path]) -> Header:
-    headers = [_read_part(path) for path in paths]
+def read_header(parts: list[GgufFile]) -> Header:
+    headers = [_read_part(part) for part in parts]
     tensors = {name: entry for header in headers for name, entry in header.tensors.items()}
-    if headers[0].fields.get("split.count", 1) > len(paths):
-        raise StartError(f"{paths[0]} is one of several parts; keep the names that they came with")
+    if headers[0].fields.get("split.count", 1) > len(parts):
+        raise StartError(
+            f"{parts[0].name} is one of several parts; keep the names that they came with"
+        )
     for name, entry in tensors.items():
         if entry.type not in TYPES:
             known = ", ".join(TYPES)
             raise StartError(f"tensor {name} is {entry.type}, which is not supported; use {known}")
-    return Header(headers[0].fields, tensors)
+    return Header(headers[0].fields, tensors, {part.name: part for part in parts})
 
 
-def _read_part(path: Path) -> Header:
+def _read_part(part: GgufFile) -> Header:
+    path = part.name
     try:
-        reader = _Reader(path)
+        reader = part.reader()
         fields = {name: field.contents() for name, field in reader.fields.items()}
     except (ValueError, LookupError, OverflowError, MemoryError) as error:
         raise StartError(
@@ -65,8 +100,8 @@ def _read_part(path: Path) -> Header:
         raise StartError(f"{path} is big-endian, which is not supported")
     tensors = {
         one.name: Entry(
-            str(path), one.data_offset, one.tensor_type.name, tuple(one.shape[::-1].tolist())
+            path, one.data_offset, one.tensor_type.name, tuple(one.shape[::-1].tolist())
         )
         for one in reader.tensors
     }
-    return Header(fields, tensors)
+    return Header(fields, tensors, {path: part})

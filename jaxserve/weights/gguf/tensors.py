@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxserve.architectures.families import read_architecture
 from jaxserve.errors import StartError
-from jaxserve.weights.gguf.blocks import UNPACKERS
+from jaxserve.weights.gguf.blocks import unpack_blocks
 from jaxserve.weights.gguf.families import FAMILIES
 from jaxserve.weights.gguf.header import FLOATS, HEADER_FILE, Entry
 from jaxserve.weights.gguf.views import View, views_of
@@ -51,7 +51,7 @@ class GgufTensors:
             tensor = jax.ShapeDtypeStruct(shape, dtype)
         else:
             raw = stand_in(_stored_shape(entry))
-            tensor = describe_rows(lambda rows: UNPACKERS[entry.type](raw[rows]), shape)
+            tensor = describe_rows(lambda rows: unpack_blocks(entry.type, raw[rows]), shape)
         return (
             tensor
             if view.order is None
@@ -65,7 +65,7 @@ class GgufTensors:
         if entry.type in FLOATS:
             tensor = (view.change(raw.astype(np.float32)) if view.change else raw).reshape(shape)
         else:
-            tensor = gather_rows(lambda rows: UNPACKERS[entry.type](raw[rows]), shape)
+            tensor = gather_rows(lambda rows: unpack_blocks(entry.type, raw[rows]), shape)
         return tensor if view.order is None else Reordered(tensor, view.order)
 
     def _checked(self, name: str, shape: Shape) -> tuple[str, Entry, View]:

@@ -23,8 +23,10 @@ _ENDS = (
     "<|end|>",
     "<end_of_turn>",
     "<turn|>",
+    "<eos>",
     "<|return|>",
 )
+_ADDED = TokenType.CONTROL, TokenType.USER_DEFINED, TokenType.UNKNOWN
 _TEMPLATES = {"default": "", "tool_use": ".tool_use"}
 _SAMPLING = {
     "temp": "temperature",
@@ -69,14 +71,22 @@ _SPLITTINGS = {
 }
 
 
-def text_files(fields: Fields) -> dict[str, Any]:
-    """-> each file's text, or its object."""
+def text_files(fields: Fields, *, needs_tokenizer: bool = True) -> dict[str, Any]:
+    """-> each file's text, or its object. A tokenizer that is not needed may be of any kind."""
     own = {key.removeprefix("tokenizer.ggml."): value for key, value in fields.items()}
-    tokens, tokenizer = own["tokens"], make_tokenizer(own)
+    try:
+        tokenizer = make_tokenizer(own)
+    except Exception:  # `tokenizers` raises the bare Exception
+        if needs_tokenizer:
+            raise
+        tokenizer = None
+    tokens = own.get("tokens", [])
     named = {
-        f"{k}_token": tokens[own[f"{k}_token_id"]] for k in ("bos", "eos") if f"{k}_token_id" in own
+        f"{k}_token": tokens[own[f"{k}_token_id"]]
+        for k in ("bos", "eos")
+        if tokens and f"{k}_token_id" in own
     }
-    added = {token.content: id for id, token in tokenizer.get_added_tokens_decoder().items()}
+    added = {tokens[id]: id for id, kind in enumerate(_token_types(own)) if kind in _ADDED}
     ends = [own.get(f"{name}_token_id") for name in ("eos", "eot", "eom")]
     ends = [each for each in [*ends, *map(added.get, _ENDS)] if each is not None]
     if "<|return|>" in added:  # in Harmony, the other token ends only a message
@@ -85,12 +95,15 @@ def text_files(fields: Fields) -> dict[str, Any]:
     templates = {
         name: fields.get(f"tokenizer.chat_template{end}") for name, end in _TEMPLATES.items()
     }
-    adds_bos = tokenizer.encode("").ids[:1] == [own.get("bos_token_id")]
+    if tokenizer:
+        adds_bos = tokenizer.encode("").ids[:1] == [own.get("bos_token_id")]
+    else:
+        adds_bos = "bos_token" in named and _adds_bos(own, by_default=False)
     for name, source in templates.items():  # exporters take it out, since llama.cpp adds it
         if source and adds_bos and not any(x in source for x in ("bos_token", named["bos_token"])):
             templates[name] = "{{ bos_token }}" + source
     return {
-        "tokenizer.json": tokenizer.to_str(),
+        **({"tokenizer.json": tokenizer.to_str()} if tokenizer else {}),
         "tokenizer_config.json": named | {"chat_template": templates},
         "generation_config.json": sampling
         | {"eos_token_id": ends, "suppress_tokens": own.get("suppress_tokens")},
@@ -99,8 +112,7 @@ def text_files(fields: Fields) -> dict[str, Any]:
 
 def make_tokenizer(own: Fields) -> Tokenizer:
     """`own` holds the keys under `tokenizer.ggml`."""
-    tokens = own["tokens"]
-    kinds = own.get("token_type") or [TokenType.NORMAL] * len(tokens)
+    tokens, kinds = own["tokens"], _token_types(own)
     count = len(tokens)
     while kinds[count - 1] == TokenType.UNUSED:  # they pad the table, and have no text
         count -= 1
@@ -108,7 +120,8 @@ def make_tokenizer(own: Fields) -> Tokenizer:
     makers = {"gpt2": _byte_level, "llama": _sentencepiece, "gemma4": _sentencepiece}
     if own["model"] not in makers:
         raise StartError(
-            f"tokenizer.ggml.model = {own['model']} is not supported; use gpt2, llama or gemma4"
+            f"tokenizer.ggml.model = {own['model']} is not supported; use gpt2, llama or gemma4, "
+            "or give --tokenizer"
         )
     tokenizer, adds_bos = makers[own["model"]](own, vocabulary)
 
@@ -126,10 +139,10 @@ def make_tokenizer(own: Fields) -> Tokenizer:
                 rstrip=strips(token),
             )
             for token, kind in zip(tokens, kinds, strict=True)
-            if kind in (TokenType.CONTROL, TokenType.USER_DEFINED, TokenType.UNKNOWN)
+            if kind in _ADDED
         ]
     )
-    wanted = {"bos": own.get("add_bos_token", adds_bos), "eos": own.get("add_eos_token")}
+    wanted = {"bos": _adds_bos(own, by_default=adds_bos), "eos": own.get("add_eos_token")}
     if ids := {name: own[f"{name}_token_id"] for name, is_added in wanted.items() if is_added}:
         tokenizer.post_processor = processors.TemplateProcessing(
             single=[piece for piece in ("bos", "$A", "eos") if piece in (*ids, "$A")],
@@ -138,11 +151,28 @@ def make_tokenizer(own: Fields) -> Tokenizer:
     return tokenizer
 
 
+def _token_types(own: Fields) -> list[int]:
+    """Some exporters call an end of turn plain text, which llama.cpp corrects too."""
+    tokens = own.get("tokens", [])
+    kinds = own.get("token_type") or [TokenType.NORMAL] * len(tokens)
+    return [
+        TokenType.CONTROL if token in _ENDS and kind == TokenType.NORMAL else kind
+        for token, kind in zip(tokens, kinds, strict=True)
+    ]
+
+
+def _adds_bos(own: Fields, *, by_default: bool) -> bool:
+    """Gemma cannot do without it, though some of its files say so."""
+    is_gemma = str(own.get("general.architecture")).startswith("gemma")
+    return (is_gemma and "bos_token_id" in own) or bool(own.get("add_bos_token", by_default))
+
+
 def _byte_level(own: Fields, vocabulary: dict[str, int]) -> tuple[Tokenizer, bool]:
     if not (splitting := _SPLITTINGS.get(own.get("pre", ""))):
         known = ", ".join(_SPLITTINGS)
         raise StartError(
-            f"tokenizer.ggml.pre = {own.get('pre')} is not supported; use one of {known}"
+            f"tokenizer.ggml.pre = {own.get('pre')} is not supported; use one of {known}, "
+            "or give --tokenizer"
         )
     merges: list[Any] = [tuple(merge.split(" ", 1)) for merge in own["merges"]]
     tokenizer = Tokenizer(models.BPE(vocabulary, merges, ignore_merges=splitting.prefers_words))
