@@ -18,7 +18,7 @@ _SPELLINGS = {
 _IN_ATTENTION = re.compile(r"(.*\.self_attn\.)(.*)")
 # They are for rounding activations, which we do not do.
 _FOR_ACTIVATIONS = re.compile(
-    r"\.(input|output|q|k|v|prob)_(scale|scale_ub|zero_point)$|_proj\.[kv]_bias$"
+    r"\.(input|output|q|k|v|prob)_(scale|scale_ub|zero_point)$|_proj\.[kv]_bias$|_quantizer\._amax$"
 )
 
 

@@ -149,6 +149,8 @@ class Source:
             raise StartError(f"{self.flag} {self.model}{where}: {error}") from error
         if not names:
             return None
+        if not is_labelled:
+            logger.info("%s has one GGUF model, %s", self.model, names[0])
         with holder._complaining():
             patterns = [*map(glob.escape, names)]
             folder = holder._folder or holder._snapshot(self.revision, is_offline, patterns, None)
