@@ -146,8 +146,7 @@ def with_runner(config: EngineConfig, runner: str) -> EngineConfig:
         return config
     if runner == "generate":
         return dataclasses.replace(config, task="generate")
-    from jaxserve.weights.checkpoint import read_checkpoint
-    from jaxserve.weights.source import Source
+    from jaxserve.weights.checkpoint import configured_checkpoint
 
-    pools = read_checkpoint(Source(config.model, config.revision), "auto").retrieval
+    pools = configured_checkpoint(config).retrieval
     return config if pools else dataclasses.replace(config, task="embed")

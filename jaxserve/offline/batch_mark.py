@@ -48,10 +48,12 @@ class Mark(NamedTuple):
         }
         facts["model"] = _fingerprint(Source(config.model, config.revision))
         if config.tokenizer:
-            facts["tokenizer"] = _fingerprint(Source(config.tokenizer, flag="--tokenizer"))
+            facts["tokenizer"] = _fingerprint(
+                Source(config.tokenizer, flag="--tokenizer", finds_gguf=False)
+            )
         if config.lora_modules:
             facts["lora_modules"] = {
-                name: _fingerprint(Source(path, flag="--lora-modules"))
+                name: _fingerprint(Source(path, flag="--lora-modules", finds_gguf=False))
                 for name, path in config.lora_modules
             }
         if config.chat_template and os.path.isfile(
