@@ -1,7 +1,6 @@
 """The LoRA adapters that an engine has loaded. All lie on the host, and a few on the device too."""
 
 import itertools
-from collections.abc import Iterator
 
 from jaxserve.errors import StartError
 from jaxserve.loading.adapters import AdapterArrays, AdapterReader, InMemory
@@ -15,10 +14,12 @@ _adapter_ids = itertools.count(1)  # never reused, since cached pages carry them
 class Adapters:
     """Any thread may load and drop. The rest belongs to the engine's."""
 
-    def __init__(self, reader: AdapterReader, bank: AdapterBank, count: int) -> None:
-        self._reader, self._bank, self._berths = reader, bank, Berths(count)
+    def __init__(self, reader: AdapterReader, bank: AdapterBank) -> None:
+        self._reader, self._bank = reader, bank
         self._loaded: dict[int, AdapterArrays] = {}
-        self.finished = self._berths.finished
+        # An adapter that is dropped stays here until its last sequence has finished.
+        self._in_use: dict[int, tuple[AdapterArrays, set[Sequence]]] = {}
+        self._installed: dict[int, int] = {}  # the id of the adapter in each berth
 
     def load(self, name: str, source: str | InMemory) -> int:
         try:
@@ -33,13 +34,20 @@ class Adapters:
 
     def add(self, sequence: Sequence) -> bool:
         """-> whether its adapter is loaded."""
-        if arrays := self._loaded.get(sequence.request.adapter_id):
-            self._berths.add(sequence, arrays)
+        if arrays := self._loaded.get(adapter_id := sequence.request.adapter_id):
+            self._in_use.setdefault(adapter_id, (arrays, set()))[1].add(sequence)
         return bool(arrays)
 
-    def admit(self) -> Iterator[Sequence]:
-        """Those whose adapters are now on the device. No step may be planned and not launched."""
-        for berth, arrays, sequences in self._berths.admit():
-            if arrays:
-                self._bank.install(berth, arrays)
-            yield from sequences
+    def finished(self, sequence: Sequence) -> None:
+        if (adapter_id := sequence.request.adapter_id) in self._in_use:
+            _, users = self._in_use[adapter_id]
+            users.discard(sequence)
+            if not users:
+                del self._in_use[adapter_id]
+
+    def install(self, berths: Berths) -> None:
+        """Copy to the device the adapters that the newest plan needs, before it is launched."""
+        for adapter_id, berth in berths.by_adapter.items():
+            if self._installed.get(berth) != adapter_id and adapter_id in self._in_use:
+                self._bank.install(berth, self._in_use[adapter_id][0])
+                self._installed[berth] = adapter_id

@@ -58,7 +58,7 @@ class Engine(EngineThread):
         loaded = Loaded(config, checkpoint._replace(vision=vision), draft, limits, placement)
         self.adapters, adapters = None, []
         if loaded.adapter_reader and loaded.runner.bank:
-            self.adapters = Adapters(loaded.adapter_reader, loaded.runner.bank, config.max_loras)
+            self.adapters = Adapters(loaded.adapter_reader, loaded.runner.bank)
             adapters = [
                 Adapter(name, self.adapters.load(name, path), path)
                 for name, path in config.lora_modules
@@ -103,9 +103,9 @@ class Engine(EngineThread):
         for sequence in (each for each in sequences if not each.is_finished):
             if failure:
                 self._finish(sequence, News.FAILED, failure)
-            elif not sequence.request.adapter_id:
+            elif not sequence.request.adapter_id or (self.adapters and self.adapters.add(sequence)):
                 self.scheduler.add(sequence)
-            elif not (self.adapters and self.adapters.add(sequence)):
+            else:
                 self._finish(sequence, News.FAILED, RequestError("model", "it was unloaded", 404))
 
     def _abort(self, request_ids: Many[int]) -> None:
@@ -130,9 +130,9 @@ class Engine(EngineThread):
         """Launch a step before waiting for the running one, as far as can be without its tokens."""
         speculator, has_host_drafts = self.speculator, False
         with span("schedule"):
-            for sequence in self.adapters.admit() if self.adapters else ():
-                self.scheduler.add(sequence)
             plan = self.scheduler.plan()
+            if plan and self.adapters:
+                self.adapters.install(self.scheduler.berths)
             self._report_plan(plan)
             self._is_stuck = not (plan or self._running or plan.num_preempted)
             if self._encoding:

@@ -91,7 +91,7 @@ class Loaded:
             config, arch, vision, draft, placement.dtype, placement.mesh, room
         )
         encoder = PictureEncoder(compiler, vision, model.ops, {}, limits) if vision else None
-        self.scheduler = Scheduler(limits, config.enable_prefix_caching)
+        self.scheduler = Scheduler(limits, config.enable_prefix_caching, config.max_loras)
         self.runner = Runner(compiler, model, limits, self.scheduler, encoder, bank)
         self._small = small and PlacedModel(compiler, small, drafting_limits(limits, small.arch))
         self.residence = Residence([*filter(None, [self.runner, encoder, self._small, bank])])

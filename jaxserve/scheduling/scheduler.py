@@ -6,7 +6,7 @@ are planned as columns, and Python runs only on events: a page boundary, an admi
 
 No one request may keep the others out. One with many choices takes turns, and lets others go first
 while it holds half of the slots or pages. A short request takes a slot from one that holds more,
-and overtakes a long prefill.
+and overtakes a long prefill. Adapters for which the device has no room take turns.
 """
 
 import itertools
@@ -14,8 +14,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from jaxserve.config import PAGE_TOKENS, Limits, pages_for
+from jaxserve.config import NO_ADAPTER, PAGE_TOKENS, Limits, pages_for
 from jaxserve.request import Picture
+from jaxserve.scheduling.berths import Berths
 from jaxserve.scheduling.chains import Drafts
 from jaxserve.scheduling.pages import PagePool
 from jaxserve.scheduling.plan import Plan, Prefill, StateUse
@@ -32,11 +33,12 @@ MAX_OVERTAKEN = 16  # waiting requests that a short one passes
 
 
 class Scheduler:
-    def __init__(self, limits: Limits, prefix_caching: bool) -> None:
+    def __init__(self, limits: Limits, prefix_caching: bool, max_loras: int = 0) -> None:
         self.pool = PagePool(limits.num_pages)
         self.slots = Slots(limits)
         self.snapshots = Snapshots(limits, self.slots) if limits.num_states else None
         self.windows = Windows(limits, self.slots) if limits.sliding_window else None
+        self.berths = Berths(max_loras, self.slots)
         self.waiting = Waiting()
         self.is_encoded: Callable[[Picture], bool] = lambda _: True
         self._prefilling: list[Sequence] = []  # running, with a part of their prefill unplanned
@@ -69,6 +71,22 @@ class Scheduler:
 
     def plan(self) -> Plan:
         """The next step. It has no rows if there is no work, or a running step must end first."""
+        plan, queue = self._plan_turn(), self.berths.queue
+        # An adapter that cannot run passes its turn on. Meanwhile two more may join the queue:
+        # that of the next sequence, and that of a short one that would overtake it.
+        for _ in range(len(queue) + 2):
+            if not queue or plan.num_preempted or plan.unencoded or self.slots.num_in_flight.any():
+                break
+            plan = self._plan_turn()
+        return plan
+
+    def _plan_turn(self) -> Plan:
+        self.berths.before_plan()
+        plan = self._plan_step()
+        self.berths.after_plan(plan)
+        return plan
+
+    def _plan_step(self) -> Plan:
         plan, slots = Plan(), self.slots
         if self.windows:
             self.windows.slide()
@@ -78,8 +96,9 @@ class Scheduler:
         slots.num_in_flight[plan.decodes] += 1
         if self.snapshots:
             self.snapshots.decode(plan)
-        self._plan_prefills(plan)
-        if self._prefilling and not (plan or plan.num_preempted or slots.num_in_flight.any()):
+        prefilling = [each for each in self._prefilling if not slots.is_paused[each.slot]]
+        self._plan_prefills(plan, prefilling)
+        if prefilling and not (plan or plan.num_preempted or slots.num_in_flight.any()):
             self._preempt(plan)  # the prefills have run out of window pages
         return plan
 
@@ -157,7 +176,7 @@ class Scheduler:
         slots = self.slots
         # The last token of a budget needs no KV.
         last = slots.longest - 1
-        is_due = slots.is_decoding & ~slots.is_held & (slots.num_planned < last)
+        is_due = slots.is_decoding & ~(slots.is_held | slots.is_paused) & (slots.num_planned < last)
         reach = np.minimum(slots.num_planned + slots.slack + 1, last)
         if self._max_short_tokens < self._max_tokens:
             is_over = is_due & (slots.num_planned + slots.slack >= slots.ceiling)
@@ -192,13 +211,13 @@ class Scheduler:
         self.evict(hog.running[-1] if hog else self.slots.sequences[self.slots.running[-1]])
         plan.num_preempted += 1
 
-    def _plan_prefills(self, plan: Plan) -> None:
+    def _plan_prefills(self, plan: Plan, prefilling: list[Sequence]) -> None:
         """Long prefills come last, and half of the step is kept for them."""
         budget, planned = self._max_step_tokens - len(plan.decodes), self.slots.num_planned
         longest = LONG_PREFILL_STEPS * self._max_step_tokens
-        long = [s for s in self._prefilling if s.num_prefill_tokens - planned[s.slot] > longest]
+        long = [s for s in prefilling if s.num_prefill_tokens - planned[s.slot] > longest]
         kept, num_entries = (budget + 1) // 2 if long else 0, 0
-        for sequence in self._prefilling.copy():
+        for sequence in prefilling:
             if budget > kept and sequence not in long:
                 budget -= self._add_prefill(plan, sequence, budget - kept)
         while self.waiting and budget > kept and num_entries < MAX_ADMISSION_ENTRIES:
@@ -222,6 +241,8 @@ class Scheduler:
             usual = self._favoured or next(modest, next(heads()))
             if self._admit(plan, usual):
                 return usual
+            if passer := self._pass(plan, usual):
+                return passer
         hog = None if self._leaving else self._hog()
         # One that waits for pages is not passed, or it might never get them.
         count = MAX_OVERTAKEN if hog or (only_short and slots.free) else min(len(slots.free), 1)
@@ -231,10 +252,26 @@ class Scheduler:
             return None
         if slots.free and newcomer is not usual and self._admit(plan, newcomer):
             return newcomer
-        if hog:
+        if hog and not (slots.free and newcomer.request.adapter_id in self.berths.queue):
             self.evict(hog.running[-1])
             self._favoured = newcomer
             plan.num_preempted += 1
+        return None
+
+    def _pass(self, plan: Plan, first: Sequence) -> Sequence | None:
+        """Admit another while `first` waits for its adapter's turn, but keep a slot for it.
+
+        Others may take the pages that it needs, so it is passed only so many times.
+        """
+        slots, berths = self.slots, self.berths
+        if first.request.adapter_id not in berths.queue or first is self._favoured:
+            return None
+        if len(slots.free) < 2 or first.num_passes >= len(slots.capacity):
+            return None
+        ready = (each for each in self.waiting.heads() if berths.has(each.request.adapter_id))
+        if (passer := next(ready, None)) and self._admit(plan, passer):
+            first.num_passes += 1
+            return passer
         return None
 
     def _share(self, group: Group) -> float:
@@ -281,9 +318,12 @@ class Scheduler:
             self.hold(sequence)
             plan.unencoded.append((sequence, pictures))
             return True
+        adapter_id = sequence.request.adapter_id
+        if (berth := self.berths.request(adapter_id) if adapter_id else NO_ADAPTER) is None:
+            return False
         self._stop_waiting(sequence)
         self.pool.share(hits)
-        slot = slots.take(sequence)
+        slot = slots.take(sequence, berth)
         slots.add_pages(slot, hits + [self.pool.allocate() for _ in range(num_new)])
         slots.num_published[slot], slots.num_planned[slot] = len(hits), start
         sequence.num_prefill_tokens, sequence.num_mirrored = num_tokens, 0

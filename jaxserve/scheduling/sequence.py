@@ -5,7 +5,7 @@ from collections import defaultdict
 
 import numpy as np
 
-from jaxserve.config import NO_ADAPTER, NO_STATE, PAGE_TOKENS
+from jaxserve.config import NO_STATE, PAGE_TOKENS
 from jaxserve.request import Request
 from jaxserve.scheduling.pages import page_key
 from jaxserve.text.watch import Watch
@@ -55,7 +55,7 @@ class Sequence:
         self.token_ids = self._prompt.token_ids
         self.num_cached_tokens: int | None = None  # the prefix hit at first admission
         self.num_scored = 0  # prompt positions whose logits have been asked for
-        self.berth = NO_ADAPTER  # where its adapter lies on the device
+        self.num_passes = 0  # by others, while it was next and its adapter waited for a turn
         self.is_finished = False
         self.is_held = False  # it sits out until its mask or its pictures are ready
         self.is_long = False  # for LongRoPE; settled whenever it starts to wait

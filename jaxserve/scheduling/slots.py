@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from jaxserve.config import PAGE_TOKENS, Limits
+from jaxserve.config import NO_ADAPTER, PAGE_TOKENS, Limits
 from jaxserve.scheduling.sequence import Group, Sequence
 from jaxserve.text.watch import Watch
 
@@ -38,15 +38,17 @@ class Slots:
         self.is_decoding = column(bool)  # its whole prefill is planned, and it has not finished
         self.is_finished = column(bool)  # or evicted: the tokens of its last steps are dropped
         self.is_held = column(bool)
+        self.is_paused = column(bool)  # until its adapter's next turn
         self.may_draft = column(bool)
 
         self.request_id = column()
         self.longest = column()  # tokens at the end of its budget, the prompt included
         self.position_shift = column()  # pictures take fewer positions than tokens
         self.wants_logprobs = column(bool)
-        self.berth = column()  # of its adapter
+        self.adapter_id = column()
+        self.berth = column()  # of its adapter, unless it is paused
 
-    def take(self, sequence: Sequence) -> int:
+    def take(self, sequence: Sequence, berth: int = NO_ADAPTER) -> int:
         slot, request = self.free.pop(), sequence.request
         self.running = np.append(self.running, slot)
         self.sequences[slot], sequence.slot = sequence, slot
@@ -58,7 +60,8 @@ class Slots:
         self.is_finished[slot], self.is_held[slot], self.may_draft[slot] = False, False, True
         self.request_id[slot] = sequence.request_id
         self.longest[slot] = sequence.num_prompt_tokens + request.max_tokens
-        self.berth[slot] = sequence.berth
+        self.adapter_id[slot], self.berth[slot] = request.adapter_id, berth
+        self.is_paused[slot] = False
         pictures = [placed.picture for placed in request.pictures]
         self.position_shift[slot] = sum(max(each.grid) - each.num_tokens for each in pictures)
         if sequence.watch:

@@ -13,10 +13,7 @@ from jaxserve import LoRARequest, Model, SamplingParams
 from jaxserve.errors import StartError
 from jaxserve.models.low_rank import LowRank, add_low_rank_native, add_low_rank_xla
 from jaxserve.offline.convert import convert
-from jaxserve.request import Request, StopPolicy
 from jaxserve.runtime.warmup import num_compilations
-from jaxserve.scheduling.berths import Berths
-from jaxserve.scheduling.sequence import Sequence
 from jaxserve.weights.source import Source
 from tests.helpers.adapters import (
     ADAPTED,
@@ -27,7 +24,7 @@ from tests.helpers.adapters import (
     write_case,
 )
 from tests.helpers.families import PROMPTS
-from tests.helpers.llms import GREEDY, PROMPT, assert_close, prompt_logprobs, start
+from tests.helpers.llms import PROMPT, assert_close, prompt_logprobs, start
 from tests.helpers.serving import (
     COUNT,
     DATA,
@@ -258,24 +255,6 @@ def test_limits_and_missing_files_are_named(llm, tmp_path):
         start(lora_modules={"a": tmp_path})
     with start() as plain, pytest.raises(ValueError, match="--enable-lora"):
         plain.generate("a", lora_request=in_memory(0))
-
-
-def test_a_busy_adapter_cannot_keep_another_out():
-    def arrive(adapter_id):
-        sequence = Sequence(Request([1], GREEDY, StopPolicy(), 1, (0, 0), adapter_id=adapter_id))
-        berths.add(sequence, f"arrays {adapter_id}")
-        return sequence
-
-    berths = Berths(1)
-    first = arrive(1)
-    assert [*berths.admit()] == [(0, "arrays 1", [first])]
-    other, late, gone = arrive(2), arrive(1), arrive(3)
-    assert [*berths.admit()] == []
-    berths.finished(first)
-    berths.finished(gone)
-    assert [*berths.admit()] == [(0, "arrays 2", [other])]
-    berths.finished(other)
-    assert [*berths.admit()] == [(0, "arrays 1", [late])]
 
 
 def test_the_native_kernel_matches_its_reference_whatever_the_neighbours():

@@ -84,6 +84,27 @@ def test_adapters_are_listed_loaded_replaced_and_unloaded(folders):
         assert [card["id"] for card in served.json("/v1/models")["data"]] == ["tiny"]
 
 
+def test_a_short_request_passes_a_long_one_on_another_adapter_and_neither_changes(folders):
+    def texts(reply):
+        return [choice["text"] for choice in reply["choices"]]
+
+    engine = start_engine(enable_lora=True, lora_modules=tuple(zip("ab", folders, strict=True)))
+    heavy = BODY | {"model": "a", "n": 12, "max_tokens": 60, "temperature": 1, "seed": 1}
+    short = BODY | {"model": "b", "max_tokens": 3}
+    with Served(engine) as served:
+        alone = [served.json("/v1/completions", body) for body in (heavy, short)]
+        with served.stepping() as gate:
+            first = served.open("/v1/completions", heavy)
+            gate.step(12)
+            second = served.open("/v1/completions", short)
+            wait_until(engine.core.engine._inbox.qsize)
+            gate.step(8)
+            second.sock.settimeout(10)
+            assert total(json.load(second.getresponse())) == total(alone[1]).expected
+        assert texts(json.load(first.getresponse())) == texts(alone[0])
+        assert_idle(engine)
+
+
 def test_the_command_and_a_batch_file_serve_them_alike(tmp_path, folders):
     flags = [
         "--enable-lora",

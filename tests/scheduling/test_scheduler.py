@@ -19,10 +19,11 @@ MAX_DRAFTS = 20
 class World:
     """It plans a step before the one in flight is committed, as the engine does."""
 
-    def __init__(self, seed, options):
+    def __init__(self, seed, options, max_loras=0):
         self.rng, self.seen = random.Random(seed), Counter()
-        self.limits = Limits(128, 4, 24, num_pages=10, max_drafts=MAX_DRAFTS, **options)
-        self.scheduler = Scheduler(self.limits, prefix_caching=True)
+        self.limits = Limits(128, 4, 24, max_drafts=MAX_DRAFTS, **{"num_pages": 10} | options)
+        self.scheduler = Scheduler(self.limits, prefix_caching=True, max_loras=max_loras)
+        self.adapter_ids = range(max_loras and max_loras + 3)
         self.live, self.held, self.in_flight = [], [], None
         self.weights, self.places, self.states = 0, {}, {}
         self.tables, self.lengths = np.full((2, 4, 8), -1), np.zeros(4, int)  # the device's
@@ -34,12 +35,19 @@ class World:
         if self.truth and rng.random() < 0.5:  # the next turn of a recent reply
             prompt = rng.choice([*self.truth.values()][-8:])[:64] + prompt[-1:]
         budget = rng.choice([rng.randint(1, 60), PAGE_TOKENS - len(prompt) % PAGE_TOKENS])
-        request, group = Request(prompt, SamplingParams(), None, budget, (0, 0)), Group()
-        for _ in range(rng.choice([1, 1, 1, 5])):
+        adapter_id = rng.choice(self.adapter_ids) if self.adapter_ids else 0
+        self.add(prompt, budget, rng.choice([1, 1, 1, 5]), adapter_id)
+
+    def add(self, prompt, budget, num_choices=1, adapter_id=0):
+        """-> its last choice."""
+        request = Request(prompt, SamplingParams(), None, budget, (0, 0), adapter_id=adapter_id)
+        group = Group()
+        for _ in range(num_choices):
             sequence = Sequence(request, group=group)
-            self.truth[sequence] = prompt + rng.choices(range(3), k=budget)
+            self.truth[sequence] = prompt + self.rng.choices(range(3), k=budget)
             self.live.append(sequence)
             self.scheduler.add(sequence)
+        return sequence
 
     def hold(self):
         """As for a mask that is slow, or so late that the step goes on without its row."""
@@ -66,6 +74,9 @@ class World:
             self.scheduler.resume(self.held.pop(0))
         plan = self.scheduler.plan()
         assert not any(self.scheduler.slots.sequences[slot].is_held for slot in plan.decodes)
+        if not (plan or plan.num_preempted or self.in_flight or self.held):
+            assert not self.live  # or the engine would wait for a message that never comes
+        self.seen.update(paused=int(self.scheduler.slots.is_paused.any()))
         hits = sum(sequence.num_cached_tokens > 0 for sequence in plan.admitted)
         self.seen.update(preempted=plan.num_preempted, hit=hits)
         assert plan.num_tokens <= 24
@@ -116,8 +127,12 @@ class World:
         """Write the row and check all that it reads."""
         pages, truth = self.tables[0, sequence.slot], self.truth[sequence]
 
+        tenants = {berth: own for own, berth in self.scheduler.berths.by_adapter.items()}
+        adapter_id = tenants.get(self.scheduler.slots.berth[sequence.slot], 0)
+        assert adapter_id == sequence.request.adapter_id
+
         def content(length):
-            return self.weights, sequence.is_long, *truth[:length]
+            return self.weights, adapter_id, sequence.is_long, *truth[:length]
 
         assert pages[: len(sequence.pages)].tolist() == sequence.pages.tolist()
         assert start + num_tokens <= len(sequence.pages) * PAGE_TOKENS
@@ -190,10 +205,10 @@ KINDS = {
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(("seed", "max_loras"), [(0, 0), (1, 0), (2, 0), (3, 1), (4, 2)])
 @pytest.mark.sweep
-def test_every_row_reads_its_own_tokens_and_nothing_leaks(seed, kind):
-    world = World(seed, KINDS[kind])
+def test_every_row_reads_its_own_tokens_and_nothing_leaks(seed, max_loras, kind):
+    world = World(seed, KINDS[kind], max_loras)
     for _ in range(2000):
         event = world.rng.random()
         if event < 0.2 and len(world.live) < 8:
@@ -210,3 +225,59 @@ def test_every_row_reads_its_own_tokens_and_nothing_leaks(seed, kind):
     assert (
         min(world.seen[name] for name in ("preempted", "hit", "uncertain", "finished", "held")) > 5
     )
+    assert world.seen["paused"] or max_loras != 1
+
+
+def steps_until_done(world, sequence, each_step=lambda: None):
+    for count in range(1000):
+        if sequence.is_finished:
+            return count
+        each_step()
+        world.step()
+    raise AssertionError("it is starved")
+
+
+@pytest.fixture
+def undrafted():
+    """One berth, and a token a step."""
+    world = World(0, {"num_pages": 40}, max_loras=1)
+    world.add_drafts = lambda plan: None
+    return world
+
+
+@pytest.mark.parametrize(
+    "heavy",
+    [
+        [([1], 100, 1)],
+        [([1], 100, 32)],
+        [([1], 100, 1), ([2], 100, 1), ([0], 100, 1)],
+        [([number % 3, number // 3] * 60, 1, 1) for number in range(2)],
+    ],
+    ids=["one reply", "choices that fill the slots", "several requests", "long prefills"],
+)
+def test_a_short_request_on_another_adapter_waits_for_one_turn(undrafted, heavy):
+    last = [undrafted.add(*each, adapter_id=1) for each in heavy][-1]
+    undrafted.step()
+    assert steps_until_done(undrafted, undrafted.add([2], 3, adapter_id=2)) <= 16
+    assert not last.is_finished
+    steps_until_done(undrafted, last)
+
+
+def test_long_replies_on_two_adapters_take_turns_and_compute_nothing_twice(undrafted):
+    first, second = (undrafted.add([1], 100, adapter_id=own) for own in (1, 2))
+    steps_until_done(undrafted, first)
+    assert steps_until_done(undrafted, second) <= 16
+    assert undrafted.seen["preempted"] == 0
+
+
+@pytest.mark.parametrize("prompt", [[2], [2] * 120], ids=["for a slot", "for pages"])
+def test_a_stream_of_requests_on_one_adapter_cannot_keep_another_out(prompt):
+    def arrive():
+        while len(world.live) < 8:
+            world.add(world.rng.choices(range(3), k=17), world.rng.randint(5, 14), adapter_id=1)
+
+    world = World(0, {}, max_loras=1)
+    for _ in range(5):
+        arrive()
+        world.step()
+    assert steps_until_done(world, world.add(prompt, 3, adapter_id=2), arrive) < 100
