@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from jaxserve.api.dialects import ANTHROPIC, DECISIONS, OPENAI, RESPONSES, Dialect
 from jaxserve.api.reply import Json
+from jaxserve.api.retrieval_schemas import with_cohere_defaults
 from jaxserve.api.service import Service
 
 
@@ -21,7 +22,8 @@ ROUTES = {
     "/v1/messages": Route(Service.message, ANTHROPIC),
     "/v1/messages/count_tokens": Route(Service.count_tokens, ANTHROPIC),
     "/v1/embeddings": Route(Service.embeddings),
-    **dict.fromkeys(["/v1/rerank", "/v2/rerank", "/rerank"], Route(Service.rerank)),
+    **dict.fromkeys(["/v1/rerank", "/rerank"], Route(Service.rerank)),
+    "/v2/rerank": Route(lambda service, fields: service.rerank(with_cohere_defaults(fields))),
     "/v1/systemone": Route(Service.decision, DECISIONS),
     "/tokenize": Route(Service.tokenize),
     "/detokenize": Route(Service.detokenize),

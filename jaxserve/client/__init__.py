@@ -27,7 +27,7 @@ def read_text(
 ) -> TextSettings | Tokenizer:
     """All that a client needs of a model's files."""
     if retrieval and retrieval.kind != "judge":
-        return read_tokenizer(folder)
+        return read_tokenizer(folder, for_retrieval=True)
     if (path := folder / DECISION_FILE).exists():
         return read_decision_tokenizer(folder, read_decision_config(read_json(path)))
     return read_text_settings(folder, config, vocab_size, template)

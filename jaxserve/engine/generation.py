@@ -23,6 +23,7 @@ from jaxserve.runtime.runner import Step
 from jaxserve.runtime.warmup import num_compilations
 from jaxserve.scheduling.plan import Plan
 from jaxserve.scheduling.sequence import Sequence
+from jaxserve.text.retrieval_prompts import with_template
 from jaxserve.text.settings import read_text_settings
 from jaxserve.weights.checkpoint import Checkpoint
 
@@ -46,6 +47,7 @@ class Engine(EngineThread):
             raise StartError("--permutation-average applies to decision models only")
         _, folder, arch, vision, retrieval = checkpoint
         text = read_text_settings(folder, config, arch.vocab_size)
+        retrieval = retrieval and with_template(retrieval, text, folder)
         if config.compress_reasoning and not (text.chat and text.chat.thoughts):
             raise StartError(
                 "--compress-reasoning needs a chat model with tokens like <think> and </think>"

@@ -30,6 +30,8 @@ from jaxserve.request import PackedPrompt, Request
 from jaxserve.runtime.profiling import span, step_span
 from jaxserve.runtime.warmup import num_compilations
 from jaxserve.text.decision_prompt import IMAGE_PAD, VIDEO_PAD, read_decision_tokenizer
+from jaxserve.text.retrieval_prompts import QWEN3_TEMPLATE, with_template
+from jaxserve.text.settings import read_text_settings
 from jaxserve.text.tokenizer import Tokenizer, read_tokenizer
 from jaxserve.weights.checkpoint import Checkpoint
 from jaxserve.weights.manifest import read_manifest
@@ -37,12 +39,19 @@ from jaxserve.weights.source import read_json
 
 _FOR_GENERATION = (
     "draft",
-    "chat_template",
     "kv_cache_tokens",
     "compress_reasoning",
     "max_image_pixels",
     "enable_lora",
 )
+
+
+def _check_flags(config: EngineConfig, retrieval: Retrieval | None) -> None:
+    has_template = retrieval and retrieval.template not in (None, QWEN3_TEMPLATE)
+    for flag in _FOR_GENERATION if has_template else (*_FOR_GENERATION, "chat_template"):
+        if getattr(config, flag):
+            kind = "retrieval" if retrieval else "decision"
+            raise StartError(f"--{flag.replace('_', '-')} does not apply to a {kind} model")
 
 
 def _for_decisions(vision: Vision, tokenizer: Tokenizer) -> Vision:
@@ -71,15 +80,15 @@ class PackedEngine(EngineThread):
         *,
         is_swap: bool = False,
     ) -> None:
-        for flag in _FOR_GENERATION:
-            if getattr(config, flag):
-                kind = "retrieval" if checkpoint.retrieval else "decision"
-                raise StartError(f"--{flag.replace('_', '-')} does not apply to a {kind} model")
         _, folder, arch, vision, retrieval = checkpoint
+        if retrieval and retrieval.kind == "scorer" and not arch.bert:
+            text = read_text_settings(folder, config, arch.vocab_size)
+            retrieval = with_template(retrieval, text, folder)
+        _check_flags(config, retrieval)
         head: DecisionConfig | Retrieval
         if retrieval:
             head, decision, own_name = retrieval, None, config.model
-            tokenizer = read_tokenizer(folder)
+            tokenizer = read_tokenizer(folder, for_retrieval=True)
         else:
             head = decision = read_decision_config(read_json(folder / DECISION_FILE))
             own_name = read_manifest(folder).get("model_name") or Path(config.model).resolve().name

@@ -2,8 +2,8 @@
 
 import asyncio
 import dataclasses
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,17 +11,30 @@ from jaxserve.architectures.retrieval import Retrieval
 from jaxserve.client import AnyClient, GenerationClient, PackedClient
 from jaxserve.errors import EngineError, RequestError, over_window
 from jaxserve.giving_up import check_wanted
-from jaxserve.request import MAX_PROMPT_TOKENS, PackedPrompt, SamplingParams
-from jaxserve.tasks.generation import Generator, check_ids, collect
-from jaxserve.text.retrieval_prompts import INSTRUCTION, judging_prompt
+from jaxserve.request import MAX_PROMPT_TOKENS, PackedPrompt, Request, SamplingParams
+from jaxserve.tasks.generation import Generator, collect
+from jaxserve.text.retrieval_prompts import FramedPrompts, TemplatedPrompts
+from jaxserve.text.truncation import Truncation
+
+_SEND_TEXT = (
+    "so these ids are probably another tokenizer's. Send text; for LangChain's OpenAIEmbeddings, "
+    "set check_embedding_ctx_length=False"
+)
 
 
 class Options(NamedTuple):
-    truncate_to: int | None = None  # tokens, or -1 for the window
-    is_activated: bool | None = None  # as the model has it, by default
+    """None leaves one to the model."""
+
+    truncate_to: int | None = None  # tokens, or -1 for the window. None cuts nothing.
+    truncation_side: str | None = None
+    is_activated: bool | None = None
     add_special_tokens: bool = True
+    cache_salt: str = ""
     dimensions: int | None = None
+    max_tokens_per_query: int = 0
+    max_tokens_per_doc: int = 0
     instruction: str | None = None
+    chat_template_kwargs: Mapping[str, Any] | None = None
 
 
 class _Task:
@@ -32,27 +45,26 @@ class _Task:
         self.num_tokens = 0
         self._engine, self._head, self._options, self._param = engine, head, options, param
         self._window = engine.limits.max_model_len - (head.kind == "judge")  # it says one token
-        self._longest = self._window if options.truncate_to == -1 else options.truncate_to
-        if (self._longest or 0) > engine.limits.max_model_len:
+        if (options.truncate_to or 0) > engine.limits.max_model_len:
             raise RequestError("truncate_prompt_tokens", f"is over the model's {self._window}")
-        self._longest = self._longest and min(self._longest, self._window)
         self._is_activated = (
             head.is_activated if options.is_activated is None else options.is_activated
         )
 
-    def _add_texts(self, *texts: str) -> None:
-        encoding = self._engine.tokenizer.encode_cut(
-            [text.lower() for text in texts] if self._head.lowers_case else texts,
-            self._longest,
-            add_special_tokens=self._options.add_special_tokens,
-            param=self._param,
-        )
-        bert = self._engine.arch.bert
-        self._add(encoding.ids, sum(encoding.type_ids) if bert and bert.num_token_types > 1 else 0)
+    def _truncation(self, *limits: int) -> Truncation:
+        asked, side = self._options.truncate_to, self._options.truncation_side
+        longest = min(asked, self._window) if asked and asked > 0 else self._window
+        keeps_end = (side or self._head.truncation_side) == "left"
+        return Truncation(longest, asked is not None, limits, keeps_end)
 
-    def _add(self, token_ids: Sequence[int], num_second: int = 0) -> None:
+    def _refuse(self, *names: str) -> None:
+        for name in names:
+            if getattr(self._options, name):
+                raise RequestError(name, "this model takes none")
+
+    def _add(self, prompt: PackedPrompt) -> None:
         check_wanted()
-        index, count = len(self.prompts), len(token_ids)
+        index, count = len(self.prompts), len(prompt.token_ids)
         if not count:
             raise RequestError(self._param, f"number {index} is empty")
         if count > self._window:
@@ -63,7 +75,9 @@ class _Task:
             raise RequestError(
                 self._param, f"they are over the limit of {MAX_PROMPT_TOKENS:,} tokens"
             )
-        self.prompts.append(PackedPrompt(np.array(token_ids, np.int32), (), num_second))
+        bert = self._engine.arch.bert
+        has_types = bert and bert.num_token_types > 1
+        self.prompts.append(prompt if has_types else PackedPrompt(prompt.token_ids))
 
     async def _read_out(self) -> np.ndarray:
         """Cancelling this drops the prompts that have not run."""
@@ -83,18 +97,32 @@ class Embedding(_Task):
                 None, f"{engine.model_name} is not an embedding model; {what_it_serves(engine)}"
             )
         super().__init__(engine, head, options, "input")
+        self._refuse("instruction", "chat_template_kwargs")
+        self._refuse("max_tokens_per_query", "max_tokens_per_doc")
         if (options.dimensions or 0) > engine.arch.hidden_size:
             raise RequestError("dimensions", f"is over the model's {engine.arch.hidden_size}")
+        prompts = FramedPrompts(
+            engine.tokenizer, head, self._truncation(0), options.add_special_tokens, ["input"]
+        )
         for each in inputs:
-            if isinstance(each, str):
-                self._add_texts(head.prefix + each)
-            else:
-                check_ids("input", each, engine.arch.vocab_size)
-                self._add(each[: self._longest])
+            self._add(prompts.of_texts(each) if isinstance(each, str) else self._ids(prompts, each))
+
+    def _ids(self, prompts: FramedPrompts, token_ids: Sequence[int]) -> PackedPrompt:
+        index, vocab_size = len(self.prompts), self._engine.arch.vocab_size
+        if not token_ids:
+            raise RequestError("input", f"number {index} is empty")
+        for token_id in token_ids:
+            if not 0 <= token_id < vocab_size:
+                cause = f"id {token_id!s:.40} is not in the vocabulary of {vocab_size}"
+                raise RequestError("input", f"{cause}, {_SEND_TEXT}")
+        if not (prompt := prompts.of_ids(token_ids)):
+            cause = f"number {index} lacks the special tokens that this model's texts all have"
+            raise RequestError("input", f"{cause}, {_SEND_TEXT}")
+        return prompt
 
     async def run(self) -> np.ndarray:
         """-> f32[inputs, dimensions]. They are cut before they are normalised."""
-        rows = (await self._read_out())[:, : self._options.dimensions]
+        rows = (await self._read_out())[:, : self._options.dimensions or self._head.dimensions]
         lengths = np.linalg.norm(rows, axis=1, keepdims=True)
         return rows / np.maximum(lengths, 1e-12) if self._is_activated else rows
 
@@ -108,14 +136,26 @@ class Scoring(_Task):
                 None, f"{engine.model_name} is not a reranker; {what_it_serves(engine)}"
             )
         super().__init__(engine, head, options, "documents")
-        if engine.arch.bert and options.instruction:
-            raise RequestError("instruction", "this model takes none")
-        for pair in pairs:
-            if engine.arch.bert:
-                self._add_texts(*pair)
-            else:
-                instruction = options.instruction or INSTRUCTION
-                self._add(judging_prompt(engine.tokenizer, instruction, *pair, self._longest))
+        self._refuse("dimensions")
+        truncation = self._truncation(options.max_tokens_per_query, options.max_tokens_per_doc)
+        prompts: FramedPrompts | TemplatedPrompts
+        if head.template:
+            prompts = TemplatedPrompts(engine.tokenizer, head, truncation, self._variables())
+        else:
+            self._refuse("instruction", "chat_template_kwargs")
+            params = ["query", "documents"]
+            prompts = FramedPrompts(
+                engine.tokenizer, head, truncation, options.add_special_tokens, params
+            )
+        for query, document in pairs:
+            self._add(prompts.of_texts(query, document))
+
+    def _variables(self) -> dict[str, Any]:
+        variables = dict(self._options.chat_template_kwargs or {})
+        instruction = self._options.instruction
+        if instruction and variables.setdefault("instruction", instruction) != instruction:
+            raise RequestError("instruction", "disagrees with the one in chat_template_kwargs")
+        return variables
 
     async def run(self) -> np.ndarray:
         """-> f32[pairs]."""
@@ -128,26 +168,29 @@ class Scoring(_Task):
         return np.exp(-np.logaddexp(0, -logits)) if self._is_activated else logits
 
     async def _judge(self, engine: GenerationClient) -> np.ndarray:
-        """-> the logit of yes, less that of no.
+        """-> the logit of the true token, less that of the false one.
 
-        The model still serves completions, so it is on the engine that generates. Each word is
+        The model still serves completions, so it is on the engine that generates. Each token is
         forced in turn, and the prefix cache spares the second prefill and the shared query.
         """
-        generator, prompts = Generator(engine), [each.token_ids.tolist() for each in self.prompts]
-        words = [engine.tokenizer.token_id(word) for word in ("yes", "no")]
-        forced = [
-            SamplingParams(temperature=0, max_tokens=1, logprobs=0, logit_bias={word: 100})
-            for word in words
-            if word is not None
-        ]
-        if len(forced) < 2:
-            raise RequestError(None, "this model's tokenizer has no tokens for yes and no")
-        each = await asyncio.to_thread(lambda: [generator.prepare(prompts, own) for own in forced])
-        pairs = (request for pair in zip(*each, strict=True) for request in pair)
-        requests = [dataclasses.replace(request, index=at) for at, request in enumerate(pairs)]
+        generator = Generator(engine)
+        requests = await asyncio.to_thread(self._forcing_requests, generator)
         updates = await collect(generator.batches(requests))
+        if any(each.token_ids != [*each.request.params.logit_bias] for each in updates):
+            raise EngineError("the model rules out the tokens that it scores with; check its files")
         logprobs = np.array([update.scores.logprobs[0] for update in updates], np.float32)
         return logprobs[::2] - logprobs[1::2]
+
+    def _forcing_requests(self, generator: Generator) -> list[Request]:
+        assert self._head.answer_ids
+        prompts, salt = [each.token_ids.tolist() for each in self.prompts], self._options.cache_salt
+        forced = (
+            SamplingParams(temperature=0, max_tokens=1, logprobs=0, logit_bias={token_id: 100})
+            for token_id in self._head.answer_ids
+        )
+        by_answer = [generator.prepare(prompts, params, cache_salt=salt) for params in forced]
+        requests = (request for pair in zip(*by_answer, strict=True) for request in pair)
+        return [dataclasses.replace(request, index=at) for at, request in enumerate(requests)]
 
 
 def what_it_serves(engine: AnyClient) -> str:

@@ -1,11 +1,12 @@
 """Strings to token ids, and token ids to bytes."""
 
 import functools
+import itertools
 import json
 import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import tokenizers
 
@@ -14,13 +15,71 @@ from jaxserve.text.quoting import Quoting
 from jaxserve.weights.source import read_json
 
 MAX_CHARACTERS = 2**22  # tokenizing takes some hundred bytes for each
+# gte-Qwen2's, which is Qwen2's tokenizer with `add_eos_token`.
+_KNOWN_CODE = ("tokenization_qwen.Qwen2Tokenizer", "tokenization_qwen.Qwen2TokenizerFast")
 _BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
-def read_tokenizer(folder: Path, split: str | None = None) -> "Tokenizer":
-    """With the tokens that only tokenizer_config.json lists."""
-    added = read_json(folder / "tokenizer_config.json").get("added_tokens_decoder")
-    return Tokenizer(folder / "tokenizer.json", split=split, added=added)
+def read_tokenizer(
+    folder: Path, split: str | None = None, *, for_retrieval: bool = False
+) -> "Tokenizer":
+    """With the tokens that only tokenizer_config.json lists.
+
+    A retrieval model also gets the start and end tokens that only this file asks for. A language
+    model does not, since an end token that is left over from its training would close its prompt.
+    """
+    settings = read_json(folder / "tokenizer_config.json")
+    _check_tokenizer_code(settings.get("auto_map"))
+    ends = {"bos": "", "eos": ""}
+    for end in ends:
+        if for_retrieval and settings.get(f"add_{end}_token"):
+            key = f"{end}_token"
+            token = settings.get(key) or read_json(folder / "special_tokens_map.json").get(key)
+            if not (token := token.get("content") if isinstance(token, dict) else token):
+                raise StartError(f"tokenizer_config.json: add_{key} is set, but no {key} is")
+            ends[end] = token
+    added = settings.get("added_tokens_decoder")
+    return Tokenizer(folder / "tokenizer.json", split=split, added=added, **ends)
+
+
+def _check_tokenizer_code(auto_map: Any) -> None:
+    """A checkpoint's own code is never run, so it must be code whose effect is known."""
+    classes = auto_map.get("AutoTokenizer") if isinstance(auto_map, dict) else auto_map
+    for name in filter(None, classes if isinstance(classes, list) else [classes]):
+        if str(name).rpartition("--")[2] not in _KNOWN_CODE:
+            raise StartError(
+                f"tokenizer_config.json: auto_map names the tokenizer's own code, {name!s:.80}, "
+                "whose effect cannot be reproduced"
+            )
+
+
+class Frame(NamedTuple):
+    """What a tokenizer puts around one text, or around a pair."""
+
+    special_ids: list[list[int]]  # before each text, and after the last
+    marks_second: bool = False  # the second text's tokens are of type 1
+    num_second_special: int = 0  # as are so many special tokens
+
+
+class MeasuredText:
+    """A text that can be cut after any token. Its length is in tokens."""
+
+    def __init__(self, text: str, encoding: tokenizers.Encoding) -> None:
+        self._text, self._encoding = text, encoding
+
+    def __len__(self) -> int:
+        return len(self._encoding)
+
+    def cut(self, count: int, *, keeps_end: bool) -> str:
+        """A character whose tokens are not all kept is dropped."""
+        if not 0 < count < len(self):
+            return self._text if count else ""
+        index = len(self) - count if keeps_end else count
+        before, after = map(self._encoding.token_to_chars, (index - 1, index))
+        assert before  # only special tokens have no place in the text
+        assert after
+        end, start = before[1], after[0]
+        return self._text[end:] if keeps_end else self._text[: min(start, end)]
 
 
 class Tokenizer:
@@ -31,9 +90,18 @@ class Tokenizer:
     """
 
     def __init__(
-        self, path: Path | None, *, split: str | None = None, added: Mapping[str, Any] | None = None
+        self,
+        path: Path | None,
+        *,
+        split: str | None = None,
+        added: Mapping[str, Any] | None = None,
+        bos: str = "",
+        eos: str = "",
     ) -> None:
-        """`split` replaces the file's pattern, and `added` (by id) has tokens that it may lack."""
+        """`split` replaces the file's pattern, and `added` (by id) has tokens that it may lack.
+
+        `bos` and `eos` go around every text, unless the file already puts a token there.
+        """
         self.source = ""
         self._backend: tokenizers.Tokenizer | None = None
         self._pieces: dict[int, bytes] = {}
@@ -48,10 +116,12 @@ class Tokenizer:
             self._backend = backend = tokenizers.Tokenizer.from_str(source)
             if _amend(backend, split, added or {}):
                 self.source = backend.to_str()
+            backend.no_truncation()
+            backend.no_padding()
+            if bos or eos:
+                _add_ends(backend, bos, eos)
         except Exception as error:  # the library raises the bare Exception
             raise StartError(f"cannot read {path}: {error}") from error
-        backend.no_truncation()
-        backend.no_padding()
         to_bytes, self.adds_leading_space = _read_decoder(json.loads(source).get("decoder") or {})
         vocabulary = backend.get_vocab(with_added_tokens=False)
         self._pieces = {token_id: to_bytes(piece) for piece, token_id in vocabulary.items()}
@@ -84,22 +154,25 @@ class Tokenizer:
         # The batch call releases the GIL, so a long prompt does not hold up the engine.
         return backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
 
-    def encode_cut(
-        self, texts: Sequence[str], longest: int | None, *, add_special_tokens: bool, param: str
-    ) -> tokenizers.Encoding:
-        """One text or a pair. Over `longest`, the longer loses its end, and special tokens stay."""
-        backend = self._required(param)
-        self.check_length(sum(map(len, texts)), param, None)
-        _check_text("".join(texts), param)
-        parts = [backend.encode_batch_fast([text], add_special_tokens=False)[0] for text in texts]
-        if longest is not None:
-            room = longest - add_special_tokens * backend.num_special_tokens_to_add(len(parts) > 1)
-            if room < 1:
-                raise RequestError(param, f"{longest} tokens leave no room beside the special ones")
-            for count, part in enumerate(sorted(parts, key=len)):
-                part.truncate(room // (len(parts) - count))
-                room -= len(part)
-        return backend.post_process(parts[0], parts[1] if parts[1:] else None, add_special_tokens)
+    def frame(self, num_texts: int, *, add_special_tokens: bool) -> Frame:
+        if self._backend is None:
+            return Frame([[] for _ in range(num_texts + 1)])
+        return _frame(self._backend, num_texts, add_special_tokens)
+
+    def measure(self, text: str, param: str) -> MeasuredText:
+        """Special tokens count as the text that they are spelt with."""
+        self._required(param)
+        self.check_text(text, param)
+        return MeasuredText(text, self._without_special.encode_batch([text])[0])
+
+    @functools.cached_property
+    def _without_special(self) -> tokenizers.Tokenizer:
+        backend = self._required()
+        plain = tokenizers.Tokenizer(backend.model)  # shared, not copied
+        plain.normalizer, plain.pre_tokenizer = backend.normalizer, backend.pre_tokenizer
+        added = backend.get_added_tokens_decoder().values()
+        plain.add_tokens([token for token in added if not token.special])
+        return plain
 
     def offsets(self, text: str, *, add_special_tokens: bool) -> list[int]:
         """Where each token of a text starts in it."""
@@ -110,6 +183,10 @@ class Tokenizer:
             starts.append(min(start, end))
             end = own_end
         return starts
+
+    def check_text(self, text: str, param: str) -> None:
+        self.check_length(len(text), param, None)
+        _check_text(text, param)
 
     def check_length(self, num_characters: int, param: str, window: int | None) -> None:
         if window and (at_least := num_characters // self._longest_piece) > window:
@@ -183,6 +260,38 @@ def _amend(backend: tokenizers.Tokenizer, split: str | None, added: Mapping[str,
     listed = (added[key] for key in sorted(added, key=int))
     missing = [token for token in listed if backend.token_to_id(token["content"]) is None]
     return bool(missing and backend.add_tokens([tokenizers.AddedToken(**each) for each in missing]))
+
+
+def _frame(backend: tokenizers.Tokenizer, num_texts: int, add_special_tokens: bool) -> Frame:
+    """It is read off a sample, since the library would pair every cut-off piece of long texts."""
+    second = "a" if num_texts == 2 else None
+    sample = backend.encode("a", second, add_special_tokens=add_special_tokens)
+    is_special, types = sample.special_tokens_mask, sample.type_ids
+    width = is_special.count(0) // num_texts  # the tokens of each text
+    special_ids: list[list[int]] = [[] for _ in range(num_texts + 1)]
+    for index, token_id in enumerate(sample.ids):
+        if is_special[index]:
+            special_ids[is_special[:index].count(0) // width].append(token_id)
+    num_second_special = sum(itertools.compress(types, is_special))
+    return Frame(special_ids, sum(types) > num_second_special, num_second_special)
+
+
+def _add_ends(backend: tokenizers.Tokenizer, bos: str, eos: str) -> None:
+    before, after = ends = _frame(backend, 1, add_special_tokens=True).special_ids
+    missing = [
+        (ids, token) for ids, token in zip(ends, (bos, eos), strict=True) if token and not ids
+    ]
+    for ids, token in missing:
+        if (token_id := backend.token_to_id(token)) is None:
+            raise ValueError(f"it lacks {token:.80}, which tokenizer_config.json adds to each text")
+        ids.append(token_id)
+    if missing:
+        first, last = ([f"id{token_id}" for token_id in ids] for ids in ends)
+        backend.post_processor = tokenizers.processors.TemplateProcessing(
+            single=[*first, "$A", *last],
+            pair=[*first, "$A", *last, *(f"{piece}:1" for piece in [*first, "$B", *last])],
+            special_tokens=[(f"id{token_id}", token_id) for token_id in {*before, *after}],
+        )
 
 
 def _added_bytes(content: str, to_bytes: Callable[[str], bytes]) -> bytes:

@@ -22,7 +22,7 @@ from huggingface_hub.errors import (
     RepositoryNotFoundError,
 )
 
-from jaxserve.architectures.retrieval import MODULES_FILE, SETTINGS_FILE
+from jaxserve.architectures.retrieval import MODULES_FILE, SETTINGS_FILE, module_name
 from jaxserve.errors import StartError
 from jaxserve.weights.gguf.folder import settings_folder
 from jaxserve.weights.gguf.naming import check_label, choose_files, labels_of
@@ -80,7 +80,7 @@ class Source:
             return {}
         try:
             listed = json.loads(path.read_bytes())
-            modules = {each["type"].rpartition(".")[2]: Path(each["path"]).name for each in listed}
+            modules = {module_name(each["type"]): Path(each["path"]).name for each in listed}
         except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
             raise StartError(f"{path} is not a list of modules: {error!r:.200}") from error
         self.folder_with(f"{name}/config.json" for name in modules.values())

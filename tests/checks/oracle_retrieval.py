@@ -9,7 +9,7 @@ import transformers
 from tokenizers import Tokenizer
 
 from tests.checks.oracle_families import saved
-from tests.helpers.retrieval import PATH, QUERY, TEXTS, TINY_MODELS, write_retriever
+from tests.helpers.retrieval import JUDGE, PATH, QUERY, TEXTS, TINY_MODELS, write_retriever
 
 ONE_LABEL, ROBERTA = {"num_labels": 1}, {"pad_token_id": 1, "type_vocab_size": 1}
 HEADS = {"num_attention_heads": 2, "head_dim": 16}
@@ -26,13 +26,6 @@ REAL = {
     "sentence-transformers/all-MiniLM-L6-v2": ("BertModel", "mean"),
     "cross-encoder/ms-marco-MiniLM-L6-v2": ("BertForSequenceClassification", None),
 }
-JUDGE = (
-    "<|im_start|>system\nJudge whether the Document meets the requirements based on the Query and "
-    'the Instruct provided. Note that the answer can only be "yes" or "no".<|im_end|>\n'
-    "<|im_start|>user\n<Instruct>: Given a web search query, retrieve relevant passages that "
-    "answer the query\n<Query>: {}\n<Document>: {}<|im_end|>\n"
-    "<|im_start|>assistant\n<think>\n\n</think>\n\n"
-)
 
 
 @torch.no_grad()

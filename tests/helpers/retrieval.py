@@ -16,6 +16,30 @@ TINY_MODELS = {
     "qwen3-scorer": None,
     "Qwen3-Reranker": None,
 }
+JUDGE = (
+    "<|im_start|>system\nJudge whether the Document meets the requirements based on the Query and "
+    'the Instruct provided. Note that the answer can only be "yes" or "no".<|im_end|>\n'
+    "<|im_start|>user\n<Instruct>: Given a web search query, retrieve relevant passages that "
+    "answer the query\n<Query>: {}\n<Document>: {}<|im_end|>\n"
+    "<|im_start|>assistant\n<think>\n\n</think>\n\n"
+)
+
+
+def pair_template(prompt):
+    """A chat template that puts the query and the document in the two gaps of `prompt`."""
+    said = "{{ (messages | selectattr('role', 'eq', 'ROLE') | first).content }}"
+    return prompt.format(*(said.replace("ROLE", role) for role in ("query", "document"))) + "\n"
+
+
+def write_modules(folder, **configs):
+    """sentence-transformers' modules after its Transformer, with their configs by class."""
+    modules = [{"path": "", "type": "sentence_transformers.models.Transformer"}]
+    for number, (kind, config) in enumerate(configs.items(), start=1):
+        path = f"{number}_{kind}"
+        modules.append({"path": path, "type": f"sentence_transformers.models.{kind}"})
+        (folder / path).mkdir(exist_ok=True)
+        (folder / path / "config.json").write_text(json.dumps(config))
+    (folder / "modules.json").write_text(json.dumps(modules))
 
 
 def write_retriever(name, folder, stored=None):
@@ -36,12 +60,7 @@ def write_retriever(name, folder, stored=None):
     keys["added_tokens"][-4]["content"], keys["added_tokens"][-3]["content"] = "yes", "no"
     (folder / "tokenizer.json").write_text(json.dumps(keys))
     if pooling := TINY_MODELS[name]:
-        kinds = {"": "Transformer", "1_Pooling": "Pooling", "2_Normalize": "Normalize"}
-        modules = [
-            {"path": path, "type": f"sentence_transformers.models.{kind}"}
-            for path, kind in kinds.items()
-        ]
-        (folder / "modules.json").write_text(json.dumps(modules))
-        (folder / "1_Pooling").mkdir(exist_ok=True)
-        (folder / "1_Pooling" / "config.json").write_text(json.dumps({"pooling_mode": pooling}))
+        write_modules(folder, Pooling={"pooling_mode": pooling}, Normalize={})
+    if name == "qwen3-scorer":
+        (folder / "chat_template.jinja").write_text(pair_template(JUDGE))
     return folder
