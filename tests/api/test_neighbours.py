@@ -14,6 +14,7 @@ import pytest
 
 from jaxserve.api import json_body
 from jaxserve.api.json_pieces import BLOCK_CHARACTERS, Lazy, Writer
+from jaxserve.api.routes import ROUTES
 from jaxserve.channel import read_bulk
 from jaxserve.client.remote import LARGE_NUMBERS, RemoteCore
 from jaxserve.request import Request, SamplingParams, Update
@@ -22,13 +23,35 @@ from jaxserve.tasks.inbox import MAX_BATCH, Inbox
 from tests.checks import awkward_crowd, bystander
 from tests.helpers import awkward
 from tests.helpers.awkward import COMPLETIONS
-from tests.helpers.serving import generate_together, wait_until
+from tests.helpers.servers import SHORT_REQUESTS, write_model
+from tests.helpers.serving import Served, generate_together, start_engine, wait_until
 
 
 def test_awkward_requests_beside_a_bystander(tiny):
     outcomes = asyncio.run(awkward_crowd.crowd(tiny.url, iter(range(400)), size=200))
     assert min(outcomes[200], outcomes[400]) > 80
     assert outcomes["same"]
+
+
+@pytest.mark.parametrize("kind", [kind for kind in SHORT_REQUESTS if kind != "generator"])
+def test_awkward_requests_to_the_other_kinds_of_server(tmp_path, kind):
+    model, adapters = write_model(kind, tmp_path)
+    options = {"enable_lora": bool(adapters), "lora_modules": tuple(adapters.items())}
+    with Served(start_engine(model, **options)) as served:
+        for size in (40, 400):
+            outcomes = asyncio.run(
+                awkward_crowd.crowd(served.url, iter(range(size, size + 25)), size, kind)
+            )
+            assert min(outcomes[200], outcomes[400] + outcomes[422], outcomes["same"]) > 0
+
+
+def test_every_route_is_in_the_crowd_and_in_the_benchmark():
+    seeded = [(seed, kind) for seed in range(100) for kind in SHORT_REQUESTS]
+    assert {awkward.Awkward(seed, 2).request_for(kind)[0] for seed, kind in seeded} == {*ROUTES}
+    assert bystander.REQUESTS.keys() == SHORT_REQUESTS.keys()
+    heavy = [each for requests in bystander.REQUESTS.values() for each in requests.values()]
+    assert {make(1)[0] for _, make in heavy} == {*ROUTES}
+    assert all(sizes[1] == 10 * sizes[0] for sizes, _ in heavy)
 
 
 def test_a_reader_that_has_fallen_behind_lets_the_loop_turn():

@@ -1,12 +1,16 @@
-"""20,000 awkward requests beside a bystander: `python -m tests.checks.awkward_crowd [COUNT]`.
+"""Awkward requests to every route, beside a bystander.
 
-Further arguments are flags for the server, which runs on tiny-qwen3. The run fails on a death, a
-5xx, a leaked page, a changed answer, or on passing its cap on memory or time.
+    python -m tests.checks.awkward_crowd [COUNT] [KIND ...] [FLAG ...]
+
+Each kind of server in tests/helpers/servers.py gets half of its requests at each of two sizes. The
+generator gets COUNT (20,000), and the others a tenth. Flags are for the servers. The run fails on a
+death, a 5xx, a leaked page, a changed answer, or on passing its cap on memory or time.
 """
 
 import asyncio
 import itertools
 import json
+import re
 import sys
 import tempfile
 import time
@@ -14,13 +18,15 @@ from collections import Counter
 from pathlib import Path
 
 import aiohttp
+import pytest
 
 from tests.checks.soak import gauges
 from tests.helpers.awkward import Awkward
 from tests.helpers.processes import resident_mib, serve
-from tests.helpers.serving import COUNT, TINY
+from tests.helpers.servers import SHORT_REQUESTS, server_flags
+from tests.helpers.serving import COUNT
 
-NUM_CLIENTS, SIZE = 8, 20_000
+NUM_CLIENTS, SIZES = 8, (2000, 20_000)
 MAX_MIB, REQUEST_SECONDS, RUN_SECONDS = 4096, 180, 3600
 BYSTANDER = {"prompt": COUNT["prompt_ids"], "temperature": 0, "max_tokens": 200}
 
@@ -31,24 +37,39 @@ async def post(session, path, body):
         text = await reply.text()
     if (at := text.find('data: {"error"')) >= 0:
         return json.loads(text[at + 6 :].partition("\n")[0])["error"]["code"], text[at:]
+    if (at := text.find("event: error\n")) >= 0 or (at := text.find("event: response.failed")) >= 0:
+        return 500 if re.search('"(api|server)_error"', text[at:]) else 400, text[at:]
     return reply.status, text
 
 
-async def crowd(url, seeds, size):
+async def answer(session, kind):
+    """-> what the bystander is told, as a list of texts and numbers."""
+    path, body = SHORT_REQUESTS[kind]
+    status, text = await post(session, path, BYSTANDER if kind == "generator" else body)
+    assert status == 200, text
+    reply = json.loads(text)
+    if "choices" in reply:
+        return [reply["choices"][0]["text"]]
+    numbers = json.dumps(reply.get("data") or reply.get("results") or reply["answers"])
+    return [*map(float, re.findall(r"-?\d+\.\d+(?:e-?\d+)?", numbers))]
+
+
+async def crowd(url, seeds, size, kind="generator"):
     """-> how many requests got each status. The bystander's answers count as `same`."""
     outcomes = Counter()
     async with aiohttp.ClientSession(url) as session:
+        alone = await answer(session, kind)
+        assert alone == [COUNT["text"].removesuffix("<|im_end|>")] if kind == "generator" else alone
 
         async def client():
             for seed in seeds:
-                status, text = await post(session, *Awkward(seed, size).request())
-                assert status in (200, 400, 413), f"seed {seed}: {text:.300}"
+                status, text = await post(session, *Awkward(seed, size).request_for(kind))
+                assert status in (200, 400, 404, 413, 422), f"{kind}, seed {seed}: {text:.300}"
                 outcomes[status] += 1
 
         async def bystander():
             while not all(task.done() for task in clients):
-                text = json.loads((await post(session, "/v1/completions", BYSTANDER))[1])
-                assert text["choices"][0]["text"] + "<|im_end|>" == COUNT["text"]
+                assert await answer(session, kind) == pytest.approx(alone, abs=1e-4)
                 outcomes["same"] += 1
 
         async with asyncio.TaskGroup() as tasks:
@@ -57,7 +78,7 @@ async def crowd(url, seeds, size):
     return outcomes
 
 
-async def check(url, pid, count):
+async def check(url, pid, count, kind):
     outcomes, peak, started = Counter(), 0, time.monotonic()
 
     async def watch_memory():
@@ -73,20 +94,29 @@ async def check(url, pid, count):
     ):
         watching, seeds = tasks.create_task(watch_memory()), iter(range(count))
         compiled = (await gauges(session, pid))[1]
-        for _ in range(0, count, 1000):
-            outcomes += await crowd(url, itertools.islice(seeds, 1000), SIZE)
-            assert (await gauges(session, pid))[:2] == (0, compiled)
-            seconds, now = time.monotonic() - started, resident_mib(pid)
-            print(dict(outcomes), f"{seconds:.0f} s, {now} MiB, at most {peak}", flush=True)
+        for size in SIZES:
+            for done in range(0, count // 2, 1000):
+                batch = itertools.islice(seeds, min(1000, count // 2 - done))
+                outcomes += await crowd(url, batch, size, kind)
+                assert (await gauges(session, pid))[:2] == (0, compiled)
+                seconds, now = time.monotonic() - started, resident_mib(pid)
+                used = f"{seconds:.0f} s, {now} MiB, at most {peak}"
+                print(f"{kind}, size {size}:", dict(outcomes), used, flush=True)
         watching.cancel()
 
 
+def main(count=20_000, *arguments):
+    kinds = [*itertools.takewhile(SHORT_REQUESTS.__contains__, arguments)]
+    for kind in kinds or SHORT_REQUESTS:
+        with tempfile.TemporaryDirectory() as folder:
+            log, flags = Path(folder) / "log", server_flags(kind, Path(folder), 8192)
+            with serve(log, *flags, *arguments[len(kinds) :]) as (server, url, _):
+                try:
+                    share = int(count) // (1 if kind == "generator" else 10)
+                    asyncio.run(check(url, server.pid, share, kind))
+                finally:
+                    print(log.read_text(), file=sys.stderr)
+
+
 if __name__ == "__main__":
-    count, *flags = sys.argv[1:] or [20_000]
-    with tempfile.TemporaryDirectory() as folder:
-        log, flags = Path(folder) / "log", ["--model", TINY, "--kv-cache-tokens", "8192", *flags]
-        with serve(log, *flags) as (server, url, _):
-            try:
-                asyncio.run(check(url, server.pid, int(count)))
-            finally:
-                print(log.read_text(), file=sys.stderr)
+    main(*sys.argv[1:])

@@ -9,6 +9,9 @@ import random
 from tests.helpers.random_requests import random_chat
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+RESPONSES, MESSAGES, DECISIONS = "/v1/responses", "/v1/messages", "/v1/systemone"
+EMBEDDINGS, RERANK = "/v1/embeddings", "/v1/rerank"
+ADAPTERS = ["first", "second", "third"]
 WORDS = ["", "a", "é", "日本", "🦊", "\0", "\n", "\ud800", '"', "\\", "a/b", "~0", "$ref", "type"]
 WORDS += ["<think>", "</think>", "<tool_call>", "</tool_call>", "<|im_end|>", "</parameter>\n"]
 NUMBERS = [0, 1, -1, 2, 7, 0.1, 1e-9, 255, 2**31, 2**53, 2**63, 10**30, 1e308, -1e308]
@@ -213,7 +216,7 @@ class Awkward:
         return {"max_tokens": rng.randint(1, 24), "seed": self._seed} | chosen
 
     def request(self):
-        """-> its route and its body."""
+        """-> the route and the body of one in OpenAI's older dialects."""
         rng, kind = self.rng, self.rng.randrange(10)
         asking = {"messages": [{"role": "user", "content": "Add 1 and 2."}]}
         asking |= {"chat_template_kwargs": {"enable_thinking": rng.random() < 0.2}}
@@ -234,3 +237,133 @@ class Awkward:
             return COMPLETIONS, {"prompt": prompts} | scored | self.options()
         body = random_chat(self._seed, may_compress=True) | self.options()
         return CHAT, body | ({rng.choice([*body]): self.value()} if kind == 8 else {})
+
+    def request_for(self, server):
+        """For one of the kinds in tests/helpers/servers.py. A few go to a route that it lacks."""
+        rng = self.rng
+        generating = [self.request] * 5 + [self.response, self.anthropic_message] * 2
+        generating.append(self.detokenizing)
+        makers = {"embedder": [self.embedding], "decider": [self.decision]}
+        makers |= dict.fromkeys(["generator", "adapters"], generating)
+        makers |= {"scorer": [self.reranking], "judge": [self.reranking]}
+        kind = rng.choice([*makers]) if rng.random() < 0.03 else server
+        path, body = rng.choice(makers[kind])()
+        if server == "adapters":
+            body["model"] = rng.choice([*ADAPTERS, None])
+        if rng.random() < 0.1:
+            body[rng.choice([*body])] = self.value()
+        return path, body
+
+    def some(self, makers, most=3):
+        return {k: makers[k]() for k in self.rng.sample([*makers], self.rng.randint(0, most))}
+
+    def prose(self):
+        """Unlike `text` it is mostly valid, and may be as long as the size."""
+        rng = self.rng
+        word = rng.choice([word for word in WORDS if word != "\ud800"]) + rng.choice(["", " "])
+        return self.text() if rng.random() < 0.05 else word * self.count()
+
+    def token_ids(self):
+        return self.rng.choices(range(541), k=self.count()) + self.rng.choice([[], [540], [540]])
+
+    def detokenizing(self):
+        return "/detokenize", {"tokens": self.token_ids()}
+
+    def response(self):
+        rng = self.rng
+
+        def item():
+            parts = [{"type": "input_text", "text": self.prose()}] * rng.randint(0, 2)
+            call = {"call_id": rng.choice("12"), "name": "f0", "arguments": self.text()}
+            return rng.choice(
+                [
+                    {"role": rng.choice(["user", "developer"]), "content": parts},
+                    {"role": rng.choice(["user", "assistant"]), "content": self.prose()},
+                    {"type": "function_call"} | call,
+                    {"type": "function_call_output", "call_id": "1", "output": self.prose()},
+                    {"type": "reasoning", "summary": [], "encrypted_content": self.text()},
+                ]
+            )
+
+        def tools():
+            function = {"type": "function", "name": "f0", "parameters": self.schema()}
+            custom = {"type": "custom", "name": "f1"}
+            return [function, custom | {"format": {"syntax": "regex", "definition": self.regex()}}]
+
+        makers = {
+            "tools": tools,
+            "tool_choice": lambda: rng.choice(["none", "required", {"type": "function"}]),
+            "instructions": self.prose,
+            "text": lambda: {"format": {"type": "json_schema", "schema": self.schema()}},
+            "reasoning": lambda: {"effort": rng.choice(["none", "high"])},
+            "stream": lambda: True,
+        }
+        body = {"input": [item() for _ in range(self.count(50))], "max_output_tokens": 16}
+        return RESPONSES, body | self.some(makers)
+
+    def anthropic_message(self):
+        rng = self.rng
+
+        def message(role):
+            text = {"type": "text", "text": self.prose()}
+            if role == "user":
+                others = [{"type": "tool_result", "tool_use_id": "1", "content": [text]}]
+                others.append({"type": "document", "source": {"type": "text", "data": self.text()}})
+            else:
+                others = [{"type": "tool_use", "id": "1", "name": "f0", "input": self.schema(1)}]
+                others.append({"type": "thinking", "thinking": "a", "signature": self.text()})
+            return {"role": role, "content": rng.choices([text, *others], k=rng.randint(1, 3))}
+
+        makers = {
+            "tools": lambda: [{"name": "f0", "input_schema": self.schema()}],
+            "tool_choice": lambda: {"type": rng.choice(["auto", "any", "none", "tool"])},
+            "system": self.prose,
+            "stop_sequences": lambda: [self.text() for _ in range(self.count(64))],
+            "thinking": lambda: {"type": "enabled", "budget_tokens": rng.choice(NUMBERS)},
+            "output_config": lambda: {"format": {"type": "json_schema", "schema": self.schema()}},
+        }
+        roles = rng.choices(["user", "user", "assistant"], k=self.count(50))
+        body = {"messages": [*map(message, roles)]} | self.some(makers)
+        if rng.random() < 0.2:
+            return f"{MESSAGES}/count_tokens", body
+        return MESSAGES, body | {"max_tokens": rng.randint(1, 24), "stream": rng.random() < 0.3}
+
+    def _retrieval_options(self):
+        rng = self.rng
+        return {
+            "truncate_prompt_tokens": lambda: rng.choice([-1, -1, self.count(), *NUMBERS[:5]]),
+            "truncate": lambda: rng.choice([True, False, "START"]),
+            "use_activation": lambda: rng.random() < 0.5,
+            "add_special_tokens": lambda: False,
+            "cache_salt": self.text,
+        }
+
+    def embedding(self):
+        makers = self._retrieval_options() | {"encoding_format": lambda: "base64"}
+        makers["dimensions"] = lambda: self.rng.choice(NUMBERS)
+        make = self.rng.choice([self.prose, self.prose, self.token_ids])
+        return EMBEDDINGS, {"input": [make() for _ in range(self.count(200))]} | self.some(makers)
+
+    def reranking(self):
+        rng, makers = self.rng, self._retrieval_options() | {"instruction": self.prose}
+        makers["chat_template_kwargs"] = lambda: {rng.choice(["instruction", "a"]): self.value()}
+        limits = ["max_tokens_per_query", "max_tokens_per_doc", "top_n"]
+        makers |= dict.fromkeys(limits, lambda: rng.choice([self.count(), rng.choice(NUMBERS)]))
+        texts = [self.prose() for _ in range(self.count(50))]
+        body = {"query": self.prose(), "documents": [rng.choice([t, {"text": t}]) for t in texts]}
+        return rng.choice([RERANK, "/rerank", "/v2/rerank"]), body | self.some(makers)
+
+    def decision(self):
+        rng = self.rng
+
+        def question():
+            criteria = {
+                "noul": lambda: rng.choice([None, {"true": self.value()}]),
+                "choice": lambda: {f"k{n}": self.value(0) for n in range(self.count(300))},
+                "score": lambda: [f"{n}{self.prose()}" for n in range(rng.randint(1, 4))],
+            }
+            kind = rng.choice([*criteria])
+            return {"type": kind, "instructions": self.prose(), "criteria": criteria[kind]()}
+
+        questions = {f"q{n}": question() for n in range(self.count(20))}
+        return DECISIONS, {"state": rng.choice([self.prose, self.value])(), "questions": questions}

@@ -192,10 +192,17 @@ def test_drafts_hedges_grammars_and_compression_leave_its_reply_as_it_is(llm, dr
             (each.token_ids, pytest.approx(each.cumulative_logprob, abs=1e-3)) for each in outputs
         ]
 
+    def together(llm):
+        """Where there is one berth, they take turns."""
+        loras = [lora, in_memory(4, size=0.01), None]
+        outputs = llm.generate([PROMPT] * 3, sampling, lora_request=loras)
+        return [output.outputs[0].token_ids for output in outputs]
+
     options = {"draft": draft_flag(draft), "hedge": 1, "adaptive_speculation": False}
     with start(enable_lora=True, **options) as drafting:
         got = [(ids, total.expected) for ids, total in replies(drafting, lora)]
         assert metric(drafting._host.service.engine, "spec_decode_num_accepted_tokens_total")
+        assert together(drafting) == together(llm)
     assert got == replies(llm, lora) != replies(llm, None)
 
 
