@@ -64,8 +64,9 @@ def lark(source, count):
 
 
 def response_items(count):
+    """They are over the window at either size, so this times their preparation alone."""
     call = {"type": "function_call", "call_id": "1", "name": "f0", "arguments": '{"p0": "a"}'}
-    result = {"type": "function_call_output", "call_id": "1", "output": "Done."}
+    result = {"type": "function_call_output", "call_id": "1", "output": "Done." * 20}
     items = itertools.cycle([{"role": "user", "content": "Go on."}, call, result])
     return {"input": list(itertools.islice(items, count)), "max_output_tokens": 1}
 
@@ -78,7 +79,7 @@ def anthropic_turns(count):
 
 
 def in_parts(kind, count):
-    return [{"role": "user", "content": [{"type": kind, "text": "a"}] * count}]
+    return [{"role": "user", "content": [{"type": kind, "text": kind[0]}] * count}]
 
 
 def pairs(num_query_words, num_document_words, count=1, **fields):

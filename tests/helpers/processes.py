@@ -28,7 +28,9 @@ def serve(log_path, *flags, **environment):
         options = {"stdout": subprocess.PIPE, "stderr": log, "env": os.environ | environment}
         with subprocess.Popen(command, text=True, **options) as process:
             try:
-                banner = "".join(process.stdout.readline() for _ in range(7))
+                banner = ""
+                while "\n  batch " not in banner and (line := process.stdout.readline()):
+                    banner += line
                 assert banner, log_path.read_text()
                 yield process, re.search(r"http://\S+", banner)[0], banner
             finally:
