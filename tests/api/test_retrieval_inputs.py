@@ -117,7 +117,8 @@ def test_a_decoder_with_one_label_reads_its_own_template(tmp_path, source):
     (folder / "chat_template.jinja").write_text((TINY / "chat_template.jinja").read_text())
     template, prompt = pair_template(OWN_PROMPT), JUDGE if source == "name" else OWN_PROMPT
     if source == "file":
-        (folder / "chat_template.jinja").write_text(template)
+        edit(folder, "config.json", pad_token_id=END)  # the score is read before any padding
+        (folder / "chat_template.jinja").write_text(pair_template(OWN_PROMPT + "<|endoftext|>"))
     with serving(folder, chat_template=template if source == "flag" else None) as served:
         (token_ids,) = prompts(served, "a", ["b"])
         assert served.engine.tokenizer.decode(token_ids) == prompt.format("a", "b")

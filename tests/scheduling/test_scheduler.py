@@ -281,3 +281,24 @@ def test_a_stream_of_requests_on_one_adapter_cannot_keep_another_out(prompt):
         arrive()
         world.step()
     assert steps_until_done(world, world.add(prompt, 3, adapter_id=2), arrive) < 100
+
+
+def test_others_are_admitted_while_the_first_waits_for_its_turn_but_a_slot_is_kept(undrafted):
+    undrafted.add([1], 100, adapter_id=1)
+    undrafted.step()
+    first = undrafted.add([2], 3, adapter_id=2)
+    others = [undrafted.add([0], 100, adapter_id=number % 2) for number in range(3)]
+    undrafted.step()
+    assert [each.slot >= 0 for each in (first, *others)] == [False, True, True, False]
+    assert steps_until_done(undrafted, first) <= 16
+
+
+def test_a_request_that_waits_for_its_turn_is_passed_only_a_few_times():
+    world = World(0, {}, max_loras=1)
+    world.add([1], 100, adapter_id=1)
+    world.step()
+    first = world.add([2], 3, adapter_id=2)
+    passers = [world.add([0], 1) for _ in range(20)]
+    for _ in range(7):
+        world.step()
+    assert (first.slot, sum(each.is_finished for each in passers)) == (-1, 4)
