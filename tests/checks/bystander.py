@@ -186,6 +186,7 @@ RERANKING = {
 }
 DECIDING = {
     "questions": ([100, 1000], questions),
+    "state": ([40, 400], lambda n: questions(9, "word " * n)),
     "state by questions": ([30, 300], lambda n: questions(n, "word " * 100 * n)),
     "options": ([25, 250], lambda n: questions(9, type="choice", criteria=dict.fromkeys(range(n)))),
 }
