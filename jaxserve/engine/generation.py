@@ -23,6 +23,7 @@ from jaxserve.runtime.runner import Step
 from jaxserve.runtime.warmup import num_compilations
 from jaxserve.scheduling.plan import Plan
 from jaxserve.scheduling.sequence import Sequence
+from jaxserve.text.retrieval_prompts import with_template
 from jaxserve.text.settings import read_text_settings
 from jaxserve.weights.checkpoint import Checkpoint
 
@@ -46,6 +47,7 @@ class Engine(EngineThread):
             raise StartError("--permutation-average applies to decision models only")
         _, folder, arch, vision, retrieval = checkpoint
         text = read_text_settings(folder, config, arch.vocab_size)
+        retrieval = retrieval and with_template(retrieval, text, folder)
         if config.compress_reasoning and not (text.chat and text.chat.thoughts):
             raise StartError(
                 "--compress-reasoning needs a chat model with tokens like <think> and </think>"
@@ -58,7 +60,7 @@ class Engine(EngineThread):
         loaded = Loaded(config, checkpoint._replace(vision=vision), draft, limits, placement)
         self.adapters, adapters = None, []
         if loaded.adapter_reader and loaded.runner.bank:
-            self.adapters = Adapters(loaded.adapter_reader, loaded.runner.bank, config.max_loras)
+            self.adapters = Adapters(loaded.adapter_reader, loaded.runner.bank)
             adapters = [
                 Adapter(name, self.adapters.load(name, path), path)
                 for name, path in config.lora_modules
@@ -103,9 +105,9 @@ class Engine(EngineThread):
         for sequence in (each for each in sequences if not each.is_finished):
             if failure:
                 self._finish(sequence, News.FAILED, failure)
-            elif not sequence.request.adapter_id:
+            elif not sequence.request.adapter_id or (self.adapters and self.adapters.add(sequence)):
                 self.scheduler.add(sequence)
-            elif not (self.adapters and self.adapters.add(sequence)):
+            else:
                 self._finish(sequence, News.FAILED, RequestError("model", "it was unloaded", 404))
 
     def _abort(self, request_ids: Many[int]) -> None:
@@ -130,9 +132,9 @@ class Engine(EngineThread):
         """Launch a step before waiting for the running one, as far as can be without its tokens."""
         speculator, has_host_drafts = self.speculator, False
         with span("schedule"):
-            for sequence in self.adapters.admit() if self.adapters else ():
-                self.scheduler.add(sequence)
             plan = self.scheduler.plan()
+            if plan and self.adapters:
+                self.adapters.install(self.scheduler.berths)
             self._report_plan(plan)
             self._is_stuck = not (plan or self._running or plan.num_preempted)
             if self._encoding:
