@@ -16,8 +16,8 @@ from jaxserve.tasks.retrieval import Embedding, Scoring
 class _Retrieved:
     num_choices, num_output_tokens = 1, 0
 
-    def __init__(self, engine: AnyClient, task: Embedding | Scoring, width: int) -> None:
-        self._task, self._model_name = task, engine.model_name
+    def __init__(self, model_name: str, task: Embedding | Scoring, width: int) -> None:
+        self._task, self._model_name = task, model_name
         self.num_input_tokens = task.num_tokens
         self.num_bytes = 4 * (task.num_tokens + width * len(task.prompts))
 
@@ -33,9 +33,8 @@ class _Retrieved:
 
 class EmbeddingsReply(_Retrieved):
     def __init__(self, engine: AnyClient, body: EmbeddingsBody) -> None:
-        super().__init__(
-            engine, Embedding(engine, body.input, body.options), engine.arch.hidden_size
-        )
+        task = Embedding(engine, body.input, body.options)
+        super().__init__(body.model or engine.model_name, task, engine.arch.hidden_size)
         self._is_base64 = body.encoding_format == "base64"
 
     async def whole(self) -> Json:
@@ -57,7 +56,7 @@ class EmbeddingsReply(_Retrieved):
 class RerankReply(_Retrieved):
     def __init__(self, engine: AnyClient, body: RerankBody) -> None:
         pairs = ((body.query, document) for document in body.documents)
-        super().__init__(engine, Scoring(engine, pairs, body.options), 1)
+        super().__init__(body.model or engine.model_name, Scoring(engine, pairs, body.options), 1)
         self._body = body
 
     async def whole(self) -> Json:

@@ -1,6 +1,8 @@
 """Embeddings and reranking against transformers, over HTTP, in batch files and from Python."""
 
+import dataclasses
 import json
+from unittest import mock
 
 import numpy as np
 import openai
@@ -64,6 +66,12 @@ def test_openais_client_gets_every_form(embedder):
     np.testing.assert_allclose(
         short.embedding, wanted[0, :8] / np.linalg.norm(wanted[0, :8]), atol=1e-4
     )
+
+
+def test_a_reply_has_the_name_that_was_asked_for(embedder):
+    config = dataclasses.replace(embedder.engine.config, other_model_names=("small",))
+    with mock.patch.object(embedder.engine, "config", config):
+        assert embedder.json("/v1/embeddings", {"model": "small", "input": "a"})["model"] == "small"
 
 
 def test_a_long_input_is_cut_only_if_that_is_asked_for(embedder):
