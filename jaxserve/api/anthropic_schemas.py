@@ -3,13 +3,13 @@
 import functools
 import re
 from collections.abc import Iterator, Mapping
-from typing import Annotated, Any, Literal, NamedTuple, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self, get_args
 
 import pydantic
 from pydantic import Field
 
 from jaxserve.api.base_schema import Items, Schema, at_most
-from jaxserve.api.message_schemas import MAX_MESSAGES, check_totals
+from jaxserve.api.message_schemas import MAX_MESSAGES, check_totals, with_others_as_text
 from jaxserve.api.schemas import SingleTurnBody
 from jaxserve.api.sealing import unsealed
 from jaxserve.api.structure_schemas import ResponseFormat
@@ -17,7 +17,7 @@ from jaxserve.api.tool_schemas import MAX_TOOLS, ToolChoice, ToolSpec, announced
 from jaxserve.api.transcript import Part, Transcript
 from jaxserve.errors import RequestError
 from jaxserve.tasks.chat import ChatInput
-from jaxserve.text.conversation import Attachment, Chat
+from jaxserve.text.chat_prompt import Attachment, Chat
 from jaxserve.text.tools.call_format import ToolUse
 
 # This line differs each time, and would defeat the prefix cache.
@@ -89,9 +89,12 @@ class Block(Schema):
 
     @pydantic.model_validator(mode="before")
     @classmethod
-    def _pass_over_servers(cls, block: Any) -> Any:
-        is_theirs = isinstance(block, dict) and _SERVER_BLOCKS.fullmatch(str(block.get("type")))
-        return {"type": "redacted_thinking"} if is_theirs else block
+    def _in_known_forms(cls, block: Any) -> Any:
+        kind = block.get("type") if isinstance(block, dict) else None
+        if kind == "tool_result":
+            known = get_args(cls.model_fields["type"].annotation)
+            return block | {"content": with_others_as_text(block.get("content"), known)}
+        return {"type": "redacted_thinking"} if _SERVER_BLOCKS.fullmatch(str(kind)) else block
 
     @pydantic.model_validator(mode="after")
     def _check_source(self) -> Self:
@@ -182,7 +185,9 @@ class Tool(Schema):
     @classmethod
     def _check_type(cls, kind: str) -> str:
         if kind != "custom" and not kind.startswith(_SERVER_TOOLS):
-            raise ValueError(f"the built-in tool {kind:.40} is not supported; give an input_schema")
+            raise ValueError(
+                f"the built-in tool {kind[:40]!a} is not supported; give an input_schema"
+            )
         return kind
 
 
@@ -221,7 +226,7 @@ class CountBody(SingleTurnBody):
         """A request that has only a server's tools is for those, and we would make it up."""
         if self.tools and not self._specs:
             kind = self.tools[0].type
-            cause = f"the built-in tool {kind:.40} is not supported; give an input_schema"
+            cause = f"the built-in tool {kind[:40]!a} is not supported; give an input_schema"
             raise RequestError("tools", cause)
         return self
 

@@ -2,13 +2,14 @@
 
 import contextlib
 import json
+from collections.abc import Sequence
 from typing import Any, Literal, Self
 
 import pydantic
 
 from jaxserve.api.base_schema import Items, Schema
 from jaxserve.api.structure_schemas import decode_object
-from jaxserve.text.conversation import Attachment
+from jaxserve.text.chat_prompt import Attachment
 from jaxserve.text.tokenizer import MAX_CHARACTERS
 
 MAX_MESSAGES = 2**14
@@ -197,8 +198,20 @@ def _result(content: Any) -> Any:
     """A tool may have returned nothing, or a value that its client did not make into text."""
     is_parts = isinstance(content, list) and all(map(_is_part, content))
     if content is None or isinstance(content, str) or is_parts:
-        return content or ""
+        return with_others_as_text(content or "", [*_TEXT_PARTS, *_MEDIA_PARTS, "image_url"])
     return json.dumps(content, ensure_ascii=False)
+
+
+def with_others_as_text(content: Any, known: Sequence[str]) -> Any:
+    """A tool may return parts of any type, such as MCP's resources, and they stay in a history."""
+    if not isinstance(content, list):
+        return content
+    return [
+        part
+        if isinstance(part, dict) and part.get("type") in known
+        else {"type": "text", "text": json.dumps(part, ensure_ascii=False)}
+        for part in content
+    ]
 
 
 def _is_part(part: Any) -> bool:

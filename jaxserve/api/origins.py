@@ -67,10 +67,12 @@ class Origins:
         host = _host_in(request.headers["Host"])
         if self._listed_hosts & {host, "*"} or host in self._own_hosts or _is_loopback(host):
             return True
+        if _address(host) and not self._is_on_loopback:  # a probe's, and no page can rebind it
+            return True
         if self._listed_hosts or (self._is_on_loopback and not self._has_key):
             return False
         # On a network, programs reach the server by any name. A page needs one that it cannot own.
-        is_local_name = _address(host) is not None or "." not in host or host.endswith(".local")
+        is_local_name = "." not in host or host.endswith(".local")
         return self._has_key or is_local_name or "Origin" not in request.headers
 
     def _is_ours(self, request: web.Request) -> bool:

@@ -4,13 +4,13 @@ import functools
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Annotated, Any, Literal, NamedTuple, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self, get_args
 
 import pydantic
 from pydantic import Field
 
 from jaxserve.api.base_schema import Items, Schema, at_most
-from jaxserve.api.message_schemas import MAX_PARTS, CalledFunction
+from jaxserve.api.message_schemas import MAX_PARTS, CalledFunction, with_others_as_text
 from jaxserve.api.schemas import Effort, SingleTurnBody
 from jaxserve.api.sealing import unsealed
 from jaxserve.api.structure_schemas import ResponseFormat
@@ -19,7 +19,7 @@ from jaxserve.api.transcript import Part, Transcript
 from jaxserve.errors import RequestError
 from jaxserve.tasks.chat import ChatInput
 from jaxserve.tasks.generation import FieldNames
-from jaxserve.text.conversation import Attachment, Chat
+from jaxserve.text.chat_prompt import Attachment, Chat
 from jaxserve.text.tools.call_format import ToolUse
 
 _OWN_TOOLS = ("function", "custom", "namespace")
@@ -31,7 +31,7 @@ _OWN_ITEMS += (
     "custom_tool_call_output",
 )
 _BUILT_IN_ITEM = re.compile(r"\w{1,40}_(call|output)|mcp_\w{1,40}")
-_ATTACHED = {"input_image": "image", "input_file": "file", "input_audio": "audio"}
+_ATTACHED = {f"input_{kind}": kind for kind in ("image", "file", "audio", "video")}
 
 
 class Content(Schema):
@@ -45,6 +45,7 @@ class Content(Schema):
         "input_image",
         "input_file",
         "input_audio",
+        "input_video",
     ]
     text: str = Field("", validation_alias=pydantic.AliasChoices("text", "refusal"))
     image_url: str = ""
@@ -143,10 +144,15 @@ class InputItem(Schema):
         given = {"call_id": call_id, "output": output, "tools": item.get("tools")}
         return {"type": "function_call_output", **given}
 
+    @pydantic.field_validator("output", mode="before")
+    @classmethod
+    def _any_part(cls, output: Any) -> Any:
+        return with_others_as_text(output, get_args(Content.model_fields["type"].annotation))
+
     @pydantic.model_validator(mode="after")
     def _check_role(self) -> Self:
         if self.type not in _OWN_ITEMS:
-            raise ValueError(f"an item of type {self.type:.40} is not supported")
+            raise ValueError(f"an item of type {self.type[:40]!a} is not supported")
         if self.type == "message" and not self.role:
             raise ValueError("a message needs a role")
         return self
@@ -213,11 +219,11 @@ class ResponsesBody(SingleTurnBody):
     def offered(self) -> dict[str, Offered]:
         """By the name that the model sees."""
         found: dict[str, Offered] = {}
-        for each in _flattened(
-            [*self.tools, *(tool for item in self.input for tool in item.tools)]
-        ):
+        for each in _flattened(self.tools):
             if found.setdefault(full_name(each.namespace, each.tool.name), each) != each:
                 raise RequestError("tools", "two functions have the same name")
+        for each in _flattened([tool for item in self.input for tool in item.tools]):
+            found.setdefault(full_name(each.namespace, each.tool.name), each)  # or found again
         if len(found) > MAX_TOOLS:
             raise RequestError("tools", f"has {len(found):,} tools; the limit is {MAX_TOOLS:,}")
         return found

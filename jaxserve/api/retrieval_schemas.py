@@ -128,7 +128,7 @@ class RetrievalFields(Body):
             if name == "instruction" and not isinstance(value, str):
                 raise ValueError("instruction must be a string")
             if not isinstance(value, str | int | float):
-                raise ValueError(f"{name:.80} must be a string, a number or a boolean")
+                raise ValueError(f"{name[:80]!a} must be a string, a number or a boolean")
         return variables
 
     @property

@@ -21,7 +21,7 @@ from jaxserve.request import MAX_ALL_CHOICES, MAX_LISTED_IDS, Grammar, SamplingP
 from jaxserve.tasks.chat import ChatInput
 from jaxserve.tasks.compression import Compression
 from jaxserve.tasks.generation import FieldNames
-from jaxserve.text.conversation import Chat
+from jaxserve.text.chat_prompt import Chat
 from jaxserve.text.schemas.answers import JsonAnswer
 from jaxserve.text.tools.call_format import ToolUse
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from jaxserve.api.message_schemas import MAX_MESSAGES
 from jaxserve.errors import RequestError
-from jaxserve.text.conversation import Attachment
+from jaxserve.text.chat_prompt import Attachment
 
 Part = str | Attachment
 

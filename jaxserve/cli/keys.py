@@ -9,7 +9,7 @@ from jaxserve.errors import StartError
 API_VARIABLES = ("JAXSERVE_API_KEY", "VLLM_API_KEY", "DECISION_API_KEY")
 ADMIN_VARIABLES = ("JAXSERVE_ADMIN_KEY",)
 # As shells, Windows, Kubernetes, Helm and CI systems write a variable.
-_UNEXPANDED = re.compile(r"\$[A-Z_][A-Z0-9_]*|%\w+%|.*(\$\{.*\}|\$\(.*\)|\{\{.*\}\}).*", re.DOTALL)
+_UNEXPANDED = re.compile(r"\$[A-Za-z_]\w*|%\w+%|.*(\$\{.*\}|\$\(.*\)|\{\{.*\}\}).*", re.DOTALL)
 
 
 def read_keys(args: argparse.Namespace) -> tuple[str | None, str | None]:

@@ -34,6 +34,12 @@ def _listed(text: str) -> list[str]:
     return re.findall(r"""\[[\da-f]*:[\da-f:]+\]|[^\s,"'\[\]]+(?:\[[\da-f:]+\][:\d]*)?""", text)
 
 
+def _hosts(text: str) -> list[str]:
+    if "/" in text.replace("://", "").rstrip("/") or os.path.isdir(text):
+        raise argparse.ArgumentTypeError(f"{text} is not a host's name; put the model first")
+    return _listed(text)
+
+
 def _origins(text: str) -> list[str]:
     origins = _listed(text)
     if not all(each == "*" or "://" in each for each in origins):
@@ -67,7 +73,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add(
         "--allowed-hosts",
-        type=_listed,
+        type=_hosts,
         nargs="+",
         action="extend",
         default=[],

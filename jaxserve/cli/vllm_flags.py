@@ -50,6 +50,9 @@ _VALUES: dict[str, dict[str, str | None]] = {
             "mxfp4",
             "gguf",
             "moe_wna16",
+            "modelopt",
+            "auto-round",
+            "fbgemm_fp8",
         ]
     ),
 }
@@ -144,11 +147,13 @@ _LACKED_VALUES = {
     "--dtype": (("half", "float16"), "use bfloat16"),
     "--kv-cache-dtype": (("fp8_e5m2",), "use fp8, which is e4m3"),
     "--load-format": (("mistral",), _OWN_FILES),
-    "--quantization": (("bitsandbytes", "modelopt", "torchao"), "use int4, int8 or fp8"),
+    "--quantization": (("bitsandbytes", "modelopt_fp4", "torchao"), "use int4, int8 or fp8"),
 }
 _TRUTHS = dict.fromkeys(["true", "yes", "on", "1"], True)
 _TRUTHS |= dict.fromkeys(["false", "no", "off", "0"], False)
-_NEVER_BLANK = ("--api-key", "--admin-key", "--host")  # a blank one must not open the server
+_OFF = "off:"  # before the name of a switch that has no opposite
+_KEYS = ("--api-key", "--admin-key")
+_NEVER_BLANK = (*_KEYS, "--host")  # a blank one must not open the server
 _FLAG = re.compile(r"--?[A-Za-z][\w.-]*(=.*)?", re.DOTALL)
 
 Flag = tuple[str, list[str]]  # its name and its values. The first of a line has no name.
@@ -162,10 +167,15 @@ def respelt(argv: Sequence[str], parser: argparse.ArgumentParser) -> list[str]:
     if ("--config", []) in flags:
         raise StartError("--config needs a file")
     files = [values[0] for name, values in flags if name == "--config"]
-    given = {actions.get(name, name) for name, _ in flags}
+    given = {actions.get(name.removeprefix(_OFF), name) for name, _ in flags}
     filed = (flag for path in files for flag in _from_file(Path(path), actions, switches))
     flags = [*(flag for flag in filed if actions.get(flag[0], flag[0]) not in given), *flags]
-    return [*bare[1], *(word for flag in _undotted(flags) for word in _words(*flag))]
+    first, rest = [*bare[1]], list[str]()
+    for name, values in _undotted(flags):
+        words = [*_words(name, values)]
+        # A word after a flag that is left out may be the model, which no list may swallow.
+        (rest if words and _FLAG.fullmatch(words[0]) else first).extend(words)
+    return [*first, *rest]
 
 
 def settle_model(args: argparse.Namespace, argv: Sequence[str]) -> None:
@@ -173,12 +183,16 @@ def settle_model(args: argparse.Namespace, argv: Sequence[str]) -> None:
     has_flag = any(word.partition("=")[0] == "--model" for word in argv)
     named, names = getattr(args, "named_model", ""), getattr(args, "served_model_name", None) or []
     may_follow = named is None and len(names) > 1 and args.model == DEFAULT_MODEL and not has_flag
-    if may_follow and ("/" in names[-1] or os.path.exists(names[-1])):
+    if may_follow and _is_like_a_model(names[-1]):
         named = args.served_model_name.pop()  # it is the model, after the names
     if named:
         if named != args.model and has_flag:
             raise StartError(f"there is a bare word beside --model; {ADVICE}")
         args.model = named
+
+
+def _is_like_a_model(word: str) -> bool:
+    return os.path.exists(word) or re.fullmatch(r"[\w.~-]*(/[\w.:-]+)+/?", word) is not None
 
 
 def _undotted(flags: list[Flag]) -> list[Flag]:
@@ -222,11 +236,11 @@ def _is_switch(name: str, switches: Collection[str]) -> bool:
 
 
 def _switched(name: str, value: str, switches: Collection[str]) -> Flag:
-    """A switch with a value -> itself, its opposite, or nothing where off is the default."""
+    """A switch with a value -> itself, its opposite, or a flag that is left out."""
     if (is_on := _TRUTHS.get(value.lower())) is None:
         raise StartError(f"{name} is a switch, and can only be true or false")
     opposite = f"--{name[5:]}" if name.startswith("--no-") else f"--no-{name[2:]}"
-    return name if is_on else opposite if opposite in switches else "", []
+    return name if is_on else opposite if opposite in switches else _OFF + name, []
 
 
 def _from_file(
@@ -236,6 +250,8 @@ def _from_file(
         name = _our_name(f"--{key}")
         outer, is_list = name.partition(".")[0], getattr(actions.get(name), "nargs", None) == "+"
         is_idle = outer.removeprefix("--") in _IDLE_OPTIONS
+        if name == "--config":
+            raise StartError(f"--config {path} names another file; give each on the command line")
         if not (is_idle or _is_switch(name, switches) or outer in {*actions, *_LACKED, *_READERS}):
             shown = re.split(r"[^\w.-]", key)[0]  # a lost space may have joined a secret to it
             raise StartError(f"--config {path}: {shown:.60} is not a flag of this command")
@@ -252,7 +268,9 @@ def _from_file(
 def _words(name: str, values: list[str]) -> Iterator[str]:
     """A word after a flag's value may be the model."""
     first, own = values[0] if values else None, name.removeprefix("--")
-    if not name or own.removeprefix("no-") in _IDLE_SWITCHES:
+    if name in _KEYS and not all(map(_is_like_a_model, values[1:])):  # or a key went to the hub
+        raise StartError(f"{name} is followed by a second word; {ADVICE}")
+    if name.startswith(_OFF) or own.removeprefix("no-") in _IDLE_SWITCHES:
         yield from values
     elif own in _IDLE_OPTIONS or name == "--config":
         yield from values[1:]
@@ -309,7 +327,7 @@ def _hf_overrides(keys: dict[str, Any]) -> Iterator[str]:
     if keys.pop("classifier_from_token", None) == ["no", "yes"]:
         keys = {k: v for k, v in keys.items() if k != "architectures" and "qwen3_rerank" not in k}
         yield "--task=score"
-    for key in keys.keys() - {"is_matryoshka", "matryoshka_dimensions"}:
+    for key in (key for key in keys if (key, keys[key]) != ("is_matryoshka", True)):
         raise StartError(f"--hf-overrides: {key} is not supported; {_EDIT}")
 
 

@@ -14,7 +14,7 @@ from jaxserve.media.data_urls import MediaError
 from jaxserve.media.images import Image
 from jaxserve.media.placeholders import expand
 from jaxserve.request import Picture, Placed
-from jaxserve.text.conversation import Attachment, Chat
+from jaxserve.text.chat_prompt import Attachment, Chat
 
 LOW_DETAIL_PIXELS = 512 * 512
 MAX_ALL_PIXELS = 2**27

@@ -11,7 +11,8 @@ from jaxserve.request import Placed, SamplingParams, StopCause, Structure, Updat
 from jaxserve.tasks.attachments import Attachments
 from jaxserve.tasks.compression import CompressedReply, Compression, pool_tokens
 from jaxserve.tasks.generation import FieldNames, Generator
-from jaxserve.text.conversation import Chat, ChatFormat
+from jaxserve.text.chat_prompt import Chat
+from jaxserve.text.conversation import ChatFormat
 from jaxserve.text.settings import TextSettings
 from jaxserve.text.tools.call_format import ToolUse
 from jaxserve.text.tools.call_parser import CallParser, Parsed

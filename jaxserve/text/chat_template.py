@@ -1,7 +1,8 @@
 """Render messages with the model's own Jinja template, as transformers would."""
 
 import json
-from collections.abc import Mapping, Sequence
+import string
+from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
 from typing import Any, ClassVar, NoReturn
 
@@ -52,6 +53,11 @@ class ChatTemplate:
         self.variables = jinja2.meta.find_undeclared_variables(environment.parse(source))
         self._special_tokens = special_tokens
 
+    def rewritten(self, change: Callable[[str], str]) -> "ChatTemplate":
+        """With that change to its source and to the tokens that it is given."""
+        tokens = {name: change(token) for name, token in self._special_tokens.items()}
+        return ChatTemplate(change(self.source), tokens)
+
     def render(
         self,
         messages: Sequence[Mapping[str, Any]],
@@ -74,7 +80,7 @@ class ChatTemplate:
                 check_wanted()  # some templates take time by the square of the messages
                 pieces.append(piece)
         except Exception as error:  # a template is a program, and can fail in any way
-            raise RequestError(
-                "messages", f"the chat template refused them: {error!s:.500}"
-            ) from error
+            if len(cause := str(error)) > 500:  # with no half of a quoted token's secret
+                cause = cause[:500].rstrip(string.digits)
+            raise RequestError("messages", f"the chat template refused them: {cause}") from error
         return "".join(pieces)

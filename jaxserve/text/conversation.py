@@ -2,87 +2,22 @@
 
 import functools
 import itertools
-import secrets
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 from jaxserve.errors import RequestError
 from jaxserve.request import CallStart, Channels, Grammar, Structure
+from jaxserve.text.chat_prompt import Chat, FittedTemplate, mended
 from jaxserve.text.chat_template import ChatTemplate
-from jaxserve.text.efforts import nearest_efforts
 from jaxserve.text.grammar_checker import GrammarChecker
-from jaxserve.text.history import render_whole
 from jaxserve.text.schemas.answers import JsonAnswer
-from jaxserve.text.thoughts import THINK, find_thoughts
+from jaxserve.text.thoughts import find_thoughts
 from jaxserve.text.tokenizer import Tokenizer
-from jaxserve.text.tools.call_format import CallFormat, Message, ToolUse
+from jaxserve.text.tools.call_format import Message, ToolUse
 from jaxserve.text.tools.call_grammar import CallGrammars
 from jaxserve.text.tools.call_parser import CallParser
 from jaxserve.text.tools.harmony_format import HarmonyFormat
 from jaxserve.text.tools.json_format import JsonFormat
-from jaxserve.text.tools.plain_schemas import Losses
-from jaxserve.text.tools.prompting import joined, native_format, spell_out_tools, with_calls_as_text
-
-_NO_THOUGHT = "<think>\n\n</think>\n\n"
-
-
-class Attachment(NamedTuple):
-    """What a part of type `image` stands for, though it may be of another kind."""
-
-    url: str = ""
-    detail: str = "auto"
-    kind: str = "image"
-    is_from_tool: bool = False  # though it is in a user's message
-
-
-class Chat(NamedTuple):
-    """What a prompt is made from."""
-
-    messages: Sequence[Message]
-    tools: Sequence[Mapping[str, Any]]
-    variables: Mapping[str, Any]  # of the template
-    add_generation_prompt: bool = True
-    add_special_tokens: bool = False
-    continues: bool = False  # the reply goes on from the last message's text
-    attachments: Sequence[Attachment] = ()
-
-    @property
-    def begun(self) -> str:
-        return str(self.messages[-1]["content"]) if self.continues else ""
-
-
-class _Template:
-    """A chat template, and what it has shown about itself when it was tried."""
-
-    def __init__(self, template: ChatTemplate, native: CallFormat | None) -> None:
-        self._template, self.native = template, native
-        self._efforts = nearest_efforts(template, native.efforts if native else ())
-        greeting = [{"role": "user", "content": "Hi"}]
-        self._losses = Losses()
-        if native:
-            self._losses = Losses.of(lambda tool: self.prompt(Chat(greeting, [tool], {})))
-
-    def prompt(self, chat: Chat) -> str:
-        messages, variables, native = chat.messages, chat.variables, self.native
-        if effort := self._efforts.get(str(variables.get("reasoning_effort"))):
-            variables = {**variables, "reasoning_effort": effort}
-
-        def render(messages: Sequence[Message]) -> str:
-            return self._template.render(
-                messages,
-                tools=tools or None,
-                add_generation_prompt=chat.add_generation_prompt,
-                variables=variables,
-            )
-
-        if native and "tool_calls" not in self._template.source:
-            messages = with_calls_as_text(messages, native)
-        messages, tools = (
-            native.for_template(messages, [*map(self._losses.mended, chat.tools)])
-            if native
-            else (spell_out_tools(messages, chat.tools), ())
-        )
-        return (_continued if chat.continues else render_whole)(render, messages)
 
 
 class ChatFormat:
@@ -98,9 +33,9 @@ class ChatFormat:
         self.template = template
         self._tokenizer = tokenizer
         self._checker = checker
-        self._plain = self._with_tools = _Template(template, native_format(template, tokenizer))
-        if tool_template and (native := native_format(tool_template, tokenizer)):
-            self._with_tools = _Template(tool_template, native)
+        self._plain = self._with_tools = FittedTemplate(template, tokenizer)
+        if tool_template and (for_tools := FittedTemplate(tool_template, tokenizer)).native:
+            self._with_tools = for_tools
         self.call_format = self._with_tools.native or JsonFormat(tokenizer.added_token_id)
         self._channels = None
         if isinstance(form := self.call_format, HarmonyFormat):
@@ -110,18 +45,21 @@ class ChatFormat:
 
     def encode(self, chat: Chat, window: int | None, *, trusts_special_tokens: bool) -> list[int]:
         chat = chat if trusts_special_tokens else self._quoted(chat, window)
+
+        def prompt_of(template: FittedTemplate) -> str:
+            if trusts_special_tokens:
+                return template.prompt(chat, template.plain)
+            return template.guarded.prompt(functools.partial(template.prompt, chat), window)
+
         chosen = self._with_tools if chat.tools else self._plain
         try:
-            prompt = chosen.prompt(chat)
+            prompt = prompt_of(chosen)
         except RequestError:  # Hermes's template for tools wants every description, for one
             if chosen is self._plain or type(self.call_format) is not JsonFormat:
                 raise
-            prompt = self._plain.prompt(chat)
+            prompt = prompt_of(self._plain)
         return self._tokenizer.encode(
-            _mended(prompt),
-            add_special_tokens=chat.add_special_tokens,
-            param="messages",
-            window=window,
+            prompt, add_special_tokens=chat.add_special_tokens, param="messages", window=window
         )
 
     def _quoted(self, chat: Chat, window: int | None) -> Chat:
@@ -130,9 +68,12 @@ class ChatFormat:
         shown = (each["content"] for each in messages if each["role"] in ("user", "tool"))
         tokenizer.check_length(sum(map(_length, shown)), "messages", window)
         given: Any = [messages, chat.tools, chat.variables]
-        texts = [*filter(tokenizer.quoting.may_hold_token, {*_strings(given)})]
+        strings = {*_strings(given)}
+        if any(map(tokenizer.quoting.has_quotes, strings)):
+            raise RequestError("messages", "hold a placeholder of this server's own")
+        texts = [*filter(tokenizer.quoting.may_hold_token, strings)]
         tokenizer.check_length(sum(map(len, texts)), "messages", None)
-        quoted = zip(texts, tokenizer.quoting.quoted([*map(_mended, texts)]), strict=True)
+        quoted = zip(texts, tokenizer.quoting.quoted([*map(mended, texts)]), strict=True)
         changes = {old: new for old, new in quoted if old != new}
         messages, tools, variables = _changed(given, changes) if changes else given
         if chat.continues and self.thoughts and not self._channels:
@@ -190,22 +131,6 @@ class ChatFormat:
         return [CallParser(self.call_format, readers, start) for _ in range(count)]
 
 
-def _continued(render: Callable[[Sequence[Message]], str], messages: Sequence[Message]) -> str:
-    """The prompt up to the end of the last message's text."""
-    *earlier, last = messages
-    mark = secrets.token_hex(8)
-    # The space shows whether the template trims, as it would have trimmed the text's own end.
-    last = {**last, "content": joined([last["content"], f"{mark} "], "")}
-    prompt, found, rest = render_whole(render, [*earlier, last]).rpartition(mark)
-    if not found:
-        raise RequestError("continue_final_message", "the chat template leaves that message out")
-    if isinstance(text := messages[-1]["content"], str) and text.startswith(THINK.open):
-        before, empty, own = prompt.rpartition(_NO_THOUGHT + THINK.open)
-        if empty and (THINK.open + own).strip() == text.strip():  # the template's own block
-            prompt = before + THINK.open + own
-    return prompt if rest.startswith(" ") or not text else prompt.rstrip()
-
-
 def _with_runs_joined(message: Message) -> Message:
     """A template writes neighbouring texts end to end, where two halves could make a token."""
     if not isinstance(message["content"], list):
@@ -241,10 +166,3 @@ def _changed(value: Any, changes: Mapping[str, str]) -> Any:
     if isinstance(value, list | tuple):
         return [_changed(each, changes) for each in value]
     return changes.get(value, value) if isinstance(value, str) else value
-
-
-def _mended(text: str) -> str:
-    """With U+FFFD for the half of a surrogate pair that a client's cut has left."""
-    if text.isascii():
-        return text
-    return text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")

@@ -8,12 +8,13 @@ tokenizer that knows only the new names.
 import functools
 import re
 import secrets
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import tokenizers
 
 _NONCE = f"{secrets.randbelow(10**20):020}"  # no letters, since a template may change their case
-_PLACEHOLDER = re.compile(rf"q{_NONCE}(\d+)q", re.IGNORECASE)
+_PLACEHOLDER = re.compile(rf"[qm]{_NONCE}(\d+)[qm]", re.IGNORECASE)
+_MARK = re.compile(rf"m{_NONCE}(\d+)m", re.IGNORECASE)
 
 
 class Quoting:
@@ -23,14 +24,25 @@ class Quoting:
         self._special = {token.content: at for at, token in self._added.items() if token.special}
         self._starts = {text[:1] for text in self._special}
 
+    @property
+    def tokens(self) -> Collection[str]:
+        return self._special.keys()
+
     def may_hold_token(self, text: str) -> bool:
         return any(start in text for start in self._starts)
 
     def placeholder(self, token: str) -> str:
         return f"q{_NONCE}{self._special[token]}q" if token in self._special else token
 
-    def quoted(self, texts: Sequence[str]) -> list[str]:
-        return self._replaced(texts, "q")
+    def quoted(self, texts: Sequence[str], exempt: Collection[str] = ()) -> list[str]:
+        return self._replaced(texts, "q", exempt)
+
+    def marked(self, text: str, exempt: Collection[str]) -> str:
+        """With placeholders that become tokens again."""
+        return self._replaced([text], "m", exempt)[0]
+
+    def unmarked(self, prompt: str) -> str:
+        return _MARK.sub(lambda match: self._added[int(match[1])].content, prompt)
 
     @staticmethod
     def has_quotes(prompt: str) -> bool:
@@ -54,7 +66,9 @@ class Quoting:
         own = [at for at, sequence in enumerate(sample.sequence_ids) if sequence is not None]
         return [*sample.ids[: own[0]], *ids, *sample.ids[own[-1] + 1 :]]
 
-    def _replaced(self, texts: Sequence[str], letter: str) -> list[str]:
+    def _replaced(
+        self, texts: Sequence[str], letter: str, exempt: Collection[str] = ()
+    ) -> list[str]:
         results = list(texts)
         suspects = [at for at, text in enumerate(texts) if self.may_hold_token(text)]
         for at, found in zip(
@@ -63,7 +77,7 @@ class Quoting:
             text, pieces = texts[at], []
             for start, end in filter(None, map(found.token_to_chars, range(len(found)))):
                 piece = text[start:end]
-                token_id = self._special.get(piece)
+                token_id = None if piece in exempt else self._special.get(piece)
                 pieces.append(piece if token_id is None else f"{letter}{_NONCE}{token_id}{letter}")
             results[at] = "".join(pieces)
         return results

@@ -63,6 +63,26 @@ def test_only_an_attachment_in_the_newest_user_message_is_refused(tiny, path, pa
     assert (status, message.startswith(starts[path]), "text only" in message) == (400, True, True)
 
 
+@pytest.mark.parametrize("path", [CHAT, MESSAGES, RESPONSES])
+def test_a_results_part_of_an_unknown_type_is_shown_as_json(tiny, path):
+    part = {"type": "resource", "resource": {"text": "A page"}}
+    assert json.dumps(part) in send(tiny, path, with_result(path, [part]))[1]
+
+
+def test_half_a_character_in_a_type_is_refused(tiny):
+    assert send(tiny, RESPONSES, [{"type": "\ud800"}])[0] == 400
+    assert send(tiny, MESSAGES, [HI], tools=[{"type": "\ud800", "name": "a"}])[0] == 400
+
+
+def test_a_tool_may_be_found_twice():
+    tools = [{"type": "function", "name": name} for name in "ab"]
+    spaces = [
+        {"type": "namespace", "name": "n", "description": "N", "tools": tools[at:]} for at in (0, 1)
+    ]
+    found = [{"type": "tool_search_output", "call_id": "1", "tools": [each]} for each in spaces]
+    assert [*parse(ResponsesBody, {"input": [HI, *found]}).offered] == ["n__a", "n__b"]
+
+
 def test_a_file_beside_a_result_is_the_tools(tiny):
     said = with_result(MESSAGES, "Read")
     said[-1]["content"].append({"type": "document", "source": PDF})

@@ -55,6 +55,22 @@ def test_allowed_names_and_origins_and_a_key_let_more_in(tiny):
         assert [status(server, {"x-api-key": "k"} | each) for each in (named, page)] == [200, 403]
 
 
+@pytest.mark.parametrize(
+    ("hosts", "headers", "is_taken"),
+    [
+        ([], {"Host": "llm.example"}, True),
+        ([], {"Host": "llm.example", "Origin": "http://llm.example"}, False),
+        ([], {"Host": "gpu-box", "Origin": "http://gpu-box"}, True),
+        (["a.example"], {"Host": "llm.example"}, False),
+        (["a.example"], {"Host": "10.1.2.3:8000"}, True),
+    ],
+)
+def test_names_on_a_network_with_no_key(tiny, hosts, headers, is_taken):
+    with door(tiny, allowed_hosts=hosts) as server:
+        server.server._origins.listening("0.0.0.0", ["0.0.0.0"])
+        assert status(server, headers) == (200 if is_taken else 403)
+
+
 def test_a_clients_key_opens_no_admin_route(tiny):
     with door(tiny, api_key="client", admin_key="admin", enable_admin=True) as server:
         for path, (method, _) in ADMIN_ROUTES.items():

@@ -40,7 +40,7 @@ def test_each_variable_gives_the_key_and_none_may_be_empty(start, name):
 @pytest.mark.parametrize("flag", ["api-key", "host", "admin-key"])
 @pytest.mark.parametrize(
     ("value", "cause"),
-    [("", "empty"), (" ", "empty"), ("${KEY}", "expanded"), ("$KEY", "expanded")],
+    [("", "empty"), (" ", "empty"), ("${KEY}", "expanded"), ("$key", "expanded")],
 )
 def test_a_key_or_host_that_is_empty_or_unexpanded_stops_the_start(start, flag, value, cause):
     for error in (
@@ -62,6 +62,15 @@ def test_a_value_in_a_file_is_the_text_that_was_written(start, key):
     assert start(yaml=f"api-key: {key}").api_key == key
 
 
+def test_a_switch_that_the_command_line_turns_off_is_off(start):
+    assert not start("--enable-admin=false", yaml="enable-admin: true").enable_admin
+
+
+def test_a_second_key_is_not_taken_for_the_model(start):
+    error = start("--api-key", "a", "sesame", yaml="model: a/b")
+    assert ("second word" in error, "sesame" in error) == (True, False)
+
+
 def test_a_revision_and_a_quoted_switch_in_a_file(tmp_path):
     (path := tmp_path / "a.yaml").write_text("revision: 1.10\nenable-admin: 'false'")
     args = parsed(f"--config {path}")
@@ -72,6 +81,7 @@ def test_a_revision_and_a_quoted_switch_in_a_file(tmp_path):
     ("yaml", "cause"),
     [
         ("enable_prefix_cahcing: false", "enable_prefix_cahcing is not a flag"),
+        ("config: sesame.yaml", "names another file"),
         ("enable-admin: maybe", "true or false"),
         ("api-key: *sesame", "line 1"),
         ("api-key: !sesame", "line 1"),

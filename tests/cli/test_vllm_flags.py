@@ -93,6 +93,7 @@ def test_the_command_line_wins_over_its_file(tmp_path, encoding):
         ("--model a --api-key b c", "a flag takes one value"),
         ("-sc.method draft_model", "needs a model"),
         ("--limit-mm-per-prompt.image [1", "cannot read the value"),
+        ("""--hf-overrides '{"matryoshka_dimensions": [256]}'""", "matryoshka_dimensions"),
         ("--tool-parser-plugin a.py", "found from the checkpoint"),
     ],
 )
@@ -171,6 +172,16 @@ def test_several_names_may_come_before_or_after_the_model():
     for line in ("x/y --served-model-name a b", "--served-model-name a b x/y"):
         config = engine_config(parsed(line))
         assert (config.model, config.model_names) == ("x/y", ("a", "b"))
+
+
+@pytest.mark.parametrize("last", ["served-model-name: a", "allowed-hosts: a.example"])
+def test_no_list_swallows_the_model(tmp_path, last):
+    (path := tmp_path / "a.yaml").write_text(f"model: old/model\n{last}")
+    flag = "--" + last.replace(":", "")
+    for line in (f"--config {path} new", f"{flag} --trust-remote-code new"):
+        assert engine_config(parsed(line)).model == "new"
+    with pytest.raises(SystemExit):
+        parsed("--allowed-hosts a.example new/model")
 
 
 def test_a_model_is_not_taken_for_an_origin(capsys):

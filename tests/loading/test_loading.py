@@ -12,7 +12,7 @@ from jaxserve.architectures.rope import read_rope
 from jaxserve.config import EngineConfig
 from jaxserve.errors import StartError
 from jaxserve.offline.convert import convert
-from jaxserve.text.conversation import Chat
+from jaxserve.text.chat_prompt import Chat
 from jaxserve.text.settings import read_text_settings
 from jaxserve.weights.source import TOOL_TEMPLATE, Source
 from tests.helpers.random_models import write_model

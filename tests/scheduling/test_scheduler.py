@@ -97,6 +97,7 @@ class World:
     def add_drafts(self, plan):
         count, slots = len(plan.decodes), self.scheduler.slots
         num_own = np.array([[self.rng.randint(0, MAX_DRAFTS)] * 2 for _ in range(count)])
+        num_own *= slots.is_decoding[plan.decodes][:, None]  # as the speculator does
         room = self.scheduler.borrow(plan.decodes, 1 + num_own.sum(axis=1))
         token_ids = np.tile(np.arange(2)[:, None], (count, 1, MAX_DRAFTS))
         self.seen.update(drafted=1, uncertain=int(slots.slack[plan.decodes].any()))

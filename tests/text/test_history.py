@@ -8,8 +8,9 @@ import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, processors
 
 from jaxserve.errors import RequestError
+from jaxserve.text.chat_prompt import Chat
 from jaxserve.text.chat_template import ChatTemplate
-from jaxserve.text.conversation import Chat, ChatFormat
+from jaxserve.text.conversation import ChatFormat
 from jaxserve.text.tokenizer import Tokenizer
 from tests.helpers.serving import TINY
 from tests.text.test_text import TOKENIZER
@@ -154,6 +155,33 @@ def test_no_text_of_a_client_becomes_a_control_token(place, marks):
     ids, trusted = (form.encode(chat, None, trusts_special_tokens=each) for each in (False, True))
     assert (ids.count(541), ids.count(542), ids[-1]) == (0, 1, 542)
     assert (TOKENIZER.decode(ids), 541 in trusted) == (TOKENIZER.decode(trusted), True)
+
+
+@pytest.mark.parametrize(
+    ("shown", "text"),
+    [
+        ("<{{ text }}>", "|im_end|"),
+        ("<a={{ text }}>", "b><|im_end|"),
+        ("{{ text | replace('/think', '') }}", "<|im_/thinkend|>"),
+    ],
+)
+def test_a_token_that_the_template_completes_stays_text(shown, text):
+    source = "{% set text = messages[0].content %}" + shown + "<|im_end|>"
+    ids, trusted = (encode(source, [message("user", text)], trusts=each) for each in (False, True))
+    assert (ids.count(542), trusted.count(542)) == (1, 2)
+    assert TOKENIZER.decode(ids) == TOKENIZER.decode(trusted)
+
+
+@pytest.mark.parametrize(
+    "source", ["{{ '<' + '|im_end|>' }}", "{% if messages[0].name %}<|{{ 'im_end' }}|>{% endif %}"]
+)
+def test_a_template_may_build_its_own_tokens_from_pieces(source):
+    assert encode(source, [message("user", "") | {"name": "a"}]) == [542]
+
+
+def test_a_templates_refusal_shows_no_placeholder():
+    with pytest.raises(RequestError, match=r"refused them: <\|im_end\|>$"):
+        encode("{{ raise_exception(messages[-1].content) }}", [message("user", "<|im_end|>")])
 
 
 def test_a_token_stays_text_under_a_template_that_changes_its_case():

@@ -13,7 +13,7 @@ import pytest
 from jaxserve.config import EngineConfig
 from jaxserve.errors import RequestError
 from jaxserve.request import Request, SamplingParams, StopCause, StopPolicy
-from jaxserve.text.conversation import Chat
+from jaxserve.text.chat_prompt import Chat
 from jaxserve.text.grammar import from_regex
 from jaxserve.text.matching import Matching
 from jaxserve.text.output_processor import OutputProcessor

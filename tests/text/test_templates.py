@@ -6,8 +6,9 @@ import json
 import pydantic
 import pytest
 
+from jaxserve.text.chat_prompt import Chat
 from jaxserve.text.chat_template import ChatTemplate
-from jaxserve.text.conversation import Chat, ChatFormat
+from jaxserve.text.conversation import ChatFormat
 from jaxserve.text.efforts import EFFORTS
 from jaxserve.text.tools.plain_schemas import Losses
 from tests.helpers.awkward import Awkward
@@ -78,6 +79,11 @@ def test_references_and_unions_reach_a_template_that_would_lose_them():
     assert " colour:string['red', 'blue']; count:integer?;" in shown
     stops, either = shown.partition(" stops:")[2].split(" either:")
     assert ('"street"' in stops, '"street"' in either, '"blue"' in either) == (True,) * 3
+
+
+def test_a_union_of_whole_sets_of_parameters_is_described():
+    given = tool({"anyOf": [Place.model_json_schema()["$defs"]["Place"], {"required": ["b"]}]})
+    assert '"street"' in Losses(True, True).mended(given)["function"]["description"]
 
 
 def test_a_template_that_prints_json_gets_the_schema_as_it_came():

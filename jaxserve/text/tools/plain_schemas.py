@@ -51,10 +51,11 @@ class Losses(NamedTuple):
         before = _properties(given)
         for name, parameter in _properties(schema).items():
             if parameter != before.get(name) and self._hides_some(parameter):
-                shape = {key: value for key, value in parameter.items() if key != "description"}
-                words = [parameter.get("description"), f"Schema: {_dumps(shape)}"]
-                parameter["description"] = " ".join(map(str, filter(None, words)))
-        return {**tool, "function": {**tool["function"], "parameters": schema}}
+                parameter["description"] = _with_shape(parameter.get("description"), parameter)
+        function = {**tool["function"], "parameters": schema}
+        if "anyOf" in schema:
+            function["description"] = _with_shape(function.get("description"), schema)
+        return {**tool, "function": function}
 
     def _hides_some(self, schema: Schema) -> bool:
         """Neither a union nor the values of a number have a notation in these templates."""
@@ -92,6 +93,8 @@ class _Inliner:
         for name in ("items", "additionalProperties"):
             if isinstance(schema.get(name), dict):
                 schema[name] = self.plain(schema[name], above)
+        if isinstance(schema.get("items"), list):  # as older drafts write a tuple
+            schema["prefixItems"] = schema.pop("items")
         if "prefixItems" in schema:
             schema["prefixItems"] = self._each(schema["prefixItems"], above)
         if "const" in schema:
@@ -124,6 +127,11 @@ class _Inliner:
             return _type_of(target)
         self._room -= self._sizes[id(target)]
         return self.plain(target, above)
+
+
+def _with_shape(description: Any, schema: Schema) -> str:
+    shape = {key: value for key, value in schema.items() if key != "description"}
+    return " ".join(map(str, filter(None, [description, f"Schema: {_dumps(shape)}"])))
 
 
 def _union(options: Sequence[Schema]) -> Schema:
