@@ -310,8 +310,6 @@ def read_json(path: Path, *, required: bool = False) -> dict[str, Any]:
     try:
         if not required and not path.exists():
             return {}
-        if path.is_fifo():
-            raise StartError(f"{path} is a pipe, not a file")
         content = json.loads(path.read_bytes())  # from bytes, a BOM or UTF-16 is recognised
     except OSError as error:
         raise StartError(f"cannot read {path}: {error.strerror}") from error

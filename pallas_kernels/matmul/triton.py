@@ -55,7 +55,8 @@ def _default_tile(num_tokens: int, dtype: Any, matrix: Quantised | Array) -> Mat
     inputs = 128 if isinstance(matrix, Quantised) and matrix.high is None else 64
     if num_tokens <= 64:
         return MatmulTile(64, padded(num_tokens), inputs, 4, 3)
-    return MatmulTile(128, 128, 64, 8, 3)
+    has_minimum = isinstance(matrix, Quantised) and matrix.minimum is not None
+    return MatmulTile(128, 128, 64, 8, 2 if has_minimum else 3)  # with 3, Q4_K spills a register
 
 
 def _kernel(x_ref: Any, refs: Quantised, out_ref: Any, *, tile: MatmulTile) -> None:

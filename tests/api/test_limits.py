@@ -159,7 +159,8 @@ def test_a_client_that_stops_reading_is_dropped_and_holds_up_no_one(tiny, stream
     with socket.socket() as client, mock.patch.object(wire, "CLIENT_SECONDS", 0.2):
         client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
         client.connect(("127.0.0.1", int(tiny.url.rpartition(":")[2])))
-        head = f"POST {COMPLETIONS} HTTP/1.1\r\nHost: a\r\nContent-Length: {len(payload)}\r\n\r\n"
+        head = f"POST {COMPLETIONS} HTTP/1.1\r\nHost: localhost\r\n"
+        head += f"Content-Length: {len(payload)}\r\n\r\n"
         client.sendall(head.encode() + payload)
         wait_until(lambda: tiny.engine.core.engine.scheduler.slots.sequences)
         assert (

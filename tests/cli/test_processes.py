@@ -81,7 +81,9 @@ def test_signals_to_the_front_end_alone_stop_the_server_too(tmp_path, signals):
         serve(log := tmp_path / "log", *ONE_ROW, "--drain-seconds", "600") as (process, url, _),
         socket.create_connection(("127.0.0.1", urllib.parse.urlsplit(url).port)) as unfinished,
     ):
-        unfinished.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: a\r\nContent-Length: 9\r\n\r\n")
+        unfinished.sendall(
+            b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9\r\n\r\n"
+        )
         fetch(f"{url}/health")
         for number in signals:
             os.kill(front_end_of(process.pid), number)

@@ -235,10 +235,11 @@ def test_triton_refuses_the_arrays_that_its_offsets_would_wrap_in(name):
 
 
 @pytest.mark.parametrize(
-    ("backend", "gib"), [of_backend("triton", "triton", 4.5), of_backend("mosaic", "mosaic", 2.5)]
+    ("backend", "gib"), [of_backend("triton", "triton", 12), of_backend("mosaic", "mosaic", 2.5)]
 )
 @pytest.mark.parametrize("name", ["rope_store", "paged_attention"])
 def test_offsets_into_a_large_pool_are_worked_out_in_64_bits(backend, gib, name):
+    """Triton's pool is so large that the compiler cannot prove a head's offset to fit 32."""
     inputs, options = operands_of(gib)[name]
     ptx = compile_kernel(backend, "A100", name, *inputs, **options).ptx
     head_stride = int(gib * 2**30) // (2 * 4)

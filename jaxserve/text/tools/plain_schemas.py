@@ -44,8 +44,7 @@ class Losses(NamedTuple):
         return cls(is_lost, loses({"type": "array", "items": inner}))
 
     def mended(self, tool: Tool) -> Tool:
-        given = tool["function"].get("parameters")
-        if not (self.references and isinstance(given, dict)):
+        if not (self.references and isinstance(given := tool["function"].get("parameters"), dict)):
             return tool
         schema = _Inliner(given).plain(given, ())
         before = _properties(given)
