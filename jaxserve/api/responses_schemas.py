@@ -11,7 +11,7 @@ from pydantic import Field
 
 from jaxserve.api.base_schema import Items, Schema, at_most
 from jaxserve.api.message_schemas import MAX_PARTS, CalledFunction, with_others_as_text
-from jaxserve.api.schemas import Effort, SingleTurnBody
+from jaxserve.api.schemas import SingleTurnBody
 from jaxserve.api.sealing import unsealed
 from jaxserve.api.structure_schemas import ResponseFormat
 from jaxserve.api.tool_schemas import MAX_TOOLS, ToolChoice, ToolSpec, announced, described
@@ -20,6 +20,7 @@ from jaxserve.errors import RequestError
 from jaxserve.tasks.chat import ChatInput
 from jaxserve.tasks.generation import FieldNames
 from jaxserve.text.chat_prompt import Attachment, Chat
+from jaxserve.text.efforts import Effort
 from jaxserve.text.tools.call_format import ToolUse
 
 _OWN_TOOLS = ("function", "custom", "namespace")

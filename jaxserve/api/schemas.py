@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import reprlib
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, Self, TypeVar
 
 import pydantic
 from pydantic import Field
@@ -22,13 +22,13 @@ from jaxserve.tasks.chat import ChatInput
 from jaxserve.tasks.compression import Compression
 from jaxserve.tasks.generation import FieldNames
 from jaxserve.text.chat_prompt import Chat
+from jaxserve.text.efforts import Effort
 from jaxserve.text.schemas.answers import JsonAnswer
 from jaxserve.text.tools.call_format import ToolUse
 
 _NOT_VARIABLES = ("messages", "tools", "chat_template", "continue_final_message")
 _PREFILL_MARKS = ("prefix", "partial")  # Mistral's and DeepSeek's, and Moonshot's
 
-Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 NumLogprobs = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
 
 

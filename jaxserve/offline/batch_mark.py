@@ -9,7 +9,6 @@ import dataclasses
 import hashlib
 import json
 import os
-import re
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -17,7 +16,9 @@ from typing import Any, NamedTuple
 
 from jaxserve.config import EngineConfig
 from jaxserve.errors import StartError
-from jaxserve.weights.source import SETTINGS, TOOL_TEMPLATE, Source
+from jaxserve.weights.gguf.header import parts_of
+from jaxserve.weights.manifest import sha256_of
+from jaxserve.weights.source import SETTINGS, TOOL_TEMPLATE, Source, files_in
 
 # Any other field of the config is part of the mark, so that a new one cannot be forgotten.
 _LEAVES_REPLIES_ALONE = {
@@ -29,7 +30,6 @@ _LEAVES_REPLIES_ALONE = {
     *("parallel_startup", "enable_lora", "max_loras", "max_lora_rank"),
 }
 _FILES = [*SETTINGS, TOOL_TEMPLATE, "*.safetensors", "*.index.json", "weights/**/*", "[0-9]_*/*"]
-_SHARD = re.compile(r"-\d{5}-of-\d{5}\.gguf$")
 
 
 class Mark(NamedTuple):
@@ -75,21 +75,17 @@ class Mark(NamedTuple):
 def _fingerprint(source: Source) -> Any:
     """The commit of a hub repository, or the contents of local files."""
     if gguf := source.gguf_file:
-        stem = _SHARD.sub("", gguf.name)
-        shards = [path for path in gguf.parent.iterdir() if _SHARD.sub("", path.name) == stem]
-        return [*map(_digest, sorted(shards))]
+        return [_digest(gguf.with_name(name)) for name in parts_of(gguf.name)]
     if not (folder := Path(source.model).expanduser()).is_dir():
         return source.folder_with([]).name
-    files = sorted({path for pattern in _FILES for path in folder.glob(pattern) if path.is_file()})
+    files = files_in(folder, _FILES)
     with ThreadPoolExecutor() as threads:
-        digests = threads.map(_digest, files)
-        return {str(path.relative_to(folder)): next(digests) for path in files}
+        return dict(zip(files, threads.map(_digest, files.values()), strict=True))
 
 
 def _digest(path: Path) -> str:
     try:
-        with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
+        return sha256_of(path)
     except OSError as error:
         raise StartError(f"cannot read {path}: {error.strerror}") from error
 

@@ -2,11 +2,13 @@
 
 import re
 from collections.abc import Sequence
+from typing import Literal, get_args
 
 from jaxserve.errors import RequestError
 from jaxserve.text.chat_template import ChatTemplate
 
-EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+EFFORTS: tuple[str, ...] = get_args(Effort)
 
 
 def nearest_efforts(template: ChatTemplate, trained: Sequence[str] = ()) -> dict[str, str]:
