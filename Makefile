@@ -12,10 +12,10 @@ COMMA := ,
 STAMP := installed-$(or $(CUDA),cpu)
 
 # On the newest JAX run the Mosaic GPU kernels, and a broad part of the engine.
-NEWEST_TESTS := tests/api/test_api.py tests/api/test_tools.py tests/engine/test_engine.py \
-	tests/engine/test_grammars.py tests/models/test_reference.py tests/offline/test_convert.py \
-	tests/offline/test_llm.py tests/pallas_kernels tests/runtime tests/sampling \
-	tests/speculation/test_speculation.py tests/text
+NEWEST_TESTS := tests/frontend/protocols/test_openai.py tests/frontend/protocols/test_tools.py \
+	tests/core/engine/test_engine.py tests/core/engine/test_grammars.py tests/core/runtime \
+	tests/core/sampling tests/core/speculation/test_speculation.py tests/models/test_reference.py \
+	tests/offline/test_convert.py tests/offline/test_llm.py tests/pallas_kernels tests/text
 
 .PHONY: serve test test-newest lint gpu-check
 

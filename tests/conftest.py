@@ -18,7 +18,7 @@ import pytest
 
 pytest.register_assert_rewrite("tests.helpers.serving")
 
-from jaxserve.runtime.warmup import enable_compile_cache  # noqa: E402
+from jaxserve.core.runtime.compiling.warmup import enable_compile_cache  # noqa: E402
 from pallas_kernels.backends import BACKENDS, installed_backends  # noqa: E402
 from tests.helpers.serving import Served, start_engine  # noqa: E402
 

@@ -20,7 +20,7 @@ import jax
 
 from jaxserve.cli.bench.shapes import QWEN3_4B
 from jaxserve.config import CHOICES
-from jaxserve.runtime.compiler import Program
+from jaxserve.core.runtime.compiling.compiler import Program
 from tests.helpers.absent_cards import trace_engine
 from tests.helpers.serving import COUNT, generate, running
 

@@ -38,9 +38,9 @@ def run(args: argparse.Namespace) -> int:
     if len({*args.output}) > 1:
         raise StartError("a job has one --output")
     config, output = with_runner(engine_config(args), args.runner), args.output[0]
+    from jaxserve.core.runtime.compiling.warmup import enable_compile_cache
+    from jaxserve.core.runtime.profiling import Profiler
     from jaxserve.offline.batch import run_batch
-    from jaxserve.runtime.profiling import Profiler
-    from jaxserve.runtime.warmup import enable_compile_cache
 
     enable_compile_cache()
     profiler = args.profile_dir and Profiler(args.profile_dir)

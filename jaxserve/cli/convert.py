@@ -16,8 +16,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    from jaxserve.checkpoint.source import Source
     from jaxserve.offline.convert import convert
-    from jaxserve.weights.source import Source
 
     name = Path(args.model).resolve().name.removesuffix(".gguf").replace(":", "-")
     output = args.output or Path("checkpoints") / "-".join(filter(None, [name, args.quantization]))

@@ -146,7 +146,7 @@ def with_runner(config: EngineConfig, runner: str) -> EngineConfig:
         return config
     if runner == "generate":
         return dataclasses.replace(config, task="generate")
-    from jaxserve.weights.checkpoint import configured_checkpoint
+    from jaxserve.checkpoint.checkpoint import configured_checkpoint
 
     pools = configured_checkpoint(config).retrieval
     return config if pools else dataclasses.replace(config, task="embed")

@@ -7,40 +7,21 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import Future
 from multiprocessing import Pipe
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, Self
 
-from jaxserve.channel import Channel, read_bulk
-from jaxserve.config import MAX_QUEUED_REQUESTS, SWAP_WAIT_SECONDS
 from jaxserve.errors import EngineError, StartError
-from jaxserve.processes import start_module
+from jaxserve.link.channel import Channel, read_bulk
+from jaxserve.link.messages import FrontOptions
+from jaxserve.processes import SIGNALS, SWITCH_SECONDS, start_module
 
 if TYPE_CHECKING:
-    from jaxserve.engine.core import Core
-    from jaxserve.runtime.profiling import Profiler
+    from jaxserve.core.engine_core import Core
+    from jaxserve.core.runtime.profiling import Profiler
 
-SIGNALS = (signal.SIGINT, signal.SIGTERM)
 EXIT_SECONDS = 8
-# A step or a write lets go of the GIL many times, and a busy thread then keeps it for this long.
-SWITCH_SECONDS = 0.0002
-
-
-class FrontOptions(NamedTuple):
-    host: str = "127.0.0.1"
-    port: int = 0
-    api_key: str | None = None
-    enable_admin: bool = False
-    has_profiler: bool = False
-    max_queued: int = MAX_QUEUED_REQUESTS
-    swap_wait_seconds: float = SWAP_WAIT_SECONDS
-    allowed_origins: Sequence[str] = ()
-    access_log: bool = False
-    metrics_prefix: str = "jaxserve"
-    admin_key: str | None = None
-    allowed_hosts: Sequence[str] = ()
-    echoes_request_ids: bool = False
 
 
 class FrontProcess:
@@ -54,7 +35,7 @@ class FrontProcess:
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)  # until it has its own handlers
         try:
             self.process = start_module(
-                "jaxserve.cli.front_end",
+                "jaxserve.frontend.server.process",
                 *map(str, descriptors := [other.fileno(), other_bulk.fileno()]),
                 pass_fds=descriptors,
                 stdin=subprocess.DEVNULL,

@@ -5,10 +5,10 @@ import sys
 from collections.abc import Sequence
 
 from jaxserve.cli import batch, bench, convert, serve
-from jaxserve.cli.logs import log_to_stderr
 from jaxserve.cli.vllm_flags import ADVICE, respelt, settle_model
 from jaxserve.config import VERSION
 from jaxserve.errors import StartError
+from jaxserve.processes import log_to_stderr
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -15,12 +15,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from jaxserve.cli.engine_flags import add_engine_flags, engine_config, positive, with_runner
-from jaxserve.cli.front_process import SIGNALS, FrontOptions, FrontProcess
+from jaxserve.cli.front_process import FrontProcess
+from jaxserve.link.messages import FrontOptions
+from jaxserve.processes import SIGNALS
 from jaxserve.cli.keys import filled_in, read_keys
 from jaxserve.config import MAX_QUEUED_REQUESTS, SWAP_WAIT_SECONDS, VERSION
 
 if TYPE_CHECKING:
-    from jaxserve.engine.core import Core
+    from jaxserve.core.engine_core import Core
 
 logger = logging.getLogger(__name__)
 
@@ -144,9 +146,9 @@ def run(args: argparse.Namespace) -> int:
     with FrontProcess(options) as front:
         with _exiting_at_once(front):
             # JAX takes seconds to import, which --help and other commands should not pay.
-            from jaxserve.engine.core import Core
-            from jaxserve.runtime.profiling import Profiler
-            from jaxserve.runtime.warmup import enable_compile_cache
+            from jaxserve.core.engine_core import Core
+            from jaxserve.core.runtime.compiling.warmup import enable_compile_cache
+            from jaxserve.core.runtime.profiling import Profiler
 
             enable_compile_cache()
             profiler, url = args.profile_dir and Profiler(args.profile_dir), front.url

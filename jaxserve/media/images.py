@@ -7,7 +7,7 @@ import numpy as np
 import PIL.Image
 import PIL.ImageOps
 
-from jaxserve.architectures.vision import Vision
+from jaxserve.checkpoint.configs.vision import Vision
 from jaxserve.media.data_urls import MediaError, read_data_url
 from jaxserve.media.resize import fit_grid, picture_of, resize
 from jaxserve.request import Picture

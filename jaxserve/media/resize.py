@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jaxserve.architectures.vision import MAX_ASPECT
+from jaxserve.checkpoint.configs.vision import MAX_ASPECT
 from jaxserve.media.data_urls import ShapeError
 from jaxserve.request import Picture
 

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from jaxserve.architectures.vision import Vision
-from jaxserve.environment import exported
+from jaxserve.checkpoint.configs.vision import Vision
 from jaxserve.media.data_urls import MediaError, read_data_url
 from jaxserve.media.resize import fit_grid, picture_of, resize
+from jaxserve.processes import exported
 from jaxserve.request import Picture
 
 MAX_BYTES, MAX_SECONDS, MAX_FRAME_PIXELS = 32_000_000, 300, 8_294_400

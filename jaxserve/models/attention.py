@@ -8,11 +8,11 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jax import Array
 
-from jaxserve.architectures.records import Attention
+from jaxserve.checkpoint.configs.records import Attention
 from jaxserve.models.differentiable import attend_padded
-from jaxserve.models.linear import Linear
-from jaxserve.models.operations import Operations
 from jaxserve.models.views import CacheView, LayerView, PackedView, PaddedView
+from jaxserve.ops.matrices import Linear
+from jaxserve.ops.operations import Operations
 from pallas_kernels.norm.reference import rms_norm
 from pallas_kernels.rope.reference import HeadNorms, Rotation, split_heads, turn_queries
 

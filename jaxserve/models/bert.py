@@ -7,15 +7,15 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxserve.architectures.records import Architecture
+from jaxserve.checkpoint.configs.records import Architecture
+from jaxserve.checkpoint.tensors import Tensors
 from jaxserve.models.attention import attend_packed
 from jaxserve.models.layers import layer_norm
-from jaxserve.models.linear import Linear, look_up
-from jaxserve.models.operations import Operations, bind
 from jaxserve.models.views import PackedView
-from jaxserve.models.weight_map import find_prefix
-from jaxserve.models.weights import Weight, projection, within
-from jaxserve.weights.tensors import Tensors
+from jaxserve.models.weight_maps.decoder_map import find_prefix
+from jaxserve.models.weight_maps.weight import Weight, projection, within
+from jaxserve.ops.matrices import Linear, look_up
+from jaxserve.ops.operations import Operations, bind
 
 _TABLES = ("word", "position", "token_type")
 

@@ -13,15 +13,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxserve.architectures.block import MASK_EMBEDDING, BlockArchitecture
-from jaxserve.architectures.records import Architecture, LayerSpec
+from jaxserve.checkpoint.configs.block import MASK_EMBEDDING, BlockArchitecture
+from jaxserve.checkpoint.configs.records import Architecture, LayerSpec
 from jaxserve.models.attention import rope_store
 from jaxserve.models.decoder import Decoder, Pictures, first_inputs, head_logits, run_layers
 from jaxserve.models.layers import AddNorm, RMSNorm
-from jaxserve.models.linear import Linear, look_up
-from jaxserve.models.operations import Operations
 from jaxserve.models.rope import rotation_at
 from jaxserve.models.views import CacheView, StepView
+from jaxserve.ops.matrices import Linear, look_up
+from jaxserve.ops.operations import Operations
 from pallas_kernels.rope.reference import HeadNorms, Rotation
 
 

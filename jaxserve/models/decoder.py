@@ -10,13 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxserve.architectures.records import Architecture
+from jaxserve.checkpoint.configs.records import Architecture
 from jaxserve.models.decoder_layer import DecoderLayer, LayerContext
 from jaxserve.models.layers import AddNorm, Stream
-from jaxserve.models.linear import look_up
-from jaxserve.models.operations import Operations
 from jaxserve.models.rope import rotation_at
 from jaxserve.models.views import LayerView, PaddedView, StepView
+from jaxserve.ops.matrices import look_up
+from jaxserve.ops.operations import Operations
 from pallas_kernels.norm.reference import rms_norm
 from pallas_kernels.rope.reference import Rotation
 

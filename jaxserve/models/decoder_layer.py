@@ -6,14 +6,14 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jax import Array
 
-from jaxserve.architectures.records import Attention, LayerSpec
+from jaxserve.checkpoint.configs.records import Attention, LayerSpec
 from jaxserve.models.attention import SelfAttention
 from jaxserve.models.delta_net import GatedDeltaNet
 from jaxserve.models.experts import Mixture
 from jaxserve.models.layers import AddNorm, GatedMLP, RMSNorm, Stream
-from jaxserve.models.linear import Linear
-from jaxserve.models.operations import Operations
 from jaxserve.models.views import LayerView, PackedView
+from jaxserve.ops.matrices import Linear
+from jaxserve.ops.operations import Operations
 from pallas_kernels.rope.reference import Rotation
 
 

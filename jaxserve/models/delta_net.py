@@ -4,12 +4,12 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jax import Array
 
-from jaxserve.architectures.records import DeltaNet
+from jaxserve.checkpoint.configs.records import DeltaNet
 from jaxserve.models.layers import RMSNorm
-from jaxserve.models.linear import Linear
-from jaxserve.models.operations import Operations
 from jaxserve.models.recurrence import DeltaCache, DeltaInputs, run_padded, run_rows
 from jaxserve.models.views import LayerView, PackedView, PaddedView
+from jaxserve.ops.matrices import Linear
+from jaxserve.ops.operations import Operations
 
 
 class GatedDeltaNet(nn.Module):

@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxserve.jax_settings import usual_promotion
 from jaxserve.models.views import PaddedView
+from jaxserve.ops.jax_settings import usual_promotion
 from pallas_kernels.matmul.reference import grouped_matmul_xla, grouped_outer_xla
 
 BLOCK_QUERIES = 256

@@ -12,11 +12,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxserve.architectures.records import Experts
+from jaxserve.checkpoint.configs.records import Experts
 from jaxserve.models.layers import gated
-from jaxserve.models.operations import Operations
-from jaxserve.models.stack import groups_of
-from jaxserve.sharding import TENSOR
+from jaxserve.ops.expert_weights import groups_of
+from jaxserve.ops.operations import Operations
+from jaxserve.ops.sharding import TENSOR
 
 
 class Mixture(nn.Module):

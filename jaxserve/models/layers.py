@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from jaxserve.architectures.records import ClampedSwiglu, Mlp
-from jaxserve.models.linear import Linear
-from jaxserve.models.operations import Operations
+from jaxserve.checkpoint.configs.records import ClampedSwiglu, Mlp
+from jaxserve.ops.matrices import Linear
+from jaxserve.ops.operations import Operations
 from pallas_kernels.norm.reference import rms_norm
 
 

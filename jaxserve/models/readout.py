@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxserve.architectures.records import Architecture
+from jaxserve.checkpoint.configs.records import Architecture
 from jaxserve.models.decoder import Inputs, Pictures, embed, first_inputs
 from jaxserve.models.layers import RMSNorm, Stream
-from jaxserve.models.linear import Linear
-from jaxserve.models.operations import Operations
+from jaxserve.ops.matrices import Linear
+from jaxserve.ops.operations import Operations
 from pallas_kernels import PackedRows
 
 

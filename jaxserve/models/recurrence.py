@@ -16,12 +16,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from jaxserve.architectures.records import DeltaNet
+from jaxserve.checkpoint.configs.records import DeltaNet
 from jaxserve.config import NO_STATE
 from jaxserve.models.attention import POOL_HEAD_AXIS
 from jaxserve.models.differentiable import cut_into_blocks, join_blocks
-from jaxserve.models.operations import Operations
 from jaxserve.models.views import PaddedView
+from jaxserve.ops.operations import Operations
 from pallas_kernels import DeltaTokens, PackedRows, StateRows
 from pallas_kernels.delta.reference import CHUNK_TOKENS, Spans, Updates, delta_chunk, delta_fold
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxserve.architectures.records import (
+from jaxserve.checkpoint.configs.records import (
     DividedScaling,
     Llama3Scaling,
     LongScaling,

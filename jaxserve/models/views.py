@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxserve.architectures.records import LayerSpec
+from jaxserve.checkpoint.configs.records import LayerSpec
 from jaxserve.config import PAGE_TOKENS
 from pallas_kernels import PackedRows, PagedRows
 

@@ -11,14 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxserve.architectures.vision import FRAMES, MERGE, Vision
+from jaxserve.checkpoint.configs.vision import FRAMES, MERGE, Vision
 from jaxserve.models.attention import attend_packed
 from jaxserve.models.layers import layer_norm
-from jaxserve.models.linear import Linear
-from jaxserve.models.operations import Operations, bind
 from jaxserve.models.rope import rotation_on_grid
 from jaxserve.models.views import PackedView
-from jaxserve.models.weights import Weight, projection, reshaped, within
+from jaxserve.models.weight_maps.weight import Weight, projection, reshaped, within
+from jaxserve.ops.matrices import Linear
+from jaxserve.ops.operations import Operations, bind
 from pallas_kernels.rope.reference import Rotation
 
 

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 import pydantic
 
-from jaxserve.api.reply import Json
-from jaxserve.api.schemas import ChatBody, CompletionBody
-from jaxserve.api.spellings import is_known, respelt
 from jaxserve.config import EngineConfig
 from jaxserve.errors import RequestError, StartError
+from jaxserve.frontend.protocols.aliases import is_known, respelt
+from jaxserve.frontend.protocols.reply import Json
+from jaxserve.frontend.protocols.schemas import ChatBody, CompletionBody
 from jaxserve.request import SamplingParams
 
 _WITHOUT_EFFECT = (

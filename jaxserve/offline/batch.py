@@ -12,19 +12,19 @@ from pathlib import Path
 import grain
 from tqdm import tqdm
 
-from jaxserve.api.reply import Json, as_failure
-from jaxserve.api.routes import ROUTES, dialect_of
-from jaxserve.api.service import Service
-from jaxserve.client import connect
 from jaxserve.config import EngineConfig
-from jaxserve.engine.core import Core
+from jaxserve.core.engine_core import Core
+from jaxserve.core.runtime.profiling import Profiler
 from jaxserve.errors import StartError
+from jaxserve.frontend.client import connect
+from jaxserve.frontend.protocols.reply import Json, as_failure
+from jaxserve.frontend.protocols.routes import ROUTES, dialect_of
+from jaxserve.frontend.protocols.service import Service
+from jaxserve.frontend.tasks.request_builder import noise_key
 from jaxserve.offline.batch_input import BatchInput, Line, open_input
 from jaxserve.offline.batch_mark import Mark
 from jaxserve.offline.batch_output import BatchOutput, open_output
-from jaxserve.offline.workers import for_each
-from jaxserve.runtime.profiling import Profiler
-from jaxserve.tasks.generation import noise_key
+from jaxserve.offline.concurrency import for_each
 
 PROFILE_SECONDS = 10  # a trace is held in memory until it ends
 

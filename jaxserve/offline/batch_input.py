@@ -15,9 +15,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
-from jaxserve.api.json_body import read_fields
-from jaxserve.api.spellings import respelt
 from jaxserve.errors import RequestError, StartError
+from jaxserve.frontend.protocols.aliases import respelt
+from jaxserve.frontend.protocols.json_reader import read_fields
 
 ROUTES = {
     "/v1/chat/completions": "messages",

@@ -14,11 +14,11 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from jaxserve.checkpoint.gguf.header import parts_of
+from jaxserve.checkpoint.manifest import sha256_of
+from jaxserve.checkpoint.source import SETTINGS, TOOL_TEMPLATE, Source, files_in
 from jaxserve.config import EngineConfig
 from jaxserve.errors import StartError
-from jaxserve.weights.gguf.header import parts_of
-from jaxserve.weights.manifest import sha256_of
-from jaxserve.weights.source import SETTINGS, TOOL_TEMPLATE, Source, files_in
 
 # Any other field of the config is part of the mark, so that a new one cannot be forgotten.
 _LEAVES_REPLIES_ALONE = {

@@ -11,8 +11,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
 
-from jaxserve.api.json_pieces import Writer
 from jaxserve.errors import StartError
+from jaxserve.frontend.protocols.json_writer import Writer
 from jaxserve.offline.batch_input import ROW_PREFIX
 from jaxserve.offline.batch_mark import Mark
 

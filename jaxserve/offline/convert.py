@@ -6,18 +6,18 @@ from typing import Any
 
 from tqdm import tqdm
 
-from jaxserve.architectures.block import is_block_drafter
-from jaxserve.architectures.decision import DECISION_FILE
+from jaxserve.checkpoint.checkpoint import read_checkpoint
+from jaxserve.checkpoint.configs.block import is_block_drafter
+from jaxserve.checkpoint.configs.decision import DECISION_FILE
+from jaxserve.checkpoint.converted import FORMAT_FILE, flatten, is_converted, write_folder
+from jaxserve.checkpoint.folders import check_unused, small_files
+from jaxserve.checkpoint.gguf.header import parts_of
+from jaxserve.checkpoint.manifest import sha256_of, verify_files
+from jaxserve.checkpoint.opening import open_tensors
+from jaxserve.checkpoint.quantisation.rounding import QuantisingTensors, rounds
+from jaxserve.checkpoint.source import Source, read_config
+from jaxserve.checkpoint.tensors import Tensors, model_files
 from jaxserve.errors import StartError
-from jaxserve.weights.checkpoint import read_checkpoint
-from jaxserve.weights.converted import FORMAT_FILE, flatten, is_converted, write_folder
-from jaxserve.weights.folders import check_unused, small_files
-from jaxserve.weights.gguf.header import parts_of
-from jaxserve.weights.manifest import sha256_of, verify_files
-from jaxserve.weights.opening import open_tensors
-from jaxserve.weights.quantising import QuantisingTensors, rounds
-from jaxserve.weights.source import Source, read_config
-from jaxserve.weights.tensors import Tensors, model_files
 
 
 def convert(source: Source, output: Path, quantization: str | None = None) -> int:

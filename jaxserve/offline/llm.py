@@ -12,18 +12,19 @@ from typing import Any, Self, TypeVar, cast
 
 from tqdm.auto import tqdm
 
-from jaxserve.api.base_schema import are_token_ids
-from jaxserve.api.chat import ChatReply
-from jaxserve.api.completions import CompletionReply
-from jaxserve.api.host import Host
-from jaxserve.api.reply import Json
-from jaxserve.api.retrieval_schemas import RetrievalFields
-from jaxserve.api.schemas import parse
-from jaxserve.api.service import Service
-from jaxserve.client import connect
 from jaxserve.config import DEFAULT_MODEL
-from jaxserve.engine.core import Core
+from jaxserve.core.engine_core import Core
 from jaxserve.errors import EngineError, RequestError
+from jaxserve.frontend.client import connect
+from jaxserve.frontend.model_host import Host
+from jaxserve.frontend.protocols.base_schema import are_token_ids
+from jaxserve.frontend.protocols.openai.chat import ChatReply
+from jaxserve.frontend.protocols.openai.completions import CompletionReply
+from jaxserve.frontend.protocols.reply import Json
+from jaxserve.frontend.protocols.retrieval.schemas import RetrievalFields
+from jaxserve.frontend.protocols.schemas import parse
+from jaxserve.frontend.protocols.service import Service
+from jaxserve.frontend.tasks.retrieval import Embedding, Scoring
 from jaxserve.offline.arguments import (
     Sampling,
     as_many,
@@ -35,6 +36,7 @@ from jaxserve.offline.arguments import (
     plain,
     prompt_of,
 )
+from jaxserve.offline.concurrency import for_each
 from jaxserve.offline.lora_requests import Lora, LoraRequests
 from jaxserve.offline.outputs import (
     EmbeddingOutput,
@@ -45,9 +47,7 @@ from jaxserve.offline.outputs import (
 )
 from jaxserve.offline.stream import Stream
 from jaxserve.offline.tokenizer import LLMTokenizer
-from jaxserve.offline.workers import for_each
 from jaxserve.request import Adapter, SamplingParams
-from jaxserve.tasks.retrieval import Embedding, Scoring
 
 T = TypeVar("T")
 RETRIEVED_AT_ONCE = 256

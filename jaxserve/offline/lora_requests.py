@@ -7,12 +7,12 @@ import weakref
 from collections.abc import Mapping
 from typing import Any
 
-from jaxserve.api.host import Host
-from jaxserve.api.service import Service
+from jaxserve.checkpoint.peft import CONFIG_FILE, WEIGHTS_FILE
+from jaxserve.core.loading.adapter_reader import InMemory
 from jaxserve.errors import RequestError
-from jaxserve.loading.adapters import InMemory
+from jaxserve.frontend.model_host import Host
+from jaxserve.frontend.protocols.service import Service
 from jaxserve.request import Adapter, LoRARequest
-from jaxserve.weights.peft import CONFIG_FILE, WEIGHTS_FILE
 
 SPARE_ADAPTERS = 16  # that stay on the host, beyond as many as the device holds
 

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Generic, TypeVar, cast
 
-from jaxserve.api.chat import ChatReply, Said
-from jaxserve.api.completions import CompletionReply
+from jaxserve.frontend.protocols.openai.chat import ChatReply, Said
+from jaxserve.frontend.protocols.openai.completions import CompletionReply
+from jaxserve.frontend.tasks.chat import Text
 from jaxserve.request import TokenScore, Update
-from jaxserve.tasks.chat import Text
-from jaxserve.text.tokenizer import Tokenizer
+from jaxserve.text.tokenizer.tokenizer import Tokenizer
 
 T = TypeVar("T")
 

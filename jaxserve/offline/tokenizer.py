@@ -3,10 +3,10 @@
 from collections.abc import Iterable
 from typing import Any
 
-from jaxserve.api import schemas
-from jaxserve.api.service import Service
+from jaxserve.frontend.protocols import schemas
+from jaxserve.frontend.protocols.service import Service
+from jaxserve.frontend.tasks.chat import encode_chat
 from jaxserve.offline.arguments import plain
-from jaxserve.tasks.chat import encode_chat
 from jaxserve.text.settings import read_special_tokens
 
 _LACKED = "return_tensors", "return_dict", "padding", "truncation", "return_assistant_tokens_mask"

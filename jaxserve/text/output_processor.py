@@ -4,11 +4,11 @@ import dataclasses
 from collections.abc import Sequence
 
 from jaxserve.request import Finish, Request, StopCause, Update
-from jaxserve.text.channels import ChannelReader
-from jaxserve.text.detokenizer import Detokenizer
-from jaxserve.text.grammar_state import GrammarState, Part
-from jaxserve.text.thoughts import LateThoughts
-from jaxserve.text.tokenizer import Tokenizer
+from jaxserve.text.chat.reasoning import LateThoughts
+from jaxserve.text.grammar.channels import ChannelReader
+from jaxserve.text.grammar.reply_state import GrammarState, Part
+from jaxserve.text.tokenizer.detokenizer import Detokenizer
+from jaxserve.text.tokenizer.tokenizer import Tokenizer
 
 
 class OutputProcessor:

@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from jaxserve.architectures.decision import NUM_CODES
+from jaxserve.checkpoint.configs.decision import NUM_CODES
 
 MAX_LEVELS = 10
 

@@ -5,18 +5,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from jaxserve.architectures.fields import read_group
+from jaxserve.checkpoint.configs.fields import read_group
+from jaxserve.checkpoint.source import TEMPLATES_FOLDER, read_json
 from jaxserve.config import EngineConfig
 from jaxserve.errors import RequestError, StartError
 from jaxserve.request import SamplingParams
-from jaxserve.text.channels import CHANNEL
-from jaxserve.text.chat_template import ChatTemplate
-from jaxserve.text.conversation import ChatFormat
-from jaxserve.text.grammar_checker import GrammarChecker
-from jaxserve.text.grammar_compiler import Vocabulary
-from jaxserve.text.tokenizer import Tokenizer, read_tokenizer
-from jaxserve.text.tools.prompting import native_format
-from jaxserve.weights.source import TEMPLATES_FOLDER, read_json
+from jaxserve.text.chat.chat_format import ChatFormat
+from jaxserve.text.chat.template import ChatTemplate
+from jaxserve.text.chat.tools.prompting import native_format
+from jaxserve.text.grammar.channels import CHANNEL
+from jaxserve.text.grammar.checker import GrammarChecker
+from jaxserve.text.grammar.compiler import Vocabulary
+from jaxserve.text.tokenizer.tokenizer import Tokenizer, read_tokenizer
 
 _GEMMA_EOS = "<eos>"  # its chat models may write it, and their files may list only the end of turn
 _HARMONY_END = "<|return|>"

@@ -8,18 +8,18 @@ from typing import Any, NamedTuple
 import numpy as np
 from safetensors.numpy import save_file
 
-from jaxserve.architectures.quantisation import SIDE_FILES
-from jaxserve.architectures.records import Architecture
-from jaxserve.loading.storage import widened
-from jaxserve.models.weight_map import decoder_weights, head_name
-from jaxserve.weights.converted import FORMAT_FILE
-from jaxserve.weights.experts import ExpertStacks
-from jaxserve.weights.folders import new_folder, small_files
-from jaxserve.weights.kv_scales import KV_SCALE
-from jaxserve.weights.manifest import MANIFEST_FILE
-from jaxserve.weights.source import Source, read_json
-from jaxserve.weights.tensors import Shape, Tensors
-from jaxserve.weights.tree import published_layout
+from jaxserve.checkpoint.configs.quantisation import SIDE_FILES
+from jaxserve.checkpoint.configs.records import Architecture
+from jaxserve.checkpoint.converted import FORMAT_FILE
+from jaxserve.checkpoint.expert_tensors import ExpertStacks
+from jaxserve.checkpoint.folders import new_folder, small_files
+from jaxserve.checkpoint.manifest import MANIFEST_FILE
+from jaxserve.checkpoint.quantisation.kv_scales import KV_SCALE
+from jaxserve.checkpoint.source import Source, read_json
+from jaxserve.checkpoint.tensors import Shape, Tensors
+from jaxserve.checkpoint.weight_tree import published_layout
+from jaxserve.core.loading.storage import widened
+from jaxserve.models.weight_maps.decoder_map import decoder_weights, head_name
 
 SHARD_BYTES = 5 * 10**9  # the host holds one shard at a time
 

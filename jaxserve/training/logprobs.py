@@ -8,14 +8,14 @@ import jax.numpy as jnp
 from flax import traverse_util
 from jax import Array, lax
 
-from jaxserve.jax_settings import usual_promotion
-from jaxserve.loading.storage import Storage
+from jaxserve.checkpoint.weight_tree import WeightTree
+from jaxserve.core.loading.storage import Storage
 from jaxserve.models.decoder import Decoder
 from jaxserve.models.differentiable import cut_into_blocks, join_blocks
 from jaxserve.models.views import PaddedView
-from jaxserve.models.weight_map import decoder_weights
-from jaxserve.models.weights import Params
-from jaxserve.weights.tree import WeightTree
+from jaxserve.models.weight_maps.decoder_map import decoder_weights
+from jaxserve.models.weight_maps.weight import Params
+from jaxserve.ops.jax_settings import usual_promotion
 
 HEAD_TOKENS = 1024  # that reach the vocabulary at a time
 MIN_HEAD_BLOCKS = 4

@@ -14,28 +14,28 @@ from jax.core import Tracer
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxserve.architectures.decision import DECISION_FILE
-from jaxserve.architectures.records import Architecture
+from jaxserve.checkpoint.checkpoint import read_checkpoint
+from jaxserve.checkpoint.configs.decision import DECISION_FILE
+from jaxserve.checkpoint.configs.records import Architecture
+from jaxserve.checkpoint.folders import check_unused
+from jaxserve.checkpoint.opening import open_tensors
+from jaxserve.checkpoint.source import Source
+from jaxserve.checkpoint.weight_tree import WeightTree
 from jaxserve.config import DEFAULT_MODEL
 from jaxserve.errors import StartError
-from jaxserve.jax_settings import own_settings
 from jaxserve.models.decoder import Decoder
 from jaxserve.models.differentiable import grouped_matmul
-from jaxserve.models.linear import Dense
-from jaxserve.models.operations import Operations
-from jaxserve.models.weight_map import (
+from jaxserve.models.weight_maps.decoder_map import (
     check_unused_tensors,
     decoder_weights,
     head_name,
     settle_tying,
 )
+from jaxserve.ops.jax_settings import own_settings
+from jaxserve.ops.matrices import Dense
+from jaxserve.ops.operations import Operations
 from jaxserve.training.files import Remainder, read_floats, read_remainder, write_checkpoint
 from jaxserve.training.logprobs import token_logprobs
-from jaxserve.weights.checkpoint import read_checkpoint
-from jaxserve.weights.folders import check_unused
-from jaxserve.weights.opening import open_tensors
-from jaxserve.weights.source import Source
-from jaxserve.weights.tree import WeightTree
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ from pathlib import Path
 from unittest import mock
 
 from jaxserve.config import PAGE_TOKENS
+from tests.frontend.tasks.test_compression import ENDLESS, QUESTION
 from tests.helpers.serving import TINY, Served, edited_copy, start_engine
-from tests.tasks.test_compression import ENDLESS, QUESTION
 
 NUM_TOKENS = 8192
 SIDES = {"plain": False, "compressed": {"chunk_tokens": 512, "note_tokens": 32}}

@@ -13,7 +13,7 @@ import numpy as np
 from sentence_transformers import SentenceTransformer
 
 from jaxserve import LLM
-from jaxserve.cli.bench.tasks import WORDS
+from jaxserve.cli.bench.prompts import WORDS
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 

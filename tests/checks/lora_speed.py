@@ -11,9 +11,9 @@ import time
 import numpy as np
 
 from jaxserve import LLM, LoRARequest, SamplingParams
+from jaxserve.checkpoint.source import Source
 from jaxserve.config import DEFAULT_MODEL
-from jaxserve.runtime.warmup import enable_compile_cache
-from jaxserve.weights.source import Source
+from jaxserve.core.runtime.compiling.warmup import enable_compile_cache
 from tests.helpers.adapters import matrix_shapes, random_adapter
 
 ROWS, REPLY, ROUNDS = 8, 64, 7

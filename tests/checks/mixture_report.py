@@ -6,7 +6,7 @@ It needs the extra `gpu-compiler` and no card, and fails if a step is not one gr
 import tempfile
 from pathlib import Path
 
-from tests.runtime.test_gpu_compile import MIXTURES, check_mixture
+from tests.core.runtime.test_gpu_compile import MIXTURES, check_mixture
 
 if __name__ == "__main__":
     print("model            tokens  kernels a layer  temporary MiB")

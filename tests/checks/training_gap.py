@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxserve import LLM, Model, SamplingParams
 from jaxserve.config import DEFAULT_MODEL
-from jaxserve.runtime.warmup import enable_compile_cache
+from jaxserve.core.runtime.compiling.warmup import enable_compile_cache
 
 REPLY = 64
 CHAT = [{"role": "user", "content": "Tell me a story."}]

@@ -8,11 +8,11 @@ from unittest import mock
 import jax
 import pytest
 
-from jaxserve.cli.bench import agreement, check, host, kernels
+from jaxserve.cli.bench import agreement, check, host_cost, kernels
 from jaxserve.cli.bench.device import Roofline
 from jaxserve.cli.bench.stand_in import StepRecord
 from jaxserve.cli.main import main
-from jaxserve.models import operations
+from jaxserve.ops import operations
 from pallas_kernels.backends import installed_backends, load_kernel
 from tests.helpers.serving import TINY, few_programs
 from tests.helpers.speculating import served
@@ -160,7 +160,7 @@ def test_replies_of_a_wrong_kernel_do_not():
 @pytest.mark.parametrize(("streams", "timed"), [([1, 1, 2, 1, 1], 4), ([1, 2, 2, 2, 1], 2)])
 def test_the_host_is_timed_however_little_the_replies_overlap(streams, timed):
     records = [StepRecord(count, False, 0.0, 1.0, at / 1e3) for at, count in enumerate(streams)]
-    summary = host._summary(records, 2)
+    summary = host_cost._summary(records, 2)
     assert (summary["steps"], summary["core_ms"]) == (timed, pytest.approx(1.0))
 
 

@@ -17,7 +17,7 @@ from pathlib import Path
 
 import pytest
 
-from jaxserve.channel import Channel
+from jaxserve.link.channel import Channel
 from tests.helpers.processes import ONE_ROW, fetch, serve
 from tests.helpers.serving import ROOT, TINY, chat_body, edited_copy, wait_until
 

@@ -11,7 +11,7 @@ import pytest
 
 from jaxserve.cli import serve, vllm_flags
 from jaxserve.cli.engine_flags import engine_config
-from jaxserve.cli.front_process import FrontOptions
+from jaxserve.link.messages import FrontOptions
 from jaxserve.cli.main import main
 from jaxserve.config import VERSION, EngineConfig
 

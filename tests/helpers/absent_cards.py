@@ -17,15 +17,15 @@ import jax
 import pytest
 from jax.experimental import topologies
 
-from jaxserve import sharding
+from jaxserve.checkpoint.checkpoint import read_checkpoint
+from jaxserve.checkpoint.source import Source
 from jaxserve.config import EngineConfig
-from jaxserve.loading import capacity, placement
-from jaxserve.loading.draft_source import read_draft_source
-from jaxserve.loading.loader import Loaded
-from jaxserve.runtime.compiler import Compiler
-from jaxserve.text.tokenizer import Tokenizer
-from jaxserve.weights.checkpoint import read_checkpoint
-from jaxserve.weights.source import Source
+from jaxserve.core.loading import capacity, placement
+from jaxserve.core.loading.draft_source import read_draft_source
+from jaxserve.core.loading.model_worker import Loaded
+from jaxserve.core.runtime.compiling.compiler import Compiler
+from jaxserve.ops import sharding
+from jaxserve.text.tokenizer.tokenizer import Tokenizer
 
 needs_gpu_compiler = pytest.mark.skipif(
     not importlib.util.find_spec("jax_cuda12_plugin"), reason="needs the gpu-compiler extra"

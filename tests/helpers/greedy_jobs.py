@@ -3,7 +3,7 @@
 import time
 
 from jaxserve.request import Grammar
-from jaxserve.sandbox import MEMORY_BYTES
+from jaxserve.text.grammar.sandbox import MEMORY_BYTES
 
 GRAMMAR = Grammar("grammar", 'start: "a"')
 

@@ -9,11 +9,11 @@ import ml_dtypes
 import numpy as np
 from safetensors.numpy import load_file, save_file
 
-from jaxserve.weights.gguf.blocks import UNPACKERS
-from jaxserve.weights.opening import open_tensors
-from jaxserve.weights.packing import Reordered, in_rows, pack_groups
-from jaxserve.weights.quantising import quantise
-from jaxserve.weights.source import Source
+from jaxserve.checkpoint.gguf.blocks import UNPACKERS
+from jaxserve.checkpoint.opening import open_tensors
+from jaxserve.checkpoint.quantisation.repacking import Reordered, in_rows, pack_groups
+from jaxserve.checkpoint.quantisation.rounding import quantise
+from jaxserve.checkpoint.source import Source
 from pallas_kernels.matmul.quantised import dequantise
 
 # name -> the kind, the group, the dtype of the scales, and whether it has zeros

@@ -9,8 +9,8 @@ import ml_dtypes
 import numpy as np
 from safetensors.numpy import save_file
 
+from jaxserve.checkpoint.manifest import MANIFEST_FILE, SCHEMA, identity, sha256_of
 from jaxserve.text.decision_prompt import QWEN2_SPLIT
-from jaxserve.weights.manifest import MANIFEST_FILE, SCHEMA, identity, sha256_of
 
 CHECKPOINTS = Path(__file__).parents[2] / "checkpoints"
 TINY_D3 = CHECKPOINTS / "tiny-d3"

@@ -18,16 +18,16 @@ import numpy as np
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from jaxserve.api.server import Server
-from jaxserve.client import connect
 from jaxserve.config import EngineConfig
-from jaxserve.cpu_kernels import library
-from jaxserve.engine.core import Core
-from jaxserve.loading import loader
+from jaxserve.core.engine_core import Core
+from jaxserve.core.loading import model_worker
+from jaxserve.core.runtime.compiling.warmup import num_compilations
+from jaxserve.core.scheduling.buckets import Buckets
+from jaxserve.frontend.client import connect
+from jaxserve.frontend.server.app import Server
+from jaxserve.frontend.tasks.request_builder import Generator, collect
+from jaxserve.ops.cpu import library
 from jaxserve.request import SamplingParams
-from jaxserve.runtime.warmup import num_compilations
-from jaxserve.scheduling.buckets import Buckets
-from jaxserve.tasks.generation import Generator, collect
 
 ROOT = Path(__file__).parents[2]
 DATA = ROOT / "tests" / "data"
@@ -67,8 +67,8 @@ def few_programs(*, warm=False, all_buckets=False):
     and compiles each when a step first needs it."""
     with contextlib.ExitStack() as patches:
         if not warm:
-            patches.enter_context(mock.patch.object(loader, "warm_up", skip_warm_up))
-            patches.enter_context(mock.patch.object(loader.Loaded, "prepare_updates"))
+            patches.enter_context(mock.patch.object(model_worker, "warm_up", skip_warm_up))
+            patches.enter_context(mock.patch.object(model_worker.Loaded, "prepare_updates"))
         if not all_buckets:
             patches.enter_context(mock.patch.object(Buckets, "__init__", two_buckets))
         yield

@@ -4,11 +4,11 @@ import jax
 import numpy as np
 
 from jaxserve.config import Limits
-from jaxserve.models.linear import Dense
-from jaxserve.models.operations import Operations
-from jaxserve.runtime.admission import AdmissionShape, Admitted, admit
-from jaxserve.runtime.state import allocate, slot_shapes
-from jaxserve.sharding import make_mesh
+from jaxserve.core.runtime.model_state import allocate, slot_shapes
+from jaxserve.core.runtime.sampler.slot_init import AdmissionShape, Admitted, admit
+from jaxserve.ops.matrices import Dense
+from jaxserve.ops.operations import Operations
+from jaxserve.ops.sharding import make_mesh
 
 PLAIN = Operations(make_mesh(jax.devices()[:1]), np.dtype("float32"), Dense)
 

@@ -11,10 +11,10 @@ import numpy as np
 from safetensors.numpy import load_file, save_file
 
 from jaxserve.config import PAGE_TOKENS
+from jaxserve.core.runtime.compiling.warmup import num_compilations
+from jaxserve.core.scheduling.drafts import NO_DRAFT
+from jaxserve.core.scheduling.pages import page_key
 from jaxserve.request import StopCause
-from jaxserve.runtime.warmup import num_compilations
-from jaxserve.scheduling.chains import NO_DRAFT
-from jaxserve.scheduling.pages import page_key
 from tests.helpers.serving import TINY, Served, assert_idle, edited_copy, start_engine
 
 DRAFTERS = ["ngram", "model", "tiny-dflash", "tiny-dspark"]

@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
+from jaxserve.checkpoint.source import Source
 from jaxserve.config import EngineConfig, Limits
-from jaxserve.loading.capacity import count_pages
+from jaxserve.core.loading.capacity import count_pages
 from jaxserve.offline.convert import convert
-from jaxserve.weights.source import Source
 from tests.helpers.families import FAMILIES, FOLDER, NUM_OUTPUT, PROMPTS, stored, write_family
 from tests.helpers.kernels import of_backend
 from tests.helpers.quantised import float_copy

@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from jaxserve.engine import encoding
-from jaxserve.scheduling.chains import Proposal
+from jaxserve.core.engine import vision_scheduler
+from jaxserve.core.scheduling.drafts import Proposal
 from tests.helpers import media_cases
 from tests.helpers.kernels import PALLAS
 from tests.helpers.random_qwen3_5 import write_qwen3_5
@@ -160,7 +160,7 @@ def test_a_stream_takes_steps_between_the_blocks_of_the_tower(hybrid):
         hybrid.stepping() as gate,
         mock.patch.object(runner, "launch", launch),
         mock.patch.object(runner.encoder, "_run", run),
-        mock.patch.object(encoding, "TURN_SECONDS", 0),
+        mock.patch.object(vision_scheduler, "TURN_SECONDS", 0),
     ):
         stream = hybrid.open(
             "/v1/completions", {"prompt": [1], "max_tokens": 200, "min_tokens": 200}

@@ -12,11 +12,11 @@ from unittest import mock
 
 import pytest
 
+from jaxserve.checkpoint.source import Source
 from jaxserve.cli.main import main
 from jaxserve.offline import batch, batch_mark, batch_output
 from jaxserve.offline.batch_input import open_input
-from jaxserve.weights.source import Source
-from tests.api.test_tools import ADD
+from tests.frontend.protocols.test_tools import ADD
 from tests.helpers.awkward import Awkward, chain_of_refs
 from tests.helpers.media_cases import decision_body
 from tests.helpers.random_qwen3_5 import TINY_D3

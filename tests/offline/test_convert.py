@@ -9,13 +9,13 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
+from jaxserve.checkpoint.converted import OrbaxFolder
 from jaxserve.cli.main import main
 from jaxserve.errors import StartError
-from jaxserve.weights.converted import OrbaxFolder
+from tests.frontend.tasks.test_decisions import ROUTE, distance, start
 from tests.helpers.media_cases import decision_body
 from tests.helpers.random_qwen3_5 import TINY_D3
 from tests.helpers.serving import COUNT, DATA, TINY, edited_copy, generate, running, start_engine
-from tests.tasks.test_decisions import ROUTE, distance, start
 
 
 def convert(source, output):

@@ -10,10 +10,10 @@ import pytest
 
 from jaxserve import Model, SamplingParams
 from jaxserve.config import EngineConfig
+from jaxserve.core.loading import capacity, cuda_driver, devices
+from jaxserve.core.runtime.compiling.warmup import num_compilations
+from jaxserve.core.runtime.model_runner import PlacedModel
 from jaxserve.errors import EngineError, StartError
-from jaxserve.loading import capacity, cuda_driver, devices
-from jaxserve.runtime.placed_model import PlacedModel
-from jaxserve.runtime.warmup import num_compilations
 from tests.helpers.llms import GREEDY, PROMPT, assert_close, device_bytes, prompt_logprobs, start
 from tests.helpers.serving import COUNT, TINY, Served, need_native_kernels, start_engine
 from tests.helpers.speculating import draft_flag

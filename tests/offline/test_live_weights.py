@@ -13,8 +13,8 @@ from jax.sharding import NamedSharding, PartitionSpec
 from safetensors.numpy import load_file
 
 from jaxserve import Model, SamplingParams
-from jaxserve.runtime.warmup import num_compilations
-from jaxserve.weights.quantising import quantise
+from jaxserve.checkpoint.quantisation.rounding import quantise
+from jaxserve.core.runtime.compiling.warmup import num_compilations
 from tests.helpers.families import PROMPTS
 from tests.helpers.llms import GREEDY, PROMPT, assert_close, device_bytes, prompt_logprobs, start
 from tests.helpers.serving import COUNT, TINY, few_programs, generate, need_native_kernels, running
@@ -208,7 +208,7 @@ def test_a_published_quantised_matrix_must_be_given_whole(tmp_path):
 
 def test_with_little_memory_the_pools_make_room(llm, loaded):
     model, params = loaded
-    with mock.patch("jaxserve.loading.loader.free_bytes", return_value=0):
+    with mock.patch("jaxserve.core.loading.model_worker.free_bytes", return_value=0):
         prompt_logprobs(llm)
         with pytest.raises(ValueError, match="NaN"):
             llm.update_weights({NORM: params[NORM] * np.nan})

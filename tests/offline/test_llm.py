@@ -10,7 +10,7 @@ import pytest
 
 from jaxserve import SamplingParams
 from jaxserve.errors import EngineError
-from tests.api.test_tools import ADD
+from tests.frontend.protocols.test_tools import ADD
 from tests.helpers.llms import GREEDY, PROMPT, device_bytes, start
 from tests.helpers.serving import COUNT, EXPECTED, assert_idle, metric
 

@@ -10,10 +10,10 @@ import pytest
 from jaxserve.cli.main import main
 from jaxserve.errors import StartError
 from pallas_kernels import backends
+from tests.core.speculation.test_speculation import HEDGED
 from tests.helpers.kernels import EACH_BACKEND
 from tests.helpers.serving import EXPECTED, ROOT, TINY, generate, running, start_engine
 from tests.helpers.speculating import draft_flag, recorded_rounds
-from tests.speculation.test_speculation import HEDGED
 
 
 @pytest.mark.parametrize(

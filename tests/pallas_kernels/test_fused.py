@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxserve.cpu_kernels.calls import rope_store_native
+from jaxserve.ops.cpu.calls import rope_store_native
 from pallas_kernels.cutoff.reference import NO_CUTOFF, distance, find_cutoff_xla
 from pallas_kernels.norm.reference import add_norm_xla
 from pallas_kernels.rope.reference import HeadNorms, Rotation, rope_store_xla

@@ -5,9 +5,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxserve.loading.storage import Storage
-from jaxserve.models.linear import Dense, Panels
-from jaxserve.sharding import make_mesh
+from jaxserve.core.loading.storage import Storage
+from jaxserve.ops.matrices import Dense, Panels
+from jaxserve.ops.sharding import make_mesh
 from pallas_kernels.matmul.reference import grouped_matmul_xla
 from tests.helpers.kernels import WAYS, kernel
 from tests.helpers.quantised import random_matrix, values_of

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxserve.cpu_kernels.calls import paged_attention_native
+from jaxserve.ops.cpu.calls import paged_attention_native
 from pallas_kernels import PagedRows, paged_attention, paged_attention_xla
 from pallas_kernels.paged.rows import Extras
 from pallas_kernels.paged.splits import TileShape, plan_launches

@@ -8,7 +8,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from jaxserve.cpu_kernels.calls import paged_attention_native, rope_store_native
+from jaxserve.ops.cpu.calls import paged_attention_native, rope_store_native
 from pallas_kernels import PagedRows, fp8, paged_attention_xla
 from pallas_kernels.matmul.reference import quantised_matmul_xla
 from pallas_kernels.rope.reference import HeadNorms, Rotation, move_tokens, rope_store_xla

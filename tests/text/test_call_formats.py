@@ -13,14 +13,14 @@ import pytest
 
 from jaxserve.errors import RequestError
 from jaxserve.request import CallStart, Request, SamplingParams, StopCause, StopPolicy
-from jaxserve.text.chat_template import ChatTemplate
-from jaxserve.text.conversation import ChatFormat
-from jaxserve.text.grammar_checker import GrammarChecker
-from jaxserve.text.grammar_compiler import GrammarCompiler, Vocabulary
-from jaxserve.text.matching import Matching
+from jaxserve.text.chat.chat_format import ChatFormat
+from jaxserve.text.chat.template import ChatTemplate
+from jaxserve.text.chat.tools.call_format import Tool, ToolUse
+from jaxserve.text.grammar.checker import GrammarChecker
+from jaxserve.text.grammar.compiler import GrammarCompiler, Vocabulary
+from jaxserve.text.grammar.matcher import Matching
 from jaxserve.text.output_processor import OutputProcessor
-from jaxserve.text.tokenizer import Tokenizer
-from jaxserve.text.tools.call_format import Tool, ToolUse
+from jaxserve.text.tokenizer.tokenizer import Tokenizer
 from tests.helpers.awkward import Awkward
 from tests.helpers.serving import EOS, TINY, VOCAB_SIZE
 

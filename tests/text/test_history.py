@@ -8,10 +8,10 @@ import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, processors
 
 from jaxserve.errors import RequestError
-from jaxserve.text.chat_prompt import Chat
-from jaxserve.text.chat_template import ChatTemplate
-from jaxserve.text.conversation import ChatFormat
-from jaxserve.text.tokenizer import Tokenizer
+from jaxserve.text.chat.chat_format import ChatFormat
+from jaxserve.text.chat.prompt import Chat
+from jaxserve.text.chat.template import ChatTemplate
+from jaxserve.text.tokenizer.tokenizer import Tokenizer
 from tests.helpers.serving import TINY
 from tests.text.test_text import TOKENIZER
 

@@ -13,12 +13,12 @@ import pytest
 from jaxserve.config import EngineConfig
 from jaxserve.errors import RequestError
 from jaxserve.request import Request, SamplingParams, StopCause, StopPolicy
-from jaxserve.text.chat_prompt import Chat
-from jaxserve.text.grammar import from_regex
-from jaxserve.text.matching import Matching
+from jaxserve.text.chat.prompt import Chat
+from jaxserve.text.chat.tools.call_format import Tool, ToolUse
+from jaxserve.text.grammar.lark_writer import from_regex
+from jaxserve.text.grammar.matcher import Matching
 from jaxserve.text.output_processor import OutputProcessor
 from jaxserve.text.settings import read_text_settings
-from jaxserve.text.tools.call_format import Tool, ToolUse
 from tests.helpers.awkward import Awkward
 from tests.helpers.markups import MARKUPS, QUOTE, write_marked
 from tests.helpers.serving import EOS, VOCAB_SIZE

@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 
 from jaxserve.errors import RequestError
-from jaxserve.text.schemas import formats
-from jaxserve.text.schemas.answers import JsonAnswer
-from jaxserve.text.schemas.rewriting import Policy
-from jaxserve.text.tools.call_format import Tool, ToolUse
-from jaxserve.text.tools.call_grammar import CallGrammars
+from jaxserve.text.chat.tools.call_format import Tool, ToolUse
+from jaxserve.text.chat.tools.call_grammar import CallGrammars
+from jaxserve.text.grammar.schemas import formats
+from jaxserve.text.grammar.schemas.answers import JsonAnswer
+from jaxserve.text.grammar.schemas.rewriting import Policy
 from tests.helpers.client_schemas import FLAG, MODELS, SCHEMAS, closed, taking
 from tests.helpers.serving import EOS
 from tests.text.test_call_formats import chat_format, compiler_of, parser_for, written

@@ -6,11 +6,11 @@ import json
 import pydantic
 import pytest
 
-from jaxserve.text.chat_prompt import Chat
-from jaxserve.text.chat_template import ChatTemplate
-from jaxserve.text.conversation import ChatFormat
-from jaxserve.text.efforts import EFFORTS
-from jaxserve.text.tools.plain_schemas import Losses
+from jaxserve.text.chat.chat_format import ChatFormat
+from jaxserve.text.chat.efforts import EFFORTS
+from jaxserve.text.chat.prompt import Chat
+from jaxserve.text.chat.template import ChatTemplate
+from jaxserve.text.chat.tools.plain_schemas import Losses
 from tests.helpers.awkward import Awkward
 from tests.text.test_history import REFUSE, message
 from tests.text.test_text import TOKENIZER

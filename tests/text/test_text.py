@@ -10,12 +10,12 @@ from tokenizers import decoders, models, normalizers
 from jaxserve.config import EngineConfig
 from jaxserve.errors import RequestError, StartError
 from jaxserve.request import SamplingParams
-from jaxserve.text.chat_template import ChatTemplate
-from jaxserve.text.detokenizer import Detokenizer
-from jaxserve.text.grammar import from_regex
-from jaxserve.text.grammar_compiler import GrammarCompiler, Vocabulary
+from jaxserve.text.chat.template import ChatTemplate
+from jaxserve.text.grammar.compiler import GrammarCompiler, Vocabulary
+from jaxserve.text.grammar.lark_writer import from_regex
 from jaxserve.text.settings import read_text_settings
-from jaxserve.text.tokenizer import Tokenizer
+from jaxserve.text.tokenizer.detokenizer import Detokenizer
+from jaxserve.text.tokenizer.tokenizer import Tokenizer
 from tests.helpers.serving import EOS, TINY, VOCAB_SIZE
 
 TOKENIZER = Tokenizer(TINY / "tokenizer.json")

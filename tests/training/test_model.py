@@ -16,12 +16,12 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 from safetensors.numpy import load_file
 
 from jaxserve import Model
+from jaxserve.checkpoint.checkpoint import read_checkpoint
+from jaxserve.checkpoint.source import Source
 from jaxserve.errors import StartError
 from jaxserve.models import differentiable
 from jaxserve.offline.convert import convert
 from jaxserve.training import files
-from jaxserve.weights.checkpoint import read_checkpoint
-from jaxserve.weights.source import Source
 from tests.helpers.families import FAMILIES, FOLDER, PROMPTS, stored
 from tests.helpers.llms import PROMPT, assert_close, prompt_logprobs, start
 from tests.helpers.random_qwen3_5 import TINY_D3

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from jaxserve.cli.bench import check, http
-from jaxserve.cli.bench.tasks import TASKS
+from jaxserve.cli.bench import check, http_load
+from jaxserve.cli.bench.prompts import TASKS
 from jaxserve.cli.engine_flags import positive
 from jaxserve.config import CHOICES, EngineConfig
 from jaxserve.errors import StartError
@@ -79,7 +79,7 @@ def run(args: argparse.Namespace) -> int:
     if args.mode in ("http", "step"):
         args.input_len, args.output_len = args.input_len or 128, args.output_len or 128
     if args.mode == "http":
-        http.run(args)
+        http_load.run(args)
         return 0
     has_failed = False
     modes = {"check": _check_results, "host": _host_results}
@@ -91,7 +91,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _backends(args: argparse.Namespace) -> list[str]:
-    from jaxserve.models.operations import installed_gpu_kernels
+    from jaxserve.ops.operations import installed_gpu_kernels
     from pallas_kernels.backends import installed_backends
 
     wanted = args.gpu_kernels
@@ -106,8 +106,8 @@ def _check_results(args: argparse.Namespace) -> Iterator[check.Result]:
 
 def _device_results(args: argparse.Namespace) -> Iterator[check.Result]:
     from jaxserve.cli.bench import device, kernels, shapes, steps
-    from jaxserve.loading.devices import choose_devices
-    from jaxserve.runtime.warmup import enable_compile_cache
+    from jaxserve.core.loading.devices import choose_devices
+    from jaxserve.core.runtime.compiling.warmup import enable_compile_cache
 
     backends = _backends(args)
     choose_devices(EngineConfig())  # so that JAX takes an engine's share of the card
@@ -126,14 +126,14 @@ def _device_results(args: argparse.Namespace) -> Iterator[check.Result]:
 
 
 def _host_results(args: argparse.Namespace) -> Iterator[check.Result]:
-    from jaxserve.cli.bench import host, serving
-    from jaxserve.runtime.warmup import enable_compile_cache
+    from jaxserve.cli.bench import host_cost, serving
+    from jaxserve.core.runtime.compiling.warmup import enable_compile_cache
 
     enable_compile_cache()
-    clients = sorted(args.concurrency or host.CLIENTS)
+    clients = sorted(args.concurrency or host_cost.CLIENTS)
     load = args.input_len or 32, args.output_len or 256, args.requests_per_client
     model = args.model or str(_CHECKPOINTS / "tiny-qwen3")
-    yield {}, host.SIMULATED_HEADING
-    yield from host.simulated(model, args.draft, clients, *load)
-    yield {}, host.HTTP_HEADING
-    yield from host.over_http(args.baseline, serving.Load(clients[-1], *load), args.repeats)
+    yield {}, host_cost.SIMULATED_HEADING
+    yield from host_cost.simulated(model, args.draft, clients, *load)
+    yield {}, host_cost.HTTP_HEADING
+    yield from host_cost.over_http(args.baseline, serving.Load(clients[-1], *load), args.repeats)

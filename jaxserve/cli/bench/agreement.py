@@ -21,13 +21,13 @@ import numpy as np
 from jaxserve.cli.bench.check import Result
 from jaxserve.cli.bench.device import Roofline, ideal_step_seconds, on_gpu
 from jaxserve.cli.bench.shapes import QWEN3_4B, QWEN3_5_4B, TINY, TINY_HYBRID, dspark_for
-from jaxserve.client import GenerationClient
 from jaxserve.config import PAGE_TOKENS, EngineConfig
-from jaxserve.engine.core import Core
-from jaxserve.engine.generation import Engine
-from jaxserve.loading.capacity import GIB
+from jaxserve.core.engine.generation import Engine
+from jaxserve.core.engine_core import Core
+from jaxserve.core.loading.capacity import GIB
+from jaxserve.frontend.client import GenerationClient
+from jaxserve.frontend.tasks.request_builder import Generator, collect
 from jaxserve.request import SamplingParams, Update
-from jaxserve.tasks.generation import Generator, collect
 
 # Of a reply's logprobs, on average. bfloat16 gives hundredths, and a wrong model about 1.
 MAX_ERROR = {"bfloat16": 0.2, "float32": 1e-3}

@@ -18,10 +18,10 @@ from jaxserve.cli.bench.device import Roofline, dense_shape, on_gpu
 from jaxserve.cli.bench.serving import Load
 from jaxserve.cli.bench.shapes import TINY
 from jaxserve.config import VERSION, EngineConfig
+from jaxserve.core.loading.capacity import GIB, free_bytes
+from jaxserve.core.loading.devices import choose_devices
+from jaxserve.core.runtime.compiling.warmup import enable_compile_cache
 from jaxserve.errors import StartError
-from jaxserve.loading.capacity import GIB, free_bytes
-from jaxserve.loading.devices import choose_devices
-from jaxserve.runtime.warmup import enable_compile_cache
 
 CLIENTS = {"speed": (1, 8, 64, 256), "allocators": (1, 64)}
 # One stream reached 29% of an H100's roofline before any of the present fast paths.

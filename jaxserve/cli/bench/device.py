@@ -9,10 +9,10 @@ import jax
 import jax.numpy as jnp
 
 from jaxserve.cli.bench.shapes import QWEN3_1_7B, QWEN3_4B
-from jaxserve.cpu_kernels import library
-from jaxserve.engine.generation import Engine
-from jaxserve.loading.capacity import GIB, free_bytes
-from jaxserve.models.linear import Dense, Matrix, Panels, Transposed
+from jaxserve.core.engine.generation import Engine
+from jaxserve.core.loading.capacity import GIB, free_bytes
+from jaxserve.ops.cpu import library
+from jaxserve.ops.matrices import Dense, Matrix, Panels, Transposed
 from pallas_kernels.matmul.quantised import Quantised
 
 RUN_SECONDS, NUM_RUNS, MAX_CALLS = 0.05, 5, 200

@@ -6,7 +6,7 @@ from typing import Any
 
 import tokenizers
 
-from jaxserve.cli.bench.tasks import WORDS
+from jaxserve.cli.bench.prompts import WORDS
 
 
 def write_dummy(folder: Path, config: dict[str, Any]) -> str:

@@ -10,13 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 
 import pallas_kernels as kernels
+from jaxserve.checkpoint.gguf.blocks import UNPACKERS
+from jaxserve.checkpoint.quantisation.rounding import quantise
 from jaxserve.cli.bench.device import Roofline, on_gpu, seconds_a_call
 from jaxserve.config import PAGE_TOKENS
-from jaxserve.cpu_kernels import library
-from jaxserve.cpu_kernels.calls import paged_attention_native
-from jaxserve.models.packed import PackedPanels
-from jaxserve.weights.gguf.blocks import UNPACKERS
-from jaxserve.weights.quantising import quantise
+from jaxserve.ops.cpu import library
+from jaxserve.ops.cpu.calls import paged_attention_native
+from jaxserve.ops.quantised_matrix import PackedPanels
 from pallas_kernels import fp8
 from pallas_kernels.backends import load_kernel
 from pallas_kernels.cutoff.reference import find_cutoff_xla
@@ -282,7 +282,7 @@ def _quantised(kind: str, num_tokens: int, sweep: Sweep) -> Case:
     tiles = [(outputs, max(num_tokens, 16), *rest) for outputs, *rest in MATMUL_TILES]
     triton = sweep._replace(backends=[each for each in sweep.backends if each == "triton"])
     calls |= triton.tuned("quantised_matmul", x, matrix, tile=tiles)
-    if not on_gpu() and library.load_packed():
+    if not on_gpu() and library.load_quantised():
         panels = PackedPanels.of(matrix, x.dtype, is_exact=False)
         calls["native"] = functools.partial(jax.jit(PackedPanels.product), panels, x)
     num_bytes = sum(array.nbytes for array in jax.tree.leaves(matrix))

@@ -7,10 +7,11 @@ import subprocess
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from jaxserve.cli.front_process import FrontOptions, FrontProcess
+from jaxserve.cli.front_process import FrontProcess
+from jaxserve.link.messages import FrontOptions
 from jaxserve.config import EngineConfig
-from jaxserve.engine.core import Core
-from jaxserve.engine.generation import Engine
+from jaxserve.core.engine.generation import Engine
+from jaxserve.core.engine_core import Core
 from jaxserve.errors import StartError
 from jaxserve.processes import start_module
 

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax.stages import Compiled
 
-from jaxserve.engine.generation import Engine
-from jaxserve.sharding import place
+from jaxserve.core.engine.generation import Engine
+from jaxserve.ops.sharding import place
 
 STEP_SECONDS = {1: 0.004, 64: 0.005, 256: 0.010}  # by streams, and in proportion between
 RIGHT_DRAFTS = 2  # in each chain

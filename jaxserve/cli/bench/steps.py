@@ -13,13 +13,13 @@ from typing import Any
 import numpy as np
 
 from jaxserve.cli.bench.device import Roofline, ideal_step_seconds
-from jaxserve.client import GenerationClient
 from jaxserve.config import EngineConfig
-from jaxserve.engine.core import Core
-from jaxserve.engine.generation import Engine
+from jaxserve.core.engine.generation import Engine
+from jaxserve.core.engine_core import Core
 from jaxserve.errors import StartError
+from jaxserve.frontend.client import GenerationClient
+from jaxserve.frontend.tasks.request_builder import Generator
 from jaxserve.request import SamplingParams
-from jaxserve.tasks.generation import Generator
 
 HEADING = "weights  rows   ms/step     tok/s  of roofline  engine thread ms/step"
 

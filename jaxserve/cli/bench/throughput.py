@@ -16,7 +16,7 @@ from jaxserve.cli.bench.dummy import write_dummy
 from jaxserve.cli.bench.serving import Load, run_clients, served
 from jaxserve.cli.bench.shapes import TINY
 from jaxserve.config import EngineConfig
-from jaxserve.engine.generation import Engine
+from jaxserve.core.engine.generation import Engine
 
 HEADING = "clients     tok/s  ms/token  device idle  dispatch ms/step  of roofline"
 

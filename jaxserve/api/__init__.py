@@ -1,1 +1,0 @@
-"""The OpenAI API: request schemas, reply shapes and aiohttp routes."""

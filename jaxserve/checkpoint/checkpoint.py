@@ -1,0 +1,61 @@
+"""What a checkpoint is, from its small files alone."""
+
+import dataclasses
+from pathlib import Path
+from typing import NamedTuple
+
+from jaxserve.checkpoint.configs.decision import DECISION_FILE
+from jaxserve.checkpoint.configs.families import read_architecture
+from jaxserve.checkpoint.configs.records import Architecture
+from jaxserve.checkpoint.configs.retrieval import Retrieval, read_retrieval
+from jaxserve.checkpoint.configs.vision import Vision, read_vision
+from jaxserve.checkpoint.other_tokenizer import read_vocabulary
+from jaxserve.checkpoint.source import Source, read_config, read_json
+from jaxserve.config import EngineConfig
+from jaxserve.errors import StartError
+
+
+class Checkpoint(NamedTuple):
+    source: Source
+    folder: Path
+    arch: Architecture
+    vision: Vision | None
+    retrieval: Retrieval | None = None
+
+    @property
+    def shape(self) -> tuple[Architecture, Vision | None, Retrieval | None]:
+        """All that its programs depend on."""
+        return self.arch, self.vision, self.retrieval
+
+
+def configured_checkpoint(config: EngineConfig, *, is_swap: bool = False) -> Checkpoint:
+    """As the flags have it. A model that is swapped in with another vocabulary keeps its own."""
+    source = Source(config.model, config.revision, tokenizer=config.tokenizer)
+    if is_swap and source.tokenizer is not None:
+        own, given = map(read_vocabulary, (source.own_settings_folder(), source.settings_folder()))
+        if len(own.items() & given.items()) < len(own) / 2:
+            source = dataclasses.replace(source, tokenizer=None)
+    return read_checkpoint(source, config.task, has_tower=not config.language_model_only)
+
+
+def read_checkpoint(source: Source, task: str = "auto", *, has_tower: bool = True) -> Checkpoint:
+    folder = source.settings_folder()
+    config = read_config(folder, required=True)
+    arch = read_architecture(config)
+    if source.tokenizer is not None and (size := len(read_vocabulary(folder))) > arch.vocab_size:
+        raise StartError(
+            f"--tokenizer {source.tokenizer} has {size} tokens, and the model {arch.vocab_size}"
+        )
+    processor = {
+        "image_processor": read_json(folder / "preprocessor_config.json"),
+        "video_processor": read_json(folder / "video_preprocessor_config.json"),
+    } | read_json(folder / "processor_config.json")
+    modules = source.modules()
+    retrieval = read_retrieval(
+        config, arch, modules, lambda name: read_json(folder / name), task, source.model
+    )
+    generates = not (retrieval or (folder / DECISION_FILE).exists())
+    if generates and config.get("is_causal") is False:
+        raise StartError("config.json: with is_causal = false it cannot generate; use --task embed")
+    vision = read_vision(config, processor, arch) if has_tower and not retrieval else None
+    return Checkpoint(source, folder, arch, vision, retrieval)

@@ -1,0 +1,168 @@
+"""A DFlash or DSpark checkpoint's config.json, read into a record and held against its target."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from jaxserve.checkpoint.configs.decoder import FULL, SLIDING, read_kinds, with_attention
+from jaxserve.checkpoint.configs.families import qwen3
+from jaxserve.checkpoint.configs.fields import (
+    Config,
+    read_count,
+    read_group,
+    read_list,
+    read_number,
+    refuse_others,
+)
+from jaxserve.checkpoint.configs.records import Architecture
+from jaxserve.errors import StartError
+
+MAX_BLOCK_TOKENS = 256
+MASK_FILE, MASK_EMBEDDING = "mask_embedding.pt", "mask_embedding"
+_CAP = "final_logit_softcapping"
+# Keys of other drafters, with the values that change nothing.
+_NEUTRAL: dict[str, tuple[Any, ...]] = {
+    "add_swa_attention_sink_bias": (False,),
+    "conv_kernel_size": (0,),
+    "is_neox_style": (True,),
+    "logit_scale": (1,),
+    "projector_type": ("dflash", "dspark"),
+    "selector_rank": (0,),
+    "speculators_model_type": ("dflash", "dspark"),
+    "use_aux_hidden_state": (True,),
+}
+
+
+@dataclass(frozen=True)
+class BlockArchitecture:
+    layers: Architecture
+    num_tokens: int  # in a block
+    # Anchor-first: every token of the block predicts the next. Anchor-drop: each mask predicts
+    # itself. Reading one as the other gives no error, only drafts that are never right.
+    is_anchor_first: bool
+    mask_id: int
+    taps: tuple[int, ...]  # target layers whose output is read; -1 is the embedding
+    markov_rank: int
+    has_confidence_head: bool
+    confidence_reads_markov: bool
+    own_vocab_size: int  # of its own head, or 0 if it uses the target's
+    # It borrows the target's tables, but none of the factors that the target puts on them.
+    embedding_scale: float = 1.0
+    logit_scale: float = 1.0
+    logit_cap: float | None = None
+
+    @property
+    def max_drafts(self) -> int:
+        return self.num_tokens if self.is_anchor_first else self.num_tokens - 1
+
+
+def is_block_drafter(config: Mapping[str, Any]) -> bool:
+    names = str(config.get("architectures"))
+    has_own_keys = config.keys() & {"dflash_config", "transformer_layer_config"}
+    return "DFlash" in names or "DSpark" in names or bool(has_own_keys)
+
+
+def read_block_architecture(config: Mapping[str, Any], target: Architecture) -> BlockArchitecture:
+    """Reads the flat schema, the one that has `dflash_config`, and that of vLLM's speculators."""
+    has_anchors = config.get("num_anchors") is not None  # when nested, it is only for training
+    config = _flattened(config)
+    refuse_others(config, _NEUTRAL)
+    if "Gemma" in (names := str(config.get("architectures"))):
+        raise StartError(
+            f"architectures = {names:.80} is not supported; its layers are not Qwen3's"
+        )
+    layers = _read_layers(config)
+    _check_fit(config, layers, target)
+    mask_id = config.get("mask_token_id")
+    if not isinstance(mask_id, int) or not 0 <= mask_id < target.vocab_size:
+        raise StartError(f"mask_token_id {mask_id} is not in the vocabulary of {target.vocab_size}")
+    markov_rank = read_count(config, "markov_rank") if config.get("markov_rank") else 0
+    if markov_rank and config.get("markov_head_type", "vanilla") != "vanilla":
+        raise StartError(f"markov_head_type {config['markov_head_type']} is not supported")
+    if not 2 <= read_count(config, "block_size") <= MAX_BLOCK_TOKENS:
+        raise StartError(f"block_size must be from 2 to {MAX_BLOCK_TOKENS}")
+    is_anchor_first = config.get("sample_from_anchor")
+    if is_anchor_first is None:
+        is_anchor_first = has_anchors or markov_rank or "DSpark" in str(config.get("architectures"))
+    refuse_others(config, {"shift_label": (bool(is_anchor_first),)})
+    vocab_size = read_count(config, "draft_vocab_size", target.vocab_size)
+    has_head = vocab_size != target.vocab_size or config.get("has_own_lm_head")
+    return BlockArchitecture(
+        own_vocab_size=vocab_size if has_head else 0,
+        layers=layers,
+        num_tokens=read_count(config, "block_size"),
+        is_anchor_first=bool(is_anchor_first),
+        mask_id=mask_id,
+        taps=_taps(config, layers.num_layers, target.num_layers),
+        markov_rank=markov_rank,
+        has_confidence_head=bool(config.get("enable_confidence_head")),
+        confidence_reads_markov=bool(markov_rank and config.get("confidence_head_with_markov")),
+        embedding_scale=read_number(config, "input_embedding_scale", 1),
+        logit_scale=read_number(config, "output_multiplier", 1),
+        logit_cap=read_number(config, _CAP) if config.get(_CAP) else None,
+    )
+
+
+def read_mask_id(config: Config) -> Any:
+    return _flattened(config).get("mask_token_id")
+
+
+def _flattened(config: Config) -> Config:
+    if "transformer_layer_config" not in config:
+        return {**config, **read_group(config, "dflash_config")}
+    inputs = read_list(config, "aux_hidden_state_layer_ids", None, int)  # each a layer's input
+    return {
+        "sample_from_anchor": False,
+        "causal": not config.get("sliding_window_non_causal", True),
+        **read_group(config, "transformer_layer_config"),
+        **config,
+        "target_layer_ids": [layer - 1 for layer in inputs],
+    }
+
+
+def _read_layers(config: Config) -> Architecture:
+    """Unless the config says, a layer that is listed as sliding is causal within the block."""
+    arch = qwen3.read({**config, "layer_types": None, "use_sliding_window": False})
+    kinds = read_kinds(config, SLIDING, lambda _: False)
+    if not {*kinds} <= {FULL, SLIDING}:
+        refuse_others(config, {"layer_types": ()})
+    all_slide = config.get("use_swa") and SLIDING not in kinds
+    said = [config[key] for key in ("is_causal", "causal") if config.get(key) is not None]
+    key = "swa_window_size" if "swa_window_size" in config else "sliding_window"
+    layers = [
+        with_attention(
+            layer,
+            window=read_count(config, key) if all_slide or kind == SLIDING else None,
+            is_causal=bool(said[0]) if said else kind == SLIDING,
+        )
+        for layer, kind in zip(arch.layers, kinds, strict=True)
+    ]
+    return replace(arch, layers=tuple(layers))
+
+
+def _check_fit(config: Mapping[str, Any], layers: Architecture, target: Architecture) -> None:
+    pairs = {
+        "hidden_size": (layers.hidden_size, target.hidden_size),
+        "vocab_size": (layers.vocab_size, target.vocab_size),
+        "num_target_layers": (
+            read_count(config, "num_target_layers", target.num_layers),
+            target.num_layers,
+        ),
+    }
+    for key, (own, wanted) in pairs.items():
+        if own != wanted:
+            raise StartError(f"{key} is {own}, but the target's is {wanted}")
+
+
+def _taps(config: Mapping[str, Any], num_layers: int, target_layers: int) -> tuple[int, ...]:
+    taps = config.get("target_layer_ids")
+    if taps is None:  # the published default: evenly spaced, clear of both ends
+        spacing = (target_layers - 4) / max(num_layers - 1, 1)
+        taps = [round(1 + index * spacing) for index in range(num_layers)]
+        taps = taps if num_layers > 1 else [target_layers // 2]
+    in_range = isinstance(taps, list) and all(
+        type(tap) is int and -1 <= tap < target_layers for tap in taps
+    )
+    if not taps or not in_range or taps != sorted(set(taps)):
+        raise StartError(f"target_layer_ids {taps} must rise, within {target_layers} target layers")
+    return tuple(taps)

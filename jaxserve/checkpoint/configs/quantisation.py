@@ -1,0 +1,197 @@
+"""Read a config's `quantization_config`. What the tensors' own shapes tell is left to them."""
+
+import re
+from collections.abc import Callable, Collection
+from typing import Any
+
+from jaxserve.checkpoint.configs.fields import Config, read_count, read_group
+from jaxserve.checkpoint.configs.records import ModuleRule, Quantisation
+from jaxserve.errors import StartError
+
+KEY = "quantization_config"
+# The files in which some tools describe their format in place of config.json, with that format.
+SIDE_FILES = {
+    "hf_quant_config.json": "modelopt",
+    "quantization_config.json": None,
+    "quantize_config.json": "gptq",
+    "quant_config.json": "awq",
+}
+# AutoRound writes the tensors of other formats.
+_AUTO_ROUND_LAYOUTS = {
+    "auto_round:auto_gptq": "gptq",
+    "auto_round:gptq": "gptq",
+    "auto_round": "gptq_v2",
+    "auto_round:gptqmodel": "gptq_v2",
+    "auto_round:auto_awq": "awq",
+    "auto_round:awq": "awq",
+}
+
+
+def read_quantisation(config: Config) -> Quantisation | None:
+    settings = read_group(config, KEY) or read_group(config, "compression_config")
+    if not settings:
+        return None
+    if settings.get("quant_method") == "gguf":  # only a config that we made from such a file
+        return Quantisation("gguf", tuple(settings.get("bits") or ()))
+    if not settings.get("quant_method") and settings.keys() & {"quant_algo", "quantization"}:
+        return _modelopt(settings)  # its older releases do not name themselves
+    return _READERS[_choice(settings, "quant_method", *_READERS, required=True)](settings)
+
+
+def _choice(settings: Config, key: str, *choices: Any, required: bool = False) -> Any:
+    """The first choice is the default."""
+    value = settings.get(key)
+    if value is None and not required:
+        return choices[0]
+    if (plain := value.lower() if isinstance(value, str) else value) not in choices:
+        known = f"; use {' or '.join(map(str, choices))}" if choices[0] is not None else ""
+        raise StartError(f"{KEY} has {key} = {value!s:.80}, which is not supported{known}")
+    return plain
+
+
+def _refuse_any(settings: Config, *keys: str) -> None:
+    for key in keys:
+        if settings.get(key):
+            _choice(settings, key, None)
+
+
+def _read_block(settings: Config, key: str) -> tuple[int, int] | None:
+    block = settings.get(key)
+    if block is None:
+        return None
+    if not (isinstance(block, list) and [*map(type, block)] == [int, int] and min(block) > 0):
+        raise StartError(f"config.json: {KEY} has {key} = {block!s:.80}; it must be two counts")
+    return block[0], block[1]
+
+
+def _read_group_size(settings: Config) -> int | None:
+    """-1 is the whole row."""
+    return None if settings.get("group_size") in (None, -1) else read_count(settings, "group_size")
+
+
+def _fp8(settings: Config) -> Quantisation:
+    _choice(settings, "fmt", "e4m3")
+    _choice(settings, "scale_fmt", "float")
+    _choice(settings, "activation_scheme", "dynamic", "static")
+    _choice(settings, "expert_dtype", "fp8")
+    return Quantisation("fp8", (8,), block=_read_block(settings, "weight_block_size"), kind="fp8")
+
+
+def _modelopt(settings: Config) -> Quantisation:
+    """With no `quant_algo`, only the KV cache was calibrated."""
+    settings = read_group(settings, "quantization") or settings
+    if settings.get("quant_algo") is None and not settings.get("config_groups"):
+        return Quantisation("fp8", ())
+    algorithms = "fp8", "fp8_per_channel_per_token", "fp8_pb_wo", "w8a16_fp8"
+    has_blocks = _choice(settings, "quant_algo", *algorithms, required=True) == "fp8_pb_wo"
+    return Quantisation("fp8", (8,), block=(128, 128) if has_blocks else None, kind="fp8")
+
+
+def _compressed(settings: Config) -> Quantisation:
+    formats = ("pack-quantized", "float-quantized", "int-quantized", "naive-quantized")
+    _refuse_any(settings, "transform_config")
+    if read_group(settings, "sparsity_config").get("format") != "dense":  # which only counts zeros
+        _refuse_any(settings, "sparsity_config")
+    listed = read_group(settings, "config_groups")
+    groups = [group for name in listed if (group := read_group(listed, name)).get("weights")]
+    if groups or not settings.get("kv_cache_scheme"):  # else only the KV cache was calibrated
+        _choice(settings, "format", *formats, "mixed-precision")
+        _choice(settings, "quantization_status", "compressed", "frozen")
+    bits, kinds, blocks, sizes = set(), set(), set(), set()
+    for group in groups:
+        weights = read_group(group, "weights")
+        layout = _choice(group, "format", settings.get("format"), *formats)
+        if not settings.get("kv_cache_scheme"):  # which older releases also write in this form
+            _refuse_any(group, "output_activations")
+        _choice(weights, "strategy", "tensor", "channel", "group", "block")
+        is_int = _choice(weights, "type", "int", "float") == "int"
+        widths = (8, 4) if is_int and layout == "pack-quantized" else (8,)
+        bits.add(width := _choice(weights, "num_bits", *widths))
+        kinds.add(f"int{width}" if is_int else "fp8")
+        blocks.add(_read_block(weights, "block_structure"))
+        sizes.add(_read_group_size(weights))
+    if len(blocks := blocks - {None}) > 1:
+        raise StartError(f"config.json: {KEY} has more than one block_structure")
+    size, block = _only(sizes - {None}), _only(blocks)
+    return Quantisation("compressed-tensors", tuple(sorted(bits)), size, block, _only(kinds))
+
+
+def _only(values: Collection[Any]) -> Any:
+    return next(iter(values)) if len(values) == 1 else None
+
+
+def _awq(settings: Config) -> Quantisation:
+    settings = {
+        "bits": settings.get("w_bit"),
+        "group_size": settings.get("q_group_size"),
+        **settings,
+    }
+    _choice(settings, "version", "gemm")
+    _choice(settings, "format", "gemm")
+    _choice(settings, "bits", 4, required=True)
+    return Quantisation("awq", (4,), _read_group_size(settings), kind="int4")
+
+
+def _gptq(settings: Config) -> Quantisation:
+    key = "checkpoint_format" if settings.get("checkpoint_format") else "format"
+    layout, dynamic = _choice(settings, key, "gptq", "gptq_v2"), read_group(settings, "dynamic")
+    _choice(settings, "pack_dtype", "int32")
+    _refuse_any(settings, "is_marlin_format", "rotation", "adapter")
+    overrides = {
+        pattern.removeprefix("+:"): read_group(dynamic, pattern)
+        for pattern in dynamic
+        if not pattern.startswith("-:")  # those modules have no codes
+    }
+    return _in_words(layout, settings, overrides)
+
+
+def _auto_round(settings: Config) -> Quantisation:
+    """`extra_config` names a module by itself, or by a pattern."""
+    is_awq = "awq" in str(settings.get("backend"))  # which is what older releases have
+    settings = {"packing_format": "auto_round:awq" if is_awq else None, **settings}
+    layout = _AUTO_ROUND_LAYOUTS[_choice(settings, "packing_format", *_AUTO_ROUND_LAYOUTS)]
+    _refuse_any(settings, "rotation_config", "hadamard_config", "transform_config")
+    extra, overrides = read_group(settings, "extra_config"), {}
+    for name in extra:
+        if (override := read_group(extra, name)).get("bits") not in (16, 32):
+            is_pattern = re.search(r"[*+?^$|()\[\\]", name)
+            overrides[f".*(?:{name})" if is_pattern else rf"(.*\.)?{re.escape(name)}$"] = override
+    for own in (settings, *overrides.values()):
+        _choice(own, "data_type", "int", "int_sym", "int_asym")
+    return _in_words(layout, settings, overrides)
+
+
+def _in_words(layout: str, settings: Config, overrides: dict[str, Any]) -> Quantisation:
+    """`overrides` has settings for the modules whose names start as each pattern does."""
+    widths, bits, rules = (4,) if layout == "awq" else (4, 8), set(), []
+    listed: list[tuple[str, Any]] = [*overrides.items(), ("", {})]
+    for pattern, override in listed:
+        try:
+            re.compile(pattern)
+        except (re.error, OverflowError, RecursionError) as error:
+            raise StartError(f"{KEY} has the bad pattern {pattern:.80}: {error}") from error
+        own = {**settings, **override}
+        bits.add(_choice(own, "bits", *widths, required=True))
+        is_symmetric = bool(_choice(own, "sym", False, True)) and layout != "awq"
+        rules.append(ModuleRule(pattern, is_symmetric, _read_group_size(own)))
+    return Quantisation(
+        layout,
+        tuple(sorted(bits)),
+        _read_group_size(settings),
+        kind=_only([f"int{width}" for width in bits]),
+        rules=tuple(rules),
+    )
+
+
+_READERS: dict[str, Callable[[Config], Quantisation]] = {
+    "fp8": _fp8,
+    "compressed-tensors": _compressed,
+    "awq": _awq,
+    "gptq": _gptq,
+    "auto-round": _auto_round,
+    "auto_round": _auto_round,
+    "intel/auto-round": _auto_round,
+    "modelopt": _modelopt,
+    "fbgemm_fp8": _fp8,
+    "mxfp4": lambda _: Quantisation("mxfp4", (4,)),
+}

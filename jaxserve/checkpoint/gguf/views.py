@@ -1,0 +1,113 @@
+"""Which of transformers' tensors each of a GGUF file's is, and how it has been rearranged."""
+
+import re
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxserve.checkpoint.configs.records import Architecture, DeltaNet, LayerSpec
+from jaxserve.errors import StartError
+
+_OUTER = {
+    "token_embd": "model.embed_tokens",
+    "output_norm": "model.norm",
+    "output": "lm_head",
+    "per_layer_token_embd": "model.embed_tokens_per_layer",
+    "per_layer_model_proj": "model.per_layer_model_projection",
+    "per_layer_proj_norm": "model.per_layer_projection_norm",
+}
+_IN_ANY_LAYER = {
+    **{f"attn_{name}": f"self_attn.{name}_proj" for name in "qkv"},
+    **{f"attn_{name}_norm": f"self_attn.{name}_norm" for name in "qk"},
+    "attn_output": "self_attn.o_proj",
+    "post_attention_norm": "post_attention_layernorm",
+    **{f"post_ffw_norm{n}": f"post_feedforward_layernorm{n}" for n in ("", "_1", "_2")},
+    "pre_ffw_norm_2": "pre_feedforward_layernorm_2",
+    "inp_gate": "per_layer_input_gate",
+    "proj": "per_layer_projection",
+    "post_norm": "post_per_layer_input_norm",
+}
+_WHOLE_NAMES = {
+    "attn_sinks.weight": "self_attn.sinks",
+    "layer_output_scale.weight": "layer_scalar",
+    "ffn_gate_inp.scale": "router.scale",
+    "ffn_down_exps.scale": "router.per_expert_scale",
+}
+_NAME = re.compile(r"(?:blk\.(\d+)\.)?(.*)", re.DOTALL)
+
+
+class View(NamedTuple):
+    """How one of our tensors is had from one of the file's."""
+
+    rows: np.ndarray | None = None  # the stored row for each of ours
+    change: Callable[[np.ndarray], np.ndarray] | None = None
+    order: np.ndarray | None = None
+    lost_axis: int | None = None  # of length 1, which the file leaves out
+
+
+def views_of(
+    stored: str, shape: tuple[int, ...], arch: Architecture, has_adjacent_pairs: bool
+) -> Iterator[tuple[str, View]]:
+    layer, rest = _NAME.findall(stored)[0]
+    module, _, part = rest.partition(".")
+    if stored.startswith("rope_f") or int(layer or 0) >= arch.num_layers:  # or a head for drafts
+        return
+    spec = arch.layers[int(layer or 0)]
+    prefix, names = (f"model.layers.{layer}.", _layer_names(arch, spec)) if layer else ("", _OUTER)
+    if layer and rest in _WHOLE_NAMES:
+        yield prefix + _WHOLE_NAMES[rest], View()
+    elif module in names and part in ("weight", "bias"):
+        view = View()
+        if has_adjacent_pairs and spec.attention and module in ("attn_q", "attn_k"):
+            size = spec.attention.head_dim
+            view = View(_swapped(shape[0] // size, size // 2, 2, 1))
+        elif arch.zero_centred_norms and module.endswith("norm"):
+            view = View(change=lambda scale: scale - 1)
+        elif module == "ffn_gate_inp_shexp" and len(shape) == 1:
+            view = View(lost_axis=0)
+        yield f"{prefix}{names[module]}.{part}", view
+    elif arch.delta and layer and (views := _delta_views(arch.delta).get(rest)):
+        yield from ((f"{prefix}linear_attn.{name}", view) for name, view in views.items())
+    else:
+        raise StartError(f"tensor {stored} is not supported")
+
+
+def _layer_names(arch: Architecture, spec: LayerSpec) -> dict[str, str]:
+    own = arch.names
+    names = _IN_ANY_LAYER | {"attn_norm": own.attention_norm, "ffn_norm": own.mlp_norm}
+    for part in ("gate", "up", "down"):
+        names[f"ffn_{part}"] = names[f"ffn_{part}_shexp"] = f"{own.mlp}.{part}_proj"
+    if spec.experts:
+        parts = "gate", "up", "gate_up", "down"
+        names |= {f"ffn_{part}_exps": f"{own.experts}.{part}_proj" for part in parts}
+        names |= {"ffn_gate_inp": own.router, "ffn_gate_inp_shexp": f"{own.mlp}_gate"}
+    if own.qkv:
+        names |= {"attn_qkv": f"self_attn.{own.qkv}", "ffn_up": f"{own.mlp}.{own.gate_up}"}
+    return names
+
+
+def _swapped(*dims: int) -> np.ndarray:
+    """The indices of an array of four axes, with the middle two exchanged."""
+    return np.arange(np.prod(dims)).reshape(dims).swapaxes(1, 2).ravel()
+
+
+def _delta_views(delta: DeltaNet) -> dict[str, dict[str, View]]:
+    """The file takes one value head from each key head in turn, and may join two matrices."""
+    heads, values = (_swapped(1, delta.group, delta.num_key_heads, n) for n in (1, delta.value_dim))
+    keys = 2 * delta.num_key_heads * delta.key_dim
+    mixed = np.concatenate([np.arange(keys), keys + values])
+    qkv, beta = {"in_proj_qkv.weight": View(mixed)}, {"in_proj_b.weight": View(heads)}
+    return {
+        "attn_qkv.weight": qkv,
+        "attn_gate.weight": {"in_proj_z.weight": View(values)},
+        "attn_qkv_gate.weight": qkv | {"in_proj_z.weight": View(len(mixed) + values)},
+        "ssm_beta.weight": beta,
+        "ssm_alpha.weight": {"in_proj_a.weight": View(heads)},
+        "ssm_beta_alpha.weight": beta | {"in_proj_a.weight": View(len(heads) + heads)},
+        "ssm_out.weight": {"out_proj.weight": View(order=np.argsort(values).astype(np.int32))},
+        "ssm_conv1d.weight": {"conv1d.weight": View(mixed, lost_axis=1)},
+        "ssm_norm.weight": {"norm.weight": View()},
+        "ssm_a": {"A_log": View(heads, lambda rate: np.log(-rate))},
+        "ssm_dt.bias": {"dt_bias": View(heads)},
+    }

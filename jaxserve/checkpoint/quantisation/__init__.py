@@ -1,0 +1,1 @@
+"""Reads the published quantised formats, and quantises weights as they load."""

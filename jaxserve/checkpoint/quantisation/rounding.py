@@ -1,0 +1,122 @@
+"""Quantise a model's matrices as they are read, by rounding each value to the nearest code."""
+
+import re
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxserve.checkpoint.configs.records import Quantisation
+from jaxserve.checkpoint.quantisation.repacking import (
+    E4M3,
+    MakeRows,
+    Reordered,
+    describe_rows,
+    gather_rows,
+    in_rows,
+    pack,
+    stand_in,
+)
+from jaxserve.checkpoint.tensors import Shape, Tensors
+from pallas_kernels import fp8
+from pallas_kernels.matmul.quantised import BITS, RUN, Quantised, dequantise
+
+_PROJECTION = re.compile(r"layers\.\d+\..*(_proj|in_proj_qkv|in_proj_z)\.weight$")
+_TABLE = re.compile(r"(embed_tokens(_per_layer)?|lm_head)\.weight$")
+
+
+class QuantisingTensors:
+    """Tables get int8 whatever is asked. A vision tower and recurrent gates are left alone."""
+
+    def __init__(self, tensors: Tensors, kind: str) -> None:
+        self._tensors, self._kind = tensors, kind
+
+    def names(self) -> set[str]:
+        return self._tensors.names()
+
+    def describe(self, name: str, shape: Shape) -> Any:
+        source = self._tensors.describe(name, shape)
+        if not (kind := self._kind_for(name, shape, source)):
+            return source
+        floats = stand_in(jax.ShapeDtypeStruct(shape, np.float32))
+        return _like(source, describe_rows(_maker(kind, in_rows(floats, shape)), shape))
+
+    def read(self, name: str, shape: Shape) -> Any:
+        source = self._tensors.read(name, shape)
+        if not (kind := self._kind_for(name, shape, source)):
+            return source
+        return _like(source, gather_rows(_maker(kind, in_rows(_matrix(source), shape)), shape))
+
+    def _kind_for(self, name: str, shape: Shape, source: Any) -> str | None:
+        """A matrix that has no more bits than that stays as it is."""
+        kind, matrix = kind_for(name, shape, self._kind), _matrix(source)
+        return (
+            None if kind and isinstance(matrix, Quantised) and matrix.bits <= BITS[kind] else kind
+        )
+
+
+def rounds(asked: str | None, published: Quantisation | None) -> bool:
+    """A flag that names the checkpoint's own format leaves it as it is, floats included."""
+    return bool(asked) and asked != (published and published.kind)
+
+
+def kind_for(name: str, shape: Shape, asked: str | None) -> str | None:
+    """What a tensor of floats becomes under `--quantization`."""
+    if not asked or len(shape) < 2 or shape[-1] % RUN:
+        return None
+    return "int8" if _TABLE.search(name) else asked if _PROJECTION.search(name) else None
+
+
+def _matrix(source: Any) -> Any:
+    return source.matrix if isinstance(source, Reordered) else source
+
+
+def _like(source: Any, matrix: Any) -> Any:
+    return source._replace(matrix=matrix) if isinstance(source, Reordered) else matrix
+
+
+def _maker(kind: str, source: Any) -> MakeRows:
+    def make(rows: slice) -> Quantised:
+        part = jax.tree.map(lambda array: array[rows], source)
+        return quantise(
+            kind, np.asarray(_dequantise(part) if isinstance(part, Quantised) else part)
+        )
+
+    return make
+
+
+_dequantise = jax.jit(dequantise)
+
+
+@np.errstate(invalid="ignore", over="ignore")  # a value that is no number spoils its scale
+def quantise(kind: str, values: Any) -> Quantised:
+    """[n, in] -> fp8 with a scale for each row, or integers with one for each run.
+
+    It gives the same codes on the host, for a NumPy array, as in a program.
+    """
+    xp: Any = np if isinstance(values, np.ndarray) else jnp
+    values = values.astype(np.float32)
+
+    def held(array: Any) -> Any:
+        """Or XLA would skip a rounding, and multiply by a reciprocal where we divide."""
+        return array if xp is np else jax.lax.optimization_barrier(array)
+
+    def over(array: Any, divisor: Any) -> Any:
+        divisor = xp.where(divisor == 0, 1, divisor).astype(np.float32)
+        return array / held(xp.broadcast_to(divisor, array.shape))
+
+    if kind == "fp8":
+        scale = over(abs(values).max(axis=1, keepdims=True), fp8.LARGEST)
+        steps = over(values, scale).clip(-fp8.LARGEST, fp8.LARGEST)
+        codes: Any = steps.astype(E4M3).view(np.uint8) if xp is np else fp8.narrow(steps)
+        return pack(kind, codes, scale=scale)
+    runs = values.reshape(len(values), -1, RUN)
+    lanes = xp.moveaxis(runs, 2, 0).copy()  # NumPy reduces a short last axis slowly
+    low, high = lanes.min(axis=0, initial=0), lanes.max(axis=0, initial=0)
+    span = over(xp.maximum(high, -low), 127) if kind == "int8" else over(high - low, 15)
+    scale = held(span.astype(np.float16))
+    zero = None if kind == "int8" else xp.rint(over(-low, scale)).clip(0, 15).astype(np.uint8)
+    steps = xp.rint(over(runs, scale[:, :, None])) + (128 if zero is None else zero[:, :, None])
+    codes = steps.clip(0, (1 << BITS[kind]) - 1).astype(np.uint8).reshape(values.shape)
+    return pack(kind, codes, scale=scale, zero=zero)

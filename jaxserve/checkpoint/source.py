@@ -1,0 +1,320 @@
+"""Find a checkpoint's files, in a folder, in a GGUF file or on the Hugging Face hub."""
+
+import contextlib
+import dataclasses
+import functools
+import glob
+import json
+import logging
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+from huggingface_hub import constants
+from huggingface_hub.errors import (
+    GatedRepoError,
+    HfHubHTTPError,
+    HFValidationError,
+    LocalEntryNotFoundError,
+    OfflineModeIsEnabled,
+    RepositoryNotFoundError,
+)
+
+from jaxserve.checkpoint.configs.block import MASK_FILE
+from jaxserve.checkpoint.configs.fields import with_defaults
+from jaxserve.checkpoint.configs.quantisation import KEY, SIDE_FILES
+from jaxserve.checkpoint.configs.retrieval import MODULES_FILE, SETTINGS_FILE, module_name
+from jaxserve.checkpoint.gguf.folder import settings_folder
+from jaxserve.checkpoint.gguf.header import MAGIC
+from jaxserve.checkpoint.gguf.naming import choose_files, labels_of, only_model
+from jaxserve.checkpoint.gguf.remote import check_before_download
+from jaxserve.checkpoint.other_tokenizer import TOKENIZER_FILE, with_tokenizer
+from jaxserve.errors import StartError
+
+logger = logging.getLogger(__name__)
+
+TEMPLATES_FOLDER = "additional_chat_templates"
+TOOL_TEMPLATE = f"{TEMPLATES_FOLDER}/tool_use.jinja"
+SETTINGS = [
+    "*config.json",
+    "tokenizer.json",
+    "special_tokens_map.json",
+    "chat_template.*",
+    "MODEL_MANIFEST.json",
+    "jaxserve.json",
+    MASK_FILE,
+    MODULES_FILE,
+    SETTINGS_FILE,
+]
+LICENCES = ["LICEN[CS]E*", "NOTICE*", "COPYING*", "USE_POLICY*", "README.md"]
+_WEIGHTS = ["model*.safetensors", "model.safetensors.index.json", "readout.safetensors"]
+_REFUSALS = HfHubHTTPError, HFValidationError  # the hub has answered, or the name is none
+
+
+@dataclass(frozen=True)
+class Source:
+    """Settings and weights are fetched apart, so an unsupported model costs no large download."""
+
+    model: str
+    revision: str | None = None
+    flag: str = "--model"
+    tokenizer: str | None = None  # another checkpoint, whose tokenizer takes the place of its own
+    finds_gguf: bool = True  # with no label, in a folder or a repository that has only one
+
+    def __post_init__(self) -> None:
+        """Refuse a name that the system cannot look up, which no hub id is like either."""
+        if not self.model:
+            raise StartError(f"{self.flag} is empty; give a folder or a hub id")
+        try:
+            with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+                Path(self.model).expanduser().stat()
+        except (OSError, ValueError, RuntimeError) as error:
+            cause = error.strerror if isinstance(error, OSError) else error
+            raise StartError(f"{self.flag} {self.model!r:.200}: {cause}") from error
+
+    def settings_folder(self) -> Path:
+        """With the small files that the model is served from."""
+        if self.tokenizer is None:
+            return self.own_settings_folder()
+        return with_tokenizer(self.settings_files(), self._tokenizer_files)
+
+    def settings_files(self) -> dict[str, Path]:
+        """The checkpoint's own small files, by their paths in it."""
+        folder = self.own_settings_folder()
+        configs = [f"{glob.escape(name)}/config.json" for name in self.modules().values() if name]
+        return files_in(folder, [*SETTINGS, TOOL_TEMPLATE, *configs])
+
+    def own_settings_folder(self) -> Path:
+        folder = self._fetch_settings()
+        if not (folder / "config.json").exists():
+            self._refuse_unnamed_gguf()
+        return folder
+
+    def weights_folder(self) -> Path:
+        folder = self._fetch(_WEIGHTS)
+        shards = read_json(folder / "model.safetensors.index.json").get("weight_map")
+        if (folder / "jaxserve.json").exists():
+            return self._fetch(["weights/*"], ignored=None)
+        if self.gguf_file or (folder / "model.safetensors").exists():
+            return folder
+        if isinstance(shards, dict):
+            return self.folder_with(map(str, shards.values()))  # whatever they are called
+        self._refuse_unnamed_gguf()
+        return folder
+
+    def modules(self) -> dict[str, str]:
+        """The folder of each of sentence-transformers' modules, by its class, with its config."""
+        if not (path := self.own_settings_folder() / MODULES_FILE).exists():
+            return {}
+        try:
+            listed = json.loads(path.read_bytes())
+            modules = {module_name(each["type"]): Path(each["path"]).name for each in listed}
+        except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+            raise StartError(f"{path} is not a list of modules: {error!r:.200}") from error
+        self.folder_with(f"{name}/config.json" for name in modules.values())
+        return modules
+
+    def licence_folder(self) -> Path:
+        return self._fetch(LICENCES)
+
+    def folder_with(self, names: Iterable[str]) -> Path:
+        return self._fetch([*map(glob.escape, set(names))], ignored=None)
+
+    @functools.cached_property
+    def gguf_file(self) -> Path | None:
+        """It holds settings and weights alike, so it is fetched whole, once its header is read."""
+        path, (name, _, label) = Path(self.model).expanduser(), self.model.partition(":")
+        if path.is_file():
+            return path if _is_gguf(path) else None
+        is_labelled = bool(name and label) and not path.exists()
+        holder = dataclasses.replace(self, model=name) if is_labelled else self
+        if (holder._is_path and not holder._folder) or not (is_labelled or self.finds_gguf):
+            return None
+        try:
+            names, is_offline = holder._file_names()
+        except StartError:
+            if is_labelled:
+                raise
+            return None  # fetching its settings will say why
+        try:
+            names = choose_files(names, label) if is_labelled else only_model(names)
+            if names and not (holder._folder or is_offline):
+                commit = getattr(holder._answer, "sha", None) or self.revision
+                needs_tokenizer = self.tokenizer is None
+                check_before_download(holder.model, commit, names, needs_tokenizer=needs_tokenizer)
+        except StartError as error:
+            where = ", in the cache" if is_offline else ""
+            raise StartError(f"{self.flag} {self.model}{where}: {error}") from error
+        if not names:
+            return None
+        if not is_labelled:
+            logger.info("%s has one GGUF model, %s", self.model, names[0])
+        with holder._complaining():
+            patterns = [*map(glob.escape, names)]
+            folder = holder._folder or holder._snapshot(self.revision, is_offline, patterns, None)
+        return folder / names[0]
+
+    @functools.cached_property
+    def _tokenizer_files(self) -> dict[str, Path]:
+        """A GGUF file is read only if it is named, since a tokenizer is no reason to fetch one."""
+        other = Source(str(self.tokenizer), flag="--tokenizer", finds_gguf=False)
+        files = files_in(other._fetch_settings(), [*SETTINGS, TOOL_TEMPLATE])
+        if TOKENIZER_FILE not in files:
+            raise StartError(f"--tokenizer {other.model} has no {TOKENIZER_FILE}")
+        return files
+
+    @property
+    def _folder(self) -> Path | None:
+        """If it is a local one."""
+        return path if (path := Path(self.model).expanduser()).is_dir() else None
+
+    @property
+    def _listing(self) -> list[str]:
+        """The files of a repository, if the hub was asked and has answered."""
+        return [
+            file.rfilename for file in getattr(vars(self).get("_answer"), "siblings", None) or ()
+        ]
+
+    @property
+    def _is_path(self) -> bool:
+        is_file_name = self.model.endswith(".gguf") and ":" not in self.model
+        return is_file_name or self.model.startswith((".", "/", "~"))
+
+    def _file_names(self) -> tuple[list[str], bool]:
+        """-> those of a folder or a repository, and whether they are only the cache's."""
+        if self._folder:
+            try:
+                return [path.name for path in self._folder.iterdir()], False
+            except OSError as error:
+                raise StartError(f"{self.flag} {self.model}: {error.strerror}") from error
+        with self._complaining():
+            if not isinstance(answer := self._answer, Exception):
+                return [file.rfilename for file in answer.siblings or ()], False
+            try:
+                folder = self._snapshot(self.revision, True, [], None)
+            except LocalEntryNotFoundError as error:
+                raise (answer if isinstance(answer, HfHubHTTPError) else error) from None
+            return [path.relative_to(folder).as_posix() for path in folder.rglob("*")], True
+
+    def _refuse_unnamed_gguf(self) -> None:
+        if labels := labels_of(self._file_names()[0]):
+            remedy = "name one of them" if self._folder else f"add a label: {self.model}:LABEL"
+            raise StartError(f"{self.flag} {self.model} has GGUF files ({labels}); {remedy}")
+
+    def _fetch_settings(self) -> Path:
+        folder = self._fetch(SETTINGS)
+        if TOOL_TEMPLATE in self._listing:
+            self.folder_with([TOOL_TEMPLATE])
+        return folder
+
+    def _fetch(self, patterns: list[str], ignored: str | None = "*/*") -> Path:
+        if self.gguf_file:
+            return settings_folder(self.gguf_file, needs_tokenizer=self.tokenizer is None)
+        folder = Path(self.model).expanduser()
+        if folder.is_dir():
+            return folder
+        if folder.exists():
+            raise StartError(
+                f"{self.flag} {self.model} is a file; "
+                "give the folder with config.json, or a GGUF file"
+            )
+        if self._is_path:
+            raise StartError(f"{self.flag} {self.model}: there is no such folder or file")
+        with self._complaining():
+            return self._snapshot(*self._pinned, patterns, ignored)
+
+    @contextlib.contextmanager
+    def _complaining(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # the hub client passes on its HTTP library's errors as well
+            raise StartError(
+                f"{self.flag} {self.model:.200} {self._complaint(error):.600}"
+            ) from error
+
+    @functools.cached_property
+    def _answer(self) -> huggingface_hub.ModelInfo | Exception:
+        """Asked first, with a limit, since `snapshot_download` would wait for ever."""
+        try:
+            seconds = constants.HF_HUB_ETAG_TIMEOUT
+            return huggingface_hub.model_info(self.model, revision=self.revision, timeout=seconds)
+        except Exception as error:
+            if not isinstance(error, (*_REFUSALS, OfflineModeIsEnabled)):
+                logger.warning("The hub does not answer (%r); looking in the cache", error)
+            return error
+
+    @functools.cached_property
+    def _pinned(self) -> tuple[str, bool]:
+        """-> the commit that all files come from, and whether only the cache can give them."""
+        is_offline = not isinstance(self._answer, (huggingface_hub.ModelInfo, *_REFUSALS))
+        return self._snapshot(self.revision, is_offline, ["config.json"], None).name, is_offline
+
+    def _snapshot(
+        self, revision: str | None, is_offline: bool, patterns: list[str], ignored: str | None
+    ) -> Path:
+        return Path(
+            huggingface_hub.snapshot_download(
+                self.model,
+                revision=revision,
+                local_files_only=is_offline,
+                allow_patterns=patterns,
+                ignore_patterns=ignored,
+            )
+        )
+
+    def _complaint(self, error: Exception) -> str:
+        token = "set HF_TOKEN to a token of an account that has access"
+        if isinstance(error, GatedRepoError):
+            page = f"{constants.ENDPOINT}/{self.model}"
+            return f"is gated; accept its licence at {page}, and {token}"
+        if isinstance(error, RepositoryNotFoundError):
+            reason = f"the hub has no such model; if it is private, {token}"
+        elif isinstance(error, LocalEntryNotFoundError):
+            state = "is out of reach"
+            if isinstance(cause := error.__cause__, HfHubHTTPError):
+                state = f"answered with status {cause.response.status_code}"
+            reason = f"the hub {state}, and the cache does not have all its files"
+        else:
+            reason = " ".join(str(error).split())
+        return f"is not a folder and could not be downloaded: {reason}"
+
+
+def _is_gguf(path: Path) -> bool:
+    """Ollama's files have no suffix. A damaged one is known by its suffix alone."""
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        if file.read(len(MAGIC)) == MAGIC:
+            return True
+    return path.suffix.lower() == ".gguf"
+
+
+def files_in(folder: Path, patterns: Iterable[str]) -> dict[str, Path]:
+    found = (path for pattern in patterns for path in folder.glob(pattern) if path.is_file())
+    return {path.relative_to(folder).as_posix(): path for path in found}
+
+
+def read_config(folder: Path, *, required: bool = False) -> dict[str, Any]:
+    """config.json, with the quantisation that only a file beside it describes."""
+    config = read_json(folder / "config.json", required=required)
+    if with_defaults(config).keys() & {KEY, "compression_config"}:
+        return config
+    for name, method in SIDE_FILES.items():
+        if settings := read_json(folder / name):
+            return config | {KEY: {"quant_method": method} | settings}
+    return config
+
+
+def read_json(path: Path, *, required: bool = False) -> dict[str, Any]:
+    """A JSON object from a checkpoint; empty if the file is optional and absent."""
+    try:
+        if not required and not path.exists():
+            return {}
+        content = json.loads(path.read_bytes())  # from bytes, a BOM or UTF-16 is recognised
+    except OSError as error:
+        raise StartError(f"cannot read {path}: {error.strerror}") from error
+    except (ValueError, RecursionError) as error:
+        raise StartError(f"{path} is not valid JSON: {error}") from error
+    if not isinstance(content, dict):
+        raise StartError(f"{path} must hold a JSON object")
+    return content

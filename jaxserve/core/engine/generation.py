@@ -1,0 +1,227 @@
+"""The engine that generates: it plans a step, launches it, and commits the step before it."""
+
+import time
+from collections.abc import Sequence as Many
+
+import numpy as np
+
+from jaxserve.checkpoint.checkpoint import Checkpoint
+from jaxserve.config import EngineConfig, Limits
+from jaxserve.core.engine.adapters import Adapters
+from jaxserve.core.engine.commit import NOT_NUMBERS, Commit
+from jaxserve.core.engine.intake import Intake, sequences_of
+from jaxserve.core.engine.masking import Masking
+from jaxserve.core.engine.thread import EngineThread
+from jaxserve.core.engine.vision_scheduler import Encoding
+from jaxserve.core.loading.draft_source import read_draft_source
+from jaxserve.core.loading.model_worker import Loaded
+from jaxserve.core.loading.placement import Placement
+from jaxserve.core.runtime.compiling.warmup import num_compilations
+from jaxserve.core.runtime.profiling import span, step_span
+from jaxserve.core.runtime.step_runner import Step
+from jaxserve.core.scheduling.plan import Plan
+from jaxserve.core.scheduling.sequence import Sequence
+from jaxserve.errors import EngineError, RequestError, StartError
+from jaxserve.link.messages import Failure, Logprobs, ModelCard, News, Order
+from jaxserve.request import Adapter, Request, SamplingParams, StopPolicy
+from jaxserve.text.rerank_template import with_template
+from jaxserve.text.settings import read_text_settings
+
+CPU_IMAGE_PIXELS = 2**20  # a block of the tower takes time by the square of the pixels
+
+
+class Engine(EngineThread):
+    """Loads the model and is warm when constructed. It emits tokens, and its client makes text."""
+
+    STALL_SECONDS = 600
+
+    def __init__(
+        self,
+        config: EngineConfig,
+        checkpoint: Checkpoint,
+        limits: Limits | None = None,
+        *,
+        is_swap: bool = False,
+    ) -> None:
+        if config.permutation_average:
+            raise StartError("--permutation-average applies to decision models only")
+        _, folder, arch, vision, retrieval = checkpoint
+        text = read_text_settings(folder, config, arch.vocab_size)
+        retrieval = retrieval and with_template(retrieval, text, folder)
+        if config.compress_reasoning and not (text.chat and text.chat.thoughts):
+            raise StartError(
+                "--compress-reasoning needs a chat model with tokens like <think> and </think>"
+            )
+        draft = read_draft_source(config, arch, text.tokenizer)
+        placement = Placement(config, checks_numbers=is_swap)
+        is_cpu = placement.mesh.devices.flat[0].platform == "cpu"
+        if vision and (most := config.max_image_pixels or is_cpu * CPU_IMAGE_PIXELS):
+            vision = vision.within(most)
+        loaded = Loaded(config, checkpoint._replace(vision=vision), draft, limits, placement)
+        self.adapters, adapters = None, []
+        if loaded.adapter_reader and loaded.runner.bank:
+            self.adapters = Adapters(loaded.adapter_reader, loaded.runner.bank)
+            adapters = [
+                Adapter(name, self.adapters.load(name, path), path)
+                for name, path in config.lora_modules
+            ]
+        loaded.start()
+        self.loaded, self.residence = loaded, loaded.residence
+        self.runner, self.scheduler = loaded.runner, loaded.scheduler
+        self.speculator = loaded.speculator
+        name, self.shape = config.served_model_name or config.model, checkpoint.shape
+        known = config, name, folder, arch, vision, self.runner.limits, num_compilations()
+        template = text.chat.template.source if text.chat else None
+        self.card = ModelCard(
+            *known, template=template, text=text, retrieval=retrieval, adapters=adapters
+        )
+        self._num_steps = 0
+        self._sequences: dict[int, Sequence] = {}  # unfinished, by their requests' ids
+        self._running: Step | None = None  # launched, and not yet committed
+        self._is_stuck = True  # no step can be planned until the inbox brings something
+        self._intake = Intake(text, self.runner.limits.max_num_seqs, self._post_late, self._accept)
+        self._masking = Masking(self.scheduler, self._post_late)
+        self._encoding = (
+            Encoding(self.runner.encoder, self.scheduler) if self.runner.encoder else None
+        )
+        super().__init__()
+
+    def submit(self, orders: Many[Order]) -> None:
+        sequences = sequences_of(orders)
+
+        def add() -> None:
+            self._sequences |= {sequence.request_id: sequence for sequence in sequences}
+            self._intake.add(sequences)
+
+        self._post(add)
+
+    def restart(self) -> None:
+        self.scheduler.clear_cache()
+
+    def _probe(self, token_id: int) -> Request:
+        return Request([token_id], SamplingParams(temperature=0), StopPolicy(), 1, (0, 0))
+
+    def _accept(self, sequences: list[Sequence], failure: EngineError | None) -> None:
+        for sequence in (each for each in sequences if not each.is_finished):
+            if failure:
+                self._finish(sequence, News.FAILED, failure)
+            elif not sequence.request.adapter_id or (self.adapters and self.adapters.add(sequence)):
+                self.scheduler.add(sequence)
+            else:
+                self._finish(sequence, News.FAILED, RequestError("model", "it was unloaded", 404))
+
+    def _abort(self, request_ids: Many[int]) -> None:
+        for request_id in request_ids:
+            if sequence := self._sequences.get(request_id):
+                self._finish(sequence, None)
+            self._tell(request_id, News.ABORTED)  # the last word, for a client that stopped reading
+
+    def _turn(self) -> None:
+        encoding = self._encoding
+        self._read_inbox(wait=self._is_stuck and not (encoding and encoding.has_work))
+        self._num_steps, started = self._num_steps + 1, time.monotonic()
+        with step_span("step", step_num=self._num_steps):
+            self._step()
+        self._masking.observe(time.monotonic() - started)
+        if encoding and encoding.has_work:
+            with span("vision"):
+                encoding.take_turn(is_alone=self._is_stuck)
+            self._is_stuck = False
+
+    def _step(self) -> None:
+        """Launch a step before waiting for the running one, as far as can be without its tokens."""
+        speculator, has_host_drafts = self.speculator, False
+        with span("schedule"):
+            plan = self.scheduler.plan()
+            if plan and self.adapters:
+                self.adapters.install(self.scheduler.berths)
+            self._report_plan(plan)
+            self._is_stuck = not (plan or self._running or plan.num_preempted)
+            if self._encoding:
+                self._encoding.add(plan.unencoded)
+            depth = speculator.depth(plan) if speculator else 0
+        if speculator and depth:
+            if has_host_drafts := not speculator.drafter.IS_ON_DEVICE:
+                self._commit_running()
+            with span("draft"):
+                speculator.add_drafts(plan, depth)
+        launched = self._launch(plan) if plan else None
+        if speculator:
+            speculator.launched(plan)
+        self._commit_running()
+        self._running = launched
+        if has_host_drafts and plan.drafts:  # the next drafts would have to wait for it anyway
+            self._commit_running()
+
+    def _launch(self, plan: Plan) -> Step:
+        num_tokens = plan.num_tokens
+        self._report.step_tokens.append(num_tokens)
+        with span("forward", rows=len(plan.decodes) + len(plan.prefills), tokens=num_tokens):
+            step = self.runner.launch(plan)
+        if self._masking.is_needed(plan):
+            self._commit_running()  # masks follow from the newest tokens; the model runs meanwhile
+            with span("grammar"):
+                if self.speculator:
+                    self.speculator.fetch_drafts(plan)
+                masks, step.grammar_failures = self._masking.fill(plan)
+                self.runner.apply_masks(masks)
+        with span("verify" if plan.drafts else "sample"):
+            self.runner.verify(step)
+        return step
+
+    def _commit_running(self) -> None:
+        step, self._running = self._running, None
+        if step is None:
+            return
+        with span("wait"):
+            outcome, prompt_logprobs = self.runner.wait(step)
+        with span("commit"):
+            plan, slots, counts = step.plan, self.scheduler.slots, np.zeros(0, np.int32)
+            self._commit_prefills(plan, prompt_logprobs)
+            if outcome:
+                commit = Commit(slots, step, outcome)
+                self._report.tokens, self._report.rounds = commit.tokens(), commit.rounds()
+                for row, failure in commit.ended.items():
+                    self._finish(
+                        slots.sequences[commit.rows[row]], News.FAILED if failure else None, failure
+                    )
+                counts = commit.counts[: len(plan.decodes)]
+                if self.speculator:
+                    self.speculator.committed(plan, outcome.token_ids[: len(counts)], counts)
+            self.scheduler.committed(plan, counts)
+            self._masking.committed(plan)
+        self._send_report()
+
+    def _commit_prefills(self, plan: Plan, logprobs: Logprobs | None) -> None:
+        first = 0
+        for sequence, start, num_tokens, samples, scored, _ in plan.prefills:
+            own = logprobs.take(slice(first, first + len(scored))) if logprobs and scored else None
+            first += len(scored)
+            if own and not sequence.is_finished:
+                if np.isnan(own.logprob).any():
+                    self._finish(sequence, News.FAILED, EngineError(NOT_NUMBERS))
+                else:
+                    self._tell(sequence.request_id, News.PROMPT_SCORED, own)
+            is_last = start + num_tokens == sequence.num_prefill_tokens
+            if is_last and not samples and not sequence.is_finished:
+                self._finish(sequence, News.PROMPT_READ)
+
+    def _finish(self, sequence: Sequence, news: News | None, value: Failure | None = None) -> None:
+        """With no news, something else tells the client, such as its last tokens."""
+        del self._sequences[sequence.request_id]
+        self.scheduler.finish(sequence)
+        self._intake.finished(sequence)
+        if self.adapters:
+            self.adapters.finished(sequence)
+        if news:
+            self._tell(sequence.request_id, news, value)
+
+    def _report_plan(self, plan: Plan) -> None:
+        self._report.num_preempted += plan.num_preempted
+        for each in plan.admitted:
+            self._tell(each.request_id, News.ADMITTED, (each.num_cached_tokens, time.monotonic()))
+
+    def _load(self) -> tuple[int, int, float]:
+        scheduler = self.scheduler
+        usage = max(1 - pool.num_free / pool.num_pages for pool in scheduler.pools)
+        return len(scheduler.slots.sequences), len(self._sequences) - scheduler.num_running, usage

@@ -1,0 +1,181 @@
+"""The engine of a decision or retrieval model: it packs the prompts of all requests into passes."""
+
+import dataclasses
+import functools
+from collections import deque
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxserve.checkpoint.checkpoint import Checkpoint
+from jaxserve.checkpoint.configs.decision import (
+    DECISION_FILE,
+    MAX_IMAGE_PIXELS,
+    MIN_IMAGE_PIXELS,
+    DecisionConfig,
+    read_decision_config,
+)
+from jaxserve.checkpoint.configs.retrieval import Retrieval
+from jaxserve.checkpoint.configs.vision import Vision
+from jaxserve.checkpoint.manifest import read_manifest
+from jaxserve.checkpoint.source import read_json
+from jaxserve.config import EngineConfig, Limits
+from jaxserve.core.engine.commit import NOT_NUMBERS
+from jaxserve.core.engine.thread import PROBE_ID, EngineThread
+from jaxserve.core.loading.offloader import Residence
+from jaxserve.core.loading.packed_loader import load_packed
+from jaxserve.core.loading.placement import Placement
+from jaxserve.core.runtime.compiling.warmup import num_compilations
+from jaxserve.core.runtime.profiling import span, step_span
+from jaxserve.errors import EngineError, StartError
+from jaxserve.link.messages import ModelCard, News, Order
+from jaxserve.request import PackedPrompt, Request
+from jaxserve.text.decision_prompt import IMAGE_PAD, VIDEO_PAD, read_decision_tokenizer
+from jaxserve.text.rerank_template import QWEN3_TEMPLATE, with_template
+from jaxserve.text.settings import read_text_settings
+from jaxserve.text.tokenizer.tokenizer import Tokenizer, read_tokenizer
+
+_FOR_GENERATION = (
+    "draft",
+    "kv_cache_tokens",
+    "compress_reasoning",
+    "max_image_pixels",
+    "enable_lora",
+)
+
+
+def _check_flags(config: EngineConfig, retrieval: Retrieval | None) -> None:
+    has_template = retrieval and retrieval.template not in (None, QWEN3_TEMPLATE)
+    for flag in _FOR_GENERATION if has_template else (*_FOR_GENERATION, "chat_template"):
+        if getattr(config, flag):
+            kind = "retrieval" if retrieval else "decision"
+            raise StartError(f"--{flag.replace('_', '-')} does not apply to a {kind} model")
+
+
+def _for_decisions(vision: Vision, tokenizer: Tokenizer) -> Vision:
+    pad_ids = tuple(map(tokenizer.token_id, (IMAGE_PAD, VIDEO_PAD)))
+    if pad_ids != (vision.image_id, vision.video_id):
+        raise StartError(f"config.json: the image and video token ids must be {pad_ids}")
+    return dataclasses.replace(vision, min_pixels=MIN_IMAGE_PIXELS, max_pixels=MAX_IMAGE_PIXELS)
+
+
+class _Job:
+    def __init__(self, request_id: int, prompts: Sequence[PackedPrompt]) -> None:
+        self.request_id = request_id
+        self.waiting = deque(prompts)
+        self.num_prompts = len(prompts)
+        self.logits: list[np.ndarray] = []
+
+
+class PackedEngine(EngineThread):
+    STALL_SECONDS = 3600  # a prompt is not cut into chunks, and a CPU is slow
+
+    def __init__(
+        self,
+        config: EngineConfig,
+        checkpoint: Checkpoint,
+        limits: Limits | None = None,
+        *,
+        is_swap: bool = False,
+    ) -> None:
+        _, folder, arch, vision, retrieval = checkpoint
+        if retrieval and retrieval.kind == "scorer" and not arch.bert:
+            text = read_text_settings(folder, config, arch.vocab_size)
+            retrieval = with_template(retrieval, text, folder)
+        _check_flags(config, retrieval)
+        head: DecisionConfig | Retrieval
+        if retrieval:
+            head, decision, own_name = retrieval, None, config.model
+            tokenizer = read_tokenizer(folder, for_retrieval=True)
+        else:
+            head = decision = read_decision_config(read_json(folder / DECISION_FILE))
+            own_name = read_manifest(folder).get("model_name") or Path(config.model).resolve().name
+            tokenizer = read_decision_tokenizer(folder, decision)
+            vision = vision and _for_decisions(vision, tokenizer)
+        placement = Placement(config, checks_numbers=is_swap)
+        self.runner = load_packed(
+            config, checkpoint._replace(vision=vision), head, limits, placement
+        )
+        name, self.shape = config.served_model_name or str(own_name), checkpoint.shape
+        known = config, name, folder, arch, vision, self.runner.limits
+        self.card = ModelCard(*known, num_compilations(), decision, retrieval, text=tokenizer)
+        self.residence = Residence([self.runner, *filter(None, [self.runner.encoder])])
+        self._num_passes = 0
+        self._jobs: dict[int, _Job] = {}
+        self._turns: deque[_Job] = deque()  # those with prompts waiting
+        self._running: tuple[list[_Job], Any] | None = None  # each row's job, and the logits
+        super().__init__()
+
+    def submit(self, orders: Sequence[Order]) -> None:
+        jobs = [_Job(key, prompts) for key, prompts in orders if not isinstance(prompts, Request)]
+        self._post(functools.partial(self._add, jobs))
+
+    def _probe(self, token_id: int) -> list[PackedPrompt]:
+        return [PackedPrompt(np.array([token_id], np.int32))]
+
+    def _add(self, jobs: list[_Job]) -> None:
+        self._jobs |= {job.request_id: job for job in jobs}
+        self._turns += jobs
+
+    def _abort(self, request_ids: Sequence[int]) -> None:
+        for request_id in request_ids:
+            if self._jobs.pop(request_id, None):
+                self._tell(request_id, News.ABORTED)
+
+    def _turn(self) -> None:
+        """Launch a pass before waiting for the running one."""
+        self._read_inbox(wait=not self._jobs and not self._running)
+        self._num_passes += 1
+        with step_span("step", step_num=self._num_passes):
+            with span("schedule"):
+                jobs, prompts = self._plan()
+            launched = None
+            if prompts:
+                num_tokens = sum(len(prompt.token_ids) for prompt in prompts)
+                self._report.step_tokens.append(num_tokens)
+                with span("forward", rows=len(prompts), tokens=num_tokens):
+                    launched = jobs, self.runner.launch(prompts)
+            self._commit_running()
+            self._running = launched
+
+    def _commit_running(self) -> None:
+        running, self._running = self._running, None
+        if running is None:
+            return
+        with span("wait"):
+            rows = np.asarray(running[1])
+        for job, logits in zip(running[0], rows, strict=False):
+            job.logits.append(logits)
+            if len(job.logits) == job.num_prompts and job.request_id in self._jobs:
+                del self._jobs[job.request_id]
+                if job.request_id == PROBE_ID and not np.isfinite(logits).all():
+                    self._tell(job.request_id, News.FAILED, EngineError(NOT_NUMBERS))
+                else:  # a request's answers fail one by one, in its reply
+                    self._tell(job.request_id, News.READ_OUT, job.logits)
+
+    def _load(self) -> tuple[int, int, float]:
+        running = {job.request_id for job in self._running[0]} if self._running else set()
+        return len(running), len(self._jobs.keys() - running), 0
+
+    def _plan(self) -> tuple[list[_Job], list[PackedPrompt]]:
+        """Requests take turns, so that many prompts of one do not hold up the few of another.
+
+        A prompt that is over the budget has a pass to itself.
+        """
+        jobs: list[_Job] = []
+        limits = self.card.limits
+        prompts, room = [], limits.max_num_batched_tokens
+        while self._turns and len(jobs) < limits.max_num_seqs:
+            if self._turns[0].request_id not in self._jobs:  # it was aborted
+                self._turns.popleft()
+                continue
+            room -= len(self._turns[0].waiting[0].token_ids)
+            if room < 0 and jobs:
+                break
+            jobs.append(job := self._turns.popleft())
+            prompts.append(job.waiting.popleft())
+            if job.waiting:
+                self._turns.append(job)
+        return jobs, prompts

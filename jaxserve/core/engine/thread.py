@@ -1,0 +1,190 @@
+"""What both kinds of engine share: a thread, its inbox, and how it ends."""
+
+import abc
+import concurrent.futures
+import dataclasses
+import logging
+import queue
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+from jaxserve.core.loading.offloader import Residence
+from jaxserve.core.runtime.compiling.warmup import num_compilations
+from jaxserve.errors import EngineError, ShuttingDown
+from jaxserve.link.messages import Gauges, Listener, ModelCard, News, Order, Report
+from jaxserve.ops.jax_settings import own_settings
+from jaxserve.request import PackedPrompt, Request
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+CLOSING_SECONDS = 10
+PROBE_ID = -1  # no client's request has it
+
+
+class EngineThread(abc.ABC):
+    """Starts when constructed. Any thread may hand it work, and close it."""
+
+    STALL_SECONDS: float  # a step that takes longer has hung
+    card: ModelCard
+    shape: tuple[Any, ...]  # a model of the same shape can use the same limits and programs
+    residence: Residence
+
+    def __init__(self) -> None:
+        self._listener: Callable[[Report], None] = lambda _: None
+        self._report = Report()
+        self._gauges: Gauges | None = None  # as last reported
+        self.stopped: Future[EngineError] = Future()  # set when the thread ends, with the reason
+        self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._submitting = threading.Lock()
+        self._is_closing = False
+        self._busy_since: float | None = None
+        self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
+        self._thread.start()
+        threading.Thread(target=self._watch, name="watchdog", daemon=True).start()
+
+    @abc.abstractmethod
+    def submit(self, orders: Sequence[Order]) -> None: ...
+
+    @abc.abstractmethod
+    def _probe(self, token_id: int) -> Request | Sequence[PackedPrompt]:
+        """The least request that runs the whole model."""
+
+    def begin(self, listener: Listener) -> None:
+        """Answer one request, or raise why it cannot. `listener` hears of all that come later."""
+        answered: Future[Any] = Future()
+
+        def overhear(report: Report) -> None:
+            failures = [value for _, news, value in report.news if news is News.FAILED]
+            has_ended = report.tokens or any(news is News.READ_OUT for _, news, _ in report.news)
+            if failures or has_ended:
+                self._listener = lambda _: None
+                answered.set_result(failures)
+
+        def hand_over() -> None:
+            self.restart()
+            self._listener, self._report = listener, Report()
+
+        self._listener = overhear
+        self.submit([(PROBE_ID, self._probe(self.card.arch.vocab_size // 2))])
+        concurrent.futures.wait([answered, self.stopped], return_when="FIRST_COMPLETED")
+        for failure in answered.result() if answered.done() else ():
+            raise failure
+        self.between_steps(hand_over).result()
+        self.card = dataclasses.replace(self.card, num_compilations=num_compilations())
+
+    def abort(self, request_ids: Sequence[int]) -> None:
+        self._inbox.put(lambda: self._abort(request_ids))
+
+    def close(self) -> None:
+        """Stop the thread."""
+        self._is_closing = True
+        self._inbox.put(lambda: None)
+        self._thread.join(0 if self.stopped.done() else CLOSING_SECONDS)
+        self._stop(ShuttingDown())
+
+    def release(self) -> None:
+        """Close it, and free its arrays even if a traceback still refers to it."""
+        self.close()
+        for holder in self.residence.holders:
+            vars(holder).clear()
+
+    def between_steps(self, work: Callable[[], T], *, is_vital: bool = False) -> Future[T]:
+        """Run `work` with no step in flight. If vital work fails, so does the engine."""
+        future: Future[T] = Future()
+
+        def run() -> None:
+            is_fatal = True
+            try:
+                if self.stopped.done():
+                    raise self.stopped.result()
+                self._commit_running()
+                self._busy_since, is_fatal = None, is_vital
+                future.set_result(work())
+            except BaseException as error:
+                is_usual = isinstance(error, Exception)
+                future.set_exception(error if is_usual else EngineError(repr(error)))
+                if (is_fatal or not is_usual) and not self.stopped.done():
+                    raise
+
+        self._post(run)
+        return future
+
+    def restart(self) -> None:
+        """Forget what the pools held."""
+        return
+
+    @abc.abstractmethod
+    def _commit_running(self) -> None:
+        """Wait for the running step, if there is one, and commit it."""
+
+    @abc.abstractmethod
+    def _turn(self) -> None:
+        """Read the inbox, waiting if there is nothing else to do, and take one step."""
+
+    @abc.abstractmethod
+    def _abort(self, request_ids: Sequence[int]) -> None: ...
+
+    @abc.abstractmethod
+    def _load(self) -> tuple[int, int, float]:
+        """-> the requests that run and that wait, and the share of the KV cache in use."""
+
+    def _tell(self, request_id: int, news: News, value: Any = None) -> None:
+        self._report.news.append((request_id, news, value))
+
+    def _send_report(self) -> None:
+        """Unless there is nothing new."""
+        report, gauges = self._report, Gauges(*self._load(), num_compilations())
+        if report.tokens or report.news or report.step_tokens or gauges != self._gauges:
+            self._report, self._gauges = Report(), gauges
+            report.gauges, report.time = gauges, time.monotonic()
+            self._listener(report)
+
+    def _post(self, work: Callable[[], None]) -> None:
+        """`work` is sure to run, even if the thread is about to end."""
+        with self._submitting:
+            if self.stopped.done():
+                raise self.stopped.result()
+            self._inbox.put(work)
+
+    def _post_late(self, work: Callable[[], None]) -> None:
+        """For work that does not matter once the thread has ended."""
+        self._inbox.put(work)
+
+    def _read_inbox(self, *, wait: bool) -> None:
+        if wait:
+            self._busy_since = None
+            self._inbox.get()()
+        for _ in range(self._inbox.qsize()):
+            self._inbox.get()()
+        self._busy_since = time.monotonic()
+
+    @own_settings()
+    def _run(self) -> None:
+        reason: EngineError = ShuttingDown()
+        try:
+            while not self._is_closing:
+                self._turn()
+                self._send_report()
+        except BaseException as error:  # a panic in Rust is not an Exception
+            logger.exception("The engine failed")
+            reason = EngineError(f"the engine failed: {error}")
+        self._stop(reason)
+
+    def _watch(self) -> None:
+        """If a step has hung, give the engine up and answer its requests."""
+        while not concurrent.futures.wait([self.stopped], timeout=1).done:
+            if (since := self._busy_since) and time.monotonic() - since > self.STALL_SECONDS:
+                logger.error("A step has not returned in %g s", self.STALL_SECONDS)
+                self._stop(EngineError("the engine failed: the device does not answer"))
+
+    def _stop(self, reason: EngineError) -> None:
+        with self._submitting:
+            if self.stopped.done():
+                return
+            self._is_closing = True
+            self.stopped.set_result(reason)
+        self._read_inbox(wait=False)

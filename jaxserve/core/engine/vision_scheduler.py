@@ -1,0 +1,61 @@
+"""Run the vision tower between the steps, a few blocks at a time, so that streams go on."""
+
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+
+from jaxserve.core.runtime.vision_encoder import PictureEncoder
+from jaxserve.core.scheduling.scheduler import Scheduler
+from jaxserve.core.scheduling.sequence import Sequence
+from jaxserve.request import Picture
+
+TURN_SECONDS = 0.02  # after these, the tower starts no further block
+
+
+class Encoding:
+    """When both have work, the steps get as much time as the tower. Requests take turns."""
+
+    def __init__(self, encoder: PictureEncoder, scheduler: Scheduler) -> None:
+        self._encoder, self._scheduler = encoder, scheduler
+        self._held: list[tuple[Sequence, list[Picture]]] = []
+        self._pass: Iterator[Any] | None = None
+        self._next_turn = 0.0
+        scheduler.is_encoded = encoder.has_encoded
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._held)
+
+    def add(self, held: list[tuple[Sequence, list[Picture]]]) -> None:
+        self._held += held
+
+    def take_turn(self, *, is_alone: bool) -> None:
+        started = time.monotonic()
+        if not is_alone and started < self._next_turn:
+            return
+        self._resume_those_done()
+        while self._held:
+            if self._pass is None:
+                pictures = [picture for _, own in self._held for picture in own]
+                self._pass = self._encoder.next_pass(pictures)
+            if jax.block_until_ready(next(self._pass, None)) is None:
+                first = self._held[0][0].group
+                self._pass = None
+                self._held.sort(key=lambda each: each[0].group is first)
+                self._resume_those_done()
+            if time.monotonic() - started > TURN_SECONDS:
+                break
+        self._next_turn = 2 * time.monotonic() - started
+
+    def _resume_those_done(self) -> None:
+        held, self._held = self._held, []
+        for sequence, pictures in reversed(held):
+            if sequence.is_finished or all(map(self._encoder.has_encoded, pictures)):
+                self._scheduler.resume(sequence)
+            else:
+                self._held.append((sequence, pictures))
+        self._held.reverse()
+        if not self._held:
+            self._pass = None

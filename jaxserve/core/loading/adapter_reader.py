@@ -1,0 +1,153 @@
+"""Lay an adapter out as the model's matrices are, on the host."""
+
+import functools
+import re
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxserve.checkpoint.configs.records import Architecture
+from jaxserve.checkpoint.configs.vision import Vision
+from jaxserve.checkpoint.peft import Factors, Peft, read_peft, read_peft_folder
+from jaxserve.checkpoint.tensors import DummyTensors, Tensors
+from jaxserve.checkpoint.weight_tree import named_arrays
+from jaxserve.config import EngineConfig
+from jaxserve.core.loading.storage import widened
+from jaxserve.errors import StartError
+from jaxserve.models.weight_maps.decoder_map import (
+    EMBEDDING,
+    HEAD,
+    decoder_weights,
+    embedding_name,
+    head_name,
+)
+from jaxserve.models.weight_maps.weight import Arrange, Weight
+from jaxserve.ops.jax_settings import own_settings
+from jaxserve.ops.lora import LowRank
+
+RANK_STEP = 4  # the native kernel takes this many lines at a time
+QUANTISED_ERROR = 0.2  # relative; a table of four bits is well within it
+_NESTING = re.compile(r"^((model|language_model)\.)+")
+
+AdapterArrays = dict[str, LowRank]  # by the paths of the parameters
+
+
+class InMemory(NamedTuple):
+    config: Mapping[str, Any]
+    tensors: Any  # a pytree
+
+
+class _Target(NamedTuple):
+    modules: dict[str, tuple[int, ...]]  # that are joined in it, and the shape of each
+    order: np.ndarray  # for each output, its place among those of the modules, end to end
+    runs: tuple[tuple[int, int], ...]
+
+
+class AdapterReader:
+    """Any thread may read. What does not fit the model raises a StartError."""
+
+    def __init__(
+        self,
+        config: EngineConfig,
+        arch: Architecture,
+        stored: Tensors,
+        vision: Vision | None = None,
+    ) -> None:
+        self._runs_tower = vision is not None
+        self._arch, self._stored, self._max_rank = arch, stored, config.max_lora_rank
+        table = arch.vocab_size, arch.hidden_size
+        tables = [Weight("head", {HEAD: table}), Weight("embedding", {EMBEDDING: table})]
+        others = (
+            weight
+            for weight in decoder_weights(arch, stored)
+            if weight.path.endswith(("/weight", "/embedding"))
+        )
+        self._targets = {weight.path: _target(weight) for weight in (*tables, *others)}
+
+    def blank(self) -> AdapterArrays:
+        return self._laid_out({})
+
+    @own_settings()
+    def read(self, source: str | InMemory) -> AdapterArrays:
+        if isinstance(source, str):
+            peft = read_peft_folder(source, runs_tower=self._runs_tower)
+        else:
+            tensors = named_arrays(source.tensors)
+            peft = read_peft(source.config, tensors, runs_tower=self._runs_tower)
+        self._check_bases(peft)
+        factors = {_module(name): own for name, own in peft.factors.items()}
+        shapes = {
+            name: shape for each in self._targets.values() for name, shape in each.modules.items()
+        }
+        for name, (down, up, is_for_rows) in peft.factors.items():
+            if (shape := shapes.get(_module(name))) is None or is_for_rows != (
+                "embed_tokens" in name
+            ):
+                raise StartError(f"{name} is not a module of this model that can be adapted")
+            if (found := (len(up), down.shape[1])) != shape:
+                cause = f"it is for a {name} of {list(found)}, and this model's is {list(shape)}"
+                raise StartError(f"{cause}; was it trained on another model?")
+            if len(down) > self._max_rank:
+                raise StartError(f"its rank, {len(down)}, is over --max-lora-rank {self._max_rank}")
+        if len(factors) < len(peft.factors):
+            raise StartError("it has a module under two names")
+        return self._laid_out(factors)
+
+    def _laid_out(self, factors: dict[str, Factors]) -> AdapterArrays:
+        max_rank, arrays = -(-self._max_rank // RANK_STEP) * RANK_STEP, {}
+        for path, (modules, order, runs) in self._targets.items():
+            depth, start = next(iter(modules.values()))[1], 0
+            down = np.zeros((len(modules), max_rank, depth), np.float32)
+            up, ranks = (
+                np.zeros((max_rank, len(order)), np.float32),
+                np.zeros(len(modules), np.int32),
+            )
+            for part, (module, (width, _)) in enumerate(modules.items()):
+                if own := factors.get(module):
+                    rank = ranks[part] = len(own.down)
+                    is_own = (order >= start) & (order < start + width)
+                    down[part, :rank], up[:rank, is_own] = own.down, own.up[order[is_own] - start].T
+                start += width
+            arrays[path] = LowRank(down, up, ranks, runs)
+        return arrays
+
+    def _check_bases(self, peft: Peft) -> None:
+        """A table that was resized or trained would be ignored, so it must be the checkpoint's."""
+        stored, table = self._stored, (self._arch.vocab_size, self._arch.hidden_size)
+        for name, copy in peft.bases.items():
+            is_head = f"{_module(name)}.weight" == HEAD and not self._arch.tied_head
+            is_same = copy.shape == table and f"{_module(name)}.weight" in (HEAD, EMBEDDING)
+            if is_same and not isinstance(stored, DummyTensors):
+                ours = stored.read((head_name if is_head else embedding_name)(stored), table)
+                values = np.asarray(widened(ours)).astype(copy.dtype).astype(np.float32)
+                allowed = 0 if isinstance(ours, np.ndarray) else QUANTISED_ERROR
+                is_same = np.linalg.norm(values - copy) <= allowed * np.linalg.norm(values)
+            if not is_same:
+                raise StartError(
+                    f"its {name} is not the model's own; merge the adapter into the model"
+                )
+
+
+def _module(name: str) -> str:
+    """Without the prefixes, in which checkpoints and classes differ."""
+    return _NESTING.sub("", name.removesuffix(".weight"))
+
+
+def _target(weight: Weight) -> _Target:
+    modules = {_module(name): shape for name, shape in weight.sources.items()}
+    return _Target(modules, *_order(weight.arrange, tuple(width for width, _ in modules.values())))
+
+
+@functools.lru_cache(64)
+def _order(
+    arrange: Arrange, widths: tuple[int, ...]
+) -> tuple[np.ndarray, tuple[tuple[int, int], ...]]:
+    """Numbered rows go through what arranges the matrix."""
+    ends = np.cumsum(widths)
+    numbers = np.split(np.arange(ends[-1], dtype=np.int32)[:, None], ends[:-1])
+    order = np.asarray(jax.jit(arrange)(*numbers)).flatten()
+    parts = np.searchsorted(ends, order, side="right")
+    lasts = np.flatnonzero(np.diff(parts, append=-1))
+    return order, tuple(zip((lasts + 1).tolist(), parts[lasts].tolist(), strict=True))

@@ -1,0 +1,67 @@
+"""Start JAX if nobody has, and choose the engine's devices."""
+
+import os
+from typing import Any
+
+import jax
+from jax._src.xla_bridge import backends_are_initialized
+
+from jaxserve.config import EngineConfig
+from jaxserve.errors import StartError
+from jaxserve.processes import exported
+
+_FRACTION = "XLA_PYTHON_CLIENT_MEM_FRACTION"
+_FRACTIONS = "XLA_CLIENT_MEM_FRACTION", _FRACTION
+_usual_fraction = 0.75  # of a card, that JAX takes if the environment does not say
+
+
+def choose_devices(config: EngineConfig) -> list[Any]:
+    count = config.tensor_parallel_size
+    if not backends_are_initialized():
+        _start_jax(config)
+    devices = jax.local_devices()
+    if config.devices:
+        return _named(config.devices, devices)
+    if len(devices) < count:
+        remedy = f"; set JAX_NUM_CPU_DEVICES={count}" if devices[0].platform == "cpu" else ""
+        raise StartError(
+            f"--tensor-parallel-size {count} is over the {len(devices)} that JAX sees{remedy}"
+        )
+    return devices[:count]
+
+
+def memory_share(config: EngineConfig) -> float:
+    """Of the memory that JAX holds on a card. It is under 1 for an engine that shares it."""
+    return min(config.gpu_memory_utilization / jax_fraction(), 1)
+
+
+def jax_fraction() -> float:
+    """The part of a card's memory that JAX may hold."""
+    return float(next(filter(None, map(os.environ.get, _FRACTIONS)), _usual_fraction))
+
+
+def _start_jax(config: EngineConfig) -> None:
+    """XLA reads both variables once, so they need not stay."""
+    global _usual_fraction
+    variables = {}
+    if not any(map(os.environ.get, _FRACTIONS)):
+        variables[_FRACTION] = str(_usual_fraction := config.gpu_memory_utilization)
+    if (count := config.tensor_parallel_size) > 1:
+        flag = f"--xla_force_host_platform_device_count={count}"
+        variables["XLA_FLAGS"] = f"{flag} {os.environ.get('XLA_FLAGS', '')}"
+    with exported(variables):
+        jax.local_devices()
+
+
+def _named(asked: tuple[Any, ...], local: list[Any]) -> list[Any]:
+    devices = [
+        local[each] if type(each) is int and 0 <= each < len(local) else each for each in asked
+    ]
+    for device in devices:
+        if not isinstance(device, jax.Device) or device.process_index != jax.process_index():
+            raise StartError(
+                f"devices: {device!r} is not one of this process's {len(local)} devices"
+            )
+    if len(set(devices)) < len(devices) or len({each.platform for each in devices}) > 1:
+        raise StartError("devices: they must be different devices of one kind")
+    return devices

@@ -1,0 +1,93 @@
+"""Recognise what --draft names, and refuse it before any weights are read if it does not fit."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from jaxserve.checkpoint.configs.block import (
+    BlockArchitecture,
+    is_block_drafter,
+    read_block_architecture,
+)
+from jaxserve.checkpoint.configs.families import read_architecture
+from jaxserve.checkpoint.configs.records import Architecture
+from jaxserve.checkpoint.source import Source, read_config
+from jaxserve.config import MAX_DRAFTS, EngineConfig
+from jaxserve.errors import StartError
+from jaxserve.text.tokenizer.tokenizer import Tokenizer, read_tokenizer
+
+NGRAM = "ngram"
+NGRAM_DRAFTS = 15  # with the newest token, a row that fills its bucket
+SMALL_MODEL_DRAFTS = 5
+AUTO_HEDGES = 3
+
+
+@dataclass(frozen=True)
+class DraftSource:
+    source: Source
+    arch: Architecture | BlockArchitecture | None  # None for prompt lookup
+    max_drafts: int
+    num_chains: int
+
+    @property
+    def layers(self) -> list[Architecture]:
+        """The layers that need KV."""
+        if isinstance(self.arch, BlockArchitecture):
+            return [self.arch.layers]
+        return [self.arch] if self.arch else []
+
+
+def read_draft_source(
+    config: EngineConfig, target: Architecture, tokenizer: Tokenizer
+) -> DraftSource | None:
+    if config.draft is None:
+        return None
+    source, arch, default = Source(config.draft, flag="--draft"), None, NGRAM_DRAFTS
+    if config.draft != NGRAM:
+        arch, default = _read_checkpoint(source, target, tokenizer), SMALL_MODEL_DRAFTS
+    asked = config.num_speculative_tokens
+    if isinstance(arch, BlockArchitecture):
+        default = min(arch.max_drafts, MAX_DRAFTS)
+        if asked and asked > arch.max_drafts:
+            raise StartError(
+                f"--num-speculative-tokens {asked} is over the {arch.max_drafts} "
+                f"that a block of {config.draft} drafts"
+            )
+    max_drafts = asked or default
+    num_hedges = AUTO_HEDGES if config.hedge == "auto" else int(config.hedge)
+    return DraftSource(source, arch, max_drafts, 1 + min(num_hedges, max_drafts))
+
+
+@contextlib.contextmanager
+def blamed_on(source: Source) -> Iterator[None]:
+    """Says whose config.json or tensor an error is about."""
+    try:
+        yield
+    except StartError as error:
+        raise StartError(f"--draft {source.model}: {error}") from error
+
+
+def _read_checkpoint(
+    source: Source, target: Architecture, tokenizer: Tokenizer
+) -> Architecture | BlockArchitecture:
+    folder = source.settings_folder()
+    with blamed_on(source):
+        config = read_config(folder, required=True)
+        if is_block_drafter(config):
+            return read_block_architecture(config, target)
+        arch, path = read_architecture(config), folder / "tokenizer.json"
+        if path.exists() and tokenizer.has_text:
+            # Equal tokenizers are enough: the sizes of one family pad vocab_size differently.
+            own = read_tokenizer(folder)
+            for token_id in range(max(arch.vocab_size, target.vocab_size)):
+                ours, theirs = own.token_bytes(token_id), tokenizer.token_bytes(token_id)
+                if ours != theirs:
+                    raise StartError(
+                        f"its vocabulary differs: token {token_id} is {ours!r}, "
+                        f"but the target's is {theirs!r}"
+                    )
+        elif arch.vocab_size != target.vocab_size:
+            raise StartError(
+                f"vocab_size is {arch.vocab_size}, but the target's is {target.vocab_size}"
+            )
+        return arch

@@ -1,0 +1,37 @@
+"""Fit a model's heads to a mesh. With fewer KV heads than devices, each is repeated."""
+
+from dataclasses import replace
+
+from jaxserve.checkpoint.configs.records import Architecture, Attention, DeltaNet
+from jaxserve.errors import StartError
+
+
+def replicate_kv_heads(arch: Architecture, num_devices: int) -> Architecture:
+    """The same function, with heads that divide among the devices."""
+    heads = {_heads(layer.mixer) for layer in arch.layers}
+
+    def fits(size: int) -> bool:
+        return all(keys % size == 0 or size % keys == 0 == total % size for keys, total in heads)
+
+    if not fits(num_devices):
+        sizes = filter(fits, range(1, max(total for _, total in heads) + 1))
+        raise StartError(
+            f"--tensor-parallel-size {num_devices} does not divide this model's heads; "
+            f"use one of {', '.join(map(str, sizes))}"
+        )
+    layers = (replace(layer, mixer=_replicated(layer.mixer, num_devices)) for layer in arch.layers)
+    return replace(arch, layers=tuple(layers))
+
+
+def _heads(mixer: Attention | DeltaNet) -> tuple[int, int]:
+    """-> how many have keys, and how many there are."""
+    keys = mixer.num_kv_heads if isinstance(mixer, Attention) else mixer.num_key_heads
+    return keys, keys * mixer.group
+
+
+def _replicated(mixer: Attention | DeltaNet, num_devices: int) -> Attention | DeltaNet:
+    if (copies := num_devices // _heads(mixer)[0]) < 2:
+        return mixer
+    if isinstance(mixer, Attention):
+        return replace(mixer, num_kv_heads=num_devices, kv_copies=copies)
+    return replace(mixer, num_key_heads=num_devices, group=mixer.group // copies, key_copies=copies)

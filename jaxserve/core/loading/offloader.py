@@ -1,0 +1,60 @@
+"""Clear the device, for a trainer or for another model, in a way that can be undone."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from jaxserve.core.runtime.model_runner import PlacedModel
+
+
+class Residence:
+    """Which of an engine's arrays are on the device. Each method does only what is left to do."""
+
+    def __init__(self, holders: Sequence[Any]) -> None:
+        """Each holder has `params`."""
+        self.holders, self.has_pools = holders, True
+        self._models = [each for each in holders if isinstance(each, PlacedModel)]
+        self._shardings: list[Any] | None = None  # while the weights are on the host
+
+    @property
+    def has_weights(self) -> bool:
+        return self._shardings is None
+
+    def free_pools(self) -> None:
+        self.has_pools = False
+        for model in self._models:
+            model.release()
+
+    def offload(self) -> None:
+        """Move the weights to the host, and free the pools. If that fails, nothing has changed."""
+        if self._shardings is None:
+            params = [each.params for each in self.holders]
+            shardings = jax.tree.map(lambda array: array.sharding, params)
+            self._hand_out(jax.device_get(params))
+            self._shardings = shardings
+        self.free_pools()
+
+    def restore_weights(self) -> None:
+        if self._shardings is not None:
+            params = jax.device_put([each.params for each in self.holders], self._shardings)
+            self._hand_out(jax.block_until_ready(params))
+            self._shardings = None
+
+    def restore(self) -> None:
+        """The pools come back empty."""
+        self.restore_weights()
+        if not self.has_pools:
+            for model in self._models:
+                model.allocate()
+                jax.block_until_ready(model.state)
+            self.has_pools = True
+
+    def _hand_out(self, params: list[Any]) -> None:
+        for holder, own in zip(self.holders, params, strict=True):
+            holder.params = own
+
+
+def forget_programs() -> None:
+    """Free every compiled program that no engine holds. The disk cache still has them."""
+    jax.clear_caches()

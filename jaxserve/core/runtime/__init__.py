@@ -1,0 +1,1 @@
+"""Runs steps on the device: the jitted programs, their inputs and their state."""

@@ -1,0 +1,45 @@
+"""The adapters on the device. Each has a berth of a fixed size, so adding one compiles nothing."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxserve.core.runtime.compiling.compiler import Compiler, Program
+from jaxserve.core.runtime.model_state import allocate
+from jaxserve.ops.lora import LowRank, add_low_rank_native
+from jaxserve.ops.operations import Operations
+from jaxserve.ops.sharding import shape_on
+
+Arrays = dict[str, LowRank]
+
+
+def install(_: None, bank: Arrays, berth: Array, adapter: Arrays) -> Arrays:
+    return jax.tree.map(lambda all, own: all.at[berth].set(own.astype(all.dtype)), bank, adapter)
+
+
+class AdapterBank:
+    """It holds shapes until it is allocated. Every device has the whole of it."""
+
+    def __init__(self, compiler: Compiler, ops: Operations, count: int, blank: Arrays) -> None:
+        floats = jnp.float32 if ops.add_low_rank is add_low_rank_native else ops.dtype
+
+        def shape(own: np.ndarray) -> Any:
+            return shape_on(
+                ops.mesh, (count, *own.shape), floats if own.dtype == np.float32 else own.dtype
+            )
+
+        self.params, self._blank = jax.tree.map(shape, blank), blank
+        self._install = Program(compiler, install, donate=(0,), is_graph=False)
+
+    def allocate(self) -> None:
+        self.params = allocate(self.params)
+
+    def prepare(self) -> None:
+        self._install.prepare(None, self.params, np.int32(0), self._blank)
+
+    def install(self, berth: int, adapter: Arrays) -> None:
+        """Steps that have been launched still meet the adapter that lay there."""
+        self.params = self._install(None, self.params, np.int32(berth), adapter)

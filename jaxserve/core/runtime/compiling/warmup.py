@@ -1,0 +1,137 @@
+"""Compile every program before the first request, and count compilations."""
+
+import contextlib
+import functools
+import logging
+import re
+import time
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+from tqdm import tqdm
+
+from jaxserve.config import cache_folder
+from jaxserve.core.runtime.compiling.compiler import Compiler
+from jaxserve.core.scheduling.buckets import Buckets
+from jaxserve.errors import StartError
+
+logger = logging.getLogger(__name__)
+
+TIMINGS = 3
+
+_BUILT = "/jax/core/compile/backend_compile_duration"
+_READ_FROM_DISK = "/jax/compilation_cache/cache_retrieval_time_sec"
+_events: Counter[str] = Counter()
+jax.monitoring.register_event_duration_secs_listener(
+    lambda event, duration_secs, **_: _events.update([event])
+)
+
+
+class Trial(NamedTuple):
+    """A launch of one shape with no rows, for warm-up to compile and to time."""
+
+    launch: Callable[[], Any]  # returns arrays to wait for
+    buckets: Buckets | None = None  # where its time belongs
+    bucket: int = 0
+
+
+def trials_of(buckets: Buckets, launch: Callable[[int], Any]) -> Iterator[Trial]:
+    for bucket, length in enumerate(buckets.lengths):
+        yield Trial(functools.partial(launch, length), buckets, bucket)
+
+
+def num_compilations() -> int:
+    """Programs that this process has compiled or read from the disk cache."""
+    return _events[_BUILT]
+
+
+def enable_compile_cache() -> None:
+    """Keep compiled programs on disk, where JAX_COMPILATION_CACHE_DIR says or in ~/.cache.
+
+    It changes the whole process, so the commands call it and the library does not.
+    """
+    if not jax.config.values["jax_compilation_cache_dir"]:
+        jax.config.update("jax_compilation_cache_dir", str(cache_folder()))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    _watch_for_damage()
+
+
+@functools.cache
+def _watch_for_damage() -> None:
+    """JAX warns of a damaged entry and compiles the program again, but never replaces the entry."""
+    show = warnings.showwarning
+
+    def mend(message: Any, *where: Any) -> None:
+        match = re.match(
+            r"Error (reading|writing) persistent compilation .*? '(\S+)'", str(message)
+        )
+        if not match:
+            return show(message, *where)
+        folder = jax.config.values["jax_compilation_cache_dir"]
+        if not _events[match[1]]:
+            logger.warning("The compile cache in %s is damaged or full; compiling instead", folder)
+        _events[match[1]] += 1
+        for entry in Path(folder).glob(f"{match[2]}-*") if match[1] == "reading" else ():
+            with contextlib.suppress(OSError):
+                entry.unlink()
+
+    warnings.showwarning = mend  # type: ignore[assignment]
+
+
+def warm_up(
+    compiler: Compiler, trials: list[Trial], have_arrays: Callable[[], None], *, timed: bool
+) -> None:
+    """Go twice through the code that launches real steps: on shapes to compile, and then to run.
+
+    `have_arrays` comes in between, and must put arrays in place of the shapes.
+    """
+    logger.info("Warming up %d shapes", len(trials))
+    on_cpu = compiler.mesh.devices.flat[0].platform == "cpu"
+    started, before = time.monotonic(), _events.copy()
+    try:
+        with compiler.ahead():
+            for trial in tqdm(trials, desc="Tracing", unit="shape", leave=False, disable=None):
+                trial.launch()
+            if on_cpu:  # where filling the pools takes seconds
+                have_arrays()
+        if not on_cpu:  # XLA tunes on the card as it compiles, and wants memory for that
+            have_arrays()
+        jax.block_until_ready([trial.launch() for trial in trials][-1])
+    except jax.errors.JaxRuntimeError as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        raise StartError(
+            f"{error!s:.200}; lower --kv-cache-tokens or --max-num-batched-tokens"
+        ) from error
+    if timed:
+        _measure(trials)
+    new = _events - before
+    logger.info(
+        "Warmed up in %.0f s: %d programs compiled, %d read from %s",
+        time.monotonic() - started,
+        new[_BUILT] - new[_READ_FROM_DISK],
+        new[_READ_FROM_DISK],
+        jax.config.values["jax_compilation_cache_dir"] or "no cache",
+    )
+
+
+def _measure(trials: list[Trial]) -> None:
+    """The best of several rounds, so that a busy moment does not mark a shape as slow."""
+    trials = [trial for trial in trials if trial.buckets]
+    times = [
+        _seconds(trial)
+        for trial in tqdm(trials * TIMINGS, desc="Timing", leave=False, disable=None)
+    ]
+    for index, (_, buckets, bucket) in enumerate(trials):
+        assert buckets
+        buckets.seconds[bucket] = min(times[index :: len(trials)])
+
+
+def _seconds(trial: Trial) -> float:
+    started = time.perf_counter()
+    jax.block_until_ready(trial.launch())
+    return time.perf_counter() - started

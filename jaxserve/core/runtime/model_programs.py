@@ -1,0 +1,127 @@
+"""The model's jitted functions. Weights and state come in as arguments; new state goes out."""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxserve.config import NO_ADAPTER, PAGE_TOKENS, Limits
+from jaxserve.core.runtime.compiling.uploads import Download
+from jaxserve.core.runtime.model_state import ModelState, SlotView
+from jaxserve.core.runtime.step_inputs import FROM_SLOT, Batch, BatchShape, NodesShape
+from jaxserve.core.sampling import scores
+from jaxserve.core.sampling.state import decode_drafts
+from jaxserve.models.block_drafter import Model
+from jaxserve.models.decoder import Pictures
+from jaxserve.models.recurrence import RecurrentRows
+from jaxserve.models.views import CacheView, StepView
+from jaxserve.models.weight_maps.weight import Params
+from jaxserve.ops.lora import with_adapters
+from pallas_kernels import PagedRows
+
+
+def write_pages(_: None, page_table: Array, entries: Array) -> Array:
+    """entries: i32[3, count]: slot, column and page."""
+    return page_table.at[entries[0], entries[1]].set(entries[2], mode="drop")
+
+
+def forward(
+    model: Model,
+    shape: BatchShape,
+    state: ModelState,
+    params: Params,
+    slots: SlotView,
+    packed: Array,
+    pictures: Pictures | None,
+    bank: Any = None,
+) -> ModelState:
+    batch = shape.views(packed)
+    row, view = locate(shape.limits, batch, slots)
+    slot = batch.slot[row]
+    token_ids = decode_drafts(batch.token_ids, slots.drafts, slot)
+    newest = slots.last_token.at[slot].get(mode="clip")
+    token_ids = jnp.where(batch.token_ids == FROM_SLOT, newest, token_ids)
+    if state.adapter is not None:
+        adapter = jnp.where(view.whole.is_live, batch.adapter[row], NO_ADAPTER)
+        params = with_adapters(params, bank, adapter, model.ops.add_low_rank)
+        state = state._replace(adapter=state.adapter.at[: len(row)].set(adapter))
+    inputs = token_ids, state.pools, view, pictures
+    outputs: Any = model.apply({"params": params}, *inputs)
+    hidden, pools = outputs
+    return state._replace(pools=pools, hidden=state.hidden.at[: len(hidden)].set(hidden))
+
+
+def locate(limits: Limits, batch: Batch, slots: SlotView) -> tuple[Array, StepView]:
+    """-> each token's row, i32[T], and where it lies, writes and reads."""
+    query_end = jnp.cumsum(batch.query_len)
+    query_start = query_end - batch.query_len
+    is_idle = slots.is_done.at[batch.slot].get(mode="fill", fill_value=True)
+    query_len = jnp.where(is_idle, 0, batch.query_len)
+    is_decode = batch.start == FROM_SLOT
+    start = jnp.where(is_decode, slots.length.at[batch.slot].get(mode="clip"), batch.start)
+
+    token = jnp.arange(len(batch.token_ids))
+    row = jnp.minimum((query_end <= token[:, None]).sum(axis=1), len(query_end) - 1)
+    offset = token - query_start[row]
+    place, is_live = start[row] + offset, offset < query_len[row]
+
+    sees = recurrent = None
+    if limits.max_drafts:
+        seen = jnp.arange(1 + limits.num_chains * limits.max_drafts)
+        in_gap = (seen >= batch.gap_start[:, None]) & (seen < batch.gap_end[:, None])
+        sees = (seen <= offset[:, None]) & ~in_gap
+    tail_mask = sees if limits.num_chains > 1 else None
+    if batch.states.size:
+        recurrent = RecurrentRows._make([query_start, query_len, is_decode, *batch.states.T, sees])
+
+    def through(table: Array, num_pages: int) -> CacheView:
+        write_at = jnp.where(
+            is_live, in_pool(table, batch.slot[row], place), num_pages * PAGE_TOKENS
+        )
+        own = table.at[batch.slot].get(mode="clip")
+        rows = PagedRows(query_start, query_len, start + query_len, own, tail_mask)
+        return CacheView(write_at, rows, is_live, recurrent)
+
+    whole, windowed, is_long = through(slots.page_tables[0], limits.num_pages), None, None
+    if limits.sliding_window:
+        windowed = through(slots.page_tables[1], limits.num_window_pages)
+    if batch.is_long.size:
+        is_long = ((batch.is_long > 0) | (start >= limits.max_short_tokens))[row]
+    gap, fork = batch.gap_end - batch.gap_start, start[row] + batch.gap_start
+    return row, StepView(whole, windowed, place - gap, fork, gap, is_long)
+
+
+def in_pool(page_table: Array, slot: Array, position: Array) -> Array:
+    """Where a position of a slot's sequence lies: page * P + offset."""
+    page = page_table.at[slot, position // PAGE_TOKENS].get(mode="clip")
+    return page * PAGE_TOKENS + position % PAGE_TOKENS
+
+
+class HeadInputs(NamedTuple):
+    """Only what the output head reads, since every argument of a jitted call costs host time."""
+
+    params: Params
+    hidden: Array
+    adapter: Array | None
+    bank: Any
+
+
+def head(
+    model: Model, shape: NodesShape, count: int, logits: Array, inputs: HeadInputs, packed: Array
+) -> Array:
+    """Only nodes reach the vocabulary. They fill the first `count` rows of `logits`."""
+    return logits.at[:count].set(_logits(model, inputs, shape.views(packed, count).token))
+
+
+def score(model: Model, _: None, inputs: HeadInputs, targets: Array) -> Download:
+    """targets: i32[2, R], indices into the step's tokens, and the ids that follow them."""
+    return Download.of(scores.score(model.ops, _logits(model, inputs, targets[0]), targets[1]))
+
+
+def _logits(model: Model, inputs: HeadInputs, tokens: Array) -> Any:
+    params, hidden, adapter, bank = inputs
+    if adapter is not None:
+        own = adapter.at[tokens].get(mode="fill", fill_value=NO_ADAPTER)
+        params = with_adapters(params, bank, own, model.ops.add_low_rank)
+    own = hidden.at[tokens].get(mode="fill", fill_value=0)
+    return model.apply({"params": params}, own, method="logits")

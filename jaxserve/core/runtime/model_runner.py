@@ -1,0 +1,116 @@
+"""A model on the device, with its weights and its KV pools."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxserve.config import Limits
+from jaxserve.core.runtime import model_programs
+from jaxserve.core.runtime.adapter_bank import AdapterBank
+from jaxserve.core.runtime.compiling.compiler import Compiler, Program
+from jaxserve.core.runtime.compiling.staging import Staging
+from jaxserve.core.runtime.model_state import SlotView, allocate, model_state_shapes
+from jaxserve.core.runtime.sampler.sampler_runner import Uploaded
+from jaxserve.core.runtime.step_inputs import BatchShape, NodesShape, Scratch
+from jaxserve.core.runtime.vision_encoder import PictureEncoder, Span
+from jaxserve.core.scheduling.buckets import Buckets
+from jaxserve.core.scheduling.plan import Plan
+from jaxserve.core.scheduling.slots import Slots
+from jaxserve.models.block_drafter import Model
+from jaxserve.models.weight_maps.weight import Params
+from jaxserve.ops.matrices import Dense, Transposed
+from jaxserve.ops.operations import Operations
+from jaxserve.ops.sharding import shape_on
+
+
+class PlacedModel:
+    """It starts with shapes in place of its arrays, which is enough to compile its programs."""
+
+    def __init__(
+        self,
+        compiler: Compiler,
+        model: Model,
+        limits: Limits,
+        encoder: PictureEncoder | None = None,
+        bank: AdapterBank | None = None,
+    ) -> None:
+        self.compiler = compiler
+        self.bank = bank
+        self.encoder = encoder
+        self.model = model
+        self.params: Params = {}
+        self.limits = limits
+        self.ops = ops = model.ops
+        self.nodes_shape = NodesShape(limits)
+        self.token_buckets, self.node_buckets = _buckets(ops, limits)
+        logits = shape_on(ops.mesh, (limits.max_nodes, model.arch.vocab_size), jnp.float32)
+        self.state, self.logits = self._shapes = model_state_shapes(model, limits), logits
+        self.state_shardings = jax.tree.map(lambda shape: shape.sharding, self.state)
+        self._scratch = Scratch()
+        self._batches, self._nodes = Staging(compiler), Staging(compiler)
+        self._forward = Program(
+            compiler, model_programs.forward, model, donate=(0,), outputs=self.state_shardings
+        )
+        self._head = Program(compiler, model_programs.head, model, self.nodes_shape, donate=(0,))
+
+    @property
+    def head_inputs(self) -> model_programs.HeadInputs:
+        params = {"head": self.params.get("target", self.params)["head"]}
+        params = {"target": params} if "target" in self.params else params
+        bank = self.bank and {"head": self.bank.params["head"]}
+        return model_programs.HeadInputs(params, self.state.hidden, self.state.adapter, bank)
+
+    def allocate(self) -> None:
+        self.state, self.logits = allocate(self._shapes)
+
+    def release(self) -> None:
+        """Free all but the weights."""
+        self.state, self.logits = self._shapes
+
+    def forward(
+        self, plan: Plan, slots: SlotView, at_least: int = 0, columns: Slots | None = None
+    ) -> Array:
+        """-> the hidden states, which stay in `state` until the next call.
+
+        `columns` is for a model that reads pictures or has adapters.
+        """
+        shape = BatchShape(self.token_buckets.pad(max(plan.num_tokens, at_least)), self.limits)
+        pictures = None
+        if self.encoder and columns:
+            spans = [
+                Span(each.sequence.request.pictures, each.start, each.num_tokens)
+                for each in plan.prefills
+            ]
+            leading = columns.position_shift[plan.decodes].repeat(plan.decode_tokens)
+            pictures = self.encoder.inputs(spans, shape.num_tokens, leading)
+        packed = self._batches.put(
+            shape.pack(plan, self._scratch, columns.berth if columns else None)
+        )
+        bank = self.bank and self.bank.params
+        self.state = self._forward(shape, self.state, self.params, slots, packed, pictures, bank)
+        return self.state.hidden
+
+    def head(self, plan: Plan, at_least: int = 0, wants: np.ndarray | None = None) -> Uploaded:
+        """Fill `logits` for the nodes of the plan of the last forward."""
+        packed, num_wanting = self.nodes_shape.pack(plan, self._scratch, wants)
+        count, staged = (
+            self.node_buckets.pad(max(plan.num_nodes, at_least)),
+            self._nodes.put(packed),
+        )
+        self.logits = self._head(count, self.logits, self.head_inputs, staged)
+        return Uploaded(staged, count, num_wanting)
+
+
+def _buckets(ops: Operations, limits: Limits) -> tuple[Buckets, Buckets]:
+    """-> those of tokens, and those of nodes."""
+    most = limits.max_num_batched_tokens
+    if ops.matrix is Dense:
+        # XLA pads 2 to 7 rows for cuBLAS, in kernels of their own. For one node it widens the head.
+        return Buckets(most, 8, also=1), Buckets(limits.max_nodes, 8)
+    # XLA:CPU multiplies a single bfloat16 row by first widening every weight.
+    smallest = 2 if ops.matrix is Transposed and ops.dtype == jnp.bfloat16 else 1
+    elastic = ops.matrix.SKIPS_PADDING
+    return Buckets(most, smallest, elastic=elastic), Buckets(
+        limits.max_nodes, smallest, elastic=elastic
+    )

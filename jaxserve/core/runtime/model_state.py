@@ -1,0 +1,112 @@
+"""What stays on the device between steps."""
+
+import functools
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.sharding import Mesh
+from jax.typing import DTypeLike
+
+from jaxserve.checkpoint.configs.records import Architecture, DeltaNet, LayerSpec
+from jaxserve.config import PAGE_TOKENS, Limits
+from jaxserve.core.sampling.state import FLOAT_SETTINGS, SamplerState
+from jaxserve.models.attention import POOL_HEAD_AXIS
+from jaxserve.models.block_drafter import Model
+from jaxserve.models.recurrence import cache_shapes
+from jaxserve.ops.sharding import shape_on
+
+
+class ModelState(NamedTuple):
+    pools: list[Any]  # for each layer its KV, [2, J, N, P, D], its DeltaCache, or None
+    hidden: Array  # f32[max T, E], the last step's output; one shape, whatever that step's bucket
+    adapter: Array | None = None  # i32[max T] with LoRA, the berth of each of those tokens
+
+
+class SlotView(NamedTuple):
+    """What the model reads of each slot."""
+
+    last_token: Any  # i32[S]
+    drafts: Any  # i32[S, C * K]
+    length: Any  # i32[S]
+    is_done: Any  # bool[S]
+    page_tables: Any  # i32[S, M] for the whole pages, and then for any window pages
+
+
+def pool_shapes(
+    arch: Architecture, limits: Limits, dtype: DTypeLike, is_fp8: bool = False
+) -> list[Any]:
+    """Recurrent states are never held in fp8. A layer that reads another's KV has none."""
+
+    def shapes(layer: LayerSpec) -> Any:
+        if isinstance(mixer := layer.mixer, DeltaNet):
+            num_pending = limits.max_nodes if limits.max_drafts else 0
+            return cache_shapes(mixer, limits.num_states, num_pending, dtype)
+        if mixer.kv_layer is not None:
+            return None
+        num_pages = (limits.num_pages, limits.num_window_pages)[table_of(layer, limits)]
+        dims = 2, mixer.num_kv_heads, num_pages, PAGE_TOKENS, mixer.head_dim
+        return jax.ShapeDtypeStruct(dims, jnp.uint8 if is_fp8 else dtype)
+
+    return [*map(shapes, arch.layers)]
+
+
+def table_of(layer: LayerSpec, limits: Limits) -> int:
+    """Which of the page tables leads into its pool."""
+    return int(bool(limits.sliding_window and layer.attention and layer.attention.window))
+
+
+def drafting_limits(limits: Limits, arch: Architecture) -> Limits:
+    """A drafter's own. Its KV lies in whole pages, and a hybrid has two states for each slot."""
+    num_states = 2 * limits.max_num_seqs if arch.delta else 0
+    return replace(
+        limits,
+        max_drafts=0,
+        num_chains=1,
+        num_states=num_states,
+        sliding_window=0,
+        has_adapters=False,
+    )
+
+
+def model_state_shapes(model: Model, limits: Limits) -> ModelState:
+    mesh, dtype, is_fp8 = model.ops.mesh, model.ops.dtype, model.ops.has_fp8_pool
+    pools = pool_shapes(model.arch, limits, dtype, is_fp8)
+    for arch in model.stacks[1:]:
+        pools += pool_shapes(arch, drafting_limits(limits, arch), dtype, is_fp8)
+    pools = jax.tree.map(lambda pool: shape_on(mesh, pool.shape, pool.dtype, POOL_HEAD_AXIS), pools)
+    hidden = (limits.max_num_batched_tokens, model.arch.hidden_size)
+    adapter = shape_on(mesh, hidden[:1], jnp.int32) if limits.has_adapters else None
+    return ModelState(pools, shape_on(mesh, hidden, jnp.float32), adapter)
+
+
+def slot_shapes(vocab_size: int, limits: Limits, mesh: Mesh) -> SamplerState:
+    words, drafts = (-(-vocab_size // 32),), (limits.num_chains * limits.max_drafts,)
+    kinds: dict[str, tuple[tuple[int, ...], DTypeLike]] = {
+        **dict.fromkeys(FLOAT_SETTINGS, ((), jnp.float32)),
+        **dict.fromkeys(["stop_bits", "early_bits", "prompt_bits"], (words, jnp.uint32)),
+        "logit_bias": ((vocab_size,), jnp.float32),
+        "counts": ((vocab_size,), jnp.int32),
+        "noise_key": ((2,), jnp.uint32),
+        "drafts": (drafts, jnp.int32),
+        "is_done": ((), bool),
+    }
+    fields = (kinds.get(name, ((), jnp.int32)) for name in SamplerState._fields)
+    return SamplerState._make(shape_on(mesh, (limits.max_num_seqs, *dims), t) for dims, t in fields)
+
+
+def allocate(shapes: Any) -> Any:
+    leaves, structure = jax.tree.flatten(shapes)
+    return jax.tree.unflatten(structure, _zeros(tuple(leaves))())
+
+
+@functools.lru_cache(16)
+def _zeros(shapes: tuple[Any, ...]) -> Any:
+    """One program for all, which fills them side by side."""
+
+    def zeros() -> list[Array]:
+        return [jnp.zeros(shape.shape, shape.dtype) for shape in shapes]
+
+    return jax.jit(zeros, out_shardings=[shape.sharding for shape in shapes])

@@ -1,0 +1,106 @@
+"""A decision or retrieval model on the device: whole prompts in, one row of numbers out for each.
+
+Layers of one kind share a program, and a pass calls it once for each. Nothing is decoded, so the
+calls cost little beside their work, and a length is so quick to compile that buckets can be fine.
+"""
+
+import functools
+import operator
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxserve.checkpoint.configs.records import Architecture
+from jaxserve.config import Limits
+from jaxserve.core.runtime.compiling.compiler import Call, Compiler, Stage
+from jaxserve.core.runtime.compiling.uploads import NO_TOKEN
+from jaxserve.core.runtime.compiling.warmup import Trial
+from jaxserve.core.runtime.vision_encoder import PictureEncoder, Span
+from jaxserve.core.scheduling.buckets import Buckets
+from jaxserve.models.bert import BertEmbedding, BertLayer
+from jaxserve.models.decoder_layer import DecoderLayer
+from jaxserve.models.readout import PromptEmbedding, Readout
+from jaxserve.models.views import PackedView
+from jaxserve.models.weight_maps.weight import Params
+from jaxserve.ops.operations import Operations
+from jaxserve.ops.sharding import place
+from jaxserve.request import PackedPrompt
+from pallas_kernels import PackedRows
+
+
+class PackedRunner:
+    def __init__(
+        self,
+        compiler: Compiler,
+        arch: Architecture,
+        ops: Operations,
+        params: Params,
+        limits: Limits,
+        encoder: PictureEncoder | None,
+        *,
+        is_causal: bool,
+        pooling: str,
+    ) -> None:
+        self.compiler = compiler
+        self.ops = ops
+        self.params = params
+        self.limits = limits
+        self.encoder = encoder
+        self._arch = arch
+        self._is_causal = is_causal
+        longest = max(limits.max_model_len, limits.max_num_batched_tokens)
+        self._buckets = Buckets(longest, 128, halves=True)
+        stage = functools.partial(Stage, compiler)
+        self._read = stage(Readout(arch.norm_eps, pooling))
+        self._embed = stage(BertEmbedding(arch) if arch.bert else PromptEmbedding(arch, ops))
+        self._layers = {
+            spec: stage(
+                BertLayer(arch.norm_eps, ops)
+                if arch.bert
+                else DecoderLayer(spec, arch.norm_eps, ops)
+            )
+            for spec in {*arch.layers}
+        }
+
+    def launch(self, prompts: Sequence[PackedPrompt]) -> jax.Array:
+        """-> f32[at least as many rows, outputs], without waiting for it."""
+        num_tokens = self._buckets.pad(sum(len(prompt.token_ids) for prompt in prompts))
+        return self._run(operator.call, prompts, num_tokens)
+
+    def trials(self) -> Iterator[Trial]:
+        for length in self._buckets.lengths:
+            yield Trial(functools.partial(self._run, Stage.compile_only, [], length))
+        if self.encoder:
+            yield from self.encoder.trials()
+
+    def _run(self, call: Call, prompts: Sequence[PackedPrompt], num_tokens: int) -> Any:
+        token_ids, positions, types = np.zeros((3, num_tokens), np.int32)
+        token_ids[:] = NO_TOKEN
+        starts, lengths = np.zeros((2, self.limits.max_num_seqs), np.int32)
+        first = 0
+        for row, prompt in enumerate(prompts):
+            own = slice(first, first + len(prompt.token_ids))
+            token_ids[own], positions[own] = prompt.token_ids, np.arange(len(prompt.token_ids))
+            types[own.stop - prompt.num_second : own.stop] = 1
+            starts[row], lengths[row], first = first, len(prompt.token_ids), own.stop
+        spans = [Span(prompt.pictures, 0, len(prompt.token_ids)) for prompt in prompts]
+        pictures = self.encoder.inputs(spans, num_tokens) if self.encoder else None
+        rows = PackedRows(*(place(array, self.ops.mesh) for array in (starts, lengths)))
+        params, view = self.params, PackedView(rows, self._is_causal)
+
+        if self._arch.bert:
+            x = call(self._embed, params["embedding"], token_ids, positions, types)
+            for index, spec in enumerate(self._arch.layers):
+                x = call(self._layers[spec], params[f"layers_{index}"], x, view)
+        else:
+            inputs = call(
+                self._embed, {"embedding": params["embedding"]}, token_ids, positions, pictures
+            )
+            x = inputs.stream
+            for index, spec in enumerate(self._arch.layers):
+                context = inputs.context(self._arch, index, view)
+                x, _ = call(self._layers[spec], params[f"layers_{index}"], x, None, context)
+        ends = {name: params[name] for name in ("norm", "pooler", "readout") if name in params}
+        return call(self._read, ends, x, rows)

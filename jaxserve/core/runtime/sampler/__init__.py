@@ -1,0 +1,1 @@
+"""The sampler's jitted programs, and the code that launches them."""

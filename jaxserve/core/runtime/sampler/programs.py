@@ -1,0 +1,159 @@
+"""The sampler's jitted functions. The host launches only those that some node of the step wants.
+
+So none holds a conditional. Each takes the `count` of nodes that it is compiled for, reads those
+nodes from the step's logits, f32[max N, V], and writes under their indices.
+"""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxserve.core.runtime.compiling.uploads import NO_TOKEN, Download
+from jaxserve.core.runtime.step_inputs import Nodes, NodesShape, Work
+from jaxserve.core.sampling import sampler, scores, transforms, verifier
+from jaxserve.core.sampling.state import SamplerState, decode_drafts
+from jaxserve.core.sampling.verifier import node_states
+from jaxserve.link.messages import Logprobs
+from jaxserve.ops.operations import Operations
+
+T = TypeVar("T")
+
+
+def _nodes(
+    shape: NodesShape, slots: SamplerState, packed: Array, count: int | None = None
+) -> Nodes:
+    """With drafts in place of their codes."""
+    nodes = shape.views(packed, count)
+    drafts = decode_drafts(nodes.chains.drafts, slots.drafts, nodes.chains.slot[:, None, None])
+    return nodes._replace(chains=nodes.chains._replace(drafts=drafts))
+
+
+def apply_masks(ops: Operations, count: int, logits: Array, nodes: Array, bits: Array) -> Array:
+    """nodes: i32[count]; bits: u32[count, V/32], the mask of each."""
+
+    def masked(logits: Array, nodes: Array, bits: Array) -> Array:
+        return transforms.apply_masks(_rows(logits, nodes), bits)
+
+    return fill_rows(ops, logits, masked, nodes, bits)
+
+
+def keep_raw(
+    ops: Operations, shape: NodesShape, count: int, raw: Array, logits: Array, packed: Array
+) -> Array:
+    """Logprobs are of the logits before any penalty."""
+    wanting = shape.views(packed).wanting[Work.LOGPROBS, :count]
+    return fill_rows(ops, raw, lambda _, nodes: _rows(logits, nodes), wanting)
+
+
+def apply_penalties(
+    ops: Operations,
+    shape: NodesShape,
+    count: int,
+    logits: Array,
+    slots: SamplerState,
+    packed: Array,
+) -> Array:
+    _, chains, _, wanting = _nodes(shape, slots, packed)
+
+    def penalised(logits: Array, nodes: Array) -> Array:
+        return transforms.apply_penalties(_rows(logits, nodes), node_states(slots, chains, nodes))
+
+    return fill_rows(ops, logits, penalised, wanting[Work.PENALTIES, :count])
+
+
+def find_cutoffs(
+    ops: Operations,
+    shape: NodesShape,
+    variant: tuple[Work, int],
+    cutoffs: Array,
+    logits: Array,
+    slots: SamplerState,
+    packed: Array,
+) -> Array:
+    (kind, count), (_, chains, _, wanting) = variant, _nodes(shape, slots, packed)
+
+    def found(_: Array, nodes: Array) -> Array:
+        own, state = _rows(logits, nodes), node_states(slots, chains, nodes)
+        return transforms.find_top_k_top_p(ops, own, state, is_small=kind is Work.SMALL_TOP_K)
+
+    return fill_rows(ops, cutoffs, found, wanting[kind, :count])
+
+
+def sample(
+    ops: Operations,
+    shape: NodesShape,
+    count: int,
+    token_ids: Array,
+    cutoffs: Array,
+    logits: Array,
+    slots: SamplerState,
+    packed: Array,
+) -> Array:
+    _, chains, _, wanting = _nodes(shape, slots, packed)
+
+    def drawn(_: Array, nodes: Array) -> Array:
+        state = node_states(slots, chains, nodes)
+        return sampler.sample(_rows(logits, nodes), state, cutoffs[nodes])
+
+    return fill_rows(ops, token_ids, drawn, wanting[Work.NOISE, :count])
+
+
+def verify(
+    ops: Operations,
+    shape: NodesShape,
+    count: int,
+    slots: SamplerState,
+    token_ids: Array,
+    paths: Array,
+    logits: Array,
+    packed: Array,
+) -> tuple[SamplerState, Array, Array, Download]:
+    """`token_ids` come with the tokens that were drawn, and leave with those of all nodes.
+
+    paths: i32[S, K+1] gets the offsets of the tokens that each row keeps, and then NO_TOKEN.
+    """
+    chains = _nodes(shape, slots, packed, count).chains
+    is_used = chains.chain < shape.limits.max_num_seqs * shape.limits.num_chains
+    nodes = jnp.where(is_used, jnp.arange(count), NO_TOKEN)
+    blank = jnp.zeros(count, jnp.int32), jnp.zeros(count, bool)
+    read = fill_rows(ops, blank, lambda _, nodes: verifier.read_logits(_rows(logits, nodes)), nodes)
+    slots, chosen, verified = verifier.verify(*read, token_ids[:count], slots, chains)
+    row = jnp.arange(len(chains.slot))
+    nodes, num_kept = chains.node[row, verified.winner], verified.kept[row, verified.winner]
+    own = jnp.where(jnp.arange(nodes.shape[1]) < num_kept[:, None], nodes - nodes[:, :1], NO_TOKEN)
+    paths = jnp.full_like(paths, NO_TOKEN).at[: len(own)].set(own)
+    return slots, token_ids.at[:count].set(chosen), paths, Download.of(verified)
+
+
+def logprobs(
+    ops: Operations, shape: NodesShape, count: int, raw: Array, token_ids: Array, packed: Array
+) -> Download:
+    def scored(_: Logprobs, nodes: Array) -> Logprobs:
+        return scores.score(ops, _rows(raw, nodes), token_ids[nodes])
+
+    wanting = shape.views(packed).wanting[Work.LOGPROBS, :count]
+    return Download.of(fill_rows(ops, scores.blank_scores(len(raw)), scored, wanting))
+
+
+def _rows(logits: Array, nodes: Array) -> Array:
+    return logits.at[nodes].get(mode="clip")
+
+
+def fill_rows(ops: Operations, out: T, compute: Callable[..., T], nodes: Array, *more: Array) -> T:
+    """Write `compute(out, nodes, *more)` into `out` at `nodes`, which end in padding."""
+
+    def fill(out: T, nodes: Array, *more: Array) -> T:
+        def write(old: Array, new: Array) -> Array:
+            return old.at[nodes].set(new, mode="drop", unique_indices=True)
+
+        return jax.tree.map(write, out, compute(out, nodes, *more))
+
+    def fill_one(index: Array, out: T) -> T:
+        return fill(out, *(lax.dynamic_slice_in_dim(each, index, 1) for each in (nodes, *more)))
+
+    if ops.is_row_by_row:
+        return lax.fori_loop(0, jnp.count_nonzero(nodes < NO_TOKEN), fill_one, out)
+    return fill(out, nodes, *more)

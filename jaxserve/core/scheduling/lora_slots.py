@@ -1,0 +1,101 @@
+"""Share the device's berths among the adapters that requests want. They take turns.
+
+An adapter keeps its berth for as long as no other waits for one. When its turn ends, its sequences
+are paused. They keep their slots and pages, so a turn costs only the copy of the next adapter.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from jaxserve.core.scheduling.plan import Plan
+from jaxserve.core.scheduling.slots import Slots
+
+# A turn ends sooner if its steps are large, so that the others wait about as long either way.
+MIN_TURN_STEPS, MAX_TURN_STEPS, TURN_TOKENS = 2, 8, 64
+
+
+@dataclass
+class _Turn:
+    berth: int
+    first_step: int
+    num_tokens: int = 0  # planned while another adapter waited
+    is_stalled: bool = False  # none of its sequences could run
+
+
+class Berths:
+    def __init__(self, count: int, slots: Slots) -> None:
+        self._count, self._slots = count, slots
+        self._num_steps = 0
+        self._turns: dict[int, _Turn] = {}  # by their adapters' ids, oldest first
+        self.queue: dict[int, None] = {}  # the ids of the adapters that wait, in order
+
+    @property
+    def by_adapter(self) -> dict[int, int]:
+        """The berth of each adapter that the newest plan may use."""
+        return {adapter_id: turn.berth for adapter_id, turn in self._turns.items()}
+
+    def has(self, adapter_id: int) -> bool:
+        """Whether a sequence could run now. The base model, whose id is 0, needs no berth."""
+        return not adapter_id or adapter_id in self._turns
+
+    def request(self, adapter_id: int) -> int | None:
+        """-> the adapter's berth. If all are in use, it joins the queue."""
+        if adapter_id not in self._turns:
+            if len(self._turns) < self._count:
+                self._start_turn(adapter_id, len(self._turns))
+            elif unused := self._unused():
+                self._start_turn(adapter_id, self._end_turn(unused[0]))
+            else:
+                self.queue[adapter_id] = None
+                return None
+        return self._turns[adapter_id].berth
+
+    def before_plan(self) -> None:
+        """Hand the berths of the turns that are over to the adapters that have waited longest."""
+        self._num_steps += 1
+        if self.queue:
+            over = (adapter_id for adapter_id, turn in self._turns.items() if self._is_over(turn))
+            leaving = dict.fromkeys([*self._unused(), *over])
+            for old, new in zip(leaving, [*self.queue], strict=False):
+                self._start_turn(new, self._end_turn(old))
+
+    def after_plan(self, plan: Plan) -> None:
+        if not self.queue:
+            return
+        slots, num_tokens = self._slots, np.zeros_like(self._slots.num_in_flight)
+        num_tokens[plan.decodes] = 1
+        for prefill in plan.prefills:
+            num_tokens[prefill.sequence.slot] = prefill.num_tokens
+        for adapter_id, turn in self._turns.items():
+            rows = self._slots_of(adapter_id)
+            turn.num_tokens += int(num_tokens[rows].sum())
+            turn.is_stalled = not slots.num_in_flight[rows].any()
+
+    def _is_over(self, turn: _Turn) -> bool:
+        most = MIN_TURN_STEPS if turn.num_tokens >= TURN_TOKENS else MAX_TURN_STEPS
+        return turn.is_stalled or self._num_steps - turn.first_step >= most
+
+    def _unused(self) -> list[int]:
+        """The adapters that have had a step to use their berths in, and hold no slot."""
+        return [
+            adapter_id
+            for adapter_id, turn in self._turns.items()
+            if turn.first_step < self._num_steps and not len(self._slots_of(adapter_id))
+        ]
+
+    def _slots_of(self, adapter_id: int) -> np.ndarray:
+        running = self._slots.running
+        return running[self._slots.adapter_id[running] == adapter_id]
+
+    def _start_turn(self, adapter_id: int, berth: int) -> None:
+        self.queue.pop(adapter_id, None)
+        self._turns[adapter_id], rows = _Turn(berth, self._num_steps), self._slots_of(adapter_id)
+        self._slots.berth[rows], self._slots.is_paused[rows] = berth, False
+
+    def _end_turn(self, adapter_id: int) -> int:
+        """-> the berth that it had."""
+        if len(rows := self._slots_of(adapter_id)):
+            self._slots.is_paused[rows] = True
+            self.queue[adapter_id] = None
+        return self._turns.pop(adapter_id).berth

@@ -1,0 +1,395 @@
+"""Continuous batching: first come, first served, and the youngest yields when pages run out.
+
+A step is planned while the one before it is still running, so planning never looks at a token that
+has not been committed. The device supplies each row's newest token and its position. Decoding rows
+are planned as columns, and Python runs only on events: a page boundary, an admission, a finish.
+
+No one request may keep the others out. One with many choices takes turns, and lets others go first
+while it holds half of the slots or pages. A short request takes a slot from one that holds more,
+and overtakes a long prefill. Adapters for which the device has no room take turns.
+"""
+
+import itertools
+from collections.abc import Callable
+
+import numpy as np
+
+from jaxserve.config import NO_ADAPTER, PAGE_TOKENS, Limits, pages_for
+from jaxserve.core.scheduling.drafts import Drafts
+from jaxserve.core.scheduling.lora_slots import Berths
+from jaxserve.core.scheduling.pages import PagePool
+from jaxserve.core.scheduling.plan import Plan, Prefill, StateUse
+from jaxserve.core.scheduling.sequence import Group, Sequence
+from jaxserve.core.scheduling.slots import Slots
+from jaxserve.core.scheduling.snapshots import Snapshots
+from jaxserve.core.scheduling.waiting import Waiting
+from jaxserve.core.scheduling.windows import Windows
+from jaxserve.request import Picture
+
+LONG_PREFILL_STEPS = 2
+LONG_CONTEXT = 2**14  # past it, attention makes a chunk slow, and one that has company is halved
+MAX_ADMISSION_ENTRIES = 2**14  # a step admits no more after these
+MAX_OVERTAKEN = 16  # waiting requests that a short one passes
+
+
+class Scheduler:
+    def __init__(self, limits: Limits, prefix_caching: bool, max_loras: int = 0) -> None:
+        self.pool = PagePool(limits.num_pages)
+        self.slots = Slots(limits)
+        self.snapshots = Snapshots(limits, self.slots) if limits.num_states else None
+        self.windows = Windows(limits, self.slots) if limits.sliding_window else None
+        self.berths = Berths(max_loras, self.slots)
+        self.waiting = Waiting()
+        self.is_encoded: Callable[[Picture], bool] = lambda _: True
+        self._prefilling: list[Sequence] = []  # running, with a part of their prefill unplanned
+        self._leaving: list[Sequence] = []  # finished or evicted, and still in a step
+        self._favoured: Sequence | None = None  # it waits for room that was made for it
+        self._has_lent = False  # pages to drafts
+        self._max_step_tokens = limits.max_num_batched_tokens
+        self._max_tokens = limits.max_model_len
+        self._max_short_tokens = limits.max_short_tokens or limits.max_model_len
+        self._prefix_caching = prefix_caching
+
+    def add(self, sequence: Sequence) -> None:
+        self._wait(sequence, goes_first=sequence.request.goes_first)
+
+    @property
+    def num_running(self) -> int:
+        """Of the unfinished sequences."""
+        return len(self.slots.sequences) - sum(each.is_finished for each in self._leaving)
+
+    @property
+    def pools(self) -> list[PagePool]:
+        """Those of KV."""
+        return [self.pool, self.windows.pool] if self.windows else [self.pool]
+
+    def clear_cache(self) -> None:
+        for pool in self.pools:
+            pool.clear()
+        if self.snapshots:
+            self.snapshots.pool.clear()
+
+    def plan(self) -> Plan:
+        """The next step. It has no rows if there is no work, or a running step must end first."""
+        plan, queue = self._plan_turn(), self.berths.queue
+        # An adapter that cannot run passes its turn on. Meanwhile two more may join the queue:
+        # that of the next sequence, and that of a short one that would overtake it.
+        for _ in range(len(queue) + 2):
+            if not queue or plan.num_preempted or plan.unencoded or self.slots.num_in_flight.any():
+                break
+            plan = self._plan_turn()
+        return plan
+
+    def _plan_turn(self) -> Plan:
+        self.berths.before_plan()
+        plan = self._plan_step()
+        self.berths.after_plan(plan)
+        return plan
+
+    def _plan_step(self) -> Plan:
+        plan, slots = Plan(), self.slots
+        if self.windows:
+            self.windows.slide()
+        if not self._plan_decodes(plan):
+            return plan
+        slots.num_planned[plan.decodes] += 1
+        slots.num_in_flight[plan.decodes] += 1
+        if self.snapshots:
+            self.snapshots.decode(plan)
+        prefilling = [each for each in self._prefilling if not slots.is_paused[each.slot]]
+        self._plan_prefills(plan, prefilling)
+        if prefilling and not (plan or plan.num_preempted or slots.num_in_flight.any()):
+            self._preempt(plan)  # the prefills have run out of window pages
+        return plan
+
+    def borrow(self, rows: np.ndarray, num_tokens: np.ndarray | int) -> np.ndarray:
+        """Pages for planned decodes to have that many tokens -> how many each has room for.
+
+        Drafts take only free pages, and give them back before anyone is preempted.
+        """
+        slots, self._has_lent = self.slots, True
+        latest = slots.num_planned[rows] + slots.slack[rows] - 1
+        missing = np.minimum(latest + num_tokens, slots.ceiling[rows]) - slots.capacity[rows]
+        for row in (missing > 0).nonzero()[0].tolist():
+            self._grow(int(rows[row]), pages_for(missing[row]))
+        return np.minimum(slots.capacity, slots.ceiling)[rows] - latest
+
+    def add_drafts(self, plan: Plan, drafts: Drafts) -> None:
+        """They must fit the room that `borrow` gave."""
+        plan.drafts = drafts
+        self.slots.slack[plan.decodes] += drafts.longest
+        if self.snapshots:
+            self.snapshots.decode(plan)
+
+    def committed(self, plan: Plan, counts: np.ndarray) -> None:
+        """The step has run, and each decode's `counts` tokens have joined its sequence."""
+        slots, decodes = self.slots, plan.decodes
+        if plan.drafts:
+            slots.slack[decodes] -= plan.drafts.longest
+            slots.num_planned[decodes] += counts - 1
+        if self._prefix_caching:
+            num_full = (slots.num_tokens[decodes] - 1) // PAGE_TOKENS
+            for row in (num_full > slots.num_published[decodes]).nonzero()[0].tolist():
+                self._publish(slots.sequences[decodes[row]], num_full[row])
+        if self.snapshots:
+            self.snapshots.committed(plan, counts)
+        slots.num_in_flight[decodes] -= 1
+        for prefill in plan.prefills:
+            slots.num_in_flight[prefill.sequence.slot] -= 1
+        if self._leaving:
+            self._release_leaving()
+        if self._has_lent:
+            resting = decodes[(slots.is_decoding & (slots.num_in_flight == 0))[decodes]]
+            for slot in resting[slots.capacity[resting] > slots.num_planned[resting] + PAGE_TOKENS]:
+                self._cut(int(slot), pages_for(slots.num_planned[slot] + 1))
+
+    def finish(self, sequence: Sequence) -> None:
+        """Plan no more for it. Its pages and slot return when its last step is committed."""
+        sequence.is_finished = True
+        self._stop_waiting(sequence)
+        self.evict(sequence)
+
+    def evict(self, sequence: Sequence) -> None:
+        """Drop what its steps in flight yield. Unless it has finished, it then waits again."""
+        if (slot := sequence.slot) >= 0 and not self.slots.is_finished[slot]:
+            self.slots.is_finished[slot], self.slots.is_decoding[slot] = True, False
+            self._stop_prefilling(sequence)
+            self._leaving.append(sequence)
+            self._release_leaving()
+
+    def hold(self, sequence: Sequence) -> None:
+        """It sits out the steps that are planned until `resume`."""
+        sequence.is_held = True
+        self._stop_waiting(sequence)
+        if sequence.slot >= 0:
+            self.slots.is_held[sequence.slot] = True
+
+    def resume(self, sequence: Sequence) -> None:
+        sequence.is_held = False
+        if sequence.slot >= 0:
+            self.slots.is_held[sequence.slot] = False
+        elif not sequence.is_finished:
+            self._wait(sequence, goes_first=True)
+
+    def _plan_decodes(self, plan: Plan) -> bool:
+        """Each gets a page for the latest position that its token may have."""
+        slots = self.slots
+        # The last token of a budget needs no KV.
+        last = slots.longest - 1
+        is_due = slots.is_decoding & ~(slots.is_held | slots.is_paused) & (slots.num_planned < last)
+        reach = np.minimum(slots.num_planned + slots.slack + 1, last)
+        if self._max_short_tokens < self._max_tokens:
+            is_over = is_due & (slots.num_planned + slots.slack >= slots.ceiling)
+            is_due &= ~is_over
+            for slot in np.flatnonzero(is_over & (slots.num_in_flight == 0)).tolist():
+                self.evict(slots.sequences[slot])  # it starts again as a long one
+        decodes = slots.running[is_due[slots.running]]
+        for slot in decodes[(reach > slots.capacity)[decodes]].tolist():
+            while slots.is_decoding[slot] and reach[slot] > slots.capacity[slot]:
+                if not self._grow(slot, 1):
+                    if slots.num_in_flight.any():
+                        return False  # that step may free pages, and a victim must not be in it
+                    self._preempt(plan)
+        plan.decodes = decodes[slots.is_decoding[decodes]] if plan.num_preempted else decodes
+        return True
+
+    def _grow(self, slot: int, num_pages: int) -> int:
+        """Give a decode up to that many more pages of each kind -> how many."""
+        if count := min(num_pages, *(pool.num_free for pool in self.pools)):
+            self.slots.add_pages(slot, [self.pool.allocate() for _ in range(count)])
+            if self.windows:
+                self.windows.cover(slot, int(self.slots.capacity[slot]))
+        return count
+
+    def _cut(self, slot: int, num_pages: int) -> None:
+        self.pool.release(self.slots.drop_pages(slot, num_pages))
+        if self.windows:
+            self.windows.cut(slot, num_pages)
+
+    def _preempt(self, plan: Plan) -> None:
+        hog = self._hog()
+        self.evict(hog.running[-1] if hog else self.slots.sequences[self.slots.running[-1]])
+        plan.num_preempted += 1
+
+    def _plan_prefills(self, plan: Plan, prefilling: list[Sequence]) -> None:
+        """Long prefills come last, and half of the step is kept for them."""
+        budget, planned = self._max_step_tokens - len(plan.decodes), self.slots.num_planned
+        longest = LONG_PREFILL_STEPS * self._max_step_tokens
+        long = [s for s in prefilling if s.num_prefill_tokens - planned[s.slot] > longest]
+        kept, num_entries = (budget + 1) // 2 if long else 0, 0
+        for sequence in prefilling:
+            if budget > kept and sequence not in long:
+                budget -= self._add_prefill(plan, sequence, budget - kept)
+        while self.waiting and budget > kept and num_entries < MAX_ADMISSION_ENTRIES:
+            if not (taken := self._take_next(plan, only_short=bool(long))):
+                break
+            if not taken.is_held:
+                plan.admitted.append(taken)
+                num_entries += taken.num_admission_entries
+                budget -= self._add_prefill(plan, taken, budget - kept)
+        for sequence in long:
+            if planned[sequence.slot] > LONG_CONTEXT and plan:
+                budget = min(budget, -(-self._max_step_tokens // 2))
+            if budget and sequence in self._prefilling:
+                budget -= self._add_prefill(plan, sequence, budget)
+
+    def _take_next(self, plan: Plan, *, only_short: bool) -> Sequence | None:
+        """-> the one that has left the queue, for a slot or to have its pictures encoded."""
+        slots, heads, usual = self.slots, self.waiting.heads, None
+        if slots.free and not only_short:
+            modest = (each for each in heads() if self._share(each.group) < 0.5)
+            usual = self._favoured or next(modest, next(heads()))
+            if self._admit(plan, usual):
+                return usual
+            if passer := self._pass(plan, usual):
+                return passer
+        hog = None if self._leaving else self._hog()
+        # One that waits for pages is not passed, or it might never get them.
+        count = MAX_OVERTAKEN if hog or (only_short and slots.free) else min(len(slots.free), 1)
+        newcomers = itertools.islice((each for each in heads() if not each.group.running), count)
+        short = (each for each in newcomers if self._num_uncached(each) <= self._max_step_tokens)
+        if not (newcomer := next(short, None)):
+            return None
+        if slots.free and newcomer is not usual and self._admit(plan, newcomer):
+            return newcomer
+        if hog and not (slots.free and newcomer.request.adapter_id in self.berths.queue):
+            self.evict(hog.running[-1])
+            self._favoured = newcomer
+            plan.num_preempted += 1
+        return None
+
+    def _pass(self, plan: Plan, first: Sequence) -> Sequence | None:
+        """Admit another while `first` waits for its adapter's turn, but keep a slot for it.
+
+        Others may take the pages that it needs, so it is passed only so many times.
+        """
+        slots, berths = self.slots, self.berths
+        if first.request.adapter_id not in berths.queue or first is self._favoured:
+            return None
+        if len(slots.free) < 2 or first.num_passes >= len(slots.capacity):
+            return None
+        ready = (each for each in self.waiting.heads() if berths.has(each.request.adapter_id))
+        if (passer := next(ready, None)) and self._admit(plan, passer):
+            first.num_passes += 1
+            return passer
+        return None
+
+    def _share(self, group: Group) -> float:
+        """Of the slots or of the pages, whichever is more."""
+        own, windows = group.running, self.windows
+        held = [len(own) / len(self.slots.capacity)]
+        held.append(sum(len(each.pages) for each in own) / self.pool.num_pages)
+        if windows:
+            held.append(sum(len(windows.pages[each.slot]) for each in own) / windows.pool.num_pages)
+        return max(held)
+
+    def _hog(self) -> Group | None:
+        """A request that has over half of the engine, and a choice to spare."""
+        hog = max(self.slots.crowds, key=self._share, default=None)
+        return hog if hog and self._share(hog) > 0.5 else None
+
+    def _num_uncached(self, sequence: Sequence) -> int:
+        return len(sequence.token_ids) - PAGE_TOKENS * len(self._cached_pages(sequence)[0])
+
+    def _cached_pages(self, sequence: Sequence) -> tuple[list[int], int]:
+        """-> those that it can start after, and how many match, with or without the rest."""
+        # A token whose logits are wanted has to be run, whether or not its KV is cached.
+        unscored = sequence.unscored
+        num_skippable = unscored.start if unscored else len(sequence.token_ids) - 1
+        hits = self.pool.lookup(map(sequence.page_key, range(num_skippable // PAGE_TOKENS)))
+        num_matched = len(hits)
+        if other := self.snapshots or self.windows:  # no model has both
+            del hits[other.num_usable(sequence, num_matched) :]
+        return hits, num_matched
+
+    def _admit(self, plan: Plan, sequence: Sequence) -> bool:
+        """Take a free slot, and pages for all its tokens, so that a prefill never runs dry."""
+        slots, num_tokens = self.slots, len(sequence.token_ids)
+        hits, num_matched = self._cached_pages(sequence)
+        num_new = pages_for(num_tokens) - len(hits)
+        headroom = len(slots.running)  # a page each, or this prefill would soon be thrown away
+        if num_new + self.pool.count_free(hits) + headroom > self.pool.num_free:
+            return False
+        start = len(hits) * PAGE_TOKENS
+        if self.windows and not self.windows.has_room(sequence, start, self._prefilling):
+            return False
+        needed = (placed.picture for placed in sequence.request.pictures if placed.end > start)
+        if pictures := [picture for picture in needed if not self.is_encoded(picture)]:
+            self.hold(sequence)
+            plan.unencoded.append((sequence, pictures))
+            return True
+        adapter_id = sequence.request.adapter_id
+        if (berth := self.berths.request(adapter_id) if adapter_id else NO_ADAPTER) is None:
+            return False
+        self._stop_waiting(sequence)
+        self.pool.share(hits)
+        slot = slots.take(sequence, berth)
+        slots.add_pages(slot, hits + [self.pool.allocate() for _ in range(num_new)])
+        slots.num_published[slot], slots.num_planned[slot] = len(hits), start
+        sequence.num_prefill_tokens, sequence.num_mirrored = num_tokens, 0
+        slots.ceiling[slot] = self._max_tokens if sequence.is_long else self._max_short_tokens
+        if other := self.snapshots or self.windows:
+            other.admit(sequence, start, num_matched)
+        if sequence.num_cached_tokens is None:
+            sequence.num_cached_tokens = start
+        self._prefilling.append(sequence)
+        sequence.group.num_turn_tokens += num_tokens - start
+        if sequence.group.num_turn_tokens >= self._max_step_tokens:
+            sequence.group.num_turn_tokens = 0
+            self.waiting.send_back(sequence.group)
+        return True
+
+    def _add_prefill(self, plan: Plan, sequence: Sequence, budget: int) -> int:
+        """-> the tokens that it takes."""
+        slots, slot, states = self.slots, sequence.slot, StateUse()
+        start = int(slots.num_planned[slot])
+        end = min(sequence.num_prefill_tokens, start + budget)
+        if self.windows and (end := self.windows.cover(slot, end)) == start:
+            return 0
+        if self.snapshots:
+            end, states = self.snapshots.prefill(sequence, start, end)
+        scored = range(sequence.unscored.start, min(sequence.unscored.stop, end))
+        sequence.num_scored += len(scored)
+        # Steps run in order and each layer writes before it reads, so these pages can be shared
+        # even within this step: the choices of one prompt prefill it once.
+        if self._prefix_caching:
+            self._publish(sequence, end // PAGE_TOKENS)
+        slots.num_planned[slot] = end
+        slots.num_in_flight[slot] += 1
+        if is_last := end == sequence.num_prefill_tokens:
+            slots.is_decoding[slot] = True
+            self._stop_prefilling(sequence)
+        samples = is_last and sequence.request.max_tokens > 0
+        plan.prefills.append(Prefill(sequence, start, end - start, samples, scored, states))
+        return end - start
+
+    def _release_leaving(self) -> None:
+        for sequence in [each for each in self._leaving if not self.slots.num_in_flight[each.slot]]:
+            self._leaving.remove(sequence)
+            self._release(sequence)
+
+    def _wait(self, sequence: Sequence, *, goes_first: bool) -> None:
+        sequence.is_long = len(sequence.token_ids) > self._max_short_tokens
+        self.waiting.add(sequence, goes_first=goes_first)
+
+    def _stop_waiting(self, sequence: Sequence) -> None:
+        self.waiting.discard(sequence)
+        if sequence is self._favoured:
+            self._favoured = None
+
+    def _stop_prefilling(self, sequence: Sequence) -> None:
+        if sequence in self._prefilling:
+            self._prefilling.remove(sequence)
+
+    def _publish(self, sequence: Sequence, num_pages: int) -> None:
+        for index in range(self.slots.num_published[sequence.slot], num_pages):
+            self.pool.publish(sequence.pages[index], sequence.page_key(index))
+            if self.windows:
+                self.windows.publish(sequence, index)
+        self.slots.num_published[sequence.slot] = num_pages
+
+    def _release(self, sequence: Sequence) -> None:
+        self._cut(sequence.slot, 0)
+        self.slots.give_back(sequence)
+        if not (sequence.is_finished or sequence.is_held):
+            self._wait(sequence, goes_first=True)

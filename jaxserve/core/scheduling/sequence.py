@@ -1,0 +1,98 @@
+"""A request in the scheduler: what changes only on events. `Slots` has what each step changes."""
+
+from array import array
+from collections import defaultdict
+
+import numpy as np
+
+from jaxserve.config import NO_STATE, PAGE_TOKENS
+from jaxserve.core.scheduling.pages import page_key
+from jaxserve.request import Request
+from jaxserve.text.stop_checker import Watch
+
+
+class Group:
+    """The choices of one request, which share its place in the queue and its part of the engine."""
+
+    def __init__(self) -> None:
+        self.running: list[Sequence] = []  # oldest first
+        self.num_turn_tokens = 0  # admitted for it since it last went to the back of the queue
+
+
+class Prompt:
+    """What the choices of one prompt share. It is hashed once, and not on the engine's thread."""
+
+    def __init__(self, request: Request) -> None:
+        self.token_ids = np.array(request.prompt_ids, np.int32)
+        self._digests: dict[int, bytes] = defaultdict(bytes)  # every picture has the same token ids
+        self._digests[0] = request.cache_key
+        if request.adapter_id:
+            self._digests[0] += request.adapter_id.to_bytes(8)
+        for start, picture in request.pictures:
+            self._digests[start // PAGE_TOKENS] += picture.digest
+        self.page_keys: list[bytes] = []
+        self.add_keys(self.page_keys, self.token_ids, len(self.token_ids) // PAGE_TOKENS)
+
+    def add_keys(self, keys: list[bytes], token_ids: np.ndarray, num_pages: int) -> None:
+        """`token_ids` start with the prompt."""
+        for index in range(len(keys), num_pages):
+            before = (keys[-1] if keys else b"") + self._digests.get(index, b"")
+            keys.append(page_key(before, token_ids[index * PAGE_TOKENS :][:PAGE_TOKENS]))
+
+
+class Sequence:
+    def __init__(
+        self,
+        request: Request,
+        request_id: int = 0,
+        group: Group | None = None,
+        prompt: Prompt | None = None,
+    ) -> None:
+        self.request, self.request_id = request, request_id
+        self.group, self._prompt = group or Group(), prompt or Prompt(request)
+        self.watch: Watch | None = None
+        # The prompt and then the committed output. While it runs, this is its slot's whole line.
+        self.token_ids = self._prompt.token_ids
+        self.num_cached_tokens: int | None = None  # the prefix hit at first admission
+        self.num_scored = 0  # prompt positions whose logits have been asked for
+        self.num_passes = 0  # by others, while it was next and its adapter waited for a turn
+        self.is_finished = False
+        self.is_held = False  # it sits out until its mask or its pictures are ready
+        self.is_long = False  # for LongRoPE; settled whenever it starts to wait
+        self._page_keys = self._prompt.page_keys.copy()
+
+        # From admission to preemption or release.
+        self.slot = -1
+        self.pages = array("i")
+        self.num_prefill_tokens = 0  # more than the prompt after a preemption
+        self.num_mirrored = 0  # tokens that have KV in a draft model
+
+        # Under a hybrid model.
+        self.state = NO_STATE  # where its next row finds its recurrent state
+        self.snapshots_due: list[int] = []  # positions
+        self.reply_snapshot = b""  # the key of the newest that was taken while decoding
+
+    @property
+    def num_prompt_tokens(self) -> int:
+        return len(self.request.prompt_ids)
+
+    @property
+    def unscored(self) -> range:
+        """The positions whose logits are still owed to a request for prompt logprobs."""
+        if self.request.params.prompt_logprobs is None:
+            return range(0)
+        return range(self.num_scored, self.num_prompt_tokens - 1)
+
+    @property
+    def num_admission_entries(self) -> int:
+        """About how many numbers the device is sent when it gets a slot."""
+        params, num_tokens = self.request.params, self.num_prefill_tokens
+        num_ids = len(params.logit_bias) + len(params.stop_token_ids)
+        return len(self.pages) + num_ids + num_tokens * (params.repetition_penalty != 1)
+
+    def page_key(self, index: int) -> bytes:
+        """The page's tokens must be committed."""
+        if index >= len(self._page_keys):
+            self._prompt.add_keys(self._page_keys, self.token_ids, index + 1)
+        key = self._page_keys[index]
+        return key + b"long" if self.is_long else key

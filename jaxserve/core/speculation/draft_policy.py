@@ -1,0 +1,107 @@
+"""Which drafts are worth their place in a step: those that give the most tokens for each second."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxserve.core.scheduling.buckets import Buckets
+
+MIN_GAIN = 0.02  # even padding is not quite free to fill
+MARGIN = 1.15  # drafting must promise this much, since costs and gains are both estimates
+PACE_WEIGHT, STALE_PACE_WEIGHT = 0.1, 0.01
+# Above any gain, so that these drafts go first and are never traded for time.
+_FORCED_LEAD, _FORCED_HEDGE = 3.0, 2.0
+
+
+class Load(NamedTuple):
+    """A step before drafts join it."""
+
+    num_tokens: int
+    num_nodes: int
+    num_decodes: int
+    room: int  # for drafts
+
+
+class DraftPolicy:
+    def __init__(
+        self, token_buckets: Buckets, node_buckets: Buckets, *, adaptive: bool, fixed_hedge: bool
+    ) -> None:
+        self.is_adaptive = adaptive
+        self._token_buckets = token_buckets
+        self._node_buckets = node_buckets
+        self._is_hedge_fixed = fixed_hedge
+        # Real seconds for each second that warm-up measured, in plain and in drafted steps. Warm-up
+        # sees no attention, and no host work, which drafts from the host cannot hide.
+        self._pace = {False: 1.0, True: 1.0}
+        self._drafter_pace = 1.0  # the same, for what the drafter says that it costs
+
+    def depth(self, load: Load, gains: np.ndarray, draft_seconds: Mapping[int, float]) -> int:
+        """How deep to draft, or 0, if lead chains are expected to bring `gains`, f32[R, K]."""
+        best, best_rate = 0, MARGIN * self._plain_rate(load) / self._pace[False]
+        for depth, seconds in draft_seconds.items():
+            ranked = -np.sort(-gains[:, :depth], axis=None)[: load.room]
+            rate = self._rates(load, ranked, seconds).max()
+            if rate > best_rate:
+                best, best_rate = depth, rate
+        return best
+
+    def select(
+        self, load: Load, gains: np.ndarray, is_open: np.ndarray, draft_seconds: float
+    ) -> np.ndarray:
+        """gains: f32[R, C, K]; is_open: bool[R, C, K] -> how many to take of each chain, i32[R, C].
+
+        A draft never ranks above one that it follows, or above the lead's at its depth, so any
+        number of the best-ranked drafts form chains.
+        """
+        priority = np.minimum(gains, gains[:, :1])
+        if self._is_hedge_fixed:
+            priority[:, 1:] = gains[:, :1] if self.is_adaptive else _FORCED_HEDGE
+        if not self.is_adaptive:
+            priority[:, 0] = _FORCED_LEAD
+        row, depth, chain = np.nonzero((is_open & (priority >= MIN_GAIN)).transpose(0, 2, 1))
+        order = np.argsort(-priority[row, chain, depth], kind="stable")[: load.room]
+        row, chain, depth = row[order], chain[order], depth[order]
+        num_forced = np.count_nonzero(priority[row, chain, depth] >= _FORCED_HEDGE)
+        rates = self._rates(load, gains[row, chain, depth], draft_seconds)
+        count = num_forced + rates[num_forced:].argmax()
+        taken = np.zeros(gains.shape[:2], int)
+        np.add.at(taken, (row[:count], chain[:count]), 1)
+        return taken
+
+    def observe(
+        self, num_tokens: int, seconds: float, *, drafted: bool, drafting: float = 0
+    ) -> None:
+        """Time a step without prefill. The other kind's pace drifts along, so it is tried again.
+
+        `drafting` is what a drafter on the device was expected to add to those seconds.
+        """
+        pace = self._pace
+        seen = seconds / (self._seconds(num_tokens, num_tokens) + drafting)
+        pace[drafted] = _towards(pace[drafted], seen)
+        pace[not drafted] += STALE_PACE_WEIGHT * (pace[drafted] - pace[not drafted])
+        if not drafted:
+            self._drafter_pace += STALE_PACE_WEIGHT * (pace[False] - self._drafter_pace)
+
+    def observe_drafter(self, seconds: float, expected_seconds: float) -> None:
+        self._drafter_pace = _towards(self._drafter_pace, seconds / expected_seconds)
+
+    def _rates(self, load: Load, gains: np.ndarray, draft_seconds: float) -> np.ndarray:
+        """Tokens a second with none, one, ... all of the drafts. Prefill is worth its time."""
+        count = np.arange(len(gains) + 1)
+        seconds = self._seconds(load.num_tokens + count, load.num_nodes + count)
+        tokens = self._plain_rate(load) * seconds[0] + np.append(0, np.cumsum(gains))
+        # A busy moment that slows plain steps would slow drafted ones too.
+        pace = max(self._pace.values())
+        return tokens / (pace * seconds + max(pace, self._drafter_pace) * draft_seconds)
+
+    def _plain_rate(self, load: Load) -> float:
+        return load.num_decodes / float(self._seconds(load.num_decodes, load.num_decodes))
+
+    def _seconds(self, num_tokens: np.ndarray | int, num_nodes: np.ndarray | int) -> np.ndarray:
+        return self._token_buckets.cost(num_tokens) + self._node_buckets.cost(num_nodes)
+
+
+def _towards(pace: float, seen: float) -> float:
+    """One slow step may be a pause of the host, so it moves the estimate only so far."""
+    return pace + PACE_WEIGHT * (min(seen, 2 * pace) - pace)

@@ -1,0 +1,206 @@
+"""A smaller model with the same vocabulary, run once for each draft.
+
+Its KV lies under the target's page ids, and is computed only when drafts are wanted. So it costs
+nothing while speculation does not pay, and catches up when it does. A hybrid's recurrent state
+follows committed tokens only, and drafting carries on from a second copy.
+"""
+
+import functools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxserve.config import NO_STATE, PAGE_TOKENS
+from jaxserve.core.runtime.compiling.compiler import Program
+from jaxserve.core.runtime.compiling.staging import Staging
+from jaxserve.core.runtime.compiling.uploads import Download
+from jaxserve.core.runtime.compiling.warmup import Trial, trials_of
+from jaxserve.core.runtime.model_runner import PlacedModel
+from jaxserve.core.runtime.step_inputs import NodesShape, Work
+from jaxserve.core.runtime.step_runner import Runner
+from jaxserve.core.sampling.state import SamplerState, after_drafts, read_slots
+from jaxserve.core.scheduling.drafts import Proposal
+from jaxserve.core.scheduling.plan import Plan, Prefill, StateUse
+from jaxserve.core.scheduling.scheduler import Scheduler
+from jaxserve.core.scheduling.sequence import Sequence
+from jaxserve.core.speculation.drafter import Drafter
+from jaxserve.core.speculation.drafting import best_two
+from jaxserve.ops.operations import Operations
+from jaxserve.ops.sharding import place
+
+PAYBACK_ROUNDS = 32  # catching up must pay for itself within this many
+
+
+class Drafts(NamedTuple):
+    """A round's lead chains so far, on the device, so that no pass waits for the host."""
+
+    token_ids: Array  # i32[S, K]
+    newest: Array  # i32[S]
+
+
+def extend(
+    ops: Operations,
+    shape: NodesShape,
+    variant: tuple[int, bool],
+    logits: Array,
+    packed: Array,
+    slots: SamplerState,
+    drafts: Drafts,
+    depth: Array,
+) -> tuple[Drafts, Download]:
+    """The variant is a count of rows, and whether any is sampled.
+
+    logits: f32[max R, the drafter's V], which may be padded differently from the target's.
+    """
+    count, is_sampled = variant
+    slot, vocab_size = shape.views(packed, count).chains.slot, slots.counts.shape[1]
+    missing = max(vocab_size - logits.shape[1], 0)
+    logits = jnp.pad(logits[:count, :vocab_size], [(0, 0), (0, missing)], constant_values=-jnp.inf)
+    state = read_slots(slots, slot)
+    state = after_drafts(state, drafts.token_ids[slot], jnp.full_like(slot, depth))
+    best, runner_up = best_two(ops, logits, state, is_sampled)
+    token_ids = drafts.token_ids.at[slot, depth].set(best.token_id, mode="drop")
+    newest = drafts.newest.at[slot].set(best.token_id, mode="drop")
+    return Drafts(token_ids, newest), Download.of((best, runner_up))
+
+
+class SmallModelDrafter(Drafter):
+    """A hedge is the runner-up alone: going on from it would take passes of its own."""
+
+    def __init__(self, model: PlacedModel, target: Runner, scheduler: Scheduler) -> None:
+        self.model = model
+        self._target = target
+        self._limits = limits = target.limits
+        self._slots, self._pool = scheduler.slots, scheduler.pool
+        self._extend = Program(model.compiler, extend, model.ops, model.nodes_shape, donate=(3,))
+        mesh = model.ops.mesh
+        zeros = np.zeros((limits.max_num_seqs, limits.max_drafts), np.int32)
+        self._drafts = Drafts(place(zeros, mesh), place(zeros[:, 0], mesh))
+        # A request that has just ended is still followed, since its pages serve later ones.
+        self._none_done = place(np.zeros(limits.max_num_seqs, bool), mesh)
+        self._lengths = Staging(model.compiler)
+        self._last_leads: dict[Sequence, tuple[int, list[int]]] = {}  # position, drafts with KV
+
+    def propose(self, rows: np.ndarray, depth: int) -> Proposal:
+        proposal = Proposal.empty(len(rows), self._limits.num_chains, depth)
+        ends = self._ends(rows)
+        plan = self._catch_up(ends, samples=True)
+        ready = plan.sampling
+        if not len(ready):
+            return proposal
+        downloads = [self._pick(plan, 0)]
+        for step in range(1, depth):
+            plan = Plan(ready, decode_states=self._states(ready, step))
+            self._forward(plan, ahead=step)
+            downloads.append(self._pick(plan, step))
+
+        index = {slot: at for at, slot in enumerate(rows.tolist())}
+        at = [index[slot] for slot in ready.tolist()]
+        for step, download in enumerate(downloads):
+            best, runner_up = jax.tree.map(lambda field: field[: len(at)], download.wait())
+            hedge = slice(step + 1, step + 2)
+            for chains, pick in (
+                (slice(0, 1), best),
+                (hedge, runner_up),
+                (slice(step + 2, None), best),
+            ):
+                proposal.token_ids[at, chains, step] = pick.token_id[:, None]
+                proposal.confidence[at, chains, step] = pick.confidence[:, None]
+        sequences, leads = list(ends), proposal.token_ids[:, 0, :-1].tolist()
+        self._last_leads = {sequences[i]: (ends[sequences[i]], leads[i]) for i in at}
+        return proposal
+
+    def seconds(self, rows: np.ndarray) -> dict[int, float]:
+        tokens, nodes = self.model.token_buckets, self.model.node_buckets
+        one_pass = tokens.cost(len(rows)) + nodes.cost(len(rows))
+        lag = sum(
+            end - 1 - self._num_known(each, end - 1) for each, end in self._ends(rows).items()
+        )
+        backlog = lag * tokens.seconds[-1] / tokens.lengths[-1] / PAYBACK_ROUNDS
+        return {
+            depth: depth * one_pass + backlog for depth in range(1, self._limits.max_drafts + 1)
+        }
+
+    def num_positions(self, depth: int) -> int:
+        return depth
+
+    def follow(self, prefills: list[Prefill]) -> None:
+        ends = {each.sequence: each.start + each.num_tokens for each in prefills}
+        self._catch_up(ends, samples=False)
+
+    def trials(self) -> Iterator[Trial]:
+        nothing = Plan()
+        yield from trials_of(self.model.token_buckets, functools.partial(self._forward, nothing))
+        yield from trials_of(self.model.node_buckets, functools.partial(self._pick, nothing, 0))
+        for count in self.model.node_buckets.lengths:
+            yield Trial(functools.partial(self._pick, nothing, 0, count, is_sampled=True))
+
+    def _ends(self, rows: np.ndarray) -> dict[Sequence, int]:
+        """The tokens that each has, up to its newest."""
+        ends = zip(rows.tolist(), self._slots.num_planned[rows].tolist(), strict=True)
+        return {self._slots.sequences[slot]: end for slot, end in ends}
+
+    def _catch_up(self, ends: dict[Sequence, int], *, samples: bool) -> Plan:
+        """One pass towards each sequence's end, within a step's budget, the nearest first."""
+        plan, budget = Plan(), self._limits.max_num_batched_tokens
+        for sequence in sorted(ends, key=lambda s: ends[s] - self._num_known(s, ends[s] - samples)):
+            start = self._num_known(sequence, ends[sequence] - samples)
+            if count := min(ends[sequence] - start, budget):
+                is_ready = samples and start + count == ends[sequence]
+                states = StateUse(sequence.slot if start else NO_STATE, sequence.slot)
+                plan.prefills.append(Prefill(sequence, start, count, is_ready, states=states))
+                self._mark_known(sequence, start + count)
+                budget -= count
+        if plan:
+            self._forward(plan)
+        return plan
+
+    def _num_known(self, sequence: Sequence, at_most: int) -> int:
+        """Tokens that have KV: those it ran, accepted drafts, and other requests' pages."""
+        start, lead = self._last_leads.pop(sequence, (-1, []))
+        known = sequence.num_mirrored
+        if self.model.limits.num_states:  # KV is of no use beyond its state
+            return known
+        if known == start:
+            said = sequence.token_ids[start : self._slots.num_tokens[sequence.slot] - 1].tolist()
+            for draft, token_id in zip(lead, said, strict=False):
+                if draft != token_id:
+                    break
+                known += 1
+        while known < at_most and sequence.pages[known // PAGE_TOKENS] in self._pool.mirrored:
+            known += PAGE_TOKENS - known % PAGE_TOKENS
+        self._mark_known(sequence, known)
+        return min(known, at_most)
+
+    def _mark_known(self, sequence: Sequence, num_tokens: int) -> None:
+        full = sequence.pages[sequence.num_mirrored // PAGE_TOKENS : num_tokens // PAGE_TOKENS]
+        self._pool.mirrored.update(full)
+        sequence.num_mirrored = num_tokens
+
+    def _forward(self, plan: Plan, at_least: int = 0, ahead: int = 0) -> Array:
+        """A decode's token lies `ahead` of its slot's newest."""
+        length = self._lengths.put((self._slots.num_planned + ahead - 1).astype(np.int32))
+        view = self._target.slot_view()
+        view = view._replace(last_token=self._drafts.newest, length=length, is_done=self._none_done)
+        return self.model.forward(plan, view, at_least)
+
+    def _pick(
+        self, plan: Plan, depth: int, at_least: int = 0, is_sampled: bool = False
+    ) -> Download:
+        nodes, target = self.model.head(plan, at_least), self._target
+        is_sampled |= bool(target.sampler.wants[plan.sampling, Work.NOISE].any())
+        inputs = self.model.logits, nodes.packed, target.slots, self._drafts, np.int32(depth)
+        drafts, picks = self._extend((nodes.num_nodes, is_sampled), *inputs)
+        if not self.model.compiler.is_ahead:
+            self._drafts = drafts
+        return picks
+
+    def _states(self, rows: np.ndarray, step: int) -> np.ndarray | None:
+        if not self.model.limits.num_states:
+            return None
+        copy, none = self._limits.max_num_seqs + rows, np.full_like(rows, NO_STATE)
+        return np.column_stack([rows if step == 1 else copy, copy, none, none])

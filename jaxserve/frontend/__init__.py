@@ -1,0 +1,1 @@
+"""The process that speaks HTTP and turns tokens into text. Nothing here imports JAX."""

@@ -1,0 +1,53 @@
+"""The client of a decision or retrieval model."""
+
+import time
+from collections.abc import Sequence
+from concurrent.futures import Future
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxserve.errors import EngineError
+from jaxserve.frontend.client.base import Client
+from jaxserve.link.messages import CoreLink, News, Report
+from jaxserve.request import PackedPrompt
+from jaxserve.text.tokenizer.tokenizer import Tokenizer
+
+
+class _Entry(NamedTuple):
+    future: Future[list[np.ndarray]]
+    arrived: float
+
+
+class PackedClient(Client[_Entry]):
+    def __init__(self, core: CoreLink, tokenizer: Tokenizer) -> None:
+        self.decision, self.tokenizer = core.card.decision, tokenizer
+        super().__init__(core)
+
+    def submit(self, prompts: Sequence[PackedPrompt]) -> Future[list[np.ndarray]]:
+        """-> each prompt's logits or embedding. Cancelling the future drops those that wait."""
+        future: Future[list[np.ndarray]] = Future()
+        request_ids = self._submit([_Entry(future, time.monotonic())], [prompts])
+        future.add_done_callback(
+            lambda _: self.core.abort(request_ids) if future.cancelled() else None
+        )
+        return future
+
+    def _read(self, report: Report) -> None:
+        self.metrics.prompt_tokens.inc(sum(report.step_tokens))
+        for request_id, news, value in report.news:
+            if not (entry := self._entries.pop(request_id, None)):
+                continue
+            if not entry.future.set_running_or_notify_cancel() or news is News.ABORTED:
+                self.metrics.endings["abort"].inc()
+            elif news is News.FAILED:
+                self.metrics.endings["error"].inc()
+                entry.future.set_exception(value)
+            else:
+                self.metrics.endings["stop"].inc()
+                self.metrics.latency.observe(report.time - entry.arrived)
+                entry.future.set_result(value)
+
+    def _fail(self, entry: _Entry, error: EngineError) -> None:
+        if entry.future.set_running_or_notify_cancel():
+            entry.future.set_exception(error)

@@ -1,0 +1,202 @@
+"""The model of the moment, and the gate that lets it be changed between requests."""
+
+import asyncio
+import contextlib
+import dataclasses
+import functools
+import gc
+import logging
+import time
+from collections.abc import AsyncIterator, Callable
+from typing import Any
+
+from jaxserve.checkpoint.checkpoint import Checkpoint, configured_checkpoint
+from jaxserve.errors import Asleep, EngineError, RequestError, StartError
+from jaxserve.frontend.client import AnyClient, connect, read_text
+from jaxserve.frontend.protocols.schemas import LoadBody
+from jaxserve.frontend.protocols.service import Service
+from jaxserve.request import Adapter
+
+logger = logging.getLogger(__name__)
+
+
+class Host:
+    """Its coroutines belong to one event loop. None of them waits for an engine that has ended."""
+
+    def __init__(self, engine: AnyClient, *, cuts_to_window: bool = False) -> None:
+        self._cuts_to_window = cuts_to_window
+        self.stopped = engine.stopped  # which is the core's, and outlasts a swap
+        self.service = Service(engine, cuts_to_window=cuts_to_window)
+        self.num_held = 0  # requests at the gate
+        self.closed_since: float | None = None
+        self._opened: asyncio.Future[None] | None = None  # while the gate is closed
+        self._drained: asyncio.Future[None] | None = None
+        self._users: set[asyncio.Future[None]] = set()  # each is set when it leaves
+        self.is_sleeping = False
+
+    @contextlib.asynccontextmanager
+    async def using(self) -> AsyncIterator[tuple[Service, Callable[[], None]]]:
+        """Waits out a swap, and holds off the next, unless the function that it gives is called."""
+        self.num_held += 1
+        try:
+            await self._open_gate()
+        finally:
+            self.num_held -= 1
+        if self.is_sleeping:
+            raise Asleep
+        self._users.add(user := asyncio.get_running_loop().create_future())
+        release = functools.partial(self._release, user)
+        try:
+            yield self.service, release
+        finally:
+            release()
+
+    @contextlib.asynccontextmanager
+    async def alone(self, seconds: float | None = None) -> AsyncIterator[None]:
+        """Holds off new requests, and waits for up to `seconds` for those that generate."""
+        await self._open_gate()
+        loop = asyncio.get_running_loop()
+        self._opened, self.closed_since = loop.create_future(), time.monotonic()
+        try:
+            async with asyncio.timeout(seconds):
+                if self._users:
+                    self._drained = loop.create_future()
+                    await self._until(self._drained)
+                while not self.service.engine.is_idle:  # aborts may still be on their way
+                    await asyncio.sleep(0.002)
+            yield
+        finally:
+            self._opened.set_result(None)
+            self._opened = self._drained = self.closed_since = None
+
+    async def load(self, body: LoadBody, seconds: float) -> None:
+        """It goes on to its end even if the caller leaves."""
+        loading = asyncio.create_task(self._try_load(body, seconds))
+        await self._until(loading)
+        if refusal := loading.result():
+            raise refusal
+
+    async def sleep(self, level: int, seconds: float | None = None) -> None:
+        """Level 0 wakes the engine. It goes on to its end even if the caller leaves."""
+
+        async def change() -> None:
+            async with self.alone(seconds if level else None):
+                core = self.service.engine.core
+                await asyncio.to_thread(
+                    functools.partial(core.sleep, level) if level else core.wake_up
+                )
+                self.is_sleeping = bool(level)
+
+        if level or self.is_sleeping or self._opened:
+            try:
+                await asyncio.shield(change())
+            except TimeoutError:
+                cause = f"requests still generated after the {seconds:g} s of --swap-wait-seconds"
+                raise RequestError(None, f"{cause}; the engine stays awake", 409) from None
+
+    async def read_adapter(self, name: str, source: Any, param: str) -> Adapter:
+        """Other requests run meanwhile."""
+        try:
+            own = await asyncio.to_thread(self.service.engine.core.load_adapter, name, source)
+        except StartError as error:
+            raise RequestError(param, " ".join(str(error).split())) from None
+        return Adapter(name, own, source if isinstance(source, str) else None)
+
+    async def load_adapter(self, name: str, path: str, *, may_replace: bool) -> None:
+        service = self.service
+
+        def check() -> None:
+            if service is not self.service:
+                raise RequestError(None, "the model was swapped meanwhile", 409)
+            if name in service.model_names or (name in service.adapters and not may_replace):
+                raise RequestError(
+                    "lora_name", f"{name!r} is taken; load_inplace replaces an adapter"
+                )
+
+        check()
+        adapter = await self.read_adapter(name, path, "lora_path")
+        try:
+            check()
+        except RequestError:
+            self.drop_adapter(adapter)
+            raise
+        if name in service.adapters:
+            self.unload_adapter(name)
+        service.adapters[name] = adapter
+
+    def unload_adapter(self, name: str) -> None:
+        if name not in self.service.adapters:
+            raise RequestError("lora_name", f"no adapter is called {name!r}", 404)
+        self.drop_adapter(self.service.adapters.pop(name))
+
+    def drop_adapter(self, adapter: Adapter) -> None:
+        """Once the requests in flight have ended, since any of them may still come to use it."""
+        core = self.service.engine.core
+        asyncio.gather(*self._users).add_done_callback(lambda _: core.drop_adapter(adapter.id))
+
+    async def _try_load(self, body: LoadBody, seconds: float) -> Exception | None:
+        try:
+            await self._load(body, seconds)
+        except TimeoutError:
+            cause = f"requests still generated after the {seconds:g} s of --swap-wait-seconds"
+            logger.error("Loading failed: %s", cause)
+            return RequestError(None, f"{cause}; the old model serves on", 409)
+        except EngineError as error:
+            return error
+        except asyncio.CancelledError:
+            raise
+        except BaseException as error:  # a panic in Rust is not an Exception
+            cause = " ".join(str(error).split()) if isinstance(error, StartError) else repr(error)
+            logger.error("Loading failed: %r", cause, exc_info=not isinstance(error, StartError))
+            return RequestError("model", cause)
+        return None
+
+    async def _load(self, body: LoadBody, seconds: float) -> None:
+        config = self.service.engine.config
+        name = body.served_model_name or config.served_model_name
+        config = dataclasses.replace(
+            config,
+            model=body.model,
+            revision=body.revision,
+            served_model_name=name,
+            other_model_names=() if body.served_model_name else config.other_model_names,
+            lora_modules=(),
+        )
+
+        def fetch() -> Checkpoint:
+            checkpoint = configured_checkpoint(config, is_swap=True)
+            if config.load_format != "dummy":
+                checkpoint.source.weights_folder()
+            return checkpoint
+
+        checkpoint = await asyncio.to_thread(fetch)
+        async with self.alone(seconds):
+            if self.is_sleeping:
+                raise Asleep
+            # Read first, so that nothing can fail once the old weights are gone.
+            known = checkpoint.folder, config, checkpoint.arch.vocab_size, checkpoint.retrieval
+            text, core = await asyncio.to_thread(read_text, *known), self.service.engine.core
+            await asyncio.to_thread(core.replace, config, checkpoint)
+            self.service = Service(connect(core, text), cuts_to_window=self._cuts_to_window)
+            gc.collect()  # the old tokenizer and grammars
+        logger.info("Now serving %r", self.service.engine.model_name)
+
+    async def _open_gate(self) -> None:
+        while self._opened:
+            await self._until(self._opened)
+
+    async def _until(self, event: asyncio.Future[Any]) -> None:
+        await asyncio.wait([event, self._ended], return_when=asyncio.FIRST_COMPLETED)
+        if self.stopped.done():
+            raise self.stopped.result()
+
+    @functools.cached_property
+    def _ended(self) -> asyncio.Future[EngineError]:
+        return asyncio.wrap_future(self.stopped)
+
+    def _release(self, user: asyncio.Future[None]) -> None:
+        self._users.discard(user)
+        if not user.done():
+            user.set_result(None)
+        if self._drained and not self._users and not self._drained.done():
+            self._drained.set_result(None)

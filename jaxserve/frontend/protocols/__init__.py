@@ -1,0 +1,1 @@
+"""The APIs' request bodies and replies, apart from HTTP."""

@@ -1,0 +1,94 @@
+"""/v1/chat/completions."""
+
+from collections.abc import Iterator, Sequence
+
+from jaxserve.frontend.protocols.json_writer import listed
+from jaxserve.frontend.protocols.openai.choices import ChoicesReply
+from jaxserve.frontend.protocols.reply import Json
+from jaxserve.frontend.protocols.schemas import ChatBody
+from jaxserve.frontend.protocols.turn import TurnReply
+from jaxserve.frontend.tasks.chat import Arguments, CallBegun, Ended, Ending, Event, Reasoning, Text
+from jaxserve.request import TokenScore, Update
+
+_REASONS = {Ending.STOP: "stop", Ending.CALLS: "tool_calls"}
+
+
+class Said:
+    """Some events of one choice, gathered under the names that chat completions give them."""
+
+    def __init__(self, events: Sequence[Event]) -> None:
+        self.reasoning = self.content = ""
+        self.calls: dict[int, Json] = {}
+        self.finish_reason: str | None = None
+        for event in events:
+            match event:
+                case Reasoning(text):
+                    self.reasoning += text
+                case Text(text):
+                    self.content += text
+                case CallBegun(number, own_id, name):
+                    function = {"name": name, "arguments": ""}
+                    self.calls[number] = {"id": own_id, "type": "function", "function": function}
+                case Arguments(number, text):
+                    call = self.calls.setdefault(number, {"function": {"arguments": ""}})
+                    call["function"]["arguments"] += text
+                case Ended(why):
+                    self.finish_reason = _REASONS.get(why, "length")
+
+    @property
+    def reasoning_fields(self) -> Json:
+        return dict.fromkeys(("reasoning_content", "reasoning"), self.reasoning or None)
+
+
+class ChatReply(TurnReply, ChoicesReply):
+    ID_PREFIX = "chatcmpl-"
+    OBJECT = "chat.completion"
+    CHUNK_OBJECT = "chat.completion.chunk"
+    _body: ChatBody
+    _has_started = False
+
+    def _whole_content(self, updates: Sequence[Update]) -> Json:
+        choices = listed(map(self._whole_choice, updates), len(updates), 1)
+        return {"choices": choices, **self._prompt_fields(updates[0]), **self.report}
+
+    def _whole_choice(self, update: Update) -> Json:
+        said = Said(self.events(update))
+        message: Json = {"role": "assistant", "content": said.content, **said.reasoning_fields}
+        if said.calls:
+            message |= {"content": said.content or None, "tool_calls": [*said.calls.values()]}
+        return self._chat_choice(update, said, message=message)
+
+    def _chunk_contents(self, update: Update) -> Iterator[Json]:
+        if update.is_first:
+            delta: Json = {"role": "assistant", "content": ""}
+            opening = self._choice(Update(update.request), delta=delta, logprobs=None)
+            yield {
+                "choices": [opening],
+                **({} if self._has_started else self._prompt_fields(update)),
+            }
+            self._has_started = True
+        said = Said(self.events(update))
+        calls = [{"index": number, **call} for number, call in said.calls.items()]
+        parts = {**said.reasoning_fields, "content": said.content, "tool_calls": calls}
+        delta = {name: part for name, part in parts.items() if part} or {"content": ""}
+        report = self.report if update.finish else {}
+        yield {"choices": [self._chat_choice(update, said, delta=delta)], **report}
+
+    def _chat_choice(self, update: Update, said: Said, **content: Json) -> Json:
+        choice = self._choice(update, **content, logprobs=self._logprobs(update))
+        return choice | {"finish_reason": said.finish_reason}
+
+    def _logprobs(self, update: Update) -> Json | None:
+        if not self._body.logprobs:
+            return None
+        return {"content": listed(map(self._scored, update.scores), len(update.scores))}
+
+    def _scored(self, score: TokenScore) -> Json:
+        chosen = (score.token_id, score.logprob)
+        top = [chosen, *(other for other in score.top if other[0] != score.token_id)]
+        entries = [self._entry(*pair) for pair in top[: self._body.top_logprobs]]
+        return {**self._entry(*chosen), "top_logprobs": entries}
+
+    def _entry(self, token_id: int, logprob: float) -> Json:
+        piece = self._tokenizer.token_bytes(token_id)
+        return {"token": self._name(token_id), "logprob": logprob, "bytes": list(piece)}

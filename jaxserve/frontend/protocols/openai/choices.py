@@ -1,0 +1,109 @@
+"""What completions and chat completions share: choices in an envelope, whole or in chunks."""
+
+import abc
+import asyncio
+import contextlib
+import itertools
+from collections.abc import AsyncGenerator, Iterable, Iterator, Sequence
+from typing import Any, ClassVar
+
+from jaxserve.frontend.protocols.json_writer import listed
+from jaxserve.frontend.protocols.reply import ID_RUN, Json, Reply
+from jaxserve.frontend.protocols.schemas import StreamOptions
+from jaxserve.request import TokenScore, Update
+
+
+class ChoicesReply(Reply):
+    OBJECT: ClassVar[str]
+    CHUNK_OBJECT: ClassVar[str]
+
+    @property
+    def _envelope(self) -> Json:
+        return {"id": self.id, "created": self._created, "model": self._model_name}
+
+    def worded(self, updates: Sequence[Update]) -> Json:
+        for update in updates:
+            self._count(update)
+        content = self._whole_content(updates)
+        return {**self._envelope, "object": self.OBJECT, **content, "usage": self._usage()}
+
+    async def chunks(self) -> AsyncGenerator[list[Json], None]:
+        options = self._body.stream_options or StreamOptions()
+        envelope = {**self._envelope, "object": self.CHUNK_OBJECT}
+        async with contextlib.aclosing(self.batches()) as batches:
+            async for batch in batches:
+                chunks, is_long = [], False
+                for update in batch:
+                    if not (update.token_ids or update.finish or update.is_first):
+                        continue
+                    self._count(update)
+                    contents: Iterable[Json] = self._chunk_contents(update)
+                    if is_long := update.is_first and self._has_long_prompt:
+                        contents = await asyncio.to_thread(list, contents)
+                    for content in contents:
+                        if options.include_usage:
+                            content["usage"] = (
+                                self._usage() if options.continuous_usage_stats else None
+                            )
+                        chunks.append({**envelope, **content})
+                    if is_long:
+                        yield chunks
+                        chunks = []
+                if chunks or not is_long:
+                    yield chunks
+        if options.include_usage:
+            yield [{**envelope, "choices": [], "usage": self._usage()}]
+
+    @abc.abstractmethod
+    def _whole_content(self, updates: Sequence[Update]) -> Json:
+        """`choices` and whatever stands beside it, from one merged update per choice."""
+
+    @abc.abstractmethod
+    def _chunk_contents(self, update: Update) -> Iterator[Json]:
+        """The same, for each chunk that one update becomes."""
+
+    def _usage(self) -> Json:
+        return {
+            "prompt_tokens": self.num_input_tokens,
+            "completion_tokens": self.num_output_tokens,
+            "total_tokens": self.num_input_tokens + self.num_output_tokens,
+            "prompt_tokens_details": {"cached_tokens": self._num_cached_tokens},
+            "completion_tokens_details": {"reasoning_tokens": self._num_reasoning_tokens},
+        }
+
+    def _choice(self, update: Update, **content: Any) -> Json:
+        finish = update.finish
+        choice = {
+            "index": update.request.index,
+            **content,
+            "finish_reason": finish.finish_reason if finish else None,
+            "stop_reason": finish.stop_reason if finish else None,
+        }
+        if self._body.return_token_ids:
+            choice["token_ids"] = listed(update.token_ids, len(update.token_ids), ID_RUN)
+        return choice
+
+    def _prompt_fields(self, update: Update) -> Json:
+        """What was asked about the prompt. It goes out once, with the first update."""
+        fields: Json = {}
+        if self._body.return_token_ids:
+            prompt_ids = update.request.prompt_ids
+            fields["prompt_token_ids"] = listed(prompt_ids, len(prompt_ids), ID_RUN)
+        if self._body.prompt_logprobs is not None:
+            ranked = itertools.chain([None], map(self._ranked, update.prompt_scores))
+            fields["prompt_logprobs"] = listed(ranked, 1 + len(update.prompt_scores))
+        return fields
+
+    def _ranked(self, score: TokenScore) -> Json:
+        top = score.top[: self._body.prompt_logprobs]
+        entries = [(score.token_id, score.logprob, score.rank)]
+        entries += [(token_id, logprob, rank) for rank, (token_id, logprob) in enumerate(top, 1)]
+        return {
+            str(token_id): {"logprob": logprob, "rank": rank, "decoded_token": self._name(token_id)}
+            for token_id, logprob, rank in entries
+        }
+
+    def _name(self, token_id: int) -> str:
+        if self._body.return_tokens_as_token_ids:
+            return f"token_id:{token_id}"
+        return self._tokenizer.token_text(token_id)

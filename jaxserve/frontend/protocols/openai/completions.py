@@ -1,0 +1,119 @@
+"""/v1/completions."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator, Sequence
+
+from jaxserve.errors import RequestError
+from jaxserve.frontend.protocols.json_writer import listed
+from jaxserve.frontend.protocols.openai.choices import ChoicesReply
+from jaxserve.frontend.protocols.reply import ID_RUN, Json
+from jaxserve.frontend.protocols.schemas import CompletionBody
+from jaxserve.frontend.tasks.request_builder import Generator
+from jaxserve.request import MAX_ALL_CHOICES, Request, Scores, Structure, TokenScore, Update
+from jaxserve.text.settings import TextSettings
+from jaxserve.text.tokenizer.offsets import Offsets
+
+DEFAULT_MAX_TOKENS = 16
+
+
+class CompletionReply(ChoicesReply):
+    ID_PREFIX = "cmpl-"
+    OBJECT = CHUNK_OBJECT = "text_completion"
+    _body: CompletionBody
+
+    def __init__(self, generator: Generator, body: CompletionBody, structure: Structure) -> None:
+        text = generator.engine.text
+        params = body.sampling_params(text.sampling_defaults)
+        if body.echoes_text and body.logprobs is not None:
+            num_top = max(body.logprobs, body.prompt_logprobs or 0)
+            params = dataclasses.replace(params, prompt_logprobs=num_top)
+        if (count := len(body.prompt) * params.n) > MAX_ALL_CHOICES:
+            raise RequestError(
+                "prompt", f"prompts times n is {count}; the limit is {MAX_ALL_CHOICES}"
+            )
+        window = generator.engine.limits.max_model_len
+        prompts = (  # one by one, so that the first that is too long ends the work
+            text.tokenizer.encode(prompt, add_special_tokens=body.add_special_tokens, window=window)
+            if isinstance(prompt, str)
+            else prompt
+            for prompt in body.prompt
+        )
+        requests = generator.prepare(
+            prompts,
+            params,
+            structure=structure,
+            default_max_tokens=DEFAULT_MAX_TOKENS,
+            num_prompts=len(body.prompt),
+            cache_salt=body.cache_salt,
+        )
+        super().__init__(generator, body, requests)
+        self._text_offsets: dict[int, Offsets] = {}  # by choice
+
+    @staticmethod
+    def structure(text: TextSettings, body: CompletionBody) -> Structure:
+        return text.grammars.structure(body.grammar())
+
+    def _whole_content(self, updates: Sequence[Update]) -> Json:
+        return {"choices": listed(map(self._text_choice, updates), len(updates), 1)}
+
+    def _chunk_contents(self, update: Update) -> Iterator[Json]:
+        if not update.token_ids:  # a bare echo: a finish with no ids must carry no text
+            yield self._whole_content([dataclasses.replace(update, finish=None)])
+            update = Update(update.request, finish=update.finish)
+        yield self._whole_content([update])
+
+    def text(self, update: Update) -> str:
+        echoes = self._body.echoes_text and update.is_first
+        return self._prompt_text(update.request) + update.text if echoes else update.text
+
+    def _text_choice(self, update: Update) -> Json:
+        body, text, echoes = (
+            self._body,
+            self.text(update),
+            self._body.echoes_text and update.is_first,
+        )
+        logprobs = None if body.logprobs is None else self._logprobs(update, echoes)
+        choice = self._choice(update, text=text, logprobs=logprobs)
+        return choice | self._prompt_fields(update) if update.is_first else choice
+
+    def _logprobs(self, update: Update, echoes: bool) -> Json:
+        scores = Scores.joined([update.prompt_scores, update.scores]) if echoes else update.scores
+        unscored = update.request.prompt_ids[:1] if echoes else []  # nothing predicts the first
+        names = list(map(self._name, [*unscored, *scores.token_ids]))
+        count, blank, offsets = len(names), [None] * len(unscored), self._offsets(update, echoes)
+        return {
+            "tokens": listed(names, count, ID_RUN),
+            "token_logprobs": listed([*blank, *scores.logprobs], count, ID_RUN),
+            "top_logprobs": listed(itertools.chain(blank, map(self._top, scores)), count),
+            "text_offset": listed(offsets, count, ID_RUN),
+        }
+
+    def _offsets(self, update: Update, echoes: bool) -> list[int]:
+        request, tokenizer = update.request, self._tokenizer
+        if request.index not in self._text_offsets:
+            start = len(self._prompt_text(request)) if echoes else 0
+            skips = request.structure.skips_newlines
+            self._text_offsets[request.index] = Offsets(start, skips_newlines=skips)
+        hides = request.params.skip_special_tokens
+        pieces = (tokenizer.token_bytes(each, skip_special=hides) for each in update.token_ids)
+        own = self._text_offsets[request.index].of(pieces)
+        return [*self._prompt_offsets(request), *own] if echoes else own
+
+    def _prompt_offsets(self, request: Request) -> list[int]:
+        prompt, tokenizer = self._body.prompt[request.index // request.params.n], self._tokenizer
+        if isinstance(prompt, str):
+            return tokenizer.offsets(prompt, add_special_tokens=self._body.add_special_tokens)
+        loses_space = tokenizer.adds_leading_space and tokenizer.token_bytes(prompt[0])[:1] == b" "
+        return Offsets(-loses_space).of(map(tokenizer.token_bytes, prompt))
+
+    def _prompt_text(self, request: Request) -> str:
+        prompt = self._body.prompt[request.index // request.params.n]
+        return prompt if isinstance(prompt, str) else self._tokenizer.decode(prompt)
+
+    def _top(self, score: TokenScore) -> dict[str, float]:
+        top = {self._name(score.token_id): score.logprob}
+        for token_id, logprob in score.top[: self._body.logprobs]:
+            name = self._name(token_id)  # several partial characters can share one
+            top[name] = max(logprob, top.get(name, logprob))
+        return top

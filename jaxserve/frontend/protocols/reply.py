@@ -1,0 +1,101 @@
+"""What every generated reply has, in any dialect: its requests, its counts, and collecting."""
+
+import abc
+import asyncio
+import logging
+import time
+import uuid
+from collections.abc import AsyncGenerator, Callable, Sequence
+from typing import Any, ClassVar
+
+from jaxserve.errors import INTERNAL, EngineError, RequestError, log_without_text
+from jaxserve.frontend.protocols.schemas import GenerationBody
+from jaxserve.frontend.tasks.request_builder import Generator, collect
+from jaxserve.request import Request, Update
+
+logger = logging.getLogger(__name__)
+
+Json = dict[str, Any]
+MAX_PROMPT_LOGPROBS = 2**21
+SMALL_TOKENS = 256  # a reply of no more is worded on the event loop
+TOKEN_BYTES = 40  # of an id in a list
+ID_RUN = 4096
+
+
+def as_failure(error: Exception) -> RequestError | EngineError:
+    """What a client may be told."""
+    if isinstance(error, RequestError | EngineError):
+        return error
+    log_without_text(logger, "A request failed", error)
+    return EngineError(INTERNAL)
+
+
+class Reply(abc.ABC):
+    """An accepted request, not yet started. It knows no HTTP: use `chunks` or `whole`, once."""
+
+    ID_PREFIX: ClassVar[str]
+
+    def __init__(
+        self, generator: Generator, body: GenerationBody, requests: Sequence[Request]
+    ) -> None:
+        self.is_streamed = body.stream
+        self.num_choices = len(requests)
+        self.on_generated: Callable[[], None] | None = None  # when a stream needs no more tokens
+        if (num_top := requests[0].params.prompt_logprobs) is not None:
+            count = (1 + num_top) * sum(len(request.prompt_ids) for request in requests)
+            if count > MAX_PROMPT_LOGPROBS:
+                limit = f"the limit is {MAX_PROMPT_LOGPROBS:,}"
+                raise RequestError(None, f"its choices ask for {count:,} prompt logprobs; {limit}")
+        self._generator = generator
+        self._tokenizer = generator.engine.text.tokenizer
+        self._body = body
+        self._requests = requests
+        self.id, self._created = self.ID_PREFIX + uuid.uuid4().hex, int(time.time())
+        self._model_name = generator.model_name
+        self.first_token_at: float | None = None  # of `time.perf_counter`
+        first_choices = requests[:: requests[0].params.n]  # a prompt counts once, whatever n is
+        self.num_input_tokens = sum(len(request.prompt_ids) for request in first_choices)
+        self.num_bytes = TOKEN_BYTES * self.num_input_tokens
+        self.num_bytes += sum(placed.picture.frames.nbytes for placed in requests[0].pictures)
+        self._has_long_prompt = self.num_input_tokens > SMALL_TOKENS and (
+            body.return_token_ids
+            or body.prompt_logprobs is not None
+            or getattr(body, "echo", False)
+        )
+        self._num_cached_tokens = self.num_output_tokens = self._num_reasoning_tokens = 0
+
+    async def whole(self) -> Json:
+        """Its long lists are lazy, for a `json_pieces.Writer`."""
+        updates = await self.collected()
+        if (
+            not self._has_long_prompt
+            and sum(len(each.token_ids) for each in updates) <= SMALL_TOKENS
+        ):
+            return self.worded(updates)
+        return await asyncio.to_thread(self.worded, updates)  # so that streams go on meanwhile
+
+    async def collected(self) -> list[Update]:
+        return await collect(self.batches())
+
+    @abc.abstractmethod
+    def worded(self, updates: Sequence[Update]) -> Json:
+        """From one merged update for each choice."""
+
+    @abc.abstractmethod
+    def chunks(self) -> AsyncGenerator[list[Json], None]:
+        """All that are ready, at a time. An empty list asks that the connection be kept alive."""
+
+    def failure_chunk(self, body: Json) -> Json:
+        """What ends a stream that has failed, from the body that its dialect gives the error."""
+        return body
+
+    def batches(self) -> AsyncGenerator[list[Update], None]:
+        return self._generator.batches(self._requests, self.on_generated)
+
+    def _count(self, update: Update) -> None:
+        self.num_output_tokens += len(update.token_ids)
+        if self.is_streamed and self.first_token_at is None:
+            self.first_token_at = time.perf_counter()
+        self._num_reasoning_tokens += update.num_reasoning_tokens
+        if update.is_first and update.request.index % update.request.params.n == 0:
+            self._num_cached_tokens += update.num_cached_tokens

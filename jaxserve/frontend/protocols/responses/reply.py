@@ -1,0 +1,157 @@
+"""/v1/responses."""
+
+import functools
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+from jaxserve.frontend.protocols.reply import Json
+from jaxserve.frontend.protocols.responses.schemas import ResponsesBody
+from jaxserve.frontend.protocols.sealing import sealed
+from jaxserve.frontend.protocols.turn import Item, ItemsReply, arguments_of
+from jaxserve.frontend.tasks.chat import Ending
+
+# For each type of item: its ids' prefix, the name of its events, and the field of its last event.
+_TYPES = {
+    "reasoning": ("rs", "reasoning_text", "text"),
+    "message": ("msg", "output_text", "text"),
+    "function_call": ("fc", "function_call_arguments", "arguments"),
+    "custom_tool_call": ("ctc", "custom_tool_call_input", "input"),
+}
+
+
+class ResponsesReply(ItemsReply):
+    ID_PREFIX = "resp_"
+    _body: ResponsesBody
+
+    def failure_chunk(self, body: Json) -> Json:
+        error = {key: body["error"][key] for key in ("code", "message")}
+        return self._event("failed", response=self._response("failed", error=error))
+
+    def _accepted(self) -> Iterator[Json]:
+        for name in ("created", "in_progress"):
+            yield self._event(name, response=self._response("in_progress"))
+
+    def _opened(self, item: Item) -> Iterator[Json]:
+        yield self._event(
+            "output_item.added", output_index=item.index, item=self._item(item, False)
+        )
+        if not item.call:
+            yield self._inside(item, "content_part.added", part=_part(item, ""))
+
+    def _grown(self, item: Item, text: str) -> Iterator[Json]:
+        """A custom tool's input is a string inside the call's JSON, so it comes whole."""
+        if (kind := self._type(item)) != "custom_tool_call":
+            yield self._inside(item, f"{_TYPES[kind][1]}.delta", delta=text)
+
+    def _closed(self, item: Item) -> Iterator[Json]:
+        kind, whole = self._type(item), self._item(item, True)
+        _, name, field = _TYPES[kind]
+        if kind == "custom_tool_call":
+            yield self._inside(item, f"{name}.delta", delta=whole["input"])
+        named = {"name": whole["name"]} if kind == "function_call" else {}
+        yield self._inside(
+            item, f"{name}.done", **{field: whole.get(field, self._shown(item))}, **named
+        )
+        if not item.call:
+            yield self._inside(item, "content_part.done", part=whole["content"][0])
+        yield self._event("output_item.done", output_index=item.index, item=whole)
+
+    def _finished(self) -> Iterator[Json]:
+        response = self._whole()
+        yield self._event(response["status"], response=response)
+
+    def _whole(self) -> Json:
+        usage = {
+            "input_tokens": self.num_input_tokens,
+            "input_tokens_details": {
+                "cached_tokens": self._num_cached_tokens,
+                "cache_write_tokens": 0,
+            },
+            "output_tokens": self.num_output_tokens,
+            "output_tokens_details": {"reasoning_tokens": self._num_reasoning_tokens},
+            "total_tokens": self.num_input_tokens + self.num_output_tokens,
+        }
+        return self._response(
+            "incomplete" if self._is_cut else "completed",
+            output=[self._item(item, True) for item in self._items],
+            usage=usage,
+            incomplete_details={"reason": "max_output_tokens"} if self._is_cut else None,
+            **self.report,
+        )
+
+    @property
+    def _is_cut(self) -> bool:
+        return bool(self._ended and self._ended.why in (Ending.LENGTH, Ending.WINDOW))
+
+    def _response(self, status: str, **fields: Any) -> Json:
+        body, params = self._body, self._requests[0].params
+        return {
+            "id": self.id,
+            "object": "response",
+            "created_at": self._created,
+            "model": self._model_name,
+            "status": status,
+            "output": [],
+            "usage": None,
+            "error": None,
+            "incomplete_details": None,
+            "instructions": body.instructions,
+            "max_output_tokens": body.max_tokens,
+            "temperature": params.temperature,
+            "top_p": params.top_p,
+            "tools": [tool.model_dump(exclude_unset=True) for tool in body.tools],
+            "tool_choice": body.tool_choice,
+            "parallel_tool_calls": body.parallel_tool_calls,
+            "metadata": body.metadata,
+            "store": False,
+            **fields,
+        }
+
+    def _type(self, item: Item) -> str:
+        if not item.call:
+            return "reasoning" if item.kind == "reasoning" else "message"
+        is_custom = self._body.offered[item.call.name].tool.type == "custom"
+        return "custom_tool_call" if is_custom else "function_call"
+
+    def _item(self, item: Item, is_done: bool) -> Json:
+        kind, is_cut = self._type(item), self._is_cut and item is self._items[-1]
+        status = "in_progress" if not is_done else "incomplete" if is_cut else "completed"
+        own: Json = {"id": self._id(item), "type": kind, "status": status}
+        if not item.call:
+            more: Json = {"summary": []} if kind == "reasoning" else {"role": "assistant"}
+            is_asked = "reasoning.encrypted_content" in self._body.include or self._is_sealed(item)
+            if is_done and kind == "reasoning" and is_asked:
+                more["encrypted_content"] = sealed(item.text)
+            return own | more | {"content": [_part(item, self._shown(item))] if is_done else []}
+        tool, namespace = self._body.offered[item.call.name]
+        own |= {"call_id": item.call.id, "name": tool.name} | (
+            {"namespace": namespace} if namespace else {}
+        )
+        if kind == "function_call":
+            return own | {"arguments": item.text}
+        return own | {"input": arguments_of(item).get("input", "")}
+
+    def _shown(self, item: Item) -> str:
+        return "" if self._is_sealed(item) else item.text
+
+    def _id(self, item: Item) -> str:
+        return f"{_TYPES[self._type(item)][0]}_{self.id.removeprefix(self.ID_PREFIX)}{item.index}"
+
+    def _inside(self, item: Item, name: str, /, **fields: Any) -> Json:
+        fields |= {} if item.call else {"content_index": 0}
+        fields |= {"logprobs": []} if name.startswith("output_text") else {}
+        return self._event(name, item_id=self._id(item), output_index=item.index, **fields)
+
+    def _event(self, name: str, /, **fields: Any) -> Json:
+        return {"type": f"response.{name}", "sequence_number": next(self._numbers), **fields}
+
+    @functools.cached_property
+    def _numbers(self) -> Iterator[int]:
+        return itertools.count()
+
+
+def _part(item: Item, text: str) -> Json:
+    if item.kind == "reasoning":
+        return {"type": "reasoning_text", "text": text}
+    return {"type": "output_text", "text": text, "annotations": [], "logprobs": []}

@@ -1,0 +1,306 @@
+"""The body of /v1/responses. Nothing is stored, so each request brings the whole history."""
+
+import functools
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Annotated, Any, Literal, NamedTuple, Self, get_args
+
+import pydantic
+from pydantic import Field
+
+from jaxserve.errors import RequestError
+from jaxserve.frontend.protocols.base_schema import Items, Schema, at_most
+from jaxserve.frontend.protocols.message_schemas import (
+    MAX_PARTS,
+    CalledFunction,
+    with_others_as_text,
+)
+from jaxserve.frontend.protocols.schemas import SingleTurnBody
+from jaxserve.frontend.protocols.sealing import unsealed
+from jaxserve.frontend.protocols.structure_schemas import ResponseFormat
+from jaxserve.frontend.protocols.tool_schemas import (
+    MAX_TOOLS,
+    ToolChoice,
+    ToolSpec,
+    announced,
+    described,
+)
+from jaxserve.frontend.protocols.transcript import Part, Transcript
+from jaxserve.frontend.tasks.chat import ChatInput
+from jaxserve.frontend.tasks.request_builder import FieldNames
+from jaxserve.text.chat.efforts import Effort
+from jaxserve.text.chat.prompt import Attachment, Chat
+from jaxserve.text.chat.tools.call_format import ToolUse
+
+_OWN_TOOLS = ("function", "custom", "namespace")
+_OWN_ITEMS: tuple[str, ...] = ("message", "reasoning", "additional_tools", "configuration_update")
+_OWN_ITEMS += (
+    "function_call",
+    "function_call_output",
+    "custom_tool_call",
+    "custom_tool_call_output",
+)
+_BUILT_IN_ITEM = re.compile(r"\w{1,40}_(call|output)|mcp_\w{1,40}")
+_ATTACHED = {f"input_{kind}": kind for kind in ("image", "file", "audio", "video")}
+
+
+class Content(Schema):
+    type: Literal[
+        "input_text",
+        "output_text",
+        "text",
+        "refusal",
+        "reasoning_text",
+        "summary_text",
+        "input_image",
+        "input_file",
+        "input_audio",
+        "input_video",
+    ]
+    text: str = Field("", validation_alias=pydantic.AliasChoices("text", "refusal"))
+    image_url: str = ""
+    detail: Literal["auto", "low", "high", "original"] = "auto"
+
+    @property
+    def part(self) -> Part:
+        kind = _ATTACHED.get(self.type)
+        return Attachment(self.image_url, self.detail, kind) if kind else self.text
+
+
+Contents = Annotated[
+    Items[Content],
+    pydantic.BeforeValidator(lambda x: [{"type": "text", "text": x}] if isinstance(x, str) else x),
+]
+
+
+class Tool(Schema):
+    """A built-in tool is passed over. Codex offers some by itself, and a 400 would stop it."""
+
+    type: str
+    name: str = ""
+    description: str = ""
+    parameters: dict[str, Any] | None = None
+    strict: bool = False
+    format: dict[str, Any] = {}
+    tools: Items["Tool"] = []
+
+    @pydantic.model_validator(mode="after")
+    def _check_type(self) -> Self:
+        if self.type in _OWN_TOOLS and not self.name:
+            raise ValueError("a tool needs a name beside its type, not in an object as in chat")
+        return self
+
+    def spec(self, name: str) -> ToolSpec:
+        """A custom tool is a function of one string. Only a regex can be enforced inside it."""
+        if self.type == "function":
+            return described(name, self.description, self.parameters, self.strict)
+        text, rules, description = (
+            {"type": "string"},
+            self.format.get("definition"),
+            self.description,
+        )
+        if rules and self.format.get("syntax") == "regex":
+            text["pattern"] = f"^(?:{rules})$"
+        elif rules:
+            description += f"\n\nThe input must match this Lark grammar:\n{rules}"
+        own = {"type": "object", "properties": {"input": text}, "required": ["input"]}
+        return described(name, description, own | {"additionalProperties": False}, True)
+
+
+class Offered(NamedTuple):
+    tool: Tool
+    namespace: str | None
+
+
+class Reasoning(Schema):
+    effort: Effort | None = None
+
+
+class InputItem(Schema):
+    type: str = "message"
+    role: Literal["system", "developer", "user", "assistant"] | None = None
+    content: Contents = []
+    summary: Contents = []
+    output: Contents = []
+    call_id: str = ""
+    name: str = ""
+    namespace: str | None = None
+    arguments: Any = None
+    input: str = ""
+    tools: Items[Tool] = []
+    encrypted_content: str = ""
+    reasoning: Reasoning = Reasoning()  # of a configuration_update
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _as_function(cls, item: Any) -> Any:
+        """A built-in tool's call and its output, from a history that another server began."""
+        kind = item.get("type") if isinstance(item, dict) else None
+        if not isinstance(kind, str) or kind in _OWN_ITEMS or not _BUILT_IN_ITEM.fullmatch(kind):
+            return item
+        call_id = item.get("call_id") or (item.get("id") if kind.endswith("_output") else None)
+        if not call_id or item.get("execution") == "server":  # that server ran it
+            tools = item.get("tools") if kind == "tool_search_output" else None
+            return {"type": "additional_tools", "tools": tools}
+        if kind.endswith("_call"):
+            arguments = item.get("action") or item.get("operation") or item.get("arguments")
+            named = {"name": kind.removesuffix("_call"), "arguments": arguments}
+            return {"type": "function_call", "call_id": call_id, **named}
+        match output := item.get("output") or "":
+            case {"image_url": url}:
+                output = [{"type": "input_image", "image_url": url}]
+            case list() | dict():
+                output = json.dumps(output, ensure_ascii=False)
+        given = {"call_id": call_id, "output": output, "tools": item.get("tools")}
+        return {"type": "function_call_output", **given}
+
+    @pydantic.field_validator("output", mode="before")
+    @classmethod
+    def _any_part(cls, output: Any) -> Any:
+        return with_others_as_text(output, get_args(Content.model_fields["type"].annotation))
+
+    @pydantic.model_validator(mode="after")
+    def _check_role(self) -> Self:
+        if self.type not in _OWN_ITEMS:
+            raise ValueError(f"an item of type {self.type[:40]!a} is not supported")
+        if self.type == "message" and not self.role:
+            raise ValueError("a message needs a role")
+        return self
+
+    def add_to(self, transcript: Transcript, news: Sequence[str]) -> None:
+        """`news` tells of the tools that this item brings."""
+        name = full_name(self.namespace, self.name)
+        if self.type == "message" and self.role:
+            transcript.say(self.role, (each.part for each in self.content))
+        elif self.type == "reasoning":
+            text, summary = ("\n".join(x.text for x in own) for own in (self.content, self.summary))
+            transcript.think(text or unsealed(self.encrypted_content) or summary)
+        elif self.type == "function_call":
+            transcript.call(self.call_id, name, CalledFunction(arguments=self.arguments).arguments)
+        elif self.type == "custom_tool_call":
+            transcript.call(self.call_id, name, {"input": self.input})
+        elif self.type.endswith("_output"):
+            parts = [each.part for each in self.output if each.part or not news]
+            transcript.say("tool", [*parts, *news], tool_call_id=self.call_id)
+        elif news:
+            transcript.say("system", news)
+
+
+class TextOptions(Schema):
+    format: ResponseFormat = ResponseFormat(type="text")
+
+
+class ResponsesBody(SingleTurnBody):
+    input: Annotated[
+        Items[InputItem],
+        pydantic.BeforeValidator(
+            lambda x: [{"role": "user", "content": x}] if isinstance(x, str) else x
+        ),
+        at_most(MAX_PARTS, "items"),
+    ]
+    instructions: str | None = None
+    tools: Annotated[Items[Tool], at_most(MAX_TOOLS, "tools")] = []
+    tool_choice: str | dict[str, Any] = "auto"
+    parallel_tool_calls: bool = True
+    text: TextOptions = TextOptions()
+    include: Items[str] = []
+    metadata: dict[str, Any] = {}
+
+    @pydantic.model_validator(mode="after")
+    def _check_stateless(self) -> Self:
+        for name in filter(
+            (self.model_extra or {}).get,
+            ("previous_response_id", "conversation", "background", "prompt"),
+        ):
+            raise RequestError(name, "is not supported: nothing is stored, so send the whole input")
+        if "message.output_text.logprobs" in self.include:
+            raise RequestError(
+                "include", "logprobs are not supported here; use /v1/chat/completions"
+            )
+        if self.text.format.type != "text":
+            if self.structured_outputs.is_given:
+                raise RequestError("structured_outputs", "cannot be combined with text.format")
+            self.response_format = self.text.format
+        efforts = (item.reasoning.effort for item in reversed(self.input))
+        self.reasoning_effort = next(filter(None, efforts), self.reasoning_effort)
+        return self
+
+    @functools.cached_property
+    def offered(self) -> dict[str, Offered]:
+        """By the name that the model sees."""
+        found: dict[str, Offered] = {}
+        for each in _flattened(self.tools):
+            if found.setdefault(full_name(each.namespace, each.tool.name), each) != each:
+                raise RequestError("tools", "two functions have the same name")
+        for each in _flattened([tool for item in self.input for tool in item.tools]):
+            found.setdefault(full_name(each.namespace, each.tool.name), each)  # or found again
+        if len(found) > MAX_TOOLS:
+            raise RequestError("tools", f"has {len(found):,} tools; the limit is {MAX_TOOLS:,}")
+        return found
+
+    @functools.cached_property
+    def _specs(self) -> list[ToolSpec]:
+        return [each.tool.spec(name) for name, each in self.offered.items()]
+
+    def _conversation(self, variables: dict[str, Any]) -> Chat:
+        transcript = Transcript()
+        if self.instructions:
+            transcript.say("system", [self.instructions])
+        unseen = {spec.function.name: spec for spec in self._specs}
+
+        def new_among(tools: list[Tool]) -> list[ToolSpec]:
+            names = (full_name(each.namespace, each.tool.name) for each in _flattened(tools))
+            return [unseen.pop(name) for name in names if name in unseen]
+
+        listed, has_begun = new_among(self.tools), False
+        for item in self.input:
+            has_begun = has_begun or item.role in ("user", "assistant")
+            new = new_among(item.tools)
+            is_news = bool(new and listed and has_begun)
+            listed += [] if is_news else new
+            item.add_to(transcript, [announced(new)] if is_news else [])
+        tools = [spec.for_template() for spec in listed]
+        return Chat(transcript.messages, tools, variables, attachments=transcript.attachments)
+
+    def chat_input(self, defaults: Mapping[str, Any], compresses: bool) -> ChatInput:
+        names = FieldNames("input", "max_output_tokens")
+        return super().chat_input(defaults, compresses)._replace(names=names)
+
+    def tool_use(self) -> ToolUse | None:
+        choice = self.tool_choice
+        if isinstance(choice, dict) and isinstance(listed := choice.get("tools"), list):
+            choice = choice | {"tools": [_named(each) for each in listed if not _is_built_in(each)]}
+        elif _is_built_in(choice):
+            raise RequestError("tool_choice", "demands a built-in tool, which this server lacks")
+        return ToolChoice.read(_named(choice)).use(self._specs, self.parallel_tool_calls, False)
+
+
+def full_name(namespace: str | None, name: str) -> str:
+    return f"{namespace.removesuffix('__')}__{name}" if namespace else name
+
+
+def _is_built_in(choice: Any) -> bool:
+    others = (*_OWN_TOOLS, "allowed_tools", "none", "auto", "required", "any", "tool", None)
+    return isinstance(choice, dict) and choice.get("type") not in others
+
+
+def _named(choice: Any) -> Any:
+    if isinstance(choice, dict) and "name" in choice:
+        return {"name": full_name(str(choice.get("namespace") or ""), str(choice["name"]))}
+    return choice
+
+
+def _flattened(tools: list[Tool], namespace: str | None = None) -> Iterator[Offered]:
+    for tool in tools:
+        if tool.type == "namespace":
+            members = [*_flattened(tool.tools, tool.name)]
+            if members and tool.description:  # once, so that the prompt grows by its length alone
+                first = members[0].tool
+                text = f"{tool.name}: {tool.description}\n\n{first.description}"
+                members[0] = members[0]._replace(
+                    tool=first.model_copy(update={"description": text})
+                )
+            yield from members
+        elif tool.type in _OWN_TOOLS:
+            yield Offered(tool, namespace)

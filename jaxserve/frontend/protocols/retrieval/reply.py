@@ -1,0 +1,70 @@
+"""/v1/embeddings and /v1/rerank. Each class is an accepted request, not yet started."""
+
+import base64
+import uuid
+from typing import Any
+
+import numpy as np
+
+from jaxserve.frontend.client import AnyClient
+from jaxserve.frontend.protocols.json_writer import listed
+from jaxserve.frontend.protocols.reply import Json
+from jaxserve.frontend.protocols.retrieval.schemas import EmbeddingsBody, RerankBody
+from jaxserve.frontend.tasks.retrieval import Embedding, Scoring
+
+
+class _Retrieved:
+    num_choices, num_output_tokens = 1, 0
+
+    def __init__(self, model_name: str, task: Embedding | Scoring, width: int) -> None:
+        self._task, self._model_name = task, model_name
+        self.num_input_tokens = task.num_tokens
+        self.num_bytes = 4 * (task.num_tokens + width * len(task.prompts))
+
+    def _envelope(self, prefix: str, **content: Any) -> Json:
+        usage = dict.fromkeys(("prompt_tokens", "total_tokens"), self.num_input_tokens)
+        return {
+            "id": f"{prefix}-{uuid.uuid4().hex}",
+            "model": self._model_name,
+            **content,
+            "usage": usage,
+        }
+
+
+class EmbeddingsReply(_Retrieved):
+    def __init__(self, engine: AnyClient, body: EmbeddingsBody) -> None:
+        task = Embedding(engine, body.input, body.options)
+        super().__init__(body.model or engine.model_name, task, engine.arch.hidden_size)
+        self._is_base64 = body.encoding_format == "base64"
+
+    async def whole(self) -> Json:
+        rows = await self._task.run()
+        data = (
+            {"object": "embedding", "index": at, "embedding": self._written(row)}
+            for at, row in enumerate(rows)
+        )
+        return self._envelope("embd", object="list", data=listed(data, len(rows), 8))
+
+    def _written(self, row: np.ndarray) -> Any:
+        return (
+            base64.b64encode(row.astype("<f4").tobytes()).decode()
+            if self._is_base64
+            else row.tolist()
+        )
+
+
+class RerankReply(_Retrieved):
+    def __init__(self, engine: AnyClient, body: RerankBody) -> None:
+        pairs = ((body.query, document) for document in body.documents)
+        super().__init__(body.model or engine.model_name, Scoring(engine, pairs, body.options), 1)
+        self._body = body
+
+    async def whole(self) -> Json:
+        body, scores = self._body, await self._task.run()
+        best = np.argsort(-scores, kind="stable")[: body.top_n or None].tolist()
+        results = (
+            {"index": at, "relevance_score": float(scores[at])}
+            | ({"document": {"text": body.documents[at]}} if body.return_documents else {})
+            for at in best
+        )
+        return self._envelope("rerank", results=listed(results, len(best)))

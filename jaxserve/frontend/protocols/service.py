@@ -1,0 +1,227 @@
+"""A loaded model as its clients see it, apart from HTTP: request fields in, replies out."""
+
+import copy
+import functools
+import time
+from collections.abc import Mapping
+from concurrent.futures import Executor
+from typing import Any, TypeVar
+
+from jaxserve.errors import RequestError
+from jaxserve.frontend.client import AnyClient, GenerationClient, PackedClient
+from jaxserve.frontend.protocols import executors, schemas
+from jaxserve.frontend.protocols.anthropic.reply import MessagesReply
+from jaxserve.frontend.protocols.anthropic.schemas import CountBody, MessagesBody
+from jaxserve.frontend.protocols.json_writer import listed
+from jaxserve.frontend.protocols.message_schemas import may_have_images
+from jaxserve.frontend.protocols.openai.chat import ChatReply
+from jaxserve.frontend.protocols.openai.completions import CompletionReply
+from jaxserve.frontend.protocols.reply import ID_RUN, Json
+from jaxserve.frontend.protocols.responses.reply import ResponsesReply
+from jaxserve.frontend.protocols.responses.schemas import ResponsesBody
+from jaxserve.frontend.protocols.retrieval.reply import EmbeddingsReply, RerankReply
+from jaxserve.frontend.protocols.retrieval.schemas import EmbeddingsBody, RerankBody
+from jaxserve.frontend.tasks.chat import encode_chat
+from jaxserve.frontend.tasks.decisions.task import Decision
+from jaxserve.frontend.tasks.request_builder import Generator, check_ids
+from jaxserve.frontend.tasks.retrieval import what_it_serves
+from jaxserve.media.videos import can_read_videos
+from jaxserve.request import Adapter
+
+Fields = Mapping[str, Any]
+AnyReply = TypeVar("AnyReply", ChatReply, CompletionReply, ResponsesReply, MessagesReply)
+PREPARE_SECONDS = 30
+DECODE_SECONDS = 600  # for a decision request, which may bring long videos
+MAX_DECODED_BYTES = 2**24
+
+
+class Service:
+    """Requests are prepared on other threads, since that can take long."""
+
+    def __init__(self, engine: AnyClient, *, cuts_to_window: bool = False) -> None:
+        self.engine = engine
+        self._generator = (
+            Generator(engine, cuts_to_window) if isinstance(engine, GenerationClient) else None
+        )
+        self._created = int(time.time())
+        self.adapters = {each.name: each for each in engine.core.card.adapters}
+
+    @property
+    def model_names(self) -> tuple[str, ...]:
+        return self.engine.model_name, *self.engine.config.other_model_names
+
+    def with_adapter(self, adapter: Adapter) -> "Service":
+        """One whose requests use that adapter, unless they name another."""
+        own = copy.copy(self)
+        own._generator = self.generator.with_adapter(adapter)
+        return own
+
+    @property
+    def generator(self) -> Generator:
+        if self._generator is None:
+            kind = "retrieval" if self.engine.retrieval else "decision"
+            cause = f"{self.engine.model_name} is a {kind} model and writes no text"
+            raise RequestError(None, f"{cause}; {what_it_serves(self.engine)}")
+        return self._generator
+
+    async def completion(self, fields: Fields) -> CompletionReply:
+        return await self._reply(CompletionReply, schemas.CompletionBody, fields)
+
+    async def chat(self, fields: Fields) -> ChatReply:
+        return await self._reply(ChatReply, schemas.ChatBody, fields)
+
+    async def response(self, fields: Fields) -> ResponsesReply:
+        return await self._reply(ResponsesReply, ResponsesBody, fields)
+
+    async def message(self, fields: Fields) -> MessagesReply:
+        return await self._reply(MessagesReply, MessagesBody, fields)
+
+    async def count_tokens(self, fields: Fields) -> Json:
+        def count() -> int:
+            return len(encode_chat(self.generator.engine, self._parse(CountBody, fields).chat)[0])
+
+        return {
+            "input_tokens": await executors.prepared(count, PREPARE_SECONDS, self._lane(fields))
+        }
+
+    async def embeddings(self, fields: Fields) -> EmbeddingsReply:
+        return await executors.prepared(
+            lambda: EmbeddingsReply(self.engine, self._parse(EmbeddingsBody, fields)),
+            PREPARE_SECONDS,
+        )
+
+    async def rerank(self, fields: Fields) -> RerankReply:
+        if fields.get("model") in [*self.adapters]:
+            raise RequestError("model", "an adapter cannot rerank; merge it into the model")
+        return await executors.prepared(
+            lambda: RerankReply(self.engine, self._parse(RerankBody, fields)), PREPARE_SECONDS
+        )
+
+    async def decision(self, fields: Fields) -> Decision:
+        if not (isinstance(self.engine, PackedClient) and self.engine.decision):
+            raise RequestError(
+                None,
+                f"{self.engine.model_name} is not a decision model, which /v1/systemone needs; "
+                + what_it_serves(self.engine),
+            )
+        lane = executors.LARGE if fields.get("images") or fields.get("videos") else None
+        return await executors.prepared(
+            functools.partial(Decision, self.engine, fields), DECODE_SECONDS, lane
+        )
+
+    async def tokenize(self, fields: Fields) -> Json:
+        def encode() -> list[int]:
+            if fields.get("messages") is not None:
+                engine, chat = self.generator.engine, self._parse(schemas.Conversation, fields).chat
+                return encode_chat(engine, chat)[0]
+            body, tokenizer = self._parse(schemas.TokenizeBody, fields), self.engine.tokenizer
+            return tokenizer.encode(body.prompt, add_special_tokens=body.add_special_tokens)
+
+        ids = await executors.prepared(encode, PREPARE_SECONDS, self._lane(fields))
+        window, tokens = self.engine.limits.max_model_len, listed(ids, len(ids), ID_RUN)
+        return {"count": len(ids), "max_model_len": window, "tokens": tokens}
+
+    async def detokenize(self, fields: Fields) -> Json:
+        def decode() -> str:
+            body = self._parse(schemas.DetokenizeBody, fields)
+            check_ids("tokens", body.tokens, self.engine.arch.vocab_size)
+            tokenizer = self.engine.tokenizer
+            if sum(len(tokenizer.token_bytes(each)) for each in body.tokens) > MAX_DECODED_BYTES:
+                limit = f"the limit of {MAX_DECODED_BYTES >> 20} MiB"
+                raise RequestError("tokens", f"their text is over {limit}")
+            return tokenizer.decode(body.tokens)
+
+        return {"prompt": await executors.prepared(decode, PREPARE_SECONDS)}
+
+    def health(self) -> Json:
+        if self._generator or self.engine.retrieval:
+            return {"status": "ok", "model": self.engine.model_name}
+        return {"status": "ready", "model": self.engine.model_name, **self._inputs()}
+
+    def models(self) -> Json:
+        """OpenAI's clients read `data`, and TypeSafe's `models`."""
+        card = {
+            "name": self.engine.model_name,
+            "description": self._description,
+            "release_date": time.strftime("%Y-%m-%d", time.gmtime(self._created)),
+            **self._inputs(),
+        }
+        if vision := self.engine.vision:
+            card["image_max_pixels"] = vision.max_pixels
+        data = [*map(self.model_card, [*self.model_names, *self.adapters])]
+        return {"object": "list", "data": data, "models": [card]}
+
+    def model_card(self, name: str | None) -> Json:
+        self._check_model(name)
+        card = {
+            "id": name or self.engine.model_name,
+            "object": "model",
+            "created": self._created,
+            "owned_by": "jaxserve",
+            "max_model_len": self.engine.limits.max_model_len,
+        }
+        if adapter := self.adapters.get(name or ""):
+            card |= {"root": adapter.path, "parent": self.engine.model_name}
+        return card
+
+    async def _reply(self, kind: type[AnyReply], schema: Any, fields: Fields) -> AnyReply:
+        generator, name = self.generator, fields.get("model")
+        if adapter := isinstance(name, str) and self.adapters.get(name):
+            generator, fields = generator.with_adapter(adapter), {**fields, "model": None}
+        elif name and isinstance(name, str) and not generator.has_adapter:
+            generator = generator.named(name)  # a reply has the name that was asked for
+
+        def prepare() -> Any:
+            """-> the reply, or the body if its grammar has to be checked first."""
+            body = self._parse(schema, fields)
+            if body.needs_grammar:
+                return body
+            return kind(generator, body, kind.structure(generator.engine.text, body))
+
+        run = functools.partial(
+            executors.prepared, seconds=PREPARE_SECONDS, lane=self._lane(fields)
+        )
+        if isinstance(body := await run(prepare), kind):
+            return body
+        check = functools.partial(kind.structure, generator.engine.text, body)
+        structure = await executors.prepared(
+            check, None, executors.GRAMMARS
+        )  # the sandbox limits its time
+        return await run(lambda: kind(generator, body, structure))
+
+    @property
+    def _description(self) -> str:
+        if head := self.engine.retrieval:
+            return "Embeds texts" if head.kind == "embedder" else "Reranks documents"
+        return "Generates text" if self._generator else "Answers typed questions"
+
+    def _lane(self, fields: Fields) -> Executor | None:
+        """A few bytes may hold a large image."""
+        return (
+            executors.LARGE
+            if self.engine.vision and may_have_images(fields.get("messages") or fields.get("input"))
+            else None
+        )
+
+    def _inputs(self) -> Json:
+        sees = self.engine.vision is not None
+        kinds = {
+            "text": True,
+            "image": sees,
+            "video": sees and not self._generator and can_read_videos(),
+        }
+        modalities = [kind for kind, is_read in kinds.items() if is_read]
+        return {"max_input_tokens": self.engine.limits.max_model_len, "modalities": modalities}
+
+    def _parse(self, schema: type[schemas.AnyBody], fields: Fields) -> schemas.AnyBody:
+        body = schemas.parse(schema, fields)
+        self._check_model(body.model)
+        return body
+
+    def _check_model(self, name: str | None) -> None:
+        served = self.engine.model_name
+        if name and name not in self.model_names and name not in self.adapters:
+            others = " or an adapter that /v1/models lists" if self.adapters else ""
+            raise RequestError(
+                "model", f"{name[:200]!r} is not served here; use {served!r}{others}", status=404
+            )

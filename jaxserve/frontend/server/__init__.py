@@ -1,0 +1,1 @@
+"""The HTTP server: routes, keys, limits, logs and the chat page."""

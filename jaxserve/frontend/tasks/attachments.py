@@ -1,0 +1,126 @@
+"""Put a conversation's images into its prompt, and a note in the place of what cannot be read.
+
+A client sends its whole history each time, so a refusal of anything in it would never end. Only
+what the user has just attached is refused.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from jaxserve.errors import AttachmentError, RequestError, over_window
+from jaxserve.frontend.client import GenerationClient
+from jaxserve.media.data_urls import MediaError
+from jaxserve.media.images import Image
+from jaxserve.media.placeholders import expand
+from jaxserve.request import Picture, Placed
+from jaxserve.text.cancellation import check_wanted
+from jaxserve.text.chat.prompt import Attachment, Chat
+
+LOW_DETAIL_PIXELS = 512 * 512
+MAX_ALL_PIXELS = 2**27
+LEFT_OUT = "[An attachment ({}) was left out here, since you cannot be shown it.]"
+
+
+class Attachments:
+    """No image is decoded unless they all fit the window."""
+
+    def __init__(self, engine: GenerationClient, chat: Chat) -> None:
+        self._engine, self._chat = engine, chat
+        self._roles = [
+            (at, each["role"]) for at, each in enumerate(chat.messages) for _ in _places(each)
+        ]
+        turns = [*enumerate(chat.messages[:-1] if chat.continues else chat.messages)]
+        self._newest = max(
+            (at for at, each in turns if each["role"] in ("user", "assistant")), default=-1
+        )
+        images = self._opened()
+        self._check_window(0, {index: image.num_tokens for index, image in images.items()})
+        self._pictures: dict[int, Picture] = {}
+        for index, image in images.items():
+            check_wanted()
+            try:
+                self._pictures[index] = image.decode(upright=True)
+            except MediaError as error:
+                self._leave_out(index, error)
+
+    @property
+    def chat(self) -> Chat:
+        """With one image part for each picture."""
+        numbered = iter(enumerate(self._chat.attachments))
+        return self._chat._replace(
+            messages=[self._noted(each, numbered) for each in self._chat.messages]
+        )
+
+    def placed(self, token_ids: list[int]) -> tuple[list[int], list[Placed]]:
+        """`token_ids` has one pad for each picture."""
+        if not (self._pictures and (vision := self._engine.vision)):
+            return token_ids, []
+        if (num_pads := token_ids.count(vision.image_id)) != len(self._pictures):
+            raise RequestError(
+                "messages",
+                f"the prompt has {num_pads} image placeholders for {len(self._pictures)} images; "
+                "either the text holds a literal one, or the chat template does not write them",
+            )
+        sizes = {index: picture.num_tokens for index, picture in self._pictures.items()}
+        self._check_window(len(token_ids) - num_pads, sizes)
+        return expand(token_ids, [vision.image_id], [*self._pictures.values()])
+
+    def _opened(self) -> dict[int, Image]:
+        """From the newest on, so that the oldest give way to a limit."""
+        images: dict[int, Image] = {}
+        num_pixels, most = 0, self._engine.config.max_images
+        for index, attachment in reversed([*enumerate(self._chat.attachments)]):
+            check_wanted()
+            try:
+                image = self._open(attachment, self._roles[index][1])
+                if len(images) == most:
+                    raise MediaError(f"is over the limit of {most} in --limit-mm-per-prompt")
+                if num_pixels + image.num_pixels > MAX_ALL_PIXELS:
+                    limit = f"the limit of {MAX_ALL_PIXELS:,} pixels"
+                    raise MediaError(f"the images together are over {limit}, once scaled")
+            except MediaError as error:
+                self._leave_out(index, error)
+            else:
+                images[index], num_pixels = image, num_pixels + image.num_pixels
+        return dict(reversed(images.items()))
+
+    def _open(self, attachment: Attachment, role: str) -> Image:
+        if (vision := self._engine.vision) is None:
+            raise MediaError("is not supported, since this model reads text only")
+        if attachment.kind != "image" or role == "assistant":
+            raise MediaError("is not supported; send its text, or images of it")
+        is_low = attachment.detail == "low"
+        return Image(attachment.url, vision.within(LOW_DETAIL_PIXELS) if is_low else vision)
+
+    def _leave_out(self, index: int, cause: MediaError) -> None:
+        attachment = self._chat.attachments[index]
+        if self._roles[index] == (self._newest, "user") and not attachment.is_from_tool:
+            raise AttachmentError("messages", f"{attachment.kind} {index}: {cause}") from cause
+
+    def _check_window(self, num_tokens: int, sizes: Mapping[int, int]) -> None:
+        window = self._engine.limits.max_model_len
+        for index, size in sizes.items():
+            if (num_tokens := num_tokens + size) > window:
+                raise over_window(
+                    "messages", f"image {index} brings it to {num_tokens} tokens", window
+                )
+
+    def _noted(
+        self, message: Mapping[str, Any], numbered: Iterator[tuple[int, Attachment]]
+    ) -> Mapping[str, Any]:
+        if not (places := _places(message)):
+            return message
+        parts = [*message["content"]]
+        for at, (index, attachment) in zip(places, numbered, strict=False):
+            if index not in self._pictures:
+                parts[at] = {"type": "text", "text": LEFT_OUT.format(attachment.kind)}
+        is_text = all("text" in part for part in parts)
+        return {
+            **message,
+            "content": "\n".join(part["text"] for part in parts) if is_text else parts,
+        }
+
+
+def _places(message: Mapping[str, Any]) -> Sequence[int]:
+    parts = message["content"] if isinstance(message["content"], list) else []
+    return [at for at, part in enumerate(parts) if "text" not in part]

@@ -1,0 +1,161 @@
+"""One turn of a conversation, in no protocol's words: a neutral input, and typed events out."""
+
+import enum
+from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from jaxserve.errors import RequestError
+from jaxserve.frontend.client import GenerationClient
+from jaxserve.frontend.tasks.attachments import Attachments
+from jaxserve.frontend.tasks.compression import CompressedReply, Compression, pool_tokens
+from jaxserve.frontend.tasks.request_builder import FieldNames, Generator
+from jaxserve.request import Placed, SamplingParams, StopCause, Structure, Update
+from jaxserve.text.chat.chat_format import ChatFormat
+from jaxserve.text.chat.prompt import Chat
+from jaxserve.text.chat.tools.call_format import ToolUse
+from jaxserve.text.chat.tools.call_parser import CallParser, Parsed
+from jaxserve.text.settings import TextSettings
+
+
+class ChatInput(NamedTuple):
+    chat: Chat
+    params: SamplingParams
+    names: FieldNames
+    use: ToolUse | None = None
+    thinking_budget: int | None = None
+    compression: Compression | None = None
+    is_compression_asked: bool = False  # and not only the server's default
+    cache_salt: str = ""
+    clamps_budget: bool = False  # to the room in the window
+
+
+class Reasoning(NamedTuple):
+    text: str
+
+
+class Text(NamedTuple):
+    text: str
+
+
+class CallBegun(NamedTuple):
+    number: int  # among the choice's calls
+    id: str
+    name: str
+
+
+class Arguments(NamedTuple):
+    """A piece of the JSON of the newest call."""
+
+    number: int
+    text: str
+
+
+class Ending(enum.Enum):
+    STOP = enum.auto()
+    CALLS = enum.auto()
+    LENGTH = enum.auto()  # or anything else has cut a call short, or come before a required one
+    WINDOW = enum.auto()
+
+
+class Ended(NamedTuple):
+    why: Ending
+    stop_reason: int | str | None
+
+
+Event = Reasoning | Text | CallBegun | Arguments | Ended
+
+
+def chat_format(text: TextSettings) -> ChatFormat:
+    if text.chat is None:
+        raise RequestError(
+            "messages", "this model has no chat template; use /v1/completions or --chat-template"
+        )
+    return text.chat
+
+
+def encode_chat(
+    engine: GenerationClient, chat: Chat, window: int | None = None
+) -> tuple[list[int], list[Placed]]:
+    form, attachments = chat_format(engine.text), Attachments(engine, chat)
+    trusts = engine.config.trust_special_tokens
+    return attachments.placed(form.encode(attachments.chat, window, trusts_special_tokens=trusts))
+
+
+class ChatTask:
+    """An accepted turn, not yet started. `answer` is what the model's ChatFormat gave for it."""
+
+    def __init__(self, generator: Generator, given: ChatInput, answer: Structure) -> None:
+        engine, params, compression = generator.engine, given.params, given.compression
+        form = chat_format(engine.text)
+        prompt_ids, pictures = encode_chat(engine, given.chat, engine.limits.max_model_len)
+        structure = form.with_thinking(answer, prompt_ids, given.thinking_budget, given.chat.begun)
+        if compression and (structure.thinking or given.is_compression_asked):
+            _check_compressible(form, params)
+        if compression:
+            params = replace(params, max_tokens=pool_tokens(params, engine.text.default_max_tokens))
+        outlasts = bool(compression and (structure.thinking or not params.min_tokens))
+        self.requests = generator.prepare(
+            [prompt_ids],
+            params,
+            structure=structure,
+            pictures=pictures,
+            names=given.names,
+            cache_salt=given.cache_salt,
+            may_pass_window=outlasts or given.clamps_budget,
+        )
+        self.compressed = None
+        if compression and structure.thinking:
+            self.compressed = CompressedReply(generator, self.requests[0], compression)
+        self._generator, self._new_id = generator, form.call_format.new_id
+        self._owes_a_call = given.use is not None and given.use.choice == "required"
+        self._parsers: Sequence[CallParser] = ()  # one for each choice
+        if given.use and answer.call_start:
+            self._parsers = form.call_parsers(given.use, answer.call_start, len(self.requests))
+
+    def batches(self, on_end: Callable[[], None] | None) -> AsyncGenerator[list[Update], None]:
+        if self.compressed:
+            return self.compressed.batches()
+        return self._generator.batches(self.requests, on_end)
+
+    def events(self, update: Update) -> Iterator[Event]:
+        """A choice's updates must come in order, one by one or merged."""
+        parser = self._parsers[update.request.index] if self._parsers else None
+        parsed = (
+            parser.feed(update.text, is_last=bool(update.finish)) if parser else Parsed(update.text)
+        )
+        if update.reasoning:
+            yield Reasoning(update.reasoning)
+        if parsed.content:
+            yield Text(parsed.content)
+        for call in parsed.calls:
+            if call.name is not None:
+                yield CallBegun(call.index, self._new_id(), call.name)
+            if call.arguments:
+                yield Arguments(call.index, call.arguments)
+        if update.finish:
+            yield Ended(self._ending(update, parser), update.finish.stop_reason)
+
+    def _ending(self, update: Update, parser: CallParser | None) -> Ending:
+        assert update.finish
+        if update.finish.cause is StopCause.LENGTH:
+            request = update.request
+            is_cut = not self.compressed and request.max_tokens < (request.params.max_tokens or 0)
+            return Ending.WINDOW if is_cut else Ending.LENGTH
+        if parser and (parser.is_in_call or (self._owes_a_call and not parser.num_calls)):
+            return Ending.LENGTH
+        return Ending.CALLS if parser and parser.num_calls else Ending.STOP
+
+
+def _check_compressible(form: ChatFormat, params: SamplingParams) -> None:
+    if form.thoughts is None:
+        raise RequestError(
+            "reasoning_compression", "this model has no tokens like <think> and </think>"
+        )
+    asked = {
+        "n": params.n > 1,
+        "logprobs": params.logprobs is not None,
+        "prompt_logprobs": params.prompt_logprobs is not None,
+    }
+    for name in filter(asked.get, asked):
+        raise RequestError(name, "needs reasoning_compression to be false")

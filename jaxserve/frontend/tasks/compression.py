@@ -1,0 +1,212 @@
+"""Think past the context window: each full chunk of thinking is replaced by a short note.
+
+It is a loop of ordinary requests. The one that closes the think block goes on to the answer, so a
+block that closes in its first chunk is a plain request. The prefix cache carries KV between them.
+"""
+
+import contextlib
+import dataclasses
+import time
+from collections.abc import AsyncGenerator
+from dataclasses import dataclass, replace
+
+from jaxserve.frontend.tasks.notes import GAP, Notes
+from jaxserve.frontend.tasks.request_builder import Generator, collect, merge, noise_key
+from jaxserve.request import (
+    MAX_REPLY_VALUES,
+    NO_STRUCTURE,
+    Finish,
+    Request,
+    SamplingParams,
+    StopCause,
+    Thinking,
+    Update,
+)
+from jaxserve.text.grammar.reply_state import GrammarState, Part
+
+DEFAULT_POOL = 245_760  # 60 default chunks
+
+
+@dataclass(frozen=True)
+class Compression:
+    chunk_tokens: int = 4096
+    note_tokens: int = 512
+    note_temperature: float = 0.3
+
+
+@dataclass
+class Report:
+    """The reply's `reasoning_compression` object."""
+
+    think_closed: bool = False
+    eos_in_think: bool = False
+    n_chunks: int = 0
+    thinking_tokens: int = 0  # with the tags
+    summary_tokens: int = 0  # generated for notes
+    answer_tokens: int = 0
+    state_tokens: int = 0  # kept as notes
+    peak_context: int = 0
+    summary_truncated: int = 0
+    summary_empty: int = 0
+    summary_fallbacks: int = 0
+    ms: int = 0
+
+
+def pool_tokens(params: SamplingParams, default: int | None) -> int:
+    return min(
+        params.max_tokens or max(default or DEFAULT_POOL, params.min_tokens), MAX_REPLY_VALUES
+    )
+
+
+class CompressedReply:
+    """`request` is the plain one. Its `params.max_tokens` is the pool for thinking and answer."""
+
+    def __init__(self, generator: Generator, request: Request, settings: Compression) -> None:
+        assert request.structure.thinking
+        assert request.params.max_tokens
+        self.report = Report()
+        self._generator, self._engine = generator, generator.engine
+        self._request, self._settings, self._pool = request, settings, request.params.max_tokens
+        self._thinking = request.structure.thinking
+        self._notes = Notes(self._engine.tokenizer, request.prompt_ids, self._thinking)
+        self._spent: list[int] = []  # what the pool has paid for
+        self._held: list[Update] = []  # the current chunk's, until it is known to be the last
+        self._state = GrammarState(NO_STRUCTURE._replace(thinking=self._thinking))
+
+    async def batches(self) -> AsyncGenerator[list[Update], None]:
+        """Updates of the plain request. One with no tokens and no finish is only a sign of life."""
+        started = time.monotonic()
+        request: Request | None = self._chunk_request(self._thinking)
+        while request:
+            async with contextlib.aclosing(self._generator.stream([request])) as updates:
+                async for update in updates:
+                    if update.is_first and not self._spent:
+                        cached = update.num_cached_tokens
+                        yield [Update(self._request, is_first=True, num_cached_tokens=cached)]
+                    self._read(update)
+                    if update.finish:
+                        break
+                    if self._state.part is Part.ANSWER:
+                        yield [self._release()]
+            assert update.finish
+            if update.finish.cause is StopCause.FULL_CHUNK:
+                yield [Update(self._request)]
+                yield [await self._write_note(request)]
+                request = self._chunk_request(self._thinking._replace(is_open=True))
+            else:
+                request = self._after_ending(request)
+        self.report.ms = round(1000 * (time.monotonic() - started))
+        self._engine.metrics.count_compression(dataclasses.asdict(self.report))
+        yield [self._release()]
+
+    def _chunk_request(self, thinking: Thinking) -> Request:
+        """A chunk is cut only if its note fits, and is worth writing. Otherwise it is the last."""
+        settings, notes = self._settings, self._notes
+        room = self._engine.limits.max_model_len - len(notes.head)
+        room -= 0 if thinking.is_open else len(thinking.opening)
+        fits = room - settings.note_tokens - max(len(notes.cue), notes.growth)
+        length: int | None = min(settings.chunk_tokens, fits)
+        if fits < settings.chunk_tokens and fits <= settings.note_tokens + notes.growth:
+            length = None
+        if thinking.budget is not None:
+            left = thinking.budget - self._state.num_reasoning_tokens
+            thinking = thinking._replace(budget=left)
+            length = length if length and length < left else None
+        self.report.n_chunks += 1
+        return self._continued([*notes.head], thinking._replace(chunk_tokens=length))
+
+    def _continued(self, prompt_ids: list[int], thinking: Thinking) -> Request:
+        room = self._engine.limits.max_model_len - len(prompt_ids)
+        structure = self._request.structure._replace(thinking=thinking)
+        # A resumed model may emit EOS even if it owes an answer, which it then gets to give.
+        if self._spent:
+            structure = structure._replace(needs_answer=False)
+        return replace(
+            self._request,
+            prompt_ids=prompt_ids,
+            max_tokens=min(self._pool - len(self._spent), room),
+            structure=structure,
+            goes_first=bool(self._spent),
+            earlier_ids=tuple(self._spent),
+        )
+
+    def _read(self, update: Update) -> None:
+        report, request = self.report, update.request
+        for token_id in update.token_ids:
+            was_reasoning = self._state.part is Part.REASONING
+            is_answer = self._state.advance(token_id) is Part.ANSWER
+            report.think_closed |= was_reasoning and self._state.part is Part.ANSWER
+            report.answer_tokens += is_answer
+            report.thinking_tokens += not is_answer
+        self._spent += update.token_ids
+        self._held.append(update)
+        self._saw_context(len(request.prompt_ids) + len(self._spent) - len(request.earlier_ids))
+
+    def _release(self) -> Update:
+        update, self._held = merge(self._held), []
+        gap = GAP if update.reasoning and self._notes.count else ""
+        return replace(
+            update, request=self._request, reasoning=gap + update.reasoning, is_first=False
+        )
+
+    def _after_ending(self, request: Request) -> Request | None:
+        """A resumed model often answers inside the block and stops. It gets to answer outside."""
+        is_eos = self._spent[-1] in self._engine.text.eos_ids and not request.params.ignore_eos
+        if self._state.part is not Part.REASONING or not is_eos:
+            return None
+        self.report.eos_in_think = True
+        if len(self._spent) == self._pool:
+            self._held[-1] = replace(self._held[-1], finish=Finish(StopCause.LENGTH))
+            return None
+        chunk = self._spent[len(request.earlier_ids) : -1]
+        tokenizer, open_id = self._engine.tokenizer, self._thinking.opening[-1]
+        while chunk and chunk[-1] != open_id and tokenizer.is_special(chunk[-1]):
+            chunk.pop()
+        closing = self._thinking._replace(is_open=True, budget=0)
+        return self._continued([*request.prompt_ids, *chunk], closing)
+
+    async def _write_note(self, chunk_request: Request) -> Update:
+        chunk, self._held = merge(self._held), []
+        request = self._note_request([*chunk_request.prompt_ids, *chunk.token_ids])
+        token_ids = (await collect(self._generator.batches([request])))[0].token_ids
+        report, is_cut = self.report, token_ids[-1] not in request.stops.stop_ids
+        note = self._notes.cleaned(token_ids if is_cut else token_ids[:-1])
+        if not note:
+            note = self._notes.cleaned(chunk.token_ids[-self._settings.note_tokens :])
+            report.summary_empty += 1
+            report.summary_fallbacks += bool(note)
+        report.summary_truncated += is_cut
+        report.summary_tokens += len(token_ids)
+        report.state_tokens += len(note)
+        self._saw_context(len(request.prompt_ids) + len(token_ids))
+        return Update(
+            self._request,
+            token_ids=[*chunk.token_ids, *token_ids],
+            reasoning=self._notes.add(note),
+            num_reasoning_tokens=chunk.num_reasoning_tokens + len(token_ids),
+        )
+
+    def _note_request(self, context: list[int]) -> Request:
+        """Counts of output start afresh, since a note is there to repeat what the chunk found."""
+        ends = [self._thinking.close_id, self._thinking.call_id]
+        params = replace(
+            self._request.params,
+            temperature=self._settings.note_temperature,
+            min_tokens=0,
+            ignore_eos=False,
+            stop=(),
+            stop_token_ids=[token_id for token_id in ends if token_id is not None],
+        )
+        return replace(
+            self._request,
+            prompt_ids=context + self._notes.cue,
+            params=params,
+            stops=self._generator.stop_policy(params),
+            max_tokens=self._settings.note_tokens,
+            noise_key=noise_key(f"{self._request.noise_key}/note {self._notes.count}"),
+            structure=NO_STRUCTURE,
+            goes_first=True,
+        )
+
+    def _saw_context(self, num_tokens: int) -> None:
+        self.report.peak_context = max(self.report.peak_context, num_tokens)

@@ -1,0 +1,130 @@
+"""Check a /v1/systemone request, put its questions to the engine, and word the answers."""
+
+import asyncio
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from jaxserve.errors import DecisionError
+from jaxserve.frontend.client import PackedClient
+from jaxserve.frontend.tasks.decisions.answers import answer, probabilities
+from jaxserve.frontend.tasks.decisions.media import RequestMedia
+from jaxserve.media.placeholders import expand
+from jaxserve.request import PackedPrompt
+from jaxserve.text.cancellation import check_wanted
+from jaxserve.text.decision_prompt import media_text, render, state_text
+from jaxserve.text.questions import InvalidQuestion, Question, read_question
+
+FIELDS = {"model", "state", "questions", "images", "videos"}
+MAX_QUESTIONS = 1024
+MAX_REQUEST_TOKENS = 2**21
+
+
+class Decision:
+    """An accepted request, not yet started. Making one tokenizes and decodes, which is slow."""
+
+    num_choices, num_output_tokens = 1, 0
+
+    def __init__(self, engine: PackedClient, fields: Mapping[str, Any]) -> None:
+        assert engine.decision
+        self._engine, self._decision = engine, engine.decision
+        if unknown := sorted(fields.keys() - FIELDS):
+            raise DecisionError(f"Unknown request fields: {unknown}")
+        media = RequestMedia(fields, engine.vision, engine.config)
+        asked = _check_questions(fields.get("questions"))
+        media.check_shapes()
+        videos = list(media.decode_videos())
+        frames = [picture for video in videos for _, picture in video]
+        self._media_text = media_text(len(media.images), [[t for t, _ in v] for v in videos])
+        self._num_pads = len(media.images) + len(frames)
+        self._num_media_tokens = sum(image.num_tokens for image in media.images)
+        self._num_media_tokens += sum(pair.num_tokens for pair in frames)
+        self.num_input_tokens = 0
+
+        self._questions: dict[str, Question] = {}
+        encoded, invalid, state, bad_state = [], {}, "", None
+        try:
+            state = state_text(fields.get("state"))
+        except InvalidQuestion as error:
+            bad_state = str(error)
+        for name, spec in asked.items():
+            try:
+                self._questions[name] = question = read_question(spec)
+                if bad_state:
+                    raise InvalidQuestion(bad_state)
+                encoded += [self._encode(state, order) for order in self._orders(question)]
+            except InvalidQuestion as error:
+                invalid[name] = str(error)
+        if invalid:
+            raise DecisionError({"invalid_questions": invalid})
+        pictures = [*media.decode_images(), *frames]
+        self.num_bytes = 4 * self.num_input_tokens + sum(
+            picture.frames.nbytes for picture in pictures
+        )
+        pad_ids = (engine.vision.image_id, engine.vision.video_id) if engine.vision else ()
+        expanded = (expand(token_ids.tolist(), pad_ids, pictures) for token_ids in encoded)
+        self._prompts = [PackedPrompt(np.array(ids, np.int32), at) for ids, at in expanded]
+
+    async def whole(self) -> dict[str, Any]:
+        """Cancelling this drops the questions that have not run."""
+        engine, answers = self._engine, {}
+        rows = iter(await asyncio.wrap_future(engine.submit(self._prompts)))
+        for name, question in self._questions.items():
+            forward, *backward = (
+                probabilities(next(rows)[: len(order.options)], self._decision.temperature)
+                for order in self._orders(question)
+            )
+            answers[name] = answer(
+                question, (forward + backward[0][::-1]) / 2 if backward else forward
+            )
+        usage = {"input_tokens": self.num_input_tokens, "output_tokens": 0}
+        return {"model": engine.model_name, "answers": answers, "usage": usage}
+
+    def _orders(self, question: Question) -> list[Question]:
+        is_twice = question.kind == "choice" and len(question.options) > 1
+        if is_twice and self._engine.config.permutation_average:
+            return [question, question._replace(options=question.options[::-1])]
+        return [question]
+
+    def _encode(self, state: str, question: Question) -> np.ndarray:
+        """-> ids with one pad for each picture. Limits are checked as it goes, to refuse early."""
+        check_wanted()
+        tokenizer, window = self._engine.tokenizer, self._engine.limits.max_model_len
+        prompt = functools.partial(render, self._decision.codes, self._media_text, state, question)
+        if (at_least := tokenizer.fewest_tokens(text := prompt())) > window:
+            raise _too_long(f"at least {at_least} tokens", window)
+        if not self._engine.config.trust_special_tokens:
+            text = prompt(tokenizer.quoting)
+        token_ids = tokenizer.encode(text, add_special_tokens=False)
+        num_text, num_media = len(token_ids) - self._num_pads, self._num_media_tokens
+        if num_text + num_media > window:
+            parts = f" ({num_text} of text, {num_media} of images and videos)" if num_media else ""
+            raise _too_long(f"{num_text + num_media} tokens{parts}", window)
+        self.num_input_tokens += num_text + num_media
+        if self.num_input_tokens > MAX_REQUEST_TOKENS:
+            raise DecisionError(
+                f"the question prompts together are over the {MAX_REQUEST_TOKENS:,} tokens "
+                "that a request may take; send fewer questions at a time"
+            )
+        return np.array(token_ids, np.int32)
+
+
+def _check_questions(questions: Any) -> Mapping[str, Any]:
+    if not isinstance(questions, Mapping) or not questions:
+        raise DecisionError("questions must be a nonempty mapping of question IDs to questions")
+    if not all(name and isinstance(name, str) for name in questions):
+        raise DecisionError("question IDs must be nonempty strings")
+    if len(questions) > MAX_QUESTIONS:
+        raise DecisionError(
+            f"there are {len(questions):,} questions, over the limit of {MAX_QUESTIONS:,}"
+        )
+    return questions
+
+
+def _too_long(length: str, window: int) -> DecisionError:
+    return DecisionError(
+        f"the question prompt has {length}, over the maximum context length of {window} tokens; "
+        "nothing was truncated"
+    )

@@ -1,0 +1,223 @@
+"""Check prompts against the model, run them, and gather what comes back."""
+
+import asyncio
+import contextlib
+import copy
+import dataclasses
+import hashlib
+import random
+import struct
+from collections import defaultdict
+from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterable, Sequence
+from typing import NamedTuple
+
+from jaxserve.errors import RequestError, over_window
+from jaxserve.frontend.client import GenerationClient
+from jaxserve.frontend.client.inbox import Inbox
+from jaxserve.request import (
+    MAX_PROMPT_TOKENS,
+    MAX_REPLY_VALUES,
+    NO_STRUCTURE,
+    Adapter,
+    Placed,
+    Request,
+    SamplingParams,
+    Scores,
+    StopPolicy,
+    Structure,
+    Update,
+)
+from jaxserve.text.cancellation import check_wanted
+
+
+class FieldNames(NamedTuple):
+    """What the client called these, for error messages."""
+
+    prompt: str = "prompt"
+    max_tokens: str = "max_tokens"
+
+
+_PLAIN_NAMES = FieldNames()
+MERGED_UPDATES = 128
+
+
+class Generator:
+    def __init__(self, engine: GenerationClient, cuts_to_window: bool = False) -> None:
+        """`cuts_to_window` ends a reply there, where otherwise its budget would be refused."""
+        self._cuts_to_window = cuts_to_window or engine.config.clamp_max_tokens
+        self.engine = engine
+        self._seeds = random.Random(engine.config.seed)
+        self.model_name, self._adapter_id = engine.model_name, 0
+
+    def with_adapter(self, adapter: Adapter) -> "Generator":
+        """One that draws on the same seeds."""
+        generator = self.named(adapter.name)
+        generator._adapter_id = adapter.id
+        return generator
+
+    def named(self, model_name: str) -> "Generator":
+        generator = copy.copy(self)
+        generator.model_name = model_name
+        return generator
+
+    @property
+    def has_adapter(self) -> bool:
+        return self._adapter_id != 0
+
+    def prepare(
+        self,
+        prompts: Iterable[Sequence[int]],
+        params: SamplingParams,
+        *,
+        structure: Structure = NO_STRUCTURE,
+        pictures: Sequence[Placed] = (),
+        default_max_tokens: int | None = None,
+        names: FieldNames = _PLAIN_NAMES,
+        may_pass_window: bool = False,
+        num_prompts: int = 1,
+        cache_salt: str = "",
+    ) -> list[Request]:
+        """`params.n` requests for each prompt, or a RequestError if any could not finish."""
+        vocab_size = self.engine.arch.vocab_size
+        check_ids("logit_bias", params.logit_bias, vocab_size)
+        for name in ("logprobs", "prompt_logprobs"):
+            if (getattr(params, name) or 0) > (most := self.engine.config.max_logprobs):
+                raise RequestError(name, f"asks for more alternatives than --max-logprobs, {most}")
+        stops = self.stop_policy(params)
+        requests: list[Request] = []
+        salt = cache_salt.encode(errors="surrogatepass")
+        cache_key = hashlib.blake2b(salt, digest_size=16, person=b"salt").digest() if salt else b""
+        per_token = 1 if params.logprobs is None else 2 + params.logprobs
+        longest, num_tokens = MAX_REPLY_VALUES // (num_prompts * params.n * per_token), 0
+        for prompt_ids in prompts:
+            check_wanted()
+            if (num_tokens := num_tokens + len(prompt_ids)) > MAX_PROMPT_TOKENS:
+                limit = f"the limit of {MAX_PROMPT_TOKENS:,} tokens"
+                raise RequestError(names.prompt, f"the prompts together are over {limit}")
+            room = self._room(names, len(prompt_ids), params)
+            max_tokens = self._budget(params, min(room, longest), default_max_tokens)
+            if max_tokens > room and not (may_pass_window or self._cuts_to_window):
+                cause = f"{max_tokens} is over the {room} that a prompt of {len(prompt_ids)} leaves"
+                raise over_window(names.max_tokens, cause, room + len(prompt_ids), by_prompt=False)
+            if min(max_tokens, room) > longest and not self._cuts_to_window:
+                raise RequestError(
+                    names.max_tokens,
+                    f"{max_tokens} is over the {longest} that each of these choices may have; "
+                    f"the limit of a reply is {MAX_REPLY_VALUES:,} tokens and logprobs",
+                )
+            check_ids(names.prompt, prompt_ids, vocab_size)
+            seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
+            for choice in range(params.n):
+                key = noise_key(f"{seed:x}/{choice}")
+                requests.append(
+                    Request(
+                        prompt_ids,
+                        params,
+                        stops,
+                        min(max_tokens, room, longest),
+                        key,
+                        len(requests),
+                        structure,
+                        pictures,
+                        cache_key=cache_key,
+                        adapter_id=self._adapter_id,
+                    )
+                )
+        return requests
+
+    async def stream(self, requests: Sequence[Request]) -> AsyncGenerator[Update, None]:
+        """Updates as they come. Closing or cancelling the stream aborts what is unfinished."""
+        async with contextlib.aclosing(self.batches(requests)) as batches:
+            async for batch in batches:
+                for update in batch:
+                    yield update
+
+    async def batches(
+        self, requests: Sequence[Request], on_end: Callable[[], None] | None = None
+    ) -> AsyncGenerator[list[Update], None]:
+        """The same, with all that have come since the reader last asked.
+
+        `on_end` is called when the engine is done with them, which a slow reader does not delay.
+        """
+        num_unfinished = len(requests)
+        inbox = Inbox(asyncio.get_running_loop(), num_unfinished, on_end)
+        request_ids = self.engine.submit(requests, inbox.post)
+        try:
+            while num_unfinished:
+                batch = await inbox.take()
+                num_unfinished -= sum(update.finish is not None for update in batch)
+                yield batch
+        finally:
+            if num_unfinished:
+                self.engine.abort(request_ids)
+
+    def _room(self, names: FieldNames, num_prompt_tokens: int, params: SamplingParams) -> int:
+        window = self.engine.limits.max_model_len
+        room = window - num_prompt_tokens
+        if not num_prompt_tokens:
+            raise RequestError(names.prompt, "must hold at least one token")
+        if room < (0 if params.max_tokens == 0 else 1):
+            cause = f"{num_prompt_tokens} tokens leave no room for a reply"
+            raise over_window(names.prompt, cause, window)
+        return room
+
+    def _budget(self, params: SamplingParams, room: int, default: int | None) -> int:
+        """A default shrinks to the room that is left. A number that was asked for does not."""
+        asked = params.max_tokens
+        if asked is None:
+            default = self.engine.text.default_max_tokens or default or room
+            asked = min(max(default, params.min_tokens), room)
+        if params.min_tokens > asked:
+            raise RequestError("min_tokens", f"{params.min_tokens} is over max_tokens, {asked}")
+        return asked
+
+    def stop_policy(self, params: SamplingParams) -> StopPolicy:
+        vocab_size, eos_ids = self.engine.arch.vocab_size, self.engine.text.eos_ids
+        check_ids("stop_token_ids", params.stop_token_ids, vocab_size)
+        explicit = frozenset(params.stop_token_ids)
+        with_eos = explicit.union(eos_ids)
+        if params.min_tokens and len(with_eos) == vocab_size:
+            raise RequestError("min_tokens", "cannot be met when every token is a stop token")
+        if params.ignore_eos or not eos_ids:
+            return StopPolicy(None, explicit, with_eos)
+        return StopPolicy(eos_ids[0], with_eos, with_eos)
+
+
+def check_ids(param: str, token_ids: Iterable[int], vocab_size: int) -> None:
+    for token_id in token_ids:
+        if not 0 <= token_id < vocab_size:
+            raise RequestError(param, f"id {token_id} is not in the vocabulary of {vocab_size}")
+
+
+async def collect(batches: AsyncIterable[list[Update]]) -> list[Update]:
+    """One update for each request, holding all that it said, in the order of their indices."""
+    recent: dict[Request, list[Update]] = defaultdict(list)
+    earlier: dict[Request, list[Update]] = defaultdict(list)  # merged, and so much smaller
+    whole = []
+    async for batch in batches:
+        for update in batch:
+            recent[request := update.request].append(update)
+            if update.finish:
+                whole.append(merge(earlier.pop(request, []) + recent.pop(request)))
+            elif len(recent[request]) == MERGED_UPDATES:
+                earlier[request].append(merge(recent.pop(request)))
+    return sorted(whole, key=lambda update: update.request.index)
+
+
+def merge(updates: Sequence[Update]) -> Update:
+    """One request's consecutive updates as one."""
+    return dataclasses.replace(
+        updates[0],
+        token_ids=[token_id for update in updates for token_id in update.token_ids],
+        text="".join(update.text for update in updates),
+        reasoning="".join(update.reasoning for update in updates),
+        num_reasoning_tokens=sum(update.num_reasoning_tokens for update in updates),
+        scores=Scores.joined(update.scores for update in updates),
+        finish=updates[-1].finish,
+    )
+
+
+def noise_key(name: str) -> tuple[int, int]:
+    """Hashed, so that choice 1 of one seed is not choice 0 of the next."""
+    digest = hashlib.blake2b(name.encode(), digest_size=8).digest()
+    return struct.unpack("<2I", digest)

@@ -1,0 +1,199 @@
+"""Embed texts, and score pairs of a query and a document. Making a task tokenizes them."""
+
+import asyncio
+import dataclasses
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxserve.checkpoint.configs.retrieval import Retrieval
+from jaxserve.errors import EngineError, RequestError, over_window
+from jaxserve.frontend.client import AnyClient, GenerationClient, PackedClient
+from jaxserve.frontend.tasks.request_builder import Generator, collect
+from jaxserve.frontend.tasks.retrieval_prompts import FramedPrompts, TemplatedPrompts
+from jaxserve.frontend.tasks.truncation import Truncation
+from jaxserve.request import MAX_PROMPT_TOKENS, PackedPrompt, Request, SamplingParams
+from jaxserve.text.cancellation import check_wanted
+
+_SEND_TEXT = (
+    "so these ids are probably another tokenizer's. Send text; for LangChain's OpenAIEmbeddings, "
+    "set check_embedding_ctx_length=False"
+)
+
+
+class Options(NamedTuple):
+    """None leaves one to the model."""
+
+    truncate_to: int | None = None  # tokens, or -1 for the window. None cuts nothing.
+    truncation_side: str | None = None
+    is_activated: bool | None = None
+    add_special_tokens: bool = True
+    cache_salt: str = ""
+    dimensions: int | None = None
+    max_tokens_per_query: int = 0
+    max_tokens_per_doc: int = 0
+    instruction: str | None = None
+    chat_template_kwargs: Mapping[str, Any] | None = None
+
+
+class _Task:
+    """`param` is the field that holds the inputs."""
+
+    def __init__(self, engine: AnyClient, head: Retrieval, options: Options, param: str) -> None:
+        self.prompts: list[PackedPrompt] = []
+        self.num_tokens = 0
+        self._engine, self._head, self._options, self._param = engine, head, options, param
+        self._window = engine.limits.max_model_len - (head.kind == "judge")  # it says one token
+        if (options.truncate_to or 0) > engine.limits.max_model_len:
+            raise RequestError("truncate_prompt_tokens", f"is over the model's {self._window}")
+        self._is_activated = (
+            head.is_activated if options.is_activated is None else options.is_activated
+        )
+
+    def _truncation(self, *limits: int) -> Truncation:
+        asked, side = self._options.truncate_to, self._options.truncation_side
+        longest = min(asked, self._window) if asked and asked > 0 else self._window
+        keeps_end = (side or self._head.truncation_side) == "left"
+        return Truncation(longest, asked is not None, limits, keeps_end)
+
+    def _refuse(self, *names: str) -> None:
+        for name in names:
+            if getattr(self._options, name):
+                raise RequestError(name, "this model takes none")
+
+    def _add(self, prompt: PackedPrompt) -> None:
+        check_wanted()
+        index, count = len(self.prompts), len(prompt.token_ids)
+        if not count:
+            raise RequestError(self._param, f"number {index} is empty")
+        if count > self._window:
+            cause = f"number {index} has {count} tokens, and truncate_prompt_tokens is not set"
+            raise over_window(self._param, cause, self._window)
+        self.num_tokens += count
+        if self.num_tokens > MAX_PROMPT_TOKENS:
+            raise RequestError(
+                self._param, f"they are over the limit of {MAX_PROMPT_TOKENS:,} tokens"
+            )
+        bert = self._engine.arch.bert
+        has_types = bert and bert.num_token_types > 1
+        self.prompts.append(prompt if has_types else PackedPrompt(prompt.token_ids))
+
+    async def _read_out(self) -> np.ndarray:
+        """Cancelling this drops the prompts that have not run."""
+        assert isinstance(self._engine, PackedClient)
+        rows = np.stack(await asyncio.wrap_future(self._engine.submit(self.prompts)))
+        if not np.isfinite(rows).all():
+            raise EngineError("the model's outputs are not numbers; check its weights")
+        return rows
+
+
+class Embedding(_Task):
+    def __init__(
+        self, engine: AnyClient, inputs: Iterable[str | Sequence[int]], options: Options
+    ) -> None:
+        if not (head := engine.retrieval) or head.kind != "embedder":
+            raise RequestError(
+                None, f"{engine.model_name} is not an embedding model; {what_it_serves(engine)}"
+            )
+        super().__init__(engine, head, options, "input")
+        self._refuse("instruction", "chat_template_kwargs")
+        self._refuse("max_tokens_per_query", "max_tokens_per_doc")
+        if (options.dimensions or 0) > engine.arch.hidden_size:
+            raise RequestError("dimensions", f"is over the model's {engine.arch.hidden_size}")
+        prompts = FramedPrompts(
+            engine.tokenizer, head, self._truncation(0), options.add_special_tokens, ["input"]
+        )
+        for each in inputs:
+            self._add(prompts.of_texts(each) if isinstance(each, str) else self._ids(prompts, each))
+
+    def _ids(self, prompts: FramedPrompts, token_ids: Sequence[int]) -> PackedPrompt:
+        index, vocab_size = len(self.prompts), self._engine.arch.vocab_size
+        if not token_ids:
+            raise RequestError("input", f"number {index} is empty")
+        for token_id in token_ids:
+            if not 0 <= token_id < vocab_size:
+                cause = f"id {token_id!s:.40} is not in the vocabulary of {vocab_size}"
+                raise RequestError("input", f"{cause}, {_SEND_TEXT}")
+        if not (prompt := prompts.of_ids(token_ids)):
+            cause = f"number {index} lacks the special tokens that this model's texts all have"
+            raise RequestError("input", f"{cause}, {_SEND_TEXT}")
+        return prompt
+
+    async def run(self) -> np.ndarray:
+        """-> f32[inputs, dimensions]. They are cut before they are normalised."""
+        rows = (await self._read_out())[:, : self._options.dimensions or self._head.dimensions]
+        lengths = np.linalg.norm(rows, axis=1, keepdims=True)
+        return rows / np.maximum(lengths, 1e-12) if self._is_activated else rows
+
+
+class Scoring(_Task):
+    def __init__(
+        self, engine: AnyClient, pairs: Iterable[tuple[str, str]], options: Options
+    ) -> None:
+        if not (head := engine.retrieval) or head.kind == "embedder":
+            raise RequestError(
+                None, f"{engine.model_name} is not a reranker; {what_it_serves(engine)}"
+            )
+        super().__init__(engine, head, options, "documents")
+        self._refuse("dimensions")
+        truncation = self._truncation(options.max_tokens_per_query, options.max_tokens_per_doc)
+        prompts: FramedPrompts | TemplatedPrompts
+        if head.template:
+            prompts = TemplatedPrompts(engine.tokenizer, head, truncation, self._variables())
+        else:
+            self._refuse("instruction", "chat_template_kwargs")
+            params = ["query", "documents"]
+            prompts = FramedPrompts(
+                engine.tokenizer, head, truncation, options.add_special_tokens, params
+            )
+        for query, document in pairs:
+            self._add(prompts.of_texts(query, document))
+
+    def _variables(self) -> dict[str, Any]:
+        variables = dict(self._options.chat_template_kwargs or {})
+        instruction = self._options.instruction
+        if instruction and variables.setdefault("instruction", instruction) != instruction:
+            raise RequestError("instruction", "disagrees with the one in chat_template_kwargs")
+        return variables
+
+    async def run(self) -> np.ndarray:
+        """-> f32[pairs]."""
+        engine = self._engine
+        logits = (
+            await self._judge(engine)
+            if isinstance(engine, GenerationClient)
+            else (await self._read_out())[:, 0]
+        )
+        return np.exp(-np.logaddexp(0, -logits)) if self._is_activated else logits
+
+    async def _judge(self, engine: GenerationClient) -> np.ndarray:
+        """-> the logit of the true token, less that of the false one.
+
+        The model still serves completions, so it is on the engine that generates. Each token is
+        forced in turn, and the prefix cache spares the second prefill and the shared query.
+        """
+        generator = Generator(engine)
+        requests = await asyncio.to_thread(self._forcing_requests, generator)
+        updates = await collect(generator.batches(requests))
+        if any(each.token_ids != [*each.request.params.logit_bias] for each in updates):
+            raise EngineError("the model rules out the tokens that it scores with; check its files")
+        logprobs = np.array([update.scores.logprobs[0] for update in updates], np.float32)
+        return logprobs[::2] - logprobs[1::2]
+
+    def _forcing_requests(self, generator: Generator) -> list[Request]:
+        assert self._head.answer_ids
+        prompts, salt = [each.token_ids.tolist() for each in self.prompts], self._options.cache_salt
+        forced = (
+            SamplingParams(temperature=0, max_tokens=1, logprobs=0, logit_bias={token_id: 100})
+            for token_id in self._head.answer_ids
+        )
+        by_answer = [generator.prepare(prompts, params, cache_salt=salt) for params in forced]
+        requests = (request for pair in zip(*by_answer, strict=True) for request in pair)
+        return [dataclasses.replace(request, index=at) for at, request in enumerate(requests)]
+
+
+def what_it_serves(engine: AnyClient) -> str:
+    if engine.retrieval:
+        return "use /v1/embeddings" if engine.retrieval.kind == "embedder" else "use /v1/rerank"
+    return "use /v1/systemone" if isinstance(engine, PackedClient) else "use /v1/chat/completions"

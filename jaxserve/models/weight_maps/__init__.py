@@ -1,0 +1,1 @@
+"""Says which of a checkpoint's tensors make each parameter of a model."""

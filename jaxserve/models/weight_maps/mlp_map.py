@@ -1,0 +1,66 @@
+"""The weights of a layer's MLP and of its experts."""
+
+from collections.abc import Iterator
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxserve.checkpoint.configs.records import Architecture, Experts, Mlp
+from jaxserve.checkpoint.tensors import Shape
+from jaxserve.models.weight_maps.weight import Weight, norm, projection, within
+from jaxserve.ops.operations import bind
+
+
+def mlp_weights(arch: Architecture, mlp: Mlp) -> Iterator[Weight]:
+    hidden, joined = arch.hidden_size, arch.names.gate_up
+    widths = {joined: 2 * mlp.width} if joined else {"gate_proj": mlp.width, "up_proj": mlp.width}
+    yield from projection("gate_up", hidden, widths, 1, mlp.has_bias, _side_by_side)
+    yield from projection("down", mlp.width, {"down_proj": hidden}, -1, mlp.has_bias)
+
+
+def experts_weights(arch: Architecture, spec: Experts, is_joined: bool) -> Iterator[Weight]:
+    """`is_joined` says that one tensor holds the experts' gates and ups."""
+    hidden, names = arch.hidden_size, arch.names
+    yield from projection(
+        "experts/router", hidden, {names.router: spec.count}, None, spec.mlp.has_bias
+    )
+    yield from within("experts/", f"{names.experts}.", _stacks(arch, spec, is_joined))
+    if spec.gates_dense:
+        yield from projection("dense_gate", hidden, {f"{names.mlp}_gate": 1}, None)
+    if spec.stands_apart:
+        yield Weight("experts/scales", {"router.per_expert_scale": (spec.count,)}, is_exact=True)
+        yield Weight("router_norm/scale", {"router.scale": (hidden,)}, _over_root, is_exact=True)
+        yield norm("experts_norm", "pre_feedforward_layernorm_2", hidden)
+        yield norm("dense_output_norm", "post_feedforward_layernorm_1", hidden)
+        yield norm("experts_output_norm", "post_feedforward_layernorm_2", hidden)
+
+
+def _stacks(arch: Architecture, spec: Experts, is_joined: bool) -> Iterator[Weight]:
+    hidden, width = arch.hidden_size, spec.mlp.width
+    ups = {"gate_up_proj": 2 * width} if is_joined else {"gate_proj": width, "up_proj": width}
+    gates_first = bind(_gates_first, is_joined and arch.names.alternates_gates)
+    for path, widths, depth, arrange in (
+        ("gate_up", ups, hidden, gates_first),
+        ("down", {"down_proj": hidden}, width, jnp.asarray),
+    ):
+        sources: dict[str, Shape] = {
+            f"{k}.weight": (spec.count, n, depth) for k, n in widths.items()
+        }
+        yield Weight(f"{path}/stack", sources, arrange, 0)
+        if spec.mlp.has_bias:
+            sources = {f"{name}.bias": (spec.count, n) for name, n in widths.items()}
+            yield Weight(f"{path}/bias", sources, arrange, 0)
+
+
+def _side_by_side(*parts: Array) -> Array:
+    """Gates and ups, in one part or two -> [2, width, ...]."""
+    return jnp.concatenate(parts).reshape(2, -1, *parts[0].shape[1:])
+
+
+def _gates_first(alternates: bool, *parts: Array) -> Array:
+    """-> [N, 2 * width, ...]."""
+    return jnp.concatenate([parts[0][:, ::2], parts[0][:, 1::2]] if alternates else parts, axis=1)
+
+
+def _over_root(scale: Array) -> Array:
+    return scale.astype(jnp.float32) * len(scale) ** -0.5

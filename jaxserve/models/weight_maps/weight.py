@@ -1,0 +1,63 @@
+"""How a parameter is made from a checkpoint's tensors. The weight maps are lists of these."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxserve.checkpoint.tensors import Shape
+from jaxserve.ops.operations import bind
+
+Params = dict[str, Any]
+Arrange = Callable[..., Array]
+
+
+class Weight(NamedTuple):
+    """One parameter, and the tensors that it is made from."""
+
+    # Its last word says how it is held: "weight" and "head" as a Matrix, "embedding" as a table,
+    # "stack" as a Stack, and any other as an array.
+    path: str
+    sources: dict[str, Shape]
+    # It runs on the device. Weights that are alike must share one function, and so one program.
+    arrange: Arrange = jnp.asarray
+    split_axis: int | None = None
+    is_exact: bool = False  # kept in float32, whatever the model's dtype
+
+
+def reshaped(*shape: int) -> Arrange:
+    return bind(jnp.reshape, shape=shape)
+
+
+def within(path: str, source: str, weights: Iterable[Weight]) -> Iterator[Weight]:
+    for weight in weights:
+        sources = {source + name: dims for name, dims in weight.sources.items()}
+        yield weight._replace(path=path + weight.path, sources=sources)
+
+
+def projection(
+    path: str,
+    in_width: int,
+    out_widths: dict[str, int],
+    split_axis: int | None,
+    has_bias: bool = False,
+    fuse: Arrange = jnp.asarray,
+) -> Iterator[Weight]:
+    """`fuse` joins parts, matrices or biases, along their first axis. Axis -1 is the input's."""
+    matrices: dict[str, Shape] = {f"{name}.weight": (n, in_width) for name, n in out_widths.items()}
+    yield Weight(f"{path}/weight", matrices, fuse, split_axis)
+    if has_bias:
+        biases: dict[str, Shape] = {f"{name}.bias": (n,) for name, n in out_widths.items()}
+        yield Weight(f"{path}/bias", biases, fuse, None if split_axis == -1 else split_axis)
+
+
+def norm(path: str, source: str, width: int, is_zero_centred: bool = False) -> Weight:
+    sources: dict[str, Shape] = {f"{source}.weight": (width,)}
+    if is_zero_centred:
+        return Weight(f"{path}/scale", sources, _plus_one, is_exact=True)
+    return Weight(f"{path}/scale", sources)
+
+
+def _plus_one(scale: Array) -> Array:
+    return 1 + scale.astype(jnp.float32)

@@ -1,0 +1,149 @@
+"""Compile the kernels for this CPU and this jaxlib, once, and register them."""
+
+import contextlib
+import ctypes
+import functools
+import hashlib
+import logging
+import math
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import tempfile
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+
+import jax
+import jaxlib
+
+from jaxserve.config import cache_folder
+
+logger = logging.getLogger(__name__)
+
+SOURCE = Path(__file__).with_name("kernels.cc")
+QUANTISED_SOURCE = SOURCE.with_name("quantised_kernels.cc")
+TARGETS = (
+    "jaxserve_matmul",
+    "jaxserve_paged_attention",
+    "jaxserve_store_tokens",
+    "jaxserve_add_low_rank",
+)
+FLAGS = ["-std=c++17", "-O2", "-ffp-contract=fast", "-fPIC", "-shared", "-pthread", "-w"]
+FLAGS += ["-mcpu=native" if platform.machine() in ("arm64", "aarch64") else "-march=native"]
+MAX_THREADS = 32
+
+_threads = ctypes.c_void_p()
+
+
+class NativeKernelsError(Exception):
+    """They were counted on and could not be built. A new Placement will do without them."""
+
+
+def load() -> bool:
+    """Whether the kernels can be called. If they cannot, the log says why."""
+    return load_soon().result()
+
+
+@functools.cache
+def load_soon() -> Future[bool]:
+    """The same, on another thread."""
+    thread = ThreadPoolExecutor(1, "c++")
+    future = thread.submit(_load)
+    thread.shutdown(wait=False)
+    return future
+
+
+@functools.cache
+def load_quantised() -> bool:
+    """The same for the quantised matmul, which works on the threads of the others."""
+    library = _try_to_open(QUANTISED_SOURCE)
+    if not (library and load()):
+        return False
+    library.jaxserve_share_threads(_threads)
+    _register(library, "jaxserve_quantised_matmul")
+    return True
+
+
+def _load() -> bool:
+    if not (library := _try_to_open(SOURCE)):
+        return False
+    library.jaxserve_start_threads.restype = ctypes.c_void_p
+    _threads.value = library.jaxserve_start_threads(num_threads())
+    _register(library, *TARGETS)
+    return True
+
+
+def _try_to_open(source: Path) -> ctypes.CDLL | None:
+    try:
+        return _open(source)
+    except OSError as error:
+        logger.warning("Using XLA's slower CPU kernels: %s", " ".join(str(error).split()))
+        return None
+
+
+def _register(library: ctypes.CDLL, *names: str) -> None:
+    for name in names:
+        jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(getattr(library, name)), platform="cpu")
+
+
+def num_threads() -> int:
+    if (asked := os.environ.get("OMP_NUM_THREADS", "")).isdecimal() and int(asked):
+        return min(int(asked), os.cpu_count() or 1)
+    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    limits = [count or 1, MAX_THREADS]
+    with contextlib.suppress(OSError, ValueError):  # a container's quota, if there is one
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        limits.append(math.ceil(int(quota) / int(period)))
+    return min(limits)
+
+
+def has_fast_bfloat16() -> bool:
+    """Intel's cores have the dot product too, but there it is slower than float32."""
+    words = " ".join(_cpu()).split()
+    return "avx512_bf16" in words and "AMD" in words
+
+
+def _open(source: Path | None = None) -> ctypes.CDLL:
+    source = source or SOURCE
+    sources = [path.read_text() for path in (source, *sorted(source.parent.glob("*.h")))]
+    key = repr([sources, os.environ.get("CXX"), FLAGS, jaxlib.__version__, _cpu()])
+    name = f"{source.stem}-{hashlib.sha256(key.encode()).hexdigest()[:16]}"
+    # A file's name ends with its own hash: loading a damaged library could crash the process.
+    for path in cache_folder().glob(f"{name}-*.so"):
+        with contextlib.suppress(OSError):
+            if path.name == _file_name(name, path):
+                return ctypes.CDLL(str(path))
+    with tempfile.TemporaryDirectory() as scratch:
+        built = _compile(source, Path(scratch) / f"{name}.so")
+        with contextlib.suppress(OSError):  # with a read-only cache, each start compiles
+            cache_folder().mkdir(parents=True, exist_ok=True)
+            partial = shutil.copy(built, cache_folder() / f"{name}.{os.getpid()}")
+            built = Path(partial).replace(cache_folder() / _file_name(name, built))
+        return ctypes.CDLL(str(built))
+
+
+def _file_name(name: str, library: Path) -> str:
+    return f"{name}-{hashlib.sha256(library.read_bytes()).hexdigest()[:16]}.so"
+
+
+def _compile(source: Path, output: Path) -> Path:
+    compiler = shlex.split(os.environ.get("CXX") or "c++")
+    if not shutil.which(compiler[0]):
+        raise OSError(f"there is no C++ compiler named {compiler[0]}; install one, or set CXX")
+    logger.info("Compiling the native CPU kernels in %s", source.name)
+    command = [*compiler, *FLAGS, "-I", jax.ffi.include_dir(), str(source), "-o", str(output)]
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    if done.returncode:
+        raise OSError(f"{compiler[0]} failed: {done.stderr:.300}")
+    return output
+
+
+def _cpu() -> list[str]:
+    """Machines that share a home folder must not share a library that is tuned for one of them."""
+    try:
+        lines = Path("/proc/cpuinfo").read_text().splitlines()
+    except OSError:
+        return [platform.platform(), platform.node()]
+    return sorted({line for line in lines if line.startswith(("flags", "Features", "model name"))})

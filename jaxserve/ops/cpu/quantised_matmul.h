@@ -1,0 +1,198 @@
+// The product with a quantised matrix.
+//
+// A *part* is the few inputs whose weights, for one vector of outputs, fill eight registers. They
+// are unpacked once and meet every row in turn, so one loop serves a single row and a prompt alike.
+// Each row is rounded by itself, and no output depends on another row.
+#pragma once
+
+#include <vector>
+
+#include "dots.h"
+#include "quantised.h"
+
+namespace {
+
+// One row's inputs for a part: kInputs of them, as bytes or shorts times a scale.
+template <typename Input, int kInputs>
+struct Rounded {
+  int32_t words[kInputs * sizeof(Input) / 4];
+  float scale, sum;
+
+  void Set(const float* x) {
+    constexpr float kLargest = (1 << (8 * sizeof(Input) - 1)) - 1, kRound = 12582912;
+    int32_t top = 0, total = 0;  // as integers, so that a NaN wins and reaches the result
+    for (int i = 0; i < kInputs; ++i) top = std::max(top, Load<int32_t>(x + i) & 0x7FFFFFFF);
+    scale = Load<float>(&top) / kLargest;
+    float gain = scale > 1e-36f ? 1 / scale : 0;
+    Input inputs[kInputs];
+    for (int i = 0; i < kInputs; ++i) {
+      float shifted = x[i] * gain + kRound;  // adding 1.5 * 2^23 leaves an integer in the low bits
+      total += inputs[i] = Load<int32_t>(&shifted);
+    }
+    if constexpr (sizeof(Input) == 2)  // as `Shorts` pairs them
+      for (int i = 0; i < kInputs; i += 4) std::swap(inputs[i + 1], inputs[i + 2]);
+    std::memcpy(words, inputs, sizeof words);
+    sum = total;
+  }
+
+  INLINE Floats Added(Floats so_far, Ints dot, const Line& line) const {
+    return so_far + (ToFloats(dot) * line.scale - line.offset * sum) * scale;
+  }
+};
+
+// Codes of 4 to 6 bits meet inputs of 8.
+template <int kCodeBits, int kCount, Coding kCoding = kInteger>
+struct Bytes {
+  static constexpr int kBits = kCodeBits, kInputs = kCount;
+  typedef Rounded<int8_t, kInputs> Row;
+  Words weights[kInputs / 4];
+  Line line;
+
+  INLINE void Unpack(const Packed& matrix, int64_t run, int first, int lane) {
+    UNROLL
+    for (int i = 0; i < kInputs / 4; ++i)
+      weights[i] = matrix.Quad<kBits, kCoding>(run, first + i, lane);
+  }
+  INLINE Floats Added(Floats so_far, const Row& row) const {
+    constexpr int kWeightBits = kCoding == kMinifloat ? 5 : kBits;
+    return row.Added(so_far, DotBytes<kWeightBits, kInputs / 4>(weights, row.words), line);
+  }
+};
+
+// Codes or levels of 8 bits meet inputs of 16, whose rounding adds nothing to the weights' error.
+template <int kCodeBits, Coding kCoding = kInteger>
+struct Shorts {
+  static constexpr int kBits = kCodeBits, kInputs = 16;
+  typedef Rounded<int16_t, kInputs> Row;
+  Words weights[8];
+  Line line;
+
+  INLINE void Unpack(const Packed& matrix, int64_t run, int first, int lane) {
+    UNROLL
+    for (int i = 0; i < 8; ++i)
+      weights[i] = matrix.Quad<kBits, kCoding>(run, first + i / 2, lane) >> i % 2 * 8 & 0x00FF00FFu;
+  }
+  INLINE Floats Added(Floats so_far, const Row& row) const {
+    return row.Added(so_far, DotShorts<8>(weights, row.words), line);
+  }
+};
+
+// Any codes meet inputs that are not rounded.
+template <int kCodeBits, Coding kCoding = kInteger>
+struct Exact {
+  static constexpr int kBits = kCodeBits, kInputs = 8;
+  struct Row {
+    float inputs[8];
+    void Set(const float* x) { std::copy_n(x, 8, inputs); }
+  };
+  Floats weights[8];
+  Line line;
+
+  INLINE void Unpack(const Packed& matrix, int64_t run, int first, int lane) {
+    UNROLL
+    for (int i = 0; i < 8; ++i) {
+      Words quad = matrix.Quad<kBits, kCoding>(run, first + i / 4, lane);
+      if constexpr (kCoding == kMinifloat && kBits == 8)
+        weights[i] = FromMinifloats<4>(quad << (24 - i % 4 * 8) & 0xFF000000u) * line.scale;
+      else
+        weights[i] = ToFloats((Ints)(quad >> i % 4 * 8 & 0xFF)) * line.scale - line.offset;
+    }
+  }
+  INLINE Floats Added(Floats so_far, const Row& row) const {
+    Floats sum = weights[0] * row.inputs[0];
+    UNROLL
+    for (int i = 1; i < 8; ++i) sum += weights[i] * row.inputs[i];
+    return so_far + sum;
+  }
+};
+
+// inputs: [parts, rows], of which this takes `count` rows. One row's sums stay in registers.
+template <typename Part, bool kIsOneRow>
+void MultiplyPanel(const Packed& matrix, int64_t panel,
+                   const typename Part::Row* __restrict inputs, int64_t rows, int count,
+                   Floats (*__restrict sums)[kVectors]) {
+  constexpr int kParts = kRun / Part::kInputs, kAtOnce = kLanes == 8 ? 1 : 2;  // by the registers
+  const int64_t runs = matrix.depth / kRun;
+  Floats own[kVectors] = {};
+  Line lines[kVectors];
+  if (!kIsOneRow) std::memset(sums, 0, count * sizeof *sums);
+  for (int64_t run = 0, next_group = 0; run < runs; ++run) {
+    matrix.Fetch<Part::kBits>(panel * runs + run);
+    UNROLL
+    for (int p = 0; p < kParts; ++p) {
+      const int first = p * Part::kInputs;
+      if (first % (kRun / 2) == 0 && run * kRun + first == next_group)
+        matrix.LinesAt(panel, next_group, lines), next_group += matrix.group;
+      const typename Part::Row* row = inputs + (run * kParts + p) * rows;
+      auto unpacked = [&](int v) __attribute__((always_inline)) {
+        Part part;
+        part.line = lines[v];
+        part.Unpack(matrix, panel * runs + run, first / 4, v * kLanes);
+        return part;
+      };
+      if constexpr (kIsOneRow) {
+        UNROLL
+        for (int v = 0; v < kVectors; ++v) own[v] = unpacked(v).Added(own[v], *row);
+        continue;
+      }
+      for (int vector = 0; vector < kVectors; vector += kAtOnce) {
+        Part parts[kAtOnce];
+        UNROLL
+        for (int v = 0; v < kAtOnce; ++v) parts[v] = unpacked(vector + v);
+        for (int r = 0; r < count; ++r) UNROLL
+        for (int v = 0; v < kAtOnce; ++v)
+          sums[r][vector + v] = parts[v].Added(sums[r][vector + v], row[r]);
+      }
+    }
+  }
+  if (kIsOneRow) UNROLL
+  for (int v = 0; v < kVectors; ++v) sums[0][v] = own[v];
+}
+
+template <typename Part>
+void MultiplyPacked(Product product, const Packed& matrix) {
+  constexpr int kRoundedAtOnce = 8;  // rows; fewer are not worth another thread
+  product.DropPadding();
+  const int64_t rows = product.rows, depth = product.depth, parts = depth / Part::kInputs;
+  thread_local std::vector<typename Part::Row> kept;
+  if (kept.size() < size_t(parts * rows)) kept.resize(parts * rows);
+  auto* inputs = kept.data();
+  workers->Run((rows + kRoundedAtOnce - 1) / kRoundedAtOnce, [&](int64_t task) {
+    int64_t begin = task * kRoundedAtOnce, end = std::min(begin + kRoundedAtOnce, rows);
+    for (int64_t p = 0; p < parts; ++p)
+      for (int64_t r = begin; r < end; ++r)
+        inputs[p * rows + r].Set(product.x + r * depth + p * Part::kInputs);
+  });
+  product.ForEachPanel([&](int64_t begin, int64_t end, int64_t column, int64_t panel, int64_t) {
+    Floats sums[kBlockRows][kVectors];
+    auto multiply = end - begin == 1 ? MultiplyPanel<Part, true> : MultiplyPanel<Part, false>;
+    multiply(matrix, panel, inputs + begin, rows, end - begin, sums);
+    int64_t bytes = std::min<int64_t>(kPanel, product.width - column) * sizeof(float);
+    for (int64_t r = begin; r < end; ++r)
+      std::memcpy(product.out + r * product.width + column, sums[r - begin], bytes);
+  });
+}
+
+typedef void (*PackedKernel)(Product, const Packed&);
+
+template <int kBits>
+PackedKernel KernelFor(int64_t group, bool is_exact) {
+  if (is_exact) return MultiplyPacked<Exact<kBits>>;
+  if constexpr (kBits == 8)
+    return MultiplyPacked<Shorts<8>>;
+  else
+    return group < kRun ? MultiplyPacked<Bytes<kBits, 16>> : MultiplyPacked<Bytes<kBits, 32>>;
+}
+
+PackedKernel KernelFor(int bits, Coding coding, int64_t group, bool is_exact) {
+  if (coding == kMinifloat && bits == 8) return MultiplyPacked<Exact<8, kMinifloat>>;
+  if (coding == kMinifloat)
+    return is_exact ? MultiplyPacked<Exact<4, kMinifloat>> : MultiplyPacked<Bytes<4, 32, kMinifloat>>;
+  if (coding == kLevel)
+    return is_exact ? MultiplyPacked<Exact<4, kLevel>> : MultiplyPacked<Shorts<4, kLevel>>;
+  if (bits == 4) return KernelFor<4>(group, is_exact);
+  if (bits == 5) return KernelFor<5>(group, is_exact);
+  return bits == 6 ? KernelFor<6>(group, is_exact) : KernelFor<8>(group, is_exact);
+}
+
+}  // namespace

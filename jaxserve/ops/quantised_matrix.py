@@ -1,0 +1,152 @@
+"""Weight matrices that stay quantised in memory."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.sharding import Mesh
+from jax.typing import DTypeLike
+
+from jaxserve.ops.cpu.calls import PANEL, quantised_matmul
+from jaxserve.ops.matrices import Matrix, cut_into_panels
+from jaxserve.ops.sharding import TENSOR, shape_on, split_on
+from pallas_kernels.matmul.quantised import RUN, Quantised, dequantise
+
+STATIC = {"static": True}
+Multiply = Callable[[Array, Quantised], Array]
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Packed(Matrix):
+    """For the Pallas kernel and its reference. Each device multiplies by its own part."""
+
+    quantised: Quantised
+    dtype: DTypeLike = field(metadata=STATIC)
+    multiply: Multiply = field(metadata=STATIC)
+    mesh: Mesh = field(metadata=STATIC)
+    split_axis: int | None = field(metadata=STATIC)
+
+    @classmethod
+    def of(
+        cls, matrix: Quantised, dtype: DTypeLike, multiply: Multiply, mesh: Mesh, axis: int | None
+    ) -> Self:
+        """Every device holds the whole of a matrix that cannot be cut evenly, between runs."""
+        *out, depth = matrix.shape
+        if axis is None or (*out, depth // RUN)[axis] % mesh.size:
+            return cls(matrix, dtype, multiply, mesh, None)
+        if axis == -1:  # no group may lie on two devices
+            factors: dict[str, Any] = {
+                name: jnp.repeat(array, mesh.size // math.gcd(array.shape[-1], mesh.size), axis=-1)
+                for name, array in matrix.factors.items()
+            }
+            matrix = dataclasses.replace(matrix, **factors)
+        return cls(matrix, dtype, multiply, mesh, axis % len(matrix.shape))
+
+    def product(self, x: Array, dtype: DTypeLike | None = None) -> Array:
+        axis = self.split_axis
+        splits_inputs = axis == len(self.quantised.shape) - 1
+
+        def on_device(x: Array, own: Quantised) -> Array:
+            flat = jax.tree.map(lambda array: array.reshape(-1, array.shape[-1]), own)
+            out = self.multiply(x, flat).reshape(len(x), *own.shape[:-1])
+            out = out.astype(dtype or self.dtype)
+            return lax.psum(out, TENSOR) if splits_inputs else out
+
+        return jax.shard_map(
+            on_device,
+            mesh=self.mesh,
+            in_specs=(split_on(1 if splits_inputs else None), split_on(axis)),
+            out_specs=split_on(None if axis is None or splits_inputs else axis + 1),
+            check_vma=False,
+        )(x.astype(self.dtype), self.quantised)
+
+    def rows(self, indices: Array) -> Array:
+        def look_up(indices: Array, own: Quantised) -> Array:
+            chosen = jax.tree.map(lambda x: x.at[indices].get(mode="fill", fill_value=0), own)
+            return dequantise(chosen).astype(self.dtype)
+
+        def on_device(indices: Array, own: Quantised) -> Array:
+            local = indices - lax.axis_index(TENSOR) * (count := own.shape[0])
+            return lax.psum(look_up(jnp.where(local < 0, count, local), own), TENSOR)
+
+        if self.split_axis != 0 or self.mesh.size == 1:
+            return look_up(indices, self.quantised)
+        return jax.shard_map(  # left to itself, XLA may gather the whole table on every device
+            on_device,
+            mesh=self.mesh,
+            in_specs=(split_on(None), split_on(0)),
+            out_specs=split_on(None),
+            check_vma=False,
+        )(indices, self.quantised)
+
+    def stored_axis(self, axis: int) -> int | None:
+        return self.split_axis
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class PackedPanels(Matrix):
+    """For the native CPU matmul. Each array is [panels, n, PANEL], with codes as 32-bit words."""
+
+    panels: Quantised
+    out_shape: tuple[int, ...] = field(metadata=STATIC)
+    dtype: DTypeLike = field(metadata=STATIC)
+    is_exact: bool = field(metadata=STATIC)
+
+    @classmethod
+    def of(cls, matrix: Quantised, dtype: DTypeLike, *, is_exact: bool) -> Self:
+        panels = jax.tree.map(cut_into_panels, _with_codes_as(jnp.uint32, matrix))
+        return cls(panels, matrix.shape[:-1], jnp.dtype(dtype), is_exact)
+
+    def product(
+        self, x: Array, dtype: DTypeLike | None = None, sizes: Array | None = None
+    ) -> Array:
+        width = math.prod(self.out_shape)
+        flat = quantised_matmul(
+            x.astype(jnp.float32), self.panels, width, sizes, is_exact=self.is_exact
+        )
+        return flat.reshape(len(x), *self.out_shape).astype(dtype or self.dtype)
+
+    def rows(self, indices: Array) -> Array:
+        panel, lane = jnp.divmod(indices, PANEL)
+        chosen = jax.tree.map(
+            lambda array: array.at[panel, :, lane].get(mode="fill", fill_value=0), self.panels
+        )
+        return dequantise(_with_codes_as(jnp.uint8, chosen)).astype(self.dtype)
+
+
+def _with_codes_as(dtype: DTypeLike, matrix: Quantised) -> Quantised:
+    codes, high = jax.tree.map(lambda x: jnp.asarray(x).view(dtype), (matrix.codes, matrix.high))
+    return dataclasses.replace(matrix, codes=codes, high=high)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Joined(Matrix):
+    """Parts that cannot be stored as one. What would have joined them joins their products."""
+
+    parts: list[Matrix]  # [out, in] each
+    orders: list[Any]  # for each part None, or i32[in]: the input that each column stands for
+    arrange: Callable[..., Array] = field(metadata=STATIC)
+
+    def product(self, x: Array, dtype: DTypeLike | None = None) -> Array:
+        products = [
+            part.product(x if order is None else x[:, order], dtype).T
+            for part, order in zip(self.parts, self.orders, strict=True)
+        ]
+        return jnp.moveaxis(self.arrange(*products), -1, 0)
+
+    def rows(self, indices: Array) -> Array:
+        (part,), (order,) = self.parts, self.orders
+        return part.rows(indices)[:, jnp.argsort(order)]
+
+    def on_mesh(self, mesh: Mesh, axis: int | None) -> Self:
+        parts = [part.on_mesh(mesh, axis and min(axis, 0)) for part in self.parts]
+        orders = jax.tree.map(lambda x: shape_on(mesh, x.shape, x.dtype), self.orders)
+        return dataclasses.replace(self, parts=parts, orders=orders)

@@ -1,1 +1,0 @@
-"""All jit, donation, buckets and warm-up."""

@@ -1,0 +1,135 @@
+"""A conversation, and the template that has been fitted to turn it into a prompt."""
+
+import functools
+import secrets
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from jaxserve.errors import RequestError
+from jaxserve.text.chat.efforts import nearest_efforts
+from jaxserve.text.chat.guarded_template import GuardedTemplate
+from jaxserve.text.chat.history import render_whole
+from jaxserve.text.chat.reasoning import THINK, find_thoughts
+from jaxserve.text.chat.template import ChatTemplate
+from jaxserve.text.chat.tools.call_format import CLOSE_TAG, OPEN_TAG, Message
+from jaxserve.text.chat.tools.plain_schemas import Losses
+from jaxserve.text.chat.tools.prompting import (
+    joined,
+    native_format,
+    spell_out_tools,
+    with_calls_as_text,
+)
+from jaxserve.text.tokenizer.tokenizer import Tokenizer
+
+_NO_THOUGHT = "<think>\n\n</think>\n\n"
+_SPELT_OUT = (OPEN_TAG, CLOSE_TAG, "<tool_response>", "</tool_response>")
+_SAMPLE_CALL = {"id": "a", "type": "function", "function": {"name": "f", "arguments": {"a": "b"}}}
+_SAMPLE: list[Message] = [
+    {"role": "system", "content": "a"},
+    {"role": "user", "content": "a"},
+    {"role": "assistant", "content": "", "tool_calls": [_SAMPLE_CALL]},
+    {"role": "tool", "content": "a", "tool_call_id": "a"},
+    {"role": "assistant", "content": "a", "reasoning_content": "a"},
+    {"role": "user", "content": "a"},
+]
+_SAMPLE_SCHEMA = {"type": "object", "properties": {"a": {"type": "string", "description": "a"}}}
+_SAMPLE_TOOL = {
+    "type": "function",
+    "function": {"name": "f", "description": "a", "parameters": _SAMPLE_SCHEMA},
+}
+
+
+class Attachment(NamedTuple):
+    """What a part of type `image` stands for, though it may be of another kind."""
+
+    url: str = ""
+    detail: str = "auto"
+    kind: str = "image"
+    is_from_tool: bool = False  # though it is in a user's message
+
+
+class Chat(NamedTuple):
+    """What a prompt is made from."""
+
+    messages: Sequence[Message]
+    tools: Sequence[Mapping[str, Any]]
+    variables: Mapping[str, Any]  # of the template
+    add_generation_prompt: bool = True
+    add_special_tokens: bool = False
+    continues: bool = False  # the reply goes on from the last message's text
+    attachments: Sequence[Attachment] = ()
+
+    @property
+    def begun(self) -> str:
+        return str(self.messages[-1]["content"]) if self.continues else ""
+
+
+class FittedTemplate:
+    """A chat template, and what it has shown about itself when it was tried."""
+
+    def __init__(self, template: ChatTemplate, tokenizer: Tokenizer) -> None:
+        self.plain, self._tokenizer = template, tokenizer
+        self.native = native = native_format(template, tokenizer)
+        self._efforts = nearest_efforts(template, native.efforts if native else ())
+        self._losses = Losses()
+        if native:
+            greeting = _SAMPLE[1:2]
+            self._losses = Losses.of(lambda tool: self.prompt(Chat(greeting, [tool], {}), template))
+
+    @functools.cached_property
+    def guarded(self) -> GuardedTemplate:
+        """No token that is exempt from it can end a turn."""
+        native, exempt = self.native, [*_SPELT_OUT]
+        if native and "tool_calls" not in self.plain.source:
+            exempt += [*native.tags, native.close_tag]
+        if thoughts := find_thoughts(self._tokenizer, is_harmony=False):
+            exempt += thoughts.tags[:2]
+        chats = Chat(_SAMPLE, [_SAMPLE_TOOL], {}), Chat(_SAMPLE[1:2], [], {})
+        probes = (functools.partial(self.prompt, chat) for chat in chats)
+        return GuardedTemplate(self.plain, self._tokenizer, exempt, probes)
+
+    def prompt(self, chat: Chat, template: ChatTemplate) -> str:
+        """`template` is the plain one, or the same with its tokens marked."""
+        messages, variables, native = chat.messages, chat.variables, self.native
+        if effort := self._efforts.get(str(variables.get("reasoning_effort"))):
+            variables = {**variables, "reasoning_effort": effort}
+
+        def render(messages: Sequence[Message]) -> str:
+            return template.render(
+                messages,
+                tools=tools or None,
+                add_generation_prompt=chat.add_generation_prompt,
+                variables=variables,
+            )
+
+        if native and "tool_calls" not in template.source:
+            messages = with_calls_as_text(messages, native)
+        messages, tools = (
+            native.for_template(messages, [*map(self._losses.mended, chat.tools)])
+            if native
+            else (spell_out_tools(messages, chat.tools), ())
+        )
+        return mended((_continued if chat.continues else render_whole)(render, messages))
+
+
+def _continued(render: Callable[[Sequence[Message]], str], messages: Sequence[Message]) -> str:
+    """The prompt up to the end of the last message's text."""
+    *earlier, last = messages
+    mark = secrets.token_hex(8)
+    # The space shows whether the template trims, as it would have trimmed the text's own end.
+    last = {**last, "content": joined([last["content"], f"{mark} "], "")}
+    prompt, found, rest = render_whole(render, [*earlier, last]).rpartition(mark)
+    if not found:
+        raise RequestError("continue_final_message", "the chat template leaves that message out")
+    if isinstance(text := messages[-1]["content"], str) and text.startswith(THINK.open):
+        before, empty, own = prompt.rpartition(_NO_THOUGHT + THINK.open)
+        if empty and (THINK.open + own).strip() == text.strip():  # the template's own block
+            prompt = before + THINK.open + own
+    return prompt if rest.startswith(" ") or not text else prompt.rstrip()
+
+
+def mended(text: str) -> str:
+    """With U+FFFD for the half of a surrogate pair that a client's cut has left."""
+    if text.isascii():
+        return text
+    return text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")

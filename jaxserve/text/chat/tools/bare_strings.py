@@ -1,0 +1,31 @@
+"""The limits of a string that a format writes bare, as Lark terminals that must all match."""
+
+from jaxserve.errors import RequestError
+from jaxserve.text.grammar.lark_writer import literal, regex_rule
+from jaxserve.text.grammar.schemas import formats
+from jaxserve.text.grammar.schemas.alternatives import ALSO, Schema, listed
+from jaxserve.text.grammar.schemas.patterns import whole_match
+from jaxserve.text.grammar.schemas.probing import complaint_of
+
+
+def string_limits(name: str, schema: Schema, is_strict: bool) -> list[str]:
+    """Without a pattern that only JSON's strings can keep. `name` is that of its property."""
+    parts = [schema, *schema.get(ALSO, ())]
+    limits = [limit for each in parts for limit in _limits(each)]
+    if not any("pattern" in each for each in parts):
+        return limits
+    kept = [limit for limit in limits if not complaint_of(limit)]
+    if is_strict and kept != limits:
+        reason = "its pattern cannot be enforced in this call format"
+        raise RequestError("tools", f"at the property {name[:200]!r}: {reason}")
+    return kept
+
+
+def _limits(schema: Schema) -> list[str]:
+    patterns = [schema.get("pattern"), formats.PATTERNS.get(schema.get("format", ""))]
+    limits = [regex_rule(whole_match(pattern), "dw") for pattern in patterns if pattern]
+    if schema.keys() & {"minLength", "maxLength"}:
+        limits.append(f"/(?s:.{{{schema.get('minLength', 0)},{schema.get('maxLength', '')}}})/")
+    if values := listed(schema):
+        limits.append(f"({' | '.join(literal(v) for v in values if isinstance(v, str))})")
+    return limits

@@ -1,0 +1,90 @@
+"""The grammar of an answer when there are tools: text, calls, or a choice between them."""
+
+from jaxserve.errors import RequestError
+from jaxserve.request import Grammar
+from jaxserve.text.chat.tools.call_format import CallFormat, Tool, ToolUse
+from jaxserve.text.grammar.compiler import GrammarCompiler
+from jaxserve.text.grammar.lark_writer import check_width, literal
+from jaxserve.text.grammar.schemas.alternatives import Schema
+from jaxserve.text.grammar.schemas.rewriting import enforced
+
+
+class CallGrammars:
+    """It is sent to the sandbox, and writes its grammars there."""
+
+    def __init__(self, call_format: CallFormat) -> None:
+        self._format = call_format
+
+    def framed(self, content: Grammar, compiler: GrammarCompiler) -> Grammar:
+        """The grammar of an answer that has this content, and no calls."""
+        lines = self._format.framed("@content")
+        return content if lines == ["start: @content"] else _checked(lines, content, compiler)
+
+    def answer(self, use: ToolUse, content: Grammar | None, compiler: GrammarCompiler) -> Grammar:
+        """`content` is what the answer must be if it is not calls."""
+        if use.choice == "none":
+            if content:
+                return self.framed(content, compiler)
+            return _checked([*self._format.framed("TEXT"), self._text_rule(use)], None, compiler)
+        tools = [self._held(tool, use, compiler) for tool in use.tools]
+        try:
+            return self._with_calls(use._replace(tools=tools), content, compiler)
+        except RequestError:
+            if use.choice != "required" or all(tool.is_strict for tool in tools):
+                raise
+        # Keys in any order take many symbols, and llguidance has 16 bits for those of all tools.
+        tools = [tool._replace(keeps_order=True) for tool in tools]
+        return self._with_calls(use._replace(tools=tools), content, compiler)
+
+    def _with_calls(
+        self, use: ToolUse, content: Grammar | None, compiler: GrammarCompiler
+    ) -> Grammar:
+        form, is_auto, options = self._format, use.choice == "auto", []
+        if is_auto and content and content.is_exact:  # it could spell a call, which JSON cannot
+            raise RequestError(content.param, "with tool_choice auto, it must be JSON")
+        lines = [*form.answer_rules(use, bool(content)), self._text_rule(use)]
+        for index, tool in enumerate(use.tools):
+            options.append(form.call_rule(tool.name, rule := f"arguments_{index}"))
+            if tool.parameters:
+                lines += form.argument_rules(rule, tool)
+            else:
+                lines.append(f"{rule}: {literal(form.no_arguments)}")
+        lines.append(f"call: {' | '.join(options)}")
+        return _checked(lines, content if is_auto else None, compiler, "tools")
+
+    def _text_rule(self, use: ToolUse) -> str:
+        return f"TEXT: {self._format.text_rule(use.tools)}"
+
+    def _held(self, tool: Tool, use: ToolUse, compiler: GrammarCompiler) -> Tool:
+        """The tool with the rewritten parameters that its calls must fit, or none if it takes none.
+
+        A model that is made to call is held to the schema too, as far as that can be done.
+        """
+
+        def compiled(parameters: Schema) -> Tool:
+            own = tool._replace(parameters=parameters)
+            lines = self._format.argument_rules("arguments", own)
+            compiler.compile(Grammar("tools", "\n".join(["start: arguments", *lines])))
+            return own
+
+        if tool.takes_nothing:
+            return Tool(tool.name, {})
+        if tool.is_strict or use.choice == "required":
+            try:
+                check_width("tools", tool.parameters)
+                return enforced(tool.parameters, tool.policy, compiled)
+            except RequestError as error:  # if it is not strict, it is too large or has no value
+                if tool.is_strict:
+                    reason = f"the parameters of {tool.name}: {error.reason}"
+                    raise RequestError("tools", reason) from error
+        return Tool(tool.name, {"$defs": {}})
+
+
+def _checked(
+    lines: list[str], content: Grammar | None, compiler: GrammarCompiler, param: str | None = None
+) -> Grammar:
+    lark = "\n".join(lines)
+    if not content:
+        return compiler.checked(Grammar("tools", lark))
+    parts = (("content", content.lark),)
+    return compiler.checked(content._replace(param=param or content.param, lark=lark, parts=parts))

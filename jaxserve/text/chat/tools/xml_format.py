@@ -1,0 +1,161 @@
+"""Qwen3.5: <function=add>, then <parameter=a>, a value and </parameter> for each, on own lines.
+
+A string is written bare and any other value as JSON, so only the schema can tell "1" from 1.
+"""
+
+import contextlib
+import functools
+import json
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from jaxserve.text.cancellation import check_wanted
+from jaxserve.text.chat.tools.call_format import (
+    OPEN_TAG,
+    CallFormat,
+    Reader,
+    Reading,
+    Tool,
+    ToolUse,
+    read_until,
+)
+from jaxserve.text.chat.tools.xml_grammar import (
+    END_TAG,
+    PYTHON_WORDS,
+    XmlRules,
+    parameter_sets,
+    unlisted,
+)
+from jaxserve.text.grammar.lark_writer import ANY_TEXT, literal
+from jaxserve.text.grammar.schemas.alternatives import (
+    Schema,
+    TooManyAlternatives,
+    admits,
+    alternatives,
+    listed,
+)
+from jaxserve.text.grammar.schemas.rewriting import Policy, rewritten
+
+_FUNCTION = "<function="
+
+
+class XmlFormat(CallFormat):
+    """Qwen3-Coder often leaves out the tag before a call, and then maybe the one after it."""
+
+    before_name = ""  # the rules write it, since it may be what starts the calls
+    after_name = ">\n"
+    ending = "</function>"
+    no_arguments = ""
+
+    def starts(self, tools: Sequence[Tool]) -> Sequence[str]:
+        return [*self.tags, _FUNCTION]
+
+    def answer_rules(self, use: ToolUse, has_content: bool) -> list[str]:
+        start, *lines = super().answer_rules(use, has_content)
+        if use.choice != "auto":
+            return [start, *lines]
+        lines.append(f"untagged: {self._untagged} {self._further(use.is_parallel)}")
+        if has_content:
+            return [f"{start} | SPACE? {literal(_FUNCTION)} untagged", *lines]
+        lines.append(f"up_to_name[lazy]: {ANY_TEXT} {literal(_FUNCTION)}")
+        return [f"{start} | up_to_name untagged", *lines]
+
+    def calls_rule(self, is_parallel: bool) -> str:
+        return f"{self._tagged} {self._further(is_parallel)}"
+
+    @property
+    def _tagged(self) -> str:
+        return f'{literal(chr(10) + _FUNCTION)} call "\\n" {self.spell(self.close_tag)}'
+
+    @property
+    def _untagged(self) -> str:
+        return f'call ("\\n" ({self.spell(self.close_tag)})?)?'
+
+    def _further(self, is_parallel: bool) -> str:
+        one = f"{self.spell(OPEN_TAG)} {self._tagged} | {literal(_FUNCTION)} {self._untagged}"
+        return f"(SPACE? ({one}))* SPACE?" if is_parallel else ""
+
+    def read_name(self) -> Reading:
+        if (yield) == "/":  # the last call's closing tag
+            yield from read_until(">")
+            return None
+        yield from read_until(_FUNCTION[2:])
+        return (yield from read_until(self.after_name))
+
+    def read_close(self) -> Reading:
+        yield from ()
+
+    def argument_rules(self, rule: str, tool: Tool) -> list[str]:
+        return XmlRules(rule, tool).lines
+
+    def reader(self, tool: Tool) -> Reader:
+        tool = tool._replace(parameters=rewritten(tool.parameters, Policy(forgives=True)))
+        schemas: dict[str | None, list[Any]] = defaultdict(list)  # None stands for other names
+        with contextlib.suppress(TooManyAlternatives):
+            for each in parameter_sets(tool):
+                for name, schema in [*each.get("properties", {}).items(), (None, unlisted(each))]:
+                    schemas[name].append(schema)
+        types = {name: _Types.of(own, tool.parameters) for name, own in schemas.items()}
+        return functools.partial(_read, types)
+
+
+class _Types(NamedTuple):
+    """What a parameter may be, as far as that tells a string from the value that it spells."""
+
+    others: Sequence[Schema] = ({},)
+    may_be_string: bool = False
+    strings: Sequence[Sequence[Any]] = ()  # the lists of those that are listed
+
+    @classmethod
+    def of(cls, schemas: list[Any], root: Schema) -> "_Types":
+        check_wanted()
+        try:
+            options = alternatives({"anyOf": schemas}, root) or [{}]
+        except TooManyAlternatives:
+            return cls()
+        options = [each for at, each in enumerate(options) if each not in options[:at]]
+        others = [each for each in options if each.get("type") != "string"]
+        return cls(others, len(others) < len(options), [*filter(None, map(listed, options))])
+
+
+def _read(types: Mapping[str | None, _Types], emit: Callable[[str], None]) -> Reading:
+    emit("{")
+    separator = ""
+    while (yield) + (yield) != "</":
+        name = (yield from read_until(">\n")).partition("=")[2]
+        emit(f"{separator}{literal(name)}: ")
+        if (own := types.get(name) or types.get(None, _Types())).others:
+            emit(_as_json((yield from read_until(END_TAG)).removesuffix("\n"), own))
+        else:
+            yield from _read_string(emit)
+        separator = ", "
+    yield from read_until(">")
+    emit("}")
+
+
+def _read_string(emit: Callable[[str], None]) -> Reading:
+    held = ""  # a newline that may be the one before the tag
+
+    def release(character: str) -> None:
+        nonlocal held
+        text, held = (held, character) if character == "\n" else (held + character, "")
+        emit(literal(text)[1:-1])
+
+    emit('"')
+    yield from read_until(END_TAG, release)
+    emit('"')
+
+
+def _as_json(text: str, types: _Types) -> str:
+    """The text as a JSON value, unless it is none or reads better as a string."""
+    source = text.strip()
+    source = json.dumps(PYTHON_WORDS[source]) if source in PYTHON_WORDS else source
+    try:
+        value = json.loads(source, parse_constant=int)  # which refuses NaN and Infinity
+    except (ValueError, RecursionError):
+        return literal(text)
+    if isinstance(value, str) or any(text in own for own in types.strings):
+        return literal(text)
+    fits = not types.may_be_string or any(admits(each, value) for each in types.others)
+    return source if fits else literal(text)

@@ -1,0 +1,110 @@
+"""Compile a grammar with llguidance, which may take any time, memory and stack that it needs.
+
+A request's grammar is first compiled in a sandbox. Only one that passes is compiled in the core.
+"""
+
+import functools
+import json
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import llguidance
+
+from jaxserve.errors import RequestError
+from jaxserve.request import Grammar
+from jaxserve.text.grammar.forcing import Scout, Spelling
+from jaxserve.text.grammar.gbnf import as_lark
+from jaxserve.text.grammar.lark_writer import MAX_GRAMMAR_CHARACTERS, MAX_WIDTH, check_size
+
+MAX_LARK_CHARACTERS = 4 * MAX_GRAMMAR_CHARACTERS  # a tool's rules are longer than its schema
+_HTML = re.compile(r"</?(?!think>)[a-z]+[1-6]?>")
+_ROW_ITEMS = 4 * MAX_WIDTH + 1000  # an optional property takes four
+_LIMITS = llguidance.LLParserLimits(
+    max_items_in_row=_ROW_ITEMS, step_max_items=40 * _ROW_ITEMS, verbose_errors=False
+)
+
+
+class Vocabulary(NamedTuple):
+    source: str  # of tokenizer.json
+    size: int
+    eos_ids: Sequence[int]
+
+
+class GrammarCompiler:
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        source, size, eos_ids = vocabulary
+        self._eos_ids, self.num_mask_words = eos_ids, -(-size // 32)
+        self._vocabulary: llguidance.LLTokenizer | None = None
+        self._added_tokens: list[str] = []
+        self._obstacle = "it has no EOS token to end a match with"
+        try:
+            if eos_ids:
+                keys = _for_llguidance(json.loads(source), size)
+                self._added_tokens = [token["content"] for token in keys["added_tokens"]]
+                self._vocabulary = llguidance.LLTokenizer(json.dumps(keys), size, list(eos_ids))
+        except ValueError as error:  # the model can still serve other requests
+            self._obstacle = f"its tokenizer.json cannot be used: {error}"
+
+    def checked(self, grammar: Grammar) -> Grammar:
+        """The grammar as Lark, or a RequestError if it cannot be enforced."""
+        if grammar.may_be_gbnf:
+            try:
+                grammar = grammar._replace(lark=as_lark(grammar.lark), may_be_gbnf=False)
+            except (RecursionError, MemoryError):
+                raise
+            except Exception as error:  # the converter raises the bare Exception
+                reason = f"the grammar is neither Lark nor GBNF: {error!s:.300}"
+                raise RequestError(grammar.param, reason) from error
+        self.compile(grammar)
+        return grammar
+
+    def compile(self, grammar: Grammar, *, forces: bool = True) -> llguidance.LLMatcher:
+        """-> a matcher at the grammar's start. This releases the GIL."""
+        if self._vocabulary is None:
+            raise RequestError(
+                grammar.param, f"needs a grammar, and for this model {self._obstacle}"
+            )
+        lark, texts = grammar.lark, [grammar.lark, *(lark for _, lark in grammar.parts)]
+        check_size(grammar.param, sum(map(len, texts)), MAX_LARK_CHARACTERS)
+        parts = [{"name": name, "lark_grammar": lark} for name, lark in grammar.parts]
+        if not forces or any(token in text for token in self._added_tokens for text in texts):
+            # Forced text is tokenized for the model, here into a token that text cannot match.
+            lark += '\n%llguidance {"no_forcing": true}'
+        source = json.dumps({"grammars": [{"lark_grammar": lark}, *parts]})
+        matcher = llguidance.LLMatcher(self._vocabulary, source, log_level=0, limits=_LIMITS)
+        matcher.compute_bitmask()  # some grammars only fail here
+        if matcher.is_error():
+            raise RequestError(grammar.param, f"cannot be enforced: {summarise(matcher)}")
+        return matcher
+
+    def scout(self, grammar: Grammar) -> Scout | None:
+        if not grammar.may_force_far:
+            return None
+        return Scout(self.compile(grammar, forces=False), self._spelling)
+
+    @functools.cached_property
+    def _spelling(self) -> Spelling:
+        assert self._vocabulary
+        return Spelling(self._vocabulary, self._eos_ids)
+
+
+def _for_llguidance(keys: dict[str, Any], size: int) -> dict[str, Any]:
+    """Gemma 3 has a token beyond its model's table, and HTML tags that would count as special."""
+    words = keys["model"].get("vocab")
+
+    def is_kept(token: dict[str, Any]) -> bool:
+        is_html = _HTML.fullmatch(token["content"]) and token["content"] in words
+        return token["id"] < size and (token["special"] or not is_html)
+
+    return keys | {"added_tokens": [*filter(is_kept, keys.get("added_tokens") or [])]}
+
+
+def summarise(matcher: llguidance.LLMatcher) -> str:
+    """A failed matcher's complaint, without the excerpt of our own Lark text that follows it."""
+    first, *rest = matcher.get_error().splitlines()
+    if "symbols.len() < u16::MAX" in first:
+        return "its grammar is over the limit of 65,525 symbols"
+    first = re.sub(r"^at \d+\(\d+\): (?=failed to compile JSON)|; consider making .*", "", first)
+    detail = next((line.removeprefix("error:") for line in rest if line.startswith("error:")), "")
+    return f"{first.removesuffix(' <non-verbose/>'):.300}{detail:.200}"

@@ -1,0 +1,100 @@
+"""A reply's text, a token at a time, cut at its first stop string outside calls."""
+
+import bisect
+import codecs
+
+from jaxserve.request import NO_STRUCTURE, SamplingParams, Structure
+from jaxserve.text.tokenizer.content import ContentSplitter
+from jaxserve.text.tokenizer.tokenizer import Tokenizer
+
+_Utf8Decoder = codecs.getincrementaldecoder("utf-8")
+MAX_SPACE = 4  # characters before a call that no stop string matches
+
+
+class Detokenizer:
+    """Releases only text that is final: whole characters that no stop string can still claim.
+
+    It keeps no more than the longest stop string, so the cost of a token does not grow.
+    """
+
+    def __init__(
+        self, tokenizer: Tokenizer, params: SamplingParams, structure: Structure = NO_STRUCTURE
+    ) -> None:
+        self._tokenizer = tokenizer
+        self._params = params
+        self._sorted_stops = sorted(params.stop)
+        self._utf8 = _Utf8Decoder(errors="replace")
+        self._tail = ""  # the end of the text so far that could begin a stop string
+        self._visible_ids = structure.visible_ids
+        start = structure.call_start
+        self._splitter = ContentSplitter(start, MAX_SPACE) if start and params.stop else None
+        self._skips_newlines = False
+        self.stop_string: str | None = None
+
+    def skip_newlines(self) -> None:
+        """Drop newlines until other text comes. No stop string sees them."""
+        self._skips_newlines = True
+
+    def push(
+        self,
+        token_id: int,
+        *,
+        is_last: bool = False,
+        is_trigger: bool = False,
+        may_stop: bool = True,
+        piece: bytes | None = None,
+    ) -> str:
+        """The text that this token releases. Push nothing more once `stop_string` is set.
+
+        A `piece` takes the place of the token's own bytes.
+        """
+        params = self._params
+        skip_special = params.skip_special_tokens and token_id not in self._visible_ids
+        if piece is None:
+            piece = self._tokenizer.token_bytes(token_id, skip_special=skip_special)
+        if is_trigger and not params.include_stop_str_in_output:
+            piece = b""
+        if self._skips_newlines:
+            piece = piece.lstrip(b"\n")
+            self._skips_newlines = not piece
+        text = self._utf8.decode(piece, final=is_last)
+        if not params.stop:
+            return text
+        if not self._splitter:
+            return self._until_stop(text, is_last, may_stop)
+        content, markup = self._splitter.feed(text, is_last=is_last)
+        content = self._until_stop(content, is_last or self._splitter.has_markup, may_stop)
+        return content if self.stop_string else content + markup
+
+    def _until_stop(self, new_text: str, is_last: bool, may_stop: bool) -> str:
+        params, new_from, text = self._params, len(self._tail), self._tail + new_text
+        # A stop string that is to be included needs no holding back: the tail is already out.
+        release_from = new_from if params.include_stop_str_in_output else 0
+
+        if may_stop and (match := self._first_match(text, new_from)):
+            end, self.stop_string = match
+            cut = end if params.include_stop_str_in_output else end - len(self.stop_string)
+            return text[release_from:cut]
+        tail_from = len(text) if is_last else _open_match(text, self._sorted_stops)
+        self._tail = text[tail_from:]
+        if params.include_stop_str_in_output:
+            return text[release_from:]
+        return text[:tail_from]
+
+    def _first_match(self, text: str, new_from: int) -> tuple[int, str] | None:
+        """The stop string that ends first in the new text, and where. Ties go by list order."""
+        matches = [
+            (start + len(stop), stop)
+            for stop in self._params.stop
+            if (start := text.find(stop, max(new_from - len(stop) + 1, 0))) >= 0
+        ]
+        return min(matches, key=lambda match: match[0], default=None)
+
+
+def _open_match(text: str, sorted_stops: list[str]) -> int:
+    """Where the longest unfinished match of a stop string starts, or the end of the text."""
+    for start in range(len(text)):
+        index = bisect.bisect_right(sorted_stops, tail := text[start:])
+        if index < len(sorted_stops) and sorted_stops[index].startswith(tail):
+            return start
+    return len(text)

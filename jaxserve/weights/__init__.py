@@ -1,1 +1,0 @@
-"""From a hub id or a folder to named arrays."""

@@ -1,0 +1,336 @@
+"""What XLA's GPU compiler can tell of an engine's programs: graphs, kernels, copies and memory."""
+
+import contextlib
+import re
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+from jaxserve.checkpoint.configs.families import read_architecture
+from jaxserve.checkpoint.quantisation.repacking import describe_rows
+from jaxserve.checkpoint.tensors import DummyTensors
+from jaxserve.cli.bench import shapes
+from jaxserve.cli.bench.shapes import QWEN3_4B, dspark_for
+from jaxserve.core.loading.capacity import DECISION_WINDOW, token_bytes, working_bytes
+from jaxserve.core.runtime.compiling.compiler import GPU_OPTIONS
+from jaxserve.errors import StartError
+from jaxserve.models.decoder_layer import DecoderLayer, LayerContext
+from jaxserve.models.layers import Stream
+from jaxserve.models.views import PackedView
+from pallas_kernels import PackedRows
+from pallas_kernels.rope.reference import Rotation
+from tests import gpu_report
+from tests.helpers.absent_cards import (
+    compile_for,
+    needs_gpu_compiler,
+    num_bytes,
+    shape_on,
+    spilled_bytes,
+    trace_engine,
+)
+from tests.helpers.compiled_kernels import KERNEL_NAMES, in_process_of, stop_processes
+from tests.helpers.kernels import EACH_BACKEND
+from tests.helpers.quantised import random_matrix
+
+pytestmark = needs_gpu_compiler
+
+SHALLOW = QWEN3_4B | {"num_hidden_layers": 4}  # where depth adds only compile time
+DSPARK = dspark_for(SHALLOW)
+QWEN3_5_4B = shapes.QWEN3_5_4B | {"num_hidden_layers": 2, "full_attention_interval": 2}
+MIXTURES = {
+    "Qwen3-30B-A3B": QWEN3_4B
+    | {
+        "architectures": ["Qwen3MoeForCausalLM"],
+        "hidden_size": 2048,
+        "num_hidden_layers": 48,
+        "num_key_value_heads": 4,
+        "num_experts": 128,
+        "moe_intermediate_size": 768,
+        "norm_topk_prob": True,
+        "tie_word_embeddings": False,
+    },
+    "Gemma-4-26B-A4B": {
+        "architectures": ["Gemma4ForCausalLM"],
+        "hidden_size": 2816,
+        "intermediate_size": 2112,
+        "num_hidden_layers": 30,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 8,
+        "num_global_key_value_heads": 2,
+        "attention_k_eq_v": True,
+        "sliding_window": 1024,
+        "hidden_size_per_layer_input": 0,
+        "enable_moe_block": True,
+        "num_experts": 128,
+        "top_k_experts": 8,
+        "moe_intermediate_size": 704,
+        "final_logit_softcapping": 30.0,
+    },
+    "gpt-oss-20b": {
+        "architectures": ["GptOssForCausalLM"],
+        "vocab_size": 201_088,
+        "hidden_size": 2880,
+        "intermediate_size": 2880,
+        "num_hidden_layers": 24,
+        "num_attention_heads": 64,
+        "num_local_experts": 32,
+        "quantization_config": {"quant_method": "mxfp4"},
+    },
+}
+POOL = {"kv_cache_tokens": 65_536}
+
+
+def of_length(*lengths):
+    """Leaves out the other buckets' trials."""
+    return lambda trial: not trial.buckets or trial.buckets.lengths[trial.bucket] in lengths
+
+
+def build(programs, folder, name, length=None, kind=None):
+    (program,) = (p for p in programs if (p.name, p.length, p.kind) == (name, length, kind))
+    return program.compile(folder / f"{name}{length}")
+
+
+def temporary_bytes(built):
+    return built.executable.memory_analysis().temp_size_in_bytes
+
+
+def assert_one_graph_in_place(built, state):
+    text = built.executable.as_text()
+    for dims in {pool.shape for pool in state.pools if hasattr(pool, "shape")}:
+        assert not re.search(rf"\[{','.join(map(str, dims))}\]\S* (copy|transpose)\(", text)
+    assert built.executable.memory_analysis().alias_size_in_bytes >= num_bytes(state.pools)
+    assert built.outside_graphs == []
+    assert not any(spilled_bytes(built.dump, KERNEL_NAMES))  # this sees only Triton's kernels
+
+
+@pytest.fixture(scope="module")
+def qwen3_4b(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("h100")
+    loaded, programs = trace_engine(folder, QWEN3_4B)
+    return loaded.runner, programs, gpu_report.compile_some(programs, folder)
+
+
+def test_the_report_holds(qwen3_4b):
+    _, programs, built = qwen3_4b
+    figures = gpu_report.report(programs, built)
+    assert 10 <= figures.pop("kernels_per_layer") <= 11  # four of them are matmuls
+    names = "vocabulary_sorts", "thunks_outside_graphs", "fresh_forward_arguments"
+    assert [figures[name] for name in names] == [0, 0, 0]
+    assert {"verify", "find_cutoffs", "sample", "logprobs", "score"} <= {key[0] for key in built}
+
+
+def test_no_buffer_needs_an_allocator_that_only_a_global_flag_sets_up(qwen3_4b):
+    (assignment,) = qwen3_4b[2]["forward", None, 1].dump.glob("*-buffer-assignment.txt")
+    assert "preallocated-temp" in assignment.read_text()
+    assert "color 2" not in assignment.read_text()
+
+
+def test_no_program_of_a_step_branches_or_loops(qwen3_4b):
+    for built in qwen3_4b[2].values():
+        assert not re.search(r" (conditional|while|sort)\(", built.executable.as_text())
+
+
+@pytest.mark.parametrize("rank", [jnp.sort, jnp.argsort, lambda x: jax.lax.top_k(x, 20)[0]])
+def test_the_report_sees_a_sort_in_a_branch(rank):
+    def branch(logits):
+        return jax.lax.cond(logits[0] > 0, lambda: rank(logits)[0] * 1.0, lambda: 0.0)
+
+    assert gpu_report.count_sorts(jax.jit(branch).lower(jnp.zeros(999))) == 1
+
+
+def test_a_qwen3_4b_step_works_in_place(qwen3_4b):
+    runner, _, built = qwen3_4b
+    for length in (1, 64, 2048):
+        assert_one_graph_in_place(built["forward", None, length], runner.state)
+    assert built["forward", None, 2048].num_calls("prefill_attention") == 36
+    for length, most in [(64, 11), (2048, 12.5)]:  # no layer moves its queries, or plans anew
+        assert built["forward", None, length].num_kernels <= most * 36
+    assert temporary_bytes(built["forward", None, 1]) < 2 * 2560 * 4096  # the smallest matrix
+    assert temporary_bytes(built["head", None, 8]) < 2**26  # a tenth of the tied table
+    held = num_bytes([runner.slots, runner.state.hidden, runner.logits, runner.logits])
+    most = max(map(temporary_bytes, built.values()))
+    assert held + most < working_bytes(runner.model.arch, runner.limits)
+
+
+@pytest.mark.parametrize(("card", "length"), [("A100", 128), ("L4", 8)])
+def test_other_cards_get_the_same_step(tmp_path, card, length):
+    try:
+        in_process_of(card, check_step_on, tmp_path, card, length)
+    finally:
+        stop_processes()
+
+
+def check_step_on(tmp_path, card, length):
+    loaded, programs = trace_engine(tmp_path, SHALLOW, card, is_wanted=of_length(length), **POOL)
+    assert_one_graph_in_place(build(programs, tmp_path, "forward", length), loaded.runner.state)
+
+
+@pytest.mark.parametrize(("kind", "size"), [("fp8", 1), ("int4", 2)])
+def test_a_quantised_step_is_one_graph_and_widens_no_matrix(tmp_path, kind, size):
+    flags = {"quantization": kind, "kv_cache_dtype": "fp8", "tensor_parallel_size": size}
+    shape = QWEN3_4B | {"num_hidden_layers": 2}
+    loaded, programs = trace_engine(tmp_path, shape, is_wanted=of_length(1), **flags | POOL)
+    built = build(programs, tmp_path, "forward", 1)
+    assert built.num_calls("quantised_matmul") >= 8
+    assert temporary_bytes(built) < 2560 * 4096 // 2  # the smallest matrix, as it is packed
+    if size == 1:
+        assert_one_graph_in_place(built, loaded.runner.state)
+    else:
+        assert "all-gather" not in built.executable.as_text()
+
+
+@pytest.mark.parametrize("name", MIXTURES)
+@pytest.mark.sweep
+def test_a_step_of_experts_is_one_graph_and_copies_no_weights(tmp_path, name):
+    """With one layer of each kind. `python -m tests.checks.mixture_report` has all, and prefill."""
+    config = MIXTURES[name] | {"num_hidden_layers": 1 if name.startswith("Qwen") else 2}
+    check_mixture(tmp_path, config, 1)
+
+
+def check_mixture(folder, config, *lengths):
+    """-> for each length, the step's kernels and its temporary bytes."""
+    options = {"is_wanted": of_length(*lengths), "max_model_len": 32_768}
+    with mxfp4_dummies() if "quantization_config" in config else contextlib.nullcontext():
+        loaded, programs = trace_engine(folder, config, **options)
+    runner, figures = loaded.runner, {}
+    smallest = num_bytes(runner.params["layers_0"]["experts"]["down"]["stack"])
+    for length in lengths:
+        built = build(programs, folder, "forward", length)
+        assert_one_graph_in_place(built, runner.state)
+        assert built.num_calls("grouped_matmul") >= 2 * config["num_hidden_layers"]
+        figures[length] = built.num_kernels, temporary_bytes(built)
+        assert temporary_bytes(built) < smallest / 16 + length * token_bytes(runner.model.arch)
+    return figures
+
+
+def mxfp4_dummies(describe=DummyTensors.describe):
+    def packed(tensors, name, shape):
+        if len(shape) < 3:
+            return describe(tensors, name, shape)
+        return describe_rows(lambda _: random_matrix("MXFP4", 1, shape[2]), shape)
+
+    return mock.patch.object(DummyTensors, "describe", packed)
+
+
+@pytest.mark.long
+def test_the_flags_turn_every_fast_path_off(tmp_path):
+    flags = [
+        "fused_kernels",
+        "cublas_matmuls",
+        "large_prefill_tiles",
+        "chunked_top_k",
+        "graph_reuse",
+    ]
+    flags = dict.fromkeys(flags, False)
+    _, programs = trace_engine(tmp_path, SHALLOW, is_wanted=of_length(128), **flags | POOL)
+    assert not any(
+        p.options != GPU_OPTIONS or p.name == "stage" or gpu_report.count_sorts(p.lowered)
+        for p in programs
+    )
+    built = [build(programs, tmp_path, *key) for key in [("forward", 128), ("logprobs", 8)]]
+    used = {name for name in KERNEL_NAMES.split("|") for each in built if each.num_calls(name)}
+    assert used - {"prefill_attention"} == {"paged_attention"}
+
+
+def test_lora_adds_no_second_graph_and_no_copy_of_the_pools(tmp_path):
+    options = {"is_wanted": of_length(8), "enable_lora": True, "max_loras": 4}
+    loaded, programs = trace_engine(tmp_path, SHALLOW, **options | POOL)
+    assert_one_graph_in_place(build(programs, tmp_path, "forward", 8), loaded.runner.state)
+
+
+def test_two_h100s_hold_half_each_and_gather_no_weights_or_kv(tmp_path):
+    options = {"is_wanted": of_length(8), "tensor_parallel_size": 2}
+    loaded, programs = trace_engine(tmp_path, SHALLOW, **options | POOL)
+    runner, built = loaded.runner, build(programs, tmp_path, "forward", 8)
+    memory = built.executable.memory_analysis()
+    assert memory.argument_size_in_bytes < 0.51 * num_bytes([runner.params, runner.state])
+    assert memory.temp_size_in_bytes < 2**23
+    assert "all-reduce" in built.executable.as_text()
+    assert built.num_calls("add_norm") > built.num_calls("rope_store") > 0
+
+
+@pytest.mark.long
+def test_a_hedged_dspark_round_works_in_place(tmp_path):
+    wanted = of_length(128, 512)
+    loaded, programs = trace_engine(tmp_path, SHALLOW, draft=DSPARK, is_wanted=wanted, **POOL)
+    runner = loaded.runner
+    assert not any(gpu_report.count_sorts(program.lowered) for program in programs)
+    for name, length in [("forward", 512), ("keep", None), ("run_blocks", 128)]:
+        assert_one_graph_in_place(build(programs, tmp_path, name, length), runner.state)
+    for key in [("verify", 512), ("draft", 128, True)]:
+        built = build(programs, tmp_path, *key)
+        assert built.outside_graphs == []
+        assert temporary_bytes(built) < working_bytes(runner.model.arch, runner.limits)
+
+
+@pytest.fixture(scope="module")
+def qwen3_5_4b(tmp_path_factory):
+    options = {"draft": "ngram", "num_speculative_tokens": 7, "max_num_seqs": 64, **POOL}
+    return trace_engine(
+        tmp_path_factory.mktemp("h100"), QWEN3_5_4B, is_wanted=of_length(64), **options
+    )
+
+
+@pytest.mark.long
+def test_a_hedged_qwen3_5_4b_round_copies_no_state_and_loops_inside_its_graph(tmp_path, qwen3_5_4b):
+    loaded, programs = qwen3_5_4b
+    state = loaded.runner.state
+    for key in [("forward", 64), ("keep",)]:
+        built = build(programs, tmp_path, *key)
+        assert_one_graph_in_place(built, state)
+        assert temporary_bytes(built) < num_bytes(state.pools[0].states) / 2
+
+
+def test_a_hybrid_prefill_has_no_loop_and_few_kernels(tmp_path):
+    loaded, programs = trace_engine(tmp_path, QWEN3_5_4B, is_wanted=of_length(2048), **POOL)
+    built, cache = build(programs, tmp_path, "forward", 2048), loaded.runner.state.pools[0]
+    assert_one_graph_in_place(built, loaded.runner.state)
+    text = built.executable.as_text()
+    assert " while(" not in text
+    assert (built.num_calls("delta_spans"), built.num_kernels < 100) == (1, True)
+    for dims in (cache.states.shape, cache.windows.shape):
+        assert not re.search(rf"\[{','.join(map(str, dims))}\]\S* (copy|transpose)\(", text)
+
+
+QWEN3_0_6B = QWEN3_4B | {"hidden_size": 1024, "num_hidden_layers": 28, "num_attention_heads": 16}
+
+
+def fp8_pool_gib(folder, backend, **flags):
+    flags |= {"kv_cache_dtype": "fp8", "gpu_kernels": backend, "is_wanted": lambda trial: False}
+    loaded, _ = trace_engine(folder, QWEN3_0_6B, **flags)
+    return num_bytes(loaded.runner.state.pools[0]) / 2**30
+
+
+@pytest.mark.parametrize("backend", EACH_BACKEND)
+def test_an_fp8_pool_is_no_larger_than_its_kernels_can_address(tmp_path, backend):
+    """On an H100 this model has room for 2.4 GiB a layer."""
+    size = fp8_pool_gib(tmp_path, backend)
+    assert size == 2 if backend == "triton" else size > 2.3
+
+
+@pytest.mark.triton
+def test_a_pool_or_weights_that_triton_cannot_address_are_refused_by_name(tmp_path):
+    with pytest.raises(
+        StartError, match="lower --kv-cache-tokens to 1048576, or use --gpu-kernels"
+    ):
+        fp8_pool_gib(tmp_path / "pool", "triton", kv_cache_tokens=1_100_000)
+    experts = {"num_hidden_layers": 1, "num_experts": 512, "moe_intermediate_size": 1536}
+    flags = {"quantization": "fp8", "gpu_kernels": "triton", "is_wanted": of_length(1)}
+    with pytest.raises(StartError, match=r"grouped_matmul cannot address .* --gpu-kernels mosaic"):
+        trace_engine(tmp_path / "experts", MIXTURES["Qwen3-30B-A3B"] | experts, **flags | POOL)
+
+
+@pytest.mark.parametrize("index", [0, 1], ids=["recurrent", "attention"])
+def test_a_qwen3_5_4b_decision_layer_fits_the_memory_that_is_set_aside(qwen3_5_4b, index):
+    runner, arch, length = qwen3_5_4b[0].runner, read_architecture(QWEN3_5_4B), DECISION_WINDOW
+    mesh, layer = runner.ops.mesh, DecoderLayer(arch.layers[index], arch.norm_eps, runner.ops)
+    stream = Stream(*(shape_on(mesh, (length, arch.hidden_size), t) for t in ("f4", "bfloat16")))
+    rotation = Rotation(*[shape_on(mesh, (length, 32), "float32")] * 2)
+    view = PackedView(PackedRows(*[shape_on(mesh, (256,))] * 2))
+    params = {"params": runner.params[f"layers_{index}"]}
+    memory = compile_for(
+        mesh, jax.jit(layer.apply), params, stream, None, LayerContext(view, rotation, None)
+    ).memory_analysis()
+    assert memory.temp_size_in_bytes + 2 * num_bytes(stream) < length * token_bytes(arch)

@@ -1,0 +1,135 @@
+"""The jitted sampler against a plain float64 one, written from the documented order."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy import stats
+
+from jaxserve.core.sampling.sampler import sample
+from jaxserve.core.sampling.transforms import apply_penalties, apply_top_k_top_p, find_top_k_top_p
+from jaxserve.core.sampling.verifier import Chains, node_states, read_logits, verify
+from jaxserve.request import Request, SamplingParams, StopCause, StopPolicy
+from tests.helpers.serving import COUNT, generate
+from tests.helpers.slots import PLAIN, admitted_slots
+
+VOCAB = 45  # not a whole number of words
+PROMPT, OUTPUT, STOPS = [1, 2, 3, 44], [3, 4, 4, 5], [0, 33]
+EVERYTHING = SamplingParams(
+    temperature=1.4,
+    top_k=12,
+    top_p=0.9,
+    min_p=0.02,
+    repetition_penalty=1.3,
+    frequency_penalty=0.2,
+    presence_penalty=0.3,
+    logit_bias={4: 3.0, 7: -1.0, 33: 9.0},
+    min_tokens=5,
+)
+
+
+def slots_for(all_params):
+    stops = StopPolicy(None, frozenset(STOPS), frozenset(STOPS))
+    requests = [Request(PROMPT, params, stops, 99, (7, at)) for at, params in enumerate(all_params)]
+    return admitted_slots(requests, VOCAB, OUTPUT)
+
+
+def cutoffs(logits, state, ops=PLAIN):
+    small, wide = (find_top_k_top_p(ops, logits, state, is_small=kind) for kind in (True, False))
+    return jnp.minimum(small, wide)
+
+
+def step(logits, slots, chains, sample=sample):
+    """Every stage of the sampler, for every node -> the new slots, and what was verified."""
+
+    def stages(logits, slots, chains):
+        state = node_states(slots, chains, jnp.arange(len(logits)))
+        logits = apply_penalties(logits, state)
+        return verify(
+            *read_logits(logits), sample(logits, state, cutoffs(logits, state)), slots, chains
+        )[::2]
+
+    return jax.jit(stages)(logits, slots, chains)
+
+
+def decode(logits, slots, slot):
+    """Plain decoding: one node for each row, and no drafts."""
+    index = np.arange(len(slot))
+    chains = Chains(slot, np.zeros((len(slot), 1, 0), int), index[:, None, None], index, 0 * index)
+    return step(logits, slots, chains)
+
+
+def distribution(logits, params, output=OUTPUT):
+    z = logits.astype(float)
+    for token_id, bias in params.logit_bias.items():
+        z[token_id] += bias
+    if len(output) < params.min_tokens:
+        z[STOPS] = -np.inf
+    for token_id in {*PROMPT, *output}:
+        z[token_id] *= params.repetition_penalty ** (-1 if z[token_id] > 0 else 1)
+    for token_id in set(output):
+        z[token_id] -= params.frequency_penalty * output.count(token_id) + params.presence_penalty
+    p = np.exp((z - z.max()) / params.temperature)
+    p[p < params.min_p] = 0
+    order = np.argsort(-p)
+    p[order[params.top_k or VOCAB :]] = 0
+    mass_before = (np.cumsum(p[order]) - p[order]) / p.sum()
+    p[order[1:][mass_before[1:] >= params.top_p + (params.top_p == 1)]] = 0
+    return p / p.sum()
+
+
+def test_each_row_gets_its_own_transforms_in_order():
+    rng = np.random.default_rng(0)
+    all_params = [
+        SamplingParams(
+            temperature=rng.uniform(0.3, 2),
+            top_k=rng.choice([0, 1, 5, 20, 1000]),
+            top_p=rng.choice([0, 0.3, 0.8, 0.95, 1]),
+            min_p=rng.choice([0, 0.01, 0.2]),
+            repetition_penalty=rng.choice([1, 0.7, 1.5]),
+            frequency_penalty=rng.uniform(-1, 1),
+            presence_penalty=rng.uniform(-1, 1),
+            logit_bias={int(rng.integers(VOCAB)): rng.uniform(-5, 5), 4: 2.0},
+            min_tokens=rng.choice([0, 4, 5]),
+        )
+        for _ in range(300)
+    ]
+    logits = 2 * rng.standard_normal((300, VOCAB), np.float32)
+    state = slots_for(all_params)
+    penalised = jax.jit(apply_penalties)(logits, state)
+    got = jax.nn.softmax(apply_top_k_top_p(penalised, state, jax.jit(cutoffs)(penalised, state)))
+    wanted = list(map(distribution, logits, all_params))
+    np.testing.assert_allclose(got, wanted, atol=1e-5)
+
+
+def test_draws_follow_the_distribution():
+    count = 4000
+    logits = np.random.default_rng(1).standard_normal(VOCAB, np.float32)
+    slots = slots_for([EVERYTHING] * count)
+    _, sampled = decode(np.tile(logits, (count, 1)), slots, np.arange(count))
+    seen = np.bincount(np.ravel(sampled.token_ids), minlength=VOCAB)
+    wanted = count * distribution(logits, EVERYTHING)
+    assert not seen[wanted == 0].any()
+    assert stats.chisquare(seen[wanted > 0], wanted[wanted > 0]).pvalue > 1e-3
+
+
+def test_logprobs_are_raw_and_greedy_ignores_the_cuts(tiny):
+    prompt, options = COUNT["prompt_ids"], {"max_tokens": 1, "logprobs": 20}
+    (plain,) = generate(tiny.engine, prompt, **options).scores
+    third_id, third_logprob = plain.top[2]
+    (biased,) = generate(tiny.engine, prompt, top_k=1, logit_bias={third_id: 99}, **options).scores
+    assert (biased.token_id, biased.rank) == (third_id, 3)
+    assert biased.logprob == pytest.approx(third_logprob, abs=1e-4)
+    assert [token_id for token_id, _ in biased.top] == [token_id for token_id, _ in plain.top]
+
+
+def test_padding_and_finished_rows_change_no_slot():
+    slots = slots_for([SamplingParams(temperature=0)] * 2)
+    logits = np.zeros((2, VOCAB), np.float32)
+    logits[:, 33] = 1
+    after_stop, sampled = decode(logits, slots, np.array([0, 2]))
+    assert (sampled.kept[:, 0].tolist(), sampled.cause[0]) == ([1, 0], StopCause.STOP_TOKEN)
+    assert after_stop.num_output.tolist() == [5, 4]
+    again, sampled = decode(logits, after_stop, np.array([0, 2]))
+    assert sampled.kept[:, 0].tolist() == [0, 0]
+    assert jax.tree.all(jax.tree.map(np.array_equal, again, after_stop))
