@@ -28,8 +28,12 @@ from jaxserve.checkpoint.configs.quantisation import KEY, SIDE_FILES
 from jaxserve.checkpoint.configs.retrieval import MODULES_FILE, SETTINGS_FILE, module_name
 from jaxserve.checkpoint.gguf.folder import settings_folder
 from jaxserve.checkpoint.gguf.header import MAGIC
-from jaxserve.checkpoint.gguf.naming import choose_files, labels_of, only_model
-from jaxserve.checkpoint.gguf.remote import check_before_download
+from jaxserve.checkpoint.gguf.remote import (
+    check_before_download,
+    choose_files,
+    labels_of,
+    only_model,
+)
 from jaxserve.checkpoint.other_tokenizer import TOKENIZER_FILE, with_tokenizer
 from jaxserve.errors import StartError
 

@@ -16,10 +16,10 @@ from typing import TYPE_CHECKING
 
 from jaxserve.cli.engine_flags import add_engine_flags, engine_config, positive, with_runner
 from jaxserve.cli.front_process import FrontProcess
-from jaxserve.link.messages import FrontOptions
-from jaxserve.processes import SIGNALS
 from jaxserve.cli.keys import filled_in, read_keys
 from jaxserve.config import MAX_QUEUED_REQUESTS, SWAP_WAIT_SECONDS, VERSION
+from jaxserve.link.messages import FrontOptions
+from jaxserve.processes import SIGNALS
 
 if TYPE_CHECKING:
     from jaxserve.core.engine_core import Core

@@ -1,15 +1,262 @@
-"""The Gated DeltaNet layer: projections, gates and a norm around the recurrence."""
+"""The Gated DeltaNet layer, and how its convolution and state pass through a batch's rows.
+
+The convolution runs once for all tokens. Prompts then go through their states as spans, and decodes
+in one step. Drafts only read the state: what they would do to it is left pending, and `keep_drafts`
+folds in those that were accepted.
+
+Axes: J key heads, G value heads for each, K and V their sizes, C channels of a key head, W tokens
+of the convolution, N states.
+"""
+
+import functools
+from typing import Any, NamedTuple
 
 import flax.linen as nn
+import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
+from jax.typing import DTypeLike
 
 from jaxserve.checkpoint.configs.records import DeltaNet
+from jaxserve.config import NO_STATE
+from jaxserve.models.attention import POOL_HEAD_AXIS
+from jaxserve.models.differentiable import cut_into_blocks, join_blocks
 from jaxserve.models.layers import RMSNorm
-from jaxserve.models.recurrence import DeltaCache, DeltaInputs, run_padded, run_rows
 from jaxserve.models.views import LayerView, PackedView, PaddedView
 from jaxserve.ops.matrices import Linear
 from jaxserve.ops.operations import Operations
+from pallas_kernels import DeltaTokens, PackedRows, StateRows
+from pallas_kernels.delta.reference import CHUNK_TOKENS, Spans, Updates, delta_chunk, delta_fold
+
+# Carry a Gated DeltaNet layer's convolution and state through a batch's rows.
+
+
+class DeltaInputs(NamedTuple):
+    mixed: Array  # [T, J, C], queries, keys and values before the convolution
+    log_decay: Array  # f32[T, J, G]
+    strength: Array  # f32[T, J, G]
+
+
+class DeltaCache(NamedTuple):
+    states: Array  # f32[N, J, G, K, V]
+    windows: Array  # [N, J, W-1, C], the last inputs of the convolution
+    pending: tuple[Array, Updates] | None  # `mixed` and the update of draft rows, by token
+
+
+class RecurrentRows(NamedTuple):
+    """Fields are i32[R]. Prompts run in order, so one may read the snapshot of an earlier one."""
+
+    start: Array
+    length: Array  # 0 for a row that must do nothing
+    is_decode: Array  # bool
+    read: Array
+    write: Array
+    snapshot: Array  # gets the state after `snapshot_after` tokens
+    snapshot_after: Array
+    sees: Array | None  # bool[T, longest such row]
+
+
+def cache_shapes(
+    delta: DeltaNet, num_states: int, num_pending: int, dtype: DTypeLike, heads: int = 0
+) -> Any:
+    def shape(count: int, *dims: int, dtype: DTypeLike = jnp.float32) -> Any:
+        return jax.ShapeDtypeStruct((count, heads or delta.num_key_heads, *dims), dtype)
+
+    group, key_dim, value_dim = delta.group, delta.key_dim, delta.value_dim
+    updates = [shape(num_pending, *dims) for dims in [(key_dim,), (group, value_dim), (group,)]]
+    pending = shape(num_pending, delta.conv_width, dtype=dtype), Updates(*updates)
+    return DeltaCache(
+        shape(num_states, group, key_dim, value_dim),
+        shape(num_states, delta.conv_tokens - 1, delta.conv_width, dtype=dtype),
+        pending if num_pending else None,
+    )
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))  # so that all layers share one trace
+def run_rows(
+    delta: DeltaNet,
+    ops: Operations,
+    inputs: DeltaInputs,
+    conv: Array,
+    cache: DeltaCache | None,
+    rows: RecurrentRows | PackedRows,
+) -> tuple[Array, DeltaCache | None]:
+    """conv: [W, J, C] -> f32[T, J, G, V], and the new cache. Packed rows start from nothing."""
+
+    def on_shard(inputs: DeltaInputs, conv: Array, cache: Any, rows: Any) -> tuple[Array, Any]:
+        run = _Run(delta, inputs, conv)
+        if isinstance(rows, PackedRows):
+            shapes = cache_shapes(delta, 1, 0, inputs.mixed.dtype, conv.shape[1])
+            unused, nowhere = jax.tree.map(jnp.zeros_like, shapes), jnp.full_like(rows[0], NO_STATE)
+            tokens = run.convolve(unused.windows, *rows, nowhere)
+            return ops.delta_spans(tokens, unused.states, Spans(*rows, nowhere, nowhere))[0], None
+        out, cache = run.prompts_and_decodes(cache, rows, ops)
+        if rows.sees is not None:
+            out, cache = run.drafts(out, cache, rows, ops.draft_rows_at_once)
+        return out, cache
+
+    heads = POOL_HEAD_AXIS
+    return ops.on_shards(on_shard, (heads, heads, heads, None), heads)(inputs, conv, cache, rows)
+
+
+def run_padded(delta: DeltaNet, inputs: DeltaInputs, conv: Array, view: PaddedView) -> Array:
+    """As `run_rows`, in loops of a fixed length, which have a gradient."""
+    room = view.is_real.shape[1]
+    line = jnp.arange(min(room, CHUNK_TOKENS))
+
+    @jax.checkpoint
+    def run_chunk(state: Array, tokens: DeltaTokens) -> tuple[Array, Array]:
+        out, updates = delta_chunk(tokens, line[:, None] >= line, state)
+        return delta_fold(state, updates, line[-1] + 1), out
+
+    def run_sequence(own: DeltaInputs) -> Array:
+        history = jnp.pad(own.mixed, [(len(conv) - 1, 0), (0, 0), (0, 0)])
+        taps = [history[lag : lag + room] for lag in range(len(conv))]
+        tokens = _Run(delta, own, conv).tokens(taps, own)
+        chunks = jax.tree.map(lambda field: cut_into_blocks(field, 0, len(line)), tokens)
+        shape = *own.strength.shape[1:], delta.key_dim, delta.value_dim
+        state = jnp.zeros_like(own.mixed, jnp.float32, shape)  # it varies over the same mesh axes
+        return join_blocks(lax.scan(run_chunk, state, chunks)[1], 0, room)
+
+    out = jax.vmap(run_sequence)(jax.tree.map(view.by_sequence, inputs))
+    return out.reshape(-1, *out.shape[2:])
+
+
+def keep_drafts(cache: DeltaCache, folds: Array) -> DeltaCache:
+    """folds: i32[B, 3 + tokens]: states to read and write, a count, and a path in `pending`."""
+
+    def fold(entry: Array) -> tuple[Array, Array]:
+        (read, _, count), path = entry[:3], entry[3:]
+        state, window = _load(cache, read)
+        mixed, updates = _take(cache.pending, path)
+        return delta_fold(state, updates, count), _slide(window, mixed, count).swapaxes(0, 1)
+
+    states, windows = _put(cache[:2], folds[:, 1], jax.vmap(fold)(folds))
+    return DeltaCache(states, windows, cache.pending)
+
+
+def _prompt_spans(rows: RecurrentRows) -> Spans:
+    """Each prompt row as a span up to its snapshot, if it has one, and a span after that."""
+    is_prompt = (rows.length > 0) & ~rows.is_decode
+    is_cut = is_prompt & (rows.snapshot != NO_STATE)
+    cut, snapshot = jnp.where(is_cut, rows.snapshot_after, 0), _only(is_cut, rows.snapshot)
+    before = Spans(rows.start, cut, rows.read, snapshot)
+    rest, read = jnp.where(is_prompt, rows.length - cut, 0), jnp.where(is_cut, snapshot, rows.read)
+    after = Spans(rows.start + cut, rest, read, _only(is_prompt, rows.write))
+    return jax.tree.map(lambda *pair: jnp.stack(pair, axis=1).ravel(), before, after)
+
+
+class _Run(NamedTuple):
+    """One layer's inputs. Its methods make the output, f32[T, J, G, V], for their kinds of row."""
+
+    delta: DeltaNet
+    inputs: DeltaInputs
+    conv: Array
+
+    def prompts_and_decodes(
+        self, cache: DeltaCache, rows: RecurrentRows, ops: Operations
+    ) -> tuple[Array, DeltaCache]:
+        is_step = (rows.length == 1) & rows.is_decode
+        is_used = is_step | ((rows.length > 0) & ~rows.is_decode)
+        # Snapshots come first, since a prompt may start from one of this step. That prompt's own
+        # snapshot lies a page or more further on, so it holds nothing of the window that was read.
+        count = jnp.where(is_step, 1, rows.snapshot_after)
+        windows = self._keep_windows(cache.windows, rows, count, _only(is_used, rows.snapshot))
+        tokens = self.convolve(windows, rows.start, rows.length, rows.read)
+        windows = self._keep_windows(windows, rows, rows.length, _only(is_used, rows.write))
+
+        out, states = ops.delta_spans(tokens, cache.states, _prompt_spans(rows))
+        at = _only(is_step, rows.start)
+        uses = StateRows(*_only(is_step, jnp.stack([rows.read, rows.write, rows.snapshot])))
+        new, states = ops.delta_step(_take(tokens, at), states, uses)
+        return out.at[at].set(new, mode="drop"), DeltaCache(states, windows, cache.pending)
+
+    def convolve(self, windows: Array, start: Array, length: Array, read: Array) -> DeltaTokens:
+        """Every token, after the window that its row reads. The last three are i32[R]."""
+        token = jnp.arange(len(self.inputs.mixed))
+        row = ((token[:, None] >= start) & (token[:, None] < start + length)).argmax(axis=1)
+        offset = token - start[row]
+        lags = reversed(range(1, len(self.conv)))
+        taps = [self._history(windows, read[row], start[row], offset - lag) for lag in lags]
+        return self.tokens([*taps, self.inputs.mixed], self.inputs)
+
+    def _keep_windows(self, windows: Array, rows: RecurrentRows, count: Array, at: Array) -> Array:
+        """Store each row's window, as it is after `count` of its tokens, in the state `at`."""
+        lags = reversed(range(1, len(self.conv)))
+        last = [self._history(windows, rows.read, rows.start, count - lag) for lag in lags]
+        return _put(windows, at, jnp.stack(last, axis=2))
+
+    def _history(self, windows: Array, read: Array, start: Array, offset: Array) -> Array:
+        """The inputs at `offset` from their rows' starts, or from their windows -> [n, J, C]."""
+        heads, place = jnp.arange(windows.shape[1]), offset + windows.shape[2]
+        earlier = _take(windows, (read[:, None], heads, place[:, None]))
+        return jnp.where(
+            offset[:, None, None] < 0, earlier, _take(self.inputs.mixed, start + offset)
+        )
+
+    def drafts(
+        self, out: Array, cache: DeltaCache, rows: RecurrentRows, at_once: int
+    ) -> tuple[Array, DeltaCache]:
+        is_used, num_rows = (rows.length > 1) & rows.is_decode, len(rows.length)
+        at_once = min(at_once, num_rows)
+        (order,) = jnp.nonzero(is_used, size=num_rows + at_once, fill_value=num_rows)
+
+        def run_group(group: Array, carry: tuple[Array, Any]) -> tuple[Array, Any]:
+            members = lax.dynamic_slice_in_dim(order, group * at_once, at_once)
+            results = jax.vmap(functools.partial(self._try_row, cache, rows))(members)
+            return tuple(map(_put, carry, *results))
+
+        num_groups = -(-is_used.sum() // at_once)
+        out, pending = lax.fori_loop(0, num_groups, run_group, (out, cache.pending))
+        return out, cache._replace(pending=pending)
+
+    def _try_row(self, cache: DeltaCache, rows: RecurrentRows, row: Array) -> tuple[Any, Any]:
+        """-> where its output and its pending updates go, and those two."""
+        assert rows.sees is not None
+        line = jnp.arange(min(rows.sees.shape))
+        is_own = line < _take(rows.length, row)
+        at = jnp.where(is_own, rows.start[row] + line, NO_STATE)
+        inputs, sees = _take(self.inputs, at), _take(rows.sees, at)[:, : len(line)]
+        state, window = _load(cache, rows.read[row])
+        parent = jnp.where(sees & (line < line[:, None]), line, -1).max(axis=1)
+        back = len(window) + jnp.concatenate([jnp.arange(-len(window), 0) - 1, parent])
+        lags = [len(window) + line]
+        for _ in range(len(window)):
+            lags.insert(0, back[lags[0]])
+        history = jnp.concatenate([window, inputs.mixed])
+        new, updates = delta_chunk(self.tokens([history[lag] for lag in lags], inputs), sees, state)
+        return (at, at), (new, (inputs.mixed, updates))
+
+    def tokens(self, taps: Any, inputs: DeltaInputs) -> DeltaTokens:
+        """taps: W arrays [T, J, C], what the convolution reads for each token, oldest first."""
+        key_dim, weights = self.delta.key_dim, self.conv.astype(jnp.float32)
+        mixed = jax.nn.silu(sum(tap * weight for tap, weight in zip(taps, weights, strict=True)))
+        *directions, values = jnp.split(mixed, [key_dim, 2 * key_dim], axis=2)
+        queries, keys = (x * lax.rsqrt((x * x).sum(2, keepdims=True) + 1e-6) for x in directions)
+        values = values.reshape(*inputs.strength.shape, -1)
+        return DeltaTokens(queries * key_dim**-0.5, keys, values, *inputs[1:])
+
+
+def _only(is_used: Array, index: Array) -> Array:
+    return jnp.where(is_used, index, NO_STATE)
+
+
+def _take(tree: Any, at: Any) -> Any:
+    return jax.tree.map(lambda field: field.at[at].get(mode="fill", fill_value=0), tree)
+
+
+def _put(tree: Any, at: Array, values: Any) -> Any:
+    return jax.tree.map(lambda field, value: field.at[at].set(value, mode="drop"), tree, values)
+
+
+def _load(cache: DeltaCache, index: Array) -> tuple[Array, Array]:
+    """-> the state, and the window as [W-1, J, C]."""
+    state, window = _take(cache[:2], index)
+    return state, window.swapaxes(0, 1)
+
+
+def _slide(window: Array, mixed: Array, count: Array) -> Array:
+    return lax.dynamic_slice_in_dim(jnp.concatenate([window, mixed]), count, len(window))
 
 
 class GatedDeltaNet(nn.Module):

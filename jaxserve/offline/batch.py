@@ -18,8 +18,7 @@ from jaxserve.core.runtime.profiling import Profiler
 from jaxserve.errors import StartError
 from jaxserve.frontend.client import connect
 from jaxserve.frontend.protocols.reply import Json, as_failure
-from jaxserve.frontend.protocols.routes import ROUTES, dialect_of
-from jaxserve.frontend.protocols.service import Service
+from jaxserve.frontend.protocols.service import ROUTES, Service, dialect_of
 from jaxserve.frontend.tasks.request_builder import noise_key
 from jaxserve.offline.batch_input import BatchInput, Line, open_input
 from jaxserve.offline.batch_mark import Mark

@@ -18,7 +18,7 @@ from jaxserve.checkpoint.quantisation.kv_scales import KV_SCALE
 from jaxserve.checkpoint.source import Source, read_json
 from jaxserve.checkpoint.tensors import Shape, Tensors
 from jaxserve.checkpoint.weight_tree import published_layout
-from jaxserve.core.loading.storage import widened
+from jaxserve.core.loading.params import widened
 from jaxserve.models.weight_maps.decoder_map import decoder_weights, head_name
 
 SHARD_BYTES = 5 * 10**9  # the host holds one shard at a time

@@ -9,7 +9,7 @@ from flax import traverse_util
 from jax import Array, lax
 
 from jaxserve.checkpoint.weight_tree import WeightTree
-from jaxserve.core.loading.storage import Storage
+from jaxserve.core.loading.params import Storage
 from jaxserve.models.decoder import Decoder
 from jaxserve.models.differentiable import cut_into_blocks, join_blocks
 from jaxserve.models.views import PaddedView

@@ -11,7 +11,7 @@ from safetensors.numpy import save_file
 
 from jaxserve.checkpoint.gguf.blocks import unpack_blocks
 from jaxserve.checkpoint.gguf.header import FLOATS, TYPES, WIDENED
-from jaxserve.checkpoint.gguf.naming import choose_files, only_model
+from jaxserve.checkpoint.gguf.remote import choose_files, only_model
 from jaxserve.checkpoint.gguf.vocabulary import SPACE, make_tokenizer, text_files
 from jaxserve.checkpoint.source import Source
 from jaxserve.config import EngineConfig

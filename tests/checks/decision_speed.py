@@ -13,8 +13,7 @@ import torch
 import transformers
 
 from jaxserve import LLM
-from jaxserve.text.decision_prompt import render
-from jaxserve.text.questions import read_question
+from jaxserve.text.decision_prompt import read_question, render
 from tests.checks.oracle_qwen3_5 import noncausal
 from tests.helpers.random_qwen3_5 import FULL, LINEAR, TINY_D3
 from tests.helpers.serving import edited_copy

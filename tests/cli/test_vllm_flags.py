@@ -11,9 +11,9 @@ import pytest
 
 from jaxserve.cli import serve, vllm_flags
 from jaxserve.cli.engine_flags import engine_config
-from jaxserve.link.messages import FrontOptions
 from jaxserve.cli.main import main
 from jaxserve.config import VERSION, EngineConfig
+from jaxserve.link.messages import FrontOptions
 
 
 def parsed(line):

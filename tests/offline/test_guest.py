@@ -10,7 +10,7 @@ import pytest
 
 from jaxserve import Model, SamplingParams
 from jaxserve.config import EngineConfig
-from jaxserve.core.loading import capacity, cuda_driver, devices
+from jaxserve.core.loading import capacity, devices
 from jaxserve.core.runtime.compiling.warmup import num_compilations
 from jaxserve.core.runtime.model_runner import PlacedModel
 from jaxserve.errors import EngineError, StartError
@@ -162,7 +162,7 @@ def test_a_card_whose_allocator_keeps_no_statistics_is_sized_by_its_driver(tmp_p
     need_native_kernels()
     command = ["c++", "-shared", "-fPIC", "-x", "c", "-", "-o", tmp_path / "driver.so"]
     subprocess.run(command, input=DRIVER, text=True, check=True)
-    monkeypatch.setattr(cuda_driver, "LIBRARY", str(tmp_path / "driver.so"))
+    monkeypatch.setattr(devices, "LIBRARY", str(tmp_path / "driver.so"))
     monkeypatch.setenv("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.8")
     card = mock.Mock(platform="gpu", local_hardware_id=1, memory_stats=lambda: None)
     assert [capacity.free_bytes(card, share) / 2**30 for share in (0.5, 1)] == [4, 7]

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxserve.core.loading.storage import Storage
+from jaxserve.core.loading.params import Storage
 from jaxserve.ops.matrices import Dense, Panels
 from jaxserve.ops.sharding import make_mesh
 from pallas_kernels.matmul.reference import grouped_matmul_xla

@@ -12,7 +12,7 @@ from jaxserve.errors import RequestError
 from jaxserve.text.chat.tools.call_format import Tool, ToolUse
 from jaxserve.text.chat.tools.call_grammar import CallGrammars
 from jaxserve.text.grammar.schemas import formats
-from jaxserve.text.grammar.schemas.answers import JsonAnswer
+from jaxserve.text.grammar.schemas.json_grammar import JsonAnswer
 from jaxserve.text.grammar.schemas.rewriting import Policy
 from tests.helpers.client_schemas import FLAG, MODELS, SCHEMAS, closed, taking
 from tests.helpers.serving import EOS

@@ -7,8 +7,8 @@ import pydantic
 import pytest
 
 from jaxserve.text.chat.chat_format import ChatFormat
-from jaxserve.text.chat.efforts import EFFORTS
 from jaxserve.text.chat.prompt import Chat
+from jaxserve.text.chat.reasoning import EFFORTS
 from jaxserve.text.chat.template import ChatTemplate
 from jaxserve.text.chat.tools.plain_schemas import Losses
 from tests.helpers.awkward import Awkward

@@ -8,11 +8,11 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from jaxserve.cli.front_process import FrontProcess
-from jaxserve.link.messages import FrontOptions
 from jaxserve.config import EngineConfig
 from jaxserve.core.engine.generation import Engine
 from jaxserve.core.engine_core import Core
 from jaxserve.errors import StartError
+from jaxserve.link.messages import FrontOptions
 from jaxserve.processes import start_module
 
 

@@ -9,8 +9,7 @@ from jaxserve.checkpoint.checkpoint import Checkpoint
 from jaxserve.config import EngineConfig, Limits
 from jaxserve.core.engine.adapters import Adapters
 from jaxserve.core.engine.commit import NOT_NUMBERS, Commit
-from jaxserve.core.engine.intake import Intake, sequences_of
-from jaxserve.core.engine.masking import Masking
+from jaxserve.core.engine.structured_output import Intake, Masking, sequences_of
 from jaxserve.core.engine.thread import EngineThread
 from jaxserve.core.engine.vision_scheduler import Encoding
 from jaxserve.core.loading.draft_source import read_draft_source

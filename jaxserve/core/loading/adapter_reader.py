@@ -14,7 +14,7 @@ from jaxserve.checkpoint.peft import Factors, Peft, read_peft, read_peft_folder
 from jaxserve.checkpoint.tensors import DummyTensors, Tensors
 from jaxserve.checkpoint.weight_tree import named_arrays
 from jaxserve.config import EngineConfig
-from jaxserve.core.loading.storage import widened
+from jaxserve.core.loading.params import widened
 from jaxserve.errors import StartError
 from jaxserve.models.weight_maps.decoder_map import (
     EMBEDDING,

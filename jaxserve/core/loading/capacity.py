@@ -15,8 +15,7 @@ from jax.sharding import Mesh
 from jaxserve.checkpoint.configs.records import Architecture, Attention, LayerSpec
 from jaxserve.checkpoint.configs.vision import MERGE, Vision
 from jaxserve.config import PAGE_TOKENS, EngineConfig, Limits, pages_for
-from jaxserve.core.loading.cuda_driver import free_and_total_bytes
-from jaxserve.core.loading.devices import jax_fraction
+from jaxserve.core.loading.devices import free_and_total_bytes, jax_fraction
 from jaxserve.core.loading.draft_source import DraftSource
 from jaxserve.core.loading.kv_replication import replicate_kv_heads
 from jaxserve.core.runtime.model_state import drafting_limits, pool_shapes

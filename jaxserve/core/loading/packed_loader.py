@@ -10,9 +10,8 @@ from jaxserve.checkpoint.manifest import verify_files
 from jaxserve.config import EngineConfig, Limits
 from jaxserve.core.loading.capacity import choose_decision_limits
 from jaxserve.core.loading.model_worker import check_window, loading_beside
-from jaxserve.core.loading.params import PendingParams
+from jaxserve.core.loading.params import PendingParams, Storage
 from jaxserve.core.loading.placement import Placement
-from jaxserve.core.loading.storage import Storage
 from jaxserve.core.runtime.compiling.warmup import warm_up
 from jaxserve.core.runtime.pooling_runner import PackedRunner
 from jaxserve.core.runtime.vision_encoder import PictureEncoder

@@ -23,8 +23,7 @@ from jaxserve.config import EngineConfig
 from jaxserve.core.loading.capacity import room_beside
 from jaxserve.core.loading.devices import choose_devices, memory_share
 from jaxserve.core.loading.kv_replication import replicate_kv_heads
-from jaxserve.core.loading.params import PendingParams
-from jaxserve.core.loading.storage import Storage
+from jaxserve.core.loading.params import PendingParams, Storage
 from jaxserve.core.runtime.compiling.compiler import Compiler
 from jaxserve.models.vision import vision_weights
 from jaxserve.models.weight_maps.decoder_map import find_prefix

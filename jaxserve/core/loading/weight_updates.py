@@ -28,8 +28,8 @@ from jaxserve.checkpoint.weight_tree import (
     checked_floats,
     published_layout,
 )
+from jaxserve.core.loading.params import Maker
 from jaxserve.core.loading.placement import Placement, with_tower
-from jaxserve.core.loading.storage import Maker
 from jaxserve.core.runtime.compiling.compiler import Program, types_of
 from jaxserve.models.weight_maps.decoder_map import (
     decoder_weights,

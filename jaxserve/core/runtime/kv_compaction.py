@@ -7,13 +7,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxserve.config import NO_STATE, PAGE_TOKENS
-from jaxserve.core.runtime.compiling.uploads import NO_TOKEN
+from jaxserve.core.runtime.compiling.transfers import NO_TOKEN
 from jaxserve.core.runtime.model_programs import in_pool
 from jaxserve.core.runtime.model_state import ModelState, SlotView, table_of
 from jaxserve.core.runtime.step_inputs import NodesShape
 from jaxserve.core.scheduling.drafts import NO_DRAFT
 from jaxserve.models.block_drafter import Model
-from jaxserve.models.recurrence import DeltaCache, keep_drafts
+from jaxserve.models.delta_net import DeltaCache, keep_drafts
 from pallas_kernels.rope.reference import move_tokens
 
 MOVE_TOKENS = 32  # whose KV is moved at a time

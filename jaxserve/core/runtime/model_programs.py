@@ -6,14 +6,14 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxserve.config import NO_ADAPTER, PAGE_TOKENS, Limits
-from jaxserve.core.runtime.compiling.uploads import Download
+from jaxserve.core.runtime.compiling.transfers import Download
 from jaxserve.core.runtime.model_state import ModelState, SlotView
 from jaxserve.core.runtime.step_inputs import FROM_SLOT, Batch, BatchShape, NodesShape
-from jaxserve.core.sampling import scores
+from jaxserve.core.sampling import sampler
 from jaxserve.core.sampling.state import decode_drafts
 from jaxserve.models.block_drafter import Model
 from jaxserve.models.decoder import Pictures
-from jaxserve.models.recurrence import RecurrentRows
+from jaxserve.models.delta_net import RecurrentRows
 from jaxserve.models.views import CacheView, StepView
 from jaxserve.models.weight_maps.weight import Params
 from jaxserve.ops.lora import with_adapters
@@ -115,7 +115,7 @@ def head(
 
 def score(model: Model, _: None, inputs: HeadInputs, targets: Array) -> Download:
     """targets: i32[2, R], indices into the step's tokens, and the ids that follow them."""
-    return Download.of(scores.score(model.ops, _logits(model, inputs, targets[0]), targets[1]))
+    return Download.of(sampler.score(model.ops, _logits(model, inputs, targets[0]), targets[1]))
 
 
 def _logits(model: Model, inputs: HeadInputs, tokens: Array) -> Any:

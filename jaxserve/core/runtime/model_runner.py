@@ -9,7 +9,7 @@ from jaxserve.config import Limits
 from jaxserve.core.runtime import model_programs
 from jaxserve.core.runtime.adapter_bank import AdapterBank
 from jaxserve.core.runtime.compiling.compiler import Compiler, Program
-from jaxserve.core.runtime.compiling.staging import Staging
+from jaxserve.core.runtime.compiling.transfers import Staging
 from jaxserve.core.runtime.model_state import SlotView, allocate, model_state_shapes
 from jaxserve.core.runtime.sampler.sampler_runner import Uploaded
 from jaxserve.core.runtime.step_inputs import BatchShape, NodesShape, Scratch

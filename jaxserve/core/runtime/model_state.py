@@ -15,7 +15,7 @@ from jaxserve.config import PAGE_TOKENS, Limits
 from jaxserve.core.sampling.state import FLOAT_SETTINGS, SamplerState
 from jaxserve.models.attention import POOL_HEAD_AXIS
 from jaxserve.models.block_drafter import Model
-from jaxserve.models.recurrence import cache_shapes
+from jaxserve.models.delta_net import cache_shapes
 from jaxserve.ops.sharding import shape_on
 
 

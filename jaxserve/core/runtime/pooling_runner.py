@@ -15,12 +15,12 @@ import numpy as np
 from jaxserve.checkpoint.configs.records import Architecture
 from jaxserve.config import Limits
 from jaxserve.core.runtime.compiling.compiler import Call, Compiler, Stage
-from jaxserve.core.runtime.compiling.uploads import NO_TOKEN
+from jaxserve.core.runtime.compiling.transfers import NO_TOKEN
 from jaxserve.core.runtime.compiling.warmup import Trial
 from jaxserve.core.runtime.vision_encoder import PictureEncoder, Span
 from jaxserve.core.scheduling.buckets import Buckets
 from jaxserve.models.bert import BertEmbedding, BertLayer
-from jaxserve.models.decoder_layer import DecoderLayer
+from jaxserve.models.decoder import DecoderLayer
 from jaxserve.models.readout import PromptEmbedding, Readout
 from jaxserve.models.views import PackedView
 from jaxserve.models.weight_maps.weight import Params

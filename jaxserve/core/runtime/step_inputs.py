@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxserve.config import NO_ADAPTER, NO_STATE, Limits
-from jaxserve.core.runtime.compiling.uploads import NO_TOKEN, split, zeros_for
+from jaxserve.core.runtime.compiling.transfers import NO_TOKEN, split, zeros_for
 from jaxserve.core.sampling.verifier import Chains
 from jaxserve.core.scheduling.drafts import NO_DRAFT
 from jaxserve.core.scheduling.plan import Plan, StateUse

@@ -13,7 +13,7 @@ from jaxserve.config import Limits, pages_for
 from jaxserve.core.runtime import model_programs
 from jaxserve.core.runtime.adapter_bank import AdapterBank
 from jaxserve.core.runtime.compiling.compiler import Compiler, Program
-from jaxserve.core.runtime.compiling.uploads import NO_TOKEN, Download, in_blocks
+from jaxserve.core.runtime.compiling.transfers import NO_TOKEN, Download, in_blocks
 from jaxserve.core.runtime.compiling.warmup import Trial, trials_of
 from jaxserve.core.runtime.kv_compaction import keep
 from jaxserve.core.runtime.model_runner import PlacedModel

@@ -17,7 +17,7 @@ import numpy as np
 from jaxserve.checkpoint.configs.vision import FRAMES, MERGE, Vision
 from jaxserve.config import Limits
 from jaxserve.core.runtime.compiling.compiler import Call, Compiler, Stage
-from jaxserve.core.runtime.compiling.staging import Staging
+from jaxserve.core.runtime.compiling.transfers import Staging
 from jaxserve.core.runtime.compiling.warmup import Trial
 from jaxserve.core.scheduling.buckets import Buckets
 from jaxserve.models.decoder import Pictures

@@ -19,10 +19,9 @@ from jaxserve.core.scheduling.drafts import Drafts
 from jaxserve.core.scheduling.lora_slots import Berths
 from jaxserve.core.scheduling.pages import PagePool
 from jaxserve.core.scheduling.plan import Plan, Prefill, StateUse
-from jaxserve.core.scheduling.sequence import Group, Sequence
+from jaxserve.core.scheduling.sequence import Group, Sequence, Waiting
 from jaxserve.core.scheduling.slots import Slots
 from jaxserve.core.scheduling.snapshots import Snapshots
-from jaxserve.core.scheduling.waiting import Waiting
 from jaxserve.core.scheduling.windows import Windows
 from jaxserve.request import Picture
 

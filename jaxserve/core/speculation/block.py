@@ -10,8 +10,7 @@ from jax import Array
 
 from jaxserve.config import Limits
 from jaxserve.core.runtime.compiling.compiler import Program
-from jaxserve.core.runtime.compiling.staging import Staging
-from jaxserve.core.runtime.compiling.uploads import Download
+from jaxserve.core.runtime.compiling.transfers import Download, Staging
 from jaxserve.core.runtime.compiling.warmup import Trial, trials_of
 from jaxserve.core.runtime.model_programs import locate
 from jaxserve.core.runtime.model_state import ModelState, SlotView
@@ -20,9 +19,8 @@ from jaxserve.core.runtime.step_runner import Runner
 from jaxserve.core.sampling.state import SamplerState, read_slots
 from jaxserve.core.scheduling.buckets import Buckets
 from jaxserve.core.scheduling.drafts import Proposal, draft_codes
-from jaxserve.core.speculation.acceptance import HOPE
-from jaxserve.core.speculation.drafter import Drafter
-from jaxserve.core.speculation.drafting import best_two, draft_chains
+from jaxserve.core.speculation.draft_policy import HOPE
+from jaxserve.core.speculation.drafter import Drafter, best_two, draft_chains
 from jaxserve.models.block_drafter import WithBlockDrafter
 from jaxserve.models.weight_maps.weight import Params
 from jaxserve.ops.sharding import sharding

@@ -16,8 +16,7 @@ from jax import Array
 
 from jaxserve.config import NO_STATE, PAGE_TOKENS
 from jaxserve.core.runtime.compiling.compiler import Program
-from jaxserve.core.runtime.compiling.staging import Staging
-from jaxserve.core.runtime.compiling.uploads import Download
+from jaxserve.core.runtime.compiling.transfers import Download, Staging
 from jaxserve.core.runtime.compiling.warmup import Trial, trials_of
 from jaxserve.core.runtime.model_runner import PlacedModel
 from jaxserve.core.runtime.step_inputs import NodesShape, Work
@@ -27,8 +26,7 @@ from jaxserve.core.scheduling.drafts import Proposal
 from jaxserve.core.scheduling.plan import Plan, Prefill, StateUse
 from jaxserve.core.scheduling.scheduler import Scheduler
 from jaxserve.core.scheduling.sequence import Sequence
-from jaxserve.core.speculation.drafter import Drafter
-from jaxserve.core.speculation.drafting import best_two
+from jaxserve.core.speculation.drafter import Drafter, best_two
 from jaxserve.ops.operations import Operations
 from jaxserve.ops.sharding import place
 

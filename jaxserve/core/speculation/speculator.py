@@ -11,8 +11,7 @@ from jaxserve.core.runtime.step_runner import Runner
 from jaxserve.core.scheduling.drafts import NO_DRAFT, Proposal, lay_out
 from jaxserve.core.scheduling.plan import Plan
 from jaxserve.core.scheduling.scheduler import Scheduler
-from jaxserve.core.speculation.acceptance import Acceptance
-from jaxserve.core.speculation.draft_policy import DraftPolicy, Load
+from jaxserve.core.speculation.draft_policy import Acceptance, DraftPolicy, Load
 from jaxserve.core.speculation.drafter import Drafter
 
 

@@ -21,10 +21,10 @@ from jaxserve.frontend.tasks.chat import ChatInput
 from jaxserve.frontend.tasks.compression import Compression
 from jaxserve.frontend.tasks.request_builder import FieldNames
 from jaxserve.request import MAX_ALL_CHOICES, MAX_LISTED_IDS, Grammar, SamplingParams
-from jaxserve.text.chat.efforts import Effort
 from jaxserve.text.chat.prompt import Chat
+from jaxserve.text.chat.reasoning import Effort
 from jaxserve.text.chat.tools.call_format import ToolUse
-from jaxserve.text.grammar.schemas.answers import JsonAnswer
+from jaxserve.text.grammar.schemas.json_grammar import JsonAnswer
 
 _NOT_VARIABLES = ("messages", "tools", "chat_template", "continue_final_message")
 _PREFILL_MARKS = ("prefix", "partial")  # Mistral's and DeepSeek's, and Moonshot's

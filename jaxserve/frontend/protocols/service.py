@@ -3,15 +3,16 @@
 import copy
 import functools
 import time
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from concurrent.futures import Executor
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from jaxserve.errors import RequestError
 from jaxserve.frontend.client import AnyClient, GenerationClient, PackedClient
 from jaxserve.frontend.protocols import executors, schemas
 from jaxserve.frontend.protocols.anthropic.reply import MessagesReply
 from jaxserve.frontend.protocols.anthropic.schemas import CountBody, MessagesBody
+from jaxserve.frontend.protocols.dialects import ANTHROPIC, DECISIONS, OPENAI, RESPONSES, Dialect
 from jaxserve.frontend.protocols.json_writer import listed
 from jaxserve.frontend.protocols.message_schemas import may_have_images
 from jaxserve.frontend.protocols.openai.chat import ChatReply
@@ -20,9 +21,13 @@ from jaxserve.frontend.protocols.reply import ID_RUN, Json
 from jaxserve.frontend.protocols.responses.reply import ResponsesReply
 from jaxserve.frontend.protocols.responses.schemas import ResponsesBody
 from jaxserve.frontend.protocols.retrieval.reply import EmbeddingsReply, RerankReply
-from jaxserve.frontend.protocols.retrieval.schemas import EmbeddingsBody, RerankBody
+from jaxserve.frontend.protocols.retrieval.schemas import (
+    EmbeddingsBody,
+    RerankBody,
+    with_cohere_defaults,
+)
 from jaxserve.frontend.tasks.chat import encode_chat
-from jaxserve.frontend.tasks.decisions.task import Decision
+from jaxserve.frontend.tasks.decisions import Decision
 from jaxserve.frontend.tasks.request_builder import Generator, check_ids
 from jaxserve.frontend.tasks.retrieval import what_it_serves
 from jaxserve.media.videos import can_read_videos
@@ -225,3 +230,31 @@ class Service:
             raise RequestError(
                 "model", f"{name[:200]!r} is not served here; use {served!r}{others}", status=404
             )
+
+
+# The routes that take a body: what prepares each one's reply, and the dialect that it speaks.
+
+
+class Route(NamedTuple):
+    # It gives the answer itself, or an accepted request whose `whole` does.
+    prepare: Callable[[Service, Json], Awaitable[Any]]
+    dialect: Dialect = OPENAI
+
+
+ROUTES = {
+    "/v1/completions": Route(Service.completion),
+    "/v1/chat/completions": Route(Service.chat),
+    "/v1/responses": Route(Service.response, RESPONSES),
+    "/v1/messages": Route(Service.message, ANTHROPIC),
+    "/v1/messages/count_tokens": Route(Service.count_tokens, ANTHROPIC),
+    "/v1/embeddings": Route(Service.embeddings),
+    **dict.fromkeys(["/v1/rerank", "/rerank"], Route(Service.rerank)),
+    "/v2/rerank": Route(lambda service, fields: service.rerank(with_cohere_defaults(fields))),
+    "/v1/systemone": Route(Service.decision, DECISIONS),
+    "/tokenize": Route(Service.tokenize),
+    "/detokenize": Route(Service.detokenize),
+}
+
+
+def dialect_of(path: str | None) -> Dialect:
+    return ROUTES[path].dialect if path in ROUTES else OPENAI

@@ -10,7 +10,7 @@ from jaxserve.frontend.protocols.base_schema import Items, Schema
 from jaxserve.frontend.protocols.json_reader import check_shape, loads
 from jaxserve.request import Grammar
 from jaxserve.text.grammar import lark_writer
-from jaxserve.text.grammar.schemas.answers import JsonAnswer
+from jaxserve.text.grammar.schemas.json_grammar import JsonAnswer
 from jaxserve.text.grammar.schemas.rewriting import Policy
 from jaxserve.text.tokenizer.tokenizer import MAX_CHARACTERS
 

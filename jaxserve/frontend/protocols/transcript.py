@@ -1,5 +1,6 @@
-"""Gather a conversation's turns for its template, from a dialect that sends them in pieces."""
+"""Rebuild a conversation from the Responses and Messages APIs, which send its turns in pieces."""
 
+import base64
 from collections.abc import Iterable
 from typing import Any
 
@@ -68,3 +69,23 @@ def _for_template(turn: dict[str, Any]) -> dict[str, Any]:
         for p in parts
     ]
     return own | {"content": listed}
+
+
+# Reasoning as the opaque string that a client sends back. It is encoded, not encrypted.
+
+
+_PREFIX = "jaxserve1:"
+
+
+def sealed(reasoning: str) -> str:
+    return _PREFIX + base64.b64encode(reasoning.encode(errors="replace")).decode()
+
+
+def unsealed(signature: str) -> str:
+    """Empty for one that another server made."""
+    if not signature.startswith(_PREFIX):
+        return ""
+    try:
+        return base64.b64decode(signature.removeprefix(_PREFIX), validate=True).decode()
+    except ValueError:
+        return ""

@@ -18,7 +18,7 @@ from jaxserve.errors import Asleep, RequestError
 from jaxserve.frontend.client import AnyClient
 from jaxserve.frontend.model_host import Host
 from jaxserve.frontend.protocols.reply import Reply
-from jaxserve.frontend.protocols.routes import ROUTES, Route
+from jaxserve.frontend.protocols.service import ROUTES, Route
 from jaxserve.frontend.server.access_log import Access, visit
 from jaxserve.frontend.server.admin import ADMIN_ROUTES, AdminRoute
 from jaxserve.frontend.server.backpressure import Admission

@@ -19,7 +19,7 @@ from jaxserve.frontend.protocols.json_reader import (
 )
 from jaxserve.frontend.protocols.json_writer import HasLazyList, Writer
 from jaxserve.frontend.protocols.reply import Json, Reply, as_failure
-from jaxserve.frontend.protocols.routes import dialect_of
+from jaxserve.frontend.protocols.service import dialect_of
 
 CLIENT_SECONDS = 60  # for a client to send its body, or to take in a full buffer of its stream
 LARGE_BODY_BYTES = 2**16

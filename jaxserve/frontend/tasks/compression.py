@@ -2,15 +2,20 @@
 
 It is a loop of ordinary requests. The one that closes the think block goes on to the answer, so a
 block that closes in its first chunk is a plain request. The prefix cache carries KV between them.
+
+    head    prompt HEADER "[1] " note GAP "[2] " note ... RESUME
+    note    head chunk CUE
+
+Each fixed piece is tokenized alone, and notes stay token ids: text could split a character.
 """
 
 import contextlib
 import dataclasses
+import functools
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass, replace
 
-from jaxserve.frontend.tasks.notes import GAP, Notes
 from jaxserve.frontend.tasks.request_builder import Generator, collect, merge, noise_key
 from jaxserve.request import (
     MAX_REPLY_VALUES,
@@ -23,6 +28,7 @@ from jaxserve.request import (
     Update,
 )
 from jaxserve.text.grammar.reply_state import GrammarState, Part
+from jaxserve.text.tokenizer.tokenizer import Tokenizer
 
 DEFAULT_POOL = 245_760  # 60 default chunks
 
@@ -210,3 +216,57 @@ class CompressedReply:
 
     def _saw_context(self, num_tokens: int) -> None:
         self.report.peak_context = max(self.report.peak_context, num_tokens)
+
+
+# The context of a model that thinks in chunks: its prompt, and the notes that it has written.
+
+
+HEADER = "What I have worked out up to now:\n\n"
+GAP = "\n\n"
+RESUME = "\n\nI pick the thread up again:\n"
+# It stays inside the think block, or the model would address the user.
+CUE = (
+    "\n\nI must pause before I am done. So that I can go on later, I will write down the exact "
+    "values I found, the step I am in, what I ruled out and what is left, leaving out all that "
+    "my older notes say.\n\n"
+)
+
+
+class Notes:
+    def __init__(self, tokenizer: Tokenizer, prompt_ids: Sequence[int], thinking: Thinking) -> None:
+        self.count = 0
+        self.head = prompt_ids
+        self._tokenizer = tokenizer
+        self._tags = (thinking.opening[0], thinking.close_id)
+        self._encode = encode = functools.partial(tokenizer.encode, add_special_tokens=False)
+        self.cue, self._resume = encode(CUE), encode(RESUME)
+        opening = [*thinking.opening, *([] if thinking.opening[1:] else encode("\n"))]
+        self._kept = [*prompt_ids, *([] if thinking.is_open else opening)]
+
+    @property
+    def growth(self) -> int:
+        """What the next note adds to the head, beside its own tokens."""
+        return len(self._kept) + len(self._label_ids) + len(self._resume) - len(self.head)
+
+    def add(self, note: Sequence[int]) -> str:
+        """-> the note as the reply's reasoning shows it."""
+        text = b"".join(map(self._tokenizer.token_bytes, note)).decode(errors="replace")
+        shown = "".join(self._label) + text.strip()
+        self._kept += [*self._label_ids, *note]
+        self.head = self._kept + self._resume
+        self.count += 1
+        return shown
+
+    def cleaned(self, token_ids: Sequence[int]) -> list[int]:
+        """Without special and think tokens, and empty if only white space is left."""
+        tokenizer = self._tokenizer
+        kept = [i for i in token_ids if not tokenizer.is_special(i) and i not in self._tags]
+        return kept if any(tokenizer.token_bytes(i).strip() for i in kept) else []
+
+    @property
+    def _label(self) -> tuple[str, str]:
+        return GAP if self.count else HEADER, f"[{self.count + 1}] "
+
+    @property
+    def _label_ids(self) -> list[int]:
+        return [token_id for piece in self._label for token_id in self._encode(piece)]

@@ -11,8 +11,7 @@ from jaxserve.checkpoint.configs.retrieval import Retrieval
 from jaxserve.errors import EngineError, RequestError, over_window
 from jaxserve.frontend.client import AnyClient, GenerationClient, PackedClient
 from jaxserve.frontend.tasks.request_builder import Generator, collect
-from jaxserve.frontend.tasks.retrieval_prompts import FramedPrompts, TemplatedPrompts
-from jaxserve.frontend.tasks.truncation import Truncation
+from jaxserve.frontend.tasks.retrieval_prompts import FramedPrompts, TemplatedPrompts, Truncation
 from jaxserve.request import MAX_PROMPT_TOKENS, PackedPrompt, Request, SamplingParams
 from jaxserve.text.cancellation import check_wanted
 

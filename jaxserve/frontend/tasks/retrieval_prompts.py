@@ -4,17 +4,55 @@ once, however many documents it meets."""
 import functools
 import re
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from jaxserve.checkpoint.configs.retrieval import Retrieval
 from jaxserve.errors import RequestError
-from jaxserve.frontend.tasks.truncation import Truncation
 from jaxserve.request import PackedPrompt
 from jaxserve.text.chat.template import ChatTemplate
 from jaxserve.text.rerank_template import PROBE, QWEN3_HEAD, QWEN3_TAIL, render_roles
 from jaxserve.text.tokenizer.tokenizer import Tokenizer
+
+# How many tokens a text, or each of a pair, keeps when the input is too long.
+
+
+T = TypeVar("T")
+
+
+class Truncation(NamedTuple):
+    longest: int  # tokens of a whole input
+    may_cut_any: bool  # or only a text that has a limit of its own
+    limits: Sequence[int]  # of each text, or 0
+    keeps_end: bool = False
+
+    def counts(self, lengths: Sequence[int], room: int) -> list[int]:
+        """-> the tokens that each text keeps, which are over `room` if it may not be cut to fit.
+
+        The longer text is cut first, and then both alike.
+        """
+        limited = [min(n, limit or n) for n, limit in zip(lengths, self.limits, strict=True)]
+        if sum(limited) <= room:
+            return limited
+        if room < len(lengths):
+            if self.may_cut_any:
+                cause = f"{self.longest} tokens leave no room beside the model's own"
+                raise RequestError("truncate_prompt_tokens", cause)
+            return limited
+        fitted = limited.copy()
+        for rank, index in enumerate(sorted(range(len(limited)), key=limited.__getitem__)):
+            fitted[index] = min(limited[index], room // (len(limited) - rank))
+            room -= fitted[index]
+        is_allowed = self.may_cut_any or all(
+            limit or count == whole
+            for limit, count, whole in zip(self.limits, fitted, limited, strict=True)
+        )
+        return fitted if is_allowed else limited
+
+    def cut(self, items: Sequence[T], count: int) -> Sequence[T]:
+        return items[len(items) - count :] if self.keeps_end else items[:count]
+
 
 _WRAPPED_QUERY = re.compile(re.escape(QWEN3_HEAD) + r"(.*?)\n<Query>: (.*?)\n?", re.DOTALL)
 _JOIN_TOKENS = 8  # at most so many are saved where texts meet their template's own

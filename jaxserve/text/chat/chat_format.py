@@ -14,9 +14,9 @@ from jaxserve.text.chat.tools.call_format import Message, ToolUse
 from jaxserve.text.chat.tools.call_grammar import CallGrammars
 from jaxserve.text.chat.tools.call_parser import CallParser
 from jaxserve.text.chat.tools.harmony_format import HarmonyFormat
-from jaxserve.text.chat.tools.json_format import JsonFormat
+from jaxserve.text.chat.tools.json_formats import JsonFormat
 from jaxserve.text.grammar.checker import GrammarChecker
-from jaxserve.text.grammar.schemas.answers import JsonAnswer
+from jaxserve.text.grammar.schemas.json_grammar import JsonAnswer
 from jaxserve.text.tokenizer.tokenizer import Tokenizer
 
 

@@ -6,11 +6,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jaxserve.errors import RequestError
-from jaxserve.text.chat.efforts import nearest_efforts
-from jaxserve.text.chat.guarded_template import GuardedTemplate
 from jaxserve.text.chat.history import render_whole
-from jaxserve.text.chat.reasoning import THINK, find_thoughts
-from jaxserve.text.chat.template import ChatTemplate
+from jaxserve.text.chat.reasoning import THINK, find_thoughts, nearest_efforts
+from jaxserve.text.chat.template import ChatTemplate, GuardedTemplate
 from jaxserve.text.chat.tools.call_format import CLOSE_TAG, OPEN_TAG, Message
 from jaxserve.text.chat.tools.plain_schemas import Losses
 from jaxserve.text.chat.tools.prompting import (

@@ -13,7 +13,7 @@ from jaxserve.text.cancellation import wait_for
 from jaxserve.text.grammar.compiler import GrammarCompiler, Vocabulary
 from jaxserve.text.grammar.lark_writer import MAX_GRAMMAR_CHARACTERS, check_size
 from jaxserve.text.grammar.sandbox import MEMORY_BYTES, STACK_BYTES, Overrun, Sandbox
-from jaxserve.text.grammar.schemas.answers import JsonAnswer
+from jaxserve.text.grammar.schemas.json_grammar import JsonAnswer
 
 QUICK_SECONDS, COMPILE_SECONDS = 0.5, 10
 MAX_QUICK, MAX_SLOW = 8, 2  # at a time

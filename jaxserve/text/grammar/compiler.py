@@ -3,19 +3,48 @@
 A request's grammar is first compiled in a sandbox. Only one that passes is compiled in the core.
 """
 
+import contextlib
 import functools
+import graphlib
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import llguidance
+from llguidance import gbnf_to_lark as gbnf
 
 from jaxserve.errors import RequestError
 from jaxserve.request import Grammar
 from jaxserve.text.grammar.forcing import Scout, Spelling
-from jaxserve.text.grammar.gbnf import as_lark
 from jaxserve.text.grammar.lark_writer import MAX_GRAMMAR_CHARACTERS, MAX_WIDTH, check_size
+
+# llama.cpp's GBNF as Lark, in time that grows only with the grammar's length.
+
+
+def as_lark(source: str) -> str:
+    """`source` is Lark or GBNF."""
+    if gbnf.is_lark_syntax(source):
+        return source
+    rules = gbnf.GrammarParser().parse(source)
+    # `resolve` passes over all rules until it finds no new terminal. In this order, one pass does.
+    order = graphlib.TopologicalSorter({name: set(_names(rule)) for name, rule in rules.items()})
+    with contextlib.suppress(graphlib.CycleError):  # no rule that reaches a cycle is a terminal
+        order.prepare()
+    ordered: dict[str, gbnf.RuleNode] = {}
+    while names := order.get_ready():
+        ordered |= {name: rules[name] for name in names if name in rules}
+        order.done(*names)
+    gbnf.resolve(ordered | rules)
+    return "\n".join(map(str, rules.values()))
+
+
+def _names(node: gbnf.ASTNode) -> Iterator[str]:
+    if isinstance(node, gbnf.RuleRefNode):
+        yield node.name
+    for child in node.children():
+        yield from _names(child)
+
 
 MAX_LARK_CHARACTERS = 4 * MAX_GRAMMAR_CHARACTERS  # a tool's rules are longer than its schema
 _HTML = re.compile(r"</?(?!think>)[a-z]+[1-6]?>")

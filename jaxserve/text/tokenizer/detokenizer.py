@@ -1,11 +1,54 @@
-"""A reply's text, a token at a time, cut at its first stop string outside calls."""
+"""Decode a reply a token at a time, and cut it at its first stop string outside a tool call."""
 
 import bisect
 import codecs
+from collections.abc import Iterable
 
-from jaxserve.request import NO_STRUCTURE, SamplingParams, Structure
-from jaxserve.text.tokenizer.content import ContentSplitter
+from jaxserve.request import NO_STRUCTURE, CallStart, SamplingParams, Structure
 from jaxserve.text.tokenizer.tokenizer import Tokenizer
+
+# Tell an answer's content from the markup of its calls, as it arrives.
+
+
+class ContentSplitter:
+    """Markup runs from the space before the first call's tag to the answer's end."""
+
+    def __init__(self, start: CallStart, max_space: float = float("inf")) -> None:
+        """Space is held back until it is known what follows, up to `max_space` characters."""
+        self.has_markup = False
+        self._start, self._max_space = start, max_space
+        self._has_content = False
+        self._space: list[str] = []  # that may stand before the tag
+        self._tag = ""  # what may be the start of it
+
+    def feed(self, text: str, *, is_last: bool = False) -> tuple[str, str]:
+        """-> what is now known to be content, and markup."""
+        if self.has_markup:
+            return "", text
+        content: list[str] = []
+        for count, character in enumerate(text, 1):
+            self._tag += character
+            while self._tag and not (self._may_call and self._nearest.startswith(self._tag)):
+                first, self._tag = self._tag[0], self._tag[1:]
+                self._space.append(first)
+                if not (self._may_call and first.isspace() and len(self._space) <= self._max_space):
+                    content += self._space
+                    self._space, self._has_content = [], self._has_content or not first.isspace()
+            if self._tag and self._tag == self._nearest:
+                self.has_markup = True
+                return "".join(content), "".join([*self._space, self._tag, text[count:]])
+        return "".join([*content, *self._space, self._tag] if is_last else content), ""
+
+    @property
+    def _nearest(self) -> str:
+        """The tag that starts with what is held, if any does."""
+        tags = self._start.tags
+        return tags[min(bisect.bisect_left(tags, self._tag), len(tags) - 1)]
+
+    @property
+    def _may_call(self) -> bool:
+        return not (self._has_content and self._start.excludes_content)
+
 
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 MAX_SPACE = 4  # characters before a call that no stop string matches
@@ -98,3 +141,27 @@ def _open_match(text: str, sorted_stops: list[str]) -> int:
         if index < len(sorted_stops) and sorted_stops[index].startswith(tail):
             return start
     return len(text)
+
+
+# Where each token starts in the text that its tokens make.
+
+
+class Offsets:
+    """A token that starts inside a character has that character's offset."""
+
+    def __init__(self, start: int = 0, *, skips_newlines: bool = False) -> None:
+        self._count, self._skips_newlines = start, skips_newlines
+        self._utf8 = _Utf8Decoder(errors="replace")
+
+    def of(self, pieces: Iterable[bytes]) -> list[int]:
+        """`pieces` are the bytes that the next tokens add to the text."""
+        offsets = []
+        for piece in pieces:
+            if self._skips_newlines:
+                piece = piece.lstrip(b"\n")
+                self._skips_newlines = not piece
+            if piece and not 0x80 <= piece[0] < 0xC0:  # a character that was open stays broken
+                self._count += len(self._utf8.decode(b"", final=True))
+            offsets.append(max(self._count, 0))
+            self._count += len(self._utf8.decode(piece))
+        return offsets

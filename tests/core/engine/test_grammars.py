@@ -11,7 +11,7 @@ import llguidance
 import pydantic
 import pytest
 
-from jaxserve.core.engine.masking import Masking
+from jaxserve.core.engine.structured_output import Masking
 from jaxserve.text.grammar.reply_state import GrammarState
 from tests.checks import grammar_crowd
 from tests.helpers.serving import COUNT, EOS, chat_body, gist, speculation_counts

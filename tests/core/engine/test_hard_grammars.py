@@ -12,14 +12,13 @@ import psutil
 import pytest
 from llguidance import gbnf_to_lark
 
-from jaxserve.core.engine import masking
+from jaxserve.core.engine import structured_output
 from jaxserve.errors import RequestError
 from jaxserve.frontend.protocols import executors
 from jaxserve.text.cancellation import wait_for
 from jaxserve.text.grammar import checker, forcing, matcher
-from jaxserve.text.grammar.compiler import GrammarCompiler
+from jaxserve.text.grammar.compiler import GrammarCompiler, as_lark
 from jaxserve.text.grammar.forcing import Spelling
-from jaxserve.text.grammar.gbnf import as_lark
 from jaxserve.text.grammar.lark_writer import from_lark_or_gbnf
 from jaxserve.text.grammar.matcher import Chain, Matching
 from tests.helpers import awkward, greedy_jobs
@@ -223,9 +222,9 @@ def test_a_row_whose_masks_are_slow_gets_no_drafts():
         return walk.call_count
 
     with served("ngram", 3, **SMALL_POOL) as server:
-        with mock.patch.object(masking, "SLOW_DEBT", float("inf")):
+        with mock.patch.object(structured_output, "SLOW_DEBT", float("inf")):
             assert count_walks()
-        with mock.patch.object(masking, "SLOW_DEBT", -1):
+        with mock.patch.object(structured_output, "SLOW_DEBT", -1):
             assert not count_walks()
 
 

@@ -16,7 +16,7 @@ from jaxserve.cli.bench.shapes import QWEN3_4B, dspark_for
 from jaxserve.core.loading.capacity import DECISION_WINDOW, token_bytes, working_bytes
 from jaxserve.core.runtime.compiling.compiler import GPU_OPTIONS
 from jaxserve.errors import StartError
-from jaxserve.models.decoder_layer import DecoderLayer, LayerContext
+from jaxserve.models.decoder import DecoderLayer, LayerContext
 from jaxserve.models.layers import Stream
 from jaxserve.models.views import PackedView
 from pallas_kernels import PackedRows

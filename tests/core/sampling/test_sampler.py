@@ -6,8 +6,12 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from jaxserve.core.sampling.sampler import sample
-from jaxserve.core.sampling.transforms import apply_penalties, apply_top_k_top_p, find_top_k_top_p
+from jaxserve.core.sampling.sampler import (
+    apply_penalties,
+    apply_top_k_top_p,
+    find_top_k_top_p,
+    sample,
+)
 from jaxserve.core.sampling.verifier import Chains, node_states, read_logits, verify
 from jaxserve.request import Request, SamplingParams, StopCause, StopPolicy
 from tests.helpers.serving import COUNT, generate

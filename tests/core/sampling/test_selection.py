@@ -8,9 +8,7 @@ import numpy as np
 import pytest
 
 from jaxserve.config import MAX_LOGPROBS
-from jaxserve.core.sampling.sampler import sample
-from jaxserve.core.sampling.scores import LOGPROB_FLOOR, score
-from jaxserve.core.sampling.transforms import apply_top_k_top_p
+from jaxserve.core.sampling.sampler import LOGPROB_FLOOR, apply_top_k_top_p, sample, score
 from tests.core.sampling.test_sampler import PLAIN, cutoffs
 from tests.helpers.kernels import WAYS, kernel
 from tests.helpers.seeded_draws import VOCAB, awkward_logits, engine_draws, sampler_cases

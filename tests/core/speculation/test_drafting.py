@@ -12,8 +12,7 @@ from jaxserve.core.scheduling.buckets import Buckets
 from jaxserve.core.scheduling.drafts import NO_DRAFT, Proposal, draft_codes, lay_out
 from jaxserve.core.scheduling.sequence import Sequence
 from jaxserve.core.scheduling.slots import Slots
-from jaxserve.core.speculation.acceptance import HOPE, Acceptance
-from jaxserve.core.speculation.draft_policy import DraftPolicy, Load
+from jaxserve.core.speculation.draft_policy import HOPE, Acceptance, DraftPolicy, Load
 from jaxserve.core.speculation.ngram import NgramDrafter, NgramIndex
 from jaxserve.errors import StartError
 from jaxserve.request import Request, SamplingParams, StopPolicy

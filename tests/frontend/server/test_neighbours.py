@@ -16,7 +16,7 @@ from jaxserve.core.scheduling import scheduler, sequence
 from jaxserve.frontend.client.inbox import MAX_BATCH, Inbox
 from jaxserve.frontend.protocols import json_reader
 from jaxserve.frontend.protocols.json_writer import BLOCK_CHARACTERS, Lazy, Writer
-from jaxserve.frontend.protocols.routes import ROUTES
+from jaxserve.frontend.protocols.service import ROUTES
 from jaxserve.link.channel import read_bulk
 from jaxserve.link.remote import LARGE_NUMBERS, RemoteCore
 from jaxserve.request import Request, SamplingParams, Update

@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 
 from jaxserve.errors import StartError
-from jaxserve.frontend.tasks import notes
+from jaxserve.frontend.tasks import compression
 from tests.frontend.protocols.test_reasoning import (
     DIGITS,
     END_THINK,
@@ -97,9 +97,14 @@ def test_notes_pile_up_inside_the_block_and_each_request_reuses_kv(tiny):
     with steered(tiny, None, only_text, None, only_text) as requests:
         reasoning, content, finish, report, ids = ask(tiny, logit_bias=ENDLESS, max_tokens=73)
     first, second, last = ids[:25], ids[31:55], ids[61:]
-    opening = [*COUNT["prompt_ids"], THINK, *encode(tiny, "\n", notes.HEADER, "[1] "), *ids[25:31]]
-    heads = [opening, [*opening, *encode(tiny, notes.GAP, "[2] "), *ids[55:61]]]
-    cue, resume = encode(tiny, notes.CUE), encode(tiny, notes.RESUME)
+    opening = [
+        *COUNT["prompt_ids"],
+        THINK,
+        *encode(tiny, "\n", compression.HEADER, "[1] "),
+        *ids[25:31],
+    ]
+    heads = [opening, [*opening, *encode(tiny, compression.GAP, "[2] "), *ids[55:61]]]
+    cue, resume = encode(tiny, compression.CUE), encode(tiny, compression.RESUME)
     assert [request.prompt_ids for request in requests] == [
         COUNT["prompt_ids"],
         COUNT["prompt_ids"] + first + cue,
@@ -118,7 +123,8 @@ def test_notes_pile_up_inside_the_block_and_each_request_reuses_kv(tiny):
         tiny.engine.tokenizer.decode(part).strip("\n") for part in (ids[25:31], ids[55:61], last)
     ]
     assert (
-        reasoning == f"{notes.HEADER}[1] {texts[0].strip()}\n\n[2] {texts[1].strip()}\n\n{texts[2]}"
+        reasoning
+        == f"{compression.HEADER}[1] {texts[0].strip()}\n\n[2] {texts[1].strip()}\n\n{texts[2]}"
     )
     assert (content, finish, len(last)) == ("", "length", 24)  # the pool ended a full chunk
     assert report == report | {
@@ -207,7 +213,7 @@ def test_when_the_window_runs_out_the_last_chunk_is_shown_once(tiny):
 def test_an_empty_note_is_replaced_by_the_end_of_its_chunk(tiny, token_id):
     with steered(tiny, None, {token_id: 100}) as requests:
         *_, report, _ = ask(tiny, max_tokens=26)
-    tail = [*IDS[19:25], *encode(tiny, notes.RESUME)]
+    tail = [*IDS[19:25], *encode(tiny, compression.RESUME)]
     assert requests[2].prompt_ids[-len(tail) :] == tail
     assert (report["summary_empty"], report["summary_fallbacks"]) == (1, 1)
     assert report["summary_tokens"] == (1 if token_id in (END_THINK, EOS) else 6)
@@ -220,7 +226,7 @@ def test_a_stream_sends_notes_then_the_last_chunk_and_keeps_alive(tiny):
     assert choice["usage"]["completion_tokens_details"]["reasoning_tokens"] == 60 + 12
     frames = tiny.frames(CHAT, chat_body(QUESTION, **fields))
     thoughts = [text for f in frames if (text := f["choices"][0]["delta"].get("reasoning_content"))]
-    assert [text[:5] for text in thoughts[:2]] == [notes.HEADER[:5], "\n\n[2]"]
+    assert [text[:5] for text in thoughts[:2]] == [compression.HEADER[:5], "\n\n[2]"]
     assert (len(thoughts), frames[-1]["reasoning_compression"]["n_chunks"]) == (3, 3)
     assert tiny.send(CHAT, chat_body(QUESTION, stream=True, **fields))[1].count("\n: keep") >= 2
 

@@ -11,12 +11,11 @@ from PIL import Image as Pillow
 from jaxserve.checkpoint.checkpoint import read_checkpoint
 from jaxserve.checkpoint.configs.decision import MAX_IMAGE_PIXELS, MIN_IMAGE_PIXELS
 from jaxserve.checkpoint.source import Source
-from jaxserve.frontend.tasks.decisions.answers import answer
+from jaxserve.frontend.tasks.decisions import answer
 from jaxserve.media.images import Image
 from jaxserve.media.resize import fit_grid, resize
 from jaxserve.media.videos import Video, sample_indices
-from jaxserve.text.decision_prompt import media_text, render, state_text
-from jaxserve.text.questions import read_question
+from jaxserve.text.decision_prompt import media_text, read_question, render, state_text
 from tests.frontend.tasks.test_decisions import ORACLE
 from tests.helpers.media_cases import (
     QUESTIONS,

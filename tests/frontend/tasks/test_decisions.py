@@ -19,7 +19,7 @@ from safetensors.numpy import load_file, save_file
 
 from jaxserve.core.runtime.compiling.warmup import num_compilations
 from jaxserve.errors import StartError
-from jaxserve.frontend.tasks.decisions import task
+from jaxserve.frontend.tasks import decisions
 from jaxserve.media import videos
 from tests.helpers.kernels import PALLAS
 from tests.helpers.media_cases import (
@@ -296,7 +296,7 @@ def test_a_request_that_cannot_work(d3, message):
 
 def test_a_request_may_take_so_many_tokens(d3):
     limit = ORACLE["text"]["input_tokens"]
-    with mock.patch.object(task, "MAX_REQUEST_TOKENS", limit):
+    with mock.patch.object(decisions, "MAX_REQUEST_TOKENS", limit):
         assert d3.json(ROUTE, decision_body("text"))
         assert f"over the {limit} tokens" in refusal(
             d3, {"state": STATE, "questions": QUESTIONS | YES}

@@ -11,9 +11,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxserve.core.runtime.compiling.uploads import NO_TOKEN, Download
+from jaxserve.core.runtime.compiling.transfers import NO_TOKEN, Download
 from jaxserve.core.runtime.step_inputs import Nodes, NodesShape, Work
-from jaxserve.core.sampling import sampler, scores, transforms, verifier
+from jaxserve.core.sampling import sampler, verifier
 from jaxserve.core.sampling.state import SamplerState, decode_drafts
 from jaxserve.core.sampling.verifier import node_states
 from jaxserve.link.messages import Logprobs
@@ -35,7 +35,7 @@ def apply_masks(ops: Operations, count: int, logits: Array, nodes: Array, bits: 
     """nodes: i32[count]; bits: u32[count, V/32], the mask of each."""
 
     def masked(logits: Array, nodes: Array, bits: Array) -> Array:
-        return transforms.apply_masks(_rows(logits, nodes), bits)
+        return sampler.apply_masks(_rows(logits, nodes), bits)
 
     return fill_rows(ops, logits, masked, nodes, bits)
 
@@ -59,7 +59,7 @@ def apply_penalties(
     _, chains, _, wanting = _nodes(shape, slots, packed)
 
     def penalised(logits: Array, nodes: Array) -> Array:
-        return transforms.apply_penalties(_rows(logits, nodes), node_states(slots, chains, nodes))
+        return sampler.apply_penalties(_rows(logits, nodes), node_states(slots, chains, nodes))
 
     return fill_rows(ops, logits, penalised, wanting[Work.PENALTIES, :count])
 
@@ -77,7 +77,7 @@ def find_cutoffs(
 
     def found(_: Array, nodes: Array) -> Array:
         own, state = _rows(logits, nodes), node_states(slots, chains, nodes)
-        return transforms.find_top_k_top_p(ops, own, state, is_small=kind is Work.SMALL_TOP_K)
+        return sampler.find_top_k_top_p(ops, own, state, is_small=kind is Work.SMALL_TOP_K)
 
     return fill_rows(ops, cutoffs, found, wanting[kind, :count])
 
@@ -132,10 +132,10 @@ def logprobs(
     ops: Operations, shape: NodesShape, count: int, raw: Array, token_ids: Array, packed: Array
 ) -> Download:
     def scored(_: Logprobs, nodes: Array) -> Logprobs:
-        return scores.score(ops, _rows(raw, nodes), token_ids[nodes])
+        return sampler.score(ops, _rows(raw, nodes), token_ids[nodes])
 
     wanting = shape.views(packed).wanting[Work.LOGPROBS, :count]
-    return Download.of(fill_rows(ops, scores.blank_scores(len(raw)), scored, wanting))
+    return Download.of(fill_rows(ops, sampler.blank_scores(len(raw)), scored, wanting))
 
 
 def _rows(logits: Array, nodes: Array) -> Array:

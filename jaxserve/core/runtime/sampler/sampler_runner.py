@@ -10,7 +10,7 @@ from jax import Array
 
 from jaxserve.config import Limits
 from jaxserve.core.runtime.compiling.compiler import Compiler, Program
-from jaxserve.core.runtime.compiling.uploads import NO_TOKEN, Download
+from jaxserve.core.runtime.compiling.transfers import NO_TOKEN, Download
 from jaxserve.core.runtime.model_state import allocate, slot_shapes
 from jaxserve.core.runtime.sampler import programs as programs
 from jaxserve.core.runtime.sampler.slot_init import AdmissionShape, Admitted, admit

@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array
 
 from jaxserve.config import Limits
-from jaxserve.core.runtime.compiling.uploads import NO_TOKEN, in_blocks, split
+from jaxserve.core.runtime.compiling.transfers import NO_TOKEN, in_blocks, split
 from jaxserve.core.runtime.sampler.programs import fill_rows
 from jaxserve.core.sampling.state import FLOAT_SETTINGS, SamplerState
 from jaxserve.ops.operations import Operations

@@ -16,7 +16,6 @@ from jaxserve.frontend.protocols.message_schemas import (
     with_others_as_text,
 )
 from jaxserve.frontend.protocols.schemas import SingleTurnBody
-from jaxserve.frontend.protocols.sealing import unsealed
 from jaxserve.frontend.protocols.structure_schemas import ResponseFormat
 from jaxserve.frontend.protocols.tool_schemas import (
     MAX_TOOLS,
@@ -25,7 +24,7 @@ from jaxserve.frontend.protocols.tool_schemas import (
     announced,
     described,
 )
-from jaxserve.frontend.protocols.transcript import Part, Transcript
+from jaxserve.frontend.protocols.transcript import Part, Transcript, unsealed
 from jaxserve.frontend.tasks.chat import ChatInput
 from jaxserve.text.chat.prompt import Attachment, Chat
 from jaxserve.text.chat.tools.call_format import ToolUse

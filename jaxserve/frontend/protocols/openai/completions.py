@@ -12,7 +12,7 @@ from jaxserve.frontend.protocols.schemas import CompletionBody
 from jaxserve.frontend.tasks.request_builder import Generator
 from jaxserve.request import MAX_ALL_CHOICES, Request, Scores, Structure, TokenScore, Update
 from jaxserve.text.settings import TextSettings
-from jaxserve.text.tokenizer.offsets import Offsets
+from jaxserve.text.tokenizer.detokenizer import Offsets
 
 DEFAULT_MAX_TOKENS = 16
 

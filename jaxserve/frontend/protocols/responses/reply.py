@@ -7,7 +7,7 @@ from typing import Any
 
 from jaxserve.frontend.protocols.reply import Json
 from jaxserve.frontend.protocols.responses.schemas import ResponsesBody
-from jaxserve.frontend.protocols.sealing import sealed
+from jaxserve.frontend.protocols.transcript import sealed
 from jaxserve.frontend.protocols.turn import Item, ItemsReply, arguments_of
 from jaxserve.frontend.tasks.chat import Ending
 

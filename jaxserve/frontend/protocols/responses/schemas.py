@@ -17,7 +17,6 @@ from jaxserve.frontend.protocols.message_schemas import (
     with_others_as_text,
 )
 from jaxserve.frontend.protocols.schemas import SingleTurnBody
-from jaxserve.frontend.protocols.sealing import unsealed
 from jaxserve.frontend.protocols.structure_schemas import ResponseFormat
 from jaxserve.frontend.protocols.tool_schemas import (
     MAX_TOOLS,
@@ -26,11 +25,11 @@ from jaxserve.frontend.protocols.tool_schemas import (
     announced,
     described,
 )
-from jaxserve.frontend.protocols.transcript import Part, Transcript
+from jaxserve.frontend.protocols.transcript import Part, Transcript, unsealed
 from jaxserve.frontend.tasks.chat import ChatInput
 from jaxserve.frontend.tasks.request_builder import FieldNames
-from jaxserve.text.chat.efforts import Effort
 from jaxserve.text.chat.prompt import Attachment, Chat
+from jaxserve.text.chat.reasoning import Effort
 from jaxserve.text.chat.tools.call_format import ToolUse
 
 _OWN_TOOLS = ("function", "custom", "namespace")

@@ -3,9 +3,9 @@
 from jaxserve.errors import RequestError
 from jaxserve.text.grammar.lark_writer import literal, regex_rule
 from jaxserve.text.grammar.schemas import formats
-from jaxserve.text.grammar.schemas.alternatives import ALSO, Schema, listed
+from jaxserve.text.grammar.schemas.keywords import complaint_of
 from jaxserve.text.grammar.schemas.patterns import whole_match
-from jaxserve.text.grammar.schemas.probing import complaint_of
+from jaxserve.text.grammar.schemas.unions import ALSO, Schema, listed
 
 
 def string_limits(name: str, schema: Schema, is_strict: bool) -> list[str]:

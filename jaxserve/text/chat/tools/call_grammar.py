@@ -5,8 +5,8 @@ from jaxserve.request import Grammar
 from jaxserve.text.chat.tools.call_format import CallFormat, Tool, ToolUse
 from jaxserve.text.grammar.compiler import GrammarCompiler
 from jaxserve.text.grammar.lark_writer import check_width, literal
-from jaxserve.text.grammar.schemas.alternatives import Schema
 from jaxserve.text.grammar.schemas.rewriting import enforced
+from jaxserve.text.grammar.schemas.unions import Schema
 
 
 class CallGrammars:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from jaxserve.request import CallStart
 from jaxserve.text.chat.tools.call_format import CallFormat, Reader, Reading
-from jaxserve.text.tokenizer.content import ContentSplitter
+from jaxserve.text.tokenizer.detokenizer import ContentSplitter
 
 
 @dataclass

@@ -1,17 +1,147 @@
-"""Gemma 4: <|tool_call>call:add{a:1,note:<|"|>text<|"|>}<tool_call|>. Keys and strings are bare."""
+"""Gemma 4: <|tool_call>call:add{a:1,note:<|"|>text<|"|>}<tool_call|>. Keys and strings are bare.
 
+Its template sorts keys, whatever order a schema has them in, so any order is allowed.
+"""
+
+import itertools
+import json
+import re
 from collections.abc import Callable, Sequence
+from typing import Any
 
+from jaxserve.errors import RequestError
+from jaxserve.text.chat.tools.bare_strings import string_limits
 from jaxserve.text.chat.tools.call_format import (
     CallFormat,
     Message,
     Reader,
     Reading,
     Tool,
+    any_of,
     read_until,
 )
-from jaxserve.text.chat.tools.gemma_grammar import QUOTE, GemmaRules
-from jaxserve.text.grammar.lark_writer import literal
+from jaxserve.text.grammar.lark_writer import ANY_TEXT, json_rule, literal
+from jaxserve.text.grammar.schemas.json_grammar import Member, any_order
+from jaxserve.text.grammar.schemas.unions import (
+    ALSO,
+    Schema,
+    TooManyAlternatives,
+    admits,
+    alternatives,
+    as_schema,
+    listed,
+    member,
+    rooted,
+)
+
+# The grammar of a call's arguments in Gemma 4's format.
+
+
+QUOTE = '<|"|>'
+_KEY_END = r"[^\s\x22:,<{}\[\]]"  # or a space or a quote would become part of the name
+_BARE_KEY = rf"{_KEY_END}([^:,<{{}}\[\]]*{_KEY_END})?"
+_TYPES = ("string", "number", "boolean", "null", "array", "object")
+# What llguidance enforces in JSON, and these rules do not.
+_BEYOND = {"array": {ALSO}, "object": {ALSO, "patternProperties", "minProperties", "maxProperties"}}
+
+
+class GemmaRules:
+    def __init__(self, rule: str, tool: Tool, spell: Callable[[str], str]) -> None:
+        self.lines: list[str] = []
+        self._tool, self._spell = tool, spell
+        self._names = (f"{rule}_{index}" for index in itertools.count())
+        self._rules: dict[str, str | None] = {}  # by the text of their schema
+        if not (value := self._value("*", {**tool.parameters, "type": "object"})):
+            raise RequestError("tools", "no object fits the parameters")
+        self.lines.append(f"{rule}: {value}")
+
+    def _value(self, name: str, schema: Schema | bool) -> str | None:
+        """-> a rule, or None if no value fits. `name` is that of its property."""
+        if (text := json.dumps(schema)) not in self._rules:
+            self._rules[text] = rule = next(self._names)
+            bodies = [*filter(None, (self._body(name, each) for each in self._options(schema)))]
+            if bodies:
+                self.lines.append(f"{rule}: {' | '.join(bodies)}")
+            self._rules[text] = rule if bodies else None
+        return self._rules[text]
+
+    def _options(self, schema: Schema | bool) -> list[Schema]:
+        """Each has a type."""
+        try:
+            options = alternatives(schema, self._tool.parameters)
+        except TooManyAlternatives:
+            if self._tool.is_strict:
+                raise
+            options = [{}]
+        kinds = (([each["type"]] if "type" in each else _TYPES, each) for each in options)
+        return [{**each, "type": kind} for own, each in kinds for kind in own]
+
+    def _body(self, name: str, schema: Schema) -> str | None:
+        kind, quote = schema["type"], self._spell(QUOTE)
+        if kind == "string":
+            limits = string_limits(name, schema, self._tool.is_strict)
+            limits += [ANY_TEXT, f"~({ANY_TEXT} {any_of([QUOTE])} {ANY_TEXT})"]
+            self.lines.append(f"{(text := next(self._names).upper())}: {' & '.join(limits)}")
+            return f"{quote} {text} {quote}"
+        if kind == "null":
+            return '"null" | "None"' if admits(schema, None) else None
+        if kind not in _BEYOND:
+            own = json_rule(rooted(as_schema(schema), self._tool.parameters), None)
+            self.lines.append(f"{(rule := next(self._names))}: {own}")
+            return rule
+        beyond = schema.keys() & _BEYOND[kind]
+        if (values := listed(schema)) and len(schema) > 2:
+            beyond.add("enum")
+        if self._tool.is_strict and beyond:
+            keyword = min(beyond).replace(ALSO, "allOf")
+            reason = f"{keyword} cannot be enforced in this call format"
+            raise RequestError("tools", f"at the property {name[:200]!r}: {reason}")
+        if values:
+            return " | ".join(self._spell(_written(v)) for v in values if admits(schema, v))
+        return self._array(name, schema) if kind == "array" else self._object(schema)
+
+    def _array(self, name: str, schema: Schema) -> str | None:
+        least, most = schema.get("minItems", 0), schema.get("maxItems")
+        given = (self._value(name, each) for each in schema.get("prefixItems", [])[:most])
+        first = [*itertools.takewhile(bool, given)]
+        is_open = len(first) == len(schema.get("prefixItems", [])) and most != len(first)
+        item = self._value(name, schema.get("items", True)) if is_open else None
+        if not item and len(first) < least:
+            return None
+        first += [item] if item else []
+        bounds = f"{max(least - len(first), 0)},{'' if most is None else most - len(first)}"
+        items = f'("," {item}){{{bounds}}}' if item and most != len(first) else ""
+        for index, rule in reversed([*enumerate(first)]):
+            items = f"""({'"," ' if index else ""}{rule} {items}){"" if index < least else "?"}"""
+        return f'"[" {items} "]"'
+
+    def _object(self, schema: Schema) -> str | None:
+        required, members = schema.get("required", ()), []
+        names = sorted({*schema.get("properties", ()), *required})
+        for name in names:
+            if QUOTE not in name and (value := self._value(name, member(schema, name))):
+                members.append(Member(f"{self._spell(_key(name))} {value}", name in required))
+            elif name in required:
+                return None
+        rule, other = next(self._names), None
+        if value := self._value("*", schema.get("additionalProperties", True)):
+            key = " & ".join([f"/{_BARE_KEY}/", *(f"~{literal(name)}" for name in names)])
+            self.lines.append(f'{rule.upper()}_KEY: ({key}) ":"')
+            other = f"{rule.upper()}_KEY {value}"
+        self.lines += any_order(rule, members, other, '","')
+        return f'"{{" {rule} "}}"'
+
+
+def _key(name: str) -> str:
+    return f"{name}:" if re.fullmatch(_BARE_KEY, name) else f"{QUOTE}{name}{QUOTE}:"
+
+
+def _written(value: Any) -> str:
+    if isinstance(value, dict):
+        return f"{{{','.join(_key(name) + _written(value[name]) for name in sorted(value))}}}"
+    if isinstance(value, list):
+        return f"[{','.join(map(_written, value))}]"
+    return f"{QUOTE}{value}{QUOTE}" if isinstance(value, str) else json.dumps(value)
 
 
 class GemmaFormat(CallFormat):

@@ -5,9 +5,8 @@ import json
 from collections.abc import Sequence
 from typing import Any, Self
 
-from jaxserve.text.chat.tools.call_format import Message, ToolUse
-from jaxserve.text.chat.tools.json_format import JsonFormat
-from jaxserve.text.chat.tools.one_by_one import one_by_one
+from jaxserve.text.chat.tools.call_format import Message, ToolUse, one_by_one
+from jaxserve.text.chat.tools.json_formats import JsonFormat
 from jaxserve.text.grammar.channels import CALL, CHANNEL, END, MESSAGE, START
 
 _CONSTRAIN = "<|constrain|>"

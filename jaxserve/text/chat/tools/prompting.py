@@ -8,10 +8,15 @@ from jaxserve.text.chat.template import ChatTemplate
 from jaxserve.text.chat.tools.call_format import OPEN_TAG, CallFormat, Message
 from jaxserve.text.chat.tools.gemma_format import GemmaFormat
 from jaxserve.text.chat.tools.harmony_format import HarmonyFormat
-from jaxserve.text.chat.tools.json_format import JsonFormat
-from jaxserve.text.chat.tools.list_format import FunctoolsFormat, PhiFormat
-from jaxserve.text.chat.tools.llama_format import LlamaFormat
-from jaxserve.text.chat.tools.mistral_format import TAG, MistralFormat, MistralListFormat
+from jaxserve.text.chat.tools.json_formats import (
+    TAG,
+    FunctoolsFormat,
+    JsonFormat,
+    LlamaFormat,
+    MistralFormat,
+    MistralListFormat,
+    PhiFormat,
+)
 from jaxserve.text.chat.tools.xml_format import XmlFormat
 from jaxserve.text.grammar.channels import CHANNEL
 from jaxserve.text.tokenizer.tokenizer import Tokenizer

@@ -1,10 +1,15 @@
-"""The keywords of one schema, from any draft or dialect, as JSON Schema 2020-12 spells them."""
+"""Normalise a schema's keywords to JSON Schema 2020-12, and find those that llguidance lacks."""
 
+import functools
 import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import llguidance
+
 from jaxserve.request import MAX_REPLY_VALUES
+from jaxserve.text.grammar.lark_writer import json_rule
+from jaxserve.text.grammar.schemas.unions import Schema
 
 LOWER, UPPER = ("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")
 COUNTS = ("minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties")
@@ -108,3 +113,38 @@ def unenforceable(schema: Mapping[str, Any]) -> Iterator[str]:
     for key in ("unevaluatedProperties", "unevaluatedItems"):
         if schema.get(key, True) not in (True, {}):
             yield key
+
+
+# Ask llguidance which of one schema's own keywords it cannot enforce.
+
+
+_FIRST = ("type", "const", "enum", "properties", "additionalProperties", "required")
+
+
+def refused(schema: Schema) -> Iterator[tuple[str, bool]]:
+    """-> each keyword that fails beside those before it, and whether it leaves no value at all."""
+    own = {key: _shallow(key, schema[key]) for key in [*_FIRST, *schema] if key in schema}
+    own = {key: value for key, value in own.items() if key not in ("$ref", "anyOf", "allOf")}
+    if not complaint_of(json_rule(own)):
+        return
+    kept: dict[str, Any] = {}
+    for key, value in own.items():
+        if complaint := complaint_of(json_rule(kept | {key: value})):
+            yield key, "Unsatisfiable" in complaint
+        else:
+            kept[key] = value
+
+
+def _shallow(key: str, value: Any) -> Any:
+    """With `true` for the schemas that it holds, which are probed by themselves."""
+    if key in ("properties", "patternProperties"):
+        return {name: each is not False for name, each in value.items()}
+    if key == "prefixItems":
+        return [each is not False for each in value]
+    return value is not False if key in ("items", "additionalProperties") else value
+
+
+@functools.lru_cache(1024)
+def complaint_of(rule: str) -> str:
+    """Empty if llguidance takes the body of a rule."""
+    return llguidance.LLMatcher.validate_grammar(f"start: {rule}")

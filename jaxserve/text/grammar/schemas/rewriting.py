@@ -11,8 +11,9 @@ from typing import Any, NamedTuple, TypeVar
 
 from jaxserve.errors import RequestError
 from jaxserve.text.grammar.lark_writer import MAX_WIDTH
-from jaxserve.text.grammar.schemas import formats, keywords, patterns, probing, unions
-from jaxserve.text.grammar.schemas.alternatives import (
+from jaxserve.text.grammar.schemas import formats, keywords, patterns, unions
+from jaxserve.text.grammar.schemas.references import References
+from jaxserve.text.grammar.schemas.unions import (
     DEFS,
     Schema,
     TooManyAlternatives,
@@ -20,7 +21,6 @@ from jaxserve.text.grammar.schemas.alternatives import (
     as_schema,
     listed,
 )
-from jaxserve.text.grammar.schemas.references import References
 
 T = TypeVar("T")
 Node = dict[str, Any]
@@ -263,7 +263,7 @@ class _Rewriting:
         return {"$ref": DEFS + name}
 
     def _probe(self, node: Node, place: _Place) -> None:
-        for key, is_empty in probing.refused(node) if self._probes else ():
+        for key, is_empty in keywords.refused(node) if self._probes else ():
             value = node.pop(key)
             if key == "patternProperties":
                 options = [*value.values(), node.get("additionalProperties", True)]

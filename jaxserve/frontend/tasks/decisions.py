@@ -1,21 +1,155 @@
-"""Check a /v1/systemone request, put its questions to the engine, and word the answers."""
+"""Check a /v1/systemone request, put its questions to the engine, and write the answers."""
 
 import asyncio
+import contextlib
 import functools
-from collections.abc import Mapping
+import math
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
+from jaxserve.checkpoint.configs.vision import Vision
+from jaxserve.config import EngineConfig
 from jaxserve.errors import DecisionError
 from jaxserve.frontend.client import PackedClient
-from jaxserve.frontend.tasks.decisions.answers import answer, probabilities
-from jaxserve.frontend.tasks.decisions.media import RequestMedia
+from jaxserve.media.data_urls import MediaError, ShapeError
+from jaxserve.media.images import Image
 from jaxserve.media.placeholders import expand
-from jaxserve.request import PackedPrompt
+from jaxserve.media.videos import Video, can_read_videos
+from jaxserve.request import PackedPrompt, Picture
 from jaxserve.text.cancellation import check_wanted
-from jaxserve.text.decision_prompt import media_text, render, state_text
-from jaxserve.text.questions import InvalidQuestion, Question, read_question
+from jaxserve.text.decision_prompt import (
+    InvalidQuestion,
+    Question,
+    media_text,
+    read_question,
+    render,
+    state_text,
+)
+
+# The images and videos of a decision request, refused in the reference's order and words.
+
+
+MAX_ITEMS = 4096  # of each kind, which is as many of the smallest images as any window holds
+MAX_VIDEO_TOKENS = 16_384
+
+
+class RequestMedia:
+    """Reads headers only, until it is asked to decode."""
+
+    def __init__(
+        self, fields: Mapping[str, Any], vision: Vision | None, config: EngineConfig
+    ) -> None:
+        self._misshapen: list[str] = []
+        images, videos = _urls(fields, "images"), _urls(fields, "videos")
+        if images and vision is None:
+            raise DecisionError("This model reads text only; images are not supported.")
+        if videos and vision is None:
+            raise DecisionError("This model does not read videos.")
+        for kind, urls, most in [
+            ("images", images, config.max_images),
+            ("videos", videos, config.max_videos),
+        ]:
+            if most is not None and len(urls) > most:
+                raise DecisionError(f"This server takes at most {most} {kind} in a request.")
+        if videos and not can_read_videos():
+            raise DecisionError("This server does not read videos: it lacks the extra `video`.")
+        self.images: list[Image] = self._open("image", Image, images, vision)
+        self.videos: list[Video] = self._open("video", Video, videos, vision)
+
+    def check_shapes(self) -> None:
+        if self._misshapen:
+            raise DecisionError(self._misshapen[0])
+        if (num_tokens := sum(video.num_tokens for video in self.videos)) > MAX_VIDEO_TOKENS:
+            raise DecisionError(
+                f"the videos take {num_tokens:,} input tokens, over the {MAX_VIDEO_TOKENS:,} "
+                "tokens a request may spend on videos; send fewer or shorter videos"
+            )
+
+    def decode_images(self) -> Iterator[Picture]:
+        for index, image in enumerate(self.images):
+            with _named("image", index):
+                yield image.decode(upright=False)
+
+    def decode_videos(self) -> Iterator[list[tuple[float, Picture]]]:
+        for index, video in enumerate(self.videos):
+            with _named("video", index):
+                yield video.decode()
+
+    def _open(self, kind: str, reader: type, urls: list[Any], vision: Vision | None) -> list[Any]:
+        items = []
+        for index, url in enumerate(urls):
+            with _named(kind, index):
+                try:
+                    items.append(reader(url, vision))
+                except ShapeError as error:
+                    self._misshapen.append(
+                        f"{kind} rejected by the processor: {kind}s[{index}]: {error}"
+                    )
+        return items
+
+
+def _urls(fields: Mapping[str, Any], name: str) -> list[Any]:
+    urls = [] if fields.get(name) is None else fields[name]
+    if not isinstance(urls, list | tuple):
+        raise DecisionError(f"{name} must be a list of base64 data URLs")
+    if len(urls) > MAX_ITEMS:
+        raise DecisionError(f"there are {len(urls):,} {name}, over the limit of {MAX_ITEMS:,}")
+    return list(urls)
+
+
+@contextlib.contextmanager
+def _named(kind: str, index: int) -> Iterator[None]:
+    try:
+        yield
+    except MediaError as error:
+        raise DecisionError(f"{kind}s[{index}]: {error}") from error
+
+
+# From a decision model's logits to the answer of one question.
+
+
+def probabilities(logits: np.ndarray, temperature: float) -> np.ndarray:
+    """logits: f32[options]. The softmax is taken in float32, as the reference's is -> f64."""
+    with np.errstate(all="ignore"):
+        scaled = logits / np.float32(temperature)
+        weights = np.exp(scaled - scaled.max())
+        shares = (weights / weights.sum()).astype(np.float64)
+        return shares / shares.sum()
+
+
+def answer(question: Question, shares: np.ndarray) -> dict[str, Any]:
+    kind, values = question.kind, shares.tolist()
+    if not np.isfinite(shares).all():
+        message = "the model's probabilities are not numbers; check its weights"
+        return {"type": kind, "error": "invalid_model_output", "message": message}
+    if kind == "noul":
+        return {"type": kind, "noul": values[1]}
+    if kind == "choice":
+        return {
+            "type": kind,
+            "choice": question.labels[shares.argmax()],
+            "probabilities": dict(zip(question.labels, values, strict=True)),
+            "confidence": confidence(values),
+        }
+    levels = [str(level) for level in range(len(values))]
+    return {
+        "type": kind,
+        "score": sum(level * share for level, share in enumerate(values)),
+        "probabilities": dict(zip(levels, values, strict=True)),
+        "confidence": confidence(values),
+        "legend": dict(zip(levels, question.labels, strict=True)),
+    }
+
+
+def confidence(shares: list[float]) -> float:
+    """One minus the entropy's share of the most that it could be."""
+    if len(shares) == 1:
+        return 1.0
+    entropy = -sum(share * math.log(share) for share in shares if share > 0)
+    return min(max(1 - entropy / math.log(len(shares)), 0.0), 1.0)
+
 
 FIELDS = {"model", "state", "questions", "images", "videos"}
 MAX_QUESTIONS = 1024

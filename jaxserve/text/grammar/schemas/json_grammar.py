@@ -1,4 +1,4 @@
-"""Lark rules for objects whose keys may come in any order.
+"""Write the Lark grammar of a JSON value whose objects' keys may come in any order.
 
 llguidance's JSON has them in the schema's order, so a model that starts with a later key loses the
 optional ones before it. Objects, and what holds them, are therefore written out here.
@@ -8,8 +8,18 @@ import json
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from jaxserve.text.grammar.lark_writer import BOUNDED_WHITESPACE, json_rule, literal
-from jaxserve.text.grammar.schemas.alternatives import (
+from jaxserve.errors import RequestError
+from jaxserve.request import Grammar
+from jaxserve.text.grammar.compiler import GrammarCompiler
+from jaxserve.text.grammar.lark_writer import (
+    BOUNDED_WHITESPACE,
+    check_size,
+    check_width,
+    json_rule,
+    literal,
+)
+from jaxserve.text.grammar.schemas.rewriting import Policy, enforced
+from jaxserve.text.grammar.schemas.unions import (
     Schema,
     TooManyAlternatives,
     alternatives,
@@ -17,6 +27,9 @@ from jaxserve.text.grammar.schemas.alternatives import (
     member,
     rooted,
 )
+
+# Lark rules for objects whose keys may come in any order.
+
 
 MAX_TRACKED = 64  # a rule's parameter has one bit for each member that has come
 MAX_RULES = 2000
@@ -144,3 +157,29 @@ class JsonRules:
 def _kind(schema: Schema) -> str:
     """A schema that lists properties is taken to mean an object."""
     return schema.get("type", "object" if "properties" in schema else "")
+
+
+# The grammar of an answer that is JSON.
+
+
+class JsonAnswer(NamedTuple):
+    """It is sent to the sandbox, and writes its grammar there."""
+
+    param: str
+    schema: Schema
+    policy: Policy
+    whitespace: str | None = BOUNDED_WHITESPACE
+
+    def checked(self, compiler: GrammarCompiler) -> Grammar:
+        def compiled(schema: Schema) -> Grammar:
+            # Models that think were trained to leave a blank line before they answer.
+            lark = f"start: /\\n\\n?/? value\nvalue: {json_rule(schema, self.whitespace)}"
+            check_size(self.param, len(lark))
+            is_tight = self.whitespace != BOUNDED_WHITESPACE
+            return compiler.checked(Grammar(self.param, lark, may_force_far=is_tight))
+
+        check_width(self.param, self.schema)
+        try:
+            return enforced(self.schema, self.policy, compiled)
+        except RequestError as error:
+            raise RequestError(self.param, error.reason) from None

@@ -1,4 +1,4 @@
-"""Get each step its grammar masks, without letting one request's grammar slow the others.
+"""Compile requests' grammars and compute each step's masks, off the engine's thread.
 
 Masks are computed on other threads while the model runs. A request whose masks take longer than the
 steps is *slow*: its rows get no drafts, and sit out the steps until their next masks are ready. If
@@ -7,23 +7,129 @@ a step's mask is late, the step goes on without that row, which is evicted and l
 
 import concurrent.futures
 import contextlib
+import functools
 import logging
 import os
+import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
+from collections.abc import Sequence as Many
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
 
 import numpy as np
 
-from jaxserve.core.engine import workers
 from jaxserve.core.scheduling.plan import Plan
 from jaxserve.core.scheduling.scheduler import Scheduler
-from jaxserve.core.scheduling.sequence import Sequence
+from jaxserve.core.scheduling.sequence import Group, Prompt, Sequence
 from jaxserve.errors import INTERNAL, EngineError, log_without_text
-from jaxserve.link.messages import Failure
+from jaxserve.link.messages import Failure, Order
+from jaxserve.request import Request
+from jaxserve.text.grammar import sandbox
+from jaxserve.text.grammar.compiler import GrammarCompiler
 from jaxserve.text.grammar.matcher import Chain, Cursor, Mask, Matching
+from jaxserve.text.settings import TextSettings
+from jaxserve.text.stop_checker import Watch, has_masks, may_be_cut
+
+# The core's threads for grammars, on which the engine's own thread never waits for long.
+
+
+# llguidance recurses, and what has compiled in the sandbox must not run out of stack here.
+STACK_BYTES = 16 * sandbox.STACK_BYTES
+MAX_THREADS = 1024  # one starts only when all others are busy
+
+_threads = ThreadPoolExecutor(MAX_THREADS, "grammar")
+_sizing = threading.Lock()
+
+
+def start_worker(work: Callable[..., Any], *args: Any) -> Future[Any]:
+    with _sizing:
+        usual = threading.stack_size(STACK_BYTES)
+        try:
+            return _threads.submit(work, *args)
+        finally:
+            threading.stack_size(usual)
+
+
+# Make orders into sequences, with all that is slow done away from the engine's thread.
+
 
 logger = logging.getLogger(__name__)
+
+SPARE_GRAMMARS = 64  # compiled for requests that wait. Those behind them take no such memory yet.
+
+
+def sequences_of(orders: Many[Order]) -> list[Sequence]:
+    """The choices of a prompt bring one list of ids between them."""
+    group, prompts, sequences = Group(), dict[int, Prompt](), []
+    for request_id, request in orders:
+        if isinstance(request, Request):
+            if (key := id(request.prompt_ids)) not in prompts:
+                prompts[key] = Prompt(request)
+            sequences.append(Sequence(request, request_id, group, prompts[key]))
+    return sequences
+
+
+class Intake:
+    """Gives sequences their watches. It belongs to the engine's thread, to which `post` leads."""
+
+    def __init__(
+        self,
+        text: TextSettings,
+        max_num_seqs: int,
+        post: Callable[[Callable[[], None]], None],
+        accept: Callable[[list[Sequence], EngineError | None], None],
+    ) -> None:
+        self._tokenizer, self._compiler = text.tokenizer, GrammarCompiler(text.grammars.vocabulary)
+        self._post, self._accept = post, accept
+        self._max_compiled = max_num_seqs + SPARE_GRAMMARS
+        self._uncompiled: deque[list[Sequence]] = deque()
+        self._num_unfinished: dict[Group, int] = {}  # of the requests that have a compiled grammar
+
+    def add(self, sequences: list[Sequence]) -> None:
+        requests = [sequence.request for sequence in sequences]
+        if any(request.structure.grammar for request in requests):
+            self._uncompiled.append(sequences)
+            self._compile_more()
+        elif any(has_masks(request.structure) or may_be_cut(request) for request in requests):
+            self._accept(sequences, self._add_watches(sequences))
+        else:
+            self._accept(sequences, None)
+
+    def finished(self, sequence: Sequence) -> None:
+        if (group := sequence.group) in self._num_unfinished:
+            self._num_unfinished[group] -= 1
+            if not self._num_unfinished[group]:
+                del self._num_unfinished[group]
+                self._compile_more()
+
+    def _compile_more(self) -> None:
+        while self._uncompiled and len(self._num_unfinished) < self._max_compiled:
+            if sequences := [each for each in self._uncompiled.popleft() if not each.is_finished]:
+                self._num_unfinished[sequences[0].group] = len(sequences)
+                start_worker(self._compile, sequences)
+
+    def _compile(self, sequences: list[Sequence]) -> None:
+        self._post(functools.partial(self._accept, sequences, self._add_watches(sequences)))
+
+    def _add_watches(self, sequences: list[Sequence]) -> EngineError | None:
+        matchings: dict[int, Matching] = {}
+        try:
+            for sequence in sequences:
+                request, key = sequence.request, id(sequence.request.structure)
+                if key not in matchings and has_masks(request.structure):
+                    matchings[key] = Matching(request.structure, self._compiler)
+                if key in matchings or may_be_cut(request):
+                    sequence.watch = Watch(request, self._tokenizer, matchings.get(key))
+        except BaseException as error:  # a panic in Rust is not an Exception
+            log_without_text(logger, "Preparing a request failed", error)
+            return EngineError(INTERNAL)
+        return None
+
+
+# Get each step its grammar masks, without letting one request's grammar slow the others.
+
 
 LATE_SECONDS = 0.1  # beyond the step's own time
 FREE_SECONDS = 0.002  # what a request's masks may take in a step, however short that is
@@ -115,7 +221,7 @@ class Masking:
             job = self._new_job(last.matching)
             rows = zip(last.sequences, last.cursors.items(), strict=True)
             job.cursors = {node: cursor for each, (node, cursor) in rows if not each.is_finished}
-            self._resume_after(workers.start(job.run), last.sequences)
+            self._resume_after(start_worker(job.run), last.sequences)
 
     def observe(self, seconds: float) -> None:
         """A step took that long, with any wait for its masks."""
@@ -157,11 +263,11 @@ class Masking:
                     takers[job := left.popleft()] = number
                     job.run()
 
-        threads = [workers.start(take_turns, n) for n in range(min(len(jobs), NUM_THREADS))]
+        threads = [start_worker(take_turns, n) for n in range(min(len(jobs), NUM_THREADS))]
         while concurrent.futures.wait(threads, POLL_SECONDS).not_done:
             late = time.monotonic() - self._step_seconds - LATE_SECONDS
             if left:  # a thread may be stuck
-                threads.append(workers.start(take_turns, len(threads)))
+                threads.append(start_worker(take_turns, len(threads)))
             elif all(job.masks is not None or job.started < late for job in jobs):
                 break
         return {job: threads[number] for job, number in takers.items()}

@@ -1,1 +1,0 @@
-"""Questions to a decision model: their media, their prompts and their answers."""
