@@ -156,7 +156,7 @@ NO_STRUCTURE = Structure()
 
 
 @dataclass(frozen=True, eq=False)
-class Picture:
+class ImageInput:
     """An image, or two frames of a video, at the size that the vision tower gets."""
 
     frames: np.ndarray  # u8[1 or 2, height, width, 3]
@@ -168,23 +168,23 @@ class Picture:
         return self.grid[0] * self.grid[1]
 
 
-class Placed(NamedTuple):
-    """A picture's place in a prompt."""
+class ImagePlaceholder(NamedTuple):
+    """An image's place in a prompt."""
 
     start: int
-    picture: Picture
+    image: ImageInput
 
     @property
     def end(self) -> int:
-        return self.start + self.picture.num_tokens
+        return self.start + self.image.num_tokens
 
 
 @dataclass(frozen=True, eq=False)
-class PackedPrompt:
+class PoolingPrompt:
     """A decision's question, a text to embed or a pair to score, checked against the model."""
 
     token_ids: np.ndarray  # i32[tokens]
-    pictures: Sequence[Placed] = ()
+    images: Sequence[ImagePlaceholder] = ()
     num_second: int = 0  # its last tokens, which are of the second type to a BERT
 
 
@@ -199,7 +199,7 @@ class Request:
     noise_key: tuple[int, int]  # two u32 words that stand for the seed and the choice
     index: int = 0  # among the choices of the whole reply
     structure: Structure = NO_STRUCTURE
-    pictures: Sequence[Placed] = ()
+    images: Sequence[ImagePlaceholder] = ()
     earlier_ids: Sequence[int] = ()  # output that noise, penalties and min_tokens carry on from
     goes_first: bool = False  # it continues a reply, whose KV would go cold in the queue
     cache_key: bytes = b""  # it shares cached pages only with requests that have the same
@@ -251,7 +251,7 @@ class Finish(NamedTuple):
         return "length" if self.cause is StopCause.LENGTH else "stop"
 
 
-class TokenScore(NamedTuple):
+class TokenLogprob(NamedTuple):
     """A token's raw logprob and rank (from 1), and the likeliest (id, logprob) pairs there."""
 
     token_id: int
@@ -260,7 +260,7 @@ class TokenScore(NamedTuple):
     top: Sequence[tuple[int, float]]
 
 
-class Scores(Sequence[TokenScore]):
+class TokenLogprobs(Sequence[TokenLogprob]):
     """Packed, since a reply may hold millions of logprobs.
 
     lines: i32[tokens, 3 + 2 * top]. A line has a token's id, the bits of its logprob and its rank,
@@ -273,22 +273,22 @@ class Scores(Sequence[TokenScore]):
         self.lines = lines
 
     @classmethod
-    def joined(cls, parts: Iterable["Scores"]) -> "Scores":
+    def joined(cls, parts: Iterable["TokenLogprobs"]) -> "TokenLogprobs":
         """With as many of the likeliest as the narrowest part has."""
         lines = [part.lines for part in parts if part]
         width = min((each.shape[1] for each in lines), default=0)
-        return cls(np.concatenate([each[:, :width] for each in lines])) if lines else NO_SCORES
+        return cls(np.concatenate([each[:, :width] for each in lines])) if lines else NO_LOGPROBS
 
     @property
     def token_ids(self) -> list[int]:
         return self.lines[:, 0].tolist()
 
     @property
-    def logprobs(self) -> list[float]:
+    def values(self) -> list[float]:
         return self.lines[:, 1].view(np.float32).tolist()
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Scores) and np.array_equal(self.lines, other.lines)
+        return isinstance(other, TokenLogprobs) and np.array_equal(self.lines, other.lines)
 
     def __hash__(self) -> int:
         return hash(self.lines.tobytes())
@@ -296,18 +296,20 @@ class Scores(Sequence[TokenScore]):
     def __len__(self) -> int:
         return len(self.lines)
 
-    def __iter__(self) -> Iterator[TokenScore]:
+    def __iter__(self) -> Iterator[TokenLogprob]:
         return map(self.__getitem__, range(len(self.lines)))
 
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, slice):
-            return Scores(self.lines[index])
+            return TokenLogprobs(self.lines[index])
         line = self.lines[index]
         whole, real = line.tolist(), line.view(np.float32).tolist()
-        return TokenScore(whole[0], real[1], whole[2], [*zip(whole[3::2], real[4::2], strict=True)])
+        return TokenLogprob(
+            whole[0], real[1], whole[2], [*zip(whole[3::2], real[4::2], strict=True)]
+        )
 
 
-NO_SCORES = Scores(np.zeros((0, 3), np.int32))
+NO_LOGPROBS = TokenLogprobs(np.zeros((0, 3), np.int32))
 
 
 @dataclass(frozen=True, slots=True)
@@ -319,8 +321,8 @@ class Update:
     text: str = ""
     reasoning: str = ""
     num_reasoning_tokens: int = 0
-    scores: Scores = NO_SCORES
+    logprobs: TokenLogprobs = NO_LOGPROBS
     finish: Finish | None = None
     is_first: bool = False
     num_cached_tokens: int = 0
-    prompt_scores: Scores = NO_SCORES  # from the second prompt token on
+    prompt_logprobs: TokenLogprobs = NO_LOGPROBS  # from the second prompt token on

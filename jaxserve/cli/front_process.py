@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from jaxserve.errors import EngineError, StartError
 from jaxserve.link.channel import Channel, read_bulk
-from jaxserve.link.messages import FrontOptions
+from jaxserve.link.messages import ServerOptions
 from jaxserve.processes import SIGNALS, SWITCH_SECONDS, start_module
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ EXIT_SECONDS = 8
 class FrontProcess:
     """It starts up while this process imports JAX, and answers 503 until it is given a core."""
 
-    def __init__(self, options: FrontOptions) -> None:
+    def __init__(self, options: ServerOptions) -> None:
         self.ended: Future[None] = Future()
         self.on_signal: Callable[[int], None] = lambda _: None  # one that it was sent
         self._handlers: dict[str, Any] = {"signal": lambda number: self.on_signal(number)}

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 
 from jaxserve.cli import batch, bench, convert, serve
-from jaxserve.cli.vllm_flags import ADVICE, respelt, settle_model
+from jaxserve.cli.vllm_flags import ADVICE, normalise, settle_model
 from jaxserve.config import VERSION
 from jaxserve.errors import StartError
 from jaxserve.processes import log_to_stderr
@@ -30,7 +30,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         with log_to_stderr():
             is_vllms = words[:1] in (["serve"], ["batch"])
             args, unknown = parser.parse_known_args(
-                [words[0], *respelt(words[1:], commands.choices[words[0]])] if is_vllms else words
+                [words[0], *normalise(words[1:], commands.choices[words[0]])] if is_vllms else words
             )
             if unknown:  # only flags are shown, since a stray word may be a key
                 shown = (word.partition("=")[0] if word[:1] == "-" else "..." for word in unknown)

@@ -18,7 +18,7 @@ from jaxserve.cli.engine_flags import add_engine_flags, engine_config, positive,
 from jaxserve.cli.front_process import FrontProcess
 from jaxserve.cli.keys import filled_in, read_keys
 from jaxserve.config import MAX_QUEUED_REQUESTS, SWAP_WAIT_SECONDS, VERSION
-from jaxserve.link.messages import FrontOptions
+from jaxserve.link.messages import ServerOptions
 from jaxserve.processes import SIGNALS
 
 if TYPE_CHECKING:
@@ -115,9 +115,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_engine_flags(parser)
 
 
-def front_options(args: argparse.Namespace) -> FrontOptions:
+def server_options(args: argparse.Namespace) -> ServerOptions:
     api_key, admin_key = read_keys(args)
-    return FrontOptions(
+    return ServerOptions(
         host=filled_in("--host", args.host),
         port=args.port,
         api_key=api_key,
@@ -136,7 +136,7 @@ def front_options(args: argparse.Namespace) -> FrontOptions:
 
 def run(args: argparse.Namespace) -> int:
     """This process is the core's. It loads the model, then watches the front end and signals."""
-    config, options = engine_config(args), front_options(args)
+    config, options = engine_config(args), server_options(args)
     # Nothing needs saving yet, and JAX's garbage collection hook can swallow a KeyboardInterrupt.
     _on_signals(lambda _: os._exit(0))
     gc.disable()  # starting makes millions of objects, and little garbage
@@ -229,7 +229,7 @@ def _next(events: queue.SimpleQueue[object]) -> object:
             return events.get(timeout=POLL_SECONDS)
 
 
-def _banner(core: "Core", url: str, options: FrontOptions) -> str:
+def _banner(core: "Core", url: str, options: ServerOptions) -> str:
     ops, limits = core.engine.runner.ops, core.card.limits
     facts = {
         "device": f"{ops.mesh.size} x {ops.mesh.devices.flat[0].device_kind}",

@@ -159,7 +159,7 @@ _FLAG = re.compile(r"--?[A-Za-z][\w.-]*(=.*)?", re.DOTALL)
 Flag = tuple[str, list[str]]  # its name and its values. The first of a line has no name.
 
 
-def respelt(argv: Sequence[str], parser: argparse.ArgumentParser) -> list[str]:
+def normalise(argv: Sequence[str], parser: argparse.ArgumentParser) -> list[str]:
     """`parser` is the command's. The command line wins over its --config file."""
     actions = {name: action for action in parser._actions for name in action.option_strings}
     switches = {name for name, action in actions.items() if action.nargs == 0}

@@ -14,17 +14,17 @@ from jaxserve.checkpoint.checkpoint import Checkpoint, configured_checkpoint
 from jaxserve.checkpoint.configs.decision import DECISION_FILE
 from jaxserve.config import EngineConfig, Limits
 from jaxserve.core.engine.adapters import Adapters
-from jaxserve.core.engine.generation import Engine
-from jaxserve.core.engine.pooling import PackedEngine
+from jaxserve.core.engine.generation import GenerationEngine
+from jaxserve.core.engine.pooling import PoolingEngine
 from jaxserve.core.loading.offloader import forget_programs
 from jaxserve.errors import EngineError, StartError, release_frames
-from jaxserve.link.messages import Listener, Order, Report
+from jaxserve.link.messages import CoreOutput, CoreRequest, Listener
 from jaxserve.ops.cpu.library import NativeKernelsError
-from jaxserve.ops.jax_settings import own_settings
+from jaxserve.ops.jax_settings import default_jax_settings
 
 logger = logging.getLogger(__name__)
 
-AnyEngine = Engine | PackedEngine
+AnyEngine = GenerationEngine | PoolingEngine
 
 
 class Core:
@@ -42,8 +42,8 @@ class Core:
         gc.collect()
         self._adopt(start())
 
-    def submit(self, orders: Sequence[Order]) -> None:
-        self.engine.submit(orders)
+    def submit(self, requests: Sequence[CoreRequest]) -> None:
+        self.engine.submit(requests)
 
     def abort(self, request_ids: Sequence[int]) -> None:
         self.engine.abort(request_ids)
@@ -65,32 +65,32 @@ class Core:
             self.is_swapping = False
 
     def prepare_updates(self) -> None:
-        if isinstance(engine := self.engine, Engine):
-            engine.between_steps(engine.loaded.prepare_updates).result()
+        if isinstance(engine := self.engine, GenerationEngine):
+            engine.between_steps(engine.worker.prepare_updates).result()
 
     def update_weights(self, tree: Any) -> None:
         """No request may be running."""
         engine = self.engine
-        assert isinstance(engine, Engine)
-        engine.between_steps(functools.partial(engine.loaded.replace_weights, tree)).result()
+        assert isinstance(engine, GenerationEngine)
+        engine.between_steps(functools.partial(engine.worker.replace_weights, tree)).result()
 
     def sleep(self, level: int) -> None:
         engine = self.engine
 
         def sleep() -> None:
             engine.restart()
-            engine.residence.offload() if level == 2 else engine.residence.free_pools()
+            engine.offloader.offload() if level == 2 else engine.offloader.free_pools()
 
         engine.between_steps(sleep).result()
 
     def wake_up(self) -> None:
-        residence = self.engine.residence
+        offloader = self.engine.offloader
 
         def wake_up() -> None:
             try:
-                residence.restore()
+                offloader.restore()
             except (MemoryError, jax.errors.JaxRuntimeError) as error:
-                residence.free_pools()
+                offloader.free_pools()
                 raise EngineError(
                     f"there is too little memory to wake up: {error!s:.300}"
                 ) from None
@@ -101,12 +101,12 @@ class Core:
         return self._adapters.load(name, source)
 
     def drop_adapter(self, adapter_id: int) -> None:
-        if isinstance(self.engine, Engine) and self.engine.adapters:
+        if isinstance(self.engine, GenerationEngine) and self.engine.adapters:
             self.engine.adapters.drop(adapter_id)
 
     @property
     def _adapters(self) -> Adapters:
-        if not (isinstance(self.engine, Engine) and self.engine.adapters):
+        if not (isinstance(self.engine, GenerationEngine) and self.engine.adapters):
             raise StartError("adapters need --enable-lora")
         return self.engine.adapters
 
@@ -114,7 +114,7 @@ class Core:
         """Unfinished requests get an error."""
         self.engine.close()
 
-    @own_settings()
+    @default_jax_settings()
     def _start(
         self,
         config: EngineConfig,
@@ -138,7 +138,7 @@ class Core:
         kind, limits = _kind(checkpoint), None
         if isinstance(old, kind) and old.shape == checkpoint.shape:
             limits = old.card.limits  # they shape the programs, and free memory is never the same
-        old.between_steps(old.residence.offload).result()
+        old.between_steps(old.offloader.offload).result()
         if not limits:
             forget_programs()
         try:
@@ -146,7 +146,7 @@ class Core:
         except BaseException as error:  # a panic in Rust is not an Exception
             release_frames(error)
             gc.collect()
-            for work in (old.residence.restore, old.restart):
+            for work in (old.offloader.restore, old.restart):
                 old.between_steps(work, is_vital=True).result()
             raise
 
@@ -154,8 +154,8 @@ class Core:
         self.engine, self.card = engine, engine.card
         engine.stopped.add_done_callback(self._pass_on)
 
-    def _hear(self, report: Report | EngineError) -> None:
-        self.listener(report)
+    def _hear(self, output: CoreOutput | EngineError) -> None:
+        self.listener(output)
 
     def _pass_on(self, stopped: Future[EngineError]) -> None:
         if stopped is self.engine.stopped and not self.stopped.done():
@@ -163,6 +163,10 @@ class Core:
             self.listener(stopped.result())
 
 
-def _kind(checkpoint: Checkpoint) -> type[Engine] | type[PackedEngine]:
+def _kind(checkpoint: Checkpoint) -> type[GenerationEngine] | type[PoolingEngine]:
     retrieves = checkpoint.retrieval and checkpoint.retrieval.kind != "judge"
-    return PackedEngine if retrieves or (checkpoint.folder / DECISION_FILE).exists() else Engine
+    return (
+        PoolingEngine
+        if retrieves or (checkpoint.folder / DECISION_FILE).exists()
+        else GenerationEngine
+    )

@@ -7,7 +7,7 @@ from typing import Any
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 from jaxserve.config import PAGE_TOKENS, Limits
-from jaxserve.link.messages import Report
+from jaxserve.link.messages import CoreOutput
 from jaxserve.request import Request
 
 
@@ -97,17 +97,17 @@ class Metrics:
         self.params_n = histogram("request_params_n", "The n that was asked for")
         self.params_max_tokens = histogram("request_params_max_tokens", "The reply's budget")
 
-    def count_report(self, report: Report) -> None:
+    def count_output(self, output: CoreOutput) -> None:
         """All that is not of one request."""
-        if gauges := report.gauges:
+        if gauges := output.gauges:
             self.running.set(gauges.num_running)
             self.waiting.set(gauges.num_waiting)
             self.kv_usage.set(gauges.kv_usage)
             self.count_compilations(gauges.num_compilations)
-        self.preemptions.inc(report.num_preempted)
-        for num_tokens in report.step_tokens:
+        self.preemptions.inc(output.num_preempted)
+        for num_tokens in output.step_tokens:
             self.iteration_tokens.observe(num_tokens)
-        if rounds := report.rounds:
+        if rounds := output.rounds:
             self._rounds.inc(rounds.num_rounds)
             self._drafts.inc(rounds.num_drafts)
             self._verified.inc(rounds.num_verified)
@@ -121,9 +121,9 @@ class Metrics:
         self.compilations.inc(max(total - self._num_compilations, 0))
         self._num_compilations = max(total, self._num_compilations)
 
-    def count_compression(self, report: Mapping[str, int]) -> None:
+    def count_compression(self, output: Mapping[str, int]) -> None:
         for name, total in self._compression.items():
-            total.inc(1 if name == "requests" else report[name])
+            total.inc(1 if name == "requests" else output[name])
 
     def _series(
         self, kind: type, name: str, text: str, extra: Sequence[str] = (), **options: Any

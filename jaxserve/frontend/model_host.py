@@ -20,7 +20,7 @@ from jaxserve.request import Adapter
 logger = logging.getLogger(__name__)
 
 
-class Host:
+class ModelHost:
     """Its coroutines belong to one event loop. None of them waits for an engine that has ended."""
 
     def __init__(self, engine: AnyClient, *, cuts_to_window: bool = False) -> None:

@@ -14,13 +14,13 @@ from jaxserve.checkpoint.configs.retrieval import Retrieval
 from jaxserve.checkpoint.configs.vision import Vision
 from jaxserve.config import MAX_QUEUED_REQUESTS, SWAP_WAIT_SECONDS, EngineConfig, Limits
 from jaxserve.errors import EngineError, RequestError
-from jaxserve.request import Adapter, PackedPrompt, Request
+from jaxserve.request import Adapter, PoolingPrompt, Request
 
 Failure = RequestError | EngineError  # of one request
-Order = tuple[int, Request | Sequence[PackedPrompt]]  # under an id that the client chose
+CoreRequest = tuple[int, Request | Sequence[PoolingPrompt]]  # under an id that the client chose
 
 
-class FrontOptions(NamedTuple):
+class ServerOptions(NamedTuple):
     host: str = "127.0.0.1"
     port: int = 0
     api_key: str | None = None
@@ -87,7 +87,7 @@ class Rounds(NamedTuple):
     num_accepted: list[int]  # at each place in a chain
 
 
-class News(enum.Enum):
+class CoreEvent(enum.Enum):
     """What may happen to a request besides tokens, and the value that comes with it."""
 
     ADMITTED = enum.auto()  # the number of its prompt's tokens that were cached, and the time
@@ -106,10 +106,10 @@ class Gauges(NamedTuple):
 
 
 @dataclass
-class Report:
+class CoreOutput:
     """What has happened since the last one. The news come before the tokens."""
 
-    news: list[tuple[int, News, Any]] = field(default_factory=list)
+    event: list[tuple[int, CoreEvent, Any]] = field(default_factory=list)
     tokens: Tokens | None = None
     rounds: Rounds | None = None
     step_tokens: list[int] = field(default_factory=list)  # of each step that was launched
@@ -118,7 +118,7 @@ class Report:
     time: float = 0.0  # of `time.monotonic`, which all processes share
 
 
-Listener = Callable[[Report | EngineError], None]
+Listener = Callable[[CoreOutput | EngineError], None]
 
 
 class CoreLink(Protocol):
@@ -128,7 +128,7 @@ class CoreLink(Protocol):
     listener: Listener  # must be quick. An error is the last that it hears.
     stopped: Future[EngineError]
 
-    def submit(self, orders: Sequence[Order]) -> None:
+    def submit(self, requests: Sequence[CoreRequest]) -> None:
         """Queue them together, so that they can share a step and a prefix."""
 
     def abort(self, request_ids: Sequence[int]) -> None:

@@ -10,7 +10,7 @@ from jaxserve.checkpoint.checkpoint import Checkpoint
 from jaxserve.config import EngineConfig
 from jaxserve.errors import EngineError
 from jaxserve.link.channel import Channel, send_bulk
-from jaxserve.link.messages import Listener, ModelCard, Order, Report
+from jaxserve.link.messages import CoreOutput, CoreRequest, Listener, ModelCard
 from jaxserve.request import Request
 
 LARGE_NUMBERS = 2**14
@@ -26,12 +26,12 @@ class RemoteCore:
         self.listener: Listener = lambda _: None
         self.stopped: Future[EngineError] = Future()
 
-    def submit(self, orders: Sequence[Order]) -> None:
-        if _is_large(orders):
-            self._in_bulk.update(request_id for request_id, _ in orders)
-            self._send_bulk("submit", orders)
+    def submit(self, requests: Sequence[CoreRequest]) -> None:
+        if _is_large(requests):
+            self._in_bulk.update(request_id for request_id, _ in requests)
+            self._send_bulk("submit", requests)
         else:
-            self._channel.notify("submit", orders)
+            self._channel.notify("submit", requests)
 
     def abort(self, request_ids: Sequence[int]) -> None:
         """It must not overtake its requests, so it takes the same way."""
@@ -53,27 +53,27 @@ class RemoteCore:
     def drop_adapter(self, adapter_id: int) -> None:
         self._channel.notify("drop_adapter", adapter_id)
 
-    def hear(self, report: Report | EngineError) -> None:
-        if isinstance(report, EngineError) and not self.stopped.done():
-            self.stopped.set_result(report)
-        if isinstance(report, Report) and self._in_bulk:
-            self._in_bulk.difference_update(request_id for request_id, _, _ in report.news)
-        self.listener(report)
+    def hear(self, output: CoreOutput | EngineError) -> None:
+        if isinstance(output, EngineError) and not self.stopped.done():
+            self.stopped.set_result(output)
+        if isinstance(output, CoreOutput) and self._in_bulk:
+            self._in_bulk.difference_update(request_id for request_id, _, _ in output.event)
+        self.listener(output)
 
     def _send_bulk(self, name: str, *args: Any) -> None:
         self._bulk_thread.submit(send_bulk, self._bulk, name, *args)
 
 
-def _is_large(orders: Sequence[Order]) -> bool:
+def _is_large(requests: Sequence[CoreRequest]) -> bool:
     """Then sending it, or hashing its prompts in the core, would hold up other messages."""
     count = 0
-    for _, order in orders:
-        if isinstance(order, Request):
-            params = order.params
-            count += len(order.prompt_ids) + len(params.logit_bias) + len(params.stop_token_ids)
-            count += LARGE_NUMBERS * len(order.pictures)
+    for _, request in requests:
+        if isinstance(request, Request):
+            params = request.params
+            count += len(request.prompt_ids) + len(params.logit_bias) + len(params.stop_token_ids)
+            count += LARGE_NUMBERS * len(request.images)
         else:
-            count += sum(len(each.token_ids) + LARGE_NUMBERS * len(each.pictures) for each in order)
+            count += sum(len(each.token_ids) + LARGE_NUMBERS * len(each.images) for each in request)
     return count >= LARGE_NUMBERS
 
 

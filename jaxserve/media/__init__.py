@@ -1,1 +1,1 @@
-"""From data URLs to the pictures of a prompt. Nothing is fetched, and no path is read."""
+"""From data URLs to the images of a prompt. Nothing is fetched, and no path is read."""

@@ -9,8 +9,8 @@ import PIL.ImageOps
 
 from jaxserve.checkpoint.configs.vision import Vision
 from jaxserve.media.data_urls import MediaError, read_data_url
-from jaxserve.media.resize import fit_grid, picture_of, resize
-from jaxserve.request import Picture
+from jaxserve.media.resize import fit_grid, image_input_of, resize
+from jaxserve.request import ImageInput
 
 MAX_BYTES, MAX_PIXELS = 8_000_000, 16_000_000
 SUBTYPES = ("png", "jpeg", "jpg", "webp")
@@ -26,7 +26,7 @@ class Image:
         self.num_tokens = rows * columns
         self.num_pixels = self.num_tokens * vision.token_side**2  # once scaled
 
-    def decode(self, *, upright: bool) -> Picture:
+    def decode(self, *, upright: bool) -> ImageInput:
         """`upright` obeys the orientation that a camera recorded. Transparency is dropped."""
         image, side = self._open(), self._vision.token_side
         try:
@@ -35,7 +35,7 @@ class Image:
             )
         except Exception as error:  # Pillow's decoders raise many kinds
             raise MediaError(f"cannot be decoded: {error}") from error
-        return picture_of([resize(pixels, self._grid(*pixels.shape[:2]), side)], side)
+        return image_input_of([resize(pixels, self._grid(*pixels.shape[:2]), side)], side)
 
     def _grid(self, height: int, width: int) -> tuple[int, int]:
         vision = self._vision

@@ -1,4 +1,4 @@
-"""Choose a picture's size, and bring it there as torchvision's antialiased bicubic does.
+"""Choose an image's size, and bring it there as torchvision's antialiased bicubic does.
 
 Pillow's bicubic is the same filter with finer weights, and ends up to two grey levels away.
 """
@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxserve.checkpoint.configs.vision import MAX_ASPECT
 from jaxserve.media.data_urls import ShapeError
-from jaxserve.request import Picture
+from jaxserve.request import ImageInput
 
 BAND = 32  # output lines that are computed at a time
 
@@ -34,11 +34,13 @@ def fit_grid(
     return rows, columns
 
 
-def picture_of(frames: Sequence[np.ndarray], side: int) -> Picture:
+def image_input_of(frames: Sequence[np.ndarray], side: int) -> ImageInput:
     stacked = np.stack(frames)
     digest = hashlib.blake2b(str(stacked.shape).encode(), digest_size=16)
     digest.update(stacked.data)
-    return Picture(stacked, (stacked.shape[1] // side, stacked.shape[2] // side), digest.digest())
+    return ImageInput(
+        stacked, (stacked.shape[1] // side, stacked.shape[2] // side), digest.digest()
+    )
 
 
 def resize(pixels: np.ndarray, grid: tuple[int, int], side: int) -> np.ndarray:

@@ -11,9 +11,9 @@ import numpy as np
 
 from jaxserve.checkpoint.configs.vision import Vision
 from jaxserve.media.data_urls import MediaError, read_data_url
-from jaxserve.media.resize import fit_grid, picture_of, resize
+from jaxserve.media.resize import fit_grid, image_input_of, resize
 from jaxserve.processes import exported
-from jaxserve.request import Picture
+from jaxserve.request import ImageInput
 
 MAX_BYTES, MAX_SECONDS, MAX_FRAME_PIXELS = 32_000_000, 300, 8_294_400
 SUBTYPES = ("mp4", "webm", "quicktime", "x-matroska")
@@ -49,7 +49,7 @@ class Video:
         self._indices = sample_indices(int(count), self._rate)
         self.num_tokens = -(-len(self._indices) // 2) * math.prod(self._grid(len(self._indices)))
 
-    def decode(self) -> list[tuple[float, Picture]]:
+    def decode(self) -> list[tuple[float, ImageInput]]:
         """-> each pair of frames, after its time in seconds."""
         planned = self._grid(len(self._indices))
         frames = self._frames(planned)
@@ -57,7 +57,7 @@ class Video:
             frames = self._frames(grid)
         frames += frames[-1:] * (len(frames) % 2)
         return [
-            ((a / self._rate + b / self._rate) / 2, picture_of([first, second], self._side))
+            ((a / self._rate + b / self._rate) / 2, image_input_of([first, second], self._side))
             for (a, first), (b, second) in zip(frames[::2], frames[1::2], strict=True)
         ]
 

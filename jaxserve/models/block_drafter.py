@@ -16,7 +16,7 @@ from jax import Array
 from jaxserve.checkpoint.configs.block import MASK_EMBEDDING, BlockArchitecture
 from jaxserve.checkpoint.configs.records import Architecture, LayerSpec
 from jaxserve.models.attention import rope_store
-from jaxserve.models.decoder import Decoder, Pictures, first_inputs, head_logits, run_layers
+from jaxserve.models.decoder import Decoder, ImageEmbeddings, first_inputs, head_logits, run_layers
 from jaxserve.models.layers import AddNorm, RMSNorm
 from jaxserve.models.rope import rotation_at
 from jaxserve.models.views import CacheView, StepView
@@ -116,10 +116,10 @@ class WithBlockDrafter(nn.Module):
         token_ids: Array,
         pools: list[Any],
         view: StepView,
-        pictures: Pictures | None,
+        images: ImageEmbeddings | None,
     ) -> tuple[Array, list[Any]]:
         split = self.arch.num_layers
-        inputs = token_ids, pools[:split], view, pictures
+        inputs = token_ids, pools[:split], view, images
         streams, own = self.target.residual_streams(*inputs)
         taps = [streams[layer + 1].total for layer in self.drafter.block.taps]
         context = self.drafter.store_context(
@@ -133,7 +133,7 @@ class WithBlockDrafter(nn.Module):
     def draft_logits(self, hidden: Array) -> Array:
         block = self.drafter.block
         own_head: Any = self.drafter.get_variable("params", "head")
-        head = own_head if block.own_vocab_size else self.target.head
+        head = own_head if block.head_vocab_size else self.target.head
         logits = head_logits(head, hidden, block.logit_scale, block.logit_cap)
         return self.drafter.spread(logits, -jnp.inf)
 

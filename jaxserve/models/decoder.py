@@ -91,11 +91,11 @@ class DecoderLayer(nn.Module):
         return RMSNorm(self.eps, name=f"{name}_norm")(x)
 
 
-class Pictures(NamedTuple):
-    """What pictures change in a batch."""
+class ImageEmbeddings(NamedTuple):
+    """What images change in a batch."""
 
     # i32[4, T]: from a token's index in its sequence to its time, row and column, and then 1 if it
-    # belongs to a picture.
+    # belongs to an image.
     places: Array
     embeddings: Array  # [T, E], read for those tokens only
 
@@ -118,13 +118,13 @@ def first_inputs(
     ops: Operations,
     embedded: Array,
     positions: Array,
-    pictures: Pictures | None = None,
+    images: ImageEmbeddings | None = None,
     is_long: Array | None = None,
 ) -> Inputs:
     """embedded: [T, E]; positions: i32[T]."""
-    if pictures:
-        embedded = jnp.where(pictures.places[3, :, None], pictures.embeddings, embedded)
-        positions += pictures.places[:3]
+    if images:
+        embedded = jnp.where(images.places[3, :, None], images.embeddings, embedded)
+        positions += images.places[:3]
     stream = Stream(embedded.astype(jnp.float32), jnp.zeros_like(embedded, ops.dtype))
     return Inputs(stream, [rotation_at(positions, rope, is_long) for rope in arch.ropes])
 
@@ -202,12 +202,12 @@ class Decoder(nn.Module):
         token_ids: Array,
         pools: list[Any],
         view: StepView | PaddedView,
-        pictures: Pictures | None,
+        images: ImageEmbeddings | None,
     ) -> tuple[list[Stream], list[Any]]:
         """token_ids: i32[T] -> the embeddings and each layer's output, and new pools."""
         arch, embedded = self.arch, self.embed(token_ids)
-        inputs = first_inputs(arch, self.ops, embedded, view.positions, pictures, view.is_long)
-        if arch.own_vocab_size:
+        inputs = first_inputs(arch, self.ops, embedded, view.positions, images, view.is_long)
+        if arch.per_layer_vocab_size:
             inputs = inputs._replace(own=self._own_inputs(token_ids, embedded))
         views = [view.of(layer) for layer in arch.layers]
         return run_layers(arch, self.ops, self.variables["params"], inputs, pools, views)
@@ -229,7 +229,7 @@ class Decoder(nn.Module):
     def _own_inputs(self, token_ids: Array, embedded: Array) -> Array:
         """Half of each comes from the token's embedding, and half from a table of its own."""
         arch, params = self.arch, self.variables["params"]["own"]
-        shape = len(token_ids), arch.num_layers, arch.layers[0].own_width
+        shape = len(token_ids), arch.num_layers, arch.layers[0].per_layer_width
         projected = params["weight"].product(embedded, jnp.float32) * arch.hidden_size**-0.5
         normed = rms_norm(projected.reshape(shape), params["norm"]["scale"], arch.norm_eps)
         rows = look_up(params["embedding"], token_ids).astype(jnp.float32).reshape(shape)

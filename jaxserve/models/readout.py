@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxserve.checkpoint.configs.records import Architecture
-from jaxserve.models.decoder import Inputs, Pictures, embed, first_inputs
+from jaxserve.models.decoder import ImageEmbeddings, Inputs, embed, first_inputs
 from jaxserve.models.layers import RMSNorm, Stream
 from jaxserve.ops.matrices import Linear
 from jaxserve.ops.operations import Operations
@@ -19,10 +19,12 @@ class PromptEmbedding(nn.Module):
     arch: Architecture
     ops: Operations
 
-    def __call__(self, token_ids: Array, positions: Array, pictures: Pictures | None) -> Inputs:
+    def __call__(
+        self, token_ids: Array, positions: Array, images: ImageEmbeddings | None
+    ) -> Inputs:
         table: Any = self.get_variable("params", "embedding")
         embedded = embed(self.arch, self.ops, table, token_ids)
-        return first_inputs(self.arch, self.ops, embedded, positions, pictures)
+        return first_inputs(self.arch, self.ops, embedded, positions, images)
 
 
 class Readout(nn.Module):

@@ -24,8 +24,8 @@ from pallas_kernels.rope.reference import Rotation
 
 class Patches(NamedTuple):
     pixels: Array  # u8[P, 3 colours * FRAMES * side * side]
-    places: Array  # i32[2, P], row and column in its picture
-    last_places: Array  # i32[2, P], that picture's last row and column
+    places: Array  # i32[2, P], row and column in its image
+    last_places: Array  # i32[2, P], that image's last row and column
 
 
 class PatchEmbedding(nn.Module):
@@ -41,7 +41,7 @@ class PatchEmbedding(nn.Module):
             for x in (vision.mean, vision.std)
         )
         x = Linear(name="project")((patches.pixels - mean) / std)
-        # The table of learned positions is stretched over the picture, corner to corner.
+        # The table of learned positions is stretched over the image, corner to corner.
         table = self.param("positions", nn.initializers.zeros, (side, side, vision.width))
         spans = jnp.maximum(patches.last_places, 1)
         low, rest = jnp.divmod(patches.places * (side - 1), spans)
@@ -58,7 +58,7 @@ class VisionBlock(nn.Module):
 
     @nn.compact
     def __call__(self, x: Array, rotation: Rotation, view: PackedView) -> Array:
-        """f32[P, width] -> the same. Each picture is one row of the view."""
+        """f32[P, width] -> the same. Each image is one row of the view."""
         qkv = Linear(name="qkv")(layer_norm("norm1", x))
         queries, keys = (rotation.apply(qkv[:, :, part]).astype(qkv.dtype) for part in (0, 1))
         attended = attend_packed(self.ops, queries, keys, qkv[:, :, 2], view)

@@ -11,7 +11,7 @@ import pydantic
 
 from jaxserve.config import EngineConfig
 from jaxserve.errors import RequestError, StartError
-from jaxserve.frontend.protocols.aliases import is_known, respelt
+from jaxserve.frontend.protocols.aliases import is_known, normalise
 from jaxserve.frontend.protocols.reply import Json
 from jaxserve.frontend.protocols.schemas import ChatBody, CompletionBody
 from jaxserve.request import SamplingParams
@@ -45,7 +45,7 @@ def completion_bodies(prompts: Any, sampling: Sampling, fields: Json) -> list[Js
     check_keywords(fields, CompletionBody)
     prompts = as_many(prompts)
     return [
-        {**own, **respelt(fields), "prompt": [prompt_of(prompt)]}
+        {**own, **normalise(fields), "prompt": [prompt_of(prompt)]}
         for prompt, own in zip(prompts, _each(sampling, len(prompts)), strict=True)
     ]
 
@@ -58,14 +58,14 @@ def chat_bodies(messages: Any, sampling: Sampling, fields: Json) -> list[Json]:
     for conversation, own in zip(conversations, _each(sampling, len(conversations)), strict=True):
         if (num_top := own.get("logprobs")) is not None:
             own = own | {"logprobs": True, "top_logprobs": num_top}
-        bodies.append({**own, **respelt(fields), "messages": conversation})
+        bodies.append({**own, **normalise(fields), "messages": conversation})
     return bodies
 
 
 def check_keywords(fields: Json, schema: type[pydantic.BaseModel]) -> None:
     """The server only logs a field that it does not know, but in a program that is a slip."""
     taken = {*schema.model_fields, *(field.alias for field in schema.model_fields.values())}
-    for name in respelt(fields):
+    for name in normalise(fields):
         if name not in taken and not is_known(name):
             raise TypeError(f"got an unexpected keyword argument {name!r}")
 

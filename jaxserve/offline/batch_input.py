@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from jaxserve.errors import RequestError, StartError
-from jaxserve.frontend.protocols.aliases import respelt
+from jaxserve.frontend.protocols.aliases import normalise
 from jaxserve.frontend.protocols.json_reader import read_fields
 
 ROUTES = {
@@ -56,7 +56,7 @@ class Line(NamedTuple):
         url = "/v1/" + str(url).strip("/").rpartition("v1/")[2]
         if url not in ROUTES:
             raise RequestError("url", f"must be one of {', '.join(ROUTES)}")
-        body = body if url == "/v1/systemone" else respelt(body)
+        body = body if url == "/v1/systemone" else normalise(body)
         if body.get("stream"):
             raise RequestError("stream", "a batch cannot be streamed")
         return url, body

@@ -16,7 +16,7 @@ from jaxserve.config import DEFAULT_MODEL
 from jaxserve.core.engine_core import Core
 from jaxserve.errors import EngineError, RequestError
 from jaxserve.frontend.client import connect
-from jaxserve.frontend.model_host import Host
+from jaxserve.frontend.model_host import ModelHost
 from jaxserve.frontend.protocols.base_schema import are_token_ids
 from jaxserve.frontend.protocols.openai.chat import ChatReply
 from jaxserve.frontend.protocols.openai.completions import CompletionReply
@@ -60,7 +60,7 @@ class LLM:
 
     def __init__(self, model: str | os.PathLike[str] = DEFAULT_MODEL, **options: Any) -> None:
         core = Core(engine_config(model, options))
-        self._host: Host | None = Host(connect(core), cuts_to_window=True)
+        self._host: ModelHost | None = ModelHost(connect(core), cuts_to_window=True)
         self._loras = LoraRequests(self._host)
         # A loop of its own, so that it also works where one is running, as in a notebook.
         self._loop = asyncio.new_event_loop()
@@ -166,7 +166,7 @@ class LLM:
         """What POST /v1/systemone would answer. A refusal raises a ValueError with its `detail`."""
         fields = {"state": state, "questions": questions, "images": images, "videos": videos}
 
-        async def decide(host: Host) -> Json:
+        async def decide(host: ModelHost) -> Json:
             async with host.using() as (service, _):
                 return await (await service.decision(fields)).whole()
 
@@ -181,9 +181,9 @@ class LLM:
         It waits for calls in flight. A tree that does not fit raises a ValueError and changes none.
         """
 
-        async def update(host: Host) -> None:
+        async def update(host: ModelHost) -> None:
             async with host.alone():
-                core = cast(Core, host.service.generator.engine.core)
+                core = cast(Core, host.service.builder.engine.core)
                 await asyncio.shield(asyncio.to_thread(core.update_weights, tree))
 
         self._call(update(self._open))
@@ -214,7 +214,7 @@ class LLM:
         self.close()
 
     @property
-    def _open(self) -> Host:
+    def _open(self) -> ModelHost:
         if self._host is None:
             raise EngineError("this LLM is closed")
         return self._host
@@ -234,7 +234,7 @@ class LLM:
 
 
 async def _reply_to(
-    host: Host,
+    host: ModelHost,
     loaded: LoraRequests,
     prepare: Prepare,
     bodies: list[Json],
@@ -267,7 +267,11 @@ async def _reply_to(
 
 
 async def _retrieve(
-    host: Host, kind: type[Embedding] | type[Scoring], inputs: list[Any], fields: Json, shown: bool
+    host: ModelHost,
+    kind: type[Embedding] | type[Scoring],
+    inputs: list[Any],
+    fields: Json,
+    shown: bool,
 ) -> list[tuple[Any, list[int]]]:
     """-> each input's result and its ids. All are checked before any runs."""
     check_keywords(fields, RetrievalFields)

@@ -10,7 +10,7 @@ from typing import Any
 from jaxserve.checkpoint.peft import CONFIG_FILE, WEIGHTS_FILE
 from jaxserve.core.loading.adapter_reader import InMemory
 from jaxserve.errors import RequestError
-from jaxserve.frontend.model_host import Host
+from jaxserve.frontend.model_host import ModelHost
 from jaxserve.frontend.protocols.service import Service
 from jaxserve.request import Adapter, LoRARequest
 
@@ -22,7 +22,7 @@ Lora = LoRARequest | str | None
 class LoraRequests:
     """It belongs to the host's loop, and is used while the host is."""
 
-    def __init__(self, host: Host) -> None:
+    def __init__(self, host: ModelHost) -> None:
         self._host, self._reading = host, asyncio.Lock()
         self._kept: dict[str, tuple[Any, Adapter]] = {}  # by name: what it was read from
 

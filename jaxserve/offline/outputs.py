@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Generic, TypeVar, cast
 
-from jaxserve.frontend.protocols.openai.chat import ChatReply, Said
+from jaxserve.frontend.protocols.openai.chat import ChatReply, MessageParts
 from jaxserve.frontend.protocols.openai.completions import CompletionReply
 from jaxserve.frontend.tasks.chat import Text
-from jaxserve.request import TokenScore, Update
+from jaxserve.request import TokenLogprob, Update
 from jaxserve.text.tokenizer.tokenizer import Tokenizer
 
 T = TypeVar("T")
@@ -99,7 +99,9 @@ class Outputs:
             request_id=self._reply.id,
             prompt=prompt if isinstance(prompt, str) else self._tokenizer.decode(ids),
             prompt_token_ids=list(ids),
-            prompt_logprobs=[None, *map(self._ranked, first.prompt_scores)] if is_scored else None,
+            prompt_logprobs=[None, *map(self._ranked, first.prompt_logprobs)]
+            if is_scored
+            else None,
             outputs=[],
             num_cached_tokens=first.num_cached_tokens,
             reasoning_compression=None,
@@ -107,18 +109,18 @@ class Outputs:
 
     def _choice(self, update: Update) -> CompletionOutput:
         reply, index, finish = self._reply, update.request.index, update.finish
-        said = Said(
+        said = MessageParts(
             reply.events(update) if isinstance(reply, ChatReply) else [Text(reply.text(update))]
         )
         is_scored = update.request.params.logprobs is not None
-        self._totals[index] += sum(update.scores.logprobs)
+        self._totals[index] += sum(update.logprobs.values)
         is_whole = update.is_first and finish
         return CompletionOutput(
             index=index,
             text=said.content,
             token_ids=list(update.token_ids),
             cumulative_logprob=self._totals[index] if is_scored else None,
-            logprobs=list(map(self._ranked, update.scores)) if is_scored else None,
+            logprobs=list(map(self._ranked, update.logprobs)) if is_scored else None,
             finish_reason=said.finish_reason or (finish.finish_reason if finish else None),
             stop_reason=finish.stop_reason if finish else None,
             reasoning_content=said.reasoning or None,
@@ -128,7 +130,7 @@ class Outputs:
             ],
         )
 
-    def _ranked(self, score: TokenScore) -> dict[int, Logprob]:
+    def _ranked(self, score: TokenLogprob) -> dict[int, Logprob]:
         entries = [(score.token_id, score.logprob, score.rank)]
         entries += [(*pair, rank) for rank, pair in enumerate(score.top, 1)]
         text = self._tokenizer.token_text

@@ -79,5 +79,5 @@ class LLMTokenizer:
             "chat_template_kwargs": variables,
         }
         chat = schemas.parse(schemas.Conversation, plain(fields)).chat
-        ids = encode_chat(self._service.generator.engine, chat)[0]
+        ids = encode_chat(self._service.builder.engine, chat)[0]
         return ids if tokenize else self._tokenizer.decode(ids)

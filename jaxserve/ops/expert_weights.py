@@ -14,7 +14,7 @@ GroupedMultiply = Callable[[Array, Any, Array], Array]
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Stack:
+class ExpertWeights:
     """It stands for [N, out, in]. Every array has the experts first, which a mesh may split."""
 
     parts: list[Any]  # as `multiply` takes them; more than one if the outputs are of unlike types

@@ -7,7 +7,7 @@ import jax
 
 
 @contextlib.contextmanager
-def own_settings() -> Iterator[None]:
+def default_jax_settings() -> Iterator[None]:
     """JAX's defaults, for this thread alone. Each thread of ours that uses JAX enters it."""
     with (
         jax.set_mesh(None),

@@ -23,7 +23,7 @@ Multiply = Callable[[Array, Quantised], Array]
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Packed(Matrix):
+class QuantisedMatrix(Matrix):
     """For the Pallas kernel and its reference. Each device multiplies by its own part."""
 
     quantised: Quantised
@@ -91,7 +91,7 @@ class Packed(Matrix):
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class PackedPanels(Matrix):
+class QuantisedPanels(Matrix):
     """For the native CPU matmul. Each array is [panels, n, PANEL], with codes as 32-bit words."""
 
     panels: Quantised
@@ -128,7 +128,7 @@ def _with_codes_as(dtype: DTypeLike, matrix: Quantised) -> Quantised:
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Joined(Matrix):
+class JoinedMatrix(Matrix):
     """Parts that cannot be stored as one. What would have joined them joins their products."""
 
     parts: list[Matrix]  # [out, in] each

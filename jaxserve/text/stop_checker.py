@@ -3,15 +3,17 @@
 from collections.abc import Sequence
 
 from jaxserve.request import Request, StopCause, Structure
-from jaxserve.text.grammar.matcher import Matching
+from jaxserve.text.grammar.matcher import GrammarMatcher
 from jaxserve.text.output_processor import OutputProcessor
 from jaxserve.text.tokenizer.tokenizer import Tokenizer
 
 
-class Watch:
+class StopChecker:
     """A grammar or a thinking budget decides its masks. A stop string or a full chunk ends it."""
 
-    def __init__(self, request: Request, tokenizer: Tokenizer, matching: Matching | None) -> None:
+    def __init__(
+        self, request: Request, tokenizer: Tokenizer, matching: GrammarMatcher | None
+    ) -> None:
         self.cursor = matching.cursor() if matching else None
         self._processor = None
         if may_be_cut(request):

@@ -31,7 +31,7 @@ from jaxserve.models.weight_maps.decoder_map import (
     head_name,
     settle_tying,
 )
-from jaxserve.ops.jax_settings import own_settings
+from jaxserve.ops.jax_settings import default_jax_settings
 from jaxserve.ops.matrices import Dense
 from jaxserve.ops.operations import Operations
 from jaxserve.training.files import Remainder, read_floats, read_remainder, write_checkpoint
@@ -67,13 +67,13 @@ class Model:
         check_unused_tensors(weights := [*decoder_weights(arch, tensors)], tensors)
         for weight in weights:
             for each in weight.sources.items():
-                with own_settings():
+                with default_jax_settings():
                     arrays = read_floats(arch, tensors, *each)
                 for name, array in arrays.items():
                     params[name] = jax.device_put(
                         array.astype(np.float32 if weight.is_exact else dtype, order="C")
                     )
-        with own_settings():
+        with default_jax_settings():
             return cls(read_remainder(source, arch, tensors), arch, jnp.dtype(dtype)), params
 
     def logprobs(

@@ -99,9 +99,9 @@ def generate(model, inputs, num_tokens=24):
     ids = inputs["input_ids"]
     num_prompt_tokens = ids.shape[1]
     types = inputs.get("mm_token_type_ids", 0 * ids)
-    pictures = {key: inputs[key] for key in ("pixel_values", "image_grid_thw") if key in inputs}
+    images = {key: inputs[key] for key in ("pixel_values", "image_grid_thw") if key in inputs}
     for _ in range(num_tokens):
-        logits = model(input_ids=ids, mm_token_type_ids=types, **pictures, use_cache=False).logits
+        logits = model(input_ids=ids, mm_token_type_ids=types, **images, use_cache=False).logits
         ids = torch.cat([ids, logits[:, -1:].argmax(-1)], 1)
         types = torch.nn.functional.pad(types, (0, 1))
     logprobs = logits[0].log_softmax(-1).gather(1, ids[0, 1:, None])[:, 0]

@@ -22,7 +22,7 @@ def start(tmp_path, capsys):
         found = []
         with (
             mock.patch.dict(os.environ, variables, clear=True),
-            mock.patch.object(serve, "run", lambda args: found.append(serve.front_options(args))),
+            mock.patch.object(serve, "run", lambda args: found.append(serve.server_options(args))),
         ):
             main(["serve", *words])
         return found[0] if found else capsys.readouterr().err

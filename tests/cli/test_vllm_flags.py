@@ -13,7 +13,7 @@ from jaxserve.cli import serve, vllm_flags
 from jaxserve.cli.engine_flags import engine_config
 from jaxserve.cli.main import main
 from jaxserve.config import VERSION, EngineConfig
-from jaxserve.link.messages import FrontOptions
+from jaxserve.link.messages import ServerOptions
 
 
 def parsed(line):
@@ -137,7 +137,7 @@ def settings(line):
     """All that `serve` acts on."""
     args = parsed(line)
     rest = args.runner, args.drain_seconds, args.profile_dir
-    return engine_config(args), serve.front_options(args), rest
+    return engine_config(args), serve.server_options(args), rest
 
 
 def test_every_accepted_flag_has_an_effect_or_a_reason():
@@ -164,7 +164,7 @@ def test_every_setting_is_read_by_the_engine_or_the_server():
     package = Path(serve.__file__).parents[1]
     declaring = ("config.py", "engine_flags.py", "serve.py", "front_process.py")
     source = "".join(p.read_text() for p in package.rglob("*.py") if p.name not in declaring)
-    names = [field.name for field in dataclasses.fields(EngineConfig)] + [*FrontOptions._fields]
+    names = [field.name for field in dataclasses.fields(EngineConfig)] + [*ServerOptions._fields]
     assert [name for name in names if not re.search(rf"\.{name}\b", source)] == []
 
 

@@ -22,7 +22,7 @@ from jaxserve.checkpoint.source import Source
 from jaxserve.config import EngineConfig
 from jaxserve.core.loading import capacity, placement
 from jaxserve.core.loading.draft_source import read_draft_source
-from jaxserve.core.loading.model_worker import Loaded
+from jaxserve.core.loading.model_worker import GenerationWorker
 from jaxserve.core.runtime.compiling.compiler import Compiler
 from jaxserve.ops import sharding
 from jaxserve.text.tokenizer.tokenizer import Tokenizer
@@ -162,7 +162,7 @@ class Tracer(Compiler):
         self.traced.append(Traced(program.name, variant, lowered, self.options(program), self.mesh))
 
 
-def trace_engine(folder, model, card="H100", draft=None, is_wanted=lambda trial: True, **flags):
+def trace_engine(folder, model, card="H100", draft=None, is_wanted=lambda shape: True, **flags):
     """Warm-up's own pass over an engine with dummy weights -> that engine, and its programs."""
 
     def write(name, config):
@@ -185,10 +185,10 @@ def trace_engine(folder, model, card="H100", draft=None, is_wanted=lambda trial:
     ):
         checkpoint = read_checkpoint(Source(config.model))
         source = read_draft_source(config, checkpoint.arch, Tokenizer(None))
-        loaded = Loaded(config, checkpoint, source, None, placement.Placement(config))
+        loaded = GenerationWorker(config, checkpoint, source, None, placement.Placement(config))
         with loaded.runner.compiler.ahead():
-            for trial in filter(is_wanted, loaded.trials()):
-                trial.launch()
+            for shape in filter(is_wanted, loaded.warmup_shapes()):
+                shape.launch()
     return loaded, loaded.runner.compiler.traced
 
 

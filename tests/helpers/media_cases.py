@@ -37,7 +37,7 @@ RESIZES = [((100, 100), (256, 256)), ((301, 200), (320, 224)), ((1500, 700), (96
 
 
 def pixels(*shape, seed=0):
-    """Noise over broad shapes, so that neither a shifted nor a transposed picture would pass."""
+    """Noise over broad shapes, so that neither a shifted nor a transposed image would pass."""
     rng = np.random.RandomState(seed + sum(shape))
     rows, columns = np.indices(shape[-2:])[..., None]
     waves = (rows * rng.randint(1, 4, 3) + columns * rng.randint(4, 7, 3)) % 128

@@ -33,7 +33,7 @@ def write_model(kind, folder, window=None):
 
 
 def server_flags(kind, folder, kv_cache_tokens, window=None):
-    """The adapters have one berth between them."""
+    """The adapters have one LoRA slot between them."""
     model, adapters = write_model(kind, folder, window)
     flags = ["--model", model]
     if kind in ("generator", "adapters", "judge"):

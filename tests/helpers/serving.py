@@ -25,7 +25,7 @@ from jaxserve.core.runtime.compiling.warmup import num_compilations
 from jaxserve.core.scheduling.buckets import Buckets
 from jaxserve.frontend.client import connect
 from jaxserve.frontend.server.app import Server
-from jaxserve.frontend.tasks.request_builder import Generator, collect
+from jaxserve.frontend.tasks.request_builder import RequestBuilder, collect
 from jaxserve.ops.cpu import library
 from jaxserve.request import SamplingParams
 
@@ -44,7 +44,7 @@ OPTIONS = {
 }
 
 
-def skip_warm_up(compiler, trials, have_arrays, timed):
+def skip_warm_up(compiler, warmup_shapes, have_arrays, timed):
     """Not a mock, which would keep every engine that it was called for."""
     have_arrays()
 
@@ -68,7 +68,9 @@ def few_programs(*, warm=False, all_buckets=False):
     with contextlib.ExitStack() as patches:
         if not warm:
             patches.enter_context(mock.patch.object(model_worker, "warm_up", skip_warm_up))
-            patches.enter_context(mock.patch.object(model_worker.Loaded, "prepare_updates"))
+            patches.enter_context(
+                mock.patch.object(model_worker.GenerationWorker, "prepare_updates")
+            )
         if not all_buckets:
             patches.enter_context(mock.patch.object(Buckets, "__init__", two_buckets))
         yield
@@ -93,7 +95,7 @@ def generate(engine, prompt_ids, **params):
 
 
 def generate_together(engine, jobs):
-    generator = Generator(engine)
+    generator = RequestBuilder(engine)
     requests = [
         request
         for prompt_ids, params in jobs
@@ -137,7 +139,7 @@ def mixed_jobs(count, seed=0):
 
 def assert_same_reply(got, wanted):
     assert (got.token_ids, got.text, got.finish) == (wanted.token_ids, wanted.text, wanted.finish)
-    for name in ("scores", "prompt_scores"):
+    for name in ("logprobs", "prompt_logprobs"):
         for ours, theirs in zip(getattr(got, name), getattr(wanted, name), strict=True):
             assert ours.token_id == theirs.token_id
             assert abs(ours.logprob - theirs.logprob) < 1e-3

@@ -24,7 +24,7 @@ def check(engine, name, *, copies=1, atol=1e-4, prompt_logprobs=0):
     jobs = [(prompt, SCORED | {"prompt_logprobs": prompt_logprobs}) for prompt in PROMPTS] * copies
     replies = generate_together(engine, jobs)
     for reply, wanted in zip(replies, stored(name)["replies"] * copies, strict=True):
-        logprobs = [*reply.prompt_scores.logprobs, *reply.scores.logprobs]
+        logprobs = [*reply.prompt_logprobs.values, *reply.logprobs.values]
         np.testing.assert_allclose(
             logprobs, wanted["logprobs"][-len(logprobs) :], atol=atol, rtol=0
         )
@@ -124,7 +124,7 @@ def test_experts_stay_packed_and_survive_conversion(tmp_path, name, kind):
     for model in (packed, float_copy(packed, tmp_path / "floats")):
         with running(model, **SMALL) as engine:
             logprobs.append(
-                generate(engine, PROMPTS[0], max_tokens=0, prompt_logprobs=0).prompt_scores.logprobs
+                generate(engine, PROMPTS[0], max_tokens=0, prompt_logprobs=0).prompt_logprobs.values
             )
             stack = engine.core.engine.runner.params["layers_0"]["experts"]["gate_up"]["stack"]
             sizes.append(sum(array.nbytes for array in jax.tree.leaves(stack)))

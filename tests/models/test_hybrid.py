@@ -267,7 +267,7 @@ def test_a_hit_needs_a_snapshot_and_a_shared_start_gets_one(hybrid):
     for prompt, reply in zip(prompts, replies, strict=True):
         cold = ask(prompt, prompt_logprobs=0)  # which reads no cache
         np.testing.assert_allclose(
-            *([s.logprob for s in r.scores] for r in (reply, cold)), atol=1e-3
+            *([s.logprob for s in r.logprobs] for r in (reply, cold)), atol=1e-3
         )
 
 
@@ -288,7 +288,7 @@ def test_a_reply_is_cached_for_the_next_turn(request, server):
         engine, prompt + first.token_ids[:41], max_tokens=9, ignore_eos=True, logprobs=0
     )
     assert (rest.num_cached_tokens, rest.token_ids) == (48, first.token_ids[41:])
-    assert rest.scores[0].logprob == pytest.approx(first.scores[41].logprob, abs=1e-3)
+    assert rest.logprobs[0].logprob == pytest.approx(first.logprobs[41].logprob, abs=1e-3)
     assert_idle(engine)
 
 

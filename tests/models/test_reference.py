@@ -34,7 +34,7 @@ def check_float32(engine, reference, atol=1e-3):
     options = {"max_tokens": len(wanted), "ignore_eos": True, "logprobs": 0, "prompt_logprobs": 0}
     reply = generate(engine, reference["prompt_ids"], **options)
     assert reply.token_ids == wanted
-    logprobs = [score.logprob for score in [*reply.prompt_scores, *reply.scores]]
+    logprobs = [score.logprob for score in [*reply.prompt_logprobs, *reply.logprobs]]
     np.testing.assert_allclose(logprobs, reference["logprobs"], atol=atol, rtol=0)
 
 
@@ -72,7 +72,7 @@ def test_bfloat16_strays_no_further_than_transformers_own(tmp_path, name, backen
         native_kernels=backend == "auto",
     ) as engine:
         reply = generate(engine, token_ids, max_tokens=0, prompt_logprobs=0)
-    error = np.abs(np.array([s.logprob for s in reply.prompt_scores]) - reference["logprobs"])
+    error = np.abs(np.array([s.logprob for s in reply.prompt_logprobs]) - reference["logprobs"])
     assert 1e-4 < error.mean() < reference["bfloat16_error"]["mean"]
     assert error.max() < 2 * reference["bfloat16_error"]["max"]
 
@@ -95,5 +95,5 @@ def test_trained_conversations_match_in_one_batch(backend):
         for case, reply in zip(EXPECTED, generate_together(engine, jobs), strict=True):
             assert reply.token_ids == case["output_ids"]
             assert reply.text == case["text"].removesuffix("<|im_end|>")
-            logprobs = [score.logprob for score in reply.scores]
+            logprobs = [score.logprob for score in reply.logprobs]
             np.testing.assert_allclose(logprobs, case["output_logprobs"], atol=1e-3, rtol=0)

@@ -31,7 +31,7 @@ def test_a_converted_model_stands_alone_and_gives_the_same_bits(tmp_path):
     for model in (TINY, moved):
         with running(model) as engine:
             reply = generate(engine, COUNT["prompt_ids"], logprobs=2)
-            replies.append((reply.text, reply.scores, engine.text.chat.template.source))
+            replies.append((reply.text, reply.logprobs, engine.text.chat.template.source))
     assert replies[0] == replies[1]
     record = json.loads((moved / "jaxserve.json").read_bytes())
     digest = hashlib.sha256((TINY / "model.safetensors").read_bytes()).hexdigest()

@@ -12,7 +12,7 @@ from jaxserve import Model, SamplingParams
 from jaxserve.config import EngineConfig
 from jaxserve.core.loading import capacity, devices
 from jaxserve.core.runtime.compiling.warmup import num_compilations
-from jaxserve.core.runtime.model_runner import PlacedModel
+from jaxserve.core.runtime.model_runner import ModelRunner
 from jaxserve.errors import EngineError, StartError
 from tests.helpers.llms import GREEDY, PROMPT, assert_close, device_bytes, prompt_logprobs, start
 from tests.helpers.serving import COUNT, TINY, Served, need_native_kernels, start_engine
@@ -54,7 +54,7 @@ def test_weights_can_change_during_sleep_and_a_failed_waking_can_be_tried_again(
         llm.update_weights(part)
         assert device_bytes() == asleep
         with (
-            mock.patch.object(PlacedModel, "allocate", side_effect=MemoryError),
+            mock.patch.object(ModelRunner, "allocate", side_effect=MemoryError),
             pytest.raises(EngineError, match="too little memory"),
         ):
             llm.wake_up()

@@ -233,7 +233,7 @@ def test_new_weights_take_effect_at_once_compile_nothing_and_leave_memory_flat()
 
     with running(blurred_target()) as engine:
         blurred = sum(
-            s.logprob for s in generate(engine, PROMPT * 3, max_tokens=5, logprobs=0).scores
+            s.logprob for s in generate(engine, PROMPT * 3, max_tokens=5, logprobs=0).logprobs
         )
     trees = [load_file(folder / "model.safetensors") for folder in (blurred_target(), TINY)]
     trees[0] = traverse_util.unflatten_dict(jax.tree.map(jnp.asarray, trees[0]), sep=".")

@@ -90,7 +90,7 @@ def test_it_matches_peft(tmp_path, name, options):
         assert np.abs(prompt_logprobs(llm, PROMPTS[2]) - PEFT[name]).max() > 0.1
 
 
-def test_a_crowd_of_more_adapters_than_berths_gets_what_each_would_alone(llm):
+def test_a_crowd_of_more_adapters_than_lora_slots_gets_what_each_would_alone(llm):
     rng, before = random.Random(0), num_compilations()
     adapters = [None, *(in_memory(seed, r=2 + seed) for seed in range(4))]
     loras = rng.choices(adapters, k=30)
@@ -193,7 +193,7 @@ def test_drafts_hedges_grammars_and_compression_leave_its_reply_as_it_is(llm, dr
         ]
 
     def together(llm):
-        """Where there is one berth, they take turns."""
+        """Where there is one LoRA slot, they take turns."""
         loras = [lora, in_memory(4, size=0.01), None]
         outputs = llm.generate([PROMPT] * 3, sampling, lora_request=loras)
         return [output.outputs[0].token_ids for output in outputs]

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 from jaxserve.ops.cpu import library
-from jaxserve.ops.quantised_matrix import PackedPanels
+from jaxserve.ops.quantised_matrix import QuantisedPanels
 from tests.helpers.quantised import FORMS, random_matrix, values_of
 from tests.helpers.serving import need_native_kernels
 
-product = jax.jit(PackedPanels.product)
+product = jax.jit(QuantisedPanels.product)
 
 
 @pytest.fixture(autouse=True)
@@ -29,7 +29,7 @@ def rounded(x, span, largest):
 @pytest.mark.parametrize("form", FORMS)
 def test_the_matmul_rounds_only_its_inputs_and_each_row_by_itself(form, is_exact):
     matrix, rng = random_matrix(form, 70, 768), np.random.default_rng(0)
-    packed = jax.jit(lambda m: PackedPanels.of(m, "f4", is_exact=is_exact))(matrix)
+    packed = jax.jit(lambda m: QuantisedPanels.of(m, "f4", is_exact=is_exact))(matrix)
     x = (rng.normal(size=(101, 768)) * 10.0 ** rng.integers(-9, 9, (101, 1))).astype("f4")
     x[0] = np.sign(x[0])  # the largest inputs, which must not overflow a sum
     inputs = x.astype(float)
@@ -47,7 +47,7 @@ def test_the_matmul_rounds_only_its_inputs_and_each_row_by_itself(form, is_exact
         got = np.asarray(product(packed, some))
         assert (got[:count] == whole[:count]).all()
         assert (np.isnan(got[count]).all(), got[count + 1 :].any()) == (True, False)
-    rows = jax.jit(PackedPanels.rows)(packed, jnp.array([*range(70), 96]))
+    rows = jax.jit(QuantisedPanels.rows)(packed, jnp.array([*range(70), 96]))
     np.testing.assert_array_equal(rows, np.vstack([values_of(matrix), np.zeros(768)]))
 
 
@@ -55,5 +55,7 @@ def test_the_matmul_rounds_only_its_inputs_and_each_row_by_itself(form, is_exact
 def test_the_largest_codes_do_not_saturate_the_matmul(form):
     ones = lambda x: np.full_like(x, 255 if x.dtype == np.uint8 else 1)  # noqa: E731
     matrix = jax.tree.map(ones, random_matrix(form, 1, 256))
-    got = PackedPanels.of(matrix, "f4", is_exact=False).product(np.float32([[1] * 256, [-1] * 256]))
+    got = QuantisedPanels.of(matrix, "f4", is_exact=False).product(
+        np.float32([[1] * 256, [-1] * 256])
+    )
     np.testing.assert_allclose(got[:, 0], np.array([1, -1]) * values_of(matrix).sum(), rtol=1e-6)

@@ -80,7 +80,7 @@ def test_the_engine_gives_the_reference_tokens(backend):
         assert engine.core.engine.runner.ops.gpu_kernels == backend
         reply = generate(engine, case["prompt_ids"], logprobs=0)
     assert reply.token_ids == case["output_ids"]
-    np.testing.assert_allclose(reply.scores.logprobs, case["output_logprobs"], atol=1e-3, rtol=0)
+    np.testing.assert_allclose(reply.logprobs.values, case["output_logprobs"], atol=1e-3, rtol=0)
 
 
 @pytest.mark.parametrize("backend", EACH_BACKEND)

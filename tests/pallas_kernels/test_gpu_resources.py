@@ -49,7 +49,7 @@ def large_tile(backend, card, head_dim):
     return load_kernel("prefill_tile", backend)("{0.major}.{0.minor}".format(CARDS[card]), head_dim)
 
 
-def packed_matrix(form, *out, depth=2560):
+def quantised_matrix(form, *out, depth=2560):
     matrix = random_matrix(form, 1, depth)
     return jax.tree.map(lambda field: array(*out, field.shape[1], dtype=field.dtype), matrix)
 
@@ -124,7 +124,7 @@ def test_float32_has_kernels_in_triton_and_goes_to_the_references_in_mosaic(back
     for name, inputs in [
         ("paged_attention", paged_inputs(32, 8, 128, F32)),
         ("packed_attention", [*packed, PackedRows(array(256), array(256))]),
-        ("quantised_matmul", [array(8, 2560, dtype=F32), packed_matrix("Q4_0", 6144)]),
+        ("quantised_matmul", [array(8, 2560, dtype=F32), quantised_matrix("Q4_0", 6144)]),
     ]:
         assert set(compile_kernel(backend, card, name, *inputs).spills) == (
             {0} if backend == "triton" else set()
@@ -140,7 +140,7 @@ def test_float32_has_kernels_in_triton_and_goes_to_the_references_in_mosaic(back
 )
 @pytest.mark.sweep
 def test_the_quantised_matmul_widens_nothing_in_memory(backend, card, form, count):
-    inputs = array(count, 2560, dtype=BF16), packed_matrix(form, 6144)
+    inputs = array(count, 2560, dtype=BF16), quantised_matrix(form, 6144)
     compiled = compile_kernel(backend, card, "quantised_matmul", *inputs)
     assert_no_spills(compiled)
     assert compiled.temporary_bytes < 6144 * 2560 // 2
@@ -150,7 +150,7 @@ def test_the_quantised_matmul_widens_nothing_in_memory(backend, card, form, coun
 @pytest.mark.parametrize("card", ["A100", "H100"])
 @pytest.mark.parametrize(("width", "depth"), [(49_155, 2048), (37_984, 2560), (4096, 1376)])
 def test_a_matrix_that_fills_no_whole_tiles_is_not_copied(card, width, depth):
-    inputs = array(8, depth, dtype=BF16), packed_matrix("Q4_0", width, depth=depth)
+    inputs = array(8, depth, dtype=BF16), quantised_matrix("Q4_0", width, depth=depth)
     compiled = compile_kernel("mosaic", card, "quantised_matmul", *inputs)
     assert_no_spills(compiled)
     assert compiled.temporary_bytes < num_bytes(inputs[1]) / 4
@@ -159,7 +159,7 @@ def test_a_matrix_that_fills_no_whole_tiles_is_not_copied(card, width, depth):
 @pytest.mark.parametrize("backend", EACH_BACKEND)
 @pytest.mark.parametrize("form", ["fp8 by 128", "Q8_0", "int4 by 128", "MXFP4", "Q6_K", "IQ4_XS"])
 def test_weights_and_activations_are_fetched_ahead_and_not_a_byte_at_a_time(backend, form):
-    inputs = array(16, 2560, dtype=BF16), packed_matrix(form, 6144)
+    inputs = array(16, 2560, dtype=BF16), quantised_matrix(form, 6144)
     ptx = compile_kernel(backend, "A100", "quantised_matmul", *inputs).ptx
     assert "cp.async" in ptx
     narrow = re.findall(r"\bld(?:\.global)?(?:\.nc)?\.[bus](?:8|16)\b", ptx)
@@ -171,7 +171,9 @@ def test_weights_and_activations_are_fetched_ahead_and_not_a_byte_at_a_time(back
 @pytest.mark.parametrize("form", [None, "MXFP4"])
 @pytest.mark.sweep
 def test_the_grouped_matmul(backend, card, count, form):
-    stack = packed_matrix(form, 32, 5760, depth=2880) if form else array(32, 5760, 2880, dtype=BF16)
+    stack = (
+        quantised_matrix(form, 32, 5760, depth=2880) if form else array(32, 5760, 2880, dtype=BF16)
+    )
     inputs = array(count, 2880, dtype=BF16), stack, array(32)
     assert_no_spills(compile_kernel(backend, card, "grouped_matmul", *inputs))
 
@@ -212,9 +214,9 @@ def operands_of(gib):
     return {
         "rope_store": (rope_inputs(4, 128, 64, "uint8", pages), {"group": 4, "eps": 1e-6}),
         "paged_attention": (paged_inputs(16, 4, 128, pool_dtype="uint8", pages=pages), {}),
-        "quantised_matmul": ((tokens, packed_matrix("Q8_0", outputs, depth=4096)), {}),
+        "quantised_matmul": ((tokens, quantised_matrix("Q8_0", outputs, depth=4096)), {}),
         "grouped_matmul": (
-            (tokens, packed_matrix("Q8_0", 8, outputs // 8, depth=4096), array(8)),
+            (tokens, quantised_matrix("Q8_0", 8, outputs // 8, depth=4096), array(8)),
             {},
         ),
     }

@@ -18,7 +18,7 @@ from jaxserve.text.chat.template import ChatTemplate
 from jaxserve.text.chat.tools.call_format import Tool, ToolUse
 from jaxserve.text.grammar.checker import GrammarChecker
 from jaxserve.text.grammar.compiler import GrammarCompiler, Vocabulary
-from jaxserve.text.grammar.matcher import Matching
+from jaxserve.text.grammar.matcher import GrammarMatcher
 from jaxserve.text.output_processor import OutputProcessor
 from jaxserve.text.tokenizer.tokenizer import Tokenizer
 from tests.helpers.awkward import Awkward
@@ -143,7 +143,7 @@ def compiler_of(chat):
 
 def cursor_for(chat, prompt_ids, use):
     structure = chat.with_thinking(chat.answer(None, use), prompt_ids, None)
-    return Matching(structure, compiler_of(chat)).cursor()
+    return GrammarMatcher(structure, compiler_of(chat)).cursor()
 
 
 def mask_of(cursor):

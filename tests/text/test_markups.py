@@ -16,7 +16,7 @@ from jaxserve.request import Request, SamplingParams, StopCause, StopPolicy
 from jaxserve.text.chat.prompt import Chat
 from jaxserve.text.chat.tools.call_format import Tool, ToolUse
 from jaxserve.text.grammar.lark_writer import from_regex
-from jaxserve.text.grammar.matcher import Matching
+from jaxserve.text.grammar.matcher import GrammarMatcher
 from jaxserve.text.output_processor import OutputProcessor
 from jaxserve.text.settings import read_text_settings
 from tests.helpers.awkward import Awkward
@@ -44,7 +44,7 @@ class Reply:
         self.use, self.params = use, SamplingParams(**params)
 
     def cursor(self):
-        return Matching(self.structure, compiler_of(self.text.chat)).cursor()
+        return GrammarMatcher(self.structure, compiler_of(self.text.chat)).cursor()
 
     def allows(self, text):
         cursor = self.cursor()

@@ -61,7 +61,7 @@ class Place(pydantic.BaseModel):
     within: "Place | None" = None
 
 
-class Order(pydantic.BaseModel):
+class CoreRequest(pydantic.BaseModel):
     place: Place
     colour: Colour
     count: int | None = None
@@ -74,7 +74,7 @@ def tool(parameters):
 
 
 def test_references_and_unions_reach_a_template_that_would_lose_them():
-    shown = prompt(TYPED, [tool(Order.model_json_schema())])
+    shown = prompt(TYPED, [tool(CoreRequest.model_json_schema())])
     assert " place:object street:string; within:object?;;" in shown
     assert " colour:string['red', 'blue']; count:integer?;" in shown
     stops, either = shown.partition(" stops:")[2].split(" either:")
@@ -87,7 +87,7 @@ def test_a_union_of_whole_sets_of_parameters_is_described():
 
 
 def test_a_template_that_prints_json_gets_the_schema_as_it_came():
-    given = [tool(Order.model_json_schema())]
+    given = [tool(CoreRequest.model_json_schema())]
     assert json.loads(prompt("{# <tool_call> #}{{ tools | tojson }}", given)) == given
 
 

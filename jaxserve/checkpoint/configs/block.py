@@ -45,7 +45,7 @@ class BlockArchitecture:
     markov_rank: int
     has_confidence_head: bool
     confidence_reads_markov: bool
-    own_vocab_size: int  # of its own head, or 0 if it uses the target's
+    head_vocab_size: int  # of its own head, or 0 if it uses the target's
     # It borrows the target's tables, but none of the factors that the target puts on them.
     embedding_scale: float = 1.0
     logit_scale: float = 1.0
@@ -88,7 +88,7 @@ def read_block_architecture(config: Mapping[str, Any], target: Architecture) -> 
     vocab_size = read_count(config, "draft_vocab_size", target.vocab_size)
     has_head = vocab_size != target.vocab_size or config.get("has_own_lm_head")
     return BlockArchitecture(
-        own_vocab_size=vocab_size if has_head else 0,
+        head_vocab_size=vocab_size if has_head else 0,
         layers=layers,
         num_tokens=read_count(config, "block_size"),
         is_anchor_first=bool(is_anchor_first),

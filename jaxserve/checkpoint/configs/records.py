@@ -131,7 +131,7 @@ class LayerSpec:
     norms_inputs: bool = True  # of the two
     norms_outputs: bool = False
     branch_scale: float = 1.0
-    own_width: int = 0  # of an input that each token has for this layer alone
+    per_layer_width: int = 0  # of an input that each token has for this layer alone
     scales_stream: bool = False  # by a learned number, at the layer's end
 
     @property
@@ -200,7 +200,7 @@ class Architecture:
     embedding_scale: float = 1.0
     logit_scale: float = 1.0
     logit_cap: float | None = None
-    own_vocab_size: int = 0  # of the table of the layers' own inputs
+    per_layer_vocab_size: int = 0  # of the table of the layers' own inputs
     names: Names = field(default_factory=Names)
     quantisation: Quantisation | None = None
     bert: Bert | None = None

@@ -32,7 +32,7 @@ class Vision:
     video_id: int
 
     def within(self, num_pixels: int) -> "Vision":
-        """The same, for pictures that are scaled down to no more than that."""
+        """The same, for images that are scaled down to no more than that."""
         least, most = min(self.min_pixels, num_pixels), min(self.max_pixels, num_pixels)
         return replace(self, min_pixels=least, max_pixels=most)
 
@@ -42,7 +42,7 @@ class Vision:
 
     @property
     def max_tokens(self) -> int:
-        """Of one picture. Rounding up can more than double the least area of a long, thin one."""
+        """Of one image. Rounding up can more than double the least area of a long, thin one."""
         area = self.token_side**2
         return max(self.max_pixels // area, 2 * self.min_pixels // area + MAX_ASPECT)
 

@@ -25,7 +25,7 @@ def _qwen3_moe(own: Keys, config: Keys, tensors: Collection[str]) -> Keys:
 
 
 def _qwen3_5(own: Keys, config: Keys, tensors: Collection[str]) -> Keys:
-    own.pop("rope.dimension_sections", None)  # for pictures, and a vision tower is a file apart
+    own.pop("rope.dimension_sections", None)  # for images, and a vision tower is a file apart
     recurrent = own.pop("attention.recurrent_layers", [])[: config["num_hidden_layers"]]
     return {
         "linear_value_head_dim": own.pop("ssm.inner_size") // config["linear_num_value_heads"],

@@ -22,11 +22,11 @@ from jaxserve.cli.bench.check import Result
 from jaxserve.cli.bench.device import Roofline, ideal_step_seconds, on_gpu
 from jaxserve.cli.bench.shapes import QWEN3_4B, QWEN3_5_4B, TINY, TINY_HYBRID, dspark_for
 from jaxserve.config import PAGE_TOKENS, EngineConfig
-from jaxserve.core.engine.generation import Engine
+from jaxserve.core.engine.generation import GenerationEngine
 from jaxserve.core.engine_core import Core
 from jaxserve.core.loading.capacity import GIB
 from jaxserve.frontend.client import GenerationClient
-from jaxserve.frontend.tasks.request_builder import Generator, collect
+from jaxserve.frontend.tasks.request_builder import RequestBuilder, collect
 from jaxserve.request import SamplingParams, Update
 
 # Of a reply's logprobs, on average. bfloat16 gives hundredths, and a wrong model about 1.
@@ -122,12 +122,12 @@ def _engine(config: EngineConfig) -> Iterator[tuple[Core, GenerationClient]]:
 
 
 def _generate(client: GenerationClient, jobs: Sequence[Job]) -> list[Update]:
-    generator = Generator(client)
+    builder = RequestBuilder(client)
     requests = [
-        dataclasses.replace(generator.prepare([prompt], params)[0], index=index)
+        dataclasses.replace(builder.prepare([prompt], params)[0], index=index)
         for index, (prompt, params) in enumerate(jobs)
     ]
-    return asyncio.run(collect(generator.batches(requests)))
+    return asyncio.run(collect(builder.batches(requests)))
 
 
 def _kept_drafts(client: GenerationClient) -> Result:
@@ -142,9 +142,9 @@ def _kept_drafts(client: GenerationClient) -> Result:
 
 def _compare(reply: Update, reference: Update, limit: float, *, must_be_cached: bool) -> Result:
     """A greedy token must have the same logprob in both, and be the reference's best or near it."""
-    scores = [*reference.prompt_scores][-len(reply.token_ids) :]
+    scores = [*reference.prompt_logprobs][-len(reply.token_ids) :]
     logprobs = np.array([score.logprob for score in scores])
-    error = float(np.abs(logprobs - reply.scores.logprobs).mean())
+    error = float(np.abs(logprobs - reply.logprobs.values).mean())
     is_greedy = not reply.request.params.temperature
     shortfall = is_greedy * float(np.mean([score.top[0][1] for score in scores] - logprobs))
     num_same = sum(score.rank == 1 for score in scores)
@@ -162,7 +162,7 @@ def _compare(reply: Update, reference: Update, limit: float, *, must_be_cached: 
 
 
 def _time_prefill(core: Core, client: GenerationClient, roofline: Roofline) -> Result:
-    assert isinstance(core.engine, Engine)
+    assert isinstance(core.engine, GenerationEngine)
     length, times = core.card.limits.max_num_batched_tokens, []
     for seed in range(1, 4):
         prompt = np.random.default_rng(seed).integers(core.card.arch.vocab_size, size=length)

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxserve.cli.bench.shapes import QWEN3_1_7B, QWEN3_4B
-from jaxserve.core.engine.generation import Engine
+from jaxserve.core.engine.generation import GenerationEngine
 from jaxserve.core.loading.capacity import GIB, free_bytes
 from jaxserve.ops.cpu import library
 from jaxserve.ops.matrices import Dense, Matrix, Panels, Transposed
@@ -70,7 +70,11 @@ class Roofline(NamedTuple):
 
 
 def ideal_step_seconds(
-    roofline: Roofline, engine: Engine, num_tokens: int, context: float, idle_weights: int = 0
+    roofline: Roofline,
+    engine: GenerationEngine,
+    num_tokens: int,
+    context: float,
+    idle_weights: int = 0,
 ) -> float:
     """A step that reads the weights once, and the KV of `context` tokens.
 

@@ -16,7 +16,7 @@ from jaxserve.cli.bench.device import Roofline, on_gpu, seconds_a_call
 from jaxserve.config import PAGE_TOKENS
 from jaxserve.ops.cpu import library
 from jaxserve.ops.cpu.calls import paged_attention_native
-from jaxserve.ops.quantised_matrix import PackedPanels
+from jaxserve.ops.quantised_matrix import QuantisedPanels
 from pallas_kernels import fp8
 from pallas_kernels.backends import load_kernel
 from pallas_kernels.cutoff.reference import find_cutoff_xla
@@ -283,8 +283,8 @@ def _quantised(kind: str, num_tokens: int, sweep: Sweep) -> Case:
     triton = sweep._replace(backends=[each for each in sweep.backends if each == "triton"])
     calls |= triton.tuned("quantised_matmul", x, matrix, tile=tiles)
     if not on_gpu() and library.load_quantised():
-        panels = PackedPanels.of(matrix, x.dtype, is_exact=False)
-        calls["native"] = functools.partial(jax.jit(PackedPanels.product), panels, x)
+        panels = QuantisedPanels.of(matrix, x.dtype, is_exact=False)
+        calls["native"] = functools.partial(jax.jit(QuantisedPanels.product), panels, x)
     num_bytes = sum(array.nbytes for array in jax.tree.leaves(matrix))
     return Case(f"{kind} matmul, {num_tokens} x {width}", num_bytes, 2 * x.size * width, calls)
 

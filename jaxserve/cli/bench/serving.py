@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 from jaxserve.cli.front_process import FrontProcess
 from jaxserve.config import EngineConfig
-from jaxserve.core.engine.generation import Engine
+from jaxserve.core.engine.generation import GenerationEngine
 from jaxserve.core.engine_core import Core
 from jaxserve.errors import StartError
-from jaxserve.link.messages import FrontOptions
+from jaxserve.link.messages import ServerOptions
 from jaxserve.processes import start_module
 
 
@@ -24,12 +24,12 @@ class Load(NamedTuple):
 
 
 @contextlib.contextmanager
-def served(config: EngineConfig) -> Iterator[tuple[Engine, str]]:
+def served(config: EngineConfig) -> Iterator[tuple[GenerationEngine, str]]:
     """-> the engine, and the server's URL."""
-    with FrontProcess(FrontOptions()) as front:
+    with FrontProcess(ServerOptions()) as front:
         core = Core(config)
         try:
-            if not isinstance(core.engine, Engine):
+            if not isinstance(core.engine, GenerationEngine):
                 raise StartError("this benchmark needs a model that generates")
             front.attach(core)
             yield core.engine, front.url

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax.stages import Compiled
 
-from jaxserve.core.engine.generation import Engine
+from jaxserve.core.engine.generation import GenerationEngine
 from jaxserve.ops.sharding import place
 
 STEP_SECONDS = {1: 0.004, 64: 0.005, 256: 0.010}  # by streams, and in proportion between
@@ -43,7 +43,7 @@ class _Later(NamedTuple):
 class StandIn:
     """Takes the place of `Compiler.launch`. Its work runs in order, while the host goes on."""
 
-    def __init__(self, engine: Engine, *, is_instant: bool = False) -> None:
+    def __init__(self, engine: GenerationEngine, *, is_instant: bool = False) -> None:
         self._is_instant = is_instant
         self.steps: list[StepRecord] = []
         self._slots, self._mesh = engine.scheduler.slots, engine.runner.ops.mesh

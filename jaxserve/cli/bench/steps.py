@@ -14,11 +14,11 @@ import numpy as np
 
 from jaxserve.cli.bench.device import Roofline, ideal_step_seconds
 from jaxserve.config import EngineConfig
-from jaxserve.core.engine.generation import Engine
+from jaxserve.core.engine.generation import GenerationEngine
 from jaxserve.core.engine_core import Core
 from jaxserve.errors import StartError
 from jaxserve.frontend.client import GenerationClient
-from jaxserve.frontend.tasks.request_builder import Generator
+from jaxserve.frontend.tasks.request_builder import RequestBuilder
 from jaxserve.request import SamplingParams
 
 HEADING = "weights  rows   ms/step     tok/s  of roofline  engine thread ms/step"
@@ -52,7 +52,7 @@ def results(
         )
         core = Core(config)
     with contextlib.closing(core):
-        if not isinstance(engine := core.engine, Engine):
+        if not isinstance(engine := core.engine, GenerationEngine):
             raise StartError("--mode step needs a model that generates")
         for num_rows in row_counts:
             seconds, host = asyncio.run(_decode(core, num_rows, num_in, num_out, num_tokens))
@@ -71,11 +71,11 @@ async def _decode(
     core: Core, num_rows: int, num_in: int, num_out: int, max_tokens: int
 ) -> tuple[float, float]:
     """-> seconds a step once every row decodes: on the clock, and of the engine's thread."""
-    generator, engine = Generator(GenerationClient(core, core.card.text)), core.engine
+    builder, engine = RequestBuilder(GenerationClient(core, core.card.text)), core.engine
     prompts = np.random.default_rng().integers(core.card.arch.vocab_size, size=(num_rows, num_in))
     params = SamplingParams(temperature=0, ignore_eos=True, max_tokens=max_tokens)
-    requests, times, busy = generator.prepare(prompts.tolist(), params), [], []
-    async with contextlib.aclosing(generator.stream(requests)) as updates:
+    requests, times, busy = builder.prepare(prompts.tolist(), params), [], []
+    async with contextlib.aclosing(builder.stream(requests)) as updates:
         async for update in updates:
             if update.request is requests[-1]:
                 times.append(time.perf_counter())

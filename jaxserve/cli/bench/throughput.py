@@ -16,7 +16,7 @@ from jaxserve.cli.bench.dummy import write_dummy
 from jaxserve.cli.bench.serving import Load, run_clients, served
 from jaxserve.cli.bench.shapes import TINY
 from jaxserve.config import EngineConfig
-from jaxserve.core.engine.generation import Engine
+from jaxserve.core.engine.generation import GenerationEngine
 
 HEADING = "clients     tok/s  ms/token  device idle  dispatch ms/step  of roofline"
 
@@ -70,7 +70,7 @@ def results(
                 yield row, text.format(**row)
 
 
-def _measure(engine: Engine, url: str, roofline: Roofline, load: Load) -> dict[str, Any]:
+def _measure(engine: GenerationEngine, url: str, roofline: Roofline, load: Load) -> dict[str, Any]:
     engine.runner.compiler.launch = free = _Stopwatch(waits=False)
     (seen,) = run_clients([url], load)
     engine.runner.compiler.launch = waiting = _Stopwatch(waits=True)

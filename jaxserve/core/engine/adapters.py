@@ -4,7 +4,7 @@ import itertools
 
 from jaxserve.core.loading.adapter_reader import AdapterArrays, AdapterReader, InMemory
 from jaxserve.core.runtime.adapter_bank import AdapterBank
-from jaxserve.core.scheduling.lora_slots import Berths
+from jaxserve.core.scheduling.lora_slots import LoraSlots
 from jaxserve.core.scheduling.sequence import Sequence
 from jaxserve.errors import StartError
 
@@ -19,7 +19,7 @@ class Adapters:
         self._loaded: dict[int, AdapterArrays] = {}
         # An adapter that is dropped stays here until its last sequence has finished.
         self._in_use: dict[int, tuple[AdapterArrays, set[Sequence]]] = {}
-        self._installed: dict[int, int] = {}  # the id of the adapter in each berth
+        self._installed: dict[int, int] = {}  # the id of the adapter in each LoRA slot
 
     def load(self, name: str, source: str | InMemory) -> int:
         try:
@@ -45,9 +45,9 @@ class Adapters:
             if not users:
                 del self._in_use[adapter_id]
 
-    def install(self, berths: Berths) -> None:
+    def install(self, lora_slots: LoraSlots) -> None:
         """Copy to the device the adapters that the newest plan needs, before it is launched."""
-        for adapter_id, berth in berths.by_adapter.items():
-            if self._installed.get(berth) != adapter_id and adapter_id in self._in_use:
-                self._bank.install(berth, self._in_use[adapter_id][0])
-                self._installed[berth] = adapter_id
+        for adapter_id, lora_slot in lora_slots.by_adapter.items():
+            if self._installed.get(lora_slot) != adapter_id and adapter_id in self._in_use:
+                self._bank.install(lora_slot, self._in_use[adapter_id][0])
+                self._installed[lora_slot] = adapter_id

@@ -39,7 +39,7 @@ class Commit:
         for row in self._past_a_terminal() if step.plan.drafts else ():
             logger.error("The verifier kept tokens after a stop")
             self._fail(row, EngineError("the verifier kept tokens after a stop; this is a bug"))
-        if slots.watches:
+        if slots.stop_checkers:
             self._read_watched()
         slots.append(rows, outcome.token_ids, self.counts)
 
@@ -55,14 +55,14 @@ class Commit:
         rows, counts = self.rows[: len(drafts.longest)], self.counts[: len(drafts.longest)]
         budget = self._slots.longest[rows] - self._slots.num_tokens[rows] + counts - 1
         depths = np.arange(drafts.offsets.shape[2])
-        num_own = (drafts.is_own & (depths < budget[:, None, None])).sum(axis=2)
-        own = np.flatnonzero(num_own[:, 0] * counts)
-        num_own, counts, outcome = num_own[own], counts[own], self._outcome
+        num_placed = (drafts.is_placed & (depths < budget[:, None, None])).sum(axis=2)
+        own = np.flatnonzero(num_placed[:, 0] * counts)
+        num_placed, counts, outcome = num_placed[own], counts[own], self._outcome
         return Rounds(
             num_rounds=len(own),
-            num_drafts=int(num_own[:, 0].sum()),
-            num_verified=int(num_own.sum()),
-            num_hedged=int(num_own[:, 1:].any(axis=1).sum()),
+            num_drafts=int(num_placed[:, 0].sum()),
+            num_verified=int(num_placed.sum()),
+            num_hedged=int(num_placed[:, 1:].any(axis=1).sum()),
             num_hedge_wins=int((counts > outcome.lead_counts[own]).sum()),
             num_accepted=(counts[:, None] > depths + 1).sum(axis=0).tolist(),
         )
@@ -84,12 +84,12 @@ class Commit:
                     yield row
 
     def _read_watched(self) -> None:
-        watches, counts = self._slots.watches, self.counts.tolist()
+        stop_checkers, counts = self._slots.stop_checkers, self.counts.tolist()
         for row, slot in enumerate(self.rows.tolist()):
-            if not (counts[row] and slot in watches):
+            if not (counts[row] and slot in stop_checkers):
                 continue
             try:
-                num_kept = watches[slot].read(
+                num_kept = stop_checkers[slot].read(
                     self._token_ids[row][: counts[row]], _CAUSES[self.causes[row]]
                 )
             except Exception as error:

@@ -11,9 +11,9 @@ from jaxserve.core.engine.adapters import Adapters
 from jaxserve.core.engine.commit import NOT_NUMBERS, Commit
 from jaxserve.core.engine.structured_output import Intake, Masking, sequences_of
 from jaxserve.core.engine.thread import EngineThread
-from jaxserve.core.engine.vision_scheduler import Encoding
+from jaxserve.core.engine.vision_scheduler import VisionScheduler
 from jaxserve.core.loading.draft_source import read_draft_source
-from jaxserve.core.loading.model_worker import Loaded
+from jaxserve.core.loading.model_worker import GenerationWorker
 from jaxserve.core.loading.placement import Placement
 from jaxserve.core.runtime.compiling.warmup import num_compilations
 from jaxserve.core.runtime.profiling import span, step_span
@@ -21,7 +21,7 @@ from jaxserve.core.runtime.step_runner import Step
 from jaxserve.core.scheduling.plan import Plan
 from jaxserve.core.scheduling.sequence import Sequence
 from jaxserve.errors import EngineError, RequestError, StartError
-from jaxserve.link.messages import Failure, Logprobs, ModelCard, News, Order
+from jaxserve.link.messages import CoreEvent, CoreRequest, Failure, Logprobs, ModelCard
 from jaxserve.request import Adapter, Request, SamplingParams, StopPolicy
 from jaxserve.text.rerank_template import with_template
 from jaxserve.text.settings import read_text_settings
@@ -29,7 +29,7 @@ from jaxserve.text.settings import read_text_settings
 CPU_IMAGE_PIXELS = 2**20  # a block of the tower takes time by the square of the pixels
 
 
-class Engine(EngineThread):
+class GenerationEngine(EngineThread):
     """Loads the model and is warm when constructed. It emits tokens, and its client makes text."""
 
     STALL_SECONDS = 600
@@ -56,7 +56,9 @@ class Engine(EngineThread):
         is_cpu = placement.mesh.devices.flat[0].platform == "cpu"
         if vision and (most := config.max_image_pixels or is_cpu * CPU_IMAGE_PIXELS):
             vision = vision.within(most)
-        loaded = Loaded(config, checkpoint._replace(vision=vision), draft, limits, placement)
+        loaded = GenerationWorker(
+            config, checkpoint._replace(vision=vision), draft, limits, placement
+        )
         self.adapters, adapters = None, []
         if loaded.adapter_reader and loaded.runner.bank:
             self.adapters = Adapters(loaded.adapter_reader, loaded.runner.bank)
@@ -65,7 +67,7 @@ class Engine(EngineThread):
                 for name, path in config.lora_modules
             ]
         loaded.start()
-        self.loaded, self.residence = loaded, loaded.residence
+        self.worker, self.offloader = loaded, loaded.offloader
         self.runner, self.scheduler = loaded.runner, loaded.scheduler
         self.speculator = loaded.speculator
         name, self.shape = config.served_model_name or config.model, checkpoint.shape
@@ -80,13 +82,13 @@ class Engine(EngineThread):
         self._is_stuck = True  # no step can be planned until the inbox brings something
         self._intake = Intake(text, self.runner.limits.max_num_seqs, self._post_late, self._accept)
         self._masking = Masking(self.scheduler, self._post_late)
-        self._encoding = (
-            Encoding(self.runner.encoder, self.scheduler) if self.runner.encoder else None
+        self._vision = (
+            VisionScheduler(self.runner.encoder, self.scheduler) if self.runner.encoder else None
         )
         super().__init__()
 
-    def submit(self, orders: Many[Order]) -> None:
-        sequences = sequences_of(orders)
+    def submit(self, requests: Many[CoreRequest]) -> None:
+        sequences = sequences_of(requests)
 
         def add() -> None:
             self._sequences |= {sequence.request_id: sequence for sequence in sequences}
@@ -103,20 +105,24 @@ class Engine(EngineThread):
     def _accept(self, sequences: list[Sequence], failure: EngineError | None) -> None:
         for sequence in (each for each in sequences if not each.is_finished):
             if failure:
-                self._finish(sequence, News.FAILED, failure)
+                self._finish(sequence, CoreEvent.FAILED, failure)
             elif not sequence.request.adapter_id or (self.adapters and self.adapters.add(sequence)):
                 self.scheduler.add(sequence)
             else:
-                self._finish(sequence, News.FAILED, RequestError("model", "it was unloaded", 404))
+                self._finish(
+                    sequence, CoreEvent.FAILED, RequestError("model", "it was unloaded", 404)
+                )
 
     def _abort(self, request_ids: Many[int]) -> None:
         for request_id in request_ids:
             if sequence := self._sequences.get(request_id):
                 self._finish(sequence, None)
-            self._tell(request_id, News.ABORTED)  # the last word, for a client that stopped reading
+            self._emit(
+                request_id, CoreEvent.ABORTED
+            )  # the last word, for a client that stopped reading
 
     def _turn(self) -> None:
-        encoding = self._encoding
+        encoding = self._vision
         self._read_inbox(wait=self._is_stuck and not (encoding and encoding.has_work))
         self._num_steps, started = self._num_steps + 1, time.monotonic()
         with step_span("step", step_num=self._num_steps):
@@ -133,11 +139,11 @@ class Engine(EngineThread):
         with span("schedule"):
             plan = self.scheduler.plan()
             if plan and self.adapters:
-                self.adapters.install(self.scheduler.berths)
+                self.adapters.install(self.scheduler.lora_slots)
             self._report_plan(plan)
             self._is_stuck = not (plan or self._running or plan.num_preempted)
-            if self._encoding:
-                self._encoding.add(plan.unencoded)
+            if self._vision:
+                self._vision.add(plan.unencoded)
             depth = speculator.depth(plan) if speculator else 0
         if speculator and depth:
             if has_host_drafts := not speculator.drafter.IS_ON_DEVICE:
@@ -154,7 +160,7 @@ class Engine(EngineThread):
 
     def _launch(self, plan: Plan) -> Step:
         num_tokens = plan.num_tokens
-        self._report.step_tokens.append(num_tokens)
+        self._output.step_tokens.append(num_tokens)
         with span("forward", rows=len(plan.decodes) + len(plan.prefills), tokens=num_tokens):
             step = self.runner.launch(plan)
         if self._masking.is_needed(plan):
@@ -179,17 +185,19 @@ class Engine(EngineThread):
             self._commit_prefills(plan, prompt_logprobs)
             if outcome:
                 commit = Commit(slots, step, outcome)
-                self._report.tokens, self._report.rounds = commit.tokens(), commit.rounds()
+                self._output.tokens, self._output.rounds = commit.tokens(), commit.rounds()
                 for row, failure in commit.ended.items():
                     self._finish(
-                        slots.sequences[commit.rows[row]], News.FAILED if failure else None, failure
+                        slots.sequences[commit.rows[row]],
+                        CoreEvent.FAILED if failure else None,
+                        failure,
                     )
                 counts = commit.counts[: len(plan.decodes)]
                 if self.speculator:
                     self.speculator.committed(plan, outcome.token_ids[: len(counts)], counts)
             self.scheduler.committed(plan, counts)
             self._masking.committed(plan)
-        self._send_report()
+        self._send_output()
 
     def _commit_prefills(self, plan: Plan, logprobs: Logprobs | None) -> None:
         first = 0
@@ -198,27 +206,31 @@ class Engine(EngineThread):
             first += len(scored)
             if own and not sequence.is_finished:
                 if np.isnan(own.logprob).any():
-                    self._finish(sequence, News.FAILED, EngineError(NOT_NUMBERS))
+                    self._finish(sequence, CoreEvent.FAILED, EngineError(NOT_NUMBERS))
                 else:
-                    self._tell(sequence.request_id, News.PROMPT_SCORED, own)
+                    self._emit(sequence.request_id, CoreEvent.PROMPT_SCORED, own)
             is_last = start + num_tokens == sequence.num_prefill_tokens
             if is_last and not samples and not sequence.is_finished:
-                self._finish(sequence, News.PROMPT_READ)
+                self._finish(sequence, CoreEvent.PROMPT_READ)
 
-    def _finish(self, sequence: Sequence, news: News | None, value: Failure | None = None) -> None:
+    def _finish(
+        self, sequence: Sequence, event: CoreEvent | None, value: Failure | None = None
+    ) -> None:
         """With no news, something else tells the client, such as its last tokens."""
         del self._sequences[sequence.request_id]
         self.scheduler.finish(sequence)
         self._intake.finished(sequence)
         if self.adapters:
             self.adapters.finished(sequence)
-        if news:
-            self._tell(sequence.request_id, news, value)
+        if event:
+            self._emit(sequence.request_id, event, value)
 
     def _report_plan(self, plan: Plan) -> None:
-        self._report.num_preempted += plan.num_preempted
+        self._output.num_preempted += plan.num_preempted
         for each in plan.admitted:
-            self._tell(each.request_id, News.ADMITTED, (each.num_cached_tokens, time.monotonic()))
+            self._emit(
+                each.request_id, CoreEvent.ADMITTED, (each.num_cached_tokens, time.monotonic())
+            )
 
     def _load(self) -> tuple[int, int, float]:
         scheduler = self.scheduler

@@ -24,14 +24,14 @@ from jaxserve.checkpoint.source import read_json
 from jaxserve.config import EngineConfig, Limits
 from jaxserve.core.engine.commit import NOT_NUMBERS
 from jaxserve.core.engine.thread import PROBE_ID, EngineThread
-from jaxserve.core.loading.offloader import Residence
+from jaxserve.core.loading.offloader import Offloader
 from jaxserve.core.loading.packed_loader import load_packed
 from jaxserve.core.loading.placement import Placement
 from jaxserve.core.runtime.compiling.warmup import num_compilations
 from jaxserve.core.runtime.profiling import span, step_span
 from jaxserve.errors import EngineError, StartError
-from jaxserve.link.messages import ModelCard, News, Order
-from jaxserve.request import PackedPrompt, Request
+from jaxserve.link.messages import CoreEvent, CoreRequest, ModelCard
+from jaxserve.request import PoolingPrompt, Request
 from jaxserve.text.decision_prompt import IMAGE_PAD, VIDEO_PAD, read_decision_tokenizer
 from jaxserve.text.rerank_template import QWEN3_TEMPLATE, with_template
 from jaxserve.text.settings import read_text_settings
@@ -62,14 +62,14 @@ def _for_decisions(vision: Vision, tokenizer: Tokenizer) -> Vision:
 
 
 class _Job:
-    def __init__(self, request_id: int, prompts: Sequence[PackedPrompt]) -> None:
+    def __init__(self, request_id: int, prompts: Sequence[PoolingPrompt]) -> None:
         self.request_id = request_id
         self.waiting = deque(prompts)
         self.num_prompts = len(prompts)
         self.logits: list[np.ndarray] = []
 
 
-class PackedEngine(EngineThread):
+class PoolingEngine(EngineThread):
     STALL_SECONDS = 3600  # a prompt is not cut into chunks, and a CPU is slow
 
     def __init__(
@@ -101,19 +101,19 @@ class PackedEngine(EngineThread):
         name, self.shape = config.served_model_name or str(own_name), checkpoint.shape
         known = config, name, folder, arch, vision, self.runner.limits
         self.card = ModelCard(*known, num_compilations(), decision, retrieval, text=tokenizer)
-        self.residence = Residence([self.runner, *filter(None, [self.runner.encoder])])
+        self.offloader = Offloader([self.runner, *filter(None, [self.runner.encoder])])
         self._num_passes = 0
         self._jobs: dict[int, _Job] = {}
         self._turns: deque[_Job] = deque()  # those with prompts waiting
         self._running: tuple[list[_Job], Any] | None = None  # each row's job, and the logits
         super().__init__()
 
-    def submit(self, orders: Sequence[Order]) -> None:
-        jobs = [_Job(key, prompts) for key, prompts in orders if not isinstance(prompts, Request)]
+    def submit(self, requests: Sequence[CoreRequest]) -> None:
+        jobs = [_Job(key, prompts) for key, prompts in requests if not isinstance(prompts, Request)]
         self._post(functools.partial(self._add, jobs))
 
-    def _probe(self, token_id: int) -> list[PackedPrompt]:
-        return [PackedPrompt(np.array([token_id], np.int32))]
+    def _probe(self, token_id: int) -> list[PoolingPrompt]:
+        return [PoolingPrompt(np.array([token_id], np.int32))]
 
     def _add(self, jobs: list[_Job]) -> None:
         self._jobs |= {job.request_id: job for job in jobs}
@@ -122,7 +122,7 @@ class PackedEngine(EngineThread):
     def _abort(self, request_ids: Sequence[int]) -> None:
         for request_id in request_ids:
             if self._jobs.pop(request_id, None):
-                self._tell(request_id, News.ABORTED)
+                self._emit(request_id, CoreEvent.ABORTED)
 
     def _turn(self) -> None:
         """Launch a pass before waiting for the running one."""
@@ -134,7 +134,7 @@ class PackedEngine(EngineThread):
             launched = None
             if prompts:
                 num_tokens = sum(len(prompt.token_ids) for prompt in prompts)
-                self._report.step_tokens.append(num_tokens)
+                self._output.step_tokens.append(num_tokens)
                 with span("forward", rows=len(prompts), tokens=num_tokens):
                     launched = jobs, self.runner.launch(prompts)
             self._commit_running()
@@ -151,15 +151,15 @@ class PackedEngine(EngineThread):
             if len(job.logits) == job.num_prompts and job.request_id in self._jobs:
                 del self._jobs[job.request_id]
                 if job.request_id == PROBE_ID and not np.isfinite(logits).all():
-                    self._tell(job.request_id, News.FAILED, EngineError(NOT_NUMBERS))
+                    self._emit(job.request_id, CoreEvent.FAILED, EngineError(NOT_NUMBERS))
                 else:  # a request's answers fail one by one, in its reply
-                    self._tell(job.request_id, News.READ_OUT, job.logits)
+                    self._emit(job.request_id, CoreEvent.READ_OUT, job.logits)
 
     def _load(self) -> tuple[int, int, float]:
         running = {job.request_id for job in self._running[0]} if self._running else set()
         return len(running), len(self._jobs.keys() - running), 0
 
-    def _plan(self) -> tuple[list[_Job], list[PackedPrompt]]:
+    def _plan(self) -> tuple[list[_Job], list[PoolingPrompt]]:
         """Requests take turns, so that many prompts of one do not hold up the few of another.
 
         A prompt that is over the budget has a pass to itself.

@@ -24,13 +24,13 @@ from jaxserve.core.scheduling.plan import Plan
 from jaxserve.core.scheduling.scheduler import Scheduler
 from jaxserve.core.scheduling.sequence import Group, Prompt, Sequence
 from jaxserve.errors import INTERNAL, EngineError, log_without_text
-from jaxserve.link.messages import Failure, Order
+from jaxserve.link.messages import CoreRequest, Failure
 from jaxserve.request import Request
 from jaxserve.text.grammar import sandbox
 from jaxserve.text.grammar.compiler import GrammarCompiler
-from jaxserve.text.grammar.matcher import Chain, Cursor, Mask, Matching
+from jaxserve.text.grammar.matcher import Chain, Cursor, GrammarMatcher, Mask
 from jaxserve.text.settings import TextSettings
-from jaxserve.text.stop_checker import Watch, has_masks, may_be_cut
+from jaxserve.text.stop_checker import StopChecker, has_masks, may_be_cut
 
 # The core's threads for grammars, on which the engine's own thread never waits for long.
 
@@ -60,10 +60,10 @@ logger = logging.getLogger(__name__)
 SPARE_GRAMMARS = 64  # compiled for requests that wait. Those behind them take no such memory yet.
 
 
-def sequences_of(orders: Many[Order]) -> list[Sequence]:
+def sequences_of(requests: Many[CoreRequest]) -> list[Sequence]:
     """The choices of a prompt bring one list of ids between them."""
     group, prompts, sequences = Group(), dict[int, Prompt](), []
-    for request_id, request in orders:
+    for request_id, request in requests:
         if isinstance(request, Request):
             if (key := id(request.prompt_ids)) not in prompts:
                 prompts[key] = Prompt(request)
@@ -93,7 +93,7 @@ class Intake:
             self._uncompiled.append(sequences)
             self._compile_more()
         elif any(has_masks(request.structure) or may_be_cut(request) for request in requests):
-            self._accept(sequences, self._add_watches(sequences))
+            self._accept(sequences, self._add_stop_checkers(sequences))
         else:
             self._accept(sequences, None)
 
@@ -111,17 +111,19 @@ class Intake:
                 start_worker(self._compile, sequences)
 
     def _compile(self, sequences: list[Sequence]) -> None:
-        self._post(functools.partial(self._accept, sequences, self._add_watches(sequences)))
+        self._post(functools.partial(self._accept, sequences, self._add_stop_checkers(sequences)))
 
-    def _add_watches(self, sequences: list[Sequence]) -> EngineError | None:
-        matchings: dict[int, Matching] = {}
+    def _add_stop_checkers(self, sequences: list[Sequence]) -> EngineError | None:
+        matchings: dict[int, GrammarMatcher] = {}
         try:
             for sequence in sequences:
                 request, key = sequence.request, id(sequence.request.structure)
                 if key not in matchings and has_masks(request.structure):
-                    matchings[key] = Matching(request.structure, self._compiler)
+                    matchings[key] = GrammarMatcher(request.structure, self._compiler)
                 if key in matchings or may_be_cut(request):
-                    sequence.watch = Watch(request, self._tokenizer, matchings.get(key))
+                    sequence.stop_checker = StopChecker(
+                        request, self._tokenizer, matchings.get(key)
+                    )
         except BaseException as error:  # a panic in Rust is not an Exception
             log_without_text(logger, "Preparing a request failed", error)
             return EngineError(INTERNAL)
@@ -141,7 +143,7 @@ NUM_THREADS = min(1 + (os.cpu_count() or 1) // 4, 8)
 class _Job:
     """The masks of one request's rows."""
 
-    def __init__(self, matching: Matching, free_seconds: float) -> None:
+    def __init__(self, matching: GrammarMatcher, free_seconds: float) -> None:
         self.matching, self._free_seconds = matching, free_seconds
         self.sequences: list[Sequence] = []
         self.cursors: dict[int, Cursor] = {}  # by the node of each one's newest token
@@ -181,7 +183,7 @@ class Masking:
         self._held: dict[Plan, list[_Job]] = {}  # of slow requests, in the steps in flight
 
     def is_needed(self, plan: Plan) -> bool:
-        return any(self._cursors(plan)) if self._slots.watches else False
+        return any(self._cursors(plan)) if self._slots.stop_checkers else False
 
     def fill(self, plan: Plan) -> tuple[dict[int, np.ndarray], dict[int, Failure]]:
         """-> the masks by node, and by row why a grammar has failed.
@@ -229,16 +231,20 @@ class Masking:
 
     def _cursors(self, plan: Plan) -> Iterable[tuple[int, int, Cursor]]:
         """-> the row, slot and cursor of each row that needs masks."""
-        watches = self._slots.watches
+        stop_checkers = self._slots.stop_checkers
         for row, slot in enumerate(plan.sampling.tolist()):
-            if slot in watches and (cursor := watches[slot].cursor) and cursor.state.needs_masks:
+            if (
+                slot in stop_checkers
+                and (cursor := stop_checkers[slot].cursor)
+                and cursor.state.needs_masks
+            ):
                 yield row, slot, cursor
 
-    def _new_job(self, matching: Matching) -> _Job:
+    def _new_job(self, matching: GrammarMatcher) -> _Job:
         return _Job(matching, max(self._step_seconds, FREE_SECONDS))
 
     def _jobs(self, plan: Plan) -> list[_Job]:
-        slots, drafts, jobs = self._slots, plan.drafts, dict[Matching, _Job]()
+        slots, drafts, jobs = self._slots, plan.drafts, dict[GrammarMatcher, _Job]()
         first, is_over = plan.first_nodes(len(plan.sampling)).tolist(), slots.is_finished.tolist()
         for row, slot, cursor in self._cursors(plan):
             if is_over[slot]:
@@ -248,7 +254,7 @@ class Masking:
             job.sequences.append(slots.sequences[slot])
             job.cursors[first[row]] = cursor
             if drafts and row < len(plan.decodes):
-                for chain in np.flatnonzero(drafts.num_own[row]):
+                for chain in np.flatnonzero(drafts.num_placed[row]):
                     nodes = [first[row], *(first[row] + drafts.offsets[row, chain]).tolist()]
                     job.chains.append(Chain(cursor, drafts.token_ids[row, chain].tolist(), nodes))
         return list(jobs.values())

@@ -11,12 +11,12 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
-from jaxserve.core.loading.offloader import Residence
+from jaxserve.core.loading.offloader import Offloader
 from jaxserve.core.runtime.compiling.warmup import num_compilations
 from jaxserve.errors import EngineError, ShuttingDown
-from jaxserve.link.messages import Gauges, Listener, ModelCard, News, Order, Report
-from jaxserve.ops.jax_settings import own_settings
-from jaxserve.request import PackedPrompt, Request
+from jaxserve.link.messages import CoreEvent, CoreOutput, CoreRequest, Gauges, Listener, ModelCard
+from jaxserve.ops.jax_settings import default_jax_settings
+from jaxserve.request import PoolingPrompt, Request
 
 logger = logging.getLogger(__name__)
 
@@ -31,11 +31,11 @@ class EngineThread(abc.ABC):
     STALL_SECONDS: float  # a step that takes longer has hung
     card: ModelCard
     shape: tuple[Any, ...]  # a model of the same shape can use the same limits and programs
-    residence: Residence
+    offloader: Offloader
 
     def __init__(self) -> None:
-        self._listener: Callable[[Report], None] = lambda _: None
-        self._report = Report()
+        self._listener: Callable[[CoreOutput], None] = lambda _: None
+        self._output = CoreOutput()
         self._gauges: Gauges | None = None  # as last reported
         self.stopped: Future[EngineError] = Future()  # set when the thread ends, with the reason
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
@@ -47,26 +47,28 @@ class EngineThread(abc.ABC):
         threading.Thread(target=self._watch, name="watchdog", daemon=True).start()
 
     @abc.abstractmethod
-    def submit(self, orders: Sequence[Order]) -> None: ...
+    def submit(self, requests: Sequence[CoreRequest]) -> None: ...
 
     @abc.abstractmethod
-    def _probe(self, token_id: int) -> Request | Sequence[PackedPrompt]:
+    def _probe(self, token_id: int) -> Request | Sequence[PoolingPrompt]:
         """The least request that runs the whole model."""
 
     def begin(self, listener: Listener) -> None:
         """Answer one request, or raise why it cannot. `listener` hears of all that come later."""
         answered: Future[Any] = Future()
 
-        def overhear(report: Report) -> None:
-            failures = [value for _, news, value in report.news if news is News.FAILED]
-            has_ended = report.tokens or any(news is News.READ_OUT for _, news, _ in report.news)
+        def overhear(output: CoreOutput) -> None:
+            failures = [value for _, event, value in output.event if event is CoreEvent.FAILED]
+            has_ended = output.tokens or any(
+                event is CoreEvent.READ_OUT for _, event, _ in output.event
+            )
             if failures or has_ended:
                 self._listener = lambda _: None
                 answered.set_result(failures)
 
         def hand_over() -> None:
             self.restart()
-            self._listener, self._report = listener, Report()
+            self._listener, self._output = listener, CoreOutput()
 
         self._listener = overhear
         self.submit([(PROBE_ID, self._probe(self.card.arch.vocab_size // 2))])
@@ -89,7 +91,7 @@ class EngineThread(abc.ABC):
     def release(self) -> None:
         """Close it, and free its arrays even if a traceback still refers to it."""
         self.close()
-        for holder in self.residence.holders:
+        for holder in self.offloader.holders:
             vars(holder).clear()
 
     def between_steps(self, work: Callable[[], T], *, is_vital: bool = False) -> Future[T]:
@@ -132,16 +134,16 @@ class EngineThread(abc.ABC):
     def _load(self) -> tuple[int, int, float]:
         """-> the requests that run and that wait, and the share of the KV cache in use."""
 
-    def _tell(self, request_id: int, news: News, value: Any = None) -> None:
-        self._report.news.append((request_id, news, value))
+    def _emit(self, request_id: int, event: CoreEvent, value: Any = None) -> None:
+        self._output.event.append((request_id, event, value))
 
-    def _send_report(self) -> None:
+    def _send_output(self) -> None:
         """Unless there is nothing new."""
-        report, gauges = self._report, Gauges(*self._load(), num_compilations())
-        if report.tokens or report.news or report.step_tokens or gauges != self._gauges:
-            self._report, self._gauges = Report(), gauges
-            report.gauges, report.time = gauges, time.monotonic()
-            self._listener(report)
+        output, gauges = self._output, Gauges(*self._load(), num_compilations())
+        if output.tokens or output.event or output.step_tokens or gauges != self._gauges:
+            self._output, self._gauges = CoreOutput(), gauges
+            output.gauges, output.time = gauges, time.monotonic()
+            self._listener(output)
 
     def _post(self, work: Callable[[], None]) -> None:
         """`work` is sure to run, even if the thread is about to end."""
@@ -162,13 +164,13 @@ class EngineThread(abc.ABC):
             self._inbox.get()()
         self._busy_since = time.monotonic()
 
-    @own_settings()
+    @default_jax_settings()
     def _run(self) -> None:
         reason: EngineError = ShuttingDown()
         try:
             while not self._is_closing:
                 self._turn()
-                self._send_report()
+                self._send_output()
         except BaseException as error:  # a panic in Rust is not an Exception
             logger.exception("The engine failed")
             reason = EngineError(f"the engine failed: {error}")

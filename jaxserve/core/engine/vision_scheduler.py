@@ -6,20 +6,20 @@ from typing import Any
 
 import jax
 
-from jaxserve.core.runtime.vision_encoder import PictureEncoder
+from jaxserve.core.runtime.vision_encoder import VisionEncoder
 from jaxserve.core.scheduling.scheduler import Scheduler
 from jaxserve.core.scheduling.sequence import Sequence
-from jaxserve.request import Picture
+from jaxserve.request import ImageInput
 
 TURN_SECONDS = 0.02  # after these, the tower starts no further block
 
 
-class Encoding:
+class VisionScheduler:
     """When both have work, the steps get as much time as the tower. Requests take turns."""
 
-    def __init__(self, encoder: PictureEncoder, scheduler: Scheduler) -> None:
+    def __init__(self, encoder: VisionEncoder, scheduler: Scheduler) -> None:
         self._encoder, self._scheduler = encoder, scheduler
-        self._held: list[tuple[Sequence, list[Picture]]] = []
+        self._held: list[tuple[Sequence, list[ImageInput]]] = []
         self._pass: Iterator[Any] | None = None
         self._next_turn = 0.0
         scheduler.is_encoded = encoder.has_encoded
@@ -28,7 +28,7 @@ class Encoding:
     def has_work(self) -> bool:
         return bool(self._held)
 
-    def add(self, held: list[tuple[Sequence, list[Picture]]]) -> None:
+    def add(self, held: list[tuple[Sequence, list[ImageInput]]]) -> None:
         self._held += held
 
     def take_turn(self, *, is_alone: bool) -> None:
@@ -38,8 +38,8 @@ class Encoding:
         self._resume_those_done()
         while self._held:
             if self._pass is None:
-                pictures = [picture for _, own in self._held for picture in own]
-                self._pass = self._encoder.next_pass(pictures)
+                images = [image for _, own in self._held for image in own]
+                self._pass = self._encoder.next_pass(images)
             if jax.block_until_ready(next(self._pass, None)) is None:
                 first = self._held[0][0].group
                 self._pass = None
@@ -51,11 +51,11 @@ class Encoding:
 
     def _resume_those_done(self) -> None:
         held, self._held = self._held, []
-        for sequence, pictures in reversed(held):
-            if sequence.is_finished or all(map(self._encoder.has_encoded, pictures)):
+        for sequence, images in reversed(held):
+            if sequence.is_finished or all(map(self._encoder.has_encoded, images)):
                 self._scheduler.resume(sequence)
             else:
-                self._held.append((sequence, pictures))
+                self._held.append((sequence, images))
         self._held.reverse()
         if not self._held:
             self._pass = None

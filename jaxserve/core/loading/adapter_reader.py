@@ -24,7 +24,7 @@ from jaxserve.models.weight_maps.decoder_map import (
     head_name,
 )
 from jaxserve.models.weight_maps.weight import Arrange, Weight
-from jaxserve.ops.jax_settings import own_settings
+from jaxserve.ops.jax_settings import default_jax_settings
 from jaxserve.ops.lora import LowRank
 
 RANK_STEP = 4  # the native kernel takes this many lines at a time
@@ -69,7 +69,7 @@ class AdapterReader:
     def blank(self) -> AdapterArrays:
         return self._laid_out({})
 
-    @own_settings()
+    @default_jax_settings()
     def read(self, source: str | InMemory) -> AdapterArrays:
         if isinstance(source, str):
             peft = read_peft_folder(source, runs_tower=self._runs_tower)

@@ -207,7 +207,9 @@ def token_bytes(arch: Architecture) -> int:
             return count + 8 * mixer.num_heads * mixer.head_dim
         return count + 4 * mixer.num_key_heads * mixer.conv_width
 
-    return 4 * max(num_values(each) + 3 * each.own_width * arch.num_layers for each in arch.layers)
+    return 4 * max(
+        num_values(each) + 3 * each.per_layer_width * arch.num_layers for each in arch.layers
+    )
 
 
 def _vision_bytes(vision: Vision | None, window: int) -> int:

@@ -19,17 +19,17 @@ from jaxserve.core.loading.capacity import (
     free_bytes,
 )
 from jaxserve.core.loading.draft_source import DraftSource, blamed_on
-from jaxserve.core.loading.offloader import Residence
+from jaxserve.core.loading.offloader import Offloader
 from jaxserve.core.loading.params import PendingParams
 from jaxserve.core.loading.placement import Placement
 from jaxserve.core.loading.weight_updates import Change, Updater
 from jaxserve.core.runtime.adapter_bank import AdapterBank
 from jaxserve.core.runtime.compiling.compiler import Compiler, startup_threads, types_of
-from jaxserve.core.runtime.compiling.warmup import Trial, warm_up
-from jaxserve.core.runtime.model_runner import PlacedModel
+from jaxserve.core.runtime.compiling.warmup import WarmupShape, warm_up
+from jaxserve.core.runtime.model_runner import ModelRunner
 from jaxserve.core.runtime.model_state import drafting_limits
-from jaxserve.core.runtime.step_runner import Runner
-from jaxserve.core.runtime.vision_encoder import PictureEncoder
+from jaxserve.core.runtime.step_runner import StepRunner
+from jaxserve.core.runtime.vision_encoder import VisionEncoder
 from jaxserve.core.scheduling.scheduler import Scheduler
 from jaxserve.core.speculation.block import BlockDrafter
 from jaxserve.core.speculation.drafter import Drafter
@@ -51,7 +51,7 @@ from jaxserve.ops.sharding import bytes_on_a_device
 logger = logging.getLogger(__name__)
 
 
-class Loaded:
+class GenerationWorker:
     """A generation model and its drafter. `limits` are those of a model of the same shape.
 
     It holds shapes in place of arrays until it is started.
@@ -91,19 +91,19 @@ class Loaded:
         limits = limits or choose_limits(
             config, arch, vision, draft, placement.dtype, placement.mesh, room
         )
-        encoder = PictureEncoder(compiler, vision, model.ops, {}, limits) if vision else None
+        encoder = VisionEncoder(compiler, vision, model.ops, {}, limits) if vision else None
         self.scheduler = Scheduler(limits, config.enable_prefix_caching, config.max_loras)
-        self.runner = Runner(compiler, model, limits, self.scheduler, encoder, bank)
-        self._small = small and PlacedModel(compiler, small, drafting_limits(limits, small.arch))
-        self.residence = Residence([*filter(None, [self.runner, encoder, self._small, bank])])
+        self.runner = StepRunner(compiler, model, limits, self.scheduler, encoder, bank)
+        self._small = small and ModelRunner(compiler, small, drafting_limits(limits, small.arch))
+        self.offloader = Offloader([*filter(None, [self.runner, encoder, self._small, bank])])
         self._hand_out(*shapes)
         self.speculator = None
         if draft:
             self.speculator = Speculator(config, self._drafter(draft), self.runner, self.scheduler)
 
-    def trials(self) -> list[Trial]:
-        drafting = self.speculator.drafter.trials() if self.speculator else ()
-        return [*self.runner.trials(), *drafting]
+    def warmup_shapes(self) -> list[WarmupShape]:
+        drafting = self.speculator.drafter.warmup_shapes() if self.speculator else ()
+        return [*self.runner.warmup_shapes(), *drafting]
 
     def start(self) -> None:
         """Read the weights and compile the programs, side by side."""
@@ -122,24 +122,24 @@ class Loaded:
 
     def replace_weights(self, tree: Any) -> None:
         """Nothing may be running. A tree that does not fit raises a ValueError and changes none."""
-        changes, was_offloaded = self._updater.read(tree), not self.residence.has_weights
+        changes, was_offloaded = self._updater.read(tree), not self.offloader.has_weights
         try:
             self._change(changes)
         finally:
             if was_offloaded:
-                self.residence.offload()
+                self.offloader.offload()
 
     def _change(self, changes: list[Change]) -> None:
-        runner, residence = self.runner, self.residence
-        before, is_awake = types_of(runner.params), residence.has_pools
-        residence.restore_weights()
+        runner, offloader = self.runner, self.offloader
+        before, is_awake = types_of(runner.params), offloader.has_pools
+        offloader.restore_weights()
         try:
             # Old and new lie side by side until all is checked, and one is held three times.
             sizes = [sum(array.nbytes for array in each.arrays.values()) for each in changes]
             needed = min(sum(sizes), 2 * bytes_on_a_device(runner.params)) + 3 * max(sizes)
             if needed > free_bytes(runner.ops.mesh.devices.flat[0]):
                 self.scheduler.clear_cache()
-                residence.free_pools()
+                offloader.free_pools()
             self._hand_out(self._updater.updated(self._target_params, changes))
             self.scheduler.clear_cache()
         except Exception as error:
@@ -147,16 +147,16 @@ class Loaded:
             raise
         finally:
             if is_awake:
-                residence.restore()
+                offloader.restore()
         if types_of(runner.params) != before:
             for program in runner.compiler.programs:
                 program.forget()
-            residence.free_pools()
+            offloader.free_pools()
             self._warm_up(lambda: None)
             self.prepare_updates()
-            residence.has_pools = is_awake
+            offloader.has_pools = is_awake
             if not is_awake:
-                residence.free_pools()
+                offloader.free_pools()
 
     @property
     def _target_params(self) -> Params:
@@ -171,7 +171,7 @@ class Loaded:
                 model.allocate()
 
         timed = self.speculator is not None
-        warm_up(self.runner.compiler, self.trials(), have_arrays, timed=timed)
+        warm_up(self.runner.compiler, self.warmup_shapes(), have_arrays, timed=timed)
 
     def _hand_out(self, target: Params, drafter: Params | None = None) -> None:
         """Whoever gets no new weights keeps its old ones."""

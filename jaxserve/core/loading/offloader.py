@@ -5,16 +5,16 @@ from typing import Any
 
 import jax
 
-from jaxserve.core.runtime.model_runner import PlacedModel
+from jaxserve.core.runtime.model_runner import ModelRunner
 
 
-class Residence:
+class Offloader:
     """Which of an engine's arrays are on the device. Each method does only what is left to do."""
 
     def __init__(self, holders: Sequence[Any]) -> None:
         """Each holder has `params`."""
         self.holders, self.has_pools = holders, True
-        self._models = [each for each in holders if isinstance(each, PlacedModel)]
+        self._models = [each for each in holders if isinstance(each, ModelRunner)]
         self._shardings: list[Any] | None = None  # while the weights are on the host
 
     @property

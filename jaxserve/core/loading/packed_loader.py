@@ -13,8 +13,8 @@ from jaxserve.core.loading.model_worker import check_window, loading_beside
 from jaxserve.core.loading.params import PendingParams, Storage
 from jaxserve.core.loading.placement import Placement
 from jaxserve.core.runtime.compiling.warmup import warm_up
-from jaxserve.core.runtime.pooling_runner import PackedRunner
-from jaxserve.core.runtime.vision_encoder import PictureEncoder
+from jaxserve.core.runtime.pooling_runner import PoolingRunner
+from jaxserve.core.runtime.vision_encoder import VisionEncoder
 from jaxserve.errors import StartError
 from jaxserve.models.bert import bert_weights
 from jaxserve.models.weight_maps.decoder_map import backbone_weights
@@ -28,7 +28,7 @@ def load_packed(
     head: DecisionConfig | Retrieval,
     limits: Limits | None,
     placement: Placement,
-) -> PackedRunner:
+) -> PoolingRunner:
     stored, vision = checkpoint.arch, checkpoint.vision
     longest = min(head.max_length or stored.max_positions, stored.max_positions)
     if isinstance(head, Retrieval) and config.max_model_len:  # its own limit is only advice
@@ -41,8 +41,8 @@ def load_packed(
     if not limits or limits.max_model_len > longest:
         limits = choose_decision_limits(config, arch, vision, longest, ops.mesh, room)
     compiler, pooling = placement.compiler, head.pooling if isinstance(head, Retrieval) else "last"
-    encoder = PictureEncoder(compiler, vision, ops, {}, limits) if vision else None
-    runner = PackedRunner(
+    encoder = VisionEncoder(compiler, vision, ops, {}, limits) if vision else None
+    runner = PoolingRunner(
         compiler, arch, ops, {}, limits, encoder, is_causal=head.is_causal, pooling=pooling
     )
 
@@ -53,13 +53,15 @@ def load_packed(
 
     hand_out([each.shapes for each in pending])
     with loading_beside(config, compiler, pending) as loading:
-        warm_up(compiler, [*runner.trials()], lambda: hand_out(loading.result()), timed=False)
+        warm_up(
+            compiler, [*runner.warmup_shapes()], lambda: hand_out(loading.result()), timed=False
+        )
     return runner
 
 
 def _check_layers(arch: Architecture) -> None:
     needs_pages = (a.window or a.has_sinks or a.kv_layer is not None for a in arch.attentions)
-    if arch.own_vocab_size or arch.max_short_tokens or any(needs_pages):
+    if arch.per_layer_vocab_size or arch.max_short_tokens or any(needs_pages):
         raise StartError(
             "a model for decisions or retrieval cannot have windows, sinks, shared KV, "
             "per-layer inputs or LongRoPE"

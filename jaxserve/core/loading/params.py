@@ -26,10 +26,10 @@ from jaxserve.errors import StartError
 from jaxserve.models.weight_maps.decoder_map import check_unused_tensors
 from jaxserve.models.weight_maps.weight import Arrange, Params, Weight
 from jaxserve.ops.cpu import library
-from jaxserve.ops.expert_weights import GroupedMultiply, Stack, multiply_natively
-from jaxserve.ops.jax_settings import own_settings
+from jaxserve.ops.expert_weights import ExpertWeights, GroupedMultiply, multiply_natively
+from jaxserve.ops.jax_settings import default_jax_settings
 from jaxserve.ops.matrices import FloatMatrix, Matrix, Panels
-from jaxserve.ops.quantised_matrix import Joined, Multiply, Packed, PackedPanels
+from jaxserve.ops.quantised_matrix import JoinedMatrix, Multiply, QuantisedMatrix, QuantisedPanels
 from jaxserve.ops.sharding import place, shape_on
 from pallas_kernels.matmul.quantised import Quantised, dequantise
 from pallas_kernels.matmul.reference import grouped_matmul_xla, quantised_matmul_xla
@@ -65,7 +65,7 @@ class Storage(NamedTuple):
     def as_table(self, tensors: tuple[Any, ...], arrange: Arrange, axis: int | None) -> Any:
         """Only its rows are read, so it keeps the checkpoint's layout."""
         if isinstance(table := tensors[0], Quantised):
-            return Packed.of(table, self.dtype, self.multiply, self.mesh, axis)
+            return QuantisedMatrix.of(table, self.dtype, self.multiply, self.mesh, axis)
         return self.as_array(tensors, arrange, axis)
 
     def as_matrix(self, tensors: tuple[Any, ...], arrange: Arrange, axis: int | None) -> Matrix:
@@ -76,13 +76,13 @@ class Storage(NamedTuple):
         ):
             joined = jax.tree.map(arrange, *tensors)  # whole rows move, so they stay packed
             if issubclass(self.matrix, Panels) and library.load_quantised():
-                return PackedPanels.of(joined, self.dtype, is_exact=not self.rounds_inputs)
-            return Packed.of(joined, self.dtype, self.multiply, self.mesh, axis)
+                return QuantisedPanels.of(joined, self.dtype, is_exact=not self.rounds_inputs)
+            return QuantisedMatrix.of(joined, self.dtype, self.multiply, self.mesh, axis)
         pairs = [t if isinstance(t, Reordered) else (t, None) for t in tensors]
         parts = [self.as_matrix((part,), jnp.asarray, axis and min(axis, 0)) for part, _ in pairs]
-        return Joined(parts, [order for _, order in pairs], arrange)
+        return JoinedMatrix(parts, [order for _, order in pairs], arrange)
 
-    def as_stack(self, tensors: tuple[Any, ...], arrange: Arrange, _: int | None) -> Stack:
+    def as_stack(self, tensors: tuple[Any, ...], arrange: Arrange, _: int | None) -> ExpertWeights:
         """If there are several tensors, `arrange` only joins their outputs."""
         pairs = [t if isinstance(t, Reordered) else (t, None) for t in tensors]
         parts, orders = map(list, zip(*pairs, strict=True))
@@ -92,9 +92,9 @@ class Storage(NamedTuple):
         is_packed = any(isinstance(part, Quantised) for part in parts)
         if issubclass(self.matrix, Panels) and (not is_packed or library.load_quantised()):
             each = jax.vmap(lambda one: self.as_matrix((one,), jnp.asarray, None))
-            return Stack([*map(each, parts)], orders, multiply_natively, jnp.float32)
+            return ExpertWeights([*map(each, parts)], orders, multiply_natively, jnp.float32)
         parts = [part if isinstance(part, Quantised) else part.astype(self.dtype) for part in parts]
-        return Stack(parts, orders, self.multiply_groups, self.dtype)
+        return ExpertWeights(parts, orders, self.multiply_groups, self.dtype)
 
 
 class Maker(NamedTuple):
@@ -159,7 +159,7 @@ class PendingParams:
         sources = tuple(self._tensors.describe(*source) for source in weight.sources.items())
         return _builder(self._storage.maker(weight), sources)
 
-    @own_settings()
+    @default_jax_settings()
     def _load(self, weight: Weight) -> Any:
         with self._room_for(sum(map(math.prod, weight.sources.values()))):
             if self._is_cancelled:

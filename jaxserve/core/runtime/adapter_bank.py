@@ -1,4 +1,4 @@
-"""The adapters on the device. Each has a berth of a fixed size, so adding one compiles nothing."""
+"""The adapters on the device. Each has a slot of a fixed size, so adding one compiles nothing."""
 
 from typing import Any
 
@@ -16,8 +16,10 @@ from jaxserve.ops.sharding import shape_on
 Arrays = dict[str, LowRank]
 
 
-def install(_: None, bank: Arrays, berth: Array, adapter: Arrays) -> Arrays:
-    return jax.tree.map(lambda all, own: all.at[berth].set(own.astype(all.dtype)), bank, adapter)
+def install(_: None, bank: Arrays, lora_slot: Array, adapter: Arrays) -> Arrays:
+    return jax.tree.map(
+        lambda all, own: all.at[lora_slot].set(own.astype(all.dtype)), bank, adapter
+    )
 
 
 class AdapterBank:
@@ -40,6 +42,6 @@ class AdapterBank:
     def prepare(self) -> None:
         self._install.prepare(None, self.params, np.int32(0), self._blank)
 
-    def install(self, berth: int, adapter: Arrays) -> None:
+    def install(self, lora_slot: int, adapter: Arrays) -> None:
         """Steps that have been launched still meet the adapter that lay there."""
-        self.params = self._install(None, self.params, np.int32(berth), adapter)
+        self.params = self._install(None, self.params, np.int32(lora_slot), adapter)

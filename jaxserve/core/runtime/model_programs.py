@@ -12,7 +12,7 @@ from jaxserve.core.runtime.step_inputs import FROM_SLOT, Batch, BatchShape, Node
 from jaxserve.core.sampling import sampler
 from jaxserve.core.sampling.state import decode_drafts
 from jaxserve.models.block_drafter import Model
-from jaxserve.models.decoder import Pictures
+from jaxserve.models.decoder import ImageEmbeddings
 from jaxserve.models.delta_net import RecurrentRows
 from jaxserve.models.views import CacheView, StepView
 from jaxserve.models.weight_maps.weight import Params
@@ -32,7 +32,7 @@ def forward(
     params: Params,
     slots: SlotView,
     packed: Array,
-    pictures: Pictures | None,
+    images: ImageEmbeddings | None,
     bank: Any = None,
 ) -> ModelState:
     batch = shape.views(packed)
@@ -45,7 +45,7 @@ def forward(
         adapter = jnp.where(view.whole.is_live, batch.adapter[row], NO_ADAPTER)
         params = with_adapters(params, bank, adapter, model.ops.add_low_rank)
         state = state._replace(adapter=state.adapter.at[: len(row)].set(adapter))
-    inputs = token_ids, state.pools, view, pictures
+    inputs = token_ids, state.pools, view, images
     outputs: Any = model.apply({"params": params}, *inputs)
     hidden, pools = outputs
     return state._replace(pools=pools, hidden=state.hidden.at[: len(hidden)].set(hidden))

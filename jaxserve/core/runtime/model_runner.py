@@ -13,7 +13,7 @@ from jaxserve.core.runtime.compiling.transfers import Staging
 from jaxserve.core.runtime.model_state import SlotView, allocate, model_state_shapes
 from jaxserve.core.runtime.sampler.sampler_runner import Uploaded
 from jaxserve.core.runtime.step_inputs import BatchShape, NodesShape, Scratch
-from jaxserve.core.runtime.vision_encoder import PictureEncoder, Span
+from jaxserve.core.runtime.vision_encoder import Span, VisionEncoder
 from jaxserve.core.scheduling.buckets import Buckets
 from jaxserve.core.scheduling.plan import Plan
 from jaxserve.core.scheduling.slots import Slots
@@ -24,7 +24,7 @@ from jaxserve.ops.operations import Operations
 from jaxserve.ops.sharding import shape_on
 
 
-class PlacedModel:
+class ModelRunner:
     """It starts with shapes in place of its arrays, which is enough to compile its programs."""
 
     def __init__(
@@ -32,7 +32,7 @@ class PlacedModel:
         compiler: Compiler,
         model: Model,
         limits: Limits,
-        encoder: PictureEncoder | None = None,
+        encoder: VisionEncoder | None = None,
         bank: AdapterBank | None = None,
     ) -> None:
         self.compiler = compiler
@@ -73,22 +73,22 @@ class PlacedModel:
     ) -> Array:
         """-> the hidden states, which stay in `state` until the next call.
 
-        `columns` is for a model that reads pictures or has adapters.
+        `columns` is for a model that reads images or has adapters.
         """
         shape = BatchShape(self.token_buckets.pad(max(plan.num_tokens, at_least)), self.limits)
-        pictures = None
+        images = None
         if self.encoder and columns:
             spans = [
-                Span(each.sequence.request.pictures, each.start, each.num_tokens)
+                Span(each.sequence.request.images, each.start, each.num_tokens)
                 for each in plan.prefills
             ]
             leading = columns.position_shift[plan.decodes].repeat(plan.decode_tokens)
-            pictures = self.encoder.inputs(spans, shape.num_tokens, leading)
+            images = self.encoder.inputs(spans, shape.num_tokens, leading)
         packed = self._batches.put(
-            shape.pack(plan, self._scratch, columns.berth if columns else None)
+            shape.pack(plan, self._scratch, columns.lora_slot if columns else None)
         )
         bank = self.bank and self.bank.params
-        self.state = self._forward(shape, self.state, self.params, slots, packed, pictures, bank)
+        self.state = self._forward(shape, self.state, self.params, slots, packed, images, bank)
         return self.state.hidden
 
     def head(self, plan: Plan, at_least: int = 0, wants: np.ndarray | None = None) -> Uploaded:

@@ -22,7 +22,7 @@ from jaxserve.ops.sharding import shape_on
 class ModelState(NamedTuple):
     pools: list[Any]  # for each layer its KV, [2, J, N, P, D], its DeltaCache, or None
     hidden: Array  # f32[max T, E], the last step's output; one shape, whatever that step's bucket
-    adapter: Array | None = None  # i32[max T] with LoRA, the berth of each of those tokens
+    adapter: Array | None = None  # i32[max T] with LoRA, the LoRA slot of each of those tokens
 
 
 class SlotView(NamedTuple):

@@ -16,8 +16,8 @@ from jaxserve.checkpoint.configs.records import Architecture
 from jaxserve.config import Limits
 from jaxserve.core.runtime.compiling.compiler import Call, Compiler, Stage
 from jaxserve.core.runtime.compiling.transfers import NO_TOKEN
-from jaxserve.core.runtime.compiling.warmup import Trial
-from jaxserve.core.runtime.vision_encoder import PictureEncoder, Span
+from jaxserve.core.runtime.compiling.warmup import WarmupShape
+from jaxserve.core.runtime.vision_encoder import Span, VisionEncoder
 from jaxserve.core.scheduling.buckets import Buckets
 from jaxserve.models.bert import BertEmbedding, BertLayer
 from jaxserve.models.decoder import DecoderLayer
@@ -26,11 +26,11 @@ from jaxserve.models.views import PackedView
 from jaxserve.models.weight_maps.weight import Params
 from jaxserve.ops.operations import Operations
 from jaxserve.ops.sharding import place
-from jaxserve.request import PackedPrompt
+from jaxserve.request import PoolingPrompt
 from pallas_kernels import PackedRows
 
 
-class PackedRunner:
+class PoolingRunner:
     def __init__(
         self,
         compiler: Compiler,
@@ -38,7 +38,7 @@ class PackedRunner:
         ops: Operations,
         params: Params,
         limits: Limits,
-        encoder: PictureEncoder | None,
+        encoder: VisionEncoder | None,
         *,
         is_causal: bool,
         pooling: str,
@@ -64,18 +64,18 @@ class PackedRunner:
             for spec in {*arch.layers}
         }
 
-    def launch(self, prompts: Sequence[PackedPrompt]) -> jax.Array:
+    def launch(self, prompts: Sequence[PoolingPrompt]) -> jax.Array:
         """-> f32[at least as many rows, outputs], without waiting for it."""
         num_tokens = self._buckets.pad(sum(len(prompt.token_ids) for prompt in prompts))
         return self._run(operator.call, prompts, num_tokens)
 
-    def trials(self) -> Iterator[Trial]:
+    def warmup_shapes(self) -> Iterator[WarmupShape]:
         for length in self._buckets.lengths:
-            yield Trial(functools.partial(self._run, Stage.compile_only, [], length))
+            yield WarmupShape(functools.partial(self._run, Stage.compile_only, [], length))
         if self.encoder:
-            yield from self.encoder.trials()
+            yield from self.encoder.warmup_shapes()
 
-    def _run(self, call: Call, prompts: Sequence[PackedPrompt], num_tokens: int) -> Any:
+    def _run(self, call: Call, prompts: Sequence[PoolingPrompt], num_tokens: int) -> Any:
         token_ids, positions, types = np.zeros((3, num_tokens), np.int32)
         token_ids[:] = NO_TOKEN
         starts, lengths = np.zeros((2, self.limits.max_num_seqs), np.int32)
@@ -85,8 +85,8 @@ class PackedRunner:
             token_ids[own], positions[own] = prompt.token_ids, np.arange(len(prompt.token_ids))
             types[own.stop - prompt.num_second : own.stop] = 1
             starts[row], lengths[row], first = first, len(prompt.token_ids), own.stop
-        spans = [Span(prompt.pictures, 0, len(prompt.token_ids)) for prompt in prompts]
-        pictures = self.encoder.inputs(spans, num_tokens) if self.encoder else None
+        spans = [Span(prompt.images, 0, len(prompt.token_ids)) for prompt in prompts]
+        images = self.encoder.inputs(spans, num_tokens) if self.encoder else None
         rows = PackedRows(*(place(array, self.ops.mesh) for array in (starts, lengths)))
         params, view = self.params, PackedView(rows, self._is_causal)
 
@@ -96,7 +96,7 @@ class PackedRunner:
                 x = call(self._layers[spec], params[f"layers_{index}"], x, view)
         else:
             inputs = call(
-                self._embed, {"embedding": params["embedding"]}, token_ids, positions, pictures
+                self._embed, {"embedding": params["embedding"]}, token_ids, positions, images
             )
             x = inputs.stream
             for index, spec in enumerate(self._arch.layers):

@@ -33,7 +33,7 @@ class Batch(NamedTuple):
     slot: Any  # i32[R]
     states: Any  # i32[R, 4] for a hybrid model: the row's StateUse
     is_long: Any  # i32[R] under LongRoPE: 1 for a prefill of a long sequence
-    adapter: Any  # i32[R] with LoRA: the berth of the row's adapter, or NO_ADAPTER
+    adapter: Any  # i32[R] with LoRA: the LoRA slot of the row's adapter, or NO_ADAPTER
 
 
 class BatchShape(NamedTuple):
@@ -64,10 +64,12 @@ class BatchShape(NamedTuple):
         batch.adapter[:] = NO_ADAPTER
         return packed
 
-    def pack(self, plan: Plan, scratch: "Scratch", berths: np.ndarray | None = None) -> np.ndarray:
+    def pack(
+        self, plan: Plan, scratch: "Scratch", lora_slots: np.ndarray | None = None
+    ) -> np.ndarray:
         """With no rows it is a trial, whose tokens are real so that it takes a real step's time.
 
-        `berths` has that of each slot's adapter.
+        `lora_slots` has that of each slot's adapter.
         """
         batch = scratch.cleared(self)
         count, at = len(plan.decodes), plan.num_decode_tokens
@@ -77,7 +79,7 @@ class BatchShape(NamedTuple):
             batch.states[:count] = plan.decode_states
         if drafts := plan.drafts:
             batch.query_len[:count] = drafts.num_tokens
-            row, chain, depth = own = np.nonzero(drafts.is_own)
+            row, chain, depth = own = np.nonzero(drafts.is_placed)
             offset, fork = drafts.offsets[own], drafts.fork[row, chain]
             token = plan.first_nodes(count)[row] + offset
             batch.token_ids[token] = drafts.token_ids[own]
@@ -90,9 +92,9 @@ class BatchShape(NamedTuple):
                 batch.states[index] = states
             if sequence.is_long:
                 batch.is_long[index] = 1
-        if berths is not None and self.limits.has_adapters:
+        if lora_slots is not None and self.limits.has_adapters:
             count += len(plan.prefills)
-            batch.adapter[:count] = berths[batch.slot[:count]]
+            batch.adapter[:count] = lora_slots[batch.slot[:count]]
         return scratch.copy()
 
 
@@ -157,7 +159,7 @@ class NodesShape(NamedTuple):
             most = drafts.offsets.shape[2]
             chains.drafts[:num_decodes, :, :most] = drafts.token_ids
             chains.node[:num_decodes, :, 1 : most + 1] += drafts.offsets
-            row, chain, depth = own = np.nonzero(drafts.is_own)
+            row, chain, depth = own = np.nonzero(drafts.is_placed)
             node = first[row] + drafts.offsets[own]
             chains.chain[node], chains.depth[node] = row * num_chains + chain, depth + 1
             if plan.decode_states is not None:

@@ -14,14 +14,14 @@ from jaxserve.core.runtime import model_programs
 from jaxserve.core.runtime.adapter_bank import AdapterBank
 from jaxserve.core.runtime.compiling.compiler import Compiler, Program
 from jaxserve.core.runtime.compiling.transfers import NO_TOKEN, Download, in_blocks
-from jaxserve.core.runtime.compiling.warmup import Trial, trials_of
+from jaxserve.core.runtime.compiling.warmup import WarmupShape, bucket_shapes
 from jaxserve.core.runtime.kv_compaction import keep
-from jaxserve.core.runtime.model_runner import PlacedModel
+from jaxserve.core.runtime.model_runner import ModelRunner
 from jaxserve.core.runtime.model_state import SlotView, allocate
 from jaxserve.core.runtime.sampler.sampler_runner import Sampled, Sampler, Uploaded
 from jaxserve.core.runtime.sampler.slot_init import Admitted
 from jaxserve.core.runtime.step_inputs import Work
-from jaxserve.core.runtime.vision_encoder import PictureEncoder
+from jaxserve.core.runtime.vision_encoder import VisionEncoder
 from jaxserve.core.sampling.state import SamplerState
 from jaxserve.core.scheduling.plan import Plan
 from jaxserve.core.scheduling.scheduler import Scheduler
@@ -55,7 +55,7 @@ class Outcome(NamedTuple):
     logprobs: Logprobs | None  # by node
 
 
-class Runner(PlacedModel):
+class StepRunner(ModelRunner):
     """The target model, and the sampler and page table of the requests that it runs."""
 
     def __init__(
@@ -64,7 +64,7 @@ class Runner(PlacedModel):
         model: Model,
         limits: Limits,
         scheduler: Scheduler,
-        encoder: PictureEncoder | None,
+        encoder: VisionEncoder | None,
         bank: AdapterBank | None = None,
     ) -> None:
         super().__init__(compiler, model, limits, encoder, bank)
@@ -131,7 +131,7 @@ class Runner(PlacedModel):
         """Launch the rest of the step."""
         if step.nodes:
             step.sampled, drafts = self._sample(step.nodes), step.plan.drafts
-            if drafts and (self.limits.num_states or drafts.num_own[:, 1:].any()):
+            if drafts and (self.limits.num_states or drafts.num_placed[:, 1:].any()):
                 self._keep_drafts(step.nodes)
 
     def wait(self, step: Step) -> tuple[Outcome | None, Logprobs | None]:
@@ -145,24 +145,24 @@ class Runner(PlacedModel):
         by_node = logprobs.wait() if logprobs else None
         return Outcome(token_ids, kept.max(axis=1), causes, winner, kept[:, 0], by_node), prompts
 
-    def trials(self) -> Iterator[Trial]:
+    def warmup_shapes(self) -> Iterator[WarmupShape]:
         """Those that take longest to compile come first."""
         limits, nothing = self.limits, Plan()
-        yield from trials_of(self.token_buckets, functools.partial(self._run, nothing))
-        yield from trials_of(
+        yield from bucket_shapes(self.token_buckets, functools.partial(self._run, nothing))
+        yield from bucket_shapes(
             self.node_buckets, lambda count: self._sample(self.head(nothing, count))
         )
         for count in self.sampler.buckets.lengths:
-            yield Trial(functools.partial(self._try_all_work, count))
+            yield WarmupShape(functools.partial(self._try_all_work, count))
         if self.bank:
-            yield Trial(self.bank.prepare)
-        yield Trial(lambda: self.sampler.admit([]))
-        yield Trial(lambda: self._write_table(0, np.full((3, 1), NO_TOKEN)))
-        yield Trial(lambda: self._score(np.zeros((2, 1), np.int32)))
+            yield WarmupShape(self.bank.prepare)
+        yield WarmupShape(lambda: self.sampler.admit([]))
+        yield WarmupShape(lambda: self._write_table(0, np.full((3, 1), NO_TOKEN)))
+        yield WarmupShape(lambda: self._score(np.zeros((2, 1), np.int32)))
         if limits.max_drafts and (limits.num_chains > 1 or limits.num_states):
-            yield Trial(lambda: self._keep_drafts(self.head(nothing)))
+            yield WarmupShape(lambda: self._keep_drafts(self.head(nothing)))
         if self.encoder:
-            yield from self.encoder.trials()
+            yield from self.encoder.warmup_shapes()
 
     def _try_all_work(self, count: int) -> Sampled:
         nodes = self.head(Plan())._replace(num_wanting=[count] * len(Work))

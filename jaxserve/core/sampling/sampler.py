@@ -30,7 +30,7 @@ def score(ops: Operations, logits: Array, token_ids: Array) -> Logprobs:
     return Logprobs(chosen[:, 0], 1 + (logprobs > chosen).sum(axis=1), top_ids, top)
 
 
-def blank_scores(count: int) -> Logprobs:
+def blank_logprobs(count: int) -> Logprobs:
     each, top = jnp.zeros(count, jnp.float32), jnp.zeros((count, MAX_LOGPROBS), jnp.float32)
     return Logprobs(each, each.astype(jnp.int32), top.astype(jnp.int32), top)
 

@@ -33,7 +33,7 @@ class Proposal:
         return fork
 
     @cached_property
-    def is_own(self) -> np.ndarray:
+    def is_placed(self) -> np.ndarray:
         """bool[R, C, K]: the drafts that would take a place in a row."""
         depth = np.arange(self.token_ids.shape[2])
         return (self.token_ids != NO_DRAFT) & (depth >= self.fork[..., None])
@@ -49,31 +49,31 @@ class Drafts(NamedTuple):
 
     token_ids: np.ndarray  # i32[R, C, K], shared ones included; NO_DRAFT where none was taken
     fork: np.ndarray  # i32[R, C]
-    is_own: np.ndarray  # bool[R, C, K]: the drafts that have a place in the row, in this order
+    is_placed: np.ndarray  # bool[R, C, K]: the drafts that have a place in the row, in this order
     offsets: np.ndarray  # i32[R, C, K], where in the row each draft lies; 0 for none
-    num_own: np.ndarray  # i32[R, C]
+    num_placed: np.ndarray  # i32[R, C]
     num_tokens: np.ndarray  # i32[R], of each row
     total: int  # of drafts
 
     @property
     def longest(self) -> np.ndarray:
         """i32[R], the most drafts that each row can keep. No hedge is longer than its lead."""
-        return self.num_own[:, 0]
+        return self.num_placed[:, 0]
 
 
-def lay_out(proposal: Proposal, num_own: np.ndarray, room: np.ndarray) -> Drafts:
-    """Cut chains to `num_own` drafts past their forks, i32[R, C], and rows to `room` in all."""
+def lay_out(proposal: Proposal, num_placed: np.ndarray, room: np.ndarray) -> Drafts:
+    """Cut chains to `num_placed` drafts past their forks, i32[R, C], and rows to `room` in all."""
     num_rows, _, max_drafts = proposal.token_ids.shape
     fork, depth = proposal.fork, np.arange(max_drafts)
     is_shared = depth < fork[..., None]
-    is_own = ~is_shared & (depth < (fork + num_own)[..., None])
-    place = is_own.reshape(num_rows, -1).cumsum(axis=1).reshape(is_own.shape)
-    is_own &= place <= room[:, None, None]
-    num_own = is_own.sum(axis=2)
-    is_shared &= (num_own > 0)[..., None]
-    token_ids = np.where(is_own | is_shared, proposal.token_ids, NO_DRAFT)
-    offsets, by_row = place * is_own + (depth + 1) * is_shared, num_own.sum(axis=1)
-    return Drafts(token_ids, fork, is_own, offsets, num_own, 1 + by_row, int(by_row.sum()))
+    is_placed = ~is_shared & (depth < (fork + num_placed)[..., None])
+    place = is_placed.reshape(num_rows, -1).cumsum(axis=1).reshape(is_placed.shape)
+    is_placed &= place <= room[:, None, None]
+    num_placed = is_placed.sum(axis=2)
+    is_shared &= (num_placed > 0)[..., None]
+    token_ids = np.where(is_placed | is_shared, proposal.token_ids, NO_DRAFT)
+    offsets, by_row = place * is_placed + (depth + 1) * is_shared, num_placed.sum(axis=1)
+    return Drafts(token_ids, fork, is_placed, offsets, num_placed, 1 + by_row, int(by_row.sum()))
 
 
 def draft_codes(num_chains: int, max_drafts: int) -> np.ndarray:

@@ -1,7 +1,7 @@
-"""Share the device's berths among the adapters that requests want. They take turns.
+"""Share the device's LoRA slots among the adapters that requests want. They take turns.
 
-An adapter keeps its berth for as long as no other waits for one. When its turn ends, its sequences
-are paused. They keep their slots and pages, so a turn costs only the copy of the next adapter.
+An adapter keeps its LoRA slot until another waits for one. When its turn ends, its sequences are
+paused. They keep their pages, so a turn costs only the copy of the next adapter.
 """
 
 from dataclasses import dataclass
@@ -17,13 +17,13 @@ MIN_TURN_STEPS, MAX_TURN_STEPS, TURN_TOKENS = 2, 8, 64
 
 @dataclass
 class _Turn:
-    berth: int
+    lora_slot: int
     first_step: int
     num_tokens: int = 0  # planned while another adapter waited
     is_stalled: bool = False  # none of its sequences could run
 
 
-class Berths:
+class LoraSlots:
     def __init__(self, count: int, slots: Slots) -> None:
         self._count, self._slots = count, slots
         self._num_steps = 0
@@ -32,15 +32,15 @@ class Berths:
 
     @property
     def by_adapter(self) -> dict[int, int]:
-        """The berth of each adapter that the newest plan may use."""
-        return {adapter_id: turn.berth for adapter_id, turn in self._turns.items()}
+        """The LoRA slot of each adapter that the newest plan may use."""
+        return {adapter_id: turn.lora_slot for adapter_id, turn in self._turns.items()}
 
     def has(self, adapter_id: int) -> bool:
-        """Whether a sequence could run now. The base model, whose id is 0, needs no berth."""
+        """Whether a sequence could run now. The base model, whose id is 0, needs no LoRA slot."""
         return not adapter_id or adapter_id in self._turns
 
     def request(self, adapter_id: int) -> int | None:
-        """-> the adapter's berth. If all are in use, it joins the queue."""
+        """-> the adapter's LoRA slot. If all are in use, it joins the queue."""
         if adapter_id not in self._turns:
             if len(self._turns) < self._count:
                 self._start_turn(adapter_id, len(self._turns))
@@ -49,10 +49,10 @@ class Berths:
             else:
                 self.queue[adapter_id] = None
                 return None
-        return self._turns[adapter_id].berth
+        return self._turns[adapter_id].lora_slot
 
     def before_plan(self) -> None:
-        """Hand the berths of the turns that are over to the adapters that have waited longest."""
+        """Give each LoRA slot whose turn is over to the adapter that has waited longest."""
         self._num_steps += 1
         if self.queue:
             over = (adapter_id for adapter_id, turn in self._turns.items() if self._is_over(turn))
@@ -77,7 +77,7 @@ class Berths:
         return turn.is_stalled or self._num_steps - turn.first_step >= most
 
     def _unused(self) -> list[int]:
-        """The adapters that have had a step to use their berths in, and hold no slot."""
+        """The adapters that have had a step to use their LoRA slots in, and hold no slot."""
         return [
             adapter_id
             for adapter_id, turn in self._turns.items()
@@ -88,14 +88,17 @@ class Berths:
         running = self._slots.running
         return running[self._slots.adapter_id[running] == adapter_id]
 
-    def _start_turn(self, adapter_id: int, berth: int) -> None:
+    def _start_turn(self, adapter_id: int, lora_slot: int) -> None:
         self.queue.pop(adapter_id, None)
-        self._turns[adapter_id], rows = _Turn(berth, self._num_steps), self._slots_of(adapter_id)
-        self._slots.berth[rows], self._slots.is_paused[rows] = berth, False
+        self._turns[adapter_id], rows = (
+            _Turn(lora_slot, self._num_steps),
+            self._slots_of(adapter_id),
+        )
+        self._slots.lora_slot[rows], self._slots.is_paused[rows] = lora_slot, False
 
     def _end_turn(self, adapter_id: int) -> int:
-        """-> the berth that it had."""
+        """-> the LoRA slot that it had."""
         if len(rows := self._slots_of(adapter_id)):
             self._slots.is_paused[rows] = True
             self.queue[adapter_id] = None
-        return self._turns.pop(adapter_id).berth
+        return self._turns.pop(adapter_id).lora_slot

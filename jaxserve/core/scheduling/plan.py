@@ -8,7 +8,7 @@ import numpy as np
 from jaxserve.config import NO_STATE
 from jaxserve.core.scheduling.drafts import Drafts
 from jaxserve.core.scheduling.sequence import Sequence
-from jaxserve.request import Picture
+from jaxserve.request import ImageInput
 
 
 class StateUse(NamedTuple):
@@ -40,7 +40,9 @@ class Plan:
     drafts: Drafts | None = None  # of every decode
     decode_states: np.ndarray | None = None  # i32[decodes, 4] under a hybrid model: a StateUse
     admitted: list[Sequence] = field(default_factory=list)  # whose slots must be written first
-    unencoded: list[tuple[Sequence, list[Picture]]] = field(default_factory=list)  # held for these
+    unencoded: list[tuple[Sequence, list[ImageInput]]] = field(
+        default_factory=list
+    )  # held for these
     num_preempted: int = 0
 
     def __bool__(self) -> bool:

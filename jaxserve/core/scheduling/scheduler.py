@@ -16,14 +16,14 @@ import numpy as np
 
 from jaxserve.config import NO_ADAPTER, PAGE_TOKENS, Limits, pages_for
 from jaxserve.core.scheduling.drafts import Drafts
-from jaxserve.core.scheduling.lora_slots import Berths
+from jaxserve.core.scheduling.lora_slots import LoraSlots
 from jaxserve.core.scheduling.pages import PagePool
 from jaxserve.core.scheduling.plan import Plan, Prefill, StateUse
 from jaxserve.core.scheduling.sequence import Group, Sequence, Waiting
 from jaxserve.core.scheduling.slots import Slots
 from jaxserve.core.scheduling.snapshots import Snapshots
 from jaxserve.core.scheduling.windows import Windows
-from jaxserve.request import Picture
+from jaxserve.request import ImageInput
 
 LONG_PREFILL_STEPS = 2
 LONG_CONTEXT = 2**14  # past it, attention makes a chunk slow, and one that has company is halved
@@ -37,9 +37,9 @@ class Scheduler:
         self.slots = Slots(limits)
         self.snapshots = Snapshots(limits, self.slots) if limits.num_states else None
         self.windows = Windows(limits, self.slots) if limits.sliding_window else None
-        self.berths = Berths(max_loras, self.slots)
+        self.lora_slots = LoraSlots(max_loras, self.slots)
         self.waiting = Waiting()
-        self.is_encoded: Callable[[Picture], bool] = lambda _: True
+        self.is_encoded: Callable[[ImageInput], bool] = lambda _: True
         self._prefilling: list[Sequence] = []  # running, with a part of their prefill unplanned
         self._leaving: list[Sequence] = []  # finished or evicted, and still in a step
         self._favoured: Sequence | None = None  # it waits for room that was made for it
@@ -70,7 +70,7 @@ class Scheduler:
 
     def plan(self) -> Plan:
         """The next step. It has no rows if there is no work, or a running step must end first."""
-        plan, queue = self._plan_turn(), self.berths.queue
+        plan, queue = self._plan_turn(), self.lora_slots.queue
         # An adapter that cannot run passes its turn on. Meanwhile two more may join the queue:
         # that of the next sequence, and that of a short one that would overtake it.
         for _ in range(len(queue) + 2):
@@ -80,9 +80,9 @@ class Scheduler:
         return plan
 
     def _plan_turn(self) -> Plan:
-        self.berths.before_plan()
+        self.lora_slots.before_plan()
         plan = self._plan_step()
-        self.berths.after_plan(plan)
+        self.lora_slots.after_plan(plan)
         return plan
 
     def _plan_step(self) -> Plan:
@@ -233,7 +233,7 @@ class Scheduler:
                 budget -= self._add_prefill(plan, sequence, budget)
 
     def _take_next(self, plan: Plan, *, only_short: bool) -> Sequence | None:
-        """-> the one that has left the queue, for a slot or to have its pictures encoded."""
+        """-> the one that has left the queue, for a slot or to have its images encoded."""
         slots, heads, usual = self.slots, self.waiting.heads, None
         if slots.free and not only_short:
             modest = (each for each in heads() if self._share(each.group) < 0.5)
@@ -251,7 +251,7 @@ class Scheduler:
             return None
         if slots.free and newcomer is not usual and self._admit(plan, newcomer):
             return newcomer
-        if hog and not (slots.free and newcomer.request.adapter_id in self.berths.queue):
+        if hog and not (slots.free and newcomer.request.adapter_id in self.lora_slots.queue):
             self.evict(hog.running[-1])
             self._favoured = newcomer
             plan.num_preempted += 1
@@ -262,12 +262,12 @@ class Scheduler:
 
         Others may take the pages that it needs, so it is passed only so many times.
         """
-        slots, berths = self.slots, self.berths
-        if first.request.adapter_id not in berths.queue or first is self._favoured:
+        slots, lora_slots = self.slots, self.lora_slots
+        if first.request.adapter_id not in lora_slots.queue or first is self._favoured:
             return None
         if len(slots.free) < 2 or first.num_passes >= len(slots.capacity):
             return None
-        ready = (each for each in self.waiting.heads() if berths.has(each.request.adapter_id))
+        ready = (each for each in self.waiting.heads() if lora_slots.has(each.request.adapter_id))
         if (passer := next(ready, None)) and self._admit(plan, passer):
             first.num_passes += 1
             return passer
@@ -312,17 +312,17 @@ class Scheduler:
         start = len(hits) * PAGE_TOKENS
         if self.windows and not self.windows.has_room(sequence, start, self._prefilling):
             return False
-        needed = (placed.picture for placed in sequence.request.pictures if placed.end > start)
-        if pictures := [picture for picture in needed if not self.is_encoded(picture)]:
+        needed = (placed.image for placed in sequence.request.images if placed.end > start)
+        if images := [image for image in needed if not self.is_encoded(image)]:
             self.hold(sequence)
-            plan.unencoded.append((sequence, pictures))
+            plan.unencoded.append((sequence, images))
             return True
         adapter_id = sequence.request.adapter_id
-        if (berth := self.berths.request(adapter_id) if adapter_id else NO_ADAPTER) is None:
+        if (lora_slot := self.lora_slots.request(adapter_id) if adapter_id else NO_ADAPTER) is None:
             return False
         self._stop_waiting(sequence)
         self.pool.share(hits)
-        slot = slots.take(sequence, berth)
+        slot = slots.take(sequence, lora_slot)
         slots.add_pages(slot, hits + [self.pool.allocate() for _ in range(num_new)])
         slots.num_published[slot], slots.num_planned[slot] = len(hits), start
         sequence.num_prefill_tokens, sequence.num_mirrored = num_tokens, 0

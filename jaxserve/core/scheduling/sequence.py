@@ -9,7 +9,7 @@ import numpy as np
 from jaxserve.config import NO_STATE, PAGE_TOKENS
 from jaxserve.core.scheduling.pages import page_key
 from jaxserve.request import Request
-from jaxserve.text.stop_checker import Watch
+from jaxserve.text.stop_checker import StopChecker
 
 
 class Group:
@@ -25,12 +25,12 @@ class Prompt:
 
     def __init__(self, request: Request) -> None:
         self.token_ids = np.array(request.prompt_ids, np.int32)
-        self._digests: dict[int, bytes] = defaultdict(bytes)  # every picture has the same token ids
+        self._digests: dict[int, bytes] = defaultdict(bytes)  # every image has the same token ids
         self._digests[0] = request.cache_key
         if request.adapter_id:
             self._digests[0] += request.adapter_id.to_bytes(8)
-        for start, picture in request.pictures:
-            self._digests[start // PAGE_TOKENS] += picture.digest
+        for start, image in request.images:
+            self._digests[start // PAGE_TOKENS] += image.digest
         self.page_keys: list[bytes] = []
         self.add_keys(self.page_keys, self.token_ids, len(self.token_ids) // PAGE_TOKENS)
 
@@ -51,14 +51,14 @@ class Sequence:
     ) -> None:
         self.request, self.request_id = request, request_id
         self.group, self._prompt = group or Group(), prompt or Prompt(request)
-        self.watch: Watch | None = None
+        self.stop_checker: StopChecker | None = None
         # The prompt and then the committed output. While it runs, this is its slot's whole line.
         self.token_ids = self._prompt.token_ids
         self.num_cached_tokens: int | None = None  # the prefix hit at first admission
         self.num_scored = 0  # prompt positions whose logits have been asked for
         self.num_passes = 0  # by others, while it was next and its adapter waited for a turn
         self.is_finished = False
-        self.is_held = False  # it sits out until its mask or its pictures are ready
+        self.is_held = False  # it sits out until its mask or its images are ready
         self.is_long = False  # for LongRoPE; settled whenever it starts to wait
         self._page_keys = self._prompt.page_keys.copy()
 

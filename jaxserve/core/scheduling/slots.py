@@ -4,7 +4,7 @@ import numpy as np
 
 from jaxserve.config import NO_ADAPTER, PAGE_TOKENS, Limits
 from jaxserve.core.scheduling.sequence import Group, Sequence
-from jaxserve.text.stop_checker import Watch
+from jaxserve.text.stop_checker import StopChecker
 
 
 class Slots:
@@ -23,7 +23,7 @@ class Slots:
         self.running = np.zeros(0, np.intp)  # the slots in use, oldest first
         self.sequences: dict[int, Sequence] = {}
         self.crowds: set[Group] = set()  # those with several slots
-        self.watches: dict[int, Watch] = {}
+        self.stop_checkers: dict[int, StopChecker] = {}
         self.stale_tables: dict[int, int] = {}  # the first column that the device does not have yet
 
         self.token_ids = np.zeros((count, limits.max_model_len + limits.max_drafts + 1), np.int32)
@@ -43,12 +43,12 @@ class Slots:
 
         self.request_id = column()
         self.longest = column()  # tokens at the end of its budget, the prompt included
-        self.position_shift = column()  # pictures take fewer positions than tokens
+        self.position_shift = column()  # images take fewer positions than tokens
         self.wants_logprobs = column(bool)
         self.adapter_id = column()
-        self.berth = column()  # of its adapter, unless it is paused
+        self.lora_slot = column()  # of its adapter, unless it is paused
 
-    def take(self, sequence: Sequence, berth: int = NO_ADAPTER) -> int:
+    def take(self, sequence: Sequence, lora_slot: int = NO_ADAPTER) -> int:
         slot, request = self.free.pop(), sequence.request
         self.running = np.append(self.running, slot)
         self.sequences[slot], sequence.slot = sequence, slot
@@ -60,12 +60,12 @@ class Slots:
         self.is_finished[slot], self.is_held[slot], self.may_draft[slot] = False, False, True
         self.request_id[slot] = sequence.request_id
         self.longest[slot] = sequence.num_prompt_tokens + request.max_tokens
-        self.adapter_id[slot], self.berth[slot] = request.adapter_id, berth
+        self.adapter_id[slot], self.lora_slot[slot] = request.adapter_id, lora_slot
         self.is_paused[slot] = False
-        pictures = [placed.picture for placed in request.pictures]
-        self.position_shift[slot] = sum(max(each.grid) - each.num_tokens for each in pictures)
-        if sequence.watch:
-            self.watches[slot] = sequence.watch
+        images = [placed.image for placed in request.images]
+        self.position_shift[slot] = sum(max(each.grid) - each.num_tokens for each in images)
+        if sequence.stop_checker:
+            self.stop_checkers[slot] = sequence.stop_checker
         self.wants_logprobs[slot] = request.params.logprobs is not None
         return slot
 
@@ -78,7 +78,7 @@ class Slots:
         self.running = self.running[self.running != slot]
         self.is_decoding[slot] = False
         self.stale_tables.pop(slot, None)
-        self.watches.pop(slot, None)
+        self.stop_checkers.pop(slot, None)
         del self.sequences[slot]
         self.free.append(slot)
 

@@ -11,11 +11,11 @@ from jax import Array
 from jaxserve.config import Limits
 from jaxserve.core.runtime.compiling.compiler import Program
 from jaxserve.core.runtime.compiling.transfers import Download, Staging
-from jaxserve.core.runtime.compiling.warmup import Trial, trials_of
+from jaxserve.core.runtime.compiling.warmup import WarmupShape, bucket_shapes
 from jaxserve.core.runtime.model_programs import locate
 from jaxserve.core.runtime.model_state import ModelState, SlotView
 from jaxserve.core.runtime.step_inputs import FROM_SLOT, Batch, Work
-from jaxserve.core.runtime.step_runner import Runner
+from jaxserve.core.runtime.step_runner import StepRunner
 from jaxserve.core.sampling.state import SamplerState, read_slots
 from jaxserve.core.scheduling.buckets import Buckets
 from jaxserve.core.scheduling.drafts import Proposal, draft_codes
@@ -94,7 +94,7 @@ class BlockDrafter(Drafter):
 
     IS_ON_DEVICE = True
 
-    def __init__(self, target: Runner) -> None:
+    def __init__(self, target: StepRunner) -> None:
         assert isinstance(target.model, WithBlockDrafter)
         self._target = target
         self._limits = limits = target.limits
@@ -137,11 +137,13 @@ class BlockDrafter(Drafter):
     def num_positions(self, depth: int) -> int:
         return self._block_tokens
 
-    def trials(self) -> Iterator[Trial]:
+    def warmup_shapes(self) -> Iterator[WarmupShape]:
         no_rows = np.zeros(0, np.intp)
-        yield from trials_of(self._row_buckets, functools.partial(self.launch_rows, no_rows, False))
+        yield from bucket_shapes(
+            self._row_buckets, functools.partial(self.launch_rows, no_rows, False)
+        )
         for count in self._row_buckets.lengths:
-            yield Trial(functools.partial(self.launch_rows, no_rows, True, count))
+            yield WarmupShape(functools.partial(self.launch_rows, no_rows, True, count))
 
     def launch_rows(self, rows: np.ndarray, is_sampled: Any, at_least: int = 0) -> Download:
         target, count = self._target, self._row_buckets.pad(max(len(rows), at_least))

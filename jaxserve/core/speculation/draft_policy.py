@@ -26,8 +26,8 @@ class Acceptance:
     @property
     def overall(self) -> float:
         """The chance that a lead draft is right if those before it were."""
-        hits, trials = self._hits[LEAD].sum(), self._trials[LEAD].sum()
-        return (hits + PRIOR_TRIALS * HOPE) / (trials + PRIOR_TRIALS)
+        hits, warmup_shapes = self._hits[LEAD].sum(), self._trials[LEAD].sum()
+        return (hits + PRIOR_TRIALS * HOPE) / (warmup_shapes + PRIOR_TRIALS)
 
     def calibrate(self, confidence: np.ndarray, kind: np.ndarray | int = LEAD) -> np.ndarray:
         cell = kind, _bin(confidence)
@@ -42,7 +42,7 @@ class Acceptance:
         chance = self.calibrate(proposal.confidence, kind)
         lead = chance[:, :1]
         chance = np.where(kind == BRANCH, (1 - lead) * chance, chance)
-        return np.cumprod(np.where(proposal.is_own, chance, lead), axis=2)
+        return np.cumprod(np.where(proposal.is_placed, chance, lead), axis=2)
 
     def learn(self, proposal: Proposal, truth: np.ndarray) -> None:
         """truth: i32[R, K], the tokens that were committed and then NO_DRAFT.
@@ -52,7 +52,7 @@ class Acceptance:
         max_drafts = proposal.token_ids.shape[2]
         is_right = proposal.token_ids == truth[:, None]
         matched = count_leading(is_right)
-        is_judged = proposal.is_own & (truth[:, None] != NO_DRAFT)
+        is_judged = proposal.is_placed & (truth[:, None] != NO_DRAFT)
         is_judged &= proposal.token_ids != NO_DRAFT  # a row that took no code was never drafted
         is_judged &= np.arange(max_drafts) <= matched[..., None]
         is_judged[:, 1:] &= (matched[:, :1] == proposal.fork[:, 1:])[..., None]

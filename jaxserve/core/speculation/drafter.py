@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxserve.core.runtime.compiling.warmup import Trial
+from jaxserve.core.runtime.compiling.warmup import WarmupShape
 from jaxserve.core.sampling.sampler import add_gumbel_noise, apply_penalties, find_top_k_top_p
 from jaxserve.core.sampling.state import SamplerState, after_drafts
 from jaxserve.core.scheduling.drafts import Proposal
@@ -52,7 +52,7 @@ class Drafter(abc.ABC):
         """Told of each step's prefills while drafting pays, so that it can keep up."""
         return
 
-    def trials(self) -> Iterable[Trial]:
+    def warmup_shapes(self) -> Iterable[WarmupShape]:
         return ()
 
 

@@ -17,10 +17,10 @@ from jax import Array
 from jaxserve.config import NO_STATE, PAGE_TOKENS
 from jaxserve.core.runtime.compiling.compiler import Program
 from jaxserve.core.runtime.compiling.transfers import Download, Staging
-from jaxserve.core.runtime.compiling.warmup import Trial, trials_of
-from jaxserve.core.runtime.model_runner import PlacedModel
+from jaxserve.core.runtime.compiling.warmup import WarmupShape, bucket_shapes
+from jaxserve.core.runtime.model_runner import ModelRunner
 from jaxserve.core.runtime.step_inputs import NodesShape, Work
-from jaxserve.core.runtime.step_runner import Runner
+from jaxserve.core.runtime.step_runner import StepRunner
 from jaxserve.core.sampling.state import SamplerState, after_drafts, read_slots
 from jaxserve.core.scheduling.drafts import Proposal
 from jaxserve.core.scheduling.plan import Plan, Prefill, StateUse
@@ -69,7 +69,7 @@ def extend(
 class SmallModelDrafter(Drafter):
     """A hedge is the runner-up alone: going on from it would take passes of its own."""
 
-    def __init__(self, model: PlacedModel, target: Runner, scheduler: Scheduler) -> None:
+    def __init__(self, model: ModelRunner, target: StepRunner, scheduler: Scheduler) -> None:
         self.model = model
         self._target = target
         self._limits = limits = target.limits
@@ -130,12 +130,14 @@ class SmallModelDrafter(Drafter):
         ends = {each.sequence: each.start + each.num_tokens for each in prefills}
         self._catch_up(ends, samples=False)
 
-    def trials(self) -> Iterator[Trial]:
+    def warmup_shapes(self) -> Iterator[WarmupShape]:
         nothing = Plan()
-        yield from trials_of(self.model.token_buckets, functools.partial(self._forward, nothing))
-        yield from trials_of(self.model.node_buckets, functools.partial(self._pick, nothing, 0))
+        yield from bucket_shapes(
+            self.model.token_buckets, functools.partial(self._forward, nothing)
+        )
+        yield from bucket_shapes(self.model.node_buckets, functools.partial(self._pick, nothing, 0))
         for count in self.model.node_buckets.lengths:
-            yield Trial(functools.partial(self._pick, nothing, 0, count, is_sampled=True))
+            yield WarmupShape(functools.partial(self._pick, nothing, 0, count, is_sampled=True))
 
     def _ends(self, rows: np.ndarray) -> dict[Sequence, int]:
         """The tokens that each has, up to its newest."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from jaxserve.config import EngineConfig
-from jaxserve.core.runtime.step_runner import Runner
+from jaxserve.core.runtime.step_runner import StepRunner
 from jaxserve.core.scheduling.drafts import NO_DRAFT, Proposal, lay_out
 from jaxserve.core.scheduling.plan import Plan
 from jaxserve.core.scheduling.scheduler import Scheduler
@@ -27,7 +27,7 @@ class _Round:
 
 class Speculator:
     def __init__(
-        self, config: EngineConfig, drafter: Drafter, runner: Runner, scheduler: Scheduler
+        self, config: EngineConfig, drafter: Drafter, runner: StepRunner, scheduler: Scheduler
     ) -> None:
         self.drafter = drafter
         self.acceptance = Acceptance()
@@ -77,7 +77,7 @@ class Speculator:
         proposal.token_ids[rows], proposal.confidence[rows] = own.token_ids, own.confidence
         proposed = time.perf_counter()
 
-        is_open = proposal.is_own & (np.arange(depth) < budget[:, None, None])
+        is_open = proposal.is_placed & (np.arange(depth) < budget[:, None, None])
         taken = self.policy.select(load, self.acceptance.gains(proposal), is_open, seconds)
         room = scheduler.borrow(plan.decodes, np.where(taken.any(axis=1), 1 + taken.sum(axis=1), 0))
         drafts = lay_out(proposal, taken, room - 1)

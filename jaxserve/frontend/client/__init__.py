@@ -6,16 +6,16 @@ from jaxserve.checkpoint.configs.decision import DECISION_FILE, read_decision_co
 from jaxserve.checkpoint.configs.retrieval import Retrieval
 from jaxserve.checkpoint.source import read_json
 from jaxserve.config import EngineConfig
-from jaxserve.frontend.client.pooling import PackedClient
+from jaxserve.frontend.client.pooling import PoolingClient
 from jaxserve.frontend.client.streaming import GenerationClient
 from jaxserve.link.messages import CoreLink
 from jaxserve.text.decision_prompt import read_decision_tokenizer
 from jaxserve.text.settings import TextSettings, read_text_settings
 from jaxserve.text.tokenizer.tokenizer import Tokenizer, read_tokenizer
 
-__all__ = ["AnyClient", "GenerationClient", "PackedClient", "connect", "read_text"]
+__all__ = ["AnyClient", "GenerationClient", "PoolingClient", "connect", "read_text"]
 
-AnyClient = GenerationClient | PackedClient
+AnyClient = GenerationClient | PoolingClient
 
 
 def read_text(
@@ -41,4 +41,4 @@ def connect(core: CoreLink, text: TextSettings | Tokenizer | None = None) -> Any
         or card.text
         or read_text(card.folder, card.config, card.arch.vocab_size, card.retrieval, card.template)
     )
-    return PackedClient(core, own) if isinstance(own, Tokenizer) else GenerationClient(core, own)
+    return PoolingClient(core, own) if isinstance(own, Tokenizer) else GenerationClient(core, own)

@@ -7,7 +7,7 @@ from typing import Any, Generic, TypeVar
 
 from jaxserve.errors import EngineError
 from jaxserve.frontend.metrics import Metrics
-from jaxserve.link.messages import CoreLink, Report
+from jaxserve.link.messages import CoreLink, CoreOutput
 
 Entry = TypeVar("Entry")
 _request_ids = itertools.count()  # across swaps, so that late news finds no other request
@@ -31,7 +31,7 @@ class Client(abc.ABC, Generic[Entry]):
         return not self._entries
 
     @abc.abstractmethod
-    def _read(self, report: Report) -> None: ...
+    def _read(self, output: CoreOutput) -> None: ...
 
     @abc.abstractmethod
     def _fail(self, entry: Entry, error: EngineError) -> None: ...
@@ -44,10 +44,10 @@ class Client(abc.ABC, Generic[Entry]):
         self.core.submit(list(zip(request_ids, payloads, strict=True)))
         return request_ids
 
-    def _hear(self, report: Report | EngineError) -> None:
-        if isinstance(report, EngineError):
+    def _hear(self, output: CoreOutput | EngineError) -> None:
+        if isinstance(output, EngineError):
             while self._entries:
-                self._fail(self._entries.popitem()[1], report)
+                self._fail(self._entries.popitem()[1], output)
         else:
-            self.metrics.count_report(report)
-            self._read(report)
+            self.metrics.count_output(output)
+            self._read(output)

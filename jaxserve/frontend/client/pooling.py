@@ -9,8 +9,8 @@ import numpy as np
 
 from jaxserve.errors import EngineError
 from jaxserve.frontend.client.base import Client
-from jaxserve.link.messages import CoreLink, News, Report
-from jaxserve.request import PackedPrompt
+from jaxserve.link.messages import CoreEvent, CoreLink, CoreOutput
+from jaxserve.request import PoolingPrompt
 from jaxserve.text.tokenizer.tokenizer import Tokenizer
 
 
@@ -19,12 +19,12 @@ class _Entry(NamedTuple):
     arrived: float
 
 
-class PackedClient(Client[_Entry]):
+class PoolingClient(Client[_Entry]):
     def __init__(self, core: CoreLink, tokenizer: Tokenizer) -> None:
         self.decision, self.tokenizer = core.card.decision, tokenizer
         super().__init__(core)
 
-    def submit(self, prompts: Sequence[PackedPrompt]) -> Future[list[np.ndarray]]:
+    def submit(self, prompts: Sequence[PoolingPrompt]) -> Future[list[np.ndarray]]:
         """-> each prompt's logits or embedding. Cancelling the future drops those that wait."""
         future: Future[list[np.ndarray]] = Future()
         request_ids = self._submit([_Entry(future, time.monotonic())], [prompts])
@@ -33,19 +33,19 @@ class PackedClient(Client[_Entry]):
         )
         return future
 
-    def _read(self, report: Report) -> None:
-        self.metrics.prompt_tokens.inc(sum(report.step_tokens))
-        for request_id, news, value in report.news:
+    def _read(self, output: CoreOutput) -> None:
+        self.metrics.prompt_tokens.inc(sum(output.step_tokens))
+        for request_id, event, value in output.event:
             if not (entry := self._entries.pop(request_id, None)):
                 continue
-            if not entry.future.set_running_or_notify_cancel() or news is News.ABORTED:
+            if not entry.future.set_running_or_notify_cancel() or event is CoreEvent.ABORTED:
                 self.metrics.endings["abort"].inc()
-            elif news is News.FAILED:
+            elif event is CoreEvent.FAILED:
                 self.metrics.endings["error"].inc()
                 entry.future.set_exception(value)
             else:
                 self.metrics.endings["stop"].inc()
-                self.metrics.latency.observe(report.time - entry.arrived)
+                self.metrics.latency.observe(output.time - entry.arrived)
                 entry.future.set_result(value)
 
     def _fail(self, entry: _Entry, error: EngineError) -> None:

@@ -11,8 +11,8 @@ from jaxserve.config import MAX_LOGPROBS
 from jaxserve.errors import INTERNAL, EngineError, log_without_text
 from jaxserve.frontend.client.base import Client
 from jaxserve.frontend.metrics import RequestClock
-from jaxserve.link.messages import CoreLink, Failure, Logprobs, News, Report, Tokens
-from jaxserve.request import NO_SCORES, Request, Scores, StopCause, Update
+from jaxserve.link.messages import CoreEvent, CoreLink, CoreOutput, Failure, Logprobs, Tokens
+from jaxserve.request import NO_LOGPROBS, Request, StopCause, TokenLogprobs, Update
 from jaxserve.text.output_processor import OutputProcessor
 from jaxserve.text.settings import TextSettings
 
@@ -32,7 +32,7 @@ class _Entry:
     is_first: bool = True
     has_failed: bool = False  # here, while the core may still have tokens on their way
     num_cached_tokens: int = 0
-    prompt_scores: list[Scores] = field(default_factory=list)
+    prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)
     num_scored: int = 0
 
 
@@ -59,33 +59,33 @@ class GenerationClient(Client[_Entry]):
         if unfinished := [each for each in request_ids if each in self._entries]:
             self.core.abort(unfinished)
 
-    def _read(self, report: Report) -> None:
-        for request_id, news, value in report.news:
+    def _read(self, output: CoreOutput) -> None:
+        for request_id, event, value in output.event:
             if entry := self._entries.get(request_id):
-                self._read_news(request_id, entry, news, value, report.time)
-        if report.tokens:
-            self._read_tokens(report.tokens, report.time)
+                self._read_event(request_id, entry, event, value, output.time)
+        if output.tokens:
+            self._read_tokens(output.tokens, output.time)
 
-    def _read_news(
-        self, request_id: int, entry: _Entry, news: News, value: Any, now: float
+    def _read_event(
+        self, request_id: int, entry: _Entry, event: CoreEvent, value: Any, now: float
     ) -> None:
-        if news is News.ADMITTED:
+        if event is CoreEvent.ADMITTED:
             entry.num_cached_tokens = value[0]
             entry.clock.admitted(*value)
-        elif news is News.PROMPT_SCORED:
+        elif event is CoreEvent.PROMPT_SCORED:
             request, first = entry.request, 1 + entry.num_scored
             token_ids = request.prompt_ids[first : first + len(value.rank)]
-            entry.prompt_scores.append(
+            entry.prompt_logprobs.append(
                 _scores(token_ids, _lines(value), request.params.prompt_logprobs)
             )
             entry.num_scored += len(token_ids)
-        elif news is News.PROMPT_READ:
-            self._update(request_id, entry, [], StopCause.NONE, NO_SCORES, now)
+        elif event is CoreEvent.PROMPT_READ:
+            self._update(request_id, entry, [], StopCause.NONE, NO_LOGPROBS, now)
         else:
             del self._entries[request_id]
             if not entry.has_failed:
-                entry.clock.ended("abort" if news is News.ABORTED else "error")
-                if news is News.FAILED:
+                entry.clock.ended("abort" if event is CoreEvent.ABORTED else "error")
+                if event is CoreEvent.FAILED:
                     entry.listener(value)
 
     def _read_tokens(self, tokens: Tokens, now: float) -> None:
@@ -94,7 +94,7 @@ class GenerationClient(Client[_Entry]):
         for request_id, ids, count, cause in zip(*tokens[:4], strict=True):
             if count and (entry := entries.get(request_id)):  # none is left if the core has stopped
                 token_ids, num_top = ids[:count], entry.request.params.logprobs
-                scores = NO_SCORES
+                scores = NO_LOGPROBS
                 if num_top is not None and lines is not None:
                     scores, lines = _scores(token_ids, lines, num_top), lines[count:]
                 self._update(request_id, entry, token_ids, _CAUSES[cause], scores, now)
@@ -105,7 +105,7 @@ class GenerationClient(Client[_Entry]):
         entry: _Entry,
         token_ids: list[int],
         cause: StopCause,
-        scores: Scores,
+        scores: TokenLogprobs,
         now: float,
     ) -> None:
         if entry.has_failed:
@@ -124,17 +124,19 @@ class GenerationClient(Client[_Entry]):
             self._entries.pop(request_id, None)
             entry.clock.ended(update.finish.finish_reason)
         if entry.is_first:
-            cached, prompt = entry.num_cached_tokens, Scores.joined(entry.prompt_scores)
-            entry.is_first, entry.prompt_scores = False, []
-            update = replace(update, is_first=True, num_cached_tokens=cached, prompt_scores=prompt)
-        entry.listener(replace(update, scores=scores) if scores is not NO_SCORES else update)
+            cached, prompt = entry.num_cached_tokens, TokenLogprobs.joined(entry.prompt_logprobs)
+            entry.is_first, entry.prompt_logprobs = False, []
+            update = replace(
+                update, is_first=True, num_cached_tokens=cached, prompt_logprobs=prompt
+            )
+        entry.listener(replace(update, logprobs=scores) if scores is not NO_LOGPROBS else update)
 
     def _fail(self, entry: _Entry, error: EngineError) -> None:
         entry.listener(error)
 
 
 def _lines(logprobs: Logprobs) -> np.ndarray:
-    """As `Scores` has them, with all of the likeliest, and without the tokens' own ids."""
+    """As `TokenLogprobs` has them, with all of the likeliest, and without the tokens' own ids."""
     lines = np.empty((len(logprobs.rank), 3 + 2 * MAX_LOGPROBS), np.int32)
     real = lines.view(np.float32)
     real[:, 1], real[:, 4::2] = logprobs.logprob, logprobs.top_logprobs
@@ -142,8 +144,8 @@ def _lines(logprobs: Logprobs) -> np.ndarray:
     return lines
 
 
-def _scores(token_ids: Sequence[int], lines: np.ndarray, num_top: int | None) -> Scores:
+def _scores(token_ids: Sequence[int], lines: np.ndarray, num_top: int | None) -> TokenLogprobs:
     """From the first of `lines`."""
     own = lines[: len(token_ids), : 3 + 2 * (num_top or 0)].copy()
     own[:, 0] = token_ids
-    return Scores(own)
+    return TokenLogprobs(own)

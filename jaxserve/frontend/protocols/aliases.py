@@ -94,7 +94,7 @@ _MAX_LOGGED_FIELDS = 256
 _logged_fields: set[str] = set()
 
 
-def respelt(fields: Mapping[str, Any]) -> dict[str, Any]:
+def normalise(fields: Mapping[str, Any]) -> dict[str, Any]:
     """The fields under our names. Two spellings of one must agree."""
     own: dict[str, Any] = {}
     for source, given in fields.items():

@@ -15,7 +15,9 @@ T = TypeVar("T")
 LARGE = ThreadPoolExecutor(max(2, (os.cpu_count() or 1) // 2), "large-request")
 GRAMMARS = ThreadPoolExecutor(512, "grammar-request")  # these mostly wait for the sandbox
 # That of the current request. None is the event loop's own executor.
-own_lane: contextvars.ContextVar[Executor | None] = contextvars.ContextVar("lane", default=None)
+request_executor: contextvars.ContextVar[Executor | None] = contextvars.ContextVar(
+    "lane", default=None
+)
 
 
 async def prepared(
@@ -35,7 +37,9 @@ async def prepared(
 
     try:
         async with asyncio.timeout(None) as limit:
-            return await (work := loop.run_in_executor(lane or own_lane.get(), context.run, run))
+            return await (
+                work := loop.run_in_executor(lane or request_executor.get(), context.run, run)
+            )
     except TimeoutError:
         reason = f"the request took over the limit of {seconds} s to prepare"
         raise RequestError(None, reason) from None

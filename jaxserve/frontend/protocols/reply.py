@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 
 from jaxserve.errors import INTERNAL, EngineError, RequestError, log_without_text
 from jaxserve.frontend.protocols.schemas import GenerationBody
-from jaxserve.frontend.tasks.request_builder import Generator, collect
+from jaxserve.frontend.tasks.request_builder import RequestBuilder, collect
 from jaxserve.request import Request, Update
 
 logger = logging.getLogger(__name__)
@@ -36,7 +36,7 @@ class Reply(abc.ABC):
     ID_PREFIX: ClassVar[str]
 
     def __init__(
-        self, generator: Generator, body: GenerationBody, requests: Sequence[Request]
+        self, builder: RequestBuilder, body: GenerationBody, requests: Sequence[Request]
     ) -> None:
         self.is_streamed = body.stream
         self.num_choices = len(requests)
@@ -46,17 +46,17 @@ class Reply(abc.ABC):
             if count > MAX_PROMPT_LOGPROBS:
                 limit = f"the limit is {MAX_PROMPT_LOGPROBS:,}"
                 raise RequestError(None, f"its choices ask for {count:,} prompt logprobs; {limit}")
-        self._generator = generator
-        self._tokenizer = generator.engine.text.tokenizer
+        self._builder = builder
+        self._tokenizer = builder.engine.text.tokenizer
         self._body = body
         self._requests = requests
         self.id, self._created = self.ID_PREFIX + uuid.uuid4().hex, int(time.time())
-        self._model_name = generator.model_name
+        self._model_name = builder.model_name
         self.first_token_at: float | None = None  # of `time.perf_counter`
         first_choices = requests[:: requests[0].params.n]  # a prompt counts once, whatever n is
         self.num_input_tokens = sum(len(request.prompt_ids) for request in first_choices)
         self.num_bytes = TOKEN_BYTES * self.num_input_tokens
-        self.num_bytes += sum(placed.picture.frames.nbytes for placed in requests[0].pictures)
+        self.num_bytes += sum(placed.image.frames.nbytes for placed in requests[0].images)
         self._has_long_prompt = self.num_input_tokens > SMALL_TOKENS and (
             body.return_token_ids
             or body.prompt_logprobs is not None
@@ -71,14 +71,14 @@ class Reply(abc.ABC):
             not self._has_long_prompt
             and sum(len(each.token_ids) for each in updates) <= SMALL_TOKENS
         ):
-            return self.worded(updates)
-        return await asyncio.to_thread(self.worded, updates)  # so that streams go on meanwhile
+            return self.render(updates)
+        return await asyncio.to_thread(self.render, updates)  # so that streams go on meanwhile
 
     async def collected(self) -> list[Update]:
         return await collect(self.batches())
 
     @abc.abstractmethod
-    def worded(self, updates: Sequence[Update]) -> Json:
+    def render(self, updates: Sequence[Update]) -> Json:
         """From one merged update for each choice."""
 
     @abc.abstractmethod
@@ -90,7 +90,7 @@ class Reply(abc.ABC):
         return body
 
     def batches(self) -> AsyncGenerator[list[Update], None]:
-        return self._generator.batches(self._requests, self.on_generated)
+        return self._builder.batches(self._requests, self.on_generated)
 
     def _count(self, update: Update) -> None:
         self.num_output_tokens += len(update.token_ids)

@@ -12,7 +12,7 @@ from pydantic import Field
 
 from jaxserve.config import MAX_LOGPROBS
 from jaxserve.errors import RequestError
-from jaxserve.frontend.protocols.aliases import check_unread, respelt
+from jaxserve.frontend.protocols.aliases import check_unread, normalise
 from jaxserve.frontend.protocols.base_schema import Items, Schema, are_token_ids, at_most
 from jaxserve.frontend.protocols.message_schemas import MAX_MESSAGES, Message, check_totals
 from jaxserve.frontend.protocols.structure_schemas import ResponseFormat, StructuredOutputs
@@ -374,7 +374,7 @@ AnyBody = TypeVar("AnyBody", bound=Body)
 
 def parse(schema: type[AnyBody], fields: Mapping[str, Any]) -> AnyBody:
     try:
-        body = schema.model_validate(fields if schema is LoadBody else respelt(fields))
+        body = schema.model_validate(fields if schema is LoadBody else normalise(fields))
     except pydantic.ValidationError as error:
         raise _refusal(error) from None
     check_unread(body.model_extra or {})

@@ -8,7 +8,7 @@ from concurrent.futures import Executor
 from typing import Any, NamedTuple, TypeVar
 
 from jaxserve.errors import RequestError
-from jaxserve.frontend.client import AnyClient, GenerationClient, PackedClient
+from jaxserve.frontend.client import AnyClient, GenerationClient, PoolingClient
 from jaxserve.frontend.protocols import executors, schemas
 from jaxserve.frontend.protocols.anthropic.reply import MessagesReply
 from jaxserve.frontend.protocols.anthropic.schemas import CountBody, MessagesBody
@@ -28,7 +28,7 @@ from jaxserve.frontend.protocols.retrieval.schemas import (
 )
 from jaxserve.frontend.tasks.chat import encode_chat
 from jaxserve.frontend.tasks.decisions import Decision
-from jaxserve.frontend.tasks.request_builder import Generator, check_ids
+from jaxserve.frontend.tasks.request_builder import RequestBuilder, check_ids
 from jaxserve.frontend.tasks.retrieval import what_it_serves
 from jaxserve.media.videos import can_read_videos
 from jaxserve.request import Adapter
@@ -45,8 +45,8 @@ class Service:
 
     def __init__(self, engine: AnyClient, *, cuts_to_window: bool = False) -> None:
         self.engine = engine
-        self._generator = (
-            Generator(engine, cuts_to_window) if isinstance(engine, GenerationClient) else None
+        self._builder = (
+            RequestBuilder(engine, cuts_to_window) if isinstance(engine, GenerationClient) else None
         )
         self._created = int(time.time())
         self.adapters = {each.name: each for each in engine.core.card.adapters}
@@ -58,16 +58,16 @@ class Service:
     def with_adapter(self, adapter: Adapter) -> "Service":
         """One whose requests use that adapter, unless they name another."""
         own = copy.copy(self)
-        own._generator = self.generator.with_adapter(adapter)
+        own._builder = self.builder.with_adapter(adapter)
         return own
 
     @property
-    def generator(self) -> Generator:
-        if self._generator is None:
+    def builder(self) -> RequestBuilder:
+        if self._builder is None:
             kind = "retrieval" if self.engine.retrieval else "decision"
             cause = f"{self.engine.model_name} is a {kind} model and writes no text"
             raise RequestError(None, f"{cause}; {what_it_serves(self.engine)}")
-        return self._generator
+        return self._builder
 
     async def completion(self, fields: Fields) -> CompletionReply:
         return await self._reply(CompletionReply, schemas.CompletionBody, fields)
@@ -83,7 +83,7 @@ class Service:
 
     async def count_tokens(self, fields: Fields) -> Json:
         def count() -> int:
-            return len(encode_chat(self.generator.engine, self._parse(CountBody, fields).chat)[0])
+            return len(encode_chat(self.builder.engine, self._parse(CountBody, fields).chat)[0])
 
         return {
             "input_tokens": await executors.prepared(count, PREPARE_SECONDS, self._lane(fields))
@@ -103,7 +103,7 @@ class Service:
         )
 
     async def decision(self, fields: Fields) -> Decision:
-        if not (isinstance(self.engine, PackedClient) and self.engine.decision):
+        if not (isinstance(self.engine, PoolingClient) and self.engine.decision):
             raise RequestError(
                 None,
                 f"{self.engine.model_name} is not a decision model, which /v1/systemone needs; "
@@ -117,7 +117,7 @@ class Service:
     async def tokenize(self, fields: Fields) -> Json:
         def encode() -> list[int]:
             if fields.get("messages") is not None:
-                engine, chat = self.generator.engine, self._parse(schemas.Conversation, fields).chat
+                engine, chat = self.builder.engine, self._parse(schemas.Conversation, fields).chat
                 return encode_chat(engine, chat)[0]
             body, tokenizer = self._parse(schemas.TokenizeBody, fields), self.engine.tokenizer
             return tokenizer.encode(body.prompt, add_special_tokens=body.add_special_tokens)
@@ -139,7 +139,7 @@ class Service:
         return {"prompt": await executors.prepared(decode, PREPARE_SECONDS)}
 
     def health(self) -> Json:
-        if self._generator or self.engine.retrieval:
+        if self._builder or self.engine.retrieval:
             return {"status": "ok", "model": self.engine.model_name}
         return {"status": "ready", "model": self.engine.model_name, **self._inputs()}
 
@@ -170,35 +170,35 @@ class Service:
         return card
 
     async def _reply(self, kind: type[AnyReply], schema: Any, fields: Fields) -> AnyReply:
-        generator, name = self.generator, fields.get("model")
+        builder, name = self.builder, fields.get("model")
         if adapter := isinstance(name, str) and self.adapters.get(name):
-            generator, fields = generator.with_adapter(adapter), {**fields, "model": None}
-        elif name and isinstance(name, str) and not generator.has_adapter:
-            generator = generator.named(name)  # a reply has the name that was asked for
+            builder, fields = builder.with_adapter(adapter), {**fields, "model": None}
+        elif name and isinstance(name, str) and not builder.has_adapter:
+            builder = builder.named(name)  # a reply has the name that was asked for
 
         def prepare() -> Any:
             """-> the reply, or the body if its grammar has to be checked first."""
             body = self._parse(schema, fields)
             if body.needs_grammar:
                 return body
-            return kind(generator, body, kind.structure(generator.engine.text, body))
+            return kind(builder, body, kind.structure(builder.engine.text, body))
 
         run = functools.partial(
             executors.prepared, seconds=PREPARE_SECONDS, lane=self._lane(fields)
         )
         if isinstance(body := await run(prepare), kind):
             return body
-        check = functools.partial(kind.structure, generator.engine.text, body)
+        check = functools.partial(kind.structure, builder.engine.text, body)
         structure = await executors.prepared(
             check, None, executors.GRAMMARS
         )  # the sandbox limits its time
-        return await run(lambda: kind(generator, body, structure))
+        return await run(lambda: kind(builder, body, structure))
 
     @property
     def _description(self) -> str:
         if head := self.engine.retrieval:
             return "Embeds texts" if head.kind == "embedder" else "Reranks documents"
-        return "Generates text" if self._generator else "Answers typed questions"
+        return "Generates text" if self._builder else "Answers typed questions"
 
     def _lane(self, fields: Fields) -> Executor | None:
         """A few bytes may hold a large image."""
@@ -213,7 +213,7 @@ class Service:
         kinds = {
             "text": True,
             "image": sees,
-            "video": sees and not self._generator and can_read_videos(),
+            "video": sees and not self._builder and can_read_videos(),
         }
         modalities = [kind for kind, is_read in kinds.items() if is_read]
         return {"max_input_tokens": self.engine.limits.max_model_len, "modalities": modalities}

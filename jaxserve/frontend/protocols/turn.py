@@ -20,7 +20,7 @@ from jaxserve.frontend.tasks.chat import (
     Reasoning,
     chat_format,
 )
-from jaxserve.frontend.tasks.request_builder import Generator
+from jaxserve.frontend.tasks.request_builder import RequestBuilder
 from jaxserve.request import Structure, Update
 from jaxserve.text.settings import TextSettings
 
@@ -29,11 +29,11 @@ class TurnReply(Reply):
     CAN_SEAL = False
     _body: TurnBody
 
-    def __init__(self, generator: Generator, body: TurnBody, answer: Structure) -> None:
-        engine = generator.engine
+    def __init__(self, builder: RequestBuilder, body: TurnBody, answer: Structure) -> None:
+        engine = builder.engine
         given = body.chat_input(engine.text.sampling_defaults, engine.config.compress_reasoning)
-        self._task = ChatTask(generator, given, answer)
-        super().__init__(generator, body, self._task.requests)
+        self._task = ChatTask(builder, given, answer)
+        super().__init__(builder, body, self._task.requests)
 
     @staticmethod
     def structure(text: TextSettings, body: TurnBody) -> Structure:
@@ -82,12 +82,12 @@ class ItemsReply(TurnReply):
 
     CAN_SEAL = True
 
-    def __init__(self, generator: Generator, body: TurnBody, answer: Structure) -> None:
-        super().__init__(generator, body, answer)
+    def __init__(self, builder: RequestBuilder, body: TurnBody, answer: Structure) -> None:
+        super().__init__(builder, body, answer)
         self._items: list[Item] = []
         self._ended: Ended | None = None
 
-    def worded(self, updates: Sequence[Update]) -> Json:
+    def render(self, updates: Sequence[Update]) -> Json:
         list(self._frames(updates[0]))
         return self._whole()
 

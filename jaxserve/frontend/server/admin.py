@@ -6,21 +6,21 @@ from collections.abc import Awaitable, Callable
 from aiohttp import web
 
 from jaxserve.errors import RequestError
-from jaxserve.frontend.model_host import Host
+from jaxserve.frontend.model_host import ModelHost
 from jaxserve.frontend.protocols import schemas
 from jaxserve.frontend.protocols.reply import Json
 from jaxserve.frontend.server.wire import read_body
 
 # It is given how long it may wait for the requests that generate.
-AdminRoute = Callable[[Host, web.Request, float], Awaitable[Json]]
+AdminRoute = Callable[[ModelHost, web.Request, float], Awaitable[Json]]
 
 
-async def _load_model(host: Host, request: web.Request, seconds: float) -> Json:
+async def _load_model(host: ModelHost, request: web.Request, seconds: float) -> Json:
     await host.load(await _body(schemas.LoadBody, request), seconds)
     return host.service.model_card(None)
 
 
-async def _load_adapter(host: Host, request: web.Request, _: float) -> Json:
+async def _load_adapter(host: ModelHost, request: web.Request, _: float) -> Json:
     body = await _body(schemas.AdapterBody, request)
     await asyncio.shield(
         host.load_adapter(body.lora_name, body.lora_path, may_replace=body.load_inplace)
@@ -28,12 +28,12 @@ async def _load_adapter(host: Host, request: web.Request, _: float) -> Json:
     return host.service.model_card(body.lora_name)
 
 
-async def _unload_adapter(host: Host, request: web.Request, _: float) -> Json:
+async def _unload_adapter(host: ModelHost, request: web.Request, _: float) -> Json:
     host.unload_adapter(name := (await _body(schemas.AdapterName, request)).lora_name)
     return {"id": name, "object": "model", "deleted": True}
 
 
-async def _sleep(host: Host, request: web.Request, seconds: float) -> Json:
+async def _sleep(host: ModelHost, request: web.Request, seconds: float) -> Json:
     fields = await read_body(request, lambda _: None) if request.body_exists else {}
     if (level := str(request.query.get("level", fields.get("level", 1)))) not in ("1", "2"):
         raise RequestError("level", "must be 1 or 2")
@@ -41,12 +41,12 @@ async def _sleep(host: Host, request: web.Request, seconds: float) -> Json:
     return {"is_sleeping": True}
 
 
-async def _wake_up(host: Host, request: web.Request, seconds: float) -> Json:
+async def _wake_up(host: ModelHost, request: web.Request, seconds: float) -> Json:
     await host.sleep(0, seconds)
     return {"is_sleeping": False}
 
 
-async def _is_sleeping(host: Host, request: web.Request, _: float) -> Json:
+async def _is_sleeping(host: ModelHost, request: web.Request, _: float) -> Json:
     return {"is_sleeping": host.is_sleeping}
 
 

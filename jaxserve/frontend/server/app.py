@@ -16,12 +16,12 @@ from aiohttp.typedefs import Handler
 from jaxserve.config import MAX_QUEUED_REQUESTS, SWAP_WAIT_SECONDS, VERSION
 from jaxserve.errors import Asleep, RequestError
 from jaxserve.frontend.client import AnyClient
-from jaxserve.frontend.model_host import Host
+from jaxserve.frontend.model_host import ModelHost
 from jaxserve.frontend.protocols.reply import Reply
 from jaxserve.frontend.protocols.service import ROUTES, Route
 from jaxserve.frontend.server.access_log import Access, visit
 from jaxserve.frontend.server.admin import ADMIN_ROUTES, AdminRoute
-from jaxserve.frontend.server.backpressure import Admission
+from jaxserve.frontend.server.backpressure import Backpressure
 from jaxserve.frontend.server.connections import Connections, Seldom, report_loop_error
 from jaxserve.frontend.server.origins import Origins
 from jaxserve.frontend.server.wire import errors_as_json, read_body, send, stream
@@ -66,8 +66,8 @@ class Server:
         echoes_request_ids: bool = False,
         metrics_prefix: str = "jaxserve",
     ) -> None:
-        self.host: Host | None = None
-        self.admission = Admission(max_queued)
+        self.host: ModelHost | None = None
+        self.backpressure = Backpressure(max_queued)
         self._api_key, self._admin_key, self._profiler = api_key, admin_key, profiler
         self._swap_wait_seconds, self._is_draining = swap_wait_seconds, False
         self._access = Access(
@@ -114,8 +114,8 @@ class Server:
         self._origins.listening(host, [address[0] for address in addresses])
         return f"http://{f'[{host}]' if ':' in host else host}:{addresses[0][1]}"
 
-    def attach(self, engine: AnyClient) -> Host:
-        self.host = Host(engine)
+    def attach(self, engine: AnyClient) -> ModelHost:
+        self.host = ModelHost(engine)
         return self.host
 
     async def drain(self, seconds: float) -> None:
@@ -123,7 +123,7 @@ class Server:
         self._is_draining = True
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(seconds):
-                while self.admission.num_requests:
+                while self.backpressure.num_requests:
                     await asyncio.sleep(0.05)
 
     async def close(self) -> None:
@@ -131,7 +131,7 @@ class Server:
         await self._runner.cleanup()
 
     @property
-    def _ready(self) -> Host:
+    def _ready(self) -> ModelHost:
         if self.host is None:
             raise RequestError(None, "The model is not ready.", status=503)
         if self.host.stopped.done():
@@ -159,7 +159,7 @@ class Server:
         async def handle(request: web.Request) -> web.StreamResponse:
             host = self._ready
             name, limits = host.service.engine.model_name, host.service.engine.limits
-            with self.admission.ticket(limits.max_num_seqs) as ticket:
+            with self.backpressure.ticket(limits.max_num_seqs) as ticket:
                 fields = await read_body(request, ticket.hold_bytes)
                 ticket.hold_choices(1)  # not sooner, or a slow sender would hold a place
                 async with host.using() as (service, release):

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 
 from jaxserve.errors import RequestError
 
-MAX_HELD_BYTES = 2**30  # of bodies and decoded pictures
+MAX_HELD_BYTES = 2**30  # of bodies and decoded images
 
 
-class Admission:
+class Backpressure:
     def __init__(self, max_queued: int) -> None:
         self.max_queued = max_queued
         self.num_requests = self.num_choices = self.num_bytes = 0
@@ -28,7 +28,7 @@ class Admission:
 class Ticket:
     """A request that is alone is never refused here, since trying again would not help it."""
 
-    def __init__(self, shared: Admission, num_running: int) -> None:
+    def __init__(self, shared: Backpressure, num_running: int) -> None:
         self.num_choices = self.num_bytes = 0
         self._shared, self._num_running = shared, num_running
 

@@ -16,7 +16,7 @@ from jaxserve.errors import EngineError, StartError
 from jaxserve.frontend.client import connect
 from jaxserve.frontend.server.app import Server
 from jaxserve.link.channel import Channel
-from jaxserve.link.messages import FrontOptions, ModelCard, Report
+from jaxserve.link.messages import CoreOutput, ModelCard, ServerOptions
 from jaxserve.link.remote import RemoteCore, RemoteProfiler
 from jaxserve.processes import SIGNALS, SWITCH_SECONDS, log_to_stderr
 
@@ -74,7 +74,7 @@ class FrontEnd:
             if not self._has_more.poll(0):
                 return
 
-    async def _listen(self, options: FrontOptions) -> str:
+    async def _listen(self, options: ServerOptions) -> str:
         self._server = Server(
             options.api_key,
             admin_key=options.admin_key,
@@ -105,7 +105,7 @@ class FrontEnd:
         assert self._server
         await self._server.drain(seconds)
 
-    def _hear(self, report: Report | EngineError) -> None:
+    def _hear(self, report: CoreOutput | EngineError) -> None:
         if self._core:
             self._core.hear(report)
 

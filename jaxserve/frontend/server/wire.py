@@ -51,7 +51,7 @@ async def read_body(request: web.Request, hold: Callable[[int], None]) -> Json:
     if len(body) <= LARGE_BODY_BYTES:
         hold(VALUE_BYTES * count_values(body))
         return parse()
-    executors.own_lane.set(executors.LARGE)  # for the rest of this request
+    executors.request_executor.set(executors.LARGE)  # for the rest of this request
     hold(VALUE_BYTES * await executors.prepared(functools.partial(count_values, body), None))
     return await executors.prepared(parse, None)
 

@@ -12,7 +12,7 @@ from jaxserve.frontend.client import GenerationClient
 from jaxserve.media.data_urls import MediaError
 from jaxserve.media.images import Image
 from jaxserve.media.placeholders import expand
-from jaxserve.request import Picture, Placed
+from jaxserve.request import ImageInput, ImagePlaceholder
 from jaxserve.text.cancellation import check_wanted
 from jaxserve.text.chat.prompt import Attachment, Chat
 
@@ -35,35 +35,35 @@ class Attachments:
         )
         images = self._opened()
         self._check_window(0, {index: image.num_tokens for index, image in images.items()})
-        self._pictures: dict[int, Picture] = {}
+        self._images: dict[int, ImageInput] = {}
         for index, image in images.items():
             check_wanted()
             try:
-                self._pictures[index] = image.decode(upright=True)
+                self._images[index] = image.decode(upright=True)
             except MediaError as error:
                 self._leave_out(index, error)
 
     @property
     def chat(self) -> Chat:
-        """With one image part for each picture."""
+        """With one image part for each image."""
         numbered = iter(enumerate(self._chat.attachments))
         return self._chat._replace(
             messages=[self._noted(each, numbered) for each in self._chat.messages]
         )
 
-    def placed(self, token_ids: list[int]) -> tuple[list[int], list[Placed]]:
-        """`token_ids` has one pad for each picture."""
-        if not (self._pictures and (vision := self._engine.vision)):
+    def placed(self, token_ids: list[int]) -> tuple[list[int], list[ImagePlaceholder]]:
+        """`token_ids` has one pad for each image."""
+        if not (self._images and (vision := self._engine.vision)):
             return token_ids, []
-        if (num_pads := token_ids.count(vision.image_id)) != len(self._pictures):
+        if (num_pads := token_ids.count(vision.image_id)) != len(self._images):
             raise RequestError(
                 "messages",
-                f"the prompt has {num_pads} image placeholders for {len(self._pictures)} images; "
+                f"the prompt has {num_pads} image placeholders for {len(self._images)} images; "
                 "either the text holds a literal one, or the chat template does not write them",
             )
-        sizes = {index: picture.num_tokens for index, picture in self._pictures.items()}
+        sizes = {index: image.num_tokens for index, image in self._images.items()}
         self._check_window(len(token_ids) - num_pads, sizes)
-        return expand(token_ids, [vision.image_id], [*self._pictures.values()])
+        return expand(token_ids, [vision.image_id], [*self._images.values()])
 
     def _opened(self) -> dict[int, Image]:
         """From the newest on, so that the oldest give way to a limit."""
@@ -112,7 +112,7 @@ class Attachments:
             return message
         parts = [*message["content"]]
         for at, (index, attachment) in zip(places, numbered, strict=False):
-            if index not in self._pictures:
+            if index not in self._images:
                 parts[at] = {"type": "text", "text": LEFT_OUT.format(attachment.kind)}
         is_text = all("text" in part for part in parts)
         return {

@@ -9,8 +9,8 @@ from jaxserve.errors import RequestError
 from jaxserve.frontend.client import GenerationClient
 from jaxserve.frontend.tasks.attachments import Attachments
 from jaxserve.frontend.tasks.compression import CompressedReply, Compression, pool_tokens
-from jaxserve.frontend.tasks.request_builder import FieldNames, Generator
-from jaxserve.request import Placed, SamplingParams, StopCause, Structure, Update
+from jaxserve.frontend.tasks.request_builder import FieldNames, RequestBuilder
+from jaxserve.request import ImagePlaceholder, SamplingParams, StopCause, Structure, Update
 from jaxserve.text.chat.chat_format import ChatFormat
 from jaxserve.text.chat.prompt import Chat
 from jaxserve.text.chat.tools.call_format import ToolUse
@@ -76,7 +76,7 @@ def chat_format(text: TextSettings) -> ChatFormat:
 
 def encode_chat(
     engine: GenerationClient, chat: Chat, window: int | None = None
-) -> tuple[list[int], list[Placed]]:
+) -> tuple[list[int], list[ImagePlaceholder]]:
     form, attachments = chat_format(engine.text), Attachments(engine, chat)
     trusts = engine.config.trust_special_tokens
     return attachments.placed(form.encode(attachments.chat, window, trusts_special_tokens=trusts))
@@ -85,29 +85,29 @@ def encode_chat(
 class ChatTask:
     """An accepted turn, not yet started. `answer` is what the model's ChatFormat gave for it."""
 
-    def __init__(self, generator: Generator, given: ChatInput, answer: Structure) -> None:
-        engine, params, compression = generator.engine, given.params, given.compression
+    def __init__(self, builder: RequestBuilder, given: ChatInput, answer: Structure) -> None:
+        engine, params, compression = builder.engine, given.params, given.compression
         form = chat_format(engine.text)
-        prompt_ids, pictures = encode_chat(engine, given.chat, engine.limits.max_model_len)
+        prompt_ids, images = encode_chat(engine, given.chat, engine.limits.max_model_len)
         structure = form.with_thinking(answer, prompt_ids, given.thinking_budget, given.chat.begun)
         if compression and (structure.thinking or given.is_compression_asked):
             _check_compressible(form, params)
         if compression:
             params = replace(params, max_tokens=pool_tokens(params, engine.text.default_max_tokens))
         outlasts = bool(compression and (structure.thinking or not params.min_tokens))
-        self.requests = generator.prepare(
+        self.requests = builder.prepare(
             [prompt_ids],
             params,
             structure=structure,
-            pictures=pictures,
+            images=images,
             names=given.names,
             cache_salt=given.cache_salt,
             may_pass_window=outlasts or given.clamps_budget,
         )
         self.compressed = None
         if compression and structure.thinking:
-            self.compressed = CompressedReply(generator, self.requests[0], compression)
-        self._generator, self._new_id = generator, form.call_format.new_id
+            self.compressed = CompressedReply(builder, self.requests[0], compression)
+        self._builder, self._new_id = builder, form.call_format.new_id
         self._owes_a_call = given.use is not None and given.use.choice == "required"
         self._parsers: Sequence[CallParser] = ()  # one for each choice
         if given.use and answer.call_start:
@@ -116,7 +116,7 @@ class ChatTask:
     def batches(self, on_end: Callable[[], None] | None) -> AsyncGenerator[list[Update], None]:
         if self.compressed:
             return self.compressed.batches()
-        return self._generator.batches(self.requests, on_end)
+        return self._builder.batches(self.requests, on_end)
 
     def events(self, update: Update) -> Iterator[Event]:
         """A choice's updates must come in order, one by one or merged."""

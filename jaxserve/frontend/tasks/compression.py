@@ -16,7 +16,7 @@ import time
 from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass, replace
 
-from jaxserve.frontend.tasks.request_builder import Generator, collect, merge, noise_key
+from jaxserve.frontend.tasks.request_builder import RequestBuilder, collect, merge, noise_key
 from jaxserve.request import (
     MAX_REPLY_VALUES,
     NO_STRUCTURE,
@@ -41,7 +41,7 @@ class Compression:
 
 
 @dataclass
-class Report:
+class CompressionReport:
     """The reply's `reasoning_compression` object."""
 
     think_closed: bool = False
@@ -67,11 +67,11 @@ def pool_tokens(params: SamplingParams, default: int | None) -> int:
 class CompressedReply:
     """`request` is the plain one. Its `params.max_tokens` is the pool for thinking and answer."""
 
-    def __init__(self, generator: Generator, request: Request, settings: Compression) -> None:
+    def __init__(self, builder: RequestBuilder, request: Request, settings: Compression) -> None:
         assert request.structure.thinking
         assert request.params.max_tokens
-        self.report = Report()
-        self._generator, self._engine = generator, generator.engine
+        self.report = CompressionReport()
+        self._builder, self._engine = builder, builder.engine
         self._request, self._settings, self._pool = request, settings, request.params.max_tokens
         self._thinking = request.structure.thinking
         self._notes = Notes(self._engine.tokenizer, request.prompt_ids, self._thinking)
@@ -84,7 +84,7 @@ class CompressedReply:
         started = time.monotonic()
         request: Request | None = self._chunk_request(self._thinking)
         while request:
-            async with contextlib.aclosing(self._generator.stream([request])) as updates:
+            async with contextlib.aclosing(self._builder.stream([request])) as updates:
                 async for update in updates:
                     if update.is_first and not self._spent:
                         cached = update.num_cached_tokens
@@ -174,7 +174,7 @@ class CompressedReply:
     async def _write_note(self, chunk_request: Request) -> Update:
         chunk, self._held = merge(self._held), []
         request = self._note_request([*chunk_request.prompt_ids, *chunk.token_ids])
-        token_ids = (await collect(self._generator.batches([request])))[0].token_ids
+        token_ids = (await collect(self._builder.batches([request])))[0].token_ids
         report, is_cut = self.report, token_ids[-1] not in request.stops.stop_ids
         note = self._notes.cleaned(token_ids if is_cut else token_ids[:-1])
         if not note:
@@ -207,7 +207,7 @@ class CompressedReply:
             self._request,
             prompt_ids=context + self._notes.cue,
             params=params,
-            stops=self._generator.stop_policy(params),
+            stops=self._builder.stop_policy(params),
             max_tokens=self._settings.note_tokens,
             noise_key=noise_key(f"{self._request.noise_key}/note {self._notes.count}"),
             structure=NO_STRUCTURE,

@@ -12,12 +12,12 @@ import numpy as np
 from jaxserve.checkpoint.configs.vision import Vision
 from jaxserve.config import EngineConfig
 from jaxserve.errors import DecisionError
-from jaxserve.frontend.client import PackedClient
+from jaxserve.frontend.client import PoolingClient
 from jaxserve.media.data_urls import MediaError, ShapeError
 from jaxserve.media.images import Image
 from jaxserve.media.placeholders import expand
 from jaxserve.media.videos import Video, can_read_videos
-from jaxserve.request import PackedPrompt, Picture
+from jaxserve.request import ImageInput, PoolingPrompt
 from jaxserve.text.cancellation import check_wanted
 from jaxserve.text.decision_prompt import (
     InvalidQuestion,
@@ -67,12 +67,12 @@ class RequestMedia:
                 "tokens a request may spend on videos; send fewer or shorter videos"
             )
 
-    def decode_images(self) -> Iterator[Picture]:
+    def decode_images(self) -> Iterator[ImageInput]:
         for index, image in enumerate(self.images):
             with _named("image", index):
                 yield image.decode(upright=False)
 
-    def decode_videos(self) -> Iterator[list[tuple[float, Picture]]]:
+    def decode_videos(self) -> Iterator[list[tuple[float, ImageInput]]]:
         for index, video in enumerate(self.videos):
             with _named("video", index):
                 yield video.decode()
@@ -161,7 +161,7 @@ class Decision:
 
     num_choices, num_output_tokens = 1, 0
 
-    def __init__(self, engine: PackedClient, fields: Mapping[str, Any]) -> None:
+    def __init__(self, engine: PoolingClient, fields: Mapping[str, Any]) -> None:
         assert engine.decision
         self._engine, self._decision = engine, engine.decision
         if unknown := sorted(fields.keys() - FIELDS):
@@ -170,7 +170,7 @@ class Decision:
         asked = _check_questions(fields.get("questions"))
         media.check_shapes()
         videos = list(media.decode_videos())
-        frames = [picture for video in videos for _, picture in video]
+        frames = [image for video in videos for _, image in video]
         self._media_text = media_text(len(media.images), [[t for t, _ in v] for v in videos])
         self._num_pads = len(media.images) + len(frames)
         self._num_media_tokens = sum(image.num_tokens for image in media.images)
@@ -193,13 +193,11 @@ class Decision:
                 invalid[name] = str(error)
         if invalid:
             raise DecisionError({"invalid_questions": invalid})
-        pictures = [*media.decode_images(), *frames]
-        self.num_bytes = 4 * self.num_input_tokens + sum(
-            picture.frames.nbytes for picture in pictures
-        )
+        images = [*media.decode_images(), *frames]
+        self.num_bytes = 4 * self.num_input_tokens + sum(image.frames.nbytes for image in images)
         pad_ids = (engine.vision.image_id, engine.vision.video_id) if engine.vision else ()
-        expanded = (expand(token_ids.tolist(), pad_ids, pictures) for token_ids in encoded)
-        self._prompts = [PackedPrompt(np.array(ids, np.int32), at) for ids, at in expanded]
+        expanded = (expand(token_ids.tolist(), pad_ids, images) for token_ids in encoded)
+        self._prompts = [PoolingPrompt(np.array(ids, np.int32), at) for ids, at in expanded]
 
     async def whole(self) -> dict[str, Any]:
         """Cancelling this drops the questions that have not run."""
@@ -223,7 +221,7 @@ class Decision:
         return [question]
 
     def _encode(self, state: str, question: Question) -> np.ndarray:
-        """-> ids with one pad for each picture. Limits are checked as it goes, to refuse early."""
+        """-> ids with one pad for each image. Limits are checked as it goes, to refuse early."""
         check_wanted()
         tokenizer, window = self._engine.tokenizer, self._engine.limits.max_model_len
         prompt = functools.partial(render, self._decision.codes, self._media_text, state, question)

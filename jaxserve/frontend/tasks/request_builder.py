@@ -19,12 +19,12 @@ from jaxserve.request import (
     MAX_REPLY_VALUES,
     NO_STRUCTURE,
     Adapter,
-    Placed,
+    ImagePlaceholder,
     Request,
     SamplingParams,
-    Scores,
     StopPolicy,
     Structure,
+    TokenLogprobs,
     Update,
 )
 from jaxserve.text.cancellation import check_wanted
@@ -41,7 +41,7 @@ _PLAIN_NAMES = FieldNames()
 MERGED_UPDATES = 128
 
 
-class Generator:
+class RequestBuilder:
     def __init__(self, engine: GenerationClient, cuts_to_window: bool = False) -> None:
         """`cuts_to_window` ends a reply there, where otherwise its budget would be refused."""
         self._cuts_to_window = cuts_to_window or engine.config.clamp_max_tokens
@@ -49,16 +49,16 @@ class Generator:
         self._seeds = random.Random(engine.config.seed)
         self.model_name, self._adapter_id = engine.model_name, 0
 
-    def with_adapter(self, adapter: Adapter) -> "Generator":
+    def with_adapter(self, adapter: Adapter) -> "RequestBuilder":
         """One that draws on the same seeds."""
-        generator = self.named(adapter.name)
-        generator._adapter_id = adapter.id
-        return generator
+        builder = self.named(adapter.name)
+        builder._adapter_id = adapter.id
+        return builder
 
-    def named(self, model_name: str) -> "Generator":
-        generator = copy.copy(self)
-        generator.model_name = model_name
-        return generator
+    def named(self, model_name: str) -> "RequestBuilder":
+        builder = copy.copy(self)
+        builder.model_name = model_name
+        return builder
 
     @property
     def has_adapter(self) -> bool:
@@ -70,7 +70,7 @@ class Generator:
         params: SamplingParams,
         *,
         structure: Structure = NO_STRUCTURE,
-        pictures: Sequence[Placed] = (),
+        images: Sequence[ImagePlaceholder] = (),
         default_max_tokens: int | None = None,
         names: FieldNames = _PLAIN_NAMES,
         may_pass_window: bool = False,
@@ -118,7 +118,7 @@ class Generator:
                         key,
                         len(requests),
                         structure,
-                        pictures,
+                        images,
                         cache_key=cache_key,
                         adapter_id=self._adapter_id,
                     )
@@ -212,7 +212,7 @@ def merge(updates: Sequence[Update]) -> Update:
         text="".join(update.text for update in updates),
         reasoning="".join(update.reasoning for update in updates),
         num_reasoning_tokens=sum(update.num_reasoning_tokens for update in updates),
-        scores=Scores.joined(update.scores for update in updates),
+        logprobs=TokenLogprobs.joined(update.logprobs for update in updates),
         finish=updates[-1].finish,
     )
 

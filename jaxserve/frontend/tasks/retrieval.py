@@ -9,10 +9,10 @@ import numpy as np
 
 from jaxserve.checkpoint.configs.retrieval import Retrieval
 from jaxserve.errors import EngineError, RequestError, over_window
-from jaxserve.frontend.client import AnyClient, GenerationClient, PackedClient
-from jaxserve.frontend.tasks.request_builder import Generator, collect
+from jaxserve.frontend.client import AnyClient, GenerationClient, PoolingClient
+from jaxserve.frontend.tasks.request_builder import RequestBuilder, collect
 from jaxserve.frontend.tasks.retrieval_prompts import FramedPrompts, TemplatedPrompts, Truncation
-from jaxserve.request import MAX_PROMPT_TOKENS, PackedPrompt, Request, SamplingParams
+from jaxserve.request import MAX_PROMPT_TOKENS, PoolingPrompt, Request, SamplingParams
 from jaxserve.text.cancellation import check_wanted
 
 _SEND_TEXT = (
@@ -40,7 +40,7 @@ class _Task:
     """`param` is the field that holds the inputs."""
 
     def __init__(self, engine: AnyClient, head: Retrieval, options: Options, param: str) -> None:
-        self.prompts: list[PackedPrompt] = []
+        self.prompts: list[PoolingPrompt] = []
         self.num_tokens = 0
         self._engine, self._head, self._options, self._param = engine, head, options, param
         self._window = engine.limits.max_model_len - (head.kind == "judge")  # it says one token
@@ -61,7 +61,7 @@ class _Task:
             if getattr(self._options, name):
                 raise RequestError(name, "this model takes none")
 
-    def _add(self, prompt: PackedPrompt) -> None:
+    def _add(self, prompt: PoolingPrompt) -> None:
         check_wanted()
         index, count = len(self.prompts), len(prompt.token_ids)
         if not count:
@@ -76,11 +76,11 @@ class _Task:
             )
         bert = self._engine.arch.bert
         has_types = bert and bert.num_token_types > 1
-        self.prompts.append(prompt if has_types else PackedPrompt(prompt.token_ids))
+        self.prompts.append(prompt if has_types else PoolingPrompt(prompt.token_ids))
 
     async def _read_out(self) -> np.ndarray:
         """Cancelling this drops the prompts that have not run."""
-        assert isinstance(self._engine, PackedClient)
+        assert isinstance(self._engine, PoolingClient)
         rows = np.stack(await asyncio.wrap_future(self._engine.submit(self.prompts)))
         if not np.isfinite(rows).all():
             raise EngineError("the model's outputs are not numbers; check its weights")
@@ -106,7 +106,7 @@ class Embedding(_Task):
         for each in inputs:
             self._add(prompts.of_texts(each) if isinstance(each, str) else self._ids(prompts, each))
 
-    def _ids(self, prompts: FramedPrompts, token_ids: Sequence[int]) -> PackedPrompt:
+    def _ids(self, prompts: FramedPrompts, token_ids: Sequence[int]) -> PoolingPrompt:
         index, vocab_size = len(self.prompts), self._engine.arch.vocab_size
         if not token_ids:
             raise RequestError("input", f"number {index} is empty")
@@ -172,22 +172,22 @@ class Scoring(_Task):
         The model still serves completions, so it is on the engine that generates. Each token is
         forced in turn, and the prefix cache spares the second prefill and the shared query.
         """
-        generator = Generator(engine)
-        requests = await asyncio.to_thread(self._forcing_requests, generator)
-        updates = await collect(generator.batches(requests))
+        builder = RequestBuilder(engine)
+        requests = await asyncio.to_thread(self._forcing_requests, builder)
+        updates = await collect(builder.batches(requests))
         if any(each.token_ids != [*each.request.params.logit_bias] for each in updates):
             raise EngineError("the model rules out the tokens that it scores with; check its files")
-        logprobs = np.array([update.scores.logprobs[0] for update in updates], np.float32)
+        logprobs = np.array([update.logprobs.values[0] for update in updates], np.float32)
         return logprobs[::2] - logprobs[1::2]
 
-    def _forcing_requests(self, generator: Generator) -> list[Request]:
+    def _forcing_requests(self, builder: RequestBuilder) -> list[Request]:
         assert self._head.answer_ids
         prompts, salt = [each.token_ids.tolist() for each in self.prompts], self._options.cache_salt
         forced = (
             SamplingParams(temperature=0, max_tokens=1, logprobs=0, logit_bias={token_id: 100})
             for token_id in self._head.answer_ids
         )
-        by_answer = [generator.prepare(prompts, params, cache_salt=salt) for params in forced]
+        by_answer = [builder.prepare(prompts, params, cache_salt=salt) for params in forced]
         requests = (request for pair in zip(*by_answer, strict=True) for request in pair)
         return [dataclasses.replace(request, index=at) for at, request in enumerate(requests)]
 
@@ -195,4 +195,4 @@ class Scoring(_Task):
 def what_it_serves(engine: AnyClient) -> str:
     if engine.retrieval:
         return "use /v1/embeddings" if engine.retrieval.kind == "embedder" else "use /v1/rerank"
-    return "use /v1/systemone" if isinstance(engine, PackedClient) else "use /v1/chat/completions"
+    return "use /v1/systemone" if isinstance(engine, PoolingClient) else "use /v1/chat/completions"

@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxserve.checkpoint.configs.retrieval import Retrieval
 from jaxserve.errors import RequestError
-from jaxserve.request import PackedPrompt
+from jaxserve.request import PoolingPrompt
 from jaxserve.text.chat.template import ChatTemplate
 from jaxserve.text.rerank_template import PROBE, QWEN3_HEAD, QWEN3_TAIL, render_roles
 from jaxserve.text.tokenizer.tokenizer import Tokenizer
@@ -82,11 +82,11 @@ class FramedPrompts:
         )
         self._with_prefix = functools.lru_cache(1)(head.prefix.__add__)
 
-    def of_texts(self, first: str, *others: str) -> PackedPrompt:
+    def of_texts(self, first: str, *others: str) -> PoolingPrompt:
         texts = zip((self._with_prefix(first), *others), self._params, strict=True)
         return self._framed([self._encode(text, param) for text, param in texts])
 
-    def of_ids(self, token_ids: Sequence[int]) -> PackedPrompt | None:
+    def of_ids(self, token_ids: Sequence[int]) -> PoolingPrompt | None:
         """-> nothing if they lack the special tokens, and so cannot be this tokenizer's."""
         before, after = self._frame.special_ids
         start, end = len(before), len(token_ids) - len(after)
@@ -94,7 +94,7 @@ class FramedPrompts:
             return None
         return self._framed([token_ids[start:end]])
 
-    def _framed(self, texts: Sequence[Sequence[int]]) -> PackedPrompt:
+    def _framed(self, texts: Sequence[Sequence[int]]) -> PoolingPrompt:
         frame, truncation = self._frame, self._truncation
         room = truncation.longest - sum(map(len, frame.special_ids))
         counts = truncation.counts([*map(len, texts)], room)
@@ -103,7 +103,7 @@ class FramedPrompts:
             token_ids += truncation.cut(text, count)
             token_ids += after
         num_second = frame.num_second_special + counts[-1] * frame.marks_second
-        return PackedPrompt(np.array(token_ids, np.int32), (), num_second)
+        return PoolingPrompt(np.array(token_ids, np.int32), (), num_second)
 
 
 class TemplatedPrompts:
@@ -135,7 +135,7 @@ class TemplatedPrompts:
         self._read_query = functools.lru_cache(1)(self._unwrap)
         self._encoder = _PrefixEncoder(tokenizer)
 
-    def of_texts(self, query: str, document: str) -> PackedPrompt:
+    def of_texts(self, query: str, document: str) -> PoolingPrompt:
         """Over the limit the texts are cut, and never the template."""
         bare_query, instruction, num_fixed = self._read_query(query)
         if bare_query != query:
@@ -162,7 +162,7 @@ class TemplatedPrompts:
             counts = fewer
         while len(token_ids) > 1 and token_ids[-1] == self._head.pad_id:
             token_ids = token_ids[:-1]
-        return PackedPrompt(token_ids)
+        return PoolingPrompt(token_ids)
 
     def _unwrap(self, query: str) -> tuple[str, str, int]:
         """-> the query, its instruction, and the tokens of the prompt beside the two texts.

@@ -48,7 +48,7 @@ def backbone_weights(
     hidden, prefix, names = arch.hidden_size, text_prefix(tensors), tensors.names()
     if has_embedding:
         yield Weight("embedding", {prefix + EMBEDDING: (arch.vocab_size, hidden)}, split_axis=0)
-    if arch.own_vocab_size:
+    if arch.per_layer_vocab_size:
         yield from within("own", prefix, _own_input_weights(arch))
     yield norm("norm", f"{prefix}norm", hidden, arch.zero_centred_norms)
     for index, spec in enumerate(arch.layers):
@@ -79,9 +79,9 @@ def block_weights(block: BlockArchitecture, tensors: Named) -> Iterator[Weight]:
         yield from within("", f"layers.{index}.self_attn.", context)
     if MASK_EMBEDDING in tensors.names():
         yield Weight(MASK_EMBEDDING, {MASK_EMBEDDING: (hidden,)}, is_exact=True)
-    if block.own_vocab_size:
-        yield Weight("head", {HEAD: (block.own_vocab_size, hidden)})
-    if (num_outputs := block.own_vocab_size or arch.vocab_size) != arch.vocab_size:
+    if block.head_vocab_size:
+        yield Weight("head", {HEAD: (block.head_vocab_size, hidden)})
+    if (num_outputs := block.head_vocab_size or arch.vocab_size) != arch.vocab_size:
         yield Weight("token_ids", {"d2t": (num_outputs,)}, _from_offsets, is_exact=True)
     if rank:
         yield Weight("markov_in", {"markov_head.markov_w1.weight": (arch.vocab_size, rank)})
@@ -164,17 +164,21 @@ def _layer_weights(
     norms = ["attention_norm", "mlp_norm"] * spec.norms_inputs
     for path in norms + ["attention_output_norm", "mlp_output_norm"] * spec.norms_outputs:
         yield norm(path, getattr(names, path), hidden, arch.zero_centred_norms)
-    if spec.own_width:
-        yield from projection("own_gate", hidden, {"per_layer_input_gate": spec.own_width}, None)
-        yield from projection("own_out", spec.own_width, {"per_layer_projection": hidden}, None)
+    if spec.per_layer_width:
+        yield from projection(
+            "own_gate", hidden, {"per_layer_input_gate": spec.per_layer_width}, None
+        )
+        yield from projection(
+            "own_out", spec.per_layer_width, {"per_layer_projection": hidden}, None
+        )
         yield norm("own_norm", "post_per_layer_input_norm", hidden)
     if spec.scales_stream:
         yield Weight("stream_scale", {"layer_scalar": (1,)}, is_exact=True)
 
 
 def _own_input_weights(arch: Architecture) -> Iterator[Weight]:
-    each = arch.layers[0].own_width
-    table = {"embed_tokens_per_layer.weight": (arch.own_vocab_size, arch.num_layers * each)}
+    each = arch.layers[0].per_layer_width
+    table = {"embed_tokens_per_layer.weight": (arch.per_layer_vocab_size, arch.num_layers * each)}
     yield Weight("/embedding", {**table}, split_axis=0)
     widths = {"per_layer_model_projection": arch.num_layers * each}
     yield from projection("", arch.hidden_size, widths, None)

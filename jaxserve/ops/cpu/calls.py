@@ -31,7 +31,7 @@ def matmul(x: Array, panels: Array, width: int, sizes: Array | None = None) -> A
 def quantised_matmul(
     x: Array, panels: Quantised, width: int, sizes: Array | None = None, *, is_exact: bool
 ) -> Array:
-    """The same for the arrays of `PackedPanels`. Inputs are rounded unless `is_exact`."""
+    """The same for the arrays of `QuantisedPanels`. Inputs are rounded unless `is_exact`."""
     call = jax.ffi.ffi_call(
         "jaxserve_quantised_matmul", jax.ShapeDtypeStruct((len(x), width), "f4")
     )

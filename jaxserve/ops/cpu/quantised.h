@@ -1,4 +1,4 @@
-// Read a quantised matrix. `Quantised` has the contract, and `PackedPanels` the layout.
+// Read a quantised matrix. `Quantised` has the contract, and `QuantisedPanels` the layout.
 #pragma once
 
 #include <numeric>

@@ -31,7 +31,7 @@ class Mask(NamedTuple):
 class Cursor:
     """Where one choice stands in the grammar."""
 
-    def __init__(self, matching: "Matching", state: GrammarState) -> None:
+    def __init__(self, matching: "GrammarMatcher", state: GrammarState) -> None:
         self.matching, self.state = matching, state
         self.mask: Mask | None = None  # of its next token, if that is known
         self.matcher: LLMatcher | None = None
@@ -48,7 +48,7 @@ class Chain(NamedTuple):
     nodes: list[int]  # after 0 to K of them
 
 
-class Matching:
+class GrammarMatcher:
     """Its methods may take seconds, most of them without the GIL."""
 
     def __init__(self, structure: Structure, compiler: GrammarCompiler) -> None:

@@ -64,18 +64,18 @@ class Frame(NamedTuple):
 class MeasuredText:
     """A text that can be cut after any token. Its length is in tokens."""
 
-    def __init__(self, text: str, encoding: tokenizers.Encoding) -> None:
-        self._text, self._encoding = text, encoding
+    def __init__(self, text: str, encoding: tokenizers.VisionScheduler) -> None:
+        self._text, self._vision = text, encoding
 
     def __len__(self) -> int:
-        return len(self._encoding)
+        return len(self._vision)
 
     def cut(self, count: int, *, keeps_end: bool) -> str:
         """A character whose tokens are not all kept is dropped."""
         if not 0 < count < len(self):
             return self._text if count else ""
         index = len(self) - count if keeps_end else count
-        before, after = map(self._encoding.token_to_chars, (index - 1, index))
+        before, after = map(self._vision.token_to_chars, (index - 1, index))
         assert before  # only special tokens have no place in the text
         assert after
         end, start = before[1], after[0]

@@ -56,4 +56,4 @@ def test_in_bfloat16_drafts_change_a_reply_only_at_a_near_tie():
             for r in replies
         ]
         for scored in generate_together(engine, jobs):
-            assert all(s.top[0][1] - s.logprob < 0.1 for s in scored.prompt_scores[-40:])
+            assert all(s.top[0][1] - s.logprob < 0.1 for s in scored.prompt_logprobs[-40:])

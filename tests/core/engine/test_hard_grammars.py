@@ -20,7 +20,7 @@ from jaxserve.text.grammar import checker, forcing, matcher
 from jaxserve.text.grammar.compiler import GrammarCompiler, as_lark
 from jaxserve.text.grammar.forcing import Spelling
 from jaxserve.text.grammar.lark_writer import from_lark_or_gbnf
-from jaxserve.text.grammar.matcher import Chain, Matching
+from jaxserve.text.grammar.matcher import Chain, GrammarMatcher
 from tests.helpers import awkward, greedy_jobs
 from tests.helpers.awkward import CHAT, COMPLETIONS
 from tests.helpers.serving import COUNT, Served, chat_body, generate, metric, wait_until
@@ -164,12 +164,12 @@ def test_other_work_that_times_out_is_told_to_stop(tiny):
 def masks_after(num_tokens, act):
     """`act` runs before each mask of a choice that has matched that many tokens."""
 
-    def match(self, cursor, *args, match=Matching._match):
+    def match(self, cursor, *args, match=GrammarMatcher._match):
         if len(cursor.state.answer_ids) == num_tokens:
             act()
         return match(self, cursor, *args)
 
-    with mock.patch.object(Matching, "_match", match):
+    with mock.patch.object(GrammarMatcher, "_match", match):
         yield
 
 
@@ -197,14 +197,14 @@ def test_a_row_whose_masks_are_slow_gets_fewer_steps_than_its_neighbour(tiny):
         while time.thread_time() < end:
             hashlib.sha256(bytes(2**16))  # which lets go of the GIL
 
-    def match(self, *args, match=Matching._match):
+    def match(self, *args, match=GrammarMatcher._match):
         work()
         return match(self, *args)
 
     body = constrained({"regex": "a+"}, max_tokens=400, min_tokens=400, stream=True)
     slots = tiny.engine.core.engine.scheduler.slots
     with (
-        mock.patch.object(Matching, "_match", match),
+        mock.patch.object(GrammarMatcher, "_match", match),
         contextlib.closing(tiny.open(COMPLETIONS, body)),
     ):
         wait_until(lambda: slots.sequences)
@@ -216,7 +216,7 @@ def test_a_row_whose_masks_are_slow_gets_fewer_steps_than_its_neighbour(tiny):
 def test_a_row_whose_masks_are_slow_gets_no_drafts():
     def count_walks():
         with mock.patch.object(
-            Matching, "_walk", autospec=True, side_effect=Matching._walk
+            GrammarMatcher, "_walk", autospec=True, side_effect=GrammarMatcher._walk
         ) as walk:
             server.json(COMPLETIONS, constrained({"regex": "(1, 2, 3, ){6}"}, max_tokens=90))
         return walk.call_count
@@ -247,19 +247,22 @@ def test_a_panic_in_one_mask_fails_that_request_only(tiny):
         other = tiny.open(COMPLETIONS, {"prompt": COUNT["prompt_ids"], "temperature": 0})
         gate.step(1)
         failing = tiny.open(COMPLETIONS, constrained({"regex": "a{9}"}))
-        gate.step_until(lambda: tiny.engine.core.engine.scheduler.slots.watches)
+        gate.step_until(lambda: tiny.engine.core.engine.scheduler.slots.stop_checkers)
         gate.permits.release(10**6)
         assert failing.getresponse().status == 500
     assert COUNT["text"].startswith(json.load(other.getresponse())["choices"][0]["text"])
 
 
 def test_a_draft_that_breaks_the_matcher_does_not_change_the_reply(shared_tiny):
-    def walk(self, chain, masks, walk=Matching._walk):
+    def walk(self, chain, masks, walk=GrammarMatcher._walk):
         walked.append(self)
         return walk(self, chain, masks) and len(walked) < 3
 
     body, walked = constrained({"regex": "(1, 2, 3, ){6}"}, max_tokens=90), []
-    with served("ngram", 3, **SMALL_POOL) as server, mock.patch.object(Matching, "_walk", walk):
+    with (
+        served("ngram", 3, **SMALL_POOL) as server,
+        mock.patch.object(GrammarMatcher, "_walk", walk),
+    ):
         got = server.json(COMPLETIONS, body)["choices"]
     assert (got, len(walked)) == (shared_tiny.json(COMPLETIONS, body)["choices"], 3)
 
@@ -310,7 +313,7 @@ def test_a_special_token_counts_as_a_choice(tiny, rule):
 def test_a_draft_is_not_followed_into_a_long_forced_text(tiny):
     grammars, tokenizer = tiny.engine.text.grammars, tiny.engine.tokenizer
     structure = grammars.structure(from_lark_or_gbnf("grammar", 'start: "x" "a"{200} | "y"'))
-    own = Matching(structure, GrammarCompiler(grammars.vocabulary))
+    own = GrammarMatcher(structure, GrammarCompiler(grammars.vocabulary))
     cursor = own.cursor()
     with mock.patch.object(forcing, "MAX_FORCED_BYTES", 100):
         for draft, is_usable in [("y", True), ("x", False)]:

@@ -46,7 +46,7 @@ PROMPT = list(range(3, 540, 17))
 def logprobs(model, **options):
     with running(model, **ONE_SHAPE | options) as engine:
         reply = generate(engine, PROMPT, max_tokens=0, prompt_logprobs=0)
-    return np.array([score.logprob for score in reply.prompt_scores])
+    return np.array([score.logprob for score in reply.prompt_logprobs])
 
 
 def num_bytes(tree):
@@ -108,7 +108,7 @@ def test_what_is_quantised_on_loading_stays_packed_and_can_be_stored(tmp_path, k
     convert(Source(str(TINY)), tmp_path, kind)
     assert json.loads((tmp_path / "jaxserve.json").read_bytes())["format_version"] == 2
     with running(tmp_path, dtype="auto", **ONE_SHAPE) as engine:
-        assert generate(engine, COUNT["prompt_ids"], logprobs=0).scores == reply.scores
+        assert generate(engine, COUNT["prompt_ids"], logprobs=0).logprobs == reply.logprobs
 
 
 def test_a_published_format_is_converted_whole_and_is_rounded_again_only_to_fewer_bits(tmp_path):

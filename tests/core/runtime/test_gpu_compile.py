@@ -84,7 +84,7 @@ POOL = {"kv_cache_tokens": 65_536}
 
 def of_length(*lengths):
     """Leaves out the other buckets' trials."""
-    return lambda trial: not trial.buckets or trial.buckets.lengths[trial.bucket] in lengths
+    return lambda shape: not shape.buckets or shape.buckets.lengths[shape.bucket] in lengths
 
 
 def build(programs, folder, name, length=None, kind=None):
@@ -298,7 +298,7 @@ QWEN3_0_6B = QWEN3_4B | {"hidden_size": 1024, "num_hidden_layers": 28, "num_atte
 
 
 def fp8_pool_gib(folder, backend, **flags):
-    flags |= {"kv_cache_dtype": "fp8", "gpu_kernels": backend, "is_wanted": lambda trial: False}
+    flags |= {"kv_cache_dtype": "fp8", "gpu_kernels": backend, "is_wanted": lambda shape: False}
     loaded, _ = trace_engine(folder, QWEN3_0_6B, **flags)
     return num_bytes(loaded.runner.state.pools[0]) / 2**30
 

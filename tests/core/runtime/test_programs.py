@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from jaxserve.core.runtime.compiling.compiler import Program
-from jaxserve.frontend.tasks.request_builder import Generator, collect
+from jaxserve.frontend.tasks.request_builder import RequestBuilder, collect
 from jaxserve.request import SamplingParams
 from jaxserve.text.grammar.lark_writer import from_regex
 from tests.gpu_report import fresh_arguments
@@ -112,7 +112,7 @@ def test_entries_that_overflow_one_call_all_arrive(tiny):
 
 
 def test_only_rows_with_a_grammar_upload_a_mask():
-    generator = Generator(engine := start_engine(max_num_seqs=32))
+    generator = RequestBuilder(engine := start_engine(max_num_seqs=32))
     params = SamplingParams(temperature=0, max_tokens=2)
     structure = engine.text.grammars.structure(from_regex("regex", "a+"))
     requests = generator.prepare([[5]], params, structure=structure)

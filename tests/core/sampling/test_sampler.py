@@ -119,9 +119,11 @@ def test_draws_follow_the_distribution():
 
 def test_logprobs_are_raw_and_greedy_ignores_the_cuts(tiny):
     prompt, options = COUNT["prompt_ids"], {"max_tokens": 1, "logprobs": 20}
-    (plain,) = generate(tiny.engine, prompt, **options).scores
+    (plain,) = generate(tiny.engine, prompt, **options).logprobs
     third_id, third_logprob = plain.top[2]
-    (biased,) = generate(tiny.engine, prompt, top_k=1, logit_bias={third_id: 99}, **options).scores
+    (biased,) = generate(
+        tiny.engine, prompt, top_k=1, logit_bias={third_id: 99}, **options
+    ).logprobs
     assert (biased.token_id, biased.rank) == (third_id, 3)
     assert biased.logprob == pytest.approx(third_logprob, abs=1e-4)
     assert [token_id for token_id, _ in biased.top] == [token_id for token_id, _ in plain.top]

@@ -96,12 +96,12 @@ class World:
 
     def add_drafts(self, plan):
         count, slots = len(plan.decodes), self.scheduler.slots
-        num_own = np.array([[self.rng.randint(0, MAX_DRAFTS)] * 2 for _ in range(count)])
-        num_own *= slots.is_decoding[plan.decodes][:, None]  # as the speculator does
-        room = self.scheduler.borrow(plan.decodes, 1 + num_own.sum(axis=1))
+        num_placed = np.array([[self.rng.randint(0, MAX_DRAFTS)] * 2 for _ in range(count)])
+        num_placed *= slots.is_decoding[plan.decodes][:, None]  # as the speculator does
+        room = self.scheduler.borrow(plan.decodes, 1 + num_placed.sum(axis=1))
         token_ids = np.tile(np.arange(2)[:, None], (count, 1, MAX_DRAFTS))
         self.seen.update(drafted=1, uncertain=int(slots.slack[plan.decodes].any()))
-        self.scheduler.add_drafts(plan, lay_out(Proposal(token_ids, None), num_own, room - 1))
+        self.scheduler.add_drafts(plan, lay_out(Proposal(token_ids, None), num_placed, room - 1))
 
     def run(self, plan):
         """As the device would, which alone knows the lengths -> the tokens that each row yields."""
@@ -128,8 +128,10 @@ class World:
         """Write the row and check all that it reads."""
         pages, truth = self.tables[0, sequence.slot], self.truth[sequence]
 
-        tenants = {berth: own for own, berth in self.scheduler.berths.by_adapter.items()}
-        adapter_id = tenants.get(self.scheduler.slots.berth[sequence.slot], 0)
+        adapter_ids = {
+            lora_slot: own for own, lora_slot in self.scheduler.lora_slots.by_adapter.items()
+        }
+        adapter_id = adapter_ids.get(self.scheduler.slots.lora_slot[sequence.slot], 0)
         assert adapter_id == sequence.request.adapter_id
 
         def content(length):
@@ -240,7 +242,7 @@ def steps_until_done(world, sequence, each_step=lambda: None):
 
 @pytest.fixture
 def undrafted():
-    """One berth, and a token a step."""
+    """One LoRA slot, and a token a step."""
     world = World(0, {"num_pages": 40}, max_loras=1)
     world.add_drafts = lambda plan: None
     return world

@@ -150,15 +150,15 @@ def test_any_selection_lays_out_as_a_tree():
         proposal = Proposal(token_ids, rng.random(token_ids.shape, np.float32))
         device = policy(16, adaptive=rng.random() < 0.7, fixed_hedge=rng.random() < 0.5)
         load = Load(3, 3, 3, rng.integers(1, 40))
-        taken = device.select(load, Acceptance().gains(proposal), proposal.is_own, 0)
+        taken = device.select(load, Acceptance().gains(proposal), proposal.is_placed, 0)
         assert taken.sum() <= load.room
         room = rng.integers(0, 20, 3)
         drafts = lay_out(proposal, taken, room)
         assert (drafts.num_tokens <= 1 + room).all()
-        for ids, is_own, offsets in zip(
-            drafts.token_ids, drafts.is_own, drafts.offsets, strict=True
+        for ids, is_placed, offsets in zip(
+            drafts.token_ids, drafts.is_placed, drafts.offsets, strict=True
         ):
-            assert np.array([-1, *ids[is_own]])[offsets].tolist() == ids.tolist()
+            assert np.array([-1, *ids[is_placed]])[offsets].tolist() == ids.tolist()
             lengths = (ids >= 0).sum(axis=1)
             assert ((ids >= 0) == (np.arange(5) < lengths[:, None])).all()
             assert lengths.max() == lengths[0]
@@ -180,7 +180,7 @@ def test_acceptance_is_learnt_for_each_confidence_and_then_fades():
 def test_a_row_that_took_no_code_does_not_count_as_a_miss():
     acceptance, proposal = Acceptance(), Proposal.empty(2, 1, 2)
     proposal.token_ids[:], proposal.confidence[:] = draft_codes(1, 2), 0.9
-    assert proposal.is_own.all()  # which is worked out before the codes become ids
+    assert proposal.is_placed.all()  # which is worked out before the codes become ids
     proposal.token_ids[:, 0] = [[1, 2], [NO_DRAFT] * 2]
     for _ in range(100):
         acceptance.learn(proposal, np.array([[1, 2], [3, NO_DRAFT]]))

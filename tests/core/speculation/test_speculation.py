@@ -157,7 +157,7 @@ def test_a_stop_in_mid_span_takes_the_win_from_a_longer_hedge(name):
         same_row, stopped, reply, counts = first_round(stop_token_ids=[trigger], logprobs=0)
         assert same_row.chains == row.chains
         assert (stopped.winner, stopped.token_ids) == (0, [trigger])
-        assert (reply.finish.stop_reason, reply.scores[-1].token_id) == (trigger, trigger)
+        assert (reply.finish.stop_reason, reply.logprobs[-1].token_id) == (trigger, trigger)
         assert (counts["hedge_rounds"], counts["hedge_wins"], counts["num_accepted_tokens"]) == (
             1,
             0,

@@ -121,7 +121,7 @@ def test_half_sent_bodies_hold_no_place_in_the_queue(tiny):
     with door(tiny, max_queued=1) as server, contextlib.ExitStack() as held:
         for _ in range(20):
             held.enter_context(stalled(server, STALLS[2]))
-        wait_until(lambda: server.server.admission.num_requests == 20)
+        wait_until(lambda: server.server.backpressure.num_requests == 20)
         assert status(server, {}) == 200
 
 

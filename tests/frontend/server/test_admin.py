@@ -80,7 +80,7 @@ def test_a_swap_drains_running_requests_and_holds_new_ones(admin):
         loading = admin.open(LOAD, {"model": other})
         wait_until(lambda: admin.server.host.closed_since)
         waiting = admin.open("/v1/completions", BODY | {"model": str(TINY)})
-        wait_until(lambda: admin.server.admission.num_choices == 2)
+        wait_until(lambda: admin.server.backpressure.num_choices == 2)
         assert admin.json("/health")["model"] == str(TINY)
     first, card, second = (json.load(each.getresponse()) for each in (running, loading, waiting))
     assert (logprob(first), card["id"], second["model"]) == (old, other, other)
@@ -174,7 +174,7 @@ def test_a_failure_while_moving_the_old_weights_leaves_them_serving(tmp_path):
 
     with few_programs(), Served(start_engine(draft=str(TINY)), enable_admin=True) as server:
         old = logprob(server.json("/v1/completions", BODY))
-        last = jax.tree.leaves(server.engine.core.engine.residence.holders[-1].params)[-1]
+        last = jax.tree.leaves(server.engine.core.engine.offloader.holders[-1].params)[-1]
         with mock.patch.object(jax, "device_get", device_get):
             status, text = server.send(LOAD, {"model": str(TINY)})
         assert (status, "the host is full" in text) == (400, True)
@@ -190,7 +190,7 @@ def test_a_swap_does_not_wait_for_a_slow_reader(admin, stream):
     with contextlib.closing(admin.open("/v1/completions", body)) as reader:
         wait_until(lambda: metric(admin.engine, "request_success_total") == 24)
         assert admin.json(LOAD, {"model": str(blurred_target())})
-        assert admin.server.admission.num_choices == 24  # it is still being written
+        assert admin.server.backpressure.num_choices == 24  # it is still being written
         assert (
             reader.getresponse().read().count(b'"finish_reason":' + b" " * (not stream) + b'"l')
             == 24

@@ -97,7 +97,9 @@ def test_a_body_is_charged_for_what_its_values_will_take(tiny):
     body = {"prompt": "a", "metadata": [0] * 1000}
     with tiny.stepping():
         client = tiny.open(COMPLETIONS, body)
-        wait_until(lambda: tiny.server.admission.num_bytes > 20 * len(json.dumps(body)), seconds=5)
+        wait_until(
+            lambda: tiny.server.backpressure.num_bytes > 20 * len(json.dumps(body)), seconds=5
+        )
     assert client.getresponse().status == 200
 
 
@@ -143,7 +145,7 @@ def test_a_full_queue_says_when_to_retry_and_a_drain_lets_it_finish(tiny):
     with Served(tiny.engine, max_queued=2) as served, served.stepping() as gate:
         served.engine = None  # so that it is not closed
         crowd = served.open(COMPLETIONS, {"prompt": "a", "n": 10})
-        wait_until(lambda: served.server.admission.num_choices == 10)
+        wait_until(lambda: served.server.backpressure.num_choices == 10)
         refused = served.open(COMPLETIONS, {"prompt": "a"}).getresponse()
         assert (refused.status, refused.getheader("Retry-After")) == (429, "1")
         assert (b"limit of 2" in refused.read(), served.send("/health")[0]) == (True, 200)
@@ -167,7 +169,7 @@ def test_a_client_that_stops_reading_is_dropped_and_holds_up_no_one(tiny, stream
         assert (
             tiny.complete(COUNT["prompt_ids"], max_tokens=3)["choices"][0]["text"] == "<think>\nI"
         )
-        wait_until(lambda: not tiny.server.admission.num_choices)
+        wait_until(lambda: not tiny.server.backpressure.num_choices)
 
 
 def test_a_body_is_charged_as_it_comes_and_may_not_take_for_ever(tiny):
@@ -177,9 +179,9 @@ def test_a_body_is_charged_as_it_comes_and_may_not_take_for_ever(tiny):
         mock.patch.object(backpressure, "MAX_HELD_BYTES", 100),
     ):
         slow.request("POST", COMPLETIONS, b" " * 99, {"Content-Length": "200"})
-        wait_until(lambda: tiny.server.admission.num_bytes == 99)
+        wait_until(lambda: tiny.server.backpressure.num_bytes == 99)
         assert (tiny.send(COMPLETIONS, {"prompt": "a"})[0], slow.getresponse().status) == (429, 408)
-    assert tiny.server.admission.num_bytes == 0
+    assert tiny.server.backpressure.num_bytes == 0
 
 
 def test_a_template_cannot_reach_python():

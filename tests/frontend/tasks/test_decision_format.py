@@ -1,4 +1,4 @@
-"""The worked examples of D3's format: prompts, answers, and the sizes of pictures."""
+"""The worked examples of D3's format: prompts, answers, and the sizes of images."""
 
 import hashlib
 import json
@@ -104,8 +104,8 @@ def test_resizing_gives_torchvisions_very_pixels():
 )
 def test_every_colour_mode_becomes_rgb_whatever_the_url_calls_it(mode, kind):
     url = image_url(Pillow.new("RGB", (64, 96), (102, 102, 102)).convert(mode), kind)
-    picture = Image(url.replace(kind, "jpg", 1), VISION).decode(upright=False)
-    assert (picture.frames.shape, np.abs(picture.frames - 102.0).max() <= 2) == (
+    image = Image(url.replace(kind, "jpg", 1), VISION).decode(upright=False)
+    assert (image.frames.shape, np.abs(image.frames - 102.0).max() <= 2) == (
         (1, 96, 64, 3),
         True,
     )
@@ -115,9 +115,9 @@ def test_the_worked_video():
     assert sample_indices(90, 30) == [0, 18, 36, 53, 71, 89]
     frames = [np.full((720, 1280, 3), 2 * index, np.uint8) for index in range(90)]
     pairs = Video(data_url("video/mp4", video_bytes(frames, 30, "mp4v", "mp4")), VISION).decode()
-    assert [picture.frames.shape for _, picture in pairs] == [(2, 320, 576, 3)] * 3
+    assert [image.frames.shape for _, image in pairs] == [(2, 320, 576, 3)] * 3
     assert "OPENCV_FFMPEG_CAPTURE_OPTIONS" not in os.environ
-    greys = [frame.mean() for _, picture in pairs for frame in picture.frames]
+    greys = [frame.mean() for _, image in pairs for frame in image.frames]
     np.testing.assert_allclose(greys, [0, 36, 72, 106, 142, 178], atol=5)
     groups = (f"<{t} seconds><|vision_start|><|video_pad|><|vision_end|>" for t in (0.3, 1.5, 2.7))
     wanted = f"<|vision_start|>{''.join(groups)}<|vision_end|>"

@@ -140,7 +140,7 @@ def test_concurrent_requests_share_passes_and_get_what_each_question_gets_alone(
         wait_until(lambda: len(d3.engine._entries) == len(bodies))
         gate.set()
         replies = [future.result() for future in futures]
-    assert any(len({len(prompt.pictures) for prompt in prompts}) > 1 for prompts in passes)
+    assert any(len({len(prompt.images) for prompt in prompts}) > 1 for prompts in passes)
     for body, reply in zip(bodies, replies, strict=True):
         lone = [d3.json(ROUTE, body | {"questions": {k: v}}) for k, v in QUESTIONS.items()]
         np.testing.assert_allclose(shares(reply), np.concatenate([*map(shares, lone)]), atol=1e-5)

@@ -47,11 +47,13 @@ def read(config: Config) -> Architecture:
         )
         for index, kind in enumerate(kinds)
     ]
-    own_vocab_size = (
-        read_count(config, "vocab_size_per_layer_input", 262_144) if layers[0].own_width else 0
+    per_layer_vocab_size = (
+        read_count(config, "vocab_size_per_layer_input", 262_144)
+        if layers[0].per_layer_width
+        else 0
     )
     config = {**config, "layer_types": kinds, "per_layer_config": None}
-    return gemma3.read_gemma(config, layers, own_vocab_size=own_vocab_size)
+    return gemma3.read_gemma(config, layers, per_layer_vocab_size=per_layer_vocab_size)
 
 
 def _read_amount(config: Config, key: str) -> int:
@@ -90,7 +92,12 @@ def _read_layer(config: Config, kind: str, kv_layer: int | None) -> LayerSpec:
     if config.get("enable_moe_block"):
         each = read_mlp(config, "moe_intermediate_size")
         experts = read_experts(config, each, "top_k_experts", stands_apart=True)
-    own_width = _read_amount(config, "hidden_size_per_layer_input")
+    per_layer_width = _read_amount(config, "hidden_size_per_layer_input")
     return LayerSpec(
-        attention, mlp, experts, norms_outputs=True, own_width=own_width, scales_stream=True
+        attention,
+        mlp,
+        experts,
+        norms_outputs=True,
+        per_layer_width=per_layer_width,
+        scales_stream=True,
     )

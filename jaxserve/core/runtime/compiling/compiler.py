@@ -19,7 +19,7 @@ from tqdm import tqdm
 from jaxserve.config import EngineConfig
 from jaxserve.errors import StartError
 from jaxserve.ops.cpu.library import TARGETS, NativeKernelsError, num_threads
-from jaxserve.ops.jax_settings import own_settings
+from jaxserve.ops.jax_settings import default_jax_settings
 from jaxserve.ops.sharding import shape_on, sharding
 from pallas_kernels.limits import OperandSizeError
 
@@ -115,7 +115,7 @@ class Compiler:
         if self._needs_unbuilt_kernels(lowered):
             self.wait_for_kernels()
         logger.debug("Compiling %s for %s", program.name, variant)
-        with own_settings():
+        with default_jax_settings():
             return lowered.compile(self.options(program) or None)
 
     def _needs_unbuilt_kernels(self, lowered: Lowered) -> bool:

@@ -31,7 +31,7 @@ jax.monitoring.register_event_duration_secs_listener(
 )
 
 
-class Trial(NamedTuple):
+class WarmupShape(NamedTuple):
     """A launch of one shape with no rows, for warm-up to compile and to time."""
 
     launch: Callable[[], Any]  # returns arrays to wait for
@@ -39,9 +39,9 @@ class Trial(NamedTuple):
     bucket: int = 0
 
 
-def trials_of(buckets: Buckets, launch: Callable[[int], Any]) -> Iterator[Trial]:
+def bucket_shapes(buckets: Buckets, launch: Callable[[int], Any]) -> Iterator[WarmupShape]:
     for bucket, length in enumerate(buckets.lengths):
-        yield Trial(functools.partial(launch, length), buckets, bucket)
+        yield WarmupShape(functools.partial(launch, length), buckets, bucket)
 
 
 def num_compilations() -> int:
@@ -83,24 +83,30 @@ def _watch_for_damage() -> None:
 
 
 def warm_up(
-    compiler: Compiler, trials: list[Trial], have_arrays: Callable[[], None], *, timed: bool
+    compiler: Compiler,
+    warmup_shapes: list[WarmupShape],
+    have_arrays: Callable[[], None],
+    *,
+    timed: bool,
 ) -> None:
     """Go twice through the code that launches real steps: on shapes to compile, and then to run.
 
     `have_arrays` comes in between, and must put arrays in place of the shapes.
     """
-    logger.info("Warming up %d shapes", len(trials))
+    logger.info("Warming up %d shapes", len(warmup_shapes))
     on_cpu = compiler.mesh.devices.flat[0].platform == "cpu"
     started, before = time.monotonic(), _events.copy()
     try:
         with compiler.ahead():
-            for trial in tqdm(trials, desc="Tracing", unit="shape", leave=False, disable=None):
-                trial.launch()
+            for shape in tqdm(
+                warmup_shapes, desc="Tracing", unit="shape", leave=False, disable=None
+            ):
+                shape.launch()
             if on_cpu:  # where filling the pools takes seconds
                 have_arrays()
         if not on_cpu:  # XLA tunes on the card as it compiles, and wants memory for that
             have_arrays()
-        jax.block_until_ready([trial.launch() for trial in trials][-1])
+        jax.block_until_ready([shape.launch() for shape in warmup_shapes][-1])
     except jax.errors.JaxRuntimeError as error:
         if "RESOURCE_EXHAUSTED" not in str(error):
             raise
@@ -108,7 +114,7 @@ def warm_up(
             f"{error!s:.200}; lower --kv-cache-tokens or --max-num-batched-tokens"
         ) from error
     if timed:
-        _measure(trials)
+        _measure(warmup_shapes)
     new = _events - before
     logger.info(
         "Warmed up in %.0f s: %d programs compiled, %d read from %s",
@@ -119,19 +125,19 @@ def warm_up(
     )
 
 
-def _measure(trials: list[Trial]) -> None:
+def _measure(warmup_shapes: list[WarmupShape]) -> None:
     """The best of several rounds, so that a busy moment does not mark a shape as slow."""
-    trials = [trial for trial in trials if trial.buckets]
+    warmup_shapes = [shape for shape in warmup_shapes if shape.buckets]
     times = [
-        _seconds(trial)
-        for trial in tqdm(trials * TIMINGS, desc="Timing", leave=False, disable=None)
+        _seconds(shape)
+        for shape in tqdm(warmup_shapes * TIMINGS, desc="Timing", leave=False, disable=None)
     ]
-    for index, (_, buckets, bucket) in enumerate(trials):
+    for index, (_, buckets, bucket) in enumerate(warmup_shapes):
         assert buckets
-        buckets.seconds[bucket] = min(times[index :: len(trials)])
+        buckets.seconds[bucket] = min(times[index :: len(warmup_shapes)])
 
 
-def _seconds(trial: Trial) -> float:
+def _seconds(shape: WarmupShape) -> float:
     started = time.perf_counter()
-    jax.block_until_ready(trial.launch())
+    jax.block_until_ready(shape.launch())
     return time.perf_counter() - started

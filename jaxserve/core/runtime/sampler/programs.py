@@ -135,7 +135,7 @@ def logprobs(
         return sampler.score(ops, _rows(raw, nodes), token_ids[nodes])
 
     wanting = shape.views(packed).wanting[Work.LOGPROBS, :count]
-    return Download.of(fill_rows(ops, sampler.blank_scores(len(raw)), scored, wanting))
+    return Download.of(fill_rows(ops, sampler.blank_logprobs(len(raw)), scored, wanting))
 
 
 def _rows(logits: Array, nodes: Array) -> Array:

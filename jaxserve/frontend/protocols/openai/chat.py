@@ -8,12 +8,12 @@ from jaxserve.frontend.protocols.reply import Json
 from jaxserve.frontend.protocols.schemas import ChatBody
 from jaxserve.frontend.protocols.turn import TurnReply
 from jaxserve.frontend.tasks.chat import Arguments, CallBegun, Ended, Ending, Event, Reasoning, Text
-from jaxserve.request import TokenScore, Update
+from jaxserve.request import TokenLogprob, Update
 
 _REASONS = {Ending.STOP: "stop", Ending.CALLS: "tool_calls"}
 
 
-class Said:
+class MessageParts:
     """Some events of one choice, gathered under the names that chat completions give them."""
 
     def __init__(self, events: Sequence[Event]) -> None:
@@ -52,7 +52,7 @@ class ChatReply(TurnReply, ChoicesReply):
         return {"choices": choices, **self._prompt_fields(updates[0]), **self.report}
 
     def _whole_choice(self, update: Update) -> Json:
-        said = Said(self.events(update))
+        said = MessageParts(self.events(update))
         message: Json = {"role": "assistant", "content": said.content, **said.reasoning_fields}
         if said.calls:
             message |= {"content": said.content or None, "tool_calls": [*said.calls.values()]}
@@ -67,23 +67,23 @@ class ChatReply(TurnReply, ChoicesReply):
                 **({} if self._has_started else self._prompt_fields(update)),
             }
             self._has_started = True
-        said = Said(self.events(update))
+        said = MessageParts(self.events(update))
         calls = [{"index": number, **call} for number, call in said.calls.items()]
         parts = {**said.reasoning_fields, "content": said.content, "tool_calls": calls}
         delta = {name: part for name, part in parts.items() if part} or {"content": ""}
         report = self.report if update.finish else {}
         yield {"choices": [self._chat_choice(update, said, delta=delta)], **report}
 
-    def _chat_choice(self, update: Update, said: Said, **content: Json) -> Json:
+    def _chat_choice(self, update: Update, said: MessageParts, **content: Json) -> Json:
         choice = self._choice(update, **content, logprobs=self._logprobs(update))
         return choice | {"finish_reason": said.finish_reason}
 
     def _logprobs(self, update: Update) -> Json | None:
         if not self._body.logprobs:
             return None
-        return {"content": listed(map(self._scored, update.scores), len(update.scores))}
+        return {"content": listed(map(self._scored, update.logprobs), len(update.logprobs))}
 
-    def _scored(self, score: TokenScore) -> Json:
+    def _scored(self, score: TokenLogprob) -> Json:
         chosen = (score.token_id, score.logprob)
         top = [chosen, *(other for other in score.top if other[0] != score.token_id)]
         entries = [self._entry(*pair) for pair in top[: self._body.top_logprobs]]

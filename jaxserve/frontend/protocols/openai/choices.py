@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 from jaxserve.frontend.protocols.json_writer import listed
 from jaxserve.frontend.protocols.reply import ID_RUN, Json, Reply
 from jaxserve.frontend.protocols.schemas import StreamOptions
-from jaxserve.request import TokenScore, Update
+from jaxserve.request import TokenLogprob, Update
 
 
 class ChoicesReply(Reply):
@@ -21,7 +21,7 @@ class ChoicesReply(Reply):
     def _envelope(self) -> Json:
         return {"id": self.id, "created": self._created, "model": self._model_name}
 
-    def worded(self, updates: Sequence[Update]) -> Json:
+    def render(self, updates: Sequence[Update]) -> Json:
         for update in updates:
             self._count(update)
         content = self._whole_content(updates)
@@ -90,11 +90,11 @@ class ChoicesReply(Reply):
             prompt_ids = update.request.prompt_ids
             fields["prompt_token_ids"] = listed(prompt_ids, len(prompt_ids), ID_RUN)
         if self._body.prompt_logprobs is not None:
-            ranked = itertools.chain([None], map(self._ranked, update.prompt_scores))
-            fields["prompt_logprobs"] = listed(ranked, 1 + len(update.prompt_scores))
+            ranked = itertools.chain([None], map(self._ranked, update.prompt_logprobs))
+            fields["prompt_logprobs"] = listed(ranked, 1 + len(update.prompt_logprobs))
         return fields
 
-    def _ranked(self, score: TokenScore) -> Json:
+    def _ranked(self, score: TokenLogprob) -> Json:
         top = score.top[: self._body.prompt_logprobs]
         entries = [(score.token_id, score.logprob, score.rank)]
         entries += [(token_id, logprob, rank) for rank, (token_id, logprob) in enumerate(top, 1)]

@@ -9,8 +9,15 @@ from jaxserve.frontend.protocols.json_writer import listed
 from jaxserve.frontend.protocols.openai.choices import ChoicesReply
 from jaxserve.frontend.protocols.reply import ID_RUN, Json
 from jaxserve.frontend.protocols.schemas import CompletionBody
-from jaxserve.frontend.tasks.request_builder import Generator
-from jaxserve.request import MAX_ALL_CHOICES, Request, Scores, Structure, TokenScore, Update
+from jaxserve.frontend.tasks.request_builder import RequestBuilder
+from jaxserve.request import (
+    MAX_ALL_CHOICES,
+    Request,
+    Structure,
+    TokenLogprob,
+    TokenLogprobs,
+    Update,
+)
 from jaxserve.text.settings import TextSettings
 from jaxserve.text.tokenizer.detokenizer import Offsets
 
@@ -22,8 +29,8 @@ class CompletionReply(ChoicesReply):
     OBJECT = CHUNK_OBJECT = "text_completion"
     _body: CompletionBody
 
-    def __init__(self, generator: Generator, body: CompletionBody, structure: Structure) -> None:
-        text = generator.engine.text
+    def __init__(self, builder: RequestBuilder, body: CompletionBody, structure: Structure) -> None:
+        text = builder.engine.text
         params = body.sampling_params(text.sampling_defaults)
         if body.echoes_text and body.logprobs is not None:
             num_top = max(body.logprobs, body.prompt_logprobs or 0)
@@ -32,14 +39,14 @@ class CompletionReply(ChoicesReply):
             raise RequestError(
                 "prompt", f"prompts times n is {count}; the limit is {MAX_ALL_CHOICES}"
             )
-        window = generator.engine.limits.max_model_len
+        window = builder.engine.limits.max_model_len
         prompts = (  # one by one, so that the first that is too long ends the work
             text.tokenizer.encode(prompt, add_special_tokens=body.add_special_tokens, window=window)
             if isinstance(prompt, str)
             else prompt
             for prompt in body.prompt
         )
-        requests = generator.prepare(
+        requests = builder.prepare(
             prompts,
             params,
             structure=structure,
@@ -47,7 +54,7 @@ class CompletionReply(ChoicesReply):
             num_prompts=len(body.prompt),
             cache_salt=body.cache_salt,
         )
-        super().__init__(generator, body, requests)
+        super().__init__(builder, body, requests)
         self._text_offsets: dict[int, Offsets] = {}  # by choice
 
     @staticmethod
@@ -78,13 +85,17 @@ class CompletionReply(ChoicesReply):
         return choice | self._prompt_fields(update) if update.is_first else choice
 
     def _logprobs(self, update: Update, echoes: bool) -> Json:
-        scores = Scores.joined([update.prompt_scores, update.scores]) if echoes else update.scores
+        scores = (
+            TokenLogprobs.joined([update.prompt_logprobs, update.logprobs])
+            if echoes
+            else update.logprobs
+        )
         unscored = update.request.prompt_ids[:1] if echoes else []  # nothing predicts the first
         names = list(map(self._name, [*unscored, *scores.token_ids]))
         count, blank, offsets = len(names), [None] * len(unscored), self._offsets(update, echoes)
         return {
             "tokens": listed(names, count, ID_RUN),
-            "token_logprobs": listed([*blank, *scores.logprobs], count, ID_RUN),
+            "token_logprobs": listed([*blank, *scores.values], count, ID_RUN),
             "top_logprobs": listed(itertools.chain(blank, map(self._top, scores)), count),
             "text_offset": listed(offsets, count, ID_RUN),
         }
@@ -111,7 +122,7 @@ class CompletionReply(ChoicesReply):
         prompt = self._body.prompt[request.index // request.params.n]
         return prompt if isinstance(prompt, str) else self._tokenizer.decode(prompt)
 
-    def _top(self, score: TokenScore) -> dict[str, float]:
+    def _top(self, score: TokenLogprob) -> dict[str, float]:
         top = {self._name(score.token_id): score.logprob}
         for token_id, logprob in score.top[: self._body.logprobs]:
             name = self._name(token_id)  # several partial characters can share one

@@ -52,7 +52,7 @@ _NOT_TEXT = ("image", "image_url", "video", "audio", "pdf")  # keys of a documen
 COHERE_TOKENS_PER_DOC = 4096
 
 
-def _respelt(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+def _normalise(name: str, value: Any) -> Iterator[tuple[str, Any]]:
     """-> our fields that say the same."""
     if name in _LACKED:
         harmless, remedy = _LACKED[name]
@@ -102,14 +102,14 @@ class RetrievalFields(Body):
     def _respell(cls, fields: Any) -> Any:
         if not isinstance(fields, dict) or len(fields) > MAX_FIELDS:
             return fields
-        respelt: dict[str, Any] = {}
+        normalise: dict[str, Any] = {}
         for source, given in fields.items():
-            for name, value in () if given is None else _respelt(source, given):
-                if respelt.setdefault(name, value) != value:
+            for name, value in () if given is None else _normalise(source, given):
+                if normalise.setdefault(name, value) != value:
                     raise RequestError(source, f"disagrees with another field that sets {name}")
                 if name in cls._OTHER_ROUTES and name not in cls.model_fields:
                     raise RequestError(source, "does not apply here")
-        return respelt
+        return normalise
 
     @pydantic.field_validator("truncate_prompt_tokens")
     @classmethod

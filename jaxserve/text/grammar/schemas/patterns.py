@@ -32,7 +32,7 @@ Pieces = list[str]
 
 def translated(pattern: str) -> tuple[list[str], bool]:
     """-> patterns that must all match, and whether they say all that the given one does."""
-    pieces, conditions = list(map(_respelt, _PIECE.findall(pattern))), []
+    pieces, conditions = list(map(_normalise, _PIECE.findall(pattern))), []
     is_exact = True
     if pieces[:1] == ["^"] and len(_options(pieces)) == 1:
         while pieces[1:2] in (["(?="], ["(?!"]):
@@ -77,7 +77,7 @@ def _opened(pieces: Pieces) -> list[Pieces]:
     return []
 
 
-def _respelt(piece: str) -> str:
+def _normalise(piece: str) -> str:
     if piece in _SPELLINGS:
         return _SPELLINGS[piece]
     if piece.startswith("{,"):
