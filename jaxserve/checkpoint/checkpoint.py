@@ -1,10 +1,10 @@
-"""What a checkpoint is, from its small files alone."""
+"""Describe a checkpoint from its small files alone: its architecture, and its kind of model."""
 
 import dataclasses
 from pathlib import Path
 from typing import NamedTuple
 
-from jaxserve.checkpoint.configs.decision import DECISION_FILE
+from jaxserve.checkpoint.configs.decision import DECISION_FILE, DecisionConfig, read_decision_config
 from jaxserve.checkpoint.configs.families import read_architecture
 from jaxserve.checkpoint.configs.records import Architecture
 from jaxserve.checkpoint.configs.retrieval import Retrieval, read_retrieval
@@ -21,11 +21,20 @@ class Checkpoint(NamedTuple):
     arch: Architecture
     vision: Vision | None
     retrieval: Retrieval | None = None
+    decision: DecisionConfig | None = None
 
     @property
-    def shape(self) -> tuple[Architecture, Vision | None, Retrieval | None]:
-        """All that its programs depend on."""
-        return self.arch, self.vision, self.retrieval
+    def is_pooling(self) -> bool:
+        """Whether it gives one vector for a whole prompt, where other models generate.
+
+        A reranker that answers "yes" or "no" runs as a model that generates.
+        """
+        return bool(self.decision or (self.retrieval and self.retrieval.kind != "judge"))
+
+    @property
+    def shape(self) -> tuple[Architecture, Vision | None, Retrieval | None, bool]:
+        """All that its compiled programs depend on."""
+        return self.arch, self.vision, self.retrieval, self.is_pooling
 
 
 def configured_checkpoint(config: EngineConfig, *, is_swap: bool = False) -> Checkpoint:
@@ -54,8 +63,10 @@ def read_checkpoint(source: Source, task: str = "auto", *, has_tower: bool = Tru
     retrieval = read_retrieval(
         config, arch, modules, lambda name: read_json(folder / name), task, source.model
     )
-    generates = not (retrieval or (folder / DECISION_FILE).exists())
-    if generates and config.get("is_causal") is False:
+    decision = None
+    if not retrieval and (folder / DECISION_FILE).exists():
+        decision = read_decision_config(read_json(folder / DECISION_FILE))
+    if not (retrieval or decision) and config.get("is_causal") is False:
         raise StartError("config.json: with is_causal = false it cannot generate; use --task embed")
     vision = read_vision(config, processor, arch) if has_tower and not retrieval else None
-    return Checkpoint(source, folder, arch, vision, retrieval)
+    return Checkpoint(source, folder, arch, vision, retrieval, decision)

@@ -152,8 +152,8 @@ def run(args: argparse.Namespace) -> int:
 
             enable_compile_cache()
             profiler, url = args.profile_dir and Profiler(args.profile_dir), front.url
-            core = Core(with_runner(config, args.runner))
-            front.attach(core, profiler)
+            core = Core(with_runner(config, args.runner), profiler)
+            front.attach(core)
         gc.enable()
         events: queue.SimpleQueue[object] = queue.SimpleQueue()
         _on_signals(events.put)
@@ -241,7 +241,7 @@ def _banner(core: "Core", url: str, options: ServerOptions) -> str:
     }
     if not limits.num_pages:  # a model for decisions or retrieval
         del facts["KV cache"]
-        rows = "questions" if core.card.decision else "inputs"
+        rows = "questions" if core.card.checkpoint.decision else "inputs"
         facts["batch"] = f"{limits.max_num_seqs} {rows}, {limits.max_num_batched_tokens} tokens"
     facts["access"] = "a key is needed" if options.api_key else "no key is needed"
     if options.enable_admin or options.has_profiler:

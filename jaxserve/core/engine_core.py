@@ -1,24 +1,26 @@
-"""The engine of the moment, behind the link that a client has to it."""
+"""The core as its client sees it: the current engine, and every operation on it."""
 
 import contextlib
 import functools
 import gc
 import logging
-from collections.abc import Sequence
+import threading
 from concurrent.futures import Future
+from pathlib import Path
 from typing import Any
 
 import jax
 
 from jaxserve.checkpoint.checkpoint import Checkpoint, configured_checkpoint
-from jaxserve.checkpoint.configs.decision import DECISION_FILE
 from jaxserve.config import EngineConfig, Limits
-from jaxserve.core.engine.adapters import Adapters
 from jaxserve.core.engine.generation import GenerationEngine
 from jaxserve.core.engine.pooling import PoolingEngine
+from jaxserve.core.loading.loader import load_model
+from jaxserve.core.loading.model_worker import GenerationWorker
 from jaxserve.core.loading.offloader import forget_programs
+from jaxserve.core.runtime.profiling import Profiler
 from jaxserve.errors import EngineError, StartError, release_frames
-from jaxserve.link.messages import CoreOutput, CoreRequest, Listener
+from jaxserve.link.messages import Listener, ModelCard, ignore_output
 from jaxserve.ops.cpu.library import NativeKernelsError
 from jaxserve.ops.jax_settings import default_jax_settings
 
@@ -28,31 +30,48 @@ AnyEngine = GenerationEngine | PoolingEngine
 
 
 class Core:
-    """A `CoreLink`. It loads the model, and is warm when constructed."""
+    """A `CoreLink` in this process. It loads the model, and is warm when constructed.
 
-    def __init__(self, config: EngineConfig) -> None:
-        self.listener: Listener = lambda _: None
-        self.stopped: Future[EngineError] = Future()  # set if the engine of the moment ends
+    To add an operation, write a method here. A client in either process reaches it with `call`.
+    """
+
+    def __init__(self, config: EngineConfig, profiler: Profiler | None = None) -> None:
+        self.stopped: Future[EngineError] = Future()  # set if the current engine ends
+        self.profiler = profiler
+        self.is_swapping = self._is_heap_frozen = False
+        self._listener: Listener = ignore_output
         checkpoint = configured_checkpoint(config)
-        self.is_swapping = False
-        start = functools.partial(self._start, config, checkpoint)
         with contextlib.suppress(NativeKernelsError):
-            self._adopt(start())
+            self._adopt(self._start(config, checkpoint), checkpoint)
             return
         gc.collect()
-        self._adopt(start())
+        self._adopt(self._start(config, checkpoint), checkpoint)  # now on XLA's kernels
 
-    def submit(self, requests: Sequence[CoreRequest]) -> None:
-        self.engine.submit(requests)
+    def listen(self, listener: Listener) -> None:
+        self._listener = self.engine.listener = listener
 
-    def abort(self, request_ids: Sequence[int]) -> None:
-        self.engine.abort(request_ids)
+    def call(self, operation: str, *args: Any) -> Future[Any]:
+        """Run an operation on a daemon thread, since an executor's would keep the process alive."""
+        future: Future[Any] = Future()
+        future.set_running_or_notify_cancel()
 
-    def replace(self, config: EngineConfig, checkpoint: Checkpoint) -> None:
+        def run() -> None:
+            try:
+                future.set_result(getattr(self, operation)(*args))
+            except BaseException as error:  # a panic in Rust is not an Exception
+                future.set_exception(error)
+
+        threading.Thread(target=run, name=operation, daemon=True).start()
+        return future
+
+    def replace(self, config: EngineConfig, checkpoint: Checkpoint) -> ModelCard:
+        """Swap the model, with no request running. After a StartError the old one still serves."""
         self.is_swapping = True
+        if self._is_heap_frozen:
+            gc.unfreeze()  # so that the old model can be collected
         try:
             old = self.engine
-            self._adopt(self._load_beside(old, config, checkpoint))
+            self._adopt(self._load_beside(old, config, checkpoint), checkpoint)
             old.release()
             del old
             gc.collect()
@@ -63,22 +82,27 @@ class Core:
             raise StartError(repr(error)) from None
         finally:
             self.is_swapping = False
+            if self._is_heap_frozen:
+                gc.freeze()
+        return self.card
 
     def prepare_updates(self) -> None:
+        """Compile the programs that `update_weights` will need."""
         if isinstance(engine := self.engine, GenerationEngine):
             engine.between_steps(engine.worker.prepare_updates).result()
 
     def update_weights(self, tree: Any) -> None:
-        """No request may be running."""
+        """Replace all or some of the weights. No request may be running."""
         engine = self.engine
         assert isinstance(engine, GenerationEngine)
         engine.between_steps(functools.partial(engine.worker.replace_weights, tree)).result()
 
     def sleep(self, level: int) -> None:
+        """Free the pools, and at level 2 the weights. No request may come until `wake_up`."""
         engine = self.engine
 
         def sleep() -> None:
-            engine.restart()
+            engine.clear_cache()
             engine.offloader.offload() if level == 2 else engine.offloader.free_pools()
 
         engine.between_steps(sleep).result()
@@ -98,20 +122,34 @@ class Core:
         self.engine.between_steps(wake_up).result()
 
     def load_adapter(self, name: str, source: Any) -> int:
-        return self._adapters.load(name, source)
+        """Load from a path, or within one process from memory -> the adapter's id."""
+        if not (isinstance(self.engine, GenerationEngine) and self.engine.adapters):
+            raise StartError("adapters need --enable-lora")
+        return self.engine.adapters.load(name, source)
 
     def drop_adapter(self, adapter_id: int) -> None:
+        """Unload an adapter. Requests that the engine has already accepted finish with it."""
         if isinstance(self.engine, GenerationEngine) and self.engine.adapters:
             self.engine.adapters.drop(adapter_id)
 
-    @property
-    def _adapters(self) -> Adapters:
-        if not (isinstance(self.engine, GenerationEngine) and self.engine.adapters):
-            raise StartError("adapters need --enable-lora")
-        return self.engine.adapters
+    def start_profile(self) -> None:
+        assert self.profiler
+        self.profiler.start()
+
+    def stop_profile(self) -> Path:
+        assert self.profiler
+        return self.profiler.stop()
+
+    def freeze_heap(self) -> None:
+        """Hide what is loaded from the garbage collector, whose full pass would stall the steps.
+
+        It changes the whole process, so the server calls it and the library does not.
+        """
+        self._is_heap_frozen = True
+        gc.freeze()
 
     def close(self) -> None:
-        """Unfinished requests get an error."""
+        """Stop the engine. Unfinished requests get an error."""
         self.engine.close()
 
     @default_jax_settings()
@@ -123,9 +161,14 @@ class Core:
         *,
         is_swap: bool = False,
     ) -> AnyEngine:
-        engine = _kind(checkpoint)(config, checkpoint, limits, is_swap=is_swap)
+        card, worker = load_model(config, checkpoint, limits, is_swap=is_swap)
+        engine = (
+            GenerationEngine(card, worker)
+            if isinstance(worker, GenerationWorker)
+            else PoolingEngine(card, worker)
+        )
         try:
-            engine.begin(self._hear)
+            engine.answer_probe()
         except EngineError as error:
             engine.release()
             raise StartError(f"{config.model} cannot answer a request: {error}") from None
@@ -134,10 +177,9 @@ class Core:
     def _load_beside(
         self, old: AnyEngine, config: EngineConfig, checkpoint: Checkpoint
     ) -> AnyEngine:
-        """If the new model fails to load, the old one is as it was."""
-        kind, limits = _kind(checkpoint), None
-        if isinstance(old, kind) and old.shape == checkpoint.shape:
-            limits = old.card.limits  # they shape the programs, and free memory is never the same
+        """Start the new model with the old one offloaded, and bring that back if it fails."""
+        # Limits shape the programs, and free memory is never the same twice, so they carry over.
+        limits = old.card.limits if self._shape == checkpoint.shape else None
         old.between_steps(old.offloader.offload).result()
         if not limits:
             forget_programs()
@@ -146,27 +188,16 @@ class Core:
         except BaseException as error:  # a panic in Rust is not an Exception
             release_frames(error)
             gc.collect()
-            for work in (old.offloader.restore, old.restart):
+            for work in (old.offloader.restore, old.clear_cache):
                 old.between_steps(work, is_vital=True).result()
             raise
 
-    def _adopt(self, engine: AnyEngine) -> None:
-        self.engine, self.card = engine, engine.card
-        engine.stopped.add_done_callback(self._pass_on)
+    def _adopt(self, engine: AnyEngine, checkpoint: Checkpoint) -> None:
+        self.engine, self.card, self._shape = engine, engine.card, checkpoint.shape
+        self.submit, self.abort = engine.submit, engine.abort
+        engine.listener = self._listener
+        engine.stopped.add_done_callback(self._on_engine_stop)
 
-    def _hear(self, output: CoreOutput | EngineError) -> None:
-        self.listener(output)
-
-    def _pass_on(self, stopped: Future[EngineError]) -> None:
+    def _on_engine_stop(self, stopped: Future[EngineError]) -> None:
         if stopped is self.engine.stopped and not self.stopped.done():
             self.stopped.set_result(stopped.result())
-            self.listener(stopped.result())
-
-
-def _kind(checkpoint: Checkpoint) -> type[GenerationEngine] | type[PoolingEngine]:
-    retrieves = checkpoint.retrieval and checkpoint.retrieval.kind != "judge"
-    return (
-        PoolingEngine
-        if retrieves or (checkpoint.folder / DECISION_FILE).exists()
-        else GenerationEngine
-    )

@@ -1,4 +1,4 @@
-"""The model of the moment, and the gate that lets it be changed between requests."""
+"""Hold the current model, and swap it, put it to sleep or give it adapters between requests."""
 
 import asyncio
 import contextlib
@@ -12,10 +12,11 @@ from typing import Any
 
 from jaxserve.checkpoint.checkpoint import Checkpoint, configured_checkpoint
 from jaxserve.errors import Asleep, EngineError, RequestError, StartError
-from jaxserve.frontend.client import AnyClient, connect, read_text
+from jaxserve.frontend.client import AnyClient, connect
 from jaxserve.frontend.protocols.schemas import LoadBody
 from jaxserve.frontend.protocols.service import Service
 from jaxserve.request import Adapter
+from jaxserve.text.settings import read_model_text
 
 logger = logging.getLogger(__name__)
 
@@ -69,6 +70,10 @@ class ModelHost:
             self._opened.set_result(None)
             self._opened = self._drained = self.closed_since = None
 
+    def call_core(self, operation: str, *args: Any) -> asyncio.Future[Any]:
+        """Run an operation of `Core`. It goes on to its end even if the caller leaves."""
+        return asyncio.wrap_future(self.service.engine.core.call(operation, *args))
+
     async def load(self, body: LoadBody, seconds: float) -> None:
         """It goes on to its end even if the caller leaves."""
         loading = asyncio.create_task(self._try_load(body, seconds))
@@ -81,10 +86,7 @@ class ModelHost:
 
         async def change() -> None:
             async with self.alone(seconds if level else None):
-                core = self.service.engine.core
-                await asyncio.to_thread(
-                    functools.partial(core.sleep, level) if level else core.wake_up
-                )
+                await (self.call_core("sleep", level) if level else self.call_core("wake_up"))
                 self.is_sleeping = bool(level)
 
         if level or self.is_sleeping or self._opened:
@@ -97,10 +99,10 @@ class ModelHost:
     async def read_adapter(self, name: str, source: Any, param: str) -> Adapter:
         """Other requests run meanwhile."""
         try:
-            own = await asyncio.to_thread(self.service.engine.core.load_adapter, name, source)
+            adapter_id = await self.call_core("load_adapter", name, source)
         except StartError as error:
             raise RequestError(param, " ".join(str(error).split())) from None
-        return Adapter(name, own, source if isinstance(source, str) else None)
+        return Adapter(name, adapter_id, source if isinstance(source, str) else None)
 
     async def load_adapter(self, name: str, path: str, *, may_replace: bool) -> None:
         service = self.service
@@ -132,7 +134,8 @@ class ModelHost:
     def drop_adapter(self, adapter: Adapter) -> None:
         """Once the requests in flight have ended, since any of them may still come to use it."""
         core = self.service.engine.core
-        asyncio.gather(*self._users).add_done_callback(lambda _: core.drop_adapter(adapter.id))
+        users = asyncio.gather(*self._users)
+        users.add_done_callback(lambda _: core.call("drop_adapter", adapter.id))
 
     async def _try_load(self, body: LoadBody, seconds: float) -> Exception | None:
         try:
@@ -174,10 +177,10 @@ class ModelHost:
             if self.is_sleeping:
                 raise Asleep
             # Read first, so that nothing can fail once the old weights are gone.
-            known = checkpoint.folder, config, checkpoint.arch.vocab_size, checkpoint.retrieval
-            text, core = await asyncio.to_thread(read_text, *known), self.service.engine.core
-            await asyncio.to_thread(core.replace, config, checkpoint)
-            self.service = Service(connect(core, text), cuts_to_window=self._cuts_to_window)
+            text = await asyncio.to_thread(read_model_text, checkpoint, config)
+            card = await self.call_core("replace", config, checkpoint)
+            client = connect(self.service.engine.core, card, text)
+            self.service = Service(client, cuts_to_window=self._cuts_to_window)
             gc.collect()  # the old tokenizer and grammars
         logger.info("Now serving %r", self.service.engine.model_name)
 

@@ -1,11 +1,10 @@
-"""Calls between two processes of one server, as pickles over a socket pair."""
+"""Send messages and calls between the server's two processes, as pickles over a socket pair."""
 
 import contextlib
 import itertools
 import logging
 import pickle
 import threading
-from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from multiprocessing.connection import Connection
 from typing import Any
@@ -18,24 +17,28 @@ _REPLY = "reply"
 
 
 class Channel:
-    """Any thread may send. One reads, and handlers run on it, so they must be quick.
+    """One end of the socket. Any thread may send, and one thread reads.
 
-    The handler of a `call` returns a Future.
+    A message names an attribute of a receiver, which is called on the reading thread and so must
+    be quick. The first receiver that has the attribute gets the message.
     """
 
-    def __init__(self, connection: Connection, handlers: Mapping[str, Callable[..., Any]]) -> None:
-        self.connection, self._handlers = connection, handlers
+    def __init__(self, connection: Connection, receiver: object) -> None:
+        self.connection, self.receivers = connection, [receiver]
         self._sending = threading.Lock()
         self._calls: dict[int, Future[Any]] = {}
         self._numbers = itertools.count()
 
     def notify(self, name: str, *args: Any) -> None:
+        """Call `name(*args)` in the other process, and expect no answer."""
         self._send(name, None, args)
 
-    def call(self, name: str, *args: Any) -> Future[Any]:
+    def call(self, operation: str, *args: Any) -> Future[Any]:
+        """Run `call(operation, *args)` in the other process, and mirror the Future it returns."""
         number = next(self._numbers)
         future = self._calls[number] = Future()
-        if not self._send(name, number, args):
+        future.set_running_or_notify_cancel()  # a call that was sent cannot be cancelled
+        if not self._send("call", number, (operation, *args)):
             self._fail_calls()
         return future
 
@@ -49,14 +52,15 @@ class Channel:
         if name == _REPLY:
             future, (result, error) = self._calls.pop(number), args
             future.set_exception(error) if error else future.set_result(result)
-        elif number is None:
-            self._handlers[name](*args)
-        else:
-            self._handlers[name](*args).add_done_callback(lambda done: self._answer(number, done))
+            return True
+        receiver = next(each for each in self.receivers if hasattr(each, name))
+        result = getattr(receiver, name)(*args)
+        if number is not None:
+            result.add_done_callback(lambda done: self._answer(number, done))
         return True
 
     def _answer(self, number: int, done: Future[Any]) -> None:
-        """Never on the reader's thread: if both readers waited to send, neither would go on."""
+        """Reply from a new thread: if both readers waited to send, neither would go on."""
         threading.Thread(target=self._reply, args=(number, done), daemon=True).start()
 
     def _reply(self, number: int, done: Future[Any]) -> None:
@@ -67,7 +71,7 @@ class Channel:
         self._send(_REPLY, number, (None if error else done.result(), error))
 
     def _send(self, *message: Any) -> bool:
-        """If the other process has ended, `read` will say so."""
+        """-> whether it was sent. If the other process has ended, `read` will say so."""
         with contextlib.suppress(OSError), self._sending:
             self.connection.send_bytes(pickle.dumps(message, pickle.HIGHEST_PROTOCOL))
             return True
@@ -77,22 +81,3 @@ class Channel:
         with contextlib.suppress(KeyError):
             while True:
                 self._calls.popitem()[1].set_exception(EngineError("the other process has ended"))
-
-
-def send_bulk(connection: Connection, name: str, *args: Any) -> None:
-    """For a large message, on a connection and a thread of its own.
-
-    It is pickled straight into the socket, so no call holds the GIL for long, or copies an array.
-    """
-    with contextlib.suppress(OSError), open(connection.fileno(), "wb", closefd=False) as file:
-        pickle.dump((name, args), file, pickle.HIGHEST_PROTOCOL)
-
-
-def read_bulk(connection: Connection, handlers: Mapping[str, Callable[..., Any]]) -> None:
-    """Until the other process has ended."""
-    ends = contextlib.suppress(EOFError, OSError, pickle.UnpicklingError)
-    with ends, connection, open(connection.fileno(), "rb", closefd=False) as file:
-        while True:
-            name, args = pickle.load(file)
-            handlers[name](*args)
-            del args

@@ -1,17 +1,12 @@
-"""What passes between the core, which owns the device, and its client. All of it can be pickled."""
+"""The messages between the core, which owns the device, and its client. All can be pickled."""
 
 import enum
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 from jaxserve.checkpoint.checkpoint import Checkpoint
-from jaxserve.checkpoint.configs.decision import DecisionConfig
-from jaxserve.checkpoint.configs.records import Architecture
-from jaxserve.checkpoint.configs.retrieval import Retrieval
-from jaxserve.checkpoint.configs.vision import Vision
 from jaxserve.config import MAX_QUEUED_REQUESTS, SWAP_WAIT_SECONDS, EngineConfig, Limits
 from jaxserve.errors import EngineError, RequestError
 from jaxserve.request import Adapter, PoolingPrompt, Request
@@ -21,6 +16,8 @@ CoreRequest = tuple[int, Request | Sequence[PoolingPrompt]]  # under an id that 
 
 
 class ServerOptions(NamedTuple):
+    """The flags of `serve` that the front end reads."""
+
     host: str = "127.0.0.1"
     port: int = 0
     api_key: str | None = None
@@ -42,16 +39,16 @@ class ModelCard:
 
     config: EngineConfig
     name: str
-    folder: Path  # with its tokenizer and template
-    arch: Architecture
-    vision: Vision | None
+    checkpoint: Checkpoint
     limits: Limits
     num_compilations: int
-    decision: DecisionConfig | None = None
-    retrieval: Retrieval | None = None
-    template: str | None = None  # its source
-    text: Any = None  # what the core read from the folder, for a client in its own process to share
-    adapters: Sequence[Adapter] = ()  # that it started with
+    template: str | None  # the chat template's source
+    text: Any  # the tokenizer and template that the core read, for a client in the same process
+    adapters: Sequence[Adapter]  # that it started with
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Leave `text` out. A client in another process reads its own from the checkpoint."""
+        return vars(self) | {"text": None}
 
 
 class Logprobs(NamedTuple):
@@ -107,9 +104,9 @@ class Gauges(NamedTuple):
 
 @dataclass
 class CoreOutput:
-    """What has happened since the last one. The news come before the tokens."""
+    """What the engine has done since its last output. The events came before the tokens."""
 
-    event: list[tuple[int, CoreEvent, Any]] = field(default_factory=list)
+    events: list[tuple[int, CoreEvent, Any]] = field(default_factory=list)
     tokens: Tokens | None = None
     rounds: Rounds | None = None
     step_tokens: list[int] = field(default_factory=list)  # of each step that was launched
@@ -118,32 +115,28 @@ class CoreOutput:
     time: float = 0.0  # of `time.monotonic`, which all processes share
 
 
-Listener = Callable[[CoreOutput | EngineError], None]
+Listener = Callable[[CoreOutput], None]
+
+
+def ignore_output(output: CoreOutput) -> None:
+    """The listener of a core that has no client yet."""
 
 
 class CoreLink(Protocol):
     """The core as a client has it, in the same process or in another. Any thread may call it."""
 
-    card: ModelCard
-    listener: Listener  # must be quick. An error is the last that it hears.
-    stopped: Future[EngineError]
+    stopped: Future[EngineError]  # set with the reason, when the core serves no more
 
-    def submit(self, requests: Sequence[CoreRequest]) -> None:
-        """Queue them together, so that they can share a step and a prefix."""
+    @property
+    def submit(self) -> Callable[[Sequence[CoreRequest]], None]:
+        """Queue requests together, so that they can share a step and a prefix."""
 
-    def abort(self, request_ids: Sequence[int]) -> None:
-        """Drop the requests wherever they are. Those that have ended are passed over."""
+    @property
+    def abort(self) -> Callable[[Sequence[int]], None]:
+        """Drop the requests with these ids, wherever they are, unless they have ended."""
 
-    def replace(self, config: EngineConfig, checkpoint: Checkpoint) -> None:
-        """Swap the model, with no request running. After a StartError the old one still serves."""
+    def listen(self, listener: Listener) -> None:
+        """Send every later output to `listener`, which must be quick."""
 
-    def sleep(self, level: int) -> None:
-        """Free the pools, and at level 2 the weights. No request may come until `wake_up`."""
-
-    def wake_up(self) -> None: ...
-
-    def load_adapter(self, name: str, source: Any) -> int:
-        """From a path, or in one process from memory -> its id. A bad one raises a StartError."""
-
-    def drop_adapter(self, adapter_id: int) -> None:
-        """Requests that the engine has taken up still finish with it."""
+    def call(self, operation: str, *args: Any) -> Future[Any]:
+        """Start the method of `Core` with that name. Once started, it cannot be cancelled."""

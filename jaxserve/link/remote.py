@@ -1,71 +1,92 @@
-"""The core and its profiler, as the front end's process has them."""
+"""Carry a `CoreLink` across processes: `serve_core` in the core's, `RemoteCore` in the front end's.
 
+Large requests take a second socket, the bulk connection, so that they hold up no other message.
+"""
+
+import contextlib
+import functools
+import pickle
+import threading
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from multiprocessing.connection import Connection
-from pathlib import Path
 from typing import Any
 
-from jaxserve.checkpoint.checkpoint import Checkpoint
-from jaxserve.config import EngineConfig
 from jaxserve.errors import EngineError
-from jaxserve.link.channel import Channel, send_bulk
-from jaxserve.link.messages import CoreOutput, CoreRequest, Listener, ModelCard
+from jaxserve.link.channel import Channel
+from jaxserve.link.messages import CoreLink, CoreRequest, Listener, ignore_output
 from jaxserve.request import Request
 
 LARGE_NUMBERS = 2**14
 
 
 class RemoteCore:
-    """A `CoreLink`."""
+    """A `CoreLink` to the core in the other process."""
 
-    def __init__(self, channel: Channel, bulk: Connection, card: ModelCard) -> None:
-        self._channel, self.card = channel, card
+    def __init__(self, channel: Channel, bulk: Connection) -> None:
+        self._channel = channel
         self._bulk, self._bulk_thread = bulk, ThreadPoolExecutor(1, "bulk")
-        self._in_bulk: set[int] = set()  # the requests that the core has not yet told of
-        self.listener: Listener = lambda _: None
+        self._in_bulk: set[int] = set()  # the requests that have not yet reached the core
+        self.on_output: Listener = ignore_output
         self.stopped: Future[EngineError] = Future()
+        channel.receivers.append(self)
 
     def submit(self, requests: Sequence[CoreRequest]) -> None:
         if _is_large(requests):
             self._in_bulk.update(request_id for request_id, _ in requests)
-            self._send_bulk("submit", requests)
+            self._bulk_thread.submit(_send_bulk, self._bulk, "submit", requests)
         else:
             self._channel.notify("submit", requests)
 
     def abort(self, request_ids: Sequence[int]) -> None:
-        """It must not overtake its requests, so it takes the same way."""
-        is_bulk = not self._in_bulk.isdisjoint(request_ids)
-        (self._send_bulk if is_bulk else self._channel.notify)("abort", request_ids)
+        """Send the abort the way that its requests went, so that it cannot overtake them."""
+        if self._in_bulk.isdisjoint(request_ids):
+            self._channel.notify("abort", request_ids)
+        else:
+            self._bulk_thread.submit(_send_bulk, self._bulk, "abort", request_ids)
 
-    def replace(self, config: EngineConfig, checkpoint: Checkpoint) -> None:
-        self.card = self._channel.call("replace", config, checkpoint).result()
+    def listen(self, listener: Listener) -> None:
+        self.on_output = listener
 
-    def sleep(self, level: int) -> None:
-        self._channel.call("sleep", level).result()
+    def call(self, operation: str, *args: Any) -> Future[Any]:
+        return self._channel.call(operation, *args)
 
-    def wake_up(self) -> None:
-        self._channel.call("wake_up").result()
+    def on_bulk_received(self, request_ids: Sequence[int]) -> None:
+        self._in_bulk.difference_update(request_ids)
 
-    def load_adapter(self, name: str, source: Any) -> int:
-        return self._channel.call("load_adapter", name, source).result()
+    def on_stop(self, reason: EngineError) -> None:
+        if not self.stopped.done():
+            self.stopped.set_result(reason)
 
-    def drop_adapter(self, adapter_id: int) -> None:
-        self._channel.notify("drop_adapter", adapter_id)
 
-    def hear(self, output: CoreOutput | EngineError) -> None:
-        if isinstance(output, EngineError) and not self.stopped.done():
-            self.stopped.set_result(output)
-        if isinstance(output, CoreOutput) and self._in_bulk:
-            self._in_bulk.difference_update(request_id for request_id, _, _ in output.event)
-        self.listener(output)
+def serve_core(core: CoreLink, channel: Channel, bulk: Connection) -> None:
+    """Give the other process's `RemoteCore` this core."""
+    channel.receivers.append(core)
+    core.listen(functools.partial(channel.notify, "on_output"))
+    core.stopped.add_done_callback(lambda done: channel.notify("on_stop", done.result()))
+    threading.Thread(target=read_bulk, args=(core, channel, bulk), daemon=True).start()
 
-    def _send_bulk(self, name: str, *args: Any) -> None:
-        self._bulk_thread.submit(send_bulk, self._bulk, name, *args)
+
+def read_bulk(core: CoreLink, channel: Channel, bulk: Connection) -> None:
+    """Hand the core what comes on the bulk connection, until the other process has ended."""
+    ends = contextlib.suppress(EOFError, OSError, pickle.UnpicklingError)
+    with ends, bulk, open(bulk.fileno(), "rb", closefd=False) as file:
+        while True:
+            name, batch = pickle.load(file)
+            getattr(core, name)(batch)
+            if name == "submit":
+                channel.notify("on_bulk_received", [request_id for request_id, _ in batch])
+            del batch  # or it would stay in memory until the next one
+
+
+def _send_bulk(bulk: Connection, name: str, batch: Sequence[Any]) -> None:
+    """Pickle straight into the socket, so that no array is copied and no call holds the GIL."""
+    with contextlib.suppress(OSError), open(bulk.fileno(), "wb", closefd=False) as file:
+        pickle.dump((name, batch), file, pickle.HIGHEST_PROTOCOL)
 
 
 def _is_large(requests: Sequence[CoreRequest]) -> bool:
-    """Then sending it, or hashing its prompts in the core, would hold up other messages."""
+    """Whether sending them, or hashing their prompts in the core, would delay other messages."""
     count = 0
     for _, request in requests:
         if isinstance(request, Request):
@@ -75,14 +96,3 @@ def _is_large(requests: Sequence[CoreRequest]) -> bool:
         else:
             count += sum(len(each.token_ids) + LARGE_NUMBERS * len(each.images) for each in request)
     return count >= LARGE_NUMBERS
-
-
-class RemoteProfiler:
-    def __init__(self, channel: Channel) -> None:
-        self._channel = channel
-
-    def start(self) -> None:
-        self._channel.call("start_profile").result()
-
-    def stop(self) -> Path:
-        return self._channel.call("stop_profile").result()

@@ -62,7 +62,9 @@ def run_batch(
         if left:
             with contextlib.closing(Core(config)) as core:
                 asyncio.run(
-                    _Job(Service(connect(core)), output, summary).run(lines, left, profiler)
+                    _Job(Service(connect(core, core.card)), output, summary).run(
+                        lines, left, profiler
+                    )
                 )
         summary.num_failed = sum(output.failed[index] for index in own)
         summary.first_error = output.first_error

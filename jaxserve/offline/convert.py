@@ -8,7 +8,6 @@ from tqdm import tqdm
 
 from jaxserve.checkpoint.checkpoint import read_checkpoint
 from jaxserve.checkpoint.configs.block import is_block_drafter
-from jaxserve.checkpoint.configs.decision import DECISION_FILE
 from jaxserve.checkpoint.converted import FORMAT_FILE, flatten, is_converted, write_folder
 from jaxserve.checkpoint.folders import check_unused, small_files
 from jaxserve.checkpoint.gguf.header import parts_of
@@ -28,10 +27,10 @@ def convert(source: Source, output: Path, quantization: str | None = None) -> in
     if is_converted(folder):
         raise StartError(f"--model {source.model} is converted already")
     if not is_block_drafter(read_config(folder, required=True)):
-        arch = read_checkpoint(source).arch  # refuses what could not be served
-        quantization = quantization if rounds(quantization, arch.quantisation) else None
-    if (folder / DECISION_FILE).exists():
-        verify_files(source)
+        checkpoint = read_checkpoint(source)  # refuses what could not be served
+        quantization = quantization if rounds(quantization, checkpoint.arch.quantisation) else None
+        if checkpoint.decision:
+            verify_files(source)
     stored, small = open_tensors(source.weights_folder()), small_files(source)
     reader: Tensors = QuantisingTensors(stored, quantization) if quantization else stored
     names = tqdm(

@@ -8,7 +8,7 @@ import os
 import threading
 import weakref
 from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Mapping, Sequence
-from typing import Any, Self, TypeVar, cast
+from typing import Any, Self, TypeVar
 
 from tqdm.auto import tqdm
 
@@ -60,7 +60,7 @@ class LLM:
 
     def __init__(self, model: str | os.PathLike[str] = DEFAULT_MODEL, **options: Any) -> None:
         core = Core(engine_config(model, options))
-        self._host: ModelHost | None = ModelHost(connect(core), cuts_to_window=True)
+        self._host: ModelHost | None = ModelHost(connect(core, core.card), cuts_to_window=True)
         self._loras = LoraRequests(self._host)
         # A loop of its own, so that it also works where one is running, as in a notebook.
         self._loop = asyncio.new_event_loop()
@@ -123,7 +123,7 @@ class LLM:
                 service = await loras.service_for(lora_request, {})
                 reply = await (service.chat if is_chat else service.completion)(body)
                 outputs = Outputs(body.get("prompt", [None])[0], reply, service.engine.tokenizer)
-                async with contextlib.aclosing(reply.batches()) as batches:
+                async with contextlib.aclosing(reply.batches(None)) as batches:
                     async for batch in batches:
                         for update in batch:
                             yield outputs.of([update])
@@ -183,8 +183,8 @@ class LLM:
 
         async def update(host: ModelHost) -> None:
             async with host.alone():
-                core = cast(Core, host.service.builder.engine.core)
-                await asyncio.shield(asyncio.to_thread(core.update_weights, tree))
+                _ = host.service.builder  # which refuses a pooling model
+                await host.call_core("update_weights", tree)
 
         self._call(update(self._open))
 

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from jaxserve.checkpoint.peft import CONFIG_FILE, WEIGHTS_FILE
-from jaxserve.core.loading.adapter_reader import InMemory
+from jaxserve.core.loading.adapters import InMemory
 from jaxserve.errors import RequestError
 from jaxserve.frontend.model_host import ModelHost
 from jaxserve.frontend.protocols.service import Service

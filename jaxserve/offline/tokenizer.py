@@ -17,7 +17,7 @@ class LLMTokenizer:
 
     def __init__(self, service: Service) -> None:
         self._service, self._tokenizer = service, service.engine.tokenizer
-        special = read_special_tokens(service.engine.core.card.folder)
+        special = read_special_tokens(service.engine.card.checkpoint.folder)
         self.bos_token, self.eos_token, self.pad_token = tokens = [
             special.get(f"{kind}_token") for kind in ("bos", "eos", "pad")
         ]

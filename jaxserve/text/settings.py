@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from jaxserve.checkpoint.checkpoint import Checkpoint
 from jaxserve.checkpoint.configs.fields import read_group
 from jaxserve.checkpoint.source import TEMPLATES_FOLDER, read_json
 from jaxserve.config import EngineConfig
@@ -13,6 +14,7 @@ from jaxserve.request import SamplingParams
 from jaxserve.text.chat.chat_format import ChatFormat
 from jaxserve.text.chat.template import ChatTemplate
 from jaxserve.text.chat.tools.prompting import native_format
+from jaxserve.text.decision_prompt import read_decision_tokenizer
 from jaxserve.text.grammar.channels import CHANNEL
 from jaxserve.text.grammar.checker import GrammarChecker
 from jaxserve.text.grammar.compiler import Vocabulary
@@ -40,6 +42,17 @@ class TextSettings:
     eos_ids: tuple[int, ...]  # the primary one first
     sampling_defaults: Mapping[str, Any]
     default_max_tokens: int | None
+
+
+def read_model_text(
+    checkpoint: Checkpoint, config: EngineConfig, template: str | None = None
+) -> TextSettings | Tokenizer:
+    """Read what a model needs for text. For a pooling model, that is only its tokenizer."""
+    if checkpoint.decision:
+        return read_decision_tokenizer(checkpoint.folder, checkpoint.decision)
+    if checkpoint.is_pooling:
+        return read_tokenizer(checkpoint.folder, for_retrieval=True)
+    return read_text_settings(checkpoint.folder, config, checkpoint.arch.vocab_size, template)
 
 
 def read_text_settings(

@@ -15,7 +15,6 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxserve.checkpoint.checkpoint import read_checkpoint
-from jaxserve.checkpoint.configs.decision import DECISION_FILE
 from jaxserve.checkpoint.configs.records import Architecture
 from jaxserve.checkpoint.folders import check_unused
 from jaxserve.checkpoint.opening import open_tensors
@@ -57,8 +56,9 @@ class Model:
         if not any(dtype == each for each in ("float32", "bfloat16", jnp.float32, jnp.bfloat16)):
             raise ValueError(f"dtype must be float32 or bfloat16, not {dtype}")
         source = Source(os.fspath(model), revision, "the model")
-        _, folder, arch, _, _ = read_checkpoint(source)
-        if arch.bert or (folder / DECISION_FILE).exists():
+        checkpoint = read_checkpoint(source)
+        arch = checkpoint.arch
+        if arch.bert or checkpoint.decision:
             raise StartError(f"{model} predicts no tokens, so it has no logprobs")
         if source.gguf_file:
             raise StartError(f"{model} is a GGUF file; train the checkpoint that it was made from")

@@ -185,7 +185,7 @@ def trace_engine(folder, model, card="H100", draft=None, is_wanted=lambda shape:
     ):
         checkpoint = read_checkpoint(Source(config.model))
         source = read_draft_source(config, checkpoint.arch, Tokenizer(None))
-        loaded = GenerationWorker(config, checkpoint, source, None, placement.Placement(config))
+        loaded = GenerationWorker(checkpoint, source, None, placement.Placement(config))
         with loaded.runner.compiler.ahead():
             for shape in filter(is_wanted, loaded.warmup_shapes()):
                 shape.launch()

@@ -24,8 +24,10 @@ from jaxserve.core.loading import model_worker
 from jaxserve.core.runtime.compiling.warmup import num_compilations
 from jaxserve.core.scheduling.buckets import Buckets
 from jaxserve.frontend.client import connect
+from jaxserve.frontend.client.streaming import collect
 from jaxserve.frontend.server.app import Server
-from jaxserve.frontend.tasks.request_builder import RequestBuilder, collect
+from jaxserve.frontend.tasks.request_builder import RequestBuilder
+from jaxserve.link.messages import ServerOptions
 from jaxserve.ops.cpu import library
 from jaxserve.request import SamplingParams
 
@@ -78,7 +80,8 @@ def few_programs(*, warm=False, all_buckets=False):
 
 def start_engine(model=TINY, *, warm=False, all_buckets=False, **options):
     with few_programs(warm=warm, all_buckets=all_buckets):
-        return connect(Core(EngineConfig(model=str(model), **OPTIONS | options)))
+        core = Core(EngineConfig(model=str(model), **OPTIONS | options))
+    return connect(core, core.card)
 
 
 @contextlib.contextmanager
@@ -104,7 +107,7 @@ def generate_together(engine, jobs):
         )
     ]
     requests = [dataclasses.replace(request, index=at) for at, request in enumerate(requests)]
-    return asyncio.run(asyncio.wait_for(collect(generator.batches(requests)), 300))
+    return asyncio.run(asyncio.wait_for(collect(engine.batches(requests)), 300))
 
 
 def mixed_jobs(count, seed=0):
@@ -215,7 +218,7 @@ class Served:
     """An engine behind a server on a free port, and a small client for it."""
 
     def __init__(self, engine, **options):
-        self.engine, self.server = engine, Server(**options)
+        self.engine, self.server = engine, Server(ServerOptions(**{"access_log": True} | options))
         self._num_compilations = num_compilations()
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, daemon=True).start()

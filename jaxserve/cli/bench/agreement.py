@@ -26,7 +26,8 @@ from jaxserve.core.engine.generation import GenerationEngine
 from jaxserve.core.engine_core import Core
 from jaxserve.core.loading.capacity import GIB
 from jaxserve.frontend.client import GenerationClient
-from jaxserve.frontend.tasks.request_builder import RequestBuilder, collect
+from jaxserve.frontend.client.streaming import collect
+from jaxserve.frontend.tasks.request_builder import RequestBuilder
 from jaxserve.request import SamplingParams, Update
 
 # Of a reply's logprobs, on average. bfloat16 gives hundredths, and a wrong model about 1.
@@ -116,7 +117,7 @@ def _configs(
 def _engine(config: EngineConfig) -> Iterator[tuple[Core, GenerationClient]]:
     """Its arrays are freed at the end, since a small card has no room for two engines."""
     with contextlib.closing(Core(config)) as core:
-        yield core, GenerationClient(core, core.card.text)
+        yield core, GenerationClient(core, core.card, core.card.text)
     core.engine.release()
     gc.collect()
 
@@ -127,7 +128,7 @@ def _generate(client: GenerationClient, jobs: Sequence[Job]) -> list[Update]:
         dataclasses.replace(builder.prepare([prompt], params)[0], index=index)
         for index, (prompt, params) in enumerate(jobs)
     ]
-    return asyncio.run(collect(builder.batches(requests)))
+    return asyncio.run(collect(client.batches(requests)))
 
 
 def _kept_drafts(client: GenerationClient) -> Result:
@@ -165,11 +166,15 @@ def _time_prefill(core: Core, client: GenerationClient, roofline: Roofline) -> R
     assert isinstance(core.engine, GenerationEngine)
     length, times = core.card.limits.max_num_batched_tokens, []
     for seed in range(1, 4):
-        prompt = np.random.default_rng(seed).integers(core.card.arch.vocab_size, size=length)
+        prompt = np.random.default_rng(seed).integers(
+            core.card.checkpoint.arch.vocab_size, size=length
+        )
         started = time.perf_counter()
         _generate(client, [(prompt.tolist(), SamplingParams(temperature=0, max_tokens=1))])
         times.append(time.perf_counter() - started)
-    tables = 2 * core.card.arch.vocab_size * core.card.arch.hidden_size  # which a prefill skips
+    tables = (
+        2 * core.card.checkpoint.arch.vocab_size * core.card.checkpoint.arch.hidden_size
+    )  # which a prefill skips
     ideal = ideal_step_seconds(roofline, core.engine, length, 0, idle_weights=tables)
     row = {"case": "prefill", "ms": 1e3 * min(times), "roofline_share": ideal / min(times)}
     text = "a prefill of {length} takes {ms:.1f} ms, at {roofline_share:.0%} of the roofline"

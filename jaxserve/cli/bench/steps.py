@@ -71,16 +71,18 @@ async def _decode(
     core: Core, num_rows: int, num_in: int, num_out: int, max_tokens: int
 ) -> tuple[float, float]:
     """-> seconds a step once every row decodes: on the clock, and of the engine's thread."""
-    builder, engine = RequestBuilder(GenerationClient(core, core.card.text)), core.engine
-    prompts = np.random.default_rng().integers(core.card.arch.vocab_size, size=(num_rows, num_in))
+    client, engine = GenerationClient(core, core.card, core.card.text), core.engine
+    prompts = np.random.default_rng().integers(
+        core.card.checkpoint.arch.vocab_size, size=(num_rows, num_in)
+    )
     params = SamplingParams(temperature=0, ignore_eos=True, max_tokens=max_tokens)
-    requests, times, busy = builder.prepare(prompts.tolist(), params), [], []
-    async with contextlib.aclosing(builder.stream(requests)) as updates:
-        async for update in updates:
-            if update.request is requests[-1]:
+    requests, times, busy = RequestBuilder(client).prepare(prompts.tolist(), params), [], []
+    async with contextlib.aclosing(client.batches(requests)) as batches:
+        async for batch in batches:
+            for _ in (update for update in batch if update.request is requests[-1]):
                 times.append(time.perf_counter())
                 if len(times) in (1, num_out + 1):
                     busy.append(engine.between_steps(time.thread_time))
-                if len(times) > num_out:
-                    break
+            if len(times) > num_out:
+                break
     return statistics.median(np.diff(times)), (busy[1].result() - busy[0].result()) / num_out

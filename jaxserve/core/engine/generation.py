@@ -5,87 +5,38 @@ from collections.abc import Sequence as Many
 
 import numpy as np
 
-from jaxserve.checkpoint.checkpoint import Checkpoint
-from jaxserve.config import EngineConfig, Limits
-from jaxserve.core.engine.adapters import Adapters
 from jaxserve.core.engine.commit import NOT_NUMBERS, Commit
 from jaxserve.core.engine.structured_output import Intake, Masking, sequences_of
 from jaxserve.core.engine.thread import EngineThread
 from jaxserve.core.engine.vision_scheduler import VisionScheduler
-from jaxserve.core.loading.draft_source import read_draft_source
 from jaxserve.core.loading.model_worker import GenerationWorker
-from jaxserve.core.loading.placement import Placement
-from jaxserve.core.runtime.compiling.warmup import num_compilations
 from jaxserve.core.runtime.profiling import span, step_span
 from jaxserve.core.runtime.step_runner import Step
 from jaxserve.core.scheduling.plan import Plan
 from jaxserve.core.scheduling.sequence import Sequence
-from jaxserve.errors import EngineError, RequestError, StartError
+from jaxserve.errors import EngineError, RequestError
 from jaxserve.link.messages import CoreEvent, CoreRequest, Failure, Logprobs, ModelCard
-from jaxserve.request import Adapter, Request, SamplingParams, StopPolicy
-from jaxserve.text.rerank_template import with_template
-from jaxserve.text.settings import read_text_settings
-
-CPU_IMAGE_PIXELS = 2**20  # a block of the tower takes time by the square of the pixels
+from jaxserve.request import Request, SamplingParams, StopPolicy
 
 
 class GenerationEngine(EngineThread):
-    """Loads the model and is warm when constructed. It emits tokens, and its client makes text."""
+    """It emits token ids, and its client turns them into text."""
 
     STALL_SECONDS = 600
 
-    def __init__(
-        self,
-        config: EngineConfig,
-        checkpoint: Checkpoint,
-        limits: Limits | None = None,
-        *,
-        is_swap: bool = False,
-    ) -> None:
-        if config.permutation_average:
-            raise StartError("--permutation-average applies to decision models only")
-        _, folder, arch, vision, retrieval = checkpoint
-        text = read_text_settings(folder, config, arch.vocab_size)
-        retrieval = retrieval and with_template(retrieval, text, folder)
-        if config.compress_reasoning and not (text.chat and text.chat.thoughts):
-            raise StartError(
-                "--compress-reasoning needs a chat model with tokens like <think> and </think>"
-            )
-        draft = read_draft_source(config, arch, text.tokenizer)
-        placement = Placement(config, checks_numbers=is_swap)
-        is_cpu = placement.mesh.devices.flat[0].platform == "cpu"
-        if vision and (most := config.max_image_pixels or is_cpu * CPU_IMAGE_PIXELS):
-            vision = vision.within(most)
-        loaded = GenerationWorker(
-            config, checkpoint._replace(vision=vision), draft, limits, placement
-        )
-        self.adapters, adapters = None, []
-        if loaded.adapter_reader and loaded.runner.bank:
-            self.adapters = Adapters(loaded.adapter_reader, loaded.runner.bank)
-            adapters = [
-                Adapter(name, self.adapters.load(name, path), path)
-                for name, path in config.lora_modules
-            ]
-        loaded.start()
-        self.worker, self.offloader = loaded, loaded.offloader
-        self.runner, self.scheduler = loaded.runner, loaded.scheduler
-        self.speculator = loaded.speculator
-        name, self.shape = config.served_model_name or config.model, checkpoint.shape
-        known = config, name, folder, arch, vision, self.runner.limits, num_compilations()
-        template = text.chat.template.source if text.chat else None
-        self.card = ModelCard(
-            *known, template=template, text=text, retrieval=retrieval, adapters=adapters
-        )
+    def __init__(self, card: ModelCard, worker: GenerationWorker) -> None:
+        self.worker, self.runner, self.scheduler = worker, worker.runner, worker.scheduler
+        self.speculator, self.adapters = worker.speculator, worker.adapters
         self._num_steps = 0
         self._sequences: dict[int, Sequence] = {}  # unfinished, by their requests' ids
         self._running: Step | None = None  # launched, and not yet committed
         self._is_stuck = True  # no step can be planned until the inbox brings something
-        self._intake = Intake(text, self.runner.limits.max_num_seqs, self._post_late, self._accept)
-        self._masking = Masking(self.scheduler, self._post_late)
+        self._intake = Intake(card.text, card.limits.max_num_seqs, self._post, self._accept)
+        self._masking = Masking(self.scheduler, self._post)
         self._vision = (
             VisionScheduler(self.runner.encoder, self.scheduler) if self.runner.encoder else None
         )
-        super().__init__()
+        super().__init__(card, worker.offloader)
 
     def submit(self, requests: Many[CoreRequest]) -> None:
         sequences = sequences_of(requests)
@@ -96,7 +47,7 @@ class GenerationEngine(EngineThread):
 
         self._post(add)
 
-    def restart(self) -> None:
+    def clear_cache(self) -> None:
         self.scheduler.clear_cache()
 
     def _probe(self, token_id: int) -> Request:
@@ -122,15 +73,15 @@ class GenerationEngine(EngineThread):
             )  # the last word, for a client that stopped reading
 
     def _turn(self) -> None:
-        encoding = self._vision
-        self._read_inbox(wait=self._is_stuck and not (encoding and encoding.has_work))
+        vision = self._vision
+        self._read_inbox(wait=self._is_stuck and not (vision and vision.has_work))
         self._num_steps, started = self._num_steps + 1, time.monotonic()
         with step_span("step", step_num=self._num_steps):
             self._step()
         self._masking.observe(time.monotonic() - started)
-        if encoding and encoding.has_work:
+        if vision and vision.has_work:
             with span("vision"):
-                encoding.take_turn(is_alone=self._is_stuck)
+                vision.take_turn(is_alone=self._is_stuck)
             self._is_stuck = False
 
     def _step(self) -> None:
@@ -140,7 +91,7 @@ class GenerationEngine(EngineThread):
             plan = self.scheduler.plan()
             if plan and self.adapters:
                 self.adapters.install(self.scheduler.lora_slots)
-            self._report_plan(plan)
+            self._emit_plan(plan)
             self._is_stuck = not (plan or self._running or plan.num_preempted)
             if self._vision:
                 self._vision.add(plan.unencoded)
@@ -202,13 +153,13 @@ class GenerationEngine(EngineThread):
     def _commit_prefills(self, plan: Plan, logprobs: Logprobs | None) -> None:
         first = 0
         for sequence, start, num_tokens, samples, scored, _ in plan.prefills:
-            own = logprobs.take(slice(first, first + len(scored))) if logprobs and scored else None
-            first += len(scored)
-            if own and not sequence.is_finished:
-                if np.isnan(own.logprob).any():
+            if logprobs and scored and not sequence.is_finished:
+                prompt_logprobs = logprobs.take(slice(first, first + len(scored)))
+                if np.isnan(prompt_logprobs.logprob).any():
                     self._finish(sequence, CoreEvent.FAILED, EngineError(NOT_NUMBERS))
                 else:
-                    self._emit(sequence.request_id, CoreEvent.PROMPT_SCORED, own)
+                    self._emit(sequence.request_id, CoreEvent.PROMPT_SCORED, prompt_logprobs)
+            first += len(scored)
             is_last = start + num_tokens == sequence.num_prefill_tokens
             if is_last and not samples and not sequence.is_finished:
                 self._finish(sequence, CoreEvent.PROMPT_READ)
@@ -216,7 +167,7 @@ class GenerationEngine(EngineThread):
     def _finish(
         self, sequence: Sequence, event: CoreEvent | None, value: Failure | None = None
     ) -> None:
-        """With no news, something else tells the client, such as its last tokens."""
+        """With no event, something else tells the client, such as its last tokens."""
         del self._sequences[sequence.request_id]
         self.scheduler.finish(sequence)
         self._intake.finished(sequence)
@@ -225,14 +176,14 @@ class GenerationEngine(EngineThread):
         if event:
             self._emit(sequence.request_id, event, value)
 
-    def _report_plan(self, plan: Plan) -> None:
+    def _emit_plan(self, plan: Plan) -> None:
         self._output.num_preempted += plan.num_preempted
         for each in plan.admitted:
             self._emit(
                 each.request_id, CoreEvent.ADMITTED, (each.num_cached_tokens, time.monotonic())
             )
 
-    def _load(self) -> tuple[int, int, float]:
+    def _occupancy(self) -> tuple[int, int, float]:
         scheduler = self.scheduler
         usage = max(1 - pool.num_free / pool.num_pages for pool in scheduler.pools)
         return len(scheduler.slots.sequences), len(self._sequences) - scheduler.num_running, usage

@@ -1,64 +1,19 @@
 """The engine of a decision or retrieval model: it packs the prompts of all requests into passes."""
 
-import dataclasses
 import functools
 from collections import deque
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from jaxserve.checkpoint.checkpoint import Checkpoint
-from jaxserve.checkpoint.configs.decision import (
-    DECISION_FILE,
-    MAX_IMAGE_PIXELS,
-    MIN_IMAGE_PIXELS,
-    DecisionConfig,
-    read_decision_config,
-)
-from jaxserve.checkpoint.configs.retrieval import Retrieval
-from jaxserve.checkpoint.configs.vision import Vision
-from jaxserve.checkpoint.manifest import read_manifest
-from jaxserve.checkpoint.source import read_json
-from jaxserve.config import EngineConfig, Limits
 from jaxserve.core.engine.commit import NOT_NUMBERS
 from jaxserve.core.engine.thread import PROBE_ID, EngineThread
-from jaxserve.core.loading.offloader import Offloader
-from jaxserve.core.loading.packed_loader import load_packed
-from jaxserve.core.loading.placement import Placement
-from jaxserve.core.runtime.compiling.warmup import num_compilations
+from jaxserve.core.loading.model_worker import PoolingWorker
 from jaxserve.core.runtime.profiling import span, step_span
-from jaxserve.errors import EngineError, StartError
+from jaxserve.errors import EngineError
 from jaxserve.link.messages import CoreEvent, CoreRequest, ModelCard
 from jaxserve.request import PoolingPrompt, Request
-from jaxserve.text.decision_prompt import IMAGE_PAD, VIDEO_PAD, read_decision_tokenizer
-from jaxserve.text.rerank_template import QWEN3_TEMPLATE, with_template
-from jaxserve.text.settings import read_text_settings
-from jaxserve.text.tokenizer.tokenizer import Tokenizer, read_tokenizer
-
-_FOR_GENERATION = (
-    "draft",
-    "kv_cache_tokens",
-    "compress_reasoning",
-    "max_image_pixels",
-    "enable_lora",
-)
-
-
-def _check_flags(config: EngineConfig, retrieval: Retrieval | None) -> None:
-    has_template = retrieval and retrieval.template not in (None, QWEN3_TEMPLATE)
-    for flag in _FOR_GENERATION if has_template else (*_FOR_GENERATION, "chat_template"):
-        if getattr(config, flag):
-            kind = "retrieval" if retrieval else "decision"
-            raise StartError(f"--{flag.replace('_', '-')} does not apply to a {kind} model")
-
-
-def _for_decisions(vision: Vision, tokenizer: Tokenizer) -> Vision:
-    pad_ids = tuple(map(tokenizer.token_id, (IMAGE_PAD, VIDEO_PAD)))
-    if pad_ids != (vision.image_id, vision.video_id):
-        raise StartError(f"config.json: the image and video token ids must be {pad_ids}")
-    return dataclasses.replace(vision, min_pixels=MIN_IMAGE_PIXELS, max_pixels=MAX_IMAGE_PIXELS)
 
 
 class _Job:
@@ -72,41 +27,13 @@ class _Job:
 class PoolingEngine(EngineThread):
     STALL_SECONDS = 3600  # a prompt is not cut into chunks, and a CPU is slow
 
-    def __init__(
-        self,
-        config: EngineConfig,
-        checkpoint: Checkpoint,
-        limits: Limits | None = None,
-        *,
-        is_swap: bool = False,
-    ) -> None:
-        _, folder, arch, vision, retrieval = checkpoint
-        if retrieval and retrieval.kind == "scorer" and not arch.bert:
-            text = read_text_settings(folder, config, arch.vocab_size)
-            retrieval = with_template(retrieval, text, folder)
-        _check_flags(config, retrieval)
-        head: DecisionConfig | Retrieval
-        if retrieval:
-            head, decision, own_name = retrieval, None, config.model
-            tokenizer = read_tokenizer(folder, for_retrieval=True)
-        else:
-            head = decision = read_decision_config(read_json(folder / DECISION_FILE))
-            own_name = read_manifest(folder).get("model_name") or Path(config.model).resolve().name
-            tokenizer = read_decision_tokenizer(folder, decision)
-            vision = vision and _for_decisions(vision, tokenizer)
-        placement = Placement(config, checks_numbers=is_swap)
-        self.runner = load_packed(
-            config, checkpoint._replace(vision=vision), head, limits, placement
-        )
-        name, self.shape = config.served_model_name or str(own_name), checkpoint.shape
-        known = config, name, folder, arch, vision, self.runner.limits
-        self.card = ModelCard(*known, num_compilations(), decision, retrieval, text=tokenizer)
-        self.offloader = Offloader([self.runner, *filter(None, [self.runner.encoder])])
+    def __init__(self, card: ModelCard, worker: PoolingWorker) -> None:
+        self.runner = worker.runner
         self._num_passes = 0
         self._jobs: dict[int, _Job] = {}
         self._turns: deque[_Job] = deque()  # those with prompts waiting
         self._running: tuple[list[_Job], Any] | None = None  # each row's job, and the logits
-        super().__init__()
+        super().__init__(card, worker.offloader)
 
     def submit(self, requests: Sequence[CoreRequest]) -> None:
         jobs = [_Job(key, prompts) for key, prompts in requests if not isinstance(prompts, Request)]
@@ -155,7 +82,7 @@ class PoolingEngine(EngineThread):
                 else:  # a request's answers fail one by one, in its reply
                     self._emit(job.request_id, CoreEvent.READ_OUT, job.logits)
 
-    def _load(self) -> tuple[int, int, float]:
+    def _occupancy(self) -> tuple[int, int, float]:
         running = {job.request_id for job in self._running[0]} if self._running else set()
         return len(running), len(self._jobs.keys() - running), 0
 

@@ -1,4 +1,4 @@
-"""What both kinds of engine share: a thread, its inbox, and how it ends."""
+"""The thread that both kinds of engine run on, with its inbox and its watchdog."""
 
 import abc
 import concurrent.futures
@@ -14,7 +14,15 @@ from typing import Any, TypeVar
 from jaxserve.core.loading.offloader import Offloader
 from jaxserve.core.runtime.compiling.warmup import num_compilations
 from jaxserve.errors import EngineError, ShuttingDown
-from jaxserve.link.messages import CoreEvent, CoreOutput, CoreRequest, Gauges, Listener, ModelCard
+from jaxserve.link.messages import (
+    CoreEvent,
+    CoreOutput,
+    CoreRequest,
+    Gauges,
+    Listener,
+    ModelCard,
+    ignore_output,
+)
 from jaxserve.ops.jax_settings import default_jax_settings
 from jaxserve.request import PoolingPrompt, Request
 
@@ -29,12 +37,10 @@ class EngineThread(abc.ABC):
     """Starts when constructed. Any thread may hand it work, and close it."""
 
     STALL_SECONDS: float  # a step that takes longer has hung
-    card: ModelCard
-    shape: tuple[Any, ...]  # a model of the same shape can use the same limits and programs
-    offloader: Offloader
 
-    def __init__(self) -> None:
-        self._listener: Callable[[CoreOutput], None] = lambda _: None
+    def __init__(self, card: ModelCard, offloader: Offloader) -> None:
+        self.card, self.offloader = card, offloader
+        self.listener: Listener = ignore_output
         self._output = CoreOutput()
         self._gauges: Gauges | None = None  # as last reported
         self.stopped: Future[EngineError] = Future()  # set when the thread ends, with the reason
@@ -51,40 +57,40 @@ class EngineThread(abc.ABC):
 
     @abc.abstractmethod
     def _probe(self, token_id: int) -> Request | Sequence[PoolingPrompt]:
-        """The least request that runs the whole model."""
+        """The smallest request that runs the whole model."""
 
-    def begin(self, listener: Listener) -> None:
-        """Answer one request, or raise why it cannot. `listener` hears of all that come later."""
+    def answer_probe(self) -> None:
+        """Run one request as a check of the model, and raise its error if it fails."""
         answered: Future[Any] = Future()
 
-        def overhear(output: CoreOutput) -> None:
-            failures = [value for _, event, value in output.event if event is CoreEvent.FAILED]
+        def listen(output: CoreOutput) -> None:
+            failures = [value for _, event, value in output.events if event is CoreEvent.FAILED]
             has_ended = output.tokens or any(
-                event is CoreEvent.READ_OUT for _, event, _ in output.event
+                event is CoreEvent.READ_OUT for _, event, _ in output.events
             )
             if failures or has_ended:
-                self._listener = lambda _: None
+                self.listener = ignore_output
                 answered.set_result(failures)
 
-        def hand_over() -> None:
-            self.restart()
-            self._listener, self._output = listener, CoreOutput()
+        def forget_probe() -> None:
+            self.clear_cache()
+            self._output = CoreOutput()
 
-        self._listener = overhear
-        self.submit([(PROBE_ID, self._probe(self.card.arch.vocab_size // 2))])
+        self.listener = listen
+        self.submit([(PROBE_ID, self._probe(self.card.checkpoint.arch.vocab_size // 2))])
         concurrent.futures.wait([answered, self.stopped], return_when="FIRST_COMPLETED")
         for failure in answered.result() if answered.done() else ():
             raise failure
-        self.between_steps(hand_over).result()
+        self.between_steps(forget_probe).result()
         self.card = dataclasses.replace(self.card, num_compilations=num_compilations())
 
     def abort(self, request_ids: Sequence[int]) -> None:
-        self._inbox.put(lambda: self._abort(request_ids))
+        self._post(lambda: self._abort(request_ids))
 
     def close(self) -> None:
         """Stop the thread."""
         self._is_closing = True
-        self._inbox.put(lambda: None)
+        self._post(lambda: None)
         self._thread.join(0 if self.stopped.done() else CLOSING_SECONDS)
         self._stop(ShuttingDown())
 
@@ -112,11 +118,14 @@ class EngineThread(abc.ABC):
                 if (is_fatal or not is_usual) and not self.stopped.done():
                     raise
 
-        self._post(run)
+        with self._submitting:  # so that `_stop` cannot miss it, and the future is always set
+            if self.stopped.done():
+                raise self.stopped.result()
+            self._post(run)
         return future
 
-    def restart(self) -> None:
-        """Forget what the pools held."""
+    def clear_cache(self) -> None:
+        """Empty the prefix cache, because the pools have lost what they held."""
         return
 
     @abc.abstractmethod
@@ -131,29 +140,22 @@ class EngineThread(abc.ABC):
     def _abort(self, request_ids: Sequence[int]) -> None: ...
 
     @abc.abstractmethod
-    def _load(self) -> tuple[int, int, float]:
+    def _occupancy(self) -> tuple[int, int, float]:
         """-> the requests that run and that wait, and the share of the KV cache in use."""
 
     def _emit(self, request_id: int, event: CoreEvent, value: Any = None) -> None:
-        self._output.event.append((request_id, event, value))
+        self._output.events.append((request_id, event, value))
 
     def _send_output(self) -> None:
-        """Unless there is nothing new."""
-        output, gauges = self._output, Gauges(*self._load(), num_compilations())
-        if output.tokens or output.event or output.step_tokens or gauges != self._gauges:
+        """Hand the listener what has happened, unless there is nothing new."""
+        output, gauges = self._output, Gauges(*self._occupancy(), num_compilations())
+        if output.tokens or output.events or output.step_tokens or gauges != self._gauges:
             self._output, self._gauges = CoreOutput(), gauges
             output.gauges, output.time = gauges, time.monotonic()
-            self._listener(output)
+            self.listener(output)
 
     def _post(self, work: Callable[[], None]) -> None:
-        """`work` is sure to run, even if the thread is about to end."""
-        with self._submitting:
-            if self.stopped.done():
-                raise self.stopped.result()
-            self._inbox.put(work)
-
-    def _post_late(self, work: Callable[[], None]) -> None:
-        """For work that does not matter once the thread has ended."""
+        """Queue work for the engine's thread. It may never run if the thread has ended."""
         self._inbox.put(work)
 
     def _read_inbox(self, *, wait: bool) -> None:

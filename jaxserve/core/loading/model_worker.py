@@ -1,33 +1,39 @@
-"""From the user's settings to a warm runner."""
+"""A model on the device: its runner, its weights and their warm-up, for each kind of model."""
 
-import contextlib
+import abc
 import dataclasses
 import logging
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
+
+import jax.numpy as jnp
 
 from jaxserve.checkpoint.checkpoint import Checkpoint
 from jaxserve.checkpoint.configs.block import BlockArchitecture
+from jaxserve.checkpoint.configs.decision import NUM_CODES, READOUT_FILE
 from jaxserve.checkpoint.configs.records import Architecture
 from jaxserve.checkpoint.configs.vision import Vision
+from jaxserve.checkpoint.manifest import verify_files
 from jaxserve.checkpoint.tensors import Tensors
-from jaxserve.config import EngineConfig, Limits
-from jaxserve.core.loading.adapter_reader import AdapterReader
+from jaxserve.config import Limits
+from jaxserve.core.loading.adapters import AdapterReader, Adapters
 from jaxserve.core.loading.capacity import (
+    choose_decision_limits,
     choose_limits,
     free_bytes,
 )
 from jaxserve.core.loading.draft_source import DraftSource, blamed_on
 from jaxserve.core.loading.offloader import Offloader
-from jaxserve.core.loading.params import PendingParams
+from jaxserve.core.loading.params import PendingParams, Storage
 from jaxserve.core.loading.placement import Placement
 from jaxserve.core.loading.weight_updates import Change, Updater
 from jaxserve.core.runtime.adapter_bank import AdapterBank
-from jaxserve.core.runtime.compiling.compiler import Compiler, startup_threads, types_of
+from jaxserve.core.runtime.compiling.compiler import startup_threads, types_of
 from jaxserve.core.runtime.compiling.warmup import WarmupShape, warm_up
 from jaxserve.core.runtime.model_runner import ModelRunner
 from jaxserve.core.runtime.model_state import drafting_limits
+from jaxserve.core.runtime.pooling_runner import PoolingRunner
 from jaxserve.core.runtime.step_runner import StepRunner
 from jaxserve.core.runtime.vision_encoder import VisionEncoder
 from jaxserve.core.scheduling.scheduler import Scheduler
@@ -37,45 +43,88 @@ from jaxserve.core.speculation.ngram import NgramDrafter
 from jaxserve.core.speculation.small_model import SmallModelDrafter
 from jaxserve.core.speculation.speculator import Speculator
 from jaxserve.errors import StartError, release_frames
+from jaxserve.models.bert import bert_weights
 from jaxserve.models.block_drafter import BlockLayers, Model, WithBlockDrafter
 from jaxserve.models.decoder import Decoder
 from jaxserve.models.weight_maps.decoder_map import (
+    backbone_weights,
     block_weights,
     decoder_weights,
     kv_scale_weights,
     settle_tying,
 )
-from jaxserve.models.weight_maps.weight import Params
+from jaxserve.models.weight_maps.weight import Params, Weight
+from jaxserve.ops.matrices import Dense
 from jaxserve.ops.sharding import bytes_on_a_device
+from jaxserve.request import Adapter
 
 logger = logging.getLogger(__name__)
 
 
-class GenerationWorker:
-    """A generation model and its drafter. `limits` are those of a model of the same shape.
+class ModelWorker(abc.ABC):
+    """It holds shapes in place of arrays until it is started."""
 
-    It holds shapes in place of arrays until it is started.
-    """
+    offloader: Offloader
+    _pending: list[PendingParams]
+
+    def __init__(self, placement: Placement) -> None:
+        self._config, self._placement = placement.config, placement
+
+    def load_adapters(self) -> list[Adapter]:
+        """Load the LoRA adapters that the flags name."""
+        return []
+
+    def start(self) -> None:
+        """Compile the programs while other threads read the weights, unless the flags forbid it."""
+        pending, self._pending = self._pending, []
+        num_threads = startup_threads(self._config)
+        with ThreadPoolExecutor(1, "weights") as thread:
+            loading = thread.submit(lambda: [each.load(num_threads) for each in pending])
+            try:
+                if not self._config.parallel_startup:
+                    loading.result()
+                self._warm_up(lambda: self._set_weights(*loading.result()))
+                self._placement.compiler.wait_for_kernels()
+            finally:
+                for each in pending:
+                    each.cancel()
+
+    @abc.abstractmethod
+    def _set_weights(self, *parts: Params) -> None:
+        """Give the runners their weights. There is one part for each of `_pending`."""
+
+    @abc.abstractmethod
+    def _warm_up(self, have_weights: Callable[[], None]) -> None:
+        """Compile every program, call `have_weights`, and run each program once."""
+
+    def _check_window(self, longest: int) -> None:
+        if (asked := self._config.max_model_len or 0) > longest:
+            raise StartError(f"--max-model-len {asked} is over the model's {longest}")
+
+
+class GenerationWorker(ModelWorker):
+    """A model that generates, with its drafter, its scheduler and its adapters."""
 
     def __init__(
         self,
-        config: EngineConfig,
         checkpoint: Checkpoint,
         draft: DraftSource | None,
         limits: Limits | None,
         placement: Placement,
     ) -> None:
-        source, _, arch, vision, _ = checkpoint
-        check_window(config, arch.max_positions)
-        self._config, self._placement, compiler = config, placement, placement.compiler
+        super().__init__(placement)
+        config, compiler = placement.config, placement.compiler
+        source, arch, vision = checkpoint.source, checkpoint.arch, checkpoint.vision
+        self._check_window(arch.max_positions)
         model: Model
         stored = placement.tensors(source)
         model, pending = self._decoder(stored, arch, vision)
         self._updater = Updater(placement, model.arch, vision, stored)
-        self.adapter_reader = bank = None
+        self.adapters = bank = None
         if config.enable_lora:
-            self.adapter_reader = reader = AdapterReader(config, model.arch, stored, vision)
+            reader = AdapterReader(config, model.arch, stored, vision)
             bank = AdapterBank(compiler, model.ops, config.max_loras, reader.blank())
+            self.adapters = Adapters(reader, bank)
         self._pending, small = [pending], None
         if draft and draft.arch:
             with blamed_on(draft.source):
@@ -105,23 +154,17 @@ class GenerationWorker:
         drafting = self.speculator.drafter.warmup_shapes() if self.speculator else ()
         return [*self.runner.warmup_shapes(), *drafting]
 
-    def start(self) -> None:
-        """Read the weights and compile the programs, side by side."""
-        pending, self._pending = self._pending, []
-        with loading_beside(self._config, self.runner.compiler, pending) as loading:
-
-            def have_weights() -> None:
-                self._hand_out(*loading.result())
-                if self.runner.bank:
-                    self.runner.bank.allocate()
-
-            self._warm_up(have_weights)
+    def load_adapters(self) -> list[Adapter]:
+        if not self.adapters:
+            return []
+        named = self._config.lora_modules
+        return [Adapter(name, self.adapters.load(name, path), path) for name, path in named]
 
     def prepare_updates(self) -> None:
         self._updater.prepare(self._target_params)
 
     def replace_weights(self, tree: Any) -> None:
-        """Nothing may be running. A tree that does not fit raises a ValueError and changes none."""
+        """Update the weights while idle. A tree that does not fit raises a ValueError."""
         changes, was_offloaded = self._updater.read(tree), not self.offloader.has_weights
         try:
             self._change(changes)
@@ -173,8 +216,13 @@ class GenerationWorker:
         timed = self.speculator is not None
         warm_up(self.runner.compiler, self.warmup_shapes(), have_arrays, timed=timed)
 
+    def _set_weights(self, *parts: Params) -> None:
+        self._hand_out(*parts)
+        if self.runner.bank:
+            self.runner.bank.allocate()
+
     def _hand_out(self, target: Params, drafter: Params | None = None) -> None:
-        """Whoever gets no new weights keeps its old ones."""
+        """Give each runner its weights. One that gets no new ones keeps those that it has."""
         runner, target = self.runner, dict(target)
         if runner.encoder and "vision" in target:
             runner.encoder.params = target.pop("vision")
@@ -218,23 +266,70 @@ class GenerationWorker:
         return BlockDrafter(runner) if draft.arch else NgramDrafter(limits, self.scheduler.slots)
 
 
-@contextlib.contextmanager
-def loading_beside(
-    config: EngineConfig, compiler: Compiler, pending: list[PendingParams]
-) -> Iterator[Future[list[Params]]]:
-    """Weights are read on other threads, unless the flags say to do one thing at a time."""
-    with ThreadPoolExecutor(1, "weights") as thread:
-        future = thread.submit(lambda: [each.load(startup_threads(config)) for each in pending])
-        try:
-            if not config.parallel_startup:
-                future.result()
-            yield future
-            compiler.wait_for_kernels()
-        finally:
-            for each in pending:
-                each.cancel()
+class PoolingWorker(ModelWorker):
+    """A decision or retrieval model, which reads whole prompts and has no KV cache."""
+
+    def __init__(self, checkpoint: Checkpoint, limits: Limits | None, placement: Placement) -> None:
+        super().__init__(placement)
+        config, compiler = placement.config, placement.compiler
+        stored, vision = checkpoint.arch, checkpoint.vision
+        head = checkpoint.decision or checkpoint.retrieval
+        assert head
+        longest = min(head.max_length or stored.max_positions, stored.max_positions)
+        if checkpoint.retrieval and config.max_model_len:  # its published limit is only advice
+            longest = stored.max_positions
+        self._check_window(longest)
+        _check_needs_no_cache(stored)
+        arch, ops = placement.replicate_kv_heads(stored), placement.operations(stored)
+        self._pending = [*self._readout(checkpoint), self._backbone(checkpoint, arch)]
+        shapes = [pending.shapes for pending in self._pending]
+        room = placement.room_beside(shapes)
+        if not limits or limits.max_model_len > longest:
+            limits = choose_decision_limits(config, arch, vision, longest, ops.mesh, room)
+        pooling = checkpoint.retrieval.pooling if checkpoint.retrieval else "last"
+        encoder = VisionEncoder(compiler, vision, ops, {}, limits) if vision else None
+        self.runner = PoolingRunner(
+            compiler, arch, ops, {}, limits, encoder, is_causal=head.is_causal, pooling=pooling
+        )
+        self.offloader = Offloader([*filter(None, [self.runner, encoder])])
+        self._set_weights(*shapes)
+
+    def _set_weights(self, *parts: Params) -> None:
+        runner = self.runner
+        runner.params = {name: params for part in parts for name, params in part.items()}
+        if runner.encoder:
+            runner.encoder.params = runner.params.pop("vision")
+
+    def _warm_up(self, have_weights: Callable[[], None]) -> None:
+        warm_up(self._placement.compiler, [*self.runner.warmup_shapes()], have_weights, timed=False)
+
+    def _readout(self, checkpoint: Checkpoint) -> list[PendingParams]:
+        """A decision model's head, which has a file and a dtype of its own."""
+        placement, source = self._placement, checkpoint.source
+        if not checkpoint.decision:
+            return []
+        if self._config.load_format != "dummy":
+            verify_files(source)
+        readout = Weight("readout/weight", {"weight": (NUM_CODES, checkpoint.arch.hidden_size)})
+        storage = Storage(placement.mesh, jnp.dtype(checkpoint.decision.readout_dtype), Dense)
+        return [PendingParams([readout], placement.tensors(source, READOUT_FILE), storage)]
+
+    def _backbone(self, checkpoint: Checkpoint, arch: Architecture) -> PendingParams:
+        tensors = self._placement.tensors(checkpoint.source)
+        has_head = bool(checkpoint.retrieval and checkpoint.retrieval.kind == "scorer")
+        if arch.bert:
+            weights = [*bert_weights(arch, tensors, has_head=has_head)]
+        else:
+            weights = [*backbone_weights(arch, tensors, has_embedding=True)]
+            if has_head:
+                weights.append(Weight("readout/weight", {"score.weight": (1, arch.hidden_size)}))
+        return self._placement.params(weights, tensors, checkpoint.arch, checkpoint.vision)
 
 
-def check_window(config: EngineConfig, longest: int) -> None:
-    if (config.max_model_len or 0) > longest:
-        raise StartError(f"--max-model-len {config.max_model_len} is over the model's {longest}")
+def _check_needs_no_cache(arch: Architecture) -> None:
+    needs_pages = (a.window or a.has_sinks or a.kv_layer is not None for a in arch.attentions)
+    if arch.per_layer_vocab_size or arch.max_short_tokens or any(needs_pages):
+        raise StartError(
+            "a model for decisions or retrieval cannot have windows, sinks, shared KV, "
+            "per-layer inputs or LongRoPE"
+        )

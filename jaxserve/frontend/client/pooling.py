@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxserve.errors import EngineError
 from jaxserve.frontend.client.base import Client
-from jaxserve.link.messages import CoreEvent, CoreLink, CoreOutput
+from jaxserve.link.messages import CoreEvent, CoreLink, CoreOutput, ModelCard
 from jaxserve.request import PoolingPrompt
 from jaxserve.text.tokenizer.tokenizer import Tokenizer
 
@@ -18,11 +18,15 @@ class _Entry(NamedTuple):
     future: Future[list[np.ndarray]]
     arrived: float
 
+    def fail(self, error: EngineError) -> None:
+        if self.future.set_running_or_notify_cancel():
+            self.future.set_exception(error)
+
 
 class PoolingClient(Client[_Entry]):
-    def __init__(self, core: CoreLink, tokenizer: Tokenizer) -> None:
-        self.decision, self.tokenizer = core.card.decision, tokenizer
-        super().__init__(core)
+    def __init__(self, core: CoreLink, card: ModelCard, tokenizer: Tokenizer) -> None:
+        self.tokenizer = tokenizer
+        super().__init__(core, card)
 
     def submit(self, prompts: Sequence[PoolingPrompt]) -> Future[list[np.ndarray]]:
         """-> each prompt's logits or embedding. Cancelling the future drops those that wait."""
@@ -33,9 +37,10 @@ class PoolingClient(Client[_Entry]):
         )
         return future
 
-    def _read(self, output: CoreOutput) -> None:
+    def receive(self, output: CoreOutput) -> None:
+        self.metrics.count_output(output)
         self.metrics.prompt_tokens.inc(sum(output.step_tokens))
-        for request_id, event, value in output.event:
+        for request_id, event, value in output.events:
             if not (entry := self._entries.pop(request_id, None)):
                 continue
             if not entry.future.set_running_or_notify_cancel() or event is CoreEvent.ABORTED:
@@ -47,7 +52,3 @@ class PoolingClient(Client[_Entry]):
                 self.metrics.endings["stop"].inc()
                 self.metrics.latency.observe(output.time - entry.arrived)
                 entry.future.set_result(value)
-
-    def _fail(self, entry: _Entry, error: EngineError) -> None:
-        if entry.future.set_running_or_notify_cancel():
-            entry.future.set_exception(error)

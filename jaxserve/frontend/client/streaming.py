@@ -1,7 +1,11 @@
-"""The client of a model that generates: from each step's tokens to each request's updates."""
+"""The client of a model that generates. It turns each step's tokens into streams of updates."""
 
+import asyncio
+import contextlib
+import functools
 import logging
-from collections.abc import Callable, Iterable, Sequence
+from collections import defaultdict, deque
+from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -11,15 +15,24 @@ from jaxserve.config import MAX_LOGPROBS
 from jaxserve.errors import INTERNAL, EngineError, log_without_text
 from jaxserve.frontend.client.base import Client
 from jaxserve.frontend.metrics import RequestClock
-from jaxserve.link.messages import CoreEvent, CoreLink, CoreOutput, Failure, Logprobs, Tokens
+from jaxserve.link.messages import (
+    CoreEvent,
+    CoreLink,
+    CoreOutput,
+    Failure,
+    Logprobs,
+    ModelCard,
+    Tokens,
+)
 from jaxserve.request import NO_LOGPROBS, Request, StopCause, TokenLogprobs, Update
 from jaxserve.text.output_processor import OutputProcessor
 from jaxserve.text.settings import TextSettings
 
 logger = logging.getLogger(__name__)
 
-# It must be quick. An error or a finish is a request's last word.
+# It must be quick. Nothing follows an error or a finish.
 Listener = Callable[[Update | Failure], None]
+MERGED_UPDATES = 128
 _CAUSES = tuple(StopCause)
 
 
@@ -35,11 +48,34 @@ class _Entry:
     prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)
     num_scored: int = 0
 
+    def fail(self, error: EngineError) -> None:
+        self.listener(error)
+
 
 class GenerationClient(Client[_Entry]):
-    def __init__(self, core: CoreLink, text: TextSettings) -> None:
+    def __init__(self, core: CoreLink, card: ModelCard, text: TextSettings) -> None:
         self.text, self.tokenizer = text, text.tokenizer
-        super().__init__(core)
+        super().__init__(core, card)
+
+    async def batches(
+        self, requests: Sequence[Request], on_end: Callable[[], None] | None = None
+    ) -> AsyncGenerator[list[Update], None]:
+        """Run the requests, and yield all the updates that have come since the reader last asked.
+
+        Closing or cancelling the generator aborts what is unfinished. `on_end` is called when the
+        engine is done with the requests, which a slow reader does not delay.
+        """
+        num_unfinished = len(requests)
+        inbox = Inbox(asyncio.get_running_loop(), num_unfinished, on_end)
+        request_ids = self.submit(requests, inbox.post)
+        try:
+            while num_unfinished:
+                batch = await inbox.take()
+                num_unfinished -= sum(update.finish is not None for update in batch)
+                yield batch
+        finally:
+            if num_unfinished:
+                self.abort(request_ids)
 
     def submit(self, requests: Sequence[Request], listener: Listener) -> list[int]:
         """Queue the requests together -> their ids."""
@@ -55,12 +91,13 @@ class GenerationClient(Client[_Entry]):
         return self._submit(entries, requests)
 
     def abort(self, request_ids: Iterable[int]) -> None:
-        """Those that have finished are passed over."""
+        """Abort the requests that have not finished."""
         if unfinished := [each for each in request_ids if each in self._entries]:
             self.core.abort(unfinished)
 
-    def _read(self, output: CoreOutput) -> None:
-        for request_id, event, value in output.event:
+    def receive(self, output: CoreOutput) -> None:
+        self.metrics.count_output(output)
+        for request_id, event, value in output.events:
             if entry := self._entries.get(request_id):
                 self._read_event(request_id, entry, event, value, output.time)
         if output.tokens:
@@ -76,7 +113,7 @@ class GenerationClient(Client[_Entry]):
             request, first = entry.request, 1 + entry.num_scored
             token_ids = request.prompt_ids[first : first + len(value.rank)]
             entry.prompt_logprobs.append(
-                _scores(token_ids, _lines(value), request.params.prompt_logprobs)
+                _token_logprobs(token_ids, _lines(value), request.params.prompt_logprobs)
             )
             entry.num_scored += len(token_ids)
         elif event is CoreEvent.PROMPT_READ:
@@ -94,10 +131,10 @@ class GenerationClient(Client[_Entry]):
         for request_id, ids, count, cause in zip(*tokens[:4], strict=True):
             if count and (entry := entries.get(request_id)):  # none is left if the core has stopped
                 token_ids, num_top = ids[:count], entry.request.params.logprobs
-                scores = NO_LOGPROBS
+                logprobs = NO_LOGPROBS
                 if num_top is not None and lines is not None:
-                    scores, lines = _scores(token_ids, lines, num_top), lines[count:]
-                self._update(request_id, entry, token_ids, _CAUSES[cause], scores, now)
+                    logprobs, lines = _token_logprobs(token_ids, lines, num_top), lines[count:]
+                self._update(request_id, entry, token_ids, _CAUSES[cause], logprobs, now)
 
     def _update(
         self,
@@ -105,7 +142,7 @@ class GenerationClient(Client[_Entry]):
         entry: _Entry,
         token_ids: list[int],
         cause: StopCause,
-        scores: TokenLogprobs,
+        logprobs: TokenLogprobs,
         now: float,
     ) -> None:
         if entry.has_failed:
@@ -129,14 +166,13 @@ class GenerationClient(Client[_Entry]):
             update = replace(
                 update, is_first=True, num_cached_tokens=cached, prompt_logprobs=prompt
             )
-        entry.listener(replace(update, logprobs=scores) if scores is not NO_LOGPROBS else update)
-
-    def _fail(self, entry: _Entry, error: EngineError) -> None:
-        entry.listener(error)
+        entry.listener(
+            replace(update, logprobs=logprobs) if logprobs is not NO_LOGPROBS else update
+        )
 
 
 def _lines(logprobs: Logprobs) -> np.ndarray:
-    """As `TokenLogprobs` has them, with all of the likeliest, and without the tokens' own ids."""
+    """Lay logprobs out as `TokenLogprobs` does, with every alternative and no token id yet."""
     lines = np.empty((len(logprobs.rank), 3 + 2 * MAX_LOGPROBS), np.int32)
     real = lines.view(np.float32)
     real[:, 1], real[:, 4::2] = logprobs.logprob, logprobs.top_logprobs
@@ -144,8 +180,108 @@ def _lines(logprobs: Logprobs) -> np.ndarray:
     return lines
 
 
-def _scores(token_ids: Sequence[int], lines: np.ndarray, num_top: int | None) -> TokenLogprobs:
-    """From the first of `lines`."""
-    own = lines[: len(token_ids), : 3 + 2 * (num_top or 0)].copy()
-    own[:, 0] = token_ids
-    return TokenLogprobs(own)
+def _token_logprobs(
+    token_ids: Sequence[int], lines: np.ndarray, num_top: int | None
+) -> TokenLogprobs:
+    """The logprobs of these tokens, whose lines come first in `lines`."""
+    kept = lines[: len(token_ids), : 3 + 2 * (num_top or 0)].copy()
+    kept[:, 0] = token_ids
+    return TokenLogprobs(kept)
+
+
+async def collect(batches: AsyncIterable[list[Update]]) -> list[Update]:
+    """One update for each request, holding all that it said, in the order of their indices."""
+    recent: dict[Request, list[Update]] = defaultdict(list)
+    earlier: dict[Request, list[Update]] = defaultdict(list)  # merged, and so much smaller
+    whole = []
+    async for batch in batches:
+        for update in batch:
+            recent[request := update.request].append(update)
+            if update.finish:
+                whole.append(merge(earlier.pop(request, []) + recent.pop(request)))
+            elif len(recent[request]) == MERGED_UPDATES:
+                earlier[request].append(merge(recent.pop(request)))
+    return sorted(whole, key=lambda update: update.request.index)
+
+
+def merge(updates: Sequence[Update]) -> Update:
+    """One request's consecutive updates as one."""
+    return replace(
+        updates[0],
+        token_ids=[token_id for update in updates for token_id in update.token_ids],
+        text="".join(update.text for update in updates),
+        reasoning="".join(update.reasoning for update in updates),
+        num_reasoning_tokens=sum(update.num_reasoning_tokens for update in updates),
+        logprobs=TokenLogprobs.joined(update.logprobs for update in updates),
+        finish=updates[-1].finish,
+    )
+
+
+# Carry a step's updates to their streams on an event loop, waking the loop once for all.
+
+
+MAX_BATCH = 64  # so that a reader that has fallen behind does not hold the loop for long
+
+
+class Inbox:
+    """Any thread may post. One task of the loop takes."""
+
+    def __init__(
+        self, loop: asyncio.AbstractEventLoop, num_requests: int, on_end: Callable[[], None] | None
+    ) -> None:
+        """`on_end` is called on the loop when the requests have finished, read or not."""
+        self._loop, self._bell = loop, _bell(loop)
+        self._num_unfinished, self._on_end = num_requests, on_end
+        self._updates: deque[Update] = deque()
+        self._error: Failure | None = None
+        self._waiter = self._rung = loop.create_future()  # the newest, and the last that was rung
+
+    def post(self, letter: Update | Failure) -> None:
+        if isinstance(letter, Update):
+            self._updates.append(letter)
+            self._num_unfinished -= letter.finish is not None
+        else:
+            self._error = letter
+            self._num_unfinished -= 1
+        if not self._num_unfinished and self._on_end:
+            with contextlib.suppress(RuntimeError):  # the loop has closed
+                self._loop.call_soon_threadsafe(self._on_end)
+        if (waiter := self._waiter) is not self._rung:
+            self._rung = waiter
+            self._bell.ring(waiter)
+
+    async def take(self) -> list[Update]:
+        """An error is raised once the updates before it have been taken."""
+        if self._updates:  # a reader that has fallen behind would otherwise never let others run
+            await asyncio.sleep(0)
+        while not self._updates:
+            self._waiter = waiter = self._loop.create_future()
+            # Asked only now, so that a letter that comes meanwhile cannot be missed.
+            if self._error and not self._updates:
+                raise self._error
+            if not self._updates:
+                await waiter
+        return [self._updates.popleft() for _ in range(min(len(self._updates), MAX_BATCH))]
+
+
+class _Bell:
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._loop = loop
+        self._waiters: deque[asyncio.Future[None]] = deque()
+        self._is_due = False
+
+    def ring(self, waiter: asyncio.Future[None]) -> None:
+        self._waiters.append(waiter)
+        if not self._is_due:
+            self._is_due = True
+            with contextlib.suppress(RuntimeError):  # the loop has closed, and an abort is queued
+                self._loop.call_soon_threadsafe(self._wake)
+
+    def _wake(self) -> None:
+        self._is_due = False  # first, so that one that rings meanwhile is not left behind
+        while self._waiters:
+            if not (waiter := self._waiters.popleft()).done():
+                waiter.set_result(None)
+
+
+_bell = functools.lru_cache(8)(_Bell)

@@ -2,6 +2,7 @@
 
 import abc
 import asyncio
+import functools
 import logging
 import time
 import uuid
@@ -9,15 +10,18 @@ from collections.abc import AsyncGenerator, Callable, Sequence
 from typing import Any, ClassVar
 
 from jaxserve.errors import INTERNAL, EngineError, RequestError, log_without_text
+from jaxserve.frontend.client.streaming import collect
 from jaxserve.frontend.protocols.schemas import GenerationBody
-from jaxserve.frontend.tasks.request_builder import RequestBuilder, collect
+from jaxserve.frontend.tasks.request_builder import RequestBuilder
 from jaxserve.request import Request, Update
 
 logger = logging.getLogger(__name__)
 
 Json = dict[str, Any]
+OnEnd = Callable[[], None] | None
+Batches = Callable[[OnEnd], AsyncGenerator[list[Update], None]]
 MAX_PROMPT_LOGPROBS = 2**21
-SMALL_TOKENS = 256  # a reply of no more is worded on the event loop
+SMALL_TOKENS = 256  # a reply of no more is rendered on the event loop
 TOKEN_BYTES = 40  # of an id in a list
 ID_RUN = 4096
 
@@ -40,13 +44,13 @@ class Reply(abc.ABC):
     ) -> None:
         self.is_streamed = body.stream
         self.num_choices = len(requests)
-        self.on_generated: Callable[[], None] | None = None  # when a stream needs no more tokens
         if (num_top := requests[0].params.prompt_logprobs) is not None:
             count = (1 + num_top) * sum(len(request.prompt_ids) for request in requests)
             if count > MAX_PROMPT_LOGPROBS:
                 limit = f"the limit is {MAX_PROMPT_LOGPROBS:,}"
                 raise RequestError(None, f"its choices ask for {count:,} prompt logprobs; {limit}")
-        self._builder = builder
+        # It runs the requests and yields their updates. Its argument is that of `chunks`.
+        self.batches: Batches = functools.partial(builder.engine.batches, requests)
         self._tokenizer = builder.engine.text.tokenizer
         self._body = body
         self._requests = requests
@@ -75,22 +79,23 @@ class Reply(abc.ABC):
         return await asyncio.to_thread(self.render, updates)  # so that streams go on meanwhile
 
     async def collected(self) -> list[Update]:
-        return await collect(self.batches())
+        return await collect(self.batches(None))
 
     @abc.abstractmethod
     def render(self, updates: Sequence[Update]) -> Json:
         """From one merged update for each choice."""
 
     @abc.abstractmethod
-    def chunks(self) -> AsyncGenerator[list[Json], None]:
-        """All that are ready, at a time. An empty list asks that the connection be kept alive."""
+    def chunks(self, on_end: OnEnd) -> AsyncGenerator[list[Json], None]:
+        """Yield the chunks of the stream, as many at a time as are ready.
+
+        An empty list asks that the connection be kept alive. `on_end` is called once the stream
+        needs no more tokens, however slowly it is read.
+        """
 
     def failure_chunk(self, body: Json) -> Json:
         """What ends a stream that has failed, from the body that its dialect gives the error."""
         return body
-
-    def batches(self) -> AsyncGenerator[list[Update], None]:
-        return self._builder.batches(self._requests, self.on_generated)
 
     def _count(self, update: Update) -> None:
         self.num_output_tokens += len(update.token_ids)

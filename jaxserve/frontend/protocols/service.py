@@ -49,7 +49,7 @@ class Service:
             RequestBuilder(engine, cuts_to_window) if isinstance(engine, GenerationClient) else None
         )
         self._created = int(time.time())
-        self.adapters = {each.name: each for each in engine.core.card.adapters}
+        self.adapters = {each.name: each for each in engine.card.adapters}
 
     @property
     def model_names(self) -> tuple[str, ...]:

@@ -9,7 +9,7 @@ from typing import Literal
 
 import pydantic_core
 
-from jaxserve.frontend.protocols.reply import Json, Reply
+from jaxserve.frontend.protocols.reply import Json, OnEnd, Reply
 from jaxserve.frontend.protocols.schemas import TurnBody
 from jaxserve.frontend.tasks.chat import (
     Arguments,
@@ -34,6 +34,8 @@ class TurnReply(Reply):
         given = body.chat_input(engine.text.sampling_defaults, engine.config.compress_reasoning)
         self._task = ChatTask(builder, given, answer)
         super().__init__(builder, body, self._task.requests)
+        if self._task.compressed:
+            self.batches = self._task.compressed.batches
 
     @staticmethod
     def structure(text: TextSettings, body: TurnBody) -> Structure:
@@ -48,9 +50,6 @@ class TurnReply(Reply):
         """Of a reply that has ended."""
         compressed = self._task.compressed
         return {"reasoning_compression": asdict(compressed.report)} if compressed else {}
-
-    def batches(self) -> AsyncGenerator[list[Update], None]:
-        return self._task.batches(self.on_generated)
 
 
 @dataclass
@@ -91,10 +90,10 @@ class ItemsReply(TurnReply):
         list(self._frames(updates[0]))
         return self._whole()
 
-    async def chunks(self) -> AsyncGenerator[list[Json], None]:
+    async def chunks(self, on_end: OnEnd) -> AsyncGenerator[list[Json], None]:
         if first := [*self._accepted()]:
             yield first
-        async with contextlib.aclosing(self.batches()) as batches:
+        async with contextlib.aclosing(self.batches(on_end)) as batches:
             async for batch in batches:
                 yield [frame for update in batch for frame in self._frames(update)]
 

@@ -6,14 +6,12 @@ import functools
 import hmac
 import logging
 import time
-from collections.abc import Collection
 from pathlib import Path
-from typing import Protocol
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from jaxserve.config import MAX_QUEUED_REQUESTS, SWAP_WAIT_SECONDS, VERSION
+from jaxserve.config import VERSION
 from jaxserve.errors import Asleep, RequestError
 from jaxserve.frontend.client import AnyClient
 from jaxserve.frontend.model_host import ModelHost
@@ -25,6 +23,7 @@ from jaxserve.frontend.server.backpressure import Backpressure
 from jaxserve.frontend.server.connections import Connections, Seldom, report_loop_error
 from jaxserve.frontend.server.origins import Origins
 from jaxserve.frontend.server.wire import errors_as_json, read_body, send, stream
+from jaxserve.link.messages import ServerOptions
 
 logger = logging.getLogger(__name__)
 logger.addFilter(Seldom())  # aiohttp's reports of malformed requests, which quote them
@@ -42,38 +41,22 @@ _PAGE_HEADERS = {
 }
 
 
-class Profiler(Protocol):
-    def start(self) -> None: ...
-
-    def stop(self) -> Path: ...
-
-
 class Server:
     """It answers from the moment it listens: with 503 until `attach` gives it a warm engine."""
 
-    def __init__(
-        self,
-        api_key: str | None = None,
-        *,
-        admin_key: str | None = None,
-        enable_admin: bool = False,
-        profiler: Profiler | None = None,
-        max_queued: int = MAX_QUEUED_REQUESTS,
-        swap_wait_seconds: float = SWAP_WAIT_SECONDS,
-        allowed_origins: Collection[str] = (),
-        allowed_hosts: Collection[str] = (),
-        access_log: bool = True,
-        echoes_request_ids: bool = False,
-        metrics_prefix: str = "jaxserve",
-    ) -> None:
+    def __init__(self, options: ServerOptions) -> None:
         self.host: ModelHost | None = None
-        self.backpressure = Backpressure(max_queued)
-        self._api_key, self._admin_key, self._profiler = api_key, admin_key, profiler
-        self._swap_wait_seconds, self._is_draining = swap_wait_seconds, False
+        self.backpressure = Backpressure(options.max_queued)
+        self._api_key, self._admin_key = options.api_key, options.admin_key
+        self._swap_wait_seconds, self._is_draining = options.swap_wait_seconds, False
         self._access = Access(
-            is_logged=access_log, prefix=metrics_prefix, echoes_ids=echoes_request_ids
+            is_logged=options.access_log,
+            prefix=options.metrics_prefix,
+            echoes_ids=options.echoes_request_ids,
         )
-        self._origins = Origins(allowed_origins, allowed_hosts, ADMIN_PATHS, has_key=bool(api_key))
+        self._origins = Origins(
+            options.allowed_origins, options.allowed_hosts, ADMIN_PATHS, has_key=bool(self._api_key)
+        )
         self._connections, self._listening = Connections(), contextlib.ExitStack()
         middlewares = [self._connections.tracked, self._access.recorded, errors_as_json]
         app = web.Application(middlewares=[*middlewares, self._origins.guarded, self._keyed])
@@ -87,9 +70,9 @@ class Server:
         app.router.add_get("/v1/models/{model:.+}", self._model)
         app.router.add_get("/health", self._health)
         app.router.add_get("/metrics", self._metrics)
-        for path, (method, admin_route) in ADMIN_ROUTES.items() if enable_admin else ():
+        for path, (method, admin_route) in ADMIN_ROUTES.items() if options.enable_admin else ():
             app.router.add_route(method, path, self._admin_handler(admin_route))
-        if profiler:
+        if options.has_profiler:
             app.router.add_post("/{switch:start|stop}_profile", self._profile)
         # Cancelling the handler of a client that has left is what aborts its request.
         self._runner = web.AppRunner(
@@ -171,8 +154,7 @@ class Server:
                         ticket.hold_choices(reply.num_choices - 1)
                         ticket.hold_bytes(reply.num_bytes)
                         if isinstance(reply, Reply) and reply.is_streamed:
-                            reply.on_generated = release
-                            return await stream(request, reply)
+                            return await stream(request, reply, release)
                         reply = await reply.whole()
                 return await send(request, reply)
 
@@ -217,13 +199,12 @@ class Server:
         return handle
 
     async def _profile(self, request: web.Request) -> web.Response:
-        assert self._profiler
         self._check_admin(request)
         if request.match_info["switch"] == "start":
-            _ = self._ready
-            await asyncio.to_thread(self._profiler.start)
+            await self._ready.call_core("start_profile")
             return web.json_response({"status": "recording"})
-        folder = await asyncio.to_thread(self._profiler.stop)
+        # A trace may also be stopped while the server drains.
+        folder = await (self.host or self._ready).call_core("stop_profile")
         return web.json_response({"status": "written", "folder": str(folder)})
 
 

@@ -7,7 +7,6 @@ import os
 import select
 import signal
 import sys
-from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
 from multiprocessing.connection import Connection
 from typing import Any
@@ -16,8 +15,8 @@ from jaxserve.errors import EngineError, StartError
 from jaxserve.frontend.client import connect
 from jaxserve.frontend.server.app import Server
 from jaxserve.link.channel import Channel
-from jaxserve.link.messages import CoreOutput, ModelCard, ServerOptions
-from jaxserve.link.remote import RemoteCore, RemoteProfiler
+from jaxserve.link.messages import ModelCard, ServerOptions
+from jaxserve.link.remote import RemoteCore
 from jaxserve.processes import SIGNALS, SWITCH_SECONDS, log_to_stderr
 
 logger = logging.getLogger("jaxserve.frontend")  # as a program, this module is __main__
@@ -27,18 +26,11 @@ MAX_MESSAGES = 16  # in a turn of the loop; streams that have fallen behind get 
 
 class FrontEnd:
     def __init__(self, connection: Connection, bulk: Connection) -> None:
-        self._bulk = bulk
         self._loop = asyncio.get_running_loop()
         self._server: Server | None = None
-        self._core: RemoteCore | None = None
         self._status: asyncio.Future[int] = self._loop.create_future()
-        calls: dict[str, Any] = {
-            "listen": self._listen,
-            "attach": self._attach,
-            "drain": self._drain,
-        }
-        handlers = {name: self._as_task(call) for name, call in calls.items()}
-        self._channel = Channel(connection, handlers | {"report": self._hear, "exit": self._exit})
+        self._channel = Channel(connection, self)
+        self._core = RemoteCore(self._channel, bulk)
         self._has_more = select.poll()  # the connection's own `poll` builds a selector each time
         self._has_more.register(connection, select.POLLIN)
 
@@ -46,7 +38,7 @@ class FrontEnd:
         """-> the exit status."""
         sys.setswitchinterval(SWITCH_SECONDS)
         for number in SIGNALS:  # the core's process leads the way out
-            self._loop.add_signal_handler(number, self._channel.notify, "signal", number)
+            self._loop.add_signal_handler(number, self._channel.notify, "on_signal", number)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
         self._loop.add_reader(self._channel.connection, self._read)
         status = await self._status
@@ -54,8 +46,9 @@ class FrontEnd:
             await self._server.close()
         return status
 
-    def _as_task(self, call: Callable[..., Coroutine[Any, Any, Any]]) -> Callable[..., Future[Any]]:
-        return lambda *args: asyncio.run_coroutine_threadsafe(call(*args), self._loop)
+    def call(self, operation: str, *args: Any) -> Future[Any]:
+        """Run one of the coroutines below for the core's process."""
+        return asyncio.run_coroutine_threadsafe(getattr(self, operation)(*args), self._loop)
 
     def _read(self) -> None:
         for _ in range(MAX_MESSAGES):
@@ -68,26 +61,14 @@ class FrontEnd:
                 self._loop.remove_reader(self._channel.connection)
                 if not self._status.done():
                     logger.error("The front end has lost the engine's process")
-                    self._hear(EngineError("the engine's process has ended"))
-                    self._exit(1)
+                    self._core.on_stop(EngineError("the engine's process has ended"))
+                    self.exit(1)
                 return
             if not self._has_more.poll(0):
                 return
 
-    async def _listen(self, options: ServerOptions) -> str:
-        self._server = Server(
-            options.api_key,
-            admin_key=options.admin_key,
-            allowed_hosts=options.allowed_hosts,
-            echoes_request_ids=options.echoes_request_ids,
-            enable_admin=options.enable_admin,
-            profiler=RemoteProfiler(self._channel) if options.has_profiler else None,
-            max_queued=options.max_queued,
-            swap_wait_seconds=options.swap_wait_seconds,
-            allowed_origins=options.allowed_origins,
-            access_log=options.access_log,
-            metrics_prefix=options.metrics_prefix,
-        )
+    async def listen(self, options: ServerOptions) -> str:
+        self._server = Server(options)
         try:
             return await self._server.listen(options.host, options.port)
         except (OSError, OverflowError) as error:
@@ -95,21 +76,16 @@ class FrontEnd:
                 f"cannot listen on {options.host}, --port {options.port}: {error}"
             ) from error
 
-    async def _attach(self, card: ModelCard) -> None:
+    async def attach(self, card: ModelCard) -> None:
         assert self._server
-        self._core = RemoteCore(self._channel, self._bulk, card)
-        self._server.attach(await asyncio.to_thread(connect, self._core))
+        self._server.attach(await asyncio.to_thread(connect, self._core, card))
         gc.freeze()  # or each full collection would walk the modules and the vocabulary
 
-    async def _drain(self, seconds: float) -> None:
+    async def drain(self, seconds: float) -> None:
         assert self._server
         await self._server.drain(seconds)
 
-    def _hear(self, report: CoreOutput | EngineError) -> None:
-        if self._core:
-            self._core.hear(report)
-
-    def _exit(self, status: int = 0) -> None:
+    def exit(self, status: int = 0) -> None:
         if not self._status.done():
             self._status.set_result(status)
 

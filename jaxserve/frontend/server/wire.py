@@ -18,7 +18,7 @@ from jaxserve.frontend.protocols.json_reader import (
     read_fields,
 )
 from jaxserve.frontend.protocols.json_writer import HasLazyList, Writer
-from jaxserve.frontend.protocols.reply import Json, Reply, as_failure
+from jaxserve.frontend.protocols.reply import Json, OnEnd, Reply, as_failure
 from jaxserve.frontend.protocols.service import dialect_of
 
 CLIENT_SECONDS = 60  # for a client to send its body, or to take in a full buffer of its stream
@@ -73,16 +73,18 @@ async def send(request: web.Request, content: Json) -> web.StreamResponse:
     return response
 
 
-async def stream(request: web.Request, reply: Reply) -> web.StreamResponse:
-    """The same, as server-sent events."""
+async def stream(request: web.Request, reply: Reply, on_end: OnEnd) -> web.StreamResponse:
+    """Send a reply as server-sent events. A client that has stopped reading is dropped."""
     response = web.StreamResponse()
     with contextlib.suppress(ConnectionError):
-        await _stream(request, response, reply)
+        await _send_events(request, response, reply, on_end)
         await _patiently(request, response.write_eof())
     return response
 
 
-async def _stream(request: web.Request, response: web.StreamResponse, reply: Reply) -> None:
+async def _send_events(
+    request: web.Request, response: web.StreamResponse, reply: Reply, on_end: OnEnd
+) -> None:
     is_writing, has_written, dialect = False, False, dialect_of(request.path)
 
     async def keep_alive() -> None:
@@ -99,7 +101,7 @@ async def _stream(request: web.Request, response: web.StreamResponse, reply: Rep
     await response.prepare(request)
     pings = asyncio.create_task(keep_alive())
     try:
-        async with contextlib.aclosing(reply.chunks()) as batches:
+        async with contextlib.aclosing(reply.chunks(on_end)) as batches:
             async for chunks in batches:
                 try:
                     frames = (

@@ -1,7 +1,7 @@
 """One turn of a conversation, in no protocol's words: a neutral input, and typed events out."""
 
 import enum
-from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -107,16 +107,11 @@ class ChatTask:
         self.compressed = None
         if compression and structure.thinking:
             self.compressed = CompressedReply(builder, self.requests[0], compression)
-        self._builder, self._new_id = builder, form.call_format.new_id
+        self._new_id = form.call_format.new_id
         self._owes_a_call = given.use is not None and given.use.choice == "required"
         self._parsers: Sequence[CallParser] = ()  # one for each choice
         if given.use and answer.call_start:
             self._parsers = form.call_parsers(given.use, answer.call_start, len(self.requests))
-
-    def batches(self, on_end: Callable[[], None] | None) -> AsyncGenerator[list[Update], None]:
-        if self.compressed:
-            return self.compressed.batches()
-        return self._builder.batches(self.requests, on_end)
 
     def events(self, update: Update) -> Iterator[Event]:
         """A choice's updates must come in order, one by one or merged."""

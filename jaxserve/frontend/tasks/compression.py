@@ -13,10 +13,11 @@ import contextlib
 import dataclasses
 import functools
 import time
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Callable, Sequence
 from dataclasses import dataclass, replace
 
-from jaxserve.frontend.tasks.request_builder import RequestBuilder, collect, merge, noise_key
+from jaxserve.frontend.client.streaming import collect, merge
+from jaxserve.frontend.tasks.request_builder import RequestBuilder, noise_key
 from jaxserve.request import (
     MAX_REPLY_VALUES,
     NO_STRUCTURE,
@@ -79,12 +80,14 @@ class CompressedReply:
         self._held: list[Update] = []  # the current chunk's, until it is known to be the last
         self._state = GrammarState(NO_STRUCTURE._replace(thinking=self._thinking))
 
-    async def batches(self) -> AsyncGenerator[list[Update], None]:
+    async def batches(
+        self, on_end: Callable[[], None] | None
+    ) -> AsyncGenerator[list[Update], None]:
         """Updates of the plain request. One with no tokens and no finish is only a sign of life."""
         started = time.monotonic()
         request: Request | None = self._chunk_request(self._thinking)
         while request:
-            async with contextlib.aclosing(self._builder.stream([request])) as updates:
+            async with contextlib.aclosing(self._updates(request)) as updates:
                 async for update in updates:
                     if update.is_first and not self._spent:
                         cached = update.num_cached_tokens
@@ -103,7 +106,15 @@ class CompressedReply:
                 request = self._after_ending(request)
         self.report.ms = round(1000 * (time.monotonic() - started))
         self._engine.metrics.count_compression(dataclasses.asdict(self.report))
+        if on_end:
+            on_end()
         yield [self._release()]
+
+    async def _updates(self, request: Request) -> AsyncGenerator[Update, None]:
+        async with contextlib.aclosing(self._engine.batches([request])) as batches:
+            async for batch in batches:
+                for update in batch:
+                    yield update
 
     def _chunk_request(self, thinking: Thinking) -> Request:
         """A chunk is cut only if its note fits, and is worth writing. Otherwise it is the last."""
@@ -174,7 +185,7 @@ class CompressedReply:
     async def _write_note(self, chunk_request: Request) -> Update:
         chunk, self._held = merge(self._held), []
         request = self._note_request([*chunk_request.prompt_ids, *chunk.token_ids])
-        token_ids = (await collect(self._builder.batches([request])))[0].token_ids
+        token_ids = (await collect(self._engine.batches([request])))[0].token_ids
         report, is_cut = self.report, token_ids[-1] not in request.stops.stop_ids
         note = self._notes.cleaned(token_ids if is_cut else token_ids[:-1])
         if not note:

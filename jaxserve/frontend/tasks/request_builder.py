@@ -1,19 +1,14 @@
-"""Check prompts against the model, run them, and gather what comes back."""
+"""Check prompts and sampling parameters against the model, and build the engine's requests."""
 
-import asyncio
-import contextlib
 import copy
-import dataclasses
 import hashlib
 import random
 import struct
-from collections import defaultdict
-from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from jaxserve.errors import RequestError, over_window
 from jaxserve.frontend.client import GenerationClient
-from jaxserve.frontend.client.inbox import Inbox
 from jaxserve.request import (
     MAX_PROMPT_TOKENS,
     MAX_REPLY_VALUES,
@@ -24,8 +19,6 @@ from jaxserve.request import (
     SamplingParams,
     StopPolicy,
     Structure,
-    TokenLogprobs,
-    Update,
 )
 from jaxserve.text.cancellation import check_wanted
 
@@ -38,7 +31,6 @@ class FieldNames(NamedTuple):
 
 
 _PLAIN_NAMES = FieldNames()
-MERGED_UPDATES = 128
 
 
 class RequestBuilder:
@@ -125,32 +117,6 @@ class RequestBuilder:
                 )
         return requests
 
-    async def stream(self, requests: Sequence[Request]) -> AsyncGenerator[Update, None]:
-        """Updates as they come. Closing or cancelling the stream aborts what is unfinished."""
-        async with contextlib.aclosing(self.batches(requests)) as batches:
-            async for batch in batches:
-                for update in batch:
-                    yield update
-
-    async def batches(
-        self, requests: Sequence[Request], on_end: Callable[[], None] | None = None
-    ) -> AsyncGenerator[list[Update], None]:
-        """The same, with all that have come since the reader last asked.
-
-        `on_end` is called when the engine is done with them, which a slow reader does not delay.
-        """
-        num_unfinished = len(requests)
-        inbox = Inbox(asyncio.get_running_loop(), num_unfinished, on_end)
-        request_ids = self.engine.submit(requests, inbox.post)
-        try:
-            while num_unfinished:
-                batch = await inbox.take()
-                num_unfinished -= sum(update.finish is not None for update in batch)
-                yield batch
-        finally:
-            if num_unfinished:
-                self.engine.abort(request_ids)
-
     def _room(self, names: FieldNames, num_prompt_tokens: int, params: SamplingParams) -> int:
         window = self.engine.limits.max_model_len
         room = window - num_prompt_tokens
@@ -187,34 +153,6 @@ def check_ids(param: str, token_ids: Iterable[int], vocab_size: int) -> None:
     for token_id in token_ids:
         if not 0 <= token_id < vocab_size:
             raise RequestError(param, f"id {token_id} is not in the vocabulary of {vocab_size}")
-
-
-async def collect(batches: AsyncIterable[list[Update]]) -> list[Update]:
-    """One update for each request, holding all that it said, in the order of their indices."""
-    recent: dict[Request, list[Update]] = defaultdict(list)
-    earlier: dict[Request, list[Update]] = defaultdict(list)  # merged, and so much smaller
-    whole = []
-    async for batch in batches:
-        for update in batch:
-            recent[request := update.request].append(update)
-            if update.finish:
-                whole.append(merge(earlier.pop(request, []) + recent.pop(request)))
-            elif len(recent[request]) == MERGED_UPDATES:
-                earlier[request].append(merge(recent.pop(request)))
-    return sorted(whole, key=lambda update: update.request.index)
-
-
-def merge(updates: Sequence[Update]) -> Update:
-    """One request's consecutive updates as one."""
-    return dataclasses.replace(
-        updates[0],
-        token_ids=[token_id for update in updates for token_id in update.token_ids],
-        text="".join(update.text for update in updates),
-        reasoning="".join(update.reasoning for update in updates),
-        num_reasoning_tokens=sum(update.num_reasoning_tokens for update in updates),
-        logprobs=TokenLogprobs.joined(update.logprobs for update in updates),
-        finish=updates[-1].finish,
-    )
 
 
 def noise_key(name: str) -> tuple[int, int]:

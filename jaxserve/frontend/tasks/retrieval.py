@@ -10,7 +10,8 @@ import numpy as np
 from jaxserve.checkpoint.configs.retrieval import Retrieval
 from jaxserve.errors import EngineError, RequestError, over_window
 from jaxserve.frontend.client import AnyClient, GenerationClient, PoolingClient
-from jaxserve.frontend.tasks.request_builder import RequestBuilder, collect
+from jaxserve.frontend.client.streaming import collect
+from jaxserve.frontend.tasks.request_builder import RequestBuilder
 from jaxserve.frontend.tasks.retrieval_prompts import FramedPrompts, TemplatedPrompts, Truncation
 from jaxserve.request import MAX_PROMPT_TOKENS, PoolingPrompt, Request, SamplingParams
 from jaxserve.text.cancellation import check_wanted
@@ -174,7 +175,7 @@ class Scoring(_Task):
         """
         builder = RequestBuilder(engine)
         requests = await asyncio.to_thread(self._forcing_requests, builder)
-        updates = await collect(builder.batches(requests))
+        updates = await collect(engine.batches(requests))
         if any(each.token_ids != [*each.request.params.logit_bias] for each in updates):
             raise EngineError("the model rules out the tokens that it scores with; check its files")
         logprobs = np.array([update.logprobs.values[0] for update in updates], np.float32)

@@ -204,14 +204,14 @@ def test_a_bug_in_one_reply_ends_only_that_one_and_keeps_its_text_out_of_the_log
 
 def test_a_reply_that_fails_when_the_core_has_finished_it_is_forgotten(tiny):
     client = tiny.engine
-    with mock.patch.object(client.core, "listener", (reports := []).append):
+    with mock.patch.object(client.core.engine, "listener", (reports := []).append):
         client.submit(
             [Request([7], SamplingParams(), StopPolicy(), 3, (0, 0))], (heard := []).append
         )
         wait_until(lambda: sum(sum(r.tokens.counts) for r in reports if r.tokens) == 3)
     with mock.patch.object(OutputProcessor, "read", side_effect=ValueError):
         for report in reports:
-            client.core.listener(report)
+            client.receive(report)
     assert [type(each) for each in heard] == [EngineError]
     wait_until(lambda: not client._entries, seconds=5)
 

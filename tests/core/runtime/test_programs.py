@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 from jaxserve.core.runtime.compiling.compiler import Program
-from jaxserve.frontend.tasks.request_builder import RequestBuilder, collect
+from jaxserve.frontend.client.streaming import collect
+from jaxserve.frontend.tasks.request_builder import RequestBuilder
 from jaxserve.request import SamplingParams
 from jaxserve.text.grammar.lark_writer import from_regex
 from tests.gpu_report import fresh_arguments
@@ -118,7 +119,7 @@ def test_only_rows_with_a_grammar_upload_a_mask():
     requests = generator.prepare([[5]], params, structure=structure)
     requests += generator.prepare([[6]] * 31, params)
     with contextlib.closing(engine.core), launches(engine) as events:
-        asyncio.run(collect(generator.batches(requests)))
+        asyncio.run(collect(engine.batches(requests)))
     nodes, bits = next(uploads for name, uploads in events if name == "apply_masks")
     assert (np.count_nonzero(nodes < 32), len(bits)) == (1, 8)  # the smallest bucket
 

@@ -6,7 +6,7 @@ import re
 
 import pytest
 
-from jaxserve.frontend.tasks.request_builder import merge
+from jaxserve.frontend.client.streaming import merge
 from jaxserve.request import Request, SamplingParams, StopCause, Structure, Thinking
 from jaxserve.text.output_processor import OutputProcessor
 from tests.frontend.protocols.test_tools import ADD, TOOL_CALL

@@ -48,14 +48,15 @@ def admin():
 
 
 def test_the_old_model_serves_on_if_the_front_end_cannot_read_the_new_one(admin):
-    with mock.patch("jaxserve.frontend.model_host.read_text", side_effect=OSError("gone")):
+    with mock.patch("jaxserve.frontend.model_host.read_model_text", side_effect=OSError("gone")):
         assert admin.send(LOAD, {"model": str(blurred_target())})[0] == 400
     assert admin.json("/health")["model"] == admin.engine.core.card.name == str(TINY)
     assert admin.json("/v1/completions", BODY)["choices"]
 
 
 @pytest.mark.parametrize(
-    "place", ["jaxserve.frontend.model_host.read_text", "jaxserve.core.engine_core.Core._start"]
+    "place",
+    ["jaxserve.frontend.model_host.read_model_text", "jaxserve.core.engine_core.Core._start"],
 )
 def test_a_panic_while_loading_leaves_the_old_model(admin, place):
     with mock.patch(place, side_effect=Panic):
@@ -224,7 +225,7 @@ def test_a_swap_shows_in_health_and_metrics_and_gives_up_at_its_deadline(admin):
 @pytest.mark.parametrize("path", [LOAD, "/start_profile", "/stop_profile"])
 def test_without_a_key_a_web_page_cannot_use_the_admin_routes(tiny, path):
     headers = {"Origin": "http://pages.example", "Content-Type": "text/plain"}
-    with Served(tiny.engine, enable_admin=True, profiler=mock.Mock()) as server:
+    with Served(tiny.engine, enable_admin=True, has_profiler=True) as server:
         server.engine = None  # so that it is not closed
         request = urllib.request.Request(server.url + path, b'{"model": "./absent"}', headers)
         with pytest.raises(urllib.error.HTTPError, match="403"):
@@ -232,7 +233,8 @@ def test_without_a_key_a_web_page_cannot_use_the_admin_routes(tiny, path):
 
 
 def test_a_trace_names_the_parts_of_a_step(tmp_path):
-    with speculating("self", 0) as engine, Served(engine, profiler=Profiler(tmp_path)) as server:
+    with speculating("self", 0) as engine, Served(engine, has_profiler=True) as server:
+        engine.core.profiler = Profiler(tmp_path)
         server.engine = None  # so that it is not closed
         server.chat(QUESTION, max_tokens=12, **DIGITS)
         assert [server.send(f"/{word}_profile", {})[0] for word in ("stop", "start", "start")] == [

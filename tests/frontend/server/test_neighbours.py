@@ -13,12 +13,11 @@ from unittest import mock
 import pytest
 
 from jaxserve.core.scheduling import scheduler, sequence
-from jaxserve.frontend.client.inbox import MAX_BATCH, Inbox
+from jaxserve.frontend.client.streaming import MAX_BATCH, Inbox
 from jaxserve.frontend.protocols import json_reader
 from jaxserve.frontend.protocols.json_writer import BLOCK_CHARACTERS, Lazy, Writer
 from jaxserve.frontend.protocols.service import ROUTES
-from jaxserve.link.channel import read_bulk
-from jaxserve.link.remote import LARGE_NUMBERS, RemoteCore
+from jaxserve.link.remote import LARGE_NUMBERS, RemoteCore, read_bulk
 from jaxserve.request import Request, SamplingParams, Update
 from tests.checks import awkward_crowd, bystander
 from tests.helpers import awkward
@@ -228,10 +227,13 @@ def test_a_chunk_deep_in_a_long_prompt_is_halved_unless_it_is_alone(tiny):
 
 def test_an_abort_follows_its_large_request_on_the_slow_connection():
     channel, (own, other), heard = mock.Mock(), Pipe(), []
-    core, request = RemoteCore(channel, own, None), Request([7], SamplingParams(), None, 1, (0, 0))
+    core, request = RemoteCore(channel, own), Request([7], SamplingParams(), None, 1, (0, 0))
     for number, count in enumerate([1, LARGE_NUMBERS]):
         core.submit([(number, dataclasses.replace(request, prompt_ids=[7] * count))])
         core.abort([number])
     core._bulk_thread.submit(own.close)
-    read_bulk(other, {"submit": lambda orders: heard.append(orders[0][0]), "abort": heard.append})
+    far_core = mock.Mock(submit=lambda batch: heard.append(batch[0][0]), abort=heard.append)
+    read_bulk(far_core, mock.Mock(notify=lambda name, ids: getattr(core, name)(ids)), other)
     assert (heard, channel.notify.call_count) == ([1, [1]], 2)
+    core.abort([1])  # it has arrived, so nothing is left to overtake
+    assert channel.notify.call_args == mock.call("abort", [1])

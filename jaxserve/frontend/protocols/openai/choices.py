@@ -8,7 +8,7 @@ from collections.abc import AsyncGenerator, Iterable, Iterator, Sequence
 from typing import Any, ClassVar
 
 from jaxserve.frontend.protocols.json_writer import listed
-from jaxserve.frontend.protocols.reply import ID_RUN, Json, Reply
+from jaxserve.frontend.protocols.reply import ID_RUN, Json, OnEnd, Reply
 from jaxserve.frontend.protocols.schemas import StreamOptions
 from jaxserve.request import TokenLogprob, Update
 
@@ -27,10 +27,10 @@ class ChoicesReply(Reply):
         content = self._whole_content(updates)
         return {**self._envelope, "object": self.OBJECT, **content, "usage": self._usage()}
 
-    async def chunks(self) -> AsyncGenerator[list[Json], None]:
+    async def chunks(self, on_end: OnEnd) -> AsyncGenerator[list[Json], None]:
         options = self._body.stream_options or StreamOptions()
         envelope = {**self._envelope, "object": self.CHUNK_OBJECT}
-        async with contextlib.aclosing(self.batches()) as batches:
+        async with contextlib.aclosing(self.batches(on_end)) as batches:
             async for batch in batches:
                 chunks, is_long = [], False
                 for update in batch:

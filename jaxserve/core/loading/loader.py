@@ -1,0 +1,106 @@
+"""Load a model of any kind: check the flags against it, read its weights, and warm it up."""
+
+import dataclasses
+from pathlib import Path
+
+from jaxserve.checkpoint.checkpoint import Checkpoint
+from jaxserve.checkpoint.configs.decision import MAX_IMAGE_PIXELS, MIN_IMAGE_PIXELS
+from jaxserve.checkpoint.configs.vision import Vision
+from jaxserve.checkpoint.manifest import read_manifest
+from jaxserve.config import EngineConfig, Limits
+from jaxserve.core.loading.draft_source import read_draft_source
+from jaxserve.core.loading.model_worker import GenerationWorker, PoolingWorker
+from jaxserve.core.loading.placement import Placement
+from jaxserve.core.runtime.compiling.warmup import num_compilations
+from jaxserve.errors import StartError
+from jaxserve.link.messages import ModelCard
+from jaxserve.text.decision_prompt import IMAGE_PAD, VIDEO_PAD
+from jaxserve.text.rerank_template import QWEN3_TEMPLATE, with_template
+from jaxserve.text.settings import TextSettings, read_model_text, read_text_settings
+from jaxserve.text.tokenizer.tokenizer import Tokenizer
+
+CPU_IMAGE_PIXELS = 2**20  # a block of the tower takes time by the square of the pixels
+_GENERATION_FLAGS = (
+    "draft",
+    "kv_cache_tokens",
+    "compress_reasoning",
+    "max_image_pixels",
+    "enable_lora",
+)
+
+
+def load_model(
+    config: EngineConfig, checkpoint: Checkpoint, limits: Limits | None, *, is_swap: bool
+) -> tuple[ModelCard, GenerationWorker | PoolingWorker]:
+    """`limits` are those of an earlier model of the same shape, if there was one."""
+    text = read_model_text(checkpoint, config)
+    checkpoint = _with_rerank_template(config, checkpoint, text)
+    _check_flags(config, checkpoint, text)
+    draft = template = None
+    if isinstance(text, TextSettings):
+        draft = read_draft_source(config, checkpoint.arch, text.tokenizer)
+        template = text.chat.template.source if text.chat else None
+    placement = Placement(config, checks_numbers=is_swap)
+    if vision := checkpoint.vision:
+        checkpoint = checkpoint._replace(vision=_sized_vision(vision, text, placement))
+    worker = (
+        PoolingWorker(checkpoint, limits, placement)
+        if checkpoint.is_pooling
+        else GenerationWorker(checkpoint, draft, limits, placement)
+    )
+    adapters = worker.load_adapters()  # first, so that a bad one is refused quickly
+    worker.start()
+    name, limits = _served_name(config, checkpoint), worker.runner.limits
+    card = ModelCard(config, name, checkpoint, limits, num_compilations(), template, text, adapters)
+    return card, worker
+
+
+def _with_rerank_template(
+    config: EngineConfig, checkpoint: Checkpoint, text: TextSettings | Tokenizer
+) -> Checkpoint:
+    """A decoder that reranks needs the template that it was trained on."""
+    retrieval, arch, folder = checkpoint.retrieval, checkpoint.arch, checkpoint.folder
+    if not retrieval or retrieval.kind == "embedder" or arch.bert:
+        return checkpoint
+    if isinstance(text, Tokenizer):
+        text = read_text_settings(folder, config, arch.vocab_size)
+    return checkpoint._replace(retrieval=with_template(retrieval, text, folder))
+
+
+def _check_flags(
+    config: EngineConfig, checkpoint: Checkpoint, text: TextSettings | Tokenizer
+) -> None:
+    """Refuse the flags that do not apply to this kind of model."""
+    if isinstance(text, TextSettings):
+        if config.permutation_average:
+            raise StartError("--permutation-average applies to decision models only")
+        if config.compress_reasoning and not (text.chat and text.chat.thoughts):
+            raise StartError(
+                "--compress-reasoning needs a chat model with tokens like <think> and </think>"
+            )
+        return
+    retrieval = checkpoint.retrieval
+    has_template = retrieval and retrieval.template not in (None, QWEN3_TEMPLATE)
+    for flag in _GENERATION_FLAGS if has_template else (*_GENERATION_FLAGS, "chat_template"):
+        if getattr(config, flag):
+            kind = "retrieval" if retrieval else "decision"
+            raise StartError(f"--{flag.replace('_', '-')} does not apply to a {kind} model")
+
+
+def _sized_vision(vision: Vision, text: TextSettings | Tokenizer, placement: Placement) -> Vision:
+    """Set the tower's limits on pixels: a decision model's fixed ones, or else the flag's."""
+    if isinstance(text, Tokenizer):
+        pad_ids = tuple(map(text.token_id, (IMAGE_PAD, VIDEO_PAD)))
+        if pad_ids != (vision.image_id, vision.video_id):
+            raise StartError(f"config.json: the image and video token ids must be {pad_ids}")
+        return dataclasses.replace(vision, min_pixels=MIN_IMAGE_PIXELS, max_pixels=MAX_IMAGE_PIXELS)
+    is_cpu = placement.mesh.devices.flat[0].platform == "cpu"
+    max_pixels = placement.config.max_image_pixels or is_cpu * CPU_IMAGE_PIXELS
+    return vision.within(max_pixels) if max_pixels else vision
+
+
+def _served_name(config: EngineConfig, checkpoint: Checkpoint) -> str:
+    if not checkpoint.decision:
+        return config.served_model_name or config.model
+    published = read_manifest(checkpoint.folder).get("model_name")
+    return config.served_model_name or str(published or Path(config.model).resolve().name)
