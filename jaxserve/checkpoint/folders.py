@@ -1,13 +1,10 @@
-"""Write a folder so that it appears whole or not at all: a checkpoint, or a cache entry."""
+"""Write a checkpoint's folder, so that it appears whole or not at all."""
 
-import atexit
 import contextlib
-import functools
-import hashlib
 import os
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from safetensors import SafetensorError
@@ -52,40 +49,3 @@ def new_folder(output: Path, files: Mapping[str, Path | bytes]) -> Iterator[Path
             folder.rename(output)
     except (OSError, ValueError, SafetensorError) as error:  # to Orbax a full disk is a ValueError
         raise StartError(f"cannot write {output}: {error!s:.300}") from error
-
-
-# Folders of small files that are slow to make, and so are kept from one start to the next.
-
-
-def file_state(path: Path) -> tuple[str, int, int, int]:
-    """It differs once the file has been written again."""
-    status = path.stat()
-    return str(path.absolute()), status.st_size, status.st_mtime_ns, status.st_ctime_ns
-
-
-def cached_folder(parent: Path, key: object, make: Callable[[], Mapping[str, bytes]]) -> Path:
-    """The folder for `key`, which appears whole. Another process may be writing the same."""
-    folder = _writable(parent) / hashlib.sha256(repr(key).encode()).hexdigest()[:16]
-    if folder.is_dir():
-        return folder
-    files = make()
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-        (partial := Path(scratch) / "folder").mkdir()
-        for name, content in files.items():
-            (partial / name).parent.mkdir(exist_ok=True)
-            (partial / name).write_bytes(content)
-        with contextlib.suppress(OSError):
-            partial.rename(folder)
-    return folder
-
-
-@functools.cache
-def _writable(wanted: Path) -> Path:
-    """With a read-only cache, each start makes its folders again."""
-    with contextlib.suppress(OSError):
-        wanted.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryFile(dir=wanted):
-            return wanted
-    atexit.register(shutil.rmtree, scratch := tempfile.mkdtemp(), ignore_errors=True)
-    return Path(scratch)

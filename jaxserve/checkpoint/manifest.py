@@ -8,9 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from jaxserve.checkpoint.cache import cached_folder, file_state
 from jaxserve.checkpoint.configs.decision import DECISION_FILE, READOUT_FILE
 from jaxserve.checkpoint.converted import is_converted
-from jaxserve.checkpoint.folders import cached_folder, file_state
 from jaxserve.checkpoint.source import Source, read_json
 from jaxserve.checkpoint.tensors import model_files
 from jaxserve.config import cache_folder

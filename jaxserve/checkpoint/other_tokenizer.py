@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from jaxserve.checkpoint.folders import cached_folder, file_state
+from jaxserve.checkpoint.cache import cached_folder, file_state
 from jaxserve.config import cache_folder
 from jaxserve.errors import StartError
 

@@ -4,8 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
+from jaxserve.checkpoint.cache import cached_folder, file_state
 from jaxserve.checkpoint.configs.families import read_architecture
-from jaxserve.checkpoint.folders import cached_folder, file_state
 from jaxserve.checkpoint.gguf.config import read_config
 from jaxserve.checkpoint.gguf.header import HEADER_FILE, GgufFile, LocalFile, parts_of, read_header
 from jaxserve.checkpoint.gguf.views import views_of

@@ -64,7 +64,7 @@ class Frame(NamedTuple):
 class MeasuredText:
     """A text that can be cut after any token. Its length is in tokens."""
 
-    def __init__(self, text: str, encoding: tokenizers.VisionScheduler) -> None:
+    def __init__(self, text: str, encoding: tokenizers.Encoding) -> None:
         self._text, self._vision = text, encoding
 
     def __len__(self) -> int:

@@ -105,8 +105,8 @@ def test_an_agent_calls_its_tool_and_answers(tiny, monkeypatch, is_streamed):
             "adder", model=model, tools=[add], model_settings=agents.ModelSettings(temperature=0)
         )
         if not is_streamed:
-            return await agents.StepRunner.run(agent, SUM)
-        async for _ in (result := agents.StepRunner.run_streamed(agent, SUM)).stream_events():
+            return await agents.Runner.run(agent, SUM)
+        async for _ in (result := agents.Runner.run_streamed(agent, SUM)).stream_events():
             pass
         return result
 

@@ -9,7 +9,6 @@ import llguidance
 
 from jaxserve.request import MAX_REPLY_VALUES
 from jaxserve.text.grammar.lark_writer import json_rule
-from jaxserve.text.grammar.schemas.unions import Schema
 
 LOWER, UPPER = ("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")
 COUNTS = ("minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties")
@@ -121,7 +120,7 @@ def unenforceable(schema: Mapping[str, Any]) -> Iterator[str]:
 _FIRST = ("type", "const", "enum", "properties", "additionalProperties", "required")
 
 
-def refused(schema: Schema) -> Iterator[tuple[str, bool]]:
+def refused(schema: Mapping[str, Any]) -> Iterator[tuple[str, bool]]:
     """-> each keyword that fails beside those before it, and whether it leaves no value at all."""
     own = {key: _shallow(key, schema[key]) for key in [*_FIRST, *schema] if key in schema}
     own = {key: value for key, value in own.items() if key not in ("$ref", "anyOf", "allOf")}
