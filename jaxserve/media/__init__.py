@@ -1,1 +1,1 @@
-"""From data URLs to the images of a prompt. Nothing is fetched, and no path is read."""
+"""Decodes the images and videos of a prompt from data URLs. No URL is fetched, no path read."""

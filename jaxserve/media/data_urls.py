@@ -1,4 +1,4 @@
-"""The bytes in a data URL."""
+"""Decode a base64 data URL, and the errors with which images and videos are refused."""
 
 import base64
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ class MediaError(ValueError):
 
 
 class ShapeError(MediaError):
-    """It is sound, but the model's preprocessing cannot take its shape."""
+    """The media is valid, but the model's preprocessing cannot take its aspect ratio."""
 
 
 def read_data_url(url: Any, kind: str, subtypes: Sequence[str], max_bytes: int) -> bytes:

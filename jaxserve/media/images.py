@@ -1,4 +1,4 @@
-"""A still image. Its size is read from its header, so it can be refused before any decoding."""
+"""Decode a still image and resize it for the vision tower."""
 
 import io
 from typing import Any
@@ -17,6 +17,8 @@ SUBTYPES = ("png", "jpeg", "jpg", "webp")
 
 
 class Image:
+    """An image from a data URL. Only its header is read at first, so it can be refused cheaply."""
+
     def __init__(self, url: Any, vision: Vision) -> None:
         self._data, self._vision = read_data_url(url, "image", SUBTYPES, MAX_BYTES), vision
         width, height = self._open().size
@@ -27,7 +29,7 @@ class Image:
         self.num_pixels = self.num_tokens * vision.token_side**2  # once scaled
 
     def decode(self, *, upright: bool) -> ImageInput:
-        """`upright` obeys the orientation that a camera recorded. Transparency is dropped."""
+        """Decode and resize to RGB, dropping transparency. `upright` applies EXIF orientation."""
         image, side = self._open(), self._vision.token_side
         try:
             pixels = np.asarray(

@@ -1,6 +1,6 @@
-"""Choose an image's size, and bring it there as torchvision's antialiased bicubic does.
+"""Choose an image's size, and resize it as torchvision's antialiased bicubic does.
 
-Pillow's bicubic is the same filter with finer weights, and ends up to two grey levels away.
+Pillow's bicubic is the same filter with finer weights, and differs by up to two grey levels.
 """
 
 import hashlib
@@ -19,7 +19,10 @@ BAND = 32  # output lines that are computed at a time
 def fit_grid(
     height: int, width: int, side: int, min_pixels: int, max_pixels: int, num_frames: int = 1
 ) -> tuple[int, int]:
-    """-> rows and columns of tokens, `side` pixels each. The bounds count every frame."""
+    """The rows and columns of tokens, each `side` pixels square, that an image is resized to.
+
+    `min_pixels` and `max_pixels` bound the total over all frames.
+    """
     aspect = max(height, width) / min(height, width)
     if aspect > MAX_ASPECT:
         raise ShapeError(f"its sides are as {aspect:g} to 1, over the limit of {MAX_ASPECT} to 1")
@@ -35,6 +38,7 @@ def fit_grid(
 
 
 def image_input_of(frames: Sequence[np.ndarray], side: int) -> ImageInput:
+    """Stack resized frames into an `ImageInput`, with a hash of their shape and pixels."""
     stacked = np.stack(frames)
     digest = hashlib.blake2b(str(stacked.shape).encode(), digest_size=16)
     digest.update(stacked.data)
@@ -44,13 +48,13 @@ def image_input_of(frames: Sequence[np.ndarray], side: int) -> ImageInput:
 
 
 def resize(pixels: np.ndarray, grid: tuple[int, int], side: int) -> np.ndarray:
-    """u8[height, width, 3] -> the same at the grid's size. Each axis is rounded, width first."""
+    """Resize u8[height, width, 3] to the grid: width first, rounding to u8 after each axis."""
     narrowed = _resize_lines(pixels.swapaxes(0, 1), grid[1] * side).swapaxes(0, 1)
     return np.ascontiguousarray(_resize_lines(narrowed, grid[0] * side))
 
 
 def _resize_lines(pixels: np.ndarray, length: int) -> np.ndarray:
-    """Along the first axis. Sums are whole numbers, which float64 holds exactly."""
+    """Resize the first axis to `length`. Sums are whole numbers, which float64 holds exactly."""
     if length == len(pixels):
         return pixels
     taps, weights, bits = _filter(len(pixels), length)
@@ -66,7 +70,10 @@ def _resize_lines(pixels: np.ndarray, length: int) -> np.ndarray:
 
 
 def _filter(source: int, length: int) -> tuple[np.ndarray, np.ndarray, int]:
-    """-> each output line's source lines, their weights as int16 fixed point, and its bits."""
+    """The bicubic filter: each output line's source lines, their weights, and the fraction bits.
+
+    The weights are int16 fixed point.
+    """
     scale = source / length
     stretch, centres = max(scale, 1), (np.arange(length)[:, None] + 0.5) * scale
     first = np.maximum((centres - 2 * stretch + 0.5).astype(int), 0)

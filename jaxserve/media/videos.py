@@ -1,4 +1,4 @@
-"""A video, sampled and sized as D3's reference does. It needs the extra `video`."""
+"""Sample and resize a video's frames as D3's reference does. This needs the extra `video`."""
 
 import contextlib
 import importlib.util
@@ -28,7 +28,11 @@ def can_read_videos() -> bool:
 
 
 class Video:
-    """Its header gives `num_tokens`. Frames that prove undecodable can only lower that."""
+    """A video from a data URL.
+
+    `num_tokens` is computed from its header. Frames that prove undecodable can only lower the
+    count.
+    """
 
     def __init__(self, url: Any, vision: Vision) -> None:
         self._data, self._side = read_data_url(url, "video", SUBTYPES, MAX_BYTES), vision.token_side
@@ -50,7 +54,7 @@ class Video:
         self.num_tokens = -(-len(self._indices) // 2) * math.prod(self._grid(len(self._indices)))
 
     def decode(self) -> list[tuple[float, ImageInput]]:
-        """-> each pair of frames, after its time in seconds."""
+        """Decode the sampled frames, and return (time in seconds, image) for each pair of them."""
         planned = self._grid(len(self._indices))
         frames = self._frames(planned)
         if (grid := self._grid(len(frames))) != planned:
@@ -78,8 +82,8 @@ class Video:
         num_frames += num_frames % 2
         scale = max(self._side / min(self._size), 1)
         height, width = (int(length * scale) for length in self._size)
-        most = MAX_PIXELS_A_FRAME * num_frames
-        return fit_grid(height, width, self._side, MIN_PIXELS, most, num_frames)
+        max_pixels = MAX_PIXELS_A_FRAME * num_frames
+        return fit_grid(height, width, self._side, MIN_PIXELS, max_pixels, num_frames)
 
     @contextlib.contextmanager
     def _open(self) -> Iterator[tuple[Any, Any]]:
@@ -99,12 +103,16 @@ class Video:
 
 
 def _opencv_settings() -> contextlib.AbstractContextManager[None]:
-    """They can be given only through the environment, which the caller's own OpenCV reads too."""
+    """Set OpenCV's options for the length of a `with` block.
+
+    They can be given only through the environment, which the caller's own OpenCV reads too.
+    """
     quiet = dict.fromkeys(("OPENCV_FFMPEG_LOGLEVEL", "OPENCV_LOG_LEVEL"), "0")  # about bad input
     return exported(quiet | {"OPENCV_FFMPEG_CAPTURE_OPTIONS": _FFMPEG_OPTIONS})
 
 
 def sample_indices(num_frames: int, rate: float) -> list[int]:
+    """The indices of the frames to keep, evenly spaced. `rate` is in frames a second."""
     count = min(
         max(int(num_frames / rate * SAMPLES_A_SECOND), MIN_SAMPLES), MAX_SAMPLES, num_frames
     )
