@@ -1,1 +1,1 @@
-"""Everything between strings and token ids."""
+"""Everything between strings and token ids: tokenizers, chat templates, tool calls, grammars."""

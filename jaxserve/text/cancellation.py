@@ -7,17 +7,17 @@ from contextvars import ContextVar
 
 POLL_SECONDS = 0.05
 
-# Whoever waits for a thread's result sets this event on giving up.
-given_up: ContextVar[threading.Event | None] = ContextVar("given_up", default=None)
+# The caller that waits for a thread's result sets this event when it stops waiting.
+given_up: ContextVar[threading.Event | None] = ContextVar("cancel_event", default=None)
 
 
 def check_wanted() -> None:
-    """Work that may take long calls this now and then."""
+    """Raise CancelledError if the request was cancelled. Slow work calls this now and then."""
     if (event := given_up.get()) and event.is_set():
         raise CancelledError
 
 
 def wait_for(is_ready: Callable[[float], bool]) -> None:
-    """`is_ready` waits for up to the seconds that it is given."""
+    """Block until `is_ready(timeout)` is true, or raise if the request is cancelled meanwhile."""
     while not is_ready(POLL_SECONDS):
         check_wanted()

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 
 from jaxserve.request import Finish, Request, StopCause, Update
-from jaxserve.text.chat.reasoning import LateThoughts
+from jaxserve.text.chat.reasoning import LateReasoningReader
 from jaxserve.text.grammar.channels import ChannelReader
 from jaxserve.text.grammar.reply_state import GrammarState, Part
 from jaxserve.text.tokenizer.detokenizer import Detokenizer
@@ -12,7 +12,10 @@ from jaxserve.text.tokenizer.tokenizer import Tokenizer
 
 
 class OutputProcessor:
-    """Newlines that only set the think tags apart are left out of the reasoning and the answer."""
+    """Detokenizes one choice, splits its reasoning from its answer, and finds where it ends.
+
+    Newlines that only set the think tags apart are left out of both.
+    """
 
     def __init__(
         self, tokenizer: Tokenizer, request: Request, state: GrammarState | None = None
@@ -22,19 +25,24 @@ class OutputProcessor:
         self._answer = Detokenizer(tokenizer, request.params, request.structure)
         if request.structure.skips_newlines:
             self._answer.skip_newlines()
-        unstopped = dataclasses.replace(request.params, stop=(), include_stop_str_in_output=False)
-        self._reasoning = Detokenizer(tokenizer, unstopped)
+        without_stops = dataclasses.replace(
+            request.params, stop=(), include_stop_str_in_output=False
+        )
+        self._reasoning = Detokenizer(tokenizer, without_stops)
         self._reasoning.skip_newlines()
-        self._channels: ChannelReader | LateThoughts | None = None
+        self._channels: ChannelReader | LateReasoningReader | None = None
         if request.structure.channels:
             self._channels = ChannelReader(tokenizer, request.structure)
-        elif late := request.structure.late_thinking:
-            self._channels = LateThoughts(late)
+        elif late_thinking := request.structure.late_thinking:
+            self._channels = LateReasoningReader(late_thinking)
         self._num_held_newlines = 0
         self._num_tokens = len(request.earlier_ids)
 
     def read(self, token_ids: Sequence[int], cause: StopCause) -> Update:
-        """`cause` is the last token's. A stop string or a full chunk cuts what follows."""
+        """Process a step's tokens. `cause` says whether, and why, the last one ends the reply.
+
+        Tokens after a stop string or a full reasoning chunk are dropped.
+        """
         if not token_ids:  # max_tokens is 0: only the prompt was wanted
             return Update(self._request, finish=Finish(StopCause.LENGTH))
         text = reasoning = ""
@@ -81,6 +89,7 @@ class OutputProcessor:
         )
 
     def _without_last_newlines(self, reasoning: str) -> str:
+        """Hold back trailing newlines until more reasoning follows them."""
         released = reasoning.rstrip("\n")
         num_last = len(reasoning) - len(released)
         if released:

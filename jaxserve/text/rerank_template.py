@@ -24,7 +24,7 @@ QWEN3_TEMPLATE = (
     + QWEN3_TAIL
     + "\n"  # Jinja drops a template's last newline
 )
-PROBE = "PROBE7"  # no template says this by itself
+PROBE = "PROBE7"  # a marker that no template contains
 
 
 def with_template(head: Retrieval, text: TextSettings, folder: Path) -> Retrieval:
@@ -48,7 +48,11 @@ def with_template(head: Retrieval, text: TextSettings, folder: Path) -> Retrieva
 
 
 def _takes_pairs(template: ChatTemplate, variables: Mapping[str, Any], takes_any: bool) -> bool:
-    """A template for chat may print any role that it is given. That is no reranker's prompt."""
+    """Whether the template renders messages with the roles `query` and `document`.
+
+    Unless `takes_any` is set, one that prints any role it is given does not count: that is a
+    template for chat, and no reranker's prompt.
+    """
     role = f"{PROBE}role"
     if not takes_any and role in _probe(template, variables, {role: "a", "document": "b"}):
         return False
@@ -67,6 +71,6 @@ def _probe(template: ChatTemplate, variables: Mapping[str, Any], texts: Mapping[
 def render_roles(
     template: ChatTemplate, variables: Mapping[str, Any], texts: Mapping[str, str]
 ) -> str:
-    """`texts` are by role."""
+    """Render one message for each item of `texts`, which maps a role to its content."""
     messages = [{"role": role, "content": text} for role, text in texts.items()]
     return template.render(messages, add_generation_prompt=False, variables=variables)

@@ -36,6 +36,8 @@ _SAMPLING_KEYS = (
 
 @dataclass(frozen=True)
 class TextSettings:
+    """What a generative model needs to turn requests into tokens, and tokens into replies."""
+
     tokenizer: Tokenizer
     grammars: GrammarChecker
     chat: ChatFormat | None
@@ -58,30 +60,36 @@ def read_model_text(
 def read_text_settings(
     folder: Path, config: EngineConfig, vocab_size: int, template: str | None = None
 ) -> TextSettings:
-    """`template` is the source, if it has been read already: a pipe can be read only once."""
+    """Read a generative model's text settings from its folder.
+
+    `template` is the chat template's source if it was read already, since a pipe can be read only
+    once.
+    """
     path = folder / "tokenizer.json"
     if not path.exists() and config.load_format != "dummy":
         raise StartError(f"{path} is missing")
     tokenizer_config = read_json(folder / "tokenizer_config.json")
     tokenizer = read_tokenizer(folder) if path.exists() else Tokenizer(None)
-    special = read_special_tokens(folder)
+    special_tokens = read_special_tokens(folder)
     generation = read_json(folder / "generation_config.json")
 
-    listed = generation.get("eos_token_id")
-    if listed is None:
+    listed_eos = generation.get("eos_token_id")
+    if listed_eos is None:
         model = read_json(folder / "config.json")
-        listed = (read_group(model, "text_config") | model).get("eos_token_id")
-    primary = tokenizer.token_id(special.get("eos_token", ""))
-    candidates = [primary, *(listed if isinstance(listed, list) else [listed])]
+        listed_eos = (read_group(model, "text_config") | model).get("eos_token_id")
+    primary_eos = tokenizer.token_id(special_tokens.get("eos_token", ""))
+    candidates = [primary_eos, *(listed_eos if isinstance(listed_eos, list) else [listed_eos])]
     eos_ids = [token_id for token_id in candidates if token_id is not None]
     for token_id in eos_ids:
         if not isinstance(token_id, int) or not 0 <= token_id < vocab_size:
             raise StartError(f"eos_token_id {token_id!r} is outside the vocabulary of {vocab_size}")
 
     source = template or _template_source(folder, config.chat_template, tokenizer_config)
-    default = ChatTemplate(source, special) if source else None
-    own = None if config.chat_template else _named_source(folder, "tool_use", tokenizer_config)
-    for_tools = ChatTemplate(own, special) if own else None
+    default = ChatTemplate(source, special_tokens) if source else None
+    tool_source = (
+        None if config.chat_template else _named_source(folder, "tool_use", tokenizer_config)
+    )
+    for_tools = ChatTemplate(tool_source, special_tokens) if tool_source else None
     if default and (call_format := native_format(for_tools or default, tokenizer)):
         eos_ids += filter(None, map(tokenizer.added_token_id, call_format.stop_words))
     templates = [template for template in (default, for_tools) if template]
@@ -101,14 +109,14 @@ def read_text_settings(
 
 
 def _end_of_turn(template: ChatTemplate, tokenizer: Tokenizer) -> int | None:
-    """The control token that the template writes after a reply. A fine-tune may not list it."""
+    """The control token that the template writes after a reply, which a fine-tune may not list."""
     if CHANNEL in template.source and (end := tokenizer.added_token_id(_HARMONY_END)) is not None:
-        return end  # a past reply ends as a message does, and a turn may have several of those
+        return end  # the template ends past replies with <|end|>, which also occurs mid-turn
     first, then = ({"role": "user", "content": text} for text in ("Hello.", _QUESTION))
     reply = {"role": "assistant", "content": _REPLY}
     after = _tokens_between(template, tokenizer, [first, reply, then], _REPLY, _QUESTION)
     # Some tokenizers do not mark theirs as special, so any added token counts if it comes first.
-    added = (tokenizer.added_token_id(tokenizer.token(each) or "") for each in after[:1])
+    added = (tokenizer.added_token_id(tokenizer.token(token_id) or "") for token_id in after[:1])
     end = next(filter(tokenizer.is_special, after), next(added, None))
     reasoned = reply | dict.fromkeys(["reasoning_content", "reasoning", "thinking"], _THOUGHT)
     inside = _tokens_between(template, tokenizer, [first, reasoned], _THOUGHT, _REPLY)
@@ -118,7 +126,7 @@ def _end_of_turn(template: ChatTemplate, tokenizer: Tokenizer) -> int | None:
 def _tokens_between(
     template: ChatTemplate, tokenizer: Tokenizer, messages: list[Any], start: str, end: str
 ) -> list[int]:
-    """Those that the template writes between two texts of a conversation, without blank ones."""
+    """The non-blank tokens that the template writes between the texts `start` and `end`."""
     try:
         rendered = template.render(messages, tools=[], add_generation_prompt=False)
         between = rendered.partition(start)[2].partition(end)[0]
@@ -138,7 +146,7 @@ def read_special_tokens(folder: Path) -> dict[str, str]:
 
 
 def _special_tokens(settings: Mapping[str, Any]) -> dict[str, str]:
-    """`bos_token` and its kin, each stored as a string or as an object with `content`."""
+    """Pick out `bos_token` and the like, each stored as a string or an object with `content`."""
     tokens = {
         key: value.get("content") if isinstance(value, dict) else value
         for key, value in settings.items()
@@ -150,6 +158,7 @@ def _special_tokens(settings: Mapping[str, Any]) -> dict[str, str]:
 def _template_source(
     folder: Path, override: str | None, tokenizer_config: Mapping[str, Any]
 ) -> str | None:
+    """The default chat template. `override` is a template's source, or the path of one."""
     if override and ("{{" in override or "{%" in override):
         return override
     if override:
@@ -158,7 +167,7 @@ def _template_source(
 
 
 def _named_source(folder: Path, name: str, tokenizer_config: Mapping[str, Any]) -> str | None:
-    """As in transformers, templates in files take the place of all that the JSON files hold."""
+    """The checkpoint's template called `name`. As in transformers, files override all in JSON."""
     default = folder / "chat_template.jinja"
     path = default if name == "default" else folder / TEMPLATES_FOLDER / f"{name}.jinja"
     if path.exists() or default.exists():
@@ -188,7 +197,7 @@ def _sampling_defaults(generation: Mapping[str, Any], vocab_size: int) -> dict[s
             raise StartError(f"generation_config.json: {key} must be a number, not {value!r}")
     if suppressed := generation.get("suppress_tokens"):
         if not isinstance(suppressed, list) or not all(
-            each in range(vocab_size) for each in suppressed
+            token_id in range(vocab_size) for token_id in suppressed
         ):
             raise StartError("generation_config.json: suppress_tokens must be a list of token ids")
         defaults["logit_bias"] = dict.fromkeys(map(int, suppressed), -100.0)

@@ -1,4 +1,4 @@
-"""What the core must follow of a reply itself, because the next step depends on it."""
+"""The core's view of a reply's text: what it must know before it can plan the next step."""
 
 from collections.abc import Sequence
 
@@ -9,19 +9,23 @@ from jaxserve.text.tokenizer.tokenizer import Tokenizer
 
 
 class StopChecker:
-    """A grammar or a thinking budget decides its masks. A stop string or a full chunk ends it."""
+    """Follows one choice's tokens in the core.
+
+    It advances the cursor from which a grammar's or a thinking budget's masks are computed, and
+    finds the stop string or full reasoning chunk that ends the reply.
+    """
 
     def __init__(
-        self, request: Request, tokenizer: Tokenizer, matching: GrammarMatcher | None
+        self, request: Request, tokenizer: Tokenizer, matcher: GrammarMatcher | None
     ) -> None:
-        self.cursor = matching.cursor() if matching else None
+        self.cursor = matcher.cursor() if matcher else None
         self._processor = None
         if may_be_cut(request):
             state = self.cursor.state if self.cursor else None
             self._processor = OutputProcessor(tokenizer, request, state)
 
     def read(self, token_ids: Sequence[int], cause: StopCause) -> int | None:
-        """-> how many of the tokens stay, if the text has ended the reply."""
+        """Take a step's tokens. Returns how many to keep if the text ends the reply, else None."""
         if self.cursor:
             self.cursor.mask = None
         if self._processor:
@@ -34,10 +38,12 @@ class StopChecker:
 
 
 def has_masks(structure: Structure) -> bool:
+    """Whether sampling needs token masks, for a grammar or a thinking budget."""
     has_budget = structure.thinking is not None and structure.thinking.budget is not None
     return structure.grammar is not None or has_budget
 
 
 def may_be_cut(request: Request) -> bool:
+    """Whether a stop string or a full reasoning chunk may end the request."""
     thinking = request.structure.thinking
     return bool(request.params.stop or (thinking and thinking.chunk_tokens))

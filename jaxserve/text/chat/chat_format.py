@@ -1,4 +1,4 @@
-"""From a conversation to its prompt, and to the structure that its reply must have."""
+"""Turn a conversation into its prompt, and into the structure that its reply must have."""
 
 import functools
 import itertools
@@ -7,8 +7,8 @@ from typing import Any
 
 from jaxserve.errors import RequestError
 from jaxserve.request import CallStart, Channels, Grammar, Structure
-from jaxserve.text.chat.prompt import Chat, FittedTemplate, mended
-from jaxserve.text.chat.reasoning import find_thoughts
+from jaxserve.text.chat.prompt import AdaptedTemplate, Chat, fix_surrogates
+from jaxserve.text.chat.reasoning import find_reasoning_format
 from jaxserve.text.chat.template import ChatTemplate
 from jaxserve.text.chat.tools.call_format import Message, ToolUse
 from jaxserve.text.chat.tools.call_grammar import CallGrammars
@@ -21,7 +21,10 @@ from jaxserve.text.tokenizer.tokenizer import Tokenizer
 
 
 class ChatFormat:
-    """`tool_template` is one that a checkpoint keeps for conversations with tools."""
+    """One model's chat conventions: its templates, tool call format and reasoning tags.
+
+    `tool_template` is a second template, which some checkpoints keep for conversations with tools.
+    """
 
     def __init__(
         self,
@@ -33,20 +36,21 @@ class ChatFormat:
         self.template = template
         self._tokenizer = tokenizer
         self._checker = checker
-        self._plain = self._with_tools = FittedTemplate(template, tokenizer)
-        if tool_template and (for_tools := FittedTemplate(tool_template, tokenizer)).native:
+        self._plain = self._with_tools = AdaptedTemplate(template, tokenizer)
+        if tool_template and (for_tools := AdaptedTemplate(tool_template, tokenizer)).native:
             self._with_tools = for_tools
         self.call_format = self._with_tools.native or JsonFormat(tokenizer.added_token_id)
         self._channels = None
-        if isinstance(form := self.call_format, HarmonyFormat):
-            start, channel, message, end = (form.token_ids[word] for word in form.words[:4])
+        if isinstance(harmony := self.call_format, HarmonyFormat):
+            start, channel, message, end = (harmony.token_ids[word] for word in harmony.words[:4])
             self._channels = Channels(start, channel, message, end)
-        self.thoughts = find_thoughts(tokenizer, is_harmony=bool(self._channels))
+        self.thoughts = find_reasoning_format(tokenizer, is_harmony=bool(self._channels))
 
     def encode(self, chat: Chat, window: int | None, *, trusts_special_tokens: bool) -> list[int]:
+        """Render and tokenize a chat. A client's special tokens stay text unless trusted."""
         chat = chat if trusts_special_tokens else self._quoted(chat, window)
 
-        def prompt_of(template: FittedTemplate) -> str:
+        def prompt_of(template: AdaptedTemplate) -> str:
             if trusts_special_tokens:
                 return template.prompt(chat, template.plain)
             return template.guarded.prompt(functools.partial(template.prompt, chat), window)
@@ -63,19 +67,21 @@ class ChatFormat:
         )
 
     def _quoted(self, chat: Chat, window: int | None) -> Chat:
-        """With every special token as text, but for the think tags of a reply that is begun."""
-        tokenizer, messages = self._tokenizer, [*map(_with_runs_joined, chat.messages)]
-        shown = (each["content"] for each in messages if each["role"] in ("user", "tool"))
-        tokenizer.check_length(sum(map(_length, shown)), "messages", window)
-        given: Any = [messages, chat.tools, chat.variables]
-        strings = {*_strings(given)}
+        """Quote every special token in the chat, except the think tags of a continued reply."""
+        tokenizer, messages = self._tokenizer, [*map(_with_texts_joined, chat.messages)]
+        contents = (each["content"] for each in messages if each["role"] in ("user", "tool"))
+        tokenizer.check_length(sum(map(_length, contents)), "messages", window)
+        client_values: Any = [messages, chat.tools, chat.variables]
+        strings = {*_strings(client_values)}
         if any(map(tokenizer.quoting.has_quotes, strings)):
             raise RequestError("messages", "hold a placeholder of this server's own")
         texts = [*filter(tokenizer.quoting.may_hold_token, strings)]
         tokenizer.check_length(sum(map(len, texts)), "messages", None)
-        quoted = zip(texts, tokenizer.quoting.quoted([*map(mended, texts)]), strict=True)
+        quoted = zip(texts, tokenizer.quoting.quoted([*map(fix_surrogates, texts)]), strict=True)
         changes = {old: new for old, new in quoted if old != new}
-        messages, tools, variables = _changed(given, changes) if changes else given
+        messages, tools, variables = (
+            _with_strings_replaced(client_values, changes) if changes else client_values
+        )
         if chat.continues and self.thoughts and not self._channels:
             for tag in self.thoughts.tags[:2]:
                 if isinstance(text := messages[-1]["content"], str):
@@ -86,18 +92,21 @@ class ChatFormat:
     def answer(
         self, content: Grammar | JsonAnswer | None, use: ToolUse | None, continues: bool = False
     ) -> Structure:
-        """`content` is the grammar of an answer that is not tool calls. This may take seconds."""
+        """Build the structure of a reply's answer, with its grammar. This may take seconds.
+
+        `content` is the grammar of an answer that is not tool calls.
+        """
         structure = self._checker.structure(content)  # first, so that its own field gets the blame
-        form = self.call_format.continuing() if continues else self.call_format
-        grammars = CallGrammars(form)
+        call_format = self.call_format.continuing() if continues else self.call_format
+        grammars = CallGrammars(call_format)
         if use:
             write = functools.partial(grammars.answer, use, structure.grammar)
             start = CallStart(
-                sorted(form.starts(use.tools)), bool(content) or not form.follows_text
+                sorted(call_format.starts(use.tools)), bool(content) or not call_format.follows_text
             )
             structure = self._checker.written("tools", write)._replace(
                 needs_answer=bool(content) or use.choice == "required",
-                visible_ids=frozenset(() if self._channels else form.token_ids.values()),
+                visible_ids=frozenset(() if self._channels else call_format.token_ids.values()),
                 call_start=None if use.choice == "none" else start,
             )
         elif self._channels and (grammar := structure.grammar):
@@ -108,37 +117,47 @@ class ChatFormat:
         return structure._replace(channels=channels)
 
     def with_thinking(
-        self, answer: Structure, prompt_ids: Sequence[int], budget: int | None, begun: str = ""
+        self,
+        answer: Structure,
+        prompt_ids: Sequence[int],
+        budget: int | None,
+        continued_text: str = "",
     ) -> Structure:
-        """`begun` is the text that the reply goes on from."""
-        thoughts, form = self.thoughts, self.call_format
+        """Add the reasoning block, if the reply may have one, to an answer's structure."""
+        thoughts, call_format = self.thoughts, self.call_format
         if thoughts and thoughts.tags.may_recur:
             answer = answer._replace(late_thinking=thoughts.closed)
         thinking = thoughts and thoughts.after(prompt_ids, self._tokenizer)
         if not (thoughts and thinking) or (answer.channels and not answer.channels.is_in_header):
             return answer
         call_id = (
-            form.token_ids.get(form.tags[-1]) if answer.call_start and not answer.channels else None
+            call_format.token_ids.get(call_format.tags[-1])
+            if answer.call_start and not answer.channels
+            else None
         )
-        is_open = thinking.is_open or thoughts.is_open_in(begun)
+        is_open = thinking.is_open or thoughts.is_open_in(continued_text)
         return answer._replace(
             thinking=thinking._replace(is_open=is_open, budget=budget, call_id=call_id)
         )
 
     def call_parsers(self, use: ToolUse, start: CallStart, count: int) -> list[CallParser]:
-        """One for each choice."""
+        """Make a tool call parser for each of `count` choices."""
         readers = {tool.name: self.call_format.reader(tool) for tool in use.tools}
         return [CallParser(self.call_format, readers, start) for _ in range(count)]
 
 
-def _with_runs_joined(message: Message) -> Message:
-    """A template writes neighbouring texts end to end, where two halves could make a token."""
+def _with_texts_joined(message: Message) -> Message:
+    """Join adjacent text parts, so that a special token that is split across two is quoted."""
     if not isinstance(message["content"], list):
         return message
     parts: list[Any] = []
     for is_text, run in itertools.groupby(message["content"], lambda part: "text" in part):
-        same = [*run]
-        parts += [{"type": "text", "text": "".join(p["text"] for p in same)}] if is_text else same
+        run_parts = [*run]
+        parts += (
+            [{"type": "text", "text": "".join(p["text"] for p in run_parts)}]
+            if is_text
+            else run_parts
+        )
     return {**message, "content": parts}
 
 
@@ -149,7 +168,7 @@ def _length(content: Any) -> int:
 
 
 def _strings(value: Any) -> Iterator[str]:
-    """Keys too."""
+    """Every string in a JSON value, keys included."""
     pending = [value]
     while pending:
         if isinstance(part := pending.pop(), str):
@@ -160,9 +179,13 @@ def _strings(value: Any) -> Iterator[str]:
             pending += part
 
 
-def _changed(value: Any, changes: Mapping[str, str]) -> Any:
+def _with_strings_replaced(value: Any, changes: Mapping[str, str]) -> Any:
+    """Copy a JSON value, replacing each string or key that is in `changes`."""
     if isinstance(value, dict):
-        return {changes.get(key, key): _changed(each, changes) for key, each in value.items()}
+        return {
+            changes.get(key, key): _with_strings_replaced(item, changes)
+            for key, item in value.items()
+        }
     if isinstance(value, list | tuple):
-        return [_changed(each, changes) for each in value]
+        return [_with_strings_replaced(item, changes) for item in value]
     return changes.get(value, value) if isinstance(value, str) else value

@@ -12,8 +12,11 @@ Messages = Sequence[Message]
 _MARK = re.compile(r"text(\d+)here")
 
 
-def render_whole(render: Callable[[Messages], str], messages: Messages) -> str:
-    """The prompt of the least changed arrangement that loses no message's text."""
+def render_all_messages(render: Callable[[Messages], str], messages: Messages) -> str:
+    """Render the least changed arrangement of the messages that loses no message's text.
+
+    If all lose some, the first that renders is taken. If none renders, the first error is raised.
+    """
     outcomes: list[str | RequestError] = []
     for arranged, _ in itertools.groupby(_arrangements(messages)):
         try:
@@ -30,73 +33,84 @@ def render_whole(render: Callable[[Messages], str], messages: Messages) -> str:
 
 
 def _keeps_all(render: Callable[[Messages], str], messages: Messages) -> bool:
-    """Tried with a mark in place of each text, since a template may trim or quote the real one."""
+    """Whether the template prints every message's text.
+
+    It is tried with a marker in place of each text, since a template may trim or quote the real
+    one.
+    """
     marked = {
-        at for at, each in enumerate(messages) if each["content"] and "tool_calls" not in each
+        at
+        for at, message in enumerate(messages)
+        if message["content"] and "tool_calls" not in message
     }
     stand_ins = [
-        {**each, "content": f"text{at}here"} if at in marked else each
-        for at, each in enumerate(messages)
+        {**message, "content": f"text{at}here"} if at in marked else message
+        for at, message in enumerate(messages)
     ]
     return set(map(str, marked)) <= set(_MARK.findall(render(stand_ins)))
 
 
 def _arrangements(messages: Messages) -> Iterator[Messages]:
-    """A later system message becomes a user's where it stands, which keeps the prefix cached."""
+    """Yield rearrangements of the conversation, from the least changed to the most.
+
+    A later system message becomes a user's where it stands, which keeps the prefix cached.
+    """
     yield messages
-    count = sum(1 for _ in itertools.takewhile(lambda each: each["role"] == "system", messages))
-    system, turns = _alternating(messages[:count]), messages[count:]
+    num_system = sum(
+        1 for _ in itertools.takewhile(lambda message: message["role"] == "system", messages)
+    )
+    system, turns = _alternating(messages[:num_system]), messages[num_system:]
     yield [*system, *turns]
-    turns = [*map(_without_system, turns)]
+    turns = [*map(_system_as_user, turns)]
     yield [*system, *turns]
     yield [*system, *_with_results_answered(turns)]
-    # Some refuse an empty turn, and some take a user who quotes a tool's result for no user.
-    said = [
-        each
-        for each in turns
-        if each["role"] != "assistant" or each["content"] or "tool_calls" in each
+    # Some templates refuse an empty turn, or do not count a quoted tool result as a user's turn.
+    nonempty = [
+        message
+        for message in turns
+        if message["role"] != "assistant" or message["content"] or "tool_calls" in message
     ]
-    answered = ([*_with_results_answered(own)] for own in (turns, said))
-    for own in (turns, *answered):
-        yield from _in_strict_order(system, own)
-    yield [*system, *_alternating(said)]
+    answered = ([*_with_results_answered(variant)] for variant in (turns, nonempty))
+    for variant in (turns, *answered):
+        yield from _in_strict_order(system, variant)
+    yield [*system, *_alternating(nonempty)]
     yield [*system, {"role": "user", "content": ""}, *turns]
-    # Only now, since a model has never seen its calls in this markup.
-    for own in (turns, said):
-        yield from _in_strict_order(system, spell_out_tools(own, ()))
+    # Calls as plain text come last, since the model was not trained on this markup.
+    for variant in (turns, nonempty):
+        yield from _in_strict_order(system, spell_out_tools(variant, ()))
 
 
 def _in_strict_order(system: Messages, turns: Messages) -> Iterator[Messages]:
-    """A user first, and no role twice running. Then the same without a system message."""
+    """Yield the turns with a user first and roles alternating, then also with no system role."""
     opening = [] if turns and turns[0]["role"] == "user" else [{"role": "user", "content": ""}]
     yield [*system, *_alternating([*opening, *turns])]
-    yield _alternating([*map(_without_system, system), *opening, *turns])
+    yield _alternating([*map(_system_as_user, system), *opening, *turns])
 
 
 def _with_results_answered(messages: Messages) -> Iterator[Message]:
-    """Mistral's templates want an assistant, who says something, between a tool and a user."""
+    """Put a non-empty assistant turn between a tool and a user, as Mistral's templates require."""
     for before, message in zip([{"role": ""}, *messages], messages, strict=False):
         if (before["role"], message["role"]) == ("tool", "user"):
             yield {"role": "assistant", "content": " "}
         yield message
 
 
-def _without_system(message: Message) -> Message:
+def _system_as_user(message: Message) -> Message:
     return {**message, "role": "user"} if message["role"] == "system" else message
 
 
 def _alternating(messages: Messages) -> list[Message]:
-    """With each run of one role as one message. Tool results stay apart."""
+    """Merge consecutive messages of one role into one. Tool results stay apart."""
     merged: list[Message] = []
-    for role, group in itertools.groupby(messages, lambda each: each["role"]):
+    for role, group in itertools.groupby(messages, lambda turn: turn["role"]):
         run = list(group)
         if role == "tool" or len(run) == 1:
             merged += run
             continue
-        message = {key: value for each in run for key, value in each.items()}
+        message = {key: value for turn in run for key, value in turn.items()}
         for key in message.keys() & {"content", "reasoning_content", "reasoning"}:
-            message[key] = joined([each.get(key) for each in run], "\n\n")
-        if calls := [call for each in run for call in each.get("tool_calls", ())]:
+            message[key] = joined([turn.get(key) for turn in run], "\n\n")
+        if calls := [call for turn in run for call in turn.get("tool_calls", ())]:
             message["tool_calls"] = calls
         merged.append(message)
     return merged

@@ -1,4 +1,4 @@
-"""A conversation, and the template that has been fitted to turn it into a prompt."""
+"""A conversation, and the adapter that renders it with whatever template a model has."""
 
 import functools
 import secrets
@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jaxserve.errors import RequestError
-from jaxserve.text.chat.history import render_whole
-from jaxserve.text.chat.reasoning import THINK, find_thoughts, nearest_efforts
+from jaxserve.text.chat.history import render_all_messages
+from jaxserve.text.chat.reasoning import THINK, find_reasoning_format, nearest_efforts
 from jaxserve.text.chat.template import ChatTemplate, GuardedTemplate
 from jaxserve.text.chat.tools.call_format import CLOSE_TAG, OPEN_TAG, Message
 from jaxserve.text.chat.tools.plain_schemas import Losses
@@ -20,7 +20,7 @@ from jaxserve.text.chat.tools.prompting import (
 from jaxserve.text.tokenizer.tokenizer import Tokenizer
 
 _NO_THOUGHT = "<think>\n\n</think>\n\n"
-_SPELT_OUT = (OPEN_TAG, CLOSE_TAG, "<tool_response>", "</tool_response>")
+_FALLBACK_TOOL_TAGS = (OPEN_TAG, CLOSE_TAG, "<tool_response>", "</tool_response>")
 _SAMPLE_CALL = {"id": "a", "type": "function", "function": {"name": "f", "arguments": {"a": "b"}}}
 _SAMPLE: list[Message] = [
     {"role": "system", "content": "a"},
@@ -38,7 +38,7 @@ _SAMPLE_TOOL = {
 
 
 class Attachment(NamedTuple):
-    """What a part of type `image` stands for, though it may be of another kind."""
+    """The file behind a message part of type `image`. `kind` may say that it is not an image."""
 
     url: str = ""
     detail: str = "auto"
@@ -59,11 +59,15 @@ class Chat(NamedTuple):
 
     @property
     def begun(self) -> str:
+        """The text that the reply continues, or "" for a new reply."""
         return str(self.messages[-1]["content"]) if self.continues else ""
 
 
-class FittedTemplate:
-    """A chat template, and what it has shown about itself when it was tried."""
+class AdaptedTemplate:
+    """A chat template, with workarounds for what probing shows that it cannot render.
+
+    `plain` is the template itself, and `native` the tool call format that it teaches, if any.
+    """
 
     def __init__(self, template: ChatTemplate, tokenizer: Tokenizer) -> None:
         self.plain, self._tokenizer = template, tokenizer
@@ -76,18 +80,18 @@ class FittedTemplate:
 
     @functools.cached_property
     def guarded(self) -> GuardedTemplate:
-        """No token that is exempt from it can end a turn."""
-        native, exempt = self.native, [*_SPELT_OUT]
+        """The template, guarded against injected special tokens. No exempt one can end a turn."""
+        native, exempt = self.native, [*_FALLBACK_TOOL_TAGS]
         if native and "tool_calls" not in self.plain.source:
             exempt += [*native.tags, native.close_tag]
-        if thoughts := find_thoughts(self._tokenizer, is_harmony=False):
+        if thoughts := find_reasoning_format(self._tokenizer, is_harmony=False):
             exempt += thoughts.tags[:2]
         chats = Chat(_SAMPLE, [_SAMPLE_TOOL], {}), Chat(_SAMPLE[1:2], [], {})
         probes = (functools.partial(self.prompt, chat) for chat in chats)
         return GuardedTemplate(self.plain, self._tokenizer, exempt, probes)
 
     def prompt(self, chat: Chat, template: ChatTemplate) -> str:
-        """`template` is the plain one, or the same with its tokens marked."""
+        """Render a chat with `template`, which is `plain` or its copy with marked tokens."""
         messages, variables, native = chat.messages, chat.variables, self.native
         if effort := self._efforts.get(str(variables.get("reasoning_effort"))):
             variables = {**variables, "reasoning_effort": effort}
@@ -107,27 +111,29 @@ class FittedTemplate:
             if native
             else (spell_out_tools(messages, chat.tools), ())
         )
-        return mended((_continued if chat.continues else render_whole)(render, messages))
+        return fix_surrogates(
+            (_continued if chat.continues else render_all_messages)(render, messages)
+        )
 
 
 def _continued(render: Callable[[Sequence[Message]], str], messages: Sequence[Message]) -> str:
-    """The prompt up to the end of the last message's text."""
+    """Render the prompt only up to the end of the last message's text."""
     *earlier, last = messages
     mark = secrets.token_hex(8)
     # The space shows whether the template trims, as it would have trimmed the text's own end.
     last = {**last, "content": joined([last["content"], f"{mark} "], "")}
-    prompt, found, rest = render_whole(render, [*earlier, last]).rpartition(mark)
-    if not found:
+    prompt, has_mark, rest = render_all_messages(render, [*earlier, last]).rpartition(mark)
+    if not has_mark:
         raise RequestError("continue_final_message", "the chat template leaves that message out")
     if isinstance(text := messages[-1]["content"], str) and text.startswith(THINK.open):
-        before, empty, own = prompt.rpartition(_NO_THOUGHT + THINK.open)
-        if empty and (THINK.open + own).strip() == text.strip():  # the template's own block
-            prompt = before + THINK.open + own
+        before, empty, after_tag = prompt.rpartition(_NO_THOUGHT + THINK.open)
+        if empty and (THINK.open + after_tag).strip() == text.strip():  # the template's own block
+            prompt = before + THINK.open + after_tag
     return prompt if rest.startswith(" ") or not text else prompt.rstrip()
 
 
-def mended(text: str) -> str:
-    """With U+FFFD for the half of a surrogate pair that a client's cut has left."""
+def fix_surrogates(text: str) -> str:
+    """Replace with U+FFFD each lone surrogate, which a client leaves when it cuts a pair."""
     if text.isascii():
         return text
     return text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")

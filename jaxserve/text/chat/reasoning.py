@@ -11,19 +11,22 @@ from jaxserve.text.chat.template import ChatTemplate
 from jaxserve.text.grammar.channels import CHANNEL, END, MESSAGE
 from jaxserve.text.tokenizer.tokenizer import Tokenizer
 
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+EFFORTS: tuple[str, ...] = get_args(Effort)
+
 
 class Tags(NamedTuple):
-    """`open` and `close` are one token each."""
+    """The markup around a model's reasoning. `open` and `close` are one token each."""
 
     open: str
     close: str
-    label: str = ""
-    starts_answers: bool = False  # the opening may do so as well, up to its last token
-    may_recur: bool = False  # in the answer, even with thinking off
+    label: str = ""  # text that follows `open`
+    starts_answers: bool = False  # an answer may begin like the opening, up to its last token
+    may_recur: bool = False  # a block may open inside the answer, even with thinking off
 
 
 THINK = Tags("<think>", "</think>")
-_KNOWN = (
+_KNOWN_TAGS = (
     THINK,
     Tags("[THINK]", "[/THINK]"),
     Tags("<|channel>", "<channel|>", "thought\n", may_recur=True),
@@ -31,12 +34,17 @@ _KNOWN = (
 _HARMONY = Tags(CHANNEL, END, f"analysis{MESSAGE}", starts_answers=True)
 
 
-class Thoughts(NamedTuple):
+class ReasoningFormat(NamedTuple):
+    """A model's reasoning tags, as text and as token ids."""
+
     tags: Tags
     closed: Thinking  # for a reply whose prompt has not opened the block
 
     def after(self, prompt_ids: Sequence[int], tokenizer: Tokenizer) -> Thinking | None:
-        """Only the prompt's end counts, so a tag that a user quotes changes nothing."""
+        """The reasoning block that may follow this prompt, or None if the prompt has closed it.
+
+        Only the prompt's end counts, so a tag that a user quotes changes nothing.
+        """
 
         def backwards(ids: Sequence[int]) -> Iterator[int]:
             return (i for i in reversed(ids) if tokenizer.token_bytes(i).strip())
@@ -51,15 +59,16 @@ class Thoughts(NamedTuple):
         return text.rfind(self.tags.open) > text.rfind(self.tags.close)
 
 
-class LateThoughts:
-    """Sets apart any further block in an answer. It is used as a `ChannelReader` is."""
+class LateReasoningReader:
+    """Finds reasoning blocks that open inside an answer. It has `ChannelReader`'s interface."""
 
     def __init__(self, thinking: Thinking) -> None:
         self.is_reasoning = False
         self._thinking = thinking
-        self._label: Sequence[int] = ()  # what may still come of it
+        self._label: Sequence[int] = ()  # the tokens of the label that may still come
 
     def read(self, token_id: int) -> bytes | None:
+        """Return b"" to hide a tag or its label, and None for ordinary text."""
         thinking, label, self._label = self._thinking, self._label, ()
         if token_id in (thinking.open_id, thinking.close_id):
             self.is_reasoning = token_id == thinking.open_id
@@ -71,8 +80,9 @@ class LateThoughts:
         return b""
 
 
-def find_thoughts(tokenizer: Tokenizer, *, is_harmony: bool) -> Thoughts | None:
-    for tags in (_HARMONY,) if is_harmony else _KNOWN:
+def find_reasoning_format(tokenizer: Tokenizer, *, is_harmony: bool) -> ReasoningFormat | None:
+    """The first known reasoning format whose tags are in the vocabulary."""
+    for tags in (_HARMONY,) if is_harmony else _KNOWN_TAGS:
         first, close_id = tokenizer.token_id(tags.open), tokenizer.token_id(tags.close)
         if first is None or close_id is None:
             continue
@@ -84,21 +94,15 @@ def find_thoughts(tokenizer: Tokenizer, *, is_harmony: bool) -> Thoughts | None:
         at = len(ids) - 1 if tags.starts_answers else 0
         lead_ids, label_ids = tuple(ids[:at]), tuple(ids[at + 1 :])
         thinking = Thinking(ids[at], close_id, False, lead_ids=lead_ids, label_ids=label_ids)
-        return Thoughts(tags, thinking)
+        return ReasoningFormat(tags, thinking)
     return None
 
 
-# The reasoning efforts that a chat template takes, and the nearest one for each of the others.
-
-
-Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
-EFFORTS: tuple[str, ...] = get_args(Effort)
-
-
 def nearest_efforts(template: ChatTemplate, trained: Sequence[str] = ()) -> dict[str, str]:
-    """`trained` has those that the model knows, if its template prints whatever it is given.
+    """Map each reasoning effort to the nearest one that the template takes.
 
-    A tie goes to the higher effort, and no wish to think becomes `none`.
+    `trained` lists those that the model knows, for a template that prints whatever it is given. A
+    tie goes to the higher effort, and only `none` maps to `none`.
     """
     if "reasoning_effort" not in template.source:
         return {}
@@ -112,7 +116,7 @@ def nearest_efforts(template: ChatTemplate, trained: Sequence[str] = ()) -> dict
 
 
 def _takes(template: ChatTemplate, effort: str) -> bool:
-    """Some refuse an effort that they do not know, and some take it for their highest."""
+    """Whether the template knows this effort. Some refuse unknown ones, some use their highest."""
 
     def prompt(value: str) -> str | None:
         variables = {"reasoning_effort": value, "enable_thinking": effort != "none"}
@@ -122,4 +126,4 @@ def _takes(template: ChatTemplate, effort: str) -> bool:
             return None
 
     is_named = re.search(f"[\"']{effort}[\"']", template.source) is not None
-    return (found := prompt(effort)) is not None and (is_named or found != prompt("unheard"))
+    return (rendered := prompt(effort)) is not None and (is_named or rendered != prompt("unheard"))

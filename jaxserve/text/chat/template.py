@@ -1,8 +1,6 @@
 """Render messages with the model's own Jinja template, as transformers would.
 
-Quoting a client's strings is not enough. A template may put brackets around one, or delete a word
-from its middle, and so complete a token. So the tokens in the template's source are replaced by
-marks, and any token that a prompt then has is text.
+`ChatTemplate` renders. `GuardedTemplate` keeps a client's text from becoming special tokens.
 """
 
 import contextlib
@@ -22,6 +20,9 @@ from jaxserve.errors import RequestError, StartError
 from jaxserve.text.cancellation import check_wanted
 from jaxserve.text.tokenizer.tokenizer import Tokenizer
 
+RenderWith = Callable[["ChatTemplate"], str]
+_ENDS_OF_LITERALS = ("'", '"', "\\", "{{", "{%")
+
 
 class _GenerationTag(jinja2.ext.Extension):
     """`{% generation %}` marks the assistant's text for trainers. Here it is only its body."""
@@ -38,7 +39,7 @@ def _raise_exception(message: str) -> NoReturn:
 
 
 def _tojson(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own filter sorts keys and escapes HTML, which no model was trained on."""
+    """`json.dumps` as a filter. Jinja's sorts keys and escapes HTML, unlike any training data."""
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
@@ -61,7 +62,7 @@ class ChatTemplate:
         self._special_tokens = special_tokens
 
     def rewritten(self, change: Callable[[str], str]) -> "ChatTemplate":
-        """With that change to its source and to the tokens that it is given."""
+        """A copy with `change` applied to its source and to each of its special tokens."""
         tokens = {name: change(token) for name, token in self._special_tokens.items()}
         return ChatTemplate(change(self.source), tokens)
 
@@ -87,47 +88,47 @@ class ChatTemplate:
                 check_wanted()  # some templates take time by the square of the messages
                 pieces.append(piece)
         except Exception as error:  # a template is a program, and can fail in any way
-            if len(cause := str(error)) > 500:  # with no half of a quoted token's secret
+            if len(cause := str(error)) > 500:  # cut so that no part of the quoting nonce leaks
                 cause = cause[:500].rstrip(string.digits)
             raise RequestError("messages", f"the chat template refused them: {cause}") from error
         return "".join(pieces)
 
 
-# Tell the special tokens that a template wrote from those that came about in the prompt.
-
-
-Prompting = Callable[[ChatTemplate], str]
-_ENDS_OF_LITERALS = ("'", '"', "\\", "{{", "{%")
-
-
 class GuardedTemplate:
-    """`exempt` tokens are written by our own code. `probes` show those that the template builds."""
+    """Renders a prompt in which only the template's own special tokens count as tokens.
+
+    Quoting a client's strings is not enough. A template may put brackets around one, or delete a
+    word from its middle, and so complete a token. So the tokens in the template's source are
+    replaced by marks, and any token that a prompt then has is text.
+
+    `exempt` tokens are written by our own code. `probes` reveal those that the template builds.
+    """
 
     def __init__(
         self,
         template: ChatTemplate,
         tokenizer: Tokenizer,
         exempt: Collection[str],
-        probes: Iterable[Prompting],
+        probes: Iterable[RenderWith],
     ) -> None:
         self._tokenizer, self._quoting = tokenizer, tokenizer.quoting
         self._marked = template.rewritten(lambda text: self._quoting.marked(text, exempt))
-        self._exempt = {*exempt, *self._begun_in(self._marked.source)}
+        self._exempt = {*exempt, *self._tokens_built_in(self._marked.source)}
         for probe in probes:
             with contextlib.suppress(RequestError):
                 prompt = probe(self._marked)
                 self._exempt.update(token for token in self._quoting.tokens if token in prompt)
 
-    def prompt(self, prompting: Prompting, window: int | None) -> str:
+    def prompt(self, render_with: RenderWith, window: int | None) -> str:
         try:
-            prompt = prompting(self._marked)
+            prompt = render_with(self._marked)
         except RequestError as error:
             raise RequestError(error.param, self._quoting.unquoted(error.reason)) from None
         self._tokenizer.check_length(len(self._quoting.unquoted(prompt)), "messages", window)
         return self._quoting.unmarked(self._quoting.quoted([prompt], self._exempt)[0])
 
-    def _begun_in(self, source: str) -> list[str]:
-        """The tokens that it may build from pieces, as Phi's does with '<|' + role + '|>'."""
+    def _tokens_built_in(self, source: str) -> list[str]:
+        """The tokens that a template may build from pieces, as Phi's does: '<|' + role + '|>'."""
         starts = {token[:end] for token in self._quoting.tokens for end in range(2, len(token))}
         pieces = [
             start

@@ -1,4 +1,4 @@
-"""Harmony, in which gpt-oss writes: each message's header names its channel or recipient."""
+"""Read gpt-oss's Harmony format, in which each message's header names a channel or recipient."""
 
 import re
 
@@ -12,7 +12,10 @@ _RECIPIENT = re.compile(rb"to=functions\.([^\s<]+)")
 
 
 class ChannelReader:
-    """Hides headers. One that names a function becomes CALL, the name and MESSAGE, for a parser."""
+    """Strips Harmony's headers from a reply, and tracks whether the message is reasoning.
+
+    A header that names a function becomes CALL, the name and MESSAGE, for the tool call parser.
+    """
 
     def __init__(self, tokenizer: Tokenizer, structure: Structure) -> None:
         assert structure.channels
@@ -23,7 +26,7 @@ class ChannelReader:
         self._has_content = False
 
     def read(self, token_id: int) -> bytes | None:
-        """-> what stands in the token's place, or None if it is a message's own text."""
+        """Return the bytes that replace the token, or None if it is a message's own text."""
         ids, piece = self._ids, self._tokenizer.token_bytes(token_id)
         is_frame = token_id in (ids.start_id, ids.channel_id, ids.end_id)
         if self._header == b"" and not (is_frame or b" to".startswith(piece[:3])):

@@ -1,4 +1,4 @@
-"""Write and try a request's grammar in a sandbox, and remember how that went."""
+"""Write and compile a request's grammar in a sandbox, and cache the outcome."""
 
 import functools
 import hashlib
@@ -23,7 +23,10 @@ Verdict = Grammar | RequestError | Overrun
 
 
 class GrammarChecker:
-    """A job that is not done quickly starts again in a slow lane, so quick ones never wait long."""
+    """Checks that grammars compile within limits of time, memory and stack.
+
+    A job that is not done quickly starts again in a slow lane, so quick ones never wait long.
+    """
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self.vocabulary = vocabulary
@@ -32,7 +35,7 @@ class GrammarChecker:
         self._verdicts: OrderedDict[bytes, Verdict] = OrderedDict()  # by the digest of the job
 
     def structure(self, grammar: Grammar | JsonAnswer | None) -> Structure:
-        """For a reply that is nothing but a match of the grammar, if there is one."""
+        """Check a grammar, and return the structure of a reply that is only a match of it."""
         if grammar is None:
             return NO_STRUCTURE
         if isinstance(grammar, JsonAnswer):
@@ -43,7 +46,10 @@ class GrammarChecker:
         )
 
     def written(self, param: str, write: Callable[[GrammarCompiler], Grammar]) -> Structure:
-        """The same for the grammar that `write` compiles. It is pickled, and may be slow."""
+        """Run `write` in the sandbox, and return the structure of a reply that matches its result.
+
+        `write` is pickled, and may be slow. `param` is the field to blame if it passes a limit.
+        """
         verdict = self._verdict(pickle.dumps(write))
         if isinstance(verdict, Overrun):
             raise RequestError(param, _reason(verdict))
@@ -65,7 +71,7 @@ class GrammarChecker:
         return verdict
 
     def _run(self, job: bytes, lane: threading.Semaphore, seconds: float) -> Verdict:
-        wait_for(lambda patience: lane.acquire(timeout=patience))
+        wait_for(lambda timeout: lane.acquire(timeout=timeout))
         try:
             result = self._sandbox.run(job, seconds, niceness=5 * (lane is self._slow))
         finally:

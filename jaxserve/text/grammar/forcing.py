@@ -14,7 +14,7 @@ MAX_FORCED_BYTES = 2**15
 
 
 class Spelling:
-    """The tokens that tell whether there is a choice: one for each byte, and the added ones."""
+    """The tokens to look up in a mask to see if it leaves a choice: single bytes, added tokens."""
 
     def __init__(self, vocabulary: LLTokenizer, eos_ids: Sequence[int]) -> None:
         self._vocabulary, self._eos_ids = vocabulary, eos_ids
@@ -34,6 +34,7 @@ class Spelling:
         return len(self._vocabulary.decode_bytes([token_id]))
 
     def only_token(self, mask: np.ndarray) -> int | None:
+        """The token that the mask forces, or None if it leaves a choice or allows only EOS."""
         allowed = self._ids[mask[self._words] & self._bits != 0]
         if not len(allowed):  # the vocabulary lacks that byte
             allowed = np.unpackbits(mask.view(np.uint8), bitorder="little").nonzero()[0][:1]
@@ -41,27 +42,30 @@ class Spelling:
 
 
 class Scout:
-    """Its matcher is fed the tokens that the real one gets, and each is `passed`."""
+    """A second matcher that looks ahead to measure how much text the grammar forces.
 
-    def __init__(self, matcher: LLMatcher, spelling: Spelling, num_known: int = 0) -> None:
-        self.matcher, self._spelling = matcher, spelling
-        self._num_known = num_known  # bytes ahead that are forced, and that a choice follows
+    Feed its `matcher` every token that the real one gets, and call `passed` for each.
+    """
+
+    def __init__(self, matcher: LLMatcher, probe_tokens: Spelling, num_forced: int = 0) -> None:
+        self.matcher, self._probe_tokens = matcher, probe_tokens
+        self._num_forced = num_forced  # bytes ahead that are forced, and that a choice follows
 
     def copy(self) -> "Scout":
-        return Scout(self.matcher.deep_copy(), self._spelling, self._num_known)
+        return Scout(self.matcher.deep_copy(), self._probe_tokens, self._num_forced)
 
     def passed(self, token_id: int) -> None:
-        self._num_known -= self._spelling.num_bytes(token_id)
+        self._num_forced -= self._probe_tokens.num_bytes(token_id)
 
     def finds_a_choice(self, mask: np.ndarray) -> bool:
-        """Within the limit. `mask` is scratch space."""
+        """Whether a choice comes within MAX_FORCED_BYTES. `mask` is scratch space."""
         matcher, count = self.matcher, 0
-        while self._num_known <= 0 and count <= MAX_FORCED_BYTES:
+        while self._num_forced <= 0 and count <= MAX_FORCED_BYTES:
             matcher.unsafe_compute_mask_ptr(mask.ctypes.data, mask.nbytes)
-            if (token_id := self._spelling.only_token(mask)) is None:
-                self._num_known = count
+            if (token_id := self._probe_tokens.only_token(mask)) is None:
+                self._num_forced = count
                 return not matcher.is_error()
             matcher = matcher if count else matcher.deep_copy()
             matcher.consume_token(token_id)
-            count += self._spelling.num_bytes(token_id) or 1
-        return self._num_known > 0
+            count += self._probe_tokens.num_bytes(token_id) or 1
+        return self._num_forced > 0

@@ -1,4 +1,4 @@
-"""Grammars for llguidance, written from what a request asks for."""
+"""Write llguidance's Lark for a regex, a list of choices or a JSON schema, and limit its size."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -24,7 +24,7 @@ def json_rule(schema: Mapping[str, Any], whitespace: str | None = BOUNDED_WHITES
 
 
 def regex_rule(pattern: str, ascii_classes: str = "d") -> str:
-    """A pattern that is not text, or ends in half an escape, is left for the compiler to refuse."""
+    """A regex as a Lark terminal. Bad text or half an escape is left for the compiler to refuse."""
     pattern = pattern.encode(errors="backslashreplace").decode()
     if (len(pattern) - len(pattern.rstrip("\\"))) % 2:
         pattern += "x"  # the converter would drop the backslash
@@ -55,7 +55,7 @@ def check_size(param: str, num_characters: int, limit: int = MAX_GRAMMAR_CHARACT
 
 
 def check_width(param: str, schema: Any) -> None:
-    """Past this, the parser would run out of room in the middle of a reply."""
+    """Refuse an object or union so wide that the parser would run out of room mid-reply."""
     pending = [schema]
     while pending:
         if isinstance(part := pending.pop(), list):
@@ -63,7 +63,10 @@ def check_width(param: str, schema: Any) -> None:
         elif isinstance(part, Mapping):
             pending += part.values()
             for keyword in ("properties", "anyOf", "oneOf"):
-                if isinstance(own := part.get(keyword), dict | list) and len(own) > MAX_WIDTH:
+                if (
+                    isinstance(entries := part.get(keyword), dict | list)
+                    and len(entries) > MAX_WIDTH
+                ):
                     raise RequestError(
-                        param, f"{keyword} has {len(own):,} entries; the limit is {MAX_WIDTH:,}"
+                        param, f"{keyword} has {len(entries):,} entries; the limit is {MAX_WIDTH:,}"
                     )

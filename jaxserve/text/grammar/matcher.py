@@ -24,6 +24,8 @@ SLOW_COMPILE_SECONDS, SLOW_MASK_SECONDS = 0.05, 0.001
 
 
 class Mask(NamedTuple):
+    """The tokens that may come next, a bit for each."""
+
     bits: np.ndarray  # u32[V/32]
     failure: RequestError | EngineError | None = None  # then no token is allowed
 
@@ -34,9 +36,9 @@ class Cursor:
     def __init__(self, matching: "GrammarMatcher", state: GrammarState) -> None:
         self.matching, self.state = matching, state
         self.mask: Mask | None = None  # of its next token, if that is known
-        self.matcher: LLMatcher | None = None
+        self.ll_matcher: LLMatcher | None = None
         self.scout: Scout | None = None
-        self.start: LLMatcher | None = None  # what the matcher is a copy of
+        self.start: LLMatcher | None = None  # what `ll_matcher` is a copy of
         self.num_matched = 0  # of the state's answer_ids
 
 
@@ -45,11 +47,14 @@ class Chain(NamedTuple):
 
     cursor: Cursor
     token_ids: list[int]
-    nodes: list[int]  # after 0 to K of them
+    nodes: list[int]  # the node reached after 0, 1, ... K of the drafts
 
 
 class GrammarMatcher:
-    """Its methods may take seconds, most of them without the GIL."""
+    """Computes the token masks of one request's choices.
+
+    Its methods may take seconds, most of them without the GIL.
+    """
 
     def __init__(self, structure: Structure, compiler: GrammarCompiler) -> None:
         self.debt = 0.0  # seconds by which its masks have outlasted the steps that they were for
@@ -62,13 +67,13 @@ class GrammarMatcher:
         self._first_mask: Mask | None = None
 
     def cursor(self) -> Cursor:
-        """For a choice that has no tokens yet."""
+        """Make the cursor of a choice that has no tokens yet."""
         cursor = Cursor(self, GrammarState(self._structure, keeps_answer=True))
         cursor.mask = self._first_mask = self._first_mask or self._next_mask(cursor)
         return cursor
 
     def catch_up(self, cursors: Sequence[Cursor]) -> None:
-        """Give each cursor its mask."""
+        """Compute the next mask of each cursor that lacks it, and charge the time budget."""
         with self._lock:
             for cursor in cursors:
                 if cursor.mask is None:
@@ -78,7 +83,7 @@ class GrammarMatcher:
                     self._seconds_left += earned - (time.thread_time() - started)
 
     def add_drafts(self, chains: Sequence[Chain], masks: dict[int, Mask]) -> bool:
-        """Add to `masks`, by node, those of the legal drafts -> whether they can be used.
+        """Add to `masks`, by node, the mask after each legal draft. Returns whether all is usable.
 
         A node that follows an illegal draft gets none. It is never reached, since the token that is
         chosen before it is legal and so differs from the draft.
@@ -93,6 +98,7 @@ class GrammarMatcher:
         return True
 
     def failed(self, failure: RequestError | EngineError) -> Mask:
+        """A mask that allows no token and carries the failure."""
         return Mask(np.zeros(self._compiler.num_mask_words, np.uint32), failure)
 
     def _compile(self) -> None:
@@ -102,9 +108,10 @@ class GrammarMatcher:
         self._is_large = time.thread_time() - started > SLOW_COMPILE_SECONDS or not self.may_draft
 
     def _walk(self, chain: Chain, masks: dict[int, Mask]) -> bool:
+        """Compute the masks along one chain, on a copy of its cursor. False if one fails."""
         cursor, fork = chain.cursor, Cursor(self, chain.cursor.state.fork())
-        if cursor.matcher:
-            fork.matcher, fork.start = cursor.matcher.deep_copy(), cursor.start
+        if cursor.ll_matcher:
+            fork.ll_matcher, fork.start = cursor.ll_matcher.deep_copy(), cursor.start
             fork.scout = cursor.scout and cursor.scout.copy()
         for token_id, before, node in zip(
             chain.token_ids, chain.nodes, chain.nodes[1:], strict=False
@@ -131,6 +138,7 @@ class GrammarMatcher:
         return Mask(bits)
 
     def _match(self, cursor: Cursor, start: LLMatcher, bits: np.ndarray) -> None:
+        """Feed the cursor's new tokens to its matcher, and write the next mask into `bits`."""
         assert self._structure.grammar
         param = self._structure.grammar.param
         if self._seconds_left < 0:
@@ -139,10 +147,10 @@ class GrammarMatcher:
                 f"its grammar took over the limit of {BUDGET_SECONDS} s, and "
                 f"{1000 * TOKEN_SECONDS:g} ms for each token, to match; it may be ambiguous",
             )
-        if cursor.matcher is None or cursor.start is not start:
-            cursor.matcher, cursor.start, cursor.num_matched = start.deep_copy(), start, 0
+        if cursor.ll_matcher is None or cursor.start is not start:
+            cursor.ll_matcher, cursor.start, cursor.num_matched = start.deep_copy(), start, 0
             cursor.scout = self._scout and self._scout.copy()
-        matcher, answer_ids = cursor.matcher, cursor.state.answer_ids
+        matcher, answer_ids = cursor.ll_matcher, cursor.state.answer_ids
         for token_id in answer_ids[cursor.num_matched :]:
             self._consume(matcher, token_id)
             if cursor.scout:
@@ -162,9 +170,10 @@ class GrammarMatcher:
             raise RequestError(param, reason)
 
     def _consume(self, matcher: LLMatcher, token_id: int) -> None:
-        """A token costs about as much as its mask did, and `consume_token` holds the GIL.
+        """Feed a token to a matcher, releasing the GIL if that is likely to be slow.
 
-        The call for several matchers releases it, but hands over to another thread, which is slow.
+        A token costs about as much as its mask did, and `consume_token` holds the GIL. The call for
+        several matchers releases it, but hands over to another thread, which is slow.
         """
         if self._is_large or self._slowest > SLOW_MASK_SECONDS:
             self._executor.consume_token_par([(matcher, token_id), (self._spare, token_id)])
@@ -177,7 +186,7 @@ class GrammarMatcher:
 
     @functools.cached_property
     def _spare(self) -> LLMatcher:
-        """One that has failed, and so does no work."""
+        """A failed matcher, which does no work, to fill out the call for several matchers."""
         assert self._start
         spare = self._start.deep_copy()
         spare.consume_token(2**31)

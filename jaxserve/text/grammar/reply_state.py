@@ -17,7 +17,10 @@ class Part(enum.Enum):
 
 
 class GrammarState:
-    """Its state follows from the tokens alone, so a copy that is fed drafts gives their masks."""
+    """Tracks whether a reply is reasoning or answering, and which tokens its grammar must match.
+
+    The state follows from the tokens alone, so a copy that is fed drafts gives their masks.
+    """
 
     def __init__(self, structure: Structure, *, keeps_answer: bool = False) -> None:
         self._structure = structure
@@ -26,10 +29,10 @@ class GrammarState:
         self.answer_ids: list[int] = []  # those that the grammar has to match
         self.num_reasoning_tokens = 0
         self.part = Part.ANSWER
-        self._unseen: Sequence[int] = ()  # of the block's opening
+        self._opening_left: Sequence[int] = ()  # tokens of the think block's opening still to come
         if thinking:
             self.part = Part.REASONING if thinking.is_open else Part.OPENING
-            self._unseen = () if thinking.is_open else thinking.opening
+            self._opening_left = () if thinking.is_open else thinking.opening
 
     @property
     def needs_masks(self) -> bool:
@@ -43,16 +46,16 @@ class GrammarState:
 
     def fork(self) -> "GrammarState":
         """A copy that keeps only the answer's tokens from here on."""
-        twin = copy.copy(self)
-        twin.answer_ids = []
-        return twin
+        forked = copy.copy(self)
+        forked.answer_ids = []
+        return forked
 
     def advance(self, token_id: int) -> Part:
-        """-> the part that this token belongs to."""
-        thinking, unseen, self._unseen = self._thinking, self._unseen, ()
-        if thinking and unseen and token_id == unseen[0]:
-            self._unseen = unseen[1:]
-            if len(self._unseen) <= len(thinking.label_ids):
+        """Take the next token, and return the part that it belongs to."""
+        thinking, opening_left, self._opening_left = self._thinking, self._opening_left, ()
+        if thinking and opening_left and token_id == opening_left[0]:
+            self._opening_left = opening_left[1:]
+            if len(self._opening_left) <= len(thinking.label_ids):
                 self.part = Part.REASONING
             elif self._keeps_answer:
                 self.answer_ids.append(token_id)
@@ -70,17 +73,20 @@ class GrammarState:
         return Part.ANSWER
 
     def finish_mask(self, mask: np.ndarray) -> None:
-        """mask: u32[V/32], as the grammar filled it, or all ones while the reply reasons."""
+        """Apply the think block's rules, such as its budget, to a mask in place.
+
+        mask: u32[V/32], as the grammar filled it, or all ones while the reply reasons.
+        """
         thinking = self._thinking
         if thinking and self.part is Part.REASONING:
-            if self._unseen or self.num_reasoning_tokens == thinking.budget:
+            if self._opening_left or self.num_reasoning_tokens == thinking.budget:
                 mask[:] = 0
-                _set(mask, self._unseen[0] if self._unseen else thinking.close_id, True)
+                _set(mask, self._opening_left[0] if self._opening_left else thinking.close_id, True)
             elif self._structure.needs_answer:
                 for eos_id in self._structure.eos_ids:
                     _set(mask, eos_id, False)
         elif thinking and self.part is Part.OPENING:
-            _set(mask, self._unseen[0], True)
+            _set(mask, self._opening_left[0], True)
 
 
 def _set(mask: np.ndarray, token_id: int, is_allowed: bool) -> None:

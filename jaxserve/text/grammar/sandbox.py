@@ -29,7 +29,7 @@ MEMORY_BYTES = 2**30
 
 
 class Overrun(enum.Enum):
-    """What ended a job."""
+    """The limit or crash that ended a job."""
 
     TIME = enum.auto()
     STACK = enum.auto()
@@ -38,7 +38,10 @@ class Overrun(enum.Enum):
 
 
 class Sandbox:
-    """Any thread may use it. Its server starts with the first job, and ends with this object."""
+    """Runs jobs in forked processes with limited time, memory and stack. It is thread-safe.
+
+    Its server starts with the first job, and ends with this object.
+    """
 
     def __init__(self, setup: Callable[[], Any]) -> None:
         """`setup` runs once in the server, and each job is called with its result."""
@@ -47,37 +50,38 @@ class Sandbox:
         self._server: tuple[subprocess.Popen[bytes], socket.socket] | None = None
 
     def run(self, job: bytes, seconds: float, niceness: int = 0) -> Any:
-        """`job` is a pickled function -> its result, its exception or an Overrun.
+        """Run `job`, a pickled function, and return its result, its exception or an Overrun.
 
         `seconds` is processor time, so a busy machine refuses no more than an idle one.
         """
-        own, other = Pipe()
+        connection, worker_end = Pipe()
         try:
-            with own:
-                with other:
-                    socket.send_fds(self._control(), [b"."], [other.fileno()])
-                own.send((job, seconds, niceness))
-                wait_for(own.poll)
-                return own.recv()
+            with connection:
+                with worker_end:
+                    socket.send_fds(self._control(), [b"."], [worker_end.fileno()])
+                connection.send((job, seconds, niceness))
+                wait_for(connection.poll)
+                return connection.recv()
         except (OSError, EOFError) as error:
             raise EngineError("the process that checks grammars has ended") from error
 
     def _control(self) -> socket.socket:
+        """The socket to the server, which is started if it is not running."""
         with self._starting:
             if self._server is None or self._server[0].poll() is not None:
-                own, other = socket.socketpair()
-                with other:
+                control, server_end = socket.socketpair()
+                with server_end:
                     process = start_module(
                         __name__,
                         variables={"OPENBLAS_NUM_THREADS": "1"},  # a fork must find no threads
-                        stdin=other,
+                        stdin=server_end,
                         stdout=subprocess.DEVNULL,
                         start_new_session=True,  # out of reach of a terminal's signals
                     )
-                weakref.finalize(self, _end, process, own)
-                with Connection(os.dup(own.fileno())) as connection:
+                weakref.finalize(self, _end, process, control)
+                with Connection(os.dup(control.fileno())) as connection:
                     connection.send(self._setup)
-                self._server = process, own
+                self._server = process, control
             return self._server[1]
 
 
@@ -88,7 +92,7 @@ def _end(process: subprocess.Popen[bytes], control: socket.socket) -> None:
 
 
 def serve() -> None:
-    """Each message on standard input is the connection of one job."""
+    """The server's loop: fork for each job, whose connection arrives on standard input."""
     for number in (signal.SIGTERM, signal.SIGCHLD):  # it ends with its parent, after any drain
         signal.signal(number, signal.SIG_IGN)
     with Connection(os.dup(0)) as connection:
@@ -104,6 +108,7 @@ def serve() -> None:
 
 
 def _supervise(connection: Connection, shared: Any) -> None:
+    """Run one job in a child. Kill it if the caller leaves, and report the cause if it dies."""
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     arguments = connection, shared, *connection.recv()
     worker = multiprocessing.get_context("fork").Process(target=_work, args=arguments)
@@ -118,6 +123,8 @@ def _supervise(connection: Connection, shared: Any) -> None:
 
 
 def _work(connection: Connection, shared: Any, job: bytes, seconds: float, niceness: int) -> None:
+    """Apply the limits to this process, run the job and send its result."""
+
     def answer() -> None:
         try:
             result = pickle.loads(job)(shared)
@@ -132,11 +139,11 @@ def _work(connection: Connection, shared: Any, job: bytes, seconds: float, nicen
         connection.send(result)
         os._exit(0)
 
-    os.dup2(1, 2)  # a library's last words may quote the request
+    os.dup2(1, 2)  # hide stderr, since a library's crash message may quote the request
     os.nice(niceness)
-    for kind, most in ((resource.RLIMIT_CORE, 0), (resource.RLIMIT_DATA, MEMORY_BYTES)):
+    for kind, limit in ((resource.RLIMIT_CORE, 0), (resource.RLIMIT_DATA, MEMORY_BYTES)):
         with contextlib.suppress(ValueError):  # the system's limit is lower
-            resource.setrlimit(kind, (most, most))
+            resource.setrlimit(kind, (limit, limit))
     signal.setitimer(signal.ITIMER_PROF, seconds)
     threading.stack_size(STACK_BYTES)  # whatever the shell's limit is
     (thread := threading.Thread(target=answer)).start()

@@ -1,4 +1,8 @@
-"""Decode a reply a token at a time, and cut it at its first stop string outside a tool call."""
+"""Decode a reply a token at a time, and cut it at its first stop string outside a tool call.
+
+`Detokenizer` does that, with `ContentSplitter` to find where calls start. `Offsets` finds each
+token's position in the decoded text.
+"""
 
 import bisect
 import codecs
@@ -7,55 +11,12 @@ from collections.abc import Iterable
 from jaxserve.request import NO_STRUCTURE, CallStart, SamplingParams, Structure
 from jaxserve.text.tokenizer.tokenizer import Tokenizer
 
-# Tell an answer's content from the markup of its calls, as it arrives.
-
-
-class ContentSplitter:
-    """Markup runs from the space before the first call's tag to the answer's end."""
-
-    def __init__(self, start: CallStart, max_space: float = float("inf")) -> None:
-        """Space is held back until it is known what follows, up to `max_space` characters."""
-        self.has_markup = False
-        self._start, self._max_space = start, max_space
-        self._has_content = False
-        self._space: list[str] = []  # that may stand before the tag
-        self._tag = ""  # what may be the start of it
-
-    def feed(self, text: str, *, is_last: bool = False) -> tuple[str, str]:
-        """-> what is now known to be content, and markup."""
-        if self.has_markup:
-            return "", text
-        content: list[str] = []
-        for count, character in enumerate(text, 1):
-            self._tag += character
-            while self._tag and not (self._may_call and self._nearest.startswith(self._tag)):
-                first, self._tag = self._tag[0], self._tag[1:]
-                self._space.append(first)
-                if not (self._may_call and first.isspace() and len(self._space) <= self._max_space):
-                    content += self._space
-                    self._space, self._has_content = [], self._has_content or not first.isspace()
-            if self._tag and self._tag == self._nearest:
-                self.has_markup = True
-                return "".join(content), "".join([*self._space, self._tag, text[count:]])
-        return "".join([*content, *self._space, self._tag] if is_last else content), ""
-
-    @property
-    def _nearest(self) -> str:
-        """The tag that starts with what is held, if any does."""
-        tags = self._start.tags
-        return tags[min(bisect.bisect_left(tags, self._tag), len(tags) - 1)]
-
-    @property
-    def _may_call(self) -> bool:
-        return not (self._has_content and self._start.excludes_content)
-
-
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
-MAX_SPACE = 4  # characters before a call that no stop string matches
+MAX_SPACE = 4  # whitespace characters before a tool call that are hidden from stop strings
 
 
 class Detokenizer:
-    """Releases only text that is final: whole characters that no stop string can still claim.
+    """Decodes incrementally, releasing only whole characters that cannot begin a stop string.
 
     It keeps no more than the longest stop string, so the cost of a token does not grow.
     """
@@ -87,9 +48,10 @@ class Detokenizer:
         may_stop: bool = True,
         piece: bytes | None = None,
     ) -> str:
-        """The text that this token releases. Push nothing more once `stop_string` is set.
+        """Add a token, and return the text that it releases. Stop once `stop_string` is set.
 
-        A `piece` takes the place of the token's own bytes.
+        `is_trigger` marks a token that ends the text, such as EOS, and is hidden as a stop string
+        is. A `piece` takes the place of the token's own bytes.
         """
         params = self._params
         skip_special = params.skip_special_tokens and token_id not in self._visible_ids
@@ -118,7 +80,7 @@ class Detokenizer:
             end, self.stop_string = match
             cut = end if params.include_stop_str_in_output else end - len(self.stop_string)
             return text[release_from:cut]
-        tail_from = len(text) if is_last else _open_match(text, self._sorted_stops)
+        tail_from = len(text) if is_last else _partial_match_start(text, self._sorted_stops)
         self._tail = text[tail_from:]
         if params.include_stop_str_in_output:
             return text[release_from:]
@@ -134,7 +96,7 @@ class Detokenizer:
         return min(matches, key=lambda match: match[0], default=None)
 
 
-def _open_match(text: str, sorted_stops: list[str]) -> int:
+def _partial_match_start(text: str, sorted_stops: list[str]) -> int:
     """Where the longest unfinished match of a stop string starts, or the end of the text."""
     for start in range(len(text)):
         index = bisect.bisect_right(sorted_stops, tail := text[start:])
@@ -143,18 +105,61 @@ def _open_match(text: str, sorted_stops: list[str]) -> int:
     return len(text)
 
 
-# Where each token starts in the text that its tokens make.
+class ContentSplitter:
+    """Splits a streamed answer into its content and the markup of its tool calls.
+
+    The markup runs from the whitespace before the first call's tag to the answer's end.
+    """
+
+    def __init__(self, start: CallStart, max_space: float = float("inf")) -> None:
+        """Up to `max_space` whitespace characters are held back, in case a tag follows."""
+        self.has_markup = False
+        self._start, self._max_space = start, max_space
+        self._has_content = False
+        self._space: list[str] = []  # held whitespace, which may precede a tag
+        self._tag = ""  # held text that may be the start of a tag
+
+    def feed(self, text: str, *, is_last: bool = False) -> tuple[str, str]:
+        """Take more text, and return the (content, markup) that can now be released."""
+        if self.has_markup:
+            return "", text
+        content: list[str] = []
+        for count, character in enumerate(text, 1):
+            self._tag += character
+            while self._tag and not (self._may_call and self._candidate_tag.startswith(self._tag)):
+                first, self._tag = self._tag[0], self._tag[1:]
+                self._space.append(first)
+                if not (self._may_call and first.isspace() and len(self._space) <= self._max_space):
+                    content += self._space
+                    self._space, self._has_content = [], self._has_content or not first.isspace()
+            if self._tag and self._tag == self._candidate_tag:
+                self.has_markup = True
+                return "".join(content), "".join([*self._space, self._tag, text[count:]])
+        return "".join([*content, *self._space, self._tag] if is_last else content), ""
+
+    @property
+    def _candidate_tag(self) -> str:
+        """The tag that starts with the held text if there is one, and otherwise any tag."""
+        tags = self._start.tags
+        return tags[min(bisect.bisect_left(tags, self._tag), len(tags) - 1)]
+
+    @property
+    def _may_call(self) -> bool:
+        return not (self._has_content and self._start.excludes_content)
 
 
 class Offsets:
-    """A token that starts inside a character has that character's offset."""
+    """Computes where each token starts in the decoded text, in characters.
+
+    A token that starts inside a character has that character's offset.
+    """
 
     def __init__(self, start: int = 0, *, skips_newlines: bool = False) -> None:
         self._count, self._skips_newlines = start, skips_newlines
         self._utf8 = _Utf8Decoder(errors="replace")
 
     def of(self, pieces: Iterable[bytes]) -> list[int]:
-        """`pieces` are the bytes that the next tokens add to the text."""
+        """The offsets of the next tokens, given the bytes that each adds to the text."""
         offsets = []
         for piece in pieces:
             if self._skips_newlines:

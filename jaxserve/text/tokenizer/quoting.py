@@ -18,6 +18,12 @@ _MARK = re.compile(rf"m{_NONCE}(\d+)m", re.IGNORECASE)
 
 
 class Quoting:
+    """Swaps one tokenizer's special tokens for stand-ins, and back.
+
+    A stand-in is a secret nonce and the token's id between two letters: `q` for a client's text (a
+    placeholder), `m` for a template's token (a mark), and `s` for a renamed token.
+    """
+
     def __init__(self, backend: tokenizers.Tokenizer) -> None:
         self._backend = backend
         self._added = backend.get_added_tokens_decoder()
@@ -29,16 +35,18 @@ class Quoting:
         return self._special.keys()
 
     def may_hold_token(self, text: str) -> bool:
+        """A quick test that is false only if the text has no special token."""
         return any(start in text for start in self._starts)
 
     def placeholder(self, token: str) -> str:
         return f"q{_NONCE}{self._special[token]}q" if token in self._special else token
 
     def quoted(self, texts: Sequence[str], exempt: Collection[str] = ()) -> list[str]:
+        """Replace special tokens, other than `exempt`, by placeholders that encode as text."""
         return self._replaced(texts, "q", exempt)
 
     def marked(self, text: str, exempt: Collection[str]) -> str:
-        """With placeholders that become tokens again."""
+        """Replace special tokens, other than `exempt`, by marks that `unmarked` restores."""
         return self._replaced([text], "m", exempt)[0]
 
     def unmarked(self, prompt: str) -> str:
@@ -52,30 +60,37 @@ class Quoting:
         return _PLACEHOLDER.sub(lambda match: self._added[int(match[1])].content, prompt)
 
     def encode(self, prompt: str, *, add_special_tokens: bool) -> list[int]:
-        (renamed,), (twin, true_ids) = self._replaced([prompt], "s"), self._twin
+        """Tokenize a prompt: its special tokens as tokens, and its placeholders as plain text."""
+        (renamed,), (tokenizer, true_ids) = self._replaced([prompt], "s"), self._renamed_tokenizer
         ids = []
-        for token_id in twin.encode_batch_fast([self.unquoted(renamed)])[0].ids:
+        for token_id in tokenizer.encode_batch_fast([self.unquoted(renamed)])[0].ids:
             if token_id in true_ids:
                 ids.append(true_ids[token_id])
-            elif token_id in self._added and self._added[token_id].special:  # a word of the model's
+            elif (
+                token_id in self._added and self._added[token_id].special
+            ):  # in the base vocabulary
                 characters = self._added[token_id].content
-                ids += [piece.id for each in characters for piece in twin.model.tokenize(each)]
+                ids += [
+                    piece.id
+                    for character in characters
+                    for piece in tokenizer.model.tokenize(character)
+                ]
             else:
                 ids.append(token_id)
         sample = self._backend.encode("a", add_special_tokens=add_special_tokens)
-        own = [at for at, sequence in enumerate(sample.sequence_ids) if sequence is not None]
-        return [*sample.ids[: own[0]], *ids, *sample.ids[own[-1] + 1 :]]
+        text_at = [at for at, sequence in enumerate(sample.sequence_ids) if sequence is not None]
+        return [*sample.ids[: text_at[0]], *ids, *sample.ids[text_at[-1] + 1 :]]
 
     def _replaced(
         self, texts: Sequence[str], letter: str, exempt: Collection[str] = ()
     ) -> list[str]:
         results = list(texts)
         suspects = [at for at, text in enumerate(texts) if self.may_hold_token(text)]
-        for at, found in zip(
+        for at, encoding in zip(
             suspects, self._finder.encode_batch([texts[at] for at in suspects]), strict=True
         ):
             text, pieces = texts[at], []
-            for start, end in filter(None, map(found.token_to_chars, range(len(found)))):
+            for start, end in filter(None, map(encoding.token_to_chars, range(len(encoding)))):
                 piece = text[start:end]
                 token_id = None if piece in exempt else self._special.get(piece)
                 pieces.append(piece if token_id is None else f"{letter}{_NONCE}{token_id}{letter}")
@@ -84,20 +99,20 @@ class Quoting:
 
     @functools.cached_property
     def _finder(self) -> tokenizers.Tokenizer:
-        """It cuts a text at its special tokens, in linear time and without the GIL."""
+        """A tokenizer that only splits at special tokens, in linear time and without the GIL."""
         finder = tokenizers.Tokenizer(tokenizers.models.WordLevel({"": 0}, unk_token=""))
         finder.add_special_tokens(list(self._special))
         return finder
 
     @functools.cached_property
-    def _twin(self) -> tuple[tokenizers.Tokenizer, dict[int | None, int]]:
-        """-> the tokenizer with the new names, and the true ids of its added tokens."""
+    def _renamed_tokenizer(self) -> tuple[tokenizers.Tokenizer, dict[int | None, int]]:
+        """A tokenizer whose special tokens are renamed, and a map from its added ids to ours."""
         backend, tokens = self._backend, {}
-        twin = tokenizers.Tokenizer(backend.model)  # shared, not copied
-        twin.normalizer, twin.pre_tokenizer = backend.normalizer, backend.pre_tokenizer
+        tokenizer = tokenizers.Tokenizer(backend.model)  # shared, not copied
+        tokenizer.normalizer, tokenizer.pre_tokenizer = backend.normalizer, backend.pre_tokenizer
         for token_id, token in self._added.items():
             name, strips = f"s{_NONCE}{token_id}s", {"lstrip": token.lstrip, "rstrip": token.rstrip}
             renamed = tokenizers.AddedToken(name, normalized=False, **strips)
             tokens[token_id] = renamed if token.special else token
-        twin.add_tokens(list(tokens.values()))
-        return twin, {twin.token_to_id(token.content): at for at, token in tokens.items()}
+        tokenizer.add_tokens(list(tokens.values()))
+        return tokenizer, {tokenizer.token_to_id(token.content): at for at, token in tokens.items()}

@@ -1,4 +1,4 @@
-"""Strings to token ids, and token ids to bytes."""
+"""Read tokenizer.json, encode strings to token ids, and decode token ids to bytes."""
 
 import functools
 import itertools
@@ -15,7 +15,7 @@ from jaxserve.errors import RequestError, StartError, over_window
 from jaxserve.text.tokenizer.quoting import Quoting
 
 MAX_CHARACTERS = 2**22  # tokenizing takes some hundred bytes for each
-# gte-Qwen2's, which is Qwen2's tokenizer with `add_eos_token`.
+# Custom tokenizer classes that we reproduce: gte-Qwen2's, which is Qwen2's with `add_eos_token`.
 _KNOWN_CODE = ("tokenization_qwen.Qwen2Tokenizer", "tokenization_qwen.Qwen2TokenizerFast")
 _BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
@@ -23,9 +23,9 @@ _BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 def read_tokenizer(
     folder: Path, split: str | None = None, *, for_retrieval: bool = False
 ) -> "Tokenizer":
-    """With the tokens that only tokenizer_config.json lists.
+    """Read a folder's tokenizer, including the tokens that only tokenizer_config.json lists.
 
-    A retrieval model also gets the start and end tokens that only this file asks for. A language
+    A retrieval model also gets the start and end tokens that only that file asks for. A language
     model does not, since an end token that is left over from its training would close its prompt.
     """
     settings = read_json(folder / "tokenizer_config.json")
@@ -43,7 +43,7 @@ def read_tokenizer(
 
 
 def _check_tokenizer_code(auto_map: Any) -> None:
-    """A checkpoint's own code is never run, so it must be code whose effect is known."""
+    """Refuse a custom tokenizer class whose effect is unknown. A checkpoint's code is never run."""
     classes = auto_map.get("AutoTokenizer") if isinstance(auto_map, dict) else auto_map
     for name in filter(None, classes if isinstance(classes, list) else [classes]):
         if str(name).rpartition("--")[2] not in _KNOWN_CODE:
@@ -54,28 +54,28 @@ def _check_tokenizer_code(auto_map: Any) -> None:
 
 
 class Frame(NamedTuple):
-    """What a tokenizer puts around one text, or around a pair."""
+    """The special tokens that a tokenizer puts around one text, or around a pair."""
 
     special_ids: list[list[int]]  # before each text, and after the last
     marks_second: bool = False  # the second text's tokens are of type 1
-    num_second_special: int = 0  # as are so many special tokens
+    num_second_special: int = 0  # how many special tokens are of type 1
 
 
 class MeasuredText:
     """A text that can be cut after any token. Its length is in tokens."""
 
     def __init__(self, text: str, encoding: tokenizers.Encoding) -> None:
-        self._text, self._vision = text, encoding
+        self._text, self._encoding = text, encoding
 
     def __len__(self) -> int:
-        return len(self._vision)
+        return len(self._encoding)
 
     def cut(self, count: int, *, keeps_end: bool) -> str:
-        """A character whose tokens are not all kept is dropped."""
+        """Keep the first `count` tokens, or the last, dropping any character that is split."""
         if not 0 < count < len(self):
             return self._text if count else ""
         index = len(self) - count if keeps_end else count
-        before, after = map(self._vision.token_to_chars, (index - 1, index))
+        before, after = map(self._encoding.token_to_chars, (index - 1, index))
         assert before  # only special tokens have no place in the text
         assert after
         end, start = before[1], after[0]
@@ -144,8 +144,8 @@ class Tokenizer:
         param: str = "prompt",
         window: int | None = None,
     ) -> list[int]:
-        """A text that is sure to be over the `window` is refused unread."""
-        backend = self._required(param)
+        """Tokenize a text. One that is sure to exceed `window` tokens is refused beforehand."""
+        backend = self._require_backend(param)
         is_quoted = Quoting.has_quotes(text)
         self.check_length(len(self.quoting.unquoted(text) if is_quoted else text), param, window)
         _check_text(text, param)
@@ -160,14 +160,14 @@ class Tokenizer:
         return _frame(self._backend, num_texts, add_special_tokens)
 
     def measure(self, text: str, param: str) -> MeasuredText:
-        """Special tokens count as the text that they are spelt with."""
-        self._required(param)
+        """Tokenize a text so that it can be truncated. Special tokens count as plain text."""
+        self._require_backend(param)
         self.check_text(text, param)
         return MeasuredText(text, self._without_special.encode_batch([text])[0])
 
     @functools.cached_property
     def _without_special(self) -> tokenizers.Tokenizer:
-        backend = self._required()
+        backend = self._require_backend()
         plain = tokenizers.Tokenizer(backend.model)  # shared, not copied
         plain.normalizer, plain.pre_tokenizer = backend.normalizer, backend.pre_tokenizer
         added = backend.get_added_tokens_decoder().values()
@@ -176,12 +176,14 @@ class Tokenizer:
 
     def offsets(self, text: str, *, add_special_tokens: bool) -> list[int]:
         """Where each token of a text starts in it."""
-        (found,) = self._required().encode_batch([text], add_special_tokens=add_special_tokens)
+        (encoding,) = self._require_backend().encode_batch(
+            [text], add_special_tokens=add_special_tokens
+        )
         starts, end = [], 0
-        for index in range(len(found)):  # the library may leave a token's spaces out of its span
-            start, own_end = found.token_to_chars(index) or (end, end)
+        for index in range(len(encoding)):  # the library may leave a token's spaces out of its span
+            start, token_end = encoding.token_to_chars(index) or (end, end)
             starts.append(min(start, end))
-            end = own_end
+            end = token_end
         return starts
 
     def check_text(self, text: str, param: str) -> None:
@@ -196,22 +198,22 @@ class Tokenizer:
 
     @functools.cached_property
     def quoting(self) -> Quoting:
-        return Quoting(self._required("messages"))
+        return Quoting(self._require_backend("messages"))
 
-    def _required(self, param: str = "prompt") -> tokenizers.Tokenizer:
+    def _require_backend(self, param: str = "prompt") -> tokenizers.Tokenizer:
         if self._backend is None:
             raise RequestError(param, "this model has no tokenizer.json; send token ids")
         return self._backend
 
     def fewest_tokens(self, text: str) -> int:
-        """A bound that is quick to find, for a tokenizer that drops no text."""
+        """A cheap lower bound on a text's tokens, for a tokenizer that drops no text."""
         return len(text) // self._longest_piece
 
     def token_id(self, token: str) -> int | None:
         return self._backend.token_to_id(token) if self._backend else None
 
     def token(self, token_id: int) -> str | None:
-        """As the vocabulary spells it."""
+        """A token's string, as the vocabulary spells it."""
         return self._backend.id_to_token(token_id) if self._backend else None
 
     @property
@@ -225,7 +227,7 @@ class Tokenizer:
         return token_id in self._special_ids
 
     def token_bytes(self, token_id: int, *, skip_special: bool = False) -> bytes:
-        """Empty for the ids that pad a model's vocabulary beyond its tokenizer's."""
+        """A token's bytes. Empty for the ids that pad a model's vocabulary past the tokenizer's."""
         if skip_special and token_id in self._special_ids:
             return b""
         return self._pieces.get(token_id, b"")
@@ -250,7 +252,7 @@ def _check_text(text: str, param: str) -> None:
 
 
 def _amend(backend: tokenizers.Tokenizer, split: str | None, added: Mapping[str, Any]) -> bool:
-    """-> whether it has gained tokens."""
+    """Apply the `split` pattern and add the missing tokens. Returns whether any were added."""
     if split:
         steps = tokenizers.pre_tokenizers
         to_bytes = steps.ByteLevel(add_prefix_space=False, use_regex=False)
@@ -263,7 +265,7 @@ def _amend(backend: tokenizers.Tokenizer, split: str | None, added: Mapping[str,
 
 
 def _frame(backend: tokenizers.Tokenizer, num_texts: int, add_special_tokens: bool) -> Frame:
-    """It is read off a sample, since the library would pair every cut-off piece of long texts."""
+    """Read the frame off a tiny sample. The library would pair all cut-off parts of long texts."""
     second = "a" if num_texts == 2 else None
     sample = backend.encode("a", second, add_special_tokens=add_special_tokens)
     is_special, types = sample.special_tokens_mask, sample.type_ids
@@ -277,6 +279,7 @@ def _frame(backend: tokenizers.Tokenizer, num_texts: int, add_special_tokens: bo
 
 
 def _add_ends(backend: tokenizers.Tokenizer, bos: str, eos: str) -> None:
+    """Make the tokenizer put `bos` and `eos` around a text, where it puts no token yet."""
     before, after = ends = _frame(backend, 1, add_special_tokens=True).special_ids
     missing = [
         (ids, token) for ids, token in zip(ends, (bos, eos), strict=True) if token and not ids
@@ -295,14 +298,14 @@ def _add_ends(backend: tokenizers.Tokenizer, bos: str, eos: str) -> None:
 
 
 def _added_bytes(content: str, to_bytes: Callable[[str], bytes]) -> bytes:
-    """As the decoder has it, unless that would take a letter such as é for a single byte."""
+    """An added token's bytes: the decoder's, unless it takes a letter such as é for one byte."""
     piece = to_bytes(content)
     is_text = piece.decode(errors="ignore").encode() == piece
     return piece if is_text or _BYTE_PIECE.fullmatch(content) else content.encode()
 
 
 def _read_decoder(decoder: Mapping[str, Any]) -> tuple[Callable[[str], bytes], bool]:
-    """-> how a vocabulary piece becomes bytes, and whether encoding puts a space before a text."""
+    """Return how a vocabulary piece becomes bytes, and whether encoding prepends a space."""
     steps = {step.get("type"): step for step in decoder.get("decoders", [decoder])}
     if steps.keys() == {"ByteLevel"}:
         return _byte_level_bytes, False
@@ -319,7 +322,7 @@ def _read_decoder(decoder: Mapping[str, Any]) -> tuple[Callable[[str], bytes], b
 
 
 def _byte_level_table() -> dict[int, int]:
-    """Byte-level BPE writes unprintable bytes as the characters from U+0100 on, in order."""
+    """Map characters back to the unprintable bytes that byte-level BPE writes from U+0100 on."""
     unprintable = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
     return {0x100 + rank: byte for rank, byte in enumerate(unprintable)}
 

@@ -1,4 +1,4 @@
-"""What the formats of tool calls share. The defaults put each call between two tags."""
+"""The base class of tool call formats, and what they share. By default a call is between tags."""
 
 import abc
 import itertools
@@ -13,9 +13,9 @@ from jaxserve.text.grammar.schemas.rewriting import Policy
 OPEN_TAG, CLOSE_TAG = "<tool_call>", "</tool_call>"
 Message = Mapping[str, Any]
 
-# A reader is sent the reply a character at a time, so how it was split cannot matter.
+# A parser that is sent the reply a character at a time, so how it was split cannot matter.
 Reading = Generator[None, str, Any]
-# It reads up to the end of a format's `ending`, and emits the arguments as JSON as they form.
+# A reader consumes one call's arguments and its `ending`, and emits the arguments as JSON.
 Reader = Callable[[Callable[[str], None]], Reading]
 
 
@@ -36,18 +36,21 @@ class Tool(NamedTuple):
 
     @property
     def takes_nothing(self) -> bool:
-        """It has no parameters, or lists none. A bare object, in contrast, takes any."""
-        said = self.parameters.keys() - {"type", "title", "description", "$schema"}
-        is_listing = "properties" in said or not self.parameters
+        """Whether it has no parameters, or lists none. A bare object, in contrast, takes any."""
+        keywords = self.parameters.keys() - {"type", "title", "description", "$schema"}
+        lists_properties = "properties" in keywords or not self.parameters
         return (
-            is_listing
-            and not any(self.parameters[keyword] for keyword in said)
+            lists_properties
+            and not any(self.parameters[keyword] for keyword in keywords)
             and self.parameters.get("additionalProperties") != {}
         )
 
 
 class ToolUse(NamedTuple):
-    """A named function is `required`, with that tool alone and no parallel calls."""
+    """A request's tools and how it may call them.
+
+    Naming a function is `required`, with that tool alone and no parallel calls.
+    """
 
     tools: Sequence[Tool]
     choice: Literal["none", "auto", "required"]
@@ -55,9 +58,10 @@ class ToolUse(NamedTuple):
 
 
 class CallFormat(abc.ABC):
-    """A call is a tag, `before_name`, the name, `after_name`, the arguments, `ending`, `close_tag`.
+    """How a model writes tool calls: their grammar, their parser, and their place in a prompt.
 
-    It is sent to the sandbox, and writes its rules there.
+    A call is a tag, `before_name`, the name, `after_name`, the arguments, `ending` and `close_tag`.
+    The object is pickled to the sandbox, and writes its grammar rules there.
     """
 
     tags: tuple[str, ...] = (OPEN_TAG,)  # any of which starts the calls
@@ -69,16 +73,18 @@ class CallFormat(abc.ABC):
     list_end = ""  # the character that follows the last call, if any does
     words: tuple[str, ...] = ()  # other markup that a tokenizer may have as one token
     stop_words: tuple[str, ...] = ()  # tokens with which the model waits for results
-    efforts: tuple[str, ...] = ()  # that its models know, if their templates take any
-    follows_text = True  # calls may
+    efforts: tuple[
+        str, ...
+    ] = ()  # reasoning efforts that its models know, if their templates take any
+    follows_text = True  # whether calls may come after text
 
     def __init__(self, token_id: Callable[[str], int | None] = lambda _: None) -> None:
-        """`token_id` finds an added token."""
+        """`token_id` looks up an added token's id."""
         ids = {word: token_id(word) for word in (*self.tags, self.close_tag, *self.words)}
-        self.token_ids = {word: own for word, own in ids.items() if own is not None}
+        self.token_ids = {word: word_id for word, word_id in ids.items() if word_id is not None}
 
     def spell(self, text: str) -> str:
-        """As Lark. No grammar can spell an added token, and a tag that is not one must be spelt."""
+        """Write a text as Lark: added tokens by id, as no literal matches them, the rest quoted."""
         ids = self.token_ids
         pieces = re.split(f"({'|'.join(map(re.escape, ids))})", text) if ids else [text]
         return " ".join(f"<[{ids[x]}]>" if x in ids else literal(x) for x in pieces if x)
@@ -105,44 +111,45 @@ class CallFormat(abc.ABC):
         return [f"start: {' | '.join(options)}", *lines]
 
     def calls_rule(self, is_parallel: bool) -> str:
-        """What follows the first tag."""
+        """The Lark for all that follows the first tag."""
         one = f"call {self.spell(self.close_tag)}"
         return f"{one} (SPACE? {self.spell(self.tags[0])} {one})* SPACE?" if is_parallel else one
 
     def call_rule(self, name: str, arguments: str) -> str:
+        """The Lark for one call without its tags. `arguments` names the rule for those."""
         head = self.spell(self.before_name + name + self.after_name)
         return f"{head} {arguments} {self.spell(self.ending)}"
 
     def text_rule(self, tools: Sequence[Tool]) -> str:
-        """Text that no parser takes for a call."""
+        """A Lark terminal for text that no parser takes for a call."""
         tags = any_of(filter(None, (*self.starts(tools), self.close_tag)))
         return f"{ANY_TEXT} & ~({ANY_TEXT} {tags} {ANY_TEXT})"
 
     def framed(self, rule: str) -> list[str]:
-        """Lark that defines `start` as an answer with that content."""
+        """Lark that defines `start` as an answer whose content matches `rule`."""
         return [f"start: {rule}"]
 
     def continuing(self) -> Self:
-        """For a reply that goes on from the last message's text."""
+        """The format for a reply that continues the last message's text."""
         return self
 
     def read_name(self) -> Reading:
-        """From a call's second character up to its arguments -> the name, or None for no call."""
+        """Read from a call's second character to its arguments. Returns its name, or None."""
         yield from read_until((self.before_name or self.tags[0])[1:])
         return (yield from read_until(self.after_name))
 
     def read_close(self) -> Reading:
-        """What must follow a call's `ending`."""
+        """Read what must follow a call's `ending`."""
         yield from read_until(self.close_tag)
 
     def for_template(
         self, messages: Sequence[Message], tools: Sequence[Message]
     ) -> tuple[Sequence[Message], Sequence[Message]]:
-        """Both as the templates of this format want them."""
+        """Rewrite the messages and tools as the templates of this format expect them."""
         return messages, tools
 
-    def written(self, functions: Sequence[Message]) -> str | None:
-        """Past calls as the model writes them, for a template that would leave them out."""
+    def render_calls(self, functions: Sequence[Message]) -> str | None:
+        """Render past calls as the model writes them, for a template that would leave them out."""
         return None
 
     def new_id(self) -> str:
@@ -154,16 +161,19 @@ class CallFormat(abc.ABC):
 
     @abc.abstractmethod
     def reader(self, tool: Tool) -> Reader:
-        """All work on the schema is done here, and none while a reply is read."""
+        """Make the parser of a tool's arguments. All work on the schema is done here, up front."""
 
 
 def any_of(texts: Iterable[str]) -> str:
-    """A Lark terminal. Each text is cut in two, or the grammar would seem to spell a token."""
+    """A Lark terminal for any of the texts, each cut in two so as not to look like a token."""
     return f"({' | '.join(f'{literal(text[:1])} {literal(text[1:])}' for text in texts)})"
 
 
 def read_until(marker: str, emit: Callable[[str], None] = lambda text: None) -> Reading:
-    """-> the text before the marker. Each piece is emitted once it cannot be part of the marker."""
+    """Read through `marker`, and return the text before it.
+
+    Each character is emitted once it cannot be part of the marker.
+    """
     text, held = [], ""
     while held != marker:
         held += yield
@@ -174,31 +184,28 @@ def read_until(marker: str, emit: Callable[[str], None] = lambda text: None) -> 
     return "".join(text)
 
 
-# Fit past calls to a template that has room for only one in a message.
-
-
-def one_by_one(messages: Sequence[Message]) -> list[Message]:
-    """Each of several calls gets a message of its own, which its result follows."""
+def one_call_per_message(messages: Sequence[Message]) -> list[Message]:
+    """Give each past call its own message, followed by its result, for templates that need it."""
     turns: list[Message] = []
-    for is_result, run in itertools.groupby(messages, lambda each: each["role"] == "tool"):
-        own = list(run)
+    for is_result, run in itertools.groupby(messages, lambda message: message["role"] == "tool"):
+        group = list(run)
         if is_result and turns and turns[-1].get("tool_calls"):
-            turns += _apart(turns.pop(), own)
+            turns += _split_calls(turns.pop(), group)
         else:
-            turns += own
-    return [part for each in turns for part in _apart(each, [])]
+            turns += group
+    return [part for message in turns for part in _split_calls(message, [])]
 
 
-def _apart(message: Message, results: list[Message]) -> list[Message]:
-    """Results are matched by id, and otherwise taken in order."""
+def _split_calls(message: Message, results: list[Message]) -> list[Message]:
+    """Split one message's calls, and put each result after its call: by id, or else in order."""
     if len(calls := message.get("tool_calls", ())) < 2:
         return [message, *results]
     ids = [str(call.get("id")) for call in calls]
-    places = {own: at for at, own in enumerate(ids)} if len({*ids}) == len(ids) else {}
+    places = {call_id: at for at, call_id in enumerate(ids)} if len({*ids}) == len(ids) else {}
     bare = {"role": "assistant", "content": ""}
     rounds: list[list[Message]] = [
         [{**(bare if at else message), "tool_calls": [call]}] for at, call in enumerate(calls)
     ]
     for at, result in enumerate(results):
         rounds[places.get(str(result.get("tool_call_id")), min(at, len(calls) - 1))].append(result)
-    return [each for own in rounds for each in own]
+    return [turn for turns in rounds for turn in turns]

@@ -10,7 +10,7 @@ from jaxserve.text.grammar.schemas.unions import Schema
 
 
 class CallGrammars:
-    """It is sent to the sandbox, and writes its grammars there."""
+    """Writes the answer grammars of one call format. It is pickled, and runs in the sandbox."""
 
     def __init__(self, call_format: CallFormat) -> None:
         self._format = call_format
@@ -21,12 +21,12 @@ class CallGrammars:
         return content if lines == ["start: @content"] else _checked(lines, content, compiler)
 
     def answer(self, use: ToolUse, content: Grammar | None, compiler: GrammarCompiler) -> Grammar:
-        """`content` is what the answer must be if it is not calls."""
+        """The grammar of an answer with tools. `content` is what it must be if it is not calls."""
         if use.choice == "none":
             if content:
                 return self.framed(content, compiler)
             return _checked([*self._format.framed("TEXT"), self._text_rule(use)], None, compiler)
-        tools = [self._held(tool, use, compiler) for tool in use.tools]
+        tools = [self._constrained(tool, use, compiler) for tool in use.tools]
         try:
             return self._with_calls(use._replace(tools=tools), content, compiler)
         except RequestError:
@@ -39,33 +39,33 @@ class CallGrammars:
     def _with_calls(
         self, use: ToolUse, content: Grammar | None, compiler: GrammarCompiler
     ) -> Grammar:
-        form, is_auto, options = self._format, use.choice == "auto", []
+        call_format, is_auto, options = self._format, use.choice == "auto", []
         if is_auto and content and content.is_exact:  # it could spell a call, which JSON cannot
             raise RequestError(content.param, "with tool_choice auto, it must be JSON")
-        lines = [*form.answer_rules(use, bool(content)), self._text_rule(use)]
+        lines = [*call_format.answer_rules(use, bool(content)), self._text_rule(use)]
         for index, tool in enumerate(use.tools):
-            options.append(form.call_rule(tool.name, rule := f"arguments_{index}"))
+            options.append(call_format.call_rule(tool.name, rule := f"arguments_{index}"))
             if tool.parameters:
-                lines += form.argument_rules(rule, tool)
+                lines += call_format.argument_rules(rule, tool)
             else:
-                lines.append(f"{rule}: {literal(form.no_arguments)}")
+                lines.append(f"{rule}: {literal(call_format.no_arguments)}")
         lines.append(f"call: {' | '.join(options)}")
         return _checked(lines, content if is_auto else None, compiler, "tools")
 
     def _text_rule(self, use: ToolUse) -> str:
         return f"TEXT: {self._format.text_rule(use.tools)}"
 
-    def _held(self, tool: Tool, use: ToolUse, compiler: GrammarCompiler) -> Tool:
-        """The tool with the rewritten parameters that its calls must fit, or none if it takes none.
+    def _constrained(self, tool: Tool, use: ToolUse, compiler: GrammarCompiler) -> Tool:
+        """The tool with the rewritten parameters that its calls must fit; empty if it takes none.
 
-        A model that is made to call is held to the schema too, as far as that can be done.
+        A strict tool is held to its schema. So is any tool of a required call, as far as possible.
         """
 
         def compiled(parameters: Schema) -> Tool:
-            own = tool._replace(parameters=parameters)
-            lines = self._format.argument_rules("arguments", own)
+            constrained = tool._replace(parameters=parameters)
+            lines = self._format.argument_rules("arguments", constrained)
             compiler.compile(Grammar("tools", "\n".join(["start: arguments", *lines])))
-            return own
+            return constrained
 
         if tool.takes_nothing:
             return Tool(tool.name, {})

@@ -10,6 +10,8 @@ from jaxserve.text.tokenizer.detokenizer import ContentSplitter
 
 @dataclass
 class CallFragment:
+    """The part of one tool call that has just arrived."""
+
     index: int
     name: str | None = None  # in a call's first fragment
     arguments: str = ""
@@ -17,12 +19,17 @@ class CallFragment:
 
 @dataclass
 class Parsed:
+    """What one piece of an answer adds to its content and its tool calls."""
+
     content: str = ""
     calls: list[CallFragment] = field(default_factory=list)  # one for each call that grew
 
 
 class CallParser:
-    """`readers` are by the tool's name. Space before and between calls is not content."""
+    """Parses one choice's streamed answer. Whitespace before and between calls is not content.
+
+    `readers` maps each tool's name to the parser of its arguments.
+    """
 
     def __init__(
         self, call_format: CallFormat, readers: Mapping[str, Reader], start: CallStart
@@ -31,7 +38,7 @@ class CallParser:
         self.is_in_call = False
         self._format, self._readers = call_format, readers
         self._splitter = ContentSplitter(start)
-        # What the text that is being fed has brought: by call, its name and arguments.
+        # By call index, the name and the pieces of arguments that the current `feed` has read.
         self._calls: dict[int, tuple[str | None, list[str]]] = {}
         self._reader = self._read()
         next(self._reader)
@@ -40,7 +47,9 @@ class CallParser:
         content, markup = self._splitter.feed(text, is_last=is_last)
         for character in markup:
             self._reader.send(character)
-        calls = [CallFragment(at, name, "".join(own)) for at, (name, own) in self._calls.items()]
+        calls = [
+            CallFragment(at, name, "".join(pieces)) for at, (name, pieces) in self._calls.items()
+        ]
         self._calls = {}
         return Parsed(content, calls)
 

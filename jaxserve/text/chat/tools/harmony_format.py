@@ -1,11 +1,11 @@
-"""gpt-oss: a call is a message to a function. It is read as `ChannelReader` hands it on."""
+"""gpt-oss: a call is a message to a function. It is parsed from `ChannelReader`'s output."""
 
 import copy
 import json
 from collections.abc import Sequence
 from typing import Any, Self
 
-from jaxserve.text.chat.tools.call_format import Message, ToolUse, one_by_one
+from jaxserve.text.chat.tools.call_format import Message, ToolUse, one_call_per_message
 from jaxserve.text.chat.tools.json_formats import JsonFormat
 from jaxserve.text.grammar.channels import CALL, CHANNEL, END, MESSAGE, START
 
@@ -21,9 +21,9 @@ class HarmonyFormat(JsonFormat):
     _is_in_body = False
 
     def continuing(self) -> Self:
-        twin = copy.copy(self)
-        twin._is_in_body = True
-        return twin
+        continued = copy.copy(self)
+        continued._is_in_body = True
+        return continued
 
     def framed(self, rule: str) -> list[str]:
         return self._start(rule, None)
@@ -38,10 +38,13 @@ class HarmonyFormat(JsonFormat):
         return self._start("TEXT", f"call | {preamble} (call | {final})")
 
     def _start(self, content: str | None, call: str | None) -> list[str]:
-        """After reasoning, the grammar has been given that header but for its last token."""
-        spell, again = self.spell, self.spell(f"{START}assistant")
+        """Lark that defines `start` as a final message with `content`, or as `call`.
+
+        After reasoning, the grammar has been fed the reasoning's header except for its last token.
+        """
+        spell, new_header = self.spell, self.spell(f"{START}assistant")
         lines = [
-            f"next_message: {spell(END)} {again}",
+            f"next_message: {spell(END)} {new_header}",
             f'header_end: (" "? {spell(_CONSTRAIN + "json")} | " json")? {spell(MESSAGE)}',
         ]
         if self._is_in_body:
@@ -49,13 +52,13 @@ class HarmonyFormat(JsonFormat):
             return [f"start: {' | '.join(filter(None, options))}", *lines]
         options = [content and f"{spell(CHANNEL + 'final')} header_end {content}", call]
         return [
-            f"thought: ({spell(CHANNEL + 'analysis')})? {again}",
+            f"thought: ({spell(CHANNEL + 'analysis')})? {new_header}",
             f"start: thought? ({' | '.join(filter(None, options))})",
             *lines,
         ]
 
     def call_rule(self, name: str, arguments: str) -> str:
-        """The model also calls from its `analysis` channel."""
+        """A call on the `commentary` channel or on `analysis`, which the model also uses."""
         recipient = f" to=functions.{name}"
         channel = f'{self.spell(CHANNEL)} ("commentary" | "analysis")'
         orders = f"{channel} {self.spell(recipient)}", f"{self.spell(recipient)} {channel}"
@@ -65,27 +68,30 @@ class HarmonyFormat(JsonFormat):
         self, messages: Sequence[Message], tools: Sequence[Message]
     ) -> tuple[Sequence[Message], Sequence[Message]]:
         described = [{**tool, "function": _printable(tool["function"])} for tool in tools]
-        return [*map(_with_thinking, one_by_one(messages))], described
+        return [*map(_with_thinking, one_call_per_message(messages))], described
 
 
 def _printable(function: Message) -> Message:
-    """The template joins a description to a string, and so the default of an enum or a oneOf."""
+    """Make strings of what the template concatenates: the description, enum and oneOf defaults."""
 
-    def mended(schema: Any) -> Any:
+    def with_text_defaults(schema: Any) -> Any:
         if isinstance(schema, list):
-            return [*map(mended, schema)]
+            return [*map(with_text_defaults, schema)]
         if not isinstance(schema, dict):
             return schema
-        own = {key: mended(value) for key, value in schema.items()}
+        result = {key: with_text_defaults(value) for key, value in schema.items()}
         if schema.keys() & {"enum", "oneOf"} and not isinstance(schema.get("default", ""), str):
-            own["default"] = json.dumps(schema["default"])
-        return own
+            result["default"] = json.dumps(schema["default"])
+        return result
 
-    return {**mended(function), "description": str(function.get("description") or "")}
+    return {**with_text_defaults(function), "description": str(function.get("description") or "")}
 
 
 def _with_thinking(message: Message) -> Message:
-    """Beside a call, the template takes reasoning or content, and shows either as reasoning."""
+    """Put a message's reasoning under `thinking`, where the template looks for it.
+
+    Beside a call the template takes reasoning or content, not both, so the two are joined.
+    """
     turn = {key: value for key, value in message.items() if key != "thinking"}
     if not (reasoning := turn.get("reasoning_content")):
         return turn

@@ -1,7 +1,4 @@
-"""The formats that write a tool call as JSON: Qwen's, Phi's, Llama's and Mistral's.
-
-Without the tag, only the name of a tool tells a call from an answer that is JSON.
-"""
+"""The formats that write a tool call as JSON: Qwen's, Phi's, Llama's and Mistral's."""
 
 import hashlib
 import json
@@ -18,16 +15,20 @@ from jaxserve.text.chat.tools.call_format import (
     Tool,
     ToolUse,
     any_of,
-    one_by_one,
+    one_call_per_message,
     read_until,
 )
 from jaxserve.text.grammar.lark_writer import ANY_TEXT, literal
 from jaxserve.text.grammar.schemas.json_grammar import JsonRules
 
-# Qwen2.5 and Qwen3: {"name": "add", "arguments": {"a": 1}}.
+_LLAMA_OPENINGS = ("{", '{"type": "function", ')
+_SPACE = r"/[\s\x1c-\x1f]*/"  # what Python calls space
+MISTRAL_TAG, _CALL_ID, _MISTRAL_ID = "[TOOL_CALLS]", "[CALL_ID]", "[A-Za-z0-9]{9}"
 
 
 class JsonFormat(CallFormat):
+    """Qwen2.5 and Qwen3: {"name": "add", "arguments": {"a": 1}} between two tags."""
+
     before_name = '\n{"name": "'
     after_name = '", "arguments": '
     ending = "}\n"
@@ -37,10 +38,12 @@ class JsonFormat(CallFormat):
         value = rules.value({**tool.parameters, "type": "object"})
         return [f"{rule}: {value}", *rules.lines]
 
-    def written(self, functions: Sequence[Message]) -> str:
-        return "\n".join(self.tags[0] + self._one(each) + self.close_tag for each in functions)
+    def render_calls(self, functions: Sequence[Message]) -> str:
+        return "\n".join(
+            self.tags[0] + self._render_call(each) + self.close_tag for each in functions
+        )
 
-    def _one(self, function: Message) -> str:
+    def _render_call(self, function: Message) -> str:
         arguments = json.dumps(function["arguments"], ensure_ascii=False)
         return f"{self.before_name}{function['name']}{self.after_name}{arguments}{self.ending}"
 
@@ -48,7 +51,7 @@ class JsonFormat(CallFormat):
         return self._read
 
     def _read(self, emit: Callable[[str], None]) -> Reading:
-        """Counts braces outside strings, since a string may hold anything, the closing tag too."""
+        """Read a JSON object by counting braces outside strings, which may hold the closing tag."""
         yield from read_until("{")
         emit("{")
         depth, in_string = 1, False
@@ -63,10 +66,9 @@ class JsonFormat(CallFormat):
         yield from read_until(self.ending)
 
 
-# Formats that have one tag, and then all calls as a JSON list. Phi-4-mini's is one.
-
-
 class ListFormat(JsonFormat):
+    """The base of formats that have one tag, and then all calls as a JSON list."""
+
     close_tag = ""
     before_name = '{"name": "'
     ending = "}"
@@ -79,8 +81,8 @@ class ListFormat(JsonFormat):
     def bracket_rule(self) -> str:
         return '" "? "["'
 
-    def listed(self, functions: Sequence[Message]) -> str:
-        return ", ".join(map(self._one, functions))
+    def render_list(self, functions: Sequence[Message]) -> str:
+        return ", ".join(map(self._render_call, functions))
 
 
 class FunctoolsFormat(ListFormat):
@@ -91,12 +93,12 @@ class FunctoolsFormat(ListFormat):
     def bracket_rule(self) -> str:
         return ""
 
-    def written(self, functions: Sequence[Message]) -> str:
-        return f"functools[{self.listed(functions)}]"
+    def render_calls(self, functions: Sequence[Message]) -> str:
+        return f"functools[{self.render_list(functions)}]"
 
 
 class PhiFormat(FunctoolsFormat):
-    """Phi-4-mini writes that, or the list between two tokens. Tools go in its system message."""
+    """Phi-4-mini: functools[...], or the list between two tokens. Tools go in a system message."""
 
     tags = ("functools[", "<|tool_call|>")
     words = ("<|/tool_call|>",)
@@ -104,8 +106,8 @@ class PhiFormat(FunctoolsFormat):
     def calls_rule(self, is_parallel: bool) -> str:
         return f'"["? {super().calls_rule(is_parallel)} {self.spell(self.words[0])}?'
 
-    def written(self, functions: Sequence[Message]) -> str:
-        return f"{self.tags[1]}[{self.listed(functions)}]{self.words[0]}"
+    def render_calls(self, functions: Sequence[Message]) -> str:
+        return f"{self.tags[1]}[{self.render_list(functions)}]{self.words[0]}"
 
     def for_template(
         self, messages: Sequence[Message], tools: Sequence[Message]
@@ -118,14 +120,12 @@ class PhiFormat(FunctoolsFormat):
         return [{**system, "tools": listed}, *turns], ()
 
 
-# Llama 3: {"name": "add", "parameters": {"a": 1}} is the whole answer, with a tag before or not.
-
-
-_OPENINGS = ("{", '{"type": "function", ')
-_SPACE = r"/[\s\x1c-\x1f]*/"  # what Python calls space
-
-
 class LlamaFormat(JsonFormat):
+    """Llama 3: {"name": "add", "parameters": {"a": 1}} is the whole answer, after a tag or not.
+
+    Without the tag, only the name of a tool tells a call from an answer that is JSON.
+    """
+
     tags = ("<|python_tag|>",)
     close_tag = ""
     before_name = '"name": "'
@@ -149,22 +149,16 @@ class LlamaFormat(JsonFormat):
     def for_template(
         self, messages: Sequence[Message], tools: Sequence[Message]
     ) -> tuple[Sequence[Message], Sequence[Message]]:
-        return one_by_one(messages), tools
+        return one_call_per_message(messages), tools
 
     def _heads(self, name: str) -> list[str]:
-        return [opening + self.before_name + name + self.after_name for opening in _OPENINGS]
-
-
-# Mistral: [TOOL_CALLS]add[ARGS]{"a": 1}, or before its tokenizer's version 11 a JSON list.
-
-
-TAG, _CALL_ID, _ID = "[TOOL_CALLS]", "[CALL_ID]", "[A-Za-z0-9]{9}"
+        return [opening + self.before_name + name + self.after_name for opening in _LLAMA_OPENINGS]
 
 
 class _Mistral(JsonFormat):
-    """Its templates take only ids of nine letters and digits."""
+    """The base of Mistral's formats, whose templates take only ids of nine letters and digits."""
 
-    tags = (TAG,)
+    tags = (MISTRAL_TAG,)
     close_tag = ""
 
     def for_template(
@@ -173,9 +167,9 @@ class _Mistral(JsonFormat):
         turns = [dict(message) for message in messages]
         for turn in turns:
             if turn["role"] == "tool":
-                turn["tool_call_id"] = _short(turn.get("tool_call_id"))
+                turn["tool_call_id"] = _mistral_id(turn.get("tool_call_id"))
             elif calls := turn.get("tool_calls"):
-                turn["tool_calls"] = [{**call, "id": _short(call.get("id"))} for call in calls]
+                turn["tool_calls"] = [{**call, "id": _mistral_id(call.get("id"))} for call in calls]
         return turns, tools
 
     def new_id(self) -> str:
@@ -183,24 +177,29 @@ class _Mistral(JsonFormat):
 
 
 class MistralFormat(_Mistral):
+    """Mistral, from its tokenizer's version 11: [TOOL_CALLS]add[ARGS]{"a": 1}."""
+
     before_name = ending = ""
     after_name = "[ARGS]"
     words = (after_name, _CALL_ID)
 
     def call_rule(self, name: str, arguments: str) -> str:
-        own_id = f"({self.spell(_CALL_ID)} /{_ID}/)?" if _CALL_ID in self.token_ids else ""
-        return f"{literal(name)} {own_id} {self.spell(self.after_name)} {arguments}"
+        call_id = f"({self.spell(_CALL_ID)} /{_MISTRAL_ID}/)?" if _CALL_ID in self.token_ids else ""
+        return f"{literal(name)} {call_id} {self.spell(self.after_name)} {arguments}"
 
     def read_name(self) -> Reading:
         return (yield from super().read_name()).partition(_CALL_ID)[0]
 
 
 class MistralListFormat(_Mistral, ListFormat):
+    """Mistral, before its tokenizer's version 11: [TOOL_CALLS] and then a JSON list."""
+
     def call_rule(self, name: str, arguments: str) -> str:
-        return super().call_rule(name, f'{arguments} /, "id": "{_ID}"/?')
+        return super().call_rule(name, f'{arguments} /, "id": "{_MISTRAL_ID}"/?')
 
 
-def _short(call_id: Any) -> str:
-    if re.fullmatch(_ID, text := str(call_id)):
+def _mistral_id(call_id: Any) -> str:
+    """The id itself if Mistral's templates take it, and otherwise a hash of it."""
+    if re.fullmatch(_MISTRAL_ID, text := str(call_id)):
         return text
     return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:9]

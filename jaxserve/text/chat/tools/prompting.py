@@ -9,7 +9,7 @@ from jaxserve.text.chat.tools.call_format import OPEN_TAG, CallFormat, Message
 from jaxserve.text.chat.tools.gemma_format import GemmaFormat
 from jaxserve.text.chat.tools.harmony_format import HarmonyFormat
 from jaxserve.text.chat.tools.json_formats import (
-    TAG,
+    MISTRAL_TAG,
     FunctoolsFormat,
     JsonFormat,
     LlamaFormat,
@@ -21,13 +21,13 @@ from jaxserve.text.chat.tools.xml_format import XmlFormat
 from jaxserve.text.grammar.channels import CHANNEL
 from jaxserve.text.tokenizer.tokenizer import Tokenizer
 
-# Each format, and what a template that teaches it holds. The first that fits is taken.
+# Each format, and the strings that identify its templates. The first that matches is taken.
 _SIGNS: list[tuple[type[CallFormat], tuple[str, ...]]] = [
     (XmlFormat, (OPEN_TAG, "<function=")),
     (JsonFormat, (OPEN_TAG,)),
     (GemmaFormat, GemmaFormat.tags),
-    (MistralFormat, (TAG, "[ARGS]")),
-    (MistralListFormat, (TAG,)),
+    (MistralFormat, (MISTRAL_TAG, "[ARGS]")),
+    (MistralListFormat, (MISTRAL_TAG,)),
     (LlamaFormat, ("ipython", '"parameters": ')),
     (FunctoolsFormat, FunctoolsFormat.tags),
 ]
@@ -35,7 +35,7 @@ _EXAMPLE = '<tool_call>\n{"name": "NAME", "arguments": {...}}\n</tool_call>'
 
 
 def native_format(template: ChatTemplate, tokenizer: Tokenizer) -> CallFormat | None:
-    """None also for a template that lists tools but writes calls in a format that we lack."""
+    """Detect the template's tool call format. None if it has none, or one that we lack."""
     source, token_id = template.source, tokenizer.added_token_id
     if CHANNEL in source and None not in map(token_id, HarmonyFormat.words[:4]):
         return HarmonyFormat(token_id)
@@ -47,11 +47,11 @@ def native_format(template: ChatTemplate, tokenizer: Tokenizer) -> CallFormat | 
 
 
 def with_calls_as_text(messages: Sequence[Message], call_format: CallFormat) -> list[Message]:
-    """For a template that teaches a format, but shows only the content of past turns."""
+    """Move past calls into their messages' content, for a template that prints only content."""
     turns = [dict(message) for message in messages]
     for turn in turns:
         functions = [call["function"] for call in turn.get("tool_calls", ())]
-        if functions and (text := call_format.written(functions)):
+        if functions and (text := call_format.render_calls(functions)):
             del turn["tool_calls"]
             turn["content"] = joined([turn["content"], text])
     return [*turns]
@@ -71,7 +71,7 @@ def spell_out_tools(
                 earlier += contents
                 contents = earlier
         functions = (call["function"] for call in message.get("tool_calls", ()))
-        contents.append(JsonFormat().written([*functions]))
+        contents.append(JsonFormat().render_calls([*functions]))
         rest = {key: value for key, value in message.items() if key != "tool_calls"}
         turns.append(({**rest, "role": role}, contents))
     plain: list[Message] = [{**rest, "content": joined(contents)} for rest, contents in turns]
@@ -85,7 +85,7 @@ def spell_out_tools(
 
 
 def joined(contents: Sequence[Any], gap: str = "\n") -> Any:
-    """One under the other. A content is a string, or a list of parts if it has images."""
+    """Join message contents with `gap`. Each is a string, or a list of parts if it has images."""
     lines = [content for content in contents if content]
     if all(isinstance(line, str) for line in lines):
         return gap.join(lines)

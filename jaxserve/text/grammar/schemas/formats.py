@@ -17,6 +17,7 @@ _BASE64 = "(?:[A-Za-z0-9+/]{4})*(?:[A-Za-z0-9+/]{2}==|[A-Za-z0-9+/]{3}=)?"
 
 
 def _groups(least: int, most: int) -> str:
+    """A regex for `least` to `most` groups of an IPv6 address."""
     joined = f"{_HEX}{{1,4}}(?::{_HEX}{{1,4}}){{{max(least - 1, 0)},{most - 1}}}"
     return "" if not most else joined if least else f"(?:{joined})?"
 

@@ -1,7 +1,8 @@
-"""Write the Lark grammar of a JSON value whose objects' keys may come in any order.
+"""Write the Lark grammar of JSON that fits a schema: a whole answer, or a tool's arguments.
 
-llguidance's JSON has them in the schema's order, so a model that starts with a later key loses the
-optional ones before it. Objects, and what holds them, are therefore written out here.
+llguidance's JSON has keys in the schema's order, so a model that starts with a later key loses the
+optional ones before it. `JsonRules` therefore writes out objects, and what holds them, so that keys
+may come in any order. `JsonAnswer` uses llguidance's JSON as it is.
 """
 
 import json
@@ -28,9 +29,6 @@ from jaxserve.text.grammar.schemas.unions import (
     rooted,
 )
 
-# Lark rules for objects whose keys may come in any order.
-
-
 MAX_TRACKED = 64  # a rule's parameter has one bit for each member that has come
 MAX_RULES = 2000
 _SPACE = f"/{BOUNDED_WHITESPACE}/?"
@@ -48,15 +46,41 @@ _WRITTEN = {
 }
 
 
+class JsonAnswer(NamedTuple):
+    """A request for a JSON answer. It is pickled to the sandbox, and writes its grammar there."""
+
+    param: str
+    schema: Schema
+    policy: Policy
+    whitespace: str | None = BOUNDED_WHITESPACE
+
+    def checked(self, compiler: GrammarCompiler) -> Grammar:
+        def compiled(schema: Schema) -> Grammar:
+            # Models that think were trained to leave a blank line before they answer.
+            lark = f"start: /\\n\\n?/? value\nvalue: {json_rule(schema, self.whitespace)}"
+            check_size(self.param, len(lark))
+            is_tight = self.whitespace != BOUNDED_WHITESPACE
+            return compiler.checked(Grammar(self.param, lark, may_force_far=is_tight))
+
+        check_width(self.param, self.schema)
+        try:
+            return enforced(self.schema, self.policy, compiled)
+        except RequestError as error:
+            raise RequestError(self.param, error.reason) from None
+
+
 class Member(NamedTuple):
+    """The Lark for one key of an object and its value."""
+
     lark: str
     is_required: bool
 
 
 def any_order(rule: str, members: Sequence[Member], other: str | None, between: str) -> list[str]:
-    """Each member at most once. Unlisted ones, which match `other`, follow the required ones.
+    """Lark lines that define `rule` as the members in any order, each at most once.
 
-    Past those that are tracked, required members come last and in order, and others may repeat.
+    Unlisted members, which match `other`, follow the required ones. Past the first MAX_TRACKED,
+    required members come last and in order, and optional ones may repeat.
     """
     required = [each.lark for each in members if each.is_required]
     required, late = required[:MAX_TRACKED], required[MAX_TRACKED:]
@@ -89,23 +113,25 @@ class JsonRules:
         self._rules: dict[str, str] = {}  # by the text of their schema
 
     def value(self, schema: Schema | bool) -> str:
-        """-> the name of a rule."""
-        own = {"allOf": [schema]} if isinstance(schema, bool) else schema
-        if (text := json.dumps(own)) not in self._rules:
+        """The name of a rule for the values that fit `schema`, which is written if it is new."""
+        mapping = {"allOf": [schema]} if isinstance(schema, bool) else schema
+        if (text := json.dumps(mapping)) not in self._rules:
             self._rules[text] = rule = f"{self._prefix}_json_{len(self._rules)}"
-            self.lines.append(f"{rule}: {self._body(rule, own)}")
+            self.lines.append(f"{rule}: {self._body(rule, mapping)}")
         return self._rules[text]
 
     def _body(self, rule: str, schema: Schema) -> str:
         options = self._options(schema) if len(self._rules) < MAX_RULES else []
-        written = [each for each in options if self._is_written(each)]
+        written = [option for option in options if self._is_written(option)]
         if self._is_ordered or not written:
             return json_rule(rooted(schema, self._root))
         bodies = [
-            self._array(each) if _kind(each) == "array" else self._object(f"{rule}_{index}", each)
-            for index, each in enumerate(written)
+            self._array(option)
+            if _kind(option) == "array"
+            else self._object(f"{rule}_{index}", option)
+            for index, option in enumerate(written)
         ]
-        bodies += [self.value(as_schema(each)) for each in options if each not in written]
+        bodies += [self.value(as_schema(option)) for option in options if option not in written]
         return " | ".join(bodies)
 
     def _options(self, schema: Schema | bool) -> list[Schema]:
@@ -115,6 +141,7 @@ class JsonRules:
             return []
 
     def _is_written(self, schema: Schema) -> bool:
+        """Whether we write this alternative's rule ourselves, or leave it to llguidance."""
         if not schema.keys() <= _WRITTEN:
             return False
         if _kind(schema) == "object" and schema.get("properties"):
@@ -122,7 +149,7 @@ class JsonRules:
         inner = {"array": "items", "object": "additionalProperties"}.get(_kind(schema))
         options = self._options(schema.get(inner, True)) if inner else []
         return any(
-            each.keys() & {"properties", "items", "additionalProperties"} for each in options
+            option.keys() & {"properties", "items", "additionalProperties"} for option in options
         )
 
     def _object(self, rule: str, schema: Schema) -> str:
@@ -147,39 +174,13 @@ class JsonRules:
 
     def _array(self, schema: Schema) -> str:
         item = f"{self.value(schema['items'])} {_SPACE}"
-        least, most = schema.get("minItems", 0), schema.get("maxItems")
-        more = f"{{{max(least - 1, 0)},{'' if most is None else most - 1}}}"
-        items = item if most == 1 else f"{item} ({_COMMA} {item}){more}"
-        items = items if least else f"({items})?"
-        return f'"[" {_SPACE} {items if most != 0 else ""} "]"'
+        min_items, max_items = schema.get("minItems", 0), schema.get("maxItems")
+        more = f"{{{max(min_items - 1, 0)},{'' if max_items is None else max_items - 1}}}"
+        items = item if max_items == 1 else f"{item} ({_COMMA} {item}){more}"
+        items = items if min_items else f"({items})?"
+        return f'"[" {_SPACE} {items if max_items != 0 else ""} "]"'
 
 
 def _kind(schema: Schema) -> str:
-    """A schema that lists properties is taken to mean an object."""
+    """A schema's type. One that only lists properties is taken to mean an object."""
     return schema.get("type", "object" if "properties" in schema else "")
-
-
-# The grammar of an answer that is JSON.
-
-
-class JsonAnswer(NamedTuple):
-    """It is sent to the sandbox, and writes its grammar there."""
-
-    param: str
-    schema: Schema
-    policy: Policy
-    whitespace: str | None = BOUNDED_WHITESPACE
-
-    def checked(self, compiler: GrammarCompiler) -> Grammar:
-        def compiled(schema: Schema) -> Grammar:
-            # Models that think were trained to leave a blank line before they answer.
-            lark = f"start: /\\n\\n?/? value\nvalue: {json_rule(schema, self.whitespace)}"
-            check_size(self.param, len(lark))
-            is_tight = self.whitespace != BOUNDED_WHITESPACE
-            return compiler.checked(Grammar(self.param, lark, may_force_far=is_tight))
-
-        check_width(self.param, self.schema)
-        try:
-            return enforced(self.schema, self.policy, compiled)
-        except RequestError as error:
-            raise RequestError(self.param, error.reason) from None

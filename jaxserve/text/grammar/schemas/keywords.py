@@ -18,7 +18,8 @@ LARGEST = 2**63 - 1024  # the last double within llguidance's 64-bit bounds
 
 _TYPE_NAMES = {"str": "string", "int": "integer", "float": "number", "bool": "boolean"}
 _TYPE_NAMES |= {"list": "array", "tuple": "array", "dict": "object"}
-_SPELLINGS = {"$dynamicRef": "$ref", "$recursiveRef": "$ref", "x-nullable": "nullable"}
+_KEYWORD_ALIASES = {"$dynamicRef": "$ref", "$recursiveRef": "$ref", "x-nullable": "nullable"}
+_PROBED_FIRST = ("type", "const", "enum", "properties", "additionalProperties", "required")
 
 
 def _is_number(value: Any) -> bool:
@@ -29,7 +30,7 @@ def _is(kind: Any) -> Callable[[Any], bool]:
     return lambda value: isinstance(value, kind)
 
 
-_SHAPES: dict[str, Callable[[Any], bool]] = {
+_VALIDATORS: dict[str, Callable[[Any], bool]] = {
     "type": lambda value: all(kind in TYPES for kind in types_of(value)),
     "required": lambda value: isinstance(value, list) and all(map(_is(str), value)),
     "multipleOf": lambda value: _is_number(value) and 0 < value < math.inf,
@@ -46,18 +47,22 @@ def types_of(value: Any) -> list[Any]:
 
 
 def malformed(schema: Mapping[str, Any]) -> list[str]:
-    return [key for key, value in schema.items() if key in _SHAPES and not _SHAPES[key](value)]
+    """The keywords whose values are invalid."""
+    return [
+        key for key, value in schema.items() if key in _VALIDATORS and not _VALIDATORS[key](value)
+    ]
 
 
-def modernised(given: Mapping[str, Any]) -> dict[str, Any]:
+def modernised(original: Mapping[str, Any]) -> dict[str, Any]:
+    """Rewrite one schema's keywords from older drafts and dialects into those of 2020-12."""
     schema = {
-        _SPELLINGS.get(key, key): value
-        for key, value in given.items()
+        _KEYWORD_ALIASES.get(key, key): value
+        for key, value in original.items()
         if value is not None or key == "const"
     }
     if "type" in schema:
         names = [
-            each.lower() if isinstance(each, str) else each for each in types_of(given["type"])
+            each.lower() if isinstance(each, str) else each for each in types_of(original["type"])
         ]
         names = [_TYPE_NAMES.get(str(name), name) for name in names]
         schema["type"] = names[0] if len(names) == 1 else names
@@ -85,9 +90,9 @@ def modernised(given: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def bounds(schema: Mapping[str, Any], is_strict: bool) -> Iterator[tuple[str, Any]]:
-    """Those that say something. The limits of a machine's type are drawn in to what is enforced.
+    """Yield the count and number bounds that constrain, clamped to what llguidance can enforce.
 
-    A bounded number has no exponent, so the limits of a double are left out where that is allowed.
+    A bounded number has no exponent, so the limits of a double are left out unless `is_strict`.
     """
     for key in COUNTS:
         if key in schema and (key.startswith("min") or schema[key] < 64 * MAX_REPLY_VALUES):
@@ -114,28 +119,29 @@ def unenforceable(schema: Mapping[str, Any]) -> Iterator[str]:
             yield key
 
 
-# Ask llguidance which of one schema's own keywords it cannot enforce.
-
-
-_FIRST = ("type", "const", "enum", "properties", "additionalProperties", "required")
-
-
 def refused(schema: Mapping[str, Any]) -> Iterator[tuple[str, bool]]:
-    """-> each keyword that fails beside those before it, and whether it leaves no value at all."""
-    own = {key: _shallow(key, schema[key]) for key in [*_FIRST, *schema] if key in schema}
-    own = {key: value for key, value in own.items() if key not in ("$ref", "anyOf", "allOf")}
-    if not complaint_of(json_rule(own)):
+    """Ask llguidance which of one schema's own keywords it cannot enforce.
+
+    Yields each keyword that fails beside those before it, and whether it leaves no value at all.
+    """
+    shallow = {
+        key: _shallow(key, schema[key]) for key in [*_PROBED_FIRST, *schema] if key in schema
+    }
+    shallow = {
+        key: value for key, value in shallow.items() if key not in ("$ref", "anyOf", "allOf")
+    }
+    if not rule_error(json_rule(shallow)):
         return
     kept: dict[str, Any] = {}
-    for key, value in own.items():
-        if complaint := complaint_of(json_rule(kept | {key: value})):
-            yield key, "Unsatisfiable" in complaint
+    for key, value in shallow.items():
+        if error := rule_error(json_rule(kept | {key: value})):
+            yield key, "Unsatisfiable" in error
         else:
             kept[key] = value
 
 
 def _shallow(key: str, value: Any) -> Any:
-    """With `true` for the schemas that it holds, which are probed by themselves."""
+    """A keyword's value with `true` for its subschemas, which are probed by themselves."""
     if key in ("properties", "patternProperties"):
         return {name: each is not False for name, each in value.items()}
     if key == "prefixItems":
@@ -144,6 +150,6 @@ def _shallow(key: str, value: Any) -> Any:
 
 
 @functools.lru_cache(1024)
-def complaint_of(rule: str) -> str:
-    """Empty if llguidance takes the body of a rule."""
+def rule_error(rule: str) -> str:
+    """llguidance's error for the body of a rule, or "" if it takes it."""
     return llguidance.LLMatcher.validate_grammar(f"start: {rule}")

@@ -1,4 +1,4 @@
-"""A schema's `pattern`, written for JavaScript or Python, in the syntax of llguidance.
+"""Translate a schema's `pattern` from JavaScript's or Python's syntax into llguidance's.
 
 That syntax has no assertions. A lookahead at a pattern's start is a second pattern that the string
 must match, so it is kept if it is positive, or has one of a few simple forms.
@@ -24,14 +24,14 @@ _SPELLINGS = {
 }
 _SPELLINGS |= {r"\<": "<", r"\>": ">"}
 _EDGES = ((slice(1), "^"), (slice(-1, None), "$"))
-MAX_OPENED = 64  # alternatives
-_LOOKS = ("(?=", "(?!", "(?<=", "(?<!")
+MAX_OPENED = 64  # alternatives that groups are multiplied out into
+_LOOKAROUNDS = ("(?=", "(?!", "(?<=", "(?<!")
 
 Pieces = list[str]
 
 
 def translated(pattern: str) -> tuple[list[str], bool]:
-    """-> patterns that must all match, and whether they say all that the given one does."""
+    """Return patterns that must all match, and whether together they equal the given one."""
     pieces, conditions = list(map(_normalise, _PIECE.findall(pattern))), []
     is_exact = True
     if pieces[:1] == ["^"] and len(_options(pieces)) == 1:
@@ -39,9 +39,11 @@ def translated(pattern: str) -> tuple[list[str], bool]:
             end = _group_end(pieces, 1)
             body = pieces[2:end]
             if pieces[1] == "(?=":
-                conditions.append([p for o in _options(body) for p in ["|", "^", *_bare(o)]][1:])
+                conditions.append(
+                    [p for o in _options(body) for p in ["|", "^", *_without_caret(o)]][1:]
+                )
             else:
-                opposites = [_opposite(_bare(option)) for option in _options(body)]
+                opposites = [_opposite(_without_caret(option)) for option in _options(body)]
                 conditions += [[each] for each in opposites if each]
                 is_exact &= all(opposites)
             del pieces[1 : end + 1]
@@ -88,8 +90,8 @@ def _normalise(piece: str) -> str:
 
 
 def _in_class(match: re.Match[str]) -> str:
-    found = match[0]
-    return {r"\b": r"\x08", r"\0": r"\x00"}.get(found, found) if found[1:] else "\\" + found
+    piece = match[0]
+    return {r"\b": r"\x08", r"\0": r"\x00"}.get(piece, piece) if piece[1:] else "\\" + piece
 
 
 def _nesting(piece: str) -> int:
@@ -105,6 +107,7 @@ def _group_end(pieces: Pieces, start: int) -> int:
 
 
 def _options(pieces: Pieces) -> list[Pieces]:
+    """Split a pattern at its top-level `|`."""
     options: list[Pieces] = [[]]
     depth = 0
     for piece in pieces:
@@ -116,14 +119,14 @@ def _options(pieces: Pieces) -> list[Pieces]:
     return options
 
 
-def _bare(pieces: Pieces) -> Pieces:
+def _without_caret(pieces: Pieces) -> Pieces:
     return pieces[1:] if pieces[:1] == ["^"] else pieces
 
 
 def _without_assertions(pieces: Pieces) -> Iterator[str]:
     resume = 0
     for index, piece in enumerate(pieces):
-        if index >= resume and piece in _LOOKS:
+        if index >= resume and piece in _LOOKAROUNDS:
             resume = _group_end(pieces, index) + 1
         elif index >= resume and piece not in (r"\b", r"\B"):
             yield piece
@@ -133,18 +136,18 @@ def _opposite(pieces: Pieces) -> str | None:
     """A pattern for the strings that do not start with a match of the pieces."""
     match pieces:
         case [".", "*", one] if _is_character(one):
-            return f"^{_other(one)}*$"
+            return f"^{_any_but(one)}*$"
         case [".", "*", one, again] if one == again and _is_character(one):
-            return f"^(?:{one}?{_other(one)})*{one}?$"
+            return f"^(?:{one}?{_any_but(one)})*{one}?$"
         case [one, "*", "$"] if _is_character(one):
-            return _other(one)
+            return _any_but(one)
     is_whole = pieces[-1:] == ["$"]
     characters = pieces[: len(pieces) - is_whole]
     if not pieces or len(pieces) > 32 or not all(map(_is_character, characters)):
         return None
     rest = f"{ANY}+" if is_whole else None
     for one in reversed(characters):
-        rest = f"(?:{_other(one)}{ANY}*{f'|{one}{rest}' if rest else ''})?"
+        rest = f"(?:{_any_but(one)}{ANY}*{f'|{one}{rest}' if rest else ''})?"
     return f"^{rest}$"
 
 
@@ -152,5 +155,5 @@ def _is_character(piece: str) -> bool:
     return piece[0] not in "^$.|?*+(){" and not re.fullmatch(r"\\[bBk1-9]", piece)
 
 
-def _other(character: str) -> str:
+def _any_but(character: str) -> str:
     return f"[^{re.escape(character) if len(character) == 1 else character}]"

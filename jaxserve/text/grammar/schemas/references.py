@@ -11,18 +11,22 @@ class References:
         self._root = root
 
     def target(self, ref: str, base: Any) -> tuple[Any, Any]:
-        """`base` is the nearest schema with an `$id` -> the target, or None, and its own base."""
+        """Resolve `ref`, and return the target (None if there is none) and the target's base.
+
+        A base is the nearest enclosing schema with an `$id`.
+        """
         address, _, fragment = urllib.parse.unquote(ref).partition("#")
         if address:
             base = self._named.get(address, self._named.get(address.rpartition("/")[2]))
         if fragment and not fragment.startswith("/"):
             return self._named.get(f"#{fragment}"), base
-        if (found := _pointed_at(base, fragment)) is None and not address:
+        if (target := _pointed_at(base, fragment)) is None and not address:
             return _pointed_at(self._root, fragment), self._root
-        return found, base
+        return target, base
 
     @functools.cached_property
     def _named(self) -> dict[str, Any]:
+        """The document's schemas, by their ids and anchors."""
         named: dict[str, Any] = {}
         pending: list[Any] = [self._root]
         while pending:
@@ -44,6 +48,7 @@ class References:
 
 
 def _pointed_at(part: Any, pointer: str) -> Any:
+    """Follow a JSON pointer. None if it leads nowhere."""
     for step in pointer.split("/")[1:]:
         if isinstance(part, list):
             part = {str(index): item for index, item in enumerate(part)}

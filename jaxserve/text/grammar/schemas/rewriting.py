@@ -1,4 +1,4 @@
-"""The one pass from a client's schema to one that llguidance takes.
+"""Rewrite a client's schema, in one pass, into one that llguidance takes.
 
 What fits the result fits the original, apart from the keywords that were loosened. The result has
 only keywords that constrain, no `oneOf`, and references only to its own `$defs`.
@@ -33,7 +33,10 @@ class Policy(NamedTuple):
 
 
 def enforced(schema: Schema, policy: Policy, compile_: Callable[[Schema], T]) -> T:
-    """Asking llguidance about each keyword is slow, so it is done only if the whole fails."""
+    """Rewrite a schema and compile it. If that fails, probe each keyword and try again.
+
+    Asking llguidance about each keyword is slow, so it is not done at first.
+    """
     quick = rewritten(schema, policy)
     try:
         return compile_(quick)
@@ -44,8 +47,8 @@ def enforced(schema: Schema, policy: Policy, compile_: Callable[[Schema], T]) ->
 
 
 def rewritten(schema: Schema, policy: Policy, *, probes: bool = False) -> Schema:
-    """Without `probes`, no llguidance code runs, so it is safe outside the sandbox."""
-    return _Rewriting(schema, policy, probes).result()
+    """Rewrite a schema. Without `probes` no llguidance code runs, so it needs no sandbox."""
+    return _Rewriter(schema, policy, probes).result()
 
 
 class _Place(NamedTuple):
@@ -56,7 +59,7 @@ class _Place(NamedTuple):
         return self._replace(path=f"{self.path}.{name}"[-200:] if self.path else name[:200])
 
 
-class _Rewriting:
+class _Rewriter:
     def __init__(self, root: Schema, policy: Policy, probes: bool) -> None:
         self._root, self._policy, self._probes = root, policy, probes
         self._references = References(root)
@@ -70,28 +73,28 @@ class _Rewriting:
     def result(self) -> Schema:
         root = self._schema(self._root, _Place("", self._root))
         while self._undefined:
-            name, given, place = self._undefined.pop()
-            self._defs[name] = self._schema(given, place)
+            name, original, place = self._undefined.pop()
+            self._defs[name] = self._schema(original, place)
         for union in self._unions:
-            self._settle(*union)
+            self._check_union(*union)
         for any_of, place in self._any_of if self._num_optional > MAX_WIDTH else ():
             with contextlib.suppress(TooManyAlternatives):
                 if (width := unions.width(any_of, {"$defs": self._defs})) > MAX_WIDTH:
                     limit = f"the limit is {MAX_WIDTH:,}"
-                    self._fault(place, f"a union may start with {width:,} properties; {limit}")
+                    self._malformed(place, f"a union may start with {width:,} properties; {limit}")
         return {**(root if isinstance(root, dict) else {"allOf": [root]}), "$defs": self._defs}
 
-    def _schema(self, given: Any, place: _Place) -> Node | bool:
-        if isinstance(given, bool):
-            return given
-        if not isinstance(given, Mapping):
-            self._fault(place, f"{reprlib.repr(given)} is not a schema")
+    def _schema(self, original: Any, place: _Place) -> Node | bool:
+        if isinstance(original, bool):
+            return original
+        if not isinstance(original, Mapping):
+            self._malformed(place, f"{reprlib.repr(original)} is not a schema")
             return True
-        if isinstance(given.get("$id"), str) and not given["$id"].startswith("#"):
-            place = place._replace(base=given)
-        schema = keywords.modernised(given)
+        if isinstance(original.get("$id"), str) and not original["$id"].startswith("#"):
+            place = place._replace(base=original)
+        schema = keywords.modernised(original)
         for key in keywords.malformed(schema):
-            self._fault(place, f"{key} cannot be {reprlib.repr(schema.pop(key))}")
+            self._malformed(place, f"{key} cannot be {reprlib.repr(schema.pop(key))}")
         for key in keywords.unenforceable(schema):
             self._loosen(place, key)
         node: Node = {
@@ -108,7 +111,7 @@ class _Rewriting:
         return {"anyOf": [whole, {"type": "null"}]} if schema.get("nullable") is True else whole
 
     def _exclude(self, node: Node, unwanted: Any, place: _Place) -> bool:
-        """Apply `not` -> whether any value is left."""
+        """Apply `not` to the node, and return whether any value is left."""
         match unwanted:
             case True | {} if unwanted in (True, {}):
                 return False
@@ -132,13 +135,15 @@ class _Rewriting:
             node["items"] = self._schema(schema["items"], place)
 
     def _add_members(self, node: Node, schema: Schema, place: _Place) -> None:
-        given, required = schema.get("properties", {}), [*schema.get("required", ())]
+        properties, required = schema.get("properties", {}), [*schema.get("required", ())]
         required += [
-            k for k, v in given.items() if isinstance(v, dict) and v.get("required") is True
+            k for k, v in properties.items() if isinstance(v, dict) and v.get("required") is True
         ]
         if "properties" in schema:
-            node["properties"] = {k: self._schema(v, place.member(k)) for k, v in given.items()}
-        self._num_optional += len(given.keys() - required)
+            node["properties"] = {
+                k: self._schema(v, place.member(k)) for k, v in properties.items()
+            }
+        self._num_optional += len(properties.keys() - required)
         if required:
             node["required"] = list(dict.fromkeys(required))
         others = place.member("*")
@@ -146,9 +151,9 @@ class _Rewriting:
             node["additionalProperties"] = self._schema(schema["additionalProperties"], others)
         elif self._policy.closes_objects and schema.keys() & {"properties", "patternProperties"}:
             node["additionalProperties"] = False
-        for pattern, each in schema.get("patternProperties", {}).items():
+        for pattern, value_schema in schema.get("patternProperties", {}).items():
             (first, *more), is_exact = patterns.translated(pattern)
-            node.setdefault("patternProperties", {})[first] = self._schema(each, others)
+            node.setdefault("patternProperties", {})[first] = self._schema(value_schema, others)
             if more or not is_exact:
                 self._loosen(place, "patternProperties")
         if "propertyNames" in schema:
@@ -156,17 +161,21 @@ class _Rewriting:
         if node.get("minProperties", 0) <= len(node.get("required", ())):
             node.pop("minProperties", None)
 
-    def _limit_names(self, node: Node, given: Any, place: _Place) -> None:
-        """`propertyNames` becomes the properties that it lists, or a pattern for them."""
-        if isinstance(given, Mapping) and isinstance(given.get("$ref"), str) and len(given) == 1:
-            given = self._references.target(given["$ref"], place.base)[0]
-        names = self._schema(given, place)
+    def _limit_names(self, node: Node, original: Any, place: _Place) -> None:
+        """Turn `propertyNames` into the properties that it lists, or a pattern for them."""
+        if (
+            isinstance(original, Mapping)
+            and isinstance(original.get("$ref"), str)
+            and len(original) == 1
+        ):
+            original = self._references.target(original["$ref"], place.base)[0]
+        names = self._schema(original, place)
         if names is True or (limits := {"enum": []} if names is False else names).keys() <= {
             "type"
         }:
             return
         values, others = listed(limits), node.get("additionalProperties", True)
-        known, keys = node.get("properties", {}), limits.keys() - {"type"}
+        properties, keys = node.get("properties", {}), limits.keys() - {"type"}
         pattern = formats.PATTERNS[limits["format"]] if keys == {"format"} else None
         if "pattern" in keys and keys <= {"pattern", "format"}:
             pattern = limits["pattern"]
@@ -174,34 +183,38 @@ class _Rewriting:
             pattern = (
                 f"^{patterns.ANY}{{{limits.get('minLength', 0)},{limits.get('maxLength', '')}}}$"
             )
-        if "patternProperties" in node or (values is None and (known or not pattern)):
+        if "patternProperties" in node or (values is None and (properties or not pattern)):
             self._loosen(place, "propertyNames")
             return
         if values is None:
             node["patternProperties"] = {pattern: others}
         else:
-            node["properties"] = {v: known.get(v, others) for v in values if isinstance(v, str)}
+            node["properties"] = {
+                v: properties.get(v, others) for v in values if isinstance(v, str)
+            }
         node["additionalProperties"] = False
 
     def _string_parts(self, node: Node, schema: Schema, place: _Place) -> list[Node]:
-        """Give the node its format and one pattern -> the other patterns."""
+        """Give the node its format and one pattern, and return schemas for any other patterns."""
         if "string" not in keywords.types_of(node.get("type", "string")):
             return []
-        found: list[str] = []
+        regexes: list[str] = []
         if "pattern" in schema:
-            found, is_exact = patterns.translated(schema["pattern"])
+            regexes, is_exact = patterns.translated(schema["pattern"])
             if not is_exact:
                 self._loosen(place, "an assertion in pattern")
         name = schema.get("format", "base64" if schema.get("contentEncoding") == "base64" else "")
         if name in formats.BUILT_IN:
             node["format"] = name
-        elif found or any(isinstance(p, dict) and "pattern" in p for p in schema.get("allOf", ())):
+        elif regexes or any(
+            isinstance(p, dict) and "pattern" in p for p in schema.get("allOf", ())
+        ):
             pass  # as in Zod's schemas, the pattern defines the format
         elif name in formats.PATTERNS:
-            found = [formats.PATTERNS[name]]
+            regexes = [formats.PATTERNS[name]]
         elif name not in formats.HINTS:
             self._loosen(place, f"the format {reprlib.repr(name)}")
-        parts = [{"pattern": each} for each in found]
+        parts = [{"pattern": each} for each in regexes]
         node |= parts.pop(0) if parts else {}
         for part in parts:
             self._probe(part, place)
@@ -233,15 +246,18 @@ class _Rewriting:
     def _reference(self, ref: str, place: _Place) -> Node | bool:
         target, base = self._references.target(ref, place.base)
         if target is None:
-            self._fault(place, f"$ref {ref:.200} is not in the schema")
+            self._malformed(place, f"$ref {ref:.200} is not in the schema")
             return True
         if id(target) not in self._names:
             self._names[id(target)] = name = str(len(self._names))
             self._undefined.append((name, target, place._replace(base=base)))
         return {"$ref": DEFS + self._names[id(target)]}
 
-    def _settle(self, union: Node, is_exclusive: bool, tag: str | None, place: _Place) -> None:
-        """Require the tag that tells the options apart, which is optional if it has a default."""
+    def _check_union(self, union: Node, is_exclusive: bool, tag: str | None, place: _Place) -> None:
+        """Make a union's options exclusive if possible, and loosen a `oneOf` if not.
+
+        It requires the tag that tells the options apart, which is optional if it has a default.
+        """
         root = {"$defs": self._defs}
         try:
             options = [alternatives(each, root) for each in union["anyOf"]]
@@ -252,10 +268,10 @@ class _Rewriting:
             tagged = [[_requiring(each, tags) for each in option] for option in options]
             if tagged != options:
                 union["anyOf"] = [self._defined(each) for option in tagged for each in option]
-            is_kept = unions.are_exclusive(tagged, root, unions.tags_of(tagged, root))
+            is_disjoint = unions.are_exclusive(tagged, root, unions.tags_of(tagged, root))
         except TooManyAlternatives:
-            is_kept = False
-        if is_exclusive and not is_kept:
+            is_disjoint = False
+        if is_exclusive and not is_disjoint:
             self._loosen(place, "oneOf, with options that may overlap,")
 
     def _defined(self, alternative: Schema) -> Node:
@@ -263,21 +279,24 @@ class _Rewriting:
         return {"$ref": DEFS + name}
 
     def _probe(self, node: Node, place: _Place) -> None:
+        """Remove from the node each keyword that llguidance refuses, if probing is on."""
         for key, is_empty in keywords.refused(node) if self._probes else ():
             value = node.pop(key)
             if key == "patternProperties":
                 options = [*value.values(), node.get("additionalProperties", True)]
                 node["additionalProperties"] = {"anyOf": options}
             if is_empty:
-                self._fault(place, f"no value fits {key} and the keywords beside it")
+                self._malformed(place, f"no value fits {key} and the keywords beside it")
             else:
                 self._loosen(place, key)
 
     def _loosen(self, place: _Place, what: str) -> None:
+        """Let a keyword go unenforced, or refuse the schema if the policy is strict."""
         if self._policy.is_strict:
             raise _refusal(place, f"{what} cannot be enforced; remove it, or set strict to false")
 
-    def _fault(self, place: _Place, reason: str) -> None:
+    def _malformed(self, place: _Place, reason: str) -> None:
+        """Refuse an invalid schema, unless the policy forgives it."""
         if not self._policy.forgives:
             raise _refusal(place, reason)
 

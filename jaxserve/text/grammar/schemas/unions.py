@@ -9,14 +9,13 @@ from typing import Any
 from jaxserve.errors import RequestError
 from jaxserve.text.grammar.schemas.keywords import types_of
 
-# A rewritten schema as a union of plain ones, each of which has one type or none.
-
-
 Schema = Mapping[str, Any]
 
 DEFS = "#/$defs/"
 ALSO = "also"  # in an alternative: second values of its keywords, which must hold too
 MAX_STEPS = 1024  # references can form loops, and unions of them multiply
+MAX_COMPARED = 200  # options that are compared in pairs
+MAX_DEPTH = 3  # of properties that tell objects apart
 _KINDS = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array"}
 _KINDS |= {dict: "object", type(None): "null"}
 
@@ -27,23 +26,24 @@ class TooManyAlternatives(RequestError):
 
 
 def alternatives(schema: Schema | bool, root: Schema) -> list[Schema]:
-    found: list[Schema] = []
+    """Flatten a rewritten schema into a union of plain ones, each with one type or none."""
+    flat: list[Schema] = []
     pending = [_merged({}, schema)]
     for _ in range(MAX_STEPS):
         if not pending:
-            return found
+            return flat
         if (first := pending.pop()) is None:
             continue
         rest, options = _split(first, root)
         if options is None:
-            found.append(first)
+            flat.append(first)
         else:
             pending += [_merged(rest, option) for option in reversed(options)]
     raise TooManyAlternatives
 
 
 def _split(schema: Schema, root: Schema) -> tuple[Schema, list[Any] | None]:
-    """-> the schema without one of its keywords, and the options that replace it."""
+    """Take off one keyword to expand. Returns the rest, and the options that replace it, if any."""
     rest = dict(schema)
     if "$ref" in rest:
         return rest, [root["$defs"][rest.pop("$ref").removeprefix(DEFS)]]
@@ -59,7 +59,7 @@ def _split(schema: Schema, root: Schema) -> tuple[Schema, list[Any] | None]:
 
 
 def _merged(one: Schema, other: Schema | bool) -> Schema | None:
-    """What fits both, or None if plainly nothing does."""
+    """The intersection of two schemas, or None if plainly nothing fits both."""
     if isinstance(other, bool):
         return one if other else None
     both = {**one, **other}
@@ -99,6 +99,7 @@ def member(schema: Schema, name: str) -> Any:
 
 
 def listed(schema: Schema) -> list[Any] | None:
+    """The values that `const` or `enum` allows, or None if the schema has neither."""
     return [schema["const"]] if "const" in schema else schema.get("enum")
 
 
@@ -112,7 +113,7 @@ def _has_type(schema: Schema, value: Any) -> bool:
 
 
 def admits(schema: Schema, value: Any) -> bool:
-    """By type, listed values and numeric bounds. What an array or object holds is not looked at."""
+    """Whether a value fits by type, listed values and numeric bounds. Its contents are ignored."""
     if not _has_type(schema, value) or value not in (listed(schema) or [value]):
         return False
     if type(value) not in (int, float):
@@ -127,14 +128,15 @@ def admits(schema: Schema, value: Any) -> bool:
 
 
 def as_schema(alternative: Schema) -> dict[str, Any]:
+    """Turn an alternative back into standard JSON Schema."""
     return {"allOf" if key == ALSO else key: value for key, value in alternative.items()}
 
 
 def rooted(schema: Schema, root: Schema) -> Schema:
     """A part of `root` as a schema of its own, with just the definitions that it needs."""
-    own = {key: value for key, value in schema.items() if key != "$defs"}
+    part_schema = {key: value for key, value in schema.items() if key != "$defs"}
     needed: dict[str, Any] = {}
-    pending: list[Any] = [own]
+    pending: list[Any] = [part_schema]
     while pending:
         if isinstance(part := pending.pop(), list):
             pending += part
@@ -144,11 +146,7 @@ def rooted(schema: Schema, root: Schema) -> Schema:
             if name is not None and name in root["$defs"] and name not in needed:
                 needed[name] = root["$defs"][name]
                 pending.append(needed[name])
-    return own | {"$defs": needed}
-
-
-MAX_COMPARED = 200  # options that are compared in pairs
-MAX_DEPTH = 3  # of properties that tell objects apart
+    return part_schema | {"$defs": needed}
 
 
 def tags_of(options: Sequence[list[Schema]], root: Schema) -> list[str]:
@@ -157,7 +155,7 @@ def tags_of(options: Sequence[list[Schema]], root: Schema) -> list[str]:
     names = next((option[0]["properties"] for option in objects if option), ())
 
     def values(option: list[Schema], name: str) -> list[Schema]:
-        return [own for each in option for own in alternatives(member(each, name), root)]
+        return [value for each in option for value in alternatives(member(each, name), root)]
 
     return [name for name in names if _differ([values(option, name) for option in objects])]
 
@@ -165,7 +163,10 @@ def tags_of(options: Sequence[list[Schema]], root: Schema) -> list[str]:
 def are_exclusive(
     options: Sequence[list[Schema]], root: Schema, tags: Collection[str], depth: int = 0
 ) -> bool:
-    """Each option is its alternatives. `tags` are among those of `tags_of`."""
+    """Whether no value can fit two options.
+
+    Each option is a list of its alternatives. `tags` are among those of `tags_of`.
+    """
     every = [each for option in options for each in option]
     is_tagged = any(all(_requires(each, tag) for each in every) for tag in tags)
     return (
@@ -174,7 +175,7 @@ def are_exclusive(
         or (
             len(options) <= MAX_COMPARED
             and all(
-                _exclude(one, other, root, depth)
+                _are_disjoint(one, other, root, depth)
                 for pair in itertools.combinations(options, 2)
                 for one, other in itertools.product(*pair)
             )
@@ -185,9 +186,9 @@ def are_exclusive(
 def width(union: Schema, root: Schema) -> int:
     """How many optional properties may come first. The parser holds them all at once."""
     count = 0
-    for each in alternatives(union, root):
-        required = set(each.get("required", ()))
-        names = [*each.get("properties", ())]
+    for option in alternatives(union, root):
+        required = set(option.get("required", ()))
+        names = [*option.get("properties", ())]
         count += next((at for at, name in enumerate(names) if name in required), len(names))
     return count
 
@@ -208,7 +209,8 @@ def _key(value: object) -> object:
     return value if type(value) in (int, float) else json.dumps(value, sort_keys=True)
 
 
-def _exclude(one: Schema, other: Schema, root: Schema, depth: int) -> bool:
+def _are_disjoint(one: Schema, other: Schema, root: Schema, depth: int) -> bool:
+    """Whether no value can fit both alternatives."""
     if not may_share_type(one, other) or _differ([[one], [other]]):
         return True
     if "object" not in (one.get("type"), other.get("type")) or depth == MAX_DEPTH:
