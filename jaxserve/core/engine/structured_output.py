@@ -32,32 +32,23 @@ from jaxserve.text.grammar.matcher import Chain, Cursor, GrammarMatcher, Mask
 from jaxserve.text.settings import TextSettings
 from jaxserve.text.stop_checker import StopChecker, has_masks, may_be_cut
 
-# The core's threads for grammars, on which the engine's own thread never waits for long.
-
+logger = logging.getLogger(__name__)
 
 # llguidance recurses, and what has compiled in the sandbox must not run out of stack here.
 STACK_BYTES = 16 * sandbox.STACK_BYTES
 MAX_THREADS = 1024  # one starts only when all others are busy
 
+NUM_THREADS = min(1 + (os.cpu_count() or 1) // 4, 8)  # that start on one step's masks
+# Compiled grammars for requests that wait. The requests behind those take no such memory yet.
+SPARE_GRAMMARS = 64
+LATE_SECONDS = 0.1  # a mask is late when it has taken this much longer than a step
+FREE_SECONDS = 0.002  # what a request's masks may take in a step, however short that is
+# A request's debt is the seconds by which its masks have outlasted their steps.
+SLOW_DEBT, MAX_DEBT = 0.03, 0.2
+POLL_SECONDS = 0.01
+
 _threads = ThreadPoolExecutor(MAX_THREADS, "grammar")
 _sizing = threading.Lock()
-
-
-def start_worker(work: Callable[..., Any], *args: Any) -> Future[Any]:
-    with _sizing:
-        usual = threading.stack_size(STACK_BYTES)
-        try:
-            return _threads.submit(work, *args)
-        finally:
-            threading.stack_size(usual)
-
-
-# Make orders into sequences, with all that is slow done away from the engine's thread.
-
-
-logger = logging.getLogger(__name__)
-
-SPARE_GRAMMARS = 64  # compiled for requests that wait. Those behind them take no such memory yet.
 
 
 def sequences_of(requests: Many[CoreRequest]) -> list[Sequence]:
@@ -128,50 +119,6 @@ class Intake:
             log_without_text(logger, "Preparing a request failed", error)
             return EngineError(INTERNAL)
         return None
-
-
-# Get each step its grammar masks, without letting one request's grammar slow the others.
-
-
-LATE_SECONDS = 0.1  # beyond the step's own time
-FREE_SECONDS = 0.002  # what a request's masks may take in a step, however short that is
-SLOW_DEBT, MAX_DEBT = 0.03, 0.2  # seconds
-POLL_SECONDS = 0.01
-NUM_THREADS = min(1 + (os.cpu_count() or 1) // 4, 8)
-
-
-class _Job:
-    """The masks of one request's rows."""
-
-    def __init__(self, matching: GrammarMatcher, free_seconds: float) -> None:
-        self.matching, self._free_seconds = matching, free_seconds
-        self.sequences: list[Sequence] = []
-        self.cursors: dict[int, Cursor] = {}  # by the node of each one's newest token
-        self.chains: list[Chain] = []
-        self.masks: dict[int, Mask] | None = None  # by node, once they are all there
-        self.started = float("inf")
-
-    @property
-    def is_ready(self) -> bool:
-        """Then it needs no thread."""
-        return not self.chains and all(cursor.mask for cursor in self.cursors.values())
-
-    def known_masks(self) -> dict[int, Mask]:
-        return {node: cursor.mask for node, cursor in self.cursors.items() if cursor.mask}
-
-    def run(self) -> None:
-        self.started, spent, matching = time.monotonic(), time.thread_time(), self.matching
-        try:
-            matching.catch_up(list(self.cursors.values()))
-            masks = self.known_masks()
-            is_usable = not self.chains or matching.add_drafts(self.chains, masks)
-        except BaseException as error:  # a panic in Rust is not an Exception
-            log_without_text(logger, "Computing a mask failed", error)
-            for cursor in self.cursors.values():
-                cursor.mask = matching.failed(EngineError(INTERNAL))
-            masks, is_usable = self.known_masks(), True
-        debt = matching.debt + time.thread_time() - spent - self._free_seconds
-        matching.debt, self.masks = min(max(debt, 0), MAX_DEBT), masks if is_usable else None
 
 
 class Masking:
@@ -290,3 +237,46 @@ class Masking:
                 self._scheduler.resume(sequence)
 
         done.add_done_callback(lambda _: self._post(resume))
+
+
+class _Job:
+    """The masks of one request's rows."""
+
+    def __init__(self, matching: GrammarMatcher, free_seconds: float) -> None:
+        self.matching, self._free_seconds = matching, free_seconds
+        self.sequences: list[Sequence] = []
+        self.cursors: dict[int, Cursor] = {}  # by the node of each one's newest token
+        self.chains: list[Chain] = []
+        self.masks: dict[int, Mask] | None = None  # by node, once they are all there
+        self.started = float("inf")
+
+    @property
+    def is_ready(self) -> bool:
+        """Then it needs no thread."""
+        return not self.chains and all(cursor.mask for cursor in self.cursors.values())
+
+    def known_masks(self) -> dict[int, Mask]:
+        return {node: cursor.mask for node, cursor in self.cursors.items() if cursor.mask}
+
+    def run(self) -> None:
+        self.started, spent, matching = time.monotonic(), time.thread_time(), self.matching
+        try:
+            matching.catch_up(list(self.cursors.values()))
+            masks = self.known_masks()
+            is_usable = not self.chains or matching.add_drafts(self.chains, masks)
+        except BaseException as error:  # a panic in Rust is not an Exception
+            log_without_text(logger, "Computing a mask failed", error)
+            for cursor in self.cursors.values():
+                cursor.mask = matching.failed(EngineError(INTERNAL))
+            masks, is_usable = self.known_masks(), True
+        debt = matching.debt + time.thread_time() - spent - self._free_seconds
+        matching.debt, self.masks = min(max(debt, 0), MAX_DEBT), masks if is_usable else None
+
+
+def start_worker(work: Callable[..., Any], *args: Any) -> Future[Any]:
+    with _sizing:
+        usual = threading.stack_size(STACK_BYTES)
+        try:
+            return _threads.submit(work, *args)
+        finally:
+            threading.stack_size(usual)

@@ -31,12 +31,10 @@ from jaxserve.models.weight_maps.weight import Arrange, Weight
 from jaxserve.ops.jax_settings import default_jax_settings
 from jaxserve.ops.lora import LowRank
 
-# Lay an adapter out as the model's matrices are, on the host.
-
-
 RANK_STEP = 4  # the native kernel takes this many lines at a time
 QUANTISED_ERROR = 0.2  # relative; a table of four bits is well within it
 _NESTING = re.compile(r"^((model|language_model)\.)+")
+_adapter_ids = itertools.count(1)  # never reused, since the keys of cached pages include them
 
 AdapterArrays = dict[str, LowRank]  # by the paths of the parameters
 
@@ -44,6 +42,48 @@ AdapterArrays = dict[str, LowRank]  # by the paths of the parameters
 class InMemory(NamedTuple):
     config: Mapping[str, Any]
     tensors: Any  # a pytree
+
+
+class Adapters:
+    """Any thread may load and drop. The rest belongs to the engine's."""
+
+    def __init__(self, reader: "AdapterReader", bank: AdapterBank) -> None:
+        self._reader, self._bank = reader, bank
+        self._loaded: dict[int, AdapterArrays] = {}
+        # An adapter that is dropped stays here until its last sequence has finished.
+        self._in_use: dict[int, tuple[AdapterArrays, set[Sequence]]] = {}
+        self._installed: dict[int, int] = {}  # the id of the adapter in each LoRA slot
+
+    def load(self, name: str, source: str | InMemory) -> int:
+        try:
+            arrays = self._reader.read(source)
+        except (StartError, ValueError) as error:
+            raise StartError(f"cannot load the adapter {name!r:.200}: {error}") from error
+        self._loaded[own := next(_adapter_ids)] = arrays
+        return own
+
+    def drop(self, adapter_id: int) -> None:
+        self._loaded.pop(adapter_id, None)
+
+    def add(self, sequence: Sequence) -> bool:
+        """-> whether its adapter is loaded."""
+        if arrays := self._loaded.get(adapter_id := sequence.request.adapter_id):
+            self._in_use.setdefault(adapter_id, (arrays, set()))[1].add(sequence)
+        return bool(arrays)
+
+    def finished(self, sequence: Sequence) -> None:
+        if (adapter_id := sequence.request.adapter_id) in self._in_use:
+            _, users = self._in_use[adapter_id]
+            users.discard(sequence)
+            if not users:
+                del self._in_use[adapter_id]
+
+    def install(self, lora_slots: LoraSlots) -> None:
+        """Copy to the device the adapters that the newest plan needs, before it is launched."""
+        for adapter_id, lora_slot in lora_slots.by_adapter.items():
+            if self._installed.get(lora_slot) != adapter_id and adapter_id in self._in_use:
+                self._bank.install(lora_slot, self._in_use[adapter_id][0])
+                self._installed[lora_slot] = adapter_id
 
 
 class _Target(NamedTuple):
@@ -158,48 +198,3 @@ def _order(
     parts = np.searchsorted(ends, order, side="right")
     lasts = np.flatnonzero(np.diff(parts, append=-1))
     return order, tuple(zip((lasts + 1).tolist(), parts[lasts].tolist(), strict=True))
-
-
-_adapter_ids = itertools.count(1)  # never reused, since cached pages carry them
-
-
-class Adapters:
-    """Any thread may load and drop. The rest belongs to the engine's."""
-
-    def __init__(self, reader: AdapterReader, bank: AdapterBank) -> None:
-        self._reader, self._bank = reader, bank
-        self._loaded: dict[int, AdapterArrays] = {}
-        # An adapter that is dropped stays here until its last sequence has finished.
-        self._in_use: dict[int, tuple[AdapterArrays, set[Sequence]]] = {}
-        self._installed: dict[int, int] = {}  # the id of the adapter in each LoRA slot
-
-    def load(self, name: str, source: str | InMemory) -> int:
-        try:
-            arrays = self._reader.read(source)
-        except (StartError, ValueError) as error:
-            raise StartError(f"cannot load the adapter {name!r:.200}: {error}") from error
-        self._loaded[own := next(_adapter_ids)] = arrays
-        return own
-
-    def drop(self, adapter_id: int) -> None:
-        self._loaded.pop(adapter_id, None)
-
-    def add(self, sequence: Sequence) -> bool:
-        """-> whether its adapter is loaded."""
-        if arrays := self._loaded.get(adapter_id := sequence.request.adapter_id):
-            self._in_use.setdefault(adapter_id, (arrays, set()))[1].add(sequence)
-        return bool(arrays)
-
-    def finished(self, sequence: Sequence) -> None:
-        if (adapter_id := sequence.request.adapter_id) in self._in_use:
-            _, users = self._in_use[adapter_id]
-            users.discard(sequence)
-            if not users:
-                del self._in_use[adapter_id]
-
-    def install(self, lora_slots: LoraSlots) -> None:
-        """Copy to the device the adapters that the newest plan needs, before it is launched."""
-        for adapter_id, lora_slot in lora_slots.by_adapter.items():
-            if self._installed.get(lora_slot) != adapter_id and adapter_id in self._in_use:
-                self._bank.install(lora_slot, self._in_use[adapter_id][0])
-                self._installed[lora_slot] = adapter_id

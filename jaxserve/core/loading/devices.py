@@ -11,6 +11,7 @@ from jaxserve.config import EngineConfig
 from jaxserve.errors import StartError
 from jaxserve.processes import exported
 
+LIBRARY = "libcuda.so.1"  # NVIDIA's driver
 _FRACTION = "XLA_PYTHON_CLIENT_MEM_FRACTION"
 _FRACTIONS = "XLA_CLIENT_MEM_FRACTION", _FRACTION
 _usual_fraction = 0.75  # of a card, that JAX takes if the environment does not say
@@ -66,12 +67,6 @@ def _named(asked: tuple[Any, ...], local: list[Any]) -> list[Any]:
     if len(set(devices)) < len(devices) or len({each.platform for each in devices}) > 1:
         raise StartError("devices: they must be different devices of one kind")
     return devices
-
-
-# Ask NVIDIA's driver about a card's memory, for the allocators of XLA that keep no statistics.
-
-
-LIBRARY = "libcuda.so.1"
 
 
 def free_and_total_bytes(ordinal: int) -> tuple[int, int]:

@@ -34,7 +34,8 @@ from jaxserve.ops.sharding import place, shape_on
 from pallas_kernels.matmul.quantised import Quantised, dequantise
 from pallas_kernels.matmul.reference import grouped_matmul_xla, quantised_matmul_xla
 
-# Choose how a parameter is held, from the tensors that it is made of.
+# Values that are loaded at once, unless one parameter has more. Each is held some three times.
+MAX_LOADING_VALUES = 2**27
 
 
 class Storage(NamedTuple):
@@ -116,19 +117,6 @@ class Maker(NamedTuple):
         return jax.tree.map(lambda x: shape_on(mesh, x.shape, x.dtype, axis), shapes)
 
 
-def _form(tensor: Any) -> Any:
-    return jax.tree.structure(tensor), [(x.shape[1:], x.dtype) for x in jax.tree.leaves(tensor)]
-
-
-def widened(tensor: Any) -> Array:
-    if isinstance(tensor, Reordered):
-        return widened(tensor.matrix)[:, jnp.argsort(tensor.order)]
-    return dequantise(tensor) if isinstance(tensor, Quantised) else tensor
-
-
-MAX_LOADING_VALUES = 2**27  # at once, unless one parameter has more. Each is held some three times.
-
-
 class PendingParams:
     """Parameters that are not loaded yet. Every tensor's name, shape and dtype has been checked."""
 
@@ -185,6 +173,16 @@ class PendingParams:
             with self._changed:
                 self._room += num_values
                 self._changed.notify_all()
+
+
+def _form(tensor: Any) -> Any:
+    return jax.tree.structure(tensor), [(x.shape[1:], x.dtype) for x in jax.tree.leaves(tensor)]
+
+
+def widened(tensor: Any) -> Array:
+    if isinstance(tensor, Reordered):
+        return widened(tensor.matrix)[:, jnp.argsort(tensor.order)]
+    return dequantise(tensor) if isinstance(tensor, Quantised) else tensor
 
 
 @functools.lru_cache(256)

@@ -16,29 +16,8 @@ from jaxserve.ops.operations import Operations
 from jaxserve.request import StopCause
 from pallas_kernels.cutoff.reference import distance
 
-# Raw logprobs: the model's own, before any of a request's transforms.
-
-
-LOGPROB_FLOOR = -9999.0  # JSON has no infinity
-
-
-def score(ops: Operations, logits: Array, token_ids: Array) -> Logprobs:
-    """logits: f32[R, V]; token_ids: i32[R]."""
-    logprobs = jnp.maximum(jax.nn.log_softmax(logits), LOGPROB_FLOOR)
-    chosen = jnp.take_along_axis(logprobs, token_ids[:, None], axis=1)
-    top, top_ids = top_logprobs(ops, logprobs, MAX_LOGPROBS)
-    return Logprobs(chosen[:, 0], 1 + (logprobs > chosen).sum(axis=1), top_ids, top)
-
-
-def blank_logprobs(count: int) -> Logprobs:
-    each, top = jnp.zeros(count, jnp.float32), jnp.zeros((count, MAX_LOGPROBS), jnp.float32)
-    return Logprobs(each, each.astype(jnp.int32), top.astype(jnp.int32), top)
-
-
-# From the model's logits to the ones that a token is drawn from, in vLLM's order.
-
-
 MIN_TEMPERATURE = 0.01
+LOGPROB_FLOOR = -9999.0  # JSON has no infinity
 
 
 def apply_masks(logits: Array, bits: Array) -> Array:
@@ -139,3 +118,16 @@ def stop_cause(token_ids: Array, state: SamplerState) -> Array:
         StopCause.LENGTH: state.num_output + 1 >= state.max_tokens,
     }
     return jnp.select(list(conditions.values()), list(map(int, conditions)), int(StopCause.NONE))
+
+
+def score(ops: Operations, logits: Array, token_ids: Array) -> Logprobs:
+    """logits: f32[R, V]; token_ids: i32[R]."""
+    logprobs = jnp.maximum(jax.nn.log_softmax(logits), LOGPROB_FLOOR)
+    chosen = jnp.take_along_axis(logprobs, token_ids[:, None], axis=1)
+    top, top_ids = top_logprobs(ops, logprobs, MAX_LOGPROBS)
+    return Logprobs(chosen[:, 0], 1 + (logprobs > chosen).sum(axis=1), top_ids, top)
+
+
+def blank_logprobs(count: int) -> Logprobs:
+    each, top = jnp.zeros(count, jnp.float32), jnp.zeros((count, MAX_LOGPROBS), jnp.float32)
+    return Logprobs(each, each.astype(jnp.int32), top.astype(jnp.int32), top)

@@ -99,9 +99,6 @@ class Sequence:
         return key + b"long" if self.is_long else key
 
 
-# The sequences that wait for a slot, by request.
-
-
 class Waiting:
     """Requests are in the order of their turns. Any sequence can leave at no cost."""
 

@@ -8,14 +8,17 @@ import numpy as np
 from jaxserve.core.scheduling.buckets import Buckets
 from jaxserve.core.scheduling.drafts import NO_DRAFT, Proposal, count_leading
 
-# Learn how often drafts are right, from the confidence that their drafter gave them.
-
-
 LEAD, BRANCH, AFTER_BRANCH = range(3)  # the kinds of draft; a branch counts only if the lead missed
 NUM_BINS = 12  # each holds about 0.7 of the doubt of the one before it
 PRIOR_TRIALS = 4
 HOPE = 0.75  # the acceptance that an untried drafter is assumed to have
 MEMORY = 0.995  # for each step. Forgetting is what gives a drafter that was dropped another try.
+
+MIN_GAIN = 0.02  # even padding is not quite free to fill
+MARGIN = 1.15  # drafting must promise this much, since costs and gains are both estimates
+PACE_WEIGHT, STALE_PACE_WEIGHT = 0.1, 0.01
+# Above any gain, so that these drafts go first and are never traded for time.
+_FORCED_LEAD, _FORCED_HEDGE = 3.0, 2.0
 
 
 class Acceptance:
@@ -63,25 +66,6 @@ class Acceptance:
     def fade(self) -> None:
         self._hits *= MEMORY
         self._trials *= MEMORY
-
-
-def _kinds(proposal: Proposal) -> np.ndarray:
-    at_fork = np.arange(proposal.token_ids.shape[2]) == proposal.fork[..., None]
-    kind = np.where(at_fork, BRANCH, AFTER_BRANCH)
-    kind[:, 0] = LEAD
-    return kind
-
-
-def _bin(confidence: np.ndarray) -> np.ndarray:
-    doubt = np.clip(1 - confidence, 2 ** ((0.5 - NUM_BINS) / 2), 1)
-    return (-2 * np.log2(doubt)).astype(int)
-
-
-MIN_GAIN = 0.02  # even padding is not quite free to fill
-MARGIN = 1.15  # drafting must promise this much, since costs and gains are both estimates
-PACE_WEIGHT, STALE_PACE_WEIGHT = 0.1, 0.01
-# Above any gain, so that these drafts go first and are never traded for time.
-_FORCED_LEAD, _FORCED_HEDGE = 3.0, 2.0
 
 
 class Load(NamedTuple):
@@ -170,6 +154,18 @@ class DraftPolicy:
 
     def _seconds(self, num_tokens: np.ndarray | int, num_nodes: np.ndarray | int) -> np.ndarray:
         return self._token_buckets.cost(num_tokens) + self._node_buckets.cost(num_nodes)
+
+
+def _kinds(proposal: Proposal) -> np.ndarray:
+    at_fork = np.arange(proposal.token_ids.shape[2]) == proposal.fork[..., None]
+    kind = np.where(at_fork, BRANCH, AFTER_BRANCH)
+    kind[:, 0] = LEAD
+    return kind
+
+
+def _bin(confidence: np.ndarray) -> np.ndarray:
+    doubt = np.clip(1 - confidence, 2 ** ((0.5 - NUM_BINS) / 2), 1)
+    return (-2 * np.log2(doubt)).astype(int)
 
 
 def _towards(pace: float, seen: float) -> float:

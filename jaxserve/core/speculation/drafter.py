@@ -56,9 +56,6 @@ class Drafter(abc.ABC):
         return ()
 
 
-# From a drafter's logits to drafts.
-
-
 class Pick(NamedTuple):
     """The three fields have the same shape."""
 

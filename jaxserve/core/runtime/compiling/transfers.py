@@ -18,9 +18,6 @@ from jax import Array, lax
 from jaxserve.core.runtime.compiling.compiler import Compiler, Program
 from jaxserve.ops.sharding import place, shape_on
 
-# Many small arrays as one int32 upload or download, since each transfer costs the host time.
-
-
 NO_TOKEN = 2**30  # padding, as an id or an index. It reads as zeros, which a native matmul skips.
 
 
@@ -33,6 +30,15 @@ def split(packed: Any, shapes: Sequence[tuple[int, ...]]) -> list[Any]:
 
 def zeros_for(shapes: Sequence[tuple[int, ...]]) -> np.ndarray:
     return np.zeros(sum(map(math.prod, shapes)), np.int32)
+
+
+def in_blocks(entries: np.ndarray, length: int) -> Iterator[np.ndarray]:
+    """i32[fields, count] -> arrays i32[fields, length], the last one padded with NO_TOKEN."""
+    for start in range(0, entries.shape[1], length):
+        block = np.full((len(entries), length), NO_TOKEN, np.int32)
+        own = entries[:, start : start + length]
+        block[:, : own.shape[1]] = own
+        yield block
 
 
 @jax.tree_util.register_dataclass
@@ -63,18 +69,6 @@ class Download:
         words = np.asarray(self.words)
         views = (words[a:b].view(dtype).reshape(shape) for a, b, dtype, shape in self.leaves)
         return self.structure.unflatten(views)
-
-
-def in_blocks(entries: np.ndarray, length: int) -> Iterator[np.ndarray]:
-    """i32[fields, count] -> arrays i32[fields, length], the last one padded with NO_TOKEN."""
-    for start in range(0, entries.shape[1], length):
-        block = np.full((len(entries), length), NO_TOKEN, np.int32)
-        own = entries[:, start : start + length]
-        block[:, : own.shape[1]] = own
-        yield block
-
-
-# Uploads that keep their address from step to step.
 
 
 def stage(_: Hashable, buffer: Array, upload: Array) -> Array:

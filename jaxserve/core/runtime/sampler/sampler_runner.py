@@ -12,7 +12,7 @@ from jaxserve.config import Limits
 from jaxserve.core.runtime.compiling.compiler import Compiler, Program
 from jaxserve.core.runtime.compiling.transfers import NO_TOKEN, Download
 from jaxserve.core.runtime.model_state import allocate, slot_shapes
-from jaxserve.core.runtime.sampler import programs as programs
+from jaxserve.core.runtime.sampler import programs
 from jaxserve.core.runtime.sampler.slot_init import AdmissionShape, Admitted, admit
 from jaxserve.core.runtime.step_inputs import NodesShape, Work
 from jaxserve.core.scheduling.buckets import Buckets
