@@ -1,1 +1,1 @@
-"""The process that owns the device. It takes token ids and gives token ids."""
+"""The process that owns the device. It takes requests as token ids and returns token ids."""

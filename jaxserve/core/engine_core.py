@@ -30,7 +30,9 @@ AnyEngine = GenerationEngine | PoolingEngine
 
 
 class Core:
-    """A `CoreLink` in this process. It loads the model, and is warm when constructed.
+    """Owns the engine, and replaces it in a swap. It is a `CoreLink` within one process.
+
+    Constructing it loads the model and warms it up.
 
     To add an operation, write a method here. A client in either process reaches it with `call`.
     """
@@ -122,7 +124,7 @@ class Core:
         self.engine.between_steps(wake_up).result()
 
     def load_adapter(self, name: str, source: Any) -> int:
-        """Load from a path, or within one process from memory -> the adapter's id."""
+        """Load an adapter from a path, or within one process from memory, and return its id."""
         if not (isinstance(self.engine, GenerationEngine) and self.engine.adapters):
             raise StartError("adapters need --enable-lora")
         return self.engine.adapters.load(name, source)
@@ -161,6 +163,7 @@ class Core:
         *,
         is_swap: bool = False,
     ) -> AnyEngine:
+        """Load a model, start its engine, and check that it answers a request."""
         card, worker = load_model(config, checkpoint, limits, is_swap=is_swap)
         engine = (
             GenerationEngine(card, worker)
@@ -193,6 +196,7 @@ class Core:
             raise
 
     def _adopt(self, engine: AnyEngine, checkpoint: Checkpoint) -> None:
+        """Make `engine` the current one."""
         self.engine, self.card, self._shape = engine, engine.card, checkpoint.shape
         self.submit, self.abort = engine.submit, engine.abort
         engine.listener = self._listener

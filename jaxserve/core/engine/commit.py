@@ -1,6 +1,7 @@
-"""The one place where tokens join their sequences. It checks what the device said, and never cuts.
+"""Append a step's tokens to their sequences. No other code does.
 
-Only a stop string or a full chunk, which the device cannot see, ends a reply sooner.
+The device has already cut each row at its stop, so this only checks that it did. Only a stop string
+or a full chunk of reasoning, which the device cannot see, ends a reply sooner.
 """
 
 import logging
@@ -22,7 +23,10 @@ _CAUSES = tuple(StopCause)
 
 
 class Commit:
-    """Of the rows of one step that sample. Arrays and keys are by row."""
+    """Commits the tokens of one step when constructed, and records which rows have ended.
+
+    It covers the rows that sample. Arrays and keys are by row.
+    """
 
     def __init__(self, slots: Slots, step: Step, outcome: Outcome) -> None:
         self._slots, self._plan, self._outcome = slots, step.plan, outcome
@@ -36,11 +40,11 @@ class Commit:
             if self.causes[row] == StopCause.FAULT:
                 self._fail(row, step.grammar_failures.get(row) or EngineError(NOT_NUMBERS))
         self._token_ids: list[list[int]] = outcome.token_ids.tolist()
-        for row in self._past_a_terminal() if step.plan.drafts else ():
+        for row in self._rows_past_a_stop() if step.plan.drafts else ():
             logger.error("The verifier kept tokens after a stop")
             self._fail(row, EngineError("the verifier kept tokens after a stop; this is a bug"))
         if slots.stop_checkers:
-            self._read_watched()
+            self._run_stop_checkers()
         slots.append(rows, outcome.token_ids, self.counts)
 
     def tokens(self) -> Tokens:
@@ -49,6 +53,7 @@ class Commit:
         return Tokens(request_ids, self._token_ids, self.counts.tolist(), self.causes, logprobs)
 
     def rounds(self) -> Rounds | None:
+        """The step's speculation counts for the metrics, or None if it had no drafts."""
         if not (drafts := self._plan.drafts):
             return None
         # Drafts that were planned beside a running step may have passed the budget.
@@ -56,34 +61,39 @@ class Commit:
         budget = self._slots.longest[rows] - self._slots.num_tokens[rows] + counts - 1
         depths = np.arange(drafts.offsets.shape[2])
         num_placed = (drafts.is_placed & (depths < budget[:, None, None])).sum(axis=2)
-        own = np.flatnonzero(num_placed[:, 0] * counts)
-        num_placed, counts, outcome = num_placed[own], counts[own], self._outcome
+        drafted_rows = np.flatnonzero(num_placed[:, 0] * counts)
+        num_placed, counts, outcome = num_placed[drafted_rows], counts[drafted_rows], self._outcome
         return Rounds(
-            num_rounds=len(own),
+            num_rounds=len(drafted_rows),
             num_drafts=int(num_placed[:, 0].sum()),
             num_verified=int(num_placed.sum()),
             num_hedged=int(num_placed[:, 1:].any(axis=1).sum()),
-            num_hedge_wins=int((counts > outcome.lead_counts[own]).sum()),
+            num_hedge_wins=int((counts > outcome.lead_counts[drafted_rows]).sum()),
             num_accepted=(counts[:, None] > depths + 1).sum(axis=0).tolist(),
         )
 
     def _fail(self, row: int, failure: Failure) -> None:
         self.ended[row], self.counts[row] = failure, 0
 
-    def _past_a_terminal(self) -> Iterator[int]:
-        """Cutting here would hide the fault, and leave the device's state ahead of the reply."""
+    def _rows_past_a_stop(self) -> Iterator[int]:
+        """The rows in which the verifier kept tokens after a stop token or past the budget.
+
+        They fail, since cutting them here would hide the bug and leave the device's state ahead of
+        the reply.
+        """
         slots, rows = self._slots, self.rows
-        left = slots.longest[rows] - slots.num_tokens[rows]
+        budgets = slots.longest[rows] - slots.num_tokens[rows]
         lines = zip(
-            rows.tolist(), self.counts.tolist(), left.tolist(), self._token_ids, strict=True
+            rows.tolist(), self.counts.tolist(), budgets.tolist(), self._token_ids, strict=True
         )
-        for row, (slot, count, most, token_ids) in enumerate(lines):
+        for row, (slot, count, budget, token_ids) in enumerate(lines):
             if count > 1:
                 stop_ids = slots.sequences[slot].request.stops.stop_ids
-                if count > most or not stop_ids.isdisjoint(token_ids[: count - 1]):
+                if count > budget or not stop_ids.isdisjoint(token_ids[: count - 1]):
                     yield row
 
-    def _read_watched(self) -> None:
+    def _run_stop_checkers(self) -> None:
+        """Show each stop checker its row's new tokens, and end the replies that it stops."""
         stop_checkers, counts = self._slots.stop_checkers, self.counts.tolist()
         for row, slot in enumerate(self.rows.tolist()):
             if not (counts[row] and slot in stop_checkers):
@@ -102,13 +112,14 @@ class Commit:
                     self.causes[row] = StopCause.NONE
 
     def _logprobs(self, by_node: Logprobs) -> Logprobs:
+        """The logprobs of the kept tokens, end to end, for the requests that asked for them."""
         counts = self.counts * self._slots.wants_logprobs[self.rows]
         nodes = _winning_nodes(self._plan, self._outcome)
         return by_node.take(nodes[np.arange(nodes.shape[1]) < counts[:, None]])
 
 
 def _winning_nodes(plan: Plan, outcome: Outcome) -> np.ndarray:
-    """i32[R, K+1], the node that chose each token."""
+    """The node at which each token of the winning chains was chosen, i32[R, K+1]."""
     offsets = np.zeros_like(outcome.token_ids)
     if drafts := plan.drafts:
         count, _, depth = drafts.offsets.shape

@@ -6,7 +6,7 @@ from collections.abc import Sequence as Many
 import numpy as np
 
 from jaxserve.core.engine.commit import NOT_NUMBERS, Commit
-from jaxserve.core.engine.structured_output import Intake, Masking, sequences_of
+from jaxserve.core.engine.structured_output import Masking, SequencePreparer, sequences_of
 from jaxserve.core.engine.thread import EngineThread
 from jaxserve.core.engine.vision_scheduler import VisionScheduler
 from jaxserve.core.loading.model_worker import GenerationWorker
@@ -20,7 +20,7 @@ from jaxserve.request import Request, SamplingParams, StopPolicy
 
 
 class GenerationEngine(EngineThread):
-    """It emits token ids, and its client turns them into text."""
+    """Runs a generating model's steps. It emits token ids, which its client turns into text."""
 
     STALL_SECONDS = 600
 
@@ -31,7 +31,9 @@ class GenerationEngine(EngineThread):
         self._sequences: dict[int, Sequence] = {}  # unfinished, by their requests' ids
         self._running: Step | None = None  # launched, and not yet committed
         self._is_stuck = True  # no step can be planned until the inbox brings something
-        self._intake = Intake(card.text, card.limits.max_num_seqs, self._post, self._accept)
+        self._preparer = SequencePreparer(
+            card.text, card.limits.max_num_seqs, self._post, self._accept
+        )
         self._masking = Masking(self.scheduler, self._post)
         self._vision = (
             VisionScheduler(self.runner.encoder, self.scheduler) if self.runner.encoder else None
@@ -43,7 +45,7 @@ class GenerationEngine(EngineThread):
 
         def add() -> None:
             self._sequences |= {sequence.request_id: sequence for sequence in sequences}
-            self._intake.add(sequences)
+            self._preparer.add(sequences)
 
         self._post(add)
 
@@ -54,6 +56,7 @@ class GenerationEngine(EngineThread):
         return Request([token_id], SamplingParams(temperature=0), StopPolicy(), 1, (0, 0))
 
     def _accept(self, sequences: list[Sequence], failure: EngineError | None) -> None:
+        """Give prepared sequences to the scheduler, or fail them."""
         for sequence in (each for each in sequences if not each.is_finished):
             if failure:
                 self._finish(sequence, CoreEvent.FAILED, failure)
@@ -68,9 +71,8 @@ class GenerationEngine(EngineThread):
         for request_id in request_ids:
             if sequence := self._sequences.get(request_id):
                 self._finish(sequence, None)
-            self._emit(
-                request_id, CoreEvent.ABORTED
-            )  # the last word, for a client that stopped reading
+            # Always sent, so that a client that stopped reading knows that nothing more comes.
+            self._emit(request_id, CoreEvent.ABORTED)
 
     def _turn(self) -> None:
         vision = self._vision
@@ -85,7 +87,10 @@ class GenerationEngine(EngineThread):
             self._is_stuck = False
 
     def _step(self) -> None:
-        """Launch a step before waiting for the running one, as far as can be without its tokens."""
+        """Plan and launch the next step, and then commit the running one.
+
+        The running step is committed sooner only if masks or drafts on the host need its tokens.
+        """
         speculator, has_host_drafts = self.speculator, False
         with span("schedule"):
             plan = self.scheduler.plan()
@@ -151,6 +156,7 @@ class GenerationEngine(EngineThread):
         self._send_output()
 
     def _commit_prefills(self, plan: Plan, logprobs: Logprobs | None) -> None:
+        """Emit prompt logprobs, and finish the requests that asked for no tokens."""
         first = 0
         for sequence, start, num_tokens, samples, scored, _ in plan.prefills:
             if logprobs and scored and not sequence.is_finished:
@@ -167,10 +173,13 @@ class GenerationEngine(EngineThread):
     def _finish(
         self, sequence: Sequence, event: CoreEvent | None, value: Failure | None = None
     ) -> None:
-        """With no event, something else tells the client, such as its last tokens."""
+        """End a sequence and release what it holds.
+
+        With no event, the client learns of the end in another way, such as from its last tokens.
+        """
         del self._sequences[sequence.request_id]
         self.scheduler.finish(sequence)
-        self._intake.finished(sequence)
+        self._preparer.finished(sequence)
         if self.adapters:
             self.adapters.finished(sequence)
         if event:
@@ -178,9 +187,11 @@ class GenerationEngine(EngineThread):
 
     def _emit_plan(self, plan: Plan) -> None:
         self._output.num_preempted += plan.num_preempted
-        for each in plan.admitted:
+        for sequence in plan.admitted:
             self._emit(
-                each.request_id, CoreEvent.ADMITTED, (each.num_cached_tokens, time.monotonic())
+                sequence.request_id,
+                CoreEvent.ADMITTED,
+                (sequence.num_cached_tokens, time.monotonic()),
             )
 
     def _occupancy(self) -> tuple[int, int, float]:

@@ -17,6 +17,8 @@ from jaxserve.request import PoolingPrompt, Request
 
 
 class _Job:
+    """One request: its prompts that wait for a pass, and the outputs of those that have run."""
+
     def __init__(self, request_id: int, prompts: Sequence[PoolingPrompt]) -> None:
         self.request_id = request_id
         self.waiting = deque(prompts)
@@ -25,13 +27,15 @@ class _Job:
 
 
 class PoolingEngine(EngineThread):
+    """Runs a pooling model in passes over whole prompts."""
+
     STALL_SECONDS = 3600  # a prompt is not cut into chunks, and a CPU is slow
 
     def __init__(self, card: ModelCard, worker: PoolingWorker) -> None:
         self.runner = worker.runner
         self._num_passes = 0
         self._jobs: dict[int, _Job] = {}
-        self._turns: deque[_Job] = deque()  # those with prompts waiting
+        self._turns: deque[_Job] = deque()  # the jobs with prompts waiting, in order of turn
         self._running: tuple[list[_Job], Any] | None = None  # each row's job, and the logits
         super().__init__(card, worker.offloader)
 
@@ -52,7 +56,7 @@ class PoolingEngine(EngineThread):
                 self._emit(request_id, CoreEvent.ABORTED)
 
     def _turn(self) -> None:
-        """Launch a pass before waiting for the running one."""
+        """Launch the next pass, and then wait for the running one and commit it."""
         self._read_inbox(wait=not self._jobs and not self._running)
         self._num_passes += 1
         with step_span("step", step_num=self._num_passes):
@@ -87,9 +91,10 @@ class PoolingEngine(EngineThread):
         return len(running), len(self._jobs.keys() - running), 0
 
     def _plan(self) -> tuple[list[_Job], list[PoolingPrompt]]:
-        """Requests take turns, so that many prompts of one do not hold up the few of another.
+        """Choose the next pass's prompts, and return the job of each and the prompts.
 
-        A prompt that is over the budget has a pass to itself.
+        Requests take turns, so that many prompts of one do not hold up the few of another. A prompt
+        that is over the token budget has a pass to itself.
         """
         jobs: list[_Job] = []
         limits = self.card.limits

@@ -1,8 +1,11 @@
 """Compile requests' grammars and compute each step's masks, off the engine's thread.
 
-Masks are computed on other threads while the model runs. A request whose masks take longer than the
-steps is *slow*: its rows get no drafts, and sit out the steps until their next masks are ready. If
-a step's mask is late, the step goes on without that row, which is evicted and later resumes.
+`SequencePreparer` compiles a request's grammar before the scheduler sees the request. `Masking`
+then has each step's masks computed on other threads while the model runs.
+
+A request whose masks take longer than the steps is *slow*: its rows get no drafts, and sit out the
+steps until their next masks are ready. If a step's mask is late, the step goes on without that row,
+which is evicted and later resumes.
 """
 
 import concurrent.futures
@@ -48,11 +51,14 @@ SLOW_DEBT, MAX_DEBT = 0.03, 0.2
 POLL_SECONDS = 0.01
 
 _threads = ThreadPoolExecutor(MAX_THREADS, "grammar")
-_sizing = threading.Lock()
+_stack_size_lock = threading.Lock()
 
 
 def sequences_of(requests: Many[CoreRequest]) -> list[Sequence]:
-    """The choices of a prompt bring one list of ids between them."""
+    """Make a sequence of each core request, all in one group.
+
+    The choices of a prompt share one list of ids, and so get one `Prompt`.
+    """
     group, prompts, sequences = Group(), dict[int, Prompt](), []
     for request_id, request in requests:
         if isinstance(request, Request):
@@ -62,8 +68,12 @@ def sequences_of(requests: Many[CoreRequest]) -> list[Sequence]:
     return sequences
 
 
-class Intake:
-    """Gives sequences their watches. It belongs to the engine's thread, to which `post` leads."""
+class SequencePreparer:
+    """Gives new sequences their stop checkers, and then hands them to `accept`.
+
+    Grammars are compiled on other threads. Only the engine's thread may call it, and `post` queues
+    work for that thread.
+    """
 
     def __init__(
         self,
@@ -99,22 +109,21 @@ class Intake:
         while self._uncompiled and len(self._num_unfinished) < self._max_compiled:
             if sequences := [each for each in self._uncompiled.popleft() if not each.is_finished]:
                 self._num_unfinished[sequences[0].group] = len(sequences)
-                start_worker(self._compile, sequences)
+                _start_worker(self._compile, sequences)
 
     def _compile(self, sequences: list[Sequence]) -> None:
         self._post(functools.partial(self._accept, sequences, self._add_stop_checkers(sequences)))
 
     def _add_stop_checkers(self, sequences: list[Sequence]) -> EngineError | None:
-        matchings: dict[int, GrammarMatcher] = {}
+        """Give a stop checker to each sequence that needs one. Returns the error if that fails."""
+        matchers: dict[int, GrammarMatcher] = {}
         try:
             for sequence in sequences:
                 request, key = sequence.request, id(sequence.request.structure)
-                if key not in matchings and has_masks(request.structure):
-                    matchings[key] = GrammarMatcher(request.structure, self._compiler)
-                if key in matchings or may_be_cut(request):
-                    sequence.stop_checker = StopChecker(
-                        request, self._tokenizer, matchings.get(key)
-                    )
+                if key not in matchers and has_masks(request.structure):
+                    matchers[key] = GrammarMatcher(request.structure, self._compiler)
+                if key in matchers or may_be_cut(request):
+                    sequence.stop_checker = StopChecker(request, self._tokenizer, matchers.get(key))
         except BaseException as error:  # a panic in Rust is not an Exception
             log_without_text(logger, "Preparing a request failed", error)
             return EngineError(INTERNAL)
@@ -122,18 +131,21 @@ class Intake:
 
 
 class Masking:
-    """It belongs to the engine's thread, to which `post` brings work from any other."""
+    """Gets each step its grammar masks, without letting one request's grammar slow the others.
+
+    Only the engine's thread may call it, and `post` queues work for that thread.
+    """
 
     def __init__(self, scheduler: Scheduler, post: Callable[[Callable[[], None]], None]) -> None:
         self._scheduler, self._slots, self._post = scheduler, scheduler.slots, post
         self._step_seconds = self._waited = 0.0
-        self._held: dict[Plan, list[_Job]] = {}  # of slow requests, in the steps in flight
+        self._held: dict[Plan, list[_MaskJob]] = {}  # of slow requests, in the steps in flight
 
     def is_needed(self, plan: Plan) -> bool:
         return any(self._cursors(plan)) if self._slots.stop_checkers else False
 
     def fill(self, plan: Plan) -> tuple[dict[int, np.ndarray], dict[int, Failure]]:
-        """-> the masks by node, and by row why a grammar has failed.
+        """Compute the plan's masks. Returns them by node, and any grammar's failure by row.
 
         Every earlier step must be committed, and the plan's drafts must be ids.
         """
@@ -148,36 +160,36 @@ class Masking:
         self._waited += time.monotonic() - started
         masks: dict[int, Mask] = {}
         for job in jobs:
-            if (own := job.masks) is None:
+            if (job_masks := job.masks) is None:
                 self._go_on_without(job, threads[job])
                 continue
-            masks |= own
-            is_slow = job.matching.debt > SLOW_DEBT
+            masks |= job_masks
+            is_slow = job.matcher.debt > SLOW_DEBT
             for sequence in job.sequences:
-                self._slots.may_draft[sequence.slot] = job.matching.may_draft and not is_slow
+                self._slots.may_draft[sequence.slot] = job.matcher.may_draft and not is_slow
                 if is_slow:
                     self._scheduler.hold(sequence)
             if is_slow:
                 self._held.setdefault(plan, []).append(job)
         failures = {node: mask.failure for node, mask in masks.items() if mask.failure}
-        first = plan.first_nodes(len(plan.sampling)).tolist() if failures else []
-        by_row = {first.index(node): failure for node, failure in failures.items()}
+        first_nodes = plan.first_nodes(len(plan.sampling)).tolist() if failures else []
+        by_row = {first_nodes.index(node): failure for node, failure in failures.items()}
         return {node: mask.bits for node, mask in masks.items()}, by_row
 
     def committed(self, plan: Plan) -> None:
-        """Start on the next masks of the slow rows."""
+        """Start on the next masks of the plan's slow rows, which resume when those are ready."""
         for last in self._held.pop(plan, ()):
-            job = self._new_job(last.matching)
+            job = self._new_job(last.matcher)
             rows = zip(last.sequences, last.cursors.items(), strict=True)
             job.cursors = {node: cursor for each, (node, cursor) in rows if not each.is_finished}
-            self._resume_after(start_worker(job.run), last.sequences)
+            self._resume_after(_start_worker(job.run), last.sequences)
 
     def observe(self, seconds: float) -> None:
-        """A step took that long, with any wait for its masks."""
+        """Record how long a step took. `seconds` includes any wait for its masks."""
         self._step_seconds, self._waited = max(seconds - self._waited, 0), 0
 
     def _cursors(self, plan: Plan) -> Iterable[tuple[int, int, Cursor]]:
-        """-> the row, slot and cursor of each row that needs masks."""
+        """The row, slot and cursor of each row that needs masks."""
         stop_checkers = self._slots.stop_checkers
         for row, slot in enumerate(plan.sampling.tolist()):
             if (
@@ -187,51 +199,61 @@ class Masking:
             ):
                 yield row, slot, cursor
 
-    def _new_job(self, matching: GrammarMatcher) -> _Job:
-        return _Job(matching, max(self._step_seconds, FREE_SECONDS))
+    def _new_job(self, matcher: GrammarMatcher) -> "_MaskJob":
+        return _MaskJob(matcher, max(self._step_seconds, FREE_SECONDS))
 
-    def _jobs(self, plan: Plan) -> list[_Job]:
-        slots, drafts, jobs = self._slots, plan.drafts, dict[GrammarMatcher, _Job]()
-        first, is_over = plan.first_nodes(len(plan.sampling)).tolist(), slots.is_finished.tolist()
+    def _jobs(self, plan: Plan) -> list["_MaskJob"]:
+        slots, drafts, jobs = self._slots, plan.drafts, dict[GrammarMatcher, _MaskJob]()
+        first_nodes, is_finished = (
+            plan.first_nodes(len(plan.sampling)).tolist(),
+            slots.is_finished.tolist(),
+        )
         for row, slot, cursor in self._cursors(plan):
-            if is_over[slot]:
+            if is_finished[slot]:
                 continue
             if not (job := jobs.get(cursor.matching)):
                 job = jobs[cursor.matching] = self._new_job(cursor.matching)
             job.sequences.append(slots.sequences[slot])
-            job.cursors[first[row]] = cursor
+            job.cursors[first_nodes[row]] = cursor
             if drafts and row < len(plan.decodes):
                 for chain in np.flatnonzero(drafts.num_placed[row]):
-                    nodes = [first[row], *(first[row] + drafts.offsets[row, chain]).tolist()]
+                    nodes = [
+                        first_nodes[row],
+                        *(first_nodes[row] + drafts.offsets[row, chain]).tolist(),
+                    ]
                     job.chains.append(Chain(cursor, drafts.token_ids[row, chain].tolist(), nodes))
         return list(jobs.values())
 
-    def _run(self, jobs: list[_Job]) -> dict[_Job, concurrent.futures.Future[None]]:
-        """Until each is done or late -> what says when the thread that took each one is free."""
-        left, takers = deque(jobs), dict[_Job, int]()
+    def _run(self, jobs: list["_MaskJob"]) -> dict["_MaskJob", Future[None]]:
+        """Run the jobs on threads, and wait until each is done or late.
+
+        Returns for each job a future that is set when the thread that took it is free.
+        """
+        unstarted, thread_by_job = deque(jobs), dict[_MaskJob, int]()
 
         def take_turns(number: int) -> None:
             with contextlib.suppress(IndexError):
                 while True:
-                    takers[job := left.popleft()] = number
+                    thread_by_job[job := unstarted.popleft()] = number
                     job.run()
 
-        threads = [start_worker(take_turns, n) for n in range(min(len(jobs), NUM_THREADS))]
+        threads = [_start_worker(take_turns, n) for n in range(min(len(jobs), NUM_THREADS))]
         while concurrent.futures.wait(threads, POLL_SECONDS).not_done:
             late = time.monotonic() - self._step_seconds - LATE_SECONDS
-            if left:  # a thread may be stuck
-                threads.append(start_worker(take_turns, len(threads)))
+            if unstarted:  # a thread may be stuck
+                threads.append(_start_worker(take_turns, len(threads)))
             elif all(job.masks is not None or job.started < late for job in jobs):
                 break
-        return {job: threads[number] for job, number in takers.items()}
+        return {job: threads[number] for job, number in thread_by_job.items()}
 
-    def _go_on_without(self, job: _Job, done: concurrent.futures.Future[None]) -> None:
+    def _go_on_without(self, job: "_MaskJob", done: Future[None]) -> None:
+        """Evict the rows of a job that has no usable masks, and resume them after `done`."""
         for sequence in job.sequences:
             self._scheduler.hold(sequence)
             self._scheduler.evict(sequence)
         self._resume_after(done, job.sequences)
 
-    def _resume_after(self, done: concurrent.futures.Future[None], held: list[Sequence]) -> None:
+    def _resume_after(self, done: Future[None], held: list[Sequence]) -> None:
         def resume() -> None:
             for sequence in reversed(held):
                 self._scheduler.resume(sequence)
@@ -239,11 +261,11 @@ class Masking:
         done.add_done_callback(lambda _: self._post(resume))
 
 
-class _Job:
-    """The masks of one request's rows."""
+class _MaskJob:
+    """Computes the masks of one request's rows in one step."""
 
-    def __init__(self, matching: GrammarMatcher, free_seconds: float) -> None:
-        self.matching, self._free_seconds = matching, free_seconds
+    def __init__(self, matcher: GrammarMatcher, free_seconds: float) -> None:
+        self.matcher, self._free_seconds = matcher, free_seconds
         self.sequences: list[Sequence] = []
         self.cursors: dict[int, Cursor] = {}  # by the node of each one's newest token
         self.chains: list[Chain] = []
@@ -252,29 +274,30 @@ class _Job:
 
     @property
     def is_ready(self) -> bool:
-        """Then it needs no thread."""
+        """Whether every mask is known already, so that the job needs no thread."""
         return not self.chains and all(cursor.mask for cursor in self.cursors.values())
 
     def known_masks(self) -> dict[int, Mask]:
         return {node: cursor.mask for node, cursor in self.cursors.items() if cursor.mask}
 
     def run(self) -> None:
-        self.started, spent, matching = time.monotonic(), time.thread_time(), self.matching
+        self.started, cpu_started, matcher = time.monotonic(), time.thread_time(), self.matcher
         try:
-            matching.catch_up(list(self.cursors.values()))
+            matcher.catch_up(list(self.cursors.values()))
             masks = self.known_masks()
-            is_usable = not self.chains or matching.add_drafts(self.chains, masks)
+            is_usable = not self.chains or matcher.add_drafts(self.chains, masks)
         except BaseException as error:  # a panic in Rust is not an Exception
             log_without_text(logger, "Computing a mask failed", error)
             for cursor in self.cursors.values():
-                cursor.mask = matching.failed(EngineError(INTERNAL))
+                cursor.mask = matcher.failed(EngineError(INTERNAL))
             masks, is_usable = self.known_masks(), True
-        debt = matching.debt + time.thread_time() - spent - self._free_seconds
-        matching.debt, self.masks = min(max(debt, 0), MAX_DEBT), masks if is_usable else None
+        debt = matcher.debt + time.thread_time() - cpu_started - self._free_seconds
+        matcher.debt, self.masks = min(max(debt, 0), MAX_DEBT), masks if is_usable else None
 
 
-def start_worker(work: Callable[..., Any], *args: Any) -> Future[Any]:
-    with _sizing:
+def _start_worker(work: Callable[..., Any], *args: Any) -> Future[Any]:
+    """Run `work` on a grammar thread, which has a stack of STACK_BYTES."""
+    with _stack_size_lock:
         usual = threading.stack_size(STACK_BYTES)
         try:
             return _threads.submit(work, *args)

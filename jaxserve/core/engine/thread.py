@@ -34,7 +34,10 @@ PROBE_ID = -1  # no client's request has it
 
 
 class EngineThread(abc.ABC):
-    """Starts when constructed. Any thread may hand it work, and close it."""
+    """An engine's loop on a thread of its own, which starts when this is constructed.
+
+    Any thread may hand it work, and close it.
+    """
 
     STALL_SECONDS: float  # a step that takes longer has hung
 
@@ -42,7 +45,7 @@ class EngineThread(abc.ABC):
         self.card, self.offloader = card, offloader
         self.listener: Listener = ignore_output
         self._output = CoreOutput()
-        self._gauges: Gauges | None = None  # as last reported
+        self._gauges: Gauges | None = None  # as last sent
         self.stopped: Future[EngineError] = Future()  # set when the thread ends, with the reason
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._submitting = threading.Lock()
@@ -50,7 +53,7 @@ class EngineThread(abc.ABC):
         self._busy_since: float | None = None
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
         self._thread.start()
-        threading.Thread(target=self._watch, name="watchdog", daemon=True).start()
+        threading.Thread(target=self._run_watchdog, name="watchdog", daemon=True).start()
 
     @abc.abstractmethod
     def submit(self, requests: Sequence[CoreRequest]) -> None: ...
@@ -125,7 +128,7 @@ class EngineThread(abc.ABC):
         return future
 
     def clear_cache(self) -> None:
-        """Empty the prefix cache, because the pools have lost what they held."""
+        """Empty the prefix cache, for when the KV pools have lost their contents."""
         return
 
     @abc.abstractmethod
@@ -141,13 +144,13 @@ class EngineThread(abc.ABC):
 
     @abc.abstractmethod
     def _occupancy(self) -> tuple[int, int, float]:
-        """-> the requests that run and that wait, and the share of the KV cache in use."""
+        """The numbers of running and of waiting requests, and the share of the KV cache in use."""
 
     def _emit(self, request_id: int, event: CoreEvent, value: Any = None) -> None:
         self._output.events.append((request_id, event, value))
 
     def _send_output(self) -> None:
-        """Hand the listener what has happened, unless there is nothing new."""
+        """Hand the listener the core output that has built up, unless there is nothing new."""
         output, gauges = self._output, Gauges(*self._occupancy(), num_compilations())
         if output.tokens or output.events or output.step_tokens or gauges != self._gauges:
             self._output, self._gauges = CoreOutput(), gauges
@@ -178,8 +181,8 @@ class EngineThread(abc.ABC):
             reason = EngineError(f"the engine failed: {error}")
         self._stop(reason)
 
-    def _watch(self) -> None:
-        """If a step has hung, give the engine up and answer its requests."""
+    def _run_watchdog(self) -> None:
+        """Stop the engine if a step has hung, so that its requests are answered."""
         while not concurrent.futures.wait([self.stopped], timeout=1).done:
             if (since := self._busy_since) and time.monotonic() - since > self.STALL_SECONDS:
                 logger.error("A step has not returned in %g s", self.STALL_SECONDS)

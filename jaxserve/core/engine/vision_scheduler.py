@@ -15,7 +15,10 @@ TURN_SECONDS = 0.02  # after these, the tower starts no further block
 
 
 class VisionScheduler:
-    """When both have work, the steps get as much time as the tower. Requests take turns."""
+    """Encodes the images of held sequences, and resumes each sequence when its images are done.
+
+    When both have work, the steps get as much time as the tower. Requests take turns.
+    """
 
     def __init__(self, encoder: VisionEncoder, scheduler: Scheduler) -> None:
         self._encoder, self._scheduler = encoder, scheduler
@@ -32,18 +35,22 @@ class VisionScheduler:
         self._held += held
 
     def take_turn(self, *, is_alone: bool) -> None:
+        """Run the tower for about TURN_SECONDS, if its turn has come.
+
+        `is_alone` says that no step can run, so the tower need not wait.
+        """
         started = time.monotonic()
         if not is_alone and started < self._next_turn:
             return
         self._resume_those_done()
         while self._held:
             if self._pass is None:
-                images = [image for _, own in self._held for image in own]
+                images = [image for _, needed in self._held for image in needed]
                 self._pass = self._encoder.next_pass(images)
             if jax.block_until_ready(next(self._pass, None)) is None:
-                first = self._held[0][0].group
+                first_group = self._held[0][0].group
                 self._pass = None
-                self._held.sort(key=lambda each: each[0].group is first)
+                self._held.sort(key=lambda entry: entry[0].group is first_group)
                 self._resume_those_done()
             if time.monotonic() - started > TURN_SECONDS:
                 break

@@ -1,1 +1,1 @@
-"""From the user's settings to a warm model: devices, weights and capacity."""
+"""Loads a model as the settings ask: its devices, weights, capacity and warm-up."""

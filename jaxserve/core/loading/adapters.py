@@ -1,4 +1,8 @@
-"""Read LoRA adapters, keep them on the host, and copy those that a step needs to the device."""
+"""Read LoRA adapters, keep them on the host, and copy those that a step needs to the device.
+
+`Adapters` holds the loaded ones. `AdapterReader` checks each against the model, and lays it out as
+the model's matrices are.
+"""
 
 import functools
 import itertools
@@ -31,7 +35,7 @@ from jaxserve.models.weight_maps.weight import Arrange, Weight
 from jaxserve.ops.jax_settings import default_jax_settings
 from jaxserve.ops.lora import LowRank
 
-RANK_STEP = 4  # the native kernel takes this many lines at a time
+RANK_STEP = 4  # the native kernel takes this many ranks at a time
 QUANTISED_ERROR = 0.2  # relative; a table of four bits is well within it
 _NESTING = re.compile(r"^((model|language_model)\.)+")
 _adapter_ids = itertools.count(1)  # never reused, since the keys of cached pages include them
@@ -40,12 +44,17 @@ AdapterArrays = dict[str, LowRank]  # by the paths of the parameters
 
 
 class InMemory(NamedTuple):
+    """An adapter given as its PEFT config and arrays, in place of a folder."""
+
     config: Mapping[str, Any]
     tensors: Any  # a pytree
 
 
 class Adapters:
-    """Any thread may load and drop. The rest belongs to the engine's."""
+    """The loaded adapters, on the host.
+
+    Any thread may call `load` and `drop`. The other methods are for the engine's thread.
+    """
 
     def __init__(self, reader: "AdapterReader", bank: AdapterBank) -> None:
         self._reader, self._bank = reader, bank
@@ -59,14 +68,14 @@ class Adapters:
             arrays = self._reader.read(source)
         except (StartError, ValueError) as error:
             raise StartError(f"cannot load the adapter {name!r:.200}: {error}") from error
-        self._loaded[own := next(_adapter_ids)] = arrays
-        return own
+        self._loaded[adapter_id := next(_adapter_ids)] = arrays
+        return adapter_id
 
     def drop(self, adapter_id: int) -> None:
         self._loaded.pop(adapter_id, None)
 
     def add(self, sequence: Sequence) -> bool:
-        """-> whether its adapter is loaded."""
+        """Keep the sequence's adapter until it finishes. Returns False if that is not loaded."""
         if arrays := self._loaded.get(adapter_id := sequence.request.adapter_id):
             self._in_use.setdefault(adapter_id, (arrays, set()))[1].add(sequence)
         return bool(arrays)
@@ -87,13 +96,18 @@ class Adapters:
 
 
 class _Target(NamedTuple):
-    modules: dict[str, tuple[int, ...]]  # that are joined in it, and the shape of each
+    """A matrix of the model that adapters can change. It may join several checkpoint modules."""
+
+    modules: dict[str, tuple[int, ...]]  # the shape of each module that is joined in it
     order: np.ndarray  # for each output, its place among those of the modules, end to end
-    runs: tuple[tuple[int, int], ...]
+    runs: tuple[tuple[int, int], ...]  # as in LowRank
 
 
 class AdapterReader:
-    """Any thread may read. What does not fit the model raises a StartError."""
+    """Reads adapters, and lays them out as the model's matrices are, on the host.
+
+    Any thread may read. An adapter that does not fit the model raises a StartError.
+    """
 
     def __init__(
         self,
@@ -114,6 +128,7 @@ class AdapterReader:
         self._targets = {weight.path: _target(weight) for weight in (*tables, *others)}
 
     def blank(self) -> AdapterArrays:
+        """An adapter that changes nothing. Every adapter has its shapes."""
         return self._laid_out({})
 
     @default_jax_settings()
@@ -124,17 +139,19 @@ class AdapterReader:
             tensors = named_arrays(source.tensors)
             peft = read_peft(source.config, tensors, runs_tower=self._runs_tower)
         self._check_bases(peft)
-        factors = {_module(name): own for name, own in peft.factors.items()}
+        factors = {_module(name): pair for name, pair in peft.factors.items()}
         shapes = {
-            name: shape for each in self._targets.values() for name, shape in each.modules.items()
+            name: shape
+            for target in self._targets.values()
+            for name, shape in target.modules.items()
         }
         for name, (down, up, is_for_rows) in peft.factors.items():
             if (shape := shapes.get(_module(name))) is None or is_for_rows != (
                 "embed_tokens" in name
             ):
                 raise StartError(f"{name} is not a module of this model that can be adapted")
-            if (found := (len(up), down.shape[1])) != shape:
-                cause = f"it is for a {name} of {list(found)}, and this model's is {list(shape)}"
+            if (trained := (len(up), down.shape[1])) != shape:
+                cause = f"it is for a {name} of {list(trained)}, and this model's is {list(shape)}"
                 raise StartError(f"{cause}; was it trained on another model?")
             if len(down) > self._max_rank:
                 raise StartError(f"its rank, {len(down)}, is over --max-lora-rank {self._max_rank}")
@@ -147,29 +164,33 @@ class AdapterReader:
         for path, (modules, order, runs) in self._targets.items():
             depth, start = next(iter(modules.values()))[1], 0
             down = np.zeros((len(modules), max_rank, depth), np.float32)
-            up, ranks = (
-                np.zeros((max_rank, len(order)), np.float32),
-                np.zeros(len(modules), np.int32),
-            )
+            up = np.zeros((max_rank, len(order)), np.float32)
+            ranks = np.zeros(len(modules), np.int32)
             for part, (module, (width, _)) in enumerate(modules.items()):
-                if own := factors.get(module):
-                    rank = ranks[part] = len(own.down)
-                    is_own = (order >= start) & (order < start + width)
-                    down[part, :rank], up[:rank, is_own] = own.down, own.up[order[is_own] - start].T
+                if pair := factors.get(module):
+                    rank = ranks[part] = len(pair.down)
+                    is_in_module = (order >= start) & (order < start + width)
+                    down[part, :rank] = pair.down
+                    up[:rank, is_in_module] = pair.up[order[is_in_module] - start].T
                 start += width
             arrays[path] = LowRank(down, up, ranks, runs)
         return arrays
 
     def _check_bases(self, peft: Peft) -> None:
-        """A table that was resized or trained would be ignored, so it must be the checkpoint's."""
+        """Refuse an adapter whose saved embedding or head differs from the checkpoint's.
+
+        Such a table, resized or trained, would be ignored.
+        """
         stored, table = self._stored, (self._arch.vocab_size, self._arch.hidden_size)
         for name, copy in peft.bases.items():
             is_head = f"{_module(name)}.weight" == HEAD and not self._arch.tied_head
             is_same = copy.shape == table and f"{_module(name)}.weight" in (HEAD, EMBEDDING)
             if is_same and not isinstance(stored, DummyTensors):
-                ours = stored.read((head_name if is_head else embedding_name)(stored), table)
-                values = np.asarray(widened(ours)).astype(copy.dtype).astype(np.float32)
-                allowed = 0 if isinstance(ours, np.ndarray) else QUANTISED_ERROR
+                stored_table = stored.read(
+                    (head_name if is_head else embedding_name)(stored), table
+                )
+                values = np.asarray(widened(stored_table)).astype(copy.dtype).astype(np.float32)
+                allowed = 0 if isinstance(stored_table, np.ndarray) else QUANTISED_ERROR
                 is_same = np.linalg.norm(values - copy) <= allowed * np.linalg.norm(values)
             if not is_same:
                 raise StartError(
@@ -178,20 +199,22 @@ class AdapterReader:
 
 
 def _module(name: str) -> str:
-    """Without the prefixes, in which checkpoints and classes differ."""
+    """A module's name without the prefixes in which checkpoints and model classes differ."""
     return _NESTING.sub("", name.removesuffix(".weight"))
 
 
 def _target(weight: Weight) -> _Target:
     modules = {_module(name): shape for name, shape in weight.sources.items()}
-    return _Target(modules, *_order(weight.arrange, tuple(width for width, _ in modules.values())))
+    return _Target(
+        modules, *_output_order(weight.arrange, tuple(width for width, _ in modules.values()))
+    )
 
 
 @functools.lru_cache(64)
-def _order(
+def _output_order(
     arrange: Arrange, widths: tuple[int, ...]
 ) -> tuple[np.ndarray, tuple[tuple[int, int], ...]]:
-    """Numbered rows go through what arranges the matrix."""
+    """A `_Target`'s `order` and `runs`, found by passing row numbers through `arrange`."""
     ends = np.cumsum(widths)
     numbers = np.split(np.arange(ends[-1], dtype=np.int32)[:, None], ends[:-1])
     order = np.asarray(jax.jit(arrange)(*numbers)).flatten()

@@ -1,4 +1,4 @@
-"""How much the engine holds at once: the flags, or else what the device has room for."""
+"""Choose how much the engine holds at once, from the flags or else from the device's memory."""
 
 import contextlib
 import logging
@@ -31,9 +31,10 @@ MAX_CPU_POOL_BYTES = 2 * GIB  # on a CPU, the engine is one program among others
 # (requests, tokens) in a step. A CPU is as efficient at 256 tokens as at more, and a longer step
 # would only stall the streams that share it.
 CPU_STEP, GPU_STEP = (32, 256), (256, 2048)
-CPU_PASS, GPU_PASS = (64, 2048), (256, 16_384)  # the same, for a decision model
+CPU_PASS, GPU_PASS = (64, 2048), (256, 16_384)  # likewise, in a pooling model's pass
 DECISION_WINDOW = 32_768  # holds the most video that a request may bring, and as much text
-FEWEST_WINDOWS = 4  # if there is room, even beyond a CPU's usual share
+# Sliding windows that the pool holds if there is room, even beyond a CPU's usual share.
+FEWEST_WINDOWS = 4
 SNAPSHOTS_FOR_A_SLOT = WINDOWS_FOR_A_SLOT = 4  # those that no slot holds are the prefix cache
 
 
@@ -46,7 +47,10 @@ def choose_limits(
     mesh: Mesh,
     room: int,
 ) -> Limits:
-    """`room` is what the weights leave of a device's memory."""
+    """Choose a generating model's step size, context window and pool sizes.
+
+    `room` is the bytes of a device's memory that the weights leave.
+    """
     device = mesh.devices.flat[0]
     on_cpu, is_fp8 = device.platform == "cpu", config.kv_cache_dtype == "fp8"
     window = config.max_model_len or arch.max_positions
@@ -58,15 +62,18 @@ def choose_limits(
         limits = replace(limits, sliding_window=widest)
 
     def pools_with(**changes: Any) -> list[Any]:
-        own = replace(limits, **changes)
-        pools = pool_shapes(replicate_kv_heads(arch, mesh.size), own, dtype, is_fp8)
+        changed = replace(limits, **changes)
+        pools = pool_shapes(replicate_kv_heads(arch, mesh.size), changed, dtype, is_fp8)
         for layers in draft.layers if draft else []:
             pools += pool_shapes(
-                replicate_kv_heads(layers, mesh.size), drafting_limits(own, layers), dtype, is_fp8
+                replicate_kv_heads(layers, mesh.size),
+                drafting_limits(changed, layers),
+                dtype,
+                is_fp8,
             )
         return jax.tree.leaves(pools)
 
-    def held(**changes: Any) -> int:
+    def pool_bytes(**changes: Any) -> int:
         """The bytes of every pool on one device. Virtual CPU devices share their memory."""
         total = sum(math.prod(x.shape) * x.dtype.itemsize for x in pools_with(**changes))
         return total if on_cpu else total // mesh.size
@@ -76,7 +83,7 @@ def choose_limits(
 
     room -= working_bytes(arch, limits) + _vision_bytes(vision, window)
     if arch.delta:
-        state_bytes = held(num_states=1) - held()
+        state_bytes = pool_bytes(num_states=1) - pool_bytes()
         num_seqs = limits.max_num_seqs
         if not config.max_num_seqs:
             num_seqs = min(num_seqs, max(room // 3 // state_bytes, 1))
@@ -85,15 +92,17 @@ def choose_limits(
         )
         num_states = num_seqs + num_snapshots * config.enable_prefix_caching
         limits = replace(limits, max_num_seqs=num_seqs, num_states=num_states)
-    room -= held()
-    sizes = (max(held(**{kind: 1}) - held(), 1) for kind in ("num_pages", "num_window_pages"))
+    room -= pool_bytes()
+    sizes = (
+        max(pool_bytes(**{kind: 1}) - pool_bytes(), 1) for kind in ("num_pages", "num_window_pages")
+    )
     num_pages, num_window_pages = count_pages(config, limits, budget(room), room, *sizes)
     if choose_gpu_kernels(config, mesh) == "triton":
         num_pages, num_window_pages = (
             _addressable_pages(config, count, pools_with(**{kind: count}), mesh.size)
             for kind, count in [("num_pages", num_pages), ("num_window_pages", num_window_pages)]
         )
-    needed = held(num_pages=num_pages, num_window_pages=num_window_pages) - held()
+    needed = pool_bytes(num_pages=num_pages, num_window_pages=num_window_pages) - pool_bytes()
     if needed > room:
         raise StartError(
             f"a KV cache of {num_pages * PAGE_TOKENS} tokens needs "
@@ -113,25 +122,26 @@ def choose_limits(
 def count_pages(
     config: EngineConfig, limits: Limits, budget: int, room: int, page_bytes: int, window_bytes: int
 ) -> tuple[int, int]:
-    """-> whole pages, and window pages. They aim to take `budget`, and may take all the `room`.
+    """How many whole pages and window pages to allocate.
 
-    A short request takes as many of one kind as of the other, so they start even. Window pages give
-    way where the slots cannot use them, and where that lets in a request of the greatest length.
+    They aim to take `budget` bytes, and may take all the `room`. A short request takes as many of
+    one kind as of the other, so the counts start even. Window pages give way where the slots cannot
+    use them, and where that lets in a request of the greatest length.
     """
     longest, asked = pages_for(limits.max_model_len), pages_for(config.kv_cache_tokens or 0)
     most, count = limits.max_num_seqs * longest, 0
-    owed = asked or pages_for(config.max_model_len or 0)
+    promised = asked or pages_for(config.max_model_len or 0)
     if limits.sliding_window:
-        each, span = pages_for(limits.sliding_window) + 2, limits.window_span
+        pages_per_window, span = pages_for(limits.sliding_window) + 2, limits.window_span
         even = asked or min(budget // (page_bytes + window_bytes), most)
         beside_longest = (budget - (asked or longest) * page_bytes) // window_bytes
-        count = max(min(even, beside_longest), even // 2, FEWEST_WINDOWS * each + span)
-        spare = (room - owed * page_bytes if owed else room * 3 // 4) // window_bytes
-        useful = WINDOWS_FOR_A_SLOT * (limits.max_num_seqs * each + span)
+        count = max(min(even, beside_longest), even // 2, FEWEST_WINDOWS * pages_per_window + span)
+        spare = (room - promised * page_bytes if promised else room * 3 // 4) // window_bytes
+        useful = WINDOWS_FOR_A_SLOT * (limits.max_num_seqs * pages_per_window + span)
         count = min(max(min(count, spare, useful), span), asked or most)
     taken = count * window_bytes
     left = min(max(budget - taken, budget // 2), room - taken) // page_bytes
-    return asked or max(min(left, most), owed, 1), count
+    return asked or max(min(left, most), promised, 1), count
 
 
 def _addressable_pages(
@@ -147,8 +157,8 @@ def _addressable_pages(
     for size in sorted(page_sizes):  # a cut for one pool can only bring a larger one into the range
         if not triton_can_address(jax.ShapeDtypeStruct((count, size), np.uint8)):
             count = TRITON_SAFE_ELEMENTS // size
-    owed = pages_for(config.kv_cache_tokens or config.max_model_len or 0)
-    if count < min(num_pages, owed):
+    promised = pages_for(config.kv_cache_tokens or config.max_model_len or 0)
+    if count < min(num_pages, promised):
         flag = "--kv-cache-tokens" if config.kv_cache_tokens else "--max-model-len"
         raise StartError(
             "the Triton kernels cannot address an fp8 KV pool of 2 to 4 GiB a layer; "
@@ -162,7 +172,7 @@ def _addressable_pages(
     return count
 
 
-def choose_decision_limits(
+def choose_pooling_limits(
     config: EngineConfig,
     arch: Architecture,
     vision: Vision | None,
@@ -170,7 +180,10 @@ def choose_decision_limits(
     mesh: Mesh,
     room: int,
 ) -> Limits:
-    """A prompt cannot be cut into chunks, so the window is what one pass has memory for."""
+    """Choose a pooling model's pass size and context window.
+
+    A prompt cannot be cut into chunks, so the window is what one pass has memory for.
+    """
     device = mesh.devices.flat[0]
     window = config.max_model_len or min(longest, DECISION_WINDOW)
     limits = _step_limits(config, window, CPU_PASS if device.platform == "cpu" else GPU_PASS)
@@ -208,11 +221,12 @@ def token_bytes(arch: Architecture) -> int:
         return count + 4 * mixer.num_key_heads * mixer.conv_width
 
     return 4 * max(
-        num_values(each) + 3 * each.per_layer_width * arch.num_layers for each in arch.layers
+        num_values(spec) + 3 * spec.per_layer_width * arch.num_layers for spec in arch.layers
     )
 
 
 def _vision_bytes(vision: Vision | None, window: int) -> int:
+    """A bound on the vision tower's activations."""
     if vision is None:
         return 0
     num_patches = min(vision.max_tokens, window) * MERGE**2
@@ -229,6 +243,7 @@ def _step_limits(config: EngineConfig, window: int, defaults: tuple[int, int]) -
 
 
 def _fit_window(config: EngineConfig, window: int, num_pages: int) -> int:
+    """The context window, shrunk to what the KV cache holds unless the user set it."""
     capacity = num_pages * PAGE_TOKENS
     if capacity < window:
         if config.max_model_len:
@@ -245,9 +260,10 @@ def _fit_window(config: EngineConfig, window: int, num_pages: int) -> int:
 
 
 def room_beside(weights: Any, mesh: Mesh, share: float = 1) -> int:
-    """What a device will have left once it holds its part of `weights`, which are shapes.
+    """The bytes that a device will have left once it holds its part of `weights` (shapes).
 
-    Out of memory, an operating system would kill the process without a word.
+    Weights that do not fit raise a StartError, since an operating system that ran out of memory
+    would kill the process without a message.
     """
     device = mesh.devices.flat[0]
     needed = bytes_on_a_device(weights) * (mesh.size if device.platform == "cpu" else 1)
@@ -258,7 +274,7 @@ def room_beside(weights: Any, mesh: Mesh, share: float = 1) -> int:
 
 
 def free_bytes(device: Any, share: float = 1) -> int:
-    """On a card, at most that share of what JAX holds."""
+    """The device's free memory. On a card, it is at most `share` of what JAX holds."""
     if stats := device.memory_stats():
         return min(stats["bytes_limit"] - stats["bytes_in_use"], int(share * stats["bytes_limit"]))
     if device.platform == "gpu":  # an allocator such as `vmm`

@@ -14,7 +14,7 @@ from jaxserve.processes import exported
 LIBRARY = "libcuda.so.1"  # NVIDIA's driver
 _FRACTION = "XLA_PYTHON_CLIENT_MEM_FRACTION"
 _FRACTIONS = "XLA_CLIENT_MEM_FRACTION", _FRACTION
-_usual_fraction = 0.75  # of a card, that JAX takes if the environment does not say
+_usual_fraction = 0.75  # of a card's memory, which JAX takes unless the environment sets it
 
 
 def choose_devices(config: EngineConfig) -> list[Any]:
@@ -33,7 +33,7 @@ def choose_devices(config: EngineConfig) -> list[Any]:
 
 
 def memory_share(config: EngineConfig) -> float:
-    """Of the memory that JAX holds on a card. It is under 1 for an engine that shares it."""
+    """The engine's share of the memory that JAX holds on a card. Under 1 if JAX has other users."""
     return min(config.gpu_memory_utilization / jax_fraction(), 1)
 
 
@@ -43,7 +43,10 @@ def jax_fraction() -> float:
 
 
 def _start_jax(config: EngineConfig) -> None:
-    """XLA reads both variables once, so they need not stay."""
+    """Start JAX's backends with the engine's memory fraction and count of CPU devices.
+
+    XLA reads both variables once, so they are set only for this call.
+    """
     global _usual_fraction
     variables = {}
     if not any(map(os.environ.get, _FRACTIONS)):
@@ -56,6 +59,7 @@ def _start_jax(config: EngineConfig) -> None:
 
 
 def _named(asked: tuple[Any, ...], local: list[Any]) -> list[Any]:
+    """The devices that the user named, as indices into `local` or as JAX's devices."""
     devices = [
         local[each] if type(each) is int and 0 <= each < len(local) else each for each in asked
     ]
@@ -70,7 +74,10 @@ def _named(asked: tuple[Any, ...], local: list[Any]) -> list[Any]:
 
 
 def free_and_total_bytes(ordinal: int) -> tuple[int, int]:
-    """`ordinal` counts among the cards that CUDA_VISIBLE_DEVICES leaves, as JAX's does."""
+    """Ask NVIDIA's driver for a card's memory, since some of XLA's allocators keep no statistics.
+
+    `ordinal` counts among the cards that CUDA_VISIBLE_DEVICES leaves, as JAX's does.
+    """
     device, context = ctypes.c_int(), ctypes.c_void_p()
     free, total = ctypes.c_size_t(), ctypes.c_size_t()
     _call("cuDeviceGet", ctypes.byref(device), ordinal)

@@ -24,6 +24,8 @@ AUTO_HEDGES = 3
 
 @dataclass(frozen=True)
 class DraftSource:
+    """The drafter that --draft names, and the length and number of its chains."""
+
     source: Source
     arch: Architecture | BlockArchitecture | None  # None for prompt lookup
     max_drafts: int
@@ -31,7 +33,7 @@ class DraftSource:
 
     @property
     def layers(self) -> list[Architecture]:
-        """The layers that need KV."""
+        """The drafter's stack of layers that need KV, if it has one."""
         if isinstance(self.arch, BlockArchitecture):
             return [self.arch.layers]
         return [self.arch] if self.arch else []
@@ -60,7 +62,7 @@ def read_draft_source(
 
 @contextlib.contextmanager
 def blamed_on(source: Source) -> Iterator[None]:
-    """Says whose config.json or tensor an error is about."""
+    """Prefix any StartError with the drafter's name, so that it is not taken for the target's."""
     try:
         yield
     except StartError as error:
@@ -78,13 +80,16 @@ def _read_checkpoint(
         arch, path = read_architecture(config), folder / "tokenizer.json"
         if path.exists() and tokenizer.has_text:
             # Equal tokenizers are enough: the sizes of one family pad vocab_size differently.
-            own = read_tokenizer(folder)
+            draft_tokenizer = read_tokenizer(folder)
             for token_id in range(max(arch.vocab_size, target.vocab_size)):
-                ours, theirs = own.token_bytes(token_id), tokenizer.token_bytes(token_id)
-                if ours != theirs:
+                draft_bytes, target_bytes = (
+                    draft_tokenizer.token_bytes(token_id),
+                    tokenizer.token_bytes(token_id),
+                )
+                if draft_bytes != target_bytes:
                     raise StartError(
-                        f"its vocabulary differs: token {token_id} is {ours!r}, "
-                        f"but the target's is {theirs!r}"
+                        f"its vocabulary differs: token {token_id} is {draft_bytes!r}, "
+                        f"but the target's is {target_bytes!r}"
                     )
         elif arch.vocab_size != target.vocab_size:
             raise StartError(

@@ -7,7 +7,7 @@ from jaxserve.errors import StartError
 
 
 def replicate_kv_heads(arch: Architecture, num_devices: int) -> Architecture:
-    """The same function, with heads that divide among the devices."""
+    """An equivalent architecture whose heads divide evenly among the devices."""
     heads = {_heads(layer.mixer) for layer in arch.layers}
 
     def fits(size: int) -> bool:
@@ -24,7 +24,7 @@ def replicate_kv_heads(arch: Architecture, num_devices: int) -> Architecture:
 
 
 def _heads(mixer: Attention | DeltaNet) -> tuple[int, int]:
-    """-> how many have keys, and how many there are."""
+    """The number of heads that have keys, and the number of all heads."""
     keys = mixer.num_kv_heads if isinstance(mixer, Attention) else mixer.num_key_heads
     return keys, keys * mixer.group
 

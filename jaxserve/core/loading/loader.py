@@ -19,7 +19,7 @@ from jaxserve.text.rerank_template import QWEN3_TEMPLATE, with_template
 from jaxserve.text.settings import TextSettings, read_model_text, read_text_settings
 from jaxserve.text.tokenizer.tokenizer import Tokenizer
 
-CPU_IMAGE_PIXELS = 2**20  # a block of the tower takes time by the square of the pixels
+CPU_IMAGE_PIXELS = 2**20  # a block of the tower takes time quadratic in the pixels
 _GENERATION_FLAGS = (
     "draft",
     "kv_cache_tokens",
@@ -32,7 +32,10 @@ _GENERATION_FLAGS = (
 def load_model(
     config: EngineConfig, checkpoint: Checkpoint, limits: Limits | None, *, is_swap: bool
 ) -> tuple[ModelCard, GenerationWorker | PoolingWorker]:
-    """`limits` are those of an earlier model of the same shape, if there was one."""
+    """Load a model and warm it up.
+
+    `limits` are those of an earlier model of the same shape, if there was one.
+    """
     text = read_model_text(checkpoint, config)
     checkpoint = _with_rerank_template(config, checkpoint, text)
     _check_flags(config, checkpoint, text)
@@ -58,7 +61,7 @@ def load_model(
 def _with_rerank_template(
     config: EngineConfig, checkpoint: Checkpoint, text: TextSettings | Tokenizer
 ) -> Checkpoint:
-    """A decoder that reranks needs the template that it was trained on."""
+    """Give a decoder that reranks the template that it was trained on."""
     retrieval, arch, folder = checkpoint.retrieval, checkpoint.arch, checkpoint.folder
     if not retrieval or retrieval.kind == "embedder" or arch.bert:
         return checkpoint

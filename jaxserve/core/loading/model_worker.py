@@ -19,8 +19,8 @@ from jaxserve.checkpoint.tensors import Tensors
 from jaxserve.config import Limits
 from jaxserve.core.loading.adapters import AdapterReader, Adapters
 from jaxserve.core.loading.capacity import (
-    choose_decision_limits,
     choose_limits,
+    choose_pooling_limits,
     free_bytes,
 )
 from jaxserve.core.loading.draft_source import DraftSource, blamed_on
@@ -62,7 +62,10 @@ logger = logging.getLogger(__name__)
 
 
 class ModelWorker(abc.ABC):
-    """It holds shapes in place of arrays until it is started."""
+    """Builds a model's runners, loads their weights and warms them up.
+
+    It holds shapes in place of arrays until it is started.
+    """
 
     offloader: Offloader
     _pending: list[PendingParams]
@@ -79,15 +82,15 @@ class ModelWorker(abc.ABC):
         pending, self._pending = self._pending, []
         num_threads = startup_threads(self._config)
         with ThreadPoolExecutor(1, "weights") as thread:
-            loading = thread.submit(lambda: [each.load(num_threads) for each in pending])
+            loading = thread.submit(lambda: [part.load(num_threads) for part in pending])
             try:
                 if not self._config.parallel_startup:
                     loading.result()
                 self._warm_up(lambda: self._set_weights(*loading.result()))
                 self._placement.compiler.wait_for_kernels()
             finally:
-                for each in pending:
-                    each.cancel()
+                for part in pending:
+                    part.cancel()
 
     @abc.abstractmethod
     def _set_weights(self, *parts: Params) -> None:
@@ -125,14 +128,14 @@ class GenerationWorker(ModelWorker):
             reader = AdapterReader(config, model.arch, stored, vision)
             bank = AdapterBank(compiler, model.ops, config.max_loras, reader.blank())
             self.adapters = Adapters(reader, bank)
-        self._pending, small = [pending], None
+        self._pending, draft_model = [pending], None
         if draft and draft.arch:
             with blamed_on(draft.source):
                 tensors = placement.tensors(draft.source)
                 if isinstance(draft.arch, BlockArchitecture):
                     model, pending = self._with_block(model, tensors, draft.arch)
                 else:
-                    small, pending = self._decoder(tensors, draft.arch, None, is_drafter=True)
+                    draft_model, pending = self._decoder(tensors, draft.arch, None, is_drafter=True)
             self._pending.append(pending)
 
         shapes = [pending.shapes for pending in self._pending]
@@ -143,9 +146,13 @@ class GenerationWorker(ModelWorker):
         encoder = VisionEncoder(compiler, vision, model.ops, {}, limits) if vision else None
         self.scheduler = Scheduler(limits, config.enable_prefix_caching, config.max_loras)
         self.runner = StepRunner(compiler, model, limits, self.scheduler, encoder, bank)
-        self._small = small and ModelRunner(compiler, small, drafting_limits(limits, small.arch))
-        self.offloader = Offloader([*filter(None, [self.runner, encoder, self._small, bank])])
-        self._hand_out(*shapes)
+        self._draft_runner = draft_model and ModelRunner(
+            compiler, draft_model, drafting_limits(limits, draft_model.arch)
+        )
+        self.offloader = Offloader(
+            [*filter(None, [self.runner, encoder, self._draft_runner, bank])]
+        )
+        self._assign_params(*shapes)
         self.speculator = None
         if draft:
             self.speculator = Speculator(config, self._drafter(draft), self.runner, self.scheduler)
@@ -167,23 +174,24 @@ class GenerationWorker(ModelWorker):
         """Update the weights while idle. A tree that does not fit raises a ValueError."""
         changes, was_offloaded = self._updater.read(tree), not self.offloader.has_weights
         try:
-            self._change(changes)
+            self._apply_changes(changes)
         finally:
             if was_offloaded:
                 self.offloader.offload()
 
-    def _change(self, changes: list[Change]) -> None:
+    def _apply_changes(self, changes: list[Change]) -> None:
+        """Put the new weights in place, and compile again if their types have changed."""
         runner, offloader = self.runner, self.offloader
-        before, is_awake = types_of(runner.params), offloader.has_pools
+        old_types, is_awake = types_of(runner.params), offloader.has_pools
         offloader.restore_weights()
         try:
-            # Old and new lie side by side until all is checked, and one is held three times.
-            sizes = [sum(array.nbytes for array in each.arrays.values()) for each in changes]
+            # Old and new weights coexist until all are checked, and one is held three times.
+            sizes = [sum(array.nbytes for array in change.arrays.values()) for change in changes]
             needed = min(sum(sizes), 2 * bytes_on_a_device(runner.params)) + 3 * max(sizes)
             if needed > free_bytes(runner.ops.mesh.devices.flat[0]):
                 self.scheduler.clear_cache()
                 offloader.free_pools()
-            self._hand_out(self._updater.updated(self._target_params, changes))
+            self._assign_params(self._updater.updated(self._target_params, changes))
             self.scheduler.clear_cache()
         except Exception as error:
             release_frames(error)
@@ -191,7 +199,7 @@ class GenerationWorker(ModelWorker):
         finally:
             if is_awake:
                 offloader.restore()
-        if types_of(runner.params) != before:
+        if types_of(runner.params) != old_types:
             for program in runner.compiler.programs:
                 program.forget()
             offloader.free_pools()
@@ -203,6 +211,7 @@ class GenerationWorker(ModelWorker):
 
     @property
     def _target_params(self) -> Params:
+        """The target model's weights, with the tower's under "vision" and without a drafter's."""
         runner = self.runner
         tower = {"vision": runner.encoder.params} if runner.encoder else {}
         return runner.params.get("target", runner.params) | tower
@@ -210,26 +219,26 @@ class GenerationWorker(ModelWorker):
     def _warm_up(self, have_weights: Callable[[], None]) -> None:
         def have_arrays() -> None:
             have_weights()
-            for model in filter(None, [self.runner, self._small]):
+            for model in filter(None, [self.runner, self._draft_runner]):
                 model.allocate()
 
         timed = self.speculator is not None
         warm_up(self.runner.compiler, self.warmup_shapes(), have_arrays, timed=timed)
 
     def _set_weights(self, *parts: Params) -> None:
-        self._hand_out(*parts)
+        self._assign_params(*parts)
         if self.runner.bank:
             self.runner.bank.allocate()
 
-    def _hand_out(self, target: Params, drafter: Params | None = None) -> None:
+    def _assign_params(self, target: Params, drafter: Params | None = None) -> None:
         """Give each runner its weights. One that gets no new ones keeps those that it has."""
         runner, target = self.runner, dict(target)
         if runner.encoder and "vision" in target:
             runner.encoder.params = target.pop("vision")
         if isinstance(runner.model, WithBlockDrafter):
             target = {"target": target, "drafter": drafter or runner.params["drafter"]}
-        elif self._small and drafter:
-            self._small.params = drafter
+        elif self._draft_runner and drafter:
+            self._draft_runner.params = drafter
         runner.params = target
 
     def _decoder(
@@ -261,8 +270,8 @@ class GenerationWorker(ModelWorker):
         runner, limits = self.runner, self.runner.limits
         if any(layers.max_positions < limits.max_model_len for layers in draft.layers):
             logger.warning("The drafter's context is shorter than ours; it drafts poorly past it")
-        if self._small:
-            return SmallModelDrafter(self._small, runner, self.scheduler)
+        if self._draft_runner:
+            return SmallModelDrafter(self._draft_runner, runner, self.scheduler)
         return BlockDrafter(runner) if draft.arch else NgramDrafter(limits, self.scheduler.slots)
 
 
@@ -285,7 +294,7 @@ class PoolingWorker(ModelWorker):
         shapes = [pending.shapes for pending in self._pending]
         room = placement.room_beside(shapes)
         if not limits or limits.max_model_len > longest:
-            limits = choose_decision_limits(config, arch, vision, longest, ops.mesh, room)
+            limits = choose_pooling_limits(config, arch, vision, longest, ops.mesh, room)
         pooling = checkpoint.retrieval.pooling if checkpoint.retrieval else "last"
         encoder = VisionEncoder(compiler, vision, ops, {}, limits) if vision else None
         self.runner = PoolingRunner(
@@ -327,6 +336,7 @@ class PoolingWorker(ModelWorker):
 
 
 def _check_needs_no_cache(arch: Architecture) -> None:
+    """Refuse the features that work only with a KV cache, which a pooling model lacks."""
     needs_pages = (a.window or a.has_sinks or a.kv_layer is not None for a in arch.attentions)
     if arch.per_layer_vocab_size or arch.max_short_tokens or any(needs_pages):
         raise StartError(

@@ -9,10 +9,13 @@ from jaxserve.core.runtime.model_runner import ModelRunner
 
 
 class Offloader:
-    """Which of an engine's arrays are on the device. Each method does only what is left to do."""
+    """Moves an engine's weights to the host and frees its pools, and undoes both.
+
+    Each method does only what is left to do.
+    """
 
     def __init__(self, holders: Sequence[Any]) -> None:
-        """Each holder has `params`."""
+        """`holders` are the objects that have weights, each in its `params`."""
         self.holders, self.has_pools = holders, True
         self._models = [each for each in holders if isinstance(each, ModelRunner)]
         self._shardings: list[Any] | None = None  # while the weights are on the host
@@ -31,18 +34,18 @@ class Offloader:
         if self._shardings is None:
             params = [each.params for each in self.holders]
             shardings = jax.tree.map(lambda array: array.sharding, params)
-            self._hand_out(jax.device_get(params))
+            self._assign_params(jax.device_get(params))
             self._shardings = shardings
         self.free_pools()
 
     def restore_weights(self) -> None:
         if self._shardings is not None:
             params = jax.device_put([each.params for each in self.holders], self._shardings)
-            self._hand_out(jax.block_until_ready(params))
+            self._assign_params(jax.block_until_ready(params))
             self._shardings = None
 
     def restore(self) -> None:
-        """The pools come back empty."""
+        """Put the weights back on the device, and allocate the pools, which come back empty."""
         self.restore_weights()
         if not self.has_pools:
             for model in self._models:
@@ -50,9 +53,9 @@ class Offloader:
                 jax.block_until_ready(model.state)
             self.has_pools = True
 
-    def _hand_out(self, params: list[Any]) -> None:
-        for holder, own in zip(self.holders, params, strict=True):
-            holder.params = own
+    def _assign_params(self, params: list[Any]) -> None:
+        for holder, holder_params in zip(self.holders, params, strict=True):
+            holder.params = holder_params
 
 
 def forget_programs() -> None:

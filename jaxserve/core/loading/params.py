@@ -1,8 +1,9 @@
-"""From a checkpoint's tensors to parameters on the device.
+"""Load a checkpoint's tensors as parameters on the device.
 
 A tensor is read once and sent as the file has it. A small program on the device then joins, casts
 and lays it out. The shapes of the results are known beforehand, so that the model's programs can be
-compiled while its weights are read.
+compiled while its weights are read. `Storage` chooses each parameter's form, and `PendingParams`
+does the loading.
 """
 
 import contextlib
@@ -39,7 +40,10 @@ MAX_LOADING_VALUES = 2**27
 
 
 class Storage(NamedTuple):
-    """Its methods run on the device, and take tensors as `Tensors` gives them."""
+    """Chooses how a parameter is held on the device, from the tensors that it is made of.
+
+    Its `as_` methods run on the device, and take tensors as `Tensors` gives them.
+    """
 
     mesh: Any  # None in a caller's own program, which has no quantised matrices
     dtype: np.dtype
@@ -47,7 +51,7 @@ class Storage(NamedTuple):
     is_compact: bool = False
     multiply: Multiply = quantised_matmul_xla
     multiply_groups: GroupedMultiply = grouped_matmul_xla
-    rounds_inputs: bool = False  # the native kernel may, for integer dot products
+    rounds_inputs: bool = False  # whether the native kernel may, for integer dot products
 
     def maker(self, weight: Weight) -> "Maker":
         kinds: dict[str, Callable[..., Any]] = {
@@ -64,7 +68,7 @@ class Storage(NamedTuple):
         return arrange(*map(widened, tensors)).astype(self.dtype)
 
     def as_table(self, tensors: tuple[Any, ...], arrange: Arrange, axis: int | None) -> Any:
-        """Only its rows are read, so it keeps the checkpoint's layout."""
+        """An embedding table. Only its rows are read, so it keeps the checkpoint's layout."""
         if isinstance(table := tensors[0], Quantised):
             return QuantisedMatrix.of(table, self.dtype, self.multiply, self.mesh, axis)
         return self.as_array(tensors, arrange, axis)
@@ -75,7 +79,7 @@ class Storage(NamedTuple):
         if isinstance(tensors[0], Quantised) and all(
             _form(t) == _form(tensors[0]) for t in tensors
         ):
-            joined = jax.tree.map(arrange, *tensors)  # whole rows move, so they stay packed
+            joined = jax.tree.map(arrange, *tensors)  # whole rows move, so they stay quantised
             if issubclass(self.matrix, Panels) and library.load_quantised():
                 return QuantisedPanels.of(joined, self.dtype, is_exact=not self.rounds_inputs)
             return QuantisedMatrix.of(joined, self.dtype, self.multiply, self.mesh, axis)
@@ -84,16 +88,16 @@ class Storage(NamedTuple):
         return JoinedMatrix(parts, [order for _, order in pairs], arrange)
 
     def as_stack(self, tensors: tuple[Any, ...], arrange: Arrange, _: int | None) -> ExpertWeights:
-        """If there are several tensors, `arrange` only joins their outputs."""
+        """A layer's expert weights. With several tensors, `arrange` only joins their outputs."""
         pairs = [t if isinstance(t, Reordered) else (t, None) for t in tensors]
         parts, orders = map(list, zip(*pairs, strict=True))
         is_alike = all(_form(t) == _form(parts[0]) for t in tensors)
         if is_alike or len(parts) == 1:
             parts, orders = [jax.tree.map(arrange, *parts)], orders[:1]
-        is_packed = any(isinstance(part, Quantised) for part in parts)
-        if issubclass(self.matrix, Panels) and (not is_packed or library.load_quantised()):
-            each = jax.vmap(lambda one: self.as_matrix((one,), jnp.asarray, None))
-            return ExpertWeights([*map(each, parts)], orders, multiply_natively, jnp.float32)
+        is_quantised = any(isinstance(part, Quantised) for part in parts)
+        if issubclass(self.matrix, Panels) and (not is_quantised or library.load_quantised()):
+            as_matrices = jax.vmap(lambda expert: self.as_matrix((expert,), jnp.asarray, None))
+            return ExpertWeights([*map(as_matrices, parts)], orders, multiply_natively, jnp.float32)
         parts = [part if isinstance(part, Quantised) else part.astype(self.dtype) for part in parts]
         return ExpertWeights(parts, orders, self.multiply_groups, self.dtype)
 
@@ -110,7 +114,7 @@ class Maker(NamedTuple):
         return self.method(self.storage, tensors, self.arrange, self.split_axis)
 
     def placed(self, shapes: Any) -> Any:
-        """The shapes of a parameter -> the same, with their shardings."""
+        """Add shardings to the shapes of a parameter."""
         mesh, axis = self.storage.mesh, self.split_axis
         if isinstance(shapes, Matrix):
             return shapes.on_mesh(mesh, axis)
@@ -130,10 +134,10 @@ class PendingParams:
         check_unused_tensors(self._weights, tensors)
 
     def load(self, num_threads: int) -> Params:
-        """The host holds the tensors of a few parameters, never the whole model."""
+        """Load every parameter. The host holds only a few at a time, never the whole model."""
         with ThreadPoolExecutor(num_threads, "weights") as threads:
-            loaded = threads.map(self._load, self._weights)
-            bar = tqdm(loaded, "Loading weights", len(self._weights), leave=False, disable=None)
+            params = threads.map(self._load, self._weights)
+            bar = tqdm(params, "Loading weights", len(self._weights), leave=False, disable=None)
             try:
                 return _tree(dict(zip(self._builders, bar, strict=True)))
             except (MemoryError, jax.errors.JaxRuntimeError) as error:
@@ -155,7 +159,7 @@ class PendingParams:
             axis = weight.split_axis and min(weight.split_axis, 0)  # a tensor has outputs first
             send = functools.partial(place, mesh=self._storage.mesh, split_axis=axis)
             sources = [
-                jax.tree.map(send, self._tensors.read(*each)) for each in weight.sources.items()
+                jax.tree.map(send, self._tensors.read(*source)) for source in weight.sources.items()
             ]
             with self._dispatching:
                 param = self._builders[weight.path][0](*sources)
@@ -163,6 +167,7 @@ class PendingParams:
 
     @contextlib.contextmanager
     def _room_for(self, num_values: int) -> Iterator[None]:
+        """Wait until `num_values` more fit within MAX_LOADING_VALUES, and reserve them."""
         num_values = min(num_values, MAX_LOADING_VALUES)
         with self._changed:
             self._changed.wait_for(lambda: num_values <= self._room)
@@ -176,10 +181,12 @@ class PendingParams:
 
 
 def _form(tensor: Any) -> Any:
+    """What tensors must have in common to be joined: all but their numbers of rows."""
     return jax.tree.structure(tensor), [(x.shape[1:], x.dtype) for x in jax.tree.leaves(tensor)]
 
 
 def widened(tensor: Any) -> Array:
+    """A tensor as plain floats, dequantised and with its columns in their original order."""
     if isinstance(tensor, Reordered):
         return widened(tensor.matrix)[:, jnp.argsort(tensor.order)]
     return dequantise(tensor) if isinstance(tensor, Quantised) else tensor
@@ -187,7 +194,7 @@ def widened(tensor: Any) -> Array:
 
 @functools.lru_cache(256)
 def _builder(maker: Maker, sources: Any) -> tuple[Any, Any]:
-    """-> the program that makes a parameter from its tensors, and the shapes of its result."""
+    """The program that makes a parameter from its tensors, and the shapes of its result."""
 
     def make_parameter(*tensors: Any) -> Any:
         return maker(*tensors)

@@ -36,6 +36,8 @@ logger = logging.getLogger(__name__)
 
 
 class Placement:
+    """The devices, dtype, kernels and compiler of one engine."""
+
     def __init__(self, config: EngineConfig, *, checks_numbers: bool = False) -> None:
         """`checks_numbers` refuses weights that hold a NaN or an infinity."""
         self._checks_numbers = checks_numbers
@@ -64,7 +66,7 @@ class Placement:
         )
 
     def tensors(self, source: Source, file_name: str | None = None) -> Tensors:
-        """The model's, or else those of the file that is named."""
+        """Open the model's tensors, or only those in `file_name`."""
         if self.config.load_format == "dummy":
             return DummyTensors()
         folder = source.weights_folder()
@@ -90,7 +92,7 @@ class Placement:
         return PendingParams(weights, tensors, self.storage(arch))
 
     def rounding(self, arch: Architecture) -> str | None:
-        """The kind that this model's matrices are rounded to as they load, if any."""
+        """The format that this model's matrices are quantised to as they load, if any."""
         asked, is_dummy = self.config.quantization, self.config.load_format == "dummy"
         return asked if is_dummy or rounds(asked, arch.quantisation) else None
 
@@ -111,6 +113,6 @@ class Placement:
 
 
 def with_tower(weights: Iterable[Weight], vision: Vision | None, tensors: Named) -> list[Weight]:
-    """A tower goes under "vision"."""
+    """`weights`, and those of the vision tower, if any, whose paths start with "vision"."""
     prefix = find_prefix(tensors, "visual.", "model.visual.")
     return [*weights, *(vision_weights(vision, prefix) if vision else ())]

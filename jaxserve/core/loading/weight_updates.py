@@ -1,4 +1,4 @@
-"""Make new parameters from a caller's arrays, from device to device.
+"""Update the model's weights from a caller's arrays, copying from device to device.
 
 Each parameter has a small program that checks, joins, casts and lays out its tensors. One that is
 joined from several has a second, which keeps the old rows of the tensors that were not given.
@@ -49,7 +49,7 @@ PREPARED_DTYPES = np.dtype(np.float32), np.dtype(jnp.bfloat16)
 
 
 class Change(NamedTuple):
-    """A parameter of which a tree has some tensors."""
+    """The new tensors for one parameter. They may be only some of those that it is made of."""
 
     weight: Weight
     layouts: list[Layout]  # of each source
@@ -57,6 +57,7 @@ class Change(NamedTuple):
 
     @property
     def is_given(self) -> list[np.ndarray]:
+        """For each source, which of its pieces are among `arrays`."""
         return [np.array([name in self.arrays for name in each.shapes]) for each in self.layouts]
 
     @property
@@ -70,7 +71,10 @@ class Change(NamedTuple):
 
 
 class Updater:
-    """What does not fit raises a ValueError. It never changes the parameters that it is given."""
+    """Makes new parameters from a tree of tensors, and never changes the old ones.
+
+    A tree that does not fit the model raises a ValueError.
+    """
 
     def __init__(
         self, placement: Placement, arch: Architecture, vision: Vision | None, stored: Named
@@ -88,7 +92,8 @@ class Updater:
         with self._placement.compiler.ahead():
             for weight in self._weights(self._stored):
                 layouts = [
-                    published_layout(*each, names, inputs_first) for each in weight.sources.items()
+                    published_layout(*source, names, inputs_first)
+                    for source in weight.sources.items()
                 ]
                 for dtype in PREPARED_DTYPES:
                     shapes = {
@@ -104,12 +109,12 @@ class Updater:
                     if weight.path == "head" and self._arch.tied_head:
                         self._are_equal(*[*shapes.values()] * 2)
 
-    def read(self, given: Any) -> list[Change]:
-        """Check every name, shape and dtype."""
-        tree = WeightTree(given, self._arch.names.alternates_gates)
+    def read(self, new_weights: Any) -> list[Change]:
+        """Match a tree's tensors to parameters, and check every name, shape and dtype."""
+        tree = WeightTree(new_weights, self._arch.names.alternates_gates)
         weights, changes, is_complete = self._weights(tree), [], True
         for weight in weights:
-            layouts = [tree.layout(*each) for each in weight.sources.items()]
+            layouts = [tree.layout(*source) for source in weight.sources.items()]
             shapes = (each for layout in layouts for each in layout.shapes.items())
             arrays = {
                 n: checked_floats(n, tree.arrays[n], s) for n, s in shapes if n in tree.arrays
@@ -125,11 +130,12 @@ class Updater:
         return changes
 
     def updated(self, params: Params, changes: list[Change]) -> Params:
+        """New parameters, with the changes applied."""
         flat = traverse_util.flatten_dict(params, sep="/")
-        olds = ((flat[change.weight.path], change) for change in changes)
+        pairs = ((flat[change.weight.path], change) for change in changes)
         if any(
             _is_compact(old) and x.dtype != jnp.bfloat16
-            for old, c in olds
+            for old, c in pairs
             for x in c.arrays.values()
         ):
             logger.info("Widening the weights to float32; with dtype='float32' they start so")
@@ -146,15 +152,23 @@ class Updater:
     def _check_names(
         self, tree: WeightTree, weights: list[Weight], changes: list[Change], is_complete: bool
     ) -> None:
-        """Beside a whole model, a tree may hold other modules, such as a value head."""
+        """Refuse tensors that this model does not have.
+
+        Beside a whole model, a tree may hold other modules, such as a value head, which are left
+        out.
+        """
         spare = unused_tensors(self._weights(self._stored), self._stored)
         unknown = unused_tensors(weights, tree) - spare
         wrong = unknown.union(*(weight.sources for weight in weights))
-        left = tree.arrays.keys() - {name for change in changes for name in change.arrays}
+        unmatched = tree.arrays.keys() - {name for change in changes for name in change.arrays}
         prefix, ignored = text_prefix(tree), []
-        own = (name for weight in weights for name in weight.sources if name.startswith(prefix))
-        modules = {prefix + name.removeprefix(prefix).partition(".")[0] + "." for name in own}
-        for name in sorted(left):
+        text_names = (
+            name for weight in weights for name in weight.sources if name.startswith(prefix)
+        )
+        modules = {
+            prefix + name.removeprefix(prefix).partition(".")[0] + "." for name in text_names
+        }
+        for name in sorted(unmatched):
             is_tower = self._vision and name.startswith(("visual.", "model.visual."))
             if is_tower or stacked_name(name) in wrong:
                 is_inside = name.startswith((*modules,)) or self._changes_logits(tree, name)
@@ -167,7 +181,10 @@ class Updater:
             )
 
     def _changes_logits(self, tree: WeightTree, name: str) -> bool:
-        """An adapter's tensors and a bias of the head do, though they lie outside its modules."""
+        """Whether a tensor outside the model's modules would change its logits.
+
+        An adapter's tensors and a bias of the head would.
+        """
         is_bias = name == head_name(tree).replace(".weight", ".bias")
         is_bias = is_bias and np.shape(tree.arrays[name]) == (self._arch.vocab_size,)
         return is_bias or "lora_" in name.lower()
@@ -203,15 +220,15 @@ class Updater:
         return jax.block_until_ready(param)  # after which the caller may change its arrays
 
     def _send(self, array: Any) -> Array:
-        """-> a whole copy on each of our devices."""
+        """Put a whole copy of the array on each of the engine's devices."""
         if not isinstance(array, Array):
             array = array.astype(np.float32) if array.dtype == np.float64 else array
             return jax.device_put(array, sharding(self._mesh))
-        own = array.sharding
+        source = array.sharding
         # `device_put` alone would gather the shards by way of the host.
-        if isinstance(own, NamedSharding) and not own.is_fully_replicated:
+        if isinstance(source, NamedSharding) and not source.is_fully_replicated:
             with jax.enable_x64(array.dtype == np.float64):
-                array = _gatherer(NamedSharding(own.mesh, PartitionSpec()))(array)
+                array = _gatherer(NamedSharding(source.mesh, PartitionSpec()))(array)
         array = array.addressable_data(0) if array.is_fully_replicated else array
         if array.dtype == np.float64:
             with jax.enable_x64(True):
@@ -222,27 +239,33 @@ class Updater:
         self, change: Change, old: Any, arrays: dict[str, Any]
     ) -> tuple["_Recipe", list[Pieces]]:
         weight, placement = change.weight, self._placement
-        asked = placement.config.quantization if _is_packed(old) else placement.rounding(self._arch)
+        asked = (
+            placement.config.quantization if _has_quantised(old) else placement.rounding(self._arch)
+        )
         maker = self._storage._replace(is_compact=_is_compact(old)).maker(weight)
         kinds = tuple(kind_for(*each, asked) for each in weight.sources.items())
         pieces = [Pieces([arrays[name] for name in x.shapes], x.form) for x in change.layouts]
         return _Recipe(maker, kinds, types_of(pieces)), pieces
 
     def _can_merge(self, change: Change, old: Any, arrays: dict[str, Any]) -> bool:
-        return types_of(_result(self._recipe(change, old, arrays)[0])) == types_of(old)
+        """Whether the new parameter has the old one's types, so that their rows can be mixed."""
+        return types_of(_result_shapes(self._recipe(change, old, arrays)[0])) == types_of(old)
 
     def _make(
         self, change: Change, old: Any, arrays: dict[str, Any], *, merges: bool = False
     ) -> Any:
         recipe, pieces = self._recipe(change, old, arrays)
         if (key := (recipe, merges)) not in self._programs:
-            outputs = jax.tree.map(lambda x: x.sharding, _result(recipe)), sharding(self._mesh)
+            outputs = (
+                jax.tree.map(lambda x: x.sharding, _result_shapes(recipe)),
+                sharding(self._mesh),
+            )
             self._programs[key] = self._program(_remake, recipe, outputs=outputs)
         return self._programs[key](None, pieces, (old, change.is_given) if merges else None)
 
     def _program(self, *args: Any, **options: Any) -> Program:
         program = Program(compiler := self._placement.compiler, *args, is_graph=False, **options)
-        compiler.programs.discard(program)  # it stays good when the model's own must be made again
+        compiler.programs.discard(program)  # it stays valid when the model's are compiled again
         return program
 
     def _widened_shapes(self, param: Any) -> Any:
@@ -251,13 +274,15 @@ class Updater:
 
 
 class _Recipe(NamedTuple):
+    """How one parameter is made from its pieces. It is the key of the program that does so."""
+
     maker: Maker
     kinds: tuple[str | None, ...]  # that each source is quantised to
     types: Any  # of the pieces
 
     def tensors(self, pieces: list[Pieces]) -> Iterator[Any]:
-        for own, kind in zip(pieces, self.kinds, strict=True):
-            whole = own.whole()
+        for source_pieces, kind in zip(pieces, self.kinds, strict=True):
+            whole = source_pieces.whole()
             yield _quantised(kind, whole) if kind else whole
 
 
@@ -267,16 +292,19 @@ def _quantised(kind: str, matrix: Array) -> Any:
 
 
 @functools.lru_cache(256)
-def _result(recipe: _Recipe) -> Any:
+def _result_shapes(recipe: _Recipe) -> Any:
     structure, leaves = recipe.types
     pieces = structure.unflatten(jax.ShapeDtypeStruct(*leaf) for leaf in leaves)
     return recipe.maker.placed(
-        jax.eval_shape(lambda own: recipe.maker(*recipe.tensors(own)), pieces)
+        jax.eval_shape(lambda traced: recipe.maker(*recipe.tensors(traced)), pieces)
     )
 
 
 def _remake(recipe: _Recipe, _: None, pieces: list[Pieces], kept: Any) -> tuple[Any, Array]:
-    """kept: the old parameter and which pieces are given -> the new one, and which are finite."""
+    """Make a parameter from its pieces, and say which of them are finite.
+
+    `kept`, for a partial update, is the old parameter and which pieces are given.
+    """
     tensors = [*recipe.tensors(pieces)]
     param = recipe.maker(*tensors)
     if kept:
@@ -290,11 +318,11 @@ def _remake(recipe: _Recipe, _: None, pieces: list[Pieces], kept: Any) -> tuple[
 
 
 def _marked(tensor: Any, is_given: Array) -> Any:
-    """is_given: bool[1], or one for each expert."""
+    """An array like `tensor`, with ones where it was given. is_given: bool[1], or [experts]."""
 
     def mark(array: Array) -> Array:
-        own = is_given.reshape(-1, *[1] * (array.ndim - 1))
-        return jnp.broadcast_to(own, array.shape).astype(array.dtype)
+        flags = is_given.reshape(-1, *[1] * (array.ndim - 1))
+        return jnp.broadcast_to(flags, array.shape).astype(array.dtype)
 
     return jax.tree.map(mark, tensor)
 
@@ -308,7 +336,7 @@ def _gatherer(whole: NamedSharding) -> Any:
     return jax.jit(lambda array: array, out_shardings=whole)
 
 
-def _is_packed(param: Any) -> bool:
+def _has_quantised(param: Any) -> bool:
     def is_quantised(node: Any) -> bool:
         return isinstance(node, Quantised)
 

@@ -1,4 +1,4 @@
-"""The adapters on the device. Each has a slot of a fixed size, so adding one compiles nothing."""
+"""The adapters on the device. LoRA slots have a fixed size, so adding one compiles nothing."""
 
 from typing import Any
 
@@ -18,19 +18,21 @@ Arrays = dict[str, LowRank]
 
 def install(_: None, bank: Arrays, lora_slot: Array, adapter: Arrays) -> Arrays:
     return jax.tree.map(
-        lambda all, own: all.at[lora_slot].set(own.astype(all.dtype)), bank, adapter
+        lambda slots, new: slots.at[lora_slot].set(new.astype(slots.dtype)), bank, adapter
     )
 
 
 class AdapterBank:
-    """It holds shapes until it is allocated. Every device has the whole of it."""
+    """The arrays of all LoRA slots, whole on every device. They are shapes until allocated."""
 
     def __init__(self, compiler: Compiler, ops: Operations, count: int, blank: Arrays) -> None:
         floats = jnp.float32 if ops.add_low_rank is add_low_rank_native else ops.dtype
 
-        def shape(own: np.ndarray) -> Any:
+        def shape(array: np.ndarray) -> Any:
             return shape_on(
-                ops.mesh, (count, *own.shape), floats if own.dtype == np.float32 else own.dtype
+                ops.mesh,
+                (count, *array.shape),
+                floats if array.dtype == np.float32 else array.dtype,
             )
 
         self.params, self._blank = jax.tree.map(shape, blank), blank
@@ -43,5 +45,5 @@ class AdapterBank:
         self._install.prepare(None, self.params, np.int32(0), self._blank)
 
     def install(self, lora_slot: int, adapter: Arrays) -> None:
-        """Steps that have been launched still meet the adapter that lay there."""
+        """Copy an adapter into a LoRA slot. Steps already launched still see the old one."""
         self.params = self._install(None, self.params, np.int32(lora_slot), adapter)

@@ -28,7 +28,10 @@ def keep(
     paths: Array,
     packed: Array,
 ) -> ModelState:
-    """paths: i32[R, K+1], as the verifier left them. The slots have advanced already."""
+    """Move a winning hedge's KV into place, and advance recurrent states over the kept drafts.
+
+    paths: i32[R, K+1], as the verifier left them. The slots have advanced already.
+    """
     _token, chains, snapshot, _wanting = shape.views(packed)
     limits, slot, pools = shape.limits, chains.slot, state.pools
     is_kept, depth = paths != NO_TOKEN, jnp.arange(paths.shape[1])
@@ -63,7 +66,7 @@ def keep(
         pools = _in_blocks(
             pools,
             True,
-            lambda _, *own: keep_drafts(*own),
+            lambda _, *cache_and_block: keep_drafts(*cache_and_block),
             folds,
             is_used,
             model.ops.draft_rows_at_once,
@@ -87,10 +90,10 @@ def _in_blocks(
         if pool is not None and isinstance(pool, DeltaCache) == is_recurrent
     }
 
-    def step(index: Array, own: dict[int, Any]) -> dict[int, Any]:
+    def step(index: Array, carried: dict[int, Any]) -> dict[int, Any]:
         at = lax.dynamic_slice_in_dim(order, index * length, length)
         block = lines.at[at].get(mode="fill", fill_value=NO_STATE)
-        return {layer: update(layer, pool, block) for layer, pool in own.items()}
+        return {layer: update(layer, pool, block) for layer, pool in carried.items()}
 
     chosen = lax.fori_loop(0, -(-is_used.sum() // length), step, chosen)
     return [chosen.get(layer, pool) for layer, pool in enumerate(pools)]

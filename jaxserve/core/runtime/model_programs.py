@@ -21,7 +21,7 @@ from pallas_kernels import PagedRows
 
 
 def write_pages(_: None, page_table: Array, entries: Array) -> Array:
-    """entries: i32[3, count]: slot, column and page."""
+    """Update a page table. entries: i32[3, count]: slot, column and page."""
     return page_table.at[entries[0], entries[1]].set(entries[2], mode="drop")
 
 
@@ -35,6 +35,7 @@ def forward(
     images: ImageEmbeddings | None,
     bank: Any = None,
 ) -> ModelState:
+    """Run the model over a step's tokens, up to the hidden states that the head reads."""
     batch = shape.views(packed)
     row, view = locate(shape.limits, batch, slots)
     slot = batch.slot[row]
@@ -52,7 +53,7 @@ def forward(
 
 
 def locate(limits: Limits, batch: Batch, slots: SlotView) -> tuple[Array, StepView]:
-    """-> each token's row, i32[T], and where it lies, writes and reads."""
+    """Each token's row, i32[T], and the view that gives its position and its places in the KV."""
     query_end = jnp.cumsum(batch.query_len)
     query_start = query_end - batch.query_len
     is_idle = slots.is_done.at[batch.slot].get(mode="fill", fill_value=True)
@@ -78,8 +79,8 @@ def locate(limits: Limits, batch: Batch, slots: SlotView) -> tuple[Array, StepVi
         write_at = jnp.where(
             is_live, in_pool(table, batch.slot[row], place), num_pages * PAGE_TOKENS
         )
-        own = table.at[batch.slot].get(mode="clip")
-        rows = PagedRows(query_start, query_len, start + query_len, own, tail_mask)
+        row_tables = table.at[batch.slot].get(mode="clip")
+        rows = PagedRows(query_start, query_len, start + query_len, row_tables, tail_mask)
         return CacheView(write_at, rows, is_live, recurrent)
 
     whole, windowed, is_long = through(slots.page_tables[0], limits.num_pages), None, None
@@ -92,7 +93,7 @@ def locate(limits: Limits, batch: Batch, slots: SlotView) -> tuple[Array, StepVi
 
 
 def in_pool(page_table: Array, slot: Array, position: Array) -> Array:
-    """Where a position of a slot's sequence lies: page * P + offset."""
+    """The index in the KV pool of a position of a slot's sequence: page * P + offset."""
     page = page_table.at[slot, position // PAGE_TOKENS].get(mode="clip")
     return page * PAGE_TOKENS + position % PAGE_TOKENS
 
@@ -109,19 +110,22 @@ class HeadInputs(NamedTuple):
 def head(
     model: Model, shape: NodesShape, count: int, logits: Array, inputs: HeadInputs, packed: Array
 ) -> Array:
-    """Only nodes reach the vocabulary. They fill the first `count` rows of `logits`."""
+    """Compute the logits of the step's nodes, into the first `count` rows of `logits`."""
     return logits.at[:count].set(_logits(model, inputs, shape.views(packed, count).token))
 
 
 def score(model: Model, _: None, inputs: HeadInputs, targets: Array) -> Download:
-    """targets: i32[2, R], indices into the step's tokens, and the ids that follow them."""
+    """Compute prompt logprobs.
+
+    targets: i32[2, R], indices into the step's tokens, and the ids that follow them.
+    """
     return Download.of(sampler.score(model.ops, _logits(model, inputs, targets[0]), targets[1]))
 
 
 def _logits(model: Model, inputs: HeadInputs, tokens: Array) -> Any:
     params, hidden, adapter, bank = inputs
     if adapter is not None:
-        own = adapter.at[tokens].get(mode="fill", fill_value=NO_ADAPTER)
-        params = with_adapters(params, bank, own, model.ops.add_low_rank)
-    own = hidden.at[tokens].get(mode="fill", fill_value=0)
-    return model.apply({"params": params}, own, method="logits")
+        lora_slots = adapter.at[tokens].get(mode="fill", fill_value=NO_ADAPTER)
+        params = with_adapters(params, bank, lora_slots, model.ops.add_low_rank)
+    rows = hidden.at[tokens].get(mode="fill", fill_value=0)
+    return model.apply({"params": params}, rows, method="logits")

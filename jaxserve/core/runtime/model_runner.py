@@ -11,7 +11,7 @@ from jaxserve.core.runtime.adapter_bank import AdapterBank
 from jaxserve.core.runtime.compiling.compiler import Compiler, Program
 from jaxserve.core.runtime.compiling.transfers import Staging
 from jaxserve.core.runtime.model_state import SlotView, allocate, model_state_shapes
-from jaxserve.core.runtime.sampler.sampler_runner import Uploaded
+from jaxserve.core.runtime.sampler.sampler_runner import UploadedNodes
 from jaxserve.core.runtime.step_inputs import BatchShape, NodesShape, Scratch
 from jaxserve.core.runtime.vision_encoder import Span, VisionEncoder
 from jaxserve.core.scheduling.buckets import Buckets
@@ -25,7 +25,10 @@ from jaxserve.ops.sharding import shape_on
 
 
 class ModelRunner:
-    """It starts with shapes in place of its arrays, which is enough to compile its programs."""
+    """Launches a model's forward pass and head, and holds its weights, KV pools and logits.
+
+    It starts with shapes in place of its arrays, which is enough to compile its programs.
+    """
 
     def __init__(
         self,
@@ -71,16 +74,17 @@ class ModelRunner:
     def forward(
         self, plan: Plan, slots: SlotView, at_least: int = 0, columns: Slots | None = None
     ) -> Array:
-        """-> the hidden states, which stay in `state` until the next call.
+        """Launch the model on a plan. Returns the hidden states, valid until the next call.
 
-        `columns` is for a model that reads images or has adapters.
+        `at_least` pads to a larger bucket, for warm-up. `columns`, the scheduler's slots, is needed
+        by a model that reads images or has adapters.
         """
         shape = BatchShape(self.token_buckets.pad(max(plan.num_tokens, at_least)), self.limits)
         images = None
         if self.encoder and columns:
             spans = [
-                Span(each.sequence.request.images, each.start, each.num_tokens)
-                for each in plan.prefills
+                Span(prefill.sequence.request.images, prefill.start, prefill.num_tokens)
+                for prefill in plan.prefills
             ]
             leading = columns.position_shift[plan.decodes].repeat(plan.decode_tokens)
             images = self.encoder.inputs(spans, shape.num_tokens, leading)
@@ -91,19 +95,17 @@ class ModelRunner:
         self.state = self._forward(shape, self.state, self.params, slots, packed, images, bank)
         return self.state.hidden
 
-    def head(self, plan: Plan, at_least: int = 0, wants: np.ndarray | None = None) -> Uploaded:
+    def head(self, plan: Plan, at_least: int = 0, wants: np.ndarray | None = None) -> UploadedNodes:
         """Fill `logits` for the nodes of the plan of the last forward."""
         packed, num_wanting = self.nodes_shape.pack(plan, self._scratch, wants)
-        count, staged = (
-            self.node_buckets.pad(max(plan.num_nodes, at_least)),
-            self._nodes.put(packed),
-        )
+        count = self.node_buckets.pad(max(plan.num_nodes, at_least))
+        staged = self._nodes.put(packed)
         self.logits = self._head(count, self.logits, self.head_inputs, staged)
-        return Uploaded(staged, count, num_wanting)
+        return UploadedNodes(staged, count, num_wanting)
 
 
 def _buckets(ops: Operations, limits: Limits) -> tuple[Buckets, Buckets]:
-    """-> those of tokens, and those of nodes."""
+    """The buckets for a step's tokens, and those for its nodes."""
     most = limits.max_num_batched_tokens
     if ops.matrix is Dense:
         # XLA pads 2 to 7 rows for cuBLAS, in kernels of their own. For one node it widens the head.

@@ -1,4 +1,4 @@
-"""What stays on the device between steps."""
+"""The arrays that stay on the device between steps: their shapes, and their allocation."""
 
 import functools
 from dataclasses import replace
@@ -38,7 +38,10 @@ class SlotView(NamedTuple):
 def pool_shapes(
     arch: Architecture, limits: Limits, dtype: DTypeLike, is_fp8: bool = False
 ) -> list[Any]:
-    """Recurrent states are never held in fp8. A layer that reads another's KV has none."""
+    """The shape of each layer's KV pool or recurrent states.
+
+    Recurrent states are never held in fp8. A layer that reads another's KV has None.
+    """
 
     def shapes(layer: LayerSpec) -> Any:
         if isinstance(mixer := layer.mixer, DeltaNet):
@@ -54,12 +57,15 @@ def pool_shapes(
 
 
 def table_of(layer: LayerSpec, limits: Limits) -> int:
-    """Which of the page tables leads into its pool."""
+    """The index of the page table that a layer uses: 0 for whole pages, 1 for window pages."""
     return int(bool(limits.sliding_window and layer.attention and layer.attention.window))
 
 
 def drafting_limits(limits: Limits, arch: Architecture) -> Limits:
-    """A drafter's own. Its KV lies in whole pages, and a hybrid has two states for each slot."""
+    """A drafter's limits, from the target's.
+
+    All its KV lies in whole pages, and a hybrid drafter has two states for each slot.
+    """
     num_states = 2 * limits.max_num_seqs if arch.delta else 0
     return replace(
         limits,
@@ -98,13 +104,14 @@ def slot_shapes(vocab_size: int, limits: Limits, mesh: Mesh) -> SamplerState:
 
 
 def allocate(shapes: Any) -> Any:
+    """Arrays of zeros for a tree of shapes with shardings."""
     leaves, structure = jax.tree.flatten(shapes)
     return jax.tree.unflatten(structure, _zeros(tuple(leaves))())
 
 
 @functools.lru_cache(16)
 def _zeros(shapes: tuple[Any, ...]) -> Any:
-    """One program for all, which fills them side by side."""
+    """One program that makes all the arrays, so that they are filled in parallel."""
 
     def zeros() -> list[Array]:
         return [jnp.zeros(shape.shape, shape.dtype) for shape in shapes]

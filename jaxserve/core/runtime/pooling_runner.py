@@ -1,7 +1,8 @@
 """A decision or retrieval model on the device: whole prompts in, one row of numbers out for each.
 
 Layers of one kind share a program, and a pass calls it once for each. Nothing is decoded, so the
-calls cost little beside their work, and a length is so quick to compile that buckets can be fine.
+calls cost little beside their work. Compiling one layer is cheap, so passes are padded to 128, 192,
+256, 384 tokens and so on.
 """
 
 import functools
@@ -65,7 +66,7 @@ class PoolingRunner:
         }
 
     def launch(self, prompts: Sequence[PoolingPrompt]) -> jax.Array:
-        """-> f32[at least as many rows, outputs], without waiting for it."""
+        """Launch a pass without waiting. Returns f32[max rows, outputs], a row for each prompt."""
         num_tokens = self._buckets.pad(sum(len(prompt.token_ids) for prompt in prompts))
         return self._run(operator.call, prompts, num_tokens)
 
@@ -81,10 +82,13 @@ class PoolingRunner:
         starts, lengths = np.zeros((2, self.limits.max_num_seqs), np.int32)
         first = 0
         for row, prompt in enumerate(prompts):
-            own = slice(first, first + len(prompt.token_ids))
-            token_ids[own], positions[own] = prompt.token_ids, np.arange(len(prompt.token_ids))
-            types[own.stop - prompt.num_second : own.stop] = 1
-            starts[row], lengths[row], first = first, len(prompt.token_ids), own.stop
+            tokens = slice(first, first + len(prompt.token_ids))
+            token_ids[tokens], positions[tokens] = (
+                prompt.token_ids,
+                np.arange(len(prompt.token_ids)),
+            )
+            types[tokens.stop - prompt.num_second : tokens.stop] = 1
+            starts[row], lengths[row], first = first, len(prompt.token_ids), tokens.stop
         spans = [Span(prompt.images, 0, len(prompt.token_ids)) for prompt in prompts]
         images = self.encoder.inputs(spans, num_tokens) if self.encoder else None
         rows = PackedRows(*(place(array, self.ops.mesh) for array in (starts, lengths)))
@@ -102,5 +106,7 @@ class PoolingRunner:
             for index, spec in enumerate(self._arch.layers):
                 context = inputs.context(self._arch, index, view)
                 x, _ = call(self._layers[spec], params[f"layers_{index}"], x, None, context)
-        ends = {name: params[name] for name in ("norm", "pooler", "readout") if name in params}
-        return call(self._read, ends, x, rows)
+        readout_params = {
+            name: params[name] for name in ("norm", "pooler", "readout") if name in params
+        }
+        return call(self._read, readout_params, x, rows)

@@ -31,7 +31,7 @@ class Profiler:
             self.is_on = True
 
     def stop(self) -> Path:
-        """-> the folder of this trace."""
+        """Write the trace, and return its folder."""
         with self._switching:
             if not self.is_on:
                 raise RequestError(None, "no trace is being recorded", status=409)

@@ -1,4 +1,4 @@
-"""A plan as two uploads: the model's batch, and the verifier's nodes.
+"""Pack a plan into two uploads: the model's batch, and the verifier's nodes.
 
 Neither grows with the context window or the vocabulary, since lengths and page tables are on the
 device.
@@ -37,7 +37,7 @@ class Batch(NamedTuple):
 
 
 class BatchShape(NamedTuple):
-    """Follows from the token bucket alone, so the model has one program for each bucket."""
+    """The layout of a Batch. It depends only on the token bucket, so each has one program."""
 
     num_tokens: int
     limits: Limits
@@ -54,22 +54,19 @@ class BatchShape(NamedTuple):
         return Batch(*split(packed, self.field_shapes))
 
     def blank(self) -> np.ndarray:
-        """All padding."""
+        """An upload that is all padding."""
         batch = self.views(packed := zeros_for(self.field_shapes))
-        batch.token_ids[:], batch.start[:], batch.slot[:] = (
-            NO_TOKEN,
-            FROM_SLOT,
-            self.limits.max_num_seqs,
-        )
-        batch.adapter[:] = NO_ADAPTER
+        batch.token_ids[:], batch.start[:] = NO_TOKEN, FROM_SLOT
+        batch.slot[:], batch.adapter[:] = self.limits.max_num_seqs, NO_ADAPTER
         return packed
 
     def pack(
         self, plan: Plan, scratch: "Scratch", lora_slots: np.ndarray | None = None
     ) -> np.ndarray:
-        """With no rows it is a trial, whose tokens are real so that it takes a real step's time.
+        """The plan as an upload. `lora_slots` has the LoRA slot of each slot's adapter.
 
-        `lora_slots` has that of each slot's adapter.
+        A plan with no rows is for warm-up. Its tokens are real ids, not padding, so that it takes a
+        real step's time.
         """
         batch = scratch.cleared(self)
         count, at = len(plan.decodes), plan.num_decode_tokens
@@ -79,10 +76,10 @@ class BatchShape(NamedTuple):
             batch.states[:count] = plan.decode_states
         if drafts := plan.drafts:
             batch.query_len[:count] = drafts.num_tokens
-            row, chain, depth = own = np.nonzero(drafts.is_placed)
-            offset, fork = drafts.offsets[own], drafts.fork[row, chain]
+            row, chain, depth = placed = np.nonzero(drafts.is_placed)
+            offset, fork = drafts.offsets[placed], drafts.fork[row, chain]
             token = plan.first_nodes(count)[row] + offset
-            batch.token_ids[token] = drafts.token_ids[own]
+            batch.token_ids[token] = drafts.token_ids[placed]
             batch.gap_start[token], batch.gap_end[token] = fork + 1, offset - (depth - fork)
         for index, (sequence, start, length, _, _, states) in enumerate(plan.prefills, count):
             batch.token_ids[at : at + length] = sequence.token_ids[start : start + length]
@@ -118,7 +115,7 @@ class Nodes(NamedTuple):
 
 
 class NodesShape(NamedTuple):
-    """One shape serves every step, and a program reads as much of it as its bucket holds."""
+    """The layout of Nodes. It is the same in every step, and a program reads only its bucket."""
 
     limits: Limits
 
@@ -130,7 +127,7 @@ class NodesShape(NamedTuple):
         return [(nodes,), *by_row, (nodes,), (nodes,), (rows,), (len(Work), nodes)]
 
     def views(self, packed: Any, count: int | None = None) -> Nodes:
-        """Of the first `count` nodes, and as many rows."""
+        """Views of the first `count` nodes, and of as many rows."""
         *fields, wanting = split(packed, self.field_shapes)
         token, *chains, snapshot = (field[:count] for field in fields)
         return Nodes(token, Chains(*chains), snapshot, wanting)
@@ -144,9 +141,10 @@ class NodesShape(NamedTuple):
     def pack(
         self, plan: Plan, scratch: "Scratch", wants: np.ndarray | None
     ) -> tuple[np.ndarray, list[int]]:
-        """wants: bool[S, kinds of Work] -> the upload, and how many nodes want each kind.
+        """The plan's nodes as an upload, and how many of them want each kind of Work.
 
-        Nodes lie in the order of their tokens, and rows that do not sample are left out.
+        wants: bool[S, kinds of Work]. Nodes lie in the order of their tokens, and rows that do not
+        sample are left out.
         """
         token, chains, snapshot, wanting = scratch.cleared(self)
         sampling, num_nodes = plan.sampling, plan.num_nodes
@@ -159,8 +157,8 @@ class NodesShape(NamedTuple):
             most = drafts.offsets.shape[2]
             chains.drafts[:num_decodes, :, :most] = drafts.token_ids
             chains.node[:num_decodes, :, 1 : most + 1] += drafts.offsets
-            row, chain, depth = own = np.nonzero(drafts.is_placed)
-            node = first[row] + drafts.offsets[own]
+            row, chain, depth = placed = np.nonzero(drafts.is_placed)
+            node = first[row] + drafts.offsets[placed]
             chains.chain[node], chains.depth[node] = row * num_chains + chain, depth + 1
             if plan.decode_states is not None:
                 snapshot[:num_decodes] = StateUse._make(plan.decode_states.T).snapshot
@@ -173,13 +171,13 @@ class NodesShape(NamedTuple):
 
 
 class Scratch:
-    """A buffer to pack each shape in, since cutting one into views takes longer than filling it."""
+    """One host buffer for each shape, since cutting one into views is slower than filling it."""
 
     def __init__(self) -> None:
         self._buffers: dict[Any, tuple[np.ndarray, np.ndarray, Any]] = {}
 
     def cleared(self, shape: BatchShape | NodesShape) -> Any:
-        """-> its views."""
+        """Reset the shape's buffer to padding, and return its views."""
         if not (buffers := self._buffers.get(shape)):
             packed = shape.blank()
             buffers = self._buffers[shape] = packed, shape.blank(), shape.views(packed)
@@ -188,12 +186,15 @@ class Scratch:
         return views
 
     def copy(self) -> np.ndarray:
-        """Of the last that was cleared. The device may read an upload long after it is sent."""
+        """Copy the buffer last cleared. The device may read an upload long after it is sent."""
         return self._packed.copy()
 
 
 def _node_tokens(plan: Plan) -> np.ndarray:
-    """Every token of a decode is a node, and so is the last of a prefill that samples."""
+    """Each node's index among the step's tokens.
+
+    Every token of a decode is a node, and so is the last of a prefill that samples.
+    """
     tokens, end = np.arange(plan.num_nodes), plan.num_decode_tokens
     node = end
     for prefill in plan.prefills:

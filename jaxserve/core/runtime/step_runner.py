@@ -18,7 +18,7 @@ from jaxserve.core.runtime.compiling.warmup import WarmupShape, bucket_shapes
 from jaxserve.core.runtime.kv_compaction import keep
 from jaxserve.core.runtime.model_runner import ModelRunner
 from jaxserve.core.runtime.model_state import SlotView, allocate
-from jaxserve.core.runtime.sampler.sampler_runner import Sampled, Sampler, Uploaded
+from jaxserve.core.runtime.sampler.sampler_runner import Sampled, Sampler, UploadedNodes
 from jaxserve.core.runtime.sampler.slot_init import Admitted
 from jaxserve.core.runtime.step_inputs import Work
 from jaxserve.core.runtime.vision_encoder import VisionEncoder
@@ -30,7 +30,7 @@ from jaxserve.models.block_drafter import Model
 from jaxserve.ops.sharding import shape_on
 
 SCORE_ROWS = 64  # prompt positions that reach the vocabulary at a time
-TABLE_ENTRIES = 512  # that are written at a time
+TABLE_ENTRIES = 512  # page table entries that are written at a time
 
 
 @dataclass
@@ -38,14 +38,14 @@ class Step:
     """A launched plan."""
 
     plan: Plan
-    nodes: Uploaded | None
-    scored: list[Download]
+    nodes: UploadedNodes | None
+    scored: list[Download]  # prompt logprobs, in blocks
     sampled: Sampled | None = None
     grammar_failures: Mapping[int, Failure] = field(default_factory=dict)  # by row
 
 
 class Outcome(NamedTuple):
-    """What the device says of the R rows that sample."""
+    """The device's results for the R rows of a step that sample."""
 
     token_ids: np.ndarray  # i32[R, K+1]
     counts: np.ndarray  # i32[R]; 0 if the row had ended on the device
@@ -94,7 +94,7 @@ class StepRunner(ModelRunner):
         self._page_tables = [*self._table_shapes]
 
     def slot_view(self) -> SlotView:
-        """With every page that the scheduler has handed out so far."""
+        """What the model reads of the slots, after bringing the page tables up to date."""
         if self._slots.stale_tables:
             self._write_table(0, self._slots.new_table_entries())
         if self._windows and self._windows.new_entries:
@@ -110,11 +110,13 @@ class StepRunner(ModelRunner):
             self.sampler.admit(
                 [
                     Admitted(
-                        each.slot,
-                        each.request,
-                        each.token_ids[each.num_prompt_tokens : each.num_prefill_tokens].tolist(),
+                        sequence.slot,
+                        sequence.request,
+                        sequence.token_ids[
+                            sequence.num_prompt_tokens : sequence.num_prefill_tokens
+                        ].tolist(),
                     )
-                    for each in plan.admitted
+                    for sequence in plan.admitted
                 ]
             )
         self._run(plan)
@@ -124,18 +126,18 @@ class StepRunner(ModelRunner):
         )
 
     def apply_masks(self, masks: Mapping[int, np.ndarray]) -> None:
-        """To the logits of the step that was launched last, by node."""
+        """Apply grammar masks, by node, to the logits of the step that was launched last."""
         self.logits = self.sampler.apply_masks(self.logits, masks)
 
     def verify(self, step: Step) -> None:
-        """Launch the rest of the step."""
+        """Launch the rest of the step: sampling, verification and KV compaction."""
         if step.nodes:
             step.sampled, drafts = self._sample(step.nodes), step.plan.drafts
             if drafts and (self.limits.num_states or drafts.num_placed[:, 1:].any()):
                 self._keep_drafts(step.nodes)
 
     def wait(self, step: Step) -> tuple[Outcome | None, Logprobs | None]:
-        """-> the step's outcome, and the logprobs of the prompt positions that it scored."""
+        """Wait for a step, and return its outcome and the logprobs of its scored prompt tokens."""
         blocks = [download.wait() for download in step.scored]
         prompts = Logprobs._make(map(np.concatenate, zip(*blocks, strict=True))) if blocks else None
         if not step.sampled:
@@ -146,14 +148,14 @@ class StepRunner(ModelRunner):
         return Outcome(token_ids, kept.max(axis=1), causes, winner, kept[:, 0], by_node), prompts
 
     def warmup_shapes(self) -> Iterator[WarmupShape]:
-        """Those that take longest to compile come first."""
+        """Every shape that a step can launch, with the slowest to compile first."""
         limits, nothing = self.limits, Plan()
         yield from bucket_shapes(self.token_buckets, functools.partial(self._run, nothing))
         yield from bucket_shapes(
             self.node_buckets, lambda count: self._sample(self.head(nothing, count))
         )
         for count in self.sampler.buckets.lengths:
-            yield WarmupShape(functools.partial(self._try_all_work, count))
+            yield WarmupShape(functools.partial(self._warm_up_sampler, count))
         if self.bank:
             yield WarmupShape(self.bank.prepare)
         yield WarmupShape(lambda: self.sampler.admit([]))
@@ -164,9 +166,9 @@ class StepRunner(ModelRunner):
         if self.encoder:
             yield from self.encoder.warmup_shapes()
 
-    def _try_all_work(self, count: int) -> Sampled:
+    def _warm_up_sampler(self, count: int) -> Sampled:
         nodes = self.head(Plan())._replace(num_wanting=[count] * len(Work))
-        self.logits = self.sampler.try_masks(self.logits)
+        self.logits = self.sampler.warm_up_masks(self.logits)
         return self._sample(nodes)
 
     def _write_table(self, kind: int, entries: np.ndarray) -> None:
@@ -176,11 +178,11 @@ class StepRunner(ModelRunner):
     def _run(self, plan: Plan, at_least: int = 0) -> Array:
         return self.forward(plan, self.slot_view(), at_least, self._slots)
 
-    def _sample(self, nodes: Uploaded) -> Sampled:
+    def _sample(self, nodes: UploadedNodes) -> Sampled:
         self.logits, sampled = self.sampler.run(self.logits, nodes)
         return sampled
 
-    def _keep_drafts(self, nodes: Uploaded) -> None:
+    def _keep_drafts(self, nodes: UploadedNodes) -> None:
         inputs = self.slot_view(), self.sampler.paths, nodes.packed
         self.state = self._keep(None, self.state, *inputs)
 

@@ -33,7 +33,7 @@ MAX_STAGED_TOKENS = 4096  # buffers for longer passes would hold too much memory
 
 
 class Span(NamedTuple):
-    """A row's part of its sequence."""
+    """The part of a sequence that one row holds, with all of the sequence's images."""
 
     images: Sequence[ImagePlaceholder]
     start: int
@@ -54,21 +54,24 @@ class VisionEncoder:
         self._features = weakref.WeakKeyDictionary[ImageInput, np.ndarray]()
 
     def inputs(self, spans: Sequence[Span], num_tokens: int, leading: Any = ()) -> ImageEmbeddings:
-        """For rows that lie end to end in a batch, after tokens whose shifts are `leading`."""
+        """The image embeddings and M-RoPE shifts of a batch, after encoding any missing image.
+
+        `spans` lie end to end, after the decodes' tokens, whose shifts are `leading`.
+        """
         places, pieces, first = np.zeros((4, num_tokens), np.int32), [], len(leading)
         places[:3, :first] = leading
         for images, start, count in spans:
             _fill_shifts(places[:3, first : first + count], images, start)
-            for placed in images:
-                if own := _overlap(placed, start, count):
-                    pieces.append((placed.image, first + placed.start - start, own))
+            for placeholder in images:
+                if overlap := _overlap(placeholder, start, count):
+                    pieces.append((placeholder.image, first + placeholder.start - start, overlap))
             first += count
         while not all(self.has_encoded(image) for image, _, _ in pieces):
             deque(self.next_pass(image for image, _, _ in pieces), maxlen=0)
         embeddings = np.zeros((num_tokens, self._vision.out_width), self._dtype)
-        for image, origin, own in pieces:
-            at = slice(origin + own.start, origin + own.stop)
-            places[3, at], embeddings[at] = 1, self._features[image][own.start : own.stop]
+        for image, origin, overlap in pieces:
+            at = slice(origin + overlap.start, origin + overlap.stop)
+            places[3, at], embeddings[at] = 1, self._features[image][overlap.start : overlap.stop]
         if num_tokens > MAX_STAGED_TOKENS:
             return ImageEmbeddings._make([places, embeddings])
         # Embeddings are read only where there is an image, so a step of text uploads none.
@@ -111,36 +114,42 @@ class VisionEncoder:
         yield call(self._merge, self.params["merger"], x)
 
 
-def _overlap(placed: ImagePlaceholder, start: int, count: int) -> range:
-    """The image's own tokens that a row holds."""
-    return range(max(start - placed.start, 0), min(start + count, placed.end) - placed.start)
+def _overlap(placeholder: ImagePlaceholder, start: int, count: int) -> range:
+    """Which of an image's tokens, counted from its first, lie in a row."""
+    return range(
+        max(start - placeholder.start, 0), min(start + count, placeholder.end) - placeholder.start
+    )
 
 
 def _fill_shifts(shift: np.ndarray, images: Sequence[ImagePlaceholder], start: int) -> None:
-    """shift: i32[3, tokens from `start`]. An image takes as many positions as its longer side."""
-    for placed in images:
-        image = placed.image
-        if own := _overlap(placed, start, shift.shape[1]):
-            index = np.array(own)
+    """Add M-RoPE's offsets from each token's index to `shift`, i32[3, tokens from `start`].
+
+    An image takes as many positions as its longer side.
+    """
+    for placeholder in images:
+        image = placeholder.image
+        if overlap := _overlap(placeholder, start, shift.shape[1]):
+            index = np.array(overlap)
             places = np.stack([0 * index, *np.divmod(index, image.grid[1])])
-            shift[:, index + placed.start - start] += places - index
-        shift[:, max(placed.end - start, 0) :] += max(image.grid) - image.num_tokens
+            shift[:, index + placeholder.start - start] += places - index
+        shift[:, max(placeholder.end - start, 0) :] += max(image.grid) - image.num_tokens
 
 
 def _pack(vision: Vision, images: list[ImageInput], count: int) -> tuple[Patches, PackedRows]:
+    """Cut images into patches, and lay them end to end, padded to `count` patches."""
     pixels = np.zeros((count, vision.patch_values), np.uint8)
     places, last_places = np.zeros((2, 2, count), np.int32)
     starts, lengths = np.zeros((2, PASS_IMAGES), np.int32)
     side, first = vision.patch_side, 0
     for index, image in enumerate(images):
         (rows, columns), length = image.grid, image.num_tokens * MERGE**2
-        own = slice(first, first + length)
+        patches = slice(first, first + length)
         cut = image.frames.reshape(-1, rows, MERGE, side, columns, MERGE, side, 3)
         # A still image fills both frames.
-        by_patch = pixels[own].reshape(rows, columns, MERGE, MERGE, 3, FRAMES, side, side)
+        by_patch = pixels[patches].reshape(rows, columns, MERGE, MERGE, 3, FRAMES, side, side)
         by_patch[:] = cut.transpose(1, 4, 2, 5, 7, 0, 3, 6)
         corner, within = np.indices((rows, columns, MERGE, MERGE)).reshape(2, 2, length)
-        places[:, own] = corner * MERGE + within
-        last_places[:, own] = np.array(image.grid)[:, None] * MERGE - 1
-        starts[index], lengths[index], first = first, length, own.stop
+        places[:, patches] = corner * MERGE + within
+        last_places[:, patches] = np.array(image.grid)[:, None] * MERGE - 1
+        starts[index], lengths[index], first = first, length, patches.stop
     return Patches._make([pixels, places, last_places]), PackedRows._make([starts, lengths])

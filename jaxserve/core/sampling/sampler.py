@@ -1,7 +1,8 @@
 """Transform each row's logits, draw its next token, and decide whether that ends the reply.
 
 A token is argmax(transformed logits + Gumbel noise), with the noise keyed by the request and the
-token's index in the output. So no batch, slot, preemption or draft can change it.
+token's index in the output. So no batch, slot, preemption or draft can change it. The transforms
+apply in vLLM's order. Logprobs are raw: they come from logits before penalties and temperature.
 """
 
 import jax
@@ -21,12 +22,12 @@ LOGPROB_FLOOR = -9999.0  # JSON has no infinity
 
 
 def apply_masks(logits: Array, bits: Array) -> Array:
-    """bits: u32[R, V/32], the tokens that a grammar allows."""
+    """Forbid the tokens that a grammar does not allow. bits: u32[R, V/32], the allowed ones."""
     return jnp.where(unpack_bits(bits, logits.shape[1]), logits, -jnp.inf)
 
 
 def apply_penalties(logits: Array, state: SamplerState) -> Array:
-    """Bias, the min_tokens mask and penalties: f32[R, V] -> f32[R, V]."""
+    """Apply logit bias, the min_tokens mask and the penalties: f32[R, V] -> f32[R, V]."""
     vocab_size = logits.shape[1]
     logits += state.logit_bias
     # A sum keeps a NaN for the verifier to find. Stops stay if a grammar has left nothing else.
@@ -61,7 +62,7 @@ def find_top_k_top_p(
 
 
 def apply_top_k_top_p(logits: Array, state: SamplerState, cutoff: Array) -> Array:
-    """Temperature, min_p and the cutoff: f32[R, V] -> f32[R, V], at most 0, and -inf where cut.
+    """Apply temperature, min_p and the cutoff: f32[R, V] -> f32[R, V], at most 0, -inf if cut.
 
     Tokens that tie with the last one kept are kept too. Only rows with a cut read their `cutoff`.
     """
@@ -72,21 +73,21 @@ def apply_top_k_top_p(logits: Array, state: SamplerState, cutoff: Array) -> Arra
 
 
 def _apply_temperature(logits: Array, top: Array, state: SamplerState) -> Array:
-    """And min_p. `top` is each row's best logit."""
+    """Apply temperature and min_p, after subtracting `top`, each row's best logit."""
     scaled = (logits - top[:, None]) / jnp.maximum(state.temperature, MIN_TEMPERATURE)[:, None]
     return jnp.where(scaled >= jnp.log(state.min_p)[:, None], scaled, -jnp.inf)
 
 
 def sample(logits: Array, state: SamplerState, cutoff: Array) -> Array:
-    """Penalised logits, f32[R, V] -> i32[R]."""
+    """Draw a token from each row of penalised logits: f32[R, V] -> i32[R]."""
     return best_token(add_gumbel_noise(logits, state, cutoff))
 
 
 def best_token(ranked: Array) -> Array:
-    """f32[R, V] -> i32[R]. Ties go to the lower id."""
+    """The argmax of each row: f32[R, V] -> i32[R]. Ties go to the lower id."""
 
     def by_two_reductions() -> Array:
-        """XLA:CPU runs these several times as fast as an argmax."""
+        """An argmax as a max and a min, which XLA:CPU runs several times as fast."""
         is_beaten = ranked < ranked.max(axis=1, keepdims=True)
         ids = jnp.arange(ranked.shape[1], dtype=jnp.float32)
         return jnp.where(is_beaten, jnp.inf, ids).min(axis=1).astype(jnp.int32)
@@ -95,13 +96,16 @@ def best_token(ranked: Array) -> Array:
 
 
 def add_gumbel_noise(logits: Array, state: SamplerState, cutoff: Array) -> Array:
-    """Penalised logits -> the same, with its best token the draw. Greedy rows stay as they are."""
+    """Transform penalised logits and add noise, so that each row's best token is its draw.
+
+    Greedy rows stay as they are.
+    """
     noisy = apply_top_k_top_p(logits, state, cutoff) + gumbel_noise(state, logits.shape[1])
     return jnp.where(state.is_sampled[:, None], noisy, logits)
 
 
 def gumbel_noise(state: SamplerState, vocab_size: int) -> Array:
-    """-> f32[R, V]."""
+    """Each row's noise for its next output token, f32[R, V]."""
 
     def row(key_words: Array, output_index: Array) -> Array:
         key = jax.random.wrap_key_data(key_words, impl="threefry2x32")
@@ -111,7 +115,7 @@ def gumbel_noise(state: SamplerState, vocab_size: int) -> Array:
 
 
 def stop_cause(token_ids: Array, state: SamplerState) -> Array:
-    """i32[R] -> the StopCause of each, i32[R]. The first condition that holds wins."""
+    """The StopCause of each row's token: i32[R] -> i32[R]. The first condition that holds wins."""
     conditions = {
         StopCause.EOS: token_ids == state.eos_id,
         StopCause.STOP_TOKEN: has_bit(state.stop_bits, token_ids),
@@ -121,7 +125,10 @@ def stop_cause(token_ids: Array, state: SamplerState) -> Array:
 
 
 def score(ops: Operations, logits: Array, token_ids: Array) -> Logprobs:
-    """logits: f32[R, V]; token_ids: i32[R]."""
+    """Each token's logprob and rank, and the top logprobs.
+
+    logits: f32[R, V]; token_ids: i32[R].
+    """
     logprobs = jnp.maximum(jax.nn.log_softmax(logits), LOGPROB_FLOOR)
     chosen = jnp.take_along_axis(logprobs, token_ids[:, None], axis=1)
     top, top_ids = top_logprobs(ops, logprobs, MAX_LOGPROBS)
@@ -129,5 +136,5 @@ def score(ops: Operations, logits: Array, token_ids: Array) -> Logprobs:
 
 
 def blank_logprobs(count: int) -> Logprobs:
-    each, top = jnp.zeros(count, jnp.float32), jnp.zeros((count, MAX_LOGPROBS), jnp.float32)
-    return Logprobs(each, each.astype(jnp.int32), top.astype(jnp.int32), top)
+    chosen, top = jnp.zeros(count, jnp.float32), jnp.zeros((count, MAX_LOGPROBS), jnp.float32)
+    return Logprobs(chosen, chosen.astype(jnp.int32), top.astype(jnp.int32), top)

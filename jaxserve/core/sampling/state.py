@@ -1,4 +1,4 @@
-"""What the sampler knows about a request."""
+"""The sampler's state for a request: its settings, and what it has generated so far."""
 
 from typing import NamedTuple
 
@@ -17,7 +17,7 @@ FLOAT_SETTINGS = (
 
 
 class SamplerState(NamedTuple):
-    """Shapes are for one request. In a batch or in the slots, every field has a leading axis."""
+    """One request's state. In a batch or in the slots, every field has a leading axis."""
 
     # Chosen by the request.
     temperature: Array  # f32; 0 is greedy
@@ -42,7 +42,7 @@ class SamplerState(NamedTuple):
     last_token: Array  # i32
     length: Array  # i32, the position of that token
     drafts: Array  # i32[C * K], what a block drafter has proposed to follow it
-    is_done: Array  # bool; a step that was planned before the host knew must do nothing
+    is_done: Array  # bool; set so that a step planned before the host knew of the end does nothing
 
     @property
     def is_sampled(self) -> Array:
@@ -58,18 +58,19 @@ class SamplerState(NamedTuple):
 
     @property
     def has_wide_cut(self) -> Array:
+        """Whether top_k or top_p must search the whole vocabulary."""
         return self.has_cut & ~self.has_small_top_k
 
 
 def read_slots(slots: SamplerState, slot: Array) -> SamplerState:
-    """slot: i32[R]. A slot past the end reads as a request that asks for nothing."""
+    """The states in `slot`, i32[R]. A slot past the end reads as a request with all zeros."""
     return jax.tree.map(lambda field: field.at[slot].get(mode="fill", fill_value=0), slots)
 
 
 def after_drafts(state: SamplerState, drafts: Array, depth: Array) -> SamplerState:
-    """The state as it would be had the first `depth` (i32[R]) of `drafts` (i32[R, K]) been said."""
-    is_said = (jnp.arange(drafts.shape[1]) < depth[:, None]).astype(jnp.int32)
-    counts = state.counts.at[jnp.arange(len(drafts))[:, None], drafts].add(is_said)
+    """The state as it would be after the first `depth` (i32[R]) of `drafts` (i32[R, K])."""
+    is_taken = (jnp.arange(drafts.shape[1]) < depth[:, None]).astype(jnp.int32)
+    counts = state.counts.at[jnp.arange(len(drafts))[:, None], drafts].add(is_taken)
     return state._replace(counts=counts, num_output=state.num_output + depth)
 
 
@@ -82,12 +83,12 @@ def decode_drafts(token_ids: Array, drafts: Array, slot: Array) -> Array:
 
 
 def unpack_bits(bits: Array, vocab_size: int) -> Array:
-    """u32[R, V/32] -> bool[R, V]."""
+    """Expand a set of tokens from bits to flags: u32[R, V/32] -> bool[R, V]."""
     members = (bits[:, :, None] >> jnp.arange(32, dtype=jnp.uint32)) & 1
     return members.reshape(len(bits), -1)[:, :vocab_size] != 0
 
 
 def has_bit(bits: Array, token_ids: Array) -> Array:
-    """u32[R, V/32], i32[R] -> bool[R]."""
+    """Whether each row's token is in its set: u32[R, V/32], i32[R] -> bool[R]."""
     words = bits[jnp.arange(len(bits)), token_ids // 32]
     return (words >> (token_ids % 32).astype(jnp.uint32)) & 1 != 0

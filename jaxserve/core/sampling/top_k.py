@@ -1,4 +1,4 @@
-"""The best tokens of a vocabulary, exactly and with no sort.
+"""Find the best tokens of a vocabulary, exactly and with no sort.
 
 A card runs a large sort outside its CUDA graph, and the host then waits for it on every step.
 """
@@ -15,7 +15,7 @@ from pallas_kernels.cutoff.reference import distance
 def find_cutoff(
     ops: Operations, values: Array, target: Array, is_wanted: Array, *, by_mass: bool = False
 ) -> Array:
-    """The table's operation, on every device of the mesh."""
+    """Run `ops.find_cutoff` on every device of the mesh."""
     find = ops.on_shards(functools.partial(ops.find_cutoff, by_mass=by_mass))
     return find(values, target.astype(jnp.float32), is_wanted)
 
@@ -23,9 +23,10 @@ def find_cutoff(
 def candidates(
     ops: Operations, values: Array, count: int, *, are_logprobs: bool = False
 ) -> tuple[Array, Array]:
-    """f32[R, V] -> the values and ids of some tokens, in order of id, among them the `count` best.
+    """The values and ids of a subset of each row's tokens that includes its `count` best.
 
-    The best tokens lie in the `count` chunks with the best maxima. Ties go to the lower id.
+    values: f32[R, V]. The subset is the `count` chunks with the best maxima, in order of id. Ties
+    go to the lower id.
     """
     (num_rows, vocab_size), width = values.shape, ops.chunk_tokens
     if vocab_size <= count * width:
@@ -42,16 +43,19 @@ def candidates(
 
 
 def top_logprobs(ops: Operations, logprobs: Array, count: int) -> tuple[Array, Array]:
-    """What `lax.top_k` gives. Each candidate's rank is the number of those that beat it."""
+    """Each row's `count` best logprobs and their ids, as `lax.top_k` gives them.
+
+    In place of a sort, each candidate's rank is the number of those that beat it.
+    """
     values, ids = candidates(ops, logprobs, count, are_logprobs=True)
-    place, own, other = jnp.arange(values.shape[1]), values[:, :, None], values[:, None]
-    rank = ((other > own) | ((other == own) & (place < place[:, None]))).sum(axis=2)
+    place, this, other = jnp.arange(values.shape[1]), values[:, :, None], values[:, None]
+    rank = ((other > this) | ((other == this) & (place < place[:, None]))).sum(axis=2)
     order = _places_by_rank(rank, count)
     return jnp.take_along_axis(values, order, axis=1), jnp.take_along_axis(ids, order, axis=1)
 
 
 def _best_places(ops: Operations, values: Array, count: int) -> Array:
-    """f32[R, n], at most 0 -> the places of each row's `count` best, rising, i32[R, count]."""
+    """The indices of each row's `count` best, rising: f32[R, n], at most 0 -> i32[R, count]."""
     everyone = jnp.ones(len(values), bool)
     cutoff = find_cutoff(ops, values, jnp.full(len(values), count), everyone)[:, None]
     kinds = jnp.stack([distance(values) < cutoff, distance(values) == cutoff])
@@ -63,6 +67,6 @@ def _best_places(ops: Operations, values: Array, count: int) -> Array:
 
 
 def _places_by_rank(rank: Array, count: int) -> Array:
-    """i32[R, n] -> where each rank below `count` is, i32[R, count]."""
+    """The index at which each rank below `count` is found: i32[R, n] -> i32[R, count]."""
     row, place = jnp.indices(rank.shape, sparse=True)
     return jnp.zeros((len(rank), count), jnp.int32).at[row, rank].set(place, mode="drop")

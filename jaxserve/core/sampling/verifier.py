@@ -16,7 +16,7 @@ from jaxserve.request import StopCause
 
 
 class Chains(NamedTuple):
-    """Chains of one request share the nodes of their common start."""
+    """A step's chains of drafts. Those of one request share the nodes of their common start."""
 
     slot: Array  # i32[R], past the end for padding
     drafts: Array  # i32[R, C, K], padded with NO_DRAFT
@@ -33,7 +33,7 @@ class Verified(NamedTuple):
 
 
 def node_states(slots: SamplerState, chains: Chains, nodes: Array) -> SamplerState:
-    """Each node's request, as it would be after the drafts that lead to the node."""
+    """The state of each node's request, as it would be after the drafts that lead to the node."""
     num_rows, num_chains, max_drafts = chains.drafts.shape
     chain = chains.chain.at[nodes].get(mode="fill", fill_value=num_rows * num_chains)
     slot = chains.slot.at[chain // num_chains].get(mode="fill", fill_value=len(slots.is_done))
@@ -42,17 +42,18 @@ def node_states(slots: SamplerState, chains: Chains, nodes: Array) -> SamplerSta
 
 
 def read_logits(logits: Array) -> tuple[Array, Array]:
-    """f32[R, V] -> each row's best token, and whether its logits are numbers."""
+    """Each row's best token, and whether its logits are numbers. logits: f32[R, V]."""
     return best_token(logits), jnp.isfinite(logits.max(axis=1))
 
 
 def verify(
     best: Array, is_sound: Array, drawn: Array, slots: SamplerState, chains: Chains
 ) -> tuple[SamplerState, Array, Verified]:
-    """-> the slots, advanced by what the winners keep and by nothing else, and each node's token.
+    """Choose each node's token, pick each row's winning chain, and advance the slots.
 
-    `best` and `is_sound` are read from masked and penalised logits. drawn: i32[N] has the tokens of
-    nodes that are not greedy.
+    Returns the slots, advanced by what the winners keep and by nothing else, each node's token, and
+    the results by row. `best` and `is_sound` are read from masked and penalised logits. drawn:
+    i32[N] has the tokens of nodes that are not greedy.
     """
     (num_rows, _, max_drafts), num_slots = chains.drafts.shape, len(slots.is_done)
     state = node_states(slots, chains, jnp.arange(len(best)))
@@ -79,7 +80,9 @@ def verify(
 
 
 def rank_chains(drafts: Array, chosen: Array, causes: Array) -> tuple[Array, Array]:
-    """drafts: i32[R, C, K]; chosen, causes: i32[R, C, K+1] -> kept i32[R, C], winner i32[R].
+    """Count the tokens that each chain would keep, and pick each row's longest.
+
+    drafts: i32[R, C, K]; chosen, causes: i32[R, C, K+1] -> kept i32[R, C], winner i32[R].
 
     Each chain is cut after its first terminal before any are compared, or tokens that follow a stop
     could win the round. The end of the budget is a terminal too. Ties go to the earlier chain.

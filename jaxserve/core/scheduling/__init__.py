@@ -1,1 +1,1 @@
-"""Who runs in the next step, and in which pages."""
+"""Chooses the requests that run in the next step, and gives them slots and KV pages."""

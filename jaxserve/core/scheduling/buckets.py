@@ -7,7 +7,10 @@ import numpy as np
 
 
 class Buckets:
-    """Powers of two, and `largest` itself. Warm-up fills in `seconds` if a drafter needs them."""
+    """The lengths that inputs are padded to: powers of two, and `largest` itself.
+
+    Warm-up fills in `seconds`, the time of each, if a drafter needs them.
+    """
 
     def __init__(
         self,
@@ -34,7 +37,7 @@ class Buckets:
         return self.lengths[bisect.bisect_left(self.lengths, count)]
 
     def cost(self, counts: Any) -> Any:
-        """Seconds for a count, or for each in an array."""
+        """The measured seconds for a count, or for each count in an array."""
         if self._is_elastic:
             return np.interp(counts, self.lengths, self.seconds)
         return self.seconds[np.searchsorted(self.lengths, counts)]

@@ -10,12 +10,16 @@ from typing import NamedTuple
 import numpy as np
 
 NO_DRAFT = -1  # equals no token, so a chain's match ends there
-FIRST_CODE = -2  # from here down, a draft is a code for a place in its slot's drafts on the device
+# Ids from here down are *codes*: placeholders that the device replaces with its slot's drafts.
+FIRST_CODE = -2
 
 
 @dataclass
 class Proposal:
-    """Fill it before asking for its forks, which are worked out once."""
+    """The chains that a drafter offers for some rows, before any are chosen.
+
+    Fill it before reading `fork` or `is_placed`, which are cached.
+    """
 
     token_ids: np.ndarray  # i32[R, C, K], padded with NO_DRAFT
     confidence: np.ndarray  # f32[R, C, K], the drafter's own guess that each draft is right
@@ -45,7 +49,10 @@ def count_leading(flags: np.ndarray) -> np.ndarray:
 
 
 class Drafts(NamedTuple):
-    """A row holds its newest token, the lead's drafts, and then each hedge's from its fork on."""
+    """The drafts chosen for a step, and where each lies in its row.
+
+    A row holds its newest token, the lead's drafts, and then each hedge's from its fork on.
+    """
 
     token_ids: np.ndarray  # i32[R, C, K], shared ones included; NO_DRAFT where none was taken
     fork: np.ndarray  # i32[R, C]
@@ -77,9 +84,9 @@ def lay_out(proposal: Proposal, num_placed: np.ndarray, room: np.ndarray) -> Dra
 
 
 def draft_codes(num_chains: int, max_drafts: int) -> np.ndarray:
-    """i32[C, K], the chains of a drafter that leaves its drafts on the device.
+    """The codes that stand for the chains of a drafter whose drafts stay on the device.
 
-    Chain c forks at draft c - 1, and shares the lead's codes before that.
+    Chain c forks at draft c - 1, and shares the lead's codes before that. The shape is i32[C, K].
     """
     chain, depth = np.indices((num_chains, max_drafts))
     return FIRST_CODE - (np.where(depth < chain - 1, 0, chain) * max_drafts + depth)

@@ -17,6 +17,8 @@ MIN_TURN_STEPS, MAX_TURN_STEPS, TURN_TOKENS = 2, 8, 64
 
 @dataclass
 class _Turn:
+    """One adapter's stay in a LoRA slot."""
+
     lora_slot: int
     first_step: int
     num_tokens: int = 0  # planned while another adapter waited
@@ -36,11 +38,11 @@ class LoraSlots:
         return {adapter_id: turn.lora_slot for adapter_id, turn in self._turns.items()}
 
     def has(self, adapter_id: int) -> bool:
-        """Whether a sequence could run now. The base model, whose id is 0, needs no LoRA slot."""
+        """Whether the adapter has a LoRA slot now. The base model, whose id is 0, needs none."""
         return not adapter_id or adapter_id in self._turns
 
     def request(self, adapter_id: int) -> int | None:
-        """-> the adapter's LoRA slot. If all are in use, it joins the queue."""
+        """Get the adapter a LoRA slot. If all are in use, queue it and return None."""
         if adapter_id not in self._turns:
             if len(self._turns) < self._count:
                 self._start_turn(adapter_id, len(self._turns))
@@ -61,6 +63,7 @@ class LoraSlots:
                 self._start_turn(new, self._end_turn(old))
 
     def after_plan(self, plan: Plan) -> None:
+        """Count the plan's tokens against each adapter's turn, if another adapter waits."""
         if not self.queue:
             return
         slots, num_tokens = self._slots, np.zeros_like(self._slots.num_in_flight)
@@ -77,7 +80,7 @@ class LoraSlots:
         return turn.is_stalled or self._num_steps - turn.first_step >= most
 
     def _unused(self) -> list[int]:
-        """The adapters that have had a step to use their LoRA slots in, and hold no slot."""
+        """The adapters with no running sequence, though they have had a step to start one."""
         return [
             adapter_id
             for adapter_id, turn in self._turns.items()
@@ -90,14 +93,12 @@ class LoraSlots:
 
     def _start_turn(self, adapter_id: int, lora_slot: int) -> None:
         self.queue.pop(adapter_id, None)
-        self._turns[adapter_id], rows = (
-            _Turn(lora_slot, self._num_steps),
-            self._slots_of(adapter_id),
-        )
+        self._turns[adapter_id] = _Turn(lora_slot, self._num_steps)
+        rows = self._slots_of(adapter_id)
         self._slots.lora_slot[rows], self._slots.is_paused[rows] = lora_slot, False
 
     def _end_turn(self, adapter_id: int) -> int:
-        """-> the LoRA slot that it had."""
+        """Pause and queue the adapter's sequences, if it has any, and return its LoRA slot."""
         if len(rows := self._slots_of(adapter_id)):
             self._slots.is_paused[rows] = True
             self.queue[adapter_id] = None

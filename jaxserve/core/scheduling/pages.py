@@ -9,13 +9,19 @@ from numpy.typing import ArrayLike
 
 
 def page_key(parent_key: bytes, token_ids: ArrayLike) -> bytes:
-    """Names a full page by its tokens and all before them. A collision would be a wrong answer."""
+    """The cache key of a full page: a hash of its tokens and all before them.
+
+    The hash is cryptographic, because a collision would give a wrong answer.
+    """
     content = parent_key + np.asarray(token_ids, np.int32).tobytes()
     return hashlib.blake2b(content, digest_size=16).digest()
 
 
 class PagePool:
-    """A page that no request holds counts as free, and keeps its contents until it is needed."""
+    """Allocates pages, counts their holders, and finds cached ones by key.
+
+    A page that no request holds counts as free, and keeps its contents until it is needed.
+    """
 
     def __init__(self, num_pages: int) -> None:
         self.num_pages = num_pages
@@ -58,7 +64,7 @@ class PagePool:
             self._holders[page] += 1
 
     def publish(self, page: int, key: bytes) -> bool:
-        """Offer a full page to later requests, unless one like it is on offer already."""
+        """Cache a full page under `key`, unless another has it. Returns whether it is cached."""
         if self._page_by_key.setdefault(key, page) == page:
             self._key_by_page[page] = key
         return page in self._key_by_page
@@ -71,7 +77,7 @@ class PagePool:
             record.clear()
 
     def demote(self, page: int) -> None:
-        """Make it, if it is idle, the next to be evicted."""
+        """Make the page the next to be evicted, if no request holds it."""
         if page in self._idle:
             self._idle.move_to_end(page, last=False)
 

@@ -1,4 +1,4 @@
-"""One step: its decoding rows as arrays, and then its prefills."""
+"""The plan of one step: its decoding rows as arrays, and then its prefills."""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -33,16 +33,15 @@ class Prefill(NamedTuple):
 
 @dataclass(eq=False)
 class Plan:
-    """Decodes come first, so each of their tokens has the same index as its node."""
+    """The rows of one step. Decodes come first, so each of their tokens has its node's index."""
 
     decodes: np.ndarray = field(default_factory=lambda: np.zeros(0, np.intp))  # slots
     prefills: list[Prefill] = field(default_factory=list)
     drafts: Drafts | None = None  # of every decode
     decode_states: np.ndarray | None = None  # i32[decodes, 4] under a hybrid model: a StateUse
     admitted: list[Sequence] = field(default_factory=list)  # whose slots must be written first
-    unencoded: list[tuple[Sequence, list[ImageInput]]] = field(
-        default_factory=list
-    )  # held for these
+    # Sequences that are held until these images of theirs have been encoded.
+    unencoded: list[tuple[Sequence, list[ImageInput]]] = field(default_factory=list)
     num_preempted: int = 0
 
     def __bool__(self) -> bool:
@@ -50,7 +49,7 @@ class Plan:
 
     @property
     def decode_tokens(self) -> np.ndarray:
-        """Of each decode."""
+        """The number of tokens in each decode's row, drafts included."""
         return self.drafts.num_tokens if self.drafts else np.ones(len(self.decodes), np.int32)
 
     @property
@@ -72,7 +71,7 @@ class Plan:
         return np.concatenate([self.decodes, last]) if last else self.decodes
 
     def first_nodes(self, num_sampling: int) -> np.ndarray:
-        """Of each row that samples."""
+        """The index of the first node of each row that samples."""
         if not self.drafts:
             return np.arange(num_sampling)
         lengths = np.ones(num_sampling, np.int32)

@@ -2,7 +2,7 @@
 
 A step is planned while the one before it is still running, so planning never looks at a token that
 has not been committed. The device supplies each row's newest token and its position. Decoding rows
-are planned as columns, and Python runs only on events: a page boundary, an admission, a finish.
+are planned as columns, and a row runs Python only at admission, a page boundary or its end.
 
 No one request may keep the others out. One with many choices takes turns, and lets others go first
 while it holds half of the slots or pages. A short request takes a slot from one that holds more,
@@ -26,12 +26,14 @@ from jaxserve.core.scheduling.windows import Windows
 from jaxserve.request import ImageInput
 
 LONG_PREFILL_STEPS = 2
-LONG_CONTEXT = 2**14  # past it, attention makes a chunk slow, and one that has company is halved
-MAX_ADMISSION_ENTRIES = 2**14  # a step admits no more after these
+LONG_CONTEXT = 2**14  # past it attention is slow, so a chunk that shares its step is halved
+MAX_ADMISSION_ENTRIES = 2**14  # a step admits no more once its upload has this many numbers
 MAX_OVERTAKEN = 16  # waiting requests that a short one passes
 
 
 class Scheduler:
+    """Plans each step: admits and preempts sequences, and gives them slots and pages."""
+
     def __init__(self, limits: Limits, prefix_caching: bool, max_loras: int = 0) -> None:
         self.pool = PagePool(limits.num_pages)
         self.slots = Slots(limits)
@@ -42,8 +44,8 @@ class Scheduler:
         self.is_encoded: Callable[[ImageInput], bool] = lambda _: True
         self._prefilling: list[Sequence] = []  # running, with a part of their prefill unplanned
         self._leaving: list[Sequence] = []  # finished or evicted, and still in a step
-        self._favoured: Sequence | None = None  # it waits for room that was made for it
-        self._has_lent = False  # pages to drafts
+        self._favoured: Sequence | None = None  # goes next, since another was evicted for it
+        self._has_lent = False  # whether drafts have ever borrowed pages
         self._max_step_tokens = limits.max_num_batched_tokens
         self._max_tokens = limits.max_model_len
         self._max_short_tokens = limits.max_short_tokens or limits.max_model_len
@@ -54,12 +56,12 @@ class Scheduler:
 
     @property
     def num_running(self) -> int:
-        """Of the unfinished sequences."""
+        """The number of unfinished sequences that hold a slot."""
         return len(self.slots.sequences) - sum(each.is_finished for each in self._leaving)
 
     @property
     def pools(self) -> list[PagePool]:
-        """Those of KV."""
+        """The pools of KV pages: whole pages, and then any window pages."""
         return [self.pool, self.windows.pool] if self.windows else [self.pool]
 
     def clear_cache(self) -> None:
@@ -69,7 +71,7 @@ class Scheduler:
             self.snapshots.pool.clear()
 
     def plan(self) -> Plan:
-        """The next step. It has no rows if there is no work, or a running step must end first."""
+        """Plan the next step. It has no rows if there is no work, or another must end first."""
         plan, queue = self._plan_turn(), self.lora_slots.queue
         # An adapter that cannot run passes its turn on. Meanwhile two more may join the queue:
         # that of the next sequence, and that of a short one that would overtake it.
@@ -102,9 +104,10 @@ class Scheduler:
         return plan
 
     def borrow(self, rows: np.ndarray, num_tokens: np.ndarray | int) -> np.ndarray:
-        """Pages for planned decodes to have that many tokens -> how many each has room for.
+        """Lend pages so that planned decodes can hold `num_tokens`, and return each one's room.
 
-        Drafts take only free pages, and give them back before anyone is preempted.
+        Both count tokens from the row's newest on. Drafts take only free pages, and give them back
+        before anyone is preempted.
         """
         slots, self._has_lent = self.slots, True
         latest = slots.num_planned[rows] + slots.slack[rows] - 1
@@ -114,14 +117,17 @@ class Scheduler:
         return np.minimum(slots.capacity, slots.ceiling)[rows] - latest
 
     def add_drafts(self, plan: Plan, drafts: Drafts) -> None:
-        """They must fit the room that `borrow` gave."""
+        """Add drafts to a plan. They must fit the room that `borrow` gave."""
         plan.drafts = drafts
         self.slots.slack[plan.decodes] += drafts.longest
         if self.snapshots:
             self.snapshots.decode(plan)
 
     def committed(self, plan: Plan, counts: np.ndarray) -> None:
-        """The step has run, and each decode's `counts` tokens have joined its sequence."""
+        """Account for a finished step, in which each decode added `counts` tokens.
+
+        It caches the pages that are now full, and releases what is no longer needed.
+        """
         slots, decodes = self.slots, plan.decodes
         if plan.drafts:
             slots.slack[decodes] -= plan.drafts.longest
@@ -143,13 +149,16 @@ class Scheduler:
                 self._cut(int(slot), pages_for(slots.num_planned[slot] + 1))
 
     def finish(self, sequence: Sequence) -> None:
-        """Plan no more for it. Its pages and slot return when its last step is committed."""
+        """End a sequence. Its pages and slot are released when its last step is committed."""
         sequence.is_finished = True
         self._stop_waiting(sequence)
         self.evict(sequence)
 
     def evict(self, sequence: Sequence) -> None:
-        """Drop what its steps in flight yield. Unless it has finished, it then waits again."""
+        """Take a sequence out of its slot, and drop what its steps in flight yield.
+
+        Unless it has finished, it then waits again.
+        """
         if (slot := sequence.slot) >= 0 and not self.slots.is_finished[slot]:
             self.slots.is_finished[slot], self.slots.is_decoding[slot] = True, False
             self._stop_prefilling(sequence)
@@ -157,7 +166,7 @@ class Scheduler:
             self._release_leaving()
 
     def hold(self, sequence: Sequence) -> None:
-        """It sits out the steps that are planned until `resume`."""
+        """Leave a sequence out of the steps that are planned until `resume`."""
         sequence.is_held = True
         self._stop_waiting(sequence)
         if sequence.slot >= 0:
@@ -171,7 +180,10 @@ class Scheduler:
             self._wait(sequence, goes_first=True)
 
     def _plan_decodes(self, plan: Plan) -> bool:
-        """Each gets a page for the latest position that its token may have."""
+        """Add the decodes that are due, each with a page for the latest position it may have.
+
+        Returns False if pages have run out and a step in flight must end first.
+        """
         slots = self.slots
         # The last token of a budget needs no KV.
         last = slots.longest - 1
@@ -193,7 +205,7 @@ class Scheduler:
         return True
 
     def _grow(self, slot: int, num_pages: int) -> int:
-        """Give a decode up to that many more pages of each kind -> how many."""
+        """Give a decode up to `num_pages` more pages of each kind, and return how many it got."""
         if count := min(num_pages, *(pool.num_free for pool in self.pools)):
             self.slots.add_pages(slot, [self.pool.allocate() for _ in range(count)])
             if self.windows:
@@ -201,31 +213,36 @@ class Scheduler:
         return count
 
     def _cut(self, slot: int, num_pages: int) -> None:
+        """Release a slot's pages after its first `num_pages`."""
         self.pool.release(self.slots.drop_pages(slot, num_pages))
         if self.windows:
             self.windows.cut(slot, num_pages)
 
     def _preempt(self, plan: Plan) -> None:
+        """Evict the youngest sequence: that of a request with over half the engine, if any."""
         hog = self._hog()
         self.evict(hog.running[-1] if hog else self.slots.sequences[self.slots.running[-1]])
         plan.num_preempted += 1
 
     def _plan_prefills(self, plan: Plan, prefilling: list[Sequence]) -> None:
-        """Long prefills come last, and half of the step is kept for them."""
+        """Fill the step's token budget with prefills, admitting sequences that wait.
+
+        Long prefills come last, and half of the budget is reserved for them.
+        """
         budget, planned = self._max_step_tokens - len(plan.decodes), self.slots.num_planned
         longest = LONG_PREFILL_STEPS * self._max_step_tokens
         long = [s for s in prefilling if s.num_prefill_tokens - planned[s.slot] > longest]
-        kept, num_entries = (budget + 1) // 2 if long else 0, 0
+        reserved, num_entries = (budget + 1) // 2 if long else 0, 0
         for sequence in prefilling:
-            if budget > kept and sequence not in long:
-                budget -= self._add_prefill(plan, sequence, budget - kept)
-        while self.waiting and budget > kept and num_entries < MAX_ADMISSION_ENTRIES:
+            if budget > reserved and sequence not in long:
+                budget -= self._add_prefill(plan, sequence, budget - reserved)
+        while self.waiting and budget > reserved and num_entries < MAX_ADMISSION_ENTRIES:
             if not (taken := self._take_next(plan, only_short=bool(long))):
                 break
             if not taken.is_held:
                 plan.admitted.append(taken)
                 num_entries += taken.num_admission_entries
-                budget -= self._add_prefill(plan, taken, budget - kept)
+                budget -= self._add_prefill(plan, taken, budget - reserved)
         for sequence in long:
             if planned[sequence.slot] > LONG_CONTEXT and plan:
                 budget = min(budget, -(-self._max_step_tokens // 2))
@@ -233,14 +250,14 @@ class Scheduler:
                 budget -= self._add_prefill(plan, sequence, budget)
 
     def _take_next(self, plan: Plan, *, only_short: bool) -> Sequence | None:
-        """-> the one that has left the queue, for a slot or to have its images encoded."""
+        """Take the next sequence off the queue, for a slot or to have its images encoded."""
         slots, heads, usual = self.slots, self.waiting.heads, None
         if slots.free and not only_short:
             modest = (each for each in heads() if self._share(each.group) < 0.5)
             usual = self._favoured or next(modest, next(heads()))
             if self._admit(plan, usual):
                 return usual
-            if passer := self._pass(plan, usual):
+            if passer := self._admit_past(plan, usual):
                 return passer
         hog = None if self._leaving else self._hog()
         # One that waits for pages is not passed, or it might never get them.
@@ -257,7 +274,7 @@ class Scheduler:
             plan.num_preempted += 1
         return None
 
-    def _pass(self, plan: Plan, first: Sequence) -> Sequence | None:
+    def _admit_past(self, plan: Plan, first: Sequence) -> Sequence | None:
         """Admit another while `first` waits for its adapter's turn, but keep a slot for it.
 
         Others may take the pages that it needs, so it is passed only so many times.
@@ -274,35 +291,45 @@ class Scheduler:
         return None
 
     def _share(self, group: Group) -> float:
-        """Of the slots or of the pages, whichever is more."""
-        own, windows = group.running, self.windows
-        held = [len(own) / len(self.slots.capacity)]
-        held.append(sum(len(each.pages) for each in own) / self.pool.num_pages)
+        """The share of the slots or of the pages that a request holds, whichever is more."""
+        running, windows = group.running, self.windows
+        shares = [len(running) / len(self.slots.capacity)]
+        shares.append(sum(len(seq.pages) for seq in running) / self.pool.num_pages)
         if windows:
-            held.append(sum(len(windows.pages[each.slot]) for each in own) / windows.pool.num_pages)
-        return max(held)
+            shares.append(
+                sum(len(windows.pages[seq.slot]) for seq in running) / windows.pool.num_pages
+            )
+        return max(shares)
 
     def _hog(self) -> Group | None:
-        """A request that has over half of the engine, and a choice to spare."""
+        """The request that has over half of the engine and several running choices, if any."""
         hog = max(self.slots.crowds, key=self._share, default=None)
         return hog if hog and self._share(hog) > 0.5 else None
 
     def _num_uncached(self, sequence: Sequence) -> int:
+        """How many of a waiting sequence's tokens its prefill would have to run."""
         return len(sequence.token_ids) - PAGE_TOKENS * len(self._cached_pages(sequence)[0])
 
     def _cached_pages(self, sequence: Sequence) -> tuple[list[int], int]:
-        """-> those that it can start after, and how many match, with or without the rest."""
+        """The cached pages that a sequence can start after, and how many of its pages match.
+
+        More may match than can be used, if the snapshot or the window at their end is not cached.
+        """
         # A token whose logits are wanted has to be run, whether or not its KV is cached.
         unscored = sequence.unscored
         num_skippable = unscored.start if unscored else len(sequence.token_ids) - 1
         hits = self.pool.lookup(map(sequence.page_key, range(num_skippable // PAGE_TOKENS)))
         num_matched = len(hits)
-        if other := self.snapshots or self.windows:  # no model has both
-            del hits[other.num_usable(sequence, num_matched) :]
+        if second_cache := self.snapshots or self.windows:  # no model has both
+            del hits[second_cache.num_usable(sequence, num_matched) :]
         return hits, num_matched
 
     def _admit(self, plan: Plan, sequence: Sequence) -> bool:
-        """Take a free slot, and pages for all its tokens, so that a prefill never runs dry."""
+        """Give a sequence a slot, and pages for all its tokens so that its prefill never runs out.
+
+        Returns whether it left the queue. One whose images are not encoded is held in place of
+        being admitted.
+        """
         slots, num_tokens = self.slots, len(sequence.token_ids)
         hits, num_matched = self._cached_pages(sequence)
         num_new = pages_for(num_tokens) - len(hits)
@@ -312,7 +339,9 @@ class Scheduler:
         start = len(hits) * PAGE_TOKENS
         if self.windows and not self.windows.has_room(sequence, start, self._prefilling):
             return False
-        needed = (placed.image for placed in sequence.request.images if placed.end > start)
+        needed = (
+            placeholder.image for placeholder in sequence.request.images if placeholder.end > start
+        )
         if images := [image for image in needed if not self.is_encoded(image)]:
             self.hold(sequence)
             plan.unencoded.append((sequence, images))
@@ -327,8 +356,8 @@ class Scheduler:
         slots.num_published[slot], slots.num_planned[slot] = len(hits), start
         sequence.num_prefill_tokens, sequence.num_mirrored = num_tokens, 0
         slots.ceiling[slot] = self._max_tokens if sequence.is_long else self._max_short_tokens
-        if other := self.snapshots or self.windows:
-            other.admit(sequence, start, num_matched)
+        if second_cache := self.snapshots or self.windows:
+            second_cache.admit(sequence, start, num_matched)
         if sequence.num_cached_tokens is None:
             sequence.num_cached_tokens = start
         self._prefilling.append(sequence)
@@ -339,7 +368,7 @@ class Scheduler:
         return True
 
     def _add_prefill(self, plan: Plan, sequence: Sequence, budget: int) -> int:
-        """-> the tokens that it takes."""
+        """Add the sequence's next chunk to the plan, and return its number of tokens."""
         slots, slot, states = self.slots, sequence.slot, StateUse()
         start = int(slots.num_planned[slot])
         end = min(sequence.num_prefill_tokens, start + budget)
@@ -381,6 +410,7 @@ class Scheduler:
             self._prefilling.remove(sequence)
 
     def _publish(self, sequence: Sequence, num_pages: int) -> None:
+        """Put the sequence's first `num_pages` pages in the prefix cache."""
         for index in range(self.slots.num_published[sequence.slot], num_pages):
             self.pool.publish(sequence.pages[index], sequence.page_key(index))
             if self.windows:

@@ -1,4 +1,8 @@
-"""A request in the scheduler: what changes only on events. `Slots` has what each step changes."""
+"""Requests as the scheduler holds them, and the queue in which they wait.
+
+A `Sequence` is one choice of a request. It has what changes only now and then, as at admission, and
+`Slots` has what each step changes.
+"""
 
 from array import array
 from collections import OrderedDict, defaultdict
@@ -21,11 +25,15 @@ class Group:
 
 
 class Prompt:
-    """What the choices of one prompt share. It is hashed once, and not on the engine's thread."""
+    """The token ids and page keys that the choices of one prompt share.
+
+    It is hashed once, and not on the engine's thread.
+    """
 
     def __init__(self, request: Request) -> None:
         self.token_ids = np.array(request.prompt_ids, np.int32)
-        self._digests: dict[int, bytes] = defaultdict(bytes)  # every image has the same token ids
+        # What else goes into each page's key. Token ids alone do not tell images apart.
+        self._digests: dict[int, bytes] = defaultdict(bytes)
         self._digests[0] = request.cache_key
         if request.adapter_id:
             self._digests[0] += request.adapter_id.to_bytes(8)
@@ -35,13 +43,15 @@ class Prompt:
         self.add_keys(self.page_keys, self.token_ids, len(self.token_ids) // PAGE_TOKENS)
 
     def add_keys(self, keys: list[bytes], token_ids: np.ndarray, num_pages: int) -> None:
-        """`token_ids` start with the prompt."""
+        """Extend `keys` to the first `num_pages` of `token_ids`, which start with the prompt."""
         for index in range(len(keys), num_pages):
             before = (keys[-1] if keys else b"") + self._digests.get(index, b"")
             keys.append(page_key(before, token_ids[index * PAGE_TOKENS :][:PAGE_TOKENS]))
 
 
 class Sequence:
+    """One choice of a request, from when it is submitted until it finishes."""
+
     def __init__(
         self,
         request: Request,
@@ -52,11 +62,11 @@ class Sequence:
         self.request, self.request_id = request, request_id
         self.group, self._prompt = group or Group(), prompt or Prompt(request)
         self.stop_checker: StopChecker | None = None
-        # The prompt and then the committed output. While it runs, this is its slot's whole line.
+        # The prompt and then the committed output. While it runs, a view of its slot's whole array.
         self.token_ids = self._prompt.token_ids
         self.num_cached_tokens: int | None = None  # the prefix hit at first admission
         self.num_scored = 0  # prompt positions whose logits have been asked for
-        self.num_passes = 0  # by others, while it was next and its adapter waited for a turn
+        self.num_passes = 0  # times it was overtaken while its adapter waited for a turn
         self.is_finished = False
         self.is_held = False  # it sits out until its mask or its images are ready
         self.is_long = False  # for LongRoPE; settled whenever it starts to wait
@@ -86,13 +96,13 @@ class Sequence:
 
     @property
     def num_admission_entries(self) -> int:
-        """About how many numbers the device is sent when it gets a slot."""
+        """About how many numbers are uploaded to the device when it is admitted."""
         params, num_tokens = self.request.params, self.num_prefill_tokens
         num_ids = len(params.logit_bias) + len(params.stop_token_ids)
         return len(self.pages) + num_ids + num_tokens * (params.repetition_penalty != 1)
 
     def page_key(self, index: int) -> bytes:
-        """The page's tokens must be committed."""
+        """The cache key of one of its pages, whose tokens must be committed."""
         if index >= len(self._page_keys):
             self._prompt.add_keys(self._page_keys, self.token_ids, index + 1)
         key = self._page_keys[index]
@@ -100,7 +110,10 @@ class Sequence:
 
 
 class Waiting:
-    """Requests are in the order of their turns. Any sequence can leave at no cost."""
+    """The queue of sequences that wait for a slot, grouped by request.
+
+    Requests are in the order of their turns. Any sequence can leave in constant time.
+    """
 
     def __init__(self) -> None:
         self._groups: OrderedDict[Group, OrderedDict[Sequence, None]] = OrderedDict()
@@ -109,17 +122,17 @@ class Waiting:
         return bool(self._groups)
 
     def __iter__(self) -> Iterator[Sequence]:
-        return (sequence for own in self._groups.values() for sequence in own)
+        return (sequence for choices in self._groups.values() for sequence in choices)
 
     def heads(self) -> Iterator[Sequence]:
-        """The first of each request."""
-        return (next(iter(own)) for own in self._groups.values())
+        """The first waiting sequence of each request."""
+        return (next(iter(choices)) for choices in self._groups.values())
 
     def add(self, sequence: Sequence, *, goes_first: bool) -> None:
-        own = self._groups.setdefault(sequence.group, OrderedDict())
-        own[sequence] = None
+        choices = self._groups.setdefault(sequence.group, OrderedDict())
+        choices[sequence] = None
         if goes_first:
-            own.move_to_end(sequence, last=False)
+            choices.move_to_end(sequence, last=False)
             self._groups.move_to_end(sequence.group, last=False)
 
     def send_back(self, group: Group) -> None:
@@ -127,7 +140,7 @@ class Waiting:
             self._groups.move_to_end(group)
 
     def discard(self, sequence: Sequence) -> None:
-        if own := self._groups.get(sequence.group):
-            own.pop(sequence, None)
-            if not own:
+        if choices := self._groups.get(sequence.group):
+            choices.pop(sequence, None)
+            if not choices:
                 del self._groups[sequence.group]

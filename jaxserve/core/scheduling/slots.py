@@ -8,9 +8,10 @@ from jaxserve.text.stop_checker import StopChecker
 
 
 class Slots:
-    """A step with drafts may be in flight, so the position of a slot's next token is a range.
+    """The host's state of each running sequence, as arrays indexed by slot.
 
-    It is at least `num_planned`, and at most `slack` more. The device knows which.
+    A step with drafts may be in flight, so the position of a slot's next token is a range. It is at
+    least `num_planned`, and at most `slack` more. The device knows which.
     """
 
     def __init__(self, limits: Limits) -> None:
@@ -22,15 +23,16 @@ class Slots:
         self.free = list(reversed(range(count)))
         self.running = np.zeros(0, np.intp)  # the slots in use, oldest first
         self.sequences: dict[int, Sequence] = {}
-        self.crowds: set[Group] = set()  # those with several slots
+        self.crowds: set[Group] = set()  # the requests that hold several slots
         self.stop_checkers: dict[int, StopChecker] = {}
-        self.stale_tables: dict[int, int] = {}  # the first column that the device does not have yet
+        # By slot, the first column of its page table that the device does not have yet.
+        self.stale_tables: dict[int, int] = {}
 
         self.token_ids = np.zeros((count, limits.max_model_len + limits.max_drafts + 1), np.int32)
         self._depths = np.arange(limits.max_drafts + 1)
         self.num_tokens = column()  # committed, the prompt included
         self.num_planned = column()  # tokens whose KV is written once every planned step has run
-        self.slack = column()
+        self.slack = column()  # the most drafts that its steps in flight can keep
         self.num_in_flight = column()  # steps
         self.num_published = column()  # pages
         self.capacity = column()  # tokens that its pages hold
@@ -83,16 +85,16 @@ class Slots:
         self.free.append(slot)
 
     def add_pages(self, slot: int, pages: list[int]) -> None:
-        own = self.sequences[slot].pages
-        self.stale_tables[slot] = min(len(own), self.stale_tables.get(slot, len(own)))
-        own.extend(pages)
-        self.capacity[slot] = len(own) * PAGE_TOKENS
+        held = self.sequences[slot].pages
+        self.stale_tables[slot] = min(len(held), self.stale_tables.get(slot, len(held)))
+        held.extend(pages)
+        self.capacity[slot] = len(held) * PAGE_TOKENS
 
     def drop_pages(self, slot: int, num_kept: int) -> list[int]:
-        own = self.sequences[slot].pages
-        dropped = own[num_kept:].tolist()
-        del own[num_kept:]
-        self.capacity[slot] = len(own) * PAGE_TOKENS
+        pages = self.sequences[slot].pages
+        dropped = pages[num_kept:].tolist()
+        del pages[num_kept:]
+        self.capacity[slot] = len(pages) * PAGE_TOKENS
         return dropped
 
     def append(self, slots: np.ndarray, token_ids: np.ndarray, counts: np.ndarray) -> None:
@@ -102,7 +104,7 @@ class Slots:
         self.num_tokens[slots] = ends + counts
 
     def new_table_entries(self) -> np.ndarray:
-        """What the device's page table lacks -> i32[3, entries]: slot, column and page."""
+        """Take the entries that the device's page table lacks, i32[3, n]: slot, column, page."""
         slots: list[int] = []
         columns: list[int] = []
         pages: list[int] = []

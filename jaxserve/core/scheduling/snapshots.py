@@ -2,7 +2,7 @@
 
 A state cannot be cut back, so a prefix is of use only up to a page boundary where a copy was kept.
 Copies are kept at a prompt's last boundary, where it parts from an earlier prompt, and at its
-reply's newest boundary. They are named by that page's key, and lie after the slots' own states.
+reply's newest boundary. They are cached under that page's key, after the slots' own states.
 """
 
 import numpy as np
@@ -23,13 +23,16 @@ class Snapshots:
         self.pool = PagePool(limits.num_states - self._first)
 
     def num_usable(self, sequence: Sequence, num_pages: int) -> int:
-        """How many of its cached pages end at a snapshot."""
+        """The most of its `num_pages` cached pages that end at a snapshot."""
         while num_pages and not self.pool.lookup([sequence.page_key(num_pages - 1)]):
             num_pages -= 1
         return num_pages
 
     def admit(self, sequence: Sequence, start: int, num_matched_pages: int) -> None:
-        """`start` is where `num_usable` found a snapshot, or 0."""
+        """Start a sequence from its snapshot, and choose where its prefill will take new ones.
+
+        `start` is where `num_usable` found a snapshot, or 0.
+        """
         sequence.state = NO_STATE
         if start:
             entries = self.pool.lookup([sequence.page_key(start // PAGE_TOKENS - 1)])
@@ -39,7 +42,7 @@ class Snapshots:
         sequence.snapshots_due = sorted(n * PAGE_TOKENS for n in pages if n * PAGE_TOKENS > start)
 
     def prefill(self, sequence: Sequence, start: int, end: int) -> tuple[int, StateUse]:
-        """-> where the row must end, since it can take one snapshot, and its states."""
+        """Where a prefill's row must end, since it can take only one snapshot, and its states."""
         use, sequence.state = StateUse(sequence.state, sequence.slot), sequence.slot
         due = sequence.snapshots_due
         if not due or due[0] > end:
@@ -61,7 +64,10 @@ class Snapshots:
             snapshots[row] = self._allocate()
 
     def committed(self, plan: Plan, counts: np.ndarray) -> None:
-        """counts: the tokens that each decode kept."""
+        """Cache the snapshots that a step's decodes took, and release those that it held.
+
+        counts: the tokens that each decode kept.
+        """
         for prefill in plan.prefills:
             self._release(prefill.states.read, prefill.states.snapshot)
         assert plan.decode_states is not None
@@ -83,7 +89,7 @@ class Snapshots:
         self.pool.release([at - self._first for at in states if self._first <= at < NO_STATE])
 
     def _publish(self, sequence: Sequence, snapshot: int, position: int) -> bytes:
-        """-> its key, unless there was no room or another request's copy has that name."""
+        """Cache a snapshot and return its key, or b"" if there was no room or that key is taken."""
         key = sequence.page_key(position // PAGE_TOKENS - 1)
         is_new = snapshot != NO_STATE and self.pool.publish(snapshot - self._first, key)
         return key if is_new else b""

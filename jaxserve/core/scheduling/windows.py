@@ -1,7 +1,8 @@
 """The pages of layers with a sliding window. A sequence holds only those that it can still see.
 
-They have a pool of their own, and the same names as the whole pages. A prefix is of use up to a
-boundary only if the window before that boundary is cached as well.
+These *window pages* have a pool of their own, and the same keys as the *whole pages* of the layers
+that see everything. A prefix is of use up to a boundary only if the window before that boundary is
+cached as well.
 """
 
 from typing import Any
@@ -14,7 +15,7 @@ from jaxserve.core.scheduling.sequence import Sequence
 from jaxserve.core.scheduling.slots import Slots
 
 RESERVED_CHUNK = 128  # tokens of a prefill's step; a longer one takes pages that happen to be free
-REWRITTEN_PAGES = 2  # of a prompt's end, which its template may write otherwise in the next turn
+REWRITTEN_PAGES = 2  # of a prompt's end, which its template may render differently next turn
 
 
 class Windows:
@@ -28,7 +29,7 @@ class Windows:
         self._marks: dict[int, tuple[int, int]] = {}  # where a later prompt may want to start
 
     def num_usable(self, sequence: Sequence, num_pages: int) -> int:
-        """How many of its cached whole pages end at a cached window."""
+        """The most of its `num_pages` cached whole pages that end at a cached window."""
         column = num_pages
         while column > self._oldest(num_pages * PAGE_TOKENS):
             column -= 1
@@ -37,7 +38,10 @@ class Windows:
         return num_pages
 
     def has_room(self, sequence: Sequence, start: int, prefilling: list[Sequence]) -> bool:
-        """For its prefill from `start`, those under way, and a page for each other sequence."""
+        """Whether there are pages for its prefill from `start`.
+
+        The prefills under way must still fit, and a page for each other sequence.
+        """
         hits, num_new = self._hits(sequence, start), pages_for(len(sequence.token_ids) - start)
         needed = min(num_new, self._span - len(hits)) + self.pool.count_free(hits)
         for other in prefilling:
@@ -46,7 +50,7 @@ class Windows:
         return needed + len(self.pages) <= self.pool.num_free
 
     def admit(self, sequence: Sequence, start: int, num_matched_pages: int) -> None:
-        """`start` is where `num_usable` found a window, or 0."""
+        """Give a new sequence the cached window before `start`, which `num_usable` found, or 0."""
         slot, hits = sequence.slot, self._hits(sequence, start)
         self.pool.share(hits)
         self.pages[slot], self.first[slot] = [], self._oldest(start)
@@ -54,23 +58,24 @@ class Windows:
         self._add(slot, hits)
 
     def cover(self, slot: int, num_tokens: int) -> int:
-        """Add pages for its first tokens while there are any -> how many of those have one."""
+        """Add free pages for a slot's first `num_tokens`, and return how many tokens have one."""
         count = min(pages_for(num_tokens) - self._end(slot), self.pool.num_free)
         self._add(slot, [self.pool.allocate() for _ in range(count)])
         return min(num_tokens, self._end(slot) * PAGE_TOKENS)
 
     def slide(self) -> None:
-        """Before a step is planned. Steps run in order, so it may reuse what the last one reads.
+        """Release the pages that have left each sequence's window, before a step is planned.
 
-        Most of what a long sequence leaves behind is evicted first, or it would flush the cache.
+        Steps run in order, so the next may reuse what the last one reads. Most of what a long
+        sequence leaves behind is evicted first, or it would flush the cache.
         """
         running = self._slots.running
         oldest = self._oldest(self._slots.num_planned[running])
         for row in (oldest > self.first[running]).nonzero()[0].tolist():
             slot, reach = int(running[row]), pages_for(self._width) + 1 + REWRITTEN_PAGES
-            columns, own = range(self.first[slot], oldest[row]), self.pages[slot]
-            self.pool.release(dropped := own[: len(columns)])
-            self.pages[slot], self.first[slot] = own[len(columns) :], columns.stop
+            columns, pages = range(self.first[slot], oldest[row]), self.pages[slot]
+            self.pool.release(dropped := pages[: len(columns)])
+            self.pages[slot], self.first[slot] = pages[len(columns) :], columns.stop
             for column, page in zip(columns, dropped, strict=True):
                 if not any(0 < mark - column <= reach for mark in self._marks[slot]):
                     self.pool.demote(page)
@@ -80,15 +85,15 @@ class Windows:
             self.pool.publish(self.pages[sequence.slot][index], sequence.page_key(column))
 
     def cut(self, slot: int, num_columns: int) -> None:
-        """Give back its pages from that column on."""
-        own, num_kept = self.pages[slot], max(num_columns - self.first[slot], 0)
-        self.pool.release(own[num_kept:])
-        del own[num_kept:]
+        """Release a slot's pages after its first `num_columns` columns."""
+        pages, num_kept = self.pages[slot], max(num_columns - self.first[slot], 0)
+        self.pool.release(pages[num_kept:])
+        del pages[num_kept:]
         if not num_columns:
             del self.pages[slot]
 
     def new_table_entries(self) -> np.ndarray:
-        """As `Slots.new_table_entries`."""
+        """Take the entries that the device's page table lacks, i32[3, n]: slot, column, page."""
         entries, self.new_entries = self.new_entries, {}
         return np.array([(*at, page) for at, page in entries.items()], np.int32).reshape(-1, 3).T
 

@@ -1,4 +1,4 @@
-"""DFlash and DSpark: every draft of a round from one pass over a block."""
+"""The DFlash and DSpark drafters, which get all of a round's drafts from one pass over a block."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -25,7 +25,8 @@ from jaxserve.models.block_drafter import WithBlockDrafter
 from jaxserve.models.weight_maps.weight import Params
 from jaxserve.ops.sharding import sharding
 
-# How far a slot's forecast moves towards each round's confidence, and towards hope with no round.
+# How far a slot's forecast moves towards each round's confidence, and at each proposal towards
+# HOPE, so that a slot whose drafts were dropped is tried again.
 ROUND_WEIGHT, HOPE_WEIGHT = 0.3, 0.02
 
 
@@ -38,13 +39,13 @@ def run_blocks(
     slots: SlotView,
     slot: Array,
 ) -> tuple[ModelState, Array]:
-    """One block for each of `slot`, i32[R] -> the hidden state of each draft, f32[R, K, E].
+    """Run a block for each of `slot`, i32[R], and return each draft's hidden state, f32[R, K, E].
 
     A block's KV goes where the next tokens' will, and the target's next step overwrites it.
     """
     length = model.drafter.block.num_tokens
-    no_gap, each = jnp.zeros(len(slot) * length, jnp.int32), jnp.ones_like(slot)
-    batch = Batch(no_gap, no_gap, no_gap, FROM_SLOT * each, length * each, slot, *jnp.zeros((3, 0)))
+    no_gap, ones = jnp.zeros(len(slot) * length, jnp.int32), jnp.ones_like(slot)
+    batch = Batch(no_gap, no_gap, no_gap, FROM_SLOT * ones, length * ones, slot, *jnp.zeros((3, 0)))
     _row, view = locate(limits, batch, slots)
     anchors = slots.last_token.at[slot].get(mode="fill", fill_value=0)
     inputs = anchors, state.pools, view
@@ -62,7 +63,7 @@ def draft(
     slot: Array,
     hidden: Array,
 ) -> tuple[SamplerState, Download]:
-    """-> the slots with their drafts, and the picks, [R, C, K].
+    """Pick drafts from the hidden states. Returns the slots with them, and the picks, [R, C, K].
 
     The variant is the number of rows, and whether any is sampled.
     """
@@ -86,10 +87,11 @@ def draft(
 
 
 class BlockDrafter(Drafter):
-    """Its weights and pools are part of the target's, whose every step writes its context.
+    """Drafts a block at a time, and leaves the drafts on the device.
 
-    The host chooses each row's chains before their drafts exist, from the confidence of the slot's
-    last rounds.
+    Its weights and pools are part of the target's, whose every step writes its context. The host
+    chooses each row's chains before their drafts exist, from the confidence of the slot's last
+    rounds.
     """
 
     IS_ON_DEVICE = True

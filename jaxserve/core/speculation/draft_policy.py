@@ -9,10 +9,10 @@ from jaxserve.core.scheduling.buckets import Buckets
 from jaxserve.core.scheduling.drafts import NO_DRAFT, Proposal, count_leading
 
 LEAD, BRANCH, AFTER_BRANCH = range(3)  # the kinds of draft; a branch counts only if the lead missed
-NUM_BINS = 12  # each holds about 0.7 of the doubt of the one before it
-PRIOR_TRIALS = 4
+NUM_BINS = 12  # of confidence. In each, 1 - confidence is about 0.7 of that in the one before.
+PRIOR_DRAFTS = 4  # the weight of an estimate's prior, in judged drafts
 HOPE = 0.75  # the acceptance that an untried drafter is assumed to have
-MEMORY = 0.995  # for each step. Forgetting is what gives a drafter that was dropped another try.
+MEMORY = 0.995  # the counts' decay in each step, which gives a dropped drafter another try
 
 MIN_GAIN = 0.02  # even padding is not quite free to fill
 MARGIN = 1.15  # drafting must promise this much, since costs and gains are both estimates
@@ -22,20 +22,23 @@ _FORCED_LEAD, _FORCED_HEDGE = 3.0, 2.0
 
 
 class Acceptance:
+    """Learns how often drafts are right, by their kind and their drafter's confidence in them."""
+
     def __init__(self) -> None:
         self._hits = np.zeros((3, NUM_BINS))
-        self._trials = np.zeros((3, NUM_BINS))
+        self._judged = np.zeros((3, NUM_BINS))
 
     @property
     def overall(self) -> float:
         """The chance that a lead draft is right if those before it were."""
-        hits, warmup_shapes = self._hits[LEAD].sum(), self._trials[LEAD].sum()
-        return (hits + PRIOR_TRIALS * HOPE) / (warmup_shapes + PRIOR_TRIALS)
+        hits, judged = self._hits[LEAD].sum(), self._judged[LEAD].sum()
+        return (hits + PRIOR_DRAFTS * HOPE) / (judged + PRIOR_DRAFTS)
 
     def calibrate(self, confidence: np.ndarray, kind: np.ndarray | int = LEAD) -> np.ndarray:
+        """The chance that drafts of this confidence are right, going by those seen so far."""
         cell = kind, _bin(confidence)
-        chance = (self._hits[cell] + PRIOR_TRIALS * confidence) / (
-            self._trials[cell] + PRIOR_TRIALS
+        chance = (self._hits[cell] + PRIOR_DRAFTS * confidence) / (
+            self._judged[cell] + PRIOR_DRAFTS
         )
         return np.where(confidence > 0, chance, 0)
 
@@ -48,9 +51,10 @@ class Acceptance:
         return np.cumprod(np.where(proposal.is_placed, chance, lead), axis=2)
 
     def learn(self, proposal: Proposal, truth: np.ndarray) -> None:
-        """truth: i32[R, K], the tokens that were committed and then NO_DRAFT.
+        """Count which of a proposal's drafts were right.
 
-        Unverified drafts count too, as far as those tokens can judge them.
+        truth: i32[R, K], the tokens that were committed and then NO_DRAFT. Unverified drafts count
+        too, as far as those tokens can judge them.
         """
         max_drafts = proposal.token_ids.shape[2]
         is_right = proposal.token_ids == truth[:, None]
@@ -60,16 +64,16 @@ class Acceptance:
         is_judged &= np.arange(max_drafts) <= matched[..., None]
         is_judged[:, 1:] &= (matched[:, :1] == proposal.fork[:, 1:])[..., None]
         cell = _kinds(proposal)[is_judged] * NUM_BINS + _bin(proposal.confidence[is_judged])
-        for table, weights in (self._trials, None), (self._hits, is_right[is_judged]):
+        for table, weights in (self._judged, None), (self._hits, is_right[is_judged]):
             table += np.bincount(cell, weights, table.size).reshape(table.shape)
 
     def fade(self) -> None:
         self._hits *= MEMORY
-        self._trials *= MEMORY
+        self._judged *= MEMORY
 
 
 class Load(NamedTuple):
-    """A step before drafts join it."""
+    """The size of a step before drafts are added."""
 
     num_tokens: int
     num_nodes: int
@@ -78,6 +82,8 @@ class Load(NamedTuple):
 
 
 class DraftPolicy:
+    """Chooses the drafts that give the most tokens a second, from measured step times."""
+
     def __init__(
         self, token_buckets: Buckets, node_buckets: Buckets, *, adaptive: bool, fixed_hedge: bool
     ) -> None:
@@ -88,7 +94,7 @@ class DraftPolicy:
         # Real seconds for each second that warm-up measured, in plain and in drafted steps. Warm-up
         # sees no attention, and no host work, which drafts from the host cannot hide.
         self._pace = {False: 1.0, True: 1.0}
-        self._drafter_pace = 1.0  # the same, for what the drafter says that it costs
+        self._drafter_pace = 1.0  # likewise, for each second that the drafter expects to take
 
     def depth(self, load: Load, gains: np.ndarray, draft_seconds: Mapping[int, float]) -> int:
         """How deep to draft, or 0, if lead chains are expected to bring `gains`, f32[R, K]."""
@@ -103,7 +109,9 @@ class DraftPolicy:
     def select(
         self, load: Load, gains: np.ndarray, is_open: np.ndarray, draft_seconds: float
     ) -> np.ndarray:
-        """gains: f32[R, C, K]; is_open: bool[R, C, K] -> how many to take of each chain, i32[R, C].
+        """How many drafts to take of each chain, i32[R, C].
+
+        gains: f32[R, C, K]; is_open: bool[R, C, K], the drafts that may be taken.
 
         A draft never ranks above one that it follows, or above the lead's at its depth, so any
         number of the best-ranked drafts form chains.
@@ -126,7 +134,9 @@ class DraftPolicy:
     def observe(
         self, num_tokens: int, seconds: float, *, drafted: bool, drafting: float = 0
     ) -> None:
-        """Time a step without prefill. The other kind's pace drifts along, so it is tried again.
+        """Update the pace from the time of a step without prefill.
+
+        The pace of the other kind of step, plain or drafted, drifts along so that it is retried.
 
         `drafting` is what a drafter on the device was expected to add to those seconds.
         """
@@ -141,7 +151,10 @@ class DraftPolicy:
         self._drafter_pace = _towards(self._drafter_pace, seconds / expected_seconds)
 
     def _rates(self, load: Load, gains: np.ndarray, draft_seconds: float) -> np.ndarray:
-        """Tokens a second with none, one, ... all of the drafts. Prefill is worth its time."""
+        """Tokens a second with none, one, ... all of the drafts.
+
+        Prefill counts as the tokens that plain decoding would yield in its time.
+        """
         count = np.arange(len(gains) + 1)
         seconds = self._seconds(load.num_tokens + count, load.num_nodes + count)
         tokens = self._plain_rate(load) * seconds[0] + np.append(0, np.cumsum(gains))
@@ -169,5 +182,5 @@ def _bin(confidence: np.ndarray) -> np.ndarray:
 
 
 def _towards(pace: float, seen: float) -> float:
-    """One slow step may be a pause of the host, so it moves the estimate only so far."""
+    """Move a pace towards what was seen, but only so far, since the host may have paused."""
     return pace + PACE_WEIGHT * (min(seen, 2 * pace) - pace)

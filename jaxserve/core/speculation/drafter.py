@@ -22,7 +22,7 @@ from jaxserve.ops.operations import Operations
 
 
 class Drafter(abc.ABC):
-    """`rows` are the slots of some decodes of the step that is about to be launched."""
+    """Proposes drafts. `rows` are the slots of some decodes of the step about to be launched."""
 
     # Whether its drafts stay on the device. If not, every earlier step is committed before it
     # proposes, and so its steps do not overlap.
@@ -30,14 +30,20 @@ class Drafter(abc.ABC):
 
     @abc.abstractmethod
     def propose(self, rows: np.ndarray, depth: int) -> Proposal:
-        """Chains of up to `depth` drafts. One on the device gives codes, and a forecast."""
+        """Propose chains of up to `depth` drafts.
+
+        A drafter on the device gives codes in place of ids, and a forecast of its confidence.
+        """
 
     @abc.abstractmethod
     def seconds(self, rows: np.ndarray) -> dict[int, float]:
         """What drafting would cost, at each depth that is worth asking for."""
 
     def launch(self, rows: np.ndarray) -> Callable[[], np.ndarray]:
-        """On the device, draft for the rows that took a code -> what fetches the ids, [R, C, K]."""
+        """Draft on the device for the rows that took a code.
+
+        Returns a function that fetches the ids, i32[R, C, K].
+        """
         raise NotImplementedError
 
     def forecast(self, rows: np.ndarray) -> np.ndarray | None:
@@ -49,7 +55,7 @@ class Drafter(abc.ABC):
         return 0
 
     def follow(self, prefills: list[Prefill]) -> None:
-        """Told of each step's prefills while drafting pays, so that it can keep up."""
+        """Keep up with a step's prefills. It is called only while drafting pays."""
         return
 
     def warmup_shapes(self) -> Iterable[WarmupShape]:
@@ -57,17 +63,17 @@ class Drafter(abc.ABC):
 
 
 class Pick(NamedTuple):
-    """The three fields have the same shape."""
+    """Tokens that a drafter has picked. The three fields have the same shape."""
 
     token_id: Array  # i32
     logit: Array  # f32, after the request's transforms and noise
-    confidence: Array  # f32, its share among the tokens that were still open
+    confidence: Array  # f32, its softmax share among the tokens not yet picked
 
 
 def best_two(
     ops: Operations, logits: Array, state: SamplerState, is_sampled: bool
 ) -> tuple[Pick, Pick]:
-    """f32[R, V] -> the draft and the runner-up of each row. `is_sampled` says that some row is."""
+    """Each row's draft and runner-up, from logits f32[R, V]. `is_sampled` says that some row is."""
 
     def best(ranked: Array) -> Pick:
         top = ranked.max(axis=1)
@@ -90,7 +96,9 @@ def draft_chains(
     num_chains: int,
     choose: Callable[[Array, SamplerState], tuple[Pick, Pick]],
 ) -> Pick:
-    """A block's logits, f32[R, K, V] -> picks [R, C, K]. Chain c takes the runner-up at c - 1.
+    """Pick chains, [R, C, K], from a block's logits, f32[R, K, V].
+
+    Chain c takes the runner-up at depth c - 1.
 
     `bias_after` maps each chain's previous token, i32[R * C], to what that adds to its next logits.
     `choose` is `best_two`.
@@ -101,8 +109,10 @@ def draft_chains(
 
     def extend(depth: Array, carry: tuple[SamplerState, Pick]) -> tuple[SamplerState, Pick]:
         state, picks = carry
-        own = jnp.repeat(logits[:, depth], num_chains, axis=0) + bias_after(state.last_token)
-        pick = jax.tree.map(lambda a, b: jnp.where(branch_at == depth, b, a), *choose(own, state))
+        biased = jnp.repeat(logits[:, depth], num_chains, axis=0) + bias_after(state.last_token)
+        pick = jax.tree.map(
+            lambda a, b: jnp.where(branch_at == depth, b, a), *choose(biased, state)
+        )
         state = after_drafts(state, pick.token_id[:, None], jnp.ones_like(branch_at))
         # A write at a moving offset, as in `lax.scan`, would keep the loop out of the CUDA graph.
         is_now = jnp.arange(max_drafts) == depth

@@ -1,4 +1,4 @@
-"""Prompt lookup: what followed the newest tokens the last time that they appeared."""
+"""Prompt lookup: draft what followed the newest tokens the last time that they appeared."""
 
 import weakref
 from collections.abc import Iterable, Iterator
@@ -21,7 +21,10 @@ ROW_SECONDS = 1e-5  # a first guess at a lookup, which the policy corrects
 
 
 class NgramIndex:
-    """Over a sequence that only grows. A lookup pays for the tokens since the last one, no more."""
+    """Finds earlier occurrences of the end of a sequence that only grows.
+
+    A lookup indexes only the tokens added since the last one.
+    """
 
     def __init__(self) -> None:
         self.token_ids: list[int] = []
@@ -56,16 +59,16 @@ class NgramIndex:
 
     def _match_length(self, place: int) -> int:
         ids, num_new = self.token_ids, len(self.token_ids) - self._num_seen
-        known = self._lengths.get(place - num_new)
-        if known and ids[place - num_new : place] == ids[self._num_seen :]:  # it has gone on
-            return min(known + num_new, MAX_MATCH_TOKENS)
+        last_length = self._lengths.get(place - num_new)
+        if last_length and ids[place - num_new : place] == ids[self._num_seen :]:  # it continues
+            return min(last_length + num_new, MAX_MATCH_TOKENS)
         length, longest = 0, min(place, MAX_MATCH_TOKENS)
         while length < longest and ids[place - 1 - length] == ids[-1 - length]:
             length += 1
         return length
 
     def continuation(self, place: int, count: int) -> list[int]:
-        """A match that runs into the end of the sequence is a loop, and goes round again."""
+        """The `count` tokens from `place`. If they reach the end of the sequence, they repeat."""
         ids = self.token_ids[place : place + count]
         return ids if len(ids) == count else (ids * count)[:count]
 
@@ -86,22 +89,30 @@ class NgramDrafter(Drafter):
                 chains.append(ids)
                 lengths.append(length)
         if cells:
-            own = tuple(np.array(cells).T)
-            proposal.token_ids[own], proposal.confidence[own] = chains, _confidence(lengths, depth)
+            filled = tuple(np.array(cells).T)
+            proposal.token_ids[filled], proposal.confidence[filled] = (
+                chains,
+                _confidence(lengths, depth),
+            )
         return proposal
 
     def seconds(self, rows: np.ndarray) -> dict[int, float]:
         return {self._limits.max_drafts: ROW_SECONDS * len(rows)}
 
     def forecast(self, rows: np.ndarray) -> np.ndarray:
-        """From the committed tokens, which may be a step behind."""
-        found = (index.matches(len(rows)) for index in self._caught_up(rows))
-        return _confidence([each[0][0] if each else 0 for each in found], self._limits.max_drafts)
+        """The confidence of each row's best match in its committed tokens, which may lag a step."""
+        by_row = (index.matches(len(rows)) for index in self._caught_up(rows))
+        return _confidence(
+            [matches[0][0] if matches else 0 for matches in by_row], self._limits.max_drafts
+        )
 
     def _chains(
         self, index: NgramIndex, matches: list[tuple[int, int]], depth: int
     ) -> Iterable[tuple[list[int], int]]:
-        """Of the matches that leave the lead with the same token, only the best is kept."""
+        """Each chain's ids and match length, with the lead first.
+
+        Of the matches that leave the lead with the same token, only the best is kept.
+        """
         chains: dict[tuple[int, int] | None, tuple[list[int], int]] = {}
         for length, place in matches:
             ids = index.continuation(place, depth)
@@ -113,6 +124,7 @@ class NgramDrafter(Drafter):
         return chains.values()
 
     def _caught_up(self, rows: np.ndarray) -> Iterator[NgramIndex]:
+        """Each row's index, extended to its committed tokens."""
         slots = self._slots
         for slot, num_tokens in zip(rows.tolist(), slots.num_tokens[rows].tolist(), strict=True):
             sequence = slots.sequences[slot]
@@ -124,7 +136,10 @@ class NgramDrafter(Drafter):
 
 
 def _confidence(match_lengths: list[int], depth: int) -> np.ndarray:
-    """Each draft that is right makes the match longer, and a longer match is safer -> f32[R, K]."""
+    """The confidence of each draft after matches of these lengths, f32[R, K].
+
+    Each draft that is right makes the match longer, and a longer match is safer.
+    """
     first = np.array(match_lengths, np.float32)[:, None]
     lengths = first + np.arange(depth, dtype=np.float32)
     return lengths / (lengths + 2) * (first > 0)

@@ -1,4 +1,4 @@
-"""A smaller model with the same vocabulary, run once for each draft.
+"""A drafter that is a smaller model with the same vocabulary, run once for each draft.
 
 Its KV lies under the target's page ids, and is computed only when drafts are wanted. So it costs
 nothing while speculation does not pay, and catches up when it does. A hybrid's recurrent state
@@ -33,7 +33,7 @@ from jaxserve.ops.sharding import place
 PAYBACK_ROUNDS = 32  # catching up must pay for itself within this many
 
 
-class Drafts(NamedTuple):
+class LeadChains(NamedTuple):
     """A round's lead chains so far, on the device, so that no pass waits for the host."""
 
     token_ids: Array  # i32[S, K]
@@ -47,12 +47,13 @@ def extend(
     logits: Array,
     packed: Array,
     slots: SamplerState,
-    drafts: Drafts,
+    drafts: LeadChains,
     depth: Array,
-) -> tuple[Drafts, Download]:
-    """The variant is a count of rows, and whether any is sampled.
+) -> tuple[LeadChains, Download]:
+    """Add each row's next draft to its lead chain, and download that and the runner-up.
 
-    logits: f32[max R, the drafter's V], which may be padded differently from the target's.
+    The variant is a count of rows, and whether any is sampled. logits: f32[max R, the drafter's V],
+    which may be padded differently from the target's.
     """
     count, is_sampled = variant
     slot, vocab_size = shape.views(packed, count).chains.slot, slots.counts.shape[1]
@@ -63,11 +64,14 @@ def extend(
     best, runner_up = best_two(ops, logits, state, is_sampled)
     token_ids = drafts.token_ids.at[slot, depth].set(best.token_id, mode="drop")
     newest = drafts.newest.at[slot].set(best.token_id, mode="drop")
-    return Drafts(token_ids, newest), Download.of((best, runner_up))
+    return LeadChains(token_ids, newest), Download.of((best, runner_up))
 
 
 class SmallModelDrafter(Drafter):
-    """A hedge is the runner-up alone: going on from it would take passes of its own."""
+    """Drafts the lead chain with one pass of the small model for each token.
+
+    A hedge is the runner-up alone: going on from it would take passes of its own.
+    """
 
     def __init__(self, model: ModelRunner, target: StepRunner, scheduler: Scheduler) -> None:
         self.model = model
@@ -77,7 +81,7 @@ class SmallModelDrafter(Drafter):
         self._extend = Program(model.compiler, extend, model.ops, model.nodes_shape, donate=(3,))
         mesh = model.ops.mesh
         zeros = np.zeros((limits.max_num_seqs, limits.max_drafts), np.int32)
-        self._drafts = Drafts(place(zeros, mesh), place(zeros[:, 0], mesh))
+        self._drafts = LeadChains(place(zeros, mesh), place(zeros[:, 0], mesh))
         # A request that has just ended is still followed, since its pages serve later ones.
         self._none_done = place(np.zeros(limits.max_num_seqs, bool), mesh)
         self._lengths = Staging(model.compiler)
@@ -116,7 +120,8 @@ class SmallModelDrafter(Drafter):
         tokens, nodes = self.model.token_buckets, self.model.node_buckets
         one_pass = tokens.cost(len(rows)) + nodes.cost(len(rows))
         lag = sum(
-            end - 1 - self._num_known(each, end - 1) for each, end in self._ends(rows).items()
+            end - 1 - self._num_with_kv(sequence, end - 1)
+            for sequence, end in self._ends(rows).items()
         )
         backlog = lag * tokens.seconds[-1] / tokens.lengths[-1] / PAYBACK_ROUNDS
         return {
@@ -140,49 +145,56 @@ class SmallModelDrafter(Drafter):
             yield WarmupShape(functools.partial(self._pick, nothing, 0, count, is_sampled=True))
 
     def _ends(self, rows: np.ndarray) -> dict[Sequence, int]:
-        """The tokens that each has, up to its newest."""
+        """The length of each row's sequence, its newest token included."""
         ends = zip(rows.tolist(), self._slots.num_planned[rows].tolist(), strict=True)
         return {self._slots.sequences[slot]: end for slot, end in ends}
 
     def _catch_up(self, ends: dict[Sequence, int], *, samples: bool) -> Plan:
-        """One pass towards each sequence's end, within a step's budget, the nearest first."""
+        """Run one pass towards each sequence's end, within a step's budget, the nearest first."""
         plan, budget = Plan(), self._limits.max_num_batched_tokens
-        for sequence in sorted(ends, key=lambda s: ends[s] - self._num_known(s, ends[s] - samples)):
-            start = self._num_known(sequence, ends[sequence] - samples)
+        for sequence in sorted(
+            ends, key=lambda s: ends[s] - self._num_with_kv(s, ends[s] - samples)
+        ):
+            start = self._num_with_kv(sequence, ends[sequence] - samples)
             if count := min(ends[sequence] - start, budget):
                 is_ready = samples and start + count == ends[sequence]
                 states = StateUse(sequence.slot if start else NO_STATE, sequence.slot)
                 plan.prefills.append(Prefill(sequence, start, count, is_ready, states=states))
-                self._mark_known(sequence, start + count)
+                self._mark_with_kv(sequence, start + count)
                 budget -= count
         if plan:
             self._forward(plan)
         return plan
 
-    def _num_known(self, sequence: Sequence, at_most: int) -> int:
-        """Tokens that have KV: those it ran, accepted drafts, and other requests' pages."""
+    def _num_with_kv(self, sequence: Sequence, at_most: int) -> int:
+        """How many of a sequence's tokens have KV in the small model.
+
+        They are those that it ran, accepted drafts, and those in pages that other requests filled.
+        """
         start, lead = self._last_leads.pop(sequence, (-1, []))
-        known = sequence.num_mirrored
+        count = sequence.num_mirrored
         if self.model.limits.num_states:  # KV is of no use beyond its state
-            return known
-        if known == start:
-            said = sequence.token_ids[start : self._slots.num_tokens[sequence.slot] - 1].tolist()
-            for draft, token_id in zip(lead, said, strict=False):
+            return count
+        if count == start:
+            committed = sequence.token_ids[
+                start : self._slots.num_tokens[sequence.slot] - 1
+            ].tolist()
+            for draft, token_id in zip(lead, committed, strict=False):
                 if draft != token_id:
                     break
-                known += 1
-        while known < at_most and sequence.pages[known // PAGE_TOKENS] in self._pool.mirrored:
-            known += PAGE_TOKENS - known % PAGE_TOKENS
-        self._mark_known(sequence, known)
-        return min(known, at_most)
+                count += 1
+        while count < at_most and sequence.pages[count // PAGE_TOKENS] in self._pool.mirrored:
+            count += PAGE_TOKENS - count % PAGE_TOKENS
+        self._mark_with_kv(sequence, count)
+        return min(count, at_most)
 
-    def _mark_known(self, sequence: Sequence, num_tokens: int) -> None:
+    def _mark_with_kv(self, sequence: Sequence, num_tokens: int) -> None:
         full = sequence.pages[sequence.num_mirrored // PAGE_TOKENS : num_tokens // PAGE_TOKENS]
         self._pool.mirrored.update(full)
         sequence.num_mirrored = num_tokens
 
     def _forward(self, plan: Plan, at_least: int = 0, ahead: int = 0) -> Array:
-        """A decode's token lies `ahead` of its slot's newest."""
+        """Launch the small model. A decode's token lies `ahead` of its slot's newest."""
         length = self._lengths.put((self._slots.num_planned + ahead - 1).astype(np.int32))
         view = self._target.slot_view()
         view = view._replace(last_token=self._drafts.newest, length=length, is_done=self._none_done)
@@ -200,6 +212,7 @@ class SmallModelDrafter(Drafter):
         return picks
 
     def _states(self, rows: np.ndarray, step: int) -> np.ndarray | None:
+        """Each row's StateUse for a hybrid drafter, which writes to the slot's second state."""
         if not self.model.limits.num_states:
             return None
         copy, none = self._limits.max_num_seqs + rows, np.full_like(rows, NO_STATE)

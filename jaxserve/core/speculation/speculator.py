@@ -1,4 +1,4 @@
-"""Adds drafts to a plan when they are expected to pay, and learns from how they did."""
+"""Add drafts to a plan when they are expected to pay, and learn from how they did."""
 
 import time
 from collections.abc import Callable
@@ -17,12 +17,13 @@ from jaxserve.core.speculation.drafter import Drafter
 
 @dataclass
 class _Round:
+    """What was drafted for one step that is in flight."""
+
     proposal: Proposal  # for every decode of its plan
     host_seconds: float = 0  # that drafting took
     device_seconds: float = 0  # that it was expected to take there
-    fetch: tuple[np.ndarray, Callable[[], np.ndarray]] | None = (
-        None  # rows, and what gets their ids
-    )
+    # For drafts on the device: their rows, and the function that fetches their ids.
+    fetch: tuple[np.ndarray, Callable[[], np.ndarray]] | None = None
 
 
 class Speculator:
@@ -65,7 +66,7 @@ class Speculator:
         return depth
 
     def add_drafts(self, plan: Plan, depth: int) -> None:
-        """Drafts take only what the plan has left."""
+        """Have drafts proposed, and add the best to the plan, within the room that it has left."""
         scheduler, load, budget = self._scheduler, self._load(plan), self._budget(plan)
         rows, needed = np.flatnonzero(budget > 0)[: load.room], self.drafter.num_positions(depth)
         rows = rows[scheduler.borrow(plan.decodes[rows], needed) >= needed]
@@ -73,8 +74,8 @@ class Speculator:
             return
         proposal = Proposal.empty(len(plan.decodes), self._limits.num_chains, depth)
         seconds, started = self.drafter.seconds(plan.decodes[rows])[depth], time.perf_counter()
-        own = self.drafter.propose(plan.decodes[rows], depth)
-        proposal.token_ids[rows], proposal.confidence[rows] = own.token_ids, own.confidence
+        offered = self.drafter.propose(plan.decodes[rows], depth)
+        proposal.token_ids[rows], proposal.confidence[rows] = offered.token_ids, offered.confidence
         proposed = time.perf_counter()
 
         is_open = proposal.is_placed & (np.arange(depth) < budget[:, None, None])
@@ -105,7 +106,7 @@ class Speculator:
             self.drafter.follow(plan.prefills)
 
     def committed(self, plan: Plan, token_ids: np.ndarray, counts: np.ndarray) -> None:
-        """Each decode of the plan kept the first `counts` of its `token_ids`."""
+        """Learn from a step, whose decodes each kept the first `counts` of their `token_ids`."""
         now = time.perf_counter()
         seconds, self._last_commit = now - self._last_commit, now
         self.acceptance.fade()

@@ -36,7 +36,7 @@ GRAPH_OPTIONS: dict[str, list[Any]] = {
     "xla_gpu_graph_min_graph_size": [1],
     "xla_gpu_enable_command_buffer": [f"{_CAPTURED},COLLECTIVES_KERNEL", _CAPTURED],
 }
-# Beside a pool that fills the card, XLA would save bytes by redoing the rotation in each layer.
+# When the KV pool fills the card, XLA would save bytes by recomputing RoPE in each layer.
 GPU_OPTIONS = {"xla_disable_hlo_passes": "rematerialization"}
 # XLA's own matmuls add a kernel to sum their splits, and each has to be tuned at a cold start.
 CUBLAS_OPTIONS = {"xla_gpu_enable_triton_gemm": False}
@@ -57,7 +57,7 @@ def _launch(name: str, executable: Compiled, arrays: tuple[Any, ...]) -> Any:
 
 
 class Compiler:
-    """Makes the programs of one engine."""
+    """Compiles the programs of one engine, when first called or ahead on several threads."""
 
     def __init__(self, mesh: Mesh, config: EngineConfig, native: Future[bool] | None) -> None:
         """`native` is the build of the native kernels, if programs may call them."""
@@ -77,7 +77,10 @@ class Compiler:
 
     @contextlib.contextmanager
     def ahead(self) -> Iterator[None]:
-        """Inside, a call queues its program to be compiled, and returns its results' shapes."""
+        """A context in which calling a program only queues its compilation, and returns shapes.
+
+        Leaving it waits for the compilations.
+        """
         self._threads = threads = ThreadPoolExecutor(self._num_threads, "compiler")
         try:
             yield
@@ -104,7 +107,7 @@ class Compiler:
                 raise StartError(f"{error}; {remedy}") from error
 
     def queue(self, work: Callable[[], None], lowered: Lowered) -> None:
-        """A program that must wait for the native kernels lets the others go first."""
+        """Queue a compilation. One that must wait for the native kernels goes after the others."""
         assert self._threads
         if self._needs_unbuilt_kernels(lowered):
             self._last.append(work)
@@ -134,21 +137,23 @@ class Compiler:
 
 @functools.cache
 def _graph_options(mesh: Mesh) -> dict[str, Any]:
-    probe, known = jax.jit(jnp.negative).lower(shape_on(mesh, (), jnp.int32)), {}
+    """Those of GRAPH_OPTIONS that the installed jaxlib accepts."""
+    probe, accepted = jax.jit(jnp.negative).lower(shape_on(mesh, (), jnp.int32)), {}
     for name, values in GRAPH_OPTIONS.items():
         for value in values:
             with contextlib.suppress(jax.errors.JaxRuntimeError):
                 probe.compile({name: value})
-                known[name] = value
+                accepted[name] = value
                 break
-    return known
+    return accepted
 
 
 class Program:
-    """`function(*fixed, variant, *arrays)`, called with all but `fixed`.
+    """A jitted `function(*fixed, variant, *arrays)`, with one executable for each variant.
 
-    The variant is static, and must determine the shapes of the arrays. Outputs have pinned
-    shardings, so that state which comes back fits the executable. `donate` counts among the arrays.
+    It is called with all but `fixed`. The variant is static, and must determine the shapes of the
+    arrays. Outputs have pinned shardings, so that state which comes back fits the executable.
+    `donate` holds indices into `arrays`.
     """
 
     def __init__(
@@ -182,7 +187,7 @@ class Program:
         return self._compiler.launch(self.name, self._executables[variant], arrays)
 
     def prepare(self, variant: Hashable, *arrays: Any) -> Any:
-        """Compile, now or ahead, and run nothing -> the shapes of the results."""
+        """Compile, now or ahead, without running. Returns the shapes of the results."""
         if variant not in self._results:
             lowered = self._compiler.lower(self._jitted, *self._fixed, variant, *arrays)
 
@@ -194,7 +199,7 @@ class Program:
         return self._results[variant]
 
     def forget(self) -> None:
-        """For when its arrays have changed their types."""
+        """Drop the executables, for when the arrays' shapes or dtypes have changed."""
         self._executables.clear()
         self._results.clear()
 
@@ -209,7 +214,7 @@ class Stage:
         return self._program(types_of(args), *args)
 
     def compile_only(self, *args: Any) -> Any:
-        """For shapes that would take long to run -> shapes that stand for the results."""
+        """Compile and return the results' shapes, for inputs that would take long to run."""
         return self._program.prepare(types_of(args), *args)
 
 
@@ -226,6 +231,6 @@ def _applier(name: str) -> Callable[..., Any]:
 
 
 def types_of(tree: Any) -> Any:
-    """Its structure, and each array's shape and dtype: all that a program depends on."""
+    """A tree's structure, and each array's shape and dtype: all that a program depends on."""
     leaves, structure = jax.tree.flatten(tree)
     return structure, tuple((leaf.shape, leaf.dtype) for leaf in leaves)

@@ -1,7 +1,8 @@
-"""Move a step's small arrays to and from the device in as few transfers as possible.
+"""Move a step's small arrays to and from the device.
 
-A CUDA graph holds the addresses of its buffers. XLA must update its nodes whenever one changes,
-which can take the host as long as the step takes the card.
+Each transfer costs the host time, so many arrays are laid end to end in one int32 buffer: `split`
+cuts an upload into its fields, and `Download` joins results. `Staging` keeps each upload at one
+address from step to step.
 """
 
 import itertools
@@ -22,6 +23,7 @@ NO_TOKEN = 2**30  # padding, as an id or an index. It reads as zeros, which a na
 
 
 def split(packed: Any, shapes: Sequence[tuple[int, ...]]) -> list[Any]:
+    """Cut a flat buffer into consecutive views of these shapes, on the host or the device."""
     views, start = [], 0
     for shape in shapes:
         views.append(packed[start : (start := start + math.prod(shape))].reshape(shape))
@@ -33,11 +35,11 @@ def zeros_for(shapes: Sequence[tuple[int, ...]]) -> np.ndarray:
 
 
 def in_blocks(entries: np.ndarray, length: int) -> Iterator[np.ndarray]:
-    """i32[fields, count] -> arrays i32[fields, length], the last one padded with NO_TOKEN."""
+    """Cut i32[fields, count] into arrays i32[fields, length], padding the last with NO_TOKEN."""
     for start in range(0, entries.shape[1], length):
         block = np.full((len(entries), length), NO_TOKEN, np.int32)
-        own = entries[:, start : start + length]
-        block[:, : own.shape[1]] = own
+        part = entries[:, start : start + length]
+        block[:, : part.shape[1]] = part
         yield block
 
 
@@ -59,13 +61,13 @@ class Download:
         return cls(jnp.concatenate(words), structure, kinds)
 
     def start(self) -> "Download":
-        """Have it cross as soon as it is computed. While compiling ahead there is only a shape."""
+        """Start the copy to the host, unless this is only a shape from compiling ahead."""
         if isinstance(self.words, Array):
             self.words.copy_to_host_async()
         return self
 
     def wait(self) -> Any:
-        """The same tree, as numpy arrays."""
+        """Wait for the copy, and return the tree as numpy arrays."""
         words = np.asarray(self.words)
         views = (words[a:b].view(dtype).reshape(shape) for a, b, dtype, shape in self.leaves)
         return self.structure.unflatten(views)
@@ -76,7 +78,11 @@ def stage(_: Hashable, buffer: Array, upload: Array) -> Array:
 
 
 class Staging:
-    """One buffer on the device for each shape. It is good until the next `put` of that shape."""
+    """Uploads into one device buffer for each shape, which is valid until that shape's next `put`.
+
+    A CUDA graph holds the addresses of its buffers. XLA must update its nodes whenever one changes,
+    which can take the host as long as the step takes the card.
+    """
 
     def __init__(self, compiler: Compiler) -> None:
         self._compiler = compiler
@@ -95,6 +101,6 @@ class Staging:
         return self._buffers[shape]
 
     def any_like(self, upload: np.ndarray) -> Any:
-        """The buffer of that shape, with whatever it holds."""
+        """The device buffer of that shape, with whatever it holds, to save an upload."""
         buffer = self._buffers.get(upload.shape)
         return self.put(upload) if buffer is None or self._compiler.is_ahead else buffer

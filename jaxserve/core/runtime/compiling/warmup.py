@@ -35,7 +35,7 @@ class WarmupShape(NamedTuple):
     """A launch of one shape with no rows, for warm-up to compile and to time."""
 
     launch: Callable[[], Any]  # returns arrays to wait for
-    buckets: Buckets | None = None  # where its time belongs
+    buckets: Buckets | None = None  # whose `seconds[bucket]` gets its time
     bucket: int = 0
 
 
@@ -45,7 +45,7 @@ def bucket_shapes(buckets: Buckets, launch: Callable[[int], Any]) -> Iterator[Wa
 
 
 def num_compilations() -> int:
-    """Programs that this process has compiled or read from the disk cache."""
+    """How many programs this process has compiled or read from the disk cache."""
     return _events[_BUILT]
 
 
@@ -57,12 +57,15 @@ def enable_compile_cache() -> None:
     if not jax.config.values["jax_compilation_cache_dir"]:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder()))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-    _watch_for_damage()
+    _delete_damaged_entries()
 
 
 @functools.cache
-def _watch_for_damage() -> None:
-    """JAX warns of a damaged entry and compiles the program again, but never replaces the entry."""
+def _delete_damaged_entries() -> None:
+    """Hook Python's warnings, to delete each cache entry that JAX says it cannot read.
+
+    JAX warns of a damaged entry and compiles the program again, but never replaces the entry.
+    """
     show = warnings.showwarning
 
     def mend(message: Any, *where: Any) -> None:
@@ -89,9 +92,10 @@ def warm_up(
     *,
     timed: bool,
 ) -> None:
-    """Go twice through the code that launches real steps: on shapes to compile, and then to run.
+    """Compile every warm-up shape, and then run each once.
 
-    `have_arrays` comes in between, and must put arrays in place of the shapes.
+    Both passes go through the code that launches real steps. `have_arrays` is called in between,
+    and must put arrays in place of the shapes.
     """
     logger.info("Warming up %d shapes", len(warmup_shapes))
     on_cpu = compiler.mesh.devices.flat[0].platform == "cpu"
@@ -126,7 +130,7 @@ def warm_up(
 
 
 def _measure(warmup_shapes: list[WarmupShape]) -> None:
-    """The best of several rounds, so that a busy moment does not mark a shape as slow."""
+    """Time each bucket. The best of several rounds counts, so that a busy moment does not."""
     warmup_shapes = [shape for shape in warmup_shapes if shape.buckets]
     times = [
         _seconds(shape)

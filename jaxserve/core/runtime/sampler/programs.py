@@ -1,7 +1,8 @@
-"""The sampler's jitted functions. The host launches only those that some node of the step wants.
+"""The sampler's jitted functions.
 
-So none holds a conditional. Each takes the `count` of nodes that it is compiled for, reads those
-nodes from the step's logits, f32[max N, V], and writes under their indices.
+The host launches only those that some node of the step needs, so none holds a conditional. Each
+takes the `count` of nodes that it is compiled for, reads those nodes from the step's logits,
+f32[max N, V], and writes its results at their indices.
 """
 
 from collections.abc import Callable
@@ -25,14 +26,14 @@ T = TypeVar("T")
 def _nodes(
     shape: NodesShape, slots: SamplerState, packed: Array, count: int | None = None
 ) -> Nodes:
-    """With drafts in place of their codes."""
+    """Unpack the step's nodes, with the drafts' ids in place of their codes."""
     nodes = shape.views(packed, count)
     drafts = decode_drafts(nodes.chains.drafts, slots.drafts, nodes.chains.slot[:, None, None])
     return nodes._replace(chains=nodes.chains._replace(drafts=drafts))
 
 
 def apply_masks(ops: Operations, count: int, logits: Array, nodes: Array, bits: Array) -> Array:
-    """nodes: i32[count]; bits: u32[count, V/32], the mask of each."""
+    """Apply grammar masks. nodes: i32[count]; bits: u32[count, V/32], the mask of each."""
 
     def masked(logits: Array, nodes: Array, bits: Array) -> Array:
         return sampler.apply_masks(_rows(logits, nodes), bits)
@@ -43,7 +44,7 @@ def apply_masks(ops: Operations, count: int, logits: Array, nodes: Array, bits: 
 def keep_raw(
     ops: Operations, shape: NodesShape, count: int, raw: Array, logits: Array, packed: Array
 ) -> Array:
-    """Logprobs are of the logits before any penalty."""
+    """Copy the logits of the nodes that want logprobs, which are taken before any penalty."""
     wanting = shape.views(packed).wanting[Work.LOGPROBS, :count]
     return fill_rows(ops, raw, lambda _, nodes: _rows(logits, nodes), wanting)
 
@@ -73,13 +74,14 @@ def find_cutoffs(
     slots: SamplerState,
     packed: Array,
 ) -> Array:
+    """Find the top_k and top_p cutoff of each node that wants the variant's kind of search."""
     (kind, count), (_, chains, _, wanting) = variant, _nodes(shape, slots, packed)
 
-    def found(_: Array, nodes: Array) -> Array:
-        own, state = _rows(logits, nodes), node_states(slots, chains, nodes)
-        return sampler.find_top_k_top_p(ops, own, state, is_small=kind is Work.SMALL_TOP_K)
+    def node_cutoffs(_: Array, nodes: Array) -> Array:
+        rows, state = _rows(logits, nodes), node_states(slots, chains, nodes)
+        return sampler.find_top_k_top_p(ops, rows, state, is_small=kind is Work.SMALL_TOP_K)
 
-    return fill_rows(ops, cutoffs, found, wanting[kind, :count])
+    return fill_rows(ops, cutoffs, node_cutoffs, wanting[kind, :count])
 
 
 def sample(
@@ -92,6 +94,7 @@ def sample(
     slots: SamplerState,
     packed: Array,
 ) -> Array:
+    """Draw a token for each node that is not greedy."""
     _, chains, _, wanting = _nodes(shape, slots, packed)
 
     def drawn(_: Array, nodes: Array) -> Array:
@@ -111,20 +114,25 @@ def verify(
     logits: Array,
     packed: Array,
 ) -> tuple[SamplerState, Array, Array, Download]:
-    """`token_ids` come with the tokens that were drawn, and leave with those of all nodes.
+    """Choose each node's token, verify the drafts, and advance the slots.
 
-    paths: i32[S, K+1] gets the offsets of the tokens that each row keeps, and then NO_TOKEN.
+    `token_ids` holds the drawn tokens on entry, and those of all nodes on return. paths: i32[S,
+    K+1] gets the offsets of the tokens that each row keeps, and then NO_TOKEN.
     """
     chains = _nodes(shape, slots, packed, count).chains
     is_used = chains.chain < shape.limits.max_num_seqs * shape.limits.num_chains
     nodes = jnp.where(is_used, jnp.arange(count), NO_TOKEN)
     blank = jnp.zeros(count, jnp.int32), jnp.zeros(count, bool)
-    read = fill_rows(ops, blank, lambda _, nodes: verifier.read_logits(_rows(logits, nodes)), nodes)
-    slots, chosen, verified = verifier.verify(*read, token_ids[:count], slots, chains)
+    best_and_sound = fill_rows(
+        ops, blank, lambda _, nodes: verifier.read_logits(_rows(logits, nodes)), nodes
+    )
+    slots, chosen, verified = verifier.verify(*best_and_sound, token_ids[:count], slots, chains)
     row = jnp.arange(len(chains.slot))
     nodes, num_kept = chains.node[row, verified.winner], verified.kept[row, verified.winner]
-    own = jnp.where(jnp.arange(nodes.shape[1]) < num_kept[:, None], nodes - nodes[:, :1], NO_TOKEN)
-    paths = jnp.full_like(paths, NO_TOKEN).at[: len(own)].set(own)
+    offsets = jnp.where(
+        jnp.arange(nodes.shape[1]) < num_kept[:, None], nodes - nodes[:, :1], NO_TOKEN
+    )
+    paths = jnp.full_like(paths, NO_TOKEN).at[: len(offsets)].set(offsets)
     return slots, token_ids.at[:count].set(chosen), paths, Download.of(verified)
 
 

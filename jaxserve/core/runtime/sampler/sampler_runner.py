@@ -1,4 +1,4 @@
-"""The sampler on the device: the requests' slots, and the programs that a step's nodes want."""
+"""Launch the sampler's programs, and hold each running request's sampling state on the device."""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -23,7 +23,7 @@ from jaxserve.request import SamplingParams
 SMALLEST_BUCKET = 8
 
 
-class Uploaded(NamedTuple):
+class UploadedNodes(NamedTuple):
     """A step's nodes on the device."""
 
     packed: Any
@@ -32,16 +32,20 @@ class Uploaded(NamedTuple):
 
 
 class Sampled(NamedTuple):
+    """The sampler's results for one step, on their way to the host."""
+
     verified: Download
     logprobs: Download | None
 
 
 class Sampler:
+    """Holds the slots on the device, and launches the programs that a step's nodes need."""
+
     def __init__(
         self, compiler: Compiler, ops: Operations, limits: Limits, vocab_size: int
     ) -> None:
         self._vocab_size = vocab_size
-        self._admissions, shape = AdmissionShape(limits, vocab_size), NodesShape(limits)
+        self._init_shape, shape = AdmissionShape(limits, vocab_size), NodesShape(limits)
         most = limits.max_nodes
         self.buckets = Buckets(most, most if ops.is_row_by_row else SMALLEST_BUCKET, elastic=True)
         self._mask_buckets = Buckets(most, SMALLEST_BUCKET, elastic=True)
@@ -53,7 +57,7 @@ class Sampler:
         self.release()
 
         in_place = functools.partial(Program, compiler, donate=(0,))
-        self._admit = in_place(admit, ops, self._admissions)
+        self._admit = in_place(admit, ops, self._init_shape)
         self._apply_masks = in_place(programs.apply_masks, ops)
         self._keep_raw = in_place(programs.keep_raw, ops, shape)
         self._apply_penalties = in_place(programs.apply_penalties, ops, shape)
@@ -69,25 +73,24 @@ class Sampler:
         self.slots, self._raw, self._cutoffs, self._token_ids, self.paths = self._shapes
 
     def admit(self, admitted: Sequence[Admitted]) -> None:
-        settings, uploads = self._admissions.pack(admitted)
-        at, all_params = (
-            [each.slot for each in admitted],
-            [each.request.params for each in admitted],
-        )
-        self.wants[at, Work.PENALTIES] = list(map(_has_penalties, all_params))
-        self.wants[at, Work.SMALL_TOP_K] = settings.has_small_top_k
-        self.wants[at, Work.WIDE_CUT] = settings.has_wide_cut
-        self.wants[at, Work.NOISE] = settings.is_sampled
-        self.wants[at, Work.LOGPROBS] = [params.logprobs is not None for params in all_params]
+        """Write newly admitted requests into their slots, and note what Work each one wants."""
+        settings, uploads = self._init_shape.pack(admitted)
+        slots = [each.slot for each in admitted]
+        all_params = [each.request.params for each in admitted]
+        self.wants[slots, Work.PENALTIES] = list(map(_has_penalties, all_params))
+        self.wants[slots, Work.SMALL_TOP_K] = settings.has_small_top_k
+        self.wants[slots, Work.WIDE_CUT] = settings.has_wide_cut
+        self.wants[slots, Work.NOISE] = settings.is_sampled
+        self.wants[slots, Work.LOGPROBS] = [params.logprobs is not None for params in all_params]
         for packed in uploads:
             self.slots = self._admit(None, self.slots, packed)
 
     def apply_masks(
         self, logits: Array, masks: Mapping[int, np.ndarray], at_least: int = 0
     ) -> Array:
-        """masks: u32[V/32], by node. Each is sent with its node, so no row can shift.
+        """Apply grammar masks to `logits`, which is donated.
 
-        `logits` is donated.
+        masks: u32[V/32], by node. Each is sent with its node, so no row can shift.
         """
         count = self._mask_buckets.pad(max(len(masks), at_least))
         nodes = np.full(count, NO_TOKEN, np.int32)
@@ -97,14 +100,14 @@ class Sampler:
             np.concatenate(list(masks.values()), out=bits[: len(masks)].reshape(-1))
         return self._apply_masks(count, logits, nodes, bits)
 
-    def try_masks(self, logits: Array) -> Array:
+    def warm_up_masks(self, logits: Array) -> Array:
         for count in self._mask_buckets.lengths:
             logits = self.apply_masks(logits, {}, count)
         return logits
 
-    def run(self, logits: Array, nodes: Uploaded) -> tuple[Array, Sampled]:
+    def run(self, logits: Array, nodes: UploadedNodes) -> tuple[Array, Sampled]:
         """Choose each node's token and verify the drafts. `logits` is donated, and comes back."""
-        packed, slots, scores = nodes.packed, self.slots, None
+        packed, slots, logprobs = nodes.packed, self.slots, None
         counts = [count and self.buckets.pad(count) for count in nodes.num_wanting]
         if count := counts[Work.LOGPROBS]:
             self._raw = self._keep_raw(count, self._raw, logits, packed)
@@ -123,8 +126,8 @@ class Sampler:
             self.buckets.pad(nodes.num_nodes), slots, self._token_ids, self.paths, logits, packed
         )
         if count := counts[Work.LOGPROBS]:
-            scores = self._logprobs(count, self._raw, self._token_ids, packed).start()
-        return logits, Sampled(verified.start(), scores)
+            logprobs = self._logprobs(count, self._raw, self._token_ids, packed).start()
+        return logits, Sampled(verified.start(), logprobs)
 
 
 def _has_penalties(params: SamplingParams) -> bool:

@@ -26,30 +26,39 @@ _SPARSE = ("logit_bias", "counts", "prompt_bits", "stop_bits", "early_bits")
 
 
 class Admitted(NamedTuple):
+    """A request that the scheduler has just given a slot."""
+
     slot: int
     request: Request
     output_ids: Sequence[int] = ()  # from before a preemption
 
 
 class AdmissionShape(NamedTuple):
+    """The layout of the upload that initialises slots: a line of settings each, then entries."""
+
     limits: Limits
     vocab_size: int
 
     @property
     def field_shapes(self) -> list[tuple[int, ...]]:
-        """Room for a step's prompts under a repetition penalty. More entries take more calls."""
+        """The shapes of the settings and of the entries.
+
+        There are entries for a step's prompts under a repetition penalty. More take more calls.
+        """
         count, step_tokens = self.limits.max_num_seqs, self.limits.max_num_batched_tokens
         return [(count, _WIDTH), (4, 2 * step_tokens + 16 * count)]
 
     def pack(self, admitted: Sequence[Admitted]) -> tuple[SamplerState, Iterator[np.ndarray]]:
-        """-> the requests' settings, with None for the long fields, and the uploads."""
+        """The requests' settings, with None for the vocabulary-sized fields, and the uploads."""
         settings_shape, (_, num_entries) = self.field_shapes
         lines = np.full(settings_shape, NO_TOKEN, np.int32)
-        own = lines[: len(admitted)]
-        own[:] = np.array([self._line(each) for each in admitted], np.uint32).reshape(own.shape)
+        used_lines = lines[: len(admitted)]
+        used_lines[:] = np.array([self._line(each) for each in admitted], np.uint32).reshape(
+            used_lines.shape
+        )
         entries: list[tuple[int, int, int, int]] = []
-        for each in admitted:
-            entries += _entries(each)
+        for newcomer in admitted:
+            entries += _entries(newcomer)
 
         def uploads() -> Iterator[np.ndarray]:
             flat = np.array(entries or [(NO_TOKEN,) * 4], np.int32).T
@@ -57,10 +66,10 @@ class AdmissionShape(NamedTuple):
                 settings = np.full_like(lines, NO_TOKEN) if index else lines
                 yield np.concatenate([settings.ravel(), block.ravel()])
 
-        return SamplerState._make(map(_settings(own).get, SamplerState._fields)), uploads()
+        return SamplerState._make(map(_settings(used_lines).get, SamplerState._fields)), uploads()
 
     def _line(self, admitted: Admitted) -> list[int]:
-        """As unsigned words."""
+        """One request's slot and scalar settings, as unsigned 32-bit words."""
         slot, request, output_ids = admitted
         params, num_earlier, eos_id = request.params, len(request.earlier_ids), request.stops.eos_id
         integers = {
@@ -81,7 +90,7 @@ class AdmissionShape(NamedTuple):
 
 
 def _entries(admitted: Admitted) -> Iterator[tuple[int, int, int, int]]:
-    """What no setting of the request reads is left out."""
+    """One request's entries. Fields that none of its settings reads are left out."""
     slot, request, output_ids = admitted
     params = request.params
     sets = {"stop_bits": request.stops.stop_ids}
@@ -101,7 +110,7 @@ def _entries(admitted: Admitted) -> Iterator[tuple[int, int, int, int]]:
 
 
 def _settings(lines: Any) -> dict[str, Any]:
-    """i32[R, width], on the host or the device -> fields of SamplerState."""
+    """Split lines, i32[R, width], into fields of SamplerState, on the host or the device."""
     first_integer = 1 + len(FLOAT_SETTINGS)
     floats, integers = lines[:, 1:first_integer].view(np.float32), lines[:, first_integer:-2]
     names, columns = (*FLOAT_SETTINGS, *_INTEGERS), (*floats.T, *integers.T)
@@ -111,6 +120,7 @@ def _settings(lines: Any) -> dict[str, Any]:
 def admit(
     ops: Operations, shape: AdmissionShape, _: None, slots: SamplerState, packed: Array
 ) -> SamplerState:
+    """Reset the uploaded slots to their new settings, and add the uploaded entries."""
     lines, (entry_slot, kind, token_id, value) = split(packed, shape.field_shapes)
     slot, fields = lines[:, 0], slots._asdict()
     for name, column in (_settings(lines) | {"is_done": False}).items():
