@@ -143,7 +143,7 @@ class GenerationWorker(ModelWorker):
         limits = limits or choose_limits(
             config, arch, vision, draft, placement.dtype, placement.mesh, room
         )
-        encoder = VisionEncoder(compiler, vision, model.ops, {}, limits) if vision else None
+        encoder = VisionEncoder(compiler, vision, model.ops, limits) if vision else None
         self.scheduler = Scheduler(limits, config.enable_prefix_caching, config.max_loras)
         self.runner = StepRunner(compiler, model, limits, self.scheduler, encoder, bank)
         self._draft_runner = draft_model and ModelRunner(
@@ -296,9 +296,9 @@ class PoolingWorker(ModelWorker):
         if not limits or limits.max_model_len > longest:
             limits = choose_pooling_limits(config, arch, vision, longest, ops.mesh, room)
         pooling = checkpoint.retrieval.pooling if checkpoint.retrieval else "last"
-        encoder = VisionEncoder(compiler, vision, ops, {}, limits) if vision else None
+        encoder = VisionEncoder(compiler, vision, ops, limits) if vision else None
         self.runner = PoolingRunner(
-            compiler, arch, ops, {}, limits, encoder, is_causal=head.is_causal, pooling=pooling
+            compiler, arch, ops, limits, encoder, is_causal=head.is_causal, pooling=pooling
         )
         self.offloader = Offloader([*filter(None, [self.runner, encoder])])
         self._set_weights(*shapes)

@@ -37,7 +37,6 @@ class PoolingRunner:
         compiler: Compiler,
         arch: Architecture,
         ops: Operations,
-        params: Params,
         limits: Limits,
         encoder: VisionEncoder | None,
         *,
@@ -46,7 +45,7 @@ class PoolingRunner:
     ) -> None:
         self.compiler = compiler
         self.ops = ops
-        self.params = params
+        self.params: Params = {}
         self.limits = limits
         self.encoder = encoder
         self._arch = arch

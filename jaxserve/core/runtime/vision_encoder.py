@@ -41,10 +41,8 @@ class Span(NamedTuple):
 
 
 class VisionEncoder:
-    def __init__(
-        self, compiler: Compiler, vision: Vision, ops: Operations, params: Params, limits: Limits
-    ) -> None:
-        self.params = params
+    def __init__(self, compiler: Compiler, vision: Vision, ops: Operations, limits: Limits) -> None:
+        self.params: Params = {}
         self._vision = vision
         self._dtype = ops.dtype
         self._buckets = Buckets(min(vision.max_tokens, limits.max_model_len), 64, halves=True)
