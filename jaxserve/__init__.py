@@ -1,4 +1,4 @@
-"""An LLM serving engine in JAX. Its public names are these; its modules are private."""
+"""An LLM serving engine in JAX. Only the names here are public; its modules are private."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +14,7 @@ __all__ = ["LLM", "LoRARequest", "Model", "SamplingParams"]
 
 
 def __getattr__(name: str) -> Any:
-    """JAX takes seconds to import, which `--help` should not pay."""
+    """Import `LLM` and `Model` on first use, so that `--help` does not wait seconds for JAX."""
     if name == "LLM":
         from jaxserve.offline.llm import LLM
 

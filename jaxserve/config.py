@@ -32,7 +32,7 @@ CHOICES = {
 
 @dataclass(frozen=True)
 class EngineConfig:
-    """A field for each flag. `None` and "auto" leave the choice to the model and the device."""
+    """The engine's flags. `None` and "auto" leave the choice to the model and the device."""
 
     model: str = DEFAULT_MODEL
     revision: str | None = None
@@ -79,7 +79,7 @@ class EngineConfig:
     lora_modules: tuple[tuple[str, str], ...] = ()  # each adapter's name and path
     max_loras: int = 1
     max_lora_rank: int = 16
-    devices: tuple[Any, ...] = ()  # it has no flag
+    devices: tuple[Any, ...] = ()  # only `LLM` can set this
 
     def __post_init__(self) -> None:
         for name, choices in CHOICES.items():
@@ -143,20 +143,20 @@ class Limits:
     max_drafts: int = 0  # in a chain
     num_chains: int = 1
     num_states: int = 0  # of a hybrid model: one for each slot, and then the snapshots
-    sliding_window: int = 0  # the widest, if the layers that have one have pages of their own
+    sliding_window: int = 0  # the widest, if sliding-window layers have a separate page pool
     num_window_pages: int = 0
-    max_short_tokens: int = 0  # under LongRoPE. A longer sequence has other KV from its start.
+    max_short_tokens: int = 0  # LongRoPE's threshold. Past it, all of a sequence's KV differs.
     has_adapters: bool = False
 
     @property
     def max_nodes(self) -> int:
-        """Tokens of a step that reach the vocabulary."""
+        """The most positions in a step whose logits are computed."""
         wanted = self.max_num_seqs * (1 + self.num_chains * self.max_drafts)
         return max(min(wanted, self.max_num_batched_tokens, MAX_NODES), self.max_num_seqs)
 
     @property
     def window_span(self) -> int:
-        """The most window pages that one row needs."""
+        """The most sliding-window pages that one row needs."""
         span = pages_for(self.sliding_window + self.max_num_batched_tokens) + 2
         return min(span, pages_for(self.max_model_len))
 

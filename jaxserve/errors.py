@@ -22,12 +22,16 @@ class RequestError(ValueError):
         self.reason = message
 
     def __reduce__(self) -> tuple[type, tuple[str | None, str, int]]:
-        """So that it can pass from the core's process to the front end's."""
+        """Make the error picklable, so that the core's process can send it to the front end's."""
         return RequestError, (self.param, self.reason, self.status)
 
 
 def over_window(param: str, detail: str, window: int, *, by_prompt: bool = True) -> RequestError:
-    """Clients tell an overflow by its words: LangChain's, Claude Code's and LiteLLM's are here."""
+    """The error for a request that does not fit the context window.
+
+    Clients recognise an overflow by its wording, so the message has the phrases that LangChain,
+    Claude Code and LiteLLM look for.
+    """
     cause = f"prompt is too long: {detail}" if by_prompt else detail
     limit = f"this model's maximum context length is {window} tokens"
     return RequestError(param, f"{cause}; {limit} (context_length_exceeded)")
@@ -66,13 +70,13 @@ class Asleep(EngineError):
 
 
 def release_frames(error: BaseException | None) -> None:
-    """A traceback keeps its frames' variables alive, and with them a half-loaded model."""
+    """Clear the variables in an error's tracebacks, which may keep a half-loaded model alive."""
     while error:
         traceback.clear_frames(error.__traceback__)
         error = error.__context__
 
 
 def log_without_text(logger: logging.Logger, summary: str, error: BaseException) -> None:
-    """An exception's message may quote a prompt, so only its type and its frames are logged."""
+    """Log an exception's type and frames but not its message, which may quote a prompt."""
     frames = "".join(traceback.format_tb(error.__traceback__))
     logger.error("%s with %s\n%s", summary, type(error).__name__, frames.rstrip())

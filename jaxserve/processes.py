@@ -1,4 +1,4 @@
-"""What every process of ours needs: how it is started, its log and its environment variables."""
+"""Set-up that all of jaxserve's processes share: launching, logging and environment variables."""
 
 import contextlib
 import logging
@@ -12,16 +12,17 @@ from pathlib import Path
 from typing import Any
 
 SIGNALS = (signal.SIGINT, signal.SIGTERM)
-# A step or a write lets go of the GIL many times, and a busy thread then keeps it for this long.
+# The GIL's switch interval. A step or a write releases the GIL many times, and each time a busy
+# thread may keep it for this long.
 SWITCH_SECONDS = 0.0002
 
-_lock = threading.Lock()
+_environment_lock = threading.Lock()
 
 
 def start_module(
     module: str, *args: str, variables: Mapping[str, str] | None = None, **options: Any
 ) -> subprocess.Popen[Any]:
-    """A Python process that finds this very package, and nothing in the working folder."""
+    """Run `python -m module` with this copy of the package, and not the working folder's code."""
     root, paths = str(Path(__file__).parents[1]), sys.path[1:]
     if root not in paths:  # as site-packages, it must stay behind the standard library
         paths.insert(0, root)
@@ -31,7 +32,10 @@ def start_module(
 
 @contextlib.contextmanager
 def log_to_stderr() -> Iterator[None]:
-    """Only our own logger, and only here: Orbax adds a root handler that would repeat each line."""
+    """Send jaxserve's log to standard error inside the block.
+
+    It does not propagate, since Orbax adds a root handler that would repeat each line.
+    """
     logger, handler = logging.getLogger("jaxserve"), logging.StreamHandler()
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%H:%M:%S"))
     logger.addHandler(handler)
@@ -46,8 +50,8 @@ def log_to_stderr() -> Iterator[None]:
 
 @contextlib.contextmanager
 def exported(variables: Mapping[str, str]) -> Iterator[None]:
-    """They are set inside the block alone, for one thread at a time."""
-    with _lock:
+    """Set environment variables inside the block only. One thread at a time may enter."""
+    with _environment_lock:
         before = {name: os.environ[name] for name in variables if name in os.environ}
         os.environ.update(variables)
         try:

@@ -38,7 +38,10 @@ _RANGES: dict[str, tuple[float, float]] = {
 
 @dataclass
 class SamplingParams:
-    """What a client chooses. The defaults are those of vLLM's class."""
+    """How a reply is sampled and when it stops. The fields and defaults are those of vLLM's class.
+
+    A value that is out of range raises a ValueError which names the field.
+    """
 
     n: int = 1
     temperature: float = 1.0
@@ -89,18 +92,18 @@ class StopPolicy(NamedTuple):
 
 
 class Grammar(NamedTuple):
-    """Lark text, which may refer to `parts` as @name. `param` is the field to blame for it."""
+    """A grammar in Lark, which may refer to `parts` as @name. Errors name the field `param`."""
 
     param: str
     lark: str
     parts: tuple[tuple[str, str], ...] = ()
     is_exact: bool = False  # every character counts, so none may be trimmed from the reply
     may_be_gbnf: bool = False  # until it has been checked
-    may_force_far: bool = False  # JSON with optional space cannot, nor can a single regex
+    may_force_far: bool = False  # long text; not a single regex, or JSON with optional space
 
 
 class Thinking(NamedTuple):
-    """A think block that the prompt has opened, or that the reply's first token may."""
+    """The tokens and limits of a think block, which the prompt or the reply's first token opens."""
 
     open_id: int
     close_id: int
@@ -138,7 +141,7 @@ class Structure(NamedTuple):
 
     thinking: Thinking | None = None
     grammar: Grammar | None = None
-    eos_ids: Sequence[int] = ()  # which end a match
+    eos_ids: Sequence[int] = ()  # which may end a reply that matches the grammar
     needs_answer: bool = False  # the reply may not end in its reasoning
     is_exact: bool = False  # newlines at the answer's start are kept
     visible_ids: frozenset[int] = frozenset()  # decoded even if they are special
@@ -148,7 +151,7 @@ class Structure(NamedTuple):
 
     @property
     def skips_newlines(self) -> bool:
-        """Whether those at the very start of a reply are left out of its text."""
+        """Whether newlines at the very start of a reply are left out of its text."""
         return self.needs_answer and not self.is_exact
 
 
@@ -185,7 +188,7 @@ class PoolingPrompt:
 
     token_ids: np.ndarray  # i32[tokens]
     images: Sequence[ImagePlaceholder] = ()
-    num_second: int = 0  # its last tokens, which are of the second type to a BERT
+    num_second: int = 0  # how many of its last tokens have BERT's second token type
 
 
 @dataclass(frozen=True, eq=False)
@@ -196,11 +199,11 @@ class Request:
     params: SamplingParams
     stops: StopPolicy
     max_tokens: int
-    noise_key: tuple[int, int]  # two u32 words that stand for the seed and the choice
+    noise_key: tuple[int, int]  # the sampler's random key: a hash of the seed and the choice
     index: int = 0  # among the choices of the whole reply
     structure: Structure = NO_STRUCTURE
     images: Sequence[ImagePlaceholder] = ()
-    earlier_ids: Sequence[int] = ()  # output that noise, penalties and min_tokens carry on from
+    earlier_ids: Sequence[int] = ()  # output of the reply so far, for noise, penalties, min_tokens
     goes_first: bool = False  # it continues a reply, whose KV would go cold in the queue
     cache_key: bytes = b""  # it shares cached pages only with requests that have the same
     adapter_id: int = 0  # of a LoRA adapter that the core has loaded; no id is used twice
@@ -216,7 +219,11 @@ class Adapter(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class LoRARequest:
-    """An adapter for `LLM`: a PEFT folder or hub id, or else its tensors and config in memory."""
+    """A LoRA adapter for `LLM`'s methods to generate with.
+
+    Give either `lora_path`, a PEFT folder or hub id, or both `lora_tensors` and `peft_config` for
+    an adapter in memory.
+    """
 
     lora_name: str
     lora_int_id: int = 1
@@ -243,6 +250,8 @@ class StopCause(enum.IntEnum):
 
 
 class Finish(NamedTuple):
+    """How a reply ended. `stop_reason` is the stop token or stop string that ended it, if any."""
+
     cause: StopCause
     stop_reason: int | str | None = None
 
@@ -261,7 +270,7 @@ class TokenLogprob(NamedTuple):
 
 
 class TokenLogprobs(Sequence[TokenLogprob]):
-    """Packed, since a reply may hold millions of logprobs.
+    """A sequence of `TokenLogprob` that is stored in one array, since a reply may hold millions.
 
     lines: i32[tokens, 3 + 2 * top]. A line has a token's id, the bits of its logprob and its rank,
     and then an id and a logprob for each of the likeliest.
@@ -274,7 +283,7 @@ class TokenLogprobs(Sequence[TokenLogprob]):
 
     @classmethod
     def joined(cls, parts: Iterable["TokenLogprobs"]) -> "TokenLogprobs":
-        """With as many of the likeliest as the narrowest part has."""
+        """Concatenate the parts, keeping as many top logprobs as the narrowest part has."""
         lines = [part.lines for part in parts if part]
         width = min((each.shape[1] for each in lines), default=0)
         return cls(np.concatenate([each[:, :width] for each in lines])) if lines else NO_LOGPROBS
@@ -303,9 +312,9 @@ class TokenLogprobs(Sequence[TokenLogprob]):
         if isinstance(index, slice):
             return TokenLogprobs(self.lines[index])
         line = self.lines[index]
-        whole, real = line.tolist(), line.view(np.float32).tolist()
+        ints, floats = line.tolist(), line.view(np.float32).tolist()
         return TokenLogprob(
-            whole[0], real[1], whole[2], [*zip(whole[3::2], real[4::2], strict=True)]
+            ints[0], floats[1], ints[2], [*zip(ints[3::2], floats[4::2], strict=True)]
         )
 
 
@@ -314,7 +323,7 @@ NO_LOGPROBS = TokenLogprobs(np.zeros((0, 3), np.int32))
 
 @dataclass(frozen=True, slots=True)
 class Update:
-    """What one step added to one request. The first update also reports on the prompt."""
+    """What one step added to one request. The first update also has the prompt's results."""
 
     request: Request
     token_ids: Sequence[int] = ()

@@ -33,6 +33,8 @@ _COMPRESSION_TOTALS = {
 
 
 class Metrics:
+    """The series of one loaded model, in a registry of their own."""
+
     def __init__(self, model_name: str, limits: Limits, prefix_caching: bool) -> None:
         self.registry = CollectorRegistry()
         self.prefix_caching = prefix_caching
@@ -98,7 +100,7 @@ class Metrics:
         self.params_max_tokens = histogram("request_params_max_tokens", "The reply's budget")
 
     def count_output(self, output: CoreOutput) -> None:
-        """All that is not of one request."""
+        """Record the parts of a core output that belong to no single request."""
         if gauges := output.gauges:
             self.running.set(gauges.num_running)
             self.waiting.set(gauges.num_waiting)
@@ -118,12 +120,13 @@ class Metrics:
                 position.inc(count)
 
     def count_compilations(self, total: int) -> None:
+        """Raise the counter to the core's running total."""
         self.compilations.inc(max(total - self._num_compilations, 0))
         self._num_compilations = max(total, self._num_compilations)
 
-    def count_compression(self, output: Mapping[str, int]) -> None:
+    def count_compression(self, totals: Mapping[str, int]) -> None:
         for name, total in self._compression.items():
-            total.inc(1 if name == "requests" else output[name])
+            total.inc(1 if name == "requests" else totals[name])
 
     def _series(
         self, kind: type, name: str, text: str, extra: Sequence[str] = (), **options: Any
@@ -143,7 +146,7 @@ class Metrics:
 
 
 class RequestClock:
-    """Books one request's life into the series."""
+    """Times one request from arrival to finish, and records that in the metrics."""
 
     def __init__(self, metrics: Metrics, request: Request) -> None:
         self._metrics = metrics

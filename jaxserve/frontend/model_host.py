@@ -22,7 +22,10 @@ logger = logging.getLogger(__name__)
 
 
 class ModelHost:
-    """Its coroutines belong to one event loop. None of them waits for an engine that has ended."""
+    """The current model's `Service`, and a gate that holds requests while the model changes.
+
+    Its coroutines belong to one event loop. None of them waits for an engine that has ended.
+    """
 
     def __init__(self, engine: AnyClient, *, cuts_to_window: bool = False) -> None:
         self._cuts_to_window = cuts_to_window
@@ -32,15 +35,18 @@ class ModelHost:
         self.closed_since: float | None = None
         self._opened: asyncio.Future[None] | None = None  # while the gate is closed
         self._drained: asyncio.Future[None] | None = None
-        self._users: set[asyncio.Future[None]] = set()  # each is set when it leaves
+        self._users: set[asyncio.Future[None]] = set()  # one for each request, set when it leaves
         self.is_sleeping = False
 
     @contextlib.asynccontextmanager
     async def using(self) -> AsyncIterator[tuple[Service, Callable[[], None]]]:
-        """Waits out a swap, and holds off the next, unless the function that it gives is called."""
+        """Use the model for one request: wait for a swap in progress, and hold off the next.
+
+        It yields the service, and a function that lets swaps go ahead before the block ends.
+        """
         self.num_held += 1
         try:
-            await self._open_gate()
+            await self._wait_at_gate()
         finally:
             self.num_held -= 1
         if self.is_sleeping:
@@ -54,8 +60,8 @@ class ModelHost:
 
     @contextlib.asynccontextmanager
     async def alone(self, seconds: float | None = None) -> AsyncIterator[None]:
-        """Holds off new requests, and waits for up to `seconds` for those that generate."""
-        await self._open_gate()
+        """Have the model alone: hold new requests, and wait up to `seconds` for running ones."""
+        await self._wait_at_gate()
         loop = asyncio.get_running_loop()
         self._opened, self.closed_since = loop.create_future(), time.monotonic()
         try:
@@ -75,14 +81,14 @@ class ModelHost:
         return asyncio.wrap_future(self.service.engine.core.call(operation, *args))
 
     async def load(self, body: LoadBody, seconds: float) -> None:
-        """It goes on to its end even if the caller leaves."""
+        """Swap in another model. The swap goes on to its end even if the caller leaves."""
         loading = asyncio.create_task(self._try_load(body, seconds))
         await self._until(loading)
         if refusal := loading.result():
             raise refusal
 
     async def sleep(self, level: int, seconds: float | None = None) -> None:
-        """Level 0 wakes the engine. It goes on to its end even if the caller leaves."""
+        """Put the engine to sleep, or wake it at level 0. This goes on even if the caller leaves."""
 
         async def change() -> None:
             async with self.alone(seconds if level else None):
@@ -97,7 +103,7 @@ class ModelHost:
                 raise RequestError(None, f"{cause}; the engine stays awake", 409) from None
 
     async def read_adapter(self, name: str, source: Any, param: str) -> Adapter:
-        """Other requests run meanwhile."""
+        """Have the core load an adapter, while other requests run. Errors name the field `param`."""
         try:
             adapter_id = await self.call_core("load_adapter", name, source)
         except StartError as error:
@@ -105,6 +111,7 @@ class ModelHost:
         return Adapter(name, adapter_id, source if isinstance(source, str) else None)
 
     async def load_adapter(self, name: str, path: str, *, may_replace: bool) -> None:
+        """Load an adapter, and let requests ask for it as the model `name`."""
         service = self.service
 
         def check() -> None:
@@ -132,12 +139,13 @@ class ModelHost:
         self.drop_adapter(self.service.adapters.pop(name))
 
     def drop_adapter(self, adapter: Adapter) -> None:
-        """Once the requests in flight have ended, since any of them may still come to use it."""
+        """Free an adapter once the requests in flight have ended, since any may yet use it."""
         core = self.service.engine.core
         users = asyncio.gather(*self._users)
         users.add_done_callback(lambda _: core.call("drop_adapter", adapter.id))
 
     async def _try_load(self, body: LoadBody, seconds: float) -> Exception | None:
+        """Run a swap, and return the error that the client is to get if it fails."""
         try:
             await self._load(body, seconds)
         except TimeoutError:
@@ -184,11 +192,12 @@ class ModelHost:
             gc.collect()  # the old tokenizer and grammars
         logger.info("Now serving %r", self.service.engine.model_name)
 
-    async def _open_gate(self) -> None:
+    async def _wait_at_gate(self) -> None:
         while self._opened:
             await self._until(self._opened)
 
     async def _until(self, event: asyncio.Future[Any]) -> None:
+        """Wait for `event`, or raise the core's error if it stops."""
         await asyncio.wait([event, self._ended], return_when=asyncio.FIRST_COMPLETED)
         if self.stopped.done():
             raise self.stopped.result()

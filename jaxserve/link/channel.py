@@ -43,7 +43,7 @@ class Channel:
         return future
 
     def read(self) -> bool:
-        """Wait for one message and act on it -> whether the other process is still there."""
+        """Wait for one message and act on it. Return whether the other process is still there."""
         try:
             name, number, args = pickle.loads(self.connection.recv_bytes())
         except (EOFError, OSError):
@@ -71,7 +71,7 @@ class Channel:
         self._send(_REPLY, number, (None if error else done.result(), error))
 
     def _send(self, *message: Any) -> bool:
-        """-> whether it was sent. If the other process has ended, `read` will say so."""
+        """Send a message, and return whether it went. `read` is what detects a closed peer."""
         with contextlib.suppress(OSError), self._sending:
             self.connection.send_bytes(pickle.dumps(message, pickle.HIGHEST_PROTOCOL))
             return True

@@ -44,7 +44,7 @@ class ModelCard:
     num_compilations: int
     template: str | None  # the chat template's source
     text: Any  # the tokenizer and template that the core read, for a client in the same process
-    adapters: Sequence[Adapter]  # that it started with
+    adapters: Sequence[Adapter]  # those that were loaded at the start
 
     def __getstate__(self) -> dict[str, Any]:
         """Leave `text` out. A client in another process reads its own from the checkpoint."""
@@ -67,14 +67,14 @@ class Tokens(NamedTuple):
     """What one step added to R requests. Lists cross between processes faster than small arrays."""
 
     request_ids: list[int]
-    token_ids: list[list[int]]  # K+1 for each, of which the first `counts` are its own
-    counts: list[int]  # 0 for one that had ended before
+    token_ids: list[list[int]]  # K+1 for each request, of which the first `counts` are valid
+    counts: list[int]  # 0 for a request that had already ended
     causes: list[int]  # the device's StopCause for each one's last token
     logprobs: Logprobs | None  # of the tokens of the requests that asked, end to end
 
 
 class Rounds(NamedTuple):
-    """One step's speculation, counted after every stop."""
+    """The counts of one step's speculation, taken after stop conditions have cut the drafts."""
 
     num_rounds: int
     num_drafts: int
@@ -90,12 +90,14 @@ class CoreEvent(enum.Enum):
     ADMITTED = enum.auto()  # the number of its prompt's tokens that were cached, and the time
     PROMPT_SCORED = enum.auto()  # the Logprobs of its next prompt tokens
     PROMPT_READ = enum.auto()  # nothing; it wanted no tokens, and has ended
-    READ_OUT = enum.auto()  # the logits or the embedding of each of its packed prompts
+    READ_OUT = enum.auto()  # the logits or the embedding of each of its pooling prompts
     ABORTED = enum.auto()  # nothing
     FAILED = enum.auto()  # a Failure
 
 
 class Gauges(NamedTuple):
+    """The core's current state, for the metrics."""
+
     num_running: int
     num_waiting: int
     kv_usage: float
@@ -123,7 +125,7 @@ def ignore_output(output: CoreOutput) -> None:
 
 
 class CoreLink(Protocol):
-    """The core as a client has it, in the same process or in another. Any thread may call it."""
+    """The interface to the core, in the same process or in another. Any thread may call it."""
 
     stopped: Future[EngineError]  # set with the reason, when the core serves no more
 

@@ -17,7 +17,7 @@ from jaxserve.link.channel import Channel
 from jaxserve.link.messages import CoreLink, CoreRequest, Listener, ignore_output
 from jaxserve.request import Request
 
-LARGE_NUMBERS = 2**14
+LARGE_NUMBERS = 2**14  # requests with this many ids, or with an image, take the bulk connection
 
 
 class RemoteCore:
@@ -60,7 +60,7 @@ class RemoteCore:
 
 
 def serve_core(core: CoreLink, channel: Channel, bulk: Connection) -> None:
-    """Give the other process's `RemoteCore` this core."""
+    """Make `core` answer the other process's `RemoteCore`."""
     channel.receivers.append(core)
     core.listen(functools.partial(channel.notify, "on_output"))
     core.stopped.add_done_callback(lambda done: channel.notify("on_stop", done.result()))

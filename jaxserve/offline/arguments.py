@@ -1,4 +1,4 @@
-"""From the arguments of `LLM` and its methods to the engine's config and the server's bodies."""
+"""Turn the arguments of `LLM` and its methods into an engine config and request bodies."""
 
 import dataclasses
 import json
@@ -16,7 +16,7 @@ from jaxserve.frontend.protocols.reply import Json
 from jaxserve.frontend.protocols.schemas import ChatBody, CompletionBody
 from jaxserve.request import SamplingParams
 
-_WITHOUT_EFFECT = (
+_IGNORED_VLLM_OPTIONS = (
     *("trust_remote_code", "enforce_eager", "disable_log_stats", "swap_space"),
     *("enable_sleep_mode", "max_cpu_loras"),
 )
@@ -25,7 +25,7 @@ Sampling = SamplingParams | Sequence[SamplingParams] | None
 
 def engine_config(model: str | os.PathLike[str], options: dict[str, Any]) -> EngineConfig:
     options = {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in options.items()}
-    options = {name: value for name, value in options.items() if name not in _WITHOUT_EFFECT}
+    options = {name: value for name, value in options.items() if name not in _IGNORED_VLLM_OPTIONS}
     if not isinstance(modules := options.pop("lora_modules", None) or {}, Mapping):
         raise StartError("lora_modules must map names to paths")
     options["lora_modules"] = tuple((name, os.fspath(path)) for name, path in modules.items())
@@ -44,9 +44,10 @@ def engine_config(model: str | os.PathLike[str], options: dict[str, Any]) -> Eng
 def completion_bodies(prompts: Any, sampling: Sampling, fields: Json) -> list[Json]:
     check_keywords(fields, CompletionBody)
     prompts = as_many(prompts)
+    per_prompt = _sampling_fields(sampling, len(prompts))
     return [
-        {**own, **normalise(fields), "prompt": [prompt_of(prompt)]}
-        for prompt, own in zip(prompts, _each(sampling, len(prompts)), strict=True)
+        {**sampling_fields, **normalise(fields), "prompt": [prompt_of(prompt)]}
+        for prompt, sampling_fields in zip(prompts, per_prompt, strict=True)
     ]
 
 
@@ -55,15 +56,17 @@ def chat_bodies(messages: Any, sampling: Sampling, fields: Json) -> list[Json]:
     messages = plain(messages)
     is_many = isinstance(messages, list) and all(isinstance(each, list) for each in messages)
     conversations, bodies = messages if is_many else [messages], []
-    for conversation, own in zip(conversations, _each(sampling, len(conversations)), strict=True):
-        if (num_top := own.get("logprobs")) is not None:
-            own = own | {"logprobs": True, "top_logprobs": num_top}
-        bodies.append({**own, **normalise(fields), "messages": conversation})
+    for conversation, sampling_fields in zip(
+        conversations, _sampling_fields(sampling, len(conversations)), strict=True
+    ):
+        if (num_top := sampling_fields.get("logprobs")) is not None:
+            sampling_fields = sampling_fields | {"logprobs": True, "top_logprobs": num_top}
+        bodies.append({**sampling_fields, **normalise(fields), "messages": conversation})
     return bodies
 
 
 def check_keywords(fields: Json, schema: type[pydantic.BaseModel]) -> None:
-    """The server only logs a field that it does not know, but in a program that is a slip."""
+    """Raise a TypeError for an unknown field. The server only logs one, but here it is a typo."""
     taken = {*schema.model_fields, *(field.alias for field in schema.model_fields.values())}
     for name in normalise(fields):
         if name not in taken and not is_known(name):
@@ -71,6 +74,7 @@ def check_keywords(fields: Json, schema: type[pydantic.BaseModel]) -> None:
 
 
 def for_each_prompt(lora: Any, count: int) -> list[Any]:
+    """One `lora_request` for each of `count` prompts, from a single one or a list."""
     if not isinstance(lora, list | tuple):
         return [lora] * count
     if len(lora) != count:
@@ -79,6 +83,7 @@ def for_each_prompt(lora: Any, count: int) -> list[Any]:
 
 
 def as_many(prompts: Any) -> list[Any]:
+    """A list of prompts, from either one prompt or several."""
     prompts = plain(prompts)
     return (
         [prompts]
@@ -87,20 +92,22 @@ def as_many(prompts: Any) -> list[Any]:
     )
 
 
-def _each(sampling: Sampling, count: int) -> list[Json]:
+def _sampling_fields(sampling: Sampling, count: int) -> list[Json]:
+    """The sampling fields of each of `count` prompts."""
     if sampling is None or isinstance(sampling, SamplingParams):
-        return [_fields(sampling) if sampling else {}] * count
+        return [_as_fields(sampling) if sampling else {}] * count
     if len(sampling) != count:
         raise RequestError("sampling_params", f"there are {len(sampling)} for {count} prompts")
-    return list(map(_fields, sampling))
+    return list(map(_as_fields, sampling))
 
 
-def _fields(params: SamplingParams) -> Json:
-    """`max_tokens=None` runs to the end of the window."""
+def _as_fields(params: SamplingParams) -> Json:
+    """`params` as request fields. `max_tokens=None` runs to the end of the window."""
     return dataclasses.asdict(params) | ({"max_tokens": 2**62} if params.max_tokens is None else {})
 
 
 def prompt_of(prompt: Any) -> Any:
+    """The text or token ids of a prompt, which may be in one of vLLM's dicts."""
     if not isinstance(prompt, dict):
         return prompt
     if prompt.keys() not in ({"prompt"}, {"prompt_token_ids"}):
@@ -111,11 +118,11 @@ def prompt_of(prompt: Any) -> Any:
 
 
 def plain(value: Any) -> Any:
-    """As it would arrive over HTTP: tuples and arrays become lists."""
+    """The value as it would arrive over HTTP: tuples and arrays become lists."""
 
-    def listed(array: Any) -> Any:
+    def as_list(array: Any) -> Any:
         if not hasattr(array, "tolist"):
             raise TypeError(f"a request cannot hold a {type(array).__name__}")
         return array.tolist()
 
-    return json.loads(json.dumps(value, default=listed))
+    return json.loads(json.dumps(value, default=as_list))

@@ -30,6 +30,8 @@ PROFILE_SECONDS = 10  # a trace is held in memory until it ends
 
 @dataclass
 class Summary:
+    """The totals that `jaxserve batch` prints when it ends."""
+
     num_rows: int
     num_resumed: int
     num_failed: int = 0
@@ -48,45 +50,54 @@ def run_batch(
     *,
     allows_other_model: bool = False,
 ) -> Summary:
+    """Answer the lines in `shard` of the `sources`, except those that `target` already has."""
     if target.exists() and any(each.exists() and each.samefile(target) for each in sources):
         raise StartError(f"the output {target} is the input")
     config = _with_template_read(config)
     with contextlib.ExitStack() as files:
         lines = files.enter_context(open_input(*sources))
         lines.check_model([*config.model_names, *dict(config.lora_modules)])
-        marked = target, lines.row_indices(), Mark.of(config)
-        output = files.enter_context(open_output(*marked, allows_other_model=allows_other_model))
-        own = range(len(lines))[shard]
-        left = array("q", (index for index in own if index not in output.failed))
-        summary = Summary(len(own), len(own) - len(left))
-        if left:
+        row_indices, mark = lines.row_indices(), Mark.of(config)
+        output = files.enter_context(
+            open_output(target, row_indices, mark, allows_other_model=allows_other_model)
+        )
+        shard_indices = range(len(lines))[shard]
+        remaining = array("q", (index for index in shard_indices if index not in output.failed))
+        summary = Summary(len(shard_indices), len(shard_indices) - len(remaining))
+        if remaining:
             with contextlib.closing(Core(config)) as core:
                 asyncio.run(
                     _Job(Service(connect(core, core.card)), output, summary).run(
-                        lines, left, profiler
+                        lines, remaining, profiler
                     )
                 )
-        summary.num_failed = sum(output.failed[index] for index in own)
+        summary.num_failed = sum(output.failed[index] for index in shard_indices)
         summary.first_error = output.first_error
     return summary
 
 
 def _with_template_read(config: EngineConfig) -> EngineConfig:
-    """A pipe can be read only once, and both the mark and the engine need its text."""
-    given = config.chat_template
-    if given and os.path.exists(given) and Path(given).is_fifo():
-        return replace(config, chat_template=Path(given).read_text("utf-8-sig"))
+    """Read a chat template that is a pipe, since both the mark and the engine need its text."""
+    template = config.chat_template
+    if template and os.path.exists(template) and Path(template).is_fifo():
+        return replace(config, chat_template=Path(template).read_text("utf-8-sig"))
     return config
 
 
 class _Job:
+    """Answers a batch's lines, and appends a row to the output as each one finishes."""
+
     def __init__(self, service: Service, output: BatchOutput, summary: Summary) -> None:
         self._service, self._output, self._summary = service, output, summary
 
-    async def run(self, lines: BatchInput, left: "array[int]", profiler: Profiler | None) -> None:
+    async def run(
+        self, lines: BatchInput, remaining: "array[int]", profiler: Profiler | None
+    ) -> None:
         summary, started = self._summary, time.monotonic()
-        dataset = grain.MapDataset.source(left).map(lines.__getitem__)
-        read = dataset.to_iter_dataset(grain.ReadOptions(num_threads=0, prefetch_buffer_size=0))
+        dataset = grain.MapDataset.source(remaining).map(lines.__getitem__)
+        unread_lines = dataset.to_iter_dataset(
+            grain.ReadOptions(num_threads=0, prefetch_buffer_size=0)
+        )
 
         async def work(line: Line) -> None:
             self._output.append(await self._row(line))
@@ -94,7 +105,7 @@ class _Job:
 
         with tqdm(total=summary.num_rows, initial=summary.num_resumed, unit="row") as progress:
             async with _profiled(profiler):
-                await for_each(read, work, self._service.engine.limits)
+                await for_each(unread_lines, work, self._service.engine.limits)
         summary.seconds = time.monotonic() - started
 
     async def _row(self, line: Line) -> Json:
@@ -130,6 +141,7 @@ class _Job:
 
 @contextlib.asynccontextmanager
 async def _profiled(profiler: Profiler | None) -> AsyncIterator[None]:
+    """Trace the first `PROFILE_SECONDS` of the block, if there is a profiler."""
     if not profiler:
         yield
         return

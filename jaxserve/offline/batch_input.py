@@ -1,4 +1,4 @@
-"""A batch's lines, from one file or several: found once, and read again when they are needed."""
+"""Read a batch's lines from one file or several. They are indexed once, and read on demand."""
 
 import bisect
 import codecs
@@ -19,6 +19,7 @@ from jaxserve.errors import RequestError, StartError
 from jaxserve.frontend.protocols.aliases import normalise
 from jaxserve.frontend.protocols.json_reader import read_fields
 
+# Each route that a batch serves, and the field that implies it in a line with no url.
 ROUTES = {
     "/v1/chat/completions": "messages",
     "/v1/completions": "prompt",
@@ -31,14 +32,16 @@ _NOT_TEXT = {b"\x1f\x8b": "gzip", b"PK\x03\x04": "a zip archive", b"PAR1": "Parq
 
 
 class Line(NamedTuple):
+    """One request of a batch. `fields` is an error if the line could not be parsed."""
+
     number: int  # from 1, as an editor counts
-    place: str  # the same in words, with its file if there are several
+    place: str  # "line N" for messages, with its file if there are several
     custom_id: Any
-    row_id: str  # stands for the id and the content, so that an output can be matched to its input
+    row_id: str  # a hash of the id and the content, which matches an output row to its line
     fields: dict[str, Any] | RequestError
 
     def request(self) -> tuple[str, dict[str, Any]]:
-        """-> its route and its body."""
+        """The line's route and body, or a RequestError."""
         if isinstance(self.fields, RequestError):
             raise self.fields
         body: Any = {name: value for name, value in self.fields.items() if name != "custom_id"}
@@ -63,7 +66,7 @@ class Line(NamedTuple):
 
 
 class _InputFile:
-    """The lines that are not blank, by index."""
+    """Random access to the lines of one file that are not blank."""
 
     def __init__(self, path: Path, file: IO[bytes]) -> None:
         self.path, self._file = path, file
@@ -97,9 +100,9 @@ class _InputFile:
         fields: dict[str, Any] | RequestError
         try:
             fields = read_fields(content)
-            if type(given := fields.get("custom_id")) in (str, int):
-                custom_id = given
-            elif given is not None:
+            if type(written_id := fields.get("custom_id")) in (str, int):
+                custom_id = written_id
+            elif written_id is not None:
                 raise RequestError("custom_id", "must be a string")
         except RequestError as error:
             fields = error
@@ -142,7 +145,7 @@ class BatchInput:
         return indices
 
     def check_model(self, names: Sequence[str]) -> None:
-        """A file that was written for another model would otherwise fail row by row."""
+        """Stop the job if every line asks for another model, since each row would then fail."""
         other = None
         for index in range(len(self)):
             with contextlib.suppress(RequestError):
@@ -165,7 +168,7 @@ def open_input(*paths: Path) -> Iterator[BatchInput]:
 
 @contextlib.contextmanager
 def _open_file(path: Path) -> Iterator[_InputFile]:
-    """A pipe, or a file in UTF-16 or UTF-32, is first copied to a temporary file in UTF-8."""
+    """Open and index a file. A pipe, UTF-16 or UTF-32 is first copied to a temporary UTF-8 file."""
     with contextlib.ExitStack() as files:
         try:
             file: IO[bytes] = files.enter_context(path.open("rb"))
@@ -191,7 +194,7 @@ def _copied(source: IO[bytes], copy: IO[bytes]) -> IO[bytes]:
 
 
 def _trimmed(line: bytes) -> bytes:
-    """A BOM may start any line, in a file that was joined from several."""
+    """Strip white space and a BOM, which may start any line of a file that was joined from several."""
     return line.removeprefix(codecs.BOM_UTF8).strip()
 
 

@@ -1,4 +1,4 @@
-"""The mark in each row's id, which stands for all that decides a batch's answers.
+"""The mark in each row's id: a hash of all that decides a batch's answers.
 
 It has had three forms. The first rows have none, and the name in a reply stands in for it. The
 second is 8 hex digits, of `--model` and `--revision`. The present one is 16, of the model's files,
@@ -33,13 +33,15 @@ _FILES = [*SETTINGS, TOOL_TEMPLATE, "*.safetensors", "*.index.json", "weights/**
 
 
 class Mark(NamedTuple):
+    """A job's mark in its present form, `text`, and what matches the two earlier forms."""
+
     text: str
     second_form: str
     model_name: str
 
     @classmethod
     def of(cls, config: EngineConfig) -> "Mark":
-        """It reads every file of a model in a folder."""
+        """Compute the mark of a config. This reads every file of a model that is in a folder."""
         facts = {
             field.name: value
             for field in dataclasses.fields(config)
@@ -66,6 +68,7 @@ class Mark(NamedTuple):
         return cls(text.hexdigest(), second.hexdigest(), config.served_model_name or config.model)
 
     def is_on(self, row: Mapping[str, Any]) -> bool:
+        """Whether an output row has this mark, in any of its forms."""
         if mark := row["id"].partition("-")[2]:
             return mark in (self.text, self.second_form)
         body = row["response"]["body"]  # a decision model's name is not its --model
@@ -91,6 +94,6 @@ def _digest(path: Path) -> str:
 
 
 def _full_name(model: str) -> str:
-    """One for all spellings of a folder."""
+    """A model's name, which for a folder is its real path, so that all spellings of it agree."""
     folder = os.path.expanduser(model)
     return os.path.realpath(folder) if os.path.isdir(folder) else model

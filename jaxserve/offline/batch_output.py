@@ -20,7 +20,11 @@ _ROW_START = f'{{"id": "{ROW_PREFIX}'.encode()
 
 
 class BatchOutput:
-    """`row_indices` says which rows belong here. `failed` has the index of each row so far."""
+    """An output file that is locked, read back to resume a job, and then appended to.
+
+    `row_indices` has the input index of each row id that belongs here. `failed` says, by that
+    index, whether each row that has been written is an error.
+    """
 
     def __init__(
         self,
@@ -69,7 +73,7 @@ class BatchOutput:
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:
-        """After a failure nothing is written, or a later row would join the torn one."""
+        """Guard a write. After one fails all do, or a later row would be joined to the torn one."""
         if self._failure:
             raise self._failure
         try:
@@ -81,7 +85,10 @@ class BatchOutput:
             raise self._failure from error
 
     def _resume(self) -> None:
-        """Nothing is changed until the whole file is known to be this job's."""
+        """Record the rows that the file already has, and cut off a torn last one.
+
+        Nothing is changed until the whole file is known to be this job's.
+        """
         end, line = 0, b"\n"
         with self._path.open("rb") as rows:
             for number, line in enumerate(rows, 1):
@@ -98,12 +105,13 @@ class BatchOutput:
             self._write(b"\n")
 
     def _read_row(self, line: bytes) -> bool:
+        """Record one row of the file, and return whether it answers a line of this input."""
         try:
             self._record(row := json.loads(line))
-            is_welcome = self._allows_other_model or self._mark.is_on(row)
+            is_accepted = self._allows_other_model or self._mark.is_on(row)
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
             return False
-        if not is_welcome:
+        if not is_accepted:
             raise StartError(
                 f"{self._path} holds answers from another --model, other weights or adapters, or "
                 "other flags that change replies; give another output, or pass "
@@ -113,7 +121,7 @@ class BatchOutput:
 
 
 def _is_torn(line: bytes) -> bool:
-    """A kill leaves the start of a row, and a power cut may leave zeros."""
+    """Whether a line is a half-written row: its start after a kill, or zeros after a power cut."""
     start = line.rstrip(b"\0")
     if line.endswith(b"\n") or not _ROW_START.startswith(start[: len(_ROW_START)]):
         return False

@@ -12,7 +12,10 @@ T = TypeVar("T")
 async def for_each(
     items: Iterable[T], work: Callable[[T], Awaitable[None]], limits: Limits
 ) -> None:
-    """As many wait as run, so a slot never stands empty. The first failure cancels the rest."""
+    """Run `work` on every item, on twice as many tasks as the engine has slots.
+
+    As many requests wait as run, so a slot never stands empty. The first failure cancels the rest.
+    """
     shared = iter(items)
 
     async def worker() -> None:

@@ -1,4 +1,4 @@
-"""From a hub id, a folder or a GGUF file to a self-contained Orbax checkpoint."""
+"""Convert a hub id, a folder or a GGUF file to a self-contained Orbax checkpoint."""
 
 import json
 from pathlib import Path
@@ -20,7 +20,7 @@ from jaxserve.errors import StartError
 
 
 def convert(source: Source, output: Path, quantization: str | None = None) -> int:
-    """-> the number of tensors."""
+    """Write the checkpoint to the new folder `output`, and return its number of tensors."""
     output = output.resolve()
     check_unused(output, "--output")
     folder = source.settings_folder()
@@ -49,10 +49,11 @@ def convert(source: Source, output: Path, quantization: str | None = None) -> in
 def _origin(
     source: Source, folder: Path, small: dict[str, Path], quantization: str | None
 ) -> dict[str, Any]:
+    """The record of where a converted checkpoint came from, and of what was changed."""
     if gguf := source.gguf_file:
-        files, named = [gguf.with_name(name) for name in parts_of(gguf.name)], gguf.parent
+        files, root = [gguf.with_name(name) for name in parts_of(gguf.name)], gguf.parent
     else:
-        files, named = [folder / name for name in sorted({*small, *model_files(folder)})], folder
+        files, root = [folder / name for name in sorted({*small, *model_files(folder)})], folder
     is_local = (path := Path(source.model).expanduser()).exists()
     values = (
         f"matrices of more bits rounded to {quantization}" if quantization else "values unchanged"
@@ -63,7 +64,7 @@ def _origin(
         "source": path.resolve().name if is_local else source.model,
         "revision": None
         if is_local
-        else next(p.name for p in (named, *named.parents) if p.parent.name == "snapshots"),
+        else next(p.name for p in (root, *root.parents) if p.parent.name == "snapshots"),
         "changes": f"The tensors were copied from {kind} to Orbax, {values}.",
-        "source_sha256": {str(file.relative_to(named)): sha256_of(file) for file in hashed},
+        "source_sha256": {str(file.relative_to(root)): sha256_of(file) for file in hashed},
     }

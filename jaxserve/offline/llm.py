@@ -56,7 +56,11 @@ Loras = Lora | Sequence[Lora]
 
 
 class LLM:
-    """Loads a model, given as a hub id or a folder. `options` are the engine's flags."""
+    """A model that is loaded in this process, with the methods of vLLM's class of the same name.
+
+    `model` is a hub id or a folder. `options` are the engine's flags, such as `max_model_len`. Call
+    `close`, or use a `with` block, to release the device.
+    """
 
     def __init__(self, model: str | os.PathLike[str] = DEFAULT_MODEL, **options: Any) -> None:
         core = Core(engine_config(model, options))
@@ -64,7 +68,7 @@ class LLM:
         self._loras = LoraRequests(self._host)
         # A loop of its own, so that it also works where one is running, as in a notebook.
         self._loop = asyncio.new_event_loop()
-        threading.Thread(target=_run, args=[self._loop], name="llm", daemon=True).start()
+        threading.Thread(target=_run_loop, args=[self._loop], name="llm", daemon=True).start()
         self._release = weakref.finalize(self, _release, core, self._loop)
         core.prepare_updates()
 
@@ -77,7 +81,9 @@ class LLM:
         lora_request: Loras = None,
         **fields: Any,
     ) -> list[RequestOutput]:
-        """A prompt is a string, token ids, or a dict with `prompt` or `prompt_token_ids`.
+        """Complete one prompt or a list of them, and return an output for each, in order.
+
+        A prompt is a string, token ids, or a dict with `prompt` or `prompt_token_ids`.
 
         `fields` are further fields of /v1/completions, such as `structured_outputs`.
         """
@@ -93,7 +99,7 @@ class LLM:
         lora_request: Loras = None,
         **fields: Any,
     ) -> list[RequestOutput]:
-        """One conversation, or a list of them.
+        """Reply to one conversation or a list of them, and return an output for each, in order.
 
         `fields` are further fields of /v1/chat/completions, such as `tools` or `response_format`.
         """
@@ -108,7 +114,10 @@ class LLM:
         lora_request: Lora = None,
         **fields: Any,
     ) -> Stream:
-        """One prompt, or one list of messages -> what each step adds, for `for` or `async for`."""
+        """Stream the reply to one prompt or one list of messages, for `for` or `async for`.
+
+        Each output holds only what one step added.
+        """
         prompt = plain(prompt)
         is_chat = isinstance(prompt, list) and any(
             isinstance(x, dict) and "role" in x for x in prompt
@@ -116,7 +125,7 @@ class LLM:
         bodies = (chat_bodies if is_chat else completion_bodies)(prompt, sampling_params, fields)
         if len(bodies) != 1:
             raise RequestError("prompt", f"a stream takes one, not {len(bodies)}")
-        host, loras, body = self._open, self._loras, plain(bodies[0])
+        host, loras, body = self._open_host, self._loras, plain(bodies[0])
 
         async def pieces() -> AsyncGenerator[RequestOutput, None]:
             async with host.using():
@@ -133,17 +142,17 @@ class LLM:
     def embed(
         self, prompts: Any, *, use_tqdm: bool = True, **fields: Any
     ) -> list[PoolingRequestOutput[EmbeddingOutput]]:
-        """Prompts are as in `generate`. `fields` are those of /v1/embeddings."""
+        """Embed prompts, given as in `generate`. `fields` are those of /v1/embeddings."""
         inputs = [*map(prompt_of, as_many(prompts))]
         if not all(isinstance(each, str) or are_token_ids(each) for each in inputs):
             raise RequestError("prompts", "each must be a string or a list of token ids")
-        found = self._call(_retrieve(self._open, Embedding, inputs, fields, use_tqdm))
-        return [PoolingRequestOutput(EmbeddingOutput(row), ids) for row, ids in found]
+        results = self._call(_retrieve(self._open_host, Embedding, inputs, fields, use_tqdm))
+        return [PoolingRequestOutput(EmbeddingOutput(row), ids) for row, ids in results]
 
     def score(
         self, queries: Any, documents: Any, *, use_tqdm: bool = True, **fields: Any
     ) -> list[PoolingRequestOutput[ScoringOutput]]:
-        """One query against each document, or as many queries as documents, pair by pair."""
+        """Score one query against each document, or equally many of each, pair by pair."""
         queries, documents = as_many(queries), as_many(documents)
         if not all(isinstance(each, str) for each in queries + documents):
             raise RequestError("documents", "they and the queries must be strings")
@@ -152,8 +161,8 @@ class LLM:
                 "queries", f"there are {len(queries)} for {len(documents)} documents"
             )
         pairs = [*zip(itertools.cycle(queries), documents)]
-        found = self._call(_retrieve(self._open, Scoring, pairs, fields, use_tqdm))
-        return [PoolingRequestOutput(ScoringOutput(score), ids) for score, ids in found]
+        results = self._call(_retrieve(self._open_host, Scoring, pairs, fields, use_tqdm))
+        return [PoolingRequestOutput(ScoringOutput(score), ids) for score, ids in results]
 
     def decide(
         self,
@@ -163,17 +172,21 @@ class LLM:
         images: Sequence[str] | None = None,
         videos: Sequence[str] | None = None,
     ) -> dict[str, Any]:
-        """What POST /v1/systemone would answer. A refusal raises a ValueError with its `detail`."""
+        """Ask a decision model questions about a state, and return what /v1/systemone would.
+
+        A refusal raises a ValueError that has the server's `detail`.
+        """
         fields = {"state": state, "questions": questions, "images": images, "videos": videos}
 
         async def decide(host: ModelHost) -> Json:
             async with host.using() as (service, _):
                 return await (await service.decision(fields)).whole()
 
-        return self._call(decide(self._open))
+        return self._call(decide(self._open_host))
 
     def get_tokenizer(self) -> LLMTokenizer:
-        return LLMTokenizer(self._open.service)
+        """The engine's tokenizer and chat template, with the method names of transformers."""
+        return LLMTokenizer(self._open_host.service)
 
     def update_weights(self, tree: Any) -> None:
         """Replace all or some weights with arrays under the checkpoint's names, in any pytree.
@@ -186,24 +199,25 @@ class LLM:
                 _ = host.service.builder  # which refuses a pooling model
                 await host.call_core("update_weights", tree)
 
-        self._call(update(self._open))
+        self._call(update(self._open_host))
 
     def sleep(self, level: int = 1) -> None:
-        """Free the KV cache. Level 2 also moves the weights to the host. It waits for calls."""
+        """Free the KV cache once calls in flight end. Level 2 also moves the weights to the host."""
         if level not in (1, 2):
             raise ValueError(f"level must be 1 or 2, not {level!r}")
-        self._call(self._open.sleep(level))
+        self._call(self._open_host.sleep(level))
 
     def wake_up(self) -> None:
-        self._call(self._open.sleep(0))
+        """Undo `sleep`."""
+        self._call(self._open_host.sleep(0))
 
     def is_sleeping(self) -> bool:
-        return self._open.is_sleeping
+        return self._open_host.is_sleeping
 
     def close(self) -> None:
         """Release the device."""
         self._host = None
-        vars(self._loras).clear()  # it leads to the model
+        vars(self._loras).clear()  # it holds a reference to the model
         self._release()
         gc.collect()
 
@@ -214,18 +228,19 @@ class LLM:
         self.close()
 
     @property
-    def _open(self) -> ModelHost:
+    def _open_host(self) -> ModelHost:
         if self._host is None:
             raise EngineError("this LLM is closed")
         return self._host
 
     def _replies(
-        self, prepare: Prepare, bodies: list[Json], lora: Loras, shown: bool
+        self, prepare: Prepare, bodies: list[Json], lora: Loras, use_tqdm: bool
     ) -> list[RequestOutput]:
         loras = for_each_prompt(lora, len(bodies))
-        return self._call(_reply_to(self._open, self._loras, prepare, bodies, loras, shown))
+        return self._call(_reply_to(self._open_host, self._loras, prepare, bodies, loras, use_tqdm))
 
     def _call(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        """Run a coroutine on this object's loop, and wait for its result."""
         future = asyncio.run_coroutine_threadsafe(coroutine, self._loop)
         try:
             return future.result()
@@ -235,13 +250,13 @@ class LLM:
 
 async def _reply_to(
     host: ModelHost,
-    loaded: LoraRequests,
+    lora_requests: LoraRequests,
     prepare: Prepare,
     bodies: list[Json],
     loras: list[Lora],
-    shown: bool,
+    use_tqdm: bool,
 ) -> list[RequestOutput]:
-    """Every request is checked before any runs, so that a bad one loses no work."""
+    """Generate a reply to each body. All are checked before any runs, so a bad one loses no work."""
     outputs: dict[int, RequestOutput] = {}
 
     async def run(index: int) -> None:
@@ -254,13 +269,13 @@ async def _reply_to(
         replies, adapters = {}, dict[Any, Adapter]()
         for index, body in enumerate(bodies):
             try:
-                own = await loaded.service_for(loras[index], adapters)
-                replies[index] = await prepare(own, plain(body))
+                lora_service = await lora_requests.service_for(loras[index], adapters)
+                replies[index] = await prepare(lora_service, plain(body))
             except RequestError as error:
                 error.add_note(f"The prompt's index is {index}.")
                 raise
         with tqdm(
-            total=len(bodies), desc="Generating", unit="prompt", disable=not shown
+            total=len(bodies), desc="Generating", unit="prompt", disable=not use_tqdm
         ) as progress:
             await for_each(range(len(bodies)), run, service.engine.limits)
     return [outputs[index] for index in range(len(bodies))]
@@ -271,36 +286,41 @@ async def _retrieve(
     kind: type[Embedding] | type[Scoring],
     inputs: list[Any],
     fields: Json,
-    shown: bool,
+    use_tqdm: bool,
 ) -> list[tuple[Any, list[int]]]:
-    """-> each input's result and its ids. All are checked before any runs."""
+    """Embed or score the inputs, and return each one's result and token ids.
+
+    All are checked before any runs.
+    """
     check_keywords(fields, RetrievalFields)
     options = parse(RetrievalFields, plain(fields)).options
-    found: list[tuple[Any, list[int]]] = []
+    results: list[tuple[Any, list[int]]] = []
     async with host.using() as (service, _):
         tasks: list[Any] = []
         for start in range(0, len(inputs), RETRIEVED_AT_ONCE):
             try:
-                own = inputs[start : start + RETRIEVED_AT_ONCE]
-                tasks.append(await asyncio.to_thread(kind, service.engine, own, options))
+                chunk = inputs[start : start + RETRIEVED_AT_ONCE]
+                tasks.append(await asyncio.to_thread(kind, service.engine, chunk, options))
             except RequestError as error:
                 error.add_note(f"Numbers count from input {start}.")
                 raise
-        with tqdm(total=len(inputs), desc="Reading", unit="input", disable=not shown) as progress:
+        with tqdm(
+            total=len(inputs), desc="Reading", unit="input", disable=not use_tqdm
+        ) as progress:
             for task in tasks:
                 ids = [prompt.token_ids.tolist() for prompt in task.prompts]
-                found += zip((await task.run()).tolist(), ids, strict=True)
+                results += zip((await task.run()).tolist(), ids, strict=True)
                 progress.update(len(ids))
-    return found
+    return results
 
 
-def _run(loop: asyncio.AbstractEventLoop) -> None:
+def _run_loop(loop: asyncio.AbstractEventLoop) -> None:
     loop.run_forever()
     loop.close()
 
 
 def _release(core: Core, loop: asyncio.AbstractEventLoop) -> None:
-    """Calls in flight on other threads get the engine's error before the loop ends."""
+    """Release the engine, and stop the loop once the calls in flight have got its error."""
     core.engine.release()
 
     async def finish() -> None:

@@ -20,49 +20,55 @@ Lora = LoRARequest | str | None
 
 
 class LoraRequests:
-    """It belongs to the host's loop, and is used while the host is."""
+    """A cache of the adapters that calls have used, which drops the least recently used.
+
+    Use it only on the `ModelHost`'s loop, and inside `ModelHost.using`.
+    """
 
     def __init__(self, host: ModelHost) -> None:
         self._host, self._reading = host, asyncio.Lock()
-        self._kept: dict[str, tuple[Any, Adapter]] = {}  # by name: what it was read from
+        self._cached: dict[str, tuple[Any, Adapter]] = {}  # by name, each with its `_origin`
 
     async def service_for(self, lora: Lora, in_call: dict[Any, Adapter]) -> Service:
-        """`in_call` holds a call's adapters, so that it reads each once however many it has."""
+        """The service whose requests use that adapter, which is loaded if need be.
+
+        `in_call` holds one call's adapters, so that the call reads each once however many it has.
+        """
         service = self._host.service
         if lora is None:
             return service
         if isinstance(lora, LoRARequest):
             async with self._reading:
                 if (key := (lora.lora_name, _origin(lora))) not in in_call:
-                    in_call[key] = await self._loaded(lora, *key)
+                    in_call[key] = await self._load(lora, *key)
                 return service.with_adapter(in_call[key])
         if not (isinstance(lora, str) and lora in service.adapters):
             wanted = "a LoRARequest, or a name in lora_modules"
             raise RequestError("lora_request", f"{lora!r:.200} is not {wanted}")
         return service.with_adapter(service.adapters[lora])
 
-    async def _loaded(self, lora: LoRARequest, name: str, origin: Any) -> Adapter:
+    async def _load(self, lora: LoRARequest, name: str, origin: Any) -> Adapter:
         host = self._host
-        if name in self._kept and self._kept[name][0] == origin:
-            self._kept[name] = self._kept.pop(name)
-            return self._kept[name][1]
+        if name in self._cached and self._cached[name][0] == origin:
+            self._cached[name] = self._cached.pop(name)
+            return self._cached[name][1]
         source = (
             os.fspath(lora.lora_path)
             if lora.lora_path
             else InMemory(_as_mapping(lora.peft_config), lora.lora_tensors)
         )
         adapter = await host.read_adapter(name, source, "lora_request")
-        is_full = len(self._kept) >= host.service.engine.config.max_loras + SPARE_ADAPTERS
-        if name in self._kept or is_full:
+        is_full = len(self._cached) >= host.service.engine.config.max_loras + SPARE_ADAPTERS
+        if name in self._cached or is_full:
             host.drop_adapter(
-                self._kept.pop(name if name in self._kept else next(iter(self._kept)))[1]
+                self._cached.pop(name if name in self._cached else next(iter(self._cached)))[1]
             )
-        self._kept[name] = origin, adapter
+        self._cached[name] = origin, adapter
         return adapter
 
 
 def _as_mapping(config: Any) -> Mapping[str, Any]:
-    """It may be peft's own `LoraConfig`."""
+    """An adapter's config as a mapping. It may be given as peft's own `LoraConfig`."""
     config = config.to_dict() if hasattr(config, "to_dict") else config
     if not isinstance(config, Mapping):
         raise RequestError("lora_request", "peft_config must be a dict")
@@ -70,7 +76,7 @@ def _as_mapping(config: Any) -> Mapping[str, Any]:
 
 
 def _origin(lora: LoRARequest) -> Any:
-    """It differs when the adapter may: for another object, or files that were rewritten."""
+    """A key that changes whenever the adapter may have: for another object, or rewritten files."""
     if not lora.lora_path:
         return weakref.ref(lora)
     path, stats = os.path.expanduser(lora.lora_path), []

@@ -16,6 +16,8 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Logprob:
+    """A token's logprob at one position, and its rank there, from 1."""
+
     logprob: float
     rank: int
     decoded_token: str
@@ -23,6 +25,12 @@ class Logprob:
 
 @dataclass(frozen=True)
 class CompletionOutput:
+    """One of the `n` choices for a prompt.
+
+    `logprobs` has a dict for each token, from token id to `Logprob`. It and `cumulative_logprob`
+    are None unless `SamplingParams.logprobs` is set.
+    """
+
     index: int
     text: str
     token_ids: list[int]
@@ -40,6 +48,11 @@ class CompletionOutput:
 
 @dataclass(frozen=True)
 class RequestOutput:
+    """The result for one prompt or conversation, with its choices in `outputs`.
+
+    `prompt_logprobs` starts with None, since nothing predicts the first token.
+    """
+
     request_id: str
     prompt: str
     prompt_token_ids: list[int]
@@ -62,45 +75,47 @@ class ScoringOutput:
 
 @dataclass(frozen=True)
 class PoolingRequestOutput(Generic[T]):
+    """The result for one input of `LLM.embed` or `LLM.score`."""
+
     outputs: T
     prompt_token_ids: list[int]
     finished: bool = True
 
 
 class Outputs:
-    """Words one reply: whole, or piece by piece."""
+    """Renders one reply's updates as `RequestOutput`s, whole or piece by piece."""
 
     def __init__(
         self, prompt: Any, reply: ChatReply | CompletionReply, tokenizer: Tokenizer
     ) -> None:
         self._prompt, self._reply, self._tokenizer = prompt, reply, tokenizer
-        self._opening: RequestOutput | None = None
-        self._totals: dict[int, float] = defaultdict(float)  # of each choice's logprobs
+        self._base: RequestOutput | None = None
+        self._cumulative_logprobs: dict[int, float] = defaultdict(float)  # by choice
         self._num_unfinished = reply.num_choices
 
     def of(self, updates: Sequence[Update]) -> RequestOutput:
-        """Each update is of another choice."""
-        self._opening = self._opening or self._open(updates[0])
+        """The output for these updates, each of which is of a different choice."""
+        self._base = self._base or self._prompt_output(updates[0])
         outputs = [*map(self._choice, updates)]
         self._num_unfinished -= sum(update.finish is not None for update in updates)
-        is_reported = isinstance(self._reply, ChatReply) and not self._num_unfinished
-        report = cast(ChatReply, self._reply).report if is_reported else {}
+        has_compression_fields = isinstance(self._reply, ChatReply) and not self._num_unfinished
+        fields = cast(ChatReply, self._reply).compression_fields if has_compression_fields else {}
         return replace(
-            self._opening,
+            self._base,
             outputs=outputs,
-            reasoning_compression=report.get("reasoning_compression"),
+            reasoning_compression=fields.get("reasoning_compression"),
             finished=not self._num_unfinished,
         )
 
-    def _open(self, first: Update) -> RequestOutput:
+    def _prompt_output(self, first: Update) -> RequestOutput:
         prompt, ids = self._prompt, first.request.prompt_ids
-        is_scored = first.request.params.prompt_logprobs is not None
+        has_logprobs = first.request.params.prompt_logprobs is not None
         return RequestOutput(
             request_id=self._reply.id,
             prompt=prompt if isinstance(prompt, str) else self._tokenizer.decode(ids),
             prompt_token_ids=list(ids),
-            prompt_logprobs=[None, *map(self._ranked, first.prompt_logprobs)]
-            if is_scored
+            prompt_logprobs=[None, *map(self._logprobs_by_id, first.prompt_logprobs)]
+            if has_logprobs
             else None,
             outputs=[],
             num_cached_tokens=first.num_cached_tokens,
@@ -109,29 +124,29 @@ class Outputs:
 
     def _choice(self, update: Update) -> CompletionOutput:
         reply, index, finish = self._reply, update.request.index, update.finish
-        said = MessageParts(
+        message = MessageParts(
             reply.events(update) if isinstance(reply, ChatReply) else [Text(reply.text(update))]
         )
-        is_scored = update.request.params.logprobs is not None
-        self._totals[index] += sum(update.logprobs.values)
+        has_logprobs = update.request.params.logprobs is not None
+        self._cumulative_logprobs[index] += sum(update.logprobs.values)
         is_whole = update.is_first and finish
         return CompletionOutput(
             index=index,
-            text=said.content,
+            text=message.content,
             token_ids=list(update.token_ids),
-            cumulative_logprob=self._totals[index] if is_scored else None,
-            logprobs=list(map(self._ranked, update.logprobs)) if is_scored else None,
-            finish_reason=said.finish_reason or (finish.finish_reason if finish else None),
+            cumulative_logprob=self._cumulative_logprobs[index] if has_logprobs else None,
+            logprobs=list(map(self._logprobs_by_id, update.logprobs)) if has_logprobs else None,
+            finish_reason=message.finish_reason or (finish.finish_reason if finish else None),
             stop_reason=finish.stop_reason if finish else None,
-            reasoning_content=said.reasoning or None,
+            reasoning_content=message.reasoning or None,
             tool_calls=[
                 call if is_whole else {"index": number, **call}
-                for number, call in said.calls.items()
+                for number, call in message.calls.items()
             ],
         )
 
-    def _ranked(self, score: TokenLogprob) -> dict[int, Logprob]:
-        entries = [(score.token_id, score.logprob, score.rank)]
-        entries += [(*pair, rank) for rank, pair in enumerate(score.top, 1)]
+    def _logprobs_by_id(self, token: TokenLogprob) -> dict[int, Logprob]:
+        entries = [(token.token_id, token.logprob, token.rank)]
+        entries += [(*pair, rank) for rank, pair in enumerate(token.top, 1)]
         text = self._tokenizer.token_text
         return {i: Logprob(logprob, rank, text(i)) for i, logprob, rank in entries}

@@ -1,4 +1,4 @@
-"""A reply's pieces, carried from the `LLM`'s own loop to a plain or an async reader."""
+"""Carry a streamed reply from the `LLM`'s own loop to a plain or an async reader."""
 
 import asyncio
 import contextlib
@@ -8,13 +8,16 @@ from typing import Any, Self
 
 from jaxserve.offline.outputs import RequestOutput
 
-Link = Future[Any]  # gets a piece and the next link, None at the end, or an error
+# The pieces form a linked list of futures. Each gets a piece and the next link, or None at the
+# end, or an error.
+Link = Future[Any]
 
 
 class Stream:
-    """Read it with `for` or `async for`. Leaving the loop, or dropping it, cancels the request.
+    """The outputs of `LLM.stream`, to be read with `for` or `async for`.
 
-    Pieces wait for the reader, so a slow one holds up neither the engine nor an update.
+    Leaving the loop, or dropping the stream, cancels the request. Pieces are buffered, so a slow
+    reader holds up neither the engine nor a weight update.
     """
 
     def __init__(
@@ -23,7 +26,7 @@ class Stream:
         loop: asyncio.AbstractEventLoop,
         owner: object,
     ) -> None:
-        """`owner` is kept alive."""
+        """`owner` is kept alive for as long as the stream is."""
         self._link: Link | None = _new_link()
         self._owner = owner
         self._feeding = asyncio.run_coroutine_threadsafe(_feed(pieces, self._link), loop)
@@ -34,9 +37,9 @@ class Stream:
                 yield piece
 
     def __next__(self) -> RequestOutput:
-        if not (self._link and (found := self._link.result())):
+        if not (self._link and (piece_and_link := self._link.result())):
             raise StopIteration
-        piece, self._link = found
+        piece, self._link = piece_and_link
         return piece
 
     async def __aiter__(self) -> AsyncIterator[RequestOutput]:

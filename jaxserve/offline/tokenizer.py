@@ -9,7 +9,13 @@ from jaxserve.frontend.tasks.chat import encode_chat
 from jaxserve.offline.arguments import plain
 from jaxserve.text.settings import read_special_tokens
 
-_LACKED = "return_tensors", "return_dict", "padding", "truncation", "return_assistant_tokens_mask"
+_UNSUPPORTED = (
+    "return_tensors",
+    "return_dict",
+    "padding",
+    "truncation",
+    "return_assistant_tokens_mask",
+)
 
 
 class LLMTokenizer:
@@ -65,11 +71,13 @@ class LLMTokenizer:
         tokenize: bool = True,
         **variables: Any,
     ) -> Any:
-        """-> ids, or their text. With `add_generation_prompt` they are what `LLM.chat` sends.
+        """Render a conversation as token ids, or as their text if `tokenize` is false.
+
+        With `add_generation_prompt` they are what `LLM.chat` sends.
 
         `variables` go to the template.
         """
-        for name in filter(variables.get, _LACKED):
+        for name in filter(variables.get, _UNSUPPORTED):
             raise ValueError(f"{name} is not supported; this returns one list of ids")
         fields = {
             "messages": conversation,

@@ -24,7 +24,10 @@ Entry = TypeVar("Entry", bound=InFlight)
 
 
 class Client(abc.ABC, Generic[Entry]):
-    """Any thread may call it. Outputs come on one thread: the engine's, or the front end's loop."""
+    """Tracks the requests in flight, and receives the core's outputs.
+
+    Any thread may call it. Outputs come on one thread: the engine's, or the front end's loop.
+    """
 
     def __init__(self, core: CoreLink, card: ModelCard) -> None:
         self.core, self.stopped, self.card, checkpoint = core, core.stopped, card, card.checkpoint

@@ -29,7 +29,10 @@ class PoolingClient(Client[_Entry]):
         super().__init__(core, card)
 
     def submit(self, prompts: Sequence[PoolingPrompt]) -> Future[list[np.ndarray]]:
-        """-> each prompt's logits or embedding. Cancelling the future drops those that wait."""
+        """Queue prompts, and return a future of each one's logits or embedding.
+
+        Cancelling the future drops the prompts that still wait.
+        """
         future: Future[list[np.ndarray]] = Future()
         request_ids = self._submit([_Entry(future, time.monotonic())], [prompts])
         future.add_done_callback(

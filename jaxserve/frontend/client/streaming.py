@@ -1,4 +1,8 @@
-"""The client of a model that generates. It turns each step's tokens into streams of updates."""
+"""The client of a model that generates. It turns each step's tokens into streams of updates.
+
+`GenerationClient` reads the core's outputs and posts updates to each stream's `Inbox`, from which
+an event loop takes them. `collect` merges a stream into whole replies.
+"""
 
 import asyncio
 import contextlib
@@ -30,9 +34,10 @@ from jaxserve.text.settings import TextSettings
 
 logger = logging.getLogger(__name__)
 
-# It must be quick. Nothing follows an error or a finish.
+# Gets a request's updates, and must be quick. Nothing follows an error or a finish.
 Listener = Callable[[Update | Failure], None]
-MERGED_UPDATES = 128
+MERGED_UPDATES = 128  # `collect` merges this many at a time, to save memory
+MAX_BATCH = 64  # so that a reader that has fallen behind does not hold the loop for long
 _CAUSES = tuple(StopCause)
 
 
@@ -43,16 +48,18 @@ class _Entry:
     processor: OutputProcessor
     clock: RequestClock
     is_first: bool = True
-    has_failed: bool = False  # here, while the core may still have tokens on their way
+    has_failed: bool = False  # in this client, so the core may still send tokens
     num_cached_tokens: int = 0
     prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)
-    num_scored: int = 0
+    num_prompt_logprobs: int = 0
 
     def fail(self, error: EngineError) -> None:
         self.listener(error)
 
 
 class GenerationClient(Client[_Entry]):
+    """Submits requests to the core, and turns the tokens that come back into `Update`s."""
+
     def __init__(self, core: CoreLink, card: ModelCard, text: TextSettings) -> None:
         self.text, self.tokenizer = text, text.tokenizer
         super().__init__(core, card)
@@ -78,15 +85,15 @@ class GenerationClient(Client[_Entry]):
                 self.abort(request_ids)
 
     def submit(self, requests: Sequence[Request], listener: Listener) -> list[int]:
-        """Queue the requests together -> their ids."""
+        """Queue the requests together, and return their ids."""
         entries = [
             _Entry(
-                each,
+                request,
                 listener,
-                OutputProcessor(self.tokenizer, each),
-                RequestClock(self.metrics, each),
+                OutputProcessor(self.tokenizer, request),
+                RequestClock(self.metrics, request),
             )
-            for each in requests
+            for request in requests
         ]
         return self._submit(entries, requests)
 
@@ -110,12 +117,12 @@ class GenerationClient(Client[_Entry]):
             entry.num_cached_tokens = value[0]
             entry.clock.admitted(*value)
         elif event is CoreEvent.PROMPT_SCORED:
-            request, first = entry.request, 1 + entry.num_scored
+            request, first = entry.request, 1 + entry.num_prompt_logprobs
             token_ids = request.prompt_ids[first : first + len(value.rank)]
             entry.prompt_logprobs.append(
                 _token_logprobs(token_ids, _lines(value), request.params.prompt_logprobs)
             )
-            entry.num_scored += len(token_ids)
+            entry.num_prompt_logprobs += len(token_ids)
         elif event is CoreEvent.PROMPT_READ:
             self._update(request_id, entry, [], StopCause.NONE, NO_LOGPROBS, now)
         else:
@@ -174,8 +181,8 @@ class GenerationClient(Client[_Entry]):
 def _lines(logprobs: Logprobs) -> np.ndarray:
     """Lay logprobs out as `TokenLogprobs` does, with every alternative and no token id yet."""
     lines = np.empty((len(logprobs.rank), 3 + 2 * MAX_LOGPROBS), np.int32)
-    real = lines.view(np.float32)
-    real[:, 1], real[:, 4::2] = logprobs.logprob, logprobs.top_logprobs
+    floats = lines.view(np.float32)
+    floats[:, 1], floats[:, 4::2] = logprobs.logprob, logprobs.top_logprobs
     lines[:, 2], lines[:, 3::2] = logprobs.rank, logprobs.top_ids
     return lines
 
@@ -190,7 +197,7 @@ def _token_logprobs(
 
 
 async def collect(batches: AsyncIterable[list[Update]]) -> list[Update]:
-    """One update for each request, holding all that it said, in the order of their indices."""
+    """Merge a stream into one update for each request, in the order of their indices."""
     recent: dict[Request, list[Update]] = defaultdict(list)
     earlier: dict[Request, list[Update]] = defaultdict(list)  # merged, and so much smaller
     whole = []
@@ -205,7 +212,7 @@ async def collect(batches: AsyncIterable[list[Update]]) -> list[Update]:
 
 
 def merge(updates: Sequence[Update]) -> Update:
-    """One request's consecutive updates as one."""
+    """Merge one request's consecutive updates into one."""
     return replace(
         updates[0],
         token_ids=[token_id for update in updates for token_id in update.token_ids],
@@ -217,46 +224,40 @@ def merge(updates: Sequence[Update]) -> Update:
     )
 
 
-# Carry a step's updates to their streams on an event loop, waking the loop once for all.
-
-
-MAX_BATCH = 64  # so that a reader that has fallen behind does not hold the loop for long
-
-
 class Inbox:
-    """Any thread may post. One task of the loop takes."""
+    """The queue of one stream's updates. Any thread may post, and one task of the loop takes."""
 
     def __init__(
         self, loop: asyncio.AbstractEventLoop, num_requests: int, on_end: Callable[[], None] | None
     ) -> None:
         """`on_end` is called on the loop when the requests have finished, read or not."""
-        self._loop, self._bell = loop, _bell(loop)
+        self._loop, self._waker = loop, _waker_of(loop)
         self._num_unfinished, self._on_end = num_requests, on_end
         self._updates: deque[Update] = deque()
         self._error: Failure | None = None
-        self._waiter = self._rung = loop.create_future()  # the newest, and the last that was rung
+        self._waiter = self._woken = loop.create_future()  # the newest, and the last one woken
 
-    def post(self, letter: Update | Failure) -> None:
-        if isinstance(letter, Update):
-            self._updates.append(letter)
-            self._num_unfinished -= letter.finish is not None
+    def post(self, update_or_error: Update | Failure) -> None:
+        if isinstance(update_or_error, Update):
+            self._updates.append(update_or_error)
+            self._num_unfinished -= update_or_error.finish is not None
         else:
-            self._error = letter
+            self._error = update_or_error
             self._num_unfinished -= 1
         if not self._num_unfinished and self._on_end:
             with contextlib.suppress(RuntimeError):  # the loop has closed
                 self._loop.call_soon_threadsafe(self._on_end)
-        if (waiter := self._waiter) is not self._rung:
-            self._rung = waiter
-            self._bell.ring(waiter)
+        if (waiter := self._waiter) is not self._woken:
+            self._woken = waiter
+            self._waker.wake(waiter)
 
     async def take(self) -> list[Update]:
-        """An error is raised once the updates before it have been taken."""
+        """Wait for updates and return them. An error is raised after the updates before it."""
         if self._updates:  # a reader that has fallen behind would otherwise never let others run
             await asyncio.sleep(0)
         while not self._updates:
             self._waiter = waiter = self._loop.create_future()
-            # Asked only now, so that a letter that comes meanwhile cannot be missed.
+            # Checked only now, so that a post that comes meanwhile cannot be missed.
             if self._error and not self._updates:
                 raise self._error
             if not self._updates:
@@ -264,24 +265,26 @@ class Inbox:
         return [self._updates.popleft() for _ in range(min(len(self._updates), MAX_BATCH))]
 
 
-class _Bell:
+class _LoopWaker:
+    """Wakes waiting streams from any thread, with one call into their loop for a whole step."""
+
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self._loop = loop
         self._waiters: deque[asyncio.Future[None]] = deque()
-        self._is_due = False
+        self._is_scheduled = False
 
-    def ring(self, waiter: asyncio.Future[None]) -> None:
+    def wake(self, waiter: asyncio.Future[None]) -> None:
         self._waiters.append(waiter)
-        if not self._is_due:
-            self._is_due = True
+        if not self._is_scheduled:
+            self._is_scheduled = True
             with contextlib.suppress(RuntimeError):  # the loop has closed, and an abort is queued
-                self._loop.call_soon_threadsafe(self._wake)
+                self._loop.call_soon_threadsafe(self._wake_all)
 
-    def _wake(self) -> None:
-        self._is_due = False  # first, so that one that rings meanwhile is not left behind
+    def _wake_all(self) -> None:
+        self._is_scheduled = False  # first, so that a waiter added meanwhile is not left behind
         while self._waiters:
             if not (waiter := self._waiters.popleft()).done():
                 waiter.set_result(None)
 
 
-_bell = functools.lru_cache(8)(_Bell)
+_waker_of = functools.lru_cache(8)(_LoopWaker)
