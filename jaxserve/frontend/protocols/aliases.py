@@ -1,4 +1,4 @@
-"""The fields of other engines and APIs: respelt where we have the feature, and else refused."""
+"""Normalise other engines' and APIs' fields to ours, and refuse those whose feature we lack."""
 
 import logging
 import reprlib
@@ -9,7 +9,7 @@ from jaxserve.errors import RequestError
 
 logger = logging.getLogger(__name__)
 
-Pairs = Iterator[tuple[str, Any]]  # of our name, with a dot for one in an object, and its value
+Pairs = Iterator[tuple[str, Any]]  # our name, dotted if it is inside an object, and the value
 
 _NESTED = "structured_outputs."
 _NAMES = {
@@ -95,26 +95,26 @@ _logged_fields: set[str] = set()
 
 
 def normalise(fields: Mapping[str, Any]) -> dict[str, Any]:
-    """The fields under our names. Two spellings of one must agree."""
-    own: dict[str, Any] = {}
-    for source, given in fields.items():
-        for path, value in _pairs(source, given):
+    """Return the fields under our names. Two spellings of one field must agree."""
+    normalised: dict[str, Any] = {}
+    for source, source_value in fields.items():
+        for path, value in _pairs(source, source_value):
             outer, _, name = path.rpartition(".") if path.startswith(_NESTED) else ("", "", path)
-            holder = own.setdefault(outer, {}) if outer else own
+            holder = normalised.setdefault(outer, {}) if outer else normalised
             if not isinstance(holder, dict) or holder.setdefault(name, value) != value:
                 raise RequestError(
                     source[:80], f"disagrees with another field that sets {path:.80}"
                 )
-    return own
+    return normalised
 
 
 def is_known(name: str) -> bool:
-    """Whether `check_unread` refuses it or passes over it on purpose."""
+    """Whether `check_unread` refuses this field or ignores it on purpose."""
     return name in _UNSUPPORTED or name in _BOOKKEEPING
 
 
 def check_unread(fields: Mapping[str, Any]) -> None:
-    """Of the fields that a route has no use for."""
+    """Check the fields that a route did not read: refuse unsupported ones, and log unknown ones."""
     for name, value in fields.items():
         if name in _UNSUPPORTED:
             if value not in _UNSUPPORTED[name]:
@@ -127,6 +127,7 @@ def check_unread(fields: Mapping[str, Any]) -> None:
 
 
 def _pairs(name: str, value: Any) -> Pairs:
+    """Our fields that one field of a request sets."""
     if value is None or (name in _MAY_BE_EMPTY and value in ("", [], {})):
         return
     if name in _READERS:
@@ -146,7 +147,7 @@ def _structured_outputs(name: str, value: Any) -> Pairs:
 
 
 def _extra_body(name: str, value: Any) -> Pairs:
-    """The argument of OpenAI's client, which people also copy into batch files."""
+    """Unwrap `extra_body`, an argument of OpenAI's client that people copy into batch files."""
     return (pair for member in _members(name, value) for pair in _pairs(*member))
 
 
@@ -155,7 +156,7 @@ def _think(name: str, value: Any) -> Pairs:
 
 
 def _thinking(name: str, value: Any) -> Pairs:
-    """Anthropic's `thinking`, and OpenRouter's `reasoning`."""
+    """Read Anthropic's `thinking`, or OpenRouter's `reasoning`."""
     for member in _members(name, {"enabled": value} if isinstance(value, bool) else value):
         match member:
             case "type", "enabled" | "disabled" as kind:
@@ -175,16 +176,16 @@ def _thinking(name: str, value: Any) -> Pairs:
             case "summary" | "generate_summary" | "context" | "block_binding", _:
                 pass
             case key, each:
-                raise RequestError(name, f"{key[:40]}: {reprlib.repr(each)} is not supported")
+                raise RequestError(name, f"{key[:40]}: {reprlib.repr(setting)} is not supported")
 
 
 def _format(name: str, value: Any) -> Pairs:
-    """Ollama's."""
+    """Read Ollama's `format`."""
     yield "structured_outputs.json", {"type": "object"} if value == "json" else value
 
 
 def _json_schema(name: str, value: Any) -> Pairs:
-    """llama.cpp's and SGLang's. Some send the wrapper that `response_format` has."""
+    """Read llama.cpp's and SGLang's `json_schema`, which may have `response_format`'s wrapper."""
     if isinstance(value, dict) and isinstance(value.get("schema"), dict):
         yield "response_format", {"type": "json_schema", "json_schema": value}
     else:
@@ -192,7 +193,7 @@ def _json_schema(name: str, value: Any) -> Pairs:
 
 
 def _predict(name: str, value: Any) -> Pairs:
-    """llama.cpp's and Ollama's, where -1 and -2 are no limit."""
+    """Read llama.cpp's and Ollama's token limit, where -1 and -2 mean none."""
     return iter(() if value in (-1, -2) else [("max_tokens", value)])
 
 

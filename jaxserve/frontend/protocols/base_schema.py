@@ -10,6 +10,8 @@ Items = Annotated[list[T], pydantic.Field(fail_fast=True)]  # a million bad item
 
 
 class Schema(pydantic.BaseModel):
+    """A strictly typed JSON object, in which a null field counts as absent."""
+
     model_config = pydantic.ConfigDict(strict=True, extra="allow", allow_inf_nan=False)
 
     @pydantic.model_validator(mode="before")
@@ -19,18 +21,18 @@ class Schema(pydantic.BaseModel):
             return fields
         if len(fields) > MAX_FIELDS:
             raise ValueError(f"has {len(fields):,} fields; the limit is {MAX_FIELDS}")
-        return {name: _whole(value) for name, value in fields.items() if value is not None}
+        return {name: _int_if_whole(value) for name, value in fields.items() if value is not None}
 
 
-def _whole(value: Any) -> Any:
-    """JSON does not tell 100.0 from 100."""
+def _int_if_whole(value: Any) -> Any:
+    """Turn a whole float into an int, since JSON does not tell 100.0 from 100."""
     return (
         int(value) if type(value) is float and value.is_integer() and abs(value) < 2**53 else value
     )
 
 
 def at_most(limit: int, what: str) -> Any:
-    """For a list or a map, whose length is checked before any of its items."""
+    """A validator that limits the length of a list or a map before any of its items is checked."""
 
     def check(items: Any) -> Any:
         if isinstance(items, list | dict) and len(items) > limit:
@@ -41,5 +43,5 @@ def at_most(limit: int, what: str) -> Any:
 
 
 def are_token_ids(value: Any) -> bool:
-    """In Python, since pydantic would hold the GIL for a list of millions."""
+    """Whether this is a list of ints. pydantic would hold the GIL to check a list of millions."""
     return isinstance(value, list) and all(type(each) is int for each in value)

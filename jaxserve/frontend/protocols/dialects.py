@@ -24,6 +24,8 @@ _RESPONSES_NAMES = {
 
 
 class Dialect(NamedTuple):
+    """How one API writes an error and frames a stream."""
+
     error_body: Callable[[Failure], Json]
     names_events: bool = False  # each frame has an `event:` line with its type
     keep_alive: bytes = b": keep-alive\n\n"
@@ -37,13 +39,16 @@ def _openai_error(error: Failure) -> Json:
 
 
 def _responses_error(error: Failure) -> Json:
-    """Codex needs a code that is a string, and tries again after one that it does not know."""
+    """OpenAI's error, with the Responses API's field names and a string as its code.
+
+    Codex needs a string, and tries again after a code that it does not know.
+    """
     inner = _openai_error(error)["error"]
     code = _CODES.get(error.status, "invalid_prompt" if error.status < 500 else "server_error")
     if inner["message"].endswith("(context_length_exceeded)"):
         code = "context_length_exceeded"
-    if own := _RESPONSES_NAMES.get(inner["param"]):
-        inner |= {"param": own, "message": inner["message"].replace(inner["param"], own, 1)}
+    if param := _RESPONSES_NAMES.get(inner["param"]):
+        inner |= {"param": param, "message": inner["message"].replace(inner["param"], param, 1)}
     return {"error": inner | {"code": code}}
 
 
@@ -64,4 +69,4 @@ def _decision_error(error: Failure) -> Json:
 OPENAI = Dialect(_openai_error, last_frame=b"data: [DONE]\n\n")
 RESPONSES = Dialect(_responses_error, names_events=True)
 ANTHROPIC = Dialect(_anthropic_error, True, b'event: ping\ndata: {"type":"ping"}\n\n')
-DECISIONS = Dialect(_decision_error)  # as D3's own server words them
+DECISIONS = Dialect(_decision_error)  # in the form of D3's own server

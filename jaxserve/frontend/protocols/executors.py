@@ -14,16 +14,20 @@ from jaxserve.text.cancellation import given_up
 T = TypeVar("T")
 LARGE = ThreadPoolExecutor(max(2, (os.cpu_count() or 1) // 2), "large-request")
 GRAMMARS = ThreadPoolExecutor(512, "grammar-request")  # these mostly wait for the sandbox
-# That of the current request. None is the event loop's own executor.
+# The executor of the current request. None is the event loop's own executor.
 request_executor: contextvars.ContextVar[Executor | None] = contextvars.ContextVar(
-    "lane", default=None
+    "request_executor", default=None
 )
 
 
 async def prepared(
-    prepare: Callable[[], T], seconds: float | None, lane: Executor | None = None
+    prepare: Callable[[], T], seconds: float | None, executor: Executor | None = None
 ) -> T:
-    """The time counts from when a thread takes it up. That thread is told if it is given up."""
+    """Run `prepare` on a thread, and refuse the request if that takes over `seconds`.
+
+    The time counts from when a thread starts on it. If the caller stops waiting, the thread is told
+    through `given_up`.
+    """
     loop, context, event = asyncio.get_running_loop(), contextvars.Context(), threading.Event()
 
     def start_clock() -> None:
@@ -38,7 +42,7 @@ async def prepared(
     try:
         async with asyncio.timeout(None) as limit:
             return await (
-                work := loop.run_in_executor(lane or request_executor.get(), context.run, run)
+                work := loop.run_in_executor(executor or request_executor.get(), context.run, run)
             )
     except TimeoutError:
         reason = f"the request took over the limit of {seconds} s to prepare"

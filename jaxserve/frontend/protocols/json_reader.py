@@ -1,4 +1,4 @@
-"""From a request's bytes to its fields, within limits, and never holding the GIL for long."""
+"""Parse a request's JSON within limits, and without ever holding the GIL for long."""
 
 import json
 import json.decoder
@@ -20,7 +20,7 @@ VALUE_BYTES = 64  # about what a parsed value takes
 
 
 def count_values(body: bytes | bytearray) -> int:
-    """No fewer than it holds."""
+    """An upper bound on the JSON values in a body. It refuses one that is too costly to parse."""
     count = sum(map(body.count, (b"[", b"{", b",")))
     if count > MAX_VALUES:
         raise RequestError(None, f"the body is over the limit of {MAX_VALUES:,} JSON values", 413)
@@ -33,7 +33,7 @@ def count_values(body: bytes | bytearray) -> int:
 
 
 def read_fields(body: bytes | bytearray, *, is_decision: bool = False) -> dict[str, Any]:
-    """A decision request is refused in the words of D3's own server."""
+    """Parse a body as a JSON object. A decision request gets the errors of D3's own server."""
     num_values = count_values(body)
     try:
         fields = loads(body)
@@ -55,13 +55,17 @@ def read_fields(body: bytes | bytearray, *, is_decision: bool = False) -> dict[s
 
 
 def _is_prompt(name: str, value: Any) -> bool:
-    """Then its own validator checks its shape. `input` may also be the items of /v1/responses."""
+    """Whether a field holds prompts, whose shape their own validator checks.
+
+    `input` may instead hold the items of /v1/responses.
+    """
     if name == "input" and isinstance(value, list):
         return not any(isinstance(each, dict) for each in value)
     return name in ("prompt", "tokens")
 
 
 def loads(text: str | bytes | bytearray) -> Any:
+    """Parse JSON, with the decoder that lets other threads run if the text is long."""
     try:
         return json.loads(text, cls=_PatientDecoder if len(text) > QUICK_CHARACTERS else None)
     except RecursionError:
@@ -102,6 +106,7 @@ class _PatientDecoder(json.JSONDecoder):
 
 
 def check_shape(values: Iterable[Any]) -> None:
+    """Refuse values that are nested too deeply, or that hold too many others."""
     level, count = values, 0
     for _ in range(MAX_DEPTH):
         nested = [each for each in level if isinstance(each, dict | list)]

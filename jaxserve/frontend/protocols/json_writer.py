@@ -9,27 +9,29 @@ import json
 from collections.abc import AsyncIterator, Iterable, Iterator
 from typing import Any, NoReturn
 
-RUN = 32  # items that are written at a time
+ITEMS_PER_PIECE = 32  # of a lazy list, encoded in one call
 BLOCK_CHARACTERS = 2**17
 
 
 class Lazy:
-    """A list that can be read once."""
+    """A list whose items are made as it is written, `per_piece` at a time. It can be read once."""
 
-    def __init__(self, items: Iterable[Any], run: int) -> None:
-        self._items, self.run = iter(items), run
+    def __init__(self, items: Iterable[Any], per_piece: int) -> None:
+        self._items, self.per_piece = iter(items), per_piece
 
     def __iter__(self) -> Iterator[Any]:
         return self._items
 
 
-def listed(items: Iterable[Any], count: int, run: int = RUN) -> list[Any] | Lazy:
-    """`count` is the number of items."""
-    return list(items) if count <= run else Lazy(items, run)
+def json_list(
+    items: Iterable[Any], count: int, per_piece: int = ITEMS_PER_PIECE
+) -> list[Any] | Lazy:
+    """The `count` items as a plain list if they fit one piece, and otherwise as a lazy one."""
+    return list(items) if count <= per_piece else Lazy(items, per_piece)
 
 
 class HasLazyList(TypeError):
-    """A value cannot be written in one call."""
+    """A value holds a lazy list, and so cannot be encoded in one call."""
 
 
 def _refuse(value: Any) -> NoReturn:
@@ -37,13 +39,16 @@ def _refuse(value: Any) -> NoReturn:
 
 
 class Writer(json.JSONEncoder):
-    """ASCII only, since some clients split lines at U+2028 and its like."""
+    """A JSON encoder that can write lazy lists.
+
+    It writes ASCII only, since some clients split lines at U+2028 and its like.
+    """
 
     def __init__(self, separators: tuple[str, str] | None = None) -> None:
         super().__init__(separators=separators, check_circular=False, default=_refuse)
 
     async def blocks(self, value: Any) -> AsyncIterator[bytes]:
-        """With a lazy list in it, each is made on another thread."""
+        """Yield the JSON in blocks, which are made on another thread if it has a lazy list."""
         if (text := self._at_once(value)) is not None:
             yield text.encode()
             return
@@ -52,14 +57,15 @@ class Writer(json.JSONEncoder):
             yield block
 
     def blocks_here(self, value: Any) -> Iterator[bytes]:
-        held, length = [], 0
+        """Yield the JSON in blocks, which are made on the calling thread."""
+        pending, length = [], 0
         for piece in self._pieces(value):
-            held.append(piece)
+            pending.append(piece)
             if (length := length + len(piece)) >= BLOCK_CHARACTERS:
-                yield "".join(held).encode()
-                held, length = [], 0
+                yield "".join(pending).encode()
+                pending, length = [], 0
         if length:
-            yield "".join(held).encode()
+            yield "".join(pending).encode()
 
     def _pieces(self, value: Any) -> Iterator[str]:
         if (text := self._at_once(value)) is not None:
@@ -73,22 +79,23 @@ class Writer(json.JSONEncoder):
             yield "}"
         else:
             yield "["
-            yield from self._items(iter(value), value.run if isinstance(value, Lazy) else 1)
+            yield from self._items(iter(value), value.per_piece if isinstance(value, Lazy) else 1)
             yield "]"
 
-    def _items(self, items: Iterator[Any], run: int) -> Iterator[str]:
+    def _items(self, items: Iterator[Any], per_piece: int) -> Iterator[str]:
         separator = ""
-        while own := list(itertools.islice(items, run)):
+        while group := list(itertools.islice(items, per_piece)):
             yield separator
             separator = self.item_separator
-            if (text := self._at_once(own)) is not None:
+            if (text := self._at_once(group)) is not None:
                 yield text[1:-1]
-            elif len(own) == 1:
-                yield from self._pieces(own[0])
+            elif len(group) == 1:
+                yield from self._pieces(group[0])
             else:
-                yield from self._items(iter(own), 1)
+                yield from self._items(iter(group), 1)
 
     def _at_once(self, value: Any) -> str | None:
+        """The whole JSON, or None if the value holds a lazy list."""
         try:
             return self.encode(value)
         except HasLazyList:

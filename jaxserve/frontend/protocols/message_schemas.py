@@ -36,13 +36,15 @@ class CalledFunction(Schema):
     @pydantic.field_validator("arguments", mode="before")
     @classmethod
     def _object_or_nothing(cls, arguments: Any) -> Any:
-        """A call may have been cut short, or its arguments encoded twice."""
+        """Decode the arguments, which may be encoded twice. Those cut short become `{}`."""
         with contextlib.suppress(ValueError):
             arguments = decode_object(decode_object(arguments))
         return arguments if isinstance(arguments, dict) else {}
 
 
 class PastCall(Schema):
+    """A tool call in an earlier assistant message."""
+
     type: Literal["function"] = "function"
     function: CalledFunction = CalledFunction()
 
@@ -144,7 +146,10 @@ class Message(Schema):
         return [part.attachment for part in self.content if part.type != "text"]
 
     def for_template(self) -> dict[str, Any]:
-        """Templates know no developer role, and want text as one string. Other keys pass on."""
+        """The message as templates read it: with no developer role, and text as one string.
+
+        Other keys are passed on.
+        """
         calls = [call.model_dump() for call in self.tool_calls]
         parts = [part.for_template() for part in self.content]
         return {
@@ -156,7 +161,7 @@ class Message(Schema):
 
 
 def _assistant_turn(fields: dict[str, Any]) -> dict[str, Any]:
-    """Its reasoning goes under both of the names that templates read."""
+    """Normalise an assistant message. Its reasoning goes under both names that templates read."""
     turn, content = dict(fields), fields.get("content")
     sources = [fields.get(name) for name in _REASONING_FIELDS]
     if isinstance(content, list):
@@ -174,7 +179,7 @@ def _assistant_turn(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def _as_call(part: Any) -> dict[str, Any] | None:
-    """Anthropic's form, which LangChain keeps in a history."""
+    """Convert a part in Anthropic's `tool_use` form, which LangChain keeps in a history."""
     if isinstance(part, dict) and part.get("type") == "tool_use":
         function = {"name": part.get("name"), "arguments": part.get("input")}
         return {"id": part.get("id"), "function": function}
@@ -195,27 +200,33 @@ def _text_in(value: Any) -> str:
 
 
 def _result(content: Any) -> Any:
-    """A tool may have returned nothing, or a value that its client did not make into text."""
+    """Normalise a tool's result, which may be null, or a value that was not made into text."""
     is_parts = isinstance(content, list) and all(map(_is_part, content))
     if content is None or isinstance(content, str) or is_parts:
         return with_others_as_text(content or "", [*_TEXT_PARTS, *_MEDIA_PARTS, "image_url"])
     return json.dumps(content, ensure_ascii=False)
 
 
-def with_others_as_text(content: Any, known: Sequence[str]) -> Any:
-    """A tool may return parts of any type, such as MCP's resources, and they stay in a history."""
+def with_others_as_text(content: Any, part_types: Sequence[str]) -> Any:
+    """Replace each part whose type is not in `part_types` by its JSON, as a text part.
+
+    A tool may return parts of any type, such as MCP's resources, and they stay in a history.
+    """
     if not isinstance(content, list):
         return content
     return [
         part
-        if isinstance(part, dict) and part.get("type") in known
+        if isinstance(part, dict) and part.get("type") in part_types
         else {"type": "text", "text": json.dumps(part, ensure_ascii=False)}
         for part in content
     ]
 
 
 def _is_part(part: Any) -> bool:
-    """A part has its payload under the name of its type. A record with a `type` does not."""
+    """Whether this is a content part, and not just a record that has a `type`.
+
+    A part has its payload under the name of its type.
+    """
     kind = part.get("type") if isinstance(part, dict) else None
     is_media = kind in ("image", "audio", "input_image", "input_file") or (
         kind == "document" and "source" in part
@@ -224,13 +235,18 @@ def _is_part(part: Any) -> bool:
 
 
 def check_totals(messages: Any) -> Any:
-    """Of messages as they came, before any of them is read."""
-    given = [each for each in _listed(messages) if isinstance(each, dict)]
-    calls = [_listed(each.get("tool_calls")) for each in given]
-    count = sum(map(len, calls)) + sum(len(_listed(each.get("content"))) for each in given)
+    """Limit the parts, calls and arguments of all raw messages, before any message is validated."""
+    objects = [each for each in _list_or_empty(messages) if isinstance(each, dict)]
+    calls = [_list_or_empty(each.get("tool_calls")) for each in objects]
+    count = sum(map(len, calls)) + sum(len(_list_or_empty(each.get("content"))) for each in objects)
     if count > MAX_PARTS:
         raise ValueError(f"has {count:,} parts and calls; the limit is {MAX_PARTS:,}")
-    functions = (call.get("function") for own in calls for call in own if isinstance(call, dict))
+    functions = (
+        call.get("function")
+        for message_calls in calls
+        for call in message_calls
+        if isinstance(call, dict)
+    )
     texts = (each.get("arguments") for each in functions if isinstance(each, dict))
     if sum(len(text) for text in texts if isinstance(text, str)) > MAX_CHARACTERS:
         raise ValueError(
@@ -240,17 +256,19 @@ def check_totals(messages: Any) -> Any:
 
 
 def may_have_images(messages: Any) -> bool:
-    """Of messages as they came, in any dialect. A tool's result may hold parts of its own."""
-    level = _listed(messages)[:MAX_PARTS]
+    """Whether raw messages of any dialect may hold an image, in a tool's result too."""
+    level = _list_or_empty(messages)[:MAX_PARTS]
     for _ in range(2):
-        holders = (each for each in level if isinstance(each, dict))
+        holders = (holder for holder in level if isinstance(holder, dict))
         level = [
-            part for each in holders for part in _listed(each.get("content") or each.get("output"))
+            part
+            for holder in holders
+            for part in _list_or_empty(holder.get("content") or holder.get("output"))
         ]
         if any(isinstance(part, dict) and part.keys() & {"image_url", "source"} for part in level):
             return True
     return False
 
 
-def _listed(value: Any) -> list[Any]:
+def _list_or_empty(value: Any) -> list[Any]:
     return value if isinstance(value, list) else []

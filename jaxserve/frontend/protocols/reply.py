@@ -1,4 +1,4 @@
-"""What every generated reply has, in any dialect: its requests, its counts, and collecting."""
+"""The base of every generated reply in any dialect: it runs the requests and counts their tokens."""
 
 import abc
 import asyncio
@@ -23,11 +23,11 @@ Batches = Callable[[OnEnd], AsyncGenerator[list[Update], None]]
 MAX_PROMPT_LOGPROBS = 2**21
 SMALL_TOKENS = 256  # a reply of no more is rendered on the event loop
 TOKEN_BYTES = 40  # of an id in a list
-ID_RUN = 4096
+IDS_PER_PIECE = 4096  # of a lazy list of ids, or of other small values
 
 
 def as_failure(error: Exception) -> RequestError | EngineError:
-    """What a client may be told."""
+    """The error that a client may be told. An unexpected one is logged and hidden."""
     if isinstance(error, RequestError | EngineError):
         return error
     log_without_text(logger, "A request failed", error)
@@ -69,7 +69,7 @@ class Reply(abc.ABC):
         self._num_cached_tokens = self.num_output_tokens = self._num_reasoning_tokens = 0
 
     async def whole(self) -> Json:
-        """Its long lists are lazy, for a `json_pieces.Writer`."""
+        """Run the requests and return the whole body. Its long lists are lazy, for a `Writer`."""
         updates = await self.collected()
         if (
             not self._has_long_prompt
@@ -79,11 +79,12 @@ class Reply(abc.ABC):
         return await asyncio.to_thread(self.render, updates)  # so that streams go on meanwhile
 
     async def collected(self) -> list[Update]:
+        """Run the requests, and return one merged update for each choice."""
         return await collect(self.batches(None))
 
     @abc.abstractmethod
     def render(self, updates: Sequence[Update]) -> Json:
-        """From one merged update for each choice."""
+        """The whole body, from one merged update for each choice."""
 
     @abc.abstractmethod
     def chunks(self, on_end: OnEnd) -> AsyncGenerator[list[Json], None]:
@@ -94,7 +95,7 @@ class Reply(abc.ABC):
         """
 
     def failure_chunk(self, body: Json) -> Json:
-        """What ends a stream that has failed, from the body that its dialect gives the error."""
+        """The last chunk of a stream that has failed, from its dialect's error body."""
         return body
 
     def _count(self, update: Update) -> None:

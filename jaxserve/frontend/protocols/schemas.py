@@ -42,7 +42,10 @@ class StreamOptions(Schema):
 
 
 class GenerationBody(Body):
-    """`None` leaves a field to generation_config.json, and then to SamplingParams."""
+    """The sampling, grammar and streaming fields of every route that generates.
+
+    `None` leaves a field to generation_config.json, and then to `SamplingParams`.
+    """
 
     n: int | None = None
     temperature: float | None = None
@@ -76,7 +79,7 @@ class GenerationBody(Body):
     @pydantic.field_validator("logit_bias", mode="before")
     @classmethod
     def _first_bad_bias(cls, bias: Any) -> Any:
-        """pydantic would word an error for each entry."""
+        """Refuse `logit_bias` at its first bad entry. pydantic would make an error for each."""
         if isinstance(bias, dict | list) and len(bias) > MAX_LISTED_IDS:
             raise ValueError(f"has {len(bias):,} entries; the limit is {MAX_LISTED_IDS:,}")
         if isinstance(bias, list) and all(isinstance(p, list) and len(p) == 2 for p in bias):
@@ -114,14 +117,15 @@ class GenerationBody(Body):
         return self.structured_outputs.grammar(self.response_format)
 
     def sampling_params(self, defaults: Mapping[str, Any], **overrides: Any) -> SamplingParams:
-        given = {
+        fields = {
             field.name: vars(self).get(field.name) for field in dataclasses.fields(SamplingParams)
         }
-        given = {name: value for name, value in (given | overrides).items() if value is not None}
-        return SamplingParams(**{"max_tokens": None, **defaults, **given})
+        fields = {name: value for name, value in (fields | overrides).items() if value is not None}
+        return SamplingParams(**{"max_tokens": None, **defaults, **fields})
 
 
 def as_prompts(prompt: Any) -> Any:
+    """Validate one prompt or a list of them, and return a list."""
     is_one = not isinstance(prompt, list) or not prompt or isinstance(prompt[0], int)
     prompts = [prompt] if is_one else prompt
     if len(prompts) > MAX_ALL_CHOICES:
@@ -154,20 +158,20 @@ class CompletionBody(GenerationBody):
         return self.echo and not self.return_token_ids
 
 
-class Prompted(Body):
-    """A conversation in any dialect, with what its template is told beside it."""
+class TemplatedBody(Body):
+    """A conversation in any dialect, with the variables for its chat template."""
 
     chat_template_kwargs: dict[str, Any] = {}
     reasoning_effort: Effort | None = None
     enable_thinking: bool | None = None
     thinking_token_budget: Annotated[int, Field(ge=-1)] = -1
     include_reasoning: bool = True
-    seal_reasoning: bool = False  # it is not shown, but a dialect with a place for that carries it
+    seal_reasoning: bool = False  # hide it, but send it as an opaque string if the dialect can
 
     @pydantic.field_validator("chat_template_kwargs")
     @classmethod
     def _read_switches(cls, variables: dict[str, Any]) -> dict[str, Any]:
-        """To a template the string "false" is true, and 0 is not `false`."""
+        """Make switches booleans: to a template "false" is true, and 0 is not `false`."""
         for name, value in variables.items():
             is_switch = name == "enable_thinking"
             if isinstance(value, str) and value.lower() in ("true", "false"):
@@ -197,7 +201,9 @@ class Prompted(Body):
     def _conversation(self, variables: dict[str, Any]) -> Chat: ...
 
 
-class Conversation(Prompted):
+class Conversation(TemplatedBody):
+    """A conversation in the form of chat completions."""
+
     messages: Annotated[
         Items[Message],
         Field(min_length=1),
@@ -241,7 +247,7 @@ class CompressionSettings(Schema):
     note_temperature: Annotated[float, Field(ge=0, le=100)] = Compression.note_temperature
 
 
-class TurnBody(GenerationBody, Prompted):
+class TurnBody(GenerationBody, TemplatedBody):
     """A request for the next turn of a conversation, in any dialect."""
 
     max_tokens: Annotated[int, Field(ge=1)] | None = None
@@ -255,7 +261,11 @@ class TurnBody(GenerationBody, Prompted):
         return {} if settings is True else None if settings is False else settings
 
     def chat_input(self, defaults: Mapping[str, Any], compresses: bool) -> ChatInput:
-        """The server's sampling `defaults`, and whether it `compresses` reasoning unasked."""
+        """The request in no dialect's terms.
+
+        `defaults` are the server's sampling defaults, and `compresses` is whether it compresses
+        reasoning unasked.
+        """
         asked, compression = self.reasoning_compression, None
         if asked or (compresses and "reasoning_compression" not in self.model_fields_set):
             compression = Compression(**asked.model_dump()) if asked else Compression()
@@ -277,7 +287,10 @@ class TurnBody(GenerationBody, Prompted):
 
     @property
     def thinking_budget(self) -> int | None:
-        """A budget of 0 also stops a model whose template has no switch."""
+        """The most tokens of reasoning, or None for no limit.
+
+        It is 0 when thinking is off, which also stops a model whose template has no switch.
+        """
         may_think = self.enable_thinking
         if may_think is None:
             may_think = self.reasoning_effort != "none"
@@ -290,7 +303,7 @@ class TurnBody(GenerationBody, Prompted):
 
 
 class SingleTurnBody(TurnBody):
-    """In a dialect that has one choice, and no place for ids or logprobs."""
+    """A turn in a dialect that has one choice, and no place for token ids or logprobs."""
 
     @pydantic.model_validator(mode="after")
     def _check_single(self) -> Self:
@@ -350,6 +363,8 @@ class DetokenizeBody(Body):
 
 
 class LoadBody(Body):
+    """The body of /v1/models/load."""
+
     model_config = pydantic.ConfigDict(extra="forbid")
 
     model: Annotated[str, Field(min_length=1)]
@@ -373,6 +388,7 @@ AnyBody = TypeVar("AnyBody", bound=Body)
 
 
 def parse(schema: type[AnyBody], fields: Mapping[str, Any]) -> AnyBody:
+    """Normalise and validate a request's fields, or raise a RequestError for the first fault."""
     try:
         body = schema.model_validate(fields if schema is LoadBody else normalise(fields))
     except pydantic.ValidationError as error:

@@ -1,4 +1,7 @@
-"""A loaded model as its clients see it, apart from HTTP: request fields in, replies out."""
+"""A loaded model as its clients see it, apart from HTTP: request fields in, replies out.
+
+`Service` has a method for each route, and `ROUTES`, below it, maps the paths to them.
+"""
 
 import copy
 import functools
@@ -13,11 +16,11 @@ from jaxserve.frontend.protocols import executors, schemas
 from jaxserve.frontend.protocols.anthropic.reply import MessagesReply
 from jaxserve.frontend.protocols.anthropic.schemas import CountBody, MessagesBody
 from jaxserve.frontend.protocols.dialects import ANTHROPIC, DECISIONS, OPENAI, RESPONSES, Dialect
-from jaxserve.frontend.protocols.json_writer import listed
+from jaxserve.frontend.protocols.json_writer import json_list
 from jaxserve.frontend.protocols.message_schemas import may_have_images
 from jaxserve.frontend.protocols.openai.chat import ChatReply
 from jaxserve.frontend.protocols.openai.completions import CompletionReply
-from jaxserve.frontend.protocols.reply import ID_RUN, Json
+from jaxserve.frontend.protocols.reply import IDS_PER_PIECE, Json
 from jaxserve.frontend.protocols.responses.reply import ResponsesReply
 from jaxserve.frontend.protocols.responses.schemas import ResponsesBody
 from jaxserve.frontend.protocols.retrieval.reply import EmbeddingsReply, RerankReply
@@ -41,7 +44,7 @@ MAX_DECODED_BYTES = 2**24
 
 
 class Service:
-    """Requests are prepared on other threads, since that can take long."""
+    """Checks and prepares the requests for one model, on other threads since that can take long."""
 
     def __init__(self, engine: AnyClient, *, cuts_to_window: bool = False) -> None:
         self.engine = engine
@@ -56,13 +59,14 @@ class Service:
         return self.engine.model_name, *self.engine.config.other_model_names
 
     def with_adapter(self, adapter: Adapter) -> "Service":
-        """One whose requests use that adapter, unless they name another."""
-        own = copy.copy(self)
-        own._builder = self.builder.with_adapter(adapter)
-        return own
+        """A copy whose requests use that adapter, unless they name another."""
+        service = copy.copy(self)
+        service._builder = self.builder.with_adapter(adapter)
+        return service
 
     @property
     def builder(self) -> RequestBuilder:
+        """The request builder. Asking a pooling model for it refuses the request."""
         if self._builder is None:
             kind = "retrieval" if self.engine.retrieval else "decision"
             cause = f"{self.engine.model_name} is a {kind} model and writes no text"
@@ -86,7 +90,9 @@ class Service:
             return len(encode_chat(self.builder.engine, self._parse(CountBody, fields).chat)[0])
 
         return {
-            "input_tokens": await executors.prepared(count, PREPARE_SECONDS, self._lane(fields))
+            "input_tokens": await executors.prepared(
+                count, PREPARE_SECONDS, self._executor_for(fields)
+            )
         }
 
     async def embeddings(self, fields: Fields) -> EmbeddingsReply:
@@ -109,9 +115,9 @@ class Service:
                 f"{self.engine.model_name} is not a decision model, which /v1/systemone needs; "
                 + what_it_serves(self.engine),
             )
-        lane = executors.LARGE if fields.get("images") or fields.get("videos") else None
+        executor = executors.LARGE if fields.get("images") or fields.get("videos") else None
         return await executors.prepared(
-            functools.partial(Decision, self.engine, fields), DECODE_SECONDS, lane
+            functools.partial(Decision, self.engine, fields), DECODE_SECONDS, executor
         )
 
     async def tokenize(self, fields: Fields) -> Json:
@@ -122,8 +128,8 @@ class Service:
             body, tokenizer = self._parse(schemas.TokenizeBody, fields), self.engine.tokenizer
             return tokenizer.encode(body.prompt, add_special_tokens=body.add_special_tokens)
 
-        ids = await executors.prepared(encode, PREPARE_SECONDS, self._lane(fields))
-        window, tokens = self.engine.limits.max_model_len, listed(ids, len(ids), ID_RUN)
+        ids = await executors.prepared(encode, PREPARE_SECONDS, self._executor_for(fields))
+        window, tokens = self.engine.limits.max_model_len, json_list(ids, len(ids), IDS_PER_PIECE)
         return {"count": len(ids), "max_model_len": window, "tokens": tokens}
 
     async def detokenize(self, fields: Fields) -> Json:
@@ -141,15 +147,15 @@ class Service:
     def health(self) -> Json:
         if self._builder or self.engine.retrieval:
             return {"status": "ok", "model": self.engine.model_name}
-        return {"status": "ready", "model": self.engine.model_name, **self._inputs()}
+        return {"status": "ready", "model": self.engine.model_name, **self._input_limits()}
 
     def models(self) -> Json:
-        """OpenAI's clients read `data`, and TypeSafe's `models`."""
+        """The body of /v1/models. OpenAI's clients read `data`, and TypeSafe's `models`."""
         card = {
             "name": self.engine.model_name,
             "description": self._description,
             "release_date": time.strftime("%Y-%m-%d", time.gmtime(self._created)),
-            **self._inputs(),
+            **self._input_limits(),
         }
         if vision := self.engine.vision:
             card["image_max_pixels"] = vision.max_pixels
@@ -170,6 +176,7 @@ class Service:
         return card
 
     async def _reply(self, kind: type[AnyReply], schema: Any, fields: Fields) -> AnyReply:
+        """Parse a request that generates, check its grammar, and build its reply of that kind."""
         builder, name = self.builder, fields.get("model")
         if adapter := isinstance(name, str) and self.adapters.get(name):
             builder, fields = builder.with_adapter(adapter), {**fields, "model": None}
@@ -177,21 +184,20 @@ class Service:
             builder = builder.named(name)  # a reply has the name that was asked for
 
         def prepare() -> Any:
-            """-> the reply, or the body if its grammar has to be checked first."""
+            """Return the reply, or the parsed body if its grammar has to be checked first."""
             body = self._parse(schema, fields)
             if body.needs_grammar:
                 return body
             return kind(builder, body, kind.structure(builder.engine.text, body))
 
         run = functools.partial(
-            executors.prepared, seconds=PREPARE_SECONDS, lane=self._lane(fields)
+            executors.prepared, seconds=PREPARE_SECONDS, executor=self._executor_for(fields)
         )
         if isinstance(body := await run(prepare), kind):
             return body
         check = functools.partial(kind.structure, builder.engine.text, body)
-        structure = await executors.prepared(
-            check, None, executors.GRAMMARS
-        )  # the sandbox limits its time
+        # This needs no time limit, since the sandbox has one.
+        structure = await executors.prepared(check, None, executors.GRAMMARS)
         return await run(lambda: kind(builder, body, structure))
 
     @property
@@ -200,20 +206,20 @@ class Service:
             return "Embeds texts" if head.kind == "embedder" else "Reranks documents"
         return "Generates text" if self._builder else "Answers typed questions"
 
-    def _lane(self, fields: Fields) -> Executor | None:
-        """A few bytes may hold a large image."""
+    def _executor_for(self, fields: Fields) -> Executor | None:
+        """The executor for large requests if there may be images, as a few bytes can hold a huge one."""
         return (
             executors.LARGE
             if self.engine.vision and may_have_images(fields.get("messages") or fields.get("input"))
             else None
         )
 
-    def _inputs(self) -> Json:
-        sees = self.engine.vision is not None
+    def _input_limits(self) -> Json:
+        has_vision = self.engine.vision is not None
         kinds = {
             "text": True,
-            "image": sees,
-            "video": sees and not self._builder and can_read_videos(),
+            "image": has_vision,
+            "video": has_vision and not self._builder and can_read_videos(),
         }
         modalities = [kind for kind, is_read in kinds.items() if is_read]
         return {"max_input_tokens": self.engine.limits.max_model_len, "modalities": modalities}
@@ -232,11 +238,10 @@ class Service:
             )
 
 
-# The routes that take a body: what prepares each one's reply, and the dialect that it speaks.
-
-
 class Route(NamedTuple):
-    # It gives the answer itself, or an accepted request whose `whole` does.
+    """A route that takes a body: what prepares its reply, and the dialect that it speaks."""
+
+    # It returns the answer itself, or an accepted request whose `whole` gives the answer.
     prepare: Callable[[Service, Json], Awaitable[Any]]
     dialect: Dialect = OPENAI
 

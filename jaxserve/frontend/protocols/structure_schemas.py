@@ -15,19 +15,19 @@ from jaxserve.text.grammar.schemas.rewriting import Policy
 from jaxserve.text.tokenizer.tokenizer import MAX_CHARACTERS
 
 ANY_OBJECT = {"type": "object"}
-_OTHER_CONSTRAINTS: tuple[str, ...] = (
+_OTHER_CONSTRAINTS = (
     "response_schema",
     "properties",
     "value",
     "regex",
     "pattern",
     "grammar",
+    "json",
 )
-_OTHER_CONSTRAINTS += ("json",)
 
 
 def decode_object(text: Any) -> Any:
-    """For fields that hold a JSON object, or its text."""
+    """Parse a field that may hold JSON as text, within limits. Other values pass unchanged."""
     if not isinstance(text, str):
         return text
     if len(text) > MAX_CHARACTERS:
@@ -55,7 +55,7 @@ class ResponseFormat(Schema):
     @pydantic.model_validator(mode="before")
     @classmethod
     def _flat_schema(cls, fields: Any) -> Any:
-        """llama.cpp, Together and the Responses API have the schema beside the type."""
+        """Accept a schema beside the type, as llama.cpp, Together and the Responses API have it."""
         if not isinstance(fields, dict) or fields.get("schema") is None:
             return fields
         if fields.get("json_schema") is not None:
@@ -76,6 +76,8 @@ class ResponseFormat(Schema):
 
 
 class StructuredOutputs(Schema):
+    """vLLM's `structured_outputs`: at most one constraint, and the options for JSON."""
+
     model_config = pydantic.ConfigDict(extra="forbid")
 
     json_schema: Annotated[dict[str, Any], pydantic.BeforeValidator(decode_object)] | None = Field(
@@ -104,7 +106,7 @@ class StructuredOutputs(Schema):
         return [self.json_schema, self.json_object or None, self.regex, self.choice, self.source]
 
     def grammar(self, form: ResponseFormat) -> Grammar | JsonAnswer | None:
-        """The options for JSON apply to a `response_format` too."""
+        """The constraint that this or the `response_format` sets. The JSON options apply to both."""
         param, schema = "structured_outputs", self.json_schema
         if self.regex is not None:
             return lark_writer.from_regex(param, self.regex)

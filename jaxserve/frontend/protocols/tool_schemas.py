@@ -24,7 +24,7 @@ class Function(Schema):
 
 
 class ToolSpec(Schema):
-    """Also the form in which `tool_choice` names a function."""
+    """A function that the model may call. `tool_choice` names one in this form too."""
 
     type: Literal["function"] = "function"
     function: Function
@@ -42,7 +42,7 @@ class ToolSpec(Schema):
         return tool
 
     def for_template(self) -> dict[str, Any]:
-        """With its keys in the client's order, since the template prints them."""
+        """The tool as the client wrote it, since the template prints its keys in that order."""
         return self._as_given
 
     def tool(self, closes_objects: bool) -> Tool:
@@ -52,26 +52,29 @@ class ToolSpec(Schema):
         )
 
 
-def described(name: str, description: str, parameters: Any, is_strict: bool) -> ToolSpec:
-    """A tool of another dialect, in the form that templates print."""
+def function_spec(name: str, description: str, parameters: Any, is_strict: bool) -> ToolSpec:
+    """Build a `ToolSpec` from the parts of another dialect's tool."""
     function = {"name": name, "description": description or None, "parameters": parameters}
-    given = {key: value for key, value in function.items() if value is not None}
+    fields = {key: value for key, value in function.items() if value is not None}
     try:
-        spec = ToolSpec.model_validate({"type": "function", "function": given})
+        spec = ToolSpec.model_validate({"type": "function", "function": fields})
     except pydantic.ValidationError:
         raise RequestError("tools", f"the name {name[:200]!r} does not match {_NAME}") from None
     spec.strict = is_strict
     return spec
 
 
-def announced(specs: Sequence[ToolSpec]) -> str:
-    """Tools that join a conversation are told of there. Listed, they would change its prefix."""
+def announcement(specs: Sequence[ToolSpec]) -> str:
+    """The text that tells the model of tools which join a conversation midway.
+
+    Adding them to the prompt's list of tools would change its cached prefix.
+    """
     lines = (json.dumps(spec.for_template()["function"], ensure_ascii=False) for spec in specs)
     return "\n".join(["You can now also call:", *lines])
 
 
 class ToolChoice(Schema):
-    """Every form is read as that of `allowed_tools`. The prompt lists all tools in any case."""
+    """`tool_choice` in any form, read as `allowed_tools`. The prompt lists all tools in any case."""
 
     mode: Literal["none", "auto", "required"] = "auto"
     tools: Annotated[Items[ToolSpec], at_most(MAX_TOOLS, "tools")] | None = None
@@ -104,6 +107,7 @@ class ToolChoice(Schema):
     def use(
         self, specs: Sequence[ToolSpec], is_parallel: bool, closes_objects: bool
     ) -> ToolUse | None:
+        """Check the choice against the tools, and return how they may be used, if there are any."""
         tools = {spec.function.name: spec.tool(closes_objects) for spec in specs}
         if len(tools) < len(specs):
             raise RequestError("tools", "two functions have the same name")

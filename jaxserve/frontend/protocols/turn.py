@@ -1,4 +1,4 @@
-"""What the dialects of chat share: from a body to a task, and from its events to items."""
+"""What the chat dialects share: making a task from a body, and items from the task's events."""
 
 import abc
 import contextlib
@@ -26,13 +26,17 @@ from jaxserve.text.settings import TextSettings
 
 
 class TurnReply(Reply):
-    CAN_SEAL = False
+    """The reply to one turn of a conversation, in any dialect."""
+
+    CAN_SEAL = False  # whether the dialect has a field for sealed reasoning
     _body: TurnBody
 
     def __init__(self, builder: RequestBuilder, body: TurnBody, answer: Structure) -> None:
         engine = builder.engine
-        given = body.chat_input(engine.text.sampling_defaults, engine.config.compress_reasoning)
-        self._task = ChatTask(builder, given, answer)
+        chat_input = body.chat_input(
+            engine.text.sampling_defaults, engine.config.compress_reasoning
+        )
+        self._task = ChatTask(builder, chat_input, answer)
         super().__init__(builder, body, self._task.requests)
         if self._task.compressed:
             self.batches = self._task.compressed.batches
@@ -46,8 +50,8 @@ class TurnReply(Reply):
         return [e for e in self._task.events(update) if shows or not isinstance(e, Reasoning)]
 
     @property
-    def report(self) -> Json:
-        """Of a reply that has ended."""
+    def compression_fields(self) -> Json:
+        """The `reasoning_compression` field of a reply that has ended, if it was compressed."""
         compressed = self._task.compressed
         return {"reasoning_compression": asdict(compressed.report)} if compressed else {}
 
@@ -67,7 +71,7 @@ class Item:
 
 
 def arguments_of(item: Item) -> Json:
-    """A call's, as far as they were written."""
+    """A call's arguments, parsed as far as they were written."""
     try:
         arguments = pydantic_core.from_json(item.text, allow_partial="trailing-strings")
         json.dumps(arguments, allow_nan=False)
@@ -77,7 +81,11 @@ def arguments_of(item: Item) -> Json:
 
 
 class ItemsReply(TurnReply):
-    """One choice, as items that open, grow and close. A whole reply is an unread stream."""
+    """A reply of one choice, as items that open, grow and close.
+
+    Subclasses render each of those as frames. A whole reply runs the same code and drops the
+    frames.
+    """
 
     CAN_SEAL = True
 
@@ -109,13 +117,13 @@ class ItemsReply(TurnReply):
             elif isinstance(event, CallBegun):
                 yield from self._begin(Item("call", len(self._items), event))
             else:
-                own = Item(
+                item = Item(
                     "reasoning" if isinstance(event, Reasoning) else "text", len(self._items)
                 )
                 if not isinstance(event, Arguments) and not (
-                    self._items and self._items[-1].kind == own.kind
+                    self._items and self._items[-1].kind == item.kind
                 ):
-                    yield from self._begin(own)
+                    yield from self._begin(item)
                 self._items[-1].pieces.append(event.text)
                 if not self._is_sealed(self._items[-1]):
                     yield from self._grown(self._items[-1], event.text)
@@ -136,7 +144,7 @@ class ItemsReply(TurnReply):
         return iter(())
 
     def _started(self) -> Iterator[Json]:
-        """Those that go out when its prompt has been read."""
+        """The frames that go out when the prompt has been read."""
         return iter(())
 
     @abc.abstractmethod

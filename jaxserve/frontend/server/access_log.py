@@ -24,16 +24,20 @@ _POLLED = ("/health", "/metrics")
 
 
 @dataclass
-class Visit:
+class RequestRecord:
+    """What the log and the response headers need to know of one HTTP request."""
+
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
     started: float = field(default_factory=time.perf_counter)
-    work: Any = None  # the accepted request, which counts its tokens
+    reply: Any = None  # the accepted request, which counts its tokens
 
 
-visit: ContextVar[Visit] = ContextVar("visit")
+current_request: ContextVar[RequestRecord] = ContextVar("current_request")
 
 
 class Access:
+    """Counts and logs each request, and adds its id and timing to the response's headers."""
+
     def __init__(self, *, is_logged: bool, prefix: str, echoes_ids: bool) -> None:
         """`echoes_ids` gives a reply the x-request-id of its request, if that has one."""
         self._echoes_ids = echoes_ids
@@ -48,7 +52,7 @@ class Access:
 
     @web.middleware
     async def recorded(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        visit.set(own := Visit())
+        current_request.set(record := RequestRecord())
         status = CLIENT_LEFT
         try:
             response = await handler(request)
@@ -60,24 +64,26 @@ class Access:
             method = request.method if request.method in hdrs.METH_ALL else "other"
             self._requests.labels(route, method, status).inc()
             if self._is_logged and (status != 200 or route not in _POLLED):
-                logger.info("%s %s %d %s", method, route, status, " ".join(_facts(own)))
+                logger.info("%s %s %d %s", method, route, status, " ".join(_facts(record)))
 
     async def add_headers(self, request: web.Request, response: web.StreamResponse) -> None:
-        current, headers = visit.get(None) or Visit(), response.headers
-        given = self._echoes_ids and _REQUEST_ID.fullmatch(request.headers.get("x-request-id", ""))
+        record, headers = current_request.get(None) or RequestRecord(), response.headers
+        client_id = self._echoes_ids and _REQUEST_ID.fullmatch(
+            request.headers.get("x-request-id", "")
+        )
         headers["request-id"], headers["x-request-id"] = (
-            current.id,
-            given[0] if given else current.id,
+            record.id,
+            client_id[0] if client_id else record.id,
         )
         headers["server-timing"] = f"total;dur={1e3 * (time.perf_counter() - current.started):.1f}"
 
     def exposition(self, engine: CollectorRegistry) -> bytes:
-        """The engine's series and our own, under the prefix that was asked for."""
+        """The body of /metrics: the engine's series and the HTTP ones, under the chosen prefix."""
         families = [*engine.collect(), *self._registry.collect()]
         for family in families:
             family.name = self._renamed(family.name)
             family.samples = [
-                each._replace(name=self._renamed(each.name)) for each in family.samples
+                sample._replace(name=self._renamed(sample.name)) for sample in family.samples
             ]
         return generate_latest(_Collected(families))
 
@@ -93,10 +99,10 @@ class _Collected:
         return self.families
 
 
-def _facts(own: Visit) -> Iterator[str]:
+def _facts(record: RequestRecord) -> Iterator[str]:
     yield f"id={own.id}"
-    if own.work:
+    if record.reply:
         yield f"input_tokens={own.work.num_input_tokens} output_tokens={own.work.num_output_tokens}"
-    if first := getattr(own.work, "first_token_at", None):
+    if first := getattr(record.reply, "first_token_at", None):
         yield f"first_token_ms={1e3 * (first - own.started):.0f}"
     yield f"total_ms={1e3 * (time.perf_counter() - own.started):.0f}"

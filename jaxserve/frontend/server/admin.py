@@ -11,7 +11,7 @@ from jaxserve.frontend.protocols import schemas
 from jaxserve.frontend.protocols.reply import Json
 from jaxserve.frontend.server.wire import read_body
 
-# It is given how long it may wait for the requests that generate.
+# The float is the seconds that a route may wait for running requests to end.
 AdminRoute = Callable[[ModelHost, web.Request, float], Awaitable[Json]]
 
 

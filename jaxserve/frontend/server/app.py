@@ -1,4 +1,4 @@
-"""The routes, and who gets through to them."""
+"""The HTTP application: its routes, and the keys that guard them."""
 
 import asyncio
 import contextlib
@@ -17,16 +17,16 @@ from jaxserve.frontend.client import AnyClient
 from jaxserve.frontend.model_host import ModelHost
 from jaxserve.frontend.protocols.reply import Reply
 from jaxserve.frontend.protocols.service import ROUTES, Route
-from jaxserve.frontend.server.access_log import Access, visit
+from jaxserve.frontend.server.access_log import Access, current_request
 from jaxserve.frontend.server.admin import ADMIN_ROUTES, AdminRoute
 from jaxserve.frontend.server.backpressure import Backpressure
-from jaxserve.frontend.server.connections import Connections, Seldom, report_loop_error
+from jaxserve.frontend.server.connections import Connections, RateLimitFilter, log_loop_error
 from jaxserve.frontend.server.origins import Origins
 from jaxserve.frontend.server.wire import errors_as_json, read_body, send, stream
 from jaxserve.link.messages import ServerOptions
 
 logger = logging.getLogger(__name__)
-logger.addFilter(Seldom())  # aiohttp's reports of malformed requests, which quote them
+logger.addFilter(RateLimitFilter())  # aiohttp logs malformed requests here, and quotes them
 
 LAST_WRITE_SECONDS = 2
 
@@ -42,7 +42,7 @@ _PAGE_HEADERS = {
 
 
 class Server:
-    """It answers from the moment it listens: with 503 until `attach` gives it a warm engine."""
+    """The HTTP server. It answers 503 from the moment it listens until `attach` gives it a model."""
 
     def __init__(self, options: ServerOptions) -> None:
         self.host: ModelHost | None = None
@@ -59,7 +59,7 @@ class Server:
         )
         self._connections, self._listening = Connections(), contextlib.ExitStack()
         middlewares = [self._connections.tracked, self._access.recorded, errors_as_json]
-        app = web.Application(middlewares=[*middlewares, self._origins.guarded, self._keyed])
+        app = web.Application(middlewares=[*middlewares, self._origins.guarded, self._require_key])
         app.on_response_prepare.extend([self._access.add_headers, self._origins.add_headers])
         for path, route in ROUTES.items():
             app.router.add_post(path, self._handler(route))
@@ -84,11 +84,11 @@ class Server:
         )
 
     async def listen(self, host: str, port: int) -> str:
-        """-> the URL. Port 0 takes any free port."""
+        """Start listening, and return the URL. Port 0 takes any free port."""
         await self._runner.setup()
         loop, handlers = asyncio.get_running_loop(), self._runner.server
         assert handlers
-        loop.set_exception_handler(report_loop_error)
+        loop.set_exception_handler(log_loop_error)
         accept = functools.partial(self._connections.accept, handlers)
         listener = await loop.create_server(accept, host, port, backlog=1024)
         self._listening.callback(listener.close)
@@ -114,7 +114,8 @@ class Server:
         await self._runner.cleanup()
 
     @property
-    def _ready(self) -> ModelHost:
+    def _ready_host(self) -> ModelHost:
+        """The model's host, or a 503 if it cannot take requests."""
         if self.host is None:
             raise RequestError(None, "The model is not ready.", status=503)
         if self.host.stopped.done():
@@ -124,15 +125,15 @@ class Server:
         return self.host
 
     @web.middleware
-    async def _keyed(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+    async def _require_key(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         is_open = not self._api_key or request.path == "/health" or request.path in PAGE_FILES
-        if not (is_open or _brings(request, self._api_key) or _brings(request, self._admin_key)):
+        if not (is_open or _has_key(request, self._api_key) or _has_key(request, self._admin_key)):
             raise RequestError(None, "Missing or invalid API key.", status=401)
         return await handler(request)
 
     def _check_admin(self, request: web.Request) -> None:
         if self._api_key or self._admin_key:
-            if not _brings(request, self._admin_key):
+            if not _has_key(request, self._admin_key):
                 status = 403 if self._api_key else 401  # a client's key has passed, if there is one
                 raise RequestError(None, "this route needs the key of --admin-key", status)
         elif "Origin" in request.headers:
@@ -140,17 +141,17 @@ class Server:
 
     def _handler(self, route: Route) -> Handler:
         async def handle(request: web.Request) -> web.StreamResponse:
-            host = self._ready
+            host = self._ready_host
             name, limits = host.service.engine.model_name, host.service.engine.limits
             with self.backpressure.ticket(limits.max_num_seqs) as ticket:
                 fields = await read_body(request, ticket.hold_bytes)
                 ticket.hold_choices(1)  # not sooner, or a slow sender would hold a place
                 async with host.using() as (service, release):
-                    if fields.get("model") == name:  # so it was, even if it waited for a swap
+                    if fields.get("model") == name:  # valid on arrival, even if swapped since
                         del fields["model"]
                     reply = await route.prepare(service, fields)
                     if not isinstance(reply, dict):
-                        visit.get().work = reply
+                        current_request.get().reply = reply
                         ticket.hold_choices(reply.num_choices - 1)
                         ticket.hold_bytes(reply.num_bytes)
                         if isinstance(reply, Reply) and reply.is_streamed:
@@ -167,13 +168,13 @@ class Server:
         return web.json_response({"version": VERSION})
 
     async def _models(self, request: web.Request) -> web.Response:
-        return web.json_response(self._ready.service.models())
+        return web.json_response(self._ready_host.service.models())
 
     async def _model(self, request: web.Request) -> web.Response:
-        return web.json_response(self._ready.service.model_card(request.match_info["model"]))
+        return web.json_response(self._ready_host.service.model_card(request.match_info["model"]))
 
     async def _health(self, request: web.Request) -> web.Response:
-        host = self._ready
+        host = self._ready_host
         if host.is_sleeping:
             raise Asleep
         health = host.service.health() | {"authentication": bool(self._api_key)}
@@ -184,7 +185,7 @@ class Server:
         return web.json_response(health)
 
     async def _metrics(self, request: web.Request) -> web.Response:
-        host = self._ready
+        host = self._ready_host
         metrics = host.service.engine.metrics
         metrics.swapping.set(host.closed_since is not None)
         metrics.held.set(host.num_held)
@@ -194,21 +195,23 @@ class Server:
     def _admin_handler(self, route: AdminRoute) -> Handler:
         async def handle(request: web.Request) -> web.Response:
             self._check_admin(request)
-            return web.json_response(await route(self._ready, request, self._swap_wait_seconds))
+            return web.json_response(
+                await route(self._ready_host, request, self._swap_wait_seconds)
+            )
 
         return handle
 
     async def _profile(self, request: web.Request) -> web.Response:
         self._check_admin(request)
         if request.match_info["switch"] == "start":
-            await self._ready.call_core("start_profile")
+            await self._ready_host.call_core("start_profile")
             return web.json_response({"status": "recording"})
         # A trace may also be stopped while the server drains.
-        folder = await (self.host or self._ready).call_core("stop_profile")
+        folder = await (self.host or self._ready_host).call_core("stop_profile")
         return web.json_response({"status": "written", "folder": str(folder)})
 
 
-def _brings(request: web.Request, key: str | None) -> bool:
+def _has_key(request: web.Request, key: str | None) -> bool:
     wanted = {"Authorization": f"Bearer {key}", "x-api-key": key} if key else {}
     pairs = ((request.headers.get(name, ""), value) for name, value in wanted.items())
     return any(

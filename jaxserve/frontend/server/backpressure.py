@@ -1,4 +1,4 @@
-"""How much the requests in flight may hold between them."""
+"""Limit the choices and the bytes that the requests in flight hold between them."""
 
 import contextlib
 from collections.abc import Iterator
@@ -9,6 +9,8 @@ MAX_HELD_BYTES = 2**30  # of bodies and decoded images
 
 
 class Backpressure:
+    """The totals of all requests in flight. Each request counts its share on a `Ticket`."""
+
     def __init__(self, max_queued: int) -> None:
         self.max_queued = max_queued
         self.num_requests = self.num_choices = self.num_bytes = 0
@@ -26,7 +28,10 @@ class Backpressure:
 
 
 class Ticket:
-    """A request that is alone is never refused here, since trying again would not help it."""
+    """One request's share of the totals. Going over a limit raises a 429.
+
+    A request that is alone is never refused, since trying again would not help it.
+    """
 
     def __init__(self, shared: Backpressure, num_running: int) -> None:
         self.num_choices = self.num_bytes = 0

@@ -17,18 +17,20 @@ FIRST_REQUEST_SECONDS = 10  # for a new connection's request line and headers
 IDLE_SECONDS = 75  # between requests. A proxy must close first, and most do after 60.
 SWEEP_SECONDS = 1
 SPARE_FILES = 128  # for grammars' sandboxes, the page's files and a burst of accepts
-REPORT_SECONDS = 60
+LOG_INTERVAL_SECONDS = 60
 
 
 class Connections:
+    """Tracks the open connections, with a deadline for each that is silent."""
+
     def __init__(self) -> None:
         self._open: set[web.RequestHandler] = set()
-        # Those that owe us bytes, longest silent first, and when each is closed.
+        # When to close each connection that we wait to hear from, the longest silent first.
         self._deadlines: dict[web.RequestHandler, float] = {}
         self._limit = max(resource.getrlimit(resource.RLIMIT_NOFILE)[0] - SPARE_FILES, 1)
 
     def accept(self, new_handler: Callable[[], web.RequestHandler]) -> web.RequestHandler:
-        """At the limit, the connection that has been silent longest makes room."""
+        """Make a new connection's handler. At the limit, close the one that was silent longest."""
         if len(self._open) >= self._limit:
             self._forget_closed()
             connected = [each for each in self._deadlines if each.transport]
@@ -40,6 +42,7 @@ class Connections:
 
     @web.middleware
     async def tracked(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        """Lift a connection's deadline while its request is handled."""
         connection = request.protocol
 
         def has_arrived() -> None:
@@ -56,6 +59,7 @@ class Connections:
             self._deadlines[connection] = time.monotonic() + IDLE_SECONDS
 
     async def sweep(self) -> None:
+        """Close the connections that are past their deadlines, until cancelled."""
         while True:
             await asyncio.sleep(SWEEP_SECONDS)
             self._forget_closed()
@@ -64,7 +68,10 @@ class Connections:
                 self._close(late)
 
     def _forget_closed(self) -> None:
-        """One that was only just accepted has no transport yet, and its first deadline."""
+        """Forget the connections that have closed, and so have no transport.
+
+        One that was only just accepted has none either, and is told apart by its fresh deadline.
+        """
         newest = time.monotonic() + FIRST_REQUEST_SECONDS - SWEEP_SECONDS
         for connection in [each for each in self._open if not each.transport]:
             if not 0 < self._deadlines.get(connection, 0) - newest <= SWEEP_SECONDS:
@@ -77,8 +84,8 @@ class Connections:
             connection.transport.abort()
 
 
-class Seldom(logging.Filter):
-    """Lets each kind of report through once a minute, and never with the bytes that caused it."""
+class RateLimitFilter(logging.Filter):
+    """Logs each kind of message once a minute, without its exception, which may quote a request."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -86,17 +93,20 @@ class Seldom(logging.Filter):
 
     def filter(self, record: logging.LogRecord) -> bool:
         record.exc_info = None
-        if record.created < self._last.get(record.msg, 0) + REPORT_SECONDS:
+        if record.created < self._last.get(record.msg, 0) + LOG_INTERVAL_SECONDS:
             return False
         self._last[record.msg] = record.created
         return True
 
 
-logger.addFilter(Seldom())
+logger.addFilter(RateLimitFilter())
 
 
-def report_loop_error(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
-    """With no file left, asyncio would log a traceback for each connection that waits."""
+def log_loop_error(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+    """The loop's exception handler, which logs a failed accept as one line.
+
+    With no file descriptor left, asyncio would log a traceback for each connection that waits.
+    """
     if "socket" in context and isinstance(error := context.get("exception"), OSError):
         logger.warning("Cannot accept connections for now: %s", error.strerror)
     else:

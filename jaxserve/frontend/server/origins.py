@@ -16,7 +16,7 @@ from jaxserve.errors import RequestError
 
 
 class Origins:
-    """`closed_paths` are never opened to another origin."""
+    """Checks Host and Origin, and answers CORS. `closed_paths` never open to another origin."""
 
     def __init__(
         self,
@@ -27,22 +27,24 @@ class Origins:
         has_key: bool,
     ) -> None:
         self._origins, self._closed = {each.rstrip("/").lower() for each in origins}, closed_paths
-        self._listed_hosts, self._has_key = {*map(_host_in, hosts)}, has_key
+        self._allowed_hosts, self._has_key = {*map(_host_in, hosts)}, has_key
         self._own_hosts: set[str] = set()
         self._is_on_loopback = True
 
     def listening(self, host: str, addresses: Collection[str]) -> None:
-        """`host` is the name that was asked for, and `addresses` those that were bound."""
+        """Note the server's own names: `host` as it was asked for, and the bound `addresses`."""
         self._is_on_loopback = all(ipaddress.ip_address(each).is_loopback for each in addresses)
         names = [host] if self._is_on_loopback else [host, socket.gethostname()]
         self._own_hosts = {*map(_host_in, names)}
 
     @web.middleware
     async def guarded(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        if not self._takes_host(request):
+        if not self._accepts_host(request):
             cause = "this server does not answer to that Host; add it to --allowed-hosts"
             raise RequestError(None, cause, 403)
-        if "Origin" in request.headers and not (self._is_ours(request) or self._allows(request)):
+        if "Origin" in request.headers and not (
+            self._is_same_origin(request) or self._allows(request)
+        ):
             cause = "a web page of another origin may not use this route"
             remedy = "" if request.path in self._closed else "; add it to --allowed-origins"
             raise RequestError(None, cause + remedy, 403)
@@ -61,22 +63,22 @@ class Origins:
             response.headers["Access-Control-Allow-Origin"] = origin
             response.headers["Access-Control-Expose-Headers"] = "x-request-id, retry-after"
 
-    def _takes_host(self, request: web.Request) -> bool:
+    def _accepts_host(self, request: web.Request) -> bool:
         if "Host" not in request.headers:  # which no browser leaves out
             return True
         host = _host_in(request.headers["Host"])
-        if self._listed_hosts & {host, "*"} or host in self._own_hosts or _is_loopback(host):
+        if self._allowed_hosts & {host, "*"} or host in self._own_hosts or _is_loopback(host):
             return True
         if _address(host) and not self._is_on_loopback:  # a probe's, and no page can rebind it
             return True
-        if self._listed_hosts or (self._is_on_loopback and not self._has_key):
+        if self._allowed_hosts or (self._is_on_loopback and not self._has_key):
             return False
         # On a network, programs reach the server by any name. A page needs one that it cannot own.
         is_local_name = "." not in host or host.endswith(".local")
         return self._has_key or is_local_name or "Origin" not in request.headers
 
-    def _is_ours(self, request: web.Request) -> bool:
-        """A browser's own word for it also holds behind a proxy that has rewritten Host."""
+    def _is_same_origin(self, request: web.Request) -> bool:
+        """Whether the page is this server's. Sec-Fetch-Site holds even if a proxy rewrote Host."""
         if request.headers.get("Sec-Fetch-Site") == "same-origin":
             return True
         authority = request.headers["Origin"].partition("://")[2]
@@ -88,7 +90,7 @@ class Origins:
 
 
 def _host_in(authority: str) -> str:
-    """Without its port, brackets, capitals or final dot."""
+    """The host of an authority, without its port, brackets, capitals or final dot."""
     if _address(authority):
         return authority.lower()
     try:

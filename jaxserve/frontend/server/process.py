@@ -25,6 +25,8 @@ MAX_MESSAGES = 16  # in a turn of the loop; streams that have fallen behind get 
 
 
 class FrontEnd:
+    """Runs the server at the command of the core's process, which calls its methods by name."""
+
     def __init__(self, connection: Connection, bulk: Connection) -> None:
         self._loop = asyncio.get_running_loop()
         self._server: Server | None = None
@@ -35,9 +37,9 @@ class FrontEnd:
         self._has_more.register(connection, select.POLLIN)
 
     async def run(self) -> int:
-        """-> the exit status."""
+        """Serve until `exit` is called, and return the exit status."""
         sys.setswitchinterval(SWITCH_SECONDS)
-        for number in SIGNALS:  # the core's process leads the way out
+        for number in SIGNALS:  # the core's process decides how to shut down
             self._loop.add_signal_handler(number, self._channel.notify, "on_signal", number)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
         self._loop.add_reader(self._channel.connection, self._read)

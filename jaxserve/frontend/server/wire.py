@@ -1,4 +1,4 @@
-"""HTTP's side of bodies, streams and errors."""
+"""Read request bodies from HTTP, and write replies, streams and errors to it."""
 
 import asyncio
 import contextlib
@@ -25,14 +25,15 @@ CLIENT_SECONDS = 60  # for a client to send its body, or to take in a full buffe
 LARGE_BODY_BYTES = 2**16
 UNBLOCKED_BYTES = 2**13  # a write that leaves no more in the buffer never waits
 KEEP_ALIVE_SECONDS = 2
-_whole, _compact = Writer(), Writer((",", ":"))
+_body_writer, _frame_writer = Writer(), Writer((",", ":"))
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
 
 async def read_body(request: web.Request, hold: Callable[[int], None]) -> Json:
-    """`hold` is told of bytes as they come, since a length may be absent or of packed bytes.
+    """Read and parse a JSON body, and tell `hold` of the memory that it takes.
 
-    It is then told what their values will take, before they are parsed.
+    `hold` gets the bytes as they come, since Content-Length may be absent or count compressed
+    bytes. It then gets what their values will take, before they are parsed.
     """
     body = bytearray()
     try:
@@ -57,11 +58,11 @@ async def read_body(request: web.Request, hold: Callable[[int], None]) -> Json:
 
 
 async def send(request: web.Request, content: Json) -> web.StreamResponse:
-    """Returns when all is written. A client that has stopped reading is dropped."""
+    """Send a whole JSON reply. A client that has stopped reading is dropped."""
     response = web.StreamResponse()
     response.content_type = "application/json"
     with contextlib.suppress(ConnectionError):  # the client left in the middle of a write
-        blocks = _whole.blocks(content)
+        blocks = _body_writer.blocks(content)
         first = await anext(blocks), await anext(blocks, b"")
         if not first[1]:
             response.content_length = len(first[0])
@@ -69,7 +70,7 @@ async def send(request: web.Request, content: Json) -> web.StreamResponse:
         await _write(request, response, b"".join(first))
         async for block in blocks:
             await _write(request, response, block)
-        await _patiently(request, response.write_eof())
+        await _write_or_drop(request, response.write_eof())
     return response
 
 
@@ -78,7 +79,7 @@ async def stream(request: web.Request, reply: Reply, on_end: OnEnd) -> web.Strea
     response = web.StreamResponse()
     with contextlib.suppress(ConnectionError):
         await _send_events(request, response, reply, on_end)
-        await _patiently(request, response.write_eof())
+        await _write_or_drop(request, response.write_eof())
     return response
 
 
@@ -88,7 +89,7 @@ async def _send_events(
     is_writing, has_written, dialect = False, False, dialect_of(request.path)
 
     async def keep_alive() -> None:
-        """A proxy may cut a stream that is silent through a queue or a long prefill."""
+        """Ping a silent stream, which a proxy may cut during a queue or a long prefill."""
         nonlocal has_written
         with contextlib.suppress(ConnectionError):
             while True:
@@ -132,10 +133,11 @@ def _write(request: web.Request, response: web.StreamResponse, part: bytes) -> A
 
 async def _write_slowly(request: web.Request, response: web.StreamResponse, part: bytes) -> None:
     for start in range(0, len(part), LARGE_BODY_BYTES):
-        await _patiently(request, response.write(part[start : start + LARGE_BODY_BYTES]))
+        await _write_or_drop(request, response.write(part[start : start + LARGE_BODY_BYTES]))
 
 
-async def _patiently(request: web.Request, writing: Awaitable[None]) -> None:
+async def _write_or_drop(request: web.Request, writing: Awaitable[None]) -> None:
+    """Wait for a write, and drop the connection if the client does not take it in time."""
     try:
         async with asyncio.timeout(CLIENT_SECONDS):
             await writing
@@ -151,9 +153,10 @@ def _frame(dialect: Dialect, content: Json) -> bytes:
 
 
 async def _long_frames(contents: list[Json]) -> bytes:
+    """The frames of chunks that hold lazy lists, which are encoded on another thread."""
     parts = []
     for content in contents:
-        parts += [b"data: ", *[block async for block in _compact.blocks(content)], b"\n\n"]
+        parts += [b"data: ", *[block async for block in _frame_writer.blocks(content)], b"\n\n"]
     return b"".join(parts)
 
 

@@ -22,12 +22,14 @@ LEFT_OUT = "[An attachment ({}) was left out here, since you cannot be shown it.
 
 
 class Attachments:
-    """No image is decoded unless they all fit the window."""
+    """A conversation's decoded images. None is decoded unless they all fit the window."""
 
     def __init__(self, engine: GenerationClient, chat: Chat) -> None:
         self._engine, self._chat = engine, chat
         self._roles = [
-            (at, each["role"]) for at, each in enumerate(chat.messages) for _ in _places(each)
+            (at, message["role"])
+            for at, message in enumerate(chat.messages)
+            for _ in _attachment_indices(message)
         ]
         turns = [*enumerate(chat.messages[:-1] if chat.continues else chat.messages)]
         self._newest = max(
@@ -45,14 +47,14 @@ class Attachments:
 
     @property
     def chat(self) -> Chat:
-        """With one image part for each image."""
+        """The conversation with one image part for each image, and a note for each one left out."""
         numbered = iter(enumerate(self._chat.attachments))
         return self._chat._replace(
-            messages=[self._noted(each, numbered) for each in self._chat.messages]
+            messages=[self._with_notes(each, numbered) for each in self._chat.messages]
         )
 
     def placed(self, token_ids: list[int]) -> tuple[list[int], list[ImagePlaceholder]]:
-        """`token_ids` has one pad for each image."""
+        """Expand the one pad token that `token_ids` has for each image, and say where each lies."""
         if not (self._images and (vision := self._engine.vision)):
             return token_ids, []
         if (num_pads := token_ids.count(vision.image_id)) != len(self._images):
@@ -66,7 +68,7 @@ class Attachments:
         return expand(token_ids, [vision.image_id], [*self._images.values()])
 
     def _opened(self) -> dict[int, Image]:
-        """From the newest on, so that the oldest give way to a limit."""
+        """Open the images without decoding them, newest first, so that a limit drops the oldest."""
         images: dict[int, Image] = {}
         num_pixels, most = 0, self._engine.config.max_images
         for index, attachment in reversed([*enumerate(self._chat.attachments)]):
@@ -93,6 +95,7 @@ class Attachments:
         return Image(attachment.url, vision.within(LOW_DETAIL_PIXELS) if is_low else vision)
 
     def _leave_out(self, index: int, cause: MediaError) -> None:
+        """Let an unreadable attachment become a note, unless the user has just attached it."""
         attachment = self._chat.attachments[index]
         if self._roles[index] == (self._newest, "user") and not attachment.is_from_tool:
             raise AttachmentError("messages", f"{attachment.kind} {index}: {cause}") from cause
@@ -105,10 +108,10 @@ class Attachments:
                     "messages", f"image {index} brings it to {num_tokens} tokens", window
                 )
 
-    def _noted(
+    def _with_notes(
         self, message: Mapping[str, Any], numbered: Iterator[tuple[int, Attachment]]
     ) -> Mapping[str, Any]:
-        if not (places := _places(message)):
+        if not (places := _attachment_indices(message)):
             return message
         parts = [*message["content"]]
         for at, (index, attachment) in zip(places, numbered, strict=False):
@@ -121,6 +124,6 @@ class Attachments:
         }
 
 
-def _places(message: Mapping[str, Any]) -> Sequence[int]:
+def _attachment_indices(message: Mapping[str, Any]) -> Sequence[int]:
     parts = message["content"] if isinstance(message["content"], list) else []
     return [at for at, part in enumerate(parts) if "text" not in part]

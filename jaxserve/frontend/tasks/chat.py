@@ -1,4 +1,4 @@
-"""One turn of a conversation, in no protocol's words: a neutral input, and typed events out."""
+"""One turn of a conversation, independent of any protocol: a `ChatInput` in, and events out."""
 
 import enum
 from collections.abc import Iterator, Sequence
@@ -19,6 +19,8 @@ from jaxserve.text.settings import TextSettings
 
 
 class ChatInput(NamedTuple):
+    """A request for a turn, as every chat dialect is read."""
+
     chat: Chat
     params: SamplingParams
     names: FieldNames
@@ -77,6 +79,7 @@ def chat_format(text: TextSettings) -> ChatFormat:
 def encode_chat(
     engine: GenerationClient, chat: Chat, window: int | None = None
 ) -> tuple[list[int], list[ImagePlaceholder]]:
+    """Render and tokenize a conversation, and return its ids and its images' places."""
     form, attachments = chat_format(engine.text), Attachments(engine, chat)
     trusts = engine.config.trust_special_tokens
     return attachments.placed(form.encode(attachments.chat, window, trusts_special_tokens=trusts))
@@ -85,36 +88,38 @@ def encode_chat(
 class ChatTask:
     """An accepted turn, not yet started. `answer` is what the model's ChatFormat gave for it."""
 
-    def __init__(self, builder: RequestBuilder, given: ChatInput, answer: Structure) -> None:
-        engine, params, compression = builder.engine, given.params, given.compression
+    def __init__(self, builder: RequestBuilder, chat_input: ChatInput, answer: Structure) -> None:
+        engine, params, compression = builder.engine, chat_input.params, chat_input.compression
         form = chat_format(engine.text)
-        prompt_ids, images = encode_chat(engine, given.chat, engine.limits.max_model_len)
-        structure = form.with_thinking(answer, prompt_ids, given.thinking_budget, given.chat.begun)
-        if compression and (structure.thinking or given.is_compression_asked):
+        prompt_ids, images = encode_chat(engine, chat_input.chat, engine.limits.max_model_len)
+        structure = form.with_thinking(
+            answer, prompt_ids, chat_input.thinking_budget, chat_input.chat.begun
+        )
+        if compression and (structure.thinking or chat_input.is_compression_asked):
             _check_compressible(form, params)
         if compression:
             params = replace(params, max_tokens=pool_tokens(params, engine.text.default_max_tokens))
-        outlasts = bool(compression and (structure.thinking or not params.min_tokens))
+        may_outlast_window = bool(compression and (structure.thinking or not params.min_tokens))
         self.requests = builder.prepare(
             [prompt_ids],
             params,
             structure=structure,
             images=images,
-            names=given.names,
-            cache_salt=given.cache_salt,
-            may_pass_window=outlasts or given.clamps_budget,
+            names=chat_input.names,
+            cache_salt=chat_input.cache_salt,
+            may_pass_window=may_outlast_window or chat_input.clamps_budget,
         )
         self.compressed = None
         if compression and structure.thinking:
             self.compressed = CompressedReply(builder, self.requests[0], compression)
         self._new_id = form.call_format.new_id
-        self._owes_a_call = given.use is not None and given.use.choice == "required"
+        self._owes_a_call = chat_input.use is not None and chat_input.use.choice == "required"
         self._parsers: Sequence[CallParser] = ()  # one for each choice
-        if given.use and answer.call_start:
-            self._parsers = form.call_parsers(given.use, answer.call_start, len(self.requests))
+        if chat_input.use and answer.call_start:
+            self._parsers = form.call_parsers(chat_input.use, answer.call_start, len(self.requests))
 
     def events(self, update: Update) -> Iterator[Event]:
-        """A choice's updates must come in order, one by one or merged."""
+        """Parse an update into events. A choice's updates must come in order, singly or merged."""
         parser = self._parsers[update.request.index] if self._parsers else None
         parsed = (
             parser.feed(update.text, is_last=bool(update.finish)) if parser else Parsed(update.text)

@@ -31,11 +31,23 @@ from jaxserve.request import (
 from jaxserve.text.grammar.reply_state import GrammarState, Part
 from jaxserve.text.tokenizer.tokenizer import Tokenizer
 
-DEFAULT_POOL = 245_760  # 60 default chunks
+DEFAULT_POOL = 245_760  # tokens of thinking and answer: 60 default chunks
+
+HEADER = "What I have worked out up to now:\n\n"
+GAP = "\n\n"
+RESUME = "\n\nI pick the thread up again:\n"
+# It stays inside the think block, or the model would address the user.
+CUE = (
+    "\n\nI must pause before I am done. So that I can go on later, I will write down the exact "
+    "values I found, the step I am in, what I ruled out and what is left, leaving out all that "
+    "my older notes say.\n\n"
+)
 
 
 @dataclass(frozen=True)
 class Compression:
+    """The settings of reasoning compression."""
+
     chunk_tokens: int = 4096
     note_tokens: int = 512
     note_temperature: float = 0.3
@@ -60,13 +72,17 @@ class CompressionReport:
 
 
 def pool_tokens(params: SamplingParams, default: int | None) -> int:
+    """The pool of a compressed reply: the tokens that its thinking and answer may take in all."""
     return min(
         params.max_tokens or max(default or DEFAULT_POOL, params.min_tokens), MAX_REPLY_VALUES
     )
 
 
 class CompressedReply:
-    """`request` is the plain one. Its `params.max_tokens` is the pool for thinking and answer."""
+    """Runs one request as a series of chunk and note requests, and streams them as one reply.
+
+    `request` is the plain one, without compression. Its `params.max_tokens` is the pool.
+    """
 
     def __init__(self, builder: RequestBuilder, request: Request, settings: Compression) -> None:
         assert request.structure.thinking
@@ -83,7 +99,7 @@ class CompressedReply:
     async def batches(
         self, on_end: Callable[[], None] | None
     ) -> AsyncGenerator[list[Update], None]:
-        """Updates of the plain request. One with no tokens and no finish is only a sign of life."""
+        """Yield updates as if of the plain request. An empty one only keeps the stream alive."""
         started = time.monotonic()
         request: Request | None = self._chunk_request(self._thinking)
         while request:
@@ -117,7 +133,10 @@ class CompressedReply:
                     yield update
 
     def _chunk_request(self, thinking: Thinking) -> Request:
-        """A chunk is cut only if its note fits, and is worth writing. Otherwise it is the last."""
+        """The request for the next chunk of thinking.
+
+        The chunk is cut only if its note fits and is worth writing. Otherwise it is the last.
+        """
         settings, notes = self._settings, self._notes
         room = self._engine.limits.max_model_len - len(notes.head)
         room -= 0 if thinking.is_open else len(thinking.opening)
@@ -160,6 +179,7 @@ class CompressedReply:
         self._saw_context(len(request.prompt_ids) + len(self._spent) - len(request.earlier_ids))
 
     def _release(self) -> Update:
+        """Merge the held updates into one of the plain request."""
         update, self._held = merge(self._held), []
         gap = GAP if update.reasoning and self._notes.count else ""
         return replace(
@@ -167,7 +187,10 @@ class CompressedReply:
         )
 
     def _after_ending(self, request: Request) -> Request | None:
-        """A resumed model often answers inside the block and stops. It gets to answer outside."""
+        """The request that closes the think block if EOS came inside it, or None if all is done.
+
+        A resumed model often answers inside the block and stops. This lets it answer outside.
+        """
         is_eos = self._spent[-1] in self._engine.text.eos_ids and not request.params.ignore_eos
         if self._state.part is not Part.REASONING or not is_eos:
             return None
@@ -204,7 +227,10 @@ class CompressedReply:
         )
 
     def _note_request(self, context: list[int]) -> Request:
-        """Counts of output start afresh, since a note is there to repeat what the chunk found."""
+        """The request that writes a note after `context`.
+
+        Penalties count output afresh, since a note is there to repeat what the chunk found.
+        """
         ends = [self._thinking.close_id, self._thinking.call_id]
         params = replace(
             self._request.params,
@@ -229,21 +255,9 @@ class CompressedReply:
         self.report.peak_context = max(self.report.peak_context, num_tokens)
 
 
-# The context of a model that thinks in chunks: its prompt, and the notes that it has written.
-
-
-HEADER = "What I have worked out up to now:\n\n"
-GAP = "\n\n"
-RESUME = "\n\nI pick the thread up again:\n"
-# It stays inside the think block, or the model would address the user.
-CUE = (
-    "\n\nI must pause before I am done. So that I can go on later, I will write down the exact "
-    "values I found, the step I am in, what I ruled out and what is left, leaving out all that "
-    "my older notes say.\n\n"
-)
-
-
 class Notes:
+    """The context of a model that thinks in chunks: its prompt, and the notes that it has written."""
+
     def __init__(self, tokenizer: Tokenizer, prompt_ids: Sequence[int], thinking: Thinking) -> None:
         self.count = 0
         self.head = prompt_ids
@@ -256,11 +270,11 @@ class Notes:
 
     @property
     def growth(self) -> int:
-        """What the next note adds to the head, beside its own tokens."""
+        """The tokens that the next note adds to the head, beside its own."""
         return len(self._kept) + len(self._label_ids) + len(self._resume) - len(self.head)
 
     def add(self, note: Sequence[int]) -> str:
-        """-> the note as the reply's reasoning shows it."""
+        """Append a note to the head, and return it as the reply's reasoning shows it."""
         text = b"".join(map(self._tokenizer.token_bytes, note)).decode(errors="replace")
         shown = "".join(self._label) + text.strip()
         self._kept += [*self._label_ids, *note]
@@ -269,7 +283,7 @@ class Notes:
         return shown
 
     def cleaned(self, token_ids: Sequence[int]) -> list[int]:
-        """Without special and think tokens, and empty if only white space is left."""
+        """The ids without special and think tokens, or none if only white space is left."""
         tokenizer = self._tokenizer
         kept = [i for i in token_ids if not tokenizer.is_special(i) and i not in self._tags]
         return kept if any(tokenizer.token_bytes(i).strip() for i in kept) else []

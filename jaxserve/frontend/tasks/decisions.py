@@ -1,4 +1,8 @@
-"""Check a /v1/systemone request, put its questions to the engine, and write the answers."""
+"""Check a /v1/systemone request, put its questions to the engine, and write the answers.
+
+`Decision` is the request. `RequestMedia` reads its images and videos, and the functions at the end
+turn one question's logits into its answer.
+"""
 
 import asyncio
 import contextlib
@@ -28,132 +32,11 @@ from jaxserve.text.decision_prompt import (
     state_text,
 )
 
-# The images and videos of a decision request, refused in the reference's order and words.
-
-
-MAX_ITEMS = 4096  # of each kind, which is as many of the smallest images as any window holds
-MAX_VIDEO_TOKENS = 16_384
-
-
-class RequestMedia:
-    """Reads headers only, until it is asked to decode."""
-
-    def __init__(
-        self, fields: Mapping[str, Any], vision: Vision | None, config: EngineConfig
-    ) -> None:
-        self._misshapen: list[str] = []
-        images, videos = _urls(fields, "images"), _urls(fields, "videos")
-        if images and vision is None:
-            raise DecisionError("This model reads text only; images are not supported.")
-        if videos and vision is None:
-            raise DecisionError("This model does not read videos.")
-        for kind, urls, most in [
-            ("images", images, config.max_images),
-            ("videos", videos, config.max_videos),
-        ]:
-            if most is not None and len(urls) > most:
-                raise DecisionError(f"This server takes at most {most} {kind} in a request.")
-        if videos and not can_read_videos():
-            raise DecisionError("This server does not read videos: it lacks the extra `video`.")
-        self.images: list[Image] = self._open("image", Image, images, vision)
-        self.videos: list[Video] = self._open("video", Video, videos, vision)
-
-    def check_shapes(self) -> None:
-        if self._misshapen:
-            raise DecisionError(self._misshapen[0])
-        if (num_tokens := sum(video.num_tokens for video in self.videos)) > MAX_VIDEO_TOKENS:
-            raise DecisionError(
-                f"the videos take {num_tokens:,} input tokens, over the {MAX_VIDEO_TOKENS:,} "
-                "tokens a request may spend on videos; send fewer or shorter videos"
-            )
-
-    def decode_images(self) -> Iterator[ImageInput]:
-        for index, image in enumerate(self.images):
-            with _named("image", index):
-                yield image.decode(upright=False)
-
-    def decode_videos(self) -> Iterator[list[tuple[float, ImageInput]]]:
-        for index, video in enumerate(self.videos):
-            with _named("video", index):
-                yield video.decode()
-
-    def _open(self, kind: str, reader: type, urls: list[Any], vision: Vision | None) -> list[Any]:
-        items = []
-        for index, url in enumerate(urls):
-            with _named(kind, index):
-                try:
-                    items.append(reader(url, vision))
-                except ShapeError as error:
-                    self._misshapen.append(
-                        f"{kind} rejected by the processor: {kind}s[{index}]: {error}"
-                    )
-        return items
-
-
-def _urls(fields: Mapping[str, Any], name: str) -> list[Any]:
-    urls = [] if fields.get(name) is None else fields[name]
-    if not isinstance(urls, list | tuple):
-        raise DecisionError(f"{name} must be a list of base64 data URLs")
-    if len(urls) > MAX_ITEMS:
-        raise DecisionError(f"there are {len(urls):,} {name}, over the limit of {MAX_ITEMS:,}")
-    return list(urls)
-
-
-@contextlib.contextmanager
-def _named(kind: str, index: int) -> Iterator[None]:
-    try:
-        yield
-    except MediaError as error:
-        raise DecisionError(f"{kind}s[{index}]: {error}") from error
-
-
-# From a decision model's logits to the answer of one question.
-
-
-def probabilities(logits: np.ndarray, temperature: float) -> np.ndarray:
-    """logits: f32[options]. The softmax is taken in float32, as the reference's is -> f64."""
-    with np.errstate(all="ignore"):
-        scaled = logits / np.float32(temperature)
-        weights = np.exp(scaled - scaled.max())
-        shares = (weights / weights.sum()).astype(np.float64)
-        return shares / shares.sum()
-
-
-def answer(question: Question, shares: np.ndarray) -> dict[str, Any]:
-    kind, values = question.kind, shares.tolist()
-    if not np.isfinite(shares).all():
-        message = "the model's probabilities are not numbers; check its weights"
-        return {"type": kind, "error": "invalid_model_output", "message": message}
-    if kind == "noul":
-        return {"type": kind, "noul": values[1]}
-    if kind == "choice":
-        return {
-            "type": kind,
-            "choice": question.labels[shares.argmax()],
-            "probabilities": dict(zip(question.labels, values, strict=True)),
-            "confidence": confidence(values),
-        }
-    levels = [str(level) for level in range(len(values))]
-    return {
-        "type": kind,
-        "score": sum(level * share for level, share in enumerate(values)),
-        "probabilities": dict(zip(levels, values, strict=True)),
-        "confidence": confidence(values),
-        "legend": dict(zip(levels, question.labels, strict=True)),
-    }
-
-
-def confidence(shares: list[float]) -> float:
-    """One minus the entropy's share of the most that it could be."""
-    if len(shares) == 1:
-        return 1.0
-    entropy = -sum(share * math.log(share) for share in shares if share > 0)
-    return min(max(1 - entropy / math.log(len(shares)), 0.0), 1.0)
-
-
 FIELDS = {"model", "state", "questions", "images", "videos"}
 MAX_QUESTIONS = 1024
 MAX_REQUEST_TOKENS = 2**21
+MAX_ITEMS = 4096  # of each kind, which is as many of the smallest images as any window holds
+MAX_VIDEO_TOKENS = 16_384
 
 
 class Decision:
@@ -188,7 +71,9 @@ class Decision:
                 self._questions[name] = question = read_question(spec)
                 if bad_state:
                     raise InvalidQuestion(bad_state)
-                encoded += [self._encode(state, order) for order in self._orders(question)]
+                encoded += [
+                    self._encode(state, permutation) for permutation in self._permutations(question)
+                ]
             except InvalidQuestion as error:
                 invalid[name] = str(error)
         if invalid:
@@ -200,13 +85,13 @@ class Decision:
         self._prompts = [PoolingPrompt(np.array(ids, np.int32), at) for ids, at in expanded]
 
     async def whole(self) -> dict[str, Any]:
-        """Cancelling this drops the questions that have not run."""
+        """Run the questions and return the body. Cancelling drops those that have not run."""
         engine, answers = self._engine, {}
         rows = iter(await asyncio.wrap_future(engine.submit(self._prompts)))
         for name, question in self._questions.items():
             forward, *backward = (
-                probabilities(next(rows)[: len(order.options)], self._decision.temperature)
-                for order in self._orders(question)
+                probabilities(next(rows)[: len(permutation.options)], self._decision.temperature)
+                for permutation in self._permutations(question)
             )
             answers[name] = answer(
                 question, (forward + backward[0][::-1]) / 2 if backward else forward
@@ -214,14 +99,15 @@ class Decision:
         usage = {"input_tokens": self.num_input_tokens, "output_tokens": 0}
         return {"model": engine.model_name, "answers": answers, "usage": usage}
 
-    def _orders(self, question: Question) -> list[Question]:
+    def _permutations(self, question: Question) -> list[Question]:
+        """The question, and a copy with its options reversed under --permutation-average."""
         is_twice = question.kind == "choice" and len(question.options) > 1
         if is_twice and self._engine.config.permutation_average:
             return [question, question._replace(options=question.options[::-1])]
         return [question]
 
     def _encode(self, state: str, question: Question) -> np.ndarray:
-        """-> ids with one pad for each image. Limits are checked as it goes, to refuse early."""
+        """A question's token ids, with one pad for each image. Limits are checked early on."""
         check_wanted()
         tokenizer, window = self._engine.tokenizer, self._engine.limits.max_model_len
         prompt = functools.partial(render, self._decision.codes, self._media_text, state, question)
@@ -260,3 +146,121 @@ def _too_long(length: str, window: int) -> DecisionError:
         f"the question prompt has {length}, over the maximum context length of {window} tokens; "
         "nothing was truncated"
     )
+
+
+class RequestMedia:
+    """A request's images and videos. Only their headers are read until it is asked to decode.
+
+    Faults are refused in the same order and words as by the reference server.
+    """
+
+    def __init__(
+        self, fields: Mapping[str, Any], vision: Vision | None, config: EngineConfig
+    ) -> None:
+        self._shape_errors: list[str] = []
+        images, videos = _urls(fields, "images"), _urls(fields, "videos")
+        if images and vision is None:
+            raise DecisionError("This model reads text only; images are not supported.")
+        if videos and vision is None:
+            raise DecisionError("This model does not read videos.")
+        for kind, urls, most in [
+            ("images", images, config.max_images),
+            ("videos", videos, config.max_videos),
+        ]:
+            if most is not None and len(urls) > most:
+                raise DecisionError(f"This server takes at most {most} {kind} in a request.")
+        if videos and not can_read_videos():
+            raise DecisionError("This server does not read videos: it lacks the extra `video`.")
+        self.images: list[Image] = self._open("image", Image, images, vision)
+        self.videos: list[Video] = self._open("video", Video, videos, vision)
+
+    def check_shapes(self) -> None:
+        if self._shape_errors:
+            raise DecisionError(self._shape_errors[0])
+        if (num_tokens := sum(video.num_tokens for video in self.videos)) > MAX_VIDEO_TOKENS:
+            raise DecisionError(
+                f"the videos take {num_tokens:,} input tokens, over the {MAX_VIDEO_TOKENS:,} "
+                "tokens a request may spend on videos; send fewer or shorter videos"
+            )
+
+    def decode_images(self) -> Iterator[ImageInput]:
+        for index, image in enumerate(self.images):
+            with _blaming("image", index):
+                yield image.decode(upright=False)
+
+    def decode_videos(self) -> Iterator[list[tuple[float, ImageInput]]]:
+        for index, video in enumerate(self.videos):
+            with _blaming("video", index):
+                yield video.decode()
+
+    def _open(self, kind: str, reader: type, urls: list[Any], vision: Vision | None) -> list[Any]:
+        items = []
+        for index, url in enumerate(urls):
+            with _blaming(kind, index):
+                try:
+                    items.append(reader(url, vision))
+                except ShapeError as error:
+                    self._shape_errors.append(
+                        f"{kind} rejected by the processor: {kind}s[{index}]: {error}"
+                    )
+        return items
+
+
+def _urls(fields: Mapping[str, Any], name: str) -> list[Any]:
+    urls = [] if fields.get(name) is None else fields[name]
+    if not isinstance(urls, list | tuple):
+        raise DecisionError(f"{name} must be a list of base64 data URLs")
+    if len(urls) > MAX_ITEMS:
+        raise DecisionError(f"there are {len(urls):,} {name}, over the limit of {MAX_ITEMS:,}")
+    return list(urls)
+
+
+@contextlib.contextmanager
+def _blaming(kind: str, index: int) -> Iterator[None]:
+    """Turn a MediaError into a refusal that names the image or video at fault."""
+    try:
+        yield
+    except MediaError as error:
+        raise DecisionError(f"{kind}s[{index}]: {error}") from error
+
+
+def probabilities(logits: np.ndarray, temperature: float) -> np.ndarray:
+    """Softmax, f32[options] -> f64[options]. It is taken in float32, as the reference's is."""
+    with np.errstate(all="ignore"):
+        scaled = logits / np.float32(temperature)
+        weights = np.exp(scaled - scaled.max())
+        shares = (weights / weights.sum()).astype(np.float64)
+        return shares / shares.sum()
+
+
+def answer(question: Question, shares: np.ndarray) -> dict[str, Any]:
+    """The answer to one question, from the probabilities of its options."""
+    kind, values = question.kind, shares.tolist()
+    if not np.isfinite(shares).all():
+        message = "the model's probabilities are not numbers; check its weights"
+        return {"type": kind, "error": "invalid_model_output", "message": message}
+    if kind == "noul":
+        return {"type": kind, "noul": values[1]}
+    if kind == "choice":
+        return {
+            "type": kind,
+            "choice": question.labels[shares.argmax()],
+            "probabilities": dict(zip(question.labels, values, strict=True)),
+            "confidence": confidence(values),
+        }
+    levels = [str(level) for level in range(len(values))]
+    return {
+        "type": kind,
+        "score": sum(level * share for level, share in enumerate(values)),
+        "probabilities": dict(zip(levels, values, strict=True)),
+        "confidence": confidence(values),
+        "legend": dict(zip(levels, question.labels, strict=True)),
+    }
+
+
+def confidence(shares: list[float]) -> float:
+    """One minus the entropy, as a share of the largest possible entropy."""
+    if len(shares) == 1:
+        return 1.0
+    entropy = -sum(share * math.log(share) for share in shares if share > 0)
+    return min(max(1 - entropy / math.log(len(shares)), 0.0), 1.0)

@@ -24,7 +24,7 @@ from jaxserve.text.cancellation import check_wanted
 
 
 class FieldNames(NamedTuple):
-    """What the client called these, for error messages."""
+    """What the client's API calls these fields, for error messages."""
 
     prompt: str = "prompt"
     max_tokens: str = "max_tokens"
@@ -34,20 +34,23 @@ _PLAIN_NAMES = FieldNames()
 
 
 class RequestBuilder:
+    """Makes the `Request`s for one model, or for one of its adapters."""
+
     def __init__(self, engine: GenerationClient, cuts_to_window: bool = False) -> None:
-        """`cuts_to_window` ends a reply there, where otherwise its budget would be refused."""
+        """`cuts_to_window` clamps a `max_tokens` that passes the window, instead of refusing it."""
         self._cuts_to_window = cuts_to_window or engine.config.clamp_max_tokens
         self.engine = engine
         self._seeds = random.Random(engine.config.seed)
         self.model_name, self._adapter_id = engine.model_name, 0
 
     def with_adapter(self, adapter: Adapter) -> "RequestBuilder":
-        """One that draws on the same seeds."""
+        """A copy whose requests use that adapter. It draws on the same stream of seeds."""
         builder = self.named(adapter.name)
         builder._adapter_id = adapter.id
         return builder
 
     def named(self, model_name: str) -> "RequestBuilder":
+        """A copy whose replies carry that model name."""
         builder = copy.copy(self)
         builder.model_name = model_name
         return builder
@@ -128,7 +131,7 @@ class RequestBuilder:
         return room
 
     def _budget(self, params: SamplingParams, room: int, default: int | None) -> int:
-        """A default shrinks to the room that is left. A number that was asked for does not."""
+        """A reply's `max_tokens`. A default shrinks to the `room`, but a client's number does not."""
         asked = params.max_tokens
         if asked is None:
             default = self.engine.text.default_max_tokens or default or room
@@ -156,6 +159,6 @@ def check_ids(param: str, token_ids: Iterable[int], vocab_size: int) -> None:
 
 
 def noise_key(name: str) -> tuple[int, int]:
-    """Hashed, so that choice 1 of one seed is not choice 0 of the next."""
+    """Hash a name to a random key, so that choice 1 of one seed is not choice 0 of the next."""
     digest = hashlib.blake2b(name.encode(), digest_size=8).digest()
     return struct.unpack("<2I", digest)

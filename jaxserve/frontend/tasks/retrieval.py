@@ -23,7 +23,7 @@ _SEND_TEXT = (
 
 
 class Options(NamedTuple):
-    """None leaves one to the model."""
+    """The options of an embedding or scoring request. None leaves an option to the model."""
 
     truncate_to: int | None = None  # tokens, or -1 for the window. None cuts nothing.
     truncation_side: str | None = None
@@ -38,13 +38,13 @@ class Options(NamedTuple):
 
 
 class _Task:
-    """`param` is the field that holds the inputs."""
+    """The checked prompts of one request. `param` is the field that holds the inputs."""
 
     def __init__(self, engine: AnyClient, head: Retrieval, options: Options, param: str) -> None:
         self.prompts: list[PoolingPrompt] = []
         self.num_tokens = 0
         self._engine, self._head, self._options, self._param = engine, head, options, param
-        self._window = engine.limits.max_model_len - (head.kind == "judge")  # it says one token
+        self._window = engine.limits.max_model_len - (head.kind == "judge")  # it generates a token
         if (options.truncate_to or 0) > engine.limits.max_model_len:
             raise RequestError("truncate_prompt_tokens", f"is over the model's {self._window}")
         self._is_activated = (
@@ -80,7 +80,7 @@ class _Task:
         self.prompts.append(prompt if has_types else PoolingPrompt(prompt.token_ids))
 
     async def _read_out(self) -> np.ndarray:
-        """Cancelling this drops the prompts that have not run."""
+        """Run the prompts on the pooling engine. Cancelling drops those that have not run."""
         assert isinstance(self._engine, PoolingClient)
         rows = np.stack(await asyncio.wrap_future(self._engine.submit(self.prompts)))
         if not np.isfinite(rows).all():
@@ -89,6 +89,8 @@ class _Task:
 
 
 class Embedding(_Task):
+    """Texts or lists of token ids to embed, tokenized and not yet run."""
+
     def __init__(
         self, engine: AnyClient, inputs: Iterable[str | Sequence[int]], options: Options
     ) -> None:
@@ -104,8 +106,8 @@ class Embedding(_Task):
         prompts = FramedPrompts(
             engine.tokenizer, head, self._truncation(0), options.add_special_tokens, ["input"]
         )
-        for each in inputs:
-            self._add(prompts.of_texts(each) if isinstance(each, str) else self._ids(prompts, each))
+        for item in inputs:
+            self._add(prompts.of_texts(item) if isinstance(item, str) else self._ids(prompts, item))
 
     def _ids(self, prompts: FramedPrompts, token_ids: Sequence[int]) -> PoolingPrompt:
         index, vocab_size = len(self.prompts), self._engine.arch.vocab_size
@@ -121,13 +123,15 @@ class Embedding(_Task):
         return prompt
 
     async def run(self) -> np.ndarray:
-        """-> f32[inputs, dimensions]. They are cut before they are normalised."""
+        """The embeddings, f32[inputs, dimensions]. They are cut before they are normalised."""
         rows = (await self._read_out())[:, : self._options.dimensions or self._head.dimensions]
         lengths = np.linalg.norm(rows, axis=1, keepdims=True)
         return rows / np.maximum(lengths, 1e-12) if self._is_activated else rows
 
 
 class Scoring(_Task):
+    """Pairs of a query and a document to score, tokenized and not yet run."""
+
     def __init__(
         self, engine: AnyClient, pairs: Iterable[tuple[str, str]], options: Options
     ) -> None:
@@ -158,7 +162,7 @@ class Scoring(_Task):
         return variables
 
     async def run(self) -> np.ndarray:
-        """-> f32[pairs]."""
+        """The scores, f32[pairs]."""
         engine = self._engine
         logits = (
             await self._judge(engine)
@@ -168,7 +172,7 @@ class Scoring(_Task):
         return np.exp(-np.logaddexp(0, -logits)) if self._is_activated else logits
 
     async def _judge(self, engine: GenerationClient) -> np.ndarray:
-        """-> the logit of the true token, less that of the false one.
+        """Score each pair as the logit of the true token, less that of the false one.
 
         The model still serves completions, so it is on the engine that generates. Each token is
         forced in turn, and the prefix cache spares the second prefill and the shared query.
@@ -194,6 +198,7 @@ class Scoring(_Task):
 
 
 def what_it_serves(engine: AnyClient) -> str:
+    """The advice, for an error message, that names this model's route."""
     if engine.retrieval:
         return "use /v1/embeddings" if engine.retrieval.kind == "embedder" else "use /v1/rerank"
     return "use /v1/systemone" if isinstance(engine, PoolingClient) else "use /v1/chat/completions"

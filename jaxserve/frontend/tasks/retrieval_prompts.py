@@ -1,5 +1,8 @@
-"""The token ids that a retrieval model reads. An object serves one request, and tokenizes a query
-once, however many documents it meets."""
+"""Build the token ids that a retrieval model reads, cutting texts that are too long.
+
+`FramedPrompts` puts texts between special tokens, and `TemplatedPrompts` into a chat template. Each
+object serves one request, and tokenizes a query once however many documents it meets.
+"""
 
 import functools
 import re
@@ -15,20 +18,24 @@ from jaxserve.text.chat.template import ChatTemplate
 from jaxserve.text.rerank_template import PROBE, QWEN3_HEAD, QWEN3_TAIL, render_roles
 from jaxserve.text.tokenizer.tokenizer import Tokenizer
 
-# How many tokens a text, or each of a pair, keeps when the input is too long.
-
-
 T = TypeVar("T")
+_WRAPPED_QUERY = re.compile(re.escape(QWEN3_HEAD) + r"(.*?)\n<Query>: (.*?)\n?", re.DOTALL)
+_JOIN_TOKENS = 8  # at most so many are saved where texts meet their template's own
+_JOIN_CHARACTERS = 8  # no token is changed by text that far beyond the start of the next word
+
+_compiled_template = functools.lru_cache(4)(lambda source: ChatTemplate(source, {}))
 
 
 class Truncation(NamedTuple):
+    """How many tokens a text, or each of a pair, keeps when the input is too long."""
+
     longest: int  # tokens of a whole input
     may_cut_any: bool  # or only a text that has a limit of its own
     limits: Sequence[int]  # of each text, or 0
     keeps_end: bool = False
 
     def counts(self, lengths: Sequence[int], room: int) -> list[int]:
-        """-> the tokens that each text keeps, which are over `room` if it may not be cut to fit.
+        """The tokens that each text keeps. Their sum is over `room` if they may not be cut to fit.
 
         The longer text is cut first, and then both alike.
         """
@@ -54,13 +61,6 @@ class Truncation(NamedTuple):
         return items[len(items) - count :] if self.keeps_end else items[:count]
 
 
-_WRAPPED_QUERY = re.compile(re.escape(QWEN3_HEAD) + r"(.*?)\n<Query>: (.*?)\n?", re.DOTALL)
-_JOIN_TOKENS = 8  # at most so many are saved where texts meet their template's own
-_JOIN_CHARACTERS = 8  # no token is changed by text that far beyond the start of the next word
-
-_compiled = functools.lru_cache(4)(lambda source: ChatTemplate(source, {}))
-
-
 class FramedPrompts:
     """A text or a pair between the tokenizer's special tokens, for an encoder or an embedder."""
 
@@ -72,7 +72,7 @@ class FramedPrompts:
         add_special_tokens: bool,
         params: Sequence[str],
     ) -> None:
-        """`params` has the field of each text."""
+        """`params` names the request field of each text, for errors."""
         self._truncation, self._params = truncation, params
         self._frame = tokenizer.frame(len(params), add_special_tokens=add_special_tokens)
         self._encode = functools.lru_cache(2)(
@@ -87,7 +87,7 @@ class FramedPrompts:
         return self._framed([self._encode(text, param) for text, param in texts])
 
     def of_ids(self, token_ids: Sequence[int]) -> PoolingPrompt | None:
-        """-> nothing if they lack the special tokens, and so cannot be this tokenizer's."""
+        """The prompt for these ids, or None if they lack this tokenizer's special tokens."""
         before, after = self._frame.special_ids
         start, end = len(before), len(token_ids) - len(after)
         if end < start or [*token_ids[:start]] != before or [*token_ids[end:]] != after:
@@ -118,7 +118,7 @@ class TemplatedPrompts:
     ) -> None:
         """`variables` are the request's, its `instruction` among them."""
         self._tokenizer, self._head, self._truncation = tokenizer, head, truncation
-        self._template: ChatTemplate = _compiled(head.template)
+        self._template: ChatTemplate = _compiled_template(head.template)
         for name in variables.keys() - self._template.variables - {"instruction"}:
             raise RequestError("chat_template_kwargs", f"this model's template has no {name:.80}")
         self._quoted: Callable[[str, str], str] = functools.lru_cache(4)(self._quote)
@@ -136,7 +136,7 @@ class TemplatedPrompts:
         self._encoder = _PrefixEncoder(tokenizer)
 
     def of_texts(self, query: str, document: str) -> PoolingPrompt:
-        """Over the limit the texts are cut, and never the template."""
+        """The prompt for one pair. If it is too long the texts are cut, and never the template."""
         bare_query, instruction, num_fixed = self._read_query(query)
         if bare_query != query:
             document = document.removeprefix("<Document>: ").removesuffix(QWEN3_TAIL)
@@ -165,7 +165,7 @@ class TemplatedPrompts:
         return PoolingPrompt(token_ids)
 
     def _unwrap(self, query: str) -> tuple[str, str, int]:
-        """-> the query, its instruction, and the tokens of the prompt beside the two texts.
+        """The bare query, its instruction, and the count of tokens around the two texts.
 
         Clients of other engines put Qwen3's prompt around the texts themselves.
         """
@@ -176,7 +176,7 @@ class TemplatedPrompts:
         return query, instruction, len(_encode(self._tokenizer, empty))
 
     def _render(self, instruction: str, texts: dict[str, str]) -> str:
-        """vLLM's templates take the instruction as a variable, and the others as a message."""
+        """Fill the template. vLLM's take the instruction as a variable, and others as a message."""
         variables, system = self._variables, self._quoted(instruction, "instruction")
         if instruction and "instruction" in self._template.variables:
             variables = variables | {"instruction": system}
@@ -190,7 +190,7 @@ class TemplatedPrompts:
 
 
 class _PrefixEncoder:
-    """Tokenizes only once what its first two prompts start with, if that changes no token."""
+    """Tokenizes the common prefix of its first two prompts only once, if that changes no token."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._encode = functools.partial(_encode, tokenizer)

@@ -1,4 +1,4 @@
-"""/v1/messages."""
+"""The reply of /v1/messages."""
 
 from collections.abc import Iterator
 
@@ -21,7 +21,10 @@ _DELTAS = {
 
 
 class MessagesReply(ItemsReply):
-    """A thinking block's signature is the reply's id, or its reasoning if that is not shown."""
+    """Renders a turn as Anthropic's content blocks, whole or as events.
+
+    A thinking block's signature is the reply's id, or the sealed reasoning if that is not shown.
+    """
 
     ID_PREFIX = "msg_"
 
@@ -53,7 +56,7 @@ class MessagesReply(ItemsReply):
             "type": "message_delta",
             "delta": self._stop(),
             "usage": self._usage(),
-            **self.report,
+            **self.compression_fields,
         }
         yield {"type": "message_stop"}
 
@@ -66,7 +69,7 @@ class MessagesReply(ItemsReply):
             "content": [*map(self._block, self._items)],
             **self._stop(),
             "usage": self._usage(),
-            **(self.report if self._ended else {}),
+            **(self.compression_fields if self._ended else {}),
         }
 
     def _block(self, item: Item) -> Json:

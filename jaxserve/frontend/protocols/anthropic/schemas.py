@@ -21,15 +21,15 @@ from jaxserve.frontend.protocols.tool_schemas import (
     MAX_TOOLS,
     ToolChoice,
     ToolSpec,
-    announced,
-    described,
+    announcement,
+    function_spec,
 )
 from jaxserve.frontend.protocols.transcript import Part, Transcript, unsealed
 from jaxserve.frontend.tasks.chat import ChatInput
 from jaxserve.text.chat.prompt import Attachment, Chat
 from jaxserve.text.chat.tools.call_format import ToolUse
 
-# This line differs each time, and would defeat the prefix cache.
+# A line of the system prompt that differs each time, and would defeat the prefix cache.
 _BILLING = re.compile(r"\Ax-anthropic-billing-header.*\n*")
 _AS_BLOCKS = pydantic.BeforeValidator(
     lambda x: [{"type": "text", "text": x}] if isinstance(x, str) else x
@@ -42,20 +42,21 @@ _SERVER_TOOLS = ("web_search", "web_fetch", "code_execution", "tool_search", "ad
 
 
 class _Toolbox(NamedTuple):
-    """The request's tools by name, and which of them the model does not know of at some point."""
+    """The request's tools by name, and those that are hidden from the model at this point."""
 
     specs: dict[str, ToolSpec]
-    unknown: set[str]
+    hidden: set[str]
 
     def add(self, name: str) -> str:
-        """-> what the model is told."""
-        if name not in self.unknown:
+        """Reveal a hidden tool, and return the text that tells the model of it."""
+        if name not in self.hidden:
             return ""
-        self.unknown.remove(name)
-        return announced([self.specs[name]])
+        self.hidden.remove(name)
+        return announcement([self.specs[name]])
 
     def remove(self, name: str) -> str:
-        self.unknown.update(self.specs.keys() & {name})
+        """Hide a tool, and return the text that tells the model so."""
+        self.hidden.update(self.specs.keys() & {name})
         return f"You can no longer call {name}."
 
 
@@ -68,6 +69,8 @@ class Source(Schema):
 
 
 class Block(Schema):
+    """A content block of any type. Each type uses only some of the fields."""
+
     type: Literal[
         "text",
         "image",
@@ -101,8 +104,8 @@ class Block(Schema):
     def _in_known_forms(cls, block: Any) -> Any:
         kind = block.get("type") if isinstance(block, dict) else None
         if kind == "tool_result":
-            known = get_args(cls.model_fields["type"].annotation)
-            return block | {"content": with_others_as_text(block.get("content"), known)}
+            block_types = get_args(cls.model_fields["type"].annotation)
+            return block | {"content": with_others_as_text(block.get("content"), block_types)}
         return {"type": "redacted_thinking"} if _SERVER_BLOCKS.fullmatch(str(kind)) else block
 
     @pydantic.model_validator(mode="after")
@@ -162,12 +165,12 @@ class Message(Schema):
         return self
 
     def add_to(self, transcript: Transcript, tools: _Toolbox) -> None:
-        """Results come before the text beside them, since they answer the turn before."""
+        """Append this message. Tool results go before its text, as they answer the turn before."""
         has_results = False
         for block in self.content:
             if block.type == "tool_result":
                 has_results, has_failed = True, block.is_error or block.status == "failed"
-                parts = [part for each in block.content for part in each.parts(tools)]
+                parts = [part for inner in block.content for part in inner.parts(tools)]
                 transcript.say(
                     "tool", ["Error:"] * has_failed + parts, tool_call_id=block.tool_use_id
                 )
@@ -201,6 +204,8 @@ class Tool(Schema):
 
 
 class CountBody(SingleTurnBody):
+    """The body of /v1/messages/count_tokens, which `MessagesBody` extends."""
+
     messages: Annotated[
         Items[Message],
         Field(min_length=1),
@@ -211,12 +216,12 @@ class CountBody(SingleTurnBody):
     tools: Annotated[Items[Tool], at_most(MAX_TOOLS, "tools")] = []
     tool_choice: ToolChoice = ToolChoice()
     output_config: OutputConfig = OutputConfig()
-    output_format: ResponseFormat | None = None  # its earlier place
+    output_format: ResponseFormat | None = None  # the API's older name for output_config.format
 
     @pydantic.field_validator("model")
     @classmethod
     def _any_claude(cls, name: str | None) -> str | None:
-        """Claude Code asks for its own small model even when it is told to use another."""
+        """Accept any Claude model's name, since Claude Code always asks for its own small one."""
         return None if name and name.startswith("claude-") else name
 
     @pydantic.model_validator(mode="after")
@@ -232,7 +237,7 @@ class CountBody(SingleTurnBody):
 
     @pydantic.model_validator(mode="after")
     def _check_tools(self) -> Self:
-        """A request that has only a server's tools is for those, and we would make it up."""
+        """Refuse a request with only server tools, whose results the model would make up."""
         if self.tools and not self._specs:
             kind = self.tools[0].type
             cause = f"the built-in tool {kind[:40]!a} is not supported; give an input_schema"
@@ -242,10 +247,13 @@ class CountBody(SingleTurnBody):
     @functools.cached_property
     def _specs(self) -> list[ToolSpec]:
         custom = (tool for tool in self.tools if tool.type == "custom")
-        return [described(t.name, t.description, t.input_schema, t.strict) for t in custom]
+        return [function_spec(t.name, t.description, t.input_schema, t.strict) for t in custom]
 
     def _toolbox(self) -> _Toolbox:
-        """None is deferred if the model has no tool with which to find them, or must call it."""
+        """The tools, with the deferred ones hidden.
+
+        A tool is not hidden if `tool_choice` names it, or if the model has no tool to find it with.
+        """
         specs = {spec.function.name: spec for spec in self._specs}
         deferred = specs.keys() & {tool.name for tool in self.tools if tool.defer_loading}
         deferred -= {spec.function.name for spec in self.tool_choice.tools or ()}
@@ -253,16 +261,16 @@ class CountBody(SingleTurnBody):
         return _Toolbox(specs, set() if needs_server or len(deferred) == len(specs) else deferred)
 
     def _conversation(self, variables: dict[str, Any]) -> Chat:
-        transcript, box = Transcript(), self._toolbox()
+        transcript, toolbox = Transcript(), self._toolbox()
         tools = [
-            spec.for_template() for spec in self._specs if spec.function.name not in box.unknown
+            spec.for_template() for spec in self._specs if spec.function.name not in toolbox.hidden
         ]
         if system := [*filter(None, (_BILLING.sub("", block.text) for block in self.system))]:
             transcript.say("system", system)
         last_user = max((at for at, m in enumerate(self.messages) if m.role == "user"), default=0)
         for at, message in enumerate(self.messages):
             if message.clear_at == "never" or at >= last_user:
-                message.add_to(transcript, box)
+                message.add_to(transcript, toolbox)
         messages, attachments = transcript.messages, transcript.attachments
         continues = messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]
         return Chat(messages, tools, variables, not continues, False, continues, attachments)
@@ -278,5 +286,5 @@ class MessagesBody(CountBody):
     max_tokens: Annotated[int, Field(ge=1)]
 
     def chat_input(self, defaults: Mapping[str, Any], compresses: bool) -> ChatInput:
-        """Claude Code asks for tens of thousands of tokens, whatever the window."""
+        """Clamp `max_tokens`, since Claude Code asks for tens of thousands whatever the window."""
         return super().chat_input(defaults, compresses)._replace(clamps_budget=True)

@@ -1,8 +1,8 @@
-"""/v1/chat/completions."""
+"""The reply of /v1/chat/completions."""
 
 from collections.abc import Iterator, Sequence
 
-from jaxserve.frontend.protocols.json_writer import listed
+from jaxserve.frontend.protocols.json_writer import json_list
 from jaxserve.frontend.protocols.openai.choices import ChoicesReply
 from jaxserve.frontend.protocols.reply import Json
 from jaxserve.frontend.protocols.schemas import ChatBody
@@ -26,9 +26,9 @@ class MessageParts:
                     self.reasoning += text
                 case Text(text):
                     self.content += text
-                case CallBegun(number, own_id, name):
+                case CallBegun(number, call_id, name):
                     function = {"name": name, "arguments": ""}
-                    self.calls[number] = {"id": own_id, "type": "function", "function": function}
+                    self.calls[number] = {"id": call_id, "type": "function", "function": function}
                 case Arguments(number, text):
                     call = self.calls.setdefault(number, {"function": {"arguments": ""}})
                     call["function"]["arguments"] += text
@@ -41,6 +41,8 @@ class MessageParts:
 
 
 class ChatReply(TurnReply, ChoicesReply):
+    """Renders a turn as a chat completion, whole or in chunks."""
+
     ID_PREFIX = "chatcmpl-"
     OBJECT = "chat.completion"
     CHUNK_OBJECT = "chat.completion.chunk"
@@ -48,15 +50,22 @@ class ChatReply(TurnReply, ChoicesReply):
     _has_started = False
 
     def _whole_content(self, updates: Sequence[Update]) -> Json:
-        choices = listed(map(self._whole_choice, updates), len(updates), 1)
-        return {"choices": choices, **self._prompt_fields(updates[0]), **self.report}
+        choices = json_list(map(self._whole_choice, updates), len(updates), 1)
+        return {"choices": choices, **self._prompt_fields(updates[0]), **self.compression_fields}
 
     def _whole_choice(self, update: Update) -> Json:
-        said = MessageParts(self.events(update))
-        message: Json = {"role": "assistant", "content": said.content, **said.reasoning_fields}
-        if said.calls:
-            message |= {"content": said.content or None, "tool_calls": [*said.calls.values()]}
-        return self._chat_choice(update, said, message=message)
+        message_parts = MessageParts(self.events(update))
+        message: Json = {
+            "role": "assistant",
+            "content": message_parts.content,
+            **message_parts.reasoning_fields,
+        }
+        if message_parts.calls:
+            message |= {
+                "content": message_parts.content or None,
+                "tool_calls": [*message_parts.calls.values()],
+            }
+        return self._chat_choice(update, message_parts, message=message)
 
     def _chunk_contents(self, update: Update) -> Iterator[Json]:
         if update.is_first:
@@ -67,28 +76,34 @@ class ChatReply(TurnReply, ChoicesReply):
                 **({} if self._has_started else self._prompt_fields(update)),
             }
             self._has_started = True
-        said = MessageParts(self.events(update))
-        calls = [{"index": number, **call} for number, call in said.calls.items()]
-        parts = {**said.reasoning_fields, "content": said.content, "tool_calls": calls}
+        message_parts = MessageParts(self.events(update))
+        calls = [{"index": number, **call} for number, call in message_parts.calls.items()]
+        parts = {
+            **message_parts.reasoning_fields,
+            "content": message_parts.content,
+            "tool_calls": calls,
+        }
         delta = {name: part for name, part in parts.items() if part} or {"content": ""}
-        report = self.report if update.finish else {}
-        yield {"choices": [self._chat_choice(update, said, delta=delta)], **report}
+        compression = self.compression_fields if update.finish else {}
+        yield {"choices": [self._chat_choice(update, message_parts, delta=delta)], **compression}
 
-    def _chat_choice(self, update: Update, said: MessageParts, **content: Json) -> Json:
+    def _chat_choice(self, update: Update, message_parts: MessageParts, **content: Json) -> Json:
         choice = self._choice(update, **content, logprobs=self._logprobs(update))
-        return choice | {"finish_reason": said.finish_reason}
+        return choice | {"finish_reason": message_parts.finish_reason}
 
     def _logprobs(self, update: Update) -> Json | None:
         if not self._body.logprobs:
             return None
-        return {"content": listed(map(self._scored, update.logprobs), len(update.logprobs))}
+        return {
+            "content": json_list(map(self._token_logprobs, update.logprobs), len(update.logprobs))
+        }
 
-    def _scored(self, score: TokenLogprob) -> Json:
-        chosen = (score.token_id, score.logprob)
-        top = [chosen, *(other for other in score.top if other[0] != score.token_id)]
-        entries = [self._entry(*pair) for pair in top[: self._body.top_logprobs]]
-        return {**self._entry(*chosen), "top_logprobs": entries}
+    def _token_logprobs(self, token: TokenLogprob) -> Json:
+        chosen = (token.token_id, token.logprob)
+        top = [chosen, *(other for other in token.top if other[0] != token.token_id)]
+        entries = [self._logprob_entry(*pair) for pair in top[: self._body.top_logprobs]]
+        return {**self._logprob_entry(*chosen), "top_logprobs": entries}
 
-    def _entry(self, token_id: int, logprob: float) -> Json:
+    def _logprob_entry(self, token_id: int, logprob: float) -> Json:
         piece = self._tokenizer.token_bytes(token_id)
-        return {"token": self._name(token_id), "logprob": logprob, "bytes": list(piece)}
+        return {"token": self._token_name(token_id), "logprob": logprob, "bytes": list(piece)}

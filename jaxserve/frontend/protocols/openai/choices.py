@@ -7,13 +7,15 @@ import itertools
 from collections.abc import AsyncGenerator, Iterable, Iterator, Sequence
 from typing import Any, ClassVar
 
-from jaxserve.frontend.protocols.json_writer import listed
-from jaxserve.frontend.protocols.reply import ID_RUN, Json, OnEnd, Reply
+from jaxserve.frontend.protocols.json_writer import json_list
+from jaxserve.frontend.protocols.reply import IDS_PER_PIECE, Json, OnEnd, Reply
 from jaxserve.frontend.protocols.schemas import StreamOptions
 from jaxserve.request import TokenLogprob, Update
 
 
 class ChoicesReply(Reply):
+    """A reply in OpenAI's form, with a list of `choices` and their `usage`."""
+
     OBJECT: ClassVar[str]
     CHUNK_OBJECT: ClassVar[str]
 
@@ -56,11 +58,11 @@ class ChoicesReply(Reply):
 
     @abc.abstractmethod
     def _whole_content(self, updates: Sequence[Update]) -> Json:
-        """`choices` and whatever stands beside it, from one merged update per choice."""
+        """A whole reply's `choices` and the fields beside it, from one merged update per choice."""
 
     @abc.abstractmethod
     def _chunk_contents(self, update: Update) -> Iterator[Json]:
-        """The same, for each chunk that one update becomes."""
+        """`choices` and the fields beside it, for each chunk that one update becomes."""
 
     def _usage(self) -> Json:
         return {
@@ -80,30 +82,34 @@ class ChoicesReply(Reply):
             "stop_reason": finish.stop_reason if finish else None,
         }
         if self._body.return_token_ids:
-            choice["token_ids"] = listed(update.token_ids, len(update.token_ids), ID_RUN)
+            choice["token_ids"] = json_list(update.token_ids, len(update.token_ids), IDS_PER_PIECE)
         return choice
 
     def _prompt_fields(self, update: Update) -> Json:
-        """What was asked about the prompt. It goes out once, with the first update."""
+        """The prompt's ids and logprobs, if asked for. They go out once, with the first update."""
         fields: Json = {}
         if self._body.return_token_ids:
             prompt_ids = update.request.prompt_ids
-            fields["prompt_token_ids"] = listed(prompt_ids, len(prompt_ids), ID_RUN)
+            fields["prompt_token_ids"] = json_list(prompt_ids, len(prompt_ids), IDS_PER_PIECE)
         if self._body.prompt_logprobs is not None:
-            ranked = itertools.chain([None], map(self._ranked, update.prompt_logprobs))
-            fields["prompt_logprobs"] = listed(ranked, 1 + len(update.prompt_logprobs))
+            ranked = itertools.chain([None], map(self._logprobs_by_id, update.prompt_logprobs))
+            fields["prompt_logprobs"] = json_list(ranked, 1 + len(update.prompt_logprobs))
         return fields
 
-    def _ranked(self, score: TokenLogprob) -> Json:
-        top = score.top[: self._body.prompt_logprobs]
-        entries = [(score.token_id, score.logprob, score.rank)]
+    def _logprobs_by_id(self, token: TokenLogprob) -> Json:
+        top = token.top[: self._body.prompt_logprobs]
+        entries = [(token.token_id, token.logprob, token.rank)]
         entries += [(token_id, logprob, rank) for rank, (token_id, logprob) in enumerate(top, 1)]
         return {
-            str(token_id): {"logprob": logprob, "rank": rank, "decoded_token": self._name(token_id)}
+            str(token_id): {
+                "logprob": logprob,
+                "rank": rank,
+                "decoded_token": self._token_name(token_id),
+            }
             for token_id, logprob, rank in entries
         }
 
-    def _name(self, token_id: int) -> str:
+    def _token_name(self, token_id: int) -> str:
         if self._body.return_tokens_as_token_ids:
             return f"token_id:{token_id}"
         return self._tokenizer.token_text(token_id)

@@ -1,13 +1,13 @@
-"""/v1/completions."""
+"""The reply of /v1/completions."""
 
 import dataclasses
 import itertools
 from collections.abc import Iterator, Sequence
 
 from jaxserve.errors import RequestError
-from jaxserve.frontend.protocols.json_writer import listed
+from jaxserve.frontend.protocols.json_writer import json_list
 from jaxserve.frontend.protocols.openai.choices import ChoicesReply
-from jaxserve.frontend.protocols.reply import ID_RUN, Json
+from jaxserve.frontend.protocols.reply import IDS_PER_PIECE, Json
 from jaxserve.frontend.protocols.schemas import CompletionBody
 from jaxserve.frontend.tasks.request_builder import RequestBuilder
 from jaxserve.request import (
@@ -25,6 +25,8 @@ DEFAULT_MAX_TOKENS = 16
 
 
 class CompletionReply(ChoicesReply):
+    """Tokenizes a completion's prompts, and renders their choices, whole or in chunks."""
+
     ID_PREFIX = "cmpl-"
     OBJECT = CHUNK_OBJECT = "text_completion"
     _body: CompletionBody
@@ -62,7 +64,7 @@ class CompletionReply(ChoicesReply):
         return text.grammars.structure(body.grammar())
 
     def _whole_content(self, updates: Sequence[Update]) -> Json:
-        return {"choices": listed(map(self._text_choice, updates), len(updates), 1)}
+        return {"choices": json_list(map(self._text_choice, updates), len(updates), 1)}
 
     def _chunk_contents(self, update: Update) -> Iterator[Json]:
         if not update.token_ids:  # a bare echo: a finish with no ids must carry no text
@@ -75,29 +77,28 @@ class CompletionReply(ChoicesReply):
         return self._prompt_text(update.request) + update.text if echoes else update.text
 
     def _text_choice(self, update: Update) -> Json:
-        body, text, echoes = (
-            self._body,
-            self.text(update),
-            self._body.echoes_text and update.is_first,
-        )
+        body, text = self._body, self.text(update)
+        echoes = body.echoes_text and update.is_first
         logprobs = None if body.logprobs is None else self._logprobs(update, echoes)
         choice = self._choice(update, text=text, logprobs=logprobs)
         return choice | self._prompt_fields(update) if update.is_first else choice
 
     def _logprobs(self, update: Update, echoes: bool) -> Json:
-        scores = (
+        logprobs = (
             TokenLogprobs.joined([update.prompt_logprobs, update.logprobs])
             if echoes
             else update.logprobs
         )
-        unscored = update.request.prompt_ids[:1] if echoes else []  # nothing predicts the first
-        names = list(map(self._name, [*unscored, *scores.token_ids]))
-        count, blank, offsets = len(names), [None] * len(unscored), self._offsets(update, echoes)
+        first_ids = update.request.prompt_ids[:1] if echoes else []  # nothing predicts the first
+        names = list(map(self._token_name, [*first_ids, *logprobs.token_ids]))
+        count, blank, offsets = len(names), [None] * len(first_ids), self._offsets(update, echoes)
         return {
-            "tokens": listed(names, count, ID_RUN),
-            "token_logprobs": listed([*blank, *scores.values], count, ID_RUN),
-            "top_logprobs": listed(itertools.chain(blank, map(self._top, scores)), count),
-            "text_offset": listed(offsets, count, ID_RUN),
+            "tokens": json_list(names, count, IDS_PER_PIECE),
+            "token_logprobs": json_list([*blank, *logprobs.values], count, IDS_PER_PIECE),
+            "top_logprobs": json_list(
+                itertools.chain(blank, map(self._top_logprobs, logprobs)), count
+            ),
+            "text_offset": json_list(offsets, count, IDS_PER_PIECE),
         }
 
     def _offsets(self, update: Update, echoes: bool) -> list[int]:
@@ -108,8 +109,8 @@ class CompletionReply(ChoicesReply):
             self._text_offsets[request.index] = Offsets(start, skips_newlines=skips)
         hides = request.params.skip_special_tokens
         pieces = (tokenizer.token_bytes(each, skip_special=hides) for each in update.token_ids)
-        own = self._text_offsets[request.index].of(pieces)
-        return [*self._prompt_offsets(request), *own] if echoes else own
+        reply_offsets = self._text_offsets[request.index].of(pieces)
+        return [*self._prompt_offsets(request), *reply_offsets] if echoes else reply_offsets
 
     def _prompt_offsets(self, request: Request) -> list[int]:
         prompt, tokenizer = self._body.prompt[request.index // request.params.n], self._tokenizer
@@ -122,9 +123,9 @@ class CompletionReply(ChoicesReply):
         prompt = self._body.prompt[request.index // request.params.n]
         return prompt if isinstance(prompt, str) else self._tokenizer.decode(prompt)
 
-    def _top(self, score: TokenLogprob) -> dict[str, float]:
-        top = {self._name(score.token_id): score.logprob}
-        for token_id, logprob in score.top[: self._body.logprobs]:
-            name = self._name(token_id)  # several partial characters can share one
+    def _top_logprobs(self, token: TokenLogprob) -> dict[str, float]:
+        top = {self._token_name(token.token_id): token.logprob}
+        for token_id, logprob in token.top[: self._body.logprobs]:
+            name = self._token_name(token_id)  # several partial characters can share one
             top[name] = max(logprob, top.get(name, logprob))
         return top

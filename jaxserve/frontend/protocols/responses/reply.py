@@ -1,4 +1,4 @@
-"""/v1/responses."""
+"""The reply of /v1/responses."""
 
 import functools
 import itertools
@@ -21,6 +21,8 @@ _TYPES = {
 
 
 class ResponsesReply(ItemsReply):
+    """Renders a turn as the Responses API's output items, whole or as events."""
+
     ID_PREFIX = "resp_"
     _body: ResponsesBody
 
@@ -37,24 +39,24 @@ class ResponsesReply(ItemsReply):
             "output_item.added", output_index=item.index, item=self._item(item, False)
         )
         if not item.call:
-            yield self._inside(item, "content_part.added", part=_part(item, ""))
+            yield self._item_event(item, "content_part.added", part=_part(item, ""))
 
     def _grown(self, item: Item, text: str) -> Iterator[Json]:
-        """A custom tool's input is a string inside the call's JSON, so it comes whole."""
+        """Yield a delta, except for a custom tool: its input is inside JSON, so it comes whole."""
         if (kind := self._type(item)) != "custom_tool_call":
-            yield self._inside(item, f"{_TYPES[kind][1]}.delta", delta=text)
+            yield self._item_event(item, f"{_TYPES[kind][1]}.delta", delta=text)
 
     def _closed(self, item: Item) -> Iterator[Json]:
         kind, whole = self._type(item), self._item(item, True)
         _, name, field = _TYPES[kind]
         if kind == "custom_tool_call":
-            yield self._inside(item, f"{name}.delta", delta=whole["input"])
+            yield self._item_event(item, f"{name}.delta", delta=whole["input"])
         named = {"name": whole["name"]} if kind == "function_call" else {}
-        yield self._inside(
-            item, f"{name}.done", **{field: whole.get(field, self._shown(item))}, **named
+        yield self._item_event(
+            item, f"{name}.done", **{field: whole.get(field, self._shown_text(item))}, **named
         )
         if not item.call:
-            yield self._inside(item, "content_part.done", part=whole["content"][0])
+            yield self._item_event(item, "content_part.done", part=whole["content"][0])
         yield self._event("output_item.done", output_index=item.index, item=whole)
 
     def _finished(self) -> Iterator[Json]:
@@ -77,7 +79,7 @@ class ResponsesReply(ItemsReply):
             output=[self._item(item, True) for item in self._items],
             usage=usage,
             incomplete_details={"reason": "max_output_tokens"} if self._is_cut else None,
-            **self.report,
+            **self.compression_fields,
         )
 
     @property
@@ -111,34 +113,38 @@ class ResponsesReply(ItemsReply):
     def _type(self, item: Item) -> str:
         if not item.call:
             return "reasoning" if item.kind == "reasoning" else "message"
-        is_custom = self._body.offered[item.call.name].tool.type == "custom"
+        is_custom = self._body.tools_by_name[item.call.name].tool.type == "custom"
         return "custom_tool_call" if is_custom else "function_call"
 
     def _item(self, item: Item, is_done: bool) -> Json:
         kind, is_cut = self._type(item), self._is_cut and item is self._items[-1]
         status = "in_progress" if not is_done else "incomplete" if is_cut else "completed"
-        own: Json = {"id": self._id(item), "type": kind, "status": status}
+        fields: Json = {"id": self._id(item), "type": kind, "status": status}
         if not item.call:
-            more: Json = {"summary": []} if kind == "reasoning" else {"role": "assistant"}
+            kind_fields: Json = {"summary": []} if kind == "reasoning" else {"role": "assistant"}
             is_asked = "reasoning.encrypted_content" in self._body.include or self._is_sealed(item)
             if is_done and kind == "reasoning" and is_asked:
-                more["encrypted_content"] = sealed(item.text)
-            return own | more | {"content": [_part(item, self._shown(item))] if is_done else []}
-        tool, namespace = self._body.offered[item.call.name]
-        own |= {"call_id": item.call.id, "name": tool.name} | (
+                kind_fields["encrypted_content"] = sealed(item.text)
+            return (
+                fields
+                | kind_fields
+                | {"content": [_part(item, self._shown_text(item))] if is_done else []}
+            )
+        tool, namespace = self._body.tools_by_name[item.call.name]
+        fields |= {"call_id": item.call.id, "name": tool.name} | (
             {"namespace": namespace} if namespace else {}
         )
         if kind == "function_call":
-            return own | {"arguments": item.text}
-        return own | {"input": arguments_of(item).get("input", "")}
+            return fields | {"arguments": item.text}
+        return fields | {"input": arguments_of(item).get("input", "")}
 
-    def _shown(self, item: Item) -> str:
+    def _shown_text(self, item: Item) -> str:
         return "" if self._is_sealed(item) else item.text
 
     def _id(self, item: Item) -> str:
         return f"{_TYPES[self._type(item)][0]}_{self.id.removeprefix(self.ID_PREFIX)}{item.index}"
 
-    def _inside(self, item: Item, name: str, /, **fields: Any) -> Json:
+    def _item_event(self, item: Item, name: str, /, **fields: Any) -> Json:
         fields |= {} if item.call else {"content_index": 0}
         fields |= {"logprobs": []} if name.startswith("output_text") else {}
         return self._event(name, item_id=self._id(item), output_index=item.index, **fields)

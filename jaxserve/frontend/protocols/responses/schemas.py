@@ -22,8 +22,8 @@ from jaxserve.frontend.protocols.tool_schemas import (
     MAX_TOOLS,
     ToolChoice,
     ToolSpec,
-    announced,
-    described,
+    announcement,
+    function_spec,
 )
 from jaxserve.frontend.protocols.transcript import Part, Transcript, unsealed
 from jaxserve.frontend.tasks.chat import ChatInput
@@ -32,9 +32,14 @@ from jaxserve.text.chat.prompt import Attachment, Chat
 from jaxserve.text.chat.reasoning import Effort
 from jaxserve.text.chat.tools.call_format import ToolUse
 
-_OWN_TOOLS = ("function", "custom", "namespace")
-_OWN_ITEMS: tuple[str, ...] = ("message", "reasoning", "additional_tools", "configuration_update")
-_OWN_ITEMS += (
+_SUPPORTED_TOOLS = ("function", "custom", "namespace")
+_SUPPORTED_ITEMS: tuple[str, ...] = (
+    "message",
+    "reasoning",
+    "additional_tools",
+    "configuration_update",
+)
+_SUPPORTED_ITEMS += (
     "function_call",
     "function_call_output",
     "custom_tool_call",
@@ -74,7 +79,10 @@ Contents = Annotated[
 
 
 class Tool(Schema):
-    """A built-in tool is passed over. Codex offers some by itself, and a 400 would stop it."""
+    """A function, a custom tool, a namespace of tools, or a built-in tool.
+
+    A built-in tool is ignored, since Codex offers some by itself and a 400 would stop it.
+    """
 
     type: str
     name: str = ""
@@ -86,14 +94,14 @@ class Tool(Schema):
 
     @pydantic.model_validator(mode="after")
     def _check_type(self) -> Self:
-        if self.type in _OWN_TOOLS and not self.name:
+        if self.type in _SUPPORTED_TOOLS and not self.name:
             raise ValueError("a tool needs a name beside its type, not in an object as in chat")
         return self
 
     def spec(self, name: str) -> ToolSpec:
-        """A custom tool is a function of one string. Only a regex can be enforced inside it."""
+        """The tool as a function. A custom tool takes one string, and only a regex is enforced."""
         if self.type == "function":
-            return described(name, self.description, self.parameters, self.strict)
+            return function_spec(name, self.description, self.parameters, self.strict)
         text, rules, description = (
             {"type": "string"},
             self.format.get("definition"),
@@ -103,11 +111,11 @@ class Tool(Schema):
             text["pattern"] = f"^(?:{rules})$"
         elif rules:
             description += f"\n\nThe input must match this Lark grammar:\n{rules}"
-        own = {"type": "object", "properties": {"input": text}, "required": ["input"]}
-        return described(name, description, own | {"additionalProperties": False}, True)
+        parameters = {"type": "object", "properties": {"input": text}, "required": ["input"]}
+        return function_spec(name, description, parameters | {"additionalProperties": False}, True)
 
 
-class Offered(NamedTuple):
+class NamespacedTool(NamedTuple):
     tool: Tool
     namespace: str | None
 
@@ -117,6 +125,8 @@ class Reasoning(Schema):
 
 
 class InputItem(Schema):
+    """An item of the history, of any type. Each type uses only some of the fields."""
+
     type: str = "message"
     role: Literal["system", "developer", "user", "assistant"] | None = None
     content: Contents = []
@@ -134,9 +144,13 @@ class InputItem(Schema):
     @pydantic.model_validator(mode="before")
     @classmethod
     def _as_function(cls, item: Any) -> Any:
-        """A built-in tool's call and its output, from a history that another server began."""
+        """Read a built-in tool's call or output, in another server's history, as a function's."""
         kind = item.get("type") if isinstance(item, dict) else None
-        if not isinstance(kind, str) or kind in _OWN_ITEMS or not _BUILT_IN_ITEM.fullmatch(kind):
+        if (
+            not isinstance(kind, str)
+            or kind in _SUPPORTED_ITEMS
+            or not _BUILT_IN_ITEM.fullmatch(kind)
+        ):
             return item
         call_id = item.get("call_id") or (item.get("id") if kind.endswith("_output") else None)
         if not call_id or item.get("execution") == "server":  # that server ran it
@@ -151,8 +165,8 @@ class InputItem(Schema):
                 output = [{"type": "input_image", "image_url": url}]
             case list() | dict():
                 output = json.dumps(output, ensure_ascii=False)
-        given = {"call_id": call_id, "output": output, "tools": item.get("tools")}
-        return {"type": "function_call_output", **given}
+        fields = {"call_id": call_id, "output": output, "tools": item.get("tools")}
+        return {"type": "function_call_output", **fields}
 
     @pydantic.field_validator("output", mode="before")
     @classmethod
@@ -161,29 +175,31 @@ class InputItem(Schema):
 
     @pydantic.model_validator(mode="after")
     def _check_role(self) -> Self:
-        if self.type not in _OWN_ITEMS:
+        if self.type not in _SUPPORTED_ITEMS:
             raise ValueError(f"an item of type {self.type[:40]!a} is not supported")
         if self.type == "message" and not self.role:
             raise ValueError("a message needs a role")
         return self
 
-    def add_to(self, transcript: Transcript, news: Sequence[str]) -> None:
-        """`news` tells of the tools that this item brings."""
+    def add_to(self, transcript: Transcript, announcements: Sequence[str]) -> None:
+        """Append this item. `announcements` tell the model of the tools that the item brings."""
         name = full_name(self.namespace, self.name)
         if self.type == "message" and self.role:
             transcript.say(self.role, (each.part for each in self.content))
         elif self.type == "reasoning":
-            text, summary = ("\n".join(x.text for x in own) for own in (self.content, self.summary))
+            text, summary = (
+                "\n".join(x.text for x in contents) for contents in (self.content, self.summary)
+            )
             transcript.think(text or unsealed(self.encrypted_content) or summary)
         elif self.type == "function_call":
             transcript.call(self.call_id, name, CalledFunction(arguments=self.arguments).arguments)
         elif self.type == "custom_tool_call":
             transcript.call(self.call_id, name, {"input": self.input})
         elif self.type.endswith("_output"):
-            parts = [each.part for each in self.output if each.part or not news]
-            transcript.say("tool", [*parts, *news], tool_call_id=self.call_id)
-        elif news:
-            transcript.say("system", news)
+            parts = [each.part for each in self.output if each.part or not announcements]
+            transcript.say("tool", [*parts, *announcements], tool_call_id=self.call_id)
+        elif announcements:
+            transcript.say("system", announcements)
 
 
 class TextOptions(Schema):
@@ -226,21 +242,23 @@ class ResponsesBody(SingleTurnBody):
         return self
 
     @functools.cached_property
-    def offered(self) -> dict[str, Offered]:
-        """By the name that the model sees."""
-        found: dict[str, Offered] = {}
-        for each in _flattened(self.tools):
-            if found.setdefault(full_name(each.namespace, each.tool.name), each) != each:
+    def tools_by_name(self) -> dict[str, NamespacedTool]:
+        """All tools, those that input items bring included, by the name that the model sees."""
+        by_name: dict[str, NamespacedTool] = {}
+        for entry in _flattened(self.tools):
+            if by_name.setdefault(full_name(entry.namespace, entry.tool.name), entry) != entry:
                 raise RequestError("tools", "two functions have the same name")
-        for each in _flattened([tool for item in self.input for tool in item.tools]):
-            found.setdefault(full_name(each.namespace, each.tool.name), each)  # or found again
-        if len(found) > MAX_TOOLS:
-            raise RequestError("tools", f"has {len(found):,} tools; the limit is {MAX_TOOLS:,}")
-        return found
+        for entry in _flattened([tool for item in self.input for tool in item.tools]):
+            by_name.setdefault(
+                full_name(entry.namespace, entry.tool.name), entry
+            )  # repeats are fine
+        if len(by_name) > MAX_TOOLS:
+            raise RequestError("tools", f"has {len(by_name):,} tools; the limit is {MAX_TOOLS:,}")
+        return by_name
 
     @functools.cached_property
     def _specs(self) -> list[ToolSpec]:
-        return [each.tool.spec(name) for name, each in self.offered.items()]
+        return [each.tool.spec(name) for name, each in self.tools_by_name.items()]
 
     def _conversation(self, variables: dict[str, Any]) -> Chat:
         transcript = Transcript()
@@ -252,14 +270,14 @@ class ResponsesBody(SingleTurnBody):
             names = (full_name(each.namespace, each.tool.name) for each in _flattened(tools))
             return [unseen.pop(name) for name in names if name in unseen]
 
-        listed, has_begun = new_among(self.tools), False
+        prompt_specs, has_begun = new_among(self.tools), False
         for item in self.input:
             has_begun = has_begun or item.role in ("user", "assistant")
-            new = new_among(item.tools)
-            is_news = bool(new and listed and has_begun)
-            listed += [] if is_news else new
-            item.add_to(transcript, [announced(new)] if is_news else [])
-        tools = [spec.for_template() for spec in listed]
+            new_specs = new_among(item.tools)
+            is_announced = bool(new_specs and prompt_specs and has_begun)
+            prompt_specs += [] if is_announced else new_specs
+            item.add_to(transcript, [announcement(new_specs)] if is_announced else [])
+        tools = [spec.for_template() for spec in prompt_specs]
         return Chat(transcript.messages, tools, variables, attachments=transcript.attachments)
 
     def chat_input(self, defaults: Mapping[str, Any], compresses: bool) -> ChatInput:
@@ -268,8 +286,10 @@ class ResponsesBody(SingleTurnBody):
 
     def tool_use(self) -> ToolUse | None:
         choice = self.tool_choice
-        if isinstance(choice, dict) and isinstance(listed := choice.get("tools"), list):
-            choice = choice | {"tools": [_named(each) for each in listed if not _is_built_in(each)]}
+        if isinstance(choice, dict) and isinstance(allowed := choice.get("tools"), list):
+            choice = choice | {
+                "tools": [_named(each) for each in allowed if not _is_built_in(each)]
+            }
         elif _is_built_in(choice):
             raise RequestError("tool_choice", "demands a built-in tool, which this server lacks")
         return ToolChoice.read(_named(choice)).use(self._specs, self.parallel_tool_calls, False)
@@ -280,7 +300,7 @@ def full_name(namespace: str | None, name: str) -> str:
 
 
 def _is_built_in(choice: Any) -> bool:
-    others = (*_OWN_TOOLS, "allowed_tools", "none", "auto", "required", "any", "tool", None)
+    others = (*_SUPPORTED_TOOLS, "allowed_tools", "none", "auto", "required", "any", "tool", None)
     return isinstance(choice, dict) and choice.get("type") not in others
 
 
@@ -290,7 +310,8 @@ def _named(choice: Any) -> Any:
     return choice
 
 
-def _flattened(tools: list[Tool], namespace: str | None = None) -> Iterator[Offered]:
+def _flattened(tools: list[Tool], namespace: str | None = None) -> Iterator[NamespacedTool]:
+    """Yield the supported tools, with each namespace replaced by its members."""
     for tool in tools:
         if tool.type == "namespace":
             members = [*_flattened(tool.tools, tool.name)]
@@ -301,5 +322,5 @@ def _flattened(tools: list[Tool], namespace: str | None = None) -> Iterator[Offe
                     tool=first.model_copy(update={"description": text})
                 )
             yield from members
-        elif tool.type in _OWN_TOOLS:
-            yield Offered(tool, namespace)
+        elif tool.type in _SUPPORTED_TOOLS:
+            yield NamespacedTool(tool, namespace)

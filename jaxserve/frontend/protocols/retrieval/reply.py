@@ -1,4 +1,4 @@
-"""/v1/embeddings and /v1/rerank. Each class is an accepted request, not yet started."""
+"""The replies of /v1/embeddings and /v1/rerank. Each is an accepted request, not yet started."""
 
 import base64
 import uuid
@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from jaxserve.frontend.client import AnyClient
-from jaxserve.frontend.protocols.json_writer import listed
+from jaxserve.frontend.protocols.json_writer import json_list
 from jaxserve.frontend.protocols.reply import Json
 from jaxserve.frontend.protocols.retrieval.schemas import EmbeddingsBody, RerankBody
 from jaxserve.frontend.tasks.retrieval import Embedding, Scoring
 
 
-class _Retrieved:
+class _RetrievalReply:
     num_choices, num_output_tokens = 1, 0
 
     def __init__(self, model_name: str, task: Embedding | Scoring, width: int) -> None:
@@ -31,7 +31,7 @@ class _Retrieved:
         }
 
 
-class EmbeddingsReply(_Retrieved):
+class EmbeddingsReply(_RetrievalReply):
     def __init__(self, engine: AnyClient, body: EmbeddingsBody) -> None:
         task = Embedding(engine, body.input, body.options)
         super().__init__(body.model or engine.model_name, task, engine.arch.hidden_size)
@@ -40,12 +40,12 @@ class EmbeddingsReply(_Retrieved):
     async def whole(self) -> Json:
         rows = await self._task.run()
         data = (
-            {"object": "embedding", "index": at, "embedding": self._written(row)}
+            {"object": "embedding", "index": at, "embedding": self._encoded(row)}
             for at, row in enumerate(rows)
         )
-        return self._envelope("embd", object="list", data=listed(data, len(rows), 8))
+        return self._envelope("embd", object="list", data=json_list(data, len(rows), 8))
 
-    def _written(self, row: np.ndarray) -> Any:
+    def _encoded(self, row: np.ndarray) -> Any:
         return (
             base64.b64encode(row.astype("<f4").tobytes()).decode()
             if self._is_base64
@@ -53,7 +53,7 @@ class EmbeddingsReply(_Retrieved):
         )
 
 
-class RerankReply(_Retrieved):
+class RerankReply(_RetrievalReply):
     def __init__(self, engine: AnyClient, body: RerankBody) -> None:
         pairs = ((body.query, document) for document in body.documents)
         super().__init__(body.model or engine.model_name, Scoring(engine, pairs, body.options), 1)
@@ -67,4 +67,4 @@ class RerankReply(_Retrieved):
             | ({"document": {"text": body.documents[at]}} if body.return_documents else {})
             for at in best
         )
-        return self._envelope("rerank", results=listed(results, len(best)))
+        return self._envelope("rerank", results=json_list(results, len(best)))

@@ -1,4 +1,4 @@
-"""The bodies of /v1/embeddings and /v1/rerank, in OpenAI's, vLLM's, Cohere's and Jina's words."""
+"""The bodies of /v1/embeddings and /v1/rerank, as OpenAI, vLLM, Cohere and Jina spell them."""
 
 from collections import ChainMap
 from collections.abc import Iterator
@@ -26,7 +26,7 @@ _NAMES = {
 _TRUNCATES = ("truncate", "truncation")
 _PREFIX = "write the model's prefix in the text"
 # What is not implemented -> the values that ask for nothing, and what to do instead.
-_LACKED: dict[str, tuple[tuple[Any, ...], str]] = {
+_UNSUPPORTED: dict[str, tuple[tuple[Any, ...], str]] = {
     **dict.fromkeys(("prompt_name", "input_type", "task"), (("",), _PREFIX)),
     "rank_fields": (([], ["text"]), "join those fields into each document's text"),
     "max_chunks_per_doc": ((), "split long documents, or use max_tokens_per_doc"),
@@ -53,9 +53,9 @@ COHERE_TOKENS_PER_DOC = 4096
 
 
 def _normalise(name: str, value: Any) -> Iterator[tuple[str, Any]]:
-    """-> our fields that say the same."""
-    if name in _LACKED:
-        harmless, remedy = _LACKED[name]
+    """Yield our fields that one field of a request sets, or refuse it."""
+    if name in _UNSUPPORTED:
+        harmless, remedy = _UNSUPPORTED[name]
         if value not in harmless:
             raise RequestError(name, f"is not supported; {remedy}")
     elif name in _TRUNCATES:
@@ -73,7 +73,7 @@ def _normalise(name: str, value: Any) -> Iterator[tuple[str, Any]]:
 
 
 def with_cohere_defaults(fields: dict[str, Any]) -> ChainMap[str, Any]:
-    """Cohere's /v2/rerank cuts what is too long, unless the request says otherwise."""
+    """Add the defaults of Cohere's /v2/rerank, which cuts what is too long unless told not to."""
     defaults: dict[str, Any] = {}
     if all(fields.get(name) is None for name in _TRUNCATES):
         defaults["truncate"] = True
@@ -83,6 +83,8 @@ def with_cohere_defaults(fields: dict[str, Any]) -> ChainMap[str, Any]:
 
 
 class RetrievalFields(Body):
+    """The options that the embedding and reranking routes share."""
+
     truncate_prompt_tokens: Annotated[int, Field(ge=-1)] | None = None
     truncate: bool = False
     truncation_side: Literal["left", "right"] | None = None
@@ -99,17 +101,17 @@ class RetrievalFields(Body):
 
     @pydantic.model_validator(mode="before")
     @classmethod
-    def _respell(cls, fields: Any) -> Any:
+    def _normalise_fields(cls, fields: Any) -> Any:
         if not isinstance(fields, dict) or len(fields) > MAX_FIELDS:
             return fields
-        normalise: dict[str, Any] = {}
-        for source, given in fields.items():
-            for name, value in () if given is None else _normalise(source, given):
-                if normalise.setdefault(name, value) != value:
+        normalised: dict[str, Any] = {}
+        for source, source_value in fields.items():
+            for name, value in () if source_value is None else _normalise(source, source_value):
+                if normalised.setdefault(name, value) != value:
                     raise RequestError(source, f"disagrees with another field that sets {name}")
                 if name in cls._OTHER_ROUTES and name not in cls.model_fields:
                     raise RequestError(source, "does not apply here")
-        return normalise
+        return normalised
 
     @pydantic.field_validator("truncate_prompt_tokens")
     @classmethod
@@ -155,7 +157,7 @@ class EmbeddingsBody(RetrievalFields):
 
 
 def _as_text(document: Any) -> Any:
-    """Cohere's and Jina's clients may send an object."""
+    """A document's text. Cohere's and Jina's clients may send it inside an object."""
     if not isinstance(document, dict):
         return document
     for key in filter(document.get, _NOT_TEXT):
