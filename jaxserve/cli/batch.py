@@ -44,7 +44,7 @@ def run(args: argparse.Namespace) -> int:
 
     enable_compile_cache()
     profiler = args.profile_dir and Profiler(args.profile_dir)
-    done = run_batch(
+    summary = run_batch(
         config,
         args.input,
         output,
@@ -53,15 +53,16 @@ def run(args: argparse.Namespace) -> int:
         allows_other_model=args.allow_other_model,
     )
     lines = [
-        f"{output}: {done.num_rows - done.num_failed:,} succeeded, "
-        f"{done.num_failed:,} failed, {done.num_resumed:,} from earlier runs"
+        f"{output}: {summary.num_rows - summary.num_failed:,} succeeded, "
+        f"{summary.num_failed:,} failed, {summary.num_resumed:,} from earlier runs"
     ]
-    if done.num_failed:
-        lines.append(f"The first error is on {done.first_error:.300}")
-    if done.seconds:
+    if summary.num_failed:
+        lines.append(f"The first error is on {summary.first_error:.300}")
+    if summary.seconds:
+        rate = summary.output_tokens / summary.seconds
         lines.append(
-            f"{done.input_tokens:,} tokens in and {done.output_tokens:,} out "
-            f"in {done.seconds:.1f} s ({done.output_tokens / done.seconds:,.0f} out a second)"
+            f"{summary.input_tokens:,} tokens in and {summary.output_tokens:,} out "
+            f"in {summary.seconds:.1f} s ({rate:,.0f} out a second)"
         )
     print(*lines, sep="\n", file=sys.stderr)
-    return SOME_ROWS_FAILED if done.num_failed else 0
+    return SOME_ROWS_FAILED if summary.num_failed else 0

@@ -12,7 +12,7 @@ _NULL = "tag:yaml.org,2002:null"
 
 
 def read_config(path: Path) -> Iterator[tuple[str, list[str]]]:
-    """-> each key and its values, of which a blank one has none.
+    """Yield each key of the file with its values. A blank key has none.
 
     An error says where the fault is and quotes nothing, since the file may hold keys.
     """

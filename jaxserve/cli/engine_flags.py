@@ -10,7 +10,7 @@ from jaxserve.config import CHOICES, EngineConfig
 
 
 def size(text: str) -> int:
-    """As in vLLM, 32k is 32,000 and 32K is 32,768."""
+    """Parse a count with an optional suffix. As in vLLM, 32k is 32,000 and 32K is 32,768."""
     if match := re.fullmatch(r"(\d+(?:\.\d+)?)([kmKM])", text):
         base = 1000 if match[2].islower() else 1024
         return round(float(match[1]) * base ** (1 + (match[2] in "mM")))
@@ -18,7 +18,7 @@ def size(text: str) -> int:
 
 
 def lora_module(text: str) -> tuple[str, str]:
-    """NAME=PATH, or vLLM's JSON object with those two."""
+    """Parse NAME=PATH, or vLLM's JSON object with those two."""
     name, _, path = text.partition("=")
     if text.lstrip().startswith("{"):
         name, path = (json.loads(text).get(key) for key in ("name", "path"))
@@ -28,7 +28,7 @@ def lora_module(text: str) -> tuple[str, str]:
 
 
 def media_limits(text: str) -> dict[str, int]:
-    """vLLM's JSON object, or its older image=4,video=1. No model here takes audio."""
+    """Parse vLLM's JSON object, or its older image=4,video=1. No model here takes audio."""
     if text.lstrip().startswith("{"):
         limits = json.loads(text)
     else:
@@ -141,7 +141,7 @@ def engine_config(args: argparse.Namespace) -> EngineConfig:
 
 
 def with_runner(config: EngineConfig, runner: str) -> EngineConfig:
-    """vLLM's --runner, which needs the model's files to become a --task."""
+    """Turn vLLM's --runner into a --task, which may need the model's files."""
     if runner == "auto" or config.task != "auto":
         return config
     if runner == "generate":

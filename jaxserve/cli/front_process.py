@@ -24,13 +24,15 @@ EXIT_SECONDS = 8
 
 
 class FrontProcess:
-    """It starts up while this process imports JAX, and answers 503 until it is given a core."""
+    """The core's handle on the front end's process.
+
+    That process starts while this one imports JAX, and answers 503 until it is given a core.
+    """
 
     def __init__(self, options: ServerOptions) -> None:
         self.ended: Future[None] = Future()
-        self.on_signal: Callable[[int], None] = lambda _: (
-            None
-        )  # for a signal that the front end got
+        # Called with each signal that the front end gets.
+        self.on_signal: Callable[[int], None] = lambda _: None
         (near, other), (self._bulk, other_bulk) = Pipe(), Pipe()
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)  # until it has its own handlers
         try:

@@ -13,7 +13,7 @@ _UNEXPANDED = re.compile(r"\$[A-Za-z_]\w*|%\w+%|.*(\$\{.*\}|\$\(.*\)|\{\{.*\}\})
 
 
 def read_keys(args: argparse.Namespace) -> tuple[str | None, str | None]:
-    """-> the clients' key and the admin key."""
+    """Return the clients' API key and the admin key."""
     api_key = _first_given("--api-key", args.api_key, API_VARIABLES)
     if not (args.enable_admin or args.profile_dir):
         if args.admin_key is not None:
@@ -27,7 +27,7 @@ def read_keys(args: argparse.Namespace) -> tuple[str | None, str | None]:
 
 
 def filled_in(name: str, value: str) -> str:
-    """The value without the space around it. The error does not show it."""
+    """Strip a value, and refuse it without showing it if it is blank or an unexpanded variable."""
     if not (value := value.strip()):
         raise StartError(f"{name} is given but empty; give it a value, or leave it out")
     if _UNEXPANDED.fullmatch(value):
@@ -36,8 +36,12 @@ def filled_in(name: str, value: str) -> str:
 
 
 def _first_given(flag: str, value: str | None, variables: tuple[str, ...]) -> str | None:
+    """The flag's value, or else that of the first variable which is set and not blank."""
     if value is not None:
         return filled_in(flag, value)
-    given = [name for name in variables if name in os.environ]
-    name = next((name for name in given if os.environ[name].strip()), given and given[0])
+    set_variables = [name for name in variables if name in os.environ]
+    name = next(
+        (name for name in set_variables if os.environ[name].strip()),
+        set_variables and set_variables[0],
+    )
     return filled_in(name, os.environ[name]) if isinstance(name, str) else None

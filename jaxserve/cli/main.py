@@ -28,13 +28,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     words = [*(sys.argv[1:] if argv is None else argv)]
     try:
         with log_to_stderr():
-            is_vllms = words[:1] in (["serve"], ["batch"])
+            takes_vllm_flags = words[:1] in (["serve"], ["batch"])
             args, unknown = parser.parse_known_args(
-                [words[0], *normalise(words[1:], commands.choices[words[0]])] if is_vllms else words
+                [words[0], *normalise(words[1:], commands.choices[words[0]])]
+                if takes_vllm_flags
+                else words
             )
             if unknown:  # only flags are shown, since a stray word may be a key
                 shown = (word.partition("=")[0] if word[:1] == "-" else "..." for word in unknown)
-                advice = f"; {ADVICE}" * is_vllms
+                advice = f"; {ADVICE}" * takes_vllm_flags
                 parser.error(f"unrecognized arguments: {' '.join(shown)}{advice}")
             settle_model(args, words)
             return args.run(args)

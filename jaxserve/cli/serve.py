@@ -31,19 +31,19 @@ _PASSED_ON = object()  # a SIGTERM that the front end got
 POLL_SECONDS = 0.2
 
 
-def _listed(text: str) -> list[str]:
-    """One, several with commas between, or vLLM's JSON list."""
+def _names_in(text: str) -> list[str]:
+    """Parse one name, several with commas between, or vLLM's JSON list."""
     return re.findall(r"""\[[\da-f]*:[\da-f:]+\]|[^\s,"'\[\]]+(?:\[[\da-f:]+\][:\d]*)?""", text)
 
 
 def _hosts(text: str) -> list[str]:
     if "/" in text.replace("://", "").rstrip("/") or os.path.isdir(text):
         raise argparse.ArgumentTypeError(f"{text} is not a host's name; put the model first")
-    return _listed(text)
+    return _names_in(text)
 
 
 def _origins(text: str) -> list[str]:
-    origins = _listed(text)
+    origins = _names_in(text)
     if not all(each == "*" or "://" in each for each in origins):
         raise argparse.ArgumentTypeError(f"{text} is neither * nor like https://example.org")
     return origins
@@ -126,8 +126,8 @@ def server_options(args: argparse.Namespace) -> ServerOptions:
         has_profiler=bool(args.profile_dir),
         max_queued=args.max_queued_requests,
         swap_wait_seconds=args.swap_wait_seconds,
-        allowed_origins=[origin for listed in args.allowed_origins for origin in listed],
-        allowed_hosts=[name for listed in args.allowed_hosts for name in listed],
+        allowed_origins=[origin for group in args.allowed_origins for origin in group],
+        allowed_hosts=[name for group in args.allowed_hosts for name in group],
         access_log=args.access_log,
         echoes_request_ids=args.enable_request_id_headers,
         metrics_prefix=args.metrics_prefix,
@@ -135,7 +135,7 @@ def server_options(args: argparse.Namespace) -> ServerOptions:
 
 
 def run(args: argparse.Namespace) -> int:
-    """This process is the core's. It loads the model, then watches the front end and signals."""
+    """Be the core's process: load the model, then wait for a signal or a failure, and shut down."""
     config, options = engine_config(args), server_options(args)
     # Nothing needs saving yet, and JAX's garbage collection hook can swallow a KeyboardInterrupt.
     _on_signals(lambda _: os._exit(0))
@@ -161,13 +161,13 @@ def run(args: argparse.Namespace) -> int:
         core.stopped.add_done_callback(events.put)
         front.ended.add_done_callback(events.put)
         print(_banner(core, url, options), flush=True)
-        if (first := _next(events)) in (signal.SIGTERM, _PASSED_ON):
+        if (first := _next_event(events)) in (signal.SIGTERM, _PASSED_ON):
             logger.info("Draining for up to %g s", args.drain_seconds)
             front.drain(args.drain_seconds).add_done_callback(events.put)
             _wait_for_drain(events, first)
         if front.ended.done():
             logger.error("The front end's process has ended")
-        # Only a failure ends either by itself.
+        # Neither the core nor the front end ends by itself unless it has failed.
         status = int(core.stopped.done() or front.ended.done())
         if profiler and profiler.is_on:
             profiler.stop()
@@ -177,7 +177,7 @@ def run(args: argparse.Namespace) -> int:
         deadline.daemon = True
         deadline.start()
         core.close()
-    if core.is_swapping:  # its thread would abort the interpreter's own way out
+    if core.is_swapping:  # the swap's thread would abort a normal exit
         os._exit(status)
     return status
 
@@ -217,13 +217,16 @@ def _exiting_at_once(front: FrontProcess) -> Iterator[None]:
 
 
 def _wait_for_drain(events: queue.SimpleQueue[object], first: object) -> None:
-    """A second signal ends the wait. One SIGTERM that reached both processes counts once."""
-    if _next(events) == (signal.SIGTERM if first is _PASSED_ON else _PASSED_ON):
-        _next(events)
+    """Wait for the drain or a second signal. A SIGTERM that both processes got counts once."""
+    if _next_event(events) == (signal.SIGTERM if first is _PASSED_ON else _PASSED_ON):
+        _next_event(events)
 
 
-def _next(events: queue.SimpleQueue[object]) -> object:
-    """A signal that reaches another thread does not wake this one, which must run its handler."""
+def _next_event(events: queue.SimpleQueue[object]) -> object:
+    """Wait for an event by polling.
+
+    A signal that reaches another thread does not wake this one, which must run its handler.
+    """
     while True:
         with contextlib.suppress(queue.Empty):
             return events.get(timeout=POLL_SECONDS)

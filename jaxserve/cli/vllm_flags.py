@@ -1,4 +1,4 @@
-"""Read a command line that was written for `vllm serve`: respell it, or refuse a flag by name."""
+"""Normalise a command line that was written for `vllm serve`, or refuse a flag by name."""
 
 import argparse
 import itertools
@@ -107,7 +107,7 @@ _IDLE_OPTIONS = [
 _EDIT = "edit config.json in a copy of the checkpoint"
 _OWN_FILES = "leave it out; the model is read from transformers' files"
 # What we lack: the values that ask for nothing, and the nearest that we have.
-_LACKED: dict[str, tuple[tuple[str, ...], str]] = {
+_UNSUPPORTED: dict[str, tuple[tuple[str, ...], str]] = {
     "--pipeline-parallel-size": (("1",), "use --tensor-parallel-size"),
     "--data-parallel-size": (("1",), "run one server for each card, behind a router"),
     "--cpu-offload-gb": (("0",), "use --quantization to make the weights smaller"),
@@ -143,7 +143,7 @@ _LACKED: dict[str, tuple[tuple[str, ...], str]] = {
     "--lora-dtype": (("auto",), "adapters take --dtype"),
     **dict.fromkeys(["--ssl-keyfile", "--ssl-certfile"], ((), "put a TLS proxy in front")),
 }
-_LACKED_VALUES = {
+_UNSUPPORTED_VALUES = {
     "--dtype": (("half", "float16"), "use bfloat16"),
     "--kv-cache-dtype": (("fp8_e5m2",), "use fp8, which is e4m3"),
     "--load-format": (("mistral",), _OWN_FILES),
@@ -160,16 +160,22 @@ Flag = tuple[str, list[str]]  # its name and its values. The first of a line has
 
 
 def normalise(argv: Sequence[str], parser: argparse.ArgumentParser) -> list[str]:
-    """`parser` is the command's. The command line wins over its --config file."""
+    """Rewrite a command's arguments for its `parser`, with those of its --config files added.
+
+    The command line wins over a file.
+    """
     actions = {name: action for action in parser._actions for name in action.option_strings}
     switches = {name for name, action in actions.items() if action.nargs == 0}
     bare, *flags = _split(argv, switches)
     if ("--config", []) in flags:
         raise StartError("--config needs a file")
     files = [values[0] for name, values in flags if name == "--config"]
-    given = {actions.get(name.removeprefix(_OFF), name) for name, _ in flags}
-    filed = (flag for path in files for flag in _from_file(Path(path), actions, switches))
-    flags = [*(flag for flag in filed if actions.get(flag[0], flag[0]) not in given), *flags]
+    on_command_line = {actions.get(name.removeprefix(_OFF), name) for name, _ in flags}
+    from_files = (flag for path in files for flag in _from_file(Path(path), actions, switches))
+    flags = [
+        *(flag for flag in from_files if actions.get(flag[0], flag[0]) not in on_command_line),
+        *flags,
+    ]
     first, rest = [*bare[1]], list[str]()
     for name, values in _undotted(flags):
         words = [*_words(name, values)]
@@ -179,7 +185,10 @@ def normalise(argv: Sequence[str], parser: argparse.ArgumentParser) -> list[str]
 
 
 def settle_model(args: argparse.Namespace, argv: Sequence[str]) -> None:
-    """MODEL wins over a file's model. Beside --model, it is a word too many of some other flag."""
+    """Set `args.model` from the positional MODEL, which wins over a --config file's model.
+
+    Beside --model, a bare word is refused as a stray value of some other flag.
+    """
     has_flag = any(word.partition("=")[0] == "--model" for word in argv)
     named, names = getattr(args, "named_model", ""), getattr(args, "served_model_name", None) or []
     may_follow = named is None and len(names) > 1 and args.model == DEFAULT_MODEL and not has_flag
@@ -196,7 +205,7 @@ def _is_like_a_model(word: str) -> bool:
 
 
 def _undotted(flags: list[Flag]) -> list[Flag]:
-    """`--flag.key value` sets one key of that flag's object."""
+    """Merge each `--flag.key value` into that flag's JSON object."""
     whole = [flag for flag in flags if "." not in flag[0]]
     for name, values in (flag for flag in flags if "." in flag[0]):
         outer, _, key = name.partition(".")
@@ -211,13 +220,14 @@ def _undotted(flags: list[Flag]) -> list[Flag]:
 
 
 def _split(argv: Sequence[str], switches: Collection[str]) -> list[Flag]:
+    """Group the words into flags under our names, each with the values that follow it."""
     flags: list[Flag] = [("", [])]
     for word in argv:
         if not _FLAG.fullmatch(word):
             flags[-1][1].append(word)
             continue
-        given, has_value, value = word.partition("=")
-        name = _our_name(given)
+        spelling, has_value, value = word.partition("=")
+        name = _our_name(spelling)
         if has_value and _is_switch(name, switches):
             flags.append(_switched(name, value, switches))
         else:
@@ -225,8 +235,8 @@ def _split(argv: Sequence[str], switches: Collection[str]) -> list[Flag]:
     return flags
 
 
-def _our_name(given: str) -> str:
-    name, dot, key = given.partition(".")
+def _our_name(spelling: str) -> str:
+    name, dot, key = spelling.partition(".")
     name = name.replace("_", "-")
     return _NAMES.get(name, name) + dot + key
 
@@ -236,7 +246,7 @@ def _is_switch(name: str, switches: Collection[str]) -> bool:
 
 
 def _switched(name: str, value: str, switches: Collection[str]) -> Flag:
-    """A switch with a value -> itself, its opposite, or a flag that is left out."""
+    """Turn a switch with a value into itself, its opposite, or a flag that is left out."""
     if (is_on := _TRUTHS.get(value.lower())) is None:
         raise StartError(f"{name} is a switch, and can only be true or false")
     opposite = f"--{name[5:]}" if name.startswith("--no-") else f"--no-{name[2:]}"
@@ -252,7 +262,9 @@ def _from_file(
         is_idle = outer.removeprefix("--") in _IDLE_OPTIONS
         if name == "--config":
             raise StartError(f"--config {path} names another file; give each on the command line")
-        if not (is_idle or _is_switch(name, switches) or outer in {*actions, *_LACKED, *_READERS}):
+        if not (
+            is_idle or _is_switch(name, switches) or outer in {*actions, *_UNSUPPORTED, *_READERS}
+        ):
             shown = re.split(r"[^\w.-]", key)[0]  # a lost space may have joined a secret to it
             raise StartError(f"--config {path}: {shown:.60} is not a flag of this command")
         if len(values) > 1 and not (is_list or is_idle):
@@ -266,20 +278,19 @@ def _from_file(
 
 
 def _words(name: str, values: list[str]) -> Iterator[str]:
-    """A word after a flag's value may be the model."""
-    first, own = values[0] if values else None, name.removeprefix("--")
+    """Our words for one flag. Words after its value are passed on, since one may be the model."""
+    first, bare_name = values[0] if values else None, name.removeprefix("--")
     if name in _KEYS and not all(map(_is_like_a_model, values[1:])):  # or a key went to the hub
         raise StartError(f"{name} is followed by a second word; {ADVICE}")
-    if name.startswith(_OFF) or own.removeprefix("no-") in _IDLE_SWITCHES:
+    if name.startswith(_OFF) or bare_name.removeprefix("no-") in _IDLE_SWITCHES:
         yield from values
-    elif own in _IDLE_OPTIONS or name == "--config":
+    elif bare_name in _IDLE_OPTIONS or name == "--config":
         yield from values[1:]
-    elif name in _LACKED or first in _LACKED_VALUES.get(name, ((), ""))[0]:
-        harmless, nearest = _LACKED.get(name) or ((), _LACKED_VALUES[name][1])
+    elif name in _UNSUPPORTED or first in _UNSUPPORTED_VALUES.get(name, ((), ""))[0]:
+        harmless, nearest = _UNSUPPORTED.get(name) or ((), _UNSUPPORTED_VALUES[name][1])
         if first not in harmless:
-            raise StartError(
-                f"{name}{f' {first}' if name in _LACKED_VALUES else ''} is not supported; {nearest}"
-            )
+            shown = f"{name} {first}" if name in _UNSUPPORTED_VALUES else name
+            raise StartError(f"{shown} is not supported; {nearest}")
         yield from values[1:]
     elif name in _READERS:
         yield from itertools.chain(_READERS[name](_object(name, first)), values[1:])
@@ -306,7 +317,7 @@ def _object(name: str, text: str | None) -> dict[str, Any]:
 
 
 def _speculative_config(keys: dict[str, Any]) -> Iterator[str]:
-    """Drafts never change a reply, so keys that only tune them are passed over."""
+    """Our flags for --speculative-config. Tuning keys are ignored, as drafts change no reply."""
     method, model = keys.pop("method", None), keys.pop("model", None)
     if str(method).startswith("ngram") or model in ("ngram", "[ngram]"):
         model = "ngram"
@@ -323,7 +334,10 @@ def _speculative_config(keys: dict[str, Any]) -> Iterator[str]:
 
 
 def _hf_overrides(keys: dict[str, Any]) -> Iterator[str]:
-    """Only those with which vLLM serves Qwen3's rerankers, and lets `dimensions` through."""
+    """Our flags for --hf-overrides.
+
+    Only the keys with which vLLM serves Qwen3's rerankers, or allows `dimensions`, are accepted.
+    """
     if keys.pop("classifier_from_token", None) == ["no", "yes"]:
         keys = {k: v for k, v in keys.items() if k != "architectures" and "qwen3_rerank" not in k}
         yield "--task=score"

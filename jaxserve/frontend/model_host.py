@@ -88,7 +88,7 @@ class ModelHost:
             raise refusal
 
     async def sleep(self, level: int, seconds: float | None = None) -> None:
-        """Put the engine to sleep, or wake it at level 0. This goes on even if the caller leaves."""
+        """Put the engine to sleep, or wake it at level 0. It goes on if the caller leaves."""
 
         async def change() -> None:
             async with self.alone(seconds if level else None):
@@ -103,7 +103,7 @@ class ModelHost:
                 raise RequestError(None, f"{cause}; the engine stays awake", 409) from None
 
     async def read_adapter(self, name: str, source: Any, param: str) -> Adapter:
-        """Have the core load an adapter, while other requests run. Errors name the field `param`."""
+        """Have the core load an adapter while other requests run. Errors name `param`."""
         try:
             adapter_id = await self.call_core("load_adapter", name, source)
         except StartError as error:

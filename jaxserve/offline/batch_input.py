@@ -194,7 +194,7 @@ def _copied(source: IO[bytes], copy: IO[bytes]) -> IO[bytes]:
 
 
 def _trimmed(line: bytes) -> bytes:
-    """Strip white space and a BOM, which may start any line of a file that was joined from several."""
+    """Strip white space and a BOM, which may start any line of a concatenated file."""
     return line.removeprefix(codecs.BOM_UTF8).strip()
 
 

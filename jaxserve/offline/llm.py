@@ -202,7 +202,7 @@ class LLM:
         self._call(update(self._open_host))
 
     def sleep(self, level: int = 1) -> None:
-        """Free the KV cache once calls in flight end. Level 2 also moves the weights to the host."""
+        """Free the KV cache once calls in flight end. Level 2 also moves weights to the host."""
         if level not in (1, 2):
             raise ValueError(f"level must be 1 or 2, not {level!r}")
         self._call(self._open_host.sleep(level))
@@ -256,7 +256,7 @@ async def _reply_to(
     loras: list[Lora],
     use_tqdm: bool,
 ) -> list[RequestOutput]:
-    """Generate a reply to each body. All are checked before any runs, so a bad one loses no work."""
+    """Generate a reply to each body. All are checked first, so that a bad one loses no work."""
     outputs: dict[int, RequestOutput] = {}
 
     async def run(index: int) -> None:

@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         parser.add_argument(flag, default=default, help=f"{text} (default: {default})", **options)
 
     def add_length(flag: str, usual: int, text: str) -> None:
-        """A check has defaults of its own, which depend on the device."""
+        """Add a size flag that defaults to None, since a check picks its sizes by the device."""
         parser.add_argument(flag, type=positive, help=f"{text} (default: {usual})")
 
     add(

@@ -1,6 +1,6 @@
-"""Decode on the GPU kernels, and have an engine on XLA's references score the same tokens.
+"""Decode on the GPU kernels, and compare the logprobs with those of an engine on XLA's references.
 
-Two right engines part ways wherever two tokens tie within rounding. So the reference is given each
+Two correct engines diverge wherever two tokens tie within rounding. So the reference is given each
 reply as a prompt, and the logprobs that the two give the same tokens are compared. The models have
 a real one's widths, a few layers, and dummy weights.
 """
@@ -30,7 +30,7 @@ from jaxserve.frontend.client.streaming import collect
 from jaxserve.frontend.tasks.request_builder import RequestBuilder
 from jaxserve.request import SamplingParams, Update
 
-# Of a reply's logprobs, on average. bfloat16 gives hundredths, and a wrong model about 1.
+# The mean error of a reply's logprobs. bfloat16 gives hundredths, and a wrong model about 1.
 MAX_ERROR = {"bfloat16": 0.2, "float32": 1e-3}
 MIN_SAME_DRAWS = 0.7  # rounding changes a few draws in a hundred, and a wrong cutoff nearly all
 # Offsets pass 2**31 in both. Triton cannot address 2 to 4 GiB of bytes, and the engine avoids that.
@@ -40,6 +40,7 @@ Job = tuple[list[int], SamplingParams]
 
 
 def results(part: str, backend: str, roofline: Roofline) -> Iterator[Result]:
+    """Run one part of the check on one backend, and yield a result for each comparison."""
     dense, hybrid = (QWEN3_4B, QWEN3_5_4B) if on_gpu() else (TINY, TINY_HYBRID)
     layers = 1 if part == "pool" else 4 if on_gpu() else 2
     shape = (hybrid if part == "hybrid" else dense) | {"num_hidden_layers": layers}
@@ -55,27 +56,30 @@ def results(part: str, backend: str, roofline: Roofline) -> Iterator[Result]:
         few = dataclasses.replace(greedy, temperature=4, logit_bias=dict.fromkeys(range(3), 100.0))
         jobs[1:1] = [(prompts[-2], dataclasses.replace(few, seed=seed)) for seed in range(2)]
     draws = [
-        [(prompts[-2], SamplingParams(seed=seed, max_tokens=2, **own)) for seed in range(num_seeds)]
-        for own in (SAMPLERS if part in ("decode", "drafter") else [])
+        [
+            (prompts[-2], SamplingParams(seed=seed, max_tokens=2, **sampler))
+            for seed in range(num_seeds)
+        ]
+        for sampler in (SAMPLERS if part in ("decode", "drafter") else [])
     ]
     with tempfile.TemporaryDirectory() as folder:
-        plain, tried = _configs(part, backend, shape, Path(folder))
-        with _engine(tried) as (core, client):
+        reference_config, tested_config = _configs(part, backend, shape, Path(folder))
+        with _engine(tested_config) as (core, client):
             replies = _generate(client, jobs[:-1]) + _generate(client, jobs[-1:])
-            drawn = [_generate(client, own) for own in draws]
+            drawn = [_generate(client, draw_jobs) for draw_jobs in draws]
             if part == "hybrid":
                 yield _time_prefill(core, client, roofline)
             if part == "drafter":
                 yield _kept_drafts(client)
-        with _engine(plain) as (core, client):
-            scoring = SamplingParams(max_tokens=0, prompt_logprobs=1)
+        with _engine(reference_config) as (core, client):
+            prompt_only = SamplingParams(max_tokens=0, prompt_logprobs=1)
             texts = [[*each.request.prompt_ids, *each.token_ids] for each in replies]
-            scored = _generate(client, [(text, scoring) for text in texts])
-            wanted = [_generate(client, own) for own in draws]
+            references = _generate(client, [(text, prompt_only) for text in texts])
+            reference_drawn = [_generate(client, draw_jobs) for draw_jobs in draws]
             limit = MAX_ERROR[core.engine.runner.ops.dtype.name]
-    for reply, reference in zip(replies, scored, strict=True):
+    for reply, reference in zip(replies, references, strict=True):
         yield _compare(reply, reference, limit, must_be_cached=reply is replies[-1])
-    for sampler, ours, theirs in zip(SAMPLERS, drawn, wanted, strict=False):
+    for sampler, ours, theirs in zip(SAMPLERS, drawn, reference_drawn, strict=False):
         same = np.mean([a.token_ids == b.token_ids for a, b in zip(ours, theirs, strict=True)])
         row = {"case": "sampled", "same_draws": float(same), "failed": bool(same < MIN_SAME_DRAWS)}
         text = f"{len(ours)} seeded requests with {' and '.join(sampler)}: {same:.0%} are the same"
@@ -85,7 +89,7 @@ def results(part: str, backend: str, roofline: Roofline) -> Iterator[Result]:
 def _configs(
     part: str, backend: str, shape: dict[str, Any], folder: Path
 ) -> tuple[EngineConfig, EngineConfig]:
-    """-> the reference engine's, and that of the engine under test."""
+    """The config of the reference engine, and that of the engine under test."""
 
     def write(name: str, config: dict[str, Any]) -> str:
         (folder / name).mkdir()
@@ -93,7 +97,7 @@ def _configs(
         return str(folder / name)
 
     window, num_seqs, step_tokens = (4096, 8, 2048) if on_gpu() else (64, 2, 8)
-    plain = EngineConfig(
+    reference = EngineConfig(
         write("model", shape),
         load_format="dummy",
         attention_backend="xla",
@@ -110,12 +114,12 @@ def _configs(
     if part == "drafter":
         changes |= {"draft": write("draft", dspark_for(shape)), "adaptive_speculation": False}
         changes |= {"hedge": 2} if on_gpu() else {"hedge": 1, "num_speculative_tokens": 2}
-    return plain, dataclasses.replace(plain, **changes)
+    return reference, dataclasses.replace(reference, **changes)
 
 
 @contextlib.contextmanager
 def _engine(config: EngineConfig) -> Iterator[tuple[Core, GenerationClient]]:
-    """Its arrays are freed at the end, since a small card has no room for two engines."""
+    """Start an engine, and free its arrays afterwards, since a small card has no room for two."""
     with contextlib.closing(Core(config)) as core:
         yield core, GenerationClient(core, core.card, core.card.text)
     core.engine.release()
@@ -142,39 +146,38 @@ def _kept_drafts(client: GenerationClient) -> Result:
 
 
 def _compare(reply: Update, reference: Update, limit: float, *, must_be_cached: bool) -> Result:
-    """A greedy token must have the same logprob in both, and be the reference's best or near it."""
-    scores = [*reference.prompt_logprobs][-len(reply.token_ids) :]
-    logprobs = np.array([score.logprob for score in scores])
+    """Compare a reply's logprobs with the reference's for the same tokens.
+
+    A greedy token must also be the reference's best, or near it.
+    """
+    tokens = [*reference.prompt_logprobs][-len(reply.token_ids) :]
+    logprobs = np.array([token.logprob for token in tokens])
     error = float(np.abs(logprobs - reply.logprobs.values).mean())
     is_greedy = not reply.request.params.temperature
-    shortfall = is_greedy * float(np.mean([score.top[0][1] for score in scores] - logprobs))
-    num_same = sum(score.rank == 1 for score in scores)
+    shortfall = is_greedy * float(np.mean([token.top[0][1] for token in tokens] - logprobs))
+    num_same = sum(token.rank == 1 for token in tokens)
     num_prompt, num_cached = len(reply.request.prompt_ids), reply.num_cached_tokens
     row = {
         "case": "greedy" if is_greedy else "drafted",
         "prompt_tokens": num_prompt,
         "cached_tokens": num_cached,
-        "same_tokens": num_same / len(scores),
+        "same_tokens": num_same / len(tokens),
         "logprob_error": error,
         "failed": not max(error, shortfall) <= limit or (must_be_cached and not num_cached),
     }
-    text = f"{len(scores)} tokens after {num_prompt} ({num_cached} cached): {num_same} are the "
+    text = f"{len(tokens)} tokens after {num_prompt} ({num_cached} cached): {num_same} are the "
     return row, f"{text}reference's best, and logprobs differ by {error:.0e}"
 
 
 def _time_prefill(core: Core, client: GenerationClient, roofline: Roofline) -> Result:
     assert isinstance(core.engine, GenerationEngine)
-    length, times = core.card.limits.max_num_batched_tokens, []
+    arch, length, times = core.card.checkpoint.arch, core.card.limits.max_num_batched_tokens, []
     for seed in range(1, 4):
-        prompt = np.random.default_rng(seed).integers(
-            core.card.checkpoint.arch.vocab_size, size=length
-        )
+        prompt = np.random.default_rng(seed).integers(arch.vocab_size, size=length)
         started = time.perf_counter()
         _generate(client, [(prompt.tolist(), SamplingParams(temperature=0, max_tokens=1))])
         times.append(time.perf_counter() - started)
-    tables = (
-        2 * core.card.checkpoint.arch.vocab_size * core.card.checkpoint.arch.hidden_size
-    )  # which a prefill skips
+    tables = 2 * arch.vocab_size * arch.hidden_size  # embedding and head, which a prefill skips
     ideal = ideal_step_seconds(roofline, core.engine, length, 0, idle_weights=tables)
     row = {"case": "prefill", "ms": 1e3 * min(times), "roofline_share": ideal / min(times)}
     text = "a prefill of {length} takes {ms:.1f} ms, at {roofline_share:.0%} of the roofline"

@@ -66,7 +66,7 @@ def results(
                 num_failed += row.get("failed", False)
                 yield row and {"part": part} | row, text + "  FAILED" * row.get("failed", False)
                 if row.get("backend") == "+".join(chosen) and chosen[1:] and not runs:
-                    runs = [([each], None) for each in chosen]  # one's fault has stopped both
+                    runs = [([each], None) for each in chosen]  # a fault stopped all; retry each
         failed += [part] * bool(num_failed)
         seconds = time.monotonic() - started
         yield (
@@ -77,7 +77,7 @@ def results(
 
 
 def _runs(part: str, backends: Sequence[str], *, on_gpu: bool) -> list[tuple[Sequence[str], Any]]:
-    """-> each process's backends, and its allocator or None for that of the environment."""
+    """The backends and the allocator of each process of a part. None is the environment's."""
     if part == "kernels":
         return [(backends, None)]
     if part == "allocators":  # a CPU has only one
@@ -86,7 +86,7 @@ def _runs(part: str, backends: Sequence[str], *, on_gpu: bool) -> list[tuple[Seq
 
 
 def _in_a_process(run: Run, allocator: str | None = None) -> Iterator[Result]:
-    """A process that fails or runs out of time gives one last result, which says so."""
+    """Yield a run's results from a new process. A failure or a timeout becomes a last result."""
     allocator = allocator or os.environ.get(ALLOCATOR_VARIABLE, "default")
     options: dict[str, Any] = {"stdout": subprocess.PIPE, "text": True}
     with start_module(

@@ -62,7 +62,7 @@ def results(run: Run) -> Iterator[Result]:
 
 
 def _machine(run: Run) -> Result:
-    """All that a bug report needs to know of the machine, and no name or path."""
+    """Describe the machine for a bug report, with no name or path."""
     device = jax.devices()[0]
     installed = {each.name.replace("_", "-"): each.version for each in metadata.distributions()}
     packages = ("jax", "jaxlib", "jax-cuda12-plugin", "jax-cuda13-plugin")
@@ -79,9 +79,12 @@ def _machine(run: Run) -> Result:
         "backends": run.backends,
         "failed": False,
     }
-    listed = ", ".join(f"{name} {version}" for name, version in versions.items())
+    version_text = ", ".join(f"{name} {version}" for name, version in versions.items())
     kind = " and ".join(run.backends) + ", interpreted" * (not on_gpu())
-    return row | roofline._asdict(), f"{roofline}, in {memory:.0f} GiB\n{listed}; kernels: {kind}"
+    return (
+        row | roofline._asdict(),
+        f"{roofline}, in {memory:.0f} GiB\n{version_text}; kernels: {kind}",
+    )
 
 
 def main() -> int:

@@ -31,7 +31,7 @@ def dense_shape(on_a_cpu: dict[str, Any]) -> dict[str, Any]:
 
 
 def seconds_a_call(call: Callable[[], Any]) -> float:
-    """The median of several runs. Calls are queued, so that launching hides behind the device."""
+    """Time a call, as the median of several runs. Calls are queued to hide their launches."""
 
     def run(count: int) -> float:
         started = time.perf_counter()
@@ -46,12 +46,14 @@ def seconds_a_call(call: Callable[[], Any]) -> float:
 
 
 class Roofline(NamedTuple):
+    """The device's best memory bandwidth and arithmetic rate."""
+
     bytes_a_second: float
     flops_a_second: float
 
     @classmethod
     def measure(cls) -> "Roofline":
-        """From a product that only reads memory, and one that only computes."""
+        """Time one matmul that is bound by memory, and one that is bound by arithmetic."""
         depth, rows = (8192, 8192) if on_gpu() else (512, 768)
         large, small = _ones(2**17 if on_gpu() else 2**18, depth), _ones(8192, depth)
         few, many, product = jnp.ones((2, depth)), jnp.ones((rows, depth)), jax.jit(_product)
@@ -76,7 +78,7 @@ def ideal_step_seconds(
     context: float,
     idle_weights: int = 0,
 ) -> float:
-    """A step that reads the weights once, and the KV of `context` tokens.
+    """The roofline's time for a step that reads the weights once, and `context` tokens of KV.
 
     Each token is multiplied by every weight but the `idle_weights`.
     """

@@ -10,7 +10,10 @@ from jaxserve.cli.bench.prompts import WORDS
 
 
 def write_dummy(folder: Path, config: dict[str, Any]) -> str:
-    """Every token has text, so that the server has as much to do as for a real model."""
+    """Write the config and a tokenizer to `folder`, and return its path.
+
+    Every token has text, so that the server has as much to do as for a real model.
+    """
     words = WORDS.split()
     words += [f"Ġw{token_id}" for token_id in range(len(words), config["vocab_size"])]
     tokenizer = tokenizers.Tokenizer(

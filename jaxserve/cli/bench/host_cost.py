@@ -1,4 +1,4 @@
-"""What the host costs a step: beside a simulated card, and over HTTP with next to no model."""
+"""Measure the host's cost per step: with a simulated card, and over HTTP with a tiny model."""
 
 import contextlib
 import subprocess
@@ -28,7 +28,7 @@ WINDOW = 32_768
 def simulated(
     model: str, draft: str, clients: Sequence[int], num_in: int, num_out: int, rounds: int
 ) -> Rows:
-    """Replies have lengths of their own, so requests arrive and end throughout."""
+    """Time the core beside a simulated card. Replies vary in length, so requests come and go."""
     few = [count for count in clients if count <= MOST_WITH_EXTRAS]
     plain = [("plain", count) for count in clients] + [("json", count) for count in few[-1:]]
     plain += [("instant", count) for count in clients[-2:]]  # the host alone, with warm caches
@@ -56,7 +56,7 @@ def simulated(
 
 
 def _summary(steps: list[StepRecord], num_streams: int) -> dict[str, float]:
-    """From the first step with nearly all the streams to the last."""
+    """Summarise the steps from the first to the last that have nearly all the streams."""
     if len(steps) < 2:
         raise StartError("the replies were too short to time; raise --output-len")
     # Timing takes two steps, and quick replies may overlap in only one.
@@ -73,26 +73,29 @@ def _summary(steps: list[StepRecord], num_streams: int) -> dict[str, float]:
 
 
 def over_http(baseline: Path | None, load: Load, repeats: int) -> Rows:
-    """`baseline` is a checkout of another version, whose serve.py gets the same model and flags."""
+    """Measure a one-layer model's throughput over HTTP.
+
+    `baseline` is a checkout of another version, whose serve.py gets the same model and flags.
+    """
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as servers:
         model = write_dummy(Path(folder), TINY | {"num_hidden_layers": 1})
         flags = ["--port", "0", "--model", model, "--load-format", "dummy"]
         flags += ["--max-model-len", str(WINDOW), "--max-num-seqs", str(load.clients)]
         flags += ["--kv-cache-tokens", str(max(2 * load.clients * sum(load[1:3]), WINDOW))]
-        started = {
+        processes = {
             "this version": start_module("jaxserve", "serve", *flags, stdout=subprocess.PIPE)
         }
         if baseline:
             command = [sys.executable, str(baseline / "serve.py"), *flags]
-            started["baseline"] = subprocess.Popen(command, stdout=subprocess.PIPE)
-        for process in started.values():
+            processes["baseline"] = subprocess.Popen(command, stdout=subprocess.PIPE)
+        for process in processes.values():
             servers.enter_context(process)
             servers.callback(process.terminate)
-        urls = [_url(name, process) for name, process in started.items()]
-        for name, seen in zip(
-            started, run_clients(urls, load, "--repeats", str(repeats)), strict=True
+        urls = [_url(name, process) for name, process in processes.items()]
+        for name, result in zip(
+            processes, run_clients(urls, load, "--repeats", str(repeats)), strict=True
         ):
-            speed, ratio = seen["output_tokens_per_second"], seen["ratio"]
+            speed, ratio = result["output_tokens_per_second"], result["ratio"]
             row = {
                 "server": name,
                 "streams": load.clients,

@@ -24,7 +24,7 @@ _NOTABLE = re.compile(rb'"(?:usage":\s*{|error")')
 
 
 class Timing(NamedTuple):
-    """One request."""
+    """The times and token counts of one request."""
 
     first_token_seconds: float
     total_seconds: float
@@ -33,7 +33,7 @@ class Timing(NamedTuple):
 
 
 class Result(NamedTuple):
-    """One run, or the medians of several."""
+    """The figures of one run, or the medians of several."""
 
     output_tokens_per_second: float
     first_token_ms: float
@@ -80,10 +80,10 @@ async def _compare(args: argparse.Namespace) -> None:
             baseline = medians[targets[-1]].output_tokens_per_second
             for target, result in medians.items():
                 ratio = result.output_tokens_per_second / baseline
-                _report(target, num_clients, result, ratio, as_json=args.json)
+                _print_result(target, num_clients, result, ratio, as_json=args.json)
 
 
-def _report(
+def _print_result(
     target: "_Target", num_clients: int, result: Result, ratio: float, *, as_json: bool
 ) -> None:
     if as_json:
@@ -101,6 +101,8 @@ def _report(
 
 
 class _Target:
+    """One server under one task."""
+
     def __init__(
         self, session: aiohttp.ClientSession, url: str, task: str, args: argparse.Namespace
     ) -> None:
@@ -155,7 +157,7 @@ class _Target:
         )
 
     async def _speculation_counts(self) -> Counter[str]:
-        """From jaxserve's or vLLM's /metrics."""
+        """Read the speculation counters from jaxserve's or vLLM's /metrics."""
         async with self._session.get(f"{self.url}/metrics") as response:
             text = await response.text(errors="replace")
         counts: Counter[str] = Counter()
@@ -190,7 +192,7 @@ class _Target:
 
 
 async def _notable_lines(response: aiohttp.ClientResponse) -> AsyncIterator[bytes]:
-    """The data lines up to the first with a choice, and then those that may hold usage or an error.
+    """Yield data lines up to the first choice, and then only those that may hold usage or an error.
 
     Parsing every token would make the clients the slowest part of a large load.
     """

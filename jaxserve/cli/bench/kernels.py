@@ -1,4 +1,4 @@
-"""Each kernel beside its reference, `jax.nn.dot_product_attention` and the roofline."""
+"""Time each kernel beside its reference, `jax.nn.dot_product_attention` and the roofline."""
 
 import functools
 import time
@@ -38,13 +38,15 @@ PREFILL_TILES = [
 ]
 # Outputs, inputs, warps and stages. Only Triton's can be chosen.
 MATMUL_TILES = [(64, 256, 4, 3), (64, 128, 4, 5), (128, 128, 8, 4)]
-TRIAL = ", trying "
+TUNING_LABEL = ", trying "
 KINDS = ("fp8", "int8", "int4", "Q6_K")
 TOLERANCE = 2**-6  # a few steps of bfloat16
 Calls = dict[str, Callable[[], Any]]
 
 
 class Case(NamedTuple):
+    """One problem, its cost for the roofline, and the calls that solve it, by label."""
+
     name: str
     num_bytes: int
     flops: float
@@ -60,11 +62,11 @@ class Sweep(NamedTuple):
 
     @property
     def kv_heads(self) -> int:
-        """Qwen3-4B's, or one for the interpreter, which is slow."""
+        """The KV heads of the cases: Qwen3-4B's 8, or 1 for the interpreter, which is slow."""
         return 1 if self.backends and not on_gpu() else 8
 
     def of(self, name: str, *inputs: Any, label: str = "", **options: Any) -> Calls:
-        """One call for each backend."""
+        """One call of the named kernel for each backend."""
         calls: Calls = {}
         for backend in self.backends:
             kernel = functools.partial(
@@ -74,18 +76,20 @@ class Sweep(NamedTuple):
         return calls
 
     def tuned(self, name: str, *inputs: Any, **choices: Sequence[Any]) -> Calls:
+        """A call for each backend and each value of an option, if tiles are being tuned."""
         calls: Calls = {}
         for option, values in choices.items():
             for value in values if self.tunes else ():
-                calls |= self.of(name, *inputs, label=f"{TRIAL}{value}", **{option: value})
+                calls |= self.of(name, *inputs, label=f"{TUNING_LABEL}{value}", **{option: value})
         return calls
 
     def pair(self, name: str, reference: Any, *inputs: Any, **options: Any) -> Calls:
+        """A call of the reference, and one of the named kernel for each backend."""
         plain = functools.partial(jax.jit(functools.partial(reference, **options)), *inputs)
         return {"reference": plain} | self.of(name, *inputs, **options)
 
     def paged(self, *inputs: Any, **extras: Any) -> Calls:
-        """With the prefill tile that the engine would choose."""
+        """Calls of paged attention and its reference, with the engine's choice of prefill tile."""
         calls = self._replace(backends=()).pair("", kernels.paged_attention_xla, *inputs, **extras)
         capability = getattr(jax.devices()[0], "compute_capability", "9.0")
         for backend in self.backends:
@@ -98,7 +102,10 @@ class Sweep(NamedTuple):
 def results(
     roofline: Roofline, length: int, backends: Sequence[str], *, is_check: bool = False
 ) -> Iterator[tuple[dict[str, Any], str]]:
-    """On a CPU the Pallas kernels are interpreted, so only a check runs them there, and once."""
+    """Time every case, and compare each kernel's output with the reference's.
+
+    On a CPU the Pallas kernels are interpreted, so only a check runs them there, and once.
+    """
     sweep = Sweep(length, backends if is_check or on_gpu() else (), tunes=not is_check)
     paged = [(1, 1, 8 * length), (16, 1, length), (1, length, length), (1, 100, 16 * length)]
     cases: list[Callable[[Sweep], Case]] = [functools.partial(_paged, *shape) for shape in paged]
@@ -121,7 +128,9 @@ def results(
                 seconds = time.perf_counter() - started if is_interpreted else seconds_a_call(call)
             except (jax.errors.JaxRuntimeError, NotImplementedError, ValueError) as error:
                 row["error"] = outcome = f"{' '.join(str(error).split()):.200}"
-                row["failed"] = TRIAL not in kernel and "jax.nn" not in kernel  # it may not fit
+                row["failed"] = (
+                    TUNING_LABEL not in kernel and "jax.nn" not in kernel
+                )  # it may not fit
             else:
                 share = roofline.seconds(case.num_bytes, case.flops) / seconds
                 row |= {"microseconds": seconds * 1e6, "roofline_share": share}
@@ -134,7 +143,7 @@ def results(
 
 
 def _difference(got: Any, wanted: Any) -> float:
-    """The largest error of any vector, such as one head of one token, beside that vector's size."""
+    """The largest relative error of any vector, such as one head of one token."""
     errors = []
     for ours, theirs in zip(jax.tree.leaves(got), jax.tree.leaves(wanted), strict=True):
         if ours.ndim == 1:  # cutoffs, which are the bits of a logit
@@ -158,9 +167,9 @@ def _dense(queries: jax.Array, keys: jax.Array, *, causal: bool) -> Calls:
 def _paged(num_rows: int, num_queries: int, length: int, sweep: Sweep) -> Case:
     heads, kv_heads, size = 4 * sweep.kv_heads, sweep.kv_heads, 128
     length = max(length, num_queries)
-    num_pages, each = num_rows * -(-length // PAGE_TOKENS), np.ones(num_rows, np.int32)
+    num_pages, ones = num_rows * -(-length // PAGE_TOKENS), np.ones(num_rows, np.int32)
     table = np.random.default_rng(0).permutation(num_pages).reshape(num_rows, -1)
-    fields = np.arange(num_rows) * num_queries, each * num_queries, each * length, table
+    fields = np.arange(num_rows) * num_queries, ones * num_queries, ones * length, table
     rows = kernels.PagedRows(*(jnp.asarray(field, jnp.int32) for field in fields))
     queries = _random(num_rows * num_queries, heads, size)
     inputs = queries, _random(2, kv_heads, num_pages, PAGE_TOKENS, size), rows
@@ -177,7 +186,7 @@ def _paged(num_rows: int, num_queries: int, length: int, sweep: Sweep) -> Case:
 
 
 def _ragged(sweep: Sweep, is_fp8: bool = False, window: int = 0) -> Case:
-    """A decode, drafts under a tail mask, a prompt after a cached prefix, and padding."""
+    """A mixed step: a decode, drafts under a tail mask, a prompt after a cached prefix, padding."""
     rng, length = np.random.default_rng(0), sweep.length
     query_len, context_len = np.array(
         [[1, 13, 0, length + 70], [length + 3, 141, 0, 2 * length + 99]]
@@ -214,12 +223,12 @@ def _packed(group: int, size: int, sweep: Sweep) -> Case:
 
 def _delta(sweep: Sweep, is_prompt: bool) -> Case:
     heads = num_rows = 2 * sweep.kv_heads
-    count, each = sweep.length if is_prompt else num_rows, jnp.arange(num_rows)
+    count, row_indices = sweep.length if is_prompt else num_rows, jnp.arange(num_rows)
     shapes = [(heads, 128), (heads, 128), (heads, 2, 128), (heads, 2), (heads, 2)]
     tokens = kernels.DeltaTokens(*(-abs(_random(count, *s, dtype="f4")) / 16 for s in shapes))
     tokens = tokens._replace(strength=-tokens.strength)
     first = _random(1 if is_prompt else num_rows, heads, 2, 128, 128, dtype="f4")
-    rows: Any = kernels.StateRows(each, each, jnp.full(num_rows, num_rows))
+    rows: Any = kernels.StateRows(row_indices, row_indices, jnp.full(num_rows, num_rows))
     name, reference = "delta_step", kernels.delta_step_xla
     if is_prompt:
         name, reference, rows = (
@@ -254,7 +263,7 @@ def _add_norm(sweep: Sweep) -> Case:
 
 
 def _rope_store(sweep: Sweep, is_fp8: bool = False) -> Case:
-    """The pool is not donated, so the time includes a copy of it."""
+    """RoPE and the KV write. The pool is not donated, so the time includes a copy of it."""
     length = sweep.length
     qkv, pool = (
         _random(length, sweep.kv_heads, 6, 128),
@@ -274,7 +283,7 @@ def _rope_store(sweep: Sweep, is_fp8: bool = False) -> Case:
 
 
 def _quantised(kind: str, num_tokens: int, sweep: Sweep) -> Case:
-    """At the default length: Qwen3-4B's gate and up."""
+    """A quantised matmul, which at the default length is Qwen3-4B's gate and up projection."""
     width, depth = 19 * sweep.length // 2, 2560
     matrix = jax.device_put(_random_matrix(kind, width, depth))
     x = _random(num_tokens, depth)
@@ -290,7 +299,7 @@ def _quantised(kind: str, num_tokens: int, sweep: Sweep) -> Case:
 
 
 def _grouped(kind: str | None, num_rows: int, sweep: Sweep, count: int = 16) -> Case:
-    """At the default length: some of Qwen3-30B-A3B's experts."""
+    """A grouped matmul, which at the default length is over some of Qwen3-30B-A3B's experts."""
     width, depth = 3 * sweep.length // 4, 2048
     flat = _random_matrix(kind, count * width, depth) if kind else _random(count * width, depth)
     matrices = jax.tree.map(lambda array: jnp.reshape(array, (count, width, -1)), flat)
@@ -313,7 +322,7 @@ def _random_matrix(kind: str, width: int, depth: int) -> Quantised:
 
 
 def _cutoff(factor: int, by_mass: bool, sweep: Sweep, num_rows: int = 16) -> Case:
-    """At the default length: a small top_k's candidates, and a whole vocabulary."""
+    """A sampling cutoff. At the default length, rows are top_k's candidates or a vocabulary."""
     values = -abs(4 * _random(num_rows, factor * sweep.length, dtype="f4"))
     target = 0.8 * jnp.exp(values).sum(axis=1) if by_mass else jnp.arange(1.0, num_rows + 1)
     inputs = values, target, jnp.ones(num_rows, bool)

@@ -60,7 +60,7 @@ _SCHEMA = {
 
 
 def task_request(task: str, number: int, input_len: int) -> tuple[str, dict[str, Any]]:
-    """-> the route and the fields of a task's request of that number."""
+    """The route and the fields of a task's request of that number."""
     if task == "random":  # fresh every time, so that no prefix cache can help
         prompt = " ".join(random.choices(WORDS.split(), k=input_len))
         return "/v1/completions", {"prompt": prompt, "ignore_eos": True}

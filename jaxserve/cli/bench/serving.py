@@ -25,7 +25,7 @@ class Load(NamedTuple):
 
 @contextlib.contextmanager
 def served(config: EngineConfig) -> Iterator[tuple[GenerationEngine, str]]:
-    """-> the engine, and the server's URL."""
+    """Serve a model inside the block, and yield its engine and the server's URL."""
     with FrontProcess(ServerOptions()) as front:
         core = Core(config)
         try:
@@ -38,7 +38,7 @@ def served(config: EngineConfig) -> Iterator[tuple[GenerationEngine, str]]:
 
 
 def run_clients(urls: Sequence[str], load: Load, *flags: str) -> list[dict[str, Any]]:
-    """-> what `jaxserve bench` says of each server. One run, unless the flags ask for more."""
+    """Run `jaxserve bench` and return its result for each server. `flags` may ask for repeats."""
     names = "--concurrency", "--input-len", "--output-len", "--requests-per-client"
     words = [str(word) for pair in zip(names, load, strict=True) for word in pair]
     words += ["--json", "--repeats", "1", *flags, "--url", *urls]

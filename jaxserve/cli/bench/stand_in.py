@@ -1,7 +1,7 @@
 """A simulated card: it skips the model's programs, and makes results wait as if it had run them.
 
 The scheduler, the packing, the verifier and the front end are the real ones. The logits are zeros,
-so a request says the first token that it may.
+so a request generates the first token that it is allowed.
 """
 
 import time
@@ -27,7 +27,7 @@ class StepRecord(NamedTuple):
 
 
 class _Later(NamedTuple):
-    """A Download that is ready at a time."""
+    """A `Download` that is not ready until the simulated card has finished its step."""
 
     download: Any
     sleep: Callable[[], None]
@@ -63,7 +63,7 @@ class StandIn:
         return results
 
     def _later(self, download: Any) -> _Later:
-        """Like a launch, the wait for a result is not the core's own work."""
+        """Delay a download. Like a launch, the wait for it does not count as the core's work."""
         ready = self._free_at
 
         def sleep() -> None:

@@ -1,4 +1,4 @@
-"""Whole decode steps of the real engine, on dummy weights."""
+"""Time whole decode steps of the real engine, on dummy weights."""
 
 import asyncio
 import contextlib
@@ -32,7 +32,10 @@ def results(
     num_out: int,
     **flags: Any,
 ) -> Iterator[tuple[dict[str, Any], str]]:
-    """`model` is a name, or the contents of a config.json. `flags` are the engine's."""
+    """Time a decode step at each count of rows.
+
+    `model` is a name, or the contents of a config.json. `flags` are the engine's.
+    """
     most, quantization = max(row_counts), flags.get("quantization")
     # Every prompt must be in before the first reply ends, and each step takes in a part of one.
     step_tokens = max(4 * most, num_in)
@@ -70,7 +73,7 @@ def results(
 async def _decode(
     core: Core, num_rows: int, num_in: int, num_out: int, max_tokens: int
 ) -> tuple[float, float]:
-    """-> seconds a step once every row decodes: on the clock, and of the engine's thread."""
+    """A step's seconds once every row decodes: on the clock, and of the engine thread's CPU."""
     client, engine = GenerationClient(core, core.card, core.card.text), core.engine
     prompts = np.random.default_rng().integers(
         core.card.checkpoint.arch.vocab_size, size=(num_rows, num_in)

@@ -72,17 +72,17 @@ def results(
 
 def _measure(engine: GenerationEngine, url: str, roofline: Roofline, load: Load) -> dict[str, Any]:
     engine.runner.compiler.launch = free = _Stopwatch(waits=False)
-    (seen,) = run_clients([url], load)
+    (result,) = run_clients([url], load)
     engine.runner.compiler.launch = waiting = _Stopwatch(waits=True)
     run_clients([url], load)
     clients, num_in, num_out, rounds = load
-    seconds = rounds * clients * num_out / seen["output_tokens_per_second"]
+    seconds = rounds * clients * num_out / result["output_tokens_per_second"]
     decode = ideal_step_seconds(roofline, engine, clients, clients * (num_in + num_out / 2))
     ideal = rounds * (ideal_step_seconds(roofline, engine, clients * num_in, 0) + num_out * decode)
     return {
         "clients": clients,
-        "tokens_per_second": seen["output_tokens_per_second"],
-        "ms_per_token": seen["ms_per_token"],
+        "tokens_per_second": result["output_tokens_per_second"],
+        "ms_per_token": result["ms_per_token"],
         "idle_share": max(1 - waiting.device_seconds / seconds, 0),
         "dispatch_ms": 1e3 * free.dispatch_seconds / free.num_steps,
         "roofline_share": ideal / seconds,

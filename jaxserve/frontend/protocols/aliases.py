@@ -175,7 +175,7 @@ def _thinking(name: str, value: Any) -> Pairs:
                 pass
             case "summary" | "generate_summary" | "context" | "block_binding", _:
                 pass
-            case key, each:
+            case key, setting:
                 raise RequestError(name, f"{key[:40]}: {reprlib.repr(setting)} is not supported")
 
 

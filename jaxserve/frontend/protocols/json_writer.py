@@ -1,6 +1,6 @@
 """Write a reply as JSON in pieces, so that a large one is never in memory whole, or holds the GIL.
 
-A long list in a reply is `Lazy`: its items are made while it is written.
+A long list in a reply is lazy: its items are made while it is written.
 """
 
 import asyncio

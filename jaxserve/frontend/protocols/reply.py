@@ -1,4 +1,4 @@
-"""The base of every generated reply in any dialect: it runs the requests and counts their tokens."""
+"""The base of generated replies in any dialect: it runs the requests and counts their tokens."""
 
 import abc
 import asyncio

@@ -207,7 +207,7 @@ class Service:
         return "Generates text" if self._builder else "Answers typed questions"
 
     def _executor_for(self, fields: Fields) -> Executor | None:
-        """The executor for large requests if there may be images, as a few bytes can hold a huge one."""
+        """Count a request that may have images as large: a few bytes can hold a huge one."""
         return (
             executors.LARGE
             if self.engine.vision and may_have_images(fields.get("messages") or fields.get("input"))

@@ -106,7 +106,7 @@ class StructuredOutputs(Schema):
         return [self.json_schema, self.json_object or None, self.regex, self.choice, self.source]
 
     def grammar(self, form: ResponseFormat) -> Grammar | JsonAnswer | None:
-        """The constraint that this or the `response_format` sets. The JSON options apply to both."""
+        """The constraint that this or `response_format` sets. The JSON options apply to both."""
         param, schema = "structured_outputs", self.json_schema
         if self.regex is not None:
             return lark_writer.from_regex(param, self.regex)

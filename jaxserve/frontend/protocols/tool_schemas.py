@@ -74,7 +74,7 @@ def announcement(specs: Sequence[ToolSpec]) -> str:
 
 
 class ToolChoice(Schema):
-    """`tool_choice` in any form, read as `allowed_tools`. The prompt lists all tools in any case."""
+    """`tool_choice` in any form, read as `allowed_tools`. The prompt always lists all tools."""
 
     mode: Literal["none", "auto", "required"] = "auto"
     tools: Annotated[Items[ToolSpec], at_most(MAX_TOOLS, "tools")] | None = None

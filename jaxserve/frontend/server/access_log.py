@@ -75,7 +75,7 @@ class Access:
             record.id,
             client_id[0] if client_id else record.id,
         )
-        headers["server-timing"] = f"total;dur={1e3 * (time.perf_counter() - current.started):.1f}"
+        headers["server-timing"] = f"total;dur={1e3 * (time.perf_counter() - record.started):.1f}"
 
     def exposition(self, engine: CollectorRegistry) -> bytes:
         """The body of /metrics: the engine's series and the HTTP ones, under the chosen prefix."""
@@ -100,9 +100,9 @@ class _Collected:
 
 
 def _facts(record: RequestRecord) -> Iterator[str]:
-    yield f"id={own.id}"
-    if record.reply:
-        yield f"input_tokens={own.work.num_input_tokens} output_tokens={own.work.num_output_tokens}"
-    if first := getattr(record.reply, "first_token_at", None):
-        yield f"first_token_ms={1e3 * (first - own.started):.0f}"
-    yield f"total_ms={1e3 * (time.perf_counter() - own.started):.0f}"
+    yield f"id={record.id}"
+    if reply := record.reply:
+        yield f"input_tokens={reply.num_input_tokens} output_tokens={reply.num_output_tokens}"
+    if first := getattr(reply, "first_token_at", None):
+        yield f"first_token_ms={1e3 * (first - record.started):.0f}"
+    yield f"total_ms={1e3 * (time.perf_counter() - record.started):.0f}"

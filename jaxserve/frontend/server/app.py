@@ -42,7 +42,7 @@ _PAGE_HEADERS = {
 
 
 class Server:
-    """The HTTP server. It answers 503 from the moment it listens until `attach` gives it a model."""
+    """The HTTP server. Once it listens it answers 503, until `attach` gives it a model."""
 
     def __init__(self, options: ServerOptions) -> None:
         self.host: ModelHost | None = None

@@ -149,7 +149,7 @@ async def _write_or_drop(request: web.Request, writing: Awaitable[None]) -> None
 
 def _frame(dialect: Dialect, content: Json) -> bytes:
     name = f"event: {content['type']}\n" if dialect.names_events else ""
-    return f"{name}data: {_compact.encode(content)}\n\n".encode()
+    return f"{name}data: {_frame_writer.encode(content)}\n\n".encode()
 
 
 async def _long_frames(contents: list[Json]) -> bytes:

@@ -256,7 +256,7 @@ class CompressedReply:
 
 
 class Notes:
-    """The context of a model that thinks in chunks: its prompt, and the notes that it has written."""
+    """The context of a model that thinks in chunks: its prompt, and its notes so far."""
 
     def __init__(self, tokenizer: Tokenizer, prompt_ids: Sequence[int], thinking: Thinking) -> None:
         self.count = 0

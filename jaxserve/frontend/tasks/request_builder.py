@@ -131,7 +131,7 @@ class RequestBuilder:
         return room
 
     def _budget(self, params: SamplingParams, room: int, default: int | None) -> int:
-        """A reply's `max_tokens`. A default shrinks to the `room`, but a client's number does not."""
+        """A reply's `max_tokens`. A default shrinks to `room`, but a client's number does not."""
         asked = params.max_tokens
         if asked is None:
             default = self.engine.text.default_max_tokens or default or room

@@ -113,7 +113,7 @@ class ResponsesReply(ItemsReply):
     def _type(self, item: Item) -> str:
         if not item.call:
             return "reasoning" if item.kind == "reasoning" else "message"
-        is_custom = self._body.tools_by_name[item.call.name].tool.type == "custom"
+        is_custom = self._body.offered[item.call.name].tool.type == "custom"
         return "custom_tool_call" if is_custom else "function_call"
 
     def _item(self, item: Item, is_done: bool) -> Json:
@@ -130,7 +130,7 @@ class ResponsesReply(ItemsReply):
                 | kind_fields
                 | {"content": [_part(item, self._shown_text(item))] if is_done else []}
             )
-        tool, namespace = self._body.tools_by_name[item.call.name]
+        tool, namespace = self._body.offered[item.call.name]
         fields |= {"call_id": item.call.id, "name": tool.name} | (
             {"namespace": namespace} if namespace else {}
         )

@@ -242,7 +242,7 @@ class ResponsesBody(SingleTurnBody):
         return self
 
     @functools.cached_property
-    def tools_by_name(self) -> dict[str, NamespacedTool]:
+    def offered(self) -> dict[str, NamespacedTool]:
         """All tools, those that input items bring included, by the name that the model sees."""
         by_name: dict[str, NamespacedTool] = {}
         for entry in _flattened(self.tools):
@@ -258,7 +258,7 @@ class ResponsesBody(SingleTurnBody):
 
     @functools.cached_property
     def _specs(self) -> list[ToolSpec]:
-        return [each.tool.spec(name) for name, each in self.tools_by_name.items()]
+        return [each.tool.spec(name) for name, each in self.offered.items()]
 
     def _conversation(self, variables: dict[str, Any]) -> Chat:
         transcript = Transcript()

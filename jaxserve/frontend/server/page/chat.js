@@ -48,7 +48,7 @@ function open(id) {
   scrollToEnd();
 }
 
-// -> whether its question is still there. A reply must not outlive a conversation that another tab deleted.
+// Stores a reply and returns true, unless its question is gone: another tab may have deleted the conversation.
 function keepReply(id, reply) {
   const isWanted = chats.turnsOf(id).some((turn) => turn.question.id === reply.questionId);
   (isWanted ? chats.keepMessage : chats.removeMessage)(id, reply);
@@ -64,7 +64,7 @@ function finish(state) {
   refresh();
 }
 
-// -> the state in which the reply ended.
+// Streams the reply, and returns the state in which it ended.
 async function readReply(run, fields, key) {
   const { reply, controller } = run;
   let first = null; // the time and the count of tokens at the first chunk
@@ -101,7 +101,7 @@ async function addDraftShare(id, reply, countsBefore, countDrafts) {
   refresh();
 }
 
-// Writes one more reply to the last question. -> the error that ended it, if one did.
+// Writes one more reply to the last question, and returns the error that ended it, if one did.
 async function answer() {
   const [id, key, { question }] = [chatId, apiKey(), turns.at(-1)];
   const fields = requestFields(chats.promptOf(turns));
@@ -124,7 +124,7 @@ async function answer() {
   return outcome.error;
 }
 
-// -> whether a reply can be asked for. It first reads what other tabs have stored.
+// Returns whether a reply can be asked for. It first reads what other tabs have stored.
 function prepare() {
   if (running) return false;
   followOtherTabs();

@@ -34,16 +34,16 @@ export function turnsOf(chatId) {
   return [...turns.values()];
 }
 
-// -> [id, first question] of each conversation, the newest first.
+// Returns [id, first question] of each conversation, the newest first.
 export function titles() {
-  const found = new Map();
-  const offer = (chatId, message) => isQuestion(message) && found.set(chatId, message.content);
+  const titles = new Map();
+  const offer = (chatId, message) => isQuestion(message) && titles.set(chatId, message.content);
   for (const chatId of format1.chatIds()) offer(chatId, format1.messages(chatId).find(isQuestion));
   for (const name of namesUnder(MESSAGE)) {
     const [chatId] = name.split(".");
-    if (!found.has(chatId)) offer(chatId, read(MESSAGE + name));
+    if (!titles.has(chatId)) offer(chatId, read(MESSAGE + name));
   }
-  return [...found].sort(([one], [other]) => (one < other ? 1 : -1));
+  return [...titles].sort(([one], [other]) => (one < other ? 1 : -1));
 }
 
 export function removeChat(chatId) {
@@ -69,7 +69,7 @@ export function mainReply({ replies }) {
 
 export const repeats = (turn, text) => turn.question.content.trim() === text.trim() && !turn.replies.some(isAnswer);
 
-// -> the messages that ask the last turn's question. Earlier questions are left out if they got no
+// Returns the messages that ask the last turn's question. Earlier questions are left out if they got no
 // text in reply, or if their reply broke off and they were asked again.
 export function promptOf(turns) {
   const earlier = turns.slice(0, -1).filter((turn, index) => {

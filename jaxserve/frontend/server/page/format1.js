@@ -14,13 +14,13 @@ export const openChatId = () => read("jaxserve.open")?.slice?.(CHAT.length);
 export const removeChat = (chatId) => remove(CHAT + chatId);
 export const setting = (name) => read(SETTINGS)?.[name];
 
-// So that an API key which was replaced or cleared does not stay behind.
+// Removes an old setting, so that an API key which was replaced or cleared does not stay behind.
 export function removeSetting(name) {
   const { [name]: value, ...others } = read(SETTINGS) ?? {};
   if (value !== undefined) write(SETTINGS, others);
 }
 
-// -> the conversation's messages in today's format, with ids that sort before any new one.
+// Returns the conversation's messages in today's format, with ids that sort before any new one.
 export function messages(chatId) {
   const stored = read(CHAT + chatId)?.messages;
   let questionId = null;

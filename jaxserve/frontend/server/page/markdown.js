@@ -78,7 +78,7 @@ function nodesOf(tokens, lines) {
   return open[0].children;
 }
 
-// -> an element for each block. Text that nests too deep is shown as it is, since the parser would drop its end.
+// Returns an element for each block. Text that nests too deep is shown as it is, since the parser would drop its end.
 export function markdown(text) {
   const tokens = parser.parse(text, {});
   const isTooDeep = (token) => token.level >= MAX_NESTING - 1 || token.children?.some(isTooDeep);

@@ -22,7 +22,7 @@ function problemOf(field) {
   return isWrong ? `${LABELS.get(field.name)} must be ${field.dataset.wanted}.` : "";
 }
 
-// -> what is wrong with the settings, or "".
+// Returns what is wrong with the settings, or "".
 export function settingsProblem() {
   const problems = numbers.map(problemOf).filter(Boolean);
   return problems.length ? `${problems.join(" ")} Change that under Settings.` : "";
@@ -30,8 +30,8 @@ export function settingsProblem() {
 
 export function requestFields(messages) {
   const system = form.elements.system.value;
-  const given = numbers.filter((field) => field.value).map((field) => [field.name, Number(field.value)]);
-  return { messages: system.trim() ? [{ role: "system", content: system }, ...messages] : messages, ...Object.fromEntries(given) };
+  const filled = numbers.filter((field) => field.value).map((field) => [field.name, Number(field.value)]);
+  return { messages: system.trim() ? [{ role: "system", content: system }, ...messages] : messages, ...Object.fromEntries(filled) };
 }
 
 export function loadSettings() {

@@ -18,7 +18,7 @@ function attempt(action) {
 export const read = (key) => attempt(() => JSON.parse(unsaved.get(key) ?? localStorage.getItem(key)));
 export const hasUnsaved = () => unsaved.size > 0;
 
-// -> what follows the prefix in each key that starts with it, sorted.
+// Returns what follows the prefix in each key that starts with it, sorted.
 export function namesUnder(prefix) {
   const keys = new Set([...(attempt(() => Object.keys(localStorage)) ?? []), ...unsaved.keys()]);
   return [...keys].filter((key) => key.startsWith(prefix)).map((key) => key.slice(prefix.length)).sort();
