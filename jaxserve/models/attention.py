@@ -22,7 +22,10 @@ POOL_HEAD_AXIS = 1  # of a layer's pool, [2, J, N, P, D], and of a recurrent lay
 def attend_packed(
     ops: Operations, queries: Array, keys: Array, values: Array, view: PackedView
 ) -> Array:
-    """queries: [T, H, D]; keys, values: [T, J, D] -> [T, H, D]."""
+    """Attention within each of several sequences that lie end to end, with no KV cache.
+
+    queries: [T, H, D]; keys, values: [T, J, D] -> [T, H, D].
+    """
     heads = None if keys.shape[1] % ops.num_shards else 1  # a vision tower's may not divide
     attend = functools.partial(ops.attend_packed, causal=view.is_causal)
     return ops.on_shards(attend, (heads, heads, heads, None), heads)(
@@ -31,12 +34,14 @@ def attend_packed(
 
 
 def rope_store(ops: Operations, group: int, eps: float) -> Callable[..., tuple[Array, Array]]:
-    """The table's operation, over the mesh: (qkv, norms, rotation, write_at, pool)."""
+    """`ops.rope_store`, sharded over the mesh. It takes (qkv, norms, rotation, write_at, pool)."""
     store = functools.partial(ops.rope_store, group=group, eps=eps)
     return ops.on_shards(store, (1, None, None, None, POOL_HEAD_AXIS), (1, POOL_HEAD_AXIS))
 
 
 class SelfAttention(nn.Module):
+    """Grouped-query attention. The type of the view says where keys and values come from."""
+
     spec: Attention
     eps: float
     ops: Operations
@@ -45,10 +50,10 @@ class SelfAttention(nn.Module):
     def __call__(
         self, x: Array, rotation: Rotation, pool: Any, view: LayerView
     ) -> tuple[Array, Any]:
-        """x: [T, E] -> [T, E], new pool. A padded view's pool is its keys and values."""
+        """x: [T, E] -> [T, E], new pool. With a padded view, the pool is the keys and values."""
         spec, ops, group = self.spec, self.ops, self.spec.group
         # Each KV head lies beside its query heads and their gates, so one split over J shards all.
-        qkv, norms = self._with_norms(Linear(name="qkv")(x))
+        qkv, norms = self._prepare_norms(Linear(name="qkv")(x))
         if isinstance(view, PackedView):
             heads = split_heads(qkv, norms, rotation, group=group, eps=self.eps)
             attended = attend_packed(ops, *heads, view)
@@ -61,11 +66,11 @@ class SelfAttention(nn.Module):
             attended = attend_padded(view, queries, *pool, window=spec.window, sinks=sinks)
         elif spec.kv_layer is None:
             store = rope_store(ops, group, self.eps)
-            scaled = *self._over_kv_scales(qkv, norms), self._times_key_scale(rotation)
+            scaled = *self._divide_by_kv_scales(qkv, norms), self._fold_in_key_scale(rotation)
             queries, pool = store(*scaled, view.write_at, pool)
             attended = self._attend(queries, pool, view)
         else:
-            queries = turn_queries(qkv, norms, self._times_key_scale(rotation), self.eps)
+            queries = turn_queries(qkv, norms, self._fold_in_key_scale(rotation), self.eps)
             attended, pool = self._attend(queries, pool, view), None
         attended = attended.reshape(len(x), -1)
         if spec.is_gated:
@@ -75,8 +80,8 @@ class SelfAttention(nn.Module):
             out = jnp.where(view.is_live[:, None], out, 0)
         return out, pool
 
-    def _with_norms(self, qkv: Array) -> tuple[Array, HeadNorms]:
-        """A norm over all heads is applied here. Those of single heads go with RoPE."""
+    def _prepare_norms(self, qkv: Array) -> tuple[Array, HeadNorms]:
+        """Apply any norm that spans all heads, and return the per-head norms for RoPE to apply."""
         spec, params = self.spec, self.variables["params"]
         scales: Any = [
             params[name]["scale"] if name in params else None for name in ("q_norm", "k_norm")
@@ -91,10 +96,10 @@ class SelfAttention(nn.Module):
         ]
         return jnp.concatenate([*normed, rest], axis=2, dtype=qkv.dtype), HeadNorms(values=ones)
 
-    def _over_kv_scales(self, qkv: Array, norms: HeadNorms) -> tuple[Array, HeadNorms]:
-        """An fp8 pool holds keys and values divided by the checkpoint's scales, if it has any.
+    def _divide_by_kv_scales(self, qkv: Array, norms: HeadNorms) -> tuple[Array, HeadNorms]:
+        """Divide keys and values by the checkpoint's scales, if it has any, for an fp8 pool.
 
-        Queries and results are multiplied in turn, so no kernel needs to know of the scales.
+        Queries and results are multiplied by the same scales, so no kernel needs to know of them.
         """
         params, group = self.variables["params"], self.spec.group
         for name, part, place in (("k_scale", "keys", group), ("v_scale", "values", group + 1)):
@@ -105,7 +110,8 @@ class SelfAttention(nn.Module):
                 qkv = (qkv / divisors[None, None, :, None]).astype(qkv.dtype)
         return qkv, norms
 
-    def _times_key_scale(self, rotation: Rotation) -> Rotation:
+    def _fold_in_key_scale(self, rotation: Rotation) -> Rotation:
+        """Make the rotation multiply queries by the scale that stored keys were divided by."""
         scale: Any = self.get_variable("params", "k_scale")
         if scale is None:
             return rotation

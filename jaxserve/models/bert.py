@@ -1,4 +1,4 @@
-"""A BERT-style encoder in two stages, and its weight map. Sequences lie end to end."""
+"""A BERT-style encoder over packed sequences: its embedding, its layer and its weight map."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -25,7 +25,7 @@ class BertEmbedding(nn.Module):
 
     @nn.compact
     def __call__(self, token_ids: Array, positions: Array, types: Array) -> Array:
-        """Each is i32[T] -> f32[T, E]."""
+        """token_ids, positions, types: i32[T] -> f32[T, E]."""
         assert self.arch.bert
         indices, params = (
             (token_ids, positions + self.arch.bert.first_position, types),
@@ -35,7 +35,7 @@ class BertEmbedding(nn.Module):
             look_up(params[name]["embedding"], at)
             for name, at in zip(_TABLES, indices, strict=True)
         )
-        total: Any = sum(each.astype(jnp.float32) for each in rows)
+        total: Any = sum(row.astype(jnp.float32) for row in rows)
         return layer_norm("norm", total, self.arch.norm_eps)
 
 
@@ -45,11 +45,11 @@ class BertLayer(nn.Module):
 
     @nn.compact
     def __call__(self, x: Array, view: PackedView) -> Array:
-        """f32[T, E] -> the same."""
+        """f32[T, E] -> f32[T, E]."""
         is_real = jnp.arange(len(x))[:, None] < view.rows.length.sum()
 
         def project(name: str, inputs: Array) -> Array:
-            """The native matmul skips padding that is zeros."""
+            """A linear layer. Padding is zeroed first, so that the native matmul skips it."""
             return Linear(name=name)(jnp.where(is_real, inputs, 0))
 
         queries, keys, values = jnp.unstack(project("qkv", x), axis=2)
@@ -63,13 +63,17 @@ class BertLayer(nn.Module):
 def bert_weights(arch: Architecture, tensors: Tensors, *, has_head: bool) -> Iterator[Weight]:
     assert arch.bert
     hidden, prefix = arch.hidden_size, find_prefix(tensors, "bert.", "roberta.", "")
-    is_old = any(name.endswith("LayerNorm.gamma") for name in tensors.names())
+    has_legacy_names = any(name.endswith("LayerNorm.gamma") for name in tensors.names())
 
     def norm(path: str, source: str) -> Iterator[Weight]:
-        for own, name in zip(
-            ("scale", "bias"), ("gamma", "beta") if is_old else ("weight", "bias"), strict=True
+        for param, name in zip(
+            ("scale", "bias"),
+            ("gamma", "beta") if has_legacy_names else ("weight", "bias"),
+            strict=True,
         ):
-            yield Weight(f"{path}/{own}", {f"{source}.LayerNorm.{name}": (hidden,)}, is_exact=True)
+            yield Weight(
+                f"{path}/{param}", {f"{source}.LayerNorm.{name}": (hidden,)}, is_exact=True
+            )
 
     counts = (
         arch.vocab_size,
@@ -104,5 +108,5 @@ def bert_weights(arch: Architecture, tensors: Tensors, *, has_head: bool) -> Ite
 
 
 def _by_head(num_heads: int, *parts: Array) -> Array:
-    """Each is [E, ...] -> [heads, 3, head size, ...]."""
+    """Interleave queries, keys and values, each [E, ...] -> [heads, 3, head size, ...]."""
     return jnp.stack([part.reshape(num_heads, -1, *part.shape[1:]) for part in parts], axis=1)

@@ -26,6 +26,8 @@ from pallas_kernels.rope.reference import HeadNorms, Rotation
 
 
 class BlockLayers(nn.Module):
+    """The drafter's layers, its projection of the taps, and any Markov or confidence head."""
+
     block: BlockArchitecture
     ops: Operations
 
@@ -43,7 +45,10 @@ class BlockLayers(nn.Module):
     def store_context(
         self, taps: list[Array], positions: Array, pools: list[Array], write_at: Array
     ) -> list[Array]:
-        """taps: one f32[T, E] for each tapped layer -> the new pools."""
+        """Write the tokens' context keys and values into the drafter's pools, and return those.
+
+        taps: one f32[T, E] for each tapped layer.
+        """
         arch, params = self.block.layers, self.variables["params"]
         context, (rope,) = self.hidden_norm(self.fc(jnp.concatenate(taps, axis=1))), arch.ropes
         inputs = context, rotation_at(positions, rope), write_at
@@ -60,12 +65,15 @@ class BlockLayers(nn.Module):
         streams, pools = run_layers(arch, self.ops, params, inputs, pools, views)
         return self.norm(streams[-1], jnp.float32)[1], pools
 
-    def spread(self, values: Array, others: float) -> Array:
-        """[R, its head's vocabulary] -> f32[R, V]."""
+    def to_target_vocab(self, values: Array, fill: float) -> Array:
+        """Scatter values for the drafter's reduced vocabulary into the target's.
+
+        values: [R, the head's vocabulary] -> f32[R, V], with `fill` for the ids that it lacks.
+        """
         token_ids: Any = self.get_variable("params", "token_ids")
         if token_ids is None:
             return values.astype(jnp.float32)
-        whole = jnp.full((len(values), self.block.layers.vocab_size), others, jnp.float32)
+        whole = jnp.full((len(values), self.block.layers.vocab_size), fill, jnp.float32)
         return whole.at[:, token_ids.astype(jnp.int32)].set(values, mode="drop")
 
     def _view_for(self, layer: LayerSpec, step: StepView) -> CacheView:
@@ -87,14 +95,17 @@ def _store_context(
     rotation: Rotation,
     write_at: Array,
 ) -> Array:
-    """`params` are copies of a layer's key and value weights, so the context needs no queries."""
-    both: Any = Linear(parent=None).apply({"params": params}, context)
+    """Write one layer's context keys and values into its pool.
+
+    `params` are copies of a layer's key and value weights, so the context needs no queries.
+    """
+    keys_values: Any = Linear(parent=None).apply({"params": params}, context)
     norms = HeadNorms(keys=params["scale"])
-    return rope_store(ops, 0, eps)(both, norms, rotation, write_at, pool)[1]
+    return rope_store(ops, 0, eps)(keys_values, norms, rotation, write_at, pool)[1]
 
 
 class WithBlockDrafter(nn.Module):
-    """Stands in for a Decoder, and keeps the drafter's context in pools after the target's."""
+    """A Decoder that also keeps a block drafter's context, in pools that follow the target's."""
 
     target: Decoder
     drafter: BlockLayers
@@ -120,25 +131,28 @@ class WithBlockDrafter(nn.Module):
     ) -> tuple[Array, list[Any]]:
         split = self.arch.num_layers
         inputs = token_ids, pools[:split], view, images
-        streams, own = self.target.residual_streams(*inputs)
+        streams, target_pools = self.target.residual_streams(*inputs)
         taps = [streams[layer + 1].total for layer in self.drafter.block.taps]
         context = self.drafter.store_context(
             taps, view.positions, pools[split:], view.whole.write_at
         )
-        return self.target.hidden_states(streams[-1]), own + context
+        return self.target.hidden_states(streams[-1]), target_pools + context
 
     def logits(self, hidden: Array) -> Array:
         return self.target.logits(hidden)
 
     def draft_logits(self, hidden: Array) -> Array:
         block = self.drafter.block
-        own_head: Any = self.drafter.get_variable("params", "head")
-        head = own_head if block.head_vocab_size else self.target.head
+        draft_head: Any = self.drafter.get_variable("params", "head")
+        head = draft_head if block.head_vocab_size else self.target.head
         logits = head_logits(head, hidden, block.logit_scale, block.logit_cap)
-        return self.drafter.spread(logits, -jnp.inf)
+        return self.drafter.to_target_vocab(logits, -jnp.inf)
 
     def embed_block(self, anchors: Array) -> Array:
-        """i32[R] -> f32[R, block, E]: each anchor, and then masks."""
+        """Embed each row's block: its anchor (the newest token), and then mask tokens.
+
+        anchors: i32[R] -> f32[R, block, E].
+        """
         block = self.drafter.block
         token_ids = jnp.full((len(anchors), block.num_tokens), block.mask_id).at[:, 0].set(anchors)
         rows = look_up(self.target.table(), token_ids.ravel()).astype(jnp.float32)
@@ -149,7 +163,10 @@ class WithBlockDrafter(nn.Module):
     def run_block(
         self, anchors: Array, pools: list[Array], view: StepView
     ) -> tuple[Array, list[Array]]:
-        """anchors: i32[R] -> the hidden state of each draft, f32[R, K, E], and the new pools."""
+        """Run the drafter on one block for each row.
+
+        anchors: i32[R] -> the hidden state of each draft, f32[R, K, E], and the new pools.
+        """
         block, split = self.drafter.block, self.arch.num_layers
         x = self.embed_block(anchors)
         hidden, context = self.drafter(x.reshape(-1, x.shape[2]), pools[split:], view)
@@ -157,13 +174,21 @@ class WithBlockDrafter(nn.Module):
         return hidden[:, -block.max_drafts :], pools[:split] + context
 
     def bias_after(self, previous: Array) -> Array:
-        """The Markov head: i32[R] -> f32[R, V], or a zero if there is none."""
+        """The Markov head's bias on the logits that follow each token.
+
+        previous: i32[R] -> f32[R, V], or a scalar zero if there is no such head.
+        """
         if not self.drafter.block.markov_rank:
             return jnp.zeros(())
-        return self.drafter.spread(self.drafter.markov_out(self.drafter.markov_in[previous]), 0)
+        return self.drafter.to_target_vocab(
+            self.drafter.markov_out(self.drafter.markov_in[previous]), 0
+        )
 
     def confidence(self, hidden: Array, previous: Array) -> Array:
-        """f32[R, K, E], i32[R, K] -> f32[R, K], each draft's chance if earlier ones are right."""
+        """The chance that each draft is right, given that the earlier ones are.
+
+        hidden: f32[R, K, E]; previous: i32[R, K] -> f32[R, K].
+        """
         if self.drafter.block.confidence_reads_markov:
             hidden = jnp.concatenate([hidden, self.drafter.markov_in[previous]], axis=2)
         logit = self.drafter.confidence(hidden.reshape(previous.size, -1))

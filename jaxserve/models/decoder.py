@@ -1,4 +1,8 @@
-"""One decoder for every family, and its layer, which a LayerSpec describes."""
+"""The decoder that serves every model family, and its layer.
+
+An Architecture describes the model, and a LayerSpec each layer. The functions at the end are the
+stages of a forward pass, which drafters and pooling models also use.
+"""
 
 import functools
 from collections.abc import Sequence
@@ -22,27 +26,113 @@ from jaxserve.ops.operations import Operations
 from pallas_kernels.norm.reference import rms_norm
 from pallas_kernels.rope.reference import Rotation
 
-# One layer of any family, as its LayerSpec describes it.
-
 
 class LayerContext(NamedTuple):
-    """All that a layer gets from its step, beside the stream and its pool."""
+    """What a layer needs from its step, besides the residual stream and its pool."""
 
     view: LayerView
     rotation: Rotation | None
-    own_input: Array | None  # f32[T, own width]
+    per_layer_input: Array | None  # f32[T, per_layer_width], Gemma's extra input to this layer
+
+
+class ImageEmbeddings(NamedTuple):
+    """The embeddings of a batch's image tokens, and the M-RoPE positions of all its tokens."""
+
+    # i32[4, T]: the offsets from a token's index in its sequence to its time, row and column, and
+    # then 1 if it belongs to an image.
+    places: Array
+    embeddings: Array  # [T, E], read for those tokens only
+
+
+class Inputs(NamedTuple):
+    """The inputs of the stack of layers, computed once for a step."""
+
+    stream: Stream
+    rotations: list[Rotation]  # for each of the architecture's ropes
+    per_layer: Array | None = None  # f32[T, layers, per_layer_width]
+
+    def context(self, arch: Architecture, index: int, view: LayerView) -> LayerContext:
+        attention = arch.layers[index].attention
+        rotation = self.rotations[arch.ropes.index(attention.rope)] if attention else None
+        return LayerContext(
+            view, rotation, None if self.per_layer is None else self.per_layer[:, index]
+        )
+
+
+class Decoder(nn.Module):
+    """A decoder-only transformer. Its residual stream is float32, whatever the weights' dtype."""
+
+    arch: Architecture
+    ops: Operations
+
+    def setup(self) -> None:
+        self.head: Any = self.get_variable("params", "head")
+        self.norm = AddNorm(self.arch.norm_eps, self.ops)
+
+    @property
+    def stacks(self) -> list[Architecture]:
+        """The stacks of layers that the pools belong to, in order."""
+        return [self.arch]
+
+    def __call__(self, *inputs: Any) -> tuple[Array, list[Any]]:
+        """The arguments of `residual_streams` -> final hidden states f32[T, E], and new pools."""
+        streams, pools = self.residual_streams(*inputs)
+        return self.hidden_states(streams[-1]), pools
+
+    def residual_streams(
+        self,
+        token_ids: Array,
+        pools: list[Any],
+        view: StepView | PaddedView,
+        images: ImageEmbeddings | None,
+    ) -> tuple[list[Stream], list[Any]]:
+        """token_ids: i32[T] -> the embeddings and each layer's output, and new pools."""
+        arch, embedded = self.arch, self.embed(token_ids)
+        inputs = first_inputs(arch, self.ops, embedded, view.positions, images, view.is_long)
+        if arch.per_layer_vocab_size:
+            inputs = inputs._replace(per_layer=self._per_layer_inputs(token_ids, embedded))
+        views = [view.of(layer) for layer in arch.layers]
+        return run_layers(arch, self.ops, self.variables["params"], inputs, pools, views)
+
+    def hidden_states(self, stream: Stream) -> Array:
+        return self.norm(stream, jnp.float32)[1]
+
+    def embed(self, token_ids: Array) -> Array:
+        return embed(self.arch, self.ops, self.table(), token_ids)
+
+    def table(self) -> Any:
+        """The embedding table as it is stored, without the model's embedding scale."""
+        return self.head if self.arch.tied_head else self.get_variable("params", "embedding")
+
+    def logits(self, hidden: Array) -> Array:
+        """f32[R, E] -> f32[R, V]."""
+        return head_logits(self.head, hidden, self.arch.logit_scale, self.arch.logit_cap)
+
+    def _per_layer_inputs(self, token_ids: Array, embedded: Array) -> Array:
+        """Gemma's extra input for each layer, f32[T, layers, per_layer_width].
+
+        It is an equal mix of a projection of the token's embedding and a row of a second table.
+        """
+        arch, params = self.arch, self.variables["params"]["per_layer"]
+        shape = len(token_ids), arch.num_layers, arch.layers[0].per_layer_width
+        projected = params["weight"].product(embedded, jnp.float32) * arch.hidden_size**-0.5
+        normed = rms_norm(projected.reshape(shape), params["norm"]["scale"], arch.norm_eps)
+        rows = look_up(params["embedding"], token_ids).astype(jnp.float32).reshape(shape)
+        return (normed + rows * shape[2] ** 0.5) * 0.5**0.5
 
 
 class DecoderLayer(nn.Module):
+    """One layer of any family: attention or Gated DeltaNet, and then an MLP, experts or both."""
+
     spec: LayerSpec
     eps: float
     ops: Operations
 
     @nn.compact
     def __call__(self, stream: Stream, pool: Any, context: LayerContext) -> tuple[Stream, Any]:
-        """`pool` is the KV that the layer reads, or its DeltaCache."""
-        spec, (view, rotation, own_input) = self.spec, context
-        x, normed = self._enter("attention", stream)
+        """Return the new stream and pool. `pool` is the KV that it reads, or its DeltaCache."""
+        spec, (view, rotation, per_layer_input) = self.spec, context
+        x, normed = self._branch_input("attention", stream)
         if isinstance(spec.mixer, Attention):
             assert rotation
             attention = SelfAttention(spec.mixer, self.eps, self.ops, name="attention")
@@ -50,12 +140,14 @@ class DecoderLayer(nn.Module):
         else:
             delta = GatedDeltaNet(spec.mixer, self.eps, self.ops, name="delta")
             update, pool = delta(normed, pool, view)
-        x, normed = self._enter("mlp", Stream(x, self._leave("attention", update)))
+        x, normed = self._branch_input("mlp", Stream(x, self._branch_output("attention", update)))
         is_live = None if isinstance(view, PackedView) else view.is_live
-        stream = Stream(x, self._leave("mlp", self._feed_forward(x, normed, is_live)))
-        if own_input is not None:
-            gate = nn.gelu(Linear(name="own_gate")(x := stream.total).astype(jnp.float32))
-            stream = Stream(x, self._norm("own", Linear(name="own_out")(gate * own_input)))
+        stream = Stream(x, self._branch_output("mlp", self._feed_forward(x, normed, is_live)))
+        if per_layer_input is not None:
+            gate = nn.gelu(Linear(name="per_layer_gate")(x := stream.total).astype(jnp.float32))
+            stream = Stream(
+                x, self._norm("per_layer", Linear(name="per_layer_out")(gate * per_layer_input))
+            )
         if spec.scales_stream:
             scale: Any = self.get_variable("params", "stream_scale")
             stream = Stream(stream.residual * scale, stream.update * scale)
@@ -75,13 +167,13 @@ class DecoderLayer(nn.Module):
         routed = mixture(normed, normed, is_live)
         return routed + dense if mlp else routed
 
-    def _enter(self, branch: str, stream: Stream) -> tuple[Array, Array]:
-        """-> the stream's total, and the branch's input."""
+    def _branch_input(self, branch: str, stream: Stream) -> tuple[Array, Array]:
+        """The stream's total, and the input of the attention or MLP branch, normed if need be."""
         if self.spec.norms_inputs:
             return AddNorm(self.eps, self.ops, name=f"{branch}_norm")(stream)
         return stream.total, stream.total
 
-    def _leave(self, branch: str, update: Array) -> Array:
+    def _branch_output(self, branch: str, update: Array) -> Array:
         if self.spec.norms_outputs:
             update = self._norm(f"{branch}_output", update)
         scale = self.spec.branch_scale
@@ -89,28 +181,6 @@ class DecoderLayer(nn.Module):
 
     def _norm(self, name: str, x: Array) -> Array:
         return RMSNorm(self.eps, name=f"{name}_norm")(x)
-
-
-class ImageEmbeddings(NamedTuple):
-    """What images change in a batch."""
-
-    # i32[4, T]: from a token's index in its sequence to its time, row and column, and then 1 if it
-    # belongs to an image.
-    places: Array
-    embeddings: Array  # [T, E], read for those tokens only
-
-
-class Inputs(NamedTuple):
-    """What the layers start from."""
-
-    stream: Stream
-    rotations: list[Rotation]  # for each of the architecture's ropes
-    own: Array | None = None  # f32[T, layers, own width]
-
-    def context(self, arch: Architecture, index: int, view: LayerView) -> LayerContext:
-        attention = arch.layers[index].attention
-        rotation = self.rotations[arch.ropes.index(attention.rope)] if attention else None
-        return LayerContext(view, rotation, None if self.own is None else self.own[:, index])
 
 
 def first_inputs(
@@ -121,7 +191,10 @@ def first_inputs(
     images: ImageEmbeddings | None = None,
     is_long: Array | None = None,
 ) -> Inputs:
-    """embedded: [T, E]; positions: i32[T]."""
+    """Start the residual stream, with any images' embeddings in place, and compute RoPE's angles.
+
+    embedded: [T, E]; positions: i32[T].
+    """
     if images:
         embedded = jnp.where(images.places[3, :, None], images.embeddings, embedded)
         positions += images.places[:3]
@@ -130,15 +203,17 @@ def first_inputs(
 
 
 def embed(arch: Architecture, ops: Operations, table: Any, token_ids: Array) -> Array:
-    """i32[T] -> [T, E]. Zeros for padding, and for ids that only a drafter's target has."""
+    """Look up and scale token embeddings: i32[T] -> [T, E].
+
+    Padding gives zeros, as do ids that only a drafter's target has.
+    """
     rows, scale = look_up(table, token_ids), arch.embedding_scale
-    return (
-        rows if scale == 1 else rows * np.array(scale, ops.dtype).astype(np.float32)
-    )  # as trained
+    # The scale is rounded to the model's dtype, as it was in training.
+    return rows if scale == 1 else rows * np.array(scale, ops.dtype).astype(np.float32)
 
 
 def head_logits(head: Any, hidden: Array, scale: float, cap: float | None) -> Array:
-    """f32[R, E] -> f32[R, the head's vocabulary]."""
+    """Scaled and soft-capped logits: f32[R, E] -> f32[R, the head's vocabulary]."""
     logits = head.product(hidden, jnp.float32)
     if scale != 1:
         logits *= scale
@@ -150,7 +225,7 @@ def _apply(layer: DecoderLayer, params: Any, *inputs: Any) -> Any:
     return layer.apply({"params": params}, *inputs)
 
 
-_apply_again = jax.checkpoint(_apply, static_argnums=0)
+_apply_rematerialised = jax.checkpoint(_apply, static_argnums=0)
 
 
 def run_layers(
@@ -161,9 +236,9 @@ def run_layers(
     pools: list[Any],
     views: Sequence[LayerView],
 ) -> tuple[list[Stream], list[Any]]:
-    """-> the stream before the first layer and after each, and the new pools."""
+    """Run all layers. Return the stream before the first and after each, and the new pools."""
     streams, pools = [inputs.stream], list(pools)
-    apply = _apply_again if ops.rematerialises else _apply
+    apply = _apply_rematerialised if ops.rematerialises else _apply
     for index, (spec, view) in enumerate(zip(arch.layers, views, strict=True)):
         source = spec.attention.kv_layer if spec.attention else None
         stream, pools[index] = apply(
@@ -175,62 +250,3 @@ def run_layers(
         )
         streams.append(stream)
     return streams, pools
-
-
-class Decoder(nn.Module):
-    """The residual stream is float32 whatever the weights are."""
-
-    arch: Architecture
-    ops: Operations
-
-    def setup(self) -> None:
-        self.head: Any = self.get_variable("params", "head")
-        self.norm = AddNorm(self.arch.norm_eps, self.ops)
-
-    @property
-    def stacks(self) -> list[Architecture]:
-        """Whose layers the pools belong to, in order."""
-        return [self.arch]
-
-    def __call__(self, *inputs: Any) -> tuple[Array, list[Any]]:
-        """Takes what `residual_streams` does -> final hidden states f32[T, E], and new pools."""
-        streams, pools = self.residual_streams(*inputs)
-        return self.hidden_states(streams[-1]), pools
-
-    def residual_streams(
-        self,
-        token_ids: Array,
-        pools: list[Any],
-        view: StepView | PaddedView,
-        images: ImageEmbeddings | None,
-    ) -> tuple[list[Stream], list[Any]]:
-        """token_ids: i32[T] -> the embeddings and each layer's output, and new pools."""
-        arch, embedded = self.arch, self.embed(token_ids)
-        inputs = first_inputs(arch, self.ops, embedded, view.positions, images, view.is_long)
-        if arch.per_layer_vocab_size:
-            inputs = inputs._replace(own=self._own_inputs(token_ids, embedded))
-        views = [view.of(layer) for layer in arch.layers]
-        return run_layers(arch, self.ops, self.variables["params"], inputs, pools, views)
-
-    def hidden_states(self, stream: Stream) -> Array:
-        return self.norm(stream, jnp.float32)[1]
-
-    def embed(self, token_ids: Array) -> Array:
-        return embed(self.arch, self.ops, self.table(), token_ids)
-
-    def table(self) -> Any:
-        """The embedding as it is stored, without the model's factor."""
-        return self.head if self.arch.tied_head else self.get_variable("params", "embedding")
-
-    def logits(self, hidden: Array) -> Array:
-        """f32[R, E] -> f32[R, V]."""
-        return head_logits(self.head, hidden, self.arch.logit_scale, self.arch.logit_cap)
-
-    def _own_inputs(self, token_ids: Array, embedded: Array) -> Array:
-        """Half of each comes from the token's embedding, and half from a table of its own."""
-        arch, params = self.arch, self.variables["params"]["own"]
-        shape = len(token_ids), arch.num_layers, arch.layers[0].per_layer_width
-        projected = params["weight"].product(embedded, jnp.float32) * arch.hidden_size**-0.5
-        normed = rms_norm(projected.reshape(shape), params["norm"]["scale"], arch.norm_eps)
-        rows = look_up(params["embedding"], token_ids).astype(jnp.float32).reshape(shape)
-        return (normed + rows * shape[2] ** 0.5) * 0.5**0.5

@@ -28,23 +28,28 @@ from jaxserve.ops.operations import Operations
 from pallas_kernels import DeltaTokens, PackedRows, StateRows
 from pallas_kernels.delta.reference import CHUNK_TOKENS, Spans, Updates, delta_chunk, delta_fold
 
-# Carry a Gated DeltaNet layer's convolution and state through a batch's rows.
-
 
 class DeltaInputs(NamedTuple):
+    """A layer's projected tokens, from which the delta rule's inputs are made."""
+
     mixed: Array  # [T, J, C], queries, keys and values before the convolution
     log_decay: Array  # f32[T, J, G]
     strength: Array  # f32[T, J, G]
 
 
 class DeltaCache(NamedTuple):
+    """What a recurrent layer keeps between steps, in place of a KV pool."""
+
     states: Array  # f32[N, J, G, K, V]
     windows: Array  # [N, J, W-1, C], the last inputs of the convolution
     pending: tuple[Array, Updates] | None  # `mixed` and the update of draft rows, by token
 
 
 class RecurrentRows(NamedTuple):
-    """Fields are i32[R]. Prompts run in order, so one may read the snapshot of an earlier one."""
+    """Each row's tokens, and the states that it reads and writes. Fields are i32[R].
+
+    Prompts run in order, so one may read the snapshot of an earlier one.
+    """
 
     start: Array
     length: Array  # 0 for a row that must do nothing
@@ -53,12 +58,48 @@ class RecurrentRows(NamedTuple):
     write: Array
     snapshot: Array  # gets the state after `snapshot_after` tokens
     snapshot_after: Array
-    sees: Array | None  # bool[T, longest such row]
+    sees: Array | None  # bool[T, longest draft row]: which tokens of its row each token sees
+
+
+class GatedDeltaNet(nn.Module):
+    """Linear attention: a short causal convolution, the gated delta rule, and a gated norm."""
+
+    spec: DeltaNet
+    eps: float
+    ops: Operations
+
+    @nn.compact
+    def __call__(
+        self, x: Array, cache: DeltaCache | None, view: LayerView
+    ) -> tuple[Array, DeltaCache | None]:
+        """x: [T, E] -> [T, E], new cache. There is a cache only with a CacheView."""
+        delta, zeros = self.spec, nn.initializers.zeros
+        heads, group = delta.num_key_heads, delta.group
+        # All that belongs to a key head lies together, so one split over J shards the layer.
+        num_values = group * delta.value_dim
+        projected = Linear(name="in")(x)
+        mixed, rest = jnp.split(projected, [delta.conv_width], axis=2)
+        gate, strength, step = jnp.split(
+            rest.astype(jnp.float32), [num_values, num_values + group], axis=2
+        )
+        rate = jnp.exp(self.param("A_log", zeros, (heads, group)))
+        log_decay = -rate * nn.softplus(step + self.param("dt_bias", zeros, (heads, group)))
+        inputs = DeltaInputs(mixed, log_decay, nn.sigmoid(strength))
+        conv = self.param("conv", zeros, (delta.conv_tokens, heads, delta.conv_width))
+        if isinstance(view, PaddedView):
+            out = run_padded(delta, inputs, conv, view)
+        else:
+            rows = view.rows if isinstance(view, PackedView) else view.recurrent
+            out, cache = run_rows(delta, self.ops, inputs, conv, cache, rows)
+        out = RMSNorm(self.eps, name="norm")(out) * nn.silu(gate).reshape(out.shape)
+        return Linear(name="out")(out.reshape(len(x), -1)), cache
 
 
 def cache_shapes(
     delta: DeltaNet, num_states: int, num_pending: int, dtype: DTypeLike, heads: int = 0
 ) -> Any:
+    """A DeltaCache of shapes. `heads` overrides the number of key heads, for one shard."""
+
     def shape(count: int, *dims: int, dtype: DTypeLike = jnp.float32) -> Any:
         return jax.ShapeDtypeStruct((count, heads or delta.num_key_heads, *dims), dtype)
 
@@ -81,10 +122,13 @@ def run_rows(
     cache: DeltaCache | None,
     rows: RecurrentRows | PackedRows,
 ) -> tuple[Array, DeltaCache | None]:
-    """conv: [W, J, C] -> f32[T, J, G, V], and the new cache. Packed rows start from nothing."""
+    """Run the convolution and the delta rule over a batch's rows.
+
+    conv: [W, J, C] -> f32[T, J, G, V], and the new cache. Packed rows start from a zero state.
+    """
 
     def on_shard(inputs: DeltaInputs, conv: Array, cache: Any, rows: Any) -> tuple[Array, Any]:
-        run = _Run(delta, inputs, conv)
+        run = _LayerPass(delta, inputs, conv)
         if isinstance(rows, PackedRows):
             shapes = cache_shapes(delta, 1, 0, inputs.mixed.dtype, conv.shape[1])
             unused, nowhere = jax.tree.map(jnp.zeros_like, shapes), jnp.full_like(rows[0], NO_STATE)
@@ -100,54 +144,60 @@ def run_rows(
 
 
 def run_padded(delta: DeltaNet, inputs: DeltaInputs, conv: Array, view: PaddedView) -> Array:
-    """As `run_rows`, in loops of a fixed length, which have a gradient."""
-    room = view.is_real.shape[1]
-    line = jnp.arange(min(room, CHUNK_TOKENS))
+    """`run_rows` for padded sequences, in loops of a fixed length so that it has a gradient."""
+    padded_len = view.is_real.shape[1]
+    offsets = jnp.arange(min(padded_len, CHUNK_TOKENS))
 
     @jax.checkpoint
     def run_chunk(state: Array, tokens: DeltaTokens) -> tuple[Array, Array]:
-        out, updates = delta_chunk(tokens, line[:, None] >= line, state)
-        return delta_fold(state, updates, line[-1] + 1), out
+        out, updates = delta_chunk(tokens, offsets[:, None] >= offsets, state)
+        return delta_fold(state, updates, offsets[-1] + 1), out
 
-    def run_sequence(own: DeltaInputs) -> Array:
-        history = jnp.pad(own.mixed, [(len(conv) - 1, 0), (0, 0), (0, 0)])
-        taps = [history[lag : lag + room] for lag in range(len(conv))]
-        tokens = _Run(delta, own, conv).tokens(taps, own)
-        chunks = jax.tree.map(lambda field: cut_into_blocks(field, 0, len(line)), tokens)
-        shape = *own.strength.shape[1:], delta.key_dim, delta.value_dim
-        state = jnp.zeros_like(own.mixed, jnp.float32, shape)  # it varies over the same mesh axes
-        return join_blocks(lax.scan(run_chunk, state, chunks)[1], 0, room)
+    def run_sequence(sequence: DeltaInputs) -> Array:
+        history = jnp.pad(sequence.mixed, [(len(conv) - 1, 0), (0, 0), (0, 0)])
+        taps = [history[lag : lag + padded_len] for lag in range(len(conv))]
+        tokens = _LayerPass(delta, sequence, conv).tokens(taps, sequence)
+        chunks = jax.tree.map(lambda field: cut_into_blocks(field, 0, len(offsets)), tokens)
+        shape = *sequence.strength.shape[1:], delta.key_dim, delta.value_dim
+        state = jnp.zeros_like(
+            sequence.mixed, jnp.float32, shape
+        )  # it varies over the same mesh axes
+        return join_blocks(lax.scan(run_chunk, state, chunks)[1], 0, padded_len)
 
     out = jax.vmap(run_sequence)(jax.tree.map(view.by_sequence, inputs))
     return out.reshape(-1, *out.shape[2:])
 
 
 def keep_drafts(cache: DeltaCache, folds: Array) -> DeltaCache:
-    """folds: i32[B, 3 + tokens]: states to read and write, a count, and a path in `pending`."""
+    """Fold the pending updates of accepted drafts into the states.
+
+    folds: i32[B, 3 + tokens]. Each entry holds the state to read, the state to write, the number of
+    accepted tokens, and their indices in `cache.pending`.
+    """
 
     def fold(entry: Array) -> tuple[Array, Array]:
         (read, _, count), path = entry[:3], entry[3:]
         state, window = _load(cache, read)
         mixed, updates = _take(cache.pending, path)
-        return delta_fold(state, updates, count), _slide(window, mixed, count).swapaxes(0, 1)
+        return delta_fold(state, updates, count), _slide_window(window, mixed, count).swapaxes(0, 1)
 
     states, windows = _put(cache[:2], folds[:, 1], jax.vmap(fold)(folds))
     return DeltaCache(states, windows, cache.pending)
 
 
 def _prompt_spans(rows: RecurrentRows) -> Spans:
-    """Each prompt row as a span up to its snapshot, if it has one, and a span after that."""
+    """Split each prompt row into a span up to its snapshot, if it has one, and a span after it."""
     is_prompt = (rows.length > 0) & ~rows.is_decode
     is_cut = is_prompt & (rows.snapshot != NO_STATE)
-    cut, snapshot = jnp.where(is_cut, rows.snapshot_after, 0), _only(is_cut, rows.snapshot)
+    cut, snapshot = jnp.where(is_cut, rows.snapshot_after, 0), _index_if(is_cut, rows.snapshot)
     before = Spans(rows.start, cut, rows.read, snapshot)
     rest, read = jnp.where(is_prompt, rows.length - cut, 0), jnp.where(is_cut, snapshot, rows.read)
-    after = Spans(rows.start + cut, rest, read, _only(is_prompt, rows.write))
+    after = Spans(rows.start + cut, rest, read, _index_if(is_prompt, rows.write))
     return jax.tree.map(lambda *pair: jnp.stack(pair, axis=1).ravel(), before, after)
 
 
-class _Run(NamedTuple):
-    """One layer's inputs. Its methods make the output, f32[T, J, G, V], for their kinds of row."""
+class _LayerPass(NamedTuple):
+    """One layer's inputs, with a method for each kind of row that computes f32[T, J, G, V]."""
 
     delta: DeltaNet
     inputs: DeltaInputs
@@ -161,18 +211,21 @@ class _Run(NamedTuple):
         # Snapshots come first, since a prompt may start from one of this step. That prompt's own
         # snapshot lies a page or more further on, so it holds nothing of the window that was read.
         count = jnp.where(is_step, 1, rows.snapshot_after)
-        windows = self._keep_windows(cache.windows, rows, count, _only(is_used, rows.snapshot))
+        windows = self._store_windows(cache.windows, rows, count, _index_if(is_used, rows.snapshot))
         tokens = self.convolve(windows, rows.start, rows.length, rows.read)
-        windows = self._keep_windows(windows, rows, rows.length, _only(is_used, rows.write))
+        windows = self._store_windows(windows, rows, rows.length, _index_if(is_used, rows.write))
 
         out, states = ops.delta_spans(tokens, cache.states, _prompt_spans(rows))
-        at = _only(is_step, rows.start)
-        uses = StateRows(*_only(is_step, jnp.stack([rows.read, rows.write, rows.snapshot])))
+        at = _index_if(is_step, rows.start)
+        uses = StateRows(*_index_if(is_step, jnp.stack([rows.read, rows.write, rows.snapshot])))
         new, states = ops.delta_step(_take(tokens, at), states, uses)
         return out.at[at].set(new, mode="drop"), DeltaCache(states, windows, cache.pending)
 
     def convolve(self, windows: Array, start: Array, length: Array, read: Array) -> DeltaTokens:
-        """Every token, after the window that its row reads. The last three are i32[R]."""
+        """Convolve all tokens, each row continuing from the window in its state `read`.
+
+        start, length, read: i32[R].
+        """
         token = jnp.arange(len(self.inputs.mixed))
         row = ((token[:, None] >= start) & (token[:, None] < start + length)).argmax(axis=1)
         offset = token - start[row]
@@ -180,14 +233,17 @@ class _Run(NamedTuple):
         taps = [self._history(windows, read[row], start[row], offset - lag) for lag in lags]
         return self.tokens([*taps, self.inputs.mixed], self.inputs)
 
-    def _keep_windows(self, windows: Array, rows: RecurrentRows, count: Array, at: Array) -> Array:
+    def _store_windows(self, windows: Array, rows: RecurrentRows, count: Array, at: Array) -> Array:
         """Store each row's window, as it is after `count` of its tokens, in the state `at`."""
         lags = reversed(range(1, len(self.conv)))
         last = [self._history(windows, rows.read, rows.start, count - lag) for lag in lags]
         return _put(windows, at, jnp.stack(last, axis=2))
 
     def _history(self, windows: Array, read: Array, start: Array, offset: Array) -> Array:
-        """The inputs at `offset` from their rows' starts, or from their windows -> [n, J, C]."""
+        """The convolution's input at `offset` from each row's start -> [n, J, C].
+
+        A negative offset reads the row's stored window.
+        """
         heads, place = jnp.arange(windows.shape[1]), offset + windows.shape[2]
         earlier = _take(windows, (read[:, None], heads, place[:, None]))
         return jnp.where(
@@ -197,30 +253,31 @@ class _Run(NamedTuple):
     def drafts(
         self, out: Array, cache: DeltaCache, rows: RecurrentRows, at_once: int
     ) -> tuple[Array, DeltaCache]:
+        """Add the draft rows' outputs to `out`, `at_once` rows at a time, and change no state."""
         is_used, num_rows = (rows.length > 1) & rows.is_decode, len(rows.length)
         at_once = min(at_once, num_rows)
         (order,) = jnp.nonzero(is_used, size=num_rows + at_once, fill_value=num_rows)
 
         def run_group(group: Array, carry: tuple[Array, Any]) -> tuple[Array, Any]:
             members = lax.dynamic_slice_in_dim(order, group * at_once, at_once)
-            results = jax.vmap(functools.partial(self._try_row, cache, rows))(members)
+            results = jax.vmap(functools.partial(self._run_draft_row, cache, rows))(members)
             return tuple(map(_put, carry, *results))
 
         num_groups = -(-is_used.sum() // at_once)
         out, pending = lax.fori_loop(0, num_groups, run_group, (out, cache.pending))
         return out, cache._replace(pending=pending)
 
-    def _try_row(self, cache: DeltaCache, rows: RecurrentRows, row: Array) -> tuple[Any, Any]:
-        """-> where its output and its pending updates go, and those two."""
+    def _run_draft_row(self, cache: DeltaCache, rows: RecurrentRows, row: Array) -> tuple[Any, Any]:
+        """Run one row of drafts. Return where its output and pending updates go, and those two."""
         assert rows.sees is not None
-        line = jnp.arange(min(rows.sees.shape))
-        is_own = line < _take(rows.length, row)
-        at = jnp.where(is_own, rows.start[row] + line, NO_STATE)
-        inputs, sees = _take(self.inputs, at), _take(rows.sees, at)[:, : len(line)]
+        offsets = jnp.arange(min(rows.sees.shape))
+        is_in_row = offsets < _take(rows.length, row)
+        at = jnp.where(is_in_row, rows.start[row] + offsets, NO_STATE)
+        inputs, sees = _take(self.inputs, at), _take(rows.sees, at)[:, : len(offsets)]
         state, window = _load(cache, rows.read[row])
-        parent = jnp.where(sees & (line < line[:, None]), line, -1).max(axis=1)
+        parent = jnp.where(sees & (offsets < offsets[:, None]), offsets, -1).max(axis=1)
         back = len(window) + jnp.concatenate([jnp.arange(-len(window), 0) - 1, parent])
-        lags = [len(window) + line]
+        lags = [len(window) + offsets]
         for _ in range(len(window)):
             lags.insert(0, back[lags[0]])
         history = jnp.concatenate([window, inputs.mixed])
@@ -228,7 +285,10 @@ class _Run(NamedTuple):
         return (at, at), (new, (inputs.mixed, updates))
 
     def tokens(self, taps: Any, inputs: DeltaInputs) -> DeltaTokens:
-        """taps: W arrays [T, J, C], what the convolution reads for each token, oldest first."""
+        """Apply the convolution, and split its result into unit queries, unit keys and values.
+
+        taps: W arrays [T, J, C], what the convolution reads for each token, oldest first.
+        """
         key_dim, weights = self.delta.key_dim, self.conv.astype(jnp.float32)
         mixed = jax.nn.silu(sum(tap * weight for tap, weight in zip(taps, weights, strict=True)))
         *directions, values = jnp.split(mixed, [key_dim, 2 * key_dim], axis=2)
@@ -237,7 +297,7 @@ class _Run(NamedTuple):
         return DeltaTokens(queries * key_dim**-0.5, keys, values, *inputs[1:])
 
 
-def _only(is_used: Array, index: Array) -> Array:
+def _index_if(is_used: Array, index: Array) -> Array:
     return jnp.where(is_used, index, NO_STATE)
 
 
@@ -250,42 +310,10 @@ def _put(tree: Any, at: Array, values: Any) -> Any:
 
 
 def _load(cache: DeltaCache, index: Array) -> tuple[Array, Array]:
-    """-> the state, and the window as [W-1, J, C]."""
+    """The state at `index`, and its convolution window as [W-1, J, C]."""
     state, window = _take(cache[:2], index)
     return state, window.swapaxes(0, 1)
 
 
-def _slide(window: Array, mixed: Array, count: Array) -> Array:
+def _slide_window(window: Array, mixed: Array, count: Array) -> Array:
     return lax.dynamic_slice_in_dim(jnp.concatenate([window, mixed]), count, len(window))
-
-
-class GatedDeltaNet(nn.Module):
-    spec: DeltaNet
-    eps: float
-    ops: Operations
-
-    @nn.compact
-    def __call__(
-        self, x: Array, cache: DeltaCache | None, view: LayerView
-    ) -> tuple[Array, DeltaCache | None]:
-        """x: [T, E] -> [T, E], new cache. Only a CacheView has one."""
-        delta, zeros = self.spec, nn.initializers.zeros
-        heads, group = delta.num_key_heads, delta.group
-        # All that belongs to a key head lies together, so one split over J shards the layer.
-        num_values = group * delta.value_dim
-        projected = Linear(name="in")(x)
-        mixed, rest = jnp.split(projected, [delta.conv_width], axis=2)
-        gate, strength, step = jnp.split(
-            rest.astype(jnp.float32), [num_values, num_values + group], axis=2
-        )
-        rate = jnp.exp(self.param("A_log", zeros, (heads, group)))
-        log_decay = -rate * nn.softplus(step + self.param("dt_bias", zeros, (heads, group)))
-        inputs = DeltaInputs(mixed, log_decay, nn.sigmoid(strength))
-        conv = self.param("conv", zeros, (delta.conv_tokens, heads, delta.conv_width))
-        if isinstance(view, PaddedView):
-            out = run_padded(delta, inputs, conv, view)
-        else:
-            rows = view.rows if isinstance(view, PackedView) else view.recurrent
-            out, cache = run_rows(delta, self.ops, inputs, conv, cache, rows)
-        out = RMSNorm(self.eps, name="norm")(out) * nn.silu(gate).reshape(out.shape)
-        return Linear(name="out")(out.reshape(len(x), -1)), cache

@@ -1,6 +1,6 @@
 """Attention and the grouped matmul in forms that have a gradient.
 
-The engine's own forms loop as often as the step's data says, which JAX cannot run backwards.
+The engine's forms use loops whose length depends on the data, which JAX cannot differentiate.
 """
 
 import functools
@@ -18,7 +18,7 @@ BLOCK_QUERIES = 256
 
 
 def cut_into_blocks(array: Array, axis: int, length: int) -> Array:
-    """-> the blocks along a new first axis. Zeros fill the last."""
+    """Cut `axis` into blocks of `length`, stacked on a new first axis. Zeros pad the last."""
     padding = [(0, 0)] * array.ndim
     padding[axis] = 0, -array.shape[axis] % length
     shape = *array.shape[:axis], -1, length, *array.shape[axis + 1 :]
@@ -26,7 +26,7 @@ def cut_into_blocks(array: Array, axis: int, length: int) -> Array:
 
 
 def join_blocks(blocks: Array, axis: int, length: int) -> Array:
-    """Undoes `cut_into_blocks`, for an axis that had this length."""
+    """Undo `cut_into_blocks`, for an axis whose original length was `length`."""
     blocks = jnp.moveaxis(blocks, 0, axis)
     joined = blocks.reshape(*blocks.shape[:axis], -1, *blocks.shape[axis + 2 :])
     return lax.slice_in_dim(joined, 0, length, axis=axis)
@@ -35,42 +35,47 @@ def join_blocks(blocks: Array, axis: int, length: int) -> Array:
 def attend_padded(
     view: PaddedView, queries: Array, *kv: Array, window: int | None, sinks: Array | None
 ) -> Array:
-    """queries: [T, H, D]; kv: keys and values, [T, J, D] -> [T, H, D].
+    """Causal attention over padded sequences.
 
-    It holds the scores of one block of queries at a time, in both directions.
+    queries: [T, H, D]; kv: keys and values, [T, J, D] -> [T, H, D]. It holds the scores of only one
+    block of queries at a time, in the backward pass too.
     """
     keys, values = map(view.by_sequence, kv)
-    count, room, num_kv_heads, head_dim = keys.shape
-    block = min(room, BLOCK_QUERIES)
-    span = min(room, window + block) if window else room
+    num_sequences, padded_len, num_kv_heads, head_dim = keys.shape
+    block = min(padded_len, BLOCK_QUERIES)
+    span = min(padded_len, window + block) if window else padded_len
     precision = "highest" if queries.dtype == jnp.float32 else None
     einsum = functools.partial(jnp.einsum, precision=precision, preferred_element_type=jnp.float32)
 
     @jax.checkpoint
     def attend(inputs: tuple[Array, Array]) -> Array:
-        first, own = inputs
-        start = jnp.clip(first + block - span, 0, room - span)
+        first, block_queries = inputs
+        start = jnp.clip(first + block - span, 0, padded_len - span)
         near_keys, near_values = (
             lax.dynamic_slice_in_dim(x, start, span, 1) for x in (keys, values)
         )
-        behind = (
-            jnp.minimum(first + jnp.arange(block), room - 1)[:, None] - start - jnp.arange(span)
+        distance = (
+            jnp.minimum(first + jnp.arange(block), padded_len - 1)[:, None]
+            - start
+            - jnp.arange(span)
         )
-        scores = einsum("btjgd,bsjd->bjgts", own, near_keys) * head_dim**-0.5
-        scores = jnp.where((behind >= 0) & (behind < (window or room)), scores, -jnp.inf)
+        scores = einsum("btjgd,bsjd->bjgts", block_queries, near_keys) * head_dim**-0.5
+        scores = jnp.where((distance >= 0) & (distance < (window or padded_len)), scores, -jnp.inf)
         total = jax.nn.logsumexp(scores, axis=-1, keepdims=True)
         if sinks is not None:
             total = jnp.logaddexp(total, sinks.reshape(1, num_kv_heads, -1, 1, 1))
-        weights = jnp.exp(scores - total).astype(own.dtype)
-        return einsum("bjgts,bsjd->btjgd", weights, near_values).astype(own.dtype)
+        weights = jnp.exp(scores - total).astype(block_queries.dtype)
+        return einsum("bjgts,bsjd->btjgd", weights, near_values).astype(block_queries.dtype)
 
-    blocks = cut_into_blocks(queries.reshape(count, room, num_kv_heads, -1, head_dim), 1, block)
-    attended = lax.map(attend, (jnp.arange(0, room, block), blocks))
-    return join_blocks(attended, 1, room).reshape(queries.shape)
+    blocks = cut_into_blocks(
+        queries.reshape(num_sequences, padded_len, num_kv_heads, -1, head_dim), 1, block
+    )
+    attended = lax.map(attend, (jnp.arange(0, padded_len, block), blocks))
+    return join_blocks(attended, 1, padded_len).reshape(queries.shape)
 
 
 def grouped_matmul(x: Array, matrices: Array, sizes: Array) -> Array:
-    """As the kernel. In both directions, a row meets only the matrix of its group."""
+    """The grouped matmul, with a gradient in which a row also meets only its group's matrix."""
     # Under `shard_map` the matrices must vary over the axes of x, as their gradient does.
     return _grouped(x, matrices + jnp.zeros_like(x, matrices.dtype, ()), sizes)
 
@@ -87,11 +92,15 @@ def _forward(*inputs: Array) -> tuple[Array, Any]:
 
 
 @usual_promotion()
-def _backward(inputs: Any, slope: Array) -> tuple[Array, Array, None]:
+def _backward(inputs: Any, cotangent: Array) -> tuple[Array, Array, None]:
     x, matrices, sizes = inputs
-    slope = slope.astype(x.dtype)
-    of_x = grouped_matmul_xla(slope, matrices.swapaxes(1, 2), sizes)
-    return of_x.astype(x.dtype), grouped_outer_xla(slope, x, sizes).astype(matrices.dtype), None
+    cotangent = cotangent.astype(x.dtype)
+    x_grad = grouped_matmul_xla(cotangent, matrices.swapaxes(1, 2), sizes)
+    return (
+        x_grad.astype(x.dtype),
+        grouped_outer_xla(cotangent, x, sizes).astype(matrices.dtype),
+        None,
+    )
 
 
 _grouped.defvjp(_forward, _backward)

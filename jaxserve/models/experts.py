@@ -1,7 +1,7 @@
 """A mixture of experts. Tokens are laid out by expert, so a step reads only those it has chosen.
 
-Nothing is sorted, because a card would run a sort outside its graph: ranks come from comparisons,
-and places from running sums. N counts the experts, K those that a token chooses, and M = T * K.
+Nothing is sorted, because a GPU would run a sort outside its CUDA graph: ranks come from
+comparisons, and places from running sums. N counts the experts, and K those that a token chooses.
 """
 
 import functools
@@ -38,28 +38,35 @@ class Mixture(nn.Module):
         mix = functools.partial(
             _mix, spec, spec.count // self.ops.num_shards if is_split else spec.count
         )
-        stacks = {name: params[name] for name in ("gate_up", "down")}
+        weights = {name: params[name] for name in ("gate_up", "down")}
         return self.ops.on_shards(mix, (0 if is_split else None, None, None, None))(
-            stacks, x, chosen, shares
+            weights, x, chosen, shares
         )
 
 
 def _route(spec: Experts, logits: Array) -> tuple[Array, Array]:
-    """f32[T, N] -> each token's experts, i32[T, K], and their shares. A tie goes to the first."""
+    """Choose each token's top K experts. A tie goes to the lower index.
+
+    logits: f32[T, N] -> the experts, i32[T, K], and their shares of the output, f32[T, K].
+    """
     expert, scores = jnp.arange(spec.count), jnp.nan_to_num(logits)
-    own, other = scores[:, :, None], scores[:, None]
-    rank = ((other > own) | ((other == own) & (expert < expert[:, None]))).sum(axis=2)
+    score, other_score = scores[:, :, None], scores[:, None]
+    rank = ((other_score > score) | ((other_score == score) & (expert < expert[:, None]))).sum(
+        axis=2
+    )
     chosen = jnp.where(rank[:, None] == jnp.arange(spec.num_chosen)[:, None], expert, 0).sum(axis=2)
     if spec.renormalises:
         return chosen, jax.nn.softmax(jnp.take_along_axis(logits, chosen, axis=1))
     return chosen, jnp.take_along_axis(jax.nn.softmax(logits), chosen, axis=1)
 
 
-def _mix(spec: Experts, count: int, stacks: Any, x: Array, chosen: Array, shares: Array) -> Array:
-    """On a device that holds `count` of the experts."""
-    if count < spec.count:
-        chosen -= lax.axis_index(TENSOR) * count
-    is_chosen = chosen[:, :, None] == jnp.arange(count)
+def _mix(
+    spec: Experts, num_local: int, weights: Any, x: Array, chosen: Array, shares: Array
+) -> Array:
+    """Run the `num_local` experts that this device holds, and sum their outputs over the mesh."""
+    if num_local < spec.count:
+        chosen -= lax.axis_index(TENSOR) * num_local
+    is_chosen = chosen[:, :, None] == jnp.arange(num_local)
     so_far = jnp.cumsum(is_chosen.sum(axis=1), axis=0)
     sizes = so_far[-1]
     ends = jnp.cumsum(sizes) - sizes + so_far
@@ -71,10 +78,12 @@ def _mix(spec: Experts, count: int, stacks: Any, x: Array, chosen: Array, shares
     )
 
     def project(name: str, rows: Array) -> Array:
-        out = stacks[name]["stack"].product(rows, sizes)
-        return out + stacks[name]["bias"][groups_of(sizes, len(rows))] if spec.mlp.has_bias else out
+        out = weights[name]["stack"].product(rows, sizes)
+        return (
+            out + weights[name]["bias"][groups_of(sizes, len(rows))] if spec.mlp.has_bias else out
+        )
 
-    both = project("gate_up", x[tokens]).reshape(chosen.size, 2, -1)
-    outputs = project("down", gated(spec.mlp, both)).at[places].get(mode="fill", fill_value=0)
+    gate_up = project("gate_up", x[tokens]).reshape(chosen.size, 2, -1)
+    outputs = project("down", gated(spec.mlp, gate_up)).at[places].get(mode="fill", fill_value=0)
     mixed = (outputs * shares[:, :, None]).sum(axis=1)
-    return lax.psum(mixed, TENSOR) if count < spec.count else mixed
+    return lax.psum(mixed, TENSOR) if num_local < spec.count else mixed

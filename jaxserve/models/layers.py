@@ -15,7 +15,7 @@ from pallas_kernels.norm.reference import rms_norm
 
 
 class Stream(NamedTuple):
-    """The residual stream. A layer hands on its last update unadded, for the next norm to add."""
+    """The residual stream, with the last update not yet added: the next norm fuses the addition."""
 
     residual: Array  # f32[T, E]
     update: Array  # [T, E]
@@ -39,11 +39,13 @@ def layer_norm(name: str, x: Array, eps: float = 1e-6) -> Array:
 
 
 class AddNorm(nn.Module):
+    """Adds the stream's last update and applies an RMS norm, in one kernel."""
+
     eps: float
     ops: Operations
 
     def __call__(self, stream: Stream, dtype: DTypeLike | None = None) -> tuple[Array, Array]:
-        """-> the stream's total, f32[T, E], and its norm, by default as a projection wants it."""
+        """The stream's total, f32[T, E], and its norm, by default in a matmul's input dtype."""
         ops = self.ops
         dtype = dtype or ops.matrix.input_dtype(ops.dtype)
         add_norm = ops.on_shards(functools.partial(ops.add_norm, eps=self.eps, dtype=dtype))
@@ -59,9 +61,9 @@ class GatedMLP(nn.Module):
         return Linear(name="down")(gated(self.spec, Linear(name="gate_up")(x)))
 
 
-def gated(mlp: Mlp, both: Array) -> Array:
-    """[T, 2, width] -> f32[T, width]. XLA makes one kernel of the activation and its gate."""
-    gate, up = jnp.unstack(both.astype(jnp.float32), axis=1)
+def gated(mlp: Mlp, gate_up: Array) -> Array:
+    """The gated activation: [T, 2, width] -> f32[T, width]. XLA fuses it into one kernel."""
+    gate, up = jnp.unstack(gate_up.astype(jnp.float32), axis=1)
     if isinstance(clamped := mlp.activation, ClampedSwiglu):
         gate, up = jnp.minimum(gate, clamped.limit), jnp.clip(up, -clamped.limit, clamped.limit)
         return (up + 1) * gate * nn.sigmoid(clamped.alpha * gate)

@@ -1,4 +1,4 @@
-"""The two ends of a model that reads whole prompts. Between them lie its layers, with no cache."""
+"""The first and last stages of a model that reads whole prompts with no KV cache."""
 
 from typing import Any
 
@@ -28,14 +28,14 @@ class PromptEmbedding(nn.Module):
 
 
 class Readout(nn.Module):
-    """It pools each prompt, and applies whichever of a norm, a pooler and a matrix it is given."""
+    """Pools each prompt's tokens, and applies any norm, pooler and output matrix in its params."""
 
     eps: float
     pooling: str
 
     @nn.compact
     def __call__(self, stream: Stream | Array, rows: PackedRows) -> Array:
-        """-> f32[R, outputs]."""
+        """stream: [T, E] -> f32[R, outputs]."""
         x, params = stream.total if isinstance(stream, Stream) else stream, self.variables["params"]
         norm = RMSNorm(self.eps, name="norm") if "norm" in params else jnp.asarray
         if self.pooling in ("first", "last"):

@@ -19,7 +19,9 @@ from pallas_kernels.rope.reference import Rotation
 
 
 def rotation_at(positions: Array, rope: Rope, is_long: Array | None = None) -> Rotation:
-    """positions: i32[T], or for M-RoPE i32[3, T]: time, row and column.
+    """The cosines and sines that rotate tokens at these positions.
+
+    positions: i32[T], or for M-RoPE i32[3, T]: time, row and column.
 
     is_long: bool[T] marks the tokens of sequences that LongRoPE counts as long.
     """
@@ -40,7 +42,7 @@ def rotation_at(positions: Array, rope: Rope, is_long: Array | None = None) -> R
         return Rotation(jnp.cos(angles) * gain, jnp.sin(angles) * gain)
 
     def sines_once() -> Rotation:
-        """XLA:CPU would take the sines again for every head of every layer, but for this branch."""
+        """`sines` behind a branch, or XLA:CPU would recompute them for each head and layer."""
         return lax.cond(angles[0, 0] < jnp.inf, sines, lambda: Rotation(angles, angles))
 
     rotation = lax.platform_dependent(cpu=sines_once, default=sines)
@@ -48,7 +50,10 @@ def rotation_at(positions: Array, rope: Rope, is_long: Array | None = None) -> R
 
 
 def rotation_on_grid(places: Array, theta: float, head_dim: int) -> Rotation:
-    """places: i32[2, T]. Half of the pairs turn with the row, and half with the column."""
+    """2D RoPE for image patches: half of the pairs turn with the row, and half with the column.
+
+    places: i32[2, T].
+    """
     frequencies = _frequencies(theta, head_dim // 4, None)
     angles = (places.T[:, :, None] * frequencies).reshape(places.shape[1], -1)
     return Rotation(jnp.cos(angles), jnp.sin(angles))
@@ -63,7 +68,7 @@ def _query_gain(positions: Array, rope: Rope) -> Array | None:
 
 
 def _frequencies(theta: float, num_pairs: int, scaling: Scaling | None) -> np.ndarray:
-    """Radians per position -> f32[pairs]. Scalings slow the slow pairs and keep the fast."""
+    """Each pair's radians per position, f32[pairs]. Llama 3 and YaRN slow only the slow pairs."""
     pairs = np.arange(num_pairs)
     # Rounded before the division, as in training: a last-bit difference grows with the position.
     plain = 1 / (theta ** (pairs / num_pairs)).astype(np.float32)
@@ -81,7 +86,10 @@ def _frequencies(theta: float, num_pairs: int, scaling: Scaling | None) -> np.nd
 
 
 def _yarn_ramp(scaling: YarnScaling, theta: float, head_dim: int) -> tuple[float, float]:
-    """The pairs that make beta_fast and beta_slow turns within the original window."""
+    """The ends of YaRN's ramp: the pairs that turn beta_fast and beta_slow times.
+
+    Turns are counted over the original context length.
+    """
     first, last = (
         head_dim / 2 * math.log(scaling.original_positions / (2 * math.pi * turns), theta)
         for turns in (scaling.beta_fast, scaling.beta_slow)

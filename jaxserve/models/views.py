@@ -1,4 +1,4 @@
-"""What a layer is told of a step's tokens: where their keys and values go, and what they read."""
+"""Views of a step for a layer: where its tokens' keys and values go, and which they attend to."""
 
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -13,31 +13,31 @@ from pallas_kernels import PackedRows, PagedRows
 
 
 class CacheView(NamedTuple):
-    """One layer's view."""
+    """One layer's view of a step that uses the paged KV cache."""
 
     write_at: Array  # i32[T], page * P + offset; padding points past the end
     rows: PagedRows
     is_live: Array  # bool[T], false for padding
     recurrent: Any = None  # the RecurrentRows of a hybrid model
-    first_seen: Array | None = None  # i32[T], under a window
+    first_seen: Array | None = None  # i32[T], the first key in each token's sliding window
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class PackedView:
-    """Whole prompts, of which nothing is kept."""
+    """Whole prompts laid end to end, with no KV cache."""
 
     rows: PackedRows
     is_causal: bool = field(default=False, metadata={"static": True})
 
 
 class PaddedView(NamedTuple):
-    """B sequences of equal room, one after another, each with its padding at its end.
+    """B sequences, one after another, each padded at its end to the same length L.
 
-    Nothing is kept, and every operation on it has a gradient.
+    There is no KV cache, and every operation on this view has a gradient.
     """
 
-    is_real: Array  # bool[B, room]
+    is_real: Array  # bool[B, L]
     is_long: Array | None  # bool[T], for LongRoPE
 
     @property
@@ -46,11 +46,11 @@ class PaddedView(NamedTuple):
 
     @property
     def positions(self) -> Array:
-        count, room = self.is_real.shape
-        return jnp.tile(jnp.arange(room, dtype=jnp.int32), count)
+        num_sequences, padded_len = self.is_real.shape
+        return jnp.tile(jnp.arange(padded_len, dtype=jnp.int32), num_sequences)
 
     def by_sequence(self, array: Array) -> Array:
-        """[T, ...] -> [B, room, ...]."""
+        """[T, ...] -> [B, L, ...]."""
         return array.reshape(*self.is_real.shape, *array.shape[1:])
 
     def of(self, layer: LayerSpec) -> "PaddedView":
@@ -61,10 +61,13 @@ LayerView = CacheView | PackedView | PaddedView
 
 
 class StepView(NamedTuple):
-    """That of all layers. A hedge's token lies `gap` places after its position in the sequence."""
+    """A step as all layers see it. `of` derives one layer's CacheView.
+
+    A hedge's token is stored `gap` places after its position in the sequence.
+    """
 
     whole: CacheView
-    windowed: CacheView | None  # on the pages of sliding layers, if those have their own
+    windowed: CacheView | None  # on the pages of sliding layers, if those have separate pages
     positions: Array  # i32[T]
     fork: Array  # i32[T], the position from which the gap applies
     gap: Array  # i32[T]

@@ -1,6 +1,6 @@
 """Qwen3.5's vision tower, in three stages, and its weight map.
 
-Patches lie token by token: the four of one token follow each other. P counts patches.
+The four patches that merge into one token are consecutive. P counts patches.
 """
 
 from collections.abc import Iterator
@@ -33,7 +33,7 @@ class PatchEmbedding(nn.Module):
 
     @nn.compact
     def __call__(self, patches: Patches) -> tuple[Array, Rotation]:
-        """-> f32[P, width], and its rotation."""
+        """Embed the patches -> f32[P, width], and their RoPE rotation."""
         vision, side = self.vision, self.vision.table_side
         repeats = vision.patch_values // 3
         mean, std = (
@@ -58,7 +58,7 @@ class VisionBlock(nn.Module):
 
     @nn.compact
     def __call__(self, x: Array, rotation: Rotation, view: PackedView) -> Array:
-        """f32[P, width] -> the same. Each image is one row of the view."""
+        """f32[P, width] -> f32[P, width]. Each image is one row of the view."""
         qkv = Linear(name="qkv")(layer_norm("norm1", x))
         queries, keys = (rotation.apply(qkv[:, :, part]).astype(qkv.dtype) for part in (0, 1))
         attended = attend_packed(self.ops, queries, keys, qkv[:, :, 2], view)
@@ -68,6 +68,8 @@ class VisionBlock(nn.Module):
 
 
 class Merger(nn.Module):
+    """Merges every four patches into one token of the decoder's hidden size."""
+
     @nn.compact
     def __call__(self, x: Array) -> Array:
         """f32[P, width] -> [P / 4, E], in the weights' dtype."""

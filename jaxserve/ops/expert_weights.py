@@ -15,27 +15,32 @@ GroupedMultiply = Callable[[Array, Any, Array], Array]
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class ExpertWeights:
-    """It stands for [N, out, in]. Every array has the experts first, which a mesh may split."""
+    """The experts' matrices, [N, out, in]. Each array's first axis is N, which a mesh may split."""
 
-    parts: list[Any]  # as `multiply` takes them; more than one if the outputs are of unlike types
+    parts: list[Any]  # as `multiply` takes them; several if the outputs differ in quantisation
     orders: list[Any]  # for each part None, or i32[N, in]: the input that each column stands for
     multiply: GroupedMultiply = field(metadata={"static": True})
     input_dtype: DTypeLike = field(metadata={"static": True})
 
     def product(self, x: Array, sizes: Array) -> Array:
-        """x: [M, in], in groups of `sizes`, i32[N] -> f32[M, out], as `grouped_matmul` has it."""
+        """Multiply each group of rows by its expert's matrix, as `grouped_matmul` does.
+
+        x: [M, in]; sizes: i32[N], the rows in each group -> f32[M, out].
+        """
         x, products = x.astype(self.input_dtype), []
         for part, order in zip(self.parts, self.orders, strict=True):
-            own = x if order is None else jnp.take_along_axis(x, order[groups_of(sizes, len(x))], 1)
-            products.append(self.multiply(own, part, sizes))
+            inputs = (
+                x if order is None else jnp.take_along_axis(x, order[groups_of(sizes, len(x))], 1)
+            )
+            products.append(self.multiply(inputs, part, sizes))
         return jnp.concatenate(products, axis=1)
 
 
 def multiply_natively(x: Array, panels: Any, sizes: Array) -> Array:
-    """`panels` is a matrix for the native kernels, with a leading axis on its arrays."""
+    """The grouped matmul on the native kernels. The arrays of `panels` have a leading axis N."""
     return panels.product(x, jnp.float32, sizes)
 
 
 def groups_of(sizes: Array, num_rows: int) -> Array:
-    """-> each row's group. Rows after the last group get that one."""
+    """The group of each row, i32[num_rows]. Rows past the end count as the last group's."""
     return (jnp.cumsum(sizes)[:-1] <= jnp.arange(num_rows)[:, None]).sum(axis=1)

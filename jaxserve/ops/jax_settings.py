@@ -8,7 +8,7 @@ import jax
 
 @contextlib.contextmanager
 def default_jax_settings() -> Iterator[None]:
-    """JAX's defaults, for this thread alone. Each thread of ours that uses JAX enters it."""
+    """Restore JAX's defaults for this thread alone. Each of our threads that uses JAX enters it."""
     with (
         jax.set_mesh(None),
         jax.enable_x64(False),
@@ -27,6 +27,6 @@ def default_jax_settings() -> Iterator[None]:
 
 @contextlib.contextmanager
 def usual_promotion() -> Iterator[None]:
-    """The layers broadcast and mix dtypes, which a caller's program may have forbidden."""
+    """Allow the broadcasting and mixed dtypes that the layers use, which a caller may forbid."""
     with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
         yield

@@ -1,6 +1,6 @@
-"""LoRA: a matrix to which each token's own adapter adds a product of low rank.
+"""LoRA: a matrix to whose product each token's adapter adds a low-rank product.
 
-L counts the adapters on the device, P the checkpoint's matrices that are joined in one, and K is
+L counts the LoRA slots on the device, P the checkpoint's matrices that are fused into one, and K is
 the highest rank.
 """
 
@@ -23,44 +23,48 @@ from jaxserve.ops.matrices import Dense, Matrix
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class LowRank:
-    """What adapters add to one matrix. A single adapter's lacks the first axis."""
+    """All adapters' factors for one matrix. For a single adapter, the arrays lack the axis L."""
 
     down: Any  # [L, P, K, in], PEFT's A
     up: Any  # [L, K, out], its B times the scale, with the outputs in the matrix's own order
     ranks: Any  # i32[L, P], beyond which both are zero
-    # The outputs in runs that come from one of the P: where each run ends, and from which.
+    # (end, part) for each run of consecutive outputs that come from one of the P matrices.
     runs: tuple[tuple[int, int], ...] = field(metadata={"static": True})
 
 
 AddLowRank = Callable[[Array, Array, Array, LowRank], Array]
 
 
-def add_low_rank_xla(out: Array, x: Array, adapter: Array, own: LowRank) -> Array:
-    """out: f32[T, out]; x: [T, in]; adapter: i32[T] -> f32[T, out].
+def add_low_rank_xla(out: Array, x: Array, adapter: Array, factors: LowRank) -> Array:
+    """Add each token's LoRA product to `out`.
 
-    Every token meets every adapter, in two plain matmuls, and a mask keeps its own.
+    out: f32[T, out]; x: [T, in]; adapter: i32[T] -> f32[T, out]. Every token is multiplied by every
+    adapter, in two plain matmuls, and a mask keeps the product with its own.
     """
-    (ends, parts), (count, num_parts) = np.array(own.runs).T, own.ranks.shape
+    (ends, parts), (count, num_parts) = np.array(factors.runs).T, factors.ranks.shape
     part_of = np.repeat(parts, np.diff(ends, prepend=0)) if num_parts > 1 else 0
-    up = jnp.where(part_of == jnp.arange(num_parts)[:, None, None], own.up[:, None], 0)
-    narrow = Dense(own.down).product(x, jnp.float32)
+    up = jnp.where(part_of == jnp.arange(num_parts)[:, None, None], factors.up[:, None], 0)
+    narrow = Dense(factors.down).product(x, jnp.float32)
     narrow = jnp.where((adapter[:, None] == jnp.arange(count))[:, :, None, None], narrow, 0)
     wide = Dense(up.reshape(-1, up.shape[-1]).T).product(narrow.reshape(len(x), -1), jnp.float32)
     return out + wide
 
 
-def add_low_rank_native(out: Array, x: Array, adapter: Array, own: LowRank) -> Array:
-    """The same on the CPU, where a token meets its own adapter alone."""
-    runs = np.array(own.runs, np.int32)
+def add_low_rank_native(out: Array, x: Array, adapter: Array, factors: LowRank) -> Array:
+    """`add_low_rank_xla` as a native kernel, which multiplies a token by its adapter alone."""
+    runs = np.array(factors.runs, np.int32)
     return calls.add_low_rank(
-        out, x.astype(jnp.float32), adapter, own.down, own.up, own.ranks, runs
+        out, x.astype(jnp.float32), adapter, factors.down, factors.up, factors.ranks, runs
     )
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Adapted(Matrix):
-    """A matrix of any kind, for one step. A tied table has one addition for each of its uses."""
+    """A matrix of any type with LoRA applied, for one step.
+
+    A tied table has separate factors for its two uses, as the head and as the embedding.
+    """
 
     base: Matrix
     adapter: Array  # i32[T]
@@ -77,15 +81,15 @@ class Adapted(Matrix):
 
     def rows(self, indices: Array) -> Array:
         assert self.for_rows
-        own, rows = self.for_rows, self.base.rows(indices)
-        adapter = jnp.where(self.adapter == NO_ADAPTER, len(own.up), self.adapter)
-        narrow = own.up.at[adapter, :, indices].get(mode="fill", fill_value=0)
-        down = own.down.at[adapter, 0].get(mode="clip")
+        factors, rows = self.for_rows, self.base.rows(indices)
+        adapter = jnp.where(self.adapter == NO_ADAPTER, len(factors.up), self.adapter)
+        narrow = factors.up.at[adapter, :, indices].get(mode="fill", fill_value=0)
+        down = factors.down.at[adapter, 0].get(mode="clip")
         return rows + (narrow.astype(jnp.float32)[:, :, None] * down).sum(axis=1)
 
 
 def with_adapters(params: Any, bank: dict[str, LowRank], adapter: Array, add: AddLowRank) -> Any:
-    """`bank` is by the parameters' paths. Those of a block drafter stay as they are."""
+    """Wrap each parameter whose path is in `bank` as Adapted, except a block drafter's."""
     if "target" in params:
         return params | {"target": with_adapters(params["target"], bank, adapter, add)}
     flat = traverse_util.flatten_dict(params, sep="/")

@@ -1,7 +1,8 @@
 """Weight matrices, and the layer that multiplies by one.
 
 A matrix stands for [*out, in], as checkpoints have it. Each type is a pytree that stores it in its
-own way, and owns its product, its row lookup and its sharding. Quantised ones are in packed.py.
+own way, and defines its product, its row lookup and its sharding. The quantised types are in
+quantised_matrix.py.
 """
 
 import abc
@@ -21,25 +22,29 @@ from jaxserve.ops.sharding import shape_on
 
 
 class Matrix(abc.ABC):
+    """A weight matrix of shape [*out, in], however it is stored."""
+
     @abc.abstractmethod
     def product(self, x: Array, dtype: DTypeLike | None = None) -> Array:
         """[T, in] -> [T, *out], in `dtype` or else the matrix's own."""
 
     @abc.abstractmethod
     def rows(self, indices: Array) -> Array:
-        """i32[T] -> [T, in], with zeros for a row that is not there."""
+        """i32[T] -> [T, in], with zeros for an index past the end."""
 
     def stored_axis(self, axis: int) -> int | None:
         """The axis of its arrays that a mesh must split, to split `axis` of [*out, in]."""
         return None
 
     def on_mesh(self, mesh: Mesh, axis: int | None) -> Self:
-        """For a matrix of shapes: the same, with their shardings."""
+        """Add shardings to a matrix whose arrays are only shapes, so as to split `axis`."""
         stored = None if axis is None else self.stored_axis(axis)
         return jax.tree.map(lambda x: shape_on(mesh, x.shape, x.dtype, stored), self)
 
 
 class FloatMatrix(Matrix):
+    """A matrix that is not quantised."""
+
     SKIPS_PADDING: ClassVar[bool] = False  # rows of zeros at the end of the input cost nothing
 
     @classmethod
@@ -52,14 +57,14 @@ class FloatMatrix(Matrix):
 
     @staticmethod
     def input_dtype(dtype: DTypeLike) -> DTypeLike:
-        """What `product` casts its input to, so that whatever writes the input can do it."""
+        """The dtype that `product` casts its input to, so that the kernel before can write it."""
         return dtype
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Dense(FloatMatrix):
-    """The checkpoint's own layout, which a GPU multiplies by as it is."""
+    """The checkpoint's layout, which a GPU multiplies by as it is."""
 
     array: Any  # [*out, in]
 
@@ -80,7 +85,7 @@ class Dense(FloatMatrix):
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Transposed(FloatMatrix):
-    """For XLA:CPU, which takes 1.7 times as long for one token with the checkpoint's layout."""
+    """The layout for XLA:CPU, which takes 1.7 times as long for one token with the checkpoint's."""
 
     array: Any  # [in, *out]
 
@@ -101,7 +106,7 @@ class Transposed(FloatMatrix):
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Panels(FloatMatrix):
-    """For the native CPU matmul, which serves one device. The outputs are cut into panels.
+    """The layout for the native CPU matmul, on one device: outputs are cut into panels.
 
     Panels of bfloat16 hold outputs in the order 0, 16, 1, 17, …, so that a shift and a mask widen
     them. That is exact, so the answer is float32's for half of the bytes.
@@ -140,10 +145,11 @@ class Panels(FloatMatrix):
 
     @property
     def is_compact(self) -> bool:
+        """Whether the panels hold bfloat16 although the matrix computes in float32."""
         return self.panels.dtype == jnp.bfloat16 and self.dtype == jnp.float32
 
     def widened(self) -> "Panels":
-        """Compact panels in float32."""
+        """Convert compact panels to float32."""
         pairs = self.panels.astype(jnp.float32).reshape(*self.panels.shape[:-1], -1, 2)
         return Panels(pairs.swapaxes(-1, -2).reshape(self.panels.shape), self.out_shape, self.dtype)
 
@@ -155,7 +161,7 @@ class Panels(FloatMatrix):
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class CoupledPanels(Panels):
-    """For the CPU's bfloat16 dot product. Inputs are rounded, and two of them share each word."""
+    """Panels for the CPU's bfloat16 dot product. Inputs are rounded, and two share each word."""
 
     @classmethod
     def of(cls, matrix: Array, dtype: DTypeLike, *, is_compact: bool = False) -> Any:
@@ -181,7 +187,7 @@ def cut_into_panels(array: Array) -> Array:
 
 
 def _contract(x: Array, array: Array, axis: int, dtype: DTypeLike | None) -> Array:
-    """The input is cast to the weights' dtype, never the reverse, which would copy the weights."""
+    """Multiply in the weights' dtype. Casting them to the input's instead would copy them."""
     precision = "highest" if array.dtype == jnp.float32 else None  # a GPU's default is TF32
     # Flattening weights that are split on an inner axis would gather them onto every device.
     return lax.dot_general(
@@ -194,7 +200,7 @@ def _contract(x: Array, array: Array, axis: int, dtype: DTypeLike | None) -> Arr
 
 
 def look_up(table: Matrix | Array, indices: Array) -> Array:
-    """i32[T] -> [T, in], with zeros for a row that is not there."""
+    """Rows of an embedding table: i32[T] -> [T, in], with zeros for an index past the end."""
     return (table if isinstance(table, Matrix) else Dense(table)).rows(indices)
 
 

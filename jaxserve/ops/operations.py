@@ -40,7 +40,10 @@ bind: Callable[..., Any] = functools.cache(functools.partial)
 
 @dataclass(frozen=True)
 class Operations:
-    """The defaults are the references. Kernels see one device's part, so call them `on_shards`."""
+    """The kernel for each operation. The defaults are the jax.numpy references.
+
+    A kernel sees one device's part of its arrays, so call it through `on_shards`.
+    """
 
     mesh: Any  # None in a caller's own program, where XLA shards as the arguments say
     dtype: np.dtype
@@ -60,7 +63,7 @@ class Operations:
     has_fp8_pool: bool = False
     chunk_tokens: int = CHUNK_TOKENS  # of the vocabulary, when its best tokens are selected
     is_row_by_row: bool = True  # a CPU would rather loop than pad, and a GPU the reverse
-    rematerialises: bool = False  # a gradient runs each layer again, to keep less
+    rematerialises: bool = False  # the backward pass recomputes each layer, to save memory
 
     @property
     def num_shards(self) -> int:
@@ -68,13 +71,16 @@ class Operations:
 
     @property
     def draft_rows_at_once(self) -> int:
-        """In a recurrent layer."""
+        """How many rows of drafts a recurrent layer runs together."""
         return 1 if self.is_row_by_row else 16
 
     def on_shards(
         self, function: Callable[..., Any], inputs: Any = None, outputs: Any = None
     ) -> Any:
-        """`inputs` and `outputs` hold the axis that the mesh splits for each, or None."""
+        """Wrap `function` so that each device runs it on its part of the arrays.
+
+        `inputs` and `outputs` hold the axis that the mesh splits for each array, or None.
+        """
         if self.mesh is None:
             return function
 
@@ -98,7 +104,7 @@ def choose_operations(
     *,
     is_native: bool = False,
 ) -> Operations:
-    """`is_native` says that the native CPU kernels are loaded, and may be used."""
+    """Choose each kernel. `is_native` says that the native CPU ones are loaded and allowed."""
     device, backend = mesh.devices.flat[0], config.attention_backend
     on_cpu = device.platform == "cpu"
     panels = CoupledPanels if dtype == jnp.bfloat16 and has_fast_bfloat16() else Panels
@@ -110,7 +116,7 @@ def choose_operations(
         "has_fp8_pool": config.kv_cache_dtype == "fp8",
     }
     if gpu_kernels := choose_gpu_kernels(config, mesh):
-        table |= _pallas(config, gpu_kernels, device, dtype, max(head_dims, default=0))
+        table |= _pallas_operations(config, gpu_kernels, device, dtype, max(head_dims, default=0))
     elif backend == "auto" and is_native and all(map(has_head_size, head_dims)):
         table |= {
             "attention_name": "native",
@@ -129,7 +135,7 @@ def installed_gpu_kernels(wanted: str) -> str:
 
 
 def choose_gpu_kernels(config: EngineConfig, mesh: Mesh) -> str | None:
-    """The Pallas backend, or None if none is used. One that JAX lacks is refused in either case."""
+    """The Pallas backend to use, or None. One that JAX lacks is refused even if it is not used."""
     backend = installed_gpu_kernels(config.gpu_kernels)
     on_cpu = mesh.devices.flat[0].platform == "cpu"
     if config.attention_backend == "xla" or (config.attention_backend == "auto" and on_cpu):
@@ -139,10 +145,14 @@ def choose_gpu_kernels(config: EngineConfig, mesh: Mesh) -> str | None:
     return backend
 
 
-def _pallas(
+def _pallas_operations(
     config: EngineConfig, backend: str, device: Any, dtype: np.dtype, head_dim: int
 ) -> dict[str, Any]:
-    """On a CPU the kernels are interpreted, and all else is as on an H100, so that it is tested."""
+    """The fields of Operations for a Pallas backend.
+
+    On a CPU the kernels are interpreted and all else is chosen as for an H100, so that tests cover
+    it.
+    """
     interpret = device.platform == "cpu"
     capability = "9.0" if interpret else str(getattr(device, "compute_capability", ""))
     remedy = "use --attention-backend xla"
@@ -156,7 +166,7 @@ def _pallas(
     table = {name: load_kernel(name, backend) for name in names}
     has_large_tiles = config.large_prefill_tiles and dtype != jnp.float32  # no tensor cores for it
     card = capability if has_large_tiles else None
-    table["attend"] = bind(_attend_on, backend, card, fused_merge=config.fused_kernels)
+    table["attend"] = bind(_attend_with_tile, backend, card, fused_merge=config.fused_kernels)
     table["attend_packed"] = load_kernel("packed_attention", backend)
     return {
         **{name: bind(kernel, interpret=interpret) for name, kernel in table.items()},
@@ -168,10 +178,10 @@ def _pallas(
     }
 
 
-def _attend_on(
+def _attend_with_tile(
     backend: str, capability: str | None, queries: Array, *inputs: Any, **options: Any
 ) -> Array:
-    """With the prefill tile for that card, if one is named, and for this layer's head size."""
+    """Paged attention with the prefill tile for this head size and compute capability, if any."""
     if capability:
         options["prefill_tile"] = load_kernel("prefill_tile", backend)(capability, queries.shape[2])
     return kernels.paged_attention(queries, *inputs, backend=backend, **options)

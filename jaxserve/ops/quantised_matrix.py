@@ -24,7 +24,7 @@ Multiply = Callable[[Array, Quantised], Array]
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class QuantisedMatrix(Matrix):
-    """For the Pallas kernel and its reference. Each device multiplies by its own part."""
+    """The layout for the Pallas kernel and its reference. Each device multiplies by its shard."""
 
     quantised: Quantised
     dtype: DTypeLike = field(metadata=STATIC)
@@ -36,7 +36,10 @@ class QuantisedMatrix(Matrix):
     def of(
         cls, matrix: Quantised, dtype: DTypeLike, multiply: Multiply, mesh: Mesh, axis: int | None
     ) -> Self:
-        """Every device holds the whole of a matrix that cannot be cut evenly, between runs."""
+        """Shard along `axis`, or replicate the matrix if that would not cut it evenly.
+
+        Inputs can be cut only between runs.
+        """
         *out, depth = matrix.shape
         if axis is None or (*out, depth // RUN)[axis] % mesh.size:
             return cls(matrix, dtype, multiply, mesh, None)
@@ -52,9 +55,9 @@ class QuantisedMatrix(Matrix):
         axis = self.split_axis
         splits_inputs = axis == len(self.quantised.shape) - 1
 
-        def on_device(x: Array, own: Quantised) -> Array:
-            flat = jax.tree.map(lambda array: array.reshape(-1, array.shape[-1]), own)
-            out = self.multiply(x, flat).reshape(len(x), *own.shape[:-1])
+        def on_device(x: Array, shard: Quantised) -> Array:
+            flat = jax.tree.map(lambda array: array.reshape(-1, array.shape[-1]), shard)
+            out = self.multiply(x, flat).reshape(len(x), *shard.shape[:-1])
             out = out.astype(dtype or self.dtype)
             return lax.psum(out, TENSOR) if splits_inputs else out
 
@@ -67,13 +70,13 @@ class QuantisedMatrix(Matrix):
         )(x.astype(self.dtype), self.quantised)
 
     def rows(self, indices: Array) -> Array:
-        def look_up(indices: Array, own: Quantised) -> Array:
-            chosen = jax.tree.map(lambda x: x.at[indices].get(mode="fill", fill_value=0), own)
+        def look_up(indices: Array, shard: Quantised) -> Array:
+            chosen = jax.tree.map(lambda x: x.at[indices].get(mode="fill", fill_value=0), shard)
             return dequantise(chosen).astype(self.dtype)
 
-        def on_device(indices: Array, own: Quantised) -> Array:
-            local = indices - lax.axis_index(TENSOR) * (count := own.shape[0])
-            return lax.psum(look_up(jnp.where(local < 0, count, local), own), TENSOR)
+        def on_device(indices: Array, shard: Quantised) -> Array:
+            local = indices - lax.axis_index(TENSOR) * (count := shard.shape[0])
+            return lax.psum(look_up(jnp.where(local < 0, count, local), shard), TENSOR)
 
         if self.split_axis != 0 or self.mesh.size == 1:
             return look_up(indices, self.quantised)
@@ -92,7 +95,7 @@ class QuantisedMatrix(Matrix):
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class QuantisedPanels(Matrix):
-    """For the native CPU matmul. Each array is [panels, n, PANEL], with codes as 32-bit words."""
+    """The layout for the native CPU matmul: arrays of [panels, n, PANEL], codes in 32-bit words."""
 
     panels: Quantised
     out_shape: tuple[int, ...] = field(metadata=STATIC)
@@ -129,7 +132,10 @@ def _with_codes_as(dtype: DTypeLike, matrix: Quantised) -> Quantised:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class JoinedMatrix(Matrix):
-    """Parts that cannot be stored as one. What would have joined them joins their products."""
+    """A fused projection whose parts cannot be stored as one matrix.
+
+    `arrange`, which would have joined the parts, joins their products instead.
+    """
 
     parts: list[Matrix]  # [out, in] each
     orders: list[Any]  # for each part None, or i32[in]: the input that each column stands for

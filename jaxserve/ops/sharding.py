@@ -26,7 +26,7 @@ def sharding(mesh: Mesh, split_axis: int | None = None) -> NamedSharding:
 
 
 def sharding_for(shape: Sequence[int], mesh: Mesh, split_axis: int | None) -> NamedSharding:
-    """Each device gets only its own part, unless the axis does not divide among them."""
+    """Split `split_axis` over the mesh, or replicate the array if it does not divide evenly."""
     if split_axis is None or shape[split_axis] % mesh.size:
         return sharding(mesh)
     return sharding(mesh, split_axis % len(shape))
@@ -35,7 +35,7 @@ def sharding_for(shape: Sequence[int], mesh: Mesh, split_axis: int | None) -> Na
 def shape_on(
     mesh: Mesh, shape: Sequence[int], dtype: DTypeLike, split_axis: int | None = None
 ) -> Any:
-    """What stands for an array on the mesh, before there is one."""
+    """A ShapeDtypeStruct with the sharding that the array would have on the mesh."""
     return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding_for(shape, mesh, split_axis))
 
 
@@ -44,6 +44,6 @@ def place(array: np.ndarray, mesh: Mesh, split_axis: int | None = None) -> jax.A
 
 
 def bytes_on_a_device(tree: Any) -> int:
-    """Of arrays, or of what stands for them."""
+    """The bytes that a tree of arrays, or of ShapeDtypeStructs, takes on each device."""
     shards = [(x.sharding.shard_shape(x.shape), x.dtype) for x in jax.tree.leaves(tree)]
     return sum(math.prod(shape) * dtype.itemsize for shape, dtype in shards)

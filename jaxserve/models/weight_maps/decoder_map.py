@@ -1,4 +1,4 @@
-"""From a checkpoint's tensors to a model's parameter tree."""
+"""The weight maps of decoders and block drafters, and the check for tensors that they miss."""
 
 import dataclasses
 import logging
@@ -25,15 +25,20 @@ _NEVER_USED = re.compile(
     rf"|{KV_SCALE.pattern}"
 )
 _LAYER = re.compile(r"(.*\.)?layers?\.\d+\.")
-_SHARED_KV = re.compile(r"self_attn\.[kv]_(proj|norm)\.weight$")  # Gemma 4 stores idle ones
+_SHARED_KV = re.compile(r"self_attn\.[kv]_(proj|norm)\.weight$")  # Gemma 4 stores unused ones
 
 logger = logging.getLogger(__name__)
 
 
 def find_prefix(tensors: Named, *choices: str) -> str:
-    """Exports nest the same tensors under different names. The last choice is the default."""
+    """The first of `choices` that starts a tensor's name, or else the last of them.
+
+    Exports nest the same tensors under different prefixes.
+    """
     names = tensors.names()
-    return next((one for one in choices if any(n.startswith(one) for n in names)), choices[-1])
+    return next(
+        (prefix for prefix in choices if any(n.startswith(prefix) for n in names)), choices[-1]
+    )
 
 
 def decoder_weights(arch: Architecture, tensors: Named) -> Iterator[Weight]:
@@ -45,11 +50,12 @@ def decoder_weights(arch: Architecture, tensors: Named) -> Iterator[Weight]:
 def backbone_weights(
     arch: Architecture, tensors: Named, *, has_embedding: bool
 ) -> Iterator[Weight]:
+    """A decoder's weights without its output head."""
     hidden, prefix, names = arch.hidden_size, text_prefix(tensors), tensors.names()
     if has_embedding:
         yield Weight("embedding", {prefix + EMBEDDING: (arch.vocab_size, hidden)}, split_axis=0)
     if arch.per_layer_vocab_size:
-        yield from within("own", prefix, _own_input_weights(arch))
+        yield from within("per_layer", prefix, _per_layer_input_weights(arch))
     yield norm("norm", f"{prefix}norm", hidden, arch.zero_centred_norms)
     for index, spec in enumerate(arch.layers):
         joined = f"{prefix}layers.{index}.{arch.names.experts}.gate_up_proj"
@@ -58,7 +64,7 @@ def backbone_weights(
 
 
 def kv_scale_weights(arch: Architecture, tensors: Named) -> Iterator[Weight]:
-    """For an fp8 cache. A layer that reads another's KV takes that layer's scales."""
+    """The scales of an fp8 KV cache. A layer that reads another's KV takes that layer's scales."""
     prefix, names = text_prefix(tensors), tensors.names()
     for index, layer in enumerate(arch.layers):
         if not layer.attention:
@@ -92,20 +98,20 @@ def block_weights(block: BlockArchitecture, tensors: Named) -> Iterator[Weight]:
 
 
 def settle_tying(arch: Architecture, tensors: Tensors) -> Architecture:
-    """Like transformers, use a stored head that differs from the embedding, tied or not."""
+    """Untie the head if the checkpoint stores one unlike the embedding, as transformers does."""
     if not arch.tied_head or head_name(tensors) not in tensors.names():
         return arch
     table = (arch.vocab_size, arch.hidden_size)
-    (head, form), (embedding, other_form) = (
+    (head, head_tree), (embedding, embedding_tree) = (
         jax.tree.flatten(tensors.read(name, table))
         for name in (head_name(tensors), embedding_name(tensors))
     )
-    same = [form] == [other_form] and all(map(np.array_equal, head, embedding))
+    same = [head_tree] == [embedding_tree] and all(map(np.array_equal, head, embedding))
     return dataclasses.replace(arch, tied_head=same)
 
 
 def unused_tensors(weights: Iterable[Weight], tensors: Named) -> set[str]:
-    copies = [head_name(tensors), EMBEDDING]  # of a tied table, or in a drafter of its target's
+    copies = [head_name(tensors), EMBEDDING]  # a tied table's copy, or a drafter's of its target's
     unused = tensors.names().difference(copies, *(weight.sources for weight in weights))
     return {name for name in unused if not _NEVER_USED.search(name)}
 
@@ -166,24 +172,25 @@ def _layer_weights(
         yield norm(path, getattr(names, path), hidden, arch.zero_centred_norms)
     if spec.per_layer_width:
         yield from projection(
-            "own_gate", hidden, {"per_layer_input_gate": spec.per_layer_width}, None
+            "per_layer_gate", hidden, {"per_layer_input_gate": spec.per_layer_width}, None
         )
         yield from projection(
-            "own_out", spec.per_layer_width, {"per_layer_projection": hidden}, None
+            "per_layer_out", spec.per_layer_width, {"per_layer_projection": hidden}, None
         )
-        yield norm("own_norm", "post_per_layer_input_norm", hidden)
+        yield norm("per_layer_norm", "post_per_layer_input_norm", hidden)
     if spec.scales_stream:
         yield Weight("stream_scale", {"layer_scalar": (1,)}, is_exact=True)
 
 
-def _own_input_weights(arch: Architecture) -> Iterator[Weight]:
-    each = arch.layers[0].per_layer_width
-    table = {"embed_tokens_per_layer.weight": (arch.per_layer_vocab_size, arch.num_layers * each)}
+def _per_layer_input_weights(arch: Architecture) -> Iterator[Weight]:
+    width = arch.layers[0].per_layer_width
+    table = {"embed_tokens_per_layer.weight": (arch.per_layer_vocab_size, arch.num_layers * width)}
     yield Weight("/embedding", {**table}, split_axis=0)
-    widths = {"per_layer_model_projection": arch.num_layers * each}
+    widths = {"per_layer_model_projection": arch.num_layers * width}
     yield from projection("", arch.hidden_size, widths, None)
-    yield norm("/norm", "per_layer_projection_norm", each)
+    yield norm("/norm", "per_layer_projection_norm", width)
 
 
 def _from_offsets(offsets: Array) -> Array:
+    """Target token ids from `d2t`, which stores each as an offset from the drafter's id."""
     return offsets + jnp.arange(len(offsets))

@@ -35,7 +35,7 @@ def attention_weights(arch: Architecture, spec: Attention) -> Iterator[Weight]:
 
 
 def context_weights(path: str, hidden: int, spec: Attention) -> Iterator[Weight]:
-    """A block drafter's copy of what makes a layer's keys and values."""
+    """A block drafter's second copy of a layer's key and value weights, for its context."""
     widths = dict.fromkeys(["k_proj", "v_proj"], _kv_width(spec))
     yield from projection(path, hidden, widths, 0, spec.qkv_bias, bind(_kv_heads, spec))
     yield norm(path, "k_norm", spec.head_dim)
@@ -57,24 +57,27 @@ def delta_weights(delta: DeltaNet, hidden: int) -> Iterator[Weight]:
 
 
 def _kv_width(spec: Attention) -> int:
-    """As it is stored."""
+    """The width of the keys or values in the checkpoint, before any heads are copied."""
     return spec.num_kv_heads // spec.kv_copies * spec.head_dim
 
 
 def _kv_heads(spec: Attention, *parts: Array) -> Array:
-    """Each part is [stored J * D, ...] -> [J, parts, D, ...]."""
+    """Stack keys or values by KV head, with `kv_copies` of each head.
+
+    Each part is [stored J * D, ...] -> [J, parts, D, ...].
+    """
     heads = jnp.stack([part.reshape(-1, spec.head_dim, *part.shape[1:]) for part in parts], axis=1)
     return jnp.repeat(heads, spec.kv_copies, axis=0)
 
 
 def _qkv(spec: Attention, queries: Array, *others: Array) -> Array:
-    """-> [J, queries, any key and value and any gates, D, ...].
+    """Group the projections by KV head -> [J, queries, any key and value and any gates, D, ...].
 
     Each head of a gated q_proj is a query and then its gate.
     """
     if not others and spec.kv_layer is None:  # one tensor holds all three
-        queries, both = jnp.split(queries, [spec.num_heads * spec.head_dim])
-        others = tuple(jnp.split(both, 2))
+        queries, fused_kv = jnp.split(queries, [spec.num_heads * spec.head_dim])
+        others = tuple(jnp.split(fused_kv, 2))
     shape = spec.num_kv_heads, spec.group, -1, spec.head_dim, *queries.shape[1:]
     queries, *gates = jnp.unstack(queries.reshape(shape), axis=2)
     keys_values = [_kv_heads(spec, others[0], others[-1])] if others else []
@@ -82,6 +85,7 @@ def _qkv(spec: Attention, queries: Array, *others: Array) -> Array:
 
 
 def _by_key_head(delta: DeltaNet, qkv: Array, *rest: Array) -> Array:
+    """Regroup Gated DeltaNet's input projections so that each key head's lie together."""
     heads, stored = delta.num_key_heads, delta.num_key_heads // delta.key_copies
     *directions, values = jnp.split(qkv, [stored * delta.key_dim, 2 * stored * delta.key_dim])
     parts = [jnp.repeat(x.reshape(stored, -1), delta.key_copies, axis=0) for x in directions]

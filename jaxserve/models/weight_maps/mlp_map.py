@@ -19,23 +19,25 @@ def mlp_weights(arch: Architecture, mlp: Mlp) -> Iterator[Weight]:
 
 
 def experts_weights(arch: Architecture, spec: Experts, is_joined: bool) -> Iterator[Weight]:
-    """`is_joined` says that one tensor holds the experts' gates and ups."""
+    """The router and the experts. `is_joined` says that one tensor holds their gates and ups."""
     hidden, names = arch.hidden_size, arch.names
     yield from projection(
         "experts/router", hidden, {names.router: spec.count}, None, spec.mlp.has_bias
     )
-    yield from within("experts/", f"{names.experts}.", _stacks(arch, spec, is_joined))
+    yield from within("experts/", f"{names.experts}.", _expert_matrices(arch, spec, is_joined))
     if spec.gates_dense:
         yield from projection("dense_gate", hidden, {f"{names.mlp}_gate": 1}, None)
     if spec.stands_apart:
         yield Weight("experts/scales", {"router.per_expert_scale": (spec.count,)}, is_exact=True)
-        yield Weight("router_norm/scale", {"router.scale": (hidden,)}, _over_root, is_exact=True)
+        yield Weight(
+            "router_norm/scale", {"router.scale": (hidden,)}, _divide_by_root_width, is_exact=True
+        )
         yield norm("experts_norm", "pre_feedforward_layernorm_2", hidden)
         yield norm("dense_output_norm", "post_feedforward_layernorm_1", hidden)
         yield norm("experts_output_norm", "post_feedforward_layernorm_2", hidden)
 
 
-def _stacks(arch: Architecture, spec: Experts, is_joined: bool) -> Iterator[Weight]:
+def _expert_matrices(arch: Architecture, spec: Experts, is_joined: bool) -> Iterator[Weight]:
     hidden, width = arch.hidden_size, spec.mlp.width
     ups = {"gate_up_proj": 2 * width} if is_joined else {"gate_proj": width, "up_proj": width}
     gates_first = bind(_gates_first, is_joined and arch.names.alternates_gates)
@@ -53,14 +55,14 @@ def _stacks(arch: Architecture, spec: Experts, is_joined: bool) -> Iterator[Weig
 
 
 def _side_by_side(*parts: Array) -> Array:
-    """Gates and ups, in one part or two -> [2, width, ...]."""
+    """Stack the gate and up projections, which come as one tensor or two -> [2, width, ...]."""
     return jnp.concatenate(parts).reshape(2, -1, *parts[0].shape[1:])
 
 
 def _gates_first(alternates: bool, *parts: Array) -> Array:
-    """-> [N, 2 * width, ...]."""
+    """Put each expert's gates before its ups, undoing any interleaving -> [N, 2 * width, ...]."""
     return jnp.concatenate([parts[0][:, ::2], parts[0][:, 1::2]] if alternates else parts, axis=1)
 
 
-def _over_root(scale: Array) -> Array:
+def _divide_by_root_width(scale: Array) -> Array:
     return scale.astype(jnp.float32) * len(scale) ** -0.5

@@ -16,11 +16,12 @@ Arrange = Callable[..., Array]
 class Weight(NamedTuple):
     """One parameter, and the tensors that it is made from."""
 
-    # Its last word says how it is held: "weight" and "head" as a Matrix, "embedding" as a table,
-    # "stack" as a Stack, and any other as an array.
+    # Its last part says how it is held: "weight" and "head" as a Matrix, "embedding" as a table,
+    # "stack" as ExpertWeights, and any other as an array.
     path: str
     sources: dict[str, Shape]
-    # It runs on the device. Weights that are alike must share one function, and so one program.
+    # Makes the parameter from its sources, on the device. Weights that are alike must share one
+    # function object, so that they share a compiled program.
     arrange: Arrange = jnp.asarray
     split_axis: int | None = None
     is_exact: bool = False  # kept in float32, whatever the model's dtype
@@ -31,6 +32,7 @@ def reshaped(*shape: int) -> Arrange:
 
 
 def within(path: str, source: str, weights: Iterable[Weight]) -> Iterator[Weight]:
+    """Prefix the weights' parameter paths with `path`, and their tensors' names with `source`."""
     for weight in weights:
         sources = {source + name: dims for name, dims in weight.sources.items()}
         yield weight._replace(path=path + weight.path, sources=sources)
@@ -44,7 +46,11 @@ def projection(
     has_bias: bool = False,
     fuse: Arrange = jnp.asarray,
 ) -> Iterator[Weight]:
-    """`fuse` joins parts, matrices or biases, along their first axis. Axis -1 is the input's."""
+    """The matrix and any bias of a linear layer, from one or more of a checkpoint's projections.
+
+    `fuse` joins their matrices, or their biases, along the first axis. A `split_axis` of -1 is the
+    input's axis.
+    """
     matrices: dict[str, Shape] = {f"{name}.weight": (n, in_width) for name, n in out_widths.items()}
     yield Weight(f"{path}/weight", matrices, fuse, split_axis)
     if has_bias:

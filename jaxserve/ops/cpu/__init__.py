@@ -1,1 +1,1 @@
-"""Optional native kernels for the CPU, behind `jax.ffi`: one C++ file, its loader and its calls."""
+"""Optional native CPU kernels behind `jax.ffi`: their C++ source, its loader and their calls."""

@@ -15,7 +15,7 @@ namespace {
 constexpr int kPage = 16, kMaxHeadSize = 512;
 constexpr float kInfinity = std::numeric_limits<float>::infinity(), kNoScore = -1e30f;
 
-// For x <= 0, as 2^n times a series in the remainder. NaN stays NaN.
+// exp(x) for x <= 0, as 2^n times a series in the remainder. NaN stays NaN.
 Floats Exp(Floats x) {
   constexpr float kRound = 12582912;  // adding 1.5 * 2^23 leaves an integer in the low bits
   Floats shifted = x * 1.44269504f + kRound, n = shifted - kRound;
@@ -42,13 +42,14 @@ Floats SumEach(const Floats* vectors) {
                     std::make_index_sequence<kLanes>());
 }
 
-// `PagedRows` has the contract. A *line* is one token's query for one head.
+// One call of paged attention, with the arguments that `PagedRows` describes.
+// A *line* is one token's query for one head.
 struct Attention {
   const float* queries;
   const char* pool;
   const int32_t *query_start, *query_len, *context_len, *page_table;
   const bool* tail_mask;
-  const int32_t* first_seen;  // or null, as the sinks may be
+  const int32_t* first_seen;  // this and `sinks` may be null
   const float* sinks;
   float* out;
   int64_t item_bytes, kv_heads, group, size, num_pages, table_width, mask_width;
@@ -69,7 +70,8 @@ struct Attention {
     return sinks ? std::max(sinks[head * group + line % group], kNoScore) : kNoScore;
   }
 
-  // A row of one token has too few lines to fill a vector, so here the lanes hold a head's values.
+  // Attend for a row of one token. It has too few lines to fill a vector, so the lanes hold a
+  // head's values.
   void Decode(int64_t row, int64_t head, int64_t first_line, int lines) const {
     Floats sum[2 * kLanes][kMaxHeadSize / kLanes], total[2 * kLanes] = {}, lane;
     float top[2 * kLanes], scratch[2][kPage * kMaxHeadSize];
@@ -124,7 +126,8 @@ struct Attention {
     }
   }
 
-  // Each lane holds a line, so the softmax runs down the lanes and never across them.
+  // Attend for some lines of a longer row. Each lane holds a line, so the softmax runs down the
+  // lanes and never across them.
   template <int kVectors>
   void Tile(int64_t row, int64_t head, int64_t first_line, int lines) const {
     constexpr int kAtOnce = kVectors == 1 || kLanes == 16 ? 8 : 4;
@@ -177,14 +180,14 @@ struct Attention {
         for (int v = 0; v < kVectors; ++v)
           score[key - start][v] = key < firsts[v] ? Floats{} - kInfinity : score[key - start][v];
       for (int32_t key = std::max(edge, start); key < start + count; ++key) {
-        Floats* own = score[key - start];
+        Floats* key_scores = score[key - start];
         if (key >= masked_end) {
           for (int v = 0; v < kVectors; ++v)
-            own[v] = position[v] < key ? Floats{} - kInfinity : own[v];
+            key_scores[v] = position[v] < key ? Floats{} - kInfinity : key_scores[v];
         } else {
           for (int i = 0; i < lines; ++i)
             if (!tail_mask[(query_start[row] + (first_line + i) / group) * mask_width + key - tail])
-              own[i / kLanes][i % kLanes] = -kInfinity;
+              key_scores[i / kLanes][i % kLanes] = -kInfinity;
         }
       }
       for (int v = 0; v < kVectors; ++v) {

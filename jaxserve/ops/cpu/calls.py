@@ -17,9 +17,10 @@ _CODINGS = {"fp8": 1, "fp4": 1, "iq4": 2}  # `Coding` in quantised.h; other code
 
 
 def matmul(x: Array, panels: Array, width: int, sizes: Array | None = None) -> Array:
-    """f32[T, in] and [panels, in, PANEL] -> f32[T, width]. Rows of zeros at the end are free.
+    """Multiply by a float matrix: f32[T, in] and [panels, in, PANEL] -> f32[T, width].
 
-    With `sizes`, the panels have a leading axis of matrices, as for `grouped_matmul`.
+    Rows of zeros at the end cost nothing. With `sizes`, the panels have a leading axis of
+    matrices, as for `grouped_matmul`.
     """
     result = jax.ShapeDtypeStruct((len(x), width), jnp.float32)
     product: Any = jax.ffi.ffi_call("jaxserve_matmul", result)(
@@ -31,7 +32,7 @@ def matmul(x: Array, panels: Array, width: int, sizes: Array | None = None) -> A
 def quantised_matmul(
     x: Array, panels: Quantised, width: int, sizes: Array | None = None, *, is_exact: bool
 ) -> Array:
-    """The same for the arrays of `QuantisedPanels`. Inputs are rounded unless `is_exact`."""
+    """`matmul` for the arrays of `QuantisedPanels`. Inputs are rounded unless `is_exact`."""
     call = jax.ffi.ffi_call(
         "jaxserve_quantised_matmul", jax.ShapeDtypeStruct((len(x), width), "f4")
     )
@@ -49,7 +50,7 @@ def quantised_matmul(
 
 
 def add_low_rank(out: Array, *inputs: Any) -> Array:
-    """Adds to `out` in place. The inputs are those of `LowRank` in low_rank.h, in its order."""
+    """Add LoRA products to `out` in place. `inputs` follow the order of `LowRank` in low_rank.h."""
     result = jax.ShapeDtypeStruct(out.shape, out.dtype)
     add: Any = jax.ffi.ffi_call("jaxserve_add_low_rank", result, input_output_aliases={0: 0})
     return add(out, *inputs)
@@ -65,7 +66,7 @@ def rope_store_native(
     group: int,
     eps: float,
 ) -> tuple[Array, Array]:
-    """The contract of `rope_store`. XLA:CPU would compile its scatter anew for every layer."""
+    """`rope_store_xla` with a native store, since XLA:CPU compiles a scatter for every layer."""
     queries, keys, values = split_heads(qkv, norms, rotation, group=group, eps=eps)
     return queries, _store(pool, keys, values, write_at)
 
@@ -77,6 +78,7 @@ def _store(pool: Array, keys: Array, values: Array, write_at: Array) -> Array:
 
 
 def has_head_size(head_dim: int) -> bool:
+    """Whether the native attention kernel supports this head size."""
     return head_dim <= 512 and head_dim % 16 == 0
 
 
@@ -89,7 +91,7 @@ def paged_attention_native(
     sinks: Array | None = None,
     causal: bool = True,
 ) -> Array:
-    """The contract of `paged_attention`, for pages of 16 tokens."""
+    """`paged_attention_xla` as a native kernel, for pages of 16 tokens."""
     check_shapes(queries, pool, rows, Extras(first_seen, sinks))
     call = jax.ffi.ffi_call("jaxserve_paged_attention", jax.ShapeDtypeStruct(queries.shape, "f4"))
     mask = jnp.zeros((len(queries), 0), bool) if rows.tail_mask is None else rows.tail_mask
@@ -102,19 +104,24 @@ def paged_attention_native(
 def packed_attention_native(
     queries: Array, keys: Array, values: Array, rows: PackedRows, *, causal: bool = False
 ) -> Array:
-    """The contract of `packed_attention`. Each row's keys and values are first laid into pages."""
+    """`packed_attention_xla` on the native paged kernel, with the rows' KV copied into pages."""
     num_tokens, num_kv_heads, head_dim = keys.shape
-    if not has_head_size(head_dim):  # as a vision tower's may not
+    if not has_head_size(head_dim):  # a vision tower's may be unsupported
         return packed_attention_xla(queries, keys, values, rows, causal=causal)
-    longest, counts = -(-num_tokens // PAGE), -(-rows.length // PAGE)
-    first, num_pages = jnp.cumsum(counts) - counts, longest + min(len(counts), num_tokens)
+    max_row_pages, row_pages = -(-num_tokens // PAGE), -(-rows.length // PAGE)
+    first_page, num_pages = (
+        jnp.cumsum(row_pages) - row_pages,
+        max_row_pages + min(len(row_pages), num_tokens),
+    )
     offset = jnp.arange(num_tokens)[:, None] - rows.start
-    is_own = (offset >= 0) & (offset < rows.length)
-    write_at = jnp.where(is_own, first * PAGE + offset, num_pages * PAGE).min(axis=1)
+    is_in_row = (offset >= 0) & (offset < rows.length)
+    write_at = jnp.where(is_in_row, first_page * PAGE + offset, num_pages * PAGE).min(axis=1)
     pool = _store(
         jnp.zeros((2, num_kv_heads, num_pages, PAGE, head_dim), keys.dtype), keys, values, write_at
     )
-    paged = PagedRows(rows.start, rows.length, rows.length, first[:, None] + jnp.arange(longest))
+    paged = PagedRows(
+        rows.start, rows.length, rows.length, first_page[:, None] + jnp.arange(max_row_pages)
+    )
     return paged_attention_native(queries, pool, paged, causal=causal)
 
 

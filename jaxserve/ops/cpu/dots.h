@@ -22,7 +22,7 @@ typedef __m256i Register;
 #define VNNI(name, ...) _mm256_##name##_avx_epi32(__VA_ARGS__)
 #endif
 
-// As floats, because some CPUs spread those over the lanes with the load alone.
+// Copy a word to every lane. It is loaded as a float, which some CPUs broadcast in the load itself.
 INLINE Words Spread(const int32_t* word) {
 #if defined(__AVX__) && !defined(__AVX512F__)
   return (Words)_mm256_broadcast_ss((const float*)word);
@@ -41,7 +41,7 @@ INLINE Ints PortableDot(const Words* weights, const int32_t* inputs) {
   return sum;
 }
 
-// Weights of kBits, at most 6, and inputs from -127 to 127.
+// The dot product of weights of kBits, at most 6, and inputs from -127 to 127.
 template <int kBits, int kCount>
 INLINE Ints DotBytes(const Words* weights, const int32_t* inputs) {
   Ints sum = {};
@@ -54,8 +54,8 @@ INLINE Ints DotBytes(const Words* weights, const int32_t* inputs) {
   Register pairs;
   UNROLL
   for (int i = 0; i < kCount; ++i) {
-    Register own = X86(maddubs_epi16, (Register)weights[i], (Register)Spread(inputs + i));
-    pairs = i % kFit ? X86(add_epi16, pairs, own) : own;
+    Register products = X86(maddubs_epi16, (Register)weights[i], (Register)Spread(inputs + i));
+    pairs = i % kFit ? X86(add_epi16, pairs, products) : products;
     if ((i + 1) % kFit == 0 || i + 1 == kCount)
       sum += (Ints)X86(madd_epi16, pairs, X86(set1_epi16, 1));
   }
@@ -69,7 +69,7 @@ INLINE Ints DotBytes(const Words* weights, const int32_t* inputs) {
   return sum;
 }
 
-// Weights of 8 bits, and inputs of 16.
+// The dot product of weights of 8 bits and inputs of 16.
 template <int kCount>
 INLINE Ints DotShorts(const Words* weights, const int32_t* inputs) {
   Ints sum = {};
@@ -85,9 +85,9 @@ INLINE Ints DotShorts(const Words* weights, const int32_t* inputs) {
   int32x4_t low = {}, high = {};
   UNROLL
   for (int i = 0; i < kCount; ++i) {
-    int16x8_t own = (int16x8_t)weights[i], spread = (int16x8_t)Spread(inputs + i);
-    low = vmlal_s16(low, vget_low_s16(own), vget_low_s16(spread));
-    high = vmlal_high_s16(high, own, spread);
+    int16x8_t shorts = (int16x8_t)weights[i], spread = (int16x8_t)Spread(inputs + i);
+    low = vmlal_s16(low, vget_low_s16(shorts), vget_low_s16(spread));
+    high = vmlal_high_s16(high, shorts, spread);
   }
   sum = (Ints)vpaddq_s32(low, high);
 #else

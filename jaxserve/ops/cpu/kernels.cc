@@ -24,7 +24,7 @@ ffi::Error Matmul(ffi::BufferR2<ffi::F32> x, Rows sizes, ffi::AnyBuffer panels,
   return ffi::Error::Success();
 }
 
-// The queries come scaled.
+// The caller has already scaled the queries.
 ffi::Error PagedAttention(ffi::BufferR3<ffi::F32> queries, ffi::AnyBuffer pool, Rows query_start,
                           Rows query_len, Rows context_len, ffi::BufferR2<ffi::S32> page_table,
                           ffi::BufferR2<ffi::PRED> tail_mask, Rows first_seen,

@@ -38,17 +38,17 @@ _threads = ctypes.c_void_p()
 
 
 class NativeKernelsError(Exception):
-    """They were counted on and could not be built. A new Placement will do without them."""
+    """The native kernels were expected but could not be built. A new Placement does without."""
 
 
 def load() -> bool:
-    """Whether the kernels can be called. If they cannot, the log says why."""
+    """Build and register the kernels, and return whether that worked. If not, the log says why."""
     return load_soon().result()
 
 
 @functools.cache
 def load_soon() -> Future[bool]:
-    """The same, on another thread."""
+    """Start building and registering the kernels on another thread, once."""
     thread = ThreadPoolExecutor(1, "c++")
     future = thread.submit(_load)
     thread.shutdown(wait=False)
@@ -57,7 +57,7 @@ def load_soon() -> Future[bool]:
 
 @functools.cache
 def load_quantised() -> bool:
-    """The same for the quantised matmul, which works on the threads of the others."""
+    """`load` for the quantised matmul, a separate library that shares the others' threads."""
     library = _try_to_open(QUANTISED_SOURCE)
     if not (library and load()):
         return False
@@ -89,6 +89,7 @@ def _register(library: ctypes.CDLL, *names: str) -> None:
 
 
 def num_threads() -> int:
+    """OMP_NUM_THREADS if it is set, or else the cores that this process may use."""
     if (asked := os.environ.get("OMP_NUM_THREADS", "")).isdecimal() and int(asked):
         return min(int(asked), os.cpu_count() or 1)
     count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
@@ -100,12 +101,13 @@ def num_threads() -> int:
 
 
 def has_fast_bfloat16() -> bool:
-    """Intel's cores have the dot product too, but there it is slower than float32."""
+    """Whether the CPU's bfloat16 dot product beats float32. Intel's has one, but it is slower."""
     words = " ".join(_cpu()).split()
     return "avx512_bf16" in words and "AMD" in words
 
 
 def _open(source: Path | None = None) -> ctypes.CDLL:
+    """Load the library for `source` from the cache, compiling it if it is not there."""
     source = source or SOURCE
     sources = [path.read_text() for path in (source, *sorted(source.parent.glob("*.h")))]
     key = repr([sources, os.environ.get("CXX"), FLAGS, jaxlib.__version__, _cpu()])
@@ -141,7 +143,11 @@ def _compile(source: Path, output: Path) -> Path:
 
 
 def _cpu() -> list[str]:
-    """Machines that share a home folder must not share a library that is tuned for one of them."""
+    """The CPU's model and features.
+
+    They are part of the cache key, since machines that share a home folder must not share a library
+    that is tuned for one of them.
+    """
     try:
         lines = Path("/proc/cpuinfo").read_text().splitlines()
     except OSError:

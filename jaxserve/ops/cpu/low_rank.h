@@ -1,4 +1,4 @@
-// Add each token's LoRA product to a matmul's result. Tokens of one adapter share its reading.
+// Add each token's LoRA product to a matmul's result. An adapter's tokens share one read of it.
 #pragma once
 
 #include <algorithm>
@@ -12,7 +12,7 @@ namespace {
 constexpr int kTeam = 4;                         // tokens in a task
 constexpr int kAbreast = kLanes == 16 ? 4 : 2;  // sums for each token; it divides the highest rank
 
-// Left to itself, GCC fuses on AMD's cores only where several sums run abreast.
+// An explicit fused multiply-add. On AMD's cores, GCC fuses only where several sums run abreast.
 INLINE Floats AddProduct(Floats sum, Floats a, Floats b) {
 #if defined(__AVX512F__)
   return _mm512_fmadd_ps(a, b, sum);
@@ -30,11 +30,13 @@ INLINE Floats LoadSome(const float* from, int count) {
   return vector;
 }
 
+// Up to kTeam tokens of one adapter, which one task computes.
 struct Team {
   int adapter, count, tokens[kTeam];
 };
 
-// A token's sums run in the same order in a team of any size, so its neighbours do not matter.
+// One call of the kernel. A token's sums run in the same order in a team of any size, so its result
+// does not depend on its neighbours.
 struct LowRank {
   float* out;              // [tokens, width]
   const float* x;          // [tokens, depth]
@@ -49,11 +51,12 @@ struct LowRank {
     std::vector<Team> teams;
     std::vector<int> open(num_adapters, -1);
     for (int token = 0; token < num_tokens; ++token) {
-      const int own = adapter[token];
-      if (own < 0 || !*std::max_element(ranks + own * parts, ranks + (own + 1) * parts)) continue;
-      if (open[own] < 0 || teams[open[own]].count == kTeam)
-        open[own] = teams.size(), teams.push_back({own, 0});
-      Team& team = teams[open[own]];
+      const int slot = adapter[token];
+      if (slot < 0 || !*std::max_element(ranks + slot * parts, ranks + (slot + 1) * parts))
+        continue;
+      if (open[slot] < 0 || teams[open[slot]].count == kTeam)
+        open[slot] = teams.size(), teams.push_back({slot, 0});
+      Team& team = teams[open[slot]];
       team.tokens[team.count++] = token;
     }
     if (teams.size()) workers->Run(teams.size(), [&](int64_t at) { Add<kTeam>(teams[at]); });
@@ -66,23 +69,23 @@ struct LowRank {
     thread_local std::vector<float> scratch;
     scratch.resize(parts * max_rank * kCount);
     float* narrow = scratch.data();  // [parts, max_rank, kCount]
-    const int32_t* own_ranks = ranks + team.adapter * parts;
+    const int32_t* part_ranks = ranks + team.adapter * parts;
     for (int64_t part = 0; part < parts; ++part)
-      for (int64_t k = part * max_rank; k < part * max_rank + own_ranks[part]; k += kAbreast)
+      for (int64_t k = part * max_rank; k < part * max_rank + part_ranks[part]; k += kAbreast)
         Narrow<kCount>(team, down + (team.adapter * parts * max_rank + k) * depth,
                        narrow + k * kCount);
     for (int64_t run = 0, at = 0; run < num_runs; ++run) {
-      const int64_t end = runs[2 * run], part = runs[2 * run + 1], rank = own_ranks[part];
-      const float* own = narrow + part * max_rank * kCount;
+      const int64_t end = runs[2 * run], part = runs[2 * run + 1], rank = part_ranks[part];
+      const float* reduced = narrow + part * max_rank * kCount;
       for (; at + kAbreast * kLanes <= end; at += kAbreast * kLanes)
-        Widen<kCount, kAbreast>(team, own, rank, at, kLanes);
-      for (; at + kLanes <= end; at += kLanes) Widen<kCount, 1>(team, own, rank, at, kLanes);
-      if (at < end) Widen<kCount, 1>(team, own, rank, at, end - at);
+        Widen<kCount, kAbreast>(team, reduced, rank, at, kLanes);
+      for (; at + kLanes <= end; at += kLanes) Widen<kCount, 1>(team, reduced, rank, at, kLanes);
+      if (at < end) Widen<kCount, 1>(team, reduced, rank, at, end - at);
       at = end;
     }
   }
 
-  // kAbreast lines of `down` -> [kAbreast, kCount].
+  // Multiply the team's inputs by kAbreast lines of `down` -> [kAbreast, kCount].
   template <int kCount>
   void Narrow(const Team& team, const float* lines, float* narrow) const {
     Floats sums[kAbreast][kCount] = {};
@@ -110,7 +113,7 @@ struct LowRank {
     }
   }
 
-  // kItems vectors of `count` outputs, from output `at` on.
+  // Add `narrow` times `up` to kItems vectors of `count` outputs each, from output `at` on.
   template <int kCount, int kItems>
   INLINE void Widen(const Team& team, const float* narrow, int64_t rank, int64_t at,
                     int count) const {

@@ -10,9 +10,9 @@ namespace {
 
 constexpr int kTileRows = kLanes == 16 ? 12 : 6;  // a tile's sums fill the registers
 constexpr int kStreams = 4;  // one run of addresses cannot fill a core's share of the memory bus
-constexpr int64_t kFetchers = 6;  // the last tiles of a panel; fetching costs each an eighth
+constexpr int64_t kFetchers = 6;  // a panel's last tiles prefetch, which costs each an eighth
 
-// Columns j and j + 16 of a panel. In bfloat16 they share a word, low half first.
+// Load columns j and j + 16 of a panel. In bfloat16 they share a word, low half first.
 void LoadPair(const uint16_t* line, int j, Floats& low, Floats& high) {
   Words both = Load<Words>(line + 2 * j);
   low = (Floats)(both << 16), high = (Floats)(both & 0xFFFF0000u);
@@ -32,17 +32,17 @@ void LoadPair(const Couple* line, int j, Floats& low, Floats& high) {
 template <typename Weight>
 INLINE Floats Added(Floats sum, const float* x, Floats weights) {
   if constexpr (!std::is_same_v<Weight, Couple>) return sum + *x * weights;
-  Words ours = (Words)weights, theirs = Words{} + Load<uint32_t>(x);
+  Words weight_pairs = (Words)weights, input_pairs = Words{} + Load<uint32_t>(x);
 #if defined(__AVX512BF16__)
-  return _mm512_dpbf16_ps(sum, (__m512bh)ours, (__m512bh)theirs);
+  return _mm512_dpbf16_ps(sum, (__m512bh)weight_pairs, (__m512bh)input_pairs);
 #else
-  sum += (Floats)(ours & 0xFFFF0000u) * (Floats)(theirs & 0xFFFF0000u);
-  return sum + (Floats)(ours << 16) * (Floats)(theirs << 16);
+  sum += (Floats)(weight_pairs & 0xFFFF0000u) * (Floats)(input_pairs & 0xFFFF0000u);
+  return sum + (Floats)(weight_pairs << 16) * (Floats)(input_pairs << 16);
 #endif
 }
 
+// Multiply up to kRows rows by one panel, and prefetch `num_ahead` lines of the next panel.
 // Every output is one running sum over the depth, so it does not depend on the other rows.
-// Meanwhile `num_ahead` lines of the next panel are fetched.
 template <int kRows, bool kFetches, typename Weight>
 void MultiplyTile(int rows, const float* x, const Weight* panel, int64_t depth, float* out,
                   int64_t width, int64_t columns, const Weight* ahead, int64_t num_ahead) {

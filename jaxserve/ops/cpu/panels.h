@@ -18,7 +18,8 @@ struct Block {
   int64_t begin, end, matrix;
 };
 
-// x: [rows, depth]; out: [rows, width]. With no `sizes`, all rows meet the only matrix.
+// The inputs and outputs of one matmul. x: [rows, depth]; out: [rows, width].
+// With no `sizes`, all rows are multiplied by the only matrix.
 struct Product {
   const float* x;
   float* out;
@@ -32,7 +33,8 @@ struct Product {
             out.dimensions()[1], sizes.typed_data(), sizes.dimensions()[0]};
   }
 
-  // Padding costs no arithmetic. It is the rows after the last group, or else zeros at the end.
+  // Zero the outputs of padding and leave it out of `rows`, so that it costs no arithmetic.
+  // Padding is the rows after the last group, or with no groups the rows of zeros at the end.
   void DropPadding() {
     auto is_zero = [](const float& value) { return Load<uint32_t>(&value) << 1 == 0; };
     int64_t kept = num_sizes ? std::min<int64_t>(rows, std::reduce(sizes, sizes + num_sizes)) : rows;

@@ -8,7 +8,7 @@
 
 namespace {
 
-// As `fp8.narrow`.
+// Round to e4m3, as `fp8.narrow` does.
 uint8_t ToE4m3(float value) {
   if (!std::isfinite(value)) return 0x7F;
   float size = std::min(std::abs(value), 448.0f), shifted = size + 0x1p14f;
@@ -17,14 +17,14 @@ uint8_t ToE4m3(float value) {
   return (size < 0x1p-6f ? Load<uint32_t>(&shifted) & 0xF : normal) | std::signbit(value) << 7;
 }
 
-// A bfloat16 pool gets values that are bfloat16 already.
+// The bits that a pool stores for a value. For bfloat16 it truncates, as the values come rounded.
 template <typename Item>
 Item ToItem(float value) {
   if constexpr (sizeof(Item) == 1) return ToE4m3(value);
   return Load<uint32_t>(&value) >> (32 - 8 * sizeof(Item));
 }
 
-// `store_tokens` has the contract.
+// Write keys and values into the pool, as `store_tokens` does.
 template <typename Item>
 void Store(const float* keys, const float* values, const int32_t* write_at, int64_t num_tokens,
            Item* pool, int64_t heads, int64_t places, int64_t size) {
@@ -40,7 +40,7 @@ void Store(const float* keys, const float* values, const int32_t* write_at, int6
   }
 }
 
-// -> the items as floats: where they lie, or else in `scratch`.
+// Return the items as floats: in place if they are float32, or else widened into `scratch`.
 const float* WidenItems(const char* items, int64_t item_bytes, int64_t count, float* scratch) {
   if (item_bytes == 4) return (const float*)items;
   for (int64_t i = 0; i < count; i += kLanes) {

@@ -14,24 +14,24 @@ constexpr int kRun = 32, kVectors = kPanel / kLanes, kRunsAhead = 8;
 // What a code stands for: itself, a small float, or one of IQ4's levels.
 enum Coding { kInteger, kMinifloat, kLevel };
 
-// Each byte holds a code of fp4 or IQ4, and gets the integer that it stands for, plus its zero.
+// Replace each byte, a code of fp4 or IQ4, by the integer that it stands for plus the type's zero.
 constexpr int kFp4Zero = 12, kIq4Zero = 128;
 constexpr uint32_t kFp4Table[] = {0x0F0E0D0C, 0x18141210, 0x090A0B0C, 0x00040608};
 constexpr uint32_t kIq4Table[] = {0x3F2D1801, 0x766A5D4F, 0xA6998D81, 0xF1D9C5B5};
 template <Coding kCoding>
 INLINE Words FromTable(Words codes) {
   constexpr const uint32_t* kTable = kCoding == kLevel ? kIq4Table : kFp4Table;
-  Words found;
+  Words table;
   UNROLL
-  for (int i = 0; i < kLanes; ++i) found[i] = kTable[i % 4];
+  for (int i = 0; i < kLanes; ++i) table[i] = kTable[i % 4];
 #if defined(X86)
-  return (Words)X86(shuffle_epi8, (Register)found, (Register)codes);
+  return (Words)X86(shuffle_epi8, (Register)table, (Register)codes);
 #elif defined(__aarch64__)
-  return (Words)vqtbl1q_u8((uint8x16_t)found, (uint8x16_t)codes);
+  return (Words)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)codes);
 #else
-  for (size_t i = 0; i < sizeof found; ++i)
-    ((uint8_t*)&found)[i] = ((const uint8_t*)kTable)[((const uint8_t*)&codes)[i]];
-  return found;
+  for (size_t i = 0; i < sizeof table; ++i)
+    ((uint8_t*)&table)[i] = ((const uint8_t*)kTable)[((const uint8_t*)&codes)[i]];
+  return table;
 #endif
 }
 
@@ -46,22 +46,22 @@ struct Factor {
   template <typename Use>
   INLINE void ForEach(int64_t panel, int64_t input, Use use) const {
     int64_t at = (panel * entries + (input * pace >> 40)) * kPanel;
-    auto each = [&](auto* items, auto widen) __attribute__((always_inline)) {
+    auto visit = [&](auto* items, auto widen) __attribute__((always_inline)) {
       __builtin_prefetch(items + at + 2 * kRunsAhead * kPanel);
       UNROLL
       for (int v = 0; v < kVectors; ++v) use(v, widen(items + at + v * kLanes));
     };
     auto as_count = [](auto* from) { return ToFloats(LoadWidened(from)); };
     if (type == kHalf)
-      each((const uint16_t*)data, LoadHalves);
+      visit((const uint16_t*)data, LoadHalves);
     else if (type == kUnsigned)
-      each((const uint8_t*)data, as_count);
+      visit((const uint8_t*)data, as_count);
     else if (type == kSigned)
-      each((const int8_t*)data, as_count);
+      visit((const int8_t*)data, as_count);
     else if (type == kBrain)
-      each((const uint16_t*)data, [](auto* from) { return (Floats)(LoadWidened(from) << 16); });
+      visit((const uint16_t*)data, [](auto* from) { return (Floats)(LoadWidened(from) << 16); });
     else
-      each((const float*)data, Load<Floats>);
+      visit((const float*)data, Load<Floats>);
   }
 
   const void* data;
@@ -74,7 +74,7 @@ struct Line {
   Floats scale, offset;
 };
 
-struct Packed {
+struct QuantisedMatrix {
   const uint32_t *codes, *high;  // [panels, words, kPanel]
   Factor scale, step, zero, minimum, minimum_step;
   float usual_zero;
@@ -117,13 +117,13 @@ struct Packed {
     return kCoding == kInteger ? low : FromTable<kCoding>(low);
   }
 
-  // Ask for what is read soon after a run.
+  // Prefetch the codes that lie kRunsAhead runs after this one.
   template <int kBits>
   INLINE void Fetch(int64_t run) const {
-    auto fetch = [&](const uint32_t* words, int each) __attribute__((always_inline)) {
+    auto fetch = [&](const uint32_t* words, int per_run) __attribute__((always_inline)) {
       UNROLL
-      for (int at = 0; at < each * kPanel; at += 16)
-        __builtin_prefetch(words + (run + kRunsAhead) * each * kPanel + at);
+      for (int at = 0; at < per_run * kPanel; at += 16)
+        __builtin_prefetch(words + (run + kRunsAhead) * per_run * kPanel + at);
     };
     fetch(codes, kBits == 8 ? 8 : 4);
     fetch(high, kBits % 4);

@@ -1,4 +1,4 @@
-// The quantised matmul, as XLA calls it. It is a library apart, which other models need not build.
+// The quantised matmul, as XLA calls it. It is a separate library, so float models skip its build.
 
 #include "quantised_matmul.h"
 #include "xla/ffi/api/ffi.h"
@@ -15,24 +15,24 @@ Factor::Type FactorType(ffi::DataType type) {
 
 // `arrays` are the codes, any high bits, and then a factor for each set bit of `present`.
 ffi::Error QuantisedMatmul(ffi::BufferR2<ffi::F32> x, ffi::BufferR1<ffi::S32> sizes,
-                        ffi::RemainingArgs arrays, ffi::ResultBufferR2<ffi::F32> out,
-                        int32_t present, int32_t bits, int32_t usual_zero, int32_t coding,
-                        bool is_exact) {
+                           ffi::RemainingArgs arrays, ffi::ResultBufferR2<ffi::F32> out,
+                           int32_t present, int32_t bits, int32_t usual_zero, int32_t coding,
+                           bool is_exact) {
   int64_t depth = x.dimensions()[1], taken = 0;
   auto take = [&] { return *arrays.get<ffi::AnyBuffer>(taken++); };
   auto words = [&] { return (const uint32_t*)take().untyped_data(); };
   auto factor = [&](int bit) {
     if (!(present >> bit & 1)) return Factor(nullptr, Factor::kFloat, 0, depth);
-    ffi::AnyBuffer own = take();
-    int64_t entries = own.dimensions()[own.dimensions().size() - 2];
-    return Factor(own.untyped_data(), FactorType(own.element_type()), entries, depth);
+    ffi::AnyBuffer buffer = take();
+    int64_t entries = buffer.dimensions()[buffer.dimensions().size() - 2];
+    return Factor(buffer.untyped_data(), FactorType(buffer.element_type()), entries, depth);
   };
   if (coding != kInteger && bits == 4) usual_zero = coding == kLevel ? kIq4Zero : kFp4Zero;
-  const Packed matrix{words(),   bits % 4 ? words() : nullptr,
-                      factor(0), factor(1),
-                      factor(2), factor(3),
-                      factor(4), float(usual_zero),
-                      depth};
+  const QuantisedMatrix matrix{words(),   bits % 4 ? words() : nullptr,
+                               factor(0), factor(1),
+                               factor(2), factor(3),
+                               factor(4), float(usual_zero),
+                               depth};
   KernelFor(bits, Coding(coding), matrix.group, is_exact)(Product::Of(x, *out, sizes), matrix);
   return ffi::Error::Success();
 }

@@ -48,7 +48,7 @@ struct Bytes {
   Words weights[kInputs / 4];
   Line line;
 
-  INLINE void Unpack(const Packed& matrix, int64_t run, int first, int lane) {
+  INLINE void Unpack(const QuantisedMatrix& matrix, int64_t run, int first, int lane) {
     UNROLL
     for (int i = 0; i < kInputs / 4; ++i)
       weights[i] = matrix.Quad<kBits, kCoding>(run, first + i, lane);
@@ -67,7 +67,7 @@ struct Shorts {
   Words weights[8];
   Line line;
 
-  INLINE void Unpack(const Packed& matrix, int64_t run, int first, int lane) {
+  INLINE void Unpack(const QuantisedMatrix& matrix, int64_t run, int first, int lane) {
     UNROLL
     for (int i = 0; i < 8; ++i)
       weights[i] = matrix.Quad<kBits, kCoding>(run, first + i / 2, lane) >> i % 2 * 8 & 0x00FF00FFu;
@@ -88,7 +88,7 @@ struct Exact {
   Floats weights[8];
   Line line;
 
-  INLINE void Unpack(const Packed& matrix, int64_t run, int first, int lane) {
+  INLINE void Unpack(const QuantisedMatrix& matrix, int64_t run, int first, int lane) {
     UNROLL
     for (int i = 0; i < 8; ++i) {
       Words quad = matrix.Quad<kBits, kCoding>(run, first + i / 4, lane);
@@ -106,14 +106,14 @@ struct Exact {
   }
 };
 
-// inputs: [parts, rows], of which this takes `count` rows. One row's sums stay in registers.
+// Multiply `count` rows of inputs, [parts, rows], by one panel. A lone row sums in registers.
 template <typename Part, bool kIsOneRow>
-void MultiplyPanel(const Packed& matrix, int64_t panel,
+void MultiplyPanel(const QuantisedMatrix& matrix, int64_t panel,
                    const typename Part::Row* __restrict inputs, int64_t rows, int count,
                    Floats (*__restrict sums)[kVectors]) {
   constexpr int kParts = kRun / Part::kInputs, kAtOnce = kLanes == 8 ? 1 : 2;  // by the registers
   const int64_t runs = matrix.depth / kRun;
-  Floats own[kVectors] = {};
+  Floats row_sums[kVectors] = {};
   Line lines[kVectors];
   if (!kIsOneRow) std::memset(sums, 0, count * sizeof *sums);
   for (int64_t run = 0, next_group = 0; run < runs; ++run) {
@@ -132,7 +132,7 @@ void MultiplyPanel(const Packed& matrix, int64_t panel,
       };
       if constexpr (kIsOneRow) {
         UNROLL
-        for (int v = 0; v < kVectors; ++v) own[v] = unpacked(v).Added(own[v], *row);
+        for (int v = 0; v < kVectors; ++v) row_sums[v] = unpacked(v).Added(row_sums[v], *row);
         continue;
       }
       for (int vector = 0; vector < kVectors; vector += kAtOnce) {
@@ -146,17 +146,18 @@ void MultiplyPanel(const Packed& matrix, int64_t panel,
     }
   }
   if (kIsOneRow) UNROLL
-  for (int v = 0; v < kVectors; ++v) sums[0][v] = own[v];
+  for (int v = 0; v < kVectors; ++v) sums[0][v] = row_sums[v];
 }
 
+// The whole product, with the weights unpacked as `Part`: Bytes, Shorts or Exact.
 template <typename Part>
-void MultiplyPacked(Product product, const Packed& matrix) {
+void MultiplyAs(Product product, const QuantisedMatrix& matrix) {
   constexpr int kRoundedAtOnce = 8;  // rows; fewer are not worth another thread
   product.DropPadding();
   const int64_t rows = product.rows, depth = product.depth, parts = depth / Part::kInputs;
-  thread_local std::vector<typename Part::Row> kept;
-  if (kept.size() < size_t(parts * rows)) kept.resize(parts * rows);
-  auto* inputs = kept.data();
+  thread_local std::vector<typename Part::Row> scratch;
+  if (scratch.size() < size_t(parts * rows)) scratch.resize(parts * rows);
+  auto* inputs = scratch.data();
   workers->Run((rows + kRoundedAtOnce - 1) / kRoundedAtOnce, [&](int64_t task) {
     int64_t begin = task * kRoundedAtOnce, end = std::min(begin + kRoundedAtOnce, rows);
     for (int64_t p = 0; p < parts; ++p)
@@ -173,23 +174,23 @@ void MultiplyPacked(Product product, const Packed& matrix) {
   });
 }
 
-typedef void (*PackedKernel)(Product, const Packed&);
+typedef void (*QuantisedKernel)(Product, const QuantisedMatrix&);
 
 template <int kBits>
-PackedKernel KernelFor(int64_t group, bool is_exact) {
-  if (is_exact) return MultiplyPacked<Exact<kBits>>;
+QuantisedKernel KernelFor(int64_t group, bool is_exact) {
+  if (is_exact) return MultiplyAs<Exact<kBits>>;
   if constexpr (kBits == 8)
-    return MultiplyPacked<Shorts<8>>;
+    return MultiplyAs<Shorts<8>>;
   else
-    return group < kRun ? MultiplyPacked<Bytes<kBits, 16>> : MultiplyPacked<Bytes<kBits, 32>>;
+    return group < kRun ? MultiplyAs<Bytes<kBits, 16>> : MultiplyAs<Bytes<kBits, 32>>;
 }
 
-PackedKernel KernelFor(int bits, Coding coding, int64_t group, bool is_exact) {
-  if (coding == kMinifloat && bits == 8) return MultiplyPacked<Exact<8, kMinifloat>>;
+QuantisedKernel KernelFor(int bits, Coding coding, int64_t group, bool is_exact) {
+  if (coding == kMinifloat && bits == 8) return MultiplyAs<Exact<8, kMinifloat>>;
   if (coding == kMinifloat)
-    return is_exact ? MultiplyPacked<Exact<4, kMinifloat>> : MultiplyPacked<Bytes<4, 32, kMinifloat>>;
+    return is_exact ? MultiplyAs<Exact<4, kMinifloat>> : MultiplyAs<Bytes<4, 32, kMinifloat>>;
   if (coding == kLevel)
-    return is_exact ? MultiplyPacked<Exact<4, kLevel>> : MultiplyPacked<Shorts<4, kLevel>>;
+    return is_exact ? MultiplyAs<Exact<4, kLevel>> : MultiplyAs<Shorts<4, kLevel>>;
   if (bits == 4) return KernelFor<4>(group, is_exact);
   if (bits == 5) return KernelFor<5>(group, is_exact);
   return bits == 6 ? KernelFor<6>(group, is_exact) : KernelFor<8>(group, is_exact);

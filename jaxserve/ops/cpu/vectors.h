@@ -52,8 +52,9 @@ INLINE Ints LoadWidened(const Item* from) {
 
 INLINE Floats ToFloats(Ints ints) { return __builtin_convertvector(ints, Floats); }
 
-// Finite floats of fewer bits, at the top of each lane. XLA has the CPU flush subnormal numbers,
-// so none may arise: a subnormal is read as if it had a leading one, which is then taken off.
+// Widen finite floats of fewer bits, which lie at the top of each lane. XLA has the CPU flush
+// subnormal numbers, so none may arise: a subnormal is read as if it had a leading one, which is
+// then taken off.
 template <int kExponentBits>
 INLINE Floats FromMinifloats(Words top) {
   constexpr uint32_t kBias = (1 << (kExponentBits - 1)) - 1;

@@ -12,6 +12,7 @@ namespace {
 
 constexpr auto kSpin = std::chrono::milliseconds(2);
 
+// A pool of threads that run a kernel's tasks together with the caller.
 // Waking a thread takes about as long as a small matmul. So workers spin between the calls of a
 // step, and sleep once no call has come for `kSpin`. The caller never waits for one to wake.
 class Workers {
