@@ -45,9 +45,12 @@ def prompt(digits: Digits) -> str:
 
 
 def reward(digits: Digits, reply: str) -> float:
-    """A wrong digit earns a little, so that a model which writes none has a slope to climb."""
-    found = re.search(r"[0-9]", reply)
-    return 0.0 if not found else 1.0 if int(found[0]) == max(digits) else 0.1
+    """1 if the reply's first digit is the largest, 0.1 if it is another, and 0 if it has none.
+
+    A wrong digit earns a little, so that a model which writes none has a slope to climb.
+    """
+    match = re.search(r"[0-9]", reply)
+    return 0.0 if not match else 1.0 if int(match[0]) == max(digits) else 0.1
 
 
 def evaluate(llm: LLM, tasks: list[Digits]) -> float:
@@ -57,7 +60,7 @@ def evaluate(llm: LLM, tasks: list[Digits]) -> float:
 
 
 def roll_out(llm: LLM, tasks: list[Digits], group: int) -> Batch:
-    """Each reply is judged against the others for its prompt."""
+    """Sample `group` replies to each prompt, and take their advantages within that group."""
     sampling = SamplingParams(n=group, max_tokens=MAX_TOKENS, logprobs=0)
     outputs = llm.generate([*map(prompt, tasks)], sampling, use_tqdm=False)
     shape = len(tasks) * group, max(len(each.prompt_token_ids) for each in outputs) + MAX_TOKENS
@@ -65,18 +68,19 @@ def roll_out(llm: LLM, tasks: list[Digits], group: int) -> Batch:
     batch = Batch._make([*by_token, np.zeros(shape[0], np.float32)])
     for index, (task, output) in enumerate(zip(tasks, outputs, strict=True)):
         rewards = np.array([reward(task, choice.text) for choice in output.outputs])
-        for choice, own in zip(output.outputs, rewards, strict=True):
+        for choice, choice_reward in zip(output.outputs, rewards, strict=True):
             row, ids = index * group + choice.index, output.prompt_token_ids + choice.token_ids
             reply = slice(len(output.prompt_token_ids), len(ids))
             scored = zip(choice.logprobs or [], choice.token_ids, strict=True)
             batch.token_ids[row, : len(ids)], batch.is_real[row, : len(ids)] = ids, True
             batch.is_reply[row, reply] = True
             batch.old_logprobs[row, reply] = [top[token].logprob for top, token in scored]
-            batch.advantages[row] = (own - rewards.mean()) / (rewards.std() + 1e-4)
+            batch.advantages[row] = (choice_reward - rewards.mean()) / (rewards.std() + 1e-4)
     return batch
 
 
 def loss(model: Model, entropy: float, params: Any, batch: Batch) -> jax.Array:
+    """The clipped policy-gradient loss, averaged over the replies' tokens."""
     logprobs = model.logprobs(params, batch.token_ids, attention_mask=batch.is_real)
     is_reply, old = batch.is_reply[:, 1:], batch.old_logprobs[:, 1:]
     ratio = jnp.exp(jnp.where(is_reply, logprobs - old, 0))
@@ -87,7 +91,7 @@ def loss(model: Model, entropy: float, params: Any, batch: Batch) -> jax.Array:
 
 
 def main(argv: list[str] | None = None) -> list[float]:
-    """-> the reward on unseen prompts, from before the first step to after the last."""
+    """Train, and return the reward on unseen prompts from before the first step to the last."""
     parser = argparse.ArgumentParser(description="Train a model with GRPO.")
     parser.add_argument("--model", default=str(TINY))
     defaults = {"steps": 60, "prompts": 16, "group": 16, "learning-rate": 1e-3, "entropy": 0.2}

@@ -11,13 +11,16 @@ from pathlib import Path
 
 
 def file_state(path: Path) -> tuple[str, int, int, int]:
-    """It differs once the file has been written again."""
+    """A cache key for a file, which changes when the file is written again."""
     status = path.stat()
     return str(path.absolute()), status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def cached_folder(parent: Path, key: object, make: Callable[[], Mapping[str, bytes]]) -> Path:
-    """The folder for `key`, which appears whole. Another process may be writing the same."""
+    """The folder for `key`, filled with the files from `make` if it is not there yet.
+
+    It appears whole or not at all, since another process may be writing the same one.
+    """
     folder = _writable(parent) / hashlib.sha256(repr(key).encode()).hexdigest()[:16]
     if folder.is_dir():
         return folder
@@ -35,7 +38,7 @@ def cached_folder(parent: Path, key: object, make: Callable[[], Mapping[str, byt
 
 @functools.cache
 def _writable(wanted: Path) -> Path:
-    """With a read-only cache, each start makes its folders again."""
+    """`wanted`, or if that is read-only a temporary folder that lasts as long as the process."""
     with contextlib.suppress(OSError):
         wanted.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryFile(dir=wanted):

@@ -16,6 +16,8 @@ from jaxserve.errors import StartError
 
 
 class Checkpoint(NamedTuple):
+    """What a checkpoint's small files say. `folder` holds those files."""
+
     source: Source
     folder: Path
     arch: Architecture
@@ -33,16 +35,21 @@ class Checkpoint(NamedTuple):
 
     @property
     def shape(self) -> tuple[Architecture, Vision | None, Retrieval | None, bool]:
-        """All that its compiled programs depend on."""
+        """Everything that its compiled programs depend on."""
         return self.arch, self.vision, self.retrieval, self.is_pooling
 
 
 def configured_checkpoint(config: EngineConfig, *, is_swap: bool = False) -> Checkpoint:
-    """As the flags have it. A model that is swapped in with another vocabulary keeps its own."""
+    """Read the checkpoint that the flags name.
+
+    A model that is swapped in ignores `--tokenizer` if that has under half of its vocabulary.
+    """
     source = Source(config.model, config.revision, tokenizer=config.tokenizer)
     if is_swap and source.tokenizer is not None:
-        own, given = map(read_vocabulary, (source.own_settings_folder(), source.settings_folder()))
-        if len(own.items() & given.items()) < len(own) / 2:
+        model_vocabulary, flag_vocabulary = map(
+            read_vocabulary, (source.original_settings_folder(), source.settings_folder())
+        )
+        if len(model_vocabulary.items() & flag_vocabulary.items()) < len(model_vocabulary) / 2:
             source = dataclasses.replace(source, tokenizer=None)
     return read_checkpoint(source, config.task, has_tower=not config.language_model_only)
 

@@ -36,8 +36,10 @@ def _orbax() -> Any:
 
 
 class OrbaxFolder(StoredTensors):
+    """The tensors of a checkpoint in our own format."""
+
     def __init__(self, folder: Path, scheme: Quantisation | None = None) -> None:
-        """`scheme` is how the source was published."""
+        """`scheme` is the quantisation that the source checkpoint was published with."""
         self._scheme = scheme
         record = read_json(folder / FORMAT_FILE)
         version, quantised = record.get("format_version"), record.get("quantised", {})
@@ -93,7 +95,7 @@ class OrbaxFolder(StoredTensors):
             ) from error
 
     def _assemble(self, name: str, kind: str) -> Any:
-        """-> the tensor, with names in place of its arrays. It replaces them in `shapes`."""
+        """A quantised tensor with its arrays' names as leaves. It replaces them in `shapes`."""
         parts = {
             part: f"{name}.{part}" for part in _PARTS if self.shapes.pop(f"{name}.{part}", None)
         }
@@ -104,9 +106,10 @@ class OrbaxFolder(StoredTensors):
 
 
 def _centred(tensor: Any) -> Any:
-    """Release 0.1.0 kept the zeros of symmetric GPTQ, which may all be off by one.
+    """Set the zeros of a symmetric GPTQ matrix to the middle code.
 
-    Those of a matrix that `--quantization` rounded differ from each other, and are right.
+    Release 0.1.0 stored them as published, where they may all be off by one. Those of a matrix that
+    `--quantization` rounded differ from each other, and are right.
     """
     if isinstance(tensor, Reordered):
         return tensor._replace(matrix=_centred(tensor.matrix))
@@ -116,7 +119,7 @@ def _centred(tensor: Any) -> Any:
 
 
 def flatten(tensors: dict[str, Any]) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
-    """-> the arrays to store, and what the record must say of them."""
+    """The arrays to store, by name, and the fields that describe them in FORMAT_FILE."""
     arrays, kinds = {}, {}
     for name, tensor in tensors.items():
         if isinstance(tensor, np.ndarray):

@@ -14,11 +14,11 @@ _ONE_EXPERT = re.compile(r"(?<=\.experts\.)\d+\.")
 _BARE = re.compile(r"(.*\.experts\.(?:gate_up|down)_proj)(_bias)?")
 
 
-class ExpertStacks:
-    """Other tensors, with experts as `experts.PROJECTION.weight`, [N, out, in], and `.bias`.
+class ExpertTensors:
+    """Wraps tensors, to offer experts as `experts.PROJECTION.weight`, [N, out, in], and `.bias`.
 
-    A checkpoint has them apart, as `experts.7.up_proj.weight`, or stacked under a bare name. Bare
-    stacks that have a bias are gpt-oss's, whose inputs come before their outputs.
+    A checkpoint stores them one by one, as `experts.7.up_proj.weight`, or stacked under a bare name
+    with no `.weight`. Bare tensors that have a bias are gpt-oss's, which are [N, in, out].
     """
 
     def __init__(self, tensors: Any) -> None:
@@ -27,7 +27,7 @@ class ExpertStacks:
             _ONE_EXPERT.sub("", name) for name in names if _ONE_EXPERT.search(name)
         )
         self._bare = {stacked_name(name): name for name in names if _BARE.fullmatch(name)}
-        self._transposed = {name for name, own in self._bare.items() if f"{own}_bias" in names}
+        self._transposed = {name for name, bare in self._bare.items() if f"{bare}_bias" in names}
         self._names = set(map(stacked_name, names))
 
     def names(self) -> set[str]:
@@ -36,42 +36,46 @@ class ExpertStacks:
     def shape(self, name: str) -> Shape:
         if name in self._counts:
             return self._counts[name], *self._tensors.shape(one_expert(name, 0))
-        return self._turned(name, self._tensors.shape(self._bare.get(name, name)))
+        return self._transpose_shape(name, self._tensors.shape(self._bare.get(name, name)))
 
     def describe(self, name: str, shape: Shape) -> Any:
-        """Of experts that are stored apart, it looks at the first alone."""
+        """The tensor's shapes. Of experts stored one by one, it looks only at the first."""
         if name in self._counts:
             check_shape(name, (self._counts[name], *shape[1:]), shape, "")
             first = self._tensors.describe(one_expert(name, 0), shape[1:])
             return jax.tree.map(
                 lambda x: jax.ShapeDtypeStruct((shape[0], *x.shape), x.dtype), first
             )
-        stored = self._tensors.describe(self._bare.get(name, name), self._turned(name, shape))
+        stored = self._tensors.describe(
+            self._bare.get(name, name), self._transpose_shape(name, shape)
+        )
         return jax.ShapeDtypeStruct(shape, stored.dtype) if name in self._transposed else stored
 
     def read(self, name: str, shape: Shape) -> Any:
         if name not in self._counts:
-            stored = self._tensors.read(self._bare.get(name, name), self._turned(name, shape))
+            stored = self._tensors.read(
+                self._bare.get(name, name), self._transpose_shape(name, shape)
+            )
             return (
                 np.ascontiguousarray(stored.swapaxes(1, 2)) if name in self._transposed else stored
             )
-        whole = jax.tree.map(lambda x: np.empty(x.shape, x.dtype), self.describe(name, shape))
+        stacked = jax.tree.map(lambda x: np.empty(x.shape, x.dtype), self.describe(name, shape))
         for index in range(shape[0]):
-            own = self._tensors.read(one_expert(name, index), shape[1:])
-            if _form(own, 0) != _form(whole, 1):
+            expert = self._tensors.read(one_expert(name, index), shape[1:])
+            if _signature(expert, 0) != _signature(stacked, 1):
                 raise StartError(
                     f"tensor {one_expert(name, index)} is not of the same type as expert 0's"
                 )
-            for array, part in zip(jax.tree.leaves(whole), jax.tree.leaves(own), strict=True):
+            for array, part in zip(jax.tree.leaves(stacked), jax.tree.leaves(expert), strict=True):
                 array[index] = part
-        return whole
+        return stacked
 
-    def _turned(self, name: str, shape: Shape) -> Shape:
+    def _transpose_shape(self, name: str, shape: Shape) -> Shape:
         return (*shape[:1], *shape[:0:-1]) if name in self._transposed else shape
 
 
 def stacked_name(name: str) -> str:
-    """From a stored name to the one that `ExpertStacks` offers."""
+    """The name of a stored tensor once the experts are stacked."""
     if bare := _BARE.fullmatch(name):
         return f"{bare[1]}.{'bias' if bare[2] else 'weight'}"
     return _ONE_EXPERT.sub("", name)
@@ -81,6 +85,6 @@ def one_expert(name: str, index: int) -> str:
     return name.replace(".experts.", f".experts.{index}.")
 
 
-def _form(tensor: Any, first_axis: int) -> Any:
+def _signature(tensor: Any, first_axis: int) -> Any:
     leaves, structure = jax.tree.flatten(tensor)
     return structure, [(leaf.shape[first_axis:], leaf.dtype) for leaf in leaves]

@@ -15,7 +15,7 @@ from jaxserve.errors import StartError
 
 
 def check_unused(output: Path, label: str) -> None:
-    """`label` is what the user calls it."""
+    """Refuse an output folder that is not new or empty. Errors call it `label`."""
     if output.is_mount():
         raise StartError(f"{label} {output} is a mount point; give a folder inside it")
     if output.exists() and not (output.is_dir() and not any(output.iterdir())):
@@ -23,14 +23,14 @@ def check_unused(output: Path, label: str) -> None:
 
 
 def small_files(source: Source) -> dict[str, Path]:
-    """All that a copy of the checkpoint needs beside its tensors, by their paths in it."""
+    """The files that a copy of the checkpoint needs besides its tensors, by relative path."""
     files = source.settings_files()
     return files | files_in(source.licence_folder(), [*LICENCES, READOUT_FILE])
 
 
 @contextlib.contextmanager
 def new_folder(output: Path, files: Mapping[str, Path | bytes]) -> Iterator[Path]:
-    """-> a scratch folder that holds `files`. It becomes `output` if the block ends well."""
+    """Yield a scratch folder that holds `files`, and rename it to `output` on success."""
     try:
         output.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(".partial", f".{output.name}.", output.parent) as scratch:

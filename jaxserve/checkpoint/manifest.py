@@ -1,4 +1,4 @@
-"""Hold a D3 checkpoint's files against its MODEL_MANIFEST.json, if it has one."""
+"""Verify a D3 checkpoint's files against its MODEL_MANIFEST.json, if it has one."""
 
 import hashlib
 import json
@@ -28,7 +28,7 @@ _IDENTITY_KEYS = (
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:
-    """Empty if there is none."""
+    """The validated manifest, or an empty dict if there is none."""
     if not (folder / MANIFEST_FILE).exists():
         return {}
     manifest = read_json(folder / MANIFEST_FILE)
@@ -44,7 +44,10 @@ def read_manifest(folder: Path) -> dict[str, Any]:
 
 
 def verify_files(source: Source) -> None:
-    """Code that the manifest lists is fetched and hashed like any other file, and never run."""
+    """Check the size and hash of each file that the manifest lists, and the model's identity.
+
+    Code that the manifest lists is fetched and hashed like any other file, and never run.
+    """
     if is_converted(settings := source.settings_folder()):  # its source was verified
         return
     manifest = read_manifest(settings)
@@ -61,7 +64,7 @@ def verify_files(source: Source) -> None:
         if size != listed:
             raise StartError(f"{name} has {size} bytes, but {MANIFEST_FILE} says {listed}")
     with ThreadPoolExecutor(thread_name_prefix="hashing") as threads:
-        digests = [*threads.map(_kept_sha256, (folder / name for name in hashes))]
+        digests = [*threads.map(_cached_sha256, (folder / name for name in hashes))]
     for (name, wanted), digest in zip(hashes.items(), digests, strict=True):
         if digest != wanted:
             raise StartError(f"{name} does not have the SHA-256 that {MANIFEST_FILE} says")
@@ -70,7 +73,7 @@ def verify_files(source: Source) -> None:
 
 
 def identity(folder: Path, hashes: Mapping[str, str]) -> str:
-    """One hash for all that decides an answer."""
+    """One hash over all the files and settings that decide an answer."""
     names, config = {*model_files(folder), *_IDENTITY_FILES}, read_json(folder / DECISION_FILE)
     if unlisted := sorted(name for name in names - hashes.keys() if (folder / name).exists()):
         raise StartError(f"{MANIFEST_FILE} does not list {unlisted[0]}")
@@ -82,7 +85,7 @@ def identity(folder: Path, hashes: Mapping[str, str]) -> str:
     return hashlib.sha256(text.encode()).hexdigest()
 
 
-def _kept_sha256(path: Path) -> str:
+def _cached_sha256(path: Path) -> str:
     if path.stat().st_size <= REHASHED_BYTES:
         return sha256_of(path)
 

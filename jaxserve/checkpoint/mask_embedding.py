@@ -37,7 +37,7 @@ def with_mask_embedding(tensors: ShapedTensors, folder: Path, config: Config) ->
 
 
 class _TensorUnpickler(pickle.Unpickler):
-    """Knows only the few names that `torch.save` writes for tensors of floats."""
+    """An unpickler that allows only the few names that `torch.save` writes for float tensors."""
 
     def __init__(self, archive: zipfile.ZipFile) -> None:
         (name,) = (name for name in archive.namelist() if name.endswith("/data.pkl"))
@@ -45,15 +45,15 @@ class _TensorUnpickler(pickle.Unpickler):
         super().__init__(io.BytesIO(self._record("data.pkl")))
 
     def find_class(self, module: str, name: str) -> Any:
-        known = {
+        allowed = {
             "collections.OrderedDict": collections.OrderedDict,
             "torch._utils._rebuild_tensor_v2": _vector,
             "torch._utils._rebuild_parameter": lambda tensor, *_: tensor,
             **{f"torch.{storage}": dtype for storage, dtype in _STORAGES.items()},
         }
-        if f"{module}.{name}" not in known:
+        if f"{module}.{name}" not in allowed:
             raise pickle.UnpicklingError(f"{module}.{name} is not allowed")
-        return known[f"{module}.{name}"]
+        return allowed[f"{module}.{name}"]
 
     def persistent_load(self, pid: Any) -> np.ndarray:
         _, dtype, key, *_ = pid
@@ -66,6 +66,6 @@ class _TensorUnpickler(pickle.Unpickler):
 
 
 def _vector(storage: np.ndarray, offset: int, shape: Any, strides: Any, *_: Any) -> np.ndarray:
-    """Axes of length 1 are dropped."""
+    """Rebuild a vector from torch's storage, dropping axes of length 1."""
     (stride,) = (stride for length, stride in zip(shape, strides, strict=True) if length != 1)
     return storage[offset::stride][: math.prod(shape)]

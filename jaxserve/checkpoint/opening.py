@@ -5,7 +5,7 @@ from pathlib import Path
 from jaxserve.checkpoint.configs.fields import Config, with_defaults
 from jaxserve.checkpoint.configs.quantisation import read_quantisation
 from jaxserve.checkpoint.converted import OrbaxFolder, is_converted
-from jaxserve.checkpoint.expert_tensors import ExpertStacks
+from jaxserve.checkpoint.expert_tensors import ExpertTensors
 from jaxserve.checkpoint.gguf.header import HEADER_FILE
 from jaxserve.checkpoint.gguf.tensors import GgufTensors
 from jaxserve.checkpoint.mask_embedding import with_mask_embedding
@@ -16,9 +16,9 @@ from jaxserve.checkpoint.source import read_config
 from jaxserve.checkpoint.tensors import SafetensorsFolder, ShapedTensors
 
 
-def open_tensors(folder: Path) -> ExpertStacks:
+def open_tensors(folder: Path) -> ExpertTensors:
     config = read_config(folder)
-    return ExpertStacks(with_mask_embedding(with_kv_scales(_open(folder, config)), folder, config))
+    return ExpertTensors(with_mask_embedding(with_kv_scales(_open(folder, config)), folder, config))
 
 
 def _open(folder: Path, config: Config) -> ShapedTensors:

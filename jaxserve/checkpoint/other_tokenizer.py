@@ -18,13 +18,15 @@ _SPECIAL_TOKENS = TOKENIZER_CONFIG, "special_tokens_map.json"
 
 
 def with_tokenizer(model: Mapping[str, Path], other: Mapping[str, Path]) -> Path:
-    """Each has a checkpoint's small files, by their paths in it.
+    """A cached folder that merges two checkpoints' small files, each given by relative path.
 
     The model keeps its template, and the names of its special tokens, if the other has none.
     """
 
     def make() -> dict[str, bytes]:
-        config, own_config = (_read_object(files.get(TOKENIZER_CONFIG)) for files in (other, model))
+        config, model_config = (
+            _read_object(files.get(TOKENIZER_CONFIG)) for files in (other, model)
+        )
         has_template = config.get("chat_template") or any(map(_is_template, other))
 
         def is_replaced(name: str) -> bool:
@@ -36,7 +38,7 @@ def with_tokenizer(model: Mapping[str, Path], other: Mapping[str, Path]) -> Path
         paths |= {name: path for name, path in other.items() if is_replaced(name)}
         files = {name: path.read_bytes() for name, path in paths.items()}
         if config and not has_template:
-            config["chat_template"] = own_config.get("chat_template")
+            config["chat_template"] = model_config.get("chat_template")
             files[TOKENIZER_CONFIG] = json.dumps(config).encode()
         return files
 
@@ -48,7 +50,7 @@ def with_tokenizer(model: Mapping[str, Path], other: Mapping[str, Path]) -> Path
 
 
 def read_vocabulary(folder: Path) -> dict[str, int]:
-    """Without added tokens. It is empty if the folder has no tokenizer that can be read."""
+    """The tokenizer's vocabulary without added tokens, or an empty one if it cannot be read."""
     try:
         vocabulary = json.loads((folder / TOKENIZER_FILE).read_bytes())["model"]["vocab"]
         if isinstance(vocabulary, dict):

@@ -28,7 +28,7 @@ _TENSOR = re.compile(
 
 
 class Factors(NamedTuple):
-    """A module's matrix, [out, in], gains `up @ down`."""
+    """One module's LoRA factors. Its matrix, [out, in], gains `up @ down`."""
 
     down: np.ndarray  # f32[rank, in]
     up: np.ndarray  # f32[out, rank], with the scale in it
@@ -41,7 +41,7 @@ class Peft(NamedTuple):
 
 
 def read_peft_folder(path: str, *, runs_tower: bool = False) -> Peft:
-    """`path` is a folder or a hub id."""
+    """Read the adapter at `path`, which is a folder or a hub id."""
     if os.path.isfile(path):
         raise StartError(f"{path} is a file; give the folder with {CONFIG_FILE}")
     folder = Source(path, None, "the adapter").folder_with([CONFIG_FILE, WEIGHTS_FILE])
@@ -56,7 +56,11 @@ def read_peft_folder(path: str, *, runs_tower: bool = False) -> Peft:
 def read_peft(
     config: Mapping[str, Any], tensors: Mapping[str, Any], *, runs_tower: bool = False
 ) -> Peft:
-    """Unless the model runs a tower, tensors for one change nothing, and are dropped."""
+    """Validate an adapter's config and tensors, and return its factors by module.
+
+    Tensors for a vision tower are refused if the model runs one. Otherwise they change nothing, and
+    are dropped.
+    """
     _check_config(config, runs_tower)
     modules: dict[str, dict[str, np.ndarray]] = {}
     for name in _in_use(tensors, runs_tower):
@@ -77,8 +81,10 @@ def read_peft(
         modules.setdefault(match[1], {})[match[2]] = array
     if not modules:
         raise StartError("it has no tensors for the text model")
-    bases = {name: own.pop("base_layer") for name, own in modules.items() if "base_layer" in own}
-    return Peft({name: _factors(config, name, own) for name, own in modules.items()}, bases)
+    bases = {
+        name: parts.pop("base_layer") for name, parts in modules.items() if "base_layer" in parts
+    }
+    return Peft({name: _factors(config, name, parts) for name, parts in modules.items()}, bases)
 
 
 def _in_use(names: Iterable[Any], runs_tower: bool) -> list[str]:
@@ -101,12 +107,12 @@ def _check_config(config: Mapping[str, Any], runs_tower: bool) -> None:
             )
 
 
-def _factors(config: Mapping[str, Any], module: str, own: dict[str, np.ndarray]) -> Factors:
-    is_for_rows = "lora_embedding_A" in own
+def _factors(config: Mapping[str, Any], module: str, parts: dict[str, np.ndarray]) -> Factors:
+    is_for_rows = "lora_embedding_A" in parts
     names = [f"lora_{'embedding_' * is_for_rows}{letter}" for letter in "AB"]
-    if own.keys() != set(names):
+    if parts.keys() != set(names):
         raise StartError(f"{module} must have both {' and '.join(names)}, and no other")
-    first, second = (own[name].astype(np.float32) for name in names)
+    first, second = (parts[name].astype(np.float32) for name in names)
     rank, alpha = (
         _setting(config, module, "r", "rank_pattern"),
         _setting(config, module, "lora_alpha", "alpha_pattern"),
@@ -123,11 +129,18 @@ def _factors(config: Mapping[str, Any], module: str, own: dict[str, np.ndarray])
 
 
 def _setting(config: Mapping[str, Any], module: str, key: str, patterns_key: str) -> float:
-    """The first pattern that matches a dotted end of the module's name overrides `key`."""
+    """A module's rank or alpha: the config's `key`, unless a pattern overrides it.
+
+    The first pattern that matches the module's name, or its end after a dot, applies.
+    """
     try:
         patterns = (config.get(patterns_key) or {}).items()
-        found = (own for each, own in patterns if re.fullmatch(rf"(.*\.)?({each})", module))
-        value: Any = next(found, config.get(key))
+        overrides = (
+            override
+            for pattern, override in patterns
+            if re.fullmatch(rf"(.*\.)?({pattern})", module)
+        )
+        value: Any = next(overrides, config.get(key))
     except (re.error, AttributeError, OverflowError, RecursionError) as error:
         raise StartError(f"{patterns_key} must map patterns to numbers: {error}") from error
     if isinstance(value, bool) or not isinstance(value, Real):

@@ -54,12 +54,15 @@ SETTINGS = [
 ]
 LICENCES = ["LICEN[CS]E*", "NOTICE*", "COPYING*", "USE_POLICY*", "README.md"]
 _WEIGHTS = ["model*.safetensors", "model.safetensors.index.json", "readout.safetensors"]
-_REFUSALS = HfHubHTTPError, HFValidationError  # the hub has answered, or the name is none
+_REFUSALS = HfHubHTTPError, HFValidationError  # the hub has refused, or the name is invalid
 
 
 @dataclass(frozen=True)
 class Source:
-    """Settings and weights are fetched apart, so an unsupported model costs no large download."""
+    """Where a checkpoint comes from: a folder, a GGUF file or a hub id.
+
+    Settings and weights are fetched separately, so an unsupported model costs no large download.
+    """
 
     model: str
     revision: str | None = None
@@ -68,7 +71,7 @@ class Source:
     finds_gguf: bool = True  # with no label, in a folder or a repository that has only one
 
     def __post_init__(self) -> None:
-        """Refuse a name that the system cannot look up, which no hub id is like either."""
+        """Refuse a name that the file system cannot look up, which is no valid hub id either."""
         if not self.model:
             raise StartError(f"{self.flag} is empty; give a folder or a hub id")
         try:
@@ -79,18 +82,18 @@ class Source:
             raise StartError(f"{self.flag} {self.model!r:.200}: {cause}") from error
 
     def settings_folder(self) -> Path:
-        """With the small files that the model is served from."""
+        """The folder of small files that the model is served from, with any `--tokenizer`'s."""
         if self.tokenizer is None:
-            return self.own_settings_folder()
+            return self.original_settings_folder()
         return with_tokenizer(self.settings_files(), self._tokenizer_files)
 
     def settings_files(self) -> dict[str, Path]:
         """The checkpoint's own small files, by their paths in it."""
-        folder = self.own_settings_folder()
+        folder = self.original_settings_folder()
         configs = [f"{glob.escape(name)}/config.json" for name in self.modules().values() if name]
         return files_in(folder, [*SETTINGS, TOOL_TEMPLATE, *configs])
 
-    def own_settings_folder(self) -> Path:
+    def original_settings_folder(self) -> Path:
         folder = self._fetch_settings()
         if not (folder / "config.json").exists():
             self._refuse_unnamed_gguf()
@@ -109,8 +112,8 @@ class Source:
         return folder
 
     def modules(self) -> dict[str, str]:
-        """The folder of each of sentence-transformers' modules, by its class, with its config."""
-        if not (path := self.own_settings_folder() / MODULES_FILE).exists():
+        """The folder of each sentence-transformers module, by class. Fetches their configs."""
+        if not (path := self.original_settings_folder() / MODULES_FILE).exists():
             return {}
         try:
             listed = json.loads(path.read_bytes())
@@ -124,11 +127,15 @@ class Source:
         return self._fetch(LICENCES)
 
     def folder_with(self, names: Iterable[str]) -> Path:
+        """The checkpoint's folder, once the files of these names have been fetched."""
         return self._fetch([*map(glob.escape, set(names))], ignored=None)
 
     @functools.cached_property
     def gguf_file(self) -> Path | None:
-        """It holds settings and weights alike, so it is fetched whole, once its header is read."""
+        """The model's GGUF file, or None if it is not one.
+
+        The file holds both settings and weights, so it is fetched whole once its header is checked.
+        """
         path, (name, _, label) = Path(self.model).expanduser(), self.model.partition(":")
         if path.is_file():
             return path if _is_gguf(path) else None
@@ -145,7 +152,7 @@ class Source:
         try:
             names = choose_files(names, label) if is_labelled else only_model(names)
             if names and not (holder._folder or is_offline):
-                commit = getattr(holder._answer, "sha", None) or self.revision
+                commit = getattr(holder._hub_info, "sha", None) or self.revision
                 needs_tokenizer = self.tokenizer is None
                 check_before_download(holder.model, commit, names, needs_tokenizer=needs_tokenizer)
         except StartError as error:
@@ -155,14 +162,17 @@ class Source:
             return None
         if not is_labelled:
             logger.info("%s has one GGUF model, %s", self.model, names[0])
-        with holder._complaining():
+        with holder._explaining_errors():
             patterns = [*map(glob.escape, names)]
             folder = holder._folder or holder._snapshot(self.revision, is_offline, patterns, None)
         return folder / names[0]
 
     @functools.cached_property
     def _tokenizer_files(self) -> dict[str, Path]:
-        """A GGUF file is read only if it is named, since a tokenizer is no reason to fetch one."""
+        """The small files of `--tokenizer`.
+
+        A GGUF file is read only if it is named, since a tokenizer is no reason to fetch one.
+        """
         other = Source(str(self.tokenizer), flag="--tokenizer", finds_gguf=False)
         files = files_in(other._fetch_settings(), [*SETTINGS, TOOL_TEMPLATE])
         if TOKENIZER_FILE not in files:
@@ -171,14 +181,14 @@ class Source:
 
     @property
     def _folder(self) -> Path | None:
-        """If it is a local one."""
+        """The checkpoint's folder, if it is a local one."""
         return path if (path := Path(self.model).expanduser()).is_dir() else None
 
     @property
     def _listing(self) -> list[str]:
         """The files of a repository, if the hub was asked and has answered."""
         return [
-            file.rfilename for file in getattr(vars(self).get("_answer"), "siblings", None) or ()
+            file.rfilename for file in getattr(vars(self).get("_hub_info"), "siblings", None) or ()
         ]
 
     @property
@@ -187,14 +197,14 @@ class Source:
         return is_file_name or self.model.startswith((".", "/", "~"))
 
     def _file_names(self) -> tuple[list[str], bool]:
-        """-> those of a folder or a repository, and whether they are only the cache's."""
+        """The names of the checkpoint's files, and whether they come only from the cache."""
         if self._folder:
             try:
                 return [path.name for path in self._folder.iterdir()], False
             except OSError as error:
                 raise StartError(f"{self.flag} {self.model}: {error.strerror}") from error
-        with self._complaining():
-            if not isinstance(answer := self._answer, Exception):
+        with self._explaining_errors():
+            if not isinstance(answer := self._hub_info, Exception):
                 return [file.rfilename for file in answer.siblings or ()], False
             try:
                 folder = self._snapshot(self.revision, True, [], None)
@@ -226,21 +236,24 @@ class Source:
             )
         if self._is_path:
             raise StartError(f"{self.flag} {self.model}: there is no such folder or file")
-        with self._complaining():
+        with self._explaining_errors():
             return self._snapshot(*self._pinned, patterns, ignored)
 
     @contextlib.contextmanager
-    def _complaining(self) -> Iterator[None]:
+    def _explaining_errors(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:  # the hub client passes on its HTTP library's errors as well
             raise StartError(
-                f"{self.flag} {self.model:.200} {self._complaint(error):.600}"
+                f"{self.flag} {self.model:.200} {self._explain(error):.600}"
             ) from error
 
     @functools.cached_property
-    def _answer(self) -> huggingface_hub.ModelInfo | Exception:
-        """Asked first, with a limit, since `snapshot_download` would wait for ever."""
+    def _hub_info(self) -> huggingface_hub.ModelInfo | Exception:
+        """The hub's record of the repository, or the error from asking for it.
+
+        It is asked for first, with a timeout, since `snapshot_download` would wait for ever.
+        """
         try:
             seconds = constants.HF_HUB_ETAG_TIMEOUT
             return huggingface_hub.model_info(self.model, revision=self.revision, timeout=seconds)
@@ -251,8 +264,8 @@ class Source:
 
     @functools.cached_property
     def _pinned(self) -> tuple[str, bool]:
-        """-> the commit that all files come from, and whether only the cache can give them."""
-        is_offline = not isinstance(self._answer, (huggingface_hub.ModelInfo, *_REFUSALS))
+        """The commit that all files come from, and whether only the cache can give them."""
+        is_offline = not isinstance(self._hub_info, (huggingface_hub.ModelInfo, *_REFUSALS))
         return self._snapshot(self.revision, is_offline, ["config.json"], None).name, is_offline
 
     def _snapshot(
@@ -268,7 +281,7 @@ class Source:
             )
         )
 
-    def _complaint(self, error: Exception) -> str:
+    def _explain(self, error: Exception) -> str:
         token = "set HF_TOKEN to a token of an account that has access"
         if isinstance(error, GatedRepoError):
             page = f"{constants.ENDPOINT}/{self.model}"
@@ -286,7 +299,10 @@ class Source:
 
 
 def _is_gguf(path: Path) -> bool:
-    """Ollama's files have no suffix. A damaged one is known by its suffix alone."""
+    """Whether a file has GGUF's magic or its suffix.
+
+    Ollama's files have no suffix, and a damaged file may have lost its magic.
+    """
     with contextlib.suppress(OSError), path.open("rb") as file:
         if file.read(len(MAGIC)) == MAGIC:
             return True
@@ -294,8 +310,8 @@ def _is_gguf(path: Path) -> bool:
 
 
 def files_in(folder: Path, patterns: Iterable[str]) -> dict[str, Path]:
-    found = (path for pattern in patterns for path in folder.glob(pattern) if path.is_file())
-    return {path.relative_to(folder).as_posix(): path for path in found}
+    paths = (path for pattern in patterns for path in folder.glob(pattern) if path.is_file())
+    return {path.relative_to(folder).as_posix(): path for path in paths}
 
 
 def read_config(folder: Path, *, required: bool = False) -> dict[str, Any]:

@@ -41,7 +41,7 @@ class Named(Protocol):
 
 
 class Tensors(Named, Protocol):
-    """Any thread may read. A tensor that is missing or of another shape is refused.
+    """Tensors that any thread may read. One that is missing or of another shape is refused.
 
     A tensor is an array of floats or a `Quantised`, and either may be `Reordered`.
     """
@@ -101,7 +101,10 @@ class StoredTensors(abc.ABC):
 
 
 def read_array(name: str, path: Path, offset: int, like: jax.ShapeDtypeStruct) -> np.ndarray:
-    """One read into one buffer. The libraries would map the file and then copy, under the GIL."""
+    """Read an array straight into one buffer.
+
+    The libraries would map the file and then copy it, under the GIL.
+    """
     try:
         raw = np.fromfile(path, np.uint8, like.size * like.dtype.itemsize, offset=offset)
         return raw.view(like.dtype).reshape(like.shape)
@@ -147,7 +150,7 @@ class SafetensorsFolder(StoredTensors):
 
 
 def _read_header(path: Path) -> tuple[int, dict[str, Any]]:
-    """-> where in the file the tensors start, and the entry of each."""
+    """The offset at which a safetensors file's data starts, and each tensor's entry."""
     with path.open("rb") as file:
         header_bytes = int.from_bytes(file.read(8), "little")
         header = json.loads(file.read(min(header_bytes, MAX_HEADER_BYTES)))
@@ -156,7 +159,10 @@ def _read_header(path: Path) -> tuple[int, dict[str, Any]]:
 
 
 def model_files(folder: Path) -> set[str]:
-    """As in transformers, a single file wins over an index, which may be left from an old save."""
+    """The names of the model's safetensors files.
+
+    As in transformers, a single file wins over an index, which may be left from an old save.
+    """
     index = folder / "model.safetensors.index.json"
     if (folder / "model.safetensors").exists() or not index.exists():
         return {"model.safetensors"}
@@ -167,7 +173,7 @@ def model_files(folder: Path) -> set[str]:
 
 
 def _damage(path: Path, error: Exception) -> str:
-    """The library only says that a file is bad. Its header can tell which tensor was cut."""
+    """Say what is wrong with a file, naming the tensor that was cut, which the library does not."""
     try:
         start, header = _read_header(path)
         data_bytes = path.stat().st_size - start
@@ -179,7 +185,7 @@ def _damage(path: Path, error: Exception) -> str:
 
 
 class AmendedTensors:
-    """Other tensors, less some. Those that are added are float32 arrays of one shape."""
+    """Wraps tensors, to leave some out and to add float32 arrays of one shape."""
 
     def __init__(
         self,
@@ -211,7 +217,7 @@ class AmendedTensors:
 
 
 class FiniteTensors:
-    """Other tensors, which are refused on reading if they hold a NaN or an infinity."""
+    """Wraps tensors, to refuse one that holds a NaN or an infinity when it is read."""
 
     def __init__(self, tensors: Tensors) -> None:
         self._tensors = tensors
@@ -234,7 +240,7 @@ class FiniteTensors:
 
 
 class DummyTensors:
-    """Small repeatable noise, and ones for norms, at the speed of a memory copy."""
+    """Made-up weights: small repeatable noise, and ones for norms, as fast as a memory copy."""
 
     def names(self) -> set[str]:
         return set()

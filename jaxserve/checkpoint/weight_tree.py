@@ -15,7 +15,7 @@ from jaxserve.checkpoint.expert_tensors import one_expert, stacked_name
 from jaxserve.checkpoint.tensors import Shape
 
 Form = Literal["whole", "apart", "turned"]
-_STACK = re.compile(r"(.*\.experts\.)(\w+_proj)\.(weight|bias)")
+_EXPERT_TENSOR = re.compile(r"(.*\.experts\.)(\w+_proj)\.(weight|bias)")
 _FLOATS = ("bfloat16", "float16", "float32", "float64")
 
 
@@ -33,7 +33,10 @@ class Pieces:
 
 
 class Layout(NamedTuple):
-    """The names and shapes of a tensor's pieces. Only experts differ from the weight map."""
+    """The names and shapes of a tensor's pieces. Only experts differ from the weight map.
+
+    Theirs may be "apart", with an array for each expert, or "turned", as [N, in, out].
+    """
 
     shapes: dict[str, Shape]
     form: Form = "whole"
@@ -44,12 +47,15 @@ class Layout(NamedTuple):
 
 
 def published_layout(name: str, shape: Shape, names: Collection[str], inputs_first: bool) -> Layout:
-    """As transformers saves it, among `names`. `inputs_first` is true of gpt-oss's experts."""
-    if not (stack := _STACK.fullmatch(name)):
+    """How transformers saves the tensor `name`, in a checkpoint whose tensors are `names`.
+
+    `inputs_first` is true of gpt-oss's experts.
+    """
+    if not (match := _EXPERT_TENSOR.fullmatch(name)):
         return Layout({name: shape})
     return (
-        _bare(stack, shape, inputs_first)
-        if f"{stack[1]}gate_up_proj.weight" in names
+        _bare(match, shape, inputs_first)
+        if f"{match[1]}gate_up_proj.weight" in names
         else _apart(name, shape)
     )
 
@@ -58,9 +64,9 @@ def _apart(name: str, shape: Shape) -> Layout:
     return Layout({one_expert(name, index): shape[1:] for index in range(shape[0])}, "apart")
 
 
-def _bare(stack: re.Match[str], shape: Shape, inputs_first: bool) -> Layout:
-    name = stack[1] + stack[2]
-    if stack[3] == "bias":
+def _bare(match: re.Match[str], shape: Shape, inputs_first: bool) -> Layout:
+    name = match[1] + match[2]
+    if match[3] == "bias":
         return Layout({f"{name}_bias": shape})
     return (
         Layout({name: (shape[0], shape[2], shape[1])}, "turned")
@@ -70,7 +76,7 @@ def _bare(stack: re.Match[str], shape: Shape, inputs_first: bool) -> Layout:
 
 
 def named_arrays(tree: Any) -> dict[str, Any]:
-    """Nested keys are joined by dots. Flax's "params" and its variables' boxes are dropped."""
+    """A pytree's arrays by dotted name, without Flax's "params" and its variables' boxes."""
     arrays = {}
     for path, array in jax.tree.leaves_with_path(tree):
         if not path:
@@ -104,17 +110,19 @@ class WeightTree:
         self._names = set(map(stacked_name, self.arrays))
 
     def names(self) -> set[str]:
-        """As the weight map has them."""
+        """The tensors' names as the weight map has them, with the experts stacked."""
         return self._names
 
     def layout(self, name: str, shape: Shape) -> Layout:
-        if name in self.arrays or not (stack := _STACK.fullmatch(name)):
+        if name in self.arrays or not (match := _EXPERT_TENSOR.fullmatch(name)):
             return Layout({name: shape})
-        bare = _bare(stack, shape, self._inputs_first)
+        bare = _bare(match, shape, self._inputs_first)
         return bare if bare.shapes.keys() <= self.arrays.keys() else _apart(name, shape)
 
     def pieces(self, name: str, shape: Shape) -> Pieces:
         shapes, form = self.layout(name, shape)
         if missing := shapes.keys() - self.arrays.keys():
             raise ValueError(f"tensor {min(missing)} is missing from the tree")
-        return Pieces([checked_floats(own, self.arrays[own], shapes[own]) for own in shapes], form)
+        return Pieces(
+            [checked_floats(piece, self.arrays[piece], shapes[piece]) for piece in shapes], form
+        )

@@ -159,7 +159,7 @@ class DecoderLayer(nn.Module):
         if not experts:
             return dense
         mixture = Mixture(experts, self.ops, name="experts")
-        if experts.stands_apart:
+        if experts.is_separate_branch:
             routed = mixture(self._norm("experts", x), self._norm("router", x), is_live)
             return self._norm("dense_output", dense) + self._norm("experts_output", routed)
         if experts.gates_dense:

@@ -30,7 +30,7 @@ class Mixture(nn.Module):
         if spec.mlp.has_bias:
             logits += params["router"]["bias"]
         chosen, shares = _route(spec, logits)
-        if spec.stands_apart:
+        if spec.is_separate_branch:
             shares *= params["scales"][chosen]
         if is_live is not None:
             chosen = jnp.where(is_live[:, None], chosen, -1)

@@ -25,7 +25,10 @@ def rotation_at(positions: Array, rope: Rope, is_long: Array | None = None) -> R
 
     is_long: bool[T] marks the tokens of sequences that LongRoPE counts as long.
     """
-    scaling, is_moving = rope.scaling, np.arange(rope.num_pairs) < rope.num_pairs - rope.num_still
+    scaling, is_moving = (
+        rope.scaling,
+        np.arange(rope.num_pairs) < rope.num_pairs - rope.num_unrotated,
+    )
     frequencies: Any = _frequencies(rope.theta, rope.num_pairs, scaling) * is_moving
     if isinstance(scaling, LongScaling) and is_long is not None:
         slow = _frequencies(rope.theta, rope.num_pairs, DividedScaling(scaling.long))

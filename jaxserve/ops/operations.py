@@ -15,7 +15,7 @@ import pallas_kernels as kernels
 from jaxserve.config import EngineConfig
 from jaxserve.errors import StartError
 from jaxserve.ops.cpu.calls import (
-    has_head_size,
+    supports_head_size,
     packed_attention_native,
     paged_attention_native,
     rope_store_native,
@@ -117,7 +117,7 @@ def choose_operations(
     }
     if gpu_kernels := choose_gpu_kernels(config, mesh):
         table |= _pallas_operations(config, gpu_kernels, device, dtype, max(head_dims, default=0))
-    elif backend == "auto" and is_native and all(map(has_head_size, head_dims)):
+    elif backend == "auto" and is_native and all(map(supports_head_size, head_dims)):
         table |= {
             "attention_name": "native",
             "attend": paged_attention_native,

@@ -11,7 +11,7 @@ from safetensors.numpy import save_file
 from jaxserve.checkpoint.configs.quantisation import SIDE_FILES
 from jaxserve.checkpoint.configs.records import Architecture
 from jaxserve.checkpoint.converted import FORMAT_FILE
-from jaxserve.checkpoint.expert_tensors import ExpertStacks
+from jaxserve.checkpoint.expert_tensors import ExpertTensors
 from jaxserve.checkpoint.folders import new_folder, small_files
 from jaxserve.checkpoint.manifest import MANIFEST_FILE
 from jaxserve.checkpoint.quantisation.kv_scales import KV_SCALE
@@ -33,15 +33,17 @@ def read_floats(
 
 
 class Remainder(NamedTuple):
-    """What a checkpoint has beside its trained tensors. It is read at once, since a trainer may
-    delete the checkpoint that it resumed from."""
+    """What a checkpoint has besides its trained tensors.
+
+    It is read when the model loads, since a trainer may delete the checkpoint that it resumed from.
+    """
 
     config: Mapping[str, Any]
     files: dict[str, bytes]  # the tokenizer, the template and the licence
     arrays: dict[str, np.ndarray]  # such as a vision tower
 
 
-def read_remainder(source: Source, arch: Architecture, tensors: ExpertStacks) -> Remainder:
+def read_remainder(source: Source, arch: Architecture, tensors: ExpertTensors) -> Remainder:
     paths, arrays = small_files(source), dict[str, np.ndarray]()
     outdated = {FORMAT_FILE, MANIFEST_FILE, *SIDE_FILES}
     files = {name: paths[name].read_bytes() for name in paths.keys() - outdated}
@@ -55,7 +57,7 @@ def read_remainder(source: Source, arch: Architecture, tensors: ExpertStacks) ->
 def write_checkpoint(
     output: Path, remainder: Remainder, arch: Architecture, trained: dict[str, Any]
 ) -> None:
-    config = _described(remainder.config, arch, max(trained.values(), key=np.size).dtype.name)
+    config = _config_to_save(remainder.config, arch, max(trained.values(), key=np.size).dtype.name)
     files = remainder.files | {"config.json": json.dumps(config, indent=2).encode()}
     arrays = (trained | remainder.arrays).items()
     with new_folder(output, files) as folder:
@@ -71,12 +73,12 @@ def write_checkpoint(
             (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
 
 
-def _described(config: Mapping[str, Any], arch: Architecture, dtype: str) -> dict[str, Any]:
+def _config_to_save(config: Mapping[str, Any], arch: Architecture, dtype: str) -> dict[str, Any]:
     outdated = "quantization_config", "compression_config", "torch_dtype"
-    own = {key: value for key, value in config.items() if key not in outdated}
-    if isinstance(own.get("text_config"), dict):
-        own["text_config"] = _described(own["text_config"], arch, dtype)
-    return own | {"dtype": dtype, "tie_word_embeddings": arch.tied_head}
+    kept = {key: value for key, value in config.items() if key not in outdated}
+    if isinstance(kept.get("text_config"), dict):
+        kept["text_config"] = _config_to_save(kept["text_config"], arch, dtype)
+    return kept | {"dtype": dtype, "tie_word_embeddings": arch.tied_head}
 
 
 def _shards(arrays: Iterable[tuple[str, Any]]) -> Iterator[dict[str, np.ndarray]]:

@@ -26,60 +26,74 @@ MIN_HEAD_BLOCKS = 4
 def token_logprobs(
     decoder: Decoder, arrays: dict[str, Array], token_ids: Array, mask: Array, temperature: Array
 ) -> Array:
-    """token_ids, mask: [B, T]; temperature: f32[] or f32[B] -> f32[B, T - 1].
+    """The logprob of each real token, given the real tokens before it.
+
+    token_ids, mask: [B, T]; temperature: f32[] or f32[B] -> f32[B, T - 1].
 
     Real tokens move to the front of their rows, so the layers meet padding only at the end. A row
-    whose mask or temperature has no meaning gives NaN, since no error can be raised here.
+    with an invalid mask or temperature gives NaN, since no error can be raised here.
     """
     is_real = mask.astype(bool)
-    is_sound = (mask == is_real.astype(mask.dtype)).all(axis=1) & (temperature > 0)
-    temperature = jnp.where(is_sound, temperature, jnp.nan)
-    arch, (count, room) = decoder.arch, token_ids.shape
+    is_valid = (mask == is_real.astype(mask.dtype)).all(axis=1) & (temperature > 0)
+    temperature = jnp.where(is_valid, temperature, jnp.nan)
+    arch, (num_sequences, padded_len) = decoder.arch, token_ids.shape
     place, lengths = jnp.cumsum(is_real, axis=1) - 1, is_real.sum(axis=1)
-    known = jnp.where(token_ids < 0, arch.vocab_size, token_ids).astype(jnp.int32)
-    at = jnp.arange(count)[:, None], jnp.where(is_real, place, room)
-    packed = jnp.zeros_like(known).at[at].set(known, mode="drop")
+    ids = jnp.where(token_ids < 0, arch.vocab_size, token_ids).astype(jnp.int32)
+    at = jnp.arange(num_sequences)[:, None], jnp.where(is_real, place, padded_len)
+    left_aligned = jnp.zeros_like(ids).at[at].set(ids, mode="drop")
     is_long = (
-        jnp.repeat(lengths > arch.max_short_tokens, room - 1) if arch.max_short_tokens else None
+        jnp.repeat(lengths > arch.max_short_tokens, padded_len - 1)
+        if arch.max_short_tokens
+        else None
     )
-    view = PaddedView(jnp.arange(1, room) < lengths[:, None], is_long)
+    view = PaddedView(jnp.arange(1, padded_len) < lengths[:, None], is_long)
 
-    variables = {"params": _arranged(decoder, arrays)}
-    inputs = packed[:, :-1].ravel(), [None] * arch.num_layers, view, None
+    variables = {"params": _engine_params(decoder, arrays)}
+    inputs = left_aligned[:, :-1].ravel(), [None] * arch.num_layers, view, None
     outputs: Any = decoder.apply(variables, *inputs)
-    scores = _score(decoder, variables, view.by_sequence(outputs[0]), packed[:, 1:], temperature)
-    own = jnp.take_along_axis(scores, jnp.maximum(place[:, 1:] - 1, 0), axis=1)
-    return jnp.where((is_real & (place > 0))[:, 1:], own, 0)
+    aligned_logprobs = _target_logprobs(
+        decoder, variables, view.by_sequence(outputs[0]), left_aligned[:, 1:], temperature
+    )
+    logprobs = jnp.take_along_axis(aligned_logprobs, jnp.maximum(place[:, 1:] - 1, 0), axis=1)
+    return jnp.where((is_real & (place > 0))[:, 1:], logprobs, 0)
 
 
-def _arranged(decoder: Decoder, arrays: dict[str, Array]) -> Params:
-    """By the weight map that the engine loads with, so gradients flow back to the stored names."""
+def _engine_params(decoder: Decoder, arrays: dict[str, Array]) -> Params:
+    """Arrange a checkpoint's arrays as the decoder's parameters, by the engine's weight map.
+
+    Gradients flow back through it to the stored names.
+    """
     arch, ops = decoder.arch, decoder.ops
     tree = WeightTree(arrays, arch.names.alternates_gates)
     storage = Storage(None, ops.dtype, ops.matrix, multiply_groups=ops.grouped_matmul)
     by_path = {
         weight.path: storage.maker(weight)(
-            *(tree.pieces(*each).whole() for each in weight.sources.items())
+            *(tree.pieces(*source).whole() for source in weight.sources.items())
         )
         for weight in decoder_weights(arch, tree)
     }
     return traverse_util.unflatten_dict(by_path, sep="/")
 
 
-def _score(
+def _target_logprobs(
     decoder: Decoder, variables: Any, hidden: Array, targets: Array, temperature: Array
 ) -> Array:
-    """f32[B, T, E], i32[B, T] -> f32[B, T]. Blocks cut T, since B is what a mesh splits."""
-    count, room = targets.shape
-    block = max(min(HEAD_TOKENS // count, -(-room // MIN_HEAD_BLOCKS)), 1)
+    """The logprobs of `targets`, from the logits of one block of tokens at a time.
+
+    hidden: f32[B, T, E]; targets: i32[B, T] -> f32[B, T]. Blocks cut T, since a mesh splits B.
+    """
+    num_sequences, padded_len = targets.shape
+    block = max(min(HEAD_TOKENS // num_sequences, -(-padded_len // MIN_HEAD_BLOCKS)), 1)
 
     @jax.checkpoint
     def score(inputs: tuple[Array, Array]) -> Array:
-        own, wanted = inputs
-        flat: Any = decoder.apply(variables, own.reshape(count * block, -1), method="logits")
-        logits = flat.reshape(count, block, -1) / temperature.reshape(-1, 1, 1)
-        chosen = jnp.take_along_axis(logits, wanted[:, :, None], axis=2, mode="fill")
+        block_hidden, block_targets = inputs
+        flat: Any = decoder.apply(
+            variables, block_hidden.reshape(num_sequences * block, -1), method="logits"
+        )
+        logits = flat.reshape(num_sequences, block, -1) / temperature.reshape(-1, 1, 1)
+        chosen = jnp.take_along_axis(logits, block_targets[:, :, None], axis=2, mode="fill")
         return chosen[:, :, 0] - jax.nn.logsumexp(logits, axis=2)
 
     blocks = cut_into_blocks(hidden, 1, block), cut_into_blocks(targets, 1, block)
-    return join_blocks(lax.map(score, blocks), 1, room)
+    return join_blocks(lax.map(score, blocks), 1, padded_len)

@@ -1,4 +1,4 @@
-"""`Model`: what a trainer holds."""
+"""`Model`: a checkpoint's text model, as a differentiable function of its parameters."""
 
 import functools
 import os
@@ -43,7 +43,7 @@ class Model:
 
     _remainder: Remainder = field(compare=False, repr=False)
     _arch: Architecture
-    dtype: np.dtype  # that it computes in, whatever the parameters have
+    dtype: np.dtype  # of the computation, whatever the parameters' dtype
 
     @classmethod
     def load(
@@ -52,7 +52,7 @@ class Model:
         dtype: DTypeLike = "float32",
         revision: str | None = None,
     ) -> tuple[Self, dict[str, Array]]:
-        """A hub id or a folder -> the model, and its parameters under the checkpoint's names."""
+        """Load a hub id or a folder. Return the model, and its parameters by checkpoint name."""
         if not any(dtype == each for each in ("float32", "bfloat16", jnp.float32, jnp.bfloat16)):
             raise ValueError(f"dtype must be float32 or bfloat16, not {dtype}")
         source = Source(os.fspath(model), revision, "the model")
@@ -66,9 +66,9 @@ class Model:
         arch, params = settle_tying(arch, tensors), {}
         check_unused_tensors(weights := [*decoder_weights(arch, tensors)], tensors)
         for weight in weights:
-            for each in weight.sources.items():
+            for name_and_shape in weight.sources.items():
                 with default_jax_settings():
-                    arrays = read_floats(arch, tensors, *each)
+                    arrays = read_floats(arch, tensors, *name_and_shape)
                 for name, array in arrays.items():
                     params[name] = jax.device_put(
                         array.astype(np.float32 if weight.is_exact else dtype, order="C")
@@ -88,9 +88,8 @@ class Model:
         """i32[B, T] -> f32[B, T - 1]: the logprob of each token after the first.
 
         `attention_mask` is 1 at tokens and 0 at padding, which may lie anywhere, is not seen, and
-        scores 0.
-        `temperature` is one number or one for each row. With `remat`, a gradient keeps only each
-        layer's input, and runs the layer again.
+        scores 0. `temperature` is one number or one for each row. With `remat`, a gradient keeps
+        only each layer's input, and runs the layer again.
         """
         token_ids, mask, temperature = self._checked(token_ids, attention_mask, temperature)
         ops = Operations(
@@ -115,13 +114,16 @@ class Model:
             raise OSError(str(error)) from None
 
     def _arrays(self, params: Any) -> dict[str, Any]:
-        """By their names. One that the model lacks would get no gradient, and not be saved."""
+        """The caller's parameters by name.
+
+        One that the model lacks is refused, since it would get no gradient and not be saved.
+        """
         tree, arrays = WeightTree(params, self._arch.names.alternates_gates), dict[str, Any]()
         if self._arch.tied_head and head_name(tree) in tree.names():
             raise ValueError(f"this model has no {head_name(tree)}: its head is its embedding")
         for weight in decoder_weights(self._arch, tree):
-            for each in weight.sources.items():
-                arrays |= zip(tree.layout(*each).shapes, tree.pieces(*each).arrays, strict=True)
+            for source in weight.sources.items():
+                arrays |= zip(tree.layout(*source).shapes, tree.pieces(*source).arrays, strict=True)
         if others := sorted(tree.arrays.keys() - arrays.keys()):
             more = f" or {len(others) - 1} more" if others[1:] else ""
             raise ValueError(
@@ -131,7 +133,7 @@ class Model:
         return arrays
 
     def _checked(self, token_ids: Any, mask: Any, temperature: Any) -> tuple[Any, Any, Any]:
-        """Under a trace only shapes are known, and there a bad value gives NaN."""
+        """Validate the inputs. Under a trace only shapes can be, and a bad value gives NaN."""
         token_ids, temperature = _array(token_ids), _array(temperature).astype(np.float32)
         shape, vocab_size = token_ids.shape, self._arch.vocab_size
         if len(shape) != 2 or shape[0] < 1 or shape[1] < 2 or token_ids.dtype.kind not in "iu":
@@ -145,7 +147,7 @@ class Model:
         mask = np.ones(shape, bool) if mask is None else _array(mask)
         if mask.shape != shape:
             raise ValueError(f"attention_mask has shape {list(mask.shape)}, not {list(shape)}")
-        if _is_known(mask) and (others := np.setdiff1d(np.asarray(mask), [0, 1])).size:
+        if _is_readable(mask) and (others := np.setdiff1d(np.asarray(mask), [0, 1])).size:
             raise ValueError(
                 f"attention_mask must hold only 0 and 1, not {others[0]}; "
                 "packing is not supported, so give each document a row of its own"
@@ -153,7 +155,7 @@ class Model:
         is_real = mask.astype(bool)
         if temperature.shape not in ((), shape[:1]):
             raise ValueError(f"temperature must be one number or {shape[0]} of them")
-        if _is_known(temperature) and not (np.asarray(temperature) > 0).all():
+        if _is_readable(temperature) and not (np.asarray(temperature) > 0).all():
             raise ValueError("temperature must be above 0")
         if (
             _are_on_host(token_ids, is_real)
@@ -167,7 +169,7 @@ def _array(value: Any) -> Any:
     return value if isinstance(value, Array) else np.asarray(value)
 
 
-def _is_known(array: Any) -> bool:
+def _is_readable(array: Any) -> bool:
     """Whether this process can read its values."""
     return not isinstance(array, Tracer) and getattr(array, "is_fully_addressable", True)
 
@@ -177,7 +179,7 @@ def _are_on_host(*arrays: Any) -> bool:
 
 
 def _on_any_mesh(function: Any, arrays: Any, token_ids: Any, *rest: Any) -> Array:
-    """The layers name no axis, so on a mesh with explicit axes XLA is left to shard them."""
+    """Call `function`, leaving any explicit mesh axes to XLA, since the layers name no axis."""
     shardings = [jax.typeof(x).sharding for x in (token_ids, *arrays.values())]
     meshes = [jax.sharding.get_abstract_mesh(), *(each.mesh for each in shardings)]
     if mesh := next((mesh for mesh in meshes if mesh.explicit_axes), None):

@@ -1,4 +1,4 @@
-"""A DFlash or DSpark checkpoint's config.json, read into a record and held against its target."""
+"""A DFlash or DSpark drafter's config.json, read into a record and checked against its target."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -58,12 +58,12 @@ class BlockArchitecture:
 
 def is_block_drafter(config: Mapping[str, Any]) -> bool:
     names = str(config.get("architectures"))
-    has_own_keys = config.keys() & {"dflash_config", "transformer_layer_config"}
-    return "DFlash" in names or "DSpark" in names or bool(has_own_keys)
+    has_drafter_keys = config.keys() & {"dflash_config", "transformer_layer_config"}
+    return "DFlash" in names or "DSpark" in names or bool(has_drafter_keys)
 
 
 def read_block_architecture(config: Mapping[str, Any], target: Architecture) -> BlockArchitecture:
-    """Reads the flat schema, the one that has `dflash_config`, and that of vLLM's speculators."""
+    """Read any of three schemas: flat, nested in `dflash_config`, or vLLM's speculators'."""
     has_anchors = config.get("num_anchors") is not None  # when nested, it is only for training
     config = _flattened(config)
     refuse_others(config, _NEUTRAL)
@@ -108,6 +108,7 @@ def read_mask_id(config: Config) -> Any:
 
 
 def _flattened(config: Config) -> Config:
+    """The config in the flat schema, whichever it came in."""
     if "transformer_layer_config" not in config:
         return {**config, **read_group(config, "dflash_config")}
     inputs = read_list(config, "aux_hidden_state_layer_ids", None, int)  # each a layer's input
@@ -121,19 +122,19 @@ def _flattened(config: Config) -> Config:
 
 
 def _read_layers(config: Config) -> Architecture:
-    """Unless the config says, a layer that is listed as sliding is causal within the block."""
+    """The drafter's layers. By default, only those listed as sliding are causal within a block."""
     arch = qwen3.read({**config, "layer_types": None, "use_sliding_window": False})
     kinds = read_kinds(config, SLIDING, lambda _: False)
     if not {*kinds} <= {FULL, SLIDING}:
         refuse_others(config, {"layer_types": ()})
     all_slide = config.get("use_swa") and SLIDING not in kinds
-    said = [config[key] for key in ("is_causal", "causal") if config.get(key) is not None]
+    causal_flags = [config[key] for key in ("is_causal", "causal") if config.get(key) is not None]
     key = "swa_window_size" if "swa_window_size" in config else "sliding_window"
     layers = [
         with_attention(
             layer,
             window=read_count(config, key) if all_slide or kind == SLIDING else None,
-            is_causal=bool(said[0]) if said else kind == SLIDING,
+            is_causal=bool(causal_flags[0]) if causal_flags else kind == SLIDING,
         )
         for layer, kind in zip(arch.layers, kinds, strict=True)
     ]
@@ -149,9 +150,9 @@ def _check_fit(config: Mapping[str, Any], layers: Architecture, target: Architec
             target.num_layers,
         ),
     }
-    for key, (own, wanted) in pairs.items():
-        if own != wanted:
-            raise StartError(f"{key} is {own}, but the target's is {wanted}")
+    for key, (drafter_value, target_value) in pairs.items():
+        if drafter_value != target_value:
+            raise StartError(f"{key} is {drafter_value}, but the target's is {target_value}")
 
 
 def _taps(config: Mapping[str, Any], num_layers: int, target_layers: int) -> tuple[int, ...]:

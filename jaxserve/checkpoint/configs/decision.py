@@ -9,10 +9,10 @@ from jaxserve.errors import StartError
 
 DECISION_FILE, READOUT_FILE = "decision_config.json", "readout.safetensors"
 NUM_CODES = 255
-# They override the preprocessor's file.
+# These limits override those of preprocessor_config.json.
 MIN_IMAGE_PIXELS, MAX_IMAGE_PIXELS = 65_536, 1_638_400
 
-# What each key may hold, with its default first. Passing over another value would change answers.
+# What each key may hold, with its default first. Ignoring another value would change answers.
 _CHOICES: dict[str, tuple[Any, ...]] = {
     "format_id": ("d3-code-readout-v1",),
     "prompt": ("d3",),
@@ -43,8 +43,8 @@ def read_decision_config(config: Mapping[str, Any]) -> DecisionConfig:
     chosen = {key: config.get(key, choices[0]) for key, choices in _CHOICES.items()}
     for key, choices in _CHOICES.items():
         if chosen[key] not in choices:
-            known = f"; use {' or '.join(choices)}" if choices[0] else ""
-            raise refuse(key, f"is not supported{known}")
+            hint = f"; use {' or '.join(choices)}" if choices[0] else ""
+            raise refuse(key, f"is not supported{hint}")
     for key in ("codes", "token_ids"):
         if not isinstance(config.get(key), list) or len(config[key]) != NUM_CODES:
             raise refuse(key, f"must be a list of {NUM_CODES}")

@@ -1,4 +1,4 @@
-"""Read the keys that families share. What we do not implement is refused here."""
+"""Read the config.json keys that families share, and refuse those that we do not implement."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -48,8 +48,9 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
 
 
 def read_decoder(config: Config, layers: Sequence[LayerSpec], **changes: Any) -> Architecture:
+    """The Architecture with these layers. `changes` are the fields that a family sets."""
     kinds = zip(config.get("layer_types") or (), map(_kind_of, layers), strict=False)
-    is_as_listed = all(listed == own for listed, own in kinds)
+    is_as_listed = all(listed == actual for listed, actual in kinds)
     refuse_others(config, _NEUTRAL | ({} if is_as_listed else {"layer_types": ()}))
     refuse_others(config, _restated(layers))
     arch = Architecture(
@@ -72,7 +73,10 @@ def layer_indices(config: Config) -> range:
 
 
 def read_kinds(config: Config, other: str, is_other: Callable[[int], Any]) -> list[str]:
-    """`layer_types`, or else FULL but where `is_other`. A list of one kind may have any length."""
+    """Each layer's kind, from `layer_types`, or else `other` if `is_other` and FULL if not.
+
+    A `layer_types` of only one kind may have any length.
+    """
     indices = layer_indices(config)
     if not config.get("layer_types"):
         return [other if is_other(index) else FULL for index in indices]
@@ -84,7 +88,7 @@ def read_kinds(config: Config, other: str, is_other: Callable[[int], Any]) -> li
 def with_windows(
     config: Config, layer: LayerSpec, is_sliding: Callable[[int], Any]
 ) -> list[LayerSpec]:
-    """Every layer is like this one, but that the sliding ones get the config's window, if any."""
+    """Repeat `layer` for all layers, and give the sliding ones the config's window, if any."""
     if config.get("sliding_window") is None:
         return [layer for _ in layer_indices(config)]
     sliding = with_attention(layer, window=read_count(config, "sliding_window"))
@@ -105,7 +109,7 @@ def read_head_dim(config: Config) -> int:
 def read_attention(
     config: Config, *, rope: Rope | None = None, score_scale: float | None = None, **changes: Any
 ) -> Attention:
-    """`score_scale` takes the place of D ** -0.5."""
+    """A layer's attention. `score_scale` replaces the usual D ** -0.5."""
     num_heads, head_dim = read_count(config, "num_attention_heads"), read_head_dim(config)
     num_kv_heads = read_count(config, "num_key_value_heads", num_heads)
     if num_heads % num_kv_heads:

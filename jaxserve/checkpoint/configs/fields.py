@@ -10,14 +10,17 @@ Config = Mapping[str, Any]
 
 
 def with_defaults(config: Config, **defaults: Any) -> Config:
-    """A multimodal config's text keys come to the top. Only a window may be turned off by null."""
+    """The config with `text_config` merged in, and `defaults` for keys that are absent or null.
+
+    Only `sliding_window` keeps a null, which turns the window off.
+    """
     levels = read_group(config, "text_config"), config
     pairs = (pair for level in levels for pair in level.items())
     return defaults | {k: v for k, v in pairs if v is not None or k == "sliding_window"}
 
 
 def refuse_others(config: Config, allowed: Mapping[str, tuple[Any, ...]]) -> None:
-    """Each key that is given must have one of its allowed values."""
+    """Refuse a key whose value is neither null nor one of those that `allowed` has for it."""
     for key, values in allowed.items():
         if config.get(key) not in (None, *values):
             raise StartError(f"config.json: {key} = {config[key]!s:.80} is not supported")
@@ -34,6 +37,7 @@ def read_list(config: Config, key: str, length: int | None, *kinds: type) -> lis
 
 
 def read_group(config: Config, key: str) -> dict[str, Any]:
+    """A nested object, which is empty if the key is absent."""
     group = config.get(key) or {}
     if not isinstance(group, dict):
         raise StartError(f"config.json: {key} must be an object")

@@ -1,4 +1,4 @@
-"""Read a config's `quantization_config`. What the tensors' own shapes tell is left to them."""
+"""Read a config's `quantization_config`, except for what the tensors' shapes already tell."""
 
 import re
 from collections.abc import Callable, Collection
@@ -39,13 +39,13 @@ def read_quantisation(config: Config) -> Quantisation | None:
 
 
 def _choice(settings: Config, key: str, *choices: Any, required: bool = False) -> Any:
-    """The first choice is the default."""
+    """The value of `key`, lower-cased, which must be one of `choices`. The first is the default."""
     value = settings.get(key)
     if value is None and not required:
         return choices[0]
     if (plain := value.lower() if isinstance(value, str) else value) not in choices:
-        known = f"; use {' or '.join(map(str, choices))}" if choices[0] is not None else ""
-        raise StartError(f"{KEY} has {key} = {value!s:.80}, which is not supported{known}")
+        hint = f"; use {' or '.join(map(str, choices))}" if choices[0] is not None else ""
+        raise StartError(f"{KEY} has {key} = {value!s:.80}, which is not supported{hint}")
     return plain
 
 
@@ -65,7 +65,7 @@ def _read_block(settings: Config, key: str) -> tuple[int, int] | None:
 
 
 def _read_group_size(settings: Config) -> int | None:
-    """-1 is the whole row."""
+    """The inputs that share a scale, or None for the whole row, which configs write as -1."""
     return None if settings.get("group_size") in (None, -1) else read_count(settings, "group_size")
 
 
@@ -78,7 +78,7 @@ def _fp8(settings: Config) -> Quantisation:
 
 
 def _modelopt(settings: Config) -> Quantisation:
-    """With no `quant_algo`, only the KV cache was calibrated."""
+    """NVIDIA's ModelOpt. With no `quant_algo`, only the KV cache was calibrated."""
     settings = read_group(settings, "quantization") or settings
     if settings.get("quant_algo") is None and not settings.get("config_groups"):
         return Quantisation("fp8", ())
@@ -117,6 +117,7 @@ def _compressed(settings: Config) -> Quantisation:
 
 
 def _only(values: Collection[Any]) -> Any:
+    """The single value, or None if there are none or several."""
     return next(iter(values)) if len(values) == 1 else None
 
 
@@ -142,11 +143,11 @@ def _gptq(settings: Config) -> Quantisation:
         for pattern in dynamic
         if not pattern.startswith("-:")  # those modules have no codes
     }
-    return _in_words(layout, settings, overrides)
+    return _packed_integers(layout, settings, overrides)
 
 
 def _auto_round(settings: Config) -> Quantisation:
-    """`extra_config` names a module by itself, or by a pattern."""
+    """Intel's AutoRound. A key of its `extra_config` is a module's name, or a pattern."""
     is_awq = "awq" in str(settings.get("backend"))  # which is what older releases have
     settings = {"packing_format": "auto_round:awq" if is_awq else None, **settings}
     layout = _AUTO_ROUND_LAYOUTS[_choice(settings, "packing_format", *_AUTO_ROUND_LAYOUTS)]
@@ -156,13 +157,16 @@ def _auto_round(settings: Config) -> Quantisation:
         if (override := read_group(extra, name)).get("bits") not in (16, 32):
             is_pattern = re.search(r"[*+?^$|()\[\\]", name)
             overrides[f".*(?:{name})" if is_pattern else rf"(.*\.)?{re.escape(name)}$"] = override
-    for own in (settings, *overrides.values()):
-        _choice(own, "data_type", "int", "int_sym", "int_asym")
-    return _in_words(layout, settings, overrides)
+    for module_settings in (settings, *overrides.values()):
+        _choice(module_settings, "data_type", "int", "int_sym", "int_asym")
+    return _packed_integers(layout, settings, overrides)
 
 
-def _in_words(layout: str, settings: Config, overrides: dict[str, Any]) -> Quantisation:
-    """`overrides` has settings for the modules whose names start as each pattern does."""
+def _packed_integers(layout: str, settings: Config, overrides: dict[str, Any]) -> Quantisation:
+    """The scheme of an AWQ or GPTQ layout, whose codes are packed into 32-bit words.
+
+    `overrides` has settings for the modules whose names match each pattern from their start.
+    """
     widths, bits, rules = (4,) if layout == "awq" else (4, 8), set(), []
     listed: list[tuple[str, Any]] = [*overrides.items(), ("", {})]
     for pattern, override in listed:
@@ -170,10 +174,10 @@ def _in_words(layout: str, settings: Config, overrides: dict[str, Any]) -> Quant
             re.compile(pattern)
         except (re.error, OverflowError, RecursionError) as error:
             raise StartError(f"{KEY} has the bad pattern {pattern:.80}: {error}") from error
-        own = {**settings, **override}
-        bits.add(_choice(own, "bits", *widths, required=True))
-        is_symmetric = bool(_choice(own, "sym", False, True)) and layout != "awq"
-        rules.append(ModuleRule(pattern, is_symmetric, _read_group_size(own)))
+        module_settings = {**settings, **override}
+        bits.add(_choice(module_settings, "bits", *widths, required=True))
+        is_symmetric = bool(_choice(module_settings, "sym", False, True)) and layout != "awq"
+        rules.append(ModuleRule(pattern, is_symmetric, _read_group_size(module_settings)))
     return Quantisation(
         layout,
         tuple(sorted(bits)),

@@ -1,4 +1,4 @@
-"""What a decoder is, whichever family it belongs to."""
+"""The frozen records that describe a model of any family. Architecture holds the others."""
 
 import re
 from dataclasses import dataclass, field
@@ -25,14 +25,14 @@ class YarnScaling:
 
 @dataclass(frozen=True)
 class DividedScaling:
-    """Each pair is slowed by its own factor. GGUF files hold Llama 3's scaling in this form."""
+    """Divides each pair's frequency by a factor. GGUF files hold Llama 3's scaling in this form."""
 
     divisors: tuple[float, ...]
 
 
 @dataclass(frozen=True)
 class LongScaling:
-    """LongRoPE. A sequence that is over `original_positions` has other divisors from its start."""
+    """LongRoPE: a sequence over `original_positions` uses the `long` divisors from its start."""
 
     short: tuple[float, ...]
     long: tuple[float, ...]
@@ -45,15 +45,15 @@ Scaling = Llama3Scaling | YarnScaling | DividedScaling | LongScaling
 
 @dataclass(frozen=True)
 class Rope:
-    """How positions reach a head's queries and keys."""
+    """The rotary position embedding of a head's queries and keys."""
 
     theta: float
-    num_pairs: int  # dimension i turns with i + num_pairs, and any beyond those stay
+    num_pairs: int  # dimension i pairs with i + num_pairs; any beyond those do not rotate
     scaling: Scaling | None = None
-    num_still: int = 0  # the slowest pairs, which stay as well
+    num_unrotated: int = 0  # the slowest pairs, which do not rotate either
     sections: tuple[int, ...] = ()  # M-RoPE: pairs for time, row and column, interleaved
     query_gain: float = 1.0  # on top of the usual D ** -0.5
-    query_growth: tuple[float, int] | None = None  # (b, n): by 1 + b * ln(1 + position // n)
+    query_growth: tuple[float, int] | None = None  # (b, n): times 1 + b * ln(1 + position // n)
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ class Attention:
     values_from_keys: bool = False  # one projection gives both
     kv_layer: int | None = None  # an earlier layer, whose KV it reads in place of having any
     is_causal: bool = True  # a drafter's may see its whole block
-    kv_copies: int = 1  # of each stored KV head, for a mesh with more devices than those
+    kv_copies: int = 1  # of each stored KV head, for a mesh with more devices than KV heads
 
     @property
     def group(self) -> int:
@@ -92,13 +92,13 @@ class DeltaNet:
 
     @property
     def conv_width(self) -> int:
-        """A key head's query, key and values."""
+        """The convolution's channels for one key head: its query, its key and its values."""
         return 2 * self.key_dim + self.group * self.value_dim
 
 
 @dataclass(frozen=True)
 class ClampedSwiglu:
-    """(up + 1) * gate * sigmoid(alpha * gate), once both are held to the limit."""
+    """(up + 1) * gate * sigmoid(alpha * gate), after both are clamped to the limit."""
 
     alpha: float
     limit: float
@@ -115,10 +115,11 @@ class Mlp:
 class Experts:
     count: int
     num_chosen: int
-    mlp: Mlp  # of each
+    mlp: Mlp  # of each expert
     renormalises: bool = True  # the chosen ones' shares add up to 1
     gates_dense: bool = False  # the layer's own MLP is a shared expert, with a gate
-    stands_apart: bool = False  # from that MLP, with norms of its own and a scale for each expert
+    # Gemma 4: they are a branch beside that MLP, with separate norms and a scale for each expert.
+    is_separate_branch: bool = False
 
 
 @dataclass(frozen=True)
@@ -128,7 +129,7 @@ class LayerSpec:
     mixer: Attention | DeltaNet
     mlp: Mlp | None
     experts: Experts | None = None
-    norms_inputs: bool = True  # of the two
+    norms_inputs: bool = True  # of the two branches
     norms_outputs: bool = False
     branch_scale: float = 1.0
     per_layer_width: int = 0  # of an input that each token has for this layer alone
@@ -152,12 +153,12 @@ class Names:
     mlp: str = "mlp"
     router: str = "mlp.gate"
     experts: str = "mlp.experts"
-    alternates_gates: bool = False  # with the ups, where the experts have both in one tensor
+    alternates_gates: bool = False  # the experts' gates and ups are interleaved in one tensor
 
 
 @dataclass(frozen=True)
 class ModuleRule:
-    """How the modules whose names start as a pattern does were quantised."""
+    """How the modules were quantised whose names match `pattern` from their start."""
 
     pattern: str
     is_symmetric: bool  # the zero is the middle code, whatever is stored
@@ -172,7 +173,7 @@ class Quantisation:
     bits: tuple[int, ...]
     group: int | None = None  # inputs that share a scale
     block: tuple[int, int] | None = None  # or outputs and inputs
-    kind: str | None = None  # what `--quantization` calls it, if all its matrices are of one
+    kind: str | None = None  # its name for `--quantization`, if all matrices have one kind
     rules: tuple[ModuleRule, ...] = ()  # of which the first that matches a module applies
 
     def rule_for(self, module: str) -> ModuleRule:
@@ -200,7 +201,7 @@ class Architecture:
     embedding_scale: float = 1.0
     logit_scale: float = 1.0
     logit_cap: float | None = None
-    per_layer_vocab_size: int = 0  # of the table of the layers' own inputs
+    per_layer_vocab_size: int = 0  # of the table of per-layer inputs, or 0 if there is none
     names: Names = field(default_factory=Names)
     quantisation: Quantisation | None = None
     bert: Bert | None = None
@@ -215,7 +216,7 @@ class Architecture:
 
     @property
     def delta(self) -> DeltaNet | None:
-        """That of a hybrid model's recurrent layers."""
+        """The spec of a hybrid model's recurrent layers, or None."""
         return next(
             (layer.mixer for layer in self.layers if isinstance(layer.mixer, DeltaNet)), None
         )
@@ -226,6 +227,6 @@ class Architecture:
 
     @property
     def max_short_tokens(self) -> int:
-        """Under LongRoPE, and otherwise 0."""
+        """The longest sequence that LongRoPE counts as short, or 0 without LongRoPE."""
         scalings = (rope.scaling for rope in self.ropes)
         return next((s.original_positions for s in scalings if isinstance(s, LongScaling)), 0)

@@ -21,7 +21,11 @@ ReadJson = Callable[[str], dict[str, Any]]
 
 @dataclass(frozen=True)
 class Retrieval:
-    """A "judge" is a language model that is asked whether a document fits, and says yes or no."""
+    """How an embedding model or a reranker prepares a text and reads out its result.
+
+    A "scorer" has a classification head. A "judge" is a language model that is asked whether a
+    document fits, and says yes or no.
+    """
 
     kind: Literal["embedder", "scorer", "judge"]
     pooling: str
@@ -43,9 +47,12 @@ class Retrieval:
 
 
 def module_name(class_path: str) -> str:
-    """A checkpoint's own class keeps its whole path, so that it passes for none that we know."""
-    is_known = class_path.startswith("sentence_transformers.")
-    return class_path.rpartition(".")[2] if is_known else class_path
+    """The class name of one of sentence-transformers' modules.
+
+    Any other class keeps its whole path, so that it is not mistaken for one that we support.
+    """
+    is_standard = class_path.startswith("sentence_transformers.")
+    return class_path.rpartition(".")[2] if is_standard else class_path
 
 
 def read_retrieval(
@@ -56,19 +63,22 @@ def read_retrieval(
     task: str,
     name: str,
 ) -> Retrieval | None:
-    """`modules` has the folder of each of sentence-transformers' modules, by its class."""
+    """How the model embeds or reranks, or None if it is to generate.
+
+    `modules` has the folder of each of sentence-transformers' modules, by its class.
+    """
     is_qwen3 = "qwen3" in f"{config.get('model_type')}{config.get('architectures')}".lower()
     is_named = is_qwen3 and "qwen3-reranker" in name.lower()
     pools = any(module.endswith("Pooling") for module in modules)
     says_judge = task == "score" or (task == "auto" and (is_named or "LogitScore" in modules))
     if "SequenceClassification" in str(config.get("architectures")):
-        _expect(task, "score")
+        _check_task(task, "score")
         head = replace(_read_scorer(config, arch, modules, read), is_qwen3_reranker=is_named)
     elif says_judge and not arch.bert:
-        is_known = is_named or (is_qwen3 and "LogitScore" not in modules)
-        head = _read_judge(config, arch, modules, read, is_known)
+        has_qwen3_prompt = is_named or (is_qwen3 and "LogitScore" not in modules)
+        head = _read_judge(config, arch, modules, read, has_qwen3_prompt)
     elif arch.bert or task == "embed" or (task != "generate" and pools):
-        _expect(task, "embed")
+        _check_task(task, "embed")
         head = _read_embedder(config, arch, modules, read)
     else:
         return None
@@ -87,7 +97,7 @@ def _read_embedder(
     normalises = not modules or "Normalize" in modules
     width = min(read_count(settings, "truncate_dim", arch.hidden_size), arch.hidden_size)
     return Retrieval(
-        "embedder", pooling, is_causal, normalises, _longest(arch, read), dimensions=width
+        "embedder", pooling, is_causal, normalises, _max_length(arch, read), dimensions=width
     )
 
 
@@ -102,7 +112,7 @@ def _read_scorer(
         "first" if arch.bert else "last",
         _is_causal(config, arch),
         _has_sigmoid(config, read),
-        _longest(arch, read),
+        _max_length(arch, read),
         pad_id=config.get("pad_token_id"),
     )
 
@@ -142,7 +152,7 @@ def _read_answer_ids(read: ReadJson, name: str, vocab_size: int) -> tuple[int, i
 
 
 def _with_text_settings(head: Retrieval, arch: Architecture, read: ReadJson) -> Retrieval:
-    """What sentence-transformers does to a text before the model sees it."""
+    """Add what sentence-transformers does to a text before the model sees it."""
     transformer = read(_TRANSFORMER_FILE)
     has_template = "message" in read_group(transformer, "modality_config")
     if has_template and (arch.bert or head.kind == "embedder"):
@@ -167,14 +177,16 @@ def _with_text_settings(head: Retrieval, arch: Architecture, read: ReadJson) -> 
 
 
 def _check_model_code(config: Config) -> None:
-    """A checkpoint's own code is never run, so it must be code whose effect is known.
+    """Refuse a checkpoint's custom code, which we never run, unless we reproduce its effect.
 
     Phi-3's is the same as transformers'. gte-Qwen2's only adds `is_causal`.
     """
-    known = ["configuration_phi3", "modeling_phi3"] + ["modeling_qwen"] * ("is_causal" in config)
+    reproduced = ["configuration_phi3", "modeling_phi3"] + ["modeling_qwen"] * (
+        "is_causal" in config
+    )
     for role, target in read_group(config, "auto_map").items():
         module = str(target).rpartition("--")[2].partition(".")[0]
-        if role.startswith(("AutoModel", "AutoConfig")) and module not in known:
+        if role.startswith(("AutoModel", "AutoConfig")) and module not in reproduced:
             remedy = "; set is_causal to what it does" if module == "modeling_qwen" else ""
             raise StartError(
                 f"config.json: auto_map names the model's own code, {target!s:.80}, whose effect "
@@ -192,7 +204,10 @@ def _is_causal(config: Config, arch: Architecture) -> bool:
 
 
 def _has_sigmoid(config: Config, read: ReadJson) -> bool:
-    """Three versions of sentence-transformers keep a reranker's activation in three places."""
+    """Whether a reranker's score goes through a sigmoid.
+
+    Three versions of sentence-transformers keep the activation in three places.
+    """
     activation = (
         read(SETTINGS_FILE).get("activation_fn")
         or read_group(config, "sentence_transformers").get("activation_fn")
@@ -209,16 +224,19 @@ def _prefix(read: ReadJson) -> str:
     return str(read_group(settings, "prompts").get(str(settings.get("default_prompt_name"))) or "")
 
 
-def _longest(arch: Architecture, read: ReadJson) -> int:
-    """Since version 6 sentence-transformers keeps it with the tokenizer, where 1e30 means none."""
+def _max_length(arch: Architecture, read: ReadJson) -> int:
+    """The most tokens of one input.
+
+    Since version 6 sentence-transformers keeps it with the tokenizer, where 1e30 means no limit.
+    """
     usual = read("tokenizer_config.json").get("model_max_length")
     usual = usual if type(usual) is int and 0 < usual < arch.max_positions else arch.max_positions
     return read_count(read(_TRANSFORMER_FILE), "max_seq_length", usual)
 
 
-def _expect(task: str, own: str) -> None:
-    if task not in ("auto", own):
-        raise StartError(f"--task {task} does not fit this model, whose task is {own}")
+def _check_task(task: str, model_task: str) -> None:
+    if task not in ("auto", model_task):
+        raise StartError(f"--task {task} does not fit this model, whose task is {model_task}")
 
 
 def _read_pooling(read: ReadJson, name: str, has_prefix: bool) -> str:

@@ -33,7 +33,7 @@ _KINDS = "default, linear, llama3, longrope, proportional or yarn"
 
 
 def rope_keys(config: Config) -> dict[str, Any]:
-    """Joins both spellings: `rope_parameters`, and `rope_theta` beside `rope_scaling`."""
+    """RoPE's settings, from `rope_parameters` or from `rope_theta` and `rope_scaling`."""
     rope = {key: config.get(key) for key in ("rope_theta", "partial_rotary_factor")}
     for key in ("rope_parameters", "rope_scaling"):
         group = read_group(config, key)
@@ -44,7 +44,7 @@ def rope_keys(config: Config) -> dict[str, Any]:
 def read_rope(
     config: Config, head_dim: int, *, may_be_partial: bool = False, **changes: Any
 ) -> Rope:
-    """`changes` replace what the config says of RoPE."""
+    """The config's RoPE, with `changes` in place of any of its settings."""
     rope = rope_keys(config) | changes
     refuse_others(rope, _NEUTRAL)
     theta, share = (
@@ -63,7 +63,7 @@ def read_rope(
         theta,
         num_pairs,
         _read_scaling(rope, num_pairs, original, positions),
-        num_still=num_pairs - num_moving,
+        num_unrotated=num_pairs - num_moving,
         query_growth=(beta, original) if beta else None,
     )
 

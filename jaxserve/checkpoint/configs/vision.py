@@ -32,7 +32,7 @@ class Vision:
     video_id: int
 
     def within(self, num_pixels: int) -> "Vision":
-        """The same, for images that are scaled down to no more than that."""
+        """A copy that scales images down to at most `num_pixels`."""
         least, most = min(self.min_pixels, num_pixels), min(self.max_pixels, num_pixels)
         return replace(self, min_pixels=least, max_pixels=most)
 
@@ -42,7 +42,10 @@ class Vision:
 
     @property
     def max_tokens(self) -> int:
-        """Of one image. Rounding up can more than double the least area of a long, thin one."""
+        """The most tokens of one image.
+
+        Rounding its sides up can more than double the area of a long, thin image of the least size.
+        """
         area = self.token_side**2
         return max(self.max_pixels // area, 2 * self.min_pixels // area + MAX_ASPECT)
 
@@ -54,7 +57,10 @@ class Vision:
 def read_vision(
     config: Mapping[str, Any], processor: Mapping[str, Any], arch: Architecture
 ) -> Vision | None:
-    """`processor` has the settings for images and for videos, as processor_config.json does."""
+    """The checkpoint's vision tower, or None if it has none that we run.
+
+    `processor` has the settings for images and for videos, as processor_config.json does.
+    """
     tower = read_group(config, "vision_config")
     has_axes = arch.delta or any(rope.sections for rope in arch.ropes)  # as Qwen3.5 alone has
     if not tower or not has_axes or "CausalLM" in str(config.get("architectures")):

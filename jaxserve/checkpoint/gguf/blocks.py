@@ -1,6 +1,6 @@
-"""GGUF's block types, unpacked into the one quantised form without losing a bit.
+"""GGUF's block types, converted to `Quantised` without losing a bit.
 
-The types that are built on lattices have no such form, and are widened to floats.
+The types that are built on lattices do not fit `Quantised`, and are widened to floats.
 """
 
 from collections.abc import Callable
@@ -14,7 +14,7 @@ from pallas_kernels.matmul.quantised import Quantised
 
 
 def _cut(blocks: np.ndarray, *sizes: int) -> list[np.ndarray]:
-    """u8[rows, blocks, bytes] -> its fields. The last takes what is left."""
+    """Split u8[rows, blocks, bytes] into fields of these sizes, and one more for the rest."""
     return np.split(blocks, np.cumsum(sizes), axis=2)
 
 
@@ -23,7 +23,10 @@ def _flat(field: np.ndarray, dtype: type = np.uint8) -> np.ndarray:
 
 
 def _planes(field: np.ndarray, bits: int, length: int) -> np.ndarray:
-    """Each `length` bytes give their lowest `bits`, then their next, and on -> u8[rows, values]."""
+    """Unpack values of `bits` bits -> u8[rows, values].
+
+    Each run of `length` bytes gives all its lowest `bits` first, then all its next, and so on.
+    """
     shifts = np.arange(0, 8, bits, dtype=np.uint8)[:, None]
     return _flat((_flat(field).reshape(len(field), -1, 1, length) >> shifts) & ((1 << bits) - 1))
 
@@ -34,7 +37,7 @@ def _q8_0(blocks: np.ndarray) -> Quantised:
 
 
 def _small_blocks(bits: int, has_minimum: bool) -> Callable[[np.ndarray], Quantised]:
-    """Q4_0, Q4_1, Q5_0 and Q5_1."""
+    """The unpacker for Q4_0, Q4_1, Q5_0 or Q5_1."""
 
     def unpack(blocks: np.ndarray) -> Quantised:
         scale, base, high, low = _cut(blocks, 2, 2 * has_minimum, 4 * (bits - 4))
@@ -49,7 +52,7 @@ def _small_blocks(bits: int, has_minimum: bool) -> Callable[[np.ndarray], Quanti
 
 
 def _large_blocks(bits: int) -> Callable[[np.ndarray], Quantised]:
-    """Q4_K and Q5_K, whose eight steps and eight minimums have six bits each."""
+    """The unpacker for Q4_K or Q5_K, whose eight steps and eight minimums have six bits each."""
 
     def unpack(blocks: np.ndarray) -> Quantised:
         scale, minimum, first, second, rest, high, low = _cut(
@@ -75,7 +78,7 @@ def _q6_k(blocks: np.ndarray) -> Quantised:
 
 
 def _q2_k(blocks: np.ndarray) -> Quantised:
-    """Its codes of two bits, like Q3_K's of three, are held in four."""
+    """Q2_K. Its two-bit codes, like Q3_K's three-bit ones, are held in four bits."""
     steps, codes, scale, minimum = _cut(blocks, 16, 64, 2)
     return pack(
         "int4",
@@ -106,7 +109,7 @@ def _iq4_xs(blocks: np.ndarray) -> Quantised:
 
 
 def _steps(low: np.ndarray, high: np.ndarray) -> np.ndarray:
-    """Four bits and two, which count from -32."""
+    """Six-bit steps that count from -32, from their low four bits and their high two."""
     return (low | high << 4).view(np.int8) - np.int8(32)
 
 
@@ -134,7 +137,7 @@ UNPACKERS: dict[str, Callable[[np.ndarray], Quantised]] = {
 
 
 def unpack_blocks(name: str, blocks: np.ndarray) -> Quantised | np.ndarray:
-    """u8[rows, blocks, bytes] of the type of that name -> a matrix."""
+    """Convert u8[rows, blocks, bytes] of the GGUF type `name` to a matrix."""
     if name in UNPACKERS:
         return UNPACKERS[name](blocks)
     return gguf.quants.dequantize(_flat(blocks), gguf.GGMLQuantizationType[name])

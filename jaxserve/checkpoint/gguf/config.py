@@ -33,7 +33,7 @@ _YARN = {
     "rope.scaling.yarn_attn_factor": "attn_factor",
     "rope.scaling.yarn_truncate": "truncate",
 }
-_IDLE = ("vocab_size", "rope.scaling.finetuned", "tensor_data_layout")
+_IGNORED = ("vocab_size", "rope.scaling.finetuned", "tensor_data_layout")
 _NEUTRAL = {
     "expert_group_count": 0,
     "expert_group_used_count": 0,
@@ -49,27 +49,29 @@ def read_config(header: Header) -> dict[str, Any]:
         raise StartError(f"architecture {name} is not supported; use one of {', '.join(FAMILIES)}")
     if "token_embd.weight" not in tensors:
         raise StartError("tensor token_embd.weight is missing")
-    own = {
+    unread = {
         key.removeprefix(f"{name}."): v for key, v in fields.items() if key.startswith(f"{name}.")
     }
-    config = {to: own.pop(key) for key, to in _RENAMED.items() if key in own}
+    config = {to: unread.pop(key) for key, to in _RENAMED.items() if key in unread}
     config |= {
         "model_type": FAMILIES[name].model_type,
         "vocab_size": tensors["token_embd.weight"].shape[0],
-        "num_hidden_layers": own.pop("block_count") - own.pop("nextn_predict_layers", 0),
+        "num_hidden_layers": unread.pop("block_count") - unread.pop("nextn_predict_layers", 0),
         "tie_word_embeddings": "output.weight" not in tensors,
         "attention_bias": "blk.0.attn_q.bias" in tensors,
         "mlp_bias": "blk.0.ffn_up.bias" in tensors,
-        "rope_parameters": _read_scaling(own, header),
+        "rope_parameters": _read_scaling(unread, header),
     }
-    size = config.setdefault("head_dim", config["hidden_size"] // config["num_attention_heads"])
-    config["partial_rotary_factor"] = own.pop("rope.dimension_count", size) / size
+    head_dim = config.setdefault("head_dim", config["hidden_size"] // config["num_attention_heads"])
+    config["partial_rotary_factor"] = unread.pop("rope.dimension_count", head_dim) / head_dim
     if config.get("num_experts") and not any("_exps." in each for each in tensors):
         raise StartError(f"{name}.expert_count = {config['num_experts']}, but it has no experts")
-    config |= FAMILIES[name].read(own, config, tensors)
-    neutral = _NEUTRAL | {"attention.value_length": size}
-    strange = {f"{name}.{k}": v for k, v in own.items() if k not in _IDLE and neutral.get(k) != v}
-    for key, value in (strange | {k: v for k, v in fields.items() if "hadamard" in k}).items():
+    config |= FAMILIES[name].read(unread, config, tensors)
+    neutral = _NEUTRAL | {"attention.value_length": head_dim}
+    unsupported = {
+        f"{name}.{k}": v for k, v in unread.items() if k not in _IGNORED and neutral.get(k) != v
+    }
+    for key, value in (unsupported | {k: v for k, v in fields.items() if "hadamard" in k}).items():
         raise StartError(f"{key} = {value!s:.80} is not supported")
     types = {entry.type for entry in tensors.values()} - FLOATS.keys()
     if bits := sorted({int(each.lstrip("IQTMXFP")[0]) for each in types}):
@@ -77,20 +79,23 @@ def read_config(header: Header) -> dict[str, Any]:
     return config
 
 
-def _read_scaling(own: dict[str, Any], header: Header) -> dict[str, Any]:
-    kind = own.pop("rope.scaling.type", "none")
+def _read_scaling(unread: dict[str, Any], header: Header) -> dict[str, Any]:
+    """RoPE's scaling, as `rope_parameters`. The keys that it reads are removed from `unread`."""
+    kind = unread.pop("rope.scaling.type", "none")
     if kind == "yarn":
-        return {"rope_type": kind} | {to: own.pop(key) for key, to in _YARN.items() if key in own}
+        return {"rope_type": kind} | {
+            to: unread.pop(key) for key, to in _YARN.items() if key in unread
+        }
     if kind == "linear":
-        return {"rope_type": kind, "factor": own.pop("rope.scaling.factor")}
+        return {"rope_type": kind, "factor": unread.pop("rope.scaling.factor")}
     if kind not in ("none", "longrope"):
-        known = "none, linear, yarn or longrope"
-        raise StartError(f"rope.scaling.type = {kind} is not supported; use {known}")
+        supported = "none, linear, yarn or longrope"
+        raise StartError(f"rope.scaling.type = {kind} is not supported; use {supported}")
     if "rope_factors_long.weight" in header.tensors:
         factors = {
             f"{n}_factor": header.numbers(f"rope_factors_{n}.weight") for n in ("short", "long")
         }
-        gain = own.pop("rope.scaling.attn_factor", None)
+        gain = unread.pop("rope.scaling.attn_factor", None)
         return {"rope_type": "longrope", "attention_factor": gain, **factors}
     if "rope_freqs.weight" in header.tensors:
         return {"rope_type": "divided", "divisors": header.numbers("rope_freqs.weight")}

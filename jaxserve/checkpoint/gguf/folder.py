@@ -1,4 +1,4 @@
-"""Write out what a GGUF file says as a checkpoint's small files, once."""
+"""Turn a GGUF file's metadata into a checkpoint's small files, in a cached folder."""
 
 import json
 from pathlib import Path
@@ -15,14 +15,17 @@ from jaxserve.errors import StartError
 
 
 def settings_folder(path: Path, *, needs_tokenizer: bool = True) -> Path:
-    """Reading a large vocabulary takes seconds, so the folder is kept in the cache."""
+    """The folder of small files for a GGUF file.
+
+    It is kept in the cache, since reading a large vocabulary takes seconds.
+    """
     paths = [path.absolute().with_name(name) for name in parts_of(path.name)]
 
     def files() -> dict[str, bytes]:
-        found = read_settings([*map(LocalFile, paths)], needs_tokenizer=needs_tokenizer)
+        settings = read_settings([*map(LocalFile, paths)], needs_tokenizer=needs_tokenizer)
         return {
             name: (content if isinstance(content, str) else json.dumps(content)).encode()
-            for name, content in found.items()
+            for name, content in settings.items()
         }
 
     try:
@@ -34,7 +37,7 @@ def settings_folder(path: Path, *, needs_tokenizer: bool = True) -> Path:
 
 
 def read_settings(parts: list[GgufFile], *, needs_tokenizer: bool) -> dict[str, Any]:
-    """-> each small file's text, or its object. Whatever we could not serve is refused here."""
+    """Each small file's text or JSON object, by name. A model that we cannot serve is refused."""
     header = read_header(parts)
     try:
         config = read_config(header)

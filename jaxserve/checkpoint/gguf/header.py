@@ -11,14 +11,16 @@ from jaxserve.errors import StartError
 
 HEADER_FILE, MAGIC = "gguf.json", b"GGUF"
 FLOATS = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
-PACKED = ["Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K"]
-PACKED += ["IQ4_NL", "IQ4_XS", "MXFP4"]
+QUANTISED = ["Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K"]
+QUANTISED += ["IQ4_NL", "IQ4_XS", "MXFP4"]
 WIDENED = ["IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "TQ1_0", "TQ2_0"]
-TYPES = [*FLOATS, *PACKED, *WIDENED]
+TYPES = [*FLOATS, *QUANTISED, *WIDENED]
 PART = re.compile(r"-\d{5}-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
 
 
 class Entry(NamedTuple):
+    """Where a tensor lies in a GGUF file, and its type."""
+
     path: str
     offset: int
     type: str
@@ -61,13 +63,13 @@ class Header(NamedTuple):
 
 class _Reader(gguf.GGUFReader):
     def _get(self, *args: Any, **options: Any) -> Any:
-        """Slices of a plain array are a fraction of a memmap's cost, and each token takes two."""
+        """Read from a plain array: a token takes two slices, and a memmap's cost far more."""
         self.data: Any = np.asarray(self.data)
         return super()._get(*args, **options)
 
 
 def parts_of(name: str) -> list[str]:
-    """The names of all the files of a model, from that of any one."""
+    """The names of all the files of a split model, given that of any one."""
     if not (match := PART.search(name)):
         return [name]
     return [PART.sub(f"-{index + 1:05}-of-{match[1]}", name) for index in range(int(match[1]))]
@@ -82,8 +84,10 @@ def read_header(parts: list[GgufFile]) -> Header:
         )
     for name, entry in tensors.items():
         if entry.type not in TYPES:
-            known = ", ".join(TYPES)
-            raise StartError(f"tensor {name} is {entry.type}, which is not supported; use {known}")
+            supported = ", ".join(TYPES)
+            raise StartError(
+                f"tensor {name} is {entry.type}, which is not supported; use {supported}"
+            )
     return Header(headers[0].fields, tensors, {part.name: part for part in parts})
 
 
@@ -99,9 +103,9 @@ def _read_part(part: GgufFile) -> Header:
     if reader.endianess != gguf.GGUFEndian.LITTLE:
         raise StartError(f"{path} is big-endian, which is not supported")
     tensors = {
-        one.name: Entry(
-            path, one.data_offset, one.tensor_type.name, tuple(one.shape[::-1].tolist())
+        tensor.name: Entry(
+            path, tensor.data_offset, tensor.tensor_type.name, tuple(tensor.shape[::-1].tolist())
         )
-        for one in reader.tensors
+        for tensor in reader.tensors
     }
     return Header(fields, tensors, {path: part})

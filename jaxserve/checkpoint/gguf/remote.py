@@ -1,4 +1,8 @@
-"""Choose a GGUF file on the hub by a label such as Q4_K_M, and read its header alone."""
+"""Choose among a repository's GGUF files by a label such as Q4_K_M, and check the choice.
+
+The check reads only the header, by range requests, so a model that we cannot serve costs no large
+download.
+"""
 
 import logging
 import re
@@ -16,10 +20,11 @@ from jaxserve.checkpoint.gguf.folder import read_settings
 from jaxserve.checkpoint.gguf.header import MAGIC, PART, parts_of
 from jaxserve.errors import StartError
 
-# Choose among a repository's GGUF files by a label such as Q4_K_M.
+logger = logging.getLogger(__name__)
 
-
-_BESIDE = re.compile(r"mmproj|(^|/)(mtp-|dflash-|eagle3-|imatrix)", re.IGNORECASE)  # not models
+FIRST_BYTES = 2**16  # each later request asks for as many bytes as have been read
+MAX_HEADER_BYTES = 2**28  # the largest vocabularies take some 16 MiB
+_NOT_A_MODEL = re.compile(r"mmproj|(^|/)(mtp-|dflash-|eagle3-|imatrix)", re.IGNORECASE)
 _OTHER_WEIGHTS = re.compile(r"\.safetensors$|(^|/)(pytorch_model.*\.bin|jaxserve\.json)$")
 _SUFFIX = r"_(?:\d|[KSMLP]|XXS|XS|XL|NL|MOE)(?![a-z\d])"  # by which Q4_K_M is not Q4_K
 _LABEL = re.compile(
@@ -29,37 +34,38 @@ _LABEL = re.compile(
 
 
 def choose_files(names: Collection[str], label: str) -> list[str]:
-    """-> the parts of the file whose name ends with the label, or else has it inside.
+    """The parts of the model whose name ends with the label, or else contains it.
 
     Q4_K_M wins over UD-Q4_K_M.
     """
     models, word = _by_stem(names), rf"(^|[-._/]){re.escape(_stem(label))}"
-    if found := [*filter(re.compile(f"{word}$", re.IGNORECASE).search, models)]:
-        return parts_of(models[min(found, key=lambda stem: len(stem.rpartition("/")[2]))])
-    found = [*filter(re.compile(rf"{word}(?!{_SUFFIX})[-._/]", re.IGNORECASE).search, models)]
-    found = [stem for stem in found if "UD-" not in stem] or found
-    if len(found) > 1:
-        raise StartError(f"{label} fits {', '.join(found)}; give one of those as the label")
-    if not found:
+    if matches := [*filter(re.compile(f"{word}$", re.IGNORECASE).search, models)]:
+        return parts_of(models[min(matches, key=lambda stem: len(stem.rpartition("/")[2]))])
+    matches = [*filter(re.compile(rf"{word}(?!{_SUFFIX})[-._/]", re.IGNORECASE).search, models)]
+    matches = [stem for stem in matches if "UD-" not in stem] or matches
+    if len(matches) > 1:
+        raise StartError(f"{label} fits {', '.join(matches)}; give one of those as the label")
+    if not matches:
         known = labels_of(names) or "none"
         raise StartError(f"there is no GGUF file for {label}; there is {known}")
-    return parts_of(models[found[0]])
+    return parts_of(models[matches[0]])
 
 
 def only_model(names: Collection[str]) -> list[str]:
-    """-> its parts, if the files hold one GGUF model and no other weights."""
+    """The parts of the only GGUF model, or none if there are several or any other weights."""
     models = [*_by_stem(names).values()]
     is_alone = len(models) == 1 and not any(map(_OTHER_WEIGHTS.search, names))
     return parts_of(models[0]) if is_alone else []
 
 
 def labels_of(names: Iterable[str]) -> str:
+    """The labels of the GGUF models among `names`, as text for an error message."""
     labels = ((_LABEL.findall(stem) or re.split(r"[-./]", stem))[-1] for stem in _by_stem(names))
     return ", ".join(sorted(set(labels)))
 
 
 def _by_stem(names: Iterable[str]) -> dict[str, str]:
-    models = (name for name in names if name.endswith(".gguf") and not _BESIDE.search(name))
+    models = (name for name in names if name.endswith(".gguf") and not _NOT_A_MODEL.search(name))
     return {_stem(name): name for name in sorted(models)}
 
 
@@ -67,16 +73,13 @@ def _stem(name: str) -> str:
     return PART.sub("", name).removesuffix(".gguf")
 
 
-logger = logging.getLogger(__name__)
-
-FIRST_BYTES = 2**16  # each later request asks for as many bytes as have been read
-MAX_HEADER_BYTES = 2**28  # the largest vocabularies take some 16 MiB
-
-
 def check_before_download(
     repository: str, revision: str | None, names: list[str], *, needs_tokenizer: bool
 ) -> None:
-    """`names` are the parts of one model. If the hub is at fault, the download will say how."""
+    """Refuse a model that we cannot serve, from its header on the hub. `names` are its parts.
+
+    Errors of the hub are only logged, since the download will report them.
+    """
     cached = (
         huggingface_hub.try_to_load_from_cache(repository, n, revision=revision) for n in names
     )
@@ -100,7 +103,7 @@ class _HubFile:
     def read(self, offset: int, num_bytes: int) -> bytes:
         headers = build_hf_headers() | {"Range": f"bytes={offset}-{offset + num_bytes - 1}"}
         options: Any = {"follow_redirects": True, "timeout": constants.HF_HUB_DOWNLOAD_TIMEOUT}
-        found = bytearray()
+        received = bytearray()
         try:
             with get_session().stream("GET", self._url, headers=headers, **options) as response:
                 if response.status_code == 416:  # the file ends before the range
@@ -110,12 +113,12 @@ class _HubFile:
                 if start > MAX_HEADER_BYTES:
                     raise OSError("the server does not answer range requests")
                 for chunk in response.iter_bytes():
-                    found += chunk
-                    if len(found) >= start + num_bytes:
+                    received += chunk
+                    if len(received) >= start + num_bytes:
                         break
         except Exception as error:  # the hub client passes on its HTTP library's errors
             raise OSError(" ".join(str(error).split())) from error
-        return bytes(found[start : start + num_bytes])
+        return bytes(received[start : start + num_bytes])
 
     def reader(self) -> gguf.GGUFReader:
         return _HeaderReader(self)
@@ -126,9 +129,9 @@ class _HeaderReader(gguf.GGUFReader):
 
     def __init__(self, file: _HubFile) -> None:
         self._file, self._start, self._is_at_tensors = file, b"", False
-        with tempfile.NamedTemporaryFile() as stand_in:  # the library insists on mapping a file
-            stand_in.truncate(1)
-            super().__init__(stand_in.name)
+        with tempfile.NamedTemporaryFile() as placeholder:  # the library insists on mapping a file
+            placeholder.truncate(1)
+            super().__init__(placeholder.name)
 
     def _get(self, offset: int, dtype: Any, count: int = 1, override_order: Any = None) -> Any:
         if self._is_at_tensors:

@@ -17,7 +17,7 @@ from jaxserve.checkpoint.quantisation.repacking import (
     Reordered,
     describe_rows,
     gather_rows,
-    stand_in,
+    zero_arrays,
 )
 from jaxserve.checkpoint.source import read_json
 from jaxserve.checkpoint.tensors import Shape, check_shape, read_array
@@ -26,7 +26,7 @@ from jaxserve.errors import StartError
 
 class GgufTensors:
     def __init__(self, folder: Path) -> None:
-        """`folder` is what `settings_folder` made of the file."""
+        """`folder` is the file's `settings_folder`."""
         config = read_json(folder / "config.json")
         arch, kind = read_architecture(config), config["model_type"]
         is_adjacent = any(f.has_adjacent_pairs for f in FAMILIES.values() if f.model_type == kind)
@@ -55,7 +55,7 @@ class GgufTensors:
             dtype = np.float32 if view.change else _stored_shape(entry).dtype
             tensor = jax.ShapeDtypeStruct(shape, dtype)
         else:
-            raw = stand_in(_stored_shape(entry))
+            raw = zero_arrays(_stored_shape(entry))
             tensor = describe_rows(lambda rows: unpack_blocks(entry.type, raw[rows]), shape)
         return (
             tensor

@@ -1,4 +1,4 @@
-"""Which of transformers' tensors each of a GGUF file's is, and how it has been rearranged."""
+"""Map a GGUF file's tensors to transformers' names, and undo the exporter's rearrangements."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -38,17 +38,18 @@ _NAME = re.compile(r"(?:blk\.(\d+)\.)?(.*)", re.DOTALL)
 
 
 class View(NamedTuple):
-    """How one of our tensors is had from one of the file's."""
+    """How to make one of transformers' tensors from one of the file's."""
 
     rows: np.ndarray | None = None  # the stored row for each of ours
     change: Callable[[np.ndarray], np.ndarray] | None = None
-    order: np.ndarray | None = None
+    order: np.ndarray | None = None  # the input that each column stands for, as in `Reordered`
     lost_axis: int | None = None  # of length 1, which the file leaves out
 
 
 def views_of(
     stored: str, shape: tuple[int, ...], arch: Architecture, has_adjacent_pairs: bool
 ) -> Iterator[tuple[str, View]]:
+    """The name and the View of each tensor that the file's tensor `stored` holds."""
     layer, rest = _NAME.findall(stored)[0]
     module, _, part = rest.partition(".")
     if stored.startswith("rope_f") or int(layer or 0) >= arch.num_layers:  # or a head for drafts
@@ -74,16 +75,19 @@ def views_of(
 
 
 def _layer_names(arch: Architecture, spec: LayerSpec) -> dict[str, str]:
-    own = arch.names
-    names = _IN_ANY_LAYER | {"attn_norm": own.attention_norm, "ffn_norm": own.mlp_norm}
+    hf_names = arch.names
+    names = _IN_ANY_LAYER | {"attn_norm": hf_names.attention_norm, "ffn_norm": hf_names.mlp_norm}
     for part in ("gate", "up", "down"):
-        names[f"ffn_{part}"] = names[f"ffn_{part}_shexp"] = f"{own.mlp}.{part}_proj"
+        names[f"ffn_{part}"] = names[f"ffn_{part}_shexp"] = f"{hf_names.mlp}.{part}_proj"
     if spec.experts:
         parts = "gate", "up", "gate_up", "down"
-        names |= {f"ffn_{part}_exps": f"{own.experts}.{part}_proj" for part in parts}
-        names |= {"ffn_gate_inp": own.router, "ffn_gate_inp_shexp": f"{own.mlp}_gate"}
-    if own.qkv:
-        names |= {"attn_qkv": f"self_attn.{own.qkv}", "ffn_up": f"{own.mlp}.{own.gate_up}"}
+        names |= {f"ffn_{part}_exps": f"{hf_names.experts}.{part}_proj" for part in parts}
+        names |= {"ffn_gate_inp": hf_names.router, "ffn_gate_inp_shexp": f"{hf_names.mlp}_gate"}
+    if hf_names.qkv:
+        names |= {
+            "attn_qkv": f"self_attn.{hf_names.qkv}",
+            "ffn_up": f"{hf_names.mlp}.{hf_names.gate_up}",
+        }
     return names
 
 
@@ -93,7 +97,10 @@ def _swapped(*dims: int) -> np.ndarray:
 
 
 def _delta_views(delta: DeltaNet) -> dict[str, dict[str, View]]:
-    """The file takes one value head from each key head in turn, and may join two matrices."""
+    """The views of a Gated DeltaNet layer's tensors, by their names in the file.
+
+    The file takes one value head from each key head in turn, and may fuse two matrices.
+    """
     heads, values = (_swapped(1, delta.group, delta.num_key_heads, n) for n in (1, delta.value_dim))
     keys = 2 * delta.num_key_heads * delta.key_dim
     mixed = np.concatenate([np.arange(keys), keys + values])

@@ -47,7 +47,7 @@ def _by_case(suffix: str, digits: str) -> str:
 
 
 class _Splitting(NamedTuple):
-    """What a file leaves out of a byte-level tokenizer, and only names."""
+    """The settings of a byte-level tokenizer that a file implies by a name, and does not store."""
 
     pattern: str | None = None
     then_as_gpt2: bool = False
@@ -72,22 +72,25 @@ _SPLITTINGS = {
 
 
 def text_files(fields: Fields, *, needs_tokenizer: bool = True) -> dict[str, Any]:
-    """-> each file's text, or its object. A tokenizer that is not needed may be of any kind."""
-    own = {key.removeprefix("tokenizer.ggml."): value for key, value in fields.items()}
+    """The tokenizer's files and generation_config.json, each as text or a JSON object.
+
+    Unless `needs_tokenizer`, a tokenizer that cannot be built is left out.
+    """
+    metadata = {key.removeprefix("tokenizer.ggml."): value for key, value in fields.items()}
     try:
-        tokenizer = make_tokenizer(own)
+        tokenizer = make_tokenizer(metadata)
     except Exception:  # `tokenizers` raises the bare Exception
         if needs_tokenizer:
             raise
         tokenizer = None
-    tokens = own.get("tokens", [])
+    tokens = metadata.get("tokens", [])
     named = {
-        f"{k}_token": tokens[own[f"{k}_token_id"]]
+        f"{k}_token": tokens[metadata[f"{k}_token_id"]]
         for k in ("bos", "eos")
-        if tokens and f"{k}_token_id" in own
+        if tokens and f"{k}_token_id" in metadata
     }
-    added = {tokens[id]: id for id, kind in enumerate(_token_types(own)) if kind in _ADDED}
-    ends = [own.get(f"{name}_token_id") for name in ("eos", "eot", "eom")]
+    added = {tokens[id]: id for id, kind in enumerate(_token_types(metadata)) if kind in _ADDED}
+    ends = [metadata.get(f"{name}_token_id") for name in ("eos", "eot", "eom")]
     ends = [each for each in [*ends, *map(added.get, _ENDS)] if each is not None]
     if "<|return|>" in added:  # in Harmony, the other token ends only a message
         ends = [each for each in ends if each != added.get("<|end|>")]
@@ -96,9 +99,9 @@ def text_files(fields: Fields, *, needs_tokenizer: bool = True) -> dict[str, Any
         name: fields.get(f"tokenizer.chat_template{end}") for name, end in _TEMPLATES.items()
     }
     if tokenizer:
-        adds_bos = tokenizer.encode("").ids[:1] == [own.get("bos_token_id")]
+        adds_bos = tokenizer.encode("").ids[:1] == [metadata.get("bos_token_id")]
     else:
-        adds_bos = "bos_token" in named and _adds_bos(own, by_default=False)
+        adds_bos = "bos_token" in named and _adds_bos(metadata, by_default=False)
     for name, source in templates.items():  # exporters take it out, since llama.cpp adds it
         if source and adds_bos and not any(x in source for x in ("bos_token", named["bos_token"])):
             templates[name] = "{{ bos_token }}" + source
@@ -106,28 +109,31 @@ def text_files(fields: Fields, *, needs_tokenizer: bool = True) -> dict[str, Any
         **({"tokenizer.json": tokenizer.to_str()} if tokenizer else {}),
         "tokenizer_config.json": named | {"chat_template": templates},
         "generation_config.json": sampling
-        | {"eos_token_id": ends, "suppress_tokens": own.get("suppress_tokens")},
+        | {"eos_token_id": ends, "suppress_tokens": metadata.get("suppress_tokens")},
     }
 
 
-def make_tokenizer(own: Fields) -> Tokenizer:
-    """`own` holds the keys under `tokenizer.ggml`."""
-    tokens, kinds = own["tokens"], _token_types(own)
+def make_tokenizer(metadata: Fields) -> Tokenizer:
+    """Build the tokenizer. `metadata` has the keys without their prefix `tokenizer.ggml.`."""
+    tokens, kinds = metadata["tokens"], _token_types(metadata)
     count = len(tokens)
     while kinds[count - 1] == TokenType.UNUSED:  # they pad the table, and have no text
         count -= 1
     vocabulary = {token: index for index, token in enumerate(tokens[:count])}
     makers = {"gpt2": _byte_level, "llama": _sentencepiece, "gemma4": _sentencepiece}
-    if own["model"] not in makers:
+    if metadata["model"] not in makers:
         raise StartError(
-            f"tokenizer.ggml.model = {own['model']} is not supported; use gpt2, llama or gemma4, "
-            "or give --tokenizer"
+            f"tokenizer.ggml.model = {metadata['model']} is not supported; "
+            "use gpt2, llama or gemma4, or give --tokenizer"
         )
-    tokenizer, adds_bos = makers[own["model"]](own, vocabulary)
+    tokenizer, adds_bos = makers[metadata["model"]](metadata, vocabulary)
 
     def strips(token: str) -> bool:
-        """Phi-3's tokens for turns take the space after them, which its files do not say."""
-        is_phi3 = (own.get("general.architecture"), own["model"]) == ("phi3", "llama")
+        """Whether a token absorbs the space after it, as Phi-3's turn tokens do.
+
+        Its files do not say so.
+        """
+        is_phi3 = (metadata.get("general.architecture"), metadata["model"]) == ("phi3", "llama")
         return is_phi3 and token not in ("<unk>", "<s>", "<|endoftext|>")
 
     tokenizer.add_tokens(
@@ -142,8 +148,8 @@ def make_tokenizer(own: Fields) -> Tokenizer:
             if kind in _ADDED
         ]
     )
-    wanted = {"bos": _adds_bos(own, by_default=adds_bos), "eos": own.get("add_eos_token")}
-    if ids := {name: own[f"{name}_token_id"] for name, is_added in wanted.items() if is_added}:
+    wanted = {"bos": _adds_bos(metadata, by_default=adds_bos), "eos": metadata.get("add_eos_token")}
+    if ids := {name: metadata[f"{name}_token_id"] for name, is_added in wanted.items() if is_added}:
         tokenizer.post_processor = processors.TemplateProcessing(
             single=[piece for piece in ("bos", "$A", "eos") if piece in (*ids, "$A")],
             special_tokens=[{"id": k, "ids": [i], "tokens": [tokens[i]]} for k, i in ids.items()],
@@ -151,30 +157,32 @@ def make_tokenizer(own: Fields) -> Tokenizer:
     return tokenizer
 
 
-def _token_types(own: Fields) -> list[int]:
-    """Some exporters call an end of turn plain text, which llama.cpp corrects too."""
-    tokens = own.get("tokens", [])
-    kinds = own.get("token_type") or [TokenType.NORMAL] * len(tokens)
+def _token_types(metadata: Fields) -> list[int]:
+    """Each token's type. As in llama.cpp, an end of turn that is marked as text is corrected."""
+    tokens = metadata.get("tokens", [])
+    kinds = metadata.get("token_type") or [TokenType.NORMAL] * len(tokens)
     return [
         TokenType.CONTROL if token in _ENDS and kind == TokenType.NORMAL else kind
         for token, kind in zip(tokens, kinds, strict=True)
     ]
 
 
-def _adds_bos(own: Fields, *, by_default: bool) -> bool:
-    """Gemma cannot do without it, though some of its files say so."""
-    is_gemma = str(own.get("general.architecture")).startswith("gemma")
-    return (is_gemma and "bos_token_id" in own) or bool(own.get("add_bos_token", by_default))
+def _adds_bos(metadata: Fields, *, by_default: bool) -> bool:
+    """Whether a text starts with BOS. For Gemma it must, though some of its files say otherwise."""
+    is_gemma = str(metadata.get("general.architecture")).startswith("gemma")
+    return (is_gemma and "bos_token_id" in metadata) or bool(
+        metadata.get("add_bos_token", by_default)
+    )
 
 
-def _byte_level(own: Fields, vocabulary: dict[str, int]) -> tuple[Tokenizer, bool]:
-    if not (splitting := _SPLITTINGS.get(own.get("pre", ""))):
-        known = ", ".join(_SPLITTINGS)
+def _byte_level(metadata: Fields, vocabulary: dict[str, int]) -> tuple[Tokenizer, bool]:
+    if not (splitting := _SPLITTINGS.get(metadata.get("pre", ""))):
+        supported = ", ".join(_SPLITTINGS)
         raise StartError(
-            f"tokenizer.ggml.pre = {own.get('pre')} is not supported; use one of {known}, "
+            f"tokenizer.ggml.pre = {metadata.get('pre')} is not supported; use one of {supported}, "
             "or give --tokenizer"
         )
-    merges: list[Any] = [tuple(merge.split(" ", 1)) for merge in own["merges"]]
+    merges: list[Any] = [tuple(merge.split(" ", 1)) for merge in metadata["merges"]]
     tokenizer = Tokenizer(models.BPE(vocabulary, merges, ignore_merges=splitting.prefers_words))
     first = [splitters.Split(Regex(splitting.pattern), "isolated")] if splitting.pattern else []
     to_bytes = splitters.ByteLevel(add_prefix_space=False, use_regex=splitting.then_as_gpt2)
@@ -185,17 +193,20 @@ def _byte_level(own: Fields, vocabulary: dict[str, int]) -> tuple[Tokenizer, boo
     return tokenizer, splitting.adds_bos
 
 
-def _sentencepiece(own: Fields, vocabulary: dict[str, int]) -> tuple[Tokenizer, bool]:
-    """Unless merges are listed, any two pieces that make a third may, the best score first."""
-    listed = own["merges"] if own["model"] == "gemma4" else ()
+def _sentencepiece(metadata: Fields, vocabulary: dict[str, int]) -> tuple[Tokenizer, bool]:
+    """A SentencePiece vocabulary as a BPE tokenizer, and whether it adds BOS by default.
+
+    Unless merges are listed, any two pieces that make a third may merge, the best score first.
+    """
+    listed = metadata["merges"] if metadata["model"] == "gemma4" else ()
     merges: list[Any] = [tuple(merge.split(" ", 1)) for merge in listed] or [
         (piece[:cut], piece[cut:])
-        for piece in sorted(vocabulary, key=lambda piece: -own["scores"][vocabulary[piece]])
+        for piece in sorted(vocabulary, key=lambda piece: -metadata["scores"][vocabulary[piece]])
         for cut in range(1, len(piece))
         if piece[:cut] in vocabulary and piece[cut:] in vocabulary
     ]
     tokenizer = Tokenizer(models.BPE(vocabulary, merges, byte_fallback=True))
-    has_prefix = own.get("add_space_prefix", True)
+    has_prefix = metadata.get("add_space_prefix", True)
     tokenizer.normalizer = normalizers.Sequence(
         [*[normalizers.Prepend(SPACE)] * has_prefix, normalizers.Replace(" ", SPACE)]
     )

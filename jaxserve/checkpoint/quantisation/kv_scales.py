@@ -16,7 +16,7 @@ _SPELLINGS = {
     **{f"{p}_proj.{name}_scale": p for p in "kv" for name in (p, "output")},
 }
 _IN_ATTENTION = re.compile(r"(.*\.self_attn\.)(.*)")
-# They are for rounding activations, which we do not do.
+# Tensors for quantising activations, which we do not use.
 _FOR_ACTIVATIONS = re.compile(
     r"\.(input|output|q|k|v|prob)_(scale|scale_ub|zero_point)$|_proj\.[kv]_bias$|_quantizer\._amax$"
 )
@@ -27,7 +27,7 @@ def is_for_activations(name: str) -> bool:
 
 
 def with_kv_scales(tensors: ShapedTensors) -> ShapedTensors:
-    """Offers them as `self_attn.k_scale` and `self_attn.v_scale`, f32[1] each."""
+    """Offer the scales as `self_attn.k_scale` and `self_attn.v_scale`, f32[1] each."""
     left_out = set(filter(is_for_activations, tensors.names()))
     added: dict[str, Callable[[], np.ndarray]] = {}
     for name in sorted(tensors.names()):
@@ -39,7 +39,7 @@ def with_kv_scales(tensors: ShapedTensors) -> ShapedTensors:
 
 
 def _read_scale(tensors: ShapedTensors, name: str) -> np.ndarray:
-    """The largest serves all heads. Exporters write 0 or -1 for one that was not calibrated."""
+    """One scale for all heads: the largest, or 1 for the 0 or -1 that means uncalibrated."""
     largest = tensors.read(name, tensors.shape(name)).astype(np.float32).max(initial=0)
     if not np.isfinite(largest):
         raise StartError(f"tensor {name} holds a NaN or an infinity")

@@ -12,7 +12,7 @@ from jaxserve.checkpoint.quantisation.repacking import (
     gather_rows,
     in_rows,
     pack,
-    stand_in,
+    zero_arrays,
 )
 from jaxserve.checkpoint.tensors import Shape, StoredTensors, check_shape
 from jaxserve.errors import StartError
@@ -20,13 +20,16 @@ from pallas_kernels.matmul.quantised import RUN, Quantised
 
 
 def halved_powers(exponents: np.ndarray) -> np.ndarray:
-    """u8 -> 2 ** (exponent - 128) in bfloat16, since our codes stand for twice their value."""
+    """Scales from u8 exponents: 2 ** (exponent - 128), in bfloat16.
+
+    That is half of MXFP4's scale, since our codes stand for twice their value.
+    """
     bits = (np.maximum(exponents, 1).astype(np.uint16) - 1) << 7
     return np.where(exponents == 255, np.uint16(0x7FC0), bits).view(jax.numpy.bfloat16)  # NaN
 
 
 class Mxfp4Tensors:
-    """NAME_blocks and NAME_scales are offered as one tensor, NAME.weight."""
+    """Wraps stored tensors, to offer NAME_blocks and NAME_scales as one tensor, NAME.weight."""
 
     def __init__(self, stored: StoredTensors) -> None:
         self._stored = stored
@@ -49,7 +52,10 @@ class Mxfp4Tensors:
         if name not in self._stems:
             return self._stored.describe(name, shape)
         return describe_rows(
-            self._maker(name, shape, lambda own: stand_in(self._stored.raw_shape(own))), shape
+            self._maker(
+                name, shape, lambda raw_name: zero_arrays(self._stored.raw_shape(raw_name))
+            ),
+            shape,
         )
 
     def read(self, name: str, shape: Shape) -> Any:
@@ -59,11 +65,11 @@ class Mxfp4Tensors:
 
     def _maker(self, name: str, shape: Shape, read: Callable[[str], np.ndarray]) -> MakeRows:
         def take(part: str, *last: int) -> np.ndarray:
-            stored = self._stored.raw_shape(own := f"{self._stems[name]}_{part}")
-            check_shape(own, stored.shape, (*shape[:-1], shape[-1] // RUN, *last), "")
+            stored = self._stored.raw_shape(raw_name := f"{self._stems[name]}_{part}")
+            check_shape(raw_name, stored.shape, (*shape[:-1], shape[-1] // RUN, *last), "")
             if stored.dtype != np.uint8:
-                raise StartError(f"tensor {own} is {stored.dtype}, not uint8")
-            return in_rows(read(own), shape)
+                raise StartError(f"tensor {raw_name} is {stored.dtype}, not uint8")
+            return in_rows(read(raw_name), shape)
 
         blocks, scales = take("blocks", RUN // 2), take("scales")
 

@@ -20,7 +20,7 @@ from jaxserve.checkpoint.quantisation.repacking import (
     describe_rows,
     gather_rows,
     pack_groups,
-    stand_in,
+    zero_arrays,
 )
 from jaxserve.checkpoint.tensors import Shape, StoredTensors, check_shape
 from jaxserve.errors import StartError
@@ -38,13 +38,17 @@ Read = Callable[[str], np.ndarray]
 
 
 class PublishedTensors:
+    """Wraps stored tensors, to offer the parts of each quantised module as one `weight`."""
+
     def __init__(self, stored: StoredTensors, scheme: Quantisation) -> None:
         self._stored, self._scheme = stored, scheme
         split = [name.rpartition(".") for name in stored.names()]
         self._modules = {module for module, _, part in split if part in _SCALES}
         for module, _, part in split:
-            is_known = part in _PARTS or part == "bias" or is_for_activations(f"{module}.{part}")
-            if module in self._modules and not is_known:
+            is_supported = (
+                part in _PARTS or part == "bias" or is_for_activations(f"{module}.{part}")
+            )
+            if module in self._modules and not is_supported:
                 raise StartError(f"tensor {module}.{part} is not supported in a quantised module")
         self._names = {
             f"{module}.weight"
@@ -61,7 +65,7 @@ class PublishedTensors:
         return module.shape if module else self._stored.shape(name)
 
     def describe(self, name: str, shape: Shape) -> Any:
-        module = self._module(name, lambda own: stand_in(self._stored.raw_shape(own)))
+        module = self._module(name, lambda raw_name: zero_arrays(self._stored.raw_shape(raw_name)))
         if not module:
             return self._stored.describe(name, shape)
         check_shape(name, module.shape, shape, "")
@@ -97,7 +101,7 @@ class _Module:
     @functools.cached_property
     def shape(self) -> Shape:
         if "weight_packed" in self._parts:
-            return tuple(self._whole("weight_shape", (2,), "int32", "int64").tolist())
+            return tuple(self._read_values("weight_shape", (2,), "int32", "int64").tolist())
         if "qweight" not in self._parts:
             return self._dims("weight")
         (length, _), width = self._dims("qweight"), self._dims("scales")[1]
@@ -107,9 +111,9 @@ class _Module:
 
     @functools.cached_property
     def order(self) -> np.ndarray | None:
-        """With `desc_act`, a group's inputs are scattered. This brings them together."""
+        """The order of inputs that brings each group together, if `desc_act` scattered them."""
         for part in self._parts & {"g_idx", "weight_g_idx"}:
-            groups = self._whole(part, self.shape[1:], "int32", "int64")
+            groups = self._read_values(part, self.shape[1:], "int32", "int64")
             order = np.argsort(groups, kind="stable").astype(np.int32)
             if (groups[order] != np.arange(len(order)) // self._group).any():
                 raise StartError(
@@ -119,10 +123,13 @@ class _Module:
         return None
 
     def maker(self) -> MakeRows:
+        """A function from a slice of rows to those rows of the matrix."""
         is_words = "qweight" in self._parts
         if is_words != self._scheme.layout.startswith(("awq", "gptq")):
             raise StartError(f"the tensors of {self._name} are not those of {self._scheme.layout}")
-        kind, codes, scale, zero = self._in_words() if is_words else self._in_rows()
+        kind, codes, scale, zero = (
+            self._awq_or_gptq_rows() if is_words else self._fp8_or_compressed_rows()
+        )
         columns, group = slice(None) if self.order is None else self.order, self._group
 
         def make(rows: slice) -> Any:
@@ -134,7 +141,7 @@ class _Module:
 
     @functools.cached_property
     def _group(self) -> int:
-        """The config's size, which may leave a short last group, or else what the scales imply."""
+        """The group size: the config's, which may leave a short last group, or else the scales'."""
         depth, count, scheme = self.shape[1], self._num_groups, self._scheme
         listed = scheme.rule_for(self._name).group
         for size in (scheme.block and scheme.block[1], listed, max(depth // count, 1)):
@@ -151,8 +158,8 @@ class _Module:
     def _scale_part(self) -> str:
         return next(part for part in _SCALES if part in self._parts)
 
-    def _in_words(self) -> tuple[str, MakeRows, MakeRows, MakeRows | None]:
-        """AWQ and GPTQ, whose tensors have the outputs last."""
+    def _awq_or_gptq_rows(self) -> tuple[str, MakeRows, MakeRows, MakeRows | None]:
+        """The kind, and readers of rows of codes, scales and zeros. Outputs are the last axis."""
         (width, depth), layout = self.shape, self._scheme.layout
         bits = self._bits(self._dims("qzeros")[1], width)
         is_awq, packed_width = layout == "awq", width * bits // 32
@@ -163,19 +170,21 @@ class _Module:
 
         def codes(rows: slice) -> np.ndarray:
             return (
-                _outputs(words, rows, bits, is_awq) if is_awq else _fields(words[:, rows].T, bits)
+                _unpack_outputs(words, rows, bits, is_awq)
+                if is_awq
+                else _unpack_words(words[:, rows].T, bits)
             )
 
         def zero(rows: slice) -> np.ndarray:
-            stored = _outputs(zeros, rows, bits, is_awq)
+            stored = _unpack_outputs(zeros, rows, bits, is_awq)
             return (stored + np.uint8(layout == "gptq")) & ((1 << bits) - 1)  # v1 stores one less
 
         # Symmetric files disagree on whether to store one less, whichever version they claim.
         is_symmetric = self._scheme.rule_for(self._name).is_symmetric
         return f"int{bits}", codes, lambda rows: scales[:, rows].T, None if is_symmetric else zero
 
-    def _in_rows(self) -> tuple[str, MakeRows, MakeRows, MakeRows | None]:
-        """FP8 and compressed-tensors."""
+    def _fp8_or_compressed_rows(self) -> tuple[str, MakeRows, MakeRows, MakeRows | None]:
+        """The kind, and readers of rows of codes, scales and zeros. Outputs are the first axis."""
         (width, depth), count = self.shape, self._num_groups
         scale, has_zero = (
             self._by_row(self._scale_part, *_FLOATS),
@@ -186,8 +195,13 @@ class _Module:
             words = self._take("weight_packed", (width, -(-depth * bits // 32)), "int32")
             dims = (-(-width * bits // 32), count)
             zeros: Any = self._take("weight_zero_point", dims, "int32") if has_zero else None
-            zero = (lambda rows: _outputs(zeros.T, rows, bits)) if has_zero else None
-            return f"int{bits}", lambda rows: _fields(words[rows], bits)[:, :depth], scale, zero
+            zero = (lambda rows: _unpack_outputs(zeros.T, rows, bits)) if has_zero else None
+            return (
+                f"int{bits}",
+                lambda rows: _unpack_words(words[rows], bits)[:, :depth],
+                scale,
+                zero,
+            )
         weight = self._take("weight", self.shape, "int8", E4M3.name)
         if weight.dtype == E4M3:  # it is symmetric, even where zeros are stored
             return "fp8", lambda rows: weight[rows].view(np.uint8), scale, None
@@ -196,7 +210,7 @@ class _Module:
         return "int8", lambda rows: weight[rows].view(np.uint8) ^ 128, scale, zero
 
     def _by_row(self, part: str, *dtypes: str) -> MakeRows:
-        """A factor for the whole tensor, for each output, or for each block of them."""
+        """A reader of rows of a factor, which is stored per tensor, per output or per block."""
         width, dims = self.shape[0], self._factor_dims(part)
         count, block = dims[0] if dims else 1, self._scheme.block
         span = 1 if count == width else width if count == 1 or not block else block[0]
@@ -207,7 +221,7 @@ class _Module:
         return lambda rows: factor[np.arange(rows.start, rows.stop) // span]
 
     def _factor_dims(self, part: str) -> Shape:
-        """ModelOpt stores a grid of blocks as [outputs, 1, inputs, 1]."""
+        """A factor's shape, without the 1s of ModelOpt's [outputs, 1, inputs, 1]."""
         dims = self._stored.shape(f"{self._name}.{part}")
         return dims[::2] if len(dims) == 4 and dims[1::2] == (1, 1) else dims
 
@@ -226,8 +240,8 @@ class _Module:
     def _take(self, part: str, shape: Shape, *dtypes: str) -> np.ndarray:
         return self._read(self._checked(part, shape, dtypes))
 
-    def _whole(self, part: str, shape: Shape, *dtypes: str) -> np.ndarray:
-        """A small tensor whose values are needed even to describe the matrix."""
+    def _read_values(self, part: str, shape: Shape, *dtypes: str) -> np.ndarray:
+        """Read a small tensor whose values are needed even to describe the matrix."""
         return self._stored.read_raw(self._checked(part, shape, dtypes))
 
     def _checked(self, part: str, shape: Shape, dtypes: tuple[str, ...]) -> str:
@@ -239,15 +253,15 @@ class _Module:
         return name
 
 
-def _fields(words: np.ndarray, bits: int) -> np.ndarray:
-    """i32[n, w] -> u8[n, 32 * w / bits], lowest first."""
+def _unpack_words(words: np.ndarray, bits: int) -> np.ndarray:
+    """Unpack codes from words, lowest bits first: i32[n, w] -> u8[n, 32 * w / bits]."""
     octets = np.ascontiguousarray(words).view(np.uint8)
     return octets if bits == 8 else np.stack([octets & 15, octets >> 4], -1).reshape(len(words), -1)
 
 
-def _outputs(words: np.ndarray, rows: slice, bits: int, is_awq: bool = False) -> np.ndarray:
-    """i32[n, outputs packed] -> u8[rows, n]."""
-    fields = _fields(words[:, rows.start * bits // 32 : -(-rows.stop * bits // 32)], bits)
+def _unpack_outputs(words: np.ndarray, rows: slice, bits: int, is_awq: bool = False) -> np.ndarray:
+    """Unpack `rows` from words that pack the outputs: i32[n, words] -> u8[rows, n]."""
+    fields = _unpack_words(words[:, rows.start * bits // 32 : -(-rows.stop * bits // 32)], bits)
     if is_awq:
         fields = fields.reshape(len(words), -1, 8)[:, :, _AWQ_NIBBLES].reshape(len(words), -1)
     return np.ascontiguousarray(fields[:, : rows.stop - rows.start].T)

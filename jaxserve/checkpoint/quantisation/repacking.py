@@ -1,4 +1,4 @@
-"""Bring codes into the one quantised form, on the host, a few rows at a time."""
+"""Convert any format's codes to `Quantised`, on the host, a few rows at a time."""
 
 import math
 from collections.abc import Callable
@@ -24,7 +24,7 @@ class Reordered(NamedTuple):
 
 
 def pack(kind: str, codes: np.ndarray, **factors: Any) -> Quantised:
-    """codes: u8[n, in], one for each value."""
+    """Pack codes, u8[n, in] with one for each value, into the bit layout of `Quantised`."""
     bits, runs = BITS[kind], codes.reshape(len(codes), -1, 2, RUN // 2)
     if bits == 8:
         return Quantised(kind, codes, **factors)
@@ -39,16 +39,19 @@ def pack(kind: str, codes: np.ndarray, **factors: Any) -> Quantised:
 def pack_groups(
     kind: str, codes: np.ndarray, group: int, scale: np.ndarray, zero: np.ndarray | None = None
 ) -> Quantised | np.ndarray:
-    """For groups of any size, the last of which may be short. What no kernel takes is widened."""
+    """`pack` for groups of any size, the last of which may be short.
+
+    A matrix that no kernel takes is widened to floats.
+    """
     depth = codes.shape[1]
     span = math.gcd(group, depth)
-    is_packed = depth % RUN == 0 and span % MIN_GROUP == 0
-    span = 1 if not is_packed else MIN_GROUP if span % RUN else span
+    fits_kernels = depth % RUN == 0 and span % MIN_GROUP == 0
+    span = 1 if not fits_kernels else MIN_GROUP if span % RUN else span
 
     def spread(factor: Any) -> Any:
         return None if factor is None else factor[:, np.arange(0, depth, span) // group]
 
-    if is_packed:
+    if fits_kernels:
         return pack(kind, codes, scale=spread(scale), zero=spread(zero))
     if kind == "fp8":
         return codes.view(E4M3).astype(np.float32) * spread(scale).astype(np.float32)
@@ -63,7 +66,7 @@ def describe_rows(make: MakeRows, shape: tuple[int, ...]) -> Any:
 
 
 def gather_rows(make: MakeRows, shape: tuple[int, ...]) -> Any:
-    """-> a tensor [*out, in]. The unpacked codes of a whole matrix are never held."""
+    """Build a tensor [*out, in] a few rows at a time, so its codes are never all unpacked."""
     whole = jax.tree.map(lambda x: np.empty(x.shape, x.dtype), describe_rows(make, shape))
     arrays, num_rows = jax.tree.leaves(in_rows(whole, shape)), math.prod(shape[:-1])
     step = max(VALUES_AT_ONCE // shape[-1] // ROW_STEP, 1) * ROW_STEP
@@ -75,10 +78,10 @@ def gather_rows(make: MakeRows, shape: tuple[int, ...]) -> Any:
 
 
 def in_rows(arrays: Any, shape: tuple[int, ...]) -> Any:
-    """Views with one axis for all the outputs of a tensor of that shape."""
+    """Views of a tensor's arrays, with the output axes of `shape` flattened into one."""
     return jax.tree.map(lambda x: x.reshape(-1, *x.shape[len(shape) - 1 :]), arrays)
 
 
-def stand_in(shapes: Any) -> Any:
+def zero_arrays(shapes: Any) -> Any:
     """Zeros that take no memory, to describe a matrix without reading it."""
     return jax.tree.map(lambda x: np.broadcast_to(np.zeros((), x.dtype), x.shape), shapes)

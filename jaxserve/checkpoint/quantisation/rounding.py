@@ -16,7 +16,7 @@ from jaxserve.checkpoint.quantisation.repacking import (
     gather_rows,
     in_rows,
     pack,
-    stand_in,
+    zero_arrays,
 )
 from jaxserve.checkpoint.tensors import Shape, Tensors
 from pallas_kernels import fp8
@@ -24,10 +24,15 @@ from pallas_kernels.matmul.quantised import BITS, RUN, Quantised, dequantise
 
 _PROJECTION = re.compile(r"layers\.\d+\..*(_proj|in_proj_qkv|in_proj_z)\.weight$")
 _TABLE = re.compile(r"(embed_tokens(_per_layer)?|lm_head)\.weight$")
+_dequantise = jax.jit(dequantise)
 
 
 class QuantisingTensors:
-    """Tables get int8 whatever is asked. A vision tower and recurrent gates are left alone."""
+    """Wraps tensors, to quantise the matrices to `kind` as they are read.
+
+    Embedding tables and the head get int8 whatever is asked. A vision tower and recurrent gates are
+    left alone.
+    """
 
     def __init__(self, tensors: Tensors, kind: str) -> None:
         self._tensors, self._kind = tensors, kind
@@ -39,7 +44,7 @@ class QuantisingTensors:
         source = self._tensors.describe(name, shape)
         if not (kind := self._kind_for(name, shape, source)):
             return source
-        floats = stand_in(jax.ShapeDtypeStruct(shape, np.float32))
+        floats = zero_arrays(jax.ShapeDtypeStruct(shape, np.float32))
         return _like(source, describe_rows(_maker(kind, in_rows(floats, shape)), shape))
 
     def read(self, name: str, shape: Shape) -> Any:
@@ -49,7 +54,7 @@ class QuantisingTensors:
         return _like(source, gather_rows(_maker(kind, in_rows(_matrix(source), shape)), shape))
 
     def _kind_for(self, name: str, shape: Shape, source: Any) -> str | None:
-        """A matrix that has no more bits than that stays as it is."""
+        """The kind to quantise to, or None. A matrix with no more bits than that stays."""
         kind, matrix = kind_for(name, shape, self._kind), _matrix(source)
         return (
             None if kind and isinstance(matrix, Quantised) and matrix.bits <= BITS[kind] else kind
@@ -57,7 +62,10 @@ class QuantisingTensors:
 
 
 def rounds(asked: str | None, published: Quantisation | None) -> bool:
-    """A flag that names the checkpoint's own format leaves it as it is, floats included."""
+    """Whether `--quantization` changes the checkpoint.
+
+    A flag that names the checkpoint's own format leaves it as it is, floats included.
+    """
     return bool(asked) and asked != (published and published.kind)
 
 
@@ -86,37 +94,34 @@ def _maker(kind: str, source: Any) -> MakeRows:
     return make
 
 
-_dequantise = jax.jit(dequantise)
-
-
-@np.errstate(invalid="ignore", over="ignore")  # a value that is no number spoils its scale
+@np.errstate(invalid="ignore", over="ignore")  # a NaN or an infinity spoils its scale
 def quantise(kind: str, values: Any) -> Quantised:
-    """[n, in] -> fp8 with a scale for each row, or integers with one for each run.
+    """Quantise [n, in] to fp8 with a scale for each row, or to integers with one for each run.
 
     It gives the same codes on the host, for a NumPy array, as in a program.
     """
     xp: Any = np if isinstance(values, np.ndarray) else jnp
     values = values.astype(np.float32)
 
-    def held(array: Any) -> Any:
-        """Or XLA would skip a rounding, and multiply by a reciprocal where we divide."""
+    def barrier(array: Any) -> Any:
+        """Stop XLA from skipping a rounding, or multiplying by a reciprocal where we divide."""
         return array if xp is np else jax.lax.optimization_barrier(array)
 
-    def over(array: Any, divisor: Any) -> Any:
+    def divide(array: Any, divisor: Any) -> Any:
         divisor = xp.where(divisor == 0, 1, divisor).astype(np.float32)
-        return array / held(xp.broadcast_to(divisor, array.shape))
+        return array / barrier(xp.broadcast_to(divisor, array.shape))
 
     if kind == "fp8":
-        scale = over(abs(values).max(axis=1, keepdims=True), fp8.LARGEST)
-        steps = over(values, scale).clip(-fp8.LARGEST, fp8.LARGEST)
+        scale = divide(abs(values).max(axis=1, keepdims=True), fp8.LARGEST)
+        steps = divide(values, scale).clip(-fp8.LARGEST, fp8.LARGEST)
         codes: Any = steps.astype(E4M3).view(np.uint8) if xp is np else fp8.narrow(steps)
         return pack(kind, codes, scale=scale)
     runs = values.reshape(len(values), -1, RUN)
     lanes = xp.moveaxis(runs, 2, 0).copy()  # NumPy reduces a short last axis slowly
     low, high = lanes.min(axis=0, initial=0), lanes.max(axis=0, initial=0)
-    span = over(xp.maximum(high, -low), 127) if kind == "int8" else over(high - low, 15)
-    scale = held(span.astype(np.float16))
-    zero = None if kind == "int8" else xp.rint(over(-low, scale)).clip(0, 15).astype(np.uint8)
-    steps = xp.rint(over(runs, scale[:, :, None])) + (128 if zero is None else zero[:, :, None])
+    span = divide(xp.maximum(high, -low), 127) if kind == "int8" else divide(high - low, 15)
+    scale = barrier(span.astype(np.float16))
+    zero = None if kind == "int8" else xp.rint(divide(-low, scale)).clip(0, 15).astype(np.uint8)
+    steps = xp.rint(divide(runs, scale[:, :, None])) + (128 if zero is None else zero[:, :, None])
     codes = steps.clip(0, (1 << BITS[kind]) - 1).astype(np.uint8).reshape(values.shape)
     return pack(kind, codes, scale=scale, zero=zero)

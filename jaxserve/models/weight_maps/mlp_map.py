@@ -27,7 +27,7 @@ def experts_weights(arch: Architecture, spec: Experts, is_joined: bool) -> Itera
     yield from within("experts/", f"{names.experts}.", _expert_matrices(arch, spec, is_joined))
     if spec.gates_dense:
         yield from projection("dense_gate", hidden, {f"{names.mlp}_gate": 1}, None)
-    if spec.stands_apart:
+    if spec.is_separate_branch:
         yield Weight("experts/scales", {"router.per_expert_scale": (spec.count,)}, is_exact=True)
         yield Weight(
             "router_norm/scale", {"router.scale": (hidden,)}, _divide_by_root_width, is_exact=True

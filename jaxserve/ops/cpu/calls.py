@@ -77,7 +77,7 @@ def _store(pool: Array, keys: Array, values: Array, write_at: Array) -> Array:
     return store(pool, keys.astype(jnp.float32), values.astype(jnp.float32), write_at)
 
 
-def has_head_size(head_dim: int) -> bool:
+def supports_head_size(head_dim: int) -> bool:
     """Whether the native attention kernel supports this head size."""
     return head_dim <= 512 and head_dim % 16 == 0
 
@@ -106,7 +106,7 @@ def packed_attention_native(
 ) -> Array:
     """`packed_attention_xla` on the native paged kernel, with the rows' KV copied into pages."""
     num_tokens, num_kv_heads, head_dim = keys.shape
-    if not has_head_size(head_dim):  # a vision tower's may be unsupported
+    if not supports_head_size(head_dim):  # a vision tower's may be unsupported
         return packed_attention_xla(queries, keys, values, rows, causal=causal)
     max_row_pages, row_pages = -(-num_tokens // PAGE), -(-rows.length // PAGE)
     first_page, num_pages = (

@@ -1,4 +1,4 @@
-"""The table of families. Each is a module here, whose `read` makes a config.json into a record.
+"""The table of families. Each is a module here, whose `read` makes a config an Architecture.
 
 Absent keys take the defaults that transformers gives the same family.
 """
@@ -9,7 +9,7 @@ from jaxserve.checkpoint.configs.fields import Config
 from jaxserve.checkpoint.configs.records import Architecture
 from jaxserve.errors import StartError
 
-# By module, which is named for its `model_type`: the names that `architectures` may hold.
+# Each family's module, named for its `model_type`, and the names that `architectures` may hold.
 FAMILIES = {
     "llama": "LlamaForCausalLM",
     "qwen2": "Qwen2ForCausalLM",
@@ -41,5 +41,5 @@ def read_architecture(config: Config) -> Architecture:
     for family, classes in FAMILIES.items():
         if name in (family, f"{family}_text", *classes.split()):
             return importlib.import_module(f"{__name__}.{family}").read(config)
-    known = ", ".join(" ".join(FAMILIES.values()).split())
-    raise StartError(f"architecture {name} is not supported; use one of {known}")
+    supported = ", ".join(" ".join(FAMILIES.values()).split())
+    raise StartError(f"architecture {name} is not supported; use one of {supported}")

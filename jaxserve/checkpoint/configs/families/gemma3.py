@@ -46,8 +46,8 @@ def read(config: Config) -> Architecture:
     )
 
     def layer(kind: str, **keys: Any) -> LayerSpec:
-        own = {**config, "rope_parameters": read_group(ropes, kind), **keys}
-        attention = read_attention(own, qk_norm="each head", score_scale=scale)
+        layer_config = {**config, "rope_parameters": read_group(ropes, kind), **keys}
+        attention = read_attention(layer_config, qk_norm="each head", score_scale=scale)
         return LayerSpec(attention, read_mlp(config), norms_outputs=True)
 
     full = layer(FULL, rope_theta=read_number(config, "rope_theta", 1e6))
@@ -60,6 +60,7 @@ def read(config: Config) -> Architecture:
 
 
 def read_gemma(config: Config, layers: list[LayerSpec], **changes: Any) -> Architecture:
+    """`read_decoder` with the embedding scale, logit cap and names that Gemma 3 and 4 share."""
     has_cap = config.get("final_logit_softcapping")
     return read_decoder(
         config,

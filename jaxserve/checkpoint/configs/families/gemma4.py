@@ -1,4 +1,4 @@
-"""Gemma 4's text model: wider heads in full layers, shared KV, layers' own inputs, experts."""
+"""Gemma 4's text model: wider heads in full layers, shared KV, per-layer inputs, experts."""
 
 from dataclasses import replace
 from typing import Any
@@ -37,13 +37,15 @@ DEFAULTS = gemma3.DEFAULTS | {
 def read(config: Config) -> Architecture:
     config = with_defaults(config, **DEFAULTS)
     kinds = [*read_kinds(config, SLIDING, lambda index: (index + 1) % 6)[:-1], FULL]
-    num_own = len(kinds) - _read_amount(config, "num_kv_shared_layers")
-    kv_layers = {kind: index for index, kind in enumerate(kinds[: max(num_own, 0)])}
+    num_with_kv = len(kinds) - _read_amount(config, "num_kv_shared_layers")
+    kv_layers = {kind: index for index, kind in enumerate(kinds[: max(num_with_kv, 0)])}
     if kv_layers.keys() != set(kinds):
         raise StartError("config.json: num_kv_shared_layers leaves a kind of layer with no KV")
     layers = [
         _read_layer(
-            _layer_keys(config, index, kind), kind, kv_layers[kind] if index >= num_own else None
+            _layer_keys(config, index, kind),
+            kind,
+            kv_layers[kind] if index >= num_with_kv else None,
         )
         for index, kind in enumerate(kinds)
     ]
@@ -57,23 +59,24 @@ def read(config: Config) -> Architecture:
 
 
 def _read_amount(config: Config, key: str) -> int:
+    """A count that may also be 0 or absent."""
     return read_count(config, key) if config.get(key) else 0
 
 
 def _layer_keys(config: Config, index: int, kind: str) -> Config:
-    """The config as one layer sees it."""
-    own: dict[str, Any] = {}
+    """The config with one layer's overrides and RoPE settings applied."""
+    overrides: dict[str, Any] = {}
     if "per_layer_config" in config:
         listed = read_group(config, "per_layer_config")
-        own = next((read_group(listed, k) for k in listed if k.zfill(9) == f"{index:09}"), {})
-        known = "head_dim", "num_key_value_heads", "intermediate_size", "sliding_window"
-        refuse_others(own, {key: () for key in own if key not in known})
+        overrides = next((read_group(listed, k) for k in listed if k.zfill(9) == f"{index:09}"), {})
+        supported = "head_dim", "num_key_value_heads", "intermediate_size", "sliding_window"
+        refuse_others(overrides, {key: () for key in overrides if key not in supported})
     elif kind == FULL:
-        own["head_dim"] = read_count(config, "global_head_dim", 512)
+        overrides["head_dim"] = read_count(config, "global_head_dim", 512)
         if config.get("attention_k_eq_v") and "num_global_key_value_heads" in config:
-            own["num_key_value_heads"] = config["num_global_key_value_heads"]
+            overrides["num_key_value_heads"] = config["num_global_key_value_heads"]
     rope = read_group(read_group(config, "rope_parameters"), kind)
-    return {**config, **own, "rope_parameters": rope}
+    return {**config, **overrides, "rope_parameters": rope}
 
 
 def _read_layer(config: Config, kind: str, kv_layer: int | None) -> LayerSpec:
@@ -90,8 +93,8 @@ def _read_layer(config: Config, kind: str, kv_layer: int | None) -> LayerSpec:
     if kv_layer is not None and config.get("use_double_wide_mlp"):
         mlp = replace(mlp, width=2 * mlp.width)
     if config.get("enable_moe_block"):
-        each = read_mlp(config, "moe_intermediate_size")
-        experts = read_experts(config, each, "top_k_experts", stands_apart=True)
+        expert_mlp = read_mlp(config, "moe_intermediate_size")
+        experts = read_experts(config, expert_mlp, "top_k_experts", is_separate_branch=True)
     per_layer_width = _read_amount(config, "hidden_size_per_layer_input")
     return LayerSpec(
         attention,

@@ -1,4 +1,4 @@
-"""Gemma 4 12B's text model, which has no experts and whose layers have no inputs of their own."""
+"""Gemma 4 12B's text model, which has no experts and no per-layer inputs."""
 
 from jaxserve.checkpoint.configs.families import gemma4
 from jaxserve.checkpoint.configs.fields import Config, with_defaults

@@ -1,4 +1,4 @@
-"""Phi-3 and Phi-4: joined projections, heads that may turn only in part, and LongRoPE."""
+"""Phi-3 and Phi-4: fused projections, partial RoPE and LongRoPE."""
 
 from typing import Any
 

@@ -11,7 +11,7 @@ def read(config: Config) -> Architecture:
 
 
 def read_layers(config: Config, layer: LayerSpec) -> list[LayerSpec]:
-    """Under `use_sliding_window`, the later layers have a window."""
+    """Repeat `layer`. With `use_sliding_window`, those from `max_window_layers` on slide."""
     window = config.get("sliding_window", 4096) if config.get("use_sliding_window") else None
     first = (
         read_count(config, "max_window_layers", 28) if config.get("max_window_layers") != 0 else 0

@@ -28,7 +28,10 @@ def read(config: Config) -> Architecture:
 
 
 def read_hybrid(config: Config, mlp: Mlp, experts: Experts | None) -> Architecture:
-    """A pruned model keeps an interval that no longer holds, so `layer_types` wins."""
+    """Read Qwen3.5's layers, with this MLP and these experts in each.
+
+    `layer_types` wins over `full_attention_interval`, which is stale in a pruned model.
+    """
     config = with_defaults(config, partial_rotary_factor=0.25, head_dim=256)
     rope = read_rope(config, read_head_dim(config), may_be_partial=True)
     sections = {"mrope_section": rope_keys(config).get("mrope_section") or [11, 11, 10]}
