@@ -57,6 +57,6 @@ def choose_backend(wanted: str = "auto") -> str:
 
 
 def load_kernel(name: str, backend: str = "auto") -> Callable[..., Any]:
-    """The function of that name in the backend's file. Each kernel takes `interpret`."""
+    """Import the kernel `name` from the backend's file. Every kernel takes `interpret`."""
     module = f"pallas_kernels.{_FOLDERS[name]}.{choose_backend(backend)}"
     return getattr(importlib.import_module(module), name)

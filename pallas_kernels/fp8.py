@@ -9,7 +9,10 @@ NAN_CODE = 0x7F
 
 
 def widen(codes: Array, *, keeps_nan: bool = True) -> Array:
-    """u8 -> f32. In float16's places, the bits mean a 256th of the value, subnormals included."""
+    """Decode e4m3: u8 -> f32.
+
+    Moved to float16's places, the bits mean a 256th of the value, subnormals included.
+    """
     signed = lax.bitcast_convert_type(codes, jnp.int8).astype(jnp.int16)
     halves = lax.bitcast_convert_type((signed << 7) & ~0x4000, jnp.float16)
     values = halves.astype(jnp.float32) * 256
@@ -17,7 +20,7 @@ def widen(codes: Array, *, keeps_nan: bool = True) -> Array:
 
 
 def narrow(values: Array) -> Array:
-    """-> u8, the nearest value or else the largest. What is not finite becomes NaN."""
+    """Round to the nearest e4m3, as u8. Large values saturate, and non-finite ones become NaN."""
 
     def bits(x: Array) -> Array:
         return lax.bitcast_convert_type(x, jnp.int32)
@@ -31,7 +34,7 @@ def narrow(values: Array) -> Array:
 
 
 def to_pool(values: Array, pool_dtype: DTypeLike) -> Array:
-    """A KV pool of bytes holds e4m3."""
+    """Convert values to a KV pool's dtype, where uint8 means e4m3."""
     return narrow(values) if pool_dtype == jnp.uint8 else values.astype(pool_dtype)
 
 

@@ -28,17 +28,19 @@ Copies = Callable[[Array, Array], Sequence[tuple[Any, Any]]]
 
 
 class Target(NamedTuple):
+    """What a kernel is built for: a card with or without TMA, or the interpreter."""
+
     has_tma: bool
     interpret: bool
 
     @classmethod
     def current(cls, interpret: bool) -> "Target":
-        """The default device, which is also the one that Mosaic makes its code for."""
+        """The target of the default device, which is the one that Mosaic compiles for."""
         capability = getattr(jax.extend.backend.get_default_device(), "compute_capability", "9.0")
         return cls(interpret or float(capability) >= 9, interpret)
 
     def can_multiply(self, dtype: DTypeLike) -> bool:
-        """Tensor cores have no exact float32."""
+        """Whether `mma` takes this dtype. Tensor cores have no exact float32."""
         return self.interpret or jnp.dtype(dtype).itemsize == 2
 
     def launch(
@@ -51,7 +53,9 @@ class Target(NamedTuple):
         scratch: Sequence[Any] = (),
         approx_math: bool = False,
     ) -> Callable[..., Any]:
-        """`body` gets its program's indices, and then references to inputs, outputs and scratch.
+        """Make `body` into a kernel that runs once for each point of `grid`.
+
+        `body` gets its program's indices, and then references to inputs, outputs and scratch.
 
         Programs start in row-major order. The grid is flat, since CUDA's other axes end at 65,535.
         """
@@ -130,7 +134,7 @@ class Target(NamedTuple):
             plgpu.copy_gmem_to_smem(source, destination, oob_mode=in_bounds)
 
     def _await_copies(self, barrier: Any, is_full: Array, num_later: int) -> None:
-        """If `is_full`, `num_later` copies have started since the last one that is needed now."""
+        """Wait for a stage's copies. If `is_full`, `num_later` others have started since."""
         if self.has_tma:
             plgpu.barrier_wait(barrier)
         else:
@@ -147,13 +151,13 @@ class MmaLayouts(NamedTuple):
 
     @classmethod
     def of(cls, row_warps: int) -> "MmaLayouts":
-        """That many warps share the rows, and the rest of the four share the columns."""
+        """The layouts in which `row_warps` warps share the rows, and the rest the columns."""
         kinds = plgpu.Layout.MMA_LHS, plgpu.Layout.MMA_RHS, plgpu.Layout.MMA_ACC
         return cls(*(kind(jnp.bfloat16, m_warps=row_warps) for kind in kinds))
 
 
 def spread(shape: Sequence[int], max_vector: int = 4, warp_axis: int | None = None) -> Any:
-    """A layout that deals any shape out to the threads. Those that are left over hold copies.
+    """A register layout that deals any shape out to the threads. Spare threads hold copies.
 
     Each thread holds runs of up to `max_vector` values, and neighbouring lanes hold neighbouring
     runs. If the warps share `warp_axis`, a sum over any other axis stays within a warp.
@@ -211,7 +215,7 @@ def load(ref: Any, layout: Any) -> Array:
 
 
 def store(ref: Any, value: Array) -> None:
-    """From jax 0.12.1, a plain assignment must fill whole lines of 128 bytes."""
+    """Store to a reference. From jax 0.12.1, a plain assignment must fill whole 128-byte lines."""
     if hasattr(plgpu, "store"):
         plgpu.store(ref, value.astype(ref.dtype), optimized=False)
     else:

@@ -19,7 +19,7 @@ class Softmax(NamedTuple):
 
     @classmethod
     def empty(cls, shape: tuple[int, ...], sinks: Array | None = None) -> "Softmax":
-        """A sink is the score of a key whose value is zero."""
+        """The state before any key. A sink is the score of a key whose value is zero."""
         zeros = jnp.zeros(shape[:-1], jnp.float32)
         if sinks is None:
             return cls(zeros + NO_SCORE, zeros, jnp.zeros(shape, jnp.float32))
@@ -27,11 +27,15 @@ class Softmax(NamedTuple):
         return cls(top, jnp.exp(sinks - top), jnp.zeros(shape, jnp.float32))
 
     def raised_to(self, top: Array) -> "Softmax":
+        """The same sums, rescaled to the larger maximum `top`."""
         decay = jnp.exp(self.top - top)
         return Softmax(top, self.total * decay, self.weighted * decay[..., None])
 
     def with_block(self, scores: Array, weigh: Callable[[Array], Array]) -> "Softmax":
-        """scores: f32[..., keys], -inf where unseen. `weigh` multiplies weights by the values."""
+        """Add a block of keys.
+
+        scores: f32[..., keys], -inf where unseen. `weigh` multiplies weights by the values.
+        """
         top, total, weighted = self.raised_to(jnp.maximum(self.top, scores.max(axis=-1)))
         weights = jnp.exp(scores - top[..., None])
         return Softmax(top, total + weights.sum(axis=-1), weighted + weigh(weights))

@@ -5,7 +5,7 @@ from jax import Array
 
 
 def split_rows(lengths: Array, tile_tokens: int, num_tiles: int) -> tuple[Array, Array, Array]:
-    """lengths: i32[R] -> each tile's row, its offset there and its tokens, i32[tiles].
+    """Cut rows of `lengths`, i32[R], into tiles -> their rows, offsets and counts, i32[tiles].
 
     Used tiles come first, and the others have no tokens.
     """

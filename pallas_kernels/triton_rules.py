@@ -34,12 +34,12 @@ def padded(length: int) -> int:
 
 
 def warps_for(num_values: int) -> int:
-    """For a program that holds a power of two of values: about 16 for each thread."""
+    """The warps for a program of `num_values`, a power of two, at about 16 values a thread."""
     return min(max(num_values // 512, 1), 16)
 
 
 def dot(left: Array, right: Array) -> Array:
-    """-> float32. `left` is rounded to the dtype of `right`."""
+    """A matmul with float32 sums. `left` is rounded to the dtype of `right`."""
     assert left.shape[1] >= MIN_DOT
     precision = "highest" if right.dtype == jnp.float32 else None  # the default would be TF32
     left = left.astype(right.dtype)

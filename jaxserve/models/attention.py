@@ -14,7 +14,7 @@ from jaxserve.models.views import CacheView, LayerView, PackedView, PaddedView
 from jaxserve.ops.matrices import Linear
 from jaxserve.ops.operations import Operations
 from pallas_kernels.norm.reference import rms_norm
-from pallas_kernels.rope.reference import HeadNorms, Rotation, split_heads, turn_queries
+from pallas_kernels.rope.reference import HeadNorms, Rotation, rotate_queries, split_heads
 
 POOL_HEAD_AXIS = 1  # of a layer's pool, [2, J, N, P, D], and of a recurrent layer's arrays
 
@@ -61,7 +61,7 @@ class SelfAttention(nn.Module):
             if spec.kv_layer is None:
                 queries, *pool = split_heads(qkv, norms, rotation, group=group, eps=self.eps)
             else:
-                queries = turn_queries(qkv, norms, rotation, self.eps)
+                queries = rotate_queries(qkv, norms, rotation, self.eps)
             sinks: Any = self.get_variable("params", "sinks")
             attended = attend_padded(view, queries, *pool, window=spec.window, sinks=sinks)
         elif spec.kv_layer is None:
@@ -70,7 +70,7 @@ class SelfAttention(nn.Module):
             queries, pool = store(*scaled, view.write_at, pool)
             attended = self._attend(queries, pool, view)
         else:
-            queries = turn_queries(qkv, norms, self._fold_in_key_scale(rotation), self.eps)
+            queries = rotate_queries(qkv, norms, self._fold_in_key_scale(rotation), self.eps)
             attended, pool = self._attend(queries, pool, view), None
         attended = attended.reshape(len(x), -1)
         if spec.is_gated:

@@ -15,10 +15,10 @@ import pallas_kernels as kernels
 from jaxserve.config import EngineConfig
 from jaxserve.errors import StartError
 from jaxserve.ops.cpu.calls import (
-    supports_head_size,
     packed_attention_native,
     paged_attention_native,
     rope_store_native,
+    supports_head_size,
 )
 from jaxserve.ops.cpu.library import has_fast_bfloat16
 from jaxserve.ops.lora import AddLowRank, add_low_rank_native, add_low_rank_xla

@@ -1,1 +1,1 @@
-"""The sampler's search for where a row's best values end."""
+"""The sampler's search for a top-k or top-p cutoff, without a sort."""

@@ -19,7 +19,7 @@ MAX_HELD = 16_384  # distances and weights that one program's registers hold tog
 def find_cutoff(
     values: Array, target: Array, is_wanted: Array, *, by_mass: bool, interpret: bool = False
 ) -> Array:
-    """The contract is that of `find_cutoff_xla`."""
+    """`find_cutoff_xla` as Mosaic GPU kernels."""
     launch, (num_rows, length) = Target.current(interpret).launch, values.shape
 
     def weigh(blocks: Array, trials: Array, is_wanted: Array) -> Array:

@@ -31,5 +31,5 @@ def search_in_passes(weigh: WeighTrials, values: Array, target: Array, is_wanted
 
 
 def pad_rows(values: Array, multiple: int) -> Array:
-    """With values that weigh nothing below the distance of infinity."""
+    """Pad the rows to a multiple with -inf, which counts towards no finite cutoff."""
     return jnp.pad(values, [(0, 0), (0, -values.shape[1] % multiple)], constant_values=-jnp.inf)

@@ -1,4 +1,4 @@
-"""Find where a row's best values end, with no sort, in jax.numpy.
+"""Find each row's top-k or top-p cutoff without a sort, in jax.numpy.
 
 Values are at most 0, and a value's *distance* is the bits of its magnitude, which order like an
 integer. So a cutoff can be found one bit at a time.
@@ -14,7 +14,7 @@ NO_CUTOFF = 2**NUM_BITS - 1
 
 
 def distance(values: Array) -> Array:
-    """f32 -> i32."""
+    """The bits of each value's magnitude: f32 -> i32."""
     return lax.bitcast_convert_type(jnp.abs(values), jnp.int32)
 
 

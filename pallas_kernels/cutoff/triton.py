@@ -20,7 +20,7 @@ MAX_HELD = 16_384  # a row this short stays in one program's registers
 def find_cutoff(
     values: Array, target: Array, is_wanted: Array, *, by_mass: bool, interpret: bool = False
 ) -> Array:
-    """The contract is that of `find_cutoff_xla`."""
+    """`find_cutoff_xla` as Triton kernels."""
     num_rows, length = values.shape
 
     def weigh(blocks: Array, trials: Array, is_wanted: Array) -> Array:

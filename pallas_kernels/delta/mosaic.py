@@ -24,7 +24,7 @@ STEP_COLUMNS, SPAN_COLUMNS = 32, 16
 def delta_step(
     tokens: DeltaTokens, states: Array, rows: StateRows, *, interpret: bool = False
 ) -> tuple[Array, Array]:
-    """The contract is that of `delta_step_xla`."""
+    """`delta_step_xla` as a Mosaic GPU kernel."""
     _, num_key_heads, group, key_dim, value_dim = states.shape
     check_head_size(key_dim)
     width, states_ref = math.gcd(value_dim, STEP_COLUMNS), jax.new_ref(states)
@@ -43,7 +43,7 @@ def delta_step(
 def delta_spans(
     tokens: DeltaTokens, states: Array, spans: Spans, *, interpret: bool = False
 ) -> tuple[Array, Array]:
-    """The contract is that of `delta_spans_xla`."""
+    """`delta_spans_xla` as a Mosaic GPU kernel."""
     _, num_key_heads, group, key_dim, value_dim = states.shape
     check_head_size(key_dim)
     width, states_ref = math.gcd(value_dim, SPAN_COLUMNS), jax.new_ref(states)
@@ -93,7 +93,7 @@ class _Part(NamedTuple):
         return DeltaTokens(query, key, value, refs.log_decay[head], refs.strength[head])
 
     def advance(self, state: Array, token: DeltaTokens, out_ref: Any, at: Array) -> Array:
-        """-> the state after one token, whose output goes to its place `at`."""
+        """Apply one token to the state and return the new state. Its output is stored at `at`."""
         query, key = (repeated(x, state.shape, 1, self.layout) for x in token[:2])
         state *= jnp.exp(token.log_decay)
         correction = token.strength * (token.values - (state * key).sum(axis=0))

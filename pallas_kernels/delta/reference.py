@@ -39,7 +39,7 @@ class StateRows(NamedTuple):
 
 
 class Spans(NamedTuple):
-    """Runs of tokens that follow each other, i32[S], with indices into the states as above.
+    """Runs of consecutive tokens, i32[S]. `read` and `write` index the states, as in StateRows.
 
     They run in order, so one may read the state that an earlier one wrote. A span of no tokens
     copies its state, and is padding if it also writes nowhere.
@@ -51,13 +51,13 @@ class Spans(NamedTuple):
     write: Array
 
     def compacted(self, num_states: int) -> tuple["Spans", Array]:
-        """-> the same with the padding last, and how many are not padding."""
+        """The spans with the padding moved last, and the number that are not padding."""
         is_used = (self.length > 0) | (self.write < num_states)
         (order,) = jnp.nonzero(is_used, size=len(is_used))
         return Spans(*jnp.stack(self)[:, order]), is_used.sum()
 
     def zero_others(self, out: Array) -> Array:
-        """out: [T, J, G, V] -> the same, with zeros for the tokens that are in no span."""
+        """Zero the tokens of `out`, [T, J, G, V], that are in no span."""
         offset = jnp.arange(len(out))[:, None] - self.start
         is_in_span = ((offset >= 0) & (offset < self.length)).any(axis=1)
         return jnp.where(is_in_span[:, None, None, None], out, 0)
@@ -73,7 +73,9 @@ class Updates(NamedTuple):
 
 @jax.jit
 def delta_step_xla(tokens: DeltaTokens, states: Array, rows: StateRows) -> tuple[Array, Array]:
-    """One token for each row. states: f32[N, J, G, K, V] -> f32[R, J, G, V], and the new states.
+    """Apply one token to each row's state.
+
+    states: f32[N, J, G, K, V] -> the outputs, f32[R, J, G, V], and the new states.
 
     Padding rows come out as zeros, and cost nothing.
     """
@@ -97,7 +99,9 @@ def delta_step_xla(tokens: DeltaTokens, states: Array, rows: StateRows) -> tuple
 
 @jax.jit
 def delta_spans_xla(tokens: DeltaTokens, states: Array, spans: Spans) -> tuple[Array, Array]:
-    """Each span's tokens in turn. states: f32[N, J, G, K, V] -> f32[T, J, G, V], new states.
+    """Apply each span's tokens to its state, in order.
+
+    states: f32[N, J, G, K, V] -> the outputs, f32[T, J, G, V], and the new states.
 
     Tokens that are in no span come out as zeros.
     """
@@ -127,13 +131,14 @@ def delta_spans_xla(tokens: DeltaTokens, states: Array, spans: Spans) -> tuple[A
 
 
 def delta_chunk(tokens: DeltaTokens, sees: Array, state: Array) -> tuple[Array, Updates]:
-    """Many tokens at once, from `state`, f32[J, G, K, V] -> f32[T, J, G, V], and the updates.
+    """Run many tokens at once from `state`, and leave their updates for `delta_fold`.
 
-    sees: bool[T, T], whether a token is another or comes after it on its way from the state. That
-    is a lower triangle for a sequence, and less for a tree of drafts.
+    state: f32[J, G, K, V] -> the outputs, f32[T, J, G, V], and the updates. sees: bool[T, T] says
+    whether token s is token t or one of its ancestors. That is a lower triangle for a sequence, and
+    part of one for a tree of drafts.
     """
     # A zero weight would not keep a NaN from the tokens that do not see it.
-    is_sound = jnp.isfinite(sum(field.reshape(len(sees), -1).sum(axis=1) for field in tokens))
+    is_finite = jnp.isfinite(sum(field.reshape(len(sees), -1).sum(axis=1) for field in tokens))
     queries, keys, values, log_decay, strength = (
         jnp.moveaxis(jnp.where(jnp.isfinite(field), field, 0), 0, 1 if index < 2 else 2)
         for index, field in enumerate(tokens)
@@ -142,7 +147,7 @@ def delta_chunk(tokens: DeltaTokens, sees: Array, state: Array) -> tuple[Array, 
     decay = jnp.exp(jnp.where(sees, total[..., None] - total[..., None, :], -jnp.inf))
 
     def recall(probes: Array) -> tuple[Array, Array]:
-        """-> what the old state holds for them, and the weight of each earlier correction."""
+        """What the old state returns for `probes`, and the weight of each earlier correction."""
         old = _einsum("jtk,jgkv->jgtv", probes, state) * jnp.exp(total)[..., None]
         return old, _einsum("jtk,jsk->jts", probes, keys)[:, None] * decay
 
@@ -151,13 +156,13 @@ def delta_chunk(tokens: DeltaTokens, sees: Array, state: Array) -> tuple[Array, 
     corrections = _einsum("jgts,jgsv->jgtv", unmix, strength[..., None] * (values - old))
     old, weights = recall(queries)
     out = jnp.moveaxis(old + _einsum("jgts,jgsv->jgtv", weights, corrections), 2, 0)
-    out = jnp.where((sees & ~is_sound).any(axis=1)[:, None, None, None], jnp.nan, out)
-    total = jnp.where(is_sound, total, jnp.nan)
+    out = jnp.where((sees & ~is_finite).any(axis=1)[:, None, None, None], jnp.nan, out)
+    total = jnp.where(is_finite, total, jnp.nan)
     return out, Updates(tokens.keys, jnp.moveaxis(corrections, 2, 0), jnp.moveaxis(total, 2, 0))
 
 
 def delta_fold(state: Array, updates: Updates, count: Array) -> Array:
-    """The state after the first `count` updates, at least one, of tokens that follow each other."""
+    """The state after the first `count` updates, at least one, of consecutive tokens."""
     last = updates.log_decay[count - 1]
     is_kept = (jnp.arange(len(updates.keys)) < count)[:, None, None]
     decay = jnp.exp(jnp.where(is_kept, last - updates.log_decay, -jnp.inf))

@@ -25,7 +25,7 @@ SPAN_COLUMNS = 8  # for one warp, so that a token's sums wait at no barrier
 def delta_step(
     tokens: DeltaTokens, states: Array, rows: StateRows, *, interpret: bool = False
 ) -> tuple[Array, Array]:
-    """The contract is that of `delta_step_xla`."""
+    """`delta_step_xla` as a Triton kernel."""
     _, num_key_heads, group, key_dim, value_dim = states.shape
     check_head_size(key_dim)
     return launch(
@@ -43,7 +43,7 @@ def delta_step(
 def delta_spans(
     tokens: DeltaTokens, states: Array, spans: Spans, *, interpret: bool = False
 ) -> tuple[Array, Array]:
-    """The contract is that of `delta_spans_xla`."""
+    """`delta_spans_xla` as a Triton kernel."""
     _, num_key_heads, group, key_dim, value_dim = states.shape
     check_head_size(key_dim)
     used, num_spans = spans.compacted(len(states))
@@ -114,7 +114,7 @@ class _Part(NamedTuple):
 
 
 def _advance(state: Array, token: DeltaTokens) -> tuple[Array, Array]:
-    """-> the state after one token, and that token's output."""
+    """Apply one token to the state. Return the new state and the token's output."""
     query, key = token.queries[:, None], token.keys[:, None]
     state *= jnp.exp(token.log_decay)
     correction = token.strength * (token.values - (state * key).sum(axis=0))

@@ -40,7 +40,7 @@ LAYOUTS = MmaLayouts.of(NUM_WARPS)
 
 @functools.partial(jax.jit, static_argnames="interpret")
 def quantised_matmul(x: Array, matrix: Quantised, *, interpret: bool = False) -> Array:
-    """The contract is that of `quantised_matmul_xla`, which also gets what `_fits` refuses."""
+    """`quantised_matmul_xla` as a kernel. Inputs that `_fits` refuses go to that reference."""
     target = Target.current(interpret)
     if not _fits(target, x):
         return quantised_matmul_xla(x, matrix)
@@ -55,7 +55,7 @@ def quantised_matmul(x: Array, matrix: Quantised, *, interpret: bool = False) ->
 def grouped_matmul(
     x: Array, matrices: Array | Quantised, sizes: Array, *, interpret: bool = False
 ) -> Array:
-    """The contract is that of `grouped_matmul_xla`, which also gets what `_fits` refuses."""
+    """`grouped_matmul_xla` as a kernel. Inputs that `_fits` refuses go to that reference."""
     target = Target.current(interpret)
     if not _fits(target, x):
         return grouped_matmul_xla(x, matrices, sizes)
@@ -80,7 +80,9 @@ def _tile_tokens(num_tokens: int) -> int:
 def _multiply(
     target: Target, x: Array, matrices: Array | Quantised, groups: Array | None, *, name: str
 ) -> Array:
-    """x: [tiles, tokens, in]; matrices: [N, out, in] -> f32[tiles, tokens, out].
+    """Multiply each tile of tokens by its matrix.
+
+    x: [tiles, tokens, in]; matrices: [N, out, in] -> f32[tiles, tokens, out].
 
     groups: i32[tiles] names each tile's matrix, or is -1 to skip it. `None` names the first.
     """
@@ -136,7 +138,7 @@ def _kernel(
     target: Target,
     step_inputs: int,
 ) -> None:
-    """`buffers` are for the weights and x, or for as many of those as have one."""
+    """One program. `buffers` is shared memory for the weights and x, the weights, or neither."""
     (num_splits, _, tile_tokens, _), depth = out_ref.shape, x_ref.shape[2]
     num_steps, outputs = depth // step_inputs // num_splits, pl.ds(output_tile * OUTPUTS, OUTPUTS)
     group = jnp.int32(0) if groups_ref is None else groups_ref[token_tile]
@@ -178,7 +180,7 @@ def _kernel(
 
 
 def _load_tokens(ref: Any) -> Array:
-    """[tokens, inputs] -> the right operand, [inputs, tokens]. A lone token fills all columns."""
+    """Load [tokens, inputs] as the right operand, transposed. A lone token fills all columns."""
     if ref.shape[0] > 1:
         return load(ref.T, LAYOUTS.right)
     token = load(ref.at[0], LAYOUTS.right.reduce(1))
@@ -193,7 +195,7 @@ class _Unpacker(NamedTuple):
     depth: int
     first_input: Array
     step_inputs: int
-    loaded: dict[Any, Array]
+    cache: dict[Any, Array]  # factors and high bits that this step has already loaded
 
     def values(self, codes: Array, start: int) -> Array:
         """codes: u8[outputs, n] -> f32[outputs, 16], for the step's inputs from `start`."""
@@ -209,25 +211,27 @@ class _Unpacker(NamedTuple):
 
     def _factor(self, name: str, start: int) -> Array:
         group = self.depth // getattr(self.refs, name).shape[2]
-        start -= start % math.gcd(
-            group, self.step_inputs
-        )  # the first input that is sure to share it
-        if (name, start) not in self.loaded:
+        # Go back to the first input that is sure to share the factor.
+        start -= start % math.gcd(group, self.step_inputs)
+        if (name, start) not in self.cache:
             column = self._column(name, lax.div(self.first_input + start, group))
-            self.loaded[name, start] = self._across(column.astype(jnp.float32))
-        return self.loaded[name, start]
+            self.cache[name, start] = self._across(column.astype(jnp.float32))
+        return self.cache[name, start]
 
     def _high_bits(self, run: int, half: int) -> Array:
-        """`Quantised` gives their places. Half a run has them in four bytes, read as one word."""
+        """The codes' high bits for half a run. They lie in four bytes, read as one word.
+
+        `Quantised` gives their places.
+        """
         extra = self.refs.bits - 4
         word, first_bit = divmod(half * 4 * extra, 8)
-        if (key := ("high", run, word)) not in self.loaded:
+        if (key := ("high", run, word)) not in self.cache:
             first = ((lax.div(self.first_input, RUN) + run) * extra + word) * 4
             parts = (self._column("high", first + i).astype(jnp.int32) << 8 * i for i in range(4))
-            self.loaded[key] = self._across(functools.reduce(jnp.bitwise_or, parts))
+            self.cache[key] = self._across(functools.reduce(jnp.bitwise_or, parts))
         column = plgpu.broadcasted_iota(jnp.int32, (OUTPUTS, HALF), 1, layout=LAYOUTS.left)
         shift = (column & 3) * 8 + (column >> 2) * extra + first_bit
-        return (self.loaded[key] >> shift) & ((1 << extra) - 1)
+        return (self.cache[key] >> shift) & ((1 << extra) - 1)
 
     def _column(self, name: str, index: Array) -> Array:
         return load(getattr(self.refs, name).at[*self.rows, index], LAYOUTS.left.reduce(1))

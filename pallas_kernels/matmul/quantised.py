@@ -62,7 +62,7 @@ class Quantised:
         return {name: array for name in FACTORS if (array := getattr(self, name)) is not None}
 
     def values(self, codes: Array, factors: dict[str, Array]) -> Array:
-        """Unpacked codes, and a float32 factor for each -> float32."""
+        """Dequantise unpacked codes, given a float32 factor of each name for each -> float32."""
         if self.kind == "fp8":
             return fp8.widen(codes, keeps_nan=False) * factors.get("scale", 1)
         if self.kind == "fp4":
@@ -80,12 +80,15 @@ class Quantised:
 
 
 def _as_float(codes: Array) -> Array:
-    """Through the last bits of 2**23: a card's own conversion cannot keep up with its memory."""
+    """Convert codes to float32 through the low bits of 2**23.
+
+    A card's own conversion cannot keep up with its memory.
+    """
     return lax.bitcast_convert_type(codes.astype(jnp.int32) | 0x4B000000, jnp.float32) - 2.0**23
 
 
 def _iq4_levels(codes: Array) -> Array:
-    """The table lies in four words, a byte for each level, since a kernel cannot gather."""
+    """Look codes up in IQ4_LEVELS, held as bytes in four words, since a kernel cannot gather."""
     table, codes = bytes(level + 128 for level in IQ4_LEVELS), codes.astype(jnp.int32)
     words = [int.from_bytes(table[at : at + 4], "little", signed=True) for at in range(0, 16, 4)]
     word = (codes & 0) | words[0]
@@ -95,13 +98,13 @@ def _iq4_levels(codes: Array) -> Array:
 
 
 def high_place(inputs: Array, bits: int) -> tuple[Array, Array]:
-    """Inputs of a run -> the byte of its `high` that each has, and the bit there."""
+    """For inputs of a run, the byte of its `high` and the bit there that hold their high bits."""
     place = (inputs >> 2) * (bits - 4)
     return (place >> 3) * 4 + (inputs & 3), place & 7
 
 
 def dequantise(matrix: Quantised) -> Array:
-    """-> f32[*out, in]."""
+    """The matrix's values, f32[*out, in]."""
     *out, depth = matrix.shape
     codes = jnp.asarray(matrix.codes).reshape(*out, depth // RUN, -1)
     if matrix.bits < 8:

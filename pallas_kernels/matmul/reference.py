@@ -12,7 +12,10 @@ from pallas_kernels.matmul.tiling import cut_groups, rows_in_tile
 
 
 def quantised_matmul_xla(x: Array, matrix: Quantised) -> Array:
-    """x: [T, in]; matrix: [out, in] -> f32[T, out]. Weights are rounded to the dtype of x."""
+    """Multiply by a quantised matrix, whose weights are rounded to the dtype of x.
+
+    x: [T, in]; matrix: [out, in] -> f32[T, out].
+    """
     x, matrix = lax.optimization_barrier((x, matrix))  # one matrix at a time, not all at the start
     precision = "highest" if x.dtype == jnp.float32 else None
     weights = dequantise(matrix).astype(x.dtype)
@@ -21,7 +24,9 @@ def quantised_matmul_xla(x: Array, matrix: Quantised) -> Array:
 
 @jax.jit
 def grouped_matmul_xla(x: Array, matrices: Array | Quantised, sizes: Array) -> Array:
-    """x: [M, in]; matrices: [N, out, in]; sizes: i32[N] -> f32[M, out].
+    """Multiply each group of consecutive rows by its own matrix.
+
+    x: [M, in]; matrices: [N, out, in]; sizes: i32[N] -> f32[M, out].
 
     The first `sizes[0]` rows meet the first matrix, and so on. The result is undefined for any rows
     after the last group. Matrices have the dtype of x, or are quantised and are rounded to it.
@@ -34,8 +39,8 @@ def grouped_matmul_xla(x: Array, matrices: Array | Quantised, sizes: Array) -> A
         group, first, count = tiles[index]
         matrix = jax.tree.map(lambda array: array[group], matrices)
         matrix = dequantise(matrix).astype(x.dtype) if isinstance(matrix, Quantised) else matrix
-        own = x.at[at := jnp.where(line < count, first + line, len(x))].get(mode="clip")
-        product = jnp.dot(own, matrix.T, precision=precision, preferred_element_type=jnp.float32)
+        inputs = x.at[at := jnp.where(line < count, first + line, len(x))].get(mode="clip")
+        product = jnp.dot(inputs, matrix.T, precision=precision, preferred_element_type=jnp.float32)
         return out.at[at].set(product, mode="drop")
 
     zeros = jnp.zeros_like(x, jnp.float32, (len(x), matrices.shape[1]))
@@ -44,7 +49,7 @@ def grouped_matmul_xla(x: Array, matrices: Array | Quantised, sizes: Array) -> A
 
 @jax.jit
 def grouped_outer_xla(left: Array, right: Array, sizes: Array) -> Array:
-    """[M, out], [M, in] -> f32[N, out, in]: the sum of the outer products of each group's rows."""
+    """The sum of the outer products of each group's rows: [M, out], [M, in] -> f32[N, out, in]."""
     tile_rows = rows_in_tile(len(left), len(sizes))
     tiles, line = cut_groups(len(left), sizes, tile_rows), jnp.arange(tile_rows)
     precision = "highest" if left.dtype == jnp.float32 else None

@@ -11,18 +11,18 @@ MAX_SPLITS = 8
 
 
 def rows_in_tile(num_rows: int, num_groups: int) -> int:
-    """Twice a group's even share, so that most groups read their matrix once."""
+    """The rows in a tile: twice a group's even share, so most groups read their matrix once."""
     return min(-(-2 * num_rows // num_groups), MAX_TILE_ROWS)
 
 
 def cut_groups(num_rows: int, sizes: Array, tile_rows: int) -> Array:
-    """-> i32[tiles, 3]: each one's group, first row and count of rows. Used tiles come first."""
+    """Cut the groups into tiles -> i32[tiles, 3]: group, first row and count. Used tiles first."""
     group, offset, count = split_rows(sizes, tile_rows, max_tiles(num_rows, len(sizes), tile_rows))
     return jnp.column_stack([group, (jnp.cumsum(sizes) - sizes)[group] + offset, count])
 
 
 def count_splits(output_tiles: int, token_tiles: int, num_steps: int) -> int:
-    """The splits of the inputs that fill a card, each with a whole number of steps.
+    """How many splits of the inputs fill a card, each with a whole number of steps.
 
     In small batches they follow from the matrix alone, so that a token's sums keep their order.
     """

@@ -32,7 +32,7 @@ class MatmulTile(NamedTuple):
 def quantised_matmul(
     x: Array, matrix: Quantised, *, interpret: bool = False, tile: Any = None
 ) -> Array:
-    """The contract is that of `quantised_matmul_xla`. A `MatmulTile` is for tuning."""
+    """`quantised_matmul_xla` as a Triton kernel. `tile` takes a `MatmulTile`, for tuning."""
     (num_tokens, depth), width = x.shape, matrix.shape[0]
     tile = MatmulTile(*tile) if tile else _default_tile(num_tokens, x.dtype, matrix)
     tile = tile._replace(inputs=math.gcd(tile.inputs, depth))
@@ -64,21 +64,26 @@ def _kernel(x_ref: Any, refs: Quantised, out_ref: Any, *, tile: MatmulTile) -> N
     outputs = pl.program_id(0) * tile.outputs + jnp.arange(tile.outputs)
     tokens, split = pl.program_id(1) * tile.tokens + jnp.arange(tile.tokens), pl.program_id(2)
     # Past the edge a tile reads the last row again, which spares every load its mask.
-    rows, own = jnp.minimum(outputs, width - 1), jnp.minimum(tokens, num_tokens - 1)
+    rows, x_rows = jnp.minimum(outputs, width - 1), jnp.minimum(tokens, num_tokens - 1)
     steps = x_ref.shape[1] // tile.inputs // num_splits
     total = _quantised_sums(
-        x_ref, refs, rows[:, None], own, tile, (split * steps, (split + 1) * steps)
+        x_ref, refs, rows[:, None], x_rows, tile, (split * steps, (split + 1) * steps)
     )
     is_used = (outputs < width)[:, None] & (tokens < num_tokens)[None]
     plt.store(out_ref.at[split, tokens[None], outputs[:, None]], total, mask=is_used)
 
 
 def _quantised_sums(
-    x_ref: Any, refs: Quantised, rows: Array, own: Array, tile: MatmulTile, steps: tuple[Any, Any]
+    x_ref: Any,
+    refs: Quantised,
+    rows: Array,
+    x_rows: Array,
+    tile: MatmulTile,
+    steps: tuple[Any, Any],
 ) -> Array:
-    """rows: i32[outputs, 1] of the matrix; own: i32[tokens] of x -> f32[outputs, tokens].
+    """One tile of the product, summed over the inputs between `steps` (in tiles).
 
-    `steps` bound the inputs, in units of the tile's.
+    rows: i32[outputs, 1], of the matrix; x_rows: i32[tokens] -> f32[outputs, tokens].
     """
     depth = x_ref.shape[1]
     num_runs = tile.inputs // RUN
@@ -95,7 +100,10 @@ def _quantised_sums(
         return jnp.broadcast_to(by_run, (tile.outputs, num_runs, HALF)).reshape(tile.outputs, -1)
 
     def codes_of(step: Array, half: int) -> Array:
-        """Triton loads 16 bytes at once only from places that it can see are multiples of 16."""
+        """Load and unpack the codes of one half of each of the step's runs.
+
+        Triton loads 16 bytes at once only from places that it can see are multiples of 16.
+        """
         if refs.bits == 8:
             return plt.load(
                 refs.codes.at[rows, step * tile.inputs + run * RUN + half * HALF + lane]
@@ -119,7 +127,7 @@ def _quantised_sums(
         for half in range(2):
             names = [name for name in groups if name != "scale" or not scales_last]
             factors = {name: factor(name, first + half * HALF) for name in names}
-            inputs = plt.load(x_ref.at[own[:, None], first + run * RUN + half * HALF + lane])
+            inputs = plt.load(x_ref.at[x_rows[:, None], first + run * RUN + half * HALF + lane])
             sums += dot(refs.values(codes_of(step, half), factors), inputs.T)
         if not scales_last:
             return sums
@@ -132,7 +140,7 @@ def _quantised_sums(
 def grouped_matmul(
     x: Array, matrices: Array | Quantised, sizes: Array, *, interpret: bool = False
 ) -> Array:
-    """The contract is that of `grouped_matmul_xla`."""
+    """`grouped_matmul_xla` as a Triton kernel."""
     _, width, depth = matrices.shape
     tile = _default_tile(rows_in_tile(len(x), len(sizes)), x.dtype, matrices)
     if isinstance(matrices, Quantised):
@@ -167,9 +175,14 @@ def _grouped_kernel(
 
 
 def _float_sums(
-    x_ref: Any, matrix_ref: Any, rows: Array, own: Array, tile: MatmulTile, steps: tuple[Any, Any]
+    x_ref: Any,
+    matrix_ref: Any,
+    rows: Array,
+    x_rows: Array,
+    tile: MatmulTile,
+    steps: tuple[Any, Any],
 ) -> Array:
-    """As `_quantised_sums`."""
+    """`_quantised_sums` for a matrix of floats."""
     depth = x_ref.shape[1]
 
     def fold(step: Array, total: Array) -> Array:
@@ -180,7 +193,10 @@ def _float_sums(
                 return plt.load(ref)
             return plt.load(ref, mask=jnp.broadcast_to(columns < depth, ref.shape), other=0)
 
-        weights, inputs = load(matrix_ref.at[rows, columns]), load(x_ref.at[own[:, None], columns])
+        weights, inputs = (
+            load(matrix_ref.at[rows, columns]),
+            load(x_ref.at[x_rows[:, None], columns]),
+        )
         return total + dot(weights, inputs.T)
 
     return lax.fori_loop(*steps, fold, jnp.zeros((tile.outputs, tile.tokens), jnp.float32))

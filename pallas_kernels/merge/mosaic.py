@@ -29,7 +29,7 @@ def merge_splits(
     at_once: int,
     interpret: bool = False,
 ) -> Array:
-    """The contract is that of `merge_splits_xla`."""
+    """`merge_splits_xla` as a Mosaic GPU kernel."""
     (_, num_kv_heads, _, head_dim), num_tokens = partials[0].values.shape, len(partials[0].line)
     fit = max(BLOCK_VALUES // (group * head_dim), 1)  # KV heads of one split
     at_once = min(at_once, fit, *(len(each.values) for each in partials))

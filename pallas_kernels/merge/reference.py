@@ -11,19 +11,19 @@ from pallas_kernels.softmax import Softmax
 
 
 class Partials(NamedTuple):
-    """Attention over each split of a list. Places and lines that no token names hold anything."""
+    """The attention over each split of one launch. Entries that no token names are undefined."""
 
     values: Array  # [places, J, lines, D], normalised within the split
     log_totals: Array  # f32[places, J, lines], the log of the split's summed weights
     first_place: Array  # i32[T]. A token's splits lie next to each other.
-    num_splits: Array  # i32[T], 0 for a token that is not in this list
+    num_splits: Array  # i32[T], 0 for a token that is not in this launch
     line: Array  # i32[T], the first of a token's G lines
 
 
 def merge_splits_xla(
     partials: Sequence[Partials], *, group: int, dtype: DTypeLike, at_once: int = 1
 ) -> Array:
-    """-> [T, H, D]. A token that has no split in any list comes out as zeros.
+    """Combine each token's splits into its attention -> [T, H, D], or zeros if it has none.
 
     `at_once` is how many of a token's splits a kernel should read together.
     """

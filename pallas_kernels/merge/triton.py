@@ -26,7 +26,7 @@ def merge_splits(
     at_once: int,
     interpret: bool = False,
 ) -> Array:
-    """The contract is that of `merge_splits_xla`."""
+    """`merge_splits_xla` as a Triton kernel."""
     (_, num_kv_heads, _, head_dim), num_tokens = partials[0].values.shape, len(partials[0].line)
     width = num_kv_heads * group * head_dim
     block = min(BLOCK_VALUES // at_once, padded(width))
@@ -52,8 +52,8 @@ def _kernel(
     for refs in partial_refs:
         first, count, line = (ref[token] for ref in refs[2:])
 
-        def fold(step: Array, sums: Any, own: Any = (refs, first, count, line)) -> Any:
-            (top, total, weighted), (refs, first, count, line) = sums, own
+        def fold(step: Array, sums: Any, bound: Any = (refs, first, count, line)) -> Any:
+            (top, total, weighted), (refs, first, count, line) = sums, bound
             index = step * at_once + jnp.arange(at_once)[:, None]
             at = first + index, lax.div(head, group), line + lax.rem(head, group)
             cells = (index < count) & is_used[None]

@@ -21,7 +21,7 @@ def add_norm(
     dtype: DTypeLike,
     interpret: bool = False,
 ) -> tuple[Array, Array]:
-    """The contract is that of `add_norm_xla`. One program handles one token."""
+    """`add_norm_xla` as a Mosaic GPU kernel. One program handles one token."""
     return Target.current(interpret).launch(
         functools.partial(_kernel, eps=eps),
         name="add_norm",

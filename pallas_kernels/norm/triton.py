@@ -22,7 +22,7 @@ def add_norm(
     dtype: DTypeLike,
     interpret: bool = False,
 ) -> tuple[Array, Array]:
-    """The contract is that of `add_norm_xla`. One program handles one token."""
+    """`add_norm_xla` as a Triton kernel. One program handles one token."""
     num_tokens, width = residual.shape
     return launch(
         functools.partial(_kernel, eps=eps),

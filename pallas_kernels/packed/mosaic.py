@@ -32,7 +32,7 @@ def packed_attention(
     interpret: bool = False,
     block_keys: int | None = None,
 ) -> Array:
-    """The contract is that of `packed_attention_xla`, to which float32 goes on a card."""
+    """`packed_attention_xla` as a Mosaic GPU kernel. On a card, float32 goes to that reference."""
     check_packed(queries, keys, values)
     check_head_size(queries.shape[2])
     target, (num_tokens, num_kv_heads, head_dim) = Target.current(interpret), keys.shape
@@ -63,7 +63,7 @@ def packed_attention(
 
 
 def _lay_out_pages(keys: Array, values: Array, rows: PackedRows) -> tuple[Array, Array]:
-    """[T, J, D] each -> a pool, [2, J, N, P, D], and the rows' page table."""
+    """Copy keys and values, [T, J, D], into a pool, [2, J, N, P, D]. Return it and its table."""
     num_pages = max_tiles(len(keys), len(rows.length), PAGE_TOKENS)
     row, offset, _ = split_rows(rows.length, PAGE_TOKENS, num_pages)
     token = (rows.start[row] + offset)[:, None] + jnp.arange(PAGE_TOKENS)

@@ -29,27 +29,27 @@ def packed_attention_xla(
     einsum = functools.partial(jnp.einsum, precision="highest")
 
     def read(array: Array, at: Array) -> Array:
-        """-> f32[J, ..., tokens, D], with zeros for indices past the end."""
+        """Gather tokens -> f32[J, ..., tokens, D], with zeros for indices past the end."""
         picked = array.at[at].get(mode="fill", fill_value=0).astype(jnp.float32)
         return jnp.moveaxis(picked, 0, -2)
 
     def attend(index: Array, out: Array) -> Array:
         tile, line = PackedTiles(*jnp.stack(tiles, axis=1)[index]), jnp.arange(TILE_TOKENS)
         token = jnp.where(line < tile.num_tokens, tile.first_token + line, num_tokens)
-        own = read(grouped, token) * head_dim**-0.5
+        tile_queries = read(grouped, token) * head_dim**-0.5
 
         def fold(block: Array, softmax: Softmax) -> Softmax:
             key = tile.first_key + block * BLOCK_KEYS + jnp.arange(BLOCK_KEYS)
             live = key < tile.end_key
             at = jnp.where(live, key, num_tokens)  # a zero weight would not silence a NaN
-            scores = einsum("jgtd,jkd->jgtk", own, read(keys, at))
+            scores = einsum("jgtd,jkd->jgtk", tile_queries, read(keys, at))
             scores = jnp.where(live & (key <= token[:, None]) if causal else live, scores, -jnp.inf)
             return softmax.with_block(
                 scores, lambda weights: einsum("jgtk,jkd->jgtd", weights, read(values, at))
             )
 
         num_blocks = -((tile.first_key - tile.end_key) // BLOCK_KEYS)
-        attended = lax.fori_loop(0, num_blocks, fold, Softmax.empty(own.shape)).result()
+        attended = lax.fori_loop(0, num_blocks, fold, Softmax.empty(tile_queries.shape)).result()
         return out.at[token].set(jnp.moveaxis(attended, 2, 0).astype(out.dtype), mode="drop")
 
     out = lax.fori_loop(0, jnp.count_nonzero(tiles.num_tokens), attend, jnp.zeros_like(grouped))

@@ -16,7 +16,7 @@ class PackedRows(NamedTuple):
 
 
 class PackedTiles(NamedTuple):
-    """Each field is i32[tiles], and all but the last are indices into the T tokens.
+    """Tiles of queries. Fields are i32[tiles], and all but the last index the T tokens.
 
     Tiles and blocks of keys count from their row's start, so where a row lies in the batch does not
     even change its rounding.

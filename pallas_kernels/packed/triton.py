@@ -35,7 +35,7 @@ def packed_attention(
     interpret: bool = False,
     block_keys: int | None = None,
 ) -> Array:
-    """The contract is that of `packed_attention_xla`. `block_keys` is for tuning."""
+    """`packed_attention_xla` as a Triton kernel. `block_keys` is for tuning."""
     check_packed(queries, keys, values)
     check_head_size(queries.shape[2])
     shape = _tile_shape(queries)
@@ -85,8 +85,8 @@ def _kernel(
     @pl.when(tile.num_tokens > 0)
     def attend() -> None:
         line, dim = jnp.arange(shape.tile_tokens)[:, None], jnp.arange(padded(head_dim))[None]
-        token, own = tile.first_token + line, (line < tile.num_tokens) & (dim < head_dim)
-        queries = plt.load(queries_ref.at[token, head, dim], mask=own, other=0)
+        token, is_query = tile.first_token + line, (line < tile.num_tokens) & (dim < head_dim)
+        queries = plt.load(queries_ref.at[token, head, dim], mask=is_query, other=0)
 
         def fold(block: Array, softmax: Softmax, *, at_edge: bool) -> Softmax:
             key = tile.first_key + block * shape.block_keys + jnp.arange(shape.block_keys)
@@ -107,4 +107,6 @@ def _kernel(
         softmax = Softmax.empty(queries.shape)
         softmax = lax.fori_loop(0, edge, functools.partial(fold, at_edge=False), softmax)
         softmax = lax.fori_loop(edge, last, functools.partial(fold, at_edge=True), softmax)
-        plt.store(out_ref.at[token, head, dim], softmax.result().astype(out_ref.dtype), mask=own)
+        plt.store(
+            out_ref.at[token, head, dim], softmax.result().astype(out_ref.dtype), mask=is_query
+        )

@@ -78,10 +78,10 @@ def paged_attention(
     first_seen: Array | None = None,
     sinks: Array | None = None,
 ) -> Array:
-    """The contract is that of `pallas_kernels.paged_attention`. Every tile has four warps.
+    """`pallas_kernels.paged_attention` on Mosaic GPU. Every tile has four warps.
 
-    The reference gets what it cannot take: float32 on a card, pages of other than 16 tokens, and
-    heads that are no multiple of 16, or of 32 in fp8.
+    It falls back to the reference for float32 on a card, for pages of other than 16 tokens, and
+    for a head size that is no multiple of 16, or of 32 in fp8.
     """
     check_shapes(queries, pool, rows, extras := Extras(first_seen, sinks))
     check_head_size(queries.shape[2], MAX_PAGED_HEAD_DIM)
@@ -153,7 +153,7 @@ def attend_splits(
     scale: float,
     name: str,
 ) -> tuple[Array, Array, Array]:
-    """Launch the kernel for a list of splits, as `AttendSplits` says."""
+    """Launch the kernel for a list of splits, and return what `AttendSplits` describes."""
     (num_tokens, num_heads, head_dim), num_kv_heads = queries.shape, pool.shape[1]
     group, shape = num_heads // num_kv_heads, plan.shape
     shape = shape._replace(block_keys=max(shape.block_keys, WORD))
@@ -266,8 +266,8 @@ def _kernel(
             new_top = jnp.maximum(top, scores.max(axis=1))
             decay, weights = jnp.exp(top - new_top), jnp.exp(scores - across(new_top, block_keys))
             store(buffers.weights, weights)
-            owned = lowest - first_key, tile.reach - first_key
-            values = load(_ready_values(buffers, stage, *owned), layouts.right)
+            row_keys = lowest - first_key, tile.reach - first_key
+            values = load(_ready_values(buffers, stage, *row_keys), layouts.right)
             weighted *= across(decay, head_dim)
             weighted = target.mma(weighted, load(buffers.weights, layouts.left), values)
             return new_top, total * decay + weights.sum(axis=1), weighted
@@ -293,7 +293,7 @@ def _kernel(
 
 
 class _Mask(NamedTuple):
-    """What a tile's lines see."""
+    """Which keys a tile's lines see."""
 
     tile: Any
     refs: Sight
@@ -301,7 +301,7 @@ class _Mask(NamedTuple):
     layout: Any
 
     def applied(self, scores: Array, first_key: Array) -> Array:
-        """scores: f32[lines, keys] -> the same, with -inf where a line does not see a key."""
+        """`scores`, f32[lines, keys], with -inf where a line does not see a key."""
         tile = self.tile
         seen_by_all = tile.position if self.refs.tail_words is None else tile.tail_start - 1
         is_edge = first_key + scores.shape[1] - 1 > seen_by_all
@@ -333,7 +333,7 @@ class _Mask(NamedTuple):
 
 
 def _ready_keys(buffers: _Buffers, stage: Array) -> Any:
-    """-> a block's keys in shared memory, in the dtype of the queries."""
+    """A reference to a block's keys in shared memory, in the dtype of the queries."""
     ref = buffers.keys.at[stage]
     if buffers.widened is None:
         return ref
@@ -342,7 +342,10 @@ def _ready_keys(buffers: _Buffers, stage: Array) -> Any:
 
 
 def _ready_values(buffers: _Buffers, stage: Array, start: Array, end: Array) -> Any:
-    """As `_ready_keys`, with zeros outside those bounds: a zero weight would not silence a NaN."""
+    """`_ready_keys` for the values, with no NaN outside the keys from `start` to `end`.
+
+    A zero weight would not silence one.
+    """
     ref = buffers.values.at[stage]
     layout = spread(ref.shape, 16 // max(ref.dtype.itemsize, 2))
     if buffers.widened is not None:  # every code is widened to a number
@@ -351,7 +354,7 @@ def _ready_values(buffers: _Buffers, stage: Array, start: Array, end: Array) -> 
         return buffers.widened
 
     @pl.when((start > 0) | (end < ref.shape[0]))
-    def zero_strangers() -> None:
+    def zero_outside() -> None:
         key = plgpu.broadcasted_iota(jnp.int32, ref.shape, 0, layout=layout)
         store(ref, jnp.where((key >= start) & (key < end), load(ref, layout), 0))
 

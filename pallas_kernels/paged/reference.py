@@ -52,7 +52,7 @@ def paged_attention_xla(
 
 
 def _decode(queries: Array, pool: Array, rows: PagedRows, extras: Extras) -> Array:
-    """The short rows: f32[T, J, G, D] -> the same, zero elsewhere.
+    """Attend for the short rows: f32[T, J, G, D] -> f32[T, J, G, D], with zeros for the others.
 
     One block for one query is too little work for a loop step, so the blocks of all rows form
     one list that is taken several at a time.
@@ -114,7 +114,7 @@ def _prefill(out: Array, queries: Array, pool: Array, rows: PagedRows, extras: E
 
 
 def _tile_at(tiles: Tiles, index: Array) -> Tiles:
-    """In one gather, and not one for each field."""
+    """`tiles.at(index)` in one gather, and not one for each field."""
     return Tiles(*jnp.stack(jax.tree.leaves(tiles), axis=1)[index])
 
 
@@ -137,19 +137,24 @@ def _attend_block(
     first_key: Array,
     num_keys: int,
 ) -> Softmax:
-    """Add one block of the row's keys for the tile's queries, at `tokens` i32[t]: [J, G, t]."""
+    """Add one block of the row's keys to the softmax of the tile's queries.
+
+    tokens: i32[t] says where those lie. The softmax's leading axes are [J, G, t].
+    """
     page_tokens = pool.shape[3]
     columns = first_key // page_tokens + jnp.arange(num_keys // page_tokens)
     pages = rows.page_table.at[tile.row, columns].get(mode="clip")
     positions = first_key + jnp.arange(num_keys)
-    is_own, is_seen = positions < tile.reach, _visible(rows, tile, tokens, positions)
+    is_in_reach, is_seen = positions < tile.reach, _visible(rows, tile, tokens, positions)
     if first_seen is not None:
-        is_own &= positions >= tile.lowest
+        is_in_reach &= positions >= tile.lowest
         is_seen &= positions >= first_seen.at[tokens].get(mode="clip")[:, None]
     # A zero weight would not silence a stale NaN in a page that the row does not own.
-    values = jnp.where(is_own[:, None], _gather(pool, 1, pages), 0)
-    own = queries.at[tokens].get(mode="clip").transpose(1, 2, 0, 3)
-    scores = jnp.einsum("jgtd,jkd->jgtk", own, _gather(pool, 0, pages), precision="highest")
+    values = jnp.where(is_in_reach[:, None], _gather(pool, 1, pages), 0)
+    tile_queries = queries.at[tokens].get(mode="clip").transpose(1, 2, 0, 3)
+    scores = jnp.einsum(
+        "jgtd,jkd->jgtk", tile_queries, _gather(pool, 0, pages), precision="highest"
+    )
     scores = jnp.where(is_seen, scores, -jnp.inf)
     return so_far.with_block(
         scores, lambda weights: jnp.einsum("jgtk,jkd->jgtd", weights, values, precision="highest")

@@ -26,7 +26,7 @@ class PagedRows(NamedTuple):
 
 
 class Extras(NamedTuple):
-    """What some layers add to plain attention. `paged_attention_xla` has the contract."""
+    """A layer's optional sliding window and sinks, which `paged_attention_xla` describes."""
 
     first_seen: Any = None  # i32[T]
     sinks: Any = None  # f32[H]
@@ -45,7 +45,7 @@ class Tiles(NamedTuple):
     highest: Any = None
 
     def at(self, index: Array) -> "Tiles":
-        """Of arrays, or of a kernel's references."""
+        """The tile at `index`, from arrays or from a kernel's references."""
         return jax.tree.map(lambda field: field[index], self)
 
 
@@ -68,8 +68,8 @@ def cut_tiles(
     )
     if first_seen is None:
         return tiles
-    own = jnp.minimum(jnp.arange(tile_tokens), num_tokens[:, None] - 1)
-    firsts = first_seen.at[tiles.first_token[:, None] + own].get(mode="clip")
+    in_tile = jnp.minimum(jnp.arange(tile_tokens), num_tokens[:, None] - 1)
+    firsts = first_seen.at[tiles.first_token[:, None] + in_tile].get(mode="clip")
     firsts = jnp.clip(firsts, 0, tiles.reach[:, None])
     return tiles._replace(lowest=firsts.min(axis=1), highest=firsts.max(axis=1))
 

@@ -43,7 +43,7 @@ class Splits(NamedTuple):
     ordinal: Array  # among the splits of its tile
 
     def at(self, place: Array) -> "Splits":
-        """Of arrays, or of a kernel's references."""
+        """The split at `place`, from arrays or from a kernel's references."""
         return jax.tree.map(lambda field: field[place], self)
 
 
@@ -112,7 +112,10 @@ def plan_launches(
     split_keys: int | None = None,
     num_programs: int = TARGET_PROGRAMS,
 ) -> list[Launch]:
-    """It reads only the shapes of the queries and the pool, so all layers share one plan."""
+    """Plan a step's launches: one with narrow tiles, and in a large step one with wide tiles.
+
+    It reads only the shapes of the queries and the pool, so all layers share one plan.
+    """
     (num_tokens, num_heads, _), (_, num_kv_heads, _, page_tokens, _) = queries.shape, pool.shape
     num_rows, group = min(len(rows.query_len), num_tokens), num_heads // num_kv_heads
     longest = rows.page_table.shape[1] * page_tokens
@@ -145,7 +148,7 @@ def plan_launches(
 def _size_splits(
     tiles: Tiles, num_spare: int, grain: int, least: int, *, is_fixed: bool
 ) -> tuple[Array, Any]:
-    """-> where each tile's first split starts, and the keys in a split.
+    """Where each tile's first split starts, and the number of keys in a split.
 
     A tile needs one split more than the whole ones that it holds, so an even share of all the keys
     for each spare entry is sure to fit the list.

@@ -44,7 +44,7 @@ def paged_attention(
     first_seen: Array | None = None,
     sinks: Array | None = None,
 ) -> Array:
-    """The contract is that of `pallas_kernels.paged_attention`."""
+    """`pallas_kernels.paged_attention` on Triton."""
     check_shapes(queries, pool, rows, extras := Extras(first_seen, sinks))
     check_head_size(queries.shape[2], MAX_PAGED_HEAD_DIM)
     (_, num_heads, head_dim), num_kv_heads = queries.shape, pool.shape[1]
@@ -254,7 +254,7 @@ def _load_block(
     *,
     is_whole: bool,
 ) -> tuple[Array, Array]:
-    """-> keys and values, [keys, padded D], with zeros where no query of the tile looks.
+    """Load keys and values, [keys, padded D], with zeros where no query of the tile looks.
 
     `is_whole` promises that there is no such position, which spares the loads their masks.
     """

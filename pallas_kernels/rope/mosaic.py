@@ -1,7 +1,7 @@
 """QK-norm, RoPE and the write to the KV pool as one Mosaic GPU kernel.
 
 One program handles one token's heads for one KV head. A head is read in *segments*: the two halves
-that turn with each other, and whatever lies beyond them.
+that rotate together, and whatever lies beyond them.
 """
 
 import functools
@@ -30,11 +30,12 @@ def rope_store(
     eps: float,
     interpret: bool = False,
 ) -> tuple[Array, Array]:
-    """The contract is that of `rope_store_xla`."""
+    """`rope_store_xla` as a Mosaic GPU kernel."""
     num_tokens, num_kv_heads, _, head_dim = qkv.shape
     # Attention reads queries by KV head, so XLA cancels the transposition below with the one there.
     by_head = jax.ShapeDtypeStruct((num_kv_heads, num_tokens, group, head_dim), qkv.dtype)
-    # Keys get their angles apart, or Mosaic would join two loads that need different layouts.
+    # Keys get a separate reference to the angles, or Mosaic would join two loads that need
+    # different layouts.
     pool_ref, key_angles = jax.new_ref(pool), rotation[:2]
     outputs = Target.current(interpret).launch(
         functools.partial(_kernel, group=group, eps=eps),
@@ -67,7 +68,7 @@ def _kernel(
     segments = [pl.ds(start, end - start) for start, end in bounds if start < end]
 
     def read(first: int, count: int, scale_ref: Any, angle_refs: Any = ()) -> list[Array]:
-        """`count` heads from the `first`, normed and turned -> f32[count, n] for each segment."""
+        """Norm and rotate `count` heads from `first` -> f32[count, n] for each segment."""
         layout = spread((count, math.gcd(pairs, head_dim)), warp_axis=0)
 
         def for_each_head(ref: Any) -> Array:
@@ -102,8 +103,8 @@ def _kernel(
     def write() -> None:
         place = kv_head, lax.div(at, page_tokens), pl.ds(lax.rem(at, page_tokens), 1)
         for key, value, segment in zip(keys, values, segments, strict=True):
-            is_sound = jnp.abs(value) < jnp.inf  # `store_tokens` gives the reason
-            pair = jnp.where(is_sound, key, jnp.nan), jnp.where(is_sound, value, 0)
+            is_finite = jnp.abs(value) < jnp.inf  # `store_tokens` gives the reason
+            pair = jnp.where(is_finite, key, jnp.nan), jnp.where(is_finite, value, 0)
             for half, x in enumerate(pair):
                 items = to_pool(x.astype(qkv_ref.dtype), pool_ref.dtype)
                 store(pool_ref.at[half, *place, segment], items)

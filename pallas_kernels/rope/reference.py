@@ -10,12 +10,14 @@ from pallas_kernels.norm.reference import rms_norm
 
 
 class Rotation(NamedTuple):
+    """RoPE's cosines and sines for each token."""
+
     cos: Array  # f32[T, pairs]
     sin: Array
     query_gain: Array | None = None  # f32[T], for scores with another scale than D ** -0.5
 
     def apply(self, x: Array) -> Array:
-        """x: [T, ..., D] -> f32. Dimension i turns with i + pairs, and any beyond those stay."""
+        """Rotate x, [T, ..., D], in f32. Dimension i pairs with i + pairs, and the rest stay."""
         cos, sin = (jnp.expand_dims(part, tuple(range(1, x.ndim - 1))) for part in self[:2])
         first, second, rest = jnp.split(x, [cos.shape[-1], 2 * cos.shape[-1]], axis=-1)
         turned = [first * cos - second * sin, second * cos + first * sin, rest]
@@ -30,8 +32,8 @@ class HeadNorms(NamedTuple):
     values: Array | None = None
 
 
-def turn_queries(heads: Array, norms: HeadNorms, rotation: Rotation, eps: float) -> Array:
-    """[T, J, G, D] -> [T, H, D]."""
+def rotate_queries(heads: Array, norms: HeadNorms, rotation: Rotation, eps: float) -> Array:
+    """Norm, rotate and scale the queries: [T, J, G, D] -> [T, H, D]."""
     num_tokens, num_kv_heads, group, head_dim = heads.shape
     turned = rotation.apply(_normed(heads, norms.queries, eps))
     if rotation.query_gain is not None:
@@ -46,8 +48,11 @@ def _normed(heads: Array, scale: Array | None, eps: float) -> Array:
 def split_heads(
     qkv: Array, norms: HeadNorms, rotation: Rotation, *, group: int, eps: float
 ) -> tuple[Array, Array, Array]:
-    """qkv: [T, J, G + 2 or more, D] -> queries [T, H, D], and keys and values [T, J, D]."""
-    queries = turn_queries(qkv[:, :, :group], norms, rotation, eps)
+    """Split the fused projection, apply the norms, and rotate queries and keys.
+
+    qkv: [T, J, G + 2 or more, D] -> queries [T, H, D], and keys and values [T, J, D].
+    """
+    queries = rotate_queries(qkv[:, :, :group], norms, rotation, eps)
     keys = rotation.apply(_normed(qkv[:, :, group], norms.keys, eps))
     values = _normed(qkv[:, :, group + 1], norms.values, eps)
     return queries, keys.astype(qkv.dtype), values.astype(qkv.dtype)
@@ -63,7 +68,7 @@ def rope_store_xla(
     group: int,
     eps: float,
 ) -> tuple[Array, Array]:
-    """-> the queries, [T, H, D], and the pool with the tokens' keys and values.
+    """Apply `split_heads`, and store keys and values -> the queries, [T, H, D], and the pool.
 
     qkv: [T, J, G + 2 or more, D] holds each KV head's queries, key and value; `group` is G, which
     may be 0. write_at: i32[T] is page * P + offset, and past the end of the pool for padding.
@@ -73,13 +78,14 @@ def rope_store_xla(
 
 
 def store_tokens(pool: Array, keys_values: Array, write_at: Array) -> Array:
-    """keys_values: [T, J, 2, D]; write_at: i32[T].
+    """Write keys_values, [T, J, 2, D], into the pool at write_at, i32[T].
 
-    A value that is not a number would reach even the queries that give it no weight, and their
-    pages may be shared. It is stored as zero beside a NaN key, which only those that see it meet.
+    A value that is not finite would reach even the queries that give it no weight, and their pages
+    may be shared. So it is stored as zero beside a NaN key, which affects only the queries that see
+    it.
     """
-    is_sound = jnp.isfinite(keys_values[:, :, 1:])
-    keys_values = jnp.where(is_sound, keys_values, jnp.array([[jnp.nan], [0]], keys_values.dtype))
+    is_finite = jnp.isfinite(keys_values[:, :, 1:])
+    keys_values = jnp.where(is_finite, keys_values, jnp.array([[jnp.nan], [0]], keys_values.dtype))
     return pool.at[_cells(pool, write_at)].set(to_pool(keys_values, pool.dtype), mode="drop")
 
 
@@ -89,7 +95,10 @@ def move_tokens(pool: Array, read_at: Array, write_at: Array) -> Array:
 
 
 def _cells(pool: Array, places: Array) -> tuple[Array, ...]:
-    """Indexing every leading axis lets XLA work in place. Slicing one transposes the pool."""
+    """The index of the tokens at `places` in the pool.
+
+    It indexes every leading axis, which lets XLA work in place. Slicing one transposes the pool.
+    """
     _, num_kv_heads, _, page_tokens, _ = pool.shape
     at = places[:, None, None]
     return jnp.arange(2), jnp.arange(num_kv_heads)[:, None], at // page_tokens, at % page_tokens

@@ -1,7 +1,7 @@
 """QK-norm, RoPE and the write to the KV pool as one Triton kernel.
 
 One program handles one token's heads for one KV head. A head is read in *segments*: the two halves
-that turn with each other, and whatever lies beyond them.
+that rotate together, and whatever lies beyond them.
 """
 
 import functools
@@ -39,7 +39,7 @@ def rope_store(
     eps: float,
     interpret: bool = False,
 ) -> tuple[Array, Array]:
-    """The contract is that of `rope_store_xla`."""
+    """`rope_store_xla` as a Triton kernel."""
     num_tokens, num_kv_heads, _, head_dim = qkv.shape
     shape = (num_tokens, num_kv_heads * group, head_dim)
     num_warps = warps_for(pl.next_power_of_2(group + 2) * padded(head_dim))
@@ -108,8 +108,8 @@ def _kernel(
             normed(read(group + 1), norm_refs.values),
         )
         for key, value, segment in zip(keys, values, segments, strict=True):
-            is_sound = jnp.abs(value) < jnp.inf  # `store_tokens` gives the reason
-            pair = jnp.where(is_sound, key, jnp.nan), jnp.where(is_sound, value, 0)
+            is_finite = jnp.abs(value) < jnp.inf  # `store_tokens` gives the reason
+            pair = jnp.where(is_finite, key, jnp.nan), jnp.where(is_finite, value, 0)
             for half, x in enumerate(pair):
                 items = to_pool(x.astype(qkv_ref.dtype), pool_ref.dtype)
                 _store(pool_ref, (half, *place), segment, items)

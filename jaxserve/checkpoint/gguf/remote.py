@@ -46,8 +46,8 @@ def choose_files(names: Collection[str], label: str) -> list[str]:
     if len(matches) > 1:
         raise StartError(f"{label} fits {', '.join(matches)}; give one of those as the label")
     if not matches:
-        known = labels_of(names) or "none"
-        raise StartError(f"there is no GGUF file for {label}; there is {known}")
+        labels = labels_of(names) or "none"
+        raise StartError(f"there is no GGUF file for {label}; there is {labels}")
     return parts_of(models[matches[0]])
 
 
