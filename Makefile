@@ -10,12 +10,15 @@ TEST_ENV := .venv-test
 NEWEST_ENV := .venv-newest
 COMMA := ,
 STAMP := installed-$(or $(CUDA),cpu)
+# Each worker takes whole files, in the order that tests/conftest.py gives them.
+WORKERS := -n 2 --dist loadfile --no-loadscope-reorder
 
 # On the newest JAX run the Mosaic GPU kernels, and a broad part of the engine.
-NEWEST_TESTS := tests/frontend/protocols/test_openai.py tests/frontend/protocols/test_tools.py \
-	tests/core/engine/test_engine.py tests/core/engine/test_grammars.py tests/core/runtime \
-	tests/core/sampling tests/core/speculation/test_speculation.py tests/models/test_reference.py \
-	tests/offline/test_convert.py tests/offline/test_llm.py tests/pallas_kernels tests/text
+NEWEST_TESTS := tests/pallas_kernels tests/core/runtime tests/core/sampling \
+	tests/core/engine/test_differential.py tests/core/engine/test_engine.py \
+	tests/models/test_reference.py tests/offline/test_convert.py tests/offline/test_llm.py \
+	tests/frontend/protocols/test_openai.py tests/text/test_history.py tests/text/test_markups.py \
+	tests/text/test_templates.py tests/text/test_text.py
 
 .PHONY: serve test test-newest lint gpu-check
 
@@ -23,10 +26,10 @@ serve: $(SERVE_ENV)/$(STAMP)
 	$(SERVE_ENV)/bin/python serve.py $(ARGS)
 
 test: $(TEST_ENV)/$(STAMP)
-	$(TEST_ENV)/bin/python -m pytest -n 2 --dist loadfile $(ARGS)
+	$(TEST_ENV)/bin/python -m pytest $(WORKERS) $(ARGS)
 
 test-newest: $(NEWEST_ENV)/installed
-	$(NEWEST_ENV)/bin/python -m pytest -n 2 --dist loadfile $(NEWEST_TESTS) $(ARGS)
+	$(NEWEST_ENV)/bin/python -m pytest $(WORKERS) $(NEWEST_TESTS) $(ARGS)
 
 gpu-check: $(SERVE_ENV)/$(STAMP)
 	$(SERVE_ENV)/bin/python -m jaxserve bench --mode check $(ARGS)

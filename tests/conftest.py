@@ -1,54 +1,52 @@
-import collections
 import gc
-import math
+import importlib.metadata
 import os
-import random
 import shutil
 from pathlib import Path
 
-# Without a card, the GPU compiler plugin that the tests install fails noisily when probed.
+# Compiling is most of the tests' time, and tiny models run quickly enough without optimisation.
+QUICK_COMPILE_FLAGS = [
+    "--xla_backend_optimization_level=0",
+    "--xla_cpu_parallel_codegen_split_count=1",
+    "--xla_llvm_disable_expensive_passes=true",
+]
+if importlib.metadata.version("jaxlib").startswith("0.10."):  # a flag that XLA has dropped aborts
+    QUICK_COMPILE_FLAGS.append("--xla_cpu_use_fusion_emitters=false")
+
 if not shutil.which("nvidia-smi"):
+    # Without a card, the GPU compiler plugin that the tests install fails noisily when probed.
     os.environ.setdefault("JAX_PLATFORMS", "cpu")
+    os.environ.setdefault("XLA_FLAGS", " ".join(QUICK_COMPILE_FLAGS))
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path(__file__).parents[1] / ".jax_cache"))
 
-import jax
-import pytest
+import jax  # noqa: E402
+import pytest  # noqa: E402
 
 pytest.register_assert_rewrite("tests.helpers.serving")
 
 from jaxserve.core.runtime.compiling.warmup import enable_compile_cache  # noqa: E402
-from pallas_kernels.backends import BACKENDS, installed_backends  # noqa: E402
+from tests.helpers import skips  # noqa: E402
 from tests.helpers.serving import Served, start_engine  # noqa: E402
 
 enable_compile_cache()
 
-
-def pytest_addoption(parser):
-    parser.addoption("--sample", action="store_true", help="thin out the slowest tests, as CI does")
+FOLDERS_OF_QUICK_FILES = ("tests/checkpoint/", "tests/frontend/protocols/", "tests/text/")
 
 
-def pytest_collection_modifyitems(config, items):
-    if not config.getoption("--sample"):
-        return
-    left_out = {item for item in items if item.get_closest_marker("long")}
-    sweeps = collections.defaultdict(list)
-    for item in items:
-        if item.get_closest_marker("sweep"):
-            sweeps[item.nodeid.partition("[")[0]].append(item)
-    for name, cases in sweeps.items():
-        left_out |= set(cases) - set(random.Random(name).sample(cases, math.ceil(len(cases) / 4)))
-    config.hook.pytest_deselected(items=[item for item in items if item in left_out])
-    items[:] = [item for item in items if item not in left_out]
+def pytest_configure(config):
+    config.pluginmanager.register(skips)
 
 
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
-        pytest.skip("needs an NVIDIA card")
-    for backend in {*BACKENDS} - {*installed_backends()}:
-        if item.get_closest_marker(backend):
-            pytest.skip(f"jax {jax.__version__} cannot run the {backend} kernels")
+def pytest_collection_modifyitems(items):
+    """Run the quick files last, so that no worker waits long for the other's last file."""
+    items.sort(key=lambda item: item.nodeid.startswith(FOLDERS_OF_QUICK_FILES))
+
+
+def pytest_collection_finish():
+    """Hide the imported modules from the garbage collector, which engines and tests call often."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="module", autouse=True)
