@@ -28,7 +28,7 @@ pytest.register_assert_rewrite("tests.helpers.serving")
 
 from jaxserve.core.runtime.compiling.warmup import enable_compile_cache  # noqa: E402
 from tests.helpers import skips  # noqa: E402
-from tests.helpers.serving import Served, start_engine  # noqa: E402
+from tests.helpers.serving import Served, optimised_sampler, start_engine  # noqa: E402
 
 enable_compile_cache()
 
@@ -59,7 +59,9 @@ def forget_programs():
 
 @pytest.fixture(scope="session")
 def shared_tiny():
-    with Served(start_engine(warm=True, all_buckets=True)) as served:
+    with optimised_sampler():
+        engine = start_engine(warm=True, all_buckets=True)
+    with Served(engine) as served:
         yield served
 
 

@@ -28,8 +28,9 @@ if __name__ == "__main__":
             between = time.perf_counter()
             wanted = theirs.encode(texts)
             seconds.append([between - started, time.perf_counter() - between])
-    own, other = np.median(seconds, axis=0)
+    our_seconds, their_seconds = np.median(seconds, axis=0)
     print(
-        f"seconds: jaxserve {own:.1f}, sentence-transformers {other:.1f}; ratio {other / own:.2f}"
+        f"seconds: jaxserve {our_seconds:.1f}, sentence-transformers {their_seconds:.1f}; "
+        f"ratio {their_seconds / our_seconds:.2f}"
     )
     print(f"largest difference: {np.abs(got - wanted).max():.0e}")

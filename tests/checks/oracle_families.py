@@ -191,12 +191,12 @@ def reference(model, prompt_ids):
         return model(input_ids=torch.tensor([ids]), use_cache=False).logits[0].log_softmax(-1)
 
     ids = list(prompt_ids)
-    scores = logprobs(ids)[range(len(ids) - 1), ids[1:]].tolist()
+    token_logprobs = logprobs(ids)[range(len(ids) - 1), ids[1:]].tolist()
     for _ in range(NUM_OUTPUT):
-        score, token_id = logprobs(ids)[-1].max(0)
-        scores.append(score.item())
+        logprob, token_id = logprobs(ids)[-1].max(0)
+        token_logprobs.append(logprob.item())
         ids.append(token_id.item())
-    return {"output_ids": ids[len(prompt_ids) :], "logprobs": [round(x, 6) for x in scores]}
+    return {"output_ids": ids[len(prompt_ids) :], "logprobs": [round(x, 6) for x in token_logprobs]}
 
 
 def write_case(name):

@@ -61,12 +61,12 @@ if __name__ == "__main__":
     stored = {}
     for name, (kind, keys) in CASES.items():
         config, shapes = saved(getattr(transformers, kind), HEADS | keys)
-        stored[name] = own = {"config": config, "shapes": shapes}
+        stored[name] = entry = {"config": config, "shapes": shapes}
         with tempfile.TemporaryDirectory() as folder:
-            write_retriever(name, Path(folder), own)
+            write_retriever(name, Path(folder), entry)
             tokenizer = Tokenizer.from_file(f"{folder}/tokenizer.json")
-            own["outputs"] = outputs(kind, folder, tokenizer, TINY_MODELS[name])
+            entry["outputs"] = outputs(kind, folder, tokenizer, TINY_MODELS[name])
     for name, (kind, pooling) in REAL.items():
         stored[name] = {"outputs": outputs(kind, name, Tokenizer.from_pretrained(name), pooling)}
-    lines = [f"{json.dumps(name)}: {json.dumps(own)}" for name, own in stored.items()]
+    lines = [f"{json.dumps(name)}: {json.dumps(entry)}" for name, entry in stored.items()]
     PATH.write_text("{\n" + ",\n".join(lines) + "\n}\n")

@@ -28,8 +28,8 @@ def measure(text, **options):
         ids = engine.core.card.text.tokenizer.encode(text, add_special_tokens=False)
         logprobs, times = [], []
         for chunk in np.reshape(ids[: CHUNK * NUM_CHUNKS], (NUM_CHUNKS, CHUNK)).tolist():
-            scores = generate(engine, chunk, max_tokens=0, prompt_logprobs=0).prompt_logprobs
-            logprobs += [score.logprob for score in scores[CHUNK // 2 :]]
+            entries = generate(engine, chunk, max_tokens=0, prompt_logprobs=0).prompt_logprobs
+            logprobs += [entry.logprob for entry in entries[CHUNK // 2 :]]
         for _ in range(4):
             started = time.perf_counter()
             generate(engine, ids[:1], max_tokens=REPLY, ignore_eos=True)

@@ -8,7 +8,7 @@ from unittest import mock
 import jax
 import pytest
 
-from jaxserve.cli.bench import agreement, check, host_cost, kernels
+from jaxserve.cli.bench import agreement, check, device, host_cost, kernels
 from jaxserve.cli.bench.device import Roofline
 from jaxserve.cli.bench.stand_in import StepRecord
 from jaxserve.cli.main import main
@@ -44,12 +44,15 @@ def test_bench_reports_a_refusal(tiny, capsys):
 
 
 def device_rows(capsys, *flags, status=0):
-    with few_programs(), mock.patch.object(Roofline, "measure", return_value=Roofline(1e9, 1e9)):
+    with (
+        few_programs(),
+        mock.patch.object(Roofline, "measure", return_value=Roofline(1e9, 1e9)),
+        mock.patch.multiple(device, RUN_SECONDS=0, NUM_RUNS=1),
+    ):
         assert main(["bench", "--json", "--mode", *flags]) == status
     return list(map(json.loads, capsys.readouterr().out.splitlines()))[1:]
 
 
-@pytest.mark.long
 def test_bench_times_kernels_and_steps(capsys):
     rows = device_rows(
         capsys, "step", "--model", str(TINY), "--concurrency", "1", "2", "--input-len", "8"
@@ -64,22 +67,19 @@ def check_rows(capsys, *flags, status=0):
     return list(map(json.loads, capsys.readouterr().out.splitlines()))
 
 
-def test_a_check_runs_the_parts_that_are_named_and_describes_the_machine(capsys):
-    machine, *rows, end = check_rows(capsys, "--parts", "allocators", "--concurrency", "1")
+def test_a_check_describes_the_machine_and_runs_the_parts_that_are_named(capsys):
+    parts = ["kernels", "fp8", "allocators"]
+    machine, *rows, end = check_rows(capsys, "--parts", ",".join(parts), "--concurrency", "1")
     assert machine["versions"]["jax"] == jax.__version__
     assert machine["backends"] == installed_backends()
-    assert {row["part"] for row in rows} == {"allocators"}
+    assert {row["part"] for row in rows} == {*parts}
     assert (rows[-1]["clients"], rows[-1]["backend"]) == (1, installed_backends()[0])
     assert min(rows[-1][key] for key in ("tokens_per_second", "dispatch_ms", "roofline_share")) > 0
     assert (end["part"], end["failed"]) == ("allocators", False)
-
-
-@pytest.mark.long
-def test_the_check_compares_every_kernel_and_times_quantised_weights(capsys):
-    rows = check_rows(capsys, "--parts", "kernels,fp8", "--gpu-kernels", installed_backends()[0])
     kernels = [row for row in rows if row.get("kernel") == installed_backends()[0]]
     assert len({row["case"] for row in kernels if "off_reference" in row}) == 27
-    assert [row["quantization"] for row in rows if "ms_per_step" in row] == ["fp8"]
+    timed = [row["quantization"] for row in rows if "ms_per_step" in row]
+    assert timed == ["fp8"] * len(installed_backends())
 
 
 def test_a_part_that_dies_or_overruns_fails_and_the_next_still_runs(capsys):
@@ -131,7 +131,6 @@ def with_wrong_eps(name, backend):
     return lambda *inputs, eps, **options: kernel(*inputs, eps=1.0, **options)
 
 
-@pytest.mark.long
 def test_a_wrong_kernel_fails_its_own_case_and_no_other():
     with mock.patch.multiple(kernels, load_kernel=with_wrong_eps, KINDS=()):
         results = kernels.results(Roofline(1e9, 1e9), 16, installed_backends()[:1], is_check=True)
@@ -141,7 +140,6 @@ def test_a_wrong_kernel_fails_its_own_case_and_no_other():
 
 
 @pytest.mark.parametrize("part", ["decode", "pool", "hybrid", "drafter"])
-@pytest.mark.sweep
 def test_replies_agree_with_the_reference_engine(part):
     with few_programs():
         rows = [row for row, _ in agreement.results(part, "auto", Roofline(1e9, 1e9))]

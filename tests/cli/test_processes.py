@@ -14,6 +14,7 @@ import urllib.request
 from concurrent.futures import Future
 from multiprocessing import Pipe
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -29,7 +30,8 @@ def front_end_of(pid):
     for entry in Path("/proc").glob("[0-9]*"):
         try:
             parent = entry.joinpath("stat").read_text().rpartition(")")[2].split()[1]
-            if int(parent) == pid and b"front_end" in entry.joinpath("cmdline").read_bytes():
+            command = entry.joinpath("cmdline").read_bytes()
+            if int(parent) == pid and b"jaxserve.frontend" in command:
                 return int(entry.name)
         except OSError:  # it has just ended
             continue
@@ -153,12 +155,13 @@ def test_a_template_may_come_from_a_pipe(tmp_path):
 def test_the_reader_of_a_channel_never_waits_to_send():
     (answer := Future()).set_result(bytes(2**24))  # more than a socket holds
     near, far = Pipe()
-    caller, callee = Channel(near, {}), Channel(far, {"ask": lambda: answer})
+    caller, callee = Channel(near, None), Channel(far, SimpleNamespace(call=lambda _: answer))
     asked = caller.call("ask")
     reader = threading.Thread(target=callee.read, daemon=True)
     reader.start()
     reader.join(10)
     assert not reader.is_alive()
+    assert near.poll(10)
     assert caller.read()
     assert asked.result() == answer.result()
 

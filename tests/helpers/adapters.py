@@ -47,7 +47,7 @@ def random_adapter(shapes, modules=LINEAR, seed=0, size=0.1, **changes):
     for name, (out, depth) in shapes.items():
         if re.fullmatch(modules, name):
             ranks = config.get("rank_pattern", {}).items()
-            rank = next((own for end, own in ranks if re.search(rf"\.{end}$", name)), config["r"])
+            rank = next((r for end, r in ranks if re.search(rf"\.{end}$", name)), config["r"])
             rng, stem = (
                 np.random.RandomState(zlib.crc32(name.encode()) ^ seed),
                 f"base_model.model.{name}",

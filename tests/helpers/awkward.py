@@ -155,8 +155,10 @@ class Awkward:
         names = ["start" if is_lark else "root", "x", "y", "T" if is_lark else "z"]
 
         def item():
-            own = [f"/{self.regex(1)}/", "<[544]>", "%json {}"] if is_lark else ["[a-c]", "[^a]"]
-            atom = rng.choice([*names, *names, '"a"', '"ab"', '""', *own])
+            terminals = (
+                [f"/{self.regex(1)}/", "<[544]>", "%json {}"] if is_lark else ["[a-c]", "[^a]"]
+            )
+            atom = rng.choice([*names, *names, '"a"', '"ab"', '""', *terminals])
             return atom + rng.choice(["", "", "", "*", "+", "?", f"{{0,{self.count()}}}"])
 
         def options():

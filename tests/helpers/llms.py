@@ -10,6 +10,8 @@ from tests.helpers.serving import COUNT, OPTIONS, TINY, few_programs
 
 GREEDY = SamplingParams(temperature=0, max_tokens=200)
 PROMPT = COUNT["prompt_ids"]
+# For a model that no other test shares: its forward pass is then traced and compiled only once.
+ONE_BUCKET = {"max_num_batched_tokens": 8}
 
 
 def start(model=TINY, *, warm=False, **options):

@@ -103,7 +103,7 @@ def write_marked(name, folder):
     path = write_family("gpt_oss", folder) / "tokenizer.json"
     source, markup = json.loads(path.read_bytes()), MARKUPS[name]
     kept = source["added_tokens"][:4]
-    own = [kept[0] | {"id": at, "content": x} for at, x in enumerate(markup.tokens.split(), 544)]
-    path.write_text(json.dumps(source | {"added_tokens": kept + own}))
+    added = [kept[0] | {"id": at, "content": x} for at, x in enumerate(markup.tokens.split(), 544)]
+    path.write_text(json.dumps(source | {"added_tokens": kept + added}))
     (folder / "chat_template.jinja").write_text(markup.template)
     return folder

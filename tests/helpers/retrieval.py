@@ -27,8 +27,8 @@ JUDGE = (
 
 def pair_template(prompt):
     """A chat template that puts the query and the document in the two gaps of `prompt`."""
-    said = "{{ (messages | selectattr('role', 'eq', 'ROLE') | first).content }}"
-    return prompt.format(*(said.replace("ROLE", role) for role in ("query", "document"))) + "\n"
+    content = "{{ (messages | selectattr('role', 'eq', 'ROLE') | first).content }}"
+    return prompt.format(*(content.replace("ROLE", role) for role in ("query", "document"))) + "\n"
 
 
 def write_modules(folder, **configs):

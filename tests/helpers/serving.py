@@ -21,6 +21,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from jaxserve.config import EngineConfig
 from jaxserve.core.engine_core import Core
 from jaxserve.core.loading import model_worker
+from jaxserve.core.runtime.compiling.compiler import Compiler
 from jaxserve.core.runtime.compiling.warmup import num_compilations
 from jaxserve.core.scheduling.buckets import Buckets
 from jaxserve.frontend.client import connect
@@ -65,8 +66,10 @@ def two_buckets(buckets, largest, smallest=1, halves=False, build=Buckets.__init
 
 @contextlib.contextmanager
 def few_programs(*, warm=False, all_buckets=False):
-    """Compiling is most of the tests' time. So unless they ask, an engine pads to two shapes only,
-    and compiles each when a step first needs it."""
+    """Engines that start inside pad to two buckets, and compile each when a step first needs it.
+
+    Compiling is most of the tests' time. test_warmup.py checks the real buckets and warm-up.
+    """
     with contextlib.ExitStack() as patches:
         if not warm:
             patches.enter_context(mock.patch.object(model_worker, "warm_up", skip_warm_up))
@@ -76,6 +79,19 @@ def few_programs(*, warm=False, all_buckets=False):
         if not all_buckets:
             patches.enter_context(mock.patch.object(Buckets, "__init__", two_buckets))
         yield
+
+
+def optimised_sampler():
+    """Optimise the sampler's programs that are compiled inside this context, for a busy engine.
+
+    conftest.py turns XLA's optimisation off, and without it these run up to ten times slower.
+    """
+
+    def options(compiler, program, usual=Compiler.options):
+        is_slow = program.name in ("draft", "find_cutoffs", "logprobs", "sample", "score")
+        return usual(compiler, program) | ({"xla_backend_optimization_level": 2} if is_slow else {})
+
+    return mock.patch.object(Compiler, "options", options)
 
 
 def start_engine(model=TINY, *, warm=False, all_buckets=False, **options):
@@ -98,11 +114,11 @@ def generate(engine, prompt_ids, **params):
 
 
 def generate_together(engine, jobs):
-    generator = RequestBuilder(engine)
+    builder = RequestBuilder(engine)
     requests = [
         request
         for prompt_ids, params in jobs
-        for request in generator.prepare(
+        for request in builder.prepare(
             [prompt_ids], SamplingParams(**{"temperature": 0, "max_tokens": None} | params)
         )
     ]

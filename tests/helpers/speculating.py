@@ -15,7 +15,14 @@ from jaxserve.core.runtime.compiling.warmup import num_compilations
 from jaxserve.core.scheduling.drafts import NO_DRAFT
 from jaxserve.core.scheduling.pages import page_key
 from jaxserve.request import StopCause
-from tests.helpers.serving import TINY, Served, assert_idle, edited_copy, start_engine
+from tests.helpers.serving import (
+    TINY,
+    Served,
+    assert_idle,
+    edited_copy,
+    optimised_sampler,
+    start_engine,
+)
 
 DRAFTERS = ["ngram", "model", "tiny-dflash", "tiny-dspark"]
 SMALL_POOL = {"kv_cache_tokens": 256, "warm": True}
@@ -46,7 +53,8 @@ def _folder(name):
 def _engine(name, hedge, options):
     defaults = {"adaptive_speculation": False, "num_speculative_tokens": 7}
     defaults |= {"max_num_batched_tokens": 64, "max_model_len": 256}
-    return start_engine(draft=draft_flag(name), hedge=hedge, **defaults | dict(options))
+    with optimised_sampler():
+        return start_engine(draft=draft_flag(name), hedge=hedge, **defaults | dict(options))
 
 
 @contextlib.contextmanager
@@ -104,11 +112,11 @@ def recorded_rounds(engine):
         yield rounds
 
 
-def cached_kv(engine, placed_model, token_ids):
+def cached_kv(engine, model_runner, token_ids):
     """What the prefix cache holds for the tokens, as [layers, 2, J, pages, P, D]."""
     keys = [b""]
     for start in range(0, len(token_ids) - PAGE_TOKENS + 1, PAGE_TOKENS):
         keys.append(page_key(keys[-1], token_ids[start : start + PAGE_TOKENS]))
     pages = engine.core.engine.scheduler.pool.lookup(keys[1:])
     assert len(pages) == len(keys) - 1
-    return np.stack([np.asarray(pool)[:, :, pages] for pool in placed_model.state.pools])
+    return np.stack([np.asarray(pool)[:, :, pages] for pool in model_runner.state.pools])

@@ -48,7 +48,7 @@ class Job:
         status = main(
             ["batch", "-i", str(self.input), "-o", str(self.output), "--model", str(TINY), *flags]
         )
-        self.said = self._capsys.readouterr().err
+        self.stderr = self._capsys.readouterr().err
         return status
 
     def rows(self):
@@ -102,8 +102,8 @@ def test_bad_lines_become_error_rows_once_and_the_job_goes_on(job):
         assert errors == {"stream": 4, "long": 5, "route": 6} | {
             f"line-{n}": n for n in (7, 8, 10, 11)
         }
-        assert "3 succeeded, 7 failed" in job.said
-    assert "10 from earlier runs" in job.said
+        assert "3 succeeded, 7 failed" in job.stderr
+    assert "10 from earlier runs" in job.stderr
     bodies = {name: row["response"]["body"] for name, row in rows.items()}
     assert bodies["chat"]["choices"][0]["message"]["content"] == "I reached 29."
     assert bodies["tools"]["choices"][0]["finish_reason"] == "tool_calls"
@@ -137,7 +137,7 @@ def test_a_full_disk_is_reported_and_resumable(job):
         output._file = mock.Mock(write=write)
 
     with mock.patch.object(batch_output.BatchOutput, "__init__", fill_up_once):
-        assert (job.run(jsonl(LINES)), "No space left" in job.said) == (1, True)
+        assert (job.run(jsonl(LINES)), "No space left" in job.stderr) == (1, True)
     assert (job.run(), len(job.rows())) == (0, 6)
 
 
@@ -175,7 +175,7 @@ def test_files_as_people_save_them_give_the_clean_result(job):
     ],
 )
 def test_an_input_that_cannot_work_is_refused_before_any_output(job, content, message):
-    assert (job.run(content), message in job.said, job.output.exists()) == (1, True, False)
+    assert (job.run(content), message in job.stderr, job.output.exists()) == (1, True, False)
 
 
 def test_an_output_that_is_not_this_jobs_is_left_alone(job):
@@ -184,13 +184,13 @@ def test_an_output_that_is_not_this_jobs_is_left_alone(job):
     for content in [row, row.strip(), b"notes", b"notes\n" + row[:20]]:
         job.output.write_bytes(content)
         assert job.run(jsonl([LINES[0] | {"prompt": "other"}])) == 1
-        assert ("not the result" in job.said, job.output.read_bytes()) == (True, content)
+        assert ("not the result" in job.stderr, job.output.read_bytes()) == (True, content)
     job.output.unlink()
     with batch_output.open_output(job.output, {}, None, allows_other_model=False):
-        assert (job.run(), "another job is writing" in job.said) == (1, True)
+        assert (job.run(), "another job is writing" in job.stderr) == (1, True)
     job.output.unlink()
     job.output.symlink_to(job.input)
-    assert (job.run(), "is the input" in job.said) == (1, True)
+    assert (job.run(), "is the input" in job.stderr) == (1, True)
 
 
 def test_a_line_that_would_overflow_the_stack_gets_its_row(job):
@@ -233,7 +233,7 @@ def test_another_model_may_not_resume_a_job_unless_it_is_allowed(job, tmp_path, 
     rows = job.output.read_bytes()
     flags += CHANGES[change](model, adapter) or []
     assert (job.run(jsonl(LINES), *flags), job.output.read_bytes()) == (1, rows)
-    assert "--allow-other-model" in job.said
+    assert "--allow-other-model" in job.stderr
     assert (job.run(None, *flags, "--allow-other-model"), len(job.rows())) == (0, 6)
 
 
@@ -255,7 +255,7 @@ def test_every_input_file_is_answered(job, tmp_path):
     assert job.run(jsonl([*LINES[:3], {"prompt": "a"}]), "-i", str(other)) == 0
     assert len(job.rows()) == 8
     other.write_text(jsonl(LINES[:1]))
-    assert (job.run(None, "-i", str(other)), "repeats custom_id" in job.said) == (1, True)
+    assert (job.run(None, "-i", str(other)), "repeats custom_id" in job.stderr) == (1, True)
 
 
 def test_an_output_of_the_second_format_resumes(job):
@@ -263,7 +263,7 @@ def test_an_output_of_the_second_format_resumes(job):
     lines = (DATA / "batch-format-1" / "input.jsonl").read_bytes()
     job.output.write_bytes(rows)
     with mock.patch.object(batch_mark, "_fingerprint", return_value=""):
-        assert (job.run(lines, "--model", SMOLLM), "another --model" in job.said) == (1, True)
+        assert (job.run(lines, "--model", SMOLLM), "another --model" in job.stderr) == (1, True)
         assert job.run(lines, "--model", SMOLLM, "--revision", REVISION) == 3
     assert (job.output.read_bytes().startswith(rows), len(job.rows())) == (True, 3)
 
@@ -272,7 +272,7 @@ def test_an_output_of_the_first_format_resumes(job, monkeypatch):
     monkeypatch.chdir(ROOT)
     rows, lines = ((DATA / "batch-format-1" / f"{n}put.jsonl").read_bytes() for n in ("out", "in"))
     job.output.write_bytes(rows)
-    assert (job.run(lines, "--model", str(TINY_D3)), "another --model" in job.said) == (1, True)
+    assert (job.run(lines, "--model", str(TINY_D3)), "another --model" in job.stderr) == (1, True)
     assert (job.run(lines, "--model", str(TINY)), [*job.rows()]) == (3, ["bad", "a", "c"])
     assert job.output.read_bytes().startswith(rows)
 

@@ -16,7 +16,15 @@ from jaxserve import Model, SamplingParams
 from jaxserve.checkpoint.quantisation.rounding import quantise
 from jaxserve.core.runtime.compiling.warmup import num_compilations
 from tests.helpers.families import PROMPTS
-from tests.helpers.llms import GREEDY, PROMPT, assert_close, device_bytes, prompt_logprobs, start
+from tests.helpers.llms import (
+    GREEDY,
+    ONE_BUCKET,
+    PROMPT,
+    assert_close,
+    device_bytes,
+    prompt_logprobs,
+    start,
+)
 from tests.helpers.serving import COUNT, TINY, few_programs, generate, need_native_kernels, running
 from tests.helpers.speculating import blurred_target
 from tests.helpers.training import write_trained
@@ -35,7 +43,8 @@ def shaken(params, seed=0):
 
 
 @pytest.fixture(scope="module")
-def loaded():
+def reference():
+    """The tiny model and its weights, as `Model` reads them."""
     return Model.load(TINY)
 
 
@@ -46,8 +55,8 @@ def shared_llm():
 
 
 @pytest.fixture
-def llm(shared_llm, loaded):
-    shared_llm.update_weights(loaded[1])
+def llm(shared_llm, reference):
+    shared_llm.update_weights(reference[1])
     return shared_llm
 
 
@@ -55,8 +64,8 @@ def assert_serves(llm, model, params, prompt=PROMPT):
     assert_close(prompt_logprobs(llm, prompt), model.logprobs(params, [prompt])[0])
 
 
-def test_every_form_of_tree_is_taken_with_no_compile(loaded):
-    model, params = loaded
+def test_every_form_of_tree_is_taken_with_no_compile(reference):
+    model, params = reference
 
     def nested(tree):
         return traverse_util.unflatten_dict(tree, sep=".")
@@ -82,8 +91,8 @@ def test_every_form_of_tree_is_taken_with_no_compile(loaded):
 
 
 @pytest.mark.parametrize("devices", [[3], [1, 2]])
-def test_sharded_arrays_do_not_pass_the_host_and_stay_the_callers(loaded, devices):
-    (model, params), mesh = loaded, jax.make_mesh((2, 2), ("a", "b"))
+def test_sharded_arrays_do_not_pass_the_host_and_stay_the_callers(reference, devices):
+    (model, params), mesh = reference, jax.make_mesh((2, 2), ("a", "b"))
     params, value = shaken(params), ArrayImpl._value.fget
     sharded = {
         name: jax.device_put(x, NamedSharding(mesh, PartitionSpec(*["b", "a"][: x.ndim])))
@@ -94,7 +103,7 @@ def test_sharded_arrays_do_not_pass_the_host_and_stay_the_callers(loaded, device
         assert array.dtype == bool
         return value(array)
 
-    with start(devices=devices) as llm:
+    with start(devices=devices, **ONE_BUCKET) as llm:
         with mock.patch.object(ArrayImpl, "_value", property(small_only)), jax.set_mesh(mesh):
             llm.update_weights(sharded)
         for name, array in sharded.items():
@@ -105,15 +114,15 @@ def test_sharded_arrays_do_not_pass_the_host_and_stay_the_callers(loaded, device
         assert {device.id for leaf in leaves for device in leaf.devices()} == set(devices)
 
 
-def test_the_caller_may_donate_its_arrays_afterwards(llm, loaded):
-    model, params = loaded
-    llm.update_weights(own := shaken(params))
+def test_the_caller_may_donate_its_arrays_afterwards(llm, reference):
+    model, params = reference
+    llm.update_weights(donated := shaken(params))
     jax.jit(lambda tree: jax.tree.map(jnp.zeros_like, tree), donate_argnums=0, keep_unused=True)(
-        own
+        donated
     )
     assert_serves(llm, model, shaken(params))
     with pytest.raises(ValueError, match="donated"):
-        llm.update_weights(own)
+        llm.update_weights(donated)
 
 
 @pytest.mark.parametrize(
@@ -129,8 +138,8 @@ def test_the_caller_may_donate_its_arrays_afterwards(llm, loaded):
     ],
 )
 @pytest.mark.parametrize("is_whole", [True, False])
-def test_a_tree_that_does_not_fit_changes_nothing(llm, loaded, change, cause, is_whole):
-    (model, params), ((name, value),) = loaded, change.items()
+def test_a_tree_that_does_not_fit_changes_nothing(llm, reference, change, cause, is_whole):
+    (model, params), ((name, value),) = reference, change.items()
     value = (
         params[EMBEDDING] if value is None else value(params[name]) if callable(value) else value
     )
@@ -140,29 +149,28 @@ def test_a_tree_that_does_not_fit_changes_nothing(llm, loaded, change, cause, is
     assert_serves(llm, model, params)
 
 
-def test_part_of_a_tree_may_have_no_stranger_in_it(llm, loaded):
-    for tree in ({NORM: loaded[1][NORM], "nonsense": np.ones(3)}, {}):
+def test_part_of_a_tree_may_have_no_stranger_in_it(llm, reference):
+    for tree in ({NORM: reference[1][NORM], "nonsense": np.ones(3)}, {}):
         with pytest.raises(ValueError, match="no tensor"):
             llm.update_weights(tree)
 
 
 @pytest.mark.parametrize("name", ["qwen3_moe", "gpt_oss", "qwen3_5_moe", "gemma4-experts"])
-@pytest.mark.sweep
 def test_other_families_take_all_or_a_random_half(tmp_path, name):
     model, params = Model.load(folder := write_trained(name, tmp_path))
     first, rng = shaken(params), np.random.RandomState(0)
     half = {key: x for key, x in shaken(params, 1).items() if rng.rand() < 0.5}
-    with start(folder) as llm:
+    with start(folder, **ONE_BUCKET) as llm:
         llm.update_weights(first)
         llm.update_weights(half)
         assert_serves(llm, model, first | half, PROMPTS[2])
 
 
-def test_compact_weights_are_widened_once_and_lose_no_bit(loaded):
+def test_compact_weights_are_widened_once_and_lose_no_bit(reference):
     need_native_kernels()
-    model, params = loaded
+    model, params = reference
     part, rest = {KEYS: shaken(params)[KEYS]}, {UP: shaken(params)[UP]}
-    with start(dtype="auto", warm=True) as llm, few_programs(warm=True):
+    with start(dtype="auto", warm=True, **ONE_BUCKET) as llm, few_programs(warm=True):
         llm.update_weights(part)
         before = num_compilations()
         llm.update_weights(load_file(TINY / "model.safetensors"))
@@ -183,10 +191,10 @@ def test_a_program_quantises_to_the_same_codes_as_the_host(kind):
     )
 
 
-def test_a_quantised_engine_takes_part_of_a_joined_matrix(loaded):
-    params = loaded[1]
+def test_a_quantised_engine_takes_part_of_a_joined_matrix(reference):
+    params = reference[1]
     part = {name: shaken(params)[name] for name in (KEYS, UP)}
-    with start(quantization="int4") as llm:
+    with start(quantization="int4", **ONE_BUCKET) as llm:
         before = prompt_logprobs(llm)
         llm.update_weights(part)
         after = prompt_logprobs(llm)
@@ -199,15 +207,15 @@ def test_a_published_quantised_matrix_must_be_given_whole(tmp_path):
     folder = write_trained("gpt_oss-mxfp4", tmp_path)
     model, params = Model.load(folder)
     one = {"model.layers.0.mlp.experts.0.down_proj.weight": np.ones((32, 32))}
-    with start(folder) as llm, few_programs():
+    with start(folder, **ONE_BUCKET) as llm, few_programs():
         with pytest.raises(ValueError, match="give all of them at once"):
             llm.update_weights(one)
         llm.update_weights(params := shaken(params))
         assert_serves(llm, model, params, PROMPTS[2])
 
 
-def test_with_little_memory_the_pools_make_room(llm, loaded):
-    model, params = loaded
+def test_with_little_memory_the_pools_make_room(llm, reference):
+    model, params = reference
     with mock.patch("jaxserve.core.loading.model_worker.free_bytes", return_value=0):
         prompt_logprobs(llm)
         with pytest.raises(ValueError, match="NaN"):
@@ -219,7 +227,7 @@ def test_with_little_memory_the_pools_make_room(llm, loaded):
 
 def test_new_weights_do_not_follow_the_callers_arrays():
     tree = {name: np.array(x, "f4") for name, x in load_file(TINY / "model.safetensors").items()}
-    with start(native_kernels=False) as llm:
+    with start(native_kernels=False, **ONE_BUCKET) as llm:
         llm.update_weights(tree)
         for array in tree.values():
             array[:] = 0

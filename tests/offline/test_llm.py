@@ -109,15 +109,21 @@ def test_a_stream_adds_up_to_the_whole_reply_in_both_forms(llm):
     for pieces in (list(llm.stream(PROMPT, params)), asyncio.run(read(llm.stream(PROMPT, params)))):
         assert [piece.finished for piece in pieces] == [False] * (len(pieces) - 1) + [True]
         for wanted in whole.outputs:
-            own = [piece.outputs[0] for piece in pieces if piece.outputs[0].index == wanted.index]
-            assert "".join(each.text for each in own) == wanted.text
-            assert [i for each in own for i in each.token_ids] == wanted.token_ids
-            assert [each.finish_reason for each in own[-2:]] == [None, wanted.finish_reason]
-            assert own[-1].cumulative_logprob == pytest.approx(wanted.cumulative_logprob, abs=1e-3)
+            chunks = [
+                piece.outputs[0] for piece in pieces if piece.outputs[0].index == wanted.index
+            ]
+            assert "".join(each.text for each in chunks) == wanted.text
+            assert [i for each in chunks for i in each.token_ids] == wanted.token_ids
+            assert [each.finish_reason for each in chunks[-2:]] == [None, wanted.finish_reason]
+            assert chunks[-1].cumulative_logprob == pytest.approx(
+                wanted.cumulative_logprob, abs=1e-3
+            )
 
-    said = [piece.outputs[0] for piece in llm.stream(EXPECTED[4]["messages"], GREEDY, tools=[ADD])]
-    assert "".join(each.reasoning or "" for each in said) == "I need the tool."
-    calls = [call for each in said for call in each.tool_calls]
+    deltas = [
+        piece.outputs[0] for piece in llm.stream(EXPECTED[4]["messages"], GREEDY, tools=[ADD])
+    ]
+    assert "".join(each.reasoning or "" for each in deltas) == "I need the tool."
+    calls = [call for each in deltas for call in each.tool_calls]
     assert "".join(call["function"]["arguments"] for call in calls) == '{"a": 19, "b": 23}'
     with pytest.raises(ValueError, match="maximum context length"):
         next(llm.stream([7] * 600))

@@ -24,7 +24,7 @@ from tests.helpers.adapters import (
     write_case,
 )
 from tests.helpers.families import PROMPTS
-from tests.helpers.llms import PROMPT, assert_close, prompt_logprobs, start
+from tests.helpers.llms import ONE_BUCKET, PROMPT, assert_close, prompt_logprobs, start
 from tests.helpers.serving import (
     COUNT,
     DATA,
@@ -57,17 +57,12 @@ def llm():
         assert_idle(llm._host.service.engine)
 
 
-CASES = [
-    pytest.param(name, {}, marks=pytest.mark.sweep, id=name) for name in ADAPTED if name != "llama"
-]
+CASES = [(name, {}) for name in ADAPTED if name != "qwen3_5"]  # qwen3_5_moe has its layers too
 CASES += [
-    ("llama", {}),
     ("qwen2", {"tensor_parallel_size": 2}),
+    ("llama", {"tensor_parallel_size": 4}),
     ("llama", {"native_kernels": False}),
-]
-CASES += [
-    pytest.param("llama", {"tensor_parallel_size": 4}, marks=pytest.mark.long),
-    pytest.param("qwen3_5", {"native_kernels": False}, marks=pytest.mark.long),
+    ("qwen3_5", {"native_kernels": False}),
 ]
 
 
@@ -85,7 +80,7 @@ def test_it_matches_peft(tmp_path, name, options):
                 Model.load(model)[1][f"{table}.weight"]
             )
         write_adapter(folder, json.loads(config), tensors)
-    with start(model, enable_lora=True, lora_modules={"a": folder}, **options) as llm:
+    with start(model, enable_lora=True, lora_modules={"a": folder}, **ONE_BUCKET | options) as llm:
         assert_close(prompt_logprobs(llm, PROMPTS[2], lora_request="a"), PEFT[name])
         assert np.abs(prompt_logprobs(llm, PROMPTS[2]) - PEFT[name]).max() > 0.1
 
@@ -152,8 +147,8 @@ def merged(params, lora):
     tensors, params = lora.lora_tensors, dict(params)
     for name, down in tensors.items():
         if "lora_A" in name:
-            own = name.removeprefix("base_model.model.").replace(".lora_A", "")
-            params[own] += (
+            weight_name = name.removeprefix("base_model.model.").replace(".lora_A", "")
+            params[weight_name] += (
                 tensors[name.replace("_A", "_B")]
                 @ down
                 * lora.peft_config["lora_alpha"]
@@ -165,7 +160,7 @@ def merged(params, lora):
 def test_on_a_quantised_base_it_adds_to_the_rounded_weights(tmp_path):
     convert(Source(str(TINY)), tmp_path / "int4", "int4")
     (model, params), lora = Model.load(tmp_path / "int4"), in_memory(0, modules=LINEAR)
-    with start(tmp_path / "int4", enable_lora=True) as llm:
+    with start(tmp_path / "int4", enable_lora=True, **ONE_BUCKET) as llm:
         assert_close(
             prompt_logprobs(llm, lora_request=lora),
             model.logprobs(merged(params, lora), [PROMPT])[0],
@@ -173,7 +168,6 @@ def test_on_a_quantised_base_it_adds_to_the_rounded_weights(tmp_path):
 
 
 @pytest.mark.parametrize("draft", ["model", "tiny-dspark"])
-@pytest.mark.sweep
 def test_drafts_hedges_grammars_and_compression_leave_its_reply_as_it_is(llm, draft):
     lora, sampling = in_memory(3, size=0.01), SamplingParams(seed=1, max_tokens=60, logprobs=0)
     fields = [
@@ -183,10 +177,10 @@ def test_drafts_hedges_grammars_and_compression_leave_its_reply_as_it_is(llm, dr
     ]
 
     def replies(llm, lora):
-        own = [sampling, sampling, SamplingParams(seed=1, max_tokens=60)]
+        all_params = [sampling, sampling, SamplingParams(seed=1, max_tokens=60)]
         outputs = [
             llm.chat(COUNT["messages"], x, lora_request=lora, **y)[0].outputs[0]
-            for x, y in zip(own, fields, strict=True)
+            for x, y in zip(all_params, fields, strict=True)
         ]
         return [
             (each.token_ids, pytest.approx(each.cumulative_logprob, abs=1e-3)) for each in outputs
@@ -199,7 +193,7 @@ def test_drafts_hedges_grammars_and_compression_leave_its_reply_as_it_is(llm, dr
         return [output.outputs[0].token_ids for output in outputs]
 
     options = {"draft": draft_flag(draft), "hedge": 1, "adaptive_speculation": False}
-    with start(enable_lora=True, **options) as drafting:
+    with start(enable_lora=True, **ONE_BUCKET, **options) as drafting:
         got = [(ids, total.expected) for ids, total in replies(drafting, lora)]
         assert metric(drafting._host.service.engine, "spec_decode_num_accepted_tokens_total")
         assert together(drafting) == together(llm)
@@ -270,16 +264,16 @@ def test_the_native_kernel_matches_its_reference_whatever_the_neighbours():
     runs = (83, 0), (90, 1), (107, 0)
     down, up = rng.randn(3, 2, 8, 37).astype("f4"), rng.randn(3, 8, 107).astype("f4")
     is_used = np.arange(8) < ranks[:, :, None]
-    own = LowRank(down * is_used[..., None], up, ranks, runs)
+    bank = LowRank(down * is_used[..., None], up, ranks, runs)
     out, x, adapter = (
         rng.randn(23, 107).astype("f4"),
         rng.randn(23, 37).astype("f4"),
         rng.randint(-1, 3, 23).astype("i4"),
     )
-    got = jax.jit(add_low_rank_native)(out, x, adapter, own)
-    assert_close(got, add_low_rank_xla(out, x, adapter, own))
+    got = jax.jit(add_low_rank_native)(out, x, adapter, bank)
+    assert_close(got, add_low_rank_xla(out, x, adapter, bank))
     for row in range(len(x)):
         alone = jax.jit(add_low_rank_native)(
-            *(each[row : row + 1] for each in (out, x, adapter)), own
+            *(each[row : row + 1] for each in (out, x, adapter)), bank
         )
         np.testing.assert_array_equal(alone[0], got[row])

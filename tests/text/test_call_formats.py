@@ -110,7 +110,6 @@ def read(is_xml, tags, use, spans, may_be_cut=False):
 
 @pytest.mark.parametrize("tags", ["added", "special", "text"])
 @pytest.mark.parametrize("is_xml", [False, True])
-@pytest.mark.sweep
 def test_a_reply_split_at_any_offset_reads_the_same(is_xml, tags):
     _, tokenizer = chat_format(is_xml, tags)
     encode, rng = functools.partial(tokenizer.encode, add_special_tokens=False), random.Random(0)

@@ -113,12 +113,12 @@ def test_reasoning_content_and_calls_are_allowed_and_read(name):
 def test_each_choice_allows_only_its_own_kind_of_answer(name):
     markup = MARKUPS[name]
     thought, call = markup.thought.format("Hm."), markup.calls([{"text": "a"}])
-    said = markup.content.format('{"name": "Ann"}')
+    answer = markup.content.format('{"name": "Ann"}')
     for choice, wanted in {"none": [1, 0], "auto": [1, 1], "required": [0, 1]}.items():
         reply = Reply(name, AUTO._replace(choice=choice))
-        assert [reply.allows(thought + each) for each in (said, call)] == wanted
+        assert [reply.allows(thought + each) for each in (answer, call)] == wanted
     for reply in (Reply(name), Reply(name, AUTO)):
-        assert reply.read(thought + said) == ("Hm." * bool(thought), '{"name": "Ann"}', [])
+        assert reply.read(thought + answer) == ("Hm." * bool(thought), '{"name": "Ann"}', [])
     if markup.is_parallel:
         two = markup.calls([{"text": "a"}] * 2)
         assert not Reply(name, AUTO._replace(is_parallel=False)).allows(two)

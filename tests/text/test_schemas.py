@@ -68,25 +68,26 @@ class Form:
         """Text that a walk needs, and would hardly find."""
         if rng.random() < 0.2:
             hint = rng.choice(["\n</parameter>\n", '&&{z}"', "&&{z}\n</parameter>\n"])
-            own = self.tokenizer.encode(hint, add_special_tokens=False)
-            if EOS not in ids[-1:] and matcher.validate_tokens(own) == len(own):
-                matcher.consume_tokens(own)
-                ids += own
+            hint_ids = self.tokenizer.encode(hint, add_special_tokens=False)
+            if EOS not in ids[-1:] and matcher.validate_tokens(hint_ids) == len(hint_ids):
+                matcher.consume_tokens(hint_ids)
+                ids += hint_ids
 
 
 def in_draft_2020(part):
     """OpenAPI's `nullable` and the older drafts' keywords, for the validator."""
     if not isinstance(part, dict):
         return [*map(in_draft_2020, part)] if isinstance(part, list) else part
-    own = {key: in_draft_2020(value) for key, value in part.items() if key != "$schema"}
-    if isinstance(own.get("items"), list):
-        own["prefixItems"] = own.pop("items")
-    if own.get("exclusiveMinimum") is True:
-        own["exclusiveMinimum"] = own.pop("minimum")
-    if own.get("nullable"):
-        kept = {key: own[key] for key in own.keys() & {"properties"}}  # which references point into
-        return {"anyOf": [own | {"nullable": False}, {"type": "null"}], **kept}
-    return own
+    schema = {key: in_draft_2020(value) for key, value in part.items() if key != "$schema"}
+    if isinstance(schema.get("items"), list):
+        schema["prefixItems"] = schema.pop("items")
+    if schema.get("exclusiveMinimum") is True:
+        schema["exclusiveMinimum"] = schema.pop("minimum")
+    if schema.get("nullable"):
+        # References point into its properties.
+        kept = {key: schema[key] for key in schema.keys() & {"properties"}}
+        return {"anyOf": [schema | {"nullable": False}, {"type": "null"}], **kept}
+    return schema
 
 
 def shuffled(value, rng):

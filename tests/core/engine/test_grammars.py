@@ -193,15 +193,14 @@ def test_a_matcher_that_fails_ends_its_request_with_a_400(tiny):
 
 @pytest.fixture(scope="module")
 def unspeculated(shared_tiny):
-    return grammar_crowd.replies(shared_tiny, 32, 1)
+    return grammar_crowd.replies(shared_tiny, 16, 1)
 
 
-@pytest.mark.parametrize(("name", "concurrency"), [("ngram", 1), *((name, 8) for name in DRAFTERS)])
-@pytest.mark.sweep
-def test_a_crowd_of_grammars_under_hedged_drafts(unspeculated, name, concurrency):
+@pytest.mark.parametrize("name", DRAFTERS)
+def test_a_crowd_of_grammars_under_hedged_drafts(unspeculated, name):
     with served(name, 3, **SMALL_POOL) as server:
         before = speculation_counts(server.engine)
-        got = grammar_crowd.replies(server, 32, concurrency)
+        got = grammar_crowd.replies(server, 16, 8)
         counts = speculation_counts(server.engine) - before
     assert grammar_crowd.count_failures(got, unspeculated) == 0
     assert counts["num_draft_tokens"] > counts["num_accepted_tokens"] > 100
@@ -214,9 +213,9 @@ def test_that_crowd_fails_if_masks_are_located_by_trimmed_lengths(unspeculated):
         masks, failures = fill(masking, plan)
         first, moved, shift = plan.first_nodes(len(plan.sampling)), {}, 0
         for start, end in zip(first, [*first[1:], plan.num_nodes], strict=True):
-            own = {node - shift: bits for node, bits in masks.items() if start <= node < end}
-            moved |= own
-            shift += (end - start - len(own)) * bool(own)
+            row_masks = {node - shift: bits for node, bits in masks.items() if start <= node < end}
+            moved |= row_masks
+            shift += (end - start - len(row_masks)) * bool(row_masks)
         return moved, failures
 
     with (

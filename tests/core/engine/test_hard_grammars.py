@@ -74,7 +74,6 @@ def test_a_chain_that_people_could_write_works(tiny):
 
 
 @pytest.mark.parametrize("count", [499, 5000])
-@pytest.mark.long
 def test_an_object_of_many_optional_properties_works(tiny, count):
     constraint = {"json": awkward.optional_properties(count), "disable_any_whitespace": True}
     body = constrained(constraint, max_tokens=30, min_tokens=30)
@@ -102,7 +101,7 @@ def test_small_requests_pass_slow_compiles_and_those_stop_when_their_clients_lea
         wait_until(lambda: not tiny.engine.text.grammars._slow._value)
         assert tiny.complete("a", structured_outputs={"regex": "quick"})["choices"][0]["text"]
         assert tiny.complete("a", max_tokens=1)["choices"]
-        assert tiny.server.admission.num_choices >= 6
+        assert tiny.server.backpressure.num_choices >= 6
     wait_until(lambda: not sandbox_jobs(tiny), seconds=5)
 
 
@@ -269,7 +268,7 @@ def test_a_draft_that_breaks_the_matcher_does_not_change_the_reply(shared_tiny):
 
 PAIRS = {f"d{n}": {"prefixItems": [{"$ref": f"#/$defs/d{n + 1}"}] * 2} for n in range(16)}
 PAIRS = {
-    name: own | {"type": "array", "minItems": 2, "items": False} for name, own in PAIRS.items()
+    name: pair | {"type": "array", "minItems": 2, "items": False} for name, pair in PAIRS.items()
 }
 
 
@@ -313,12 +312,12 @@ def test_a_special_token_counts_as_a_choice(tiny, rule):
 def test_a_draft_is_not_followed_into_a_long_forced_text(tiny):
     grammars, tokenizer = tiny.engine.text.grammars, tiny.engine.tokenizer
     structure = grammars.structure(from_lark_or_gbnf("grammar", 'start: "x" "a"{200} | "y"'))
-    own = GrammarMatcher(structure, GrammarCompiler(grammars.vocabulary))
-    cursor = own.cursor()
+    grammar_matcher = GrammarMatcher(structure, GrammarCompiler(grammars.vocabulary))
+    cursor = grammar_matcher.cursor()
     with mock.patch.object(forcing, "MAX_FORCED_BYTES", 100):
         for draft, is_usable in [("y", True), ("x", False)]:
             chain = Chain(cursor, tokenizer.encode(draft, add_special_tokens=False), [0, 1])
-            assert own.add_drafts([chain], {0: cursor.mask}) == is_usable
+            assert grammar_matcher.add_drafts([chain], {0: cursor.mask}) == is_usable
 
 
 def test_a_union_too_wide_for_the_parser_is_refused_before_any_token(tiny):

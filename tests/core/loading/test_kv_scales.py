@@ -5,7 +5,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from tests.helpers.families import write_family
-from tests.helpers.llms import PROMPT, prompt_logprobs, start
+from tests.helpers.llms import ONE_BUCKET, PROMPT, prompt_logprobs, start
 from tests.helpers.random_models import write_model
 
 GAIN = 2.0**12  # far past the 448 that e4m3 holds, and exact in every float type
@@ -20,7 +20,7 @@ CASES = {
 
 
 def logprobs(folder, **options):
-    with start(folder, max_num_seqs=1, **options) as llm:
+    with start(folder, max_num_seqs=1, **ONE_BUCKET, **options) as llm:
         return prompt_logprobs(llm, PROMPT)
 
 

@@ -149,23 +149,23 @@ def test_penalties_and_suppressed_tokens_are_defaults_too(tmp_path, defaults, of
     with Served(start_engine(folder)) as served:
         fields = {"temperature": 3, "seed": 0, "max_tokens": 100, "ignore_eos": True}
         texts = [
-            served.complete(COUNT["prompt_ids"], **fields | own)["choices"][0]["text"]
-            for own in ({}, off)
+            served.complete(COUNT["prompt_ids"], **fields | override)["choices"][0]["text"]
+            for override in ({}, off)
         ]
     assert texts[0] != texts[1]
 
 
 @pytest.mark.parametrize("is_file", [False, True])
 def test_a_template_for_tools_is_used_when_there_are_tools(tmp_path, is_file):
-    plain, own = "plain", "{{ tools }} <tool_call>"
-    named = [{"name": "default", "template": plain}, {"name": "tool_use", "template": own}]
+    plain, for_tools = "plain", "{{ tools }} <tool_call>"
+    named = [{"name": "default", "template": plain}, {"name": "tool_use", "template": for_tools}]
     folder = edited_copy(TINY, tmp_path / "model", "tokenizer_config.json", chat_template=named)
     (folder / "chat_template.jinja").unlink()
     if is_file:
         edited_copy(TINY, folder)
         (folder / "chat_template.jinja").write_text(plain)
         (folder / TOOL_TEMPLATE).parent.mkdir()
-        (folder / TOOL_TEMPLATE).write_text(own)
+        (folder / TOOL_TEMPLATE).write_text(for_tools)
         convert(Source(str(folder)), folder := tmp_path / "converted")
     text = read_text_settings(folder, EngineConfig(), 576)
     for tools, wanted in [([], plain), ([{}], "[{}] <tool_call>")]:

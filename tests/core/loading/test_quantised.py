@@ -46,7 +46,7 @@ PROMPT = list(range(3, 540, 17))
 def logprobs(model, **options):
     with running(model, **ONE_SHAPE | options) as engine:
         reply = generate(engine, PROMPT, max_tokens=0, prompt_logprobs=0)
-    return np.array([score.logprob for score in reply.prompt_logprobs])
+    return np.array([entry.logprob for entry in reply.prompt_logprobs])
 
 
 def num_bytes(tree):
@@ -78,9 +78,8 @@ WRITERS = {
 
 
 @pytest.mark.parametrize("name", WRITERS)
-@pytest.mark.sweep
 def test_every_path_computes_with_the_stored_values(tmp_path, name):
-    model = WRITERS[name](tmp_path / "packed")
+    model = WRITERS[name](tmp_path / "quantised")
     wanted = logprobs(float_copy(model, tmp_path / "floats"))
     split = {"tensor_parallel_size": min(jax.device_count(), 2 if name == "fp8" else 4)}
     is_interpreted = name == "k types" and "triton" in installed_backends()
@@ -99,7 +98,7 @@ def test_rounding_is_as_fine_as_the_bits_allow(kind, bound):
 
 
 @pytest.mark.parametrize(("kind", "share"), [("int8", 0.56), ("int4", 0.4), ("fp8", 0.56)])
-def test_what_is_quantised_on_loading_stays_packed_and_can_be_stored(tmp_path, kind, share):
+def test_what_is_quantised_on_loading_stays_quantised_and_can_be_stored(tmp_path, kind, share):
     with running(quantization=kind, dtype="auto", **ONE_SHAPE) as engine:
         reply = generate(engine, COUNT["prompt_ids"], logprobs=0)
         held = num_bytes(engine.core.engine.runner.params)
@@ -123,9 +122,8 @@ def test_a_published_format_is_converted_whole_and_is_rounded_again_only_to_fewe
 
 
 @pytest.mark.parametrize(("family", "draft"), [("qwen3", "tiny-dspark"), ("qwen3.5", "ngram")])
-@pytest.mark.sweep
 def test_speculation_caching_and_devices_change_nothing(family, draft):
-    jobs = [(prompt, own | {"prompt_logprobs": None}) for prompt, own in mixed_jobs(4)]
+    jobs = [(prompt, options | {"prompt_logprobs": None}) for prompt, options in mixed_jobs(4)]
     jobs += [([5] * 40, {"logit_bias": {5: 100}, "logprobs": 1, "max_tokens": 20})]
     options = ONE_SHAPE | {"quantization": "int4", "model": checkpoint() if "5" in family else TINY}
     with running(**options, enable_prefix_caching=False) as engine:
@@ -140,12 +138,11 @@ def test_speculation_caching_and_devices_change_nothing(family, draft):
         assert speculation_counts(engine)["num_accepted_tokens"] > 0
         assert metric(engine, "prefix_cache_hits_total") > 0
         leaves = jax.tree.leaves(engine.core.engine.runner.params)
-        own = sum(array.addressable_shards[0].data.nbytes for array in leaves)
-        assert own < (1 / size + 0.15) * num_bytes(leaves)
+        shard_bytes = sum(array.addressable_shards[0].data.nbytes for array in leaves)
+        assert shard_bytes < (1 / size + 0.15) * num_bytes(leaves)
 
 
 @pytest.mark.parametrize("backend", ["auto", PALLAS])
-@pytest.mark.sweep
 def test_an_fp8_pool_has_a_byte_for_each_value_under_hedged_drafts(backend):
     options = ONE_SHAPE | DRAFTING | {"draft": draft_flag("tiny-dspark"), "kv_cache_tokens": 512}
     with running(kv_cache_dtype="fp8", attention_backend=backend, **options) as engine:
@@ -175,15 +172,15 @@ def test_a_swap_to_a_gguf_file_and_new_weights_that_are_quantised_too(tmp_path):
     options = OPTIONS | ONE_SHAPE | {"quantization": "int4"}
     with few_programs(), LLM(str(TINY), **options) as llm:
 
-        def scores():
+        def total_logprob():
             greedy = SamplingParams(temperature=0, max_tokens=4, logprobs=0)
             return llm.generate([COUNT["prompt_ids"]], greedy)[0].outputs[0].cumulative_logprob
 
-        before, tensors = scores(), load_file(TINY / "model.safetensors")
+        before, tensors = total_logprob(), load_file(TINY / "model.safetensors")
         llm.update_weights({name: -array for name, array in tensors.items()})
-        assert scores() != before
+        assert total_logprob() != before
         llm.update_weights(tensors)
-        assert scores() == before
+        assert total_logprob() == before
 
 
 def test_threads_wait_so_that_few_tensors_are_held_at_once(monkeypatch):

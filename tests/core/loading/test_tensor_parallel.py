@@ -22,24 +22,27 @@ ONE_SHAPE = {"max_num_batched_tokens": 8, "max_num_seqs": 2}
 DRAFTING = {"adaptive_speculation": False, "num_speculative_tokens": 3, "hedge": 1}
 
 
-@pytest.mark.parametrize(("family", "draft"), [("qwen3", "tiny-dspark"), ("qwen3.5", "ngram")])
-@pytest.mark.sweep
-def test_the_ids_are_those_of_one_device(family, draft):
+@pytest.mark.parametrize(
+    ("family", "draft", "size"), [("qwen3", "tiny-dspark", 4), ("qwen3.5", "ngram", 2)]
+)
+def test_the_ids_are_those_of_one_device(family, draft, size):
+    """test_quantised.py splits each family at the other size."""
     model = {"model": checkpoint()} if family == "qwen3.5" else {}
     with running(**model, **ONE_SHAPE) as engine:
         wanted = generate_together(engine, JOBS)
-    for size in (2, 4):
-        options = ONE_SHAPE | DRAFTING | {"draft": draft_flag(draft), "tensor_parallel_size": size}
-        with running(**model, **options) as engine:
-            for got, reply in zip(generate_together(engine, JOBS), wanted, strict=True):
-                assert_same_reply(got, reply)
-            assert speculation_counts(engine)["num_accepted_tokens"] > 0
-            pools, params = engine.core.engine.runner.state.pools, engine.core.engine.runner.params
-            whole = sum(array.nbytes for array in jax.tree.leaves(params))
-            own = sum(array.addressable_shards[0].data.nbytes for array in jax.tree.leaves(params))
-            assert own < (1 / size + 0.1) * whole
-            for pool in jax.tree.leaves(pools):
-                assert pool.addressable_shards[0].data.nbytes * size == pool.nbytes
+    options = ONE_SHAPE | DRAFTING | {"draft": draft_flag(draft), "tensor_parallel_size": size}
+    with running(**model, **options) as engine:
+        for got, reply in zip(generate_together(engine, JOBS), wanted, strict=True):
+            assert_same_reply(got, reply)
+        assert speculation_counts(engine)["num_accepted_tokens"] > 0
+        pools, params = engine.core.engine.runner.state.pools, engine.core.engine.runner.params
+        whole = sum(array.nbytes for array in jax.tree.leaves(params))
+        shard_bytes = sum(
+            array.addressable_shards[0].data.nbytes for array in jax.tree.leaves(params)
+        )
+        assert shard_bytes < (1 / size + 0.1) * whole
+        for pool in jax.tree.leaves(pools):
+            assert pool.addressable_shards[0].data.nbytes * size == pool.nbytes
 
 
 @pytest.mark.parametrize(

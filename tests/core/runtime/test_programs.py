@@ -113,11 +113,11 @@ def test_entries_that_overflow_one_call_all_arrive(tiny):
 
 
 def test_only_rows_with_a_grammar_upload_a_mask():
-    generator = RequestBuilder(engine := start_engine(max_num_seqs=32))
+    builder = RequestBuilder(engine := start_engine(max_num_seqs=32))
     params = SamplingParams(temperature=0, max_tokens=2)
     structure = engine.text.grammars.structure(from_regex("regex", "a+"))
-    requests = generator.prepare([[5]], params, structure=structure)
-    requests += generator.prepare([[6]] * 31, params)
+    requests = builder.prepare([[5]], params, structure=structure)
+    requests += builder.prepare([[6]] * 31, params)
     with contextlib.closing(engine.core), launches(engine) as events:
         asyncio.run(collect(engine.batches(requests)))
     nodes, bits = next(uploads for name, uploads in events if name == "apply_masks")

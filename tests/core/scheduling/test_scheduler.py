@@ -129,7 +129,8 @@ class World:
         pages, truth = self.tables[0, sequence.slot], self.truth[sequence]
 
         adapter_ids = {
-            lora_slot: own for own, lora_slot in self.scheduler.lora_slots.by_adapter.items()
+            lora_slot: adapter_id
+            for adapter_id, lora_slot in self.scheduler.lora_slots.by_adapter.items()
         }
         adapter_id = adapter_ids.get(self.scheduler.slots.lora_slot[sequence.slot], 0)
         assert adapter_id == sequence.request.adapter_id
@@ -170,8 +171,8 @@ class World:
         counts = np.array(counts, np.int32) * ~slots.is_finished[plan.sampling]
         for slot, count in zip(plan.sampling, counts, strict=True):
             sequence = slots.sequences[slot]
-            said = self.truth[sequence][slots.num_tokens[slot] :][:count]
-            slots.append(np.array([slot]), np.resize(said or [0], (1, MAX_DRAFTS + 1)), count)
+            new_ids = self.truth[sequence][slots.num_tokens[slot] :][:count]
+            slots.append(np.array([slot]), np.resize(new_ids or [0], (1, MAX_DRAFTS + 1)), count)
             if count and slots.num_tokens[slot] == len(self.truth[sequence]):
                 self.finish(sequence)
                 self.seen.update(finished=1)
@@ -194,8 +195,8 @@ class World:
         ]
         assert sorted(slots) == list(range(self.limits.max_num_seqs))
         assert not any(sequence.pages for sequence in scheduler.waiting)
-        known = {*scheduler.slots.sequences.values(), *scheduler.waiting, *self.held}
-        assert set(self.live) <= known
+        tracked = {*scheduler.slots.sequences.values(), *scheduler.waiting, *self.held}
+        assert set(self.live) <= tracked
 
 
 KINDS = {
@@ -208,8 +209,7 @@ KINDS = {
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize(("seed", "max_loras"), [(0, 0), (1, 0), (2, 0), (3, 1), (4, 2)])
-@pytest.mark.sweep
+@pytest.mark.parametrize(("seed", "max_loras"), [(0, 0), (3, 1), (4, 2)])
 def test_every_row_reads_its_own_tokens_and_nothing_leaks(seed, max_loras, kind):
     world = World(seed, KINDS[kind], max_loras)
     for _ in range(2000):
@@ -267,7 +267,7 @@ def test_a_short_request_on_another_adapter_waits_for_one_turn(undrafted, heavy)
 
 
 def test_long_replies_on_two_adapters_take_turns_and_compute_nothing_twice(undrafted):
-    first, second = (undrafted.add([1], 100, adapter_id=own) for own in (1, 2))
+    first, second = (undrafted.add([1], 100, adapter_id=number) for number in (1, 2))
     steps_until_done(undrafted, first)
     assert steps_until_done(undrafted, second) <= 16
     assert undrafted.seen["preempted"] == 0

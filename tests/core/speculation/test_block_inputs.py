@@ -32,14 +32,14 @@ TABLE = np.random.default_rng(0).normal(size=(576, 64)).astype(np.float32)
 ROW = np.arange(64, dtype=np.float32)
 
 
-def call(method, inputs, own=(), **keys):
+def call(method, inputs, drafter_params=(), **keys):
     """Beside a target that scales its embedding and caps its logits, as Gemma does."""
     target = replace(TARGET, embedding_scale=8.0, logit_scale=0.5, logit_cap=3.0)
     block = read_block_architecture(CONFIG | keys, target)
     ops = Operations(None, np.dtype("float32"), Dense)
     model = WithBlockDrafter(Decoder(target, ops), BlockLayers(block, ops))
     head = Dense.of(jnp.asarray(TABLE), ops.dtype, is_compact=False)
-    params = {"target": {"head": head}, "drafter": dict(own)}
+    params = {"target": {"head": head}, "drafter": dict(drafter_params)}
     return model.apply({"params": params}, jnp.asarray(inputs), method=method)
 
 
@@ -48,8 +48,8 @@ def test_a_block_is_embedded_with_the_drafters_scale_and_not_the_targets():
     np.testing.assert_array_equal(call("embed_block", [7])[0], rows)
     nested = CONFIG["dflash_config"] | {"input_embedding_scale": 4}
     np.testing.assert_array_equal(call("embed_block", [7], dflash_config=nested)[0], 4 * rows)
-    own = call("embed_block", [MASK_ID], {"mask_embedding": ROW})
-    np.testing.assert_array_equal(own[0], [TABLE[MASK_ID]] + [ROW] * 7)
+    embedded = call("embed_block", [MASK_ID], {"mask_embedding": ROW})
+    np.testing.assert_array_equal(embedded[0], [TABLE[MASK_ID]] + [ROW] * 7)
 
 
 def test_its_logits_have_its_own_multiplier_and_cap():

@@ -238,9 +238,7 @@ def test_a_draft_model_rests_while_it_does_not_pay_and_then_catches_up():
 
 
 def test_default_flags_measure_costs_and_give_the_plain_reply():
-    with running(
-        draft="ngram", warm=True, all_buckets=True, max_num_seqs=1, max_num_batched_tokens=8
-    ) as engine:
+    with running(draft="ngram", warm=True, max_num_seqs=1, max_num_batched_tokens=16) as engine:
         assert generate(engine, EXPECTED[2]["prompt_ids"]).token_ids == EXPECTED[2]["output_ids"]
         assert (engine.core.engine.runner.token_buckets.seconds != 1).all()
 

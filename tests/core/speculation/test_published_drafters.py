@@ -54,6 +54,10 @@ def test_the_speculators_format_with_a_head_of_its_own(tmp_path, usual):
     used = {token_id for chain in usual for token_id in chain}
     kept = np.setdiff1d(np.arange(576), [*{*range(576)} - used][:6])
     head = load_file(TINY / "model.safetensors")["model.embed_tokens.weight"][kept]
-    own = {"lm_head.weight": head, "d2t": kept - np.arange(570), "t2d": np.isin(range(576), kept)}
-    save_file(load_file(DFLASH / "model.safetensors") | own, tmp_path / "model.safetensors")
+    tensors = {
+        "lm_head.weight": head,
+        "d2t": kept - np.arange(570),
+        "t2d": np.isin(range(576), kept),
+    }
+    save_file(load_file(DFLASH / "model.safetensors") | tensors, tmp_path / "model.safetensors")
     assert drafts(tmp_path) == usual

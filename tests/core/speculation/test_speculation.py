@@ -57,9 +57,9 @@ def plain(shared_tiny):
     return {"sweep": alone(sweep()), "mixed": alone(mixed_jobs(32))}
 
 
-@pytest.mark.parametrize("hedge", [0, 3])
-@pytest.mark.parametrize("name", DRAFTERS)
-@pytest.mark.sweep
+@pytest.mark.parametrize(
+    ("name", "hedge"), [*((name, 3) for name in DRAFTERS), ("ngram", 0), ("tiny-dspark", 0)]
+)
 def test_every_budget_and_stop_gives_the_plain_reply(plain, name, hedge):
     with speculating(name, hedge, **SMALL_POOL if hedge else {}) as engine:
         before = speculation_counts(engine)

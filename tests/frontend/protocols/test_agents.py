@@ -30,9 +30,9 @@ ATTACHED = [
 ]
 
 
-def send(tiny, path, said, **fields):
+def send(tiny, path, history, **fields):
     """-> the status, and the prompt or else the error's message."""
-    body = {"input" if path == RESPONSES else "messages": said, "max_tokens": 1} | fields
+    body = {"input" if path == RESPONSES else "messages": history, "max_tokens": 1} | fields
     with mock.patch.object(tiny.engine, "submit", wraps=tiny.engine.submit) as submit:
         status, text = tiny.send(path, body)
     if status != 200:
@@ -55,8 +55,8 @@ def with_result(path, content, **more):
 @pytest.mark.parametrize(("path", "part"), ATTACHED)
 def test_only_an_attachment_in_the_newest_user_message_is_refused(tiny, path, part):
     attached = {"role": "user", "content": [part]}
-    for said in (with_result(path, [part]), [attached, OK, HI], [attached, HI]):
-        status, prompt = send(tiny, path, said)
+    for history in (with_result(path, [part]), [attached, OK, HI], [attached, HI]):
+        status, prompt = send(tiny, path, history)
         assert (status, prompt.count("was left out")) == (200, 1), prompt
     status, message = send(tiny, path, [HI, OK, attached])
     starts = {CHAT: "messages: ", MESSAGES: "Could not process image:", RESPONSES: "input: "}
@@ -84,9 +84,9 @@ def test_a_tool_may_be_found_twice():
 
 
 def test_a_file_beside_a_result_is_the_tools(tiny):
-    said = with_result(MESSAGES, "Read")
-    said[-1]["content"].append({"type": "document", "source": PDF})
-    assert "was left out" in send(tiny, MESSAGES, said)[1]
+    history = with_result(MESSAGES, "Read")
+    history[-1]["content"].append({"type": "document", "source": PDF})
+    assert "was left out" in send(tiny, MESSAGES, history)[1]
 
 
 def test_reasoning_that_is_not_shown_comes_back_in_its_signature(tiny):
@@ -141,7 +141,9 @@ def test_the_last_effort_in_a_conversation_holds():
 
 def test_a_system_message_may_last_for_one_turn():
     note = {"role": "system", "content": "Be brief", "clear_at": "next_user_message"}
-    chats = [parse(CountBody, {"messages": said}).chat for said in ([HI, note], [HI, note, OK, HI])]
+    chats = [
+        parse(CountBody, {"messages": history}).chat for history in ([HI, note], [HI, note, OK, HI])
+    ]
     assert [len(chat.messages) for chat in chats] == [2, 3]
 
 
@@ -154,13 +156,13 @@ def test_a_built_in_tool_is_passed_over_unless_it_is_demanded(tiny, kind):
 
 
 def test_past_calls_of_built_in_tools_are_shown_as_calls(tiny):
-    said = [
+    history = [
         HI,
         {"type": "web_search_call", "id": "0", "action": {"query": "a"}},
         {"type": "shell_call", "call_id": "1", "action": {"commands": ["ls"]}},
         {"type": "shell_call_output", "call_id": "1", "output": [{"stdout": "a.txt"}]},
     ]
-    _, prompt = send(tiny, RESPONSES, said)
+    _, prompt = send(tiny, RESPONSES, history)
     assert all(text in prompt for text in ('"shell"', '["ls"]', "a.txt"))
 
 
@@ -185,8 +187,8 @@ def test_hints_are_accepted(tiny, path, fields):
 
 def test_a_document_may_be_made_of_blocks(tiny):
     source = {"type": "content", "content": [{"type": "text", "text": "A page"}]}
-    said = [{"role": "user", "content": [{"type": "document", "source": source}]}]
-    assert "A page" in send(tiny, MESSAGES, said)[1]
+    history = [{"role": "user", "content": [{"type": "document", "source": source}]}]
+    assert "A page" in send(tiny, MESSAGES, history)[1]
 
 
 @pytest.mark.parametrize("path", [CHAT, "/v1/completions"])
@@ -206,10 +208,10 @@ def tool(name, **more):
 
 
 def test_a_deferred_tool_joins_where_it_is_found():
-    said = with_result(MESSAGES, [{"type": "tool_reference", "tool_name": "b"}])
-    before = parse(CountBody, {"messages": said[:1], "tools": [tool("a"), tool("c")]})
+    history = with_result(MESSAGES, [{"type": "tool_reference", "tool_name": "b"}])
+    before = parse(CountBody, {"messages": history[:1], "tools": [tool("a"), tool("c")]})
     tools = [tool("a"), tool("b", defer_loading=True), tool("c")]
-    after = parse(CountBody, {"messages": said, "tools": tools})
+    after = parse(CountBody, {"messages": history, "tools": tools})
     assert after.chat.tools == before.chat.tools
     assert "About b" in after.chat.messages[-1]["content"]
     assert [each.name for each in after.tool_use().tools] == ["a", "b", "c"]

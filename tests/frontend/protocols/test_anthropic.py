@@ -18,10 +18,10 @@ def messages(server):
     return anthropic.Anthropic(base_url=server.url, api_key="-", max_retries=0).messages
 
 
-def both_ways(server, said=COUNT["messages"], extra=(), **fields):
+def both_ways(server, messages=COUNT["messages"], extra=(), **fields):
     fields = {
         "model": "tiny",
-        "messages": said,
+        "messages": messages,
         "max_tokens": 9000,
         "extra_body": {"temperature": 0, **dict(extra)},
     } | fields

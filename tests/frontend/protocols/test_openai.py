@@ -49,12 +49,12 @@ def test_a_chat_stream_adds_up_for_every_choice(tiny):
     assert last["usage"]["completion_tokens"] == whole["usage"]["completion_tokens"]
     assert frames[-1]["usage"] == last["usage"]
     for choice in whole["choices"]:
-        own = [f["choices"][0] for f in frames if f["choices"][0]["index"] == choice["index"]]
-        assert own[0]["delta"] == {"role": "assistant", "content": ""}
+        chunks = [f["choices"][0] for f in frames if f["choices"][0]["index"] == choice["index"]]
+        assert chunks[0]["delta"] == {"role": "assistant", "content": ""}
         text = choice["message"]["content"]
-        assert "".join(chunk["delta"].get("content", "") for chunk in own) == text
+        assert "".join(chunk["delta"].get("content", "") for chunk in chunks) == text
         entries = choice["logprobs"]["content"]
-        streamed = [entry for chunk in own[1:] for entry in chunk["logprobs"]["content"]]
+        streamed = [entry for chunk in chunks[1:] for entry in chunk["logprobs"]["content"]]
         assert [entry["bytes"] for entry in streamed] == [entry["bytes"] for entry in entries]
         spelled = b"".join(bytes(entry["bytes"]) for entry in entries).decode(errors="replace")
         assert spelled.removesuffix("<|im_end|>") == text
@@ -209,5 +209,5 @@ def test_metrics_count_what_was_served(tiny):
     samples = [sample for family in tiny.metrics() for sample in family.samples]
     after = [sum(s.value for s in samples if s.name == f"jaxserve:{name}") for name in names]
     assert [new - old for new, old in zip(after, before, strict=True)] == [3, 5, 1, 1, 5]
-    own = [sample for sample in samples if "http_requests" not in sample.name]
-    assert {sample.labels["model_name"] for sample in own} == {"tiny"}
+    engine_samples = [sample for sample in samples if "http_requests" not in sample.name]
+    assert {sample.labels["model_name"] for sample in engine_samples} == {"tiny"}

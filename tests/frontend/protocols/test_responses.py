@@ -94,9 +94,9 @@ def test_an_agent_calls_its_tool_and_answers(tiny, monkeypatch, is_streamed):
         return sum(seen[-1])
 
     # The tiny model knows the tool only by the very words that it was trained on.
-    known = ADD["function"]
+    function = ADD["function"]
     add = agents.FunctionTool(
-        "add", known.get("description", ""), known["parameters"], invoke, False
+        "add", function.get("description", ""), function["parameters"], invoke, False
     )
 
     async def run():

@@ -57,7 +57,6 @@ def test_the_stream_helper_keeps_parallel_calls_apart(tiny):
 
 
 @pytest.mark.parametrize("name", DRAFTERS)
-@pytest.mark.sweep
 def test_calls_are_the_same_under_drafts(name):
     with served(name, 3, **SMALL_POOL) as server:
         assert outcome(server, TWICE) == ("", BOTH_CALLS, "tool_calls")

@@ -9,7 +9,7 @@ import pytest
 
 from jaxserve.frontend.server import connections, wire
 from jaxserve.frontend.server.admin import ADMIN_ROUTES
-from tests.frontend.server.test_operations import ask
+from tests.frontend.server.test_keys_and_logs import ask
 from tests.helpers.serving import Served, wait_until
 
 BODY = {"prompt": "a", "max_tokens": 1}
@@ -110,8 +110,10 @@ def is_closed_in_the_end(connection):
 @pytest.mark.parametrize("sent", STALLS)
 def test_a_connection_that_stalls_is_closed(tiny, sent):
     with (
-        mock.patch.multiple(connections, FIRST_REQUEST_SECONDS=1, IDLE_SECONDS=1),
-        mock.patch.object(wire, "CLIENT_SECONDS", 1),
+        mock.patch.multiple(
+            connections, FIRST_REQUEST_SECONDS=0.2, IDLE_SECONDS=0.2, SWEEP_SECONDS=0.1
+        ),
+        mock.patch.object(wire, "CLIENT_SECONDS", 0.2),
         door(tiny) as server,
     ):
         assert is_closed_in_the_end(stalled(server, sent))

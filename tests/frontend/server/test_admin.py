@@ -17,6 +17,7 @@ from jaxserve.core.runtime.compiling.warmup import num_compilations
 from jaxserve.core.runtime.profiling import Profiler
 from tests.core.engine.test_hard_grammars import Panic
 from tests.frontend.protocols.test_reasoning import DIGITS, QUESTION
+from tests.helpers.llms import device_bytes
 from tests.helpers.processes import ONE_ROW, fetch, serve
 from tests.helpers.random_models import write_model
 from tests.helpers.serving import (
@@ -26,11 +27,11 @@ from tests.helpers.serving import (
     edited_copy,
     few_programs,
     metric,
+    optimised_sampler,
     start_engine,
     wait_until,
 )
 from tests.helpers.speculating import blurred_target, speculating
-from tests.offline.test_llm import device_bytes
 
 LOAD = "/v1/models/load"
 BODY = {"prompt": COUNT["prompt_ids"] * 3, "temperature": 0, "max_tokens": 5, "logprobs": 0}
@@ -73,6 +74,15 @@ def test_admin_routes_are_absent_unless_enabled(tiny):
         assert tiny.send(path, {"model": str(TINY)})[0] in (404, 405)
 
 
+@pytest.mark.parametrize("path", ["/stop_profile", "/start_profile"])
+def test_a_profile_route_gets_a_503_before_the_model_is_ready_and_the_server_lives_on(tiny, path):
+    with Served(None, has_profiler=True) as server:
+        status, text = server.send(path, {})
+        assert (status, "not ready" in text) == (503, True), text
+        server.server.attach(tiny.engine)
+        assert server.complete("a", max_tokens=1)["choices"]
+
+
 def test_a_swap_drains_running_requests_and_holds_new_ones(admin):
     old, other = logprob(admin.json("/v1/completions", BODY)), str(blurred_target())
     with admin.stepping() as gate:
@@ -91,7 +101,6 @@ def test_a_swap_drains_running_requests_and_holds_new_ones(admin):
     )
 
 
-@pytest.mark.long
 def test_twenty_swaps_compile_nothing_and_leave_memory_flat(admin):
     admin.engine, seen = True, set()  # the test's own reference would keep the first engine
     admin.json(LOAD, {"model": str(blurred_target())})  # its file's dtype needs other casts
@@ -183,12 +192,11 @@ def test_a_failure_while_moving_the_old_weights_leaves_them_serving(tmp_path):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-@pytest.mark.sweep
 def test_a_swap_does_not_wait_for_a_slow_reader(admin, stream):
     body = {"prompt": "a", "n": 24, "max_tokens": 500, "ignore_eos": True, "logprobs": 20}
     body |= {"stream": stream, "return_tokens_as_token_ids": True}
     admin.server._swap_wait_seconds = 20
-    with contextlib.closing(admin.open("/v1/completions", body)) as reader:
+    with optimised_sampler(), contextlib.closing(admin.open("/v1/completions", body)) as reader:
         wait_until(lambda: metric(admin.engine, "request_success_total") == 24)
         assert admin.json(LOAD, {"model": str(blurred_target())})
         assert admin.server.backpressure.num_choices == 24  # it is still being written

@@ -243,7 +243,6 @@ def places(value):
 
 
 @pytest.mark.parametrize(("path", "valid"), BODIES, ids=range(len(BODIES)))
-@pytest.mark.sweep
 def test_no_wild_value_anywhere_in_a_body_earns_a_500(tiny, path, valid):
     statuses = set()
     body = json.loads(json.dumps(valid)) | {"max_tokens": 3}

@@ -226,14 +226,14 @@ def test_a_chunk_deep_in_a_long_prompt_is_halved_unless_it_is_alone(tiny):
 
 
 def test_an_abort_follows_its_large_request_on_the_slow_connection():
-    channel, (own, other), heard = mock.Mock(), Pipe(), []
-    core, request = RemoteCore(channel, own), Request([7], SamplingParams(), None, 1, (0, 0))
+    channel, (near, far), heard = mock.Mock(), Pipe(), []
+    core, request = RemoteCore(channel, near), Request([7], SamplingParams(), None, 1, (0, 0))
     for number, count in enumerate([1, LARGE_NUMBERS]):
         core.submit([(number, dataclasses.replace(request, prompt_ids=[7] * count))])
         core.abort([number])
-    core._bulk_thread.submit(own.close)
+    core._bulk_thread.submit(near.close)
     far_core = mock.Mock(submit=lambda batch: heard.append(batch[0][0]), abort=heard.append)
-    read_bulk(far_core, mock.Mock(notify=lambda name, ids: getattr(core, name)(ids)), other)
+    read_bulk(far_core, mock.Mock(notify=lambda name, ids: getattr(core, name)(ids)), far)
     assert (heard, channel.notify.call_count) == ([1, [1]], 2)
     core.abort([1])  # it has arrived, so nothing is left to overtake
     assert channel.notify.call_args == mock.call("abort", [1])

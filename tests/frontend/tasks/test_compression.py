@@ -291,14 +291,13 @@ def test_a_model_without_think_tokens_is_refused(tmp_path):
     assert (status, "no tokens like <think>" in text) == (400, True)
 
 
-@pytest.mark.long
 def test_the_flag_sets_the_default_and_a_request_thinks_for_four_windows():
-    with Served(start_engine(max_model_len=2048, compress_reasoning=True)) as server:
+    with Served(start_engine(compress_reasoning=True)) as server:
         assert server.chat(QUESTION)["reasoning_compression"]["think_closed"]
         plain = server.chat(QUESTION, reasoning_compression=False, n=2)
         assert plain["choices"][1]["message"]["reasoning_content"] == REASONING
         assert "reasoning_compression" not in plain
-        settings = {"chunk_tokens": 512, "note_tokens": 32}
-        *_, report, _ = ask(server, settings, logit_bias=ENDLESS, max_tokens=8192)
-        assert (report["thinking_tokens"], report["n_chunks"]) == (8192, 16)
+        settings = {"chunk_tokens": 128, "note_tokens": 2}
+        *_, report, _ = ask(server, settings, logit_bias=ENDLESS, max_tokens=4 * 512)
+        assert (report["thinking_tokens"], report["n_chunks"]) == (4 * 512, 16)
         assert_idle(server.engine)

@@ -401,7 +401,6 @@ print(next(line for line in open("/proc/self/status") if "VmHWM" in line).split(
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-@pytest.mark.long
 def test_llm_decides_on_16384_tokens_in_under_2_gib(d3):
     length = 16_385 - d3.json(ROUTE, {"state": "x", "questions": YES})["usage"]["input_tokens"]
     command = [sys.executable, "-c", LONG_PROMPT.format(length=length, questions=YES)]

@@ -14,7 +14,15 @@ from jaxserve.core.loading import capacity, devices
 from jaxserve.core.runtime.compiling.warmup import num_compilations
 from jaxserve.core.runtime.model_runner import ModelRunner
 from jaxserve.errors import EngineError, StartError
-from tests.helpers.llms import GREEDY, PROMPT, assert_close, device_bytes, prompt_logprobs, start
+from tests.helpers.llms import (
+    GREEDY,
+    ONE_BUCKET,
+    PROMPT,
+    assert_close,
+    device_bytes,
+    prompt_logprobs,
+    start,
+)
 from tests.helpers.serving import COUNT, TINY, Served, need_native_kernels, start_engine
 from tests.helpers.speculating import draft_flag
 
@@ -24,10 +32,9 @@ def greedy_ids(llm):
 
 
 @pytest.mark.parametrize("draft", [None, "tiny-dspark"])
-@pytest.mark.sweep
 def test_sleep_frees_the_device_and_waking_compiles_nothing(draft):
     empty = device_bytes()
-    with start(warm=True, draft=draft and draft_flag(draft)) as llm:
+    with start(warm=True, draft=draft and draft_flag(draft), **ONE_BUCKET) as llm:
         wanted, awake, before = greedy_ids(llm), device_bytes(), num_compilations()
         weights = jax.tree.leaves(llm._host.service.engine.core.engine.runner.params)
         weights = sum(x.nbytes for x in weights if x.nbytes > 8192)
@@ -48,7 +55,7 @@ def test_sleep_frees_the_device_and_waking_compiles_nothing(draft):
 def test_weights_can_change_during_sleep_and_a_failed_waking_can_be_tried_again():
     model, params = Model.load(TINY)
     part = {name: x * 1.1 for name, x in params.items() if "v_proj" in name}
-    with start() as llm:
+    with start(**ONE_BUCKET) as llm:
         llm.sleep(2)
         asleep = device_bytes()
         llm.update_weights(part)
@@ -99,7 +106,7 @@ def test_the_callers_settings_do_not_reach_it_and_two_engines_share_a_process():
         "jax_transfer_guard": "disallow",
     }
     usual, params = {name: jax.config.values[name] for name in hostile}, Model.load(TINY)[1]
-    with start() as first:
+    with start(**ONE_BUCKET) as first:
         wanted = first.generate(PROMPT, seeded)[0].outputs[0].token_ids
         jax.clear_caches()
         try:
@@ -107,7 +114,7 @@ def test_the_callers_settings_do_not_reach_it_and_two_engines_share_a_process():
                 jax.config.update(name, value)
             with (
                 jax.set_mesh(jax.make_mesh((4,), ("data",))),
-                start(devices=jax.devices()[2:], warm=True) as second,
+                start(devices=jax.devices()[2:], warm=True, **ONE_BUCKET) as second,
             ):
                 second.update_weights(params)
                 second.sleep(2)
