@@ -74,7 +74,7 @@ def report(programs, built):
     return {
         "kernels_per_layer": round(num_kernels / QWEN3_4B["num_hidden_layers"], 2),
         "vocabulary_sorts": sum(count_sorts(program.lowered) for program in programs),
-        "thunks_outside_graphs": sum(len(each.outside_graphs) for each in built.values()),
+        "thunks_outside_graphs": sum(len(program.outside_graphs) for program in built.values()),
         "fresh_forward_arguments": fresh,
         "programs_lowered": len(programs),
         "programs_compiled": len(built),

@@ -27,7 +27,7 @@ END_OF_TEXT, TURN_START, TURN_END, NOT_SPECIAL = 540, 541, 542, 547
 
 
 @pytest.fixture(autouse=True)
-def own_cache(tmp_path, monkeypatch):
+def private_cache(tmp_path, monkeypatch):
     for module in ("gguf.folder", "other_tokenizer", "manifest"):
         monkeypatch.setattr(
             f"jaxserve.checkpoint.{module}.cache_folder", lambda: tmp_path / "cache"

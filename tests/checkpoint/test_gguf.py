@@ -20,6 +20,8 @@ from jaxserve.text.settings import read_text_settings
 from jaxserve.text.tokenizer.tokenizer import Tokenizer
 from tests.helpers.quantised import float_copy, random_blocks, read_values, values_of, write_gguf
 from tests.helpers.random_models import MODELS, random_tensors, write_model
+from tests.helpers.random_qwen3_5 import write_qwen3_5
+from tests.helpers.references import HYBRID_ORACLE, ORACLE, check_float32
 from tests.helpers.serving import (
     COUNT,
     DATA,
@@ -30,12 +32,10 @@ from tests.helpers.serving import (
     running,
     start_engine,
 )
-from tests.models import test_hybrid
-from tests.models.test_reference import ORACLE, check_float32
 
 
 @pytest.fixture(autouse=True)
-def own_cache(tmp_path, monkeypatch):
+def private_cache(tmp_path, monkeypatch):
     monkeypatch.setattr("jaxserve.checkpoint.gguf.folder.cache_folder", lambda: tmp_path / "cache")
 
 
@@ -52,22 +52,20 @@ def test_every_bit_is_the_librarys(name):
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen2", "qwen3_5"])
-@pytest.mark.sweep
 def test_what_the_converter_wrote_gives_transformers_answers(name):
-    reference = ORACLE.get(name) or test_hybrid.ORACLE["generated"]
+    reference = ORACLE.get(name) or HYBRID_ORACLE["generated"]
     with running(
         DATA / "quantised" / f"{name}.gguf",
         max_num_seqs=1,
         max_num_batched_tokens=128,
         max_model_len=1024,
     ) as engine:
-        check_float32(
-            engine, reference, 0.03 if name == "qwen3_5" else 1e-3
-        )  # its head was float32
+        atol = 0.03 if name == "qwen3_5" else 1e-3  # its head was float32
+        check_float32(engine, reference, atol)
 
 
-def test_a_hybrid_file_has_the_tensors_that_it_was_made_from():
-    source = read_values(test_hybrid.checkpoint())
+def test_a_hybrid_file_has_the_tensors_that_it_was_made_from(tmp_path):
+    source = read_values(write_qwen3_5(tmp_path / "source"))
     for name, values in read_values(DATA / "quantised" / "qwen3_5.gguf").items():
         wanted = source[name.replace("model.", "model.language_model.")]
         np.testing.assert_allclose(
@@ -207,19 +205,23 @@ def test_a_model_with_low_bit_types_has_the_librarys_values(tmp_path):
     for name, got in values.items():
         tensor = stored[names.get_name(name, try_suffixes=[".weight"])]
         np.testing.assert_array_equal(got, gguf.quants.dequantize(tensor.data, tensor.tensor_type))
-    scores = []
+    replies = []
     for model in (path, float_copy(path, tmp_path / "floats")):
         with running(model, max_num_seqs=1, max_num_batched_tokens=8) as engine:
-            scores.append(generate(engine, [1, 2, 3], max_tokens=6, ignore_eos=True).token_ids)
-    assert scores[0] == scores[1]
+            replies.append(generate(engine, [1, 2, 3], max_tokens=6, ignore_eos=True).token_ids)
+    assert replies[0] == replies[1]
 
 
 @pytest.mark.parametrize("kind", [gguf.TokenType.CONTROL, gguf.TokenType.NORMAL])
 def test_a_gemma_file_gets_its_bos_and_both_of_its_ends(kind):
-    own = {"model": "llama", "tokens": ["<eos>", "<bos>", "<end_of_turn>", "a"], "scores": [0] * 4}
-    own |= {"token_type": [kind, 3, kind, 1], "bos_token_id": 1, "eos_token_id": 2}
-    own |= {"add_bos_token": False, "add_space_prefix": False}
-    fields = {f"tokenizer.ggml.{key}": value for key, value in own.items()}
+    vocabulary = {
+        "model": "llama",
+        "tokens": ["<eos>", "<bos>", "<end_of_turn>", "a"],
+        "scores": [0] * 4,
+    }
+    vocabulary |= {"token_type": [kind, 3, kind, 1], "bos_token_id": 1, "eos_token_id": 2}
+    vocabulary |= {"add_bos_token": False, "add_space_prefix": False}
+    fields = {f"tokenizer.ggml.{key}": value for key, value in vocabulary.items()}
     for name, start in (("gemma4", [1]), ("gemma3", [1]), ("llama", [])):
         files = text_files(fields | {"general.architecture": name})
         tokenizer = tokenizers.Tokenizer.from_str(files["tokenizer.json"])
@@ -228,16 +230,20 @@ def test_a_gemma_file_gets_its_bos_and_both_of_its_ends(kind):
 
 
 def test_phi3s_tokens_for_turns_take_the_space_after_them():
-    own = {"model": "llama", "tokens": ["<|user|>", SPACE, "a", "\n"], "scores": [0] * 4}
-    own |= {"token_type": [3, 1, 1, 1], "add_bos_token": False, "general.architecture": "phi3"}
-    assert make_tokenizer(own).encode("<|user|>\na").ids == [0, 1, 2]
+    vocabulary = {"model": "llama", "tokens": ["<|user|>", SPACE, "a", "\n"], "scores": [0] * 4}
+    vocabulary |= {
+        "token_type": [3, 1, 1, 1],
+        "add_bos_token": False,
+        "general.architecture": "phi3",
+    }
+    assert make_tokenizer(vocabulary).encode("<|user|>\na").ids == [0, 1, 2]
 
 
 def test_a_sentencepiece_vocabulary_merges_by_score(tmp_path):
     pieces = {"a": -9, "b": -9, "c": -9, SPACE: -9, "ab": -3, "bc": -2, f"{SPACE}a": -4}
     tokens = ["<s>", "<0xC3>", "<0xA9>", *pieces]
-    own = {"model": "llama", "tokens": tokens, "scores": [0] * 3 + [*pieces.values()]}
-    make_tokenizer(own | {"bos_token_id": 0, "token_type": [3, 6, 6] + [1] * 7}).save(
+    vocabulary = {"model": "llama", "tokens": tokens, "scores": [0] * 3 + [*pieces.values()]}
+    make_tokenizer(vocabulary | {"bos_token_id": 0, "token_type": [3, 6, 6] + [1] * 7}).save(
         str(tmp_path / "t")
     )
     tokenizer = Tokenizer(tmp_path / "t")
@@ -256,6 +262,6 @@ def test_a_sentencepiece_vocabulary_merges_by_score(tmp_path):
     ],
 )
 def test_a_file_names_how_its_text_is_split(pre, words):
-    own = {"model": "gpt2", "pre": pre, "tokens": ["a"], "merges": [], "bos_token_id": 0}
-    split = make_tokenizer(own).pre_tokenizer.pre_tokenize_str("It'S 1234 aB")
+    vocabulary = {"model": "gpt2", "pre": pre, "tokens": ["a"], "merges": [], "bos_token_id": 0}
+    split = make_tokenizer(vocabulary).pre_tokenizer.pre_tokenize_str("It'S 1234 aB")
     assert [word for word, _ in split] == words

@@ -109,7 +109,7 @@ def test_a_label_fetches_one_file_which_then_needs_no_hub(hub, tmp_path, beside)
     files = ["m-Q4_0.gguf", "m-Q8_0.gguf", *beside]
     assert "out of reach" in hub("hung", "team/model:Q8_0")
     path = hub("well", "team/model:Q8_0", files)
-    assert [str(each) for each in tmp_path.rglob("snapshots/*/*")] == [path.strip()]
+    assert [str(file) for file in tmp_path.rglob("snapshots/*/*")] == [path.strip()]
     assert hub("hung", "team/model:Q8_0") == hub("down", "team/model:Q8_0") == path
     assert "in the cache: there is no GGUF file for Q4_0" in hub("down", "team/model:Q4_0")
     assert "(Q4_0, Q8_0); add a label" in hub("well", "team/model", files)

@@ -146,10 +146,10 @@ def described_by(folder, file_name, settings):
 def test_auto_round_has_the_tensors_of_other_formats(tmp_path, name, packing):
     wanted = read_values(write_published(name, tmp_path))
     settings = AUTO_ROUND | {"bits": 4, "sym": False, "packing_format": packing}
-    own = {"group_size": fixture_of(name)["quantization_config"]["group_size"]}
+    same_group = {"group_size": fixture_of(name)["quantization_config"]["group_size"]}
     settings["extra_config"] = {
         r"layers\.1.*": {"bits": 16, "data_type": "fp"},
-        r"layers\.0.*": own,
+        r"layers\.0.*": same_group,
     }
     np.testing.assert_equal(
         read_values(described_by(tmp_path, "quantization_config.json", settings)), wanted

@@ -32,6 +32,9 @@ needs_gpu_compiler = pytest.mark.skipif(
 )
 GRAPH = "kCommandBuffer"
 CONTAINERS = (GRAPH, "kSequential", "kDynamicSliceFusion")
+# The suite turns LLVM's optimisations off to compile faster for the CPU. A card's code is judged by
+# its registers and spills, so it is compiled as it is when serving.
+OPTIMISED = {"xla_backend_optimization_level": 3, "xla_llvm_disable_expensive_passes": False}
 
 
 class Card(NamedTuple):
@@ -96,7 +99,7 @@ def dump_options(folder):
 
 def compile_for(mesh, jitted, *args, dump_to=None):
     with targeting(mesh), jax.default_device(mesh.devices.flat[0]):  # Mosaic's target
-        return jitted.lower(*args).compile(dump_options(dump_to) if dump_to else None)
+        return jitted.lower(*args).compile(OPTIMISED | (dump_options(dump_to) if dump_to else {}))
 
 
 class Traced(NamedTuple):
@@ -123,7 +126,7 @@ class Traced(NamedTuple):
 
     def compile(self, folder):
         with targeting(self.mesh):
-            executable = self.lowered.compile(self.options | dump_options(folder))
+            executable = self.lowered.compile(OPTIMISED | self.options | dump_options(folder))
         thunks = max(folder.glob("*.thunk_sequence*.txt"))  # after the passes, if any changed it
         return Built(executable, thunks.read_text(), folder)
 
@@ -163,7 +166,7 @@ class Tracer(Compiler):
 
 
 def trace_engine(folder, model, card="H100", draft=None, is_wanted=lambda shape: True, **flags):
-    """Warm-up's own pass over an engine with dummy weights -> that engine, and its programs."""
+    """Warm-up's own pass over an engine with dummy weights -> its worker, and its programs."""
 
     def write(name, config):
         (folder / name).mkdir(parents=True)
@@ -185,11 +188,11 @@ def trace_engine(folder, model, card="H100", draft=None, is_wanted=lambda shape:
     ):
         checkpoint = read_checkpoint(Source(config.model))
         source = read_draft_source(config, checkpoint.arch, Tokenizer(None))
-        loaded = GenerationWorker(checkpoint, source, None, placement.Placement(config))
-        with loaded.runner.compiler.ahead():
-            for shape in filter(is_wanted, loaded.warmup_shapes()):
+        worker = GenerationWorker(checkpoint, source, None, placement.Placement(config))
+        with worker.runner.compiler.ahead():
+            for shape in filter(is_wanted, worker.warmup_shapes()):
                 shape.launch()
-    return loaded, loaded.runner.compiler.traced
+    return worker, worker.runner.compiler.traced
 
 
 def num_bytes(shapes):

@@ -1,6 +1,7 @@
 """Compile one kernel for a card that is not there, and read what the compiler made of it.
 
 Mosaic can compile for only one kind of card in a process, so each card has a process of its own.
+Triton's cards share one.
 """
 
 import contextlib
@@ -27,6 +28,8 @@ KERNEL_NAMES = (
     "find_cutoff|weigh_cutoffs|delta_step|delta_spans|quantised_matmul|grouped_matmul"
 )
 
+CPU_TEST_FLAGS = "--xla_backend_optimization_level", "--xla_llvm_", "--xla_cpu_"
+
 
 class Compiled(NamedTuple):
     spills: list[int]  # bytes, of each distinct kernel of ours that the process had not yet seen
@@ -41,11 +44,11 @@ def array(*dims, dtype="int32"):
 
 def compile_kernel(backend, card, name, *inputs, donate=(), **options):
     """`inputs`, and any options that are arrays, are trees of shapes."""
-    return in_process_of(card, _compile, backend, card, name, inputs, donate, options)
+    return in_process_of(backend, card, _compile, backend, card, name, inputs, donate, options)
 
 
-def in_process_of(card, function, *arguments):
-    return _process(card).submit(function, *arguments).result()
+def in_process_of(backend, card, function, *arguments):
+    return _process(card if backend == "mosaic" else None).submit(function, *arguments).result()
 
 
 _started = []
@@ -53,8 +56,15 @@ _started = []
 
 @functools.cache
 def _process(card):
-    _started.append(ProcessPoolExecutor(1, multiprocessing.get_context("spawn")))
+    context = multiprocessing.get_context("spawn")
+    _started.append(ProcessPoolExecutor(1, context, initializer=drop_cpu_test_flags))
     return _started[-1]
+
+
+def drop_cpu_test_flags():
+    """Restore XLA's normal optimisation. It runs in the new process, where conftest sets them."""
+    flags = os.environ.get("XLA_FLAGS", "").split()
+    os.environ["XLA_FLAGS"] = " ".join(f for f in flags if not f.startswith(CPU_TEST_FLAGS))
 
 
 def stop_processes():

@@ -19,6 +19,9 @@ EACH_BACKEND = [of_backend(backend) for backend in BACKENDS]
 WAYS = EACH_BACKEND + [of_backend(name, f"{name}-card", on_card=True) for name in BACKENDS]
 # For --attention-backend. Mosaic's interpreter is too slow for whole replies; see test_backends.py.
 PALLAS = of_backend("triton", "pallas")
+# float32: sums of a few hundred terms of size 1. bfloat16: the softmax weights and the result are
+# each rounded once, by at most 2**-8 of a value that stays under 4.
+ATTENTION_TOLERANCE = {"float32": 2e-5, "bfloat16": 2**-5}
 
 
 def kernel(name, way, **options):

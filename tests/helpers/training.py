@@ -39,7 +39,7 @@ def padded(sequences, side="right", pad_id=0):
     """-> token ids, and the attention mask."""
     width = max(map(len, sequences))
     ids, mask = np.full((len(sequences), width), pad_id), np.zeros((len(sequences), width), int)
-    for row, own in enumerate(sequences):
-        at = slice(len(own)) if side == "right" else slice(width - len(own), None)
-        ids[row, at], mask[row, at] = own, 1
+    for row, sequence in enumerate(sequences):
+        at = slice(len(sequence)) if side == "right" else slice(width - len(sequence), None)
+        ids[row, at], mask[row, at] = sequence, 1
     return ids, mask

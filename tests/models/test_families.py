@@ -16,11 +16,16 @@ from tests.helpers.serving import generate, generate_together, metric, running
 
 SCORED = {"max_tokens": NUM_OUTPUT, "ignore_eos": True, "logprobs": 0}
 SMALL = {"max_model_len": 160, "max_num_seqs": 4}
+# An engine whose steps hold 8 tokens has one bucket, so it compiles the model once.
+ONE_BUCKET = SMALL | {"max_num_batched_tokens": 8}
+# One family for each way in which drafts meet a model: windows beside full layers, shared KV,
+# sinks and experts, only windows, a rotation or a scale that follows the position, and states.
+DRAFTED = ["gemma3-multimodal", "gemma4", "gpt_oss", "mistral", "phi3", "ministral3", "qwen3_5_moe"]
 DRAFTING = {"adaptive_speculation": False, "num_speculative_tokens": 4, "hedge": 2}
 
 
 def check(engine, name, *, copies=1, atol=1e-4, prompt_logprobs=0):
-    """All prompts at once. A step holds 32 tokens, so they are chunked, and decode in a crowd."""
+    """All prompts at once. Steps are short, so they are chunked, and decode in a crowd."""
     jobs = [(prompt, SCORED | {"prompt_logprobs": prompt_logprobs}) for prompt in PROMPTS] * copies
     replies = generate_together(engine, jobs)
     for reply, wanted in zip(replies, stored(name)["replies"] * copies, strict=True):
@@ -43,8 +48,15 @@ def blurred(name, folder):
     return str(folder)
 
 
-@pytest.mark.parametrize("name", FAMILIES)
-@pytest.mark.sweep
+@pytest.mark.parametrize("name", [name for name in FAMILIES if name not in DRAFTED])
+def test_it_matches_in_a_crowd_and_from_the_cache(tmp_path, name, caplog):
+    with running(write_family(name, tmp_path), **SMALL) as engine:
+        check(engine, name)
+        assert check(engine, name, prompt_logprobs=None)[0].num_cached_tokens == 96
+    assert "no use for" not in caplog.text
+
+
+@pytest.mark.parametrize("name", DRAFTED)
 def test_it_matches_in_a_crowd_with_and_without_drafts_and_from_the_cache(tmp_path, name, caplog):
     model, draft = write_family(name, tmp_path / "target"), blurred(name, tmp_path / "draft")
     with running(model, draft=draft, **SMALL | DRAFTING) as engine:
@@ -66,33 +78,30 @@ def test_it_matches_in_a_crowd_with_and_without_drafts_and_from_the_cache(tmp_pa
         ("qwen3_moe", {"tensor_parallel_size": 4}),  # which does not divide its experts
         ("olmo2", {"tensor_parallel_size": 4}),
     ],
-    ids=lambda each: each if isinstance(each, str) else "-".join(map(str, each.values())),
+    ids=lambda value: value if isinstance(value, str) else "-".join(map(str, value.values())),
 )
-@pytest.mark.sweep
 def test_other_kernels_and_meshes_match(tmp_path, name, options):
-    with running(write_family(name, tmp_path), **SMALL | options) as engine:
+    with running(write_family(name, tmp_path), **ONE_BUCKET | options) as engine:
         check(engine, name)
         if options.get("tensor_parallel_size") == 2:
-            stack = engine.core.engine.runner.params["layers_0"]["experts"]["down"]["stack"]
-            for array in jax.tree.leaves(stack):
+            experts = engine.core.engine.runner.params["layers_0"]["experts"]["down"]["stack"]
+            for array in jax.tree.leaves(experts):
                 assert len(array.addressable_data(0)) == len(array) // 2
 
 
 @pytest.mark.parametrize("name", sorted(path.stem for path in FOLDER.glob("*.gguf")))
-@pytest.mark.sweep
 def test_the_file_that_llama_cpp_writes_matches(name, caplog):
-    with running(FOLDER / f"{name}.gguf", **SMALL) as engine:
+    with running(FOLDER / f"{name}.gguf", **ONE_BUCKET) as engine:
         check(engine, name)
     assert "no use for" not in caplog.text
 
 
 @pytest.mark.parametrize("name", ["gemma4", "phi3"])
-@pytest.mark.sweep
 def test_preemption_and_hedges_hold_across_the_edge_of_a_window(tmp_path, name):
     model, draft = write_family(name, tmp_path / "target"), blurred(name, tmp_path / "draft")
     sampled = {"temperature": 1.5, "max_tokens": 90, "ignore_eos": True}
     jobs = [(PROMPTS[seed % 2 + 1], sampled | {"seed": seed}) for seed in range(8)]
-    with running(model, **SMALL) as engine:
+    with running(model, **ONE_BUCKET) as engine:
         wanted = [generate(engine, prompt, **params).token_ids for prompt, params in jobs]
     with running(model, draft=draft, kv_cache_tokens=176, **SMALL | DRAFTING) as engine:
         assert [reply.token_ids for reply in generate_together(engine, jobs)] == wanted
@@ -116,18 +125,17 @@ def test_a_windowed_layer_holds_pages_only_for_its_window(tmp_path):
 
 
 @pytest.mark.parametrize(("name", "kind"), [("qwen3_moe", "int4"), ("gpt_oss-mxfp4", None)])
-def test_experts_stay_packed_and_survive_conversion(tmp_path, name, kind):
-    convert(
-        Source(str(write_family(name, tmp_path / "source"))), packed := tmp_path / "packed", kind
-    )
+def test_experts_stay_quantised_and_survive_conversion(tmp_path, name, kind):
+    converted = tmp_path / "converted"
+    convert(Source(str(write_family(name, tmp_path / "source"))), converted, kind)
     logprobs, sizes = [], []
-    for model in (packed, float_copy(packed, tmp_path / "floats")):
-        with running(model, **SMALL) as engine:
+    for model in (converted, float_copy(converted, tmp_path / "floats")):
+        with running(model, **ONE_BUCKET) as engine:
             logprobs.append(
                 generate(engine, PROMPTS[0], max_tokens=0, prompt_logprobs=0).prompt_logprobs.values
             )
-            stack = engine.core.engine.runner.params["layers_0"]["experts"]["gate_up"]["stack"]
-            sizes.append(sum(array.nbytes for array in jax.tree.leaves(stack)))
+            experts = engine.core.engine.runner.params["layers_0"]["experts"]["gate_up"]["stack"]
+            sizes.append(sum(array.nbytes for array in jax.tree.leaves(experts)))
     np.testing.assert_allclose(*logprobs, atol=1e-4)
     assert sizes[0] < sizes[1] / 5
 
@@ -145,14 +153,14 @@ def test_experts_load_stacked_or_apart(tmp_path, name):
         )
         tensors |= {f"{stem}.gate_up_proj": np.hstack([gate, up]), f"{stem}.down_proj": down}
     save_file(tensors, path)
-    with running(tmp_path, **SMALL) as engine:
+    with running(tmp_path, **ONE_BUCKET) as engine:
         check(engine, name)
 
 
 def test_a_stacked_head_for_drafts_does_not_make_the_layers_stacked(tmp_path):
     path = write_family("qwen3_moe", tmp_path) / "model.safetensors"
     save_file(load_file(path) | {"mtp.layers.0.mlp.experts.gate_up_proj": np.ones(1, "f4")}, path)
-    with running(tmp_path, **SMALL) as engine:
+    with running(tmp_path, **ONE_BUCKET) as engine:
         check(engine, "qwen3_moe")
 
 

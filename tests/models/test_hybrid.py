@@ -17,8 +17,8 @@ from jaxserve.core.scheduling.drafts import Proposal
 from tests.helpers import media_cases
 from tests.helpers.kernels import PALLAS
 from tests.helpers.random_qwen3_5 import write_qwen3_5
+from tests.helpers.references import HYBRID_ORACLE, check_float32
 from tests.helpers.serving import (
-    DATA,
     TINY,
     Served,
     assert_idle,
@@ -35,9 +35,7 @@ from tests.helpers.serving import (
     wait_until,
 )
 from tests.helpers.speculating import FOLDERS
-from tests.models.test_reference import check_float32
 
-ORACLE = json.loads((DATA / "qwen3_5.json").read_bytes())
 SMALL = {"max_model_len": 256, "kv_cache_tokens": 320, "max_num_batched_tokens": 80}
 FORCED = SMALL | {"adaptive_speculation": False, "num_speculative_tokens": 5, "hedge": 3}
 SCHEMA = {"type": "object", "properties": {"n": {"enum": [1, 22]}}, "required": ["n"]}
@@ -90,7 +88,7 @@ def image_part(array, **options):
 
 
 def check_images(served):
-    reference = ORACLE["generated from images"]
+    reference = HYBRID_ORACLE["generated from images"]
     options = {"max_tokens": 24, "ignore_eos": True, "logprobs": True, "return_token_ids": True}
     reply = served.chat(media_cases.image_chat(image_part), **options)
     assert reply["prompt_token_ids"] == reference["prompt_ids"]
@@ -101,7 +99,7 @@ def check_images(served):
 
 
 def test_text_matches_transformers(hybrid):
-    check_float32(hybrid.engine, ORACLE["generated"])
+    check_float32(hybrid.engine, HYBRID_ORACLE["generated"])
 
 
 def test_images_match_transformers_and_are_encoded_once_or_not_at_all(hybrid):
@@ -280,7 +278,7 @@ def test_choices_prefill_their_prompt_once(hybrid):
         assert_same_reply(reply, first)
 
 
-@pytest.mark.parametrize("server", ["shared", pytest.param("drafting", marks=pytest.mark.long)])
+@pytest.mark.parametrize("server", ["shared", "drafting"])
 def test_a_reply_is_cached_for_the_next_turn(request, server):
     engine, prompt = request.getfixturevalue(server).engine, fresh(10, "turn")
     first = generate(engine, prompt, max_tokens=50, ignore_eos=True, logprobs=0)
@@ -348,7 +346,6 @@ def test_a_long_hedge_that_wins_leaves_its_own_state(shared, drafting):
 
 
 @pytest.mark.parametrize("backend", [PALLAS, pytest.param("auto", marks=pytest.mark.gpu)])
-@pytest.mark.long
 def test_the_kernels_and_a_block_drafter_change_nothing(alone, backend):
     options = FORCED | {"draft": str(TINY.parent / "tiny-dspark"), "max_num_seqs": 3}
     with Served(start_engine(checkpoint(), attention_backend=backend, **options)) as served:

@@ -1,7 +1,5 @@
 """The engine against transformers, whose answers tests/checks/oracle.py stored."""
 
-import json
-
 import jax
 import numpy as np
 import pytest
@@ -9,14 +7,16 @@ import pytest
 from jaxserve.config import DEFAULT_MODEL
 from tests.helpers.kernels import PALLAS, of_backend
 from tests.helpers.random_models import LLAMA3, MODELS, write_model
-from tests.helpers.serving import DATA, EXPECTED, generate, generate_together, running
+from tests.helpers.references import ORACLE, check_float32
+from tests.helpers.serving import EXPECTED, generate, generate_together, running
 from tests.helpers.smollm import REVISION
 
-ORACLE = json.loads((DATA / "oracle.json").read_bytes())
 # On a card, every case runs there. "auto" is then the compiled kernel, and on a CPU the native one.
 BACKENDS = ["xla", PALLAS, "auto"]
-CASES = [(name, backend) for name in MODELS for backend in ("xla", "auto")]
+CASES = [(name, "auto") for name in MODELS]
 CASES += [
+    ("llama", "xla"),  # with its own head
+    ("qwen2", "xla"),  # with a tied one
     of_backend("triton", "llama", "pallas"),
     pytest.param(DEFAULT_MODEL, "auto", marks=pytest.mark.hub),
 ]
@@ -27,15 +27,6 @@ def load(name, folder, config_changes=None, **options):
     step_tokens, revision = (128, None) if name in MODELS else (64, REVISION)
     options |= {"revision": revision}
     return running(model, max_num_seqs=1, max_num_batched_tokens=step_tokens, **options)
-
-
-def check_float32(engine, reference, atol=1e-3):
-    wanted = reference["output_ids"]
-    options = {"max_tokens": len(wanted), "ignore_eos": True, "logprobs": 0, "prompt_logprobs": 0}
-    reply = generate(engine, reference["prompt_ids"], **options)
-    assert reply.token_ids == wanted
-    logprobs = [score.logprob for score in [*reply.prompt_logprobs, *reply.logprobs]]
-    np.testing.assert_allclose(logprobs, reference["logprobs"], atol=atol, rtol=0)
 
 
 @pytest.mark.parametrize(("name", "backend"), CASES)
@@ -55,7 +46,6 @@ def test_float32_matches(tmp_path, name, backend):
         pytest.param(DEFAULT_MODEL, "auto", marks=pytest.mark.hub),
     ],
 )
-@pytest.mark.sweep
 def test_bfloat16_strays_no_further_than_transformers_own(tmp_path, name, backend):
     """Rounding errors in two implementations are independent, so only their size can be compared.
 

@@ -2,9 +2,9 @@
 
 import functools
 import logging
-import platform
 import subprocess
 import sys
+from pathlib import Path
 from unittest import mock
 
 import jax
@@ -27,17 +27,17 @@ def native():
 def test_the_matmul_is_float32s_and_a_row_does_not_depend_on_the_others(stored, depth, shape):
     rng = np.random.default_rng(0)
     weight = rng.normal(size=(depth, *shape)).astype(stored)
-    packed = Panels.of(jnp.moveaxis(weight, 0, -1), "f4", is_compact=True)
+    panels = Panels.of(jnp.moveaxis(weight, 0, -1), "f4", is_compact=True)
     x = rng.normal(size=(211, depth)).astype("f4")
-    whole = np.asarray(packed.product(x))
+    whole = np.asarray(panels.product(x))
     np.testing.assert_allclose(whole, np.tensordot(x, weight.astype(float), 1), atol=1e-4)
     for count in range(15):
         padded = np.where(np.arange(211)[:, None] < count, x, 0)
-        got = np.asarray(packed.product(padded))
+        got = np.asarray(panels.product(padded))
         assert (got[:count] == whole[:count]).all()
         assert not got[count:].any()
     flat = weight.reshape(depth, -1)
-    np.testing.assert_array_equal(packed.rows(jnp.arange(flat.shape[1])), flat.T)
+    np.testing.assert_array_equal(panels.rows(jnp.arange(flat.shape[1])), flat.T)
 
 
 def test_the_bfloat16_matmul_rounds_its_inputs_and_sums_in_float32():
@@ -47,10 +47,10 @@ def test_the_bfloat16_matmul_rounds_its_inputs_and_sums_in_float32():
         rng.normal(size=(15, 66)).astype("f4"),
     )
     x[-1, 1::2] = 0  # as floats its words are subnormal, yet it is no padding
-    packed = CoupledPanels.of(jnp.asarray(weight), jnp.bfloat16)
+    panels = CoupledPanels.of(jnp.asarray(weight), jnp.bfloat16)
     wanted = x.astype(jnp.bfloat16).astype(float) @ weight.astype(float).T
-    np.testing.assert_allclose(packed.product(jnp.asarray(x), "f4"), wanted, atol=1e-4)
-    np.testing.assert_array_equal(packed.rows(jnp.arange(70)), weight)
+    np.testing.assert_allclose(panels.product(jnp.asarray(x), "f4"), wanted, atol=1e-4)
+    np.testing.assert_array_equal(panels.rows(jnp.arange(70)), weight)
 
 
 @pytest.mark.parametrize(("dtype", "kind"), [("bfloat16", CoupledPanels), ("auto", Panels)])
@@ -74,11 +74,11 @@ def test_weights_are_held_once_as_they_are_stored():
 
 IDLE = """
 import time, numpy as np
-from jaxserve.cpu_kernels import library
+from jaxserve.ops.cpu import library
 from jaxserve.ops.matrices import Panels
 assert library.load()
-packed = Panels.of(np.ones((640, 64), "f4"), "f4")
-packed.product(np.ones((9, 64), "f4")).block_until_ready()
+panels = Panels.of(np.ones((640, 64), "f4"), "f4")
+panels.product(np.ones((9, 64), "f4")).block_until_ready()
 time.sleep(0.2)
 before = time.process_time()
 time.sleep(0.5)
@@ -128,11 +128,13 @@ FP8_TESTS = [
     "test_a_pool_gets_the_nearest_value_and_a_bad_value_spoils_only_its_key",
     "test_attention_reads_an_fp8_pool_as_its_values",
 ]
+CPU_INFO = Path("/proc/cpuinfo")
+# Turning off an extension that this CPU lacks would build the same library again.
+EXTENSIONS = CPU_INFO.read_text().split() if CPU_INFO.exists() else []
+NARROWER = [f"-mno-{name}" for name in ("avx512f", "avx") if name in EXTENSIONS]
 
 
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 extensions")
-@pytest.mark.parametrize("flag", ["-mno-avx512f", "-mno-avx"])
-@pytest.mark.long
+@pytest.mark.parametrize("flag", NARROWER)
 def test_narrower_vectors_give_the_same(monkeypatch, flag):
     monkeypatch.setenv("CXX", f"c++ {flag}")
     files = [__file__, ROOT / "tests" / "pallas_kernels" / "test_paged_attention.py"]

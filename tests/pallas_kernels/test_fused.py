@@ -20,7 +20,7 @@ TOLERANCE = {"float32": 1e-5, "bfloat16": 2**-7}
 
 
 def random(*shape, dtype="float32"):
-    return jnp.asarray(np.random.default_rng(shape).normal(size=shape), dtype)
+    return np.random.default_rng(shape).normal(size=shape).astype(dtype)
 
 
 def assert_close(got, wanted):
@@ -35,7 +35,7 @@ def assert_close(got, wanted):
 @pytest.mark.parametrize(("width", "dtype"), [(8, "float32"), (576, "float32"), (2560, "bfloat16")])
 def test_add_norm(way, width, dtype):
     inputs = random(5, width), random(6, width, dtype=dtype)[:5], random(width, dtype=dtype)
-    wanted = add_norm_xla(*inputs, eps=0.1, dtype=dtype)
+    wanted = jax.jit(functools.partial(add_norm_xla, eps=0.1, dtype=dtype))(*inputs)
     assert_close(kernel("add_norm", way)(*inputs, eps=0.1, dtype=dtype), wanted)
     residual, update, scale = (np.asarray(x, np.float64) for x in inputs)
     total = residual + update
@@ -53,22 +53,23 @@ def test_add_norm(way, width, dtype):
         (0, 0, 32, 16, True, "float32"),  # a block drafter's context
     ],
 )
-@pytest.mark.sweep
 def test_rope_store(way, group, extra, head_dim, pairs, has_norms, dtype):
     if way == "native":
         need_native_kernels()
     store = rope_store_native if way == "native" else kernel("rope_store", way)
     qkv = random(5, 2, group + 2 + extra, head_dim, dtype=dtype)
-    qkv = qkv.at[1, 0, group + 1, 3].set(jnp.nan).at[2, 1, group + 1, -1].set(-jnp.inf)
+    qkv[1, 0, group + 1, 3], qkv[2, 1, group + 1, -1] = np.nan, -np.inf
     norms = HeadNorms(*random(2, head_dim, dtype=dtype)) if has_norms else HeadNorms()
     angles, pool = random(5, pairs), random(2, 2, 3, 16, head_dim, dtype=dtype)
-    write_at = jnp.array([47, 0, 17, 48, 2**30])  # the last two are padding
-    inputs = qkv, norms, Rotation(jnp.cos(angles), jnp.sin(angles)), write_at, pool
-    wanted = rope_store_xla(*inputs, group=group, eps=0.1)
-    queries, filled = jax.jit(functools.partial(store, group=group, eps=0.1))(*inputs)
+    write_at = np.int32([47, 0, 17, 48, 2**30])  # the last two are padding
+    inputs = qkv, norms, Rotation(np.cos(angles), np.sin(angles)), write_at, pool
+    wanted, (queries, filled) = (
+        jax.device_get(jax.jit(functools.partial(function, group=group, eps=0.1))(*inputs))
+        for function in (rope_store_xla, store)
+    )
     assert_close((queries, filled), wanted)
     assert np.flatnonzero((filled != pool).any(axis=(0, 1, 4))).tolist() == [0, 17, 47]
-    assert (jnp.isnan(filled[0]).sum(), jnp.isfinite(filled[1]).all()) == (2, True)
+    assert (np.isnan(filled[0]).sum(), np.isfinite(filled[1]).all()) == (2, True)
 
 
 @pytest.mark.parametrize("way", [*WAYS, "xla"])
@@ -76,7 +77,7 @@ def test_rope_store(way, group, extra, head_dim, pairs, has_norms, dtype):
 @pytest.mark.parametrize("length", [5, 1000, 16_384 + 77])
 def test_find_cutoff(way, by_mass, length):
     find = find_cutoff_xla if way == "xla" else kernel("find_cutoff", way)
-    values = -np.abs(np.round(8 * np.asarray(random(4, length))) / 2)  # many tie
+    values = -np.abs(np.round(8 * random(4, length)) / 2)  # many tie
     values[3, 2:] = -np.inf
     ranked = -np.sort(-values)
     reached = np.cumsum(np.exp(ranked) if by_mass else np.ones_like(ranked), axis=1)

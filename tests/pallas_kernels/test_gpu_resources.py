@@ -1,4 +1,8 @@
-"""Every kernel compiles for each generation of cards, within its registers and shared memory."""
+"""Every kernel compiles for each generation of cards, within its registers and shared memory.
+
+A compile takes seconds, so each kernel's shapes are shared out among the cards. The shapes that
+need the most shared memory go to the L4, which has the least.
+"""
 
 import re
 
@@ -18,11 +22,19 @@ from tests.helpers.quantised import random_matrix
 pytestmark = needs_gpu_compiler
 
 BF16, F32 = "bfloat16", "float32"
-each_target = pytest.mark.parametrize(
-    ("backend", "card"),
-    [of_backend("triton", "triton", card) for card in ("A100", "L4", "H100")]
-    + [of_backend("mosaic", "mosaic", card) for card in CARDS],
-)
+CARDS_OF = {"triton": ["A100", "L4", "H100"], "mosaic": [*CARDS]}
+
+
+def on_cards(names, *cases):
+    """Parametrise by backend, card and `names`. A case is its cards, and then its values."""
+    params = [
+        of_backend(backend, backend, card, *values)
+        for cards, *values in cases
+        for backend in CARDS_OF
+        for card in cards.split()
+        if card in CARDS_OF[backend]
+    ]
+    return pytest.mark.parametrize(("backend", "card", *names), params)
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -64,32 +76,29 @@ def rope_inputs(group, head_dim, pairs, pool_dtype=BF16, pages=99):
     )
 
 
-@each_target
-@pytest.mark.parametrize(
-    ("heads", "kv_heads", "head_dim", "pool_dtype", "has_mask"),
-    [
-        (8, 8, 32, BF16, True),
-        (9, 3, 64, BF16, False),
-        (32, 32, 80, BF16, False),
-        (32, 32, 128, BF16, False),
-        (32, 8, 128, BF16, True),
-        (32, 8, 128, "uint8", True),
-        (16, 4, 256, BF16, True),
-    ],
+@on_cards(
+    ("heads", "kv_heads", "head_dim", "pool_dtype", "has_mask", "has_large_tile"),
+    ("A100", 8, 8, 32, BF16, True, True),
+    ("H100", 9, 3, 64, BF16, False, True),
+    ("L4 B200", 32, 32, 80, BF16, False, True),
+    ("A100", 32, 32, 128, BF16, False, False),
+    ("H100 B200", 32, 8, 128, BF16, True, True),
+    ("L4", 32, 8, 128, "uint8", True, True),
+    ("H100", 32, 8, 128, "uint8", True, False),
+    ("L4 H100", 16, 4, 256, BF16, True, True),  # Hopper has a tile of its own for these heads
+    ("L4 B200", 16, 4, 256, BF16, False, False),
 )
-@pytest.mark.sweep
-def test_paged_attention(backend, card, heads, kv_heads, head_dim, pool_dtype, has_mask):
+def test_paged_attention(
+    backend, card, heads, kv_heads, head_dim, pool_dtype, has_mask, has_large_tile
+):
     inputs = paged_inputs(heads, kv_heads, head_dim, pool_dtype=pool_dtype, mask=has_mask)
-    for tile in {None, large_tile(backend, card, head_dim)}:
-        compiled = compile_kernel(backend, card, "paged_attention", *inputs, prefill_tile=tile)
-        assert not any(compiled.spills)
-        assert compiled.temporary_bytes < 2**30 // 2
-        assert backend == "mosaic" or compiled.spills  # Mosaic's two tiles may be the same
+    tile = large_tile(backend, card, head_dim) if has_large_tile else None
+    compiled = compile_kernel(backend, card, "paged_attention", *inputs, prefill_tile=tile)
+    assert_no_spills(compiled)
+    assert compiled.temporary_bytes < 2**30 // 2
 
 
-@each_target
-@pytest.mark.parametrize(("heads", "kv_heads", "head_dim"), [(64, 8, 64), (16, 2, 512)])
-@pytest.mark.sweep
+@on_cards(("heads", "kv_heads", "head_dim"), ("A100 B200", 64, 8, 64), ("L4 H100", 16, 2, 512))
 def test_windows_sinks_and_wide_heads(backend, card, heads, kv_heads, head_dim):
     inputs = paged_inputs(heads, kv_heads, head_dim, mask=False)
     extras = {"first_seen": array(512), "sinks": array(heads, dtype=F32)}
@@ -100,12 +109,12 @@ def test_windows_sinks_and_wide_heads(backend, card, heads, kv_heads, head_dim):
     assert_no_spills(compiled, 4 * ((backend, card) == ("triton", "L4")))
 
 
-@each_target
-@pytest.mark.parametrize(
+@on_cards(
     ("heads", "kv_heads", "head_dim", "causal"),
-    [(12, 12, 64, False), (16, 16, 72, False), (16, 4, 256, True)],
+    ("A100", 12, 12, 64, False),
+    ("H100 B200", 16, 16, 72, False),
+    ("L4 H100", 16, 4, 256, True),
 )
-@pytest.mark.sweep
 def test_packed_attention_needs_no_scores_in_memory(
     backend, card, heads, kv_heads, head_dim, causal
 ):
@@ -117,8 +126,7 @@ def test_packed_attention_needs_no_scores_in_memory(
     assert compiled.temporary_bytes < copies * num_bytes(queries)
 
 
-@each_target
-@pytest.mark.sweep
+@on_cards((), ["L4"])  # no tensor cores are used, so every card gets the same tiles
 def test_float32_has_kernels_in_triton_and_goes_to_the_references_in_mosaic(backend, card):
     packed = [array(4096, count, 256, dtype=F32) for count in (8, 2, 2)]
     for name, inputs in [
@@ -131,14 +139,18 @@ def test_float32_has_kernels_in_triton_and_goes_to_the_references_in_mosaic(back
         )
 
 
-@each_target
-@pytest.mark.parametrize(
+@on_cards(
     ("form", "count"),
-    [(form, 8) for form in ("int4 by 128", "Q8_0", "Q5_K", "Q6_K")]
-    + [("fp8 by 128", count) for count in (1, 64, 256)]
-    + [("Q4_K", 256), ("Q6_K", 256)],
+    ("H100", "int4 by 128", 8),
+    ("A100", "Q8_0", 8),
+    ("L4", "Q5_K", 8),
+    ("H100 B200", "Q6_K", 8),
+    ("L4", "fp8 by 128", 1),
+    ("A100 B200", "fp8 by 128", 64),
+    ("H100", "fp8 by 128", 256),
+    ("A100 L4 H100 B200", "Q4_K", 256),  # with one more stage, it spills
+    ("L4", "Q6_K", 256),
 )
-@pytest.mark.sweep
 def test_the_quantised_matmul_widens_nothing_in_memory(backend, card, form, count):
     inputs = array(count, 2560, dtype=BF16), quantised_matrix(form, 6144)
     compiled = compile_kernel(backend, card, "quantised_matmul", *inputs)
@@ -166,22 +178,25 @@ def test_weights_and_activations_are_fetched_ahead_and_not_a_byte_at_a_time(back
     assert len(narrow) <= 32  # the factors; a step has 64 weights for each thread
 
 
-@each_target
-@pytest.mark.parametrize("count", [4, 8192])
-@pytest.mark.parametrize("form", [None, "MXFP4"])
-@pytest.mark.sweep
+@on_cards(
+    ("count", "form"),
+    ("A100", 4, None),
+    ("L4 B200", 8192, None),
+    ("L4", 4, "MXFP4"),
+    ("H100", 8192, "MXFP4"),
+)
 def test_the_grouped_matmul(backend, card, count, form):
-    stack = (
+    experts = (
         quantised_matrix(form, 32, 5760, depth=2880) if form else array(32, 5760, 2880, dtype=BF16)
     )
-    inputs = array(count, 2880, dtype=BF16), stack, array(32)
+    inputs = array(count, 2880, dtype=BF16), experts, array(32)
     assert_no_spills(compile_kernel(backend, card, "grouped_matmul", *inputs))
 
 
-@each_target
+@on_cards((), ["A100 L4 H100 B200"])
 def test_the_delta_kernels_work_in_place(backend, card):
     dims = [(16, 128), (16, 128), (16, 2, 128), (16, 2), (16, 2)]
-    tokens = DeltaTokens(*(array(64, *each, dtype=F32) for each in dims))
+    tokens = DeltaTokens(*(array(64, *shape, dtype=F32) for shape in dims))
     states = array(256, 16, 2, 128, 128, dtype=F32)
     for name, rows in [
         ("delta_step", StateRows(*[array(64)] * 3)),
@@ -192,19 +207,30 @@ def test_the_delta_kernels_work_in_place(backend, card):
         assert compiled.temporary_bytes < num_bytes(states) / 256
 
 
-@each_target
-def test_the_kernels_between_the_matmuls(backend, card):
-    def check(name, *inputs, **options):
-        assert_no_spills(compile_kernel(backend, card, name, *inputs, **options))
+@on_cards(["width"], ("A100", 576), ("H100 B200", 2880), ("L4", 16_384))
+def test_add_norm(backend, card, width):
+    inputs = array(64, width, dtype=F32), array(64, width, dtype=BF16), array(width, dtype=BF16)
+    assert_no_spills(compile_kernel(backend, card, "add_norm", *inputs, eps=1e-6, dtype=BF16))
 
-    for width in (576, 2880, 16_384):
-        inputs = array(64, width, dtype=F32), array(64, width, dtype=BF16), array(width, dtype=BF16)
-        check("add_norm", *inputs, eps=1e-6, dtype=BF16)
-    for group, *rest in [(4, 128, 64, "uint8"), (0, 128, 64), (7, 80, 40), (16, 256, 32)]:
-        check("rope_store", *rope_inputs(group, *rest), group=group, eps=1e-6)
-    for length, by_mass in [(16_384, False), (8192, True), (248_320, True)]:
-        inputs = array(8, length, dtype=F32), array(8, dtype=F32), array(8, dtype=bool)
-        check("find_cutoff", *inputs, by_mass=by_mass)
+
+@on_cards(
+    ("group", "head_dim", "pairs", "pool_dtype"),
+    ("H100", 4, 128, 64, "uint8"),
+    ("L4 B200", 0, 128, 64, BF16),
+    ("A100", 7, 80, 40, BF16),
+    ("L4", 16, 256, 32, BF16),
+)
+def test_rope_store(backend, card, group, head_dim, pairs, pool_dtype):
+    inputs = rope_inputs(group, head_dim, pairs, pool_dtype)
+    assert_no_spills(compile_kernel(backend, card, "rope_store", *inputs, group=group, eps=1e-6))
+
+
+@on_cards(
+    ("length", "by_mass"), ("L4 B200", 16_384, False), ("A100", 8192, True), ("H100", 248_320, True)
+)
+def test_find_cutoff(backend, card, length, by_mass):
+    inputs = array(8, length, dtype=F32), array(8, dtype=F32), array(8, dtype=bool)
+    assert_no_spills(compile_kernel(backend, card, "find_cutoff", *inputs, by_mass=by_mass))
 
 
 def operands_of(gib):
@@ -247,4 +273,4 @@ def test_offsets_into_a_large_pool_are_worked_out_in_64_bits(backend, gib, name)
     head_stride = int(gib * 2**30) // (2 * 4)
     products = re.findall(rf"((?:mul|mad)\.\S+) .*\b{head_stride}\b", ptx)
     assert products
-    assert all("wide" in each or "64" in each for each in products)
+    assert all("wide" in opcode or "64" in opcode for opcode in products)

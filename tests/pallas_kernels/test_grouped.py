@@ -29,7 +29,7 @@ def test_each_group_meets_its_own_matrix_and_no_other_is_read(name, form):
     )
     (flat.scale if form else flat)[WIDTH : 2 * WIDTH] = np.nan  # its group is empty
     values = values_of(flat).reshape(COUNT, WIDTH, DEPTH)
-    matrices = jax.tree.map(lambda array: jnp.reshape(array, (COUNT, WIDTH, -1)), flat)
+    matrices = jax.tree.map(lambda array: np.reshape(array, (COUNT, WIDTH, -1)), flat)
     is_kernel = name not in ("xla", "native")
     storage = Storage(
         make_mesh(jax.devices()[:1]),
@@ -38,7 +38,7 @@ def test_each_group_meets_its_own_matrix_and_no_other_is_read(name, form):
         multiply_groups=kernel("grouped_matmul", name) if is_kernel else grouped_matmul_xla,
     )
     product = jax.jit(
-        lambda own, *inputs: storage.as_stack((own,), jnp.asarray, 0).product(*inputs)
+        lambda experts, *inputs: storage.as_stack((experts,), jnp.asarray, 0).product(*inputs)
     )
     x = rng.normal(size=(110, DEPTH)).astype("f4")
     for sizes in ([3, 0, 101, 1, 2], [0, 0, 0, 0, 1]):

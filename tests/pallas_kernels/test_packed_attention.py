@@ -8,8 +8,7 @@ import numpy as np
 import pytest
 
 from pallas_kernels import PackedRows, packed_attention, packed_attention_xla
-from tests.helpers.kernels import WAYS
-from tests.pallas_kernels.test_paged_attention import TOLERANCE
+from tests.helpers.kernels import ATTENTION_TOLERANCE, WAYS
 
 ROWS = PackedRows(np.array([0, 1, 0, 135, 200], np.int32), np.array([1, 131, 0, 64, 17], np.int32))
 
@@ -37,10 +36,10 @@ def dense(queries, keys, values, causal):
     keys, values = (x.repeat(queries.shape[1] // x.shape[1], axis=1) for x in (keys, values))
     out = np.zeros_like(queries)
     for start, length in zip(*ROWS, strict=True):
-        own = slice(start, start + length)
-        weights = np.exp(np.einsum("thd,khd->htk", queries[own], keys[own]) / keys.shape[2] ** 0.5)
+        row = slice(start, start + length)
+        weights = np.exp(np.einsum("thd,khd->htk", queries[row], keys[row]) / keys.shape[2] ** 0.5)
         weights = np.tril(weights) if causal else weights
-        out[own] = np.einsum("htk,khd->thd", weights / weights.sum(2, keepdims=True), values[own])
+        out[row] = np.einsum("htk,khd->thd", weights / weights.sum(2, keepdims=True), values[row])
     return out
 
 
@@ -49,18 +48,19 @@ def dense(queries, keys, values, causal):
     [
         (4, 2, 32, "float32", False),
         (4, 2, 32, "float32", True),
-        (2, 2, 64, "bfloat16", False),
         (2, 2, 72, "bfloat16", False),
-        (4, 1, 256, "bfloat16", False),
+        (2, 2, 64, "bfloat16", False),
         (4, 1, 256, "bfloat16", True),
     ],
 )
-@pytest.mark.sweep
 def test_matches_dense_attention(attend, heads, kv_heads, head_dim, dtype, causal):
     case = make_case(heads, kv_heads, head_dim, dtype)
     out = attend(*case, ROWS, causal=causal)
     assert out.dtype == dtype
-    assert np.abs(np.asarray(out).astype(float) - dense(*case, causal)).max() < TOLERANCE[dtype]
+    assert (
+        np.abs(np.asarray(out).astype(float) - dense(*case, causal)).max()
+        < ATTENTION_TOLERANCE[dtype]
+    )
 
 
 def test_a_row_gives_the_same_bits_wherever_it_lies(attend):

@@ -11,13 +11,10 @@ from jaxserve.ops.cpu.calls import paged_attention_native
 from pallas_kernels import PagedRows, paged_attention, paged_attention_xla
 from pallas_kernels.paged.rows import Extras
 from pallas_kernels.paged.splits import TileShape, plan_launches
-from tests.helpers.kernels import WAYS, kernel
+from tests.helpers.kernels import ATTENTION_TOLERANCE, WAYS, kernel
 from tests.helpers.serving import need_native_kernels
 
 PAGE = 16
-# float32: sums of a few hundred terms of size 1. bfloat16: the softmax weights and the result are
-# each rounded once, by at most 2**-8 of a value that stays under 4.
-TOLERANCE = {"float32": 2e-5, "bfloat16": 2**-5}
 DECODE = [(1, 1), (1, 16), (1, 17), (0, 0), (1, 300), (1, 129)]  # (queries, context) of each row
 MIXED = [(1, 200), (70, 70), (0, 0), (3, 40), (37, 290), (1, 5)]
 
@@ -89,22 +86,22 @@ def check(attend, queries, pool, rows, **extras):
     out = attend(queries, pool, rows, **extras)
     assert out.dtype == queries.dtype
     error = np.abs(np.asarray(out).astype(float) - dense(queries, pool, rows, **extras)).max()
-    assert error < TOLERANCE[queries.dtype.name]
+    assert error < ATTENTION_TOLERANCE[queries.dtype.name]
 
 
-@pytest.mark.parametrize("lengths", [DECODE, MIXED], ids=["decode", "mixed"])
 @pytest.mark.parametrize(
-    ("heads", "kv_heads", "head_dim", "dtype"),
+    ("lengths", "heads", "kv_heads", "head_dim", "dtype"),
     [
-        (4, 4, 32, "float32"),
-        (9, 3, 64, "float32"),
-        (7, 1, 80, "float32"),
-        (20, 1, 32, "bfloat16"),
-        (8, 2, 128, "bfloat16"),
-        (4, 1, 256, "bfloat16"),
+        (DECODE, 4, 4, 32, "float32"),
+        (DECODE, 8, 2, 128, "bfloat16"),
+        # A mixed step has rows of one query too, so it launches both kinds of tile.
+        (MIXED, 9, 3, 64, "float32"),
+        (MIXED, 7, 1, 80, "float32"),
+        (MIXED, 20, 1, 32, "bfloat16"),
+        (MIXED, 4, 1, 256, "bfloat16"),
     ],
+    ids=lambda value: "decode" if value is DECODE else "mixed" if value is MIXED else None,
 )
-@pytest.mark.sweep
 def test_matches_dense_attention(attend, lengths, heads, kv_heads, head_dim, dtype):
     check(attend, *make_case(lengths, heads, kv_heads, head_dim, dtype))
 
@@ -116,10 +113,10 @@ def test_a_window_reads_no_page_before_it_and_sinks_take_their_share(
     attend, lengths, window, head_dim
 ):
     queries, pool, rows = make_case(lengths, head_dim=head_dim)
-    first_seen = np.zeros(len(queries), np.int32)
+    pool, first_seen = np.array(pool), np.zeros(len(queries), np.int32)
     for start, count, length, pages in zip(*rows[:4], strict=True):
         first_seen[start : start + count] = np.arange(length - count, length) + 1 - window
-        pool = pool.at[:, :, pages[: max(length - count + 1 - window, 0) // PAGE]].set(np.nan)
+        pool[:, :, pages[: max(length - count + 1 - window, 0) // PAGE]] = np.nan
     check(attend, queries, pool, rows, first_seen=first_seen, sinks=np.float32([4, -9, 0, 30]))
 
 
@@ -147,19 +144,24 @@ def test_blocks_between_the_tail_mask_and_the_diagonal_are_seen_whole(attend):
     check(attend, queries, pool, rows._replace(tail_mask=mask))
 
 
-def planned(lengths, num_tokens, num_rows):
-    """Qwen3-4B's narrow and wide launch for those rows -> the keys in each of their used splits."""
-    query_len, context_len = np.pad(np.int32(lengths).T, [(0, 0), (0, num_rows - len(lengths))])
-    table = np.zeros((num_rows, 40_960 // PAGE), np.int32)
-    rows = PagedRows(
-        *map(jnp.asarray, (query_len.cumsum() - query_len, query_len, context_len, table))
-    )
+@functools.partial(jax.jit, static_argnums=1)
+def plan_splits(rows, num_tokens):
     queries, pool = (
         jax.ShapeDtypeStruct(s, "f2") for s in [(num_tokens, 32, 128), (2, 8, 9, 16, 128)]
     )
     shapes = TileShape(16, 64, 4, 2), TileShape(128, 64, 8, 3)
-    splits = [each.splits for each in plan_launches(queries, pool, rows, Extras(), shapes)]
-    return [(each.end_key - each.first_key)[each.tile.num_tokens > 0].tolist() for each in splits]
+    return [launch.splits for launch in plan_launches(queries, pool, rows, Extras(), shapes)]
+
+
+def planned(lengths, num_tokens, num_rows):
+    """Qwen3-4B's narrow and wide launch for those rows -> the keys in each of their used splits."""
+    query_len, context_len = np.pad(np.int32(lengths).T, [(0, 0), (0, num_rows - len(lengths))])
+    table = np.zeros((num_rows, 40_960 // PAGE), np.int32)
+    rows = PagedRows(query_len.cumsum() - query_len, query_len, context_len, table)
+    return [
+        (splits.end_key - splits.first_key)[splits.tile.num_tokens > 0].tolist()
+        for splits in jax.device_get(plan_splits(rows, num_tokens))
+    ]
 
 
 def test_a_short_turn_after_a_long_prefix_fills_the_card_and_a_fresh_prompt_is_not_split():

@@ -20,24 +20,26 @@ E4M3, CODES = ml_dtypes.float8_e4m3fn, np.arange(256, dtype=np.uint8)
 VALUES = CODES.view(E4M3).astype(np.float32)
 
 
-@pytest.mark.parametrize("way", WAYS)
-@pytest.mark.parametrize("form", FORMS)
-@pytest.mark.sweep
-def test_the_matmul_is_that_of_the_widened_matrix(way, form):
-    for count, width, dtype, tolerance in [
-        (1, 128, "bfloat16", 4e-3),
-        (3, 70, "bfloat16", 4e-3),
-        (130, 72, "bfloat16", 4e-3),
-        (17, 70, "f4", 2e-6),
-    ]:
+# Between them these have minimums, high bits, zeros, bytes, and scales for a whole step.
+TILED_FORMS = ["Q4_K", "Q6_K", "int4 by 128", "fp8 by 128"]
+SMALL_TILES = [(3, 70, "bfloat16"), (17, 70, "float32")]  # tokens, outputs and dtype
+OTHER_TILES = [(1, 128, "bfloat16"), (130, 72, "bfloat16")]
+
+
+def check_matmul(multiply, form, shapes):
+    for count, width, dtype in shapes:
         matrix = random_matrix(form, width, 768)
         x = jnp.asarray(np.random.default_rng(0).normal(size=(count, 768)), dtype)
         wanted = np.asarray(x, float) @ values_of(matrix).T
-        for got in (
-            kernel("quantised_matmul", way)(x, matrix),
-            jax.jit(quantised_matmul_xla)(x, matrix),
-        ):
-            assert np.linalg.norm(got - wanted) < tolerance * np.linalg.norm(wanted)
+        error = np.linalg.norm(np.asarray(multiply(x, matrix)) - wanted)
+        assert error < {"bfloat16": 4e-3, "float32": 2e-6}[dtype] * np.linalg.norm(wanted)
+
+
+@pytest.mark.parametrize("way", ["xla", *WAYS])
+@pytest.mark.parametrize("form", FORMS)
+def test_the_matmul_is_that_of_the_widened_matrix(way, form):
+    multiply = jax.jit(quantised_matmul_xla) if way == "xla" else kernel("quantised_matmul", way)
+    check_matmul(multiply, form, SMALL_TILES + OTHER_TILES * (form in TILED_FORMS))
 
 
 @pytest.mark.parametrize("way", WAYS)
@@ -53,10 +55,10 @@ def test_every_code_widens_exactly():
 
 def hard_values():
     """Every value, every tie and its two neighbours, and some past the largest."""
-    known = np.sort(VALUES[np.isfinite(VALUES)])
-    ties = (known[1:] + known[:-1]) / 2
+    finite = np.sort(VALUES[np.isfinite(VALUES)])
+    ties = (finite[1:] + finite[:-1]) / 2
     around = [np.nextafter(ties, np.float32(side)) for side in (-np.inf, np.inf)]
-    return np.concatenate([known, ties, *around, np.float32([449, 470, -1e9, 3e38])])
+    return np.concatenate([finite, ties, *around, np.float32([449, 470, -1e9, 3e38])])
 
 
 @pytest.mark.parametrize("name", ["xla", "native", *WAYS])
@@ -78,8 +80,15 @@ def test_a_pool_gets_the_nearest_value_and_a_bad_value_spoils_only_its_key(name)
     np.testing.assert_array_equal(moved[:, :, 2], moved[:, :, 0])
 
 
-@pytest.mark.parametrize("name", ["xla", "native", *WAYS])
-@pytest.mark.parametrize("tile", [None, (128, 32, 4, 2)], ids=["default", "large"])
+@pytest.mark.parametrize(
+    ("name", "tile"),
+    [("xla", None), ("native", None)]
+    + [
+        pytest.param(*way.values, tile, marks=way.marks)
+        for way in WAYS
+        for tile in (None, (128, 32, 4, 2))
+    ],
+)
 def test_attention_reads_an_fp8_pool_as_its_values(name, tile):
     attend = {"xla": paged_attention_xla, "native": paged_attention_native}.get(name)
     attend = attend or kernel("paged_attention", name, prefill_tile=tile)

@@ -37,7 +37,6 @@ from tests.helpers.training import (
 )
 
 GRADIENTS = json.loads((DATA / "gradients.json").read_bytes())
-ALWAYS = "gemma4", "gpt_oss"  # with the test of `shard_map`, every kind of layer
 
 
 @pytest.fixture(scope="module")
@@ -50,37 +49,43 @@ def check_gradients(name, gradients):
         assert_close(fingerprint(key, gradients[key]), wanted, 1e-3 * wanted[0] + 1e-6)
 
 
-def weighted_loss(model, params, ids, mask, weights, **options):
-    scaled = model.logprobs(params, ids, attention_mask=mask, temperature=TEMPERATURE, **options)
+def weighted_loss(model, params, ids, mask, weights):
+    scaled = model.logprobs(params, ids, attention_mask=mask, temperature=TEMPERATURE)
     return (scaled * weights).sum()
 
 
-def reference_batch(copies=1):
-    ids, mask = padded(SEQUENCES * copies, "left", pad_id=-100)
+def reference_batch():
+    ids, mask = padded(SEQUENCES, "left", pad_id=-100)
     weights = np.zeros((len(ids), ids.shape[1] - 1), np.float32)
-    for row, own in enumerate(SEQUENCES * copies):
-        weights[row, 1 - len(own) :] = loss_weights(own) / copies
+    for row, sequence in enumerate(SEQUENCES):
+        weights[row, 1 - len(sequence) :] = loss_weights(sequence)
     return ids, mask, weights
 
 
-@pytest.mark.parametrize(
-    "name", [x if x in ALWAYS else pytest.param(x, marks=pytest.mark.sweep) for x in TRAINED]
-)
+@pytest.mark.parametrize("name", TRAINED)
 def test_logprobs_and_gradients_match_transformers(tmp_path, monkeypatch, name):
+    """One program gives both: the prompts follow the loss's rows in its batch, with no weight."""
     monkeypatch.setattr(differentiable, "BLOCK_QUERIES", 40)  # so that a window cuts blocks
     model, params = Model.load(write_trained(name, tmp_path))
-    loss = functools.partial(weighted_loss, model, remat=name == "gemma4")
-    check_gradients(name, jax.jit(jax.grad(loss))(params, *reference_batch()))
+    *loss_rows, weights = reference_batch()
+    ids, mask = map(np.vstack, zip(loss_rows, padded(PROMPTS), strict=True))
+    temperature = np.float32([TEMPERATURE] * len(weights) + [1] * len(PROMPTS))
+
+    def loss(params, ids, mask, temperature):
+        options = {"attention_mask": mask, "temperature": temperature, "remat": name == "gemma4"}
+        logprobs = model.logprobs(params, ids, **options)
+        return (logprobs[: len(weights)] * weights).sum(), logprobs[len(weights) :]
+
+    gradients, logprobs = jax.jit(jax.grad(loss, has_aux=True))(params, ids, mask, temperature)
+    check_gradients(name, gradients)
     if name in FAMILIES:
-        ids, mask = padded(PROMPTS)
-        got = np.asarray(model.logprobs(params, ids, attention_mask=mask))
-        for row, prompt, reply in zip(got, PROMPTS, stored(name)["replies"], strict=True):
+        replies = stored(name)["replies"]
+        for row, prompt, reply in zip(np.asarray(logprobs), PROMPTS, replies, strict=True):
             assert_close(row[: len(prompt) - 1], reply["logprobs"][: len(prompt) - 1])
             assert not row[len(prompt) - 1 :].any()
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
-@pytest.mark.sweep
 def test_it_runs_on_the_callers_mesh_with_64_bits_enabled(tmp_path, kind):
     name, mesh = "qwen3_5_moe", jax.make_mesh((2, 2), ("data", "model"), (kind, kind))
     with jax.set_mesh(mesh), jax.enable_x64(True), jax.numpy_rank_promotion("raise"):
@@ -115,7 +120,7 @@ def test_padding_may_lie_anywhere_and_each_row_have_its_temperature(tiny_model):
     (model, params), ids = tiny_model, np.array([PROMPT[:8]] * 2)
     holed = np.insert(ids, [0, 3, 3, 8], 10**6, axis=1)
     got = model.logprobs(params, holed, attention_mask=holed < 10**6, temperature=[1, 2])
-    wanted = [model.logprobs({"params": params}, ids[:1], temperature=each)[0] for each in (1, 2)]
+    wanted = [model.logprobs({"params": params}, ids[:1], temperature=t)[0] for t in (1, 2)]
     assert_close(got, np.insert(wanted, [0, 2, 2, 7], 0, axis=1), 1e-5)
     assert np.abs(wanted[0] - wanted[1]).max() > 0.1
     assert not model.logprobs(params, holed, attention_mask=holed < 0, temperature=[1, 2]).any()
@@ -126,11 +131,11 @@ def test_it_agrees_with_the_engine(tiny_model):
     with start() as llm:
         exact = prompt_logprobs(llm, PROMPTS[0])
     assert_close(model.logprobs(params, PROMPTS[:1])[0], exact)
-    narrow, own = Model.load(TINY, jnp.bfloat16)
-    assert own["model.norm.weight"].dtype == jnp.bfloat16
+    narrow, narrow_params = Model.load(TINY, jnp.bfloat16)
+    assert narrow_params["model.norm.weight"].dtype == jnp.bfloat16
     gradients = jax.grad(lambda master: narrow.logprobs(master, PROMPTS[:1]).sum())(params)
     assert {x.dtype for x in gradients.values()} == {np.dtype(np.float32)}
-    assert 1e-4 < np.abs(narrow.logprobs(own, PROMPTS[:1])[0] - exact).mean() < 0.1
+    assert 1e-4 < np.abs(narrow.logprobs(narrow_params, PROMPTS[:1])[0] - exact).mean() < 0.1
 
 
 def test_a_gradient_holds_few_logits_and_with_remat_few_activations(tiny_model):
@@ -138,17 +143,17 @@ def test_a_gradient_holds_few_logits_and_with_remat_few_activations(tiny_model):
 
     def shapes(jaxpr):
         for equation in jaxpr.eqns:
-            yield from (each.aval.shape for each in equation.outvars)
+            yield from (output.aval.shape for output in equation.outvars)
             for inner in jaxprs_in_params(equation.params):
                 yield from shapes(inner)
 
     def kept(remat):
         backward = jax.eval_shape(
-            lambda own: jax.vjp(lambda p: model.logprobs(p, ids, remat=remat), own)[1], params
+            lambda at: jax.vjp(lambda p: model.logprobs(p, ids, remat=remat), at)[1], params
         )
         return sum(x.size for x in jax.tree.leaves(backward))
 
-    traced = jax.make_jaxpr(jax.grad(lambda own: model.logprobs(own, ids).sum()))(params)
+    traced = jax.make_jaxpr(jax.grad(lambda p: model.logprobs(p, ids).sum()))(params)
     largest = max(math.prod(shape) for shape in shapes(traced.jaxpr) if VOCAB_SIZE in shape)
     assert largest <= ids.size * VOCAB_SIZE / 4
     assert kept(remat=True) < kept(remat=False) / 3
@@ -176,7 +181,7 @@ def test_segment_numbers_are_refused_on_a_device_and_give_nan_under_a_trace(tiny
     mask = jnp.array([[1, 1, 2, 2], [1, 1, 1, 0]])
     with pytest.raises(ValueError, match="packing is not supported"):
         model.logprobs(params, ids, attention_mask=mask)
-    traced = jax.jit(lambda own: model.logprobs(params, ids, attention_mask=own))(mask)
+    traced = jax.jit(lambda mask: model.logprobs(params, ids, attention_mask=mask))(mask)
     assert np.isnan(traced).tolist() == [[True] * 3, [False] * 3]
 
 
@@ -228,7 +233,6 @@ def test_what_is_saved_loads_again_with_its_tower(tmp_path, name):
         model.save(params, saved)
 
 
-@pytest.mark.long
 def test_the_example_learns():
     main = runpy.run_path(str(ROOT / "examples" / "grpo.py"))["main"]
     with few_programs():

@@ -20,6 +20,7 @@ from jaxserve.models.decoder import DecoderLayer, LayerContext
 from jaxserve.models.layers import Stream
 from jaxserve.models.views import PackedView
 from pallas_kernels import PackedRows
+from pallas_kernels.backends import choose_backend
 from pallas_kernels.rope.reference import Rotation
 from tests import gpu_report
 from tests.helpers.absent_cards import (
@@ -107,9 +108,15 @@ def assert_one_graph_in_place(built, state):
 
 @pytest.fixture(scope="module")
 def qwen3_4b(tmp_path_factory):
+    """At full depth. The sampler is lowered for every bucket, and the model for three."""
+
+    def is_wanted(shape):
+        is_forward = shape.buckets and shape.buckets.lengths[-1] == 2048
+        return not is_forward or of_length(1, 64, 2048)(shape)
+
     folder = tmp_path_factory.mktemp("h100")
-    loaded, programs = trace_engine(folder, QWEN3_4B)
-    return loaded.runner, programs, gpu_report.compile_some(programs, folder)
+    worker, programs = trace_engine(folder, QWEN3_4B, is_wanted=is_wanted)
+    return worker.runner, programs, gpu_report.compile_some(programs, folder)
 
 
 def test_the_report_holds(qwen3_4b):
@@ -156,33 +163,34 @@ def test_a_qwen3_4b_step_works_in_place(qwen3_4b):
 
 @pytest.mark.parametrize(("card", "length"), [("A100", 128), ("L4", 8)])
 def test_other_cards_get_the_same_step(tmp_path, card, length):
-    try:
-        in_process_of(card, check_step_on, tmp_path, card, length)
+    if choose_backend() == "triton":
+        return check_step_on(tmp_path, card, length)
+    try:  # Mosaic compiles for one kind of card in a process, and this one's is the H100
+        in_process_of("mosaic", card, check_step_on, tmp_path, card, length)
     finally:
         stop_processes()
 
 
 def check_step_on(tmp_path, card, length):
-    loaded, programs = trace_engine(tmp_path, SHALLOW, card, is_wanted=of_length(length), **POOL)
-    assert_one_graph_in_place(build(programs, tmp_path, "forward", length), loaded.runner.state)
+    worker, programs = trace_engine(tmp_path, SHALLOW, card, is_wanted=of_length(length), **POOL)
+    assert_one_graph_in_place(build(programs, tmp_path, "forward", length), worker.runner.state)
 
 
 @pytest.mark.parametrize(("kind", "size"), [("fp8", 1), ("int4", 2)])
 def test_a_quantised_step_is_one_graph_and_widens_no_matrix(tmp_path, kind, size):
     flags = {"quantization": kind, "kv_cache_dtype": "fp8", "tensor_parallel_size": size}
     shape = QWEN3_4B | {"num_hidden_layers": 2}
-    loaded, programs = trace_engine(tmp_path, shape, is_wanted=of_length(1), **flags | POOL)
+    worker, programs = trace_engine(tmp_path, shape, is_wanted=of_length(1), **flags | POOL)
     built = build(programs, tmp_path, "forward", 1)
     assert built.num_calls("quantised_matmul") >= 8
-    assert temporary_bytes(built) < 2560 * 4096 // 2  # the smallest matrix, as it is packed
+    assert temporary_bytes(built) < 2560 * 4096 // 2  # the smallest matrix, as it is quantised
     if size == 1:
-        assert_one_graph_in_place(built, loaded.runner.state)
+        assert_one_graph_in_place(built, worker.runner.state)
     else:
         assert "all-gather" not in built.executable.as_text()
 
 
 @pytest.mark.parametrize("name", MIXTURES)
-@pytest.mark.sweep
 def test_a_step_of_experts_is_one_graph_and_copies_no_weights(tmp_path, name):
     """With one layer of each kind. `python -m tests.checks.mixture_report` has all, and prefill."""
     config = MIXTURES[name] | {"num_hidden_layers": 1 if name.startswith("Qwen") else 2}
@@ -193,8 +201,8 @@ def check_mixture(folder, config, *lengths):
     """-> for each length, the step's kernels and its temporary bytes."""
     options = {"is_wanted": of_length(*lengths), "max_model_len": 32_768}
     with mxfp4_dummies() if "quantization_config" in config else contextlib.nullcontext():
-        loaded, programs = trace_engine(folder, config, **options)
-    runner, figures = loaded.runner, {}
+        worker, programs = trace_engine(folder, config, **options)
+    runner, figures = worker.runner, {}
     smallest = num_bytes(runner.params["layers_0"]["experts"]["down"]["stack"])
     for length in lengths:
         built = build(programs, folder, "forward", length)
@@ -206,15 +214,14 @@ def check_mixture(folder, config, *lengths):
 
 
 def mxfp4_dummies(describe=DummyTensors.describe):
-    def packed(tensors, name, shape):
+    def describe_quantised(tensors, name, shape):
         if len(shape) < 3:
             return describe(tensors, name, shape)
         return describe_rows(lambda _: random_matrix("MXFP4", 1, shape[2]), shape)
 
-    return mock.patch.object(DummyTensors, "describe", packed)
+    return mock.patch.object(DummyTensors, "describe", describe_quantised)
 
 
-@pytest.mark.long
 def test_the_flags_turn_every_fast_path_off(tmp_path):
     flags = [
         "fused_kernels",
@@ -230,20 +237,22 @@ def test_the_flags_turn_every_fast_path_off(tmp_path):
         for p in programs
     )
     built = [build(programs, tmp_path, *key) for key in [("forward", 128), ("logprobs", 8)]]
-    used = {name for name in KERNEL_NAMES.split("|") for each in built if each.num_calls(name)}
+    used = {
+        name for name in KERNEL_NAMES.split("|") for program in built if program.num_calls(name)
+    }
     assert used - {"prefill_attention"} == {"paged_attention"}
 
 
 def test_lora_adds_no_second_graph_and_no_copy_of_the_pools(tmp_path):
     options = {"is_wanted": of_length(8), "enable_lora": True, "max_loras": 4}
-    loaded, programs = trace_engine(tmp_path, SHALLOW, **options | POOL)
-    assert_one_graph_in_place(build(programs, tmp_path, "forward", 8), loaded.runner.state)
+    worker, programs = trace_engine(tmp_path, SHALLOW, **options | POOL)
+    assert_one_graph_in_place(build(programs, tmp_path, "forward", 8), worker.runner.state)
 
 
 def test_two_h100s_hold_half_each_and_gather_no_weights_or_kv(tmp_path):
     options = {"is_wanted": of_length(8), "tensor_parallel_size": 2}
-    loaded, programs = trace_engine(tmp_path, SHALLOW, **options | POOL)
-    runner, built = loaded.runner, build(programs, tmp_path, "forward", 8)
+    worker, programs = trace_engine(tmp_path, SHALLOW, **options | POOL)
+    runner, built = worker.runner, build(programs, tmp_path, "forward", 8)
     memory = built.executable.memory_analysis()
     assert memory.argument_size_in_bytes < 0.51 * num_bytes([runner.params, runner.state])
     assert memory.temp_size_in_bytes < 2**23
@@ -251,11 +260,10 @@ def test_two_h100s_hold_half_each_and_gather_no_weights_or_kv(tmp_path):
     assert built.num_calls("add_norm") > built.num_calls("rope_store") > 0
 
 
-@pytest.mark.long
 def test_a_hedged_dspark_round_works_in_place(tmp_path):
     wanted = of_length(128, 512)
-    loaded, programs = trace_engine(tmp_path, SHALLOW, draft=DSPARK, is_wanted=wanted, **POOL)
-    runner = loaded.runner
+    worker, programs = trace_engine(tmp_path, SHALLOW, draft=DSPARK, is_wanted=wanted, **POOL)
+    runner = worker.runner
     assert not any(gpu_report.count_sorts(program.lowered) for program in programs)
     for name, length in [("forward", 512), ("keep", None), ("run_blocks", 128)]:
         assert_one_graph_in_place(build(programs, tmp_path, name, length), runner.state)
@@ -273,10 +281,9 @@ def qwen3_5_4b(tmp_path_factory):
     )
 
 
-@pytest.mark.long
 def test_a_hedged_qwen3_5_4b_round_copies_no_state_and_loops_inside_its_graph(tmp_path, qwen3_5_4b):
-    loaded, programs = qwen3_5_4b
-    state = loaded.runner.state
+    worker, programs = qwen3_5_4b
+    state = worker.runner.state
     for key in [("forward", 64), ("keep",)]:
         built = build(programs, tmp_path, *key)
         assert_one_graph_in_place(built, state)
@@ -284,9 +291,9 @@ def test_a_hedged_qwen3_5_4b_round_copies_no_state_and_loops_inside_its_graph(tm
 
 
 def test_a_hybrid_prefill_has_no_loop_and_few_kernels(tmp_path):
-    loaded, programs = trace_engine(tmp_path, QWEN3_5_4B, is_wanted=of_length(2048), **POOL)
-    built, cache = build(programs, tmp_path, "forward", 2048), loaded.runner.state.pools[0]
-    assert_one_graph_in_place(built, loaded.runner.state)
+    worker, programs = trace_engine(tmp_path, QWEN3_5_4B, is_wanted=of_length(2048), **POOL)
+    built, cache = build(programs, tmp_path, "forward", 2048), worker.runner.state.pools[0]
+    assert_one_graph_in_place(built, worker.runner.state)
     text = built.executable.as_text()
     assert " while(" not in text
     assert (built.num_calls("delta_spans"), built.num_kernels < 100) == (1, True)
@@ -299,8 +306,8 @@ QWEN3_0_6B = QWEN3_4B | {"hidden_size": 1024, "num_hidden_layers": 28, "num_atte
 
 def fp8_pool_gib(folder, backend, **flags):
     flags |= {"kv_cache_dtype": "fp8", "gpu_kernels": backend, "is_wanted": lambda shape: False}
-    loaded, _ = trace_engine(folder, QWEN3_0_6B, **flags)
-    return num_bytes(loaded.runner.state.pools[0]) / 2**30
+    worker, _ = trace_engine(folder, QWEN3_0_6B, **flags)
+    return num_bytes(worker.runner.state.pools[0]) / 2**30
 
 
 @pytest.mark.parametrize("backend", EACH_BACKEND)

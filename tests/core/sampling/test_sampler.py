@@ -1,59 +1,15 @@
 """The jitted sampler against a plain float64 one, written from the documented order."""
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from scipy import stats
 
-from jaxserve.core.sampling.sampler import (
-    apply_penalties,
-    apply_top_k_top_p,
-    find_top_k_top_p,
-    sample,
-)
-from jaxserve.core.sampling.verifier import Chains, node_states, read_logits, verify
-from jaxserve.request import Request, SamplingParams, StopCause, StopPolicy
+from jaxserve.core.sampling.sampler import apply_penalties, apply_top_k_top_p
+from jaxserve.core.sampling.verifier import Chains
+from jaxserve.request import SamplingParams, StopCause
+from tests.helpers.sampling import EVERYTHING, VOCAB, cutoffs, distribution, slots_for, step
 from tests.helpers.serving import COUNT, generate
-from tests.helpers.slots import PLAIN, admitted_slots
-
-VOCAB = 45  # not a whole number of words
-PROMPT, OUTPUT, STOPS = [1, 2, 3, 44], [3, 4, 4, 5], [0, 33]
-EVERYTHING = SamplingParams(
-    temperature=1.4,
-    top_k=12,
-    top_p=0.9,
-    min_p=0.02,
-    repetition_penalty=1.3,
-    frequency_penalty=0.2,
-    presence_penalty=0.3,
-    logit_bias={4: 3.0, 7: -1.0, 33: 9.0},
-    min_tokens=5,
-)
-
-
-def slots_for(all_params):
-    stops = StopPolicy(None, frozenset(STOPS), frozenset(STOPS))
-    requests = [Request(PROMPT, params, stops, 99, (7, at)) for at, params in enumerate(all_params)]
-    return admitted_slots(requests, VOCAB, OUTPUT)
-
-
-def cutoffs(logits, state, ops=PLAIN):
-    small, wide = (find_top_k_top_p(ops, logits, state, is_small=kind) for kind in (True, False))
-    return jnp.minimum(small, wide)
-
-
-def step(logits, slots, chains, sample=sample):
-    """Every stage of the sampler, for every node -> the new slots, and what was verified."""
-
-    def stages(logits, slots, chains):
-        state = node_states(slots, chains, jnp.arange(len(logits)))
-        logits = apply_penalties(logits, state)
-        return verify(
-            *read_logits(logits), sample(logits, state, cutoffs(logits, state)), slots, chains
-        )[::2]
-
-    return jax.jit(stages)(logits, slots, chains)
 
 
 def decode(logits, slots, slot):
@@ -61,25 +17,6 @@ def decode(logits, slots, slot):
     index = np.arange(len(slot))
     chains = Chains(slot, np.zeros((len(slot), 1, 0), int), index[:, None, None], index, 0 * index)
     return step(logits, slots, chains)
-
-
-def distribution(logits, params, output=OUTPUT):
-    z = logits.astype(float)
-    for token_id, bias in params.logit_bias.items():
-        z[token_id] += bias
-    if len(output) < params.min_tokens:
-        z[STOPS] = -np.inf
-    for token_id in {*PROMPT, *output}:
-        z[token_id] *= params.repetition_penalty ** (-1 if z[token_id] > 0 else 1)
-    for token_id in set(output):
-        z[token_id] -= params.frequency_penalty * output.count(token_id) + params.presence_penalty
-    p = np.exp((z - z.max()) / params.temperature)
-    p[p < params.min_p] = 0
-    order = np.argsort(-p)
-    p[order[params.top_k or VOCAB :]] = 0
-    mass_before = (np.cumsum(p[order]) - p[order]) / p.sum()
-    p[order[1:][mass_before[1:] >= params.top_p + (params.top_p == 1)]] = 0
-    return p / p.sum()
 
 
 def test_each_row_gets_its_own_transforms_in_order():
@@ -100,10 +37,14 @@ def test_each_row_gets_its_own_transforms_in_order():
     ]
     logits = 2 * rng.standard_normal((300, VOCAB), np.float32)
     state = slots_for(all_params)
-    penalised = jax.jit(apply_penalties)(logits, state)
-    got = jax.nn.softmax(apply_top_k_top_p(penalised, state, jax.jit(cutoffs)(penalised, state)))
+
+    @jax.jit
+    def probabilities(logits, state):
+        penalised = apply_penalties(logits, state)
+        return jax.nn.softmax(apply_top_k_top_p(penalised, state, cutoffs(penalised, state)))
+
     wanted = list(map(distribution, logits, all_params))
-    np.testing.assert_allclose(got, wanted, atol=1e-5)
+    np.testing.assert_allclose(probabilities(logits, state), wanted, atol=1e-5)
 
 
 def test_draws_follow_the_distribution():

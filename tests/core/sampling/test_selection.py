@@ -9,10 +9,11 @@ import pytest
 
 from jaxserve.config import MAX_LOGPROBS
 from jaxserve.core.sampling.sampler import LOGPROB_FLOOR, apply_top_k_top_p, sample, score
-from tests.core.sampling.test_sampler import PLAIN, cutoffs
 from tests.helpers.kernels import WAYS, kernel
+from tests.helpers.sampling import cutoffs
 from tests.helpers.seeded_draws import VOCAB, awkward_logits, engine_draws, sampler_cases
 from tests.helpers.serving import DATA, running
+from tests.helpers.slots import PLAIN
 
 RELEASED = json.loads((DATA / "seeded_draws.json").read_bytes())
 
@@ -39,11 +40,11 @@ def test_cuts_and_draws_are_those_of_the_released_sampler(ops):
 
 def test_top_logprobs_are_those_of_a_stable_sort(ops):
     logits = awkward_logits()
-    scores = jax.jit(score, static_argnums=0)(ops, logits, np.full(len(logits), VOCAB - 1))
+    scored = jax.jit(score, static_argnums=0)(ops, logits, np.full(len(logits), VOCAB - 1))
     logprobs = np.maximum(jax.jit(jax.nn.log_softmax)(logits), LOGPROB_FLOOR)
     wanted = np.argsort(-logprobs, axis=1, kind="stable")[:, :MAX_LOGPROBS]
-    assert scores.top_ids.tolist() == wanted.tolist()
-    np.testing.assert_allclose(scores.top_logprobs, np.take_along_axis(logprobs, wanted, 1), 1e-6)
+    assert scored.top_ids.tolist() == wanted.tolist()
+    np.testing.assert_allclose(scored.top_logprobs, np.take_along_axis(logprobs, wanted, 1), 1e-6)
 
 
 def test_seeds_keep_their_text(tiny):

@@ -7,14 +7,7 @@ from scipy import stats
 from jaxserve.core.sampling.sampler import sample
 from jaxserve.core.sampling.verifier import Chains, rank_chains
 from jaxserve.request import StopCause
-from tests.core.sampling.test_sampler import (
-    EVERYTHING,
-    OUTPUT,
-    VOCAB,
-    distribution,
-    slots_for,
-    step,
-)
+from tests.helpers.sampling import EVERYTHING, OUTPUT, VOCAB, distribution, slots_for, step
 
 GO, STOP, LENGTH = StopCause.NONE, StopCause.STOP_TOKEN, StopCause.LENGTH
 
