@@ -78,7 +78,7 @@ def _mix(
     )
 
     def project(name: str, rows: Array) -> Array:
-        out = weights[name]["stack"].product(rows, sizes)
+        out = weights[name]["matrices"].product(rows, sizes)
         return (
             out + weights[name]["bias"][groups_of(sizes, len(rows))] if spec.mlp.has_bias else out
         )

@@ -84,7 +84,7 @@ def test_other_kernels_and_meshes_match(tmp_path, name, options):
     with running(write_family(name, tmp_path), **ONE_BUCKET | options) as engine:
         check(engine, name)
         if options.get("tensor_parallel_size") == 2:
-            experts = engine.core.engine.runner.params["layers_0"]["experts"]["down"]["stack"]
+            experts = engine.core.engine.runner.params["layers_0"]["experts"]["down"]["matrices"]
             for array in jax.tree.leaves(experts):
                 assert len(array.addressable_data(0)) == len(array) // 2
 
@@ -134,7 +134,7 @@ def test_experts_stay_quantised_and_survive_conversion(tmp_path, name, kind):
             logprobs.append(
                 generate(engine, PROMPTS[0], max_tokens=0, prompt_logprobs=0).prompt_logprobs.values
             )
-            experts = engine.core.engine.runner.params["layers_0"]["experts"]["gate_up"]["stack"]
+            experts = engine.core.engine.runner.params["layers_0"]["experts"]["gate_up"]["matrices"]
             sizes.append(sum(array.nbytes for array in jax.tree.leaves(experts)))
     np.testing.assert_allclose(*logprobs, atol=1e-4)
     assert sizes[0] < sizes[1] / 5

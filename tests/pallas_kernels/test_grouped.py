@@ -38,7 +38,7 @@ def test_each_group_meets_its_own_matrix_and_no_other_is_read(name, form):
         multiply_groups=kernel("grouped_matmul", name) if is_kernel else grouped_matmul_xla,
     )
     product = jax.jit(
-        lambda experts, *inputs: storage.as_stack((experts,), jnp.asarray, 0).product(*inputs)
+        lambda experts, *inputs: storage.as_experts((experts,), jnp.asarray, 0).product(*inputs)
     )
     x = rng.normal(size=(110, DEPTH)).astype("f4")
     for sizes in ([3, 0, 101, 1, 2], [0, 0, 0, 0, 1]):

@@ -147,7 +147,7 @@ def cursor_for(chat, prompt_ids, use):
 
 def mask_of(cursor):
     cursor.mask = None
-    cursor.matching.catch_up([cursor])
+    cursor.matcher.catch_up([cursor])
     assert cursor.mask.failure is None
     return cursor.mask.bits
 

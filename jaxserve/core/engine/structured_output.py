@@ -211,8 +211,8 @@ class Masking:
         for row, slot, cursor in self._cursors(plan):
             if is_finished[slot]:
                 continue
-            if not (job := jobs.get(cursor.matching)):
-                job = jobs[cursor.matching] = self._new_job(cursor.matching)
+            if not (job := jobs.get(cursor.matcher)):
+                job = jobs[cursor.matcher] = self._new_job(cursor.matcher)
             job.sequences.append(slots.sequences[slot])
             job.cursors[first_nodes[row]] = cursor
             if drafts and row < len(plan.decodes):

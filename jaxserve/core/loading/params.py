@@ -58,7 +58,7 @@ class Storage(NamedTuple):
             "weight": Storage.as_matrix,
             "head": Storage.as_matrix,
             "embedding": Storage.as_table,
-            "stack": Storage.as_stack,
+            "matrices": Storage.as_experts,
         }
         storage = self._replace(dtype=np.dtype(np.float32)) if weight.is_exact else self
         method = kinds.get(weight.path.rpartition("/")[2], Storage.as_array)
@@ -87,7 +87,9 @@ class Storage(NamedTuple):
         parts = [self.as_matrix((part,), jnp.asarray, axis and min(axis, 0)) for part, _ in pairs]
         return JoinedMatrix(parts, [order for _, order in pairs], arrange)
 
-    def as_stack(self, tensors: tuple[Any, ...], arrange: Arrange, _: int | None) -> ExpertWeights:
+    def as_experts(
+        self, tensors: tuple[Any, ...], arrange: Arrange, _: int | None
+    ) -> ExpertWeights:
         """A layer's expert weights. With several tensors, `arrange` only joins their outputs."""
         pairs = [t if isinstance(t, Reordered) else (t, None) for t in tensors]
         parts, orders = map(list, zip(*pairs, strict=True))

@@ -48,7 +48,7 @@ def _expert_matrices(arch: Architecture, spec: Experts, is_joined: bool) -> Iter
         sources: dict[str, Shape] = {
             f"{k}.weight": (spec.count, n, depth) for k, n in widths.items()
         }
-        yield Weight(f"{path}/stack", sources, arrange, 0)
+        yield Weight(f"{path}/matrices", sources, arrange, 0)
         if spec.mlp.has_bias:
             sources = {f"{name}.bias": (spec.count, n) for name, n in widths.items()}
             yield Weight(f"{path}/bias", sources, arrange, 0)

@@ -17,7 +17,7 @@ class Weight(NamedTuple):
     """One parameter, and the tensors that it is made from."""
 
     # Its last part says how it is held: "weight" and "head" as a Matrix, "embedding" as a table,
-    # "stack" as ExpertWeights, and any other as an array.
+    # "matrices" as ExpertWeights, and any other as an array.
     path: str
     sources: dict[str, Shape]
     # Makes the parameter from its sources, on the device. Weights that are alike must share one

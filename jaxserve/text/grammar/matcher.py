@@ -33,8 +33,8 @@ class Mask(NamedTuple):
 class Cursor:
     """Where one choice stands in the grammar."""
 
-    def __init__(self, matching: "GrammarMatcher", state: GrammarState) -> None:
-        self.matching, self.state = matching, state
+    def __init__(self, matcher: "GrammarMatcher", state: GrammarState) -> None:
+        self.matcher, self.state = matcher, state
         self.mask: Mask | None = None  # of its next token, if that is known
         self.ll_matcher: LLMatcher | None = None
         self.scout: Scout | None = None

@@ -203,7 +203,7 @@ def check_mixture(folder, config, *lengths):
     with mxfp4_dummies() if "quantization_config" in config else contextlib.nullcontext():
         worker, programs = trace_engine(folder, config, **options)
     runner, figures = worker.runner, {}
-    smallest = num_bytes(runner.params["layers_0"]["experts"]["down"]["stack"])
+    smallest = num_bytes(runner.params["layers_0"]["experts"]["down"]["matrices"])
     for length in lengths:
         built = build(programs, folder, "forward", length)
         assert_one_graph_in_place(built, runner.state)
