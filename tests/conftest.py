@@ -31,6 +31,7 @@ from tests.helpers import skips  # noqa: E402
 from tests.helpers.serving import Served, optimised_sampler, start_engine  # noqa: E402
 
 enable_compile_cache()
+gc.set_threshold(100_000)  # tracing makes many objects and few cycles
 
 FOLDERS_OF_QUICK_FILES = ("tests/checkpoint/", "tests/frontend/protocols/", "tests/text/")
 

@@ -3,12 +3,13 @@
 import json
 import subprocess
 import sys
+from collections import defaultdict
 from unittest import mock
 
 import jax
 import pytest
 
-from jaxserve.cli.bench import agreement, check, device, host_cost, kernels
+from jaxserve.cli.bench import agreement, check, check_parts, device, host_cost, kernels
 from jaxserve.cli.bench.device import Roofline
 from jaxserve.cli.bench.stand_in import StepRecord
 from jaxserve.cli.main import main
@@ -68,18 +69,33 @@ def check_rows(capsys, *flags, status=0):
 
 
 def test_a_check_describes_the_machine_and_runs_the_parts_that_are_named(capsys):
-    parts = ["kernels", "fp8", "allocators"]
-    machine, *rows, end = check_rows(capsys, "--parts", ",".join(parts), "--concurrency", "1")
+    machine, *rows, end = check_rows(capsys, "--parts", "allocators", "--concurrency", "1")
     assert machine["versions"]["jax"] == jax.__version__
     assert machine["backends"] == installed_backends()
-    assert {row["part"] for row in rows} == {*parts}
+    assert {row["part"] for row in rows} == {"allocators"}
     assert (rows[-1]["clients"], rows[-1]["backend"]) == (1, installed_backends()[0])
     assert min(rows[-1][key] for key in ("tokens_per_second", "dispatch_ms", "roofline_share")) > 0
     assert (end["part"], end["failed"]) == ("allocators", False)
-    kernels = [row for row in rows if row.get("kernel") == installed_backends()[0]]
-    assert len({row["case"] for row in kernels if "off_reference" in row}) == 27
-    timed = [row["quantization"] for row in rows if "ms_per_step" in row]
-    assert timed == ["fp8"] * len(installed_backends())
+
+
+def part_rows(part):
+    """The results of one part of the check, from this process."""
+    run = check.Run(part, installed_backends()[:1], defaultdict(lambda: None), (1e9, 1e9))
+    with few_programs(), mock.patch.multiple(device, RUN_SECONDS=0, NUM_RUNS=1):
+        return [row for row, _ in check_parts.results(run) if row]
+
+
+def test_the_check_compares_every_kernel_and_a_wrong_one_fails_its_own_case_alone():
+    with mock.patch.object(kernels, "load_kernel", with_wrong_eps):
+        rows = [row for row in part_rows("kernels") if "off_reference" in row]
+    assert len({row["case"] for row in rows if row["kernel"] == installed_backends()[0]}) == 27
+    assert [row["case"] for row in rows if row.get("failed")] == ["add and norm, 16 tokens"]
+
+
+def test_the_check_times_quantised_weights():
+    assert [(row["quantization"], row["ms_per_step"] > 0) for row in part_rows("fp8")] == [
+        ("fp8", True)
+    ]
 
 
 def test_a_part_that_dies_or_overruns_fails_and_the_next_still_runs(capsys):
@@ -129,14 +145,6 @@ def with_wrong_eps(name, backend):
     if name != "add_norm":
         return kernel
     return lambda *inputs, eps, **options: kernel(*inputs, eps=1.0, **options)
-
-
-def test_a_wrong_kernel_fails_its_own_case_and_no_other():
-    with mock.patch.multiple(kernels, load_kernel=with_wrong_eps, KINDS=()):
-        results = kernels.results(Roofline(1e9, 1e9), 16, installed_backends()[:1], is_check=True)
-        assert [row["case"] for row, _ in results if row.get("failed")] == [
-            "add and norm, 16 tokens"
-        ]
 
 
 @pytest.mark.parametrize("part", ["decode", "pool", "hybrid", "drafter"])

@@ -193,14 +193,16 @@ def test_a_matcher_that_fails_ends_its_request_with_a_400(tiny):
 
 @pytest.fixture(scope="module")
 def unspeculated(shared_tiny):
-    return grammar_crowd.replies(shared_tiny, 16, 1)
+    return grammar_crowd.replies(shared_tiny, 32, 1)
 
 
 @pytest.mark.parametrize("name", DRAFTERS)
 def test_a_crowd_of_grammars_under_hedged_drafts(unspeculated, name):
     with served(name, 3, **SMALL_POOL) as server:
         before = speculation_counts(server.engine)
-        got = grammar_crowd.replies(server, 16, 8)
+        got = grammar_crowd.replies(
+            server, 32 if name == "ngram" else 16, 8
+        )  # its hedges rarely win
         counts = speculation_counts(server.engine) - before
     assert grammar_crowd.count_failures(got, unspeculated) == 0
     assert counts["num_draft_tokens"] > counts["num_accepted_tokens"] > 100

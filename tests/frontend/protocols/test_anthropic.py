@@ -18,10 +18,10 @@ def messages(server):
     return anthropic.Anthropic(base_url=server.url, api_key="-", max_retries=0).messages
 
 
-def both_ways(server, messages=COUNT["messages"], extra=(), **fields):
+def both_ways(server, history=COUNT["messages"], extra=(), **fields):
     fields = {
         "model": "tiny",
-        "messages": messages,
+        "messages": history,
         "max_tokens": 9000,
         "extra_body": {"temperature": 0, **dict(extra)},
     } | fields

@@ -165,6 +165,6 @@ def test_a_failure_ends_the_stream_and_a_client_that_leaves_ends_the_request(tin
         connection = tiny.open("/v1/responses", {"input": QUESTION, "stream": True})
         gate.step(2)
         connection.close()
-        wait_until(lambda: not tiny.server.admission.num_choices)
+        wait_until(lambda: not tiny.server.backpressure.num_choices)
     assert_idle(tiny.engine)
     assert metric(tiny.engine, "request_success_total", finished_reason="abort") == before + 1
