@@ -27,10 +27,10 @@ class ModelHost:
     Its coroutines belong to one event loop. None of them waits for an engine that has ended.
     """
 
-    def __init__(self, engine: AnyClient, *, cuts_to_window: bool = False) -> None:
+    def __init__(self, client: AnyClient, *, cuts_to_window: bool = False) -> None:
         self._cuts_to_window = cuts_to_window
-        self.stopped = engine.stopped  # which is the core's, and outlasts a swap
-        self.service = Service(engine, cuts_to_window=cuts_to_window)
+        self.stopped = client.stopped  # which is the core's, and outlasts a swap
+        self.service = Service(client, cuts_to_window=cuts_to_window)
         self.num_held = 0  # requests at the gate
         self.closed_since: float | None = None
         self._opened: asyncio.Future[None] | None = None  # while the gate is closed
@@ -69,7 +69,7 @@ class ModelHost:
                 if self._users:
                     self._drained = loop.create_future()
                     await self._until(self._drained)
-                while not self.service.engine.is_idle:  # aborts may still be on their way
+                while not self.service.client.is_idle:  # aborts may still be on their way
                     await asyncio.sleep(0.002)
             yield
         finally:
@@ -78,7 +78,7 @@ class ModelHost:
 
     def call_core(self, operation: str, *args: Any) -> asyncio.Future[Any]:
         """Run an operation of `Core`. It goes on to its end even if the caller leaves."""
-        return asyncio.wrap_future(self.service.engine.core.call(operation, *args))
+        return asyncio.wrap_future(self.service.client.core.call(operation, *args))
 
     async def load(self, body: LoadBody, seconds: float) -> None:
         """Swap in another model. The swap goes on to its end even if the caller leaves."""
@@ -140,7 +140,7 @@ class ModelHost:
 
     def drop_adapter(self, adapter: Adapter) -> None:
         """Free an adapter once the requests in flight have ended, since any may yet use it."""
-        core = self.service.engine.core
+        core = self.service.client.core
         users = asyncio.gather(*self._users)
         users.add_done_callback(lambda _: core.call("drop_adapter", adapter.id))
 
@@ -163,7 +163,7 @@ class ModelHost:
         return None
 
     async def _load(self, body: LoadBody, seconds: float) -> None:
-        config = self.service.engine.config
+        config = self.service.client.config
         name = body.served_model_name or config.served_model_name
         config = dataclasses.replace(
             config,
@@ -187,10 +187,10 @@ class ModelHost:
             # Read first, so that nothing can fail once the old weights are gone.
             text = await asyncio.to_thread(read_model_text, checkpoint, config)
             card = await self.call_core("replace", config, checkpoint)
-            client = connect(self.service.engine.core, card, text)
+            client = connect(self.service.client.core, card, text)
             self.service = Service(client, cuts_to_window=self._cuts_to_window)
             gc.collect()  # the old tokenizer and grammars
-        logger.info("Now serving %r", self.service.engine.model_name)
+        logger.info("Now serving %r", self.service.client.model_name)
 
     async def _wait_at_gate(self) -> None:
         while self._opened:

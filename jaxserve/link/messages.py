@@ -3,7 +3,7 @@
 import enum
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol
 
 from jaxserve.checkpoint.checkpoint import Checkpoint
@@ -47,8 +47,9 @@ class ModelCard:
     adapters: Sequence[Adapter]  # those that were loaded at the start
 
     def __getstate__(self) -> dict[str, Any]:
-        """Leave `text` out. A client in another process reads its own from the checkpoint."""
-        return vars(self) | {"text": None}
+        """Leave out `text`, which a client reads for itself, and what the hub has answered."""
+        checkpoint = self.checkpoint._replace(source=replace(self.checkpoint.source))
+        return vars(self) | {"text": None, "checkpoint": checkpoint}
 
 
 class Logprobs(NamedTuple):

@@ -105,7 +105,7 @@ class _Job:
 
         with tqdm(total=summary.num_rows, initial=summary.num_resumed, unit="row") as progress:
             async with _profiled(profiler):
-                await for_each(unread_lines, work, self._service.engine.limits)
+                await for_each(unread_lines, work, self._service.client.limits)
         summary.seconds = time.monotonic() - started
 
     async def _row(self, line: Line) -> Json:
@@ -114,7 +114,7 @@ class _Job:
             url, fields = line.request()
             body = await self._answer(url, fields, line)
         except Exception as raised:
-            if (stopped := self._service.engine.stopped).done():  # not this line's fault
+            if (stopped := self._service.client.stopped).done():  # not this line's fault
                 raise StartError(f"{stopped.result()}; the same command resumes") from raised
             failure = as_failure(raised)
             status, body = failure.status, dialect_of(url).error_body(failure)
@@ -129,7 +129,7 @@ class _Job:
         }
 
     async def _answer(self, url: str, fields: Json, line: Line) -> Json:
-        service, seed = self._service, self._service.engine.config.seed
+        service, seed = self._service, self._service.client.config.seed
         if url.endswith("completions") and seed is not None and fields.get("seed") is None:
             fields = fields | {"seed": noise_key(f"{seed}/{line.row_id}")[0]}  # as in any shard
         body = await (await ROUTES[url].prepare(service, fields)).whole()

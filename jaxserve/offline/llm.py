@@ -131,7 +131,7 @@ class LLM:
             async with host.using():
                 service = await loras.service_for(lora_request, {})
                 reply = await (service.chat if is_chat else service.completion)(body)
-                outputs = Outputs(body.get("prompt", [None])[0], reply, service.engine.tokenizer)
+                outputs = Outputs(body.get("prompt", [None])[0], reply, service.client.tokenizer)
                 async with contextlib.aclosing(reply.batches(None)) as batches:
                     async for batch in batches:
                         for update in batch:
@@ -261,7 +261,7 @@ async def _reply_to(
 
     async def run(index: int) -> None:
         reply, (prompt,) = replies.pop(index), bodies[index].get("prompt", [None])
-        updates, tokenizer = await reply.collected(), service.engine.tokenizer
+        updates, tokenizer = await reply.collected(), service.client.tokenizer
         outputs[index] = Outputs(prompt, reply, tokenizer).of(updates)
         progress.update()
 
@@ -277,7 +277,7 @@ async def _reply_to(
         with tqdm(
             total=len(bodies), desc="Generating", unit="prompt", disable=not use_tqdm
         ) as progress:
-            await for_each(range(len(bodies)), run, service.engine.limits)
+            await for_each(range(len(bodies)), run, service.client.limits)
     return [outputs[index] for index in range(len(bodies))]
 
 
@@ -300,7 +300,7 @@ async def _retrieve(
         for start in range(0, len(inputs), RETRIEVED_AT_ONCE):
             try:
                 chunk = inputs[start : start + RETRIEVED_AT_ONCE]
-                tasks.append(await asyncio.to_thread(kind, service.engine, chunk, options))
+                tasks.append(await asyncio.to_thread(kind, service.client, chunk, options))
             except RequestError as error:
                 error.add_note(f"Numbers count from input {start}.")
                 raise

@@ -58,7 +58,7 @@ class LoraRequests:
             else InMemory(_as_mapping(lora.peft_config), lora.lora_tensors)
         )
         adapter = await host.read_adapter(name, source, "lora_request")
-        is_full = len(self._cached) >= host.service.engine.config.max_loras + SPARE_ADAPTERS
+        is_full = len(self._cached) >= host.service.client.config.max_loras + SPARE_ADAPTERS
         if name in self._cached or is_full:
             host.drop_adapter(
                 self._cached.pop(name if name in self._cached else next(iter(self._cached)))[1]

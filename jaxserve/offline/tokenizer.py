@@ -22,8 +22,8 @@ class LLMTokenizer:
     """The engine's own tokenizer and template, under the names that transformers gives them."""
 
     def __init__(self, service: Service) -> None:
-        self._service, self._tokenizer = service, service.engine.tokenizer
-        special = read_special_tokens(service.engine.card.checkpoint.folder)
+        self._service, self._tokenizer = service, service.client.tokenizer
+        special = read_special_tokens(service.client.card.checkpoint.folder)
         self.bos_token, self.eos_token, self.pad_token = tokens = [
             special.get(f"{kind}_token") for kind in ("bos", "eos", "pad")
         ]
@@ -87,5 +87,5 @@ class LLMTokenizer:
             "chat_template_kwargs": variables,
         }
         chat = schemas.parse(schemas.Conversation, plain(fields)).chat
-        ids = encode_chat(self._service.builder.engine, chat)[0]
+        ids = encode_chat(self._service.builder.client, chat)[0]
         return ids if tokenize else self._tokenizer.decode(ids)

@@ -8,12 +8,12 @@ from contextvars import ContextVar
 POLL_SECONDS = 0.05
 
 # The caller that waits for a thread's result sets this event when it stops waiting.
-given_up: ContextVar[threading.Event | None] = ContextVar("cancel_event", default=None)
+cancel_event: ContextVar[threading.Event | None] = ContextVar("cancel_event", default=None)
 
 
 def check_wanted() -> None:
     """Raise CancelledError if the request was cancelled. Slow work calls this now and then."""
-    if (event := given_up.get()) and event.is_set():
+    if (event := cancel_event.get()) and event.is_set():
         raise CancelledError
 
 

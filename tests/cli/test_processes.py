@@ -11,14 +11,10 @@ import sys
 import threading
 import urllib.parse
 import urllib.request
-from concurrent.futures import Future
-from multiprocessing import Pipe
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 
-from jaxserve.link.channel import Channel
 from tests.helpers.processes import ONE_ROW, fetch, serve
 from tests.helpers.serving import ROOT, TINY, chat_body, edited_copy, wait_until
 
@@ -150,20 +146,6 @@ def test_a_template_may_come_from_a_pipe(tmp_path):
     with serve(tmp_path / "log", *ONE_ROW, "--chat-template", pipe) as (_, url, _):
         reply = fetch(f"{url}/v1/chat/completions", chat_body("Hello", max_tokens=1))
     assert json.loads(reply)["usage"]["prompt_tokens"] == 1
-
-
-def test_the_reader_of_a_channel_never_waits_to_send():
-    (answer := Future()).set_result(bytes(2**24))  # more than a socket holds
-    near, far = Pipe()
-    caller, callee = Channel(near, None), Channel(far, SimpleNamespace(call=lambda _: answer))
-    asked = caller.call("ask")
-    reader = threading.Thread(target=callee.read, daemon=True)
-    reader.start()
-    reader.join(10)
-    assert not reader.is_alive()
-    assert near.poll(10)
-    assert caller.read()
-    assert asked.result() == answer.result()
 
 
 @pytest.mark.parametrize(("victim", "status"), [("group", 0), ("front end", 1)])

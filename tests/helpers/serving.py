@@ -250,7 +250,7 @@ class Served:
 
     def __exit__(self, *_):
         if self.engine:
-            self.server.host.service.engine.core.close()
+            self.server.host.service.client.core.close()
         self._call(self.server.close())
         self._loop.call_soon_threadsafe(self._loop.stop)
 

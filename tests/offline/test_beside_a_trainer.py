@@ -36,7 +36,7 @@ def test_sleep_frees_the_device_and_waking_compiles_nothing(draft):
     empty = device_bytes()
     with start(warm=True, draft=draft and draft_flag(draft), **ONE_BUCKET) as llm:
         wanted, awake, before = greedy_ids(llm), device_bytes(), num_compilations()
-        weights = jax.tree.leaves(llm._host.service.engine.core.engine.runner.params)
+        weights = jax.tree.leaves(llm._host.service.client.core.engine.runner.params)
         weights = sum(x.nbytes for x in weights if x.nbytes > 8192)
         for levels, left in (([1], weights), ([2], 0), ([1, 2, 2], 0)):
             for level in levels:

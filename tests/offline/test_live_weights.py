@@ -110,7 +110,7 @@ def test_sharded_arrays_do_not_pass_the_host_and_stay_the_callers(reference, dev
             np.testing.assert_array_equal(array, params[name])
             array.delete()
         assert_serves(llm, model, params)
-        leaves = jax.tree.leaves(llm._host.service.engine.core.engine.runner.params)
+        leaves = jax.tree.leaves(llm._host.service.client.core.engine.runner.params)
         assert {device.id for leaf in leaves for device in leaf.devices()} == set(devices)
 
 

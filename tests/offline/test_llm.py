@@ -149,7 +149,7 @@ async def _cancel_async(stream):
 
 @pytest.mark.parametrize("leave", [_break, _break_async, _cancel_async, next])
 def test_leaving_a_stream_cancels_its_request(llm, leave):
-    engine = llm._host.service.engine
+    engine = llm._host.service.client
     before, launch = metric(engine, "generation_tokens_total"), engine.core.engine.runner.launch
     with mock.patch.object(
         engine.core.engine.runner, "launch", lambda plan: time.sleep(0.01) or launch(plan)

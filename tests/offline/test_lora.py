@@ -54,7 +54,7 @@ def llm():
         warm=True, enable_lora=True, max_loras=2, max_lora_rank=6, kv_cache_tokens=512
     ) as llm:
         yield llm
-        assert_idle(llm._host.service.engine)
+        assert_idle(llm._host.service.client)
 
 
 CASES = [(name, {}) for name in ADAPTED if name != "qwen3_5"]  # qwen3_5_moe has its layers too
@@ -95,7 +95,7 @@ def test_a_crowd_of_more_adapters_than_lora_slots_gets_what_each_would_alone(llm
         for i in range(30)
     ]
     together = llm.generate(prompts, sampling, lora_request=loras)
-    assert metric(llm._host.service.engine, "num_preemptions_total")
+    assert metric(llm._host.service.client, "num_preemptions_total")
     assert any(output.num_cached_tokens for output in together)
     for index, (got, prompt, params, lora) in enumerate(
         zip(together, prompts, sampling, loras, strict=True)
@@ -114,14 +114,14 @@ def test_the_prefix_cache_never_crosses_adapters_even_under_one_name(llm):
     order = [None, first, first, second, second, None]
     cached = [llm.generate([9] * 40, lora_request=lora)[0].num_cached_tokens for lora in order]
     assert cached == [0, 0, 32, 0, 32, 32]
-    adapters = llm._host.service.engine.core.engine.adapters
+    adapters = llm._host.service.client.core.engine.adapters
     count = len(adapters._loaded)
     llm.generate(["a", "b"], lora_request=[in_memory(seed, "policy") for seed in (1, 2)])
     wait_until(lambda: len(adapters._loaded) == count)
 
 
 def test_a_call_reads_each_adapter_once_though_their_names_clash(llm):
-    reader, loras = llm._host.service.engine.core.engine.adapters._reader, [3, 4]
+    reader, loras = llm._host.service.client.core.engine.adapters._reader, [3, 4]
     loras = [in_memory(seed, "policy", lora_alpha=np.float32(8)) for seed in loras]
     with mock.patch.object(reader, "read", wraps=reader.read) as read:
         llm.generate(["a"] * 6, lora_request=loras * 3)
@@ -195,7 +195,7 @@ def test_drafts_hedges_grammars_and_compression_leave_its_reply_as_it_is(llm, dr
     options = {"draft": draft_flag(draft), "hedge": 1, "adaptive_speculation": False}
     with start(enable_lora=True, **ONE_BUCKET, **options) as drafting:
         got = [(ids, total.expected) for ids, total in replies(drafting, lora)]
-        assert metric(drafting._host.service.engine, "spec_decode_num_accepted_tokens_total")
+        assert metric(drafting._host.service.client, "spec_decode_num_accepted_tokens_total")
         assert together(drafting) == together(llm)
     assert got == replies(llm, lora) != replies(llm, None)
 

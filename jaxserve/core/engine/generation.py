@@ -6,14 +6,14 @@ from collections.abc import Sequence as Many
 import numpy as np
 
 from jaxserve.core.engine.commit import NOT_NUMBERS, Commit
-from jaxserve.core.engine.structured_output import Masking, SequencePreparer, sequences_of
+from jaxserve.core.engine.structured_output import Masking, SequencePreparer
 from jaxserve.core.engine.thread import EngineThread
 from jaxserve.core.engine.vision_scheduler import VisionScheduler
 from jaxserve.core.loading.model_worker import GenerationWorker
 from jaxserve.core.runtime.profiling import span, step_span
 from jaxserve.core.runtime.step_runner import Step
 from jaxserve.core.scheduling.plan import Plan
-from jaxserve.core.scheduling.sequence import Sequence
+from jaxserve.core.scheduling.sequence import Group, Prompt, Sequence
 from jaxserve.errors import EngineError, RequestError
 from jaxserve.link.messages import CoreEvent, CoreRequest, Failure, Logprobs, ModelCard
 from jaxserve.request import Request, SamplingParams, StopPolicy
@@ -41,7 +41,7 @@ class GenerationEngine(EngineThread):
         super().__init__(card, worker.offloader)
 
     def submit(self, requests: Many[CoreRequest]) -> None:
-        sequences = sequences_of(requests)
+        sequences = _sequences_of(requests)
 
         def add() -> None:
             self._sequences |= {sequence.request_id: sequence for sequence in sequences}
@@ -198,3 +198,17 @@ class GenerationEngine(EngineThread):
         scheduler = self.scheduler
         usage = max(1 - pool.num_free / pool.num_pages for pool in scheduler.pools)
         return len(scheduler.slots.sequences), len(self._sequences) - scheduler.num_running, usage
+
+
+def _sequences_of(requests: Many[CoreRequest]) -> list[Sequence]:
+    """Make a sequence of each core request, all in one group.
+
+    The choices of a prompt share one list of ids, and so get one `Prompt`.
+    """
+    group, prompts, sequences = Group(), dict[int, Prompt](), []
+    for request_id, request in requests:
+        if isinstance(request, Request):
+            if (key := id(request.prompt_ids)) not in prompts:
+                prompts[key] = Prompt(request)
+            sequences.append(Sequence(request, request_id, group, prompts[key]))
+    return sequences

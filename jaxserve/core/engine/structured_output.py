@@ -5,7 +5,7 @@ then has each step's masks computed on other threads while the model runs.
 
 A request whose masks take longer than the steps is *slow*: its rows get no drafts, and sit out the
 steps until their next masks are ready. If a step's mask is late, the step goes on without that row,
-which is evicted and later resumes.
+which is preempted and later resumes.
 """
 
 import concurrent.futures
@@ -17,7 +17,6 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
-from collections.abc import Sequence as Many
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -25,10 +24,9 @@ import numpy as np
 
 from jaxserve.core.scheduling.plan import Plan
 from jaxserve.core.scheduling.scheduler import Scheduler
-from jaxserve.core.scheduling.sequence import Group, Prompt, Sequence
+from jaxserve.core.scheduling.sequence import Group, Sequence
 from jaxserve.errors import INTERNAL, EngineError, log_without_text
-from jaxserve.link.messages import CoreRequest, Failure
-from jaxserve.request import Request
+from jaxserve.link.messages import Failure
 from jaxserve.text.grammar import sandbox
 from jaxserve.text.grammar.compiler import GrammarCompiler
 from jaxserve.text.grammar.matcher import Chain, Cursor, GrammarMatcher, Mask
@@ -52,20 +50,6 @@ POLL_SECONDS = 0.01
 
 _threads = ThreadPoolExecutor(MAX_THREADS, "grammar")
 _stack_size_lock = threading.Lock()
-
-
-def sequences_of(requests: Many[CoreRequest]) -> list[Sequence]:
-    """Make a sequence of each core request, all in one group.
-
-    The choices of a prompt share one list of ids, and so get one `Prompt`.
-    """
-    group, prompts, sequences = Group(), dict[int, Prompt](), []
-    for request_id, request in requests:
-        if isinstance(request, Request):
-            if (key := id(request.prompt_ids)) not in prompts:
-                prompts[key] = Prompt(request)
-            sequences.append(Sequence(request, request_id, group, prompts[key]))
-    return sequences
 
 
 class SequencePreparer:
@@ -250,7 +234,7 @@ class Masking:
         """Evict the rows of a job that has no usable masks, and resume them after `done`."""
         for sequence in job.sequences:
             self._scheduler.hold(sequence)
-            self._scheduler.evict(sequence)
+            self._scheduler.vacate_slot(sequence)
         self._resume_after(done, job.sequences)
 
     def _resume_after(self, done: Future[None], held: list[Sequence]) -> None:

@@ -152,9 +152,9 @@ class Scheduler:
         """End a sequence. Its pages and slot are released when its last step is committed."""
         sequence.is_finished = True
         self._stop_waiting(sequence)
-        self.evict(sequence)
+        self.vacate_slot(sequence)
 
-    def evict(self, sequence: Sequence) -> None:
+    def vacate_slot(self, sequence: Sequence) -> None:
         """Take a sequence out of its slot, and drop what its steps in flight yield.
 
         Unless it has finished, it then waits again.
@@ -193,7 +193,7 @@ class Scheduler:
             is_over = is_due & (slots.num_planned + slots.slack >= slots.ceiling)
             is_due &= ~is_over
             for slot in np.flatnonzero(is_over & (slots.num_in_flight == 0)).tolist():
-                self.evict(slots.sequences[slot])  # it starts again as a long one
+                self.vacate_slot(slots.sequences[slot])  # it starts again as a long one
         decodes = slots.running[is_due[slots.running]]
         for slot in decodes[(reach > slots.capacity)[decodes]].tolist():
             while slots.is_decoding[slot] and reach[slot] > slots.capacity[slot]:
@@ -221,7 +221,7 @@ class Scheduler:
     def _preempt(self, plan: Plan) -> None:
         """Evict the youngest sequence: that of a request with over half the engine, if any."""
         hog = self._hog()
-        self.evict(hog.running[-1] if hog else self.slots.sequences[self.slots.running[-1]])
+        self.vacate_slot(hog.running[-1] if hog else self.slots.sequences[self.slots.running[-1]])
         plan.num_preempted += 1
 
     def _plan_prefills(self, plan: Plan, prefilling: list[Sequence]) -> None:
@@ -269,7 +269,7 @@ class Scheduler:
         if slots.free and newcomer is not usual and self._admit(plan, newcomer):
             return newcomer
         if hog and not (slots.free and newcomer.request.adapter_id in self.lora_slots.queue):
-            self.evict(hog.running[-1])
+            self.vacate_slot(hog.running[-1])
             self._favoured = newcomer
             plan.num_preempted += 1
         return None

@@ -35,7 +35,7 @@ from jaxserve.text.settings import TextSettings
 logger = logging.getLogger(__name__)
 
 # Gets a request's updates, and must be quick. Nothing follows an error or a finish.
-Listener = Callable[[Update | Failure], None]
+UpdateListener = Callable[[Update | Failure], None]
 MERGED_UPDATES = 128  # `collect` merges this many at a time, to save memory
 MAX_BATCH = 64  # so that a reader that has fallen behind does not hold the loop for long
 _CAUSES = tuple(StopCause)
@@ -44,7 +44,7 @@ _CAUSES = tuple(StopCause)
 @dataclass(slots=True)
 class _Entry:
     request: Request
-    listener: Listener
+    listener: UpdateListener
     processor: OutputProcessor
     clock: RequestClock
     is_first: bool = True
@@ -84,7 +84,7 @@ class GenerationClient(Client[_Entry]):
             if num_unfinished:
                 self.abort(request_ids)
 
-    def submit(self, requests: Sequence[Request], listener: Listener) -> list[int]:
+    def submit(self, requests: Sequence[Request], listener: UpdateListener) -> list[int]:
         """Queue the requests together, and return their ids."""
         entries = [
             _Entry(

@@ -9,7 +9,7 @@ from concurrent.futures import Executor, ThreadPoolExecutor
 from typing import TypeVar
 
 from jaxserve.errors import RequestError
-from jaxserve.text.cancellation import given_up
+from jaxserve.text.cancellation import cancel_event
 
 T = TypeVar("T")
 LARGE = ThreadPoolExecutor(max(2, (os.cpu_count() or 1) // 2), "large-request")
@@ -26,7 +26,7 @@ async def prepared(
     """Run `prepare` on a thread, and refuse the request if that takes over `seconds`.
 
     The time counts from when a thread starts on it. If the caller stops waiting, the thread is told
-    through `given_up`.
+    through `cancel_event`.
     """
     loop, context, event = asyncio.get_running_loop(), contextvars.Context(), threading.Event()
 
@@ -35,7 +35,7 @@ async def prepared(
             limit.reschedule(loop.time() + seconds)
 
     def run() -> T:
-        given_up.set(event)
+        cancel_event.set(event)
         loop.call_soon_threadsafe(start_clock)
         return prepare()
 

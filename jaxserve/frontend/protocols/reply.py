@@ -50,8 +50,8 @@ class Reply(abc.ABC):
                 limit = f"the limit is {MAX_PROMPT_LOGPROBS:,}"
                 raise RequestError(None, f"its choices ask for {count:,} prompt logprobs; {limit}")
         # It runs the requests and yields their updates. Its argument is that of `chunks`.
-        self.batches: Batches = functools.partial(builder.engine.batches, requests)
-        self._tokenizer = builder.engine.text.tokenizer
+        self.batches: Batches = functools.partial(builder.client.batches, requests)
+        self._tokenizer = builder.client.text.tokenizer
         self._body = body
         self._requests = requests
         self.id, self._created = self.ID_PREFIX + uuid.uuid4().hex, int(time.time())

@@ -46,17 +46,17 @@ MAX_DECODED_BYTES = 2**24
 class Service:
     """Checks and prepares the requests for one model, on other threads since that can take long."""
 
-    def __init__(self, engine: AnyClient, *, cuts_to_window: bool = False) -> None:
-        self.engine = engine
+    def __init__(self, client: AnyClient, *, cuts_to_window: bool = False) -> None:
+        self.client = client
         self._builder = (
-            RequestBuilder(engine, cuts_to_window) if isinstance(engine, GenerationClient) else None
+            RequestBuilder(client, cuts_to_window) if isinstance(client, GenerationClient) else None
         )
         self._created = int(time.time())
-        self.adapters = {each.name: each for each in engine.card.adapters}
+        self.adapters = {each.name: each for each in client.card.adapters}
 
     @property
     def model_names(self) -> tuple[str, ...]:
-        return self.engine.model_name, *self.engine.config.other_model_names
+        return self.client.model_name, *self.client.config.other_model_names
 
     def with_adapter(self, adapter: Adapter) -> "Service":
         """A copy whose requests use that adapter, unless they name another."""
@@ -68,9 +68,9 @@ class Service:
     def builder(self) -> RequestBuilder:
         """The request builder. Asking a pooling model for it refuses the request."""
         if self._builder is None:
-            kind = "retrieval" if self.engine.retrieval else "decision"
-            cause = f"{self.engine.model_name} is a {kind} model and writes no text"
-            raise RequestError(None, f"{cause}; {what_it_serves(self.engine)}")
+            kind = "retrieval" if self.client.retrieval else "decision"
+            cause = f"{self.client.model_name} is a {kind} model and writes no text"
+            raise RequestError(None, f"{cause}; {what_it_serves(self.client)}")
         return self._builder
 
     async def completion(self, fields: Fields) -> CompletionReply:
@@ -87,7 +87,7 @@ class Service:
 
     async def count_tokens(self, fields: Fields) -> Json:
         def count() -> int:
-            return len(encode_chat(self.builder.engine, self._parse(CountBody, fields).chat)[0])
+            return len(encode_chat(self.builder.client, self._parse(CountBody, fields).chat)[0])
 
         return {
             "input_tokens": await executors.prepared(
@@ -97,7 +97,7 @@ class Service:
 
     async def embeddings(self, fields: Fields) -> EmbeddingsReply:
         return await executors.prepared(
-            lambda: EmbeddingsReply(self.engine, self._parse(EmbeddingsBody, fields)),
+            lambda: EmbeddingsReply(self.client, self._parse(EmbeddingsBody, fields)),
             PREPARE_SECONDS,
         )
 
@@ -105,38 +105,38 @@ class Service:
         if fields.get("model") in [*self.adapters]:
             raise RequestError("model", "an adapter cannot rerank; merge it into the model")
         return await executors.prepared(
-            lambda: RerankReply(self.engine, self._parse(RerankBody, fields)), PREPARE_SECONDS
+            lambda: RerankReply(self.client, self._parse(RerankBody, fields)), PREPARE_SECONDS
         )
 
     async def decision(self, fields: Fields) -> Decision:
-        if not (isinstance(self.engine, PoolingClient) and self.engine.decision):
+        if not (isinstance(self.client, PoolingClient) and self.client.decision):
             raise RequestError(
                 None,
-                f"{self.engine.model_name} is not a decision model, which /v1/systemone needs; "
-                + what_it_serves(self.engine),
+                f"{self.client.model_name} is not a decision model, which /v1/systemone needs; "
+                + what_it_serves(self.client),
             )
         executor = executors.LARGE if fields.get("images") or fields.get("videos") else None
         return await executors.prepared(
-            functools.partial(Decision, self.engine, fields), DECODE_SECONDS, executor
+            functools.partial(Decision, self.client, fields), DECODE_SECONDS, executor
         )
 
     async def tokenize(self, fields: Fields) -> Json:
         def encode() -> list[int]:
             if fields.get("messages") is not None:
-                engine, chat = self.builder.engine, self._parse(schemas.Conversation, fields).chat
-                return encode_chat(engine, chat)[0]
-            body, tokenizer = self._parse(schemas.TokenizeBody, fields), self.engine.tokenizer
+                client, chat = self.builder.client, self._parse(schemas.Conversation, fields).chat
+                return encode_chat(client, chat)[0]
+            body, tokenizer = self._parse(schemas.TokenizeBody, fields), self.client.tokenizer
             return tokenizer.encode(body.prompt, add_special_tokens=body.add_special_tokens)
 
         ids = await executors.prepared(encode, PREPARE_SECONDS, self._executor_for(fields))
-        window, tokens = self.engine.limits.max_model_len, json_list(ids, len(ids), IDS_PER_PIECE)
+        window, tokens = self.client.limits.max_model_len, json_list(ids, len(ids), IDS_PER_PIECE)
         return {"count": len(ids), "max_model_len": window, "tokens": tokens}
 
     async def detokenize(self, fields: Fields) -> Json:
         def decode() -> str:
             body = self._parse(schemas.DetokenizeBody, fields)
-            check_ids("tokens", body.tokens, self.engine.arch.vocab_size)
-            tokenizer = self.engine.tokenizer
+            check_ids("tokens", body.tokens, self.client.arch.vocab_size)
+            tokenizer = self.client.tokenizer
             if sum(len(tokenizer.token_bytes(each)) for each in body.tokens) > MAX_DECODED_BYTES:
                 limit = f"the limit of {MAX_DECODED_BYTES >> 20} MiB"
                 raise RequestError("tokens", f"their text is over {limit}")
@@ -145,19 +145,19 @@ class Service:
         return {"prompt": await executors.prepared(decode, PREPARE_SECONDS)}
 
     def health(self) -> Json:
-        if self._builder or self.engine.retrieval:
-            return {"status": "ok", "model": self.engine.model_name}
-        return {"status": "ready", "model": self.engine.model_name, **self._input_limits()}
+        if self._builder or self.client.retrieval:
+            return {"status": "ok", "model": self.client.model_name}
+        return {"status": "ready", "model": self.client.model_name, **self._input_limits()}
 
     def models(self) -> Json:
         """The body of /v1/models. OpenAI's clients read `data`, and TypeSafe's `models`."""
         card = {
-            "name": self.engine.model_name,
+            "name": self.client.model_name,
             "description": self._description,
             "release_date": time.strftime("%Y-%m-%d", time.gmtime(self._created)),
             **self._input_limits(),
         }
-        if vision := self.engine.vision:
+        if vision := self.client.vision:
             card["image_max_pixels"] = vision.max_pixels
         data = [*map(self.model_card, [*self.model_names, *self.adapters])]
         return {"object": "list", "data": data, "models": [card]}
@@ -165,14 +165,14 @@ class Service:
     def model_card(self, name: str | None) -> Json:
         self._check_model(name)
         card = {
-            "id": name or self.engine.model_name,
+            "id": name or self.client.model_name,
             "object": "model",
             "created": self._created,
             "owned_by": "jaxserve",
-            "max_model_len": self.engine.limits.max_model_len,
+            "max_model_len": self.client.limits.max_model_len,
         }
         if adapter := self.adapters.get(name or ""):
-            card |= {"root": adapter.path, "parent": self.engine.model_name}
+            card |= {"root": adapter.path, "parent": self.client.model_name}
         return card
 
     async def _reply(self, kind: type[AnyReply], schema: Any, fields: Fields) -> AnyReply:
@@ -188,21 +188,21 @@ class Service:
             body = self._parse(schema, fields)
             if body.needs_grammar:
                 return body
-            return kind(builder, body, kind.structure(builder.engine.text, body))
+            return kind(builder, body, kind.structure(builder.client.text, body))
 
         run = functools.partial(
             executors.prepared, seconds=PREPARE_SECONDS, executor=self._executor_for(fields)
         )
         if isinstance(body := await run(prepare), kind):
             return body
-        check = functools.partial(kind.structure, builder.engine.text, body)
+        check = functools.partial(kind.structure, builder.client.text, body)
         # This needs no time limit, since the sandbox has one.
         structure = await executors.prepared(check, None, executors.GRAMMARS)
         return await run(lambda: kind(builder, body, structure))
 
     @property
     def _description(self) -> str:
-        if head := self.engine.retrieval:
+        if head := self.client.retrieval:
             return "Embeds texts" if head.kind == "embedder" else "Reranks documents"
         return "Generates text" if self._builder else "Answers typed questions"
 
@@ -210,19 +210,19 @@ class Service:
         """Count a request that may have images as large: a few bytes can hold a huge one."""
         return (
             executors.LARGE
-            if self.engine.vision and may_have_images(fields.get("messages") or fields.get("input"))
+            if self.client.vision and may_have_images(fields.get("messages") or fields.get("input"))
             else None
         )
 
     def _input_limits(self) -> Json:
-        has_vision = self.engine.vision is not None
+        has_vision = self.client.vision is not None
         kinds = {
             "text": True,
             "image": has_vision,
             "video": has_vision and not self._builder and can_read_videos(),
         }
         modalities = [kind for kind, is_read in kinds.items() if is_read]
-        return {"max_input_tokens": self.engine.limits.max_model_len, "modalities": modalities}
+        return {"max_input_tokens": self.client.limits.max_model_len, "modalities": modalities}
 
     def _parse(self, schema: type[schemas.AnyBody], fields: Fields) -> schemas.AnyBody:
         body = schemas.parse(schema, fields)
@@ -230,7 +230,7 @@ class Service:
         return body
 
     def _check_model(self, name: str | None) -> None:
-        served = self.engine.model_name
+        served = self.client.model_name
         if name and name not in self.model_names and name not in self.adapters:
             others = " or an adapter that /v1/models lists" if self.adapters else ""
             raise RequestError(

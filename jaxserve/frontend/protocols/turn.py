@@ -32,9 +32,9 @@ class TurnReply(Reply):
     _body: TurnBody
 
     def __init__(self, builder: RequestBuilder, body: TurnBody, answer: Structure) -> None:
-        engine = builder.engine
+        client = builder.client
         chat_input = body.chat_input(
-            engine.text.sampling_defaults, engine.config.compress_reasoning
+            client.text.sampling_defaults, client.config.compress_reasoning
         )
         self._task = ChatTask(builder, chat_input, answer)
         super().__init__(builder, body, self._task.requests)

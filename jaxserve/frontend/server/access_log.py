@@ -77,9 +77,9 @@ class Access:
         )
         headers["server-timing"] = f"total;dur={1e3 * (time.perf_counter() - record.started):.1f}"
 
-    def exposition(self, engine: CollectorRegistry) -> bytes:
+    def exposition(self, client: CollectorRegistry) -> bytes:
         """The body of /metrics: the engine's series and the HTTP ones, under the chosen prefix."""
-        families = [*engine.collect(), *self._registry.collect()]
+        families = [*client.collect(), *self._registry.collect()]
         for family in families:
             family.name = self._renamed(family.name)
             family.samples = [

@@ -97,8 +97,8 @@ class Server:
         self._origins.listening(host, [address[0] for address in addresses])
         return f"http://{f'[{host}]' if ':' in host else host}:{addresses[0][1]}"
 
-    def attach(self, engine: AnyClient) -> ModelHost:
-        self.host = ModelHost(engine)
+    def attach(self, client: AnyClient) -> ModelHost:
+        self.host = ModelHost(client)
         return self.host
 
     async def drain(self, seconds: float) -> None:
@@ -142,7 +142,7 @@ class Server:
     def _handler(self, route: Route) -> Handler:
         async def handle(request: web.Request) -> web.StreamResponse:
             host = self._ready_host
-            name, limits = host.service.engine.model_name, host.service.engine.limits
+            name, limits = host.service.client.model_name, host.service.client.limits
             with self.backpressure.ticket(limits.max_num_seqs) as ticket:
                 fields = await read_body(request, ticket.hold_bytes)
                 ticket.hold_choices(1)  # not sooner, or a slow sender would hold a place
@@ -186,7 +186,7 @@ class Server:
 
     async def _metrics(self, request: web.Request) -> web.Response:
         host = self._ready_host
-        metrics = host.service.engine.metrics
+        metrics = host.service.client.metrics
         metrics.swapping.set(host.closed_since is not None)
         metrics.held.set(host.num_held)
         series = self._access.exposition(metrics.registry)

@@ -24,8 +24,8 @@ LEFT_OUT = "[An attachment ({}) was left out here, since you cannot be shown it.
 class Attachments:
     """A conversation's decoded images. None is decoded unless they all fit the window."""
 
-    def __init__(self, engine: GenerationClient, chat: Chat) -> None:
-        self._engine, self._chat = engine, chat
+    def __init__(self, client: GenerationClient, chat: Chat) -> None:
+        self._client, self._chat = client, chat
         self._roles = [
             (at, message["role"])
             for at, message in enumerate(chat.messages)
@@ -55,7 +55,7 @@ class Attachments:
 
     def placed(self, token_ids: list[int]) -> tuple[list[int], list[ImagePlaceholder]]:
         """Expand the one pad token that `token_ids` has for each image, and say where each lies."""
-        if not (self._images and (vision := self._engine.vision)):
+        if not (self._images and (vision := self._client.vision)):
             return token_ids, []
         if (num_pads := token_ids.count(vision.image_id)) != len(self._images):
             raise RequestError(
@@ -70,7 +70,7 @@ class Attachments:
     def _opened(self) -> dict[int, Image]:
         """Open the images without decoding them, newest first, so that a limit drops the oldest."""
         images: dict[int, Image] = {}
-        num_pixels, most = 0, self._engine.config.max_images
+        num_pixels, most = 0, self._client.config.max_images
         for index, attachment in reversed([*enumerate(self._chat.attachments)]):
             check_wanted()
             try:
@@ -87,7 +87,7 @@ class Attachments:
         return dict(reversed(images.items()))
 
     def _open(self, attachment: Attachment, role: str) -> Image:
-        if (vision := self._engine.vision) is None:
+        if (vision := self._client.vision) is None:
             raise MediaError("is not supported, since this model reads text only")
         if attachment.kind != "image" or role == "assistant":
             raise MediaError("is not supported; send its text, or images of it")
@@ -101,7 +101,7 @@ class Attachments:
             raise AttachmentError("messages", f"{attachment.kind} {index}: {cause}") from cause
 
     def _check_window(self, num_tokens: int, sizes: Mapping[int, int]) -> None:
-        window = self._engine.limits.max_model_len
+        window = self._client.limits.max_model_len
         for index, size in sizes.items():
             if (num_tokens := num_tokens + size) > window:
                 raise over_window(

@@ -77,11 +77,11 @@ def chat_format(text: TextSettings) -> ChatFormat:
 
 
 def encode_chat(
-    engine: GenerationClient, chat: Chat, window: int | None = None
+    client: GenerationClient, chat: Chat, window: int | None = None
 ) -> tuple[list[int], list[ImagePlaceholder]]:
     """Render and tokenize a conversation, and return its ids and its images' places."""
-    form, attachments = chat_format(engine.text), Attachments(engine, chat)
-    trusts = engine.config.trust_special_tokens
+    form, attachments = chat_format(client.text), Attachments(client, chat)
+    trusts = client.config.trust_special_tokens
     return attachments.placed(form.encode(attachments.chat, window, trusts_special_tokens=trusts))
 
 
@@ -89,16 +89,16 @@ class ChatTask:
     """An accepted turn, not yet started. `answer` is what the model's ChatFormat gave for it."""
 
     def __init__(self, builder: RequestBuilder, chat_input: ChatInput, answer: Structure) -> None:
-        engine, params, compression = builder.engine, chat_input.params, chat_input.compression
-        form = chat_format(engine.text)
-        prompt_ids, images = encode_chat(engine, chat_input.chat, engine.limits.max_model_len)
+        client, params, compression = builder.client, chat_input.params, chat_input.compression
+        form = chat_format(client.text)
+        prompt_ids, images = encode_chat(client, chat_input.chat, client.limits.max_model_len)
         structure = form.with_thinking(
             answer, prompt_ids, chat_input.thinking_budget, chat_input.chat.begun
         )
         if compression and (structure.thinking or chat_input.is_compression_asked):
             _check_compressible(form, params)
         if compression:
-            params = replace(params, max_tokens=pool_tokens(params, engine.text.default_max_tokens))
+            params = replace(params, max_tokens=pool_tokens(params, client.text.default_max_tokens))
         may_outlast_window = bool(compression and (structure.thinking or not params.min_tokens))
         self.requests = builder.prepare(
             [prompt_ids],

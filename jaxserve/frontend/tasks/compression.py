@@ -88,10 +88,10 @@ class CompressedReply:
         assert request.structure.thinking
         assert request.params.max_tokens
         self.report = CompressionReport()
-        self._builder, self._engine = builder, builder.engine
+        self._builder, self._client = builder, builder.client
         self._request, self._settings, self._pool = request, settings, request.params.max_tokens
         self._thinking = request.structure.thinking
-        self._notes = Notes(self._engine.tokenizer, request.prompt_ids, self._thinking)
+        self._notes = Notes(self._client.tokenizer, request.prompt_ids, self._thinking)
         self._spent: list[int] = []  # what the pool has paid for
         self._held: list[Update] = []  # the current chunk's, until it is known to be the last
         self._state = GrammarState(NO_STRUCTURE._replace(thinking=self._thinking))
@@ -121,13 +121,13 @@ class CompressedReply:
             else:
                 request = self._after_ending(request)
         self.report.ms = round(1000 * (time.monotonic() - started))
-        self._engine.metrics.count_compression(dataclasses.asdict(self.report))
+        self._client.metrics.count_compression(dataclasses.asdict(self.report))
         if on_end:
             on_end()
         yield [self._release()]
 
     async def _updates(self, request: Request) -> AsyncGenerator[Update, None]:
-        async with contextlib.aclosing(self._engine.batches([request])) as batches:
+        async with contextlib.aclosing(self._client.batches([request])) as batches:
             async for batch in batches:
                 for update in batch:
                     yield update
@@ -138,7 +138,7 @@ class CompressedReply:
         The chunk is cut only if its note fits and is worth writing. Otherwise it is the last.
         """
         settings, notes = self._settings, self._notes
-        room = self._engine.limits.max_model_len - len(notes.head)
+        room = self._client.limits.max_model_len - len(notes.head)
         room -= 0 if thinking.is_open else len(thinking.opening)
         fits = room - settings.note_tokens - max(len(notes.cue), notes.growth)
         length: int | None = min(settings.chunk_tokens, fits)
@@ -152,7 +152,7 @@ class CompressedReply:
         return self._continued([*notes.head], thinking._replace(chunk_tokens=length))
 
     def _continued(self, prompt_ids: list[int], thinking: Thinking) -> Request:
-        room = self._engine.limits.max_model_len - len(prompt_ids)
+        room = self._client.limits.max_model_len - len(prompt_ids)
         structure = self._request.structure._replace(thinking=thinking)
         # A resumed model may emit EOS even if it owes an answer, which it then gets to give.
         if self._spent:
@@ -191,7 +191,7 @@ class CompressedReply:
 
         A resumed model often answers inside the block and stops. This lets it answer outside.
         """
-        is_eos = self._spent[-1] in self._engine.text.eos_ids and not request.params.ignore_eos
+        is_eos = self._spent[-1] in self._client.text.eos_ids and not request.params.ignore_eos
         if self._state.part is not Part.REASONING or not is_eos:
             return None
         self.report.eos_in_think = True
@@ -199,7 +199,7 @@ class CompressedReply:
             self._held[-1] = replace(self._held[-1], finish=Finish(StopCause.LENGTH))
             return None
         chunk = self._spent[len(request.earlier_ids) : -1]
-        tokenizer, open_id = self._engine.tokenizer, self._thinking.opening[-1]
+        tokenizer, open_id = self._client.tokenizer, self._thinking.opening[-1]
         while chunk and chunk[-1] != open_id and tokenizer.is_special(chunk[-1]):
             chunk.pop()
         closing = self._thinking._replace(is_open=True, budget=0)
@@ -208,7 +208,7 @@ class CompressedReply:
     async def _write_note(self, chunk_request: Request) -> Update:
         chunk, self._held = merge(self._held), []
         request = self._note_request([*chunk_request.prompt_ids, *chunk.token_ids])
-        token_ids = (await collect(self._engine.batches([request])))[0].token_ids
+        token_ids = (await collect(self._client.batches([request])))[0].token_ids
         report, is_cut = self.report, token_ids[-1] not in request.stops.stop_ids
         note = self._notes.cleaned(token_ids if is_cut else token_ids[:-1])
         if not note:

@@ -44,12 +44,12 @@ class Decision:
 
     num_choices, num_output_tokens = 1, 0
 
-    def __init__(self, engine: PoolingClient, fields: Mapping[str, Any]) -> None:
-        assert engine.decision
-        self._engine, self._decision = engine, engine.decision
+    def __init__(self, client: PoolingClient, fields: Mapping[str, Any]) -> None:
+        assert client.decision
+        self._client, self._decision = client, client.decision
         if unknown := sorted(fields.keys() - FIELDS):
             raise DecisionError(f"Unknown request fields: {unknown}")
-        media = RequestMedia(fields, engine.vision, engine.config)
+        media = RequestMedia(fields, client.vision, client.config)
         asked = _check_questions(fields.get("questions"))
         media.check_shapes()
         videos = list(media.decode_videos())
@@ -80,14 +80,14 @@ class Decision:
             raise DecisionError({"invalid_questions": invalid})
         images = [*media.decode_images(), *frames]
         self.num_bytes = 4 * self.num_input_tokens + sum(image.frames.nbytes for image in images)
-        pad_ids = (engine.vision.image_id, engine.vision.video_id) if engine.vision else ()
+        pad_ids = (client.vision.image_id, client.vision.video_id) if client.vision else ()
         expanded = (expand(token_ids.tolist(), pad_ids, images) for token_ids in encoded)
         self._prompts = [PoolingPrompt(np.array(ids, np.int32), at) for ids, at in expanded]
 
     async def whole(self) -> dict[str, Any]:
         """Run the questions and return the body. Cancelling drops those that have not run."""
-        engine, answers = self._engine, {}
-        rows = iter(await asyncio.wrap_future(engine.submit(self._prompts)))
+        client, answers = self._client, {}
+        rows = iter(await asyncio.wrap_future(client.submit(self._prompts)))
         for name, question in self._questions.items():
             forward, *backward = (
                 probabilities(next(rows)[: len(permutation.options)], self._decision.temperature)
@@ -97,23 +97,23 @@ class Decision:
                 question, (forward + backward[0][::-1]) / 2 if backward else forward
             )
         usage = {"input_tokens": self.num_input_tokens, "output_tokens": 0}
-        return {"model": engine.model_name, "answers": answers, "usage": usage}
+        return {"model": client.model_name, "answers": answers, "usage": usage}
 
     def _permutations(self, question: Question) -> list[Question]:
         """The question, and a copy with its options reversed under --permutation-average."""
         is_twice = question.kind == "choice" and len(question.options) > 1
-        if is_twice and self._engine.config.permutation_average:
+        if is_twice and self._client.config.permutation_average:
             return [question, question._replace(options=question.options[::-1])]
         return [question]
 
     def _encode(self, state: str, question: Question) -> np.ndarray:
         """A question's token ids, with one pad for each image. Limits are checked early on."""
         check_wanted()
-        tokenizer, window = self._engine.tokenizer, self._engine.limits.max_model_len
+        tokenizer, window = self._client.tokenizer, self._client.limits.max_model_len
         prompt = functools.partial(render, self._decision.codes, self._media_text, state, question)
         if (at_least := tokenizer.fewest_tokens(text := prompt())) > window:
             raise _too_long(f"at least {at_least} tokens", window)
-        if not self._engine.config.trust_special_tokens:
+        if not self._client.config.trust_special_tokens:
             text = prompt(tokenizer.quoting)
         token_ids = tokenizer.encode(text, add_special_tokens=False)
         num_text, num_media = len(token_ids) - self._num_pads, self._num_media_tokens

@@ -36,12 +36,12 @@ _PLAIN_NAMES = FieldNames()
 class RequestBuilder:
     """Makes the `Request`s for one model, or for one of its adapters."""
 
-    def __init__(self, engine: GenerationClient, cuts_to_window: bool = False) -> None:
+    def __init__(self, client: GenerationClient, cuts_to_window: bool = False) -> None:
         """`cuts_to_window` clamps a `max_tokens` that passes the window, instead of refusing it."""
-        self._cuts_to_window = cuts_to_window or engine.config.clamp_max_tokens
-        self.engine = engine
-        self._seeds = random.Random(engine.config.seed)
-        self.model_name, self._adapter_id = engine.model_name, 0
+        self._cuts_to_window = cuts_to_window or client.config.clamp_max_tokens
+        self.client = client
+        self._seeds = random.Random(client.config.seed)
+        self.model_name, self._adapter_id = client.model_name, 0
 
     def with_adapter(self, adapter: Adapter) -> "RequestBuilder":
         """A copy whose requests use that adapter. It draws on the same stream of seeds."""
@@ -73,10 +73,10 @@ class RequestBuilder:
         cache_salt: str = "",
     ) -> list[Request]:
         """`params.n` requests for each prompt, or a RequestError if any could not finish."""
-        vocab_size = self.engine.arch.vocab_size
+        vocab_size = self.client.arch.vocab_size
         check_ids("logit_bias", params.logit_bias, vocab_size)
         for name in ("logprobs", "prompt_logprobs"):
-            if (getattr(params, name) or 0) > (most := self.engine.config.max_logprobs):
+            if (getattr(params, name) or 0) > (most := self.client.config.max_logprobs):
                 raise RequestError(name, f"asks for more alternatives than --max-logprobs, {most}")
         stops = self.stop_policy(params)
         requests: list[Request] = []
@@ -121,7 +121,7 @@ class RequestBuilder:
         return requests
 
     def _room(self, names: FieldNames, num_prompt_tokens: int, params: SamplingParams) -> int:
-        window = self.engine.limits.max_model_len
+        window = self.client.limits.max_model_len
         room = window - num_prompt_tokens
         if not num_prompt_tokens:
             raise RequestError(names.prompt, "must hold at least one token")
@@ -134,14 +134,14 @@ class RequestBuilder:
         """A reply's `max_tokens`. A default shrinks to `room`, but a client's number does not."""
         asked = params.max_tokens
         if asked is None:
-            default = self.engine.text.default_max_tokens or default or room
+            default = self.client.text.default_max_tokens or default or room
             asked = min(max(default, params.min_tokens), room)
         if params.min_tokens > asked:
             raise RequestError("min_tokens", f"{params.min_tokens} is over max_tokens, {asked}")
         return asked
 
     def stop_policy(self, params: SamplingParams) -> StopPolicy:
-        vocab_size, eos_ids = self.engine.arch.vocab_size, self.engine.text.eos_ids
+        vocab_size, eos_ids = self.client.arch.vocab_size, self.client.text.eos_ids
         check_ids("stop_token_ids", params.stop_token_ids, vocab_size)
         explicit = frozenset(params.stop_token_ids)
         with_eos = explicit.union(eos_ids)

@@ -40,12 +40,12 @@ class Options(NamedTuple):
 class _Task:
     """The checked prompts of one request. `param` is the field that holds the inputs."""
 
-    def __init__(self, engine: AnyClient, head: Retrieval, options: Options, param: str) -> None:
+    def __init__(self, client: AnyClient, head: Retrieval, options: Options, param: str) -> None:
         self.prompts: list[PoolingPrompt] = []
         self.num_tokens = 0
-        self._engine, self._head, self._options, self._param = engine, head, options, param
-        self._window = engine.limits.max_model_len - (head.kind == "judge")  # it generates a token
-        if (options.truncate_to or 0) > engine.limits.max_model_len:
+        self._client, self._head, self._options, self._param = client, head, options, param
+        self._window = client.limits.max_model_len - (head.kind == "judge")  # it generates a token
+        if (options.truncate_to or 0) > client.limits.max_model_len:
             raise RequestError("truncate_prompt_tokens", f"is over the model's {self._window}")
         self._is_activated = (
             head.is_activated if options.is_activated is None else options.is_activated
@@ -75,14 +75,14 @@ class _Task:
             raise RequestError(
                 self._param, f"they are over the limit of {MAX_PROMPT_TOKENS:,} tokens"
             )
-        bert = self._engine.arch.bert
+        bert = self._client.arch.bert
         has_types = bert and bert.num_token_types > 1
         self.prompts.append(prompt if has_types else PoolingPrompt(prompt.token_ids))
 
     async def _read_out(self) -> np.ndarray:
         """Run the prompts on the pooling engine. Cancelling drops those that have not run."""
-        assert isinstance(self._engine, PoolingClient)
-        rows = np.stack(await asyncio.wrap_future(self._engine.submit(self.prompts)))
+        assert isinstance(self._client, PoolingClient)
+        rows = np.stack(await asyncio.wrap_future(self._client.submit(self.prompts)))
         if not np.isfinite(rows).all():
             raise EngineError("the model's outputs are not numbers; check its weights")
         return rows
@@ -92,25 +92,25 @@ class Embedding(_Task):
     """Texts or lists of token ids to embed, tokenized and not yet run."""
 
     def __init__(
-        self, engine: AnyClient, inputs: Iterable[str | Sequence[int]], options: Options
+        self, client: AnyClient, inputs: Iterable[str | Sequence[int]], options: Options
     ) -> None:
-        if not (head := engine.retrieval) or head.kind != "embedder":
+        if not (head := client.retrieval) or head.kind != "embedder":
             raise RequestError(
-                None, f"{engine.model_name} is not an embedding model; {what_it_serves(engine)}"
+                None, f"{client.model_name} is not an embedding model; {what_it_serves(client)}"
             )
-        super().__init__(engine, head, options, "input")
+        super().__init__(client, head, options, "input")
         self._refuse("instruction", "chat_template_kwargs")
         self._refuse("max_tokens_per_query", "max_tokens_per_doc")
-        if (options.dimensions or 0) > engine.arch.hidden_size:
-            raise RequestError("dimensions", f"is over the model's {engine.arch.hidden_size}")
+        if (options.dimensions or 0) > client.arch.hidden_size:
+            raise RequestError("dimensions", f"is over the model's {client.arch.hidden_size}")
         prompts = FramedPrompts(
-            engine.tokenizer, head, self._truncation(0), options.add_special_tokens, ["input"]
+            client.tokenizer, head, self._truncation(0), options.add_special_tokens, ["input"]
         )
         for item in inputs:
             self._add(prompts.of_texts(item) if isinstance(item, str) else self._ids(prompts, item))
 
     def _ids(self, prompts: FramedPrompts, token_ids: Sequence[int]) -> PoolingPrompt:
-        index, vocab_size = len(self.prompts), self._engine.arch.vocab_size
+        index, vocab_size = len(self.prompts), self._client.arch.vocab_size
         if not token_ids:
             raise RequestError("input", f"number {index} is empty")
         for token_id in token_ids:
@@ -133,23 +133,23 @@ class Scoring(_Task):
     """Pairs of a query and a document to score, tokenized and not yet run."""
 
     def __init__(
-        self, engine: AnyClient, pairs: Iterable[tuple[str, str]], options: Options
+        self, client: AnyClient, pairs: Iterable[tuple[str, str]], options: Options
     ) -> None:
-        if not (head := engine.retrieval) or head.kind == "embedder":
+        if not (head := client.retrieval) or head.kind == "embedder":
             raise RequestError(
-                None, f"{engine.model_name} is not a reranker; {what_it_serves(engine)}"
+                None, f"{client.model_name} is not a reranker; {what_it_serves(client)}"
             )
-        super().__init__(engine, head, options, "documents")
+        super().__init__(client, head, options, "documents")
         self._refuse("dimensions")
         truncation = self._truncation(options.max_tokens_per_query, options.max_tokens_per_doc)
         prompts: FramedPrompts | TemplatedPrompts
         if head.template:
-            prompts = TemplatedPrompts(engine.tokenizer, head, truncation, self._variables())
+            prompts = TemplatedPrompts(client.tokenizer, head, truncation, self._variables())
         else:
             self._refuse("instruction", "chat_template_kwargs")
             params = ["query", "documents"]
             prompts = FramedPrompts(
-                engine.tokenizer, head, truncation, options.add_special_tokens, params
+                client.tokenizer, head, truncation, options.add_special_tokens, params
             )
         for query, document in pairs:
             self._add(prompts.of_texts(query, document))
@@ -163,23 +163,23 @@ class Scoring(_Task):
 
     async def run(self) -> np.ndarray:
         """The scores, f32[pairs]."""
-        engine = self._engine
+        client = self._client
         logits = (
-            await self._judge(engine)
-            if isinstance(engine, GenerationClient)
+            await self._judge(client)
+            if isinstance(client, GenerationClient)
             else (await self._read_out())[:, 0]
         )
         return np.exp(-np.logaddexp(0, -logits)) if self._is_activated else logits
 
-    async def _judge(self, engine: GenerationClient) -> np.ndarray:
+    async def _judge(self, client: GenerationClient) -> np.ndarray:
         """Score each pair as the logit of the true token, less that of the false one.
 
         The model still serves completions, so it is on the engine that generates. Each token is
         forced in turn, and the prefix cache spares the second prefill and the shared query.
         """
-        builder = RequestBuilder(engine)
+        builder = RequestBuilder(client)
         requests = await asyncio.to_thread(self._forcing_requests, builder)
-        updates = await collect(engine.batches(requests))
+        updates = await collect(client.batches(requests))
         if any(each.token_ids != [*each.request.params.logit_bias] for each in updates):
             raise EngineError("the model rules out the tokens that it scores with; check its files")
         logprobs = np.array([update.logprobs.values[0] for update in updates], np.float32)
@@ -197,8 +197,8 @@ class Scoring(_Task):
         return [dataclasses.replace(request, index=at) for at, request in enumerate(requests)]
 
 
-def what_it_serves(engine: AnyClient) -> str:
+def what_it_serves(client: AnyClient) -> str:
     """The advice, for an error message, that names this model's route."""
-    if engine.retrieval:
-        return "use /v1/embeddings" if engine.retrieval.kind == "embedder" else "use /v1/rerank"
-    return "use /v1/systemone" if isinstance(engine, PoolingClient) else "use /v1/chat/completions"
+    if client.retrieval:
+        return "use /v1/embeddings" if client.retrieval.kind == "embedder" else "use /v1/rerank"
+    return "use /v1/systemone" if isinstance(client, PoolingClient) else "use /v1/chat/completions"

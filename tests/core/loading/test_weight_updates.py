@@ -22,7 +22,7 @@ def test_an_update_is_refused_with_an_adapter_and_leaves_an_fp8_checkpoints_head
                 llm.update_weights(params | {name: np.ones(shape, np.float32)})
         names = "model.embed_tokens.weight", "model.layers.0.mlp.down_proj.weight"
         llm.update_weights({name: params[name] for name in names})
-        held = llm._host.service.engine.core.engine.runner.params
+        held = llm._host.service.client.core.engine.runner.params
     kinds = QuantisedMatrix | QuantisedPanels
     assert not isinstance(held["head"], kinds)
     mlp = jax.tree.leaves(held["layers_0"]["mlp"], lambda node: isinstance(node, kinds))

@@ -57,7 +57,7 @@ class World:
             self.held.append(sequence)
             self.seen.update(held=1)
             if self.rng.random() < 0.5:
-                self.scheduler.evict(sequence)
+                self.scheduler.vacate_slot(sequence)
 
     def finish(self, sequence):
         self.live.remove(sequence)

@@ -2,12 +2,10 @@
 
 import asyncio
 import contextlib
-import dataclasses
 import json
 import random
 import threading
 import tracemalloc
-from multiprocessing import Pipe
 from unittest import mock
 
 import pytest
@@ -17,8 +15,7 @@ from jaxserve.frontend.client.streaming import MAX_BATCH, Inbox
 from jaxserve.frontend.protocols import json_reader
 from jaxserve.frontend.protocols.json_writer import BLOCK_CHARACTERS, Lazy, Writer
 from jaxserve.frontend.protocols.service import ROUTES
-from jaxserve.link.remote import LARGE_NUMBERS, RemoteCore, read_bulk
-from jaxserve.request import Request, SamplingParams, Update
+from jaxserve.request import Update
 from tests.checks import awkward_crowd, bystander
 from tests.helpers import awkward
 from tests.helpers.awkward import COMPLETIONS
@@ -223,17 +220,3 @@ def test_a_chunk_deep_in_a_long_prompt_is_halved_unless_it_is_alone(tiny):
     stream = [7], {"max_tokens": 30, "ignore_eos": True}
     assert chunks(([34] * 300, {"max_tokens": 1})) == {32}
     assert chunks(stream, ([35] * 300, {"max_tokens": 1})) == {16}
-
-
-def test_an_abort_follows_its_large_request_on_the_slow_connection():
-    channel, (near, far), heard = mock.Mock(), Pipe(), []
-    core, request = RemoteCore(channel, near), Request([7], SamplingParams(), None, 1, (0, 0))
-    for number, count in enumerate([1, LARGE_NUMBERS]):
-        core.submit([(number, dataclasses.replace(request, prompt_ids=[7] * count))])
-        core.abort([number])
-    core._bulk_thread.submit(near.close)
-    far_core = mock.Mock(submit=lambda batch: heard.append(batch[0][0]), abort=heard.append)
-    read_bulk(far_core, mock.Mock(notify=lambda name, ids: getattr(core, name)(ids)), far)
-    assert (heard, channel.notify.call_count) == ([1, [1]], 2)
-    core.abort([1])  # it has arrived, so nothing is left to overtake
-    assert channel.notify.call_args == mock.call("abort", [1])

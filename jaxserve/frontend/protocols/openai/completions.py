@@ -32,7 +32,7 @@ class CompletionReply(ChoicesReply):
     _body: CompletionBody
 
     def __init__(self, builder: RequestBuilder, body: CompletionBody, structure: Structure) -> None:
-        text = builder.engine.text
+        text = builder.client.text
         params = body.sampling_params(text.sampling_defaults)
         if body.echoes_text and body.logprobs is not None:
             num_top = max(body.logprobs, body.prompt_logprobs or 0)
@@ -41,7 +41,7 @@ class CompletionReply(ChoicesReply):
             raise RequestError(
                 "prompt", f"prompts times n is {count}; the limit is {MAX_ALL_CHOICES}"
             )
-        window = builder.engine.limits.max_model_len
+        window = builder.client.limits.max_model_len
         prompts = (  # one by one, so that the first that is too long ends the work
             text.tokenizer.encode(prompt, add_special_tokens=body.add_special_tokens, window=window)
             if isinstance(prompt, str)

@@ -32,9 +32,9 @@ class _RetrievalReply:
 
 
 class EmbeddingsReply(_RetrievalReply):
-    def __init__(self, engine: AnyClient, body: EmbeddingsBody) -> None:
-        task = Embedding(engine, body.input, body.options)
-        super().__init__(body.model or engine.model_name, task, engine.arch.hidden_size)
+    def __init__(self, client: AnyClient, body: EmbeddingsBody) -> None:
+        task = Embedding(client, body.input, body.options)
+        super().__init__(body.model or client.model_name, task, client.arch.hidden_size)
         self._is_base64 = body.encoding_format == "base64"
 
     async def whole(self) -> Json:
@@ -54,9 +54,9 @@ class EmbeddingsReply(_RetrievalReply):
 
 
 class RerankReply(_RetrievalReply):
-    def __init__(self, engine: AnyClient, body: RerankBody) -> None:
+    def __init__(self, client: AnyClient, body: RerankBody) -> None:
         pairs = ((body.query, document) for document in body.documents)
-        super().__init__(body.model or engine.model_name, Scoring(engine, pairs, body.options), 1)
+        super().__init__(body.model or client.model_name, Scoring(client, pairs, body.options), 1)
         self._body = body
 
     async def whole(self) -> Json:
