@@ -43,10 +43,11 @@ def paged_attention(
     - `block_keys`, a power of two from 16, is how many keys are read at once.
     - `prefill_tile` holds lines, keys, warps and stages for long rows. The default fits every card.
     - `fused_merge=False` leaves the merge of a context's splits to XLA.
-    - `split_keys`, a power of two from 128, cuts every context at its multiples. By default the
-      size of a split follows the step's load, and so a row's rounding depends on its neighbours.
-      Room is kept for every split that the table's width allows, so memory grows with the step's
-      tokens times that width over `split_keys`: 1.7 GiB for 2,048 x 40,960 / 2,048 in Qwen3-4B.
+    - `split_keys`, a power of two from 128, cuts every context at its multiples and gives all rows
+      one shape of tile. A causal query then has the same bits in any step. By default the size of a
+      split follows the step's load, and so a row's rounding depends on its neighbours. Room is kept
+      for every split that the table's width allows, so memory grows with the step's tokens times
+      that width over `split_keys`.
     """
     return load_kernel("paged_attention", backend)(queries, pool, rows, **options)
 

@@ -21,6 +21,7 @@ _FOLDERS = {
     "delta_step": "delta",
     "delta_spans": "delta",
     "quantised_matmul": "matmul",
+    "invariant_matmul": "matmul",
     "grouped_matmul": "matmul",
     "find_cutoff": "cutoff",
 }

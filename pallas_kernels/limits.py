@@ -14,6 +14,10 @@ class OperandSizeError(ValueError):
     """A kernel cannot address an array of that size."""
 
 
+class NotInvariantError(ValueError):
+    """A kernel cannot take these inputs, and its reference's bits would depend on the batch."""
+
+
 def triton_can_address(array: Any) -> bool:
     num_elements = math.prod(array.shape)
     is_wide = num_elements * array.dtype.itemsize > TRITON_WIDE_BYTES

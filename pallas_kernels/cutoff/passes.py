@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from pallas_kernels.cutoff.reference import NO_CUTOFF, NUM_BITS
+from pallas_kernels.sums import sum_in_turn
 
 BITS_IN_A_PASS = 4
 NUM_TRIALS = 2**BITS_IN_A_PASS
@@ -25,7 +26,7 @@ def search_in_passes(weigh: WeighTrials, values: Array, target: Array, is_wanted
     cutoff, digits = jnp.zeros(len(values), jnp.int32), jnp.arange(NUM_TRIALS)
     for shift in reversed(range(0, NUM_BITS, BITS_IN_A_PASS)):
         trials = cutoff[:, None] | (jnp.minimum(digits, NO_CUTOFF >> shift) << shift)
-        weights = weigh(blocks, trials, is_wanted.astype(jnp.int32)).sum(axis=1)
+        weights = sum_in_turn(weigh(blocks, trials, is_wanted.astype(jnp.int32)), 1)
         cutoff = jnp.where(weights < target[:, None], trials, cutoff[:, None]).max(axis=1)
     return jnp.where(is_wanted, cutoff, NO_CUTOFF)
 

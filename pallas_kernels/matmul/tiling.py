@@ -8,6 +8,8 @@ from pallas_kernels.tiles import max_tiles, split_rows
 MAX_TILE_ROWS = 64
 TARGET_PROGRAMS = 256  # about two for each core of an H100
 MAX_SPLITS = 8
+# A batch-invariant matmul has one tile for any batch, so the same code multiplies every token.
+INVARIANT_TOKENS, INVARIANT_GROUP_ROWS, INVARIANT_STEP = 64, 32, 64
 
 
 def rows_in_tile(num_rows: int, num_groups: int) -> int:
@@ -27,4 +29,15 @@ def count_splits(output_tiles: int, token_tiles: int, num_steps: int) -> int:
     In small batches they follow from the matrix alone, so that a token's sums keep their order.
     """
     most = min(TARGET_PROGRAMS // output_tiles, MAX_SPLITS) if token_tiles == 1 else 1
+    return max(count for count in range(1, max(most, 1) + 1) if num_steps % count == 0)
+
+
+def count_invariant_splits(output_tiles: int, num_steps: int) -> int:
+    """The splits of a batch-invariant matmul, which follow from the matrix alone.
+
+    Each is summed from zero, and the splits are added in order. With few tokens each split has a
+    program, to fill the card. With many, one program takes all splits, and writes only their sum.
+    A split has at least two steps, or a compiler could fold its product into that sum.
+    """
+    most = min(TARGET_PROGRAMS // output_tiles, MAX_SPLITS, num_steps // 2)
     return max(count for count in range(1, max(most, 1) + 1) if num_steps % count == 0)

@@ -1,4 +1,4 @@
-"""The quantised and grouped matmuls as Triton kernels, which unpack weights in registers.
+"""The quantised, invariant and grouped matmuls as Triton kernels. Weights unpack in registers.
 
 One program makes a tile of outputs for a tile of tokens, over one split of the inputs. The weights
 are the left operand, which the tensor cores can take from registers. A run's two nibbles are
@@ -16,7 +16,16 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as plt
 
 from pallas_kernels.matmul.quantised import HALF, RUN, Quantised, high_place
-from pallas_kernels.matmul.tiling import count_splits, cut_groups, rows_in_tile
+from pallas_kernels.matmul.tiling import (
+    INVARIANT_GROUP_ROWS,
+    INVARIANT_STEP,
+    INVARIANT_TOKENS,
+    count_invariant_splits,
+    count_splits,
+    cut_groups,
+    rows_in_tile,
+)
+from pallas_kernels.sums import sum_in_turn
 from pallas_kernels.triton_rules import MIN_DOT, dot, launch, padded
 
 
@@ -38,15 +47,42 @@ def quantised_matmul(
     tile = tile._replace(inputs=math.gcd(tile.inputs, depth))
     grid = pl.cdiv(width, tile.outputs), pl.cdiv(num_tokens, tile.tokens)
     num_splits = count_splits(*grid, depth // tile.inputs)
-    return launch(
-        functools.partial(_kernel, tile=tile),
-        out_shape=jax.ShapeDtypeStruct((num_splits, num_tokens, width), jnp.float32),
-        grid=(*grid, num_splits),
+    return _multiply(x, matrix, tile, num_splits, "quantised_matmul", interpret)
+
+
+@functools.partial(jax.jit, static_argnames="interpret")
+def invariant_matmul(x: Array, matrix: Array | Quantised, *, interpret: bool = False) -> Array:
+    """`quantised_matmul`, for floats too, with each token's bits the same in any batch."""
+    (width, depth), tile = matrix.shape, _default_tile(INVARIANT_TOKENS, x.dtype, matrix)
+    if x.dtype != jnp.float32:  # more outputs make up for the few tokens in a prompt's tile
+        tile = tile._replace(outputs=128, inputs=INVARIANT_STEP, num_warps=8)
+    if isinstance(matrix, Quantised):
+        tile = tile._replace(inputs=math.gcd(tile.inputs, depth))
+    num_splits = count_invariant_splits(pl.cdiv(width, tile.outputs), pl.cdiv(depth, tile.inputs))
+    return _multiply(x, matrix, tile, num_splits, "invariant_matmul", interpret)
+
+
+def _multiply(
+    x: Array,
+    matrix: Array | Quantised,
+    tile: MatmulTile,
+    num_splits: int,
+    name: str,
+    interpret: bool,
+) -> Array:
+    """With one tile of tokens each split has a program. With more, a program takes all splits."""
+    grid = pl.cdiv(matrix.shape[0], tile.outputs), pl.cdiv(len(x), tile.tokens)
+    num_parts = num_splits if grid[1] == 1 else 1
+    parts = launch(
+        functools.partial(_kernel, tile=tile, num_splits=num_splits),
+        out_shape=jax.ShapeDtypeStruct((num_parts, len(x), matrix.shape[0]), jnp.float32),
+        grid=(*grid, num_parts),
         num_warps=tile.num_warps,
         num_stages=tile.num_stages,
         interpret=interpret,
-        name="quantised_matmul",
-    )(x, matrix).sum(axis=0)
+        name=name,
+    )(x, matrix)
+    return sum_in_turn(parts, 0)
 
 
 def _default_tile(num_tokens: int, dtype: Any, matrix: Quantised | Array) -> MatmulTile:
@@ -59,18 +95,25 @@ def _default_tile(num_tokens: int, dtype: Any, matrix: Quantised | Array) -> Mat
     return MatmulTile(128, 128, 64, 8, 2 if has_minimum else 3)  # with 3, Q4_K spills a register
 
 
-def _kernel(x_ref: Any, refs: Quantised, out_ref: Any, *, tile: MatmulTile) -> None:
-    num_splits, num_tokens, width = out_ref.shape
+def _kernel(x_ref: Any, refs: Any, out_ref: Any, *, tile: MatmulTile, num_splits: int) -> None:
+    num_parts, num_tokens, width = out_ref.shape
     outputs = pl.program_id(0) * tile.outputs + jnp.arange(tile.outputs)
-    tokens, split = pl.program_id(1) * tile.tokens + jnp.arange(tile.tokens), pl.program_id(2)
+    tokens, part = pl.program_id(1) * tile.tokens + jnp.arange(tile.tokens), pl.program_id(2)
     # Past the edge a tile reads the last row again, which spares every load its mask.
     rows, x_rows = jnp.minimum(outputs, width - 1), jnp.minimum(tokens, num_tokens - 1)
-    steps = x_ref.shape[1] // tile.inputs // num_splits
-    total = _quantised_sums(
-        x_ref, refs, rows[:, None], x_rows, tile, (split * steps, (split + 1) * steps)
-    )
+    steps = pl.cdiv(x_ref.shape[1], tile.inputs) // num_splits
+
+    def split_sums(split: Array) -> Array:
+        sums = _quantised_sums if isinstance(refs, Quantised) else _float_sums
+        return sums(x_ref, refs, rows[:, None], x_rows, tile, (split * steps, (split + 1) * steps))
+
+    if num_parts == num_splits:
+        total = split_sums(part)
+    else:
+        zeros = jnp.zeros((tile.outputs, tile.tokens), jnp.float32)
+        total = lax.fori_loop(0, num_splits, lambda at, total: total + split_sums(at), zeros)
     is_used = (outputs < width)[:, None] & (tokens < num_tokens)[None]
-    plt.store(out_ref.at[split, tokens[None], outputs[:, None]], total, mask=is_used)
+    plt.store(out_ref.at[part, tokens[None], outputs[:, None]], total, mask=is_used)
 
 
 def _quantised_sums(
@@ -136,13 +179,19 @@ def _quantised_sums(
     return lax.fori_loop(*steps, fold, jnp.zeros((tile.outputs, tile.tokens), jnp.float32))
 
 
-@functools.partial(jax.jit, static_argnames="interpret")
+@functools.partial(jax.jit, static_argnames=("interpret", "is_invariant"))
 def grouped_matmul(
-    x: Array, matrices: Array | Quantised, sizes: Array, *, interpret: bool = False
+    x: Array,
+    matrices: Array | Quantised,
+    sizes: Array,
+    *,
+    interpret: bool = False,
+    is_invariant: bool = False,
 ) -> Array:
-    """`grouped_matmul_xla` as a Triton kernel."""
+    """`grouped_matmul_xla` as a Triton kernel. `is_invariant` gives every batch the same tile."""
     _, width, depth = matrices.shape
-    tile = _default_tile(rows_in_tile(len(x), len(sizes)), x.dtype, matrices)
+    num_rows = INVARIANT_GROUP_ROWS if is_invariant else rows_in_tile(len(x), len(sizes))
+    tile = _default_tile(num_rows, x.dtype, matrices)
     if isinstance(matrices, Quantised):
         tile = tile._replace(inputs=math.gcd(tile.inputs, depth))
     tiles = cut_groups(len(x), sizes, tile.tokens)

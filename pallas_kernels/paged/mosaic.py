@@ -18,7 +18,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.fp8 import from_pool
-from pallas_kernels.limits import MAX_PAGED_HEAD_DIM, check_head_size
+from pallas_kernels.limits import MAX_PAGED_HEAD_DIM, NotInvariantError, check_head_size
 from pallas_kernels.merge.mosaic import merge_splits
 from pallas_kernels.merge.reference import merge_splits_xla
 from pallas_kernels.mosaic_rules import (
@@ -81,13 +81,17 @@ def paged_attention(
     """`pallas_kernels.paged_attention` on Mosaic GPU. Every tile has four warps.
 
     It falls back to the reference for float32 on a card, for pages of other than 16 tokens, and
-    for a head size that is no multiple of 16, or of 32 in fp8.
+    for a head size that is no multiple of 16, or of 32 in fp8. With `split_keys` it refuses those.
     """
     check_shapes(queries, pool, rows, extras := Extras(first_seen, sinks))
     check_head_size(queries.shape[2], MAX_PAGED_HEAD_DIM)
     target, (_, num_kv_heads, _, page_tokens, head_dim) = Target.current(interpret), pool.shape
     is_tiled = page_tokens == PAGE_TOKENS and head_dim % max(MMA_DEPTH, 32 // pool.itemsize) == 0
     if not (is_tiled and target.can_multiply(queries.dtype)):
+        if split_keys:
+            raise NotInvariantError(
+                f"Mosaic's attention cannot take {queries.dtype} heads of {head_dim}"
+            )
         return paged_attention_xla(queries, pool, rows, first_seen=first_seen, sinks=sinks)
     defaults = default_shapes(queries.shape[1] // num_kv_heads, head_dim)
     shapes = choose_shapes(defaults, block_keys, prefill_tile)

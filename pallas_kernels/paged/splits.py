@@ -98,9 +98,10 @@ def attend_in_splits(
         values, log_totals, line = attend(launch)
         partials.append(Partials(values, log_totals, launch.first_place, launch.num_splits, line))
     # With few tokens, each has many splits, and the merge must not wait for them one by one.
-    is_sparse = split_keys is None and len(launches[0].splits.ordinal) > 8 * len(queries)
+    is_sparse = len(launches[0].splits.ordinal) > 8 * len(queries)
+    at_once = 1 if split_keys else 16 if is_sparse else 4
     group = queries.shape[1] // pool.shape[1]
-    return merge(partials, group=group, dtype=queries.dtype, at_once=16 if is_sparse else 4)
+    return merge(partials, group=group, dtype=queries.dtype, at_once=at_once)
 
 
 def plan_launches(
@@ -114,7 +115,8 @@ def plan_launches(
 ) -> list[Launch]:
     """Plan a step's launches: one with narrow tiles, and in a large step one with wide tiles.
 
-    It reads only the shapes of the queries and the pool, so all layers share one plan.
+    With `split_keys` there is only the wide one. It reads only the shapes of the queries and the
+    pool, so all layers share one plan.
     """
     (num_tokens, num_heads, _), (_, num_kv_heads, _, page_tokens, _) = queries.shape, pool.shape
     num_rows, group = min(len(rows.query_len), num_tokens), num_heads // num_kv_heads
@@ -132,6 +134,8 @@ def plan_launches(
         num_places = num_tiles + min(num_spare, most_spare)
         return list_splits(shape, is_wide, tiles, origin, size, num_places, num_tokens)
 
+    if split_keys:
+        return [plan(True, rows.query_len > 0, max_tiles(num_tokens, num_rows, wide_tokens), 0)]
     num_tiles = max_tiles(num_tokens, num_rows, narrow_tokens)
     num_spare = max(num_programs // num_kv_heads, SPLITS_FOR_A_ROW * num_rows) - num_rows
     if num_tokens <= MAX_NARROW_TOKENS:
@@ -153,9 +157,11 @@ def _size_splits(
     A tile needs one split more than the whole ones that it holds, so an even share of all the keys
     for each spare entry is sure to fit the list.
     """
-    origin = jnp.zeros_like(tiles.reach) if tiles.lowest is None else tiles.lowest // grain * grain
-    if is_fixed:
+    origin = jnp.zeros_like(tiles.reach)
+    if is_fixed:  # even under a window, or the split that holds the sink would depend on the tile
         return origin, least
+    if tiles.lowest is not None:
+        origin = tiles.lowest // grain * grain
     grains = -((origin - tiles.reach) // grain)
     share = jnp.maximum(-(-grains.sum() // num_spare), -(-grains.max() // MAX_SPLITS))
     return origin, jnp.maximum(share * grain, least)

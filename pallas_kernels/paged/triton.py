@@ -54,9 +54,10 @@ def paged_attention(
 
     def attend(plan: Launch) -> tuple[Array, Array, Array]:
         is_prefill = plan.is_wide and plan.shape == prefill_tile
+        loop = _invariant_loop if split_keys else _prefill_loop if is_prefill else _decode_loop
         dims = len(plan.splits.ordinal), num_kv_heads, plan.shape.lines, head_dim
         values, log_totals = launch(
-            functools.partial(_kernel, shape=plan.shape, is_prefill=is_prefill),
+            functools.partial(_kernel, shape=plan.shape, loop=loop, is_prefill=is_prefill),
             out_shape=[
                 jax.ShapeDtypeStruct(dims, queries.dtype if plan.is_wide else jnp.float32),
                 jax.ShapeDtypeStruct(dims[:-1], jnp.float32),
@@ -108,6 +109,7 @@ def _kernel(
     log_totals_ref: Any,
     *,
     shape: TileShape,
+    loop: Callable[..., Softmax],
     is_prefill: bool,
 ) -> None:
     (_, num_heads, head_dim), num_kv_heads = queries_ref.shape, pool_ref.shape[1]
@@ -136,7 +138,6 @@ def _kernel(
                 scores = jnp.where(is_seen, scores, -jnp.inf)
             return scores, values
 
-        loop = _prefill_loop if is_prefill else _decode_loop
         blocks = _Blocks.of(split, mask_ref, shape.block_keys)
         softmax = loop(read, blocks, head_dim**-0.5, queries.shape, sinks)
         line, result = jnp.arange(shape.lines), softmax.result().astype(values_ref.dtype)
@@ -187,6 +188,13 @@ def _decode_loop(
     softmax = Softmax.empty(dims, sinks)
     softmax = lax.fori_loop(blocks.first, edge, functools.partial(fold, is_masked=False), softmax)
     return lax.fori_loop(edge, blocks.last, functools.partial(fold, is_masked=True), softmax)
+
+
+def _invariant_loop(
+    read: Callable[..., Any], blocks: _Blocks, scale: float, dims: Any, sinks: Array | None
+) -> Softmax:
+    """`_decode_loop` with every block masked, so that one piece of code folds a key in any step."""
+    return _decode_loop(read, blocks._replace(gap_start=blocks.first), scale, dims, sinks)
 
 
 def _prefill_loop(

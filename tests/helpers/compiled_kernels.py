@@ -25,7 +25,7 @@ from tests.helpers.absent_cards import CARDS, compile_for, mesh_of, shape_on, sp
 
 KERNEL_NAMES = (
     "add_norm|rope_store|paged_attention|prefill_attention|packed_attention|merge_splits|"
-    "find_cutoff|weigh_cutoffs|delta_step|delta_spans|quantised_matmul|grouped_matmul"
+    "find_cutoff|weigh_cutoffs|delta_step|delta_spans|quantised_matmul|invariant_matmul|grouped_matmul"
 )
 
 CPU_TEST_FLAGS = "--xla_backend_optimization_level", "--xla_llvm_", "--xla_cpu_"

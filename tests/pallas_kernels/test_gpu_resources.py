@@ -180,6 +180,26 @@ def test_weights_and_activations_are_fetched_ahead_and_not_a_byte_at_a_time(back
 
 @on_cards(
     ("count", "form"),
+    ("H100", 1, None),
+    ("L4 H100", 512, None),
+    ("A100 B200", 512, "Q4_K"),
+)
+def test_the_invariant_matmul_keeps_no_splits_for_a_prompt(backend, card, count, form):
+    matrix = quantised_matrix(form, 2560, depth=4096) if form else array(2560, 4096, dtype=BF16)
+    inputs = array(count, 4096, dtype=BF16), matrix
+    compiled = compile_kernel(backend, card, "invariant_matmul", *inputs)
+    assert_no_spills(compiled)
+    assert compiled.temporary_bytes < 2**20 + 4 * 512 * 2560  # one result of the prompt
+
+
+@on_cards(("heads", "kv_heads", "head_dim"), ("H100", 32, 8, 128), ("L4", 16, 4, 256))
+def test_attention_in_splits_of_a_fixed_size(backend, card, heads, kv_heads, head_dim):
+    inputs = paged_inputs(heads, kv_heads, head_dim, mask=False)
+    assert_no_spills(compile_kernel(backend, card, "paged_attention", *inputs, split_keys=2048))
+
+
+@on_cards(
+    ("count", "form"),
     ("A100", 4, None),
     ("L4 B200", 8192, None),
     ("L4", 4, "MXFP4"),

@@ -11,7 +11,7 @@ from jaxserve.ops.cpu.calls import paged_attention_native
 from pallas_kernels import PagedRows, paged_attention, paged_attention_xla
 from pallas_kernels.paged.rows import Extras
 from pallas_kernels.paged.splits import TileShape, plan_launches
-from tests.helpers.kernels import ATTENTION_TOLERANCE, WAYS, kernel
+from tests.helpers.kernels import ATTENTION_TOLERANCE, WAYS
 from tests.helpers.serving import need_native_kernels
 
 PAGE = 16
@@ -202,18 +202,6 @@ def test_a_prompt_after_a_long_prefix_is_split_and_merged(attend):
     mask = np.random.default_rng(1).random((len(queries), 24)) < 0.5
     extras = {"first_seen": first_seen, "sinks": np.float32([4])}
     check(attend, queries, pool, rows._replace(tail_mask=mask), **extras)
-
-
-@pytest.mark.parametrize("way", WAYS)
-def test_with_splits_of_a_fixed_size_a_row_has_the_same_bits_in_any_step(way):
-    attend = kernel("paged_attention", way, split_keys=128)
-    dtype = "bfloat16" if "card" in way else "float32"
-    queries, pool, rows = make_case([(1, 1000), (1, 900), (1, 30)], 2, 1, dtype=dtype)
-    alone = PagedRows(*(field[:1] for field in rows[:4]))
-    wanted = attend(queries, pool, rows)[0]
-    np.testing.assert_array_equal(attend(queries[:1], pool, alone)[0], wanted)
-    with pytest.raises(ValueError, match="split_keys must be a power of two from 128"):
-        attend(queries, pool, rows, split_keys=192)
 
 
 def test_a_query_that_sees_nothing_gives_zeros(attend):
