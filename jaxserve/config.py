@@ -1,7 +1,7 @@
 """The engine's settings, as the user gives them."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -53,6 +53,7 @@ class EngineConfig:
     attention_backend: str = "auto"
     gpu_kernels: str = "auto"
     native_kernels: bool = True
+    batch_invariant: bool = field(default_factory=lambda: os.getenv("VLLM_BATCH_INVARIANT") == "1")
     seed: int | None = None
     draft: str | None = None
     num_speculative_tokens: int | None = None

@@ -60,6 +60,7 @@ _FLAGS: dict[str, tuple[Any, str]] = {
     "attention_backend": (str, "auto is pallas on a GPU; on a CPU pallas is interpreted, slowly"),
     "gpu_kernels": (str, "the Pallas backend; auto is triton if this JAX has it, or else mosaic"),
     "native_kernels": (bool, "on a CPU, compile and use kernels that are faster than XLA's"),
+    "batch_invariant": (bool, "on a GPU, give a token the same bits in any batch, as a CPU does"),
     "seed": (int, "seeds the requests that bring no seed"),
     "draft": (str, "speculate with ngram, or a smaller model, DFlash or DSpark (an id or folder)"),
     "num_speculative_tokens": (int, "drafts in a chain (default: ngram 15, a model 5, or a block)"),
@@ -103,7 +104,7 @@ def positive(text: str) -> int:
 
 
 def add_engine_flags(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("engine")
+    group, defaults = parser.add_argument_group("engine"), EngineConfig()
     for field in (each for each in dataclasses.fields(EngineConfig) if each.name in _FLAGS):
         kind, text = _FLAGS[field.name]
         options: dict[str, Any] = {"type": kind, "choices": CHOICES.get(field.name)}
@@ -116,7 +117,7 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
         elif field.default is not None:
             text += " (default: %(default)s)"
         flag = "--" + field.name.replace("_", "-")
-        default = [] if kind is lora_module else field.default
+        default = [] if kind is lora_module else getattr(defaults, field.name)
         group.add_argument(flag, default=default, help=text, **options)
     group.add_argument(
         "--limit-mm-per-prompt",

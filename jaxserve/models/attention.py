@@ -9,12 +9,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxserve.checkpoint.configs.records import Attention
-from jaxserve.models.differentiable import attend_padded
 from jaxserve.models.views import CacheView, LayerView, PackedView, PaddedView
 from jaxserve.ops.matrices import Linear
 from jaxserve.ops.operations import Operations
-from pallas_kernels.norm.reference import rms_norm
-from pallas_kernels.rope.reference import HeadNorms, Rotation, rotate_queries, split_heads
+from pallas_kernels.rope.reference import HeadNorms, Rotation
 
 POOL_HEAD_AXIS = 1  # of a layer's pool, [2, J, N, P, D], and of a recurrent layer's arrays
 
@@ -55,26 +53,30 @@ class SelfAttention(nn.Module):
         # Each KV head lies beside its query heads and their gates, so one split over J shards all.
         qkv, norms = self._prepare_norms(Linear(name="qkv")(x))
         if isinstance(view, PackedView):
-            heads = split_heads(qkv, norms, rotation, group=group, eps=self.eps)
+            heads = ops.split_heads(qkv, norms, rotation, group=group, eps=self.eps)
             attended = attend_packed(ops, *heads, view)
         elif isinstance(view, PaddedView):
             if spec.kv_layer is None:
-                queries, *pool = split_heads(qkv, norms, rotation, group=group, eps=self.eps)
+                queries, *pool = ops.split_heads(qkv, norms, rotation, group=group, eps=self.eps)
             else:
-                queries = rotate_queries(qkv, norms, rotation, self.eps)
+                queries = ops.rotate_queries(qkv, norms, rotation, eps=self.eps)
             sinks: Any = self.get_variable("params", "sinks")
-            attended = attend_padded(view, queries, *pool, window=spec.window, sinks=sinks)
+            by_sequence = map(view.by_sequence, (queries, *pool))
+            attended = ops.attend_padded(*by_sequence, sinks, window=spec.window)
         elif spec.kv_layer is None:
             store = rope_store(ops, group, self.eps)
             scaled = *self._divide_by_kv_scales(qkv, norms), self._fold_in_key_scale(rotation)
             queries, pool = store(*scaled, view.write_at, pool)
             attended = self._attend(queries, pool, view)
         else:
-            queries = rotate_queries(qkv, norms, self._fold_in_key_scale(rotation), self.eps)
+            queries = ops.rotate_queries(
+                qkv, norms, self._fold_in_key_scale(rotation), eps=self.eps
+            )
             attended, pool = self._attend(queries, pool, view), None
         attended = attended.reshape(len(x), -1)
         if spec.is_gated:
-            attended *= nn.sigmoid(qkv[:, :, group + 2 :].astype(jnp.float32)).reshape(len(x), -1)
+            gates = qkv[:, :, group + 2 :].reshape(len(x), -1)
+            attended = ops.activate(gates, attended, function="sigmoid")
         out = Linear(name="out")(attended)
         if spec.output_bias and ops.matrix.SKIPS_PADDING and isinstance(view, CacheView):
             out = jnp.where(view.is_live[:, None], out, 0)
@@ -90,8 +92,9 @@ class SelfAttention(nn.Module):
         if spec.qk_norm != "all heads":
             return qkv, HeadNorms(scales[0], scales[1], ones)
         *parts, rest = jnp.split(qkv, [spec.group, spec.group + 1], axis=2)
+        norm = functools.partial(self.ops.rms_norm, eps=self.eps)
         normed = [
-            rms_norm(part.reshape(len(qkv), -1), scale.ravel(), self.eps).reshape(part.shape)
+            norm(part.reshape(len(qkv), -1), scale.ravel()).reshape(part.shape)
             for part, scale in zip(parts, scales, strict=True)
         ]
         return jnp.concatenate([*normed, rest], axis=2, dtype=qkv.dtype), HeadNorms(values=ones)

@@ -5,12 +5,12 @@ from typing import Any
 
 import flax.linen as nn
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jaxserve.checkpoint.configs.records import Architecture
 from jaxserve.checkpoint.tensors import Tensors
 from jaxserve.models.attention import attend_packed
-from jaxserve.models.layers import layer_norm
+from jaxserve.models.layers import LayerNorm
 from jaxserve.models.views import PackedView
 from jaxserve.models.weight_maps.decoder_map import find_prefix
 from jaxserve.models.weight_maps.weight import Weight, projection, within
@@ -22,6 +22,7 @@ _TABLES = ("word", "position", "token_type")
 
 class BertEmbedding(nn.Module):
     arch: Architecture
+    ops: Operations
 
     @nn.compact
     def __call__(self, token_ids: Array, positions: Array, types: Array) -> Array:
@@ -36,7 +37,7 @@ class BertEmbedding(nn.Module):
             for name, at in zip(_TABLES, indices, strict=True)
         )
         total: Any = sum(row.astype(jnp.float32) for row in rows)
-        return layer_norm("norm", total, self.arch.norm_eps)
+        return LayerNorm(self.arch.norm_eps, self.ops, name="norm")(total)
 
 
 class BertLayer(nn.Module):
@@ -54,10 +55,9 @@ class BertLayer(nn.Module):
 
         queries, keys, values = jnp.unstack(project("qkv", x), axis=2)
         attended = attend_packed(self.ops, queries, keys, values, view).reshape(x.shape)
-        x = layer_norm("attention_norm", x + project("out", attended), self.eps)
-        wide = project("up", x).astype(jnp.float32)
-        wide *= 0.5 + 0.5 * lax.erf(wide * 0.5**0.5)  # GELU; flax's own takes the slower erfc
-        return layer_norm("mlp_norm", x + project("down", wide), self.eps)
+        x = LayerNorm(self.eps, self.ops, name="attention_norm")(x + project("out", attended))
+        wide = self.ops.activate(project("up", x), function="erf_gelu")
+        return LayerNorm(self.eps, self.ops, name="mlp_norm")(x + project("down", wide))
 
 
 def bert_weights(arch: Architecture, tensors: Tensors, *, has_head: bool) -> Iterator[Weight]:

@@ -34,7 +34,7 @@ class BlockLayers(nn.Module):
     def setup(self) -> None:
         block, arch = self.block, self.block.layers
         self.fc = Linear()
-        self.hidden_norm = RMSNorm(arch.norm_eps)
+        self.hidden_norm = RMSNorm(arch.norm_eps, self.ops)
         self.norm = AddNorm(arch.norm_eps, self.ops)
         if block.markov_rank:
             self.markov_in: Any = self.get_variable("params", "markov_in")
@@ -51,7 +51,7 @@ class BlockLayers(nn.Module):
         """
         arch, params = self.block.layers, self.variables["params"]
         context, (rope,) = self.hidden_norm(self.fc(jnp.concatenate(taps, axis=1))), arch.ropes
-        inputs = context, rotation_at(positions, rope), write_at
+        inputs = context, rotation_at(self.ops, positions, rope), write_at
         return [
             _store_context(self.ops, arch.norm_eps, params[f"context_{index}"], pool, *inputs)
             for index, pool in enumerate(pools)
@@ -145,7 +145,7 @@ class WithBlockDrafter(nn.Module):
         block = self.drafter.block
         draft_head: Any = self.drafter.get_variable("params", "head")
         head = draft_head if block.head_vocab_size else self.target.head
-        logits = head_logits(head, hidden, block.logit_scale, block.logit_cap)
+        logits = head_logits(self.ops, head, hidden, block.logit_scale, block.logit_cap)
         return self.drafter.to_target_vocab(logits, -jnp.inf)
 
     def embed_block(self, anchors: Array) -> Array:

@@ -23,7 +23,6 @@ from jaxserve.models.rope import rotation_at
 from jaxserve.models.views import LayerView, PackedView, PaddedView, StepView
 from jaxserve.ops.matrices import Linear, look_up
 from jaxserve.ops.operations import Operations
-from pallas_kernels.norm.reference import rms_norm
 from pallas_kernels.rope.reference import Rotation
 
 
@@ -106,7 +105,7 @@ class Decoder(nn.Module):
 
     def logits(self, hidden: Array) -> Array:
         """f32[R, E] -> f32[R, V]."""
-        return head_logits(self.head, hidden, self.arch.logit_scale, self.arch.logit_cap)
+        return head_logits(self.ops, self.head, hidden, self.arch.logit_scale, self.arch.logit_cap)
 
     def _per_layer_inputs(self, token_ids: Array, embedded: Array) -> Array:
         """Gemma's extra input for each layer, f32[T, layers, per_layer_width].
@@ -116,9 +115,13 @@ class Decoder(nn.Module):
         arch, params = self.arch, self.variables["params"]["per_layer"]
         shape = len(token_ids), arch.num_layers, arch.layers[0].per_layer_width
         projected = params["weight"].product(embedded, jnp.float32) * arch.hidden_size**-0.5
-        normed = rms_norm(projected.reshape(shape), params["norm"]["scale"], arch.norm_eps)
+        normed = self.ops.rms_norm(
+            projected.reshape(shape), params["norm"]["scale"], eps=arch.norm_eps
+        )
         rows = look_up(params["embedding"], token_ids).astype(jnp.float32).reshape(shape)
-        return (normed + rows * shape[2] ** 0.5) * 0.5**0.5
+        both = jnp.stack([normed, rows], axis=1).reshape(shape[0], 2, -1)
+        shares = np.array([1, shape[2] ** 0.5], np.float32) * 0.5**0.5
+        return self.ops.weighted_sum(both, jnp.broadcast_to(shares, both.shape[:2])).reshape(shape)
 
 
 class DecoderLayer(nn.Module):
@@ -144,10 +147,9 @@ class DecoderLayer(nn.Module):
         is_live = None if isinstance(view, PackedView) else view.is_live
         stream = Stream(x, self._branch_output("mlp", self._feed_forward(x, normed, is_live)))
         if per_layer_input is not None:
-            gate = nn.gelu(Linear(name="per_layer_gate")(x := stream.total).astype(jnp.float32))
-            stream = Stream(
-                x, self._norm("per_layer", Linear(name="per_layer_out")(gate * per_layer_input))
-            )
+            gate = Linear(name="per_layer_gate")(x := stream.total)
+            gated_input = self.ops.activate(gate, per_layer_input, function="gelu")
+            stream = Stream(x, self._norm("per_layer", Linear(name="per_layer_out")(gated_input)))
         if spec.scales_stream:
             scale: Any = self.get_variable("params", "stream_scale")
             stream = Stream(stream.residual * scale, stream.update * scale)
@@ -155,7 +157,7 @@ class DecoderLayer(nn.Module):
 
     def _feed_forward(self, x: Array, normed: Array, is_live: Array | None) -> Array:
         mlp, experts = self.spec.mlp, self.spec.experts
-        dense: Any = mlp and GatedMLP(mlp, name="mlp")(normed)
+        dense: Any = mlp and GatedMLP(mlp, self.ops, name="mlp")(normed)
         if not experts:
             return dense
         mixture = Mixture(experts, self.ops, name="experts")
@@ -163,7 +165,7 @@ class DecoderLayer(nn.Module):
             routed = mixture(self._norm("experts", x), self._norm("router", x), is_live)
             return self._norm("dense_output", dense) + self._norm("experts_output", routed)
         if experts.gates_dense:
-            dense *= nn.sigmoid(Linear(name="dense_gate")(normed).astype(jnp.float32))
+            dense = self.ops.activate(Linear(name="dense_gate")(normed), dense, function="sigmoid")
         routed = mixture(normed, normed, is_live)
         return routed + dense if mlp else routed
 
@@ -180,7 +182,7 @@ class DecoderLayer(nn.Module):
         return update if scale == 1 else update.astype(jnp.float32) * scale
 
     def _norm(self, name: str, x: Array) -> Array:
-        return RMSNorm(self.eps, name=f"{name}_norm")(x)
+        return RMSNorm(self.eps, self.ops, name=f"{name}_norm")(x)
 
 
 def first_inputs(
@@ -198,8 +200,8 @@ def first_inputs(
     if images:
         embedded = jnp.where(images.places[3, :, None], images.embeddings, embedded)
         positions += images.places[:3]
-    stream = Stream(embedded.astype(jnp.float32), jnp.zeros_like(embedded, ops.dtype))
-    return Inputs(stream, [rotation_at(positions, rope, is_long) for rope in arch.ropes])
+    stream = Stream(embedded.astype(jnp.float32), jnp.zeros_like(embedded, ops.activation_dtype))
+    return Inputs(stream, [rotation_at(ops, positions, rope, is_long) for rope in arch.ropes])
 
 
 def embed(arch: Architecture, ops: Operations, table: Any, token_ids: Array) -> Array:
@@ -212,12 +214,14 @@ def embed(arch: Architecture, ops: Operations, table: Any, token_ids: Array) -> 
     return rows if scale == 1 else rows * np.array(scale, ops.dtype).astype(np.float32)
 
 
-def head_logits(head: Any, hidden: Array, scale: float, cap: float | None) -> Array:
+def head_logits(
+    ops: Operations, head: Any, hidden: Array, scale: float, cap: float | None
+) -> Array:
     """Scaled and soft-capped logits: f32[R, E] -> f32[R, the head's vocabulary]."""
     logits = head.product(hidden, jnp.float32)
     if scale != 1:
         logits *= scale
-    return cap * jnp.tanh(logits / cap) if cap else logits
+    return ops.activate(logits / cap, cap, function="tanh") if cap else logits
 
 
 @functools.partial(jax.jit, static_argnums=0)  # layers of a kind are traced and lowered once

@@ -20,13 +20,12 @@ from jax.typing import DTypeLike
 from jaxserve.checkpoint.configs.records import DeltaNet
 from jaxserve.config import NO_STATE
 from jaxserve.models.attention import POOL_HEAD_AXIS
-from jaxserve.models.differentiable import cut_into_blocks, join_blocks
 from jaxserve.models.layers import RMSNorm
 from jaxserve.models.views import LayerView, PackedView, PaddedView
-from jaxserve.ops.matrices import Linear
+from jaxserve.ops.matrices import Linear, rounded
 from jaxserve.ops.operations import Operations
 from pallas_kernels import DeltaTokens, PackedRows, StateRows
-from pallas_kernels.delta.reference import CHUNK_TOKENS, Spans, Updates, delta_chunk, delta_fold
+from pallas_kernels.delta.reference import Spans, Updates
 
 
 class DeltaInputs(NamedTuple):
@@ -73,7 +72,7 @@ class GatedDeltaNet(nn.Module):
         self, x: Array, cache: DeltaCache | None, view: LayerView
     ) -> tuple[Array, DeltaCache | None]:
         """x: [T, E] -> [T, E], new cache. There is a cache only with a CacheView."""
-        delta, zeros = self.spec, nn.initializers.zeros
+        delta, ops, zeros = self.spec, self.ops, nn.initializers.zeros
         heads, group = delta.num_key_heads, delta.group
         # All that belongs to a key head lies together, so one split over J shards the layer.
         num_values = group * delta.value_dim
@@ -82,16 +81,20 @@ class GatedDeltaNet(nn.Module):
         gate, strength, step = jnp.split(
             rest.astype(jnp.float32), [num_values, num_values + group], axis=2
         )
-        rate = jnp.exp(self.param("A_log", zeros, (heads, group)))
-        log_decay = -rate * nn.softplus(step + self.param("dt_bias", zeros, (heads, group)))
-        inputs = DeltaInputs(mixed, log_decay, nn.sigmoid(strength))
+        rate = ops.activate(self.param("A_log", zeros, (heads, group)), function="exp")
+        step += self.param("dt_bias", zeros, (heads, group))
+        log_decay = ops.activate(step, -rate, function="softplus")
+        # The convolution's inputs are rounded as those in a stored window are.
+        mixed, strength = rounded(mixed, ops.dtype), ops.activate(strength, function="sigmoid")
+        inputs = DeltaInputs(mixed, log_decay, strength)
         conv = self.param("conv", zeros, (delta.conv_tokens, heads, delta.conv_width))
         if isinstance(view, PaddedView):
-            out = run_padded(delta, inputs, conv, view)
+            out = run_padded(delta, ops, inputs, conv, view)
         else:
             rows = view.rows if isinstance(view, PackedView) else view.recurrent
-            out, cache = run_rows(delta, self.ops, inputs, conv, cache, rows)
-        out = RMSNorm(self.eps, name="norm")(out) * nn.silu(gate).reshape(out.shape)
+            out, cache = run_rows(delta, ops, inputs, conv, cache, rows)
+        normed = RMSNorm(self.eps, ops, name="norm")(out)
+        out = ops.activate(gate.reshape(out.shape), normed, function="silu")
         return Linear(name="out")(out.reshape(len(x), -1)), cache
 
 
@@ -128,47 +131,34 @@ def run_rows(
     """
 
     def on_shard(inputs: DeltaInputs, conv: Array, cache: Any, rows: Any) -> tuple[Array, Any]:
-        run = _LayerPass(delta, inputs, conv)
+        run = _LayerPass(delta, ops, inputs, conv)
         if isinstance(rows, PackedRows):
             shapes = cache_shapes(delta, 1, 0, inputs.mixed.dtype, conv.shape[1])
             unused, nowhere = jax.tree.map(jnp.zeros_like, shapes), jnp.full_like(rows[0], NO_STATE)
             tokens = run.convolve(unused.windows, *rows, nowhere)
             return ops.delta_spans(tokens, unused.states, Spans(*rows, nowhere, nowhere))[0], None
-        out, cache = run.prompts_and_decodes(cache, rows, ops)
+        out, cache = run.prompts_and_decodes(cache, rows)
         if rows.sees is not None:
-            out, cache = run.drafts(out, cache, rows, ops.draft_rows_at_once)
+            out, cache = run.drafts(out, cache, rows)
         return out, cache
 
     heads = POOL_HEAD_AXIS
     return ops.on_shards(on_shard, (heads, heads, heads, None), heads)(inputs, conv, cache, rows)
 
 
-def run_padded(delta: DeltaNet, inputs: DeltaInputs, conv: Array, view: PaddedView) -> Array:
-    """`run_rows` for padded sequences, in loops of a fixed length so that it has a gradient."""
-    padded_len = view.is_real.shape[1]
-    offsets = jnp.arange(min(padded_len, CHUNK_TOKENS))
-
-    @jax.checkpoint
-    def run_chunk(state: Array, tokens: DeltaTokens) -> tuple[Array, Array]:
-        out, updates = delta_chunk(tokens, offsets[:, None] >= offsets, state)
-        return delta_fold(state, updates, offsets[-1] + 1), out
-
-    def run_sequence(sequence: DeltaInputs) -> Array:
-        history = jnp.pad(sequence.mixed, [(len(conv) - 1, 0), (0, 0), (0, 0)])
-        taps = [history[lag : lag + padded_len] for lag in range(len(conv))]
-        tokens = _LayerPass(delta, sequence, conv).tokens(taps, sequence)
-        chunks = jax.tree.map(lambda field: cut_into_blocks(field, 0, len(offsets)), tokens)
-        shape = *sequence.strength.shape[1:], delta.key_dim, delta.value_dim
-        state = jnp.zeros_like(
-            sequence.mixed, jnp.float32, shape
-        )  # it varies over the same mesh axes
-        return join_blocks(lax.scan(run_chunk, state, chunks)[1], 0, padded_len)
-
-    out = jax.vmap(run_sequence)(jax.tree.map(view.by_sequence, inputs))
-    return out.reshape(-1, *out.shape[2:])
+def run_padded(
+    delta: DeltaNet, ops: Operations, inputs: DeltaInputs, conv: Array, view: PaddedView
+) -> Array:
+    """`run_rows` for padded sequences, in a form that has a gradient."""
+    mixed = view.by_sequence(inputs.mixed)
+    history = jnp.pad(mixed, [(0, 0), (len(conv) - 1, 0), (0, 0), (0, 0)])
+    lags = [history[:, lag : lag + mixed.shape[1]] for lag in range(len(conv))]
+    taps = [lagged.reshape(inputs.mixed.shape) for lagged in lags]
+    tokens = _LayerPass(delta, ops, inputs, conv).tokens(taps, inputs)
+    return ops.delta_padded(jax.tree.map(view.by_sequence, tokens)).reshape(tokens.values.shape)
 
 
-def keep_drafts(cache: DeltaCache, folds: Array) -> DeltaCache:
+def keep_drafts(ops: Operations, cache: DeltaCache, folds: Array) -> DeltaCache:
     """Fold the pending updates of accepted drafts into the states.
 
     folds: i32[B, 3 + tokens]. Each entry holds the state to read, the state to write, the number of
@@ -179,7 +169,8 @@ def keep_drafts(cache: DeltaCache, folds: Array) -> DeltaCache:
         (read, _, count), path = entry[:3], entry[3:]
         state, window = _load(cache, read)
         mixed, updates = _take(cache.pending, path)
-        return delta_fold(state, updates, count), _slide_window(window, mixed, count).swapaxes(0, 1)
+        window = _slide_window(window, mixed, count).swapaxes(0, 1)
+        return ops.delta_fold(state, updates, count), window
 
     states, windows = _put(cache[:2], folds[:, 1], jax.vmap(fold)(folds))
     return DeltaCache(states, windows, cache.pending)
@@ -200,11 +191,12 @@ class _LayerPass(NamedTuple):
     """One layer's inputs, with a method for each kind of row that computes f32[T, J, G, V]."""
 
     delta: DeltaNet
+    ops: Operations
     inputs: DeltaInputs
     conv: Array
 
     def prompts_and_decodes(
-        self, cache: DeltaCache, rows: RecurrentRows, ops: Operations
+        self, cache: DeltaCache, rows: RecurrentRows
     ) -> tuple[Array, DeltaCache]:
         is_step = (rows.length == 1) & rows.is_decode
         is_used = is_step | ((rows.length > 0) & ~rows.is_decode)
@@ -215,10 +207,10 @@ class _LayerPass(NamedTuple):
         tokens = self.convolve(windows, rows.start, rows.length, rows.read)
         windows = self._store_windows(windows, rows, rows.length, _index_if(is_used, rows.write))
 
-        out, states = ops.delta_spans(tokens, cache.states, _prompt_spans(rows))
+        out, states = self.ops.delta_spans(tokens, cache.states, _prompt_spans(rows))
         at = _index_if(is_step, rows.start)
         uses = StateRows(*_index_if(is_step, jnp.stack([rows.read, rows.write, rows.snapshot])))
-        new, states = ops.delta_step(_take(tokens, at), states, uses)
+        new, states = self.ops.delta_step(_take(tokens, at), states, uses)
         return out.at[at].set(new, mode="drop"), DeltaCache(states, windows, cache.pending)
 
     def convolve(self, windows: Array, start: Array, length: Array, read: Array) -> DeltaTokens:
@@ -251,11 +243,11 @@ class _LayerPass(NamedTuple):
         )
 
     def drafts(
-        self, out: Array, cache: DeltaCache, rows: RecurrentRows, at_once: int
+        self, out: Array, cache: DeltaCache, rows: RecurrentRows
     ) -> tuple[Array, DeltaCache]:
-        """Add the draft rows' outputs to `out`, `at_once` rows at a time, and change no state."""
+        """Add the draft rows' outputs to `out`, a few rows at a time, and change no state."""
         is_used, num_rows = (rows.length > 1) & rows.is_decode, len(rows.length)
-        at_once = min(at_once, num_rows)
+        at_once = min(self.ops.draft_rows_at_once, num_rows)
         (order,) = jnp.nonzero(is_used, size=num_rows + at_once, fill_value=num_rows)
 
         def run_group(group: Array, carry: tuple[Array, Any]) -> tuple[Array, Any]:
@@ -281,7 +273,8 @@ class _LayerPass(NamedTuple):
         for _ in range(len(window)):
             lags.insert(0, back[lags[0]])
         history = jnp.concatenate([window, inputs.mixed])
-        new, updates = delta_chunk(self.tokens([history[lag] for lag in lags], inputs), sees, state)
+        tokens = self.tokens([history[lag] for lag in lags], inputs)
+        new, updates = self.ops.delta_chunk(tokens, sees, state)
         return (at, at), (new, (inputs.mixed, updates))
 
     def tokens(self, taps: Any, inputs: DeltaInputs) -> DeltaTokens:
@@ -289,12 +282,16 @@ class _LayerPass(NamedTuple):
 
         taps: W arrays [T, J, C], what the convolution reads for each token, oldest first.
         """
-        key_dim, weights = self.delta.key_dim, self.conv.astype(jnp.float32)
-        mixed = jax.nn.silu(sum(tap * weight for tap, weight in zip(taps, weights, strict=True)))
-        *directions, values = jnp.split(mixed, [key_dim, 2 * key_dim], axis=2)
-        queries, keys = (x * lax.rsqrt((x * x).sum(2, keepdims=True) + 1e-6) for x in directions)
-        values = values.reshape(*inputs.strength.shape, -1)
-        return DeltaTokens(queries * key_dim**-0.5, keys, values, *inputs[1:])
+        key_dim, ops = self.delta.key_dim, self.ops
+        mixed = ops.activate(ops.convolve(taps, self.conv), function="silu")
+        queries, keys, values = jnp.split(mixed, [key_dim, 2 * key_dim], axis=2)
+
+        def with_length(x: Array, length: float) -> Array:
+            scale = jnp.full(key_dim, length * key_dim**-0.5, jnp.float32)
+            return ops.rms_norm(x, scale, eps=1e-6 / key_dim)
+
+        queries, keys = with_length(queries, key_dim**-0.5), with_length(keys, 1)
+        return DeltaTokens(queries, keys, values.reshape(*inputs.strength.shape, -1), *inputs[1:])
 
 
 def _index_if(is_used: Array, index: Array) -> Array:

@@ -8,7 +8,6 @@ import functools
 from typing import Any
 
 import flax.linen as nn
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -29,14 +28,14 @@ class Mixture(nn.Module):
         logits = params["router"]["weight"].product(routed_by, jnp.float32)
         if spec.mlp.has_bias:
             logits += params["router"]["bias"]
-        chosen, shares = _route(spec, logits)
+        chosen, shares = _route(self.ops, spec, logits)
         if spec.is_separate_branch:
             shares *= params["scales"][chosen]
         if is_live is not None:
             chosen = jnp.where(is_live[:, None], chosen, -1)
         is_split = spec.count % self.ops.num_shards == 0
         mix = functools.partial(
-            _mix, spec, spec.count // self.ops.num_shards if is_split else spec.count
+            _mix, self.ops, spec, spec.count // self.ops.num_shards if is_split else spec.count
         )
         weights = {name: params[name] for name in ("gate_up", "down")}
         return self.ops.on_shards(mix, (0 if is_split else None, None, None, None))(
@@ -44,7 +43,7 @@ class Mixture(nn.Module):
         )
 
 
-def _route(spec: Experts, logits: Array) -> tuple[Array, Array]:
+def _route(ops: Operations, spec: Experts, logits: Array) -> tuple[Array, Array]:
     """Choose each token's top K experts. A tie goes to the lower index.
 
     logits: f32[T, N] -> the experts, i32[T, K], and their shares of the output, f32[T, K].
@@ -56,12 +55,18 @@ def _route(spec: Experts, logits: Array) -> tuple[Array, Array]:
     )
     chosen = jnp.where(rank[:, None] == jnp.arange(spec.num_chosen)[:, None], expert, 0).sum(axis=2)
     if spec.renormalises:
-        return chosen, jax.nn.softmax(jnp.take_along_axis(logits, chosen, axis=1))
-    return chosen, jnp.take_along_axis(jax.nn.softmax(logits), chosen, axis=1)
+        return chosen, ops.softmax(jnp.take_along_axis(logits, chosen, axis=1))
+    return chosen, jnp.take_along_axis(ops.softmax(logits), chosen, axis=1)
 
 
 def _mix(
-    spec: Experts, num_local: int, weights: Any, x: Array, chosen: Array, shares: Array
+    ops: Operations,
+    spec: Experts,
+    num_local: int,
+    weights: Any,
+    x: Array,
+    chosen: Array,
+    shares: Array,
 ) -> Array:
     """Run the `num_local` experts that this device holds, and sum their outputs over the mesh."""
     if num_local < spec.count:
@@ -84,6 +89,8 @@ def _mix(
         )
 
     gate_up = project("gate_up", x[tokens]).reshape(chosen.size, 2, -1)
-    outputs = project("down", gated(spec.mlp, gate_up)).at[places].get(mode="fill", fill_value=0)
-    mixed = (outputs * shares[:, :, None]).sum(axis=1)
-    return lax.psum(mixed, TENSOR) if num_local < spec.count else mixed
+    outputs = (
+        project("down", gated(ops, spec.mlp, gate_up)).at[places].get(mode="fill", fill_value=0)
+    )
+    mixed = ops.weighted_sum(outputs, shares)
+    return ops.all_reduce(mixed) if num_local < spec.count else mixed

@@ -4,14 +4,12 @@ import functools
 from typing import Any, NamedTuple
 
 import flax.linen as nn
-import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
 from jaxserve.checkpoint.configs.records import ClampedSwiglu, Mlp
 from jaxserve.ops.matrices import Linear
 from jaxserve.ops.operations import Operations
-from pallas_kernels.norm.reference import rms_norm
 
 
 class Stream(NamedTuple):
@@ -27,15 +25,22 @@ class Stream(NamedTuple):
 
 class RMSNorm(nn.Module):
     eps: float
+    ops: Operations
 
     def __call__(self, x: Array) -> Array:
         """Normalises the last axis, in float32."""
         scale: Any = self.get_variable("params", "scale")
-        return rms_norm(x, scale, self.eps)
+        return self.ops.rms_norm(x, scale, eps=self.eps)
 
 
-def layer_norm(name: str, x: Array, eps: float = 1e-6) -> Array:
-    return nn.LayerNorm(eps, dtype=jnp.float32, use_fast_variance=False, name=name)(x)
+class LayerNorm(nn.Module):
+    eps: float
+    ops: Operations
+
+    def __call__(self, x: Array) -> Array:
+        """Normalises the last axis, in float32."""
+        params = self.variables["params"]
+        return self.ops.layer_norm(x, params["scale"], params["bias"], eps=self.eps)
 
 
 class AddNorm(nn.Module):
@@ -47,24 +52,23 @@ class AddNorm(nn.Module):
     def __call__(self, stream: Stream, dtype: DTypeLike | None = None) -> tuple[Array, Array]:
         """The stream's total, f32[T, E], and its norm, by default in a matmul's input dtype."""
         ops = self.ops
-        dtype = dtype or ops.matrix.input_dtype(ops.dtype)
+        dtype = dtype or ops.activation_dtype
         add_norm = ops.on_shards(functools.partial(ops.add_norm, eps=self.eps, dtype=dtype))
         return add_norm(*stream, self.get_variable("params", "scale"))
 
 
 class GatedMLP(nn.Module):
     spec: Mlp
+    ops: Operations
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
         """[T, E] -> [T, E]."""
-        return Linear(name="down")(gated(self.spec, Linear(name="gate_up")(x)))
+        return Linear(name="down")(gated(self.ops, self.spec, Linear(name="gate_up")(x)))
 
 
-def gated(mlp: Mlp, gate_up: Array) -> Array:
-    """The gated activation: [T, 2, width] -> f32[T, width]. XLA fuses it into one kernel."""
-    gate, up = jnp.unstack(gate_up.astype(jnp.float32), axis=1)
-    if isinstance(clamped := mlp.activation, ClampedSwiglu):
-        gate, up = jnp.minimum(gate, clamped.limit), jnp.clip(up, -clamped.limit, clamped.limit)
-        return (up + 1) * gate * nn.sigmoid(clamped.alpha * gate)
-    return (nn.gelu(gate) if mlp.activation == "gelu" else nn.silu(gate)) * up
+def gated(ops: Operations, mlp: Mlp, gate_up: Array) -> Array:
+    """The MLP's gated activation: [T, 2, width] -> f32[T, width]."""
+    if isinstance(clamp := mlp.activation, ClampedSwiglu):
+        return ops.gated(gate_up, function="clamped_swiglu", alpha=clamp.alpha, limit=clamp.limit)
+    return ops.gated(gate_up, function=mlp.activation)

@@ -10,7 +10,7 @@ from jax import Array
 from jaxserve.checkpoint.configs.records import Architecture
 from jaxserve.models.decoder import ImageEmbeddings, Inputs, embed, first_inputs
 from jaxserve.models.layers import RMSNorm, Stream
-from jaxserve.ops.matrices import Linear
+from jaxserve.ops.matrices import Linear, rounded
 from jaxserve.ops.operations import Operations
 from pallas_kernels import PackedRows
 
@@ -32,24 +32,25 @@ class Readout(nn.Module):
 
     eps: float
     pooling: str
+    ops: Operations
+    dtype: str  # to which the output matrix's input and result are rounded
 
     @nn.compact
     def __call__(self, stream: Stream | Array, rows: PackedRows) -> Array:
         """stream: [T, E] -> f32[R, outputs]."""
         x, params = stream.total if isinstance(stream, Stream) else stream, self.variables["params"]
-        norm = RMSNorm(self.eps, name="norm") if "norm" in params else jnp.asarray
+        norm = RMSNorm(self.eps, self.ops, name="norm") if "norm" in params else jnp.asarray
         if self.pooling in ("first", "last"):
             x = norm(x[rows.start + (rows.length - 1) * (self.pooling == "last")])
+        elif self.pooling == "max":
+            row = (jnp.cumsum(rows.length) <= jnp.arange(len(x))[:, None]).sum(axis=1)
+            x = jax.ops.segment_max(norm(x), row, len(rows.length))
         else:
-            ends = jnp.cumsum(rows.length)
-            row = (ends <= jnp.arange(len(x))[:, None]).sum(axis=1)
-            if self.pooling == "max":
-                x = jax.ops.segment_max(norm(x), row, len(ends))
-            else:
-                x = (
-                    jax.ops.segment_sum(norm(x), row, len(ends))
-                    / jnp.maximum(rows.length, 1)[:, None]
-                )
+            sums = self.ops.segment_sum(norm(x), rows.start, rows.length)
+            x = sums / jnp.maximum(rows.length, 1)[:, None]
         if "pooler" in params:
-            x = jnp.tanh(Linear(name="pooler")(x).astype(jnp.float32))
-        return (Linear(name="readout")(x) if "readout" in params else x).astype(jnp.float32)
+            x = self.ops.activate(Linear(name="pooler")(x), function="tanh")
+        if "readout" in params:
+            dtype = jnp.dtype(self.dtype)
+            x = rounded(Linear(name="readout")(rounded(x, dtype)), dtype)
+        return x.astype(jnp.float32)

@@ -15,10 +15,13 @@ from jaxserve.checkpoint.configs.records import (
     Scaling,
     YarnScaling,
 )
+from jaxserve.ops.operations import Operations
 from pallas_kernels.rope.reference import Rotation
 
 
-def rotation_at(positions: Array, rope: Rope, is_long: Array | None = None) -> Rotation:
+def rotation_at(
+    ops: Operations, positions: Array, rope: Rope, is_long: Array | None = None
+) -> Rotation:
     """The cosines and sines that rotate tokens at these positions.
 
     positions: i32[T], or for M-RoPE i32[3, T]: time, row and column.
@@ -42,30 +45,35 @@ def rotation_at(positions: Array, rope: Rope, is_long: Array | None = None) -> R
     gain = scaling.attention_factor if isinstance(scaling, YarnScaling | LongScaling) else 1.0
 
     def sines() -> Rotation:
-        return Rotation(jnp.cos(angles) * gain, jnp.sin(angles) * gain)
+        return _rotation_by(ops, angles, gain)
 
     def sines_once() -> Rotation:
         """`sines` behind a branch, or XLA:CPU would recompute them for each head and layer."""
         return lax.cond(angles[0, 0] < jnp.inf, sines, lambda: Rotation(angles, angles))
 
     rotation = lax.platform_dependent(cpu=sines_once, default=sines)
-    return rotation._replace(query_gain=_query_gain(by_pair[:, 0], rope))
+    return rotation._replace(query_gain=_query_gain(ops, by_pair[:, 0], rope))
 
 
-def rotation_on_grid(places: Array, theta: float, head_dim: int) -> Rotation:
+def rotation_on_grid(ops: Operations, places: Array, theta: float, head_dim: int) -> Rotation:
     """2D RoPE for image patches: half of the pairs turn with the row, and half with the column.
 
     places: i32[2, T].
     """
     frequencies = _frequencies(theta, head_dim // 4, None)
     angles = (places.T[:, :, None] * frequencies).reshape(places.shape[1], -1)
-    return Rotation(jnp.cos(angles), jnp.sin(angles))
+    return _rotation_by(ops, angles, 1.0)
 
 
-def _query_gain(positions: Array, rope: Rope) -> Array | None:
+def _rotation_by(ops: Operations, angles: Array, gain: float) -> Rotation:
+    cos, sin = (ops.activate(angles, function=name) * gain for name in ("cos", "sin"))
+    return Rotation(cos, sin)
+
+
+def _query_gain(ops: Operations, positions: Array, rope: Rope) -> Array | None:
     if rope.query_growth:
         rate, period = rope.query_growth
-        return rope.query_gain * (1 + rate * jnp.log1p((positions // period).astype(jnp.float32)))
+        return rope.query_gain * (1 + ops.activate(positions // period, rate, function="log1p"))
     is_usual = math.isclose(rope.query_gain, 1)
     return None if is_usual else jnp.full(len(positions), rope.query_gain, jnp.float32)
 

@@ -13,13 +13,15 @@ from jax import Array
 
 from jaxserve.checkpoint.configs.vision import FRAMES, MERGE, Vision
 from jaxserve.models.attention import attend_packed
-from jaxserve.models.layers import layer_norm
+from jaxserve.models.layers import LayerNorm
 from jaxserve.models.rope import rotation_on_grid
 from jaxserve.models.views import PackedView
 from jaxserve.models.weight_maps.weight import Weight, projection, reshaped, within
 from jaxserve.ops.matrices import Linear
 from jaxserve.ops.operations import Operations, bind
-from pallas_kernels.rope.reference import Rotation
+from pallas_kernels.rope.reference import HeadNorms, Rotation
+
+NORM_EPS = 1e-6
 
 
 class Patches(NamedTuple):
@@ -30,6 +32,7 @@ class Patches(NamedTuple):
 
 class PatchEmbedding(nn.Module):
     vision: Vision
+    ops: Operations
 
     @nn.compact
     def __call__(self, patches: Patches) -> tuple[Array, Rotation]:
@@ -46,11 +49,13 @@ class PatchEmbedding(nn.Module):
         spans = jnp.maximum(patches.last_places, 1)
         low, rest = jnp.divmod(patches.places * (side - 1), spans)
         shares = 1 - rest / spans, rest / spans
+        corners, weights = [], []
         for down, right in np.ndindex(2, 2):
-            corner = table.at[low[0] + down, low[1] + right].get(mode="clip")
-            x += (shares[down][0] * shares[right][1])[:, None] * corner
+            corners.append(table.at[low[0] + down, low[1] + right].get(mode="clip"))
+            weights.append(shares[down][0] * shares[right][1])
+        x += self.ops.weighted_sum(jnp.stack(corners, axis=1), jnp.stack(weights, axis=1))
         head_dim = vision.width // vision.num_heads
-        return x, rotation_on_grid(patches.places, vision.rope_theta, head_dim)
+        return x, rotation_on_grid(self.ops, patches.places, vision.rope_theta, head_dim)
 
 
 class VisionBlock(nn.Module):
@@ -59,23 +64,24 @@ class VisionBlock(nn.Module):
     @nn.compact
     def __call__(self, x: Array, rotation: Rotation, view: PackedView) -> Array:
         """f32[P, width] -> f32[P, width]. Each image is one row of the view."""
-        qkv = Linear(name="qkv")(layer_norm("norm1", x))
-        queries, keys = (rotation.apply(qkv[:, :, part]).astype(qkv.dtype) for part in (0, 1))
-        attended = attend_packed(self.ops, queries, keys, qkv[:, :, 2], view)
-        x += Linear(name="out")(attended.reshape(x.shape))
-        wide = Linear(name="up")(layer_norm("norm2", x))
-        return x + Linear(name="down")(nn.gelu(wide.astype(jnp.float32)))
+        ops = self.ops
+        qkv = Linear(name="qkv")(LayerNorm(NORM_EPS, ops, name="norm1")(x))
+        queries, keys, values = ops.split_heads(qkv, HeadNorms(), rotation, group=1, eps=NORM_EPS)
+        x += Linear(name="out")(attend_packed(ops, queries, keys, values, view).reshape(x.shape))
+        wide = Linear(name="up")(LayerNorm(NORM_EPS, ops, name="norm2")(x))
+        return x + Linear(name="down")(ops.activate(wide, function="gelu"))
 
 
 class Merger(nn.Module):
     """Merges every four patches into one token of the decoder's hidden size."""
 
+    ops: Operations
+
     @nn.compact
     def __call__(self, x: Array) -> Array:
-        """f32[P, width] -> [P / 4, E], in the weights' dtype."""
-        merged = layer_norm("norm", x).reshape(len(x) // MERGE**2, -1)
-        merged = Linear(name="up")(merged).astype(jnp.float32)
-        merged = nn.gelu(merged, approximate=False)  # unlike the blocks'
+        """f32[P, width] -> [P / 4, E]."""
+        merged = LayerNorm(NORM_EPS, self.ops, name="norm")(x).reshape(len(x) // MERGE**2, -1)
+        merged = self.ops.activate(Linear(name="up")(merged), function="erf_gelu")
         return Linear(name="down")(merged)
 
 

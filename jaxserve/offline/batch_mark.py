@@ -27,7 +27,7 @@ _LEAVES_REPLIES_ALONE = {
     *("enable_prefix_caching", "tensor_parallel_size", "attention_backend", "gpu_kernels"),
     *("draft", "num_speculative_tokens", "hedge", "adaptive_speculation", "native_kernels"),
     *("fused_kernels", "cublas_matmuls", "large_prefill_tiles", "chunked_top_k", "graph_reuse"),
-    *("parallel_startup", "enable_lora", "max_loras", "max_lora_rank"),
+    *("parallel_startup", "enable_lora", "max_loras", "max_lora_rank", "batch_invariant"),
 }
 _FILES = [*SETTINGS, TOOL_TEMPLATE, "*.safetensors", "*.index.json", "weights/**/*", "[0-9]_*/*"]
 

@@ -18,6 +18,7 @@ from jax.typing import DTypeLike
 from jaxserve.config import NO_ADAPTER
 from jaxserve.ops.cpu import calls
 from jaxserve.ops.matrices import Dense, Matrix
+from pallas_kernels.matmul.quantised import RUN
 
 
 @jax.tree_util.register_dataclass
@@ -41,13 +42,38 @@ def add_low_rank_xla(out: Array, x: Array, adapter: Array, factors: LowRank) -> 
     out: f32[T, out]; x: [T, in]; adapter: i32[T] -> f32[T, out]. Every token is multiplied by every
     adapter, in two plain matmuls, and a mask keeps the product with its own.
     """
-    (ends, parts), (count, num_parts) = np.array(factors.runs).T, factors.ranks.shape
-    part_of = np.repeat(parts, np.diff(ends, prepend=0)) if num_parts > 1 else 0
-    up = jnp.where(part_of == jnp.arange(num_parts)[:, None, None], factors.up[:, None], 0)
+    up, count = _up_by_part(factors), len(factors.up)
     narrow = Dense(factors.down).product(x, jnp.float32)
     narrow = jnp.where((adapter[:, None] == jnp.arange(count))[:, :, None, None], narrow, 0)
     wide = Dense(up.reshape(-1, up.shape[-1]).T).product(narrow.reshape(len(x), -1), jnp.float32)
     return out + wide
+
+
+def add_low_rank_in_order(
+    multiply: Callable[[Array, Array], Array],
+    out: Array,
+    x: Array,
+    adapter: Array,
+    factors: LowRank,
+) -> Array:
+    """`add_low_rank_xla` on a batch-invariant matmul.
+
+    Each LoRA slot has its own two products, so an adapter has the same bits in any slot.
+    """
+    x = x.astype(factors.down.dtype)
+    for lora_slot, (down, up) in enumerate(zip(factors.down, _up_by_part(factors), strict=True)):
+        narrow = multiply(x, down.reshape(-1, x.shape[1])).astype(x.dtype)
+        padding = [(0, 0), (0, -narrow.shape[1] % RUN)]
+        wide = multiply(jnp.pad(narrow, padding), jnp.pad(up.reshape(-1, up.shape[-1]).T, padding))
+        out += jnp.where((adapter == lora_slot)[:, None], wide, 0)
+    return out
+
+
+def _up_by_part(factors: LowRank) -> Array:
+    """`up` as [L, P, K, out], with zeros at the outputs that come from the other parts."""
+    (ends, parts), num_parts = np.array(factors.runs).T, factors.ranks.shape[1]
+    part_of = np.repeat(parts, np.diff(ends, prepend=0)) if num_parts > 1 else 0
+    return jnp.where(part_of == jnp.arange(num_parts)[:, None, None], factors.up[:, None], 0)
 
 
 def add_low_rank_native(out: Array, x: Array, adapter: Array, factors: LowRank) -> Array:
@@ -71,6 +97,7 @@ class Adapted(Matrix):
     for_product: LowRank
     for_rows: LowRank | None
     add: AddLowRank = field(metadata={"static": True})
+    weighted_sum: Callable[[Array, Array], Array] = field(metadata={"static": True})
 
     def product(self, x: Array, dtype: DTypeLike | None = None) -> Array:
         out = self.base.product(x, dtype)
@@ -85,13 +112,16 @@ class Adapted(Matrix):
         adapter = jnp.where(self.adapter == NO_ADAPTER, len(factors.up), self.adapter)
         narrow = factors.up.at[adapter, :, indices].get(mode="fill", fill_value=0)
         down = factors.down.at[adapter, 0].get(mode="clip")
-        return rows + (narrow.astype(jnp.float32)[:, :, None] * down).sum(axis=1)
+        return rows + self.weighted_sum(down, narrow.astype(jnp.float32))
 
 
-def with_adapters(params: Any, bank: dict[str, LowRank], adapter: Array, add: AddLowRank) -> Any:
-    """Wrap each parameter whose path is in `bank` as Adapted, except a block drafter's."""
+def with_adapters(params: Any, bank: dict[str, LowRank], adapter: Array, ops: Any) -> Any:
+    """Wrap each parameter whose path is in `bank` as Adapted, except a block drafter's.
+
+    `ops` is the model's table of operations.
+    """
     if "target" in params:
-        return params | {"target": with_adapters(params["target"], bank, adapter, add)}
+        return params | {"target": with_adapters(params["target"], bank, adapter, ops)}
     flat = traverse_util.flatten_dict(params, sep="/")
     for path in flat.keys() & bank.keys():
         base = flat[path] if isinstance(flat[path], Matrix) else Dense(flat[path])
@@ -102,5 +132,7 @@ def with_adapters(params: Any, bank: dict[str, LowRank], adapter: Array, add: Ad
             if path.endswith("embedding")
             else None
         )
-        flat[path] = Adapted(base, adapter, bank[path], for_rows, add)
+        flat[path] = Adapted(
+            base, adapter, bank[path], for_rows, ops.add_low_rank, ops.weighted_sum
+        )
     return traverse_util.unflatten_dict(flat, sep="/")

@@ -18,6 +18,7 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from jaxserve.ops.cpu.calls import PANEL, matmul
+from jaxserve.ops.cpu.library import has_fast_bfloat16
 from jaxserve.ops.sharding import shape_on
 
 
@@ -56,8 +57,8 @@ class FloatMatrix(Matrix):
         """
 
     @staticmethod
-    def input_dtype(dtype: DTypeLike) -> DTypeLike:
-        """The dtype that `product` casts its input to, so that the kernel before can write it."""
+    def activation_dtype(dtype: DTypeLike) -> DTypeLike:
+        """The dtype of the values that pass into and out of a matrix that was made for `dtype`."""
         return dtype
 
 
@@ -110,6 +111,9 @@ class Panels(FloatMatrix):
 
     Panels of bfloat16 hold outputs in the order 0, 16, 1, 17, …, so that a shift and a mask widen
     them. That is exact, so the answer is float32's for half of the bytes.
+
+    Its products are always float32. XLA drops some casts to bfloat16 and back, depending on the
+    shapes around them, so rounded activations could not have the same bits in every batch.
     """
 
     SKIPS_PADDING: ClassVar[bool] = True
@@ -135,7 +139,7 @@ class Panels(FloatMatrix):
         self, x: Array, dtype: DTypeLike | None = None, sizes: Array | None = None
     ) -> Array:
         flat = matmul(x.astype(jnp.float32), self.panels, math.prod(self.out_shape), sizes)
-        return flat.reshape(len(x), *self.out_shape).astype(dtype or self.dtype)
+        return flat.reshape(len(x), *self.out_shape)
 
     def rows(self, indices: Array) -> Array:
         panel, lane = jnp.divmod(indices, PANEL)
@@ -154,7 +158,7 @@ class Panels(FloatMatrix):
         return Panels(pairs.swapaxes(-1, -2).reshape(self.panels.shape), self.out_shape, self.dtype)
 
     @staticmethod
-    def input_dtype(dtype: DTypeLike) -> DTypeLike:
+    def activation_dtype(dtype: DTypeLike) -> DTypeLike:
         return jnp.float32
 
 
@@ -177,6 +181,18 @@ class CoupledPanels(Panels):
 
     def rows(self, indices: Array) -> Array:
         return super().rows(indices).view(jnp.bfloat16)
+
+
+def native_matrix(dtype: DTypeLike) -> type[Panels]:
+    """The type of matrix that the native kernels multiply fastest in this dtype."""
+    return CoupledPanels if dtype == jnp.bfloat16 and has_fast_bfloat16() else Panels
+
+
+def rounded(array: Array, dtype: DTypeLike) -> Array:
+    """Cast to `dtype`, with a rounding that XLA cannot drop when the result is widened again."""
+    if array.dtype == jnp.float32 and dtype == jnp.bfloat16:
+        array = lax.reduce_precision(array, exponent_bits=8, mantissa_bits=7)
+    return array.astype(dtype)
 
 
 def cut_into_panels(array: Array) -> Array:

@@ -1,4 +1,11 @@
-"""The table of operations: which kernel does each job, chosen once for a model and its devices."""
+"""The table of operations: which kernel does each job, chosen once for a model and its devices.
+
+On a CPU, a token's results have the same bits in any batch. Each native kernel sums in one order,
+which only the model and the token's position decide. XLA's reductions and fused multiply-adds vary
+with the shapes around them, so a layer leaves XLA only to move values, or to add or multiply once.
+Any other arithmetic must go through this table. On a GPU, --batch-invariant picks a table that
+keeps the same promise.
+"""
 
 import functools
 from collections.abc import Callable
@@ -10,32 +17,54 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.sharding import Mesh
+from jax.typing import DTypeLike
 
 import pallas_kernels as kernels
 from jaxserve.config import EngineConfig
 from jaxserve.errors import StartError
-from jaxserve.ops.cpu.calls import (
-    packed_attention_native,
-    paged_attention_native,
-    rope_store_native,
-    supports_head_size,
+from jaxserve.ops import invariant, references
+from jaxserve.ops.cpu import calls, delta, rowwise, sampling
+from jaxserve.ops.differentiable import delta_padded_xla, padded_attention_xla
+from jaxserve.ops.lora import (
+    AddLowRank,
+    add_low_rank_in_order,
+    add_low_rank_native,
+    add_low_rank_xla,
 )
-from jaxserve.ops.cpu.library import has_fast_bfloat16
-from jaxserve.ops.lora import AddLowRank, add_low_rank_native, add_low_rank_xla
-from jaxserve.ops.matrices import CoupledPanels, Dense, FloatMatrix, Panels, Transposed
+from jaxserve.ops.matrices import (
+    Dense,
+    FloatMatrix,
+    Transposed,
+    native_matrix,
+)
 from jaxserve.ops.sharding import split_on
 from pallas_kernels.backends import MissingBackendError, choose_backend, load_kernel
 from pallas_kernels.cutoff.reference import find_cutoff_xla
-from pallas_kernels.delta.reference import delta_spans_xla
+from pallas_kernels.delta.reference import delta_chunk, delta_fold, delta_spans_xla
 from pallas_kernels.limits import MAX_PAGED_HEAD_DIM
 from pallas_kernels.matmul.reference import grouped_matmul_xla, quantised_matmul_xla
-from pallas_kernels.norm.reference import add_norm_xla
-from pallas_kernels.rope.reference import rope_store_xla
+from pallas_kernels.norm.reference import add_norm_xla, rms_norm
+from pallas_kernels.rope.reference import rope_store_xla, rotate_queries, split_heads
+from pallas_kernels.sums import sum_rows
 
 CHUNK_TOKENS = 16
 
 # Equal arguments give the same object, so that equal tables share their compiled programs.
 bind: Callable[..., Any] = functools.cache(functools.partial)
+
+# The native kernels that work on each token alone.
+NATIVE_ROWWISE: dict[str, Callable[..., Any]] = {
+    "add_norm": rowwise.add_norm_native,
+    "rms_norm": rowwise.rms_norm_native,
+    "layer_norm": rowwise.layer_norm_native,
+    "activate": rowwise.activate_native,
+    "gated": rowwise.gated_native,
+    "softmax": rowwise.softmax_native,
+    "weighted_sum": rowwise.weighted_sum_native,
+    "convolve": rowwise.convolve_native,
+    "split_heads": rowwise.split_heads_native,
+    "rotate_queries": rowwise.rotate_queries_native,
+}
 
 
 @dataclass(frozen=True)
@@ -52,18 +81,42 @@ class Operations:
     gpu_kernels: str | None = None  # the Pallas backend, if one is used
     attend: Callable[..., Array] = kernels.paged_attention_xla
     attend_packed: Callable[..., Array] = kernels.packed_attention_xla
+    attend_padded: Callable[..., Array] = padded_attention_xla
     add_norm: Callable[..., tuple[Array, Array]] = add_norm_xla
+    rms_norm: Callable[..., Array] = rms_norm
+    layer_norm: Callable[..., Array] = references.layer_norm_xla
+    activate: Callable[..., Array] = references.activate_xla
+    gated: Callable[..., Array] = references.gated_xla
+    softmax: Callable[..., Array] = references.softmax_xla
+    weighted_sum: Callable[..., Array] = references.weighted_sum_xla
+    sum_rows: Callable[..., Array] = references.sum_rows_xla
+    segment_sum: Callable[..., Array] = references.segment_sum_xla
+    all_reduce: Callable[..., Array] = references.all_reduce_xla
+    convolve: Callable[..., Array] = references.convolve_xla
+    split_heads: Callable[..., tuple[Array, Array, Array]] = split_heads
+    rotate_queries: Callable[..., Array] = rotate_queries
     rope_store: Callable[..., tuple[Array, Array]] = rope_store_xla
     delta_step: Callable[..., tuple[Array, Array]] = kernels.delta_step_xla
     delta_spans: Callable[..., tuple[Array, Array]] = delta_spans_xla
+    delta_chunk: Callable[..., tuple[Array, Any]] = delta_chunk
+    delta_fold: Callable[..., Array] = delta_fold
+    delta_padded: Callable[..., Array] = delta_padded_xla
+    best_token: Callable[..., tuple[Array, Array]] = references.best_token_xla
+    draw_token: Callable[..., Array] = references.draw_token_xla
     find_cutoff: Callable[..., Array] = find_cutoff_xla
-    quantised_matmul: Callable[..., Array] = quantised_matmul_xla
+    matmul: Callable[..., Array] = quantised_matmul_xla  # of a KernelMatrix
     grouped_matmul: Callable[..., Array] = grouped_matmul_xla
     add_low_rank: AddLowRank = add_low_rank_xla
     has_fp8_pool: bool = False
+    has_invariant_kernels: bool = False  # those of --batch-invariant on a GPU
     chunk_tokens: int = CHUNK_TOKENS  # of the vocabulary, when its best tokens are selected
     is_row_by_row: bool = True  # a CPU would rather loop than pad, and a GPU the reverse
     rematerialises: bool = False  # the backward pass recomputes each layer, to save memory
+
+    @property
+    def activation_dtype(self) -> DTypeLike:
+        """The dtype of the values between matmuls. `dtype` is that of the weights and the KV."""
+        return self.matrix.activation_dtype(self.dtype)
 
     @property
     def num_shards(self) -> int:
@@ -81,19 +134,18 @@ class Operations:
 
         `inputs` and `outputs` hold the axis that the mesh splits for each array, or None.
         """
-        if self.mesh is None:
-            return function
+        return _on_shards(self.mesh, function, inputs, outputs)
 
-        def specs(axes: Any) -> Any:
-            return tuple(map(split_on, axes)) if isinstance(axes, tuple) else split_on(axes)
 
-        return jax.shard_map(
-            function,
-            mesh=self.mesh,
-            in_specs=specs(inputs),
-            out_specs=specs(outputs),
-            check_vma=False,
-        )
+def _on_shards(mesh: Any, function: Callable[..., Any], inputs: Any, outputs: Any) -> Any:
+    def specs(axes: Any) -> Any:
+        return tuple(map(split_on, axes)) if isinstance(axes, tuple) else split_on(axes)
+
+    if mesh is None:
+        return function
+    return jax.shard_map(
+        function, mesh=mesh, in_specs=specs(inputs), out_specs=specs(outputs), check_vma=False
+    )
 
 
 def choose_operations(
@@ -101,30 +153,57 @@ def choose_operations(
     mesh: Mesh,
     dtype: np.dtype,
     head_dims: set[int],
-    *,
-    is_native: bool = False,
+    max_positions: int,
+    is_native: bool,
 ) -> Operations:
     """Choose each kernel. `is_native` says that the native CPU ones are loaded and allowed."""
-    device, backend = mesh.devices.flat[0], config.attention_backend
+    device = mesh.devices.flat[0]
     on_cpu = device.platform == "cpu"
-    panels = CoupledPanels if dtype == jnp.bfloat16 and has_fast_bfloat16() else Panels
     table: dict[str, Any] = {
-        "matrix": panels if is_native else Transposed if on_cpu else Dense,
-        "add_low_rank": add_low_rank_native if is_native else add_low_rank_xla,
+        "matrix": Transposed if on_cpu else Dense,
         "chunk_tokens": CHUNK_TOKENS if config.chunked_top_k else 1,
         "is_row_by_row": on_cpu,
         "has_fp8_pool": config.kv_cache_dtype == "fp8",
     }
     if gpu_kernels := choose_gpu_kernels(config, mesh):
         table |= _pallas_operations(config, gpu_kernels, device, dtype, max(head_dims, default=0))
-    elif backend == "auto" and is_native and all(map(supports_head_size, head_dims)):
-        table |= {
-            "attention_name": "native",
-            "attend": paged_attention_native,
-            "attend_packed": packed_attention_native,
-            "rope_store": rope_store_native,
-        }
+        if config.batch_invariant:
+            table |= _invariant_operations(config, gpu_kernels, mesh, max_positions)
+    elif config.batch_invariant and not (is_native and config.attention_backend == "auto"):
+        raise StartError(
+            "--batch-invariant cannot use XLA's kernels. It needs --attention-backend auto, "
+            "and on a CPU one device and the native kernels"
+        )
+    elif is_native:
+        table |= _native_operations(dtype, has_attention=config.attention_backend == "auto")
     return Operations(mesh, dtype, **table)
+
+
+def _native_operations(dtype: np.dtype, *, has_attention: bool) -> dict[str, Any]:
+    table = NATIVE_ROWWISE | {
+        "matrix": native_matrix(dtype),
+        "add_low_rank": add_low_rank_native,
+        "rope_store": calls.rope_store_native,
+        "delta_step": delta.delta_step_native,
+        "delta_spans": delta.delta_spans_native,
+        "delta_chunk": delta.delta_chunk_native,
+        "delta_fold": delta.delta_fold_native,
+        "best_token": sampling.best_token_native,
+        "draw_token": sampling.draw_token_native,
+        "find_cutoff": sampling.find_cutoff_native,
+    }
+    if not has_attention:
+        return table | {"attend": bind(_attend_in, dtype)}
+    return table | {
+        "attention_name": "native",
+        "attend": calls.paged_attention_native,
+        "attend_packed": calls.packed_attention_native,
+    }
+
+
+def _attend_in(dtype: np.dtype, queries: Array, *inputs: Any, **options: Any) -> Array:
+    """XLA's paged attention, for queries that are wider than the pool."""
+    return kernels.paged_attention_xla(queries.astype(dtype), *inputs, **options)
 
 
 def installed_gpu_kernels(wanted: str) -> str:
@@ -162,8 +241,10 @@ def _pallas_operations(
         raise StartError(f"the attention kernel needs an Ampere card or newer; {remedy}")
     names = ["delta_step", "delta_spans"]
     if config.fused_kernels:
-        names += ["add_norm", "rope_store", "find_cutoff", "quantised_matmul", "grouped_matmul"]
+        names += ["add_norm", "rope_store", "find_cutoff", "grouped_matmul"]
     table = {name: load_kernel(name, backend) for name in names}
+    if config.fused_kernels:
+        table["matmul"] = load_kernel("quantised_matmul", backend)
     has_large_tiles = config.large_prefill_tiles and dtype != jnp.float32  # no tensor cores for it
     card = capability if has_large_tiles else None
     table["attend"] = bind(_attend_with_tile, backend, card, fused_merge=config.fused_kernels)
@@ -174,8 +255,40 @@ def _pallas_operations(
         "gpu_kernels": backend,
         "is_row_by_row": False,
         "matrix": Dense,
-        "add_low_rank": add_low_rank_xla,
     }
+
+
+def _invariant_operations(
+    config: EngineConfig, backend: str, mesh: Mesh, max_positions: int
+) -> dict[str, Any]:
+    """The fields that --batch-invariant changes among those of a Pallas backend."""
+    if not config.fused_kernels:
+        raise StartError("--batch-invariant cannot go with --no-fused-kernels")
+    interpret = mesh.devices.flat[0].platform == "cpu"
+    matmul = bind(load_kernel("invariant_matmul", backend), interpret=interpret)
+    grouped = load_kernel("grouped_matmul", backend)
+    options = {"interpret": interpret, "split_keys": invariant.split_keys_for(max_positions)}
+    return {
+        "has_invariant_kernels": True,
+        "attend": bind(kernels.paged_attention, backend=backend, **options),
+        "matmul": matmul,
+        "grouped_matmul": bind(grouped, interpret=interpret, is_invariant=True),
+        "add_low_rank": _add_low_rank_on(mesh, matmul),
+        "rms_norm": invariant.rms_norm_in_order,
+        "layer_norm": invariant.layer_norm_in_order,
+        "softmax": invariant.softmax_in_order,
+        "weighted_sum": invariant.weighted_sum_in_order,
+        "sum_rows": sum_rows,
+        "segment_sum": invariant.segment_sum_in_order,
+        "all_reduce": invariant.all_reduce_in_order,
+        "split_heads": invariant.split_heads_in_order,
+        "rotate_queries": invariant.rotate_queries_in_order,
+    }
+
+
+@functools.cache
+def _add_low_rank_on(mesh: Mesh, matmul: Callable[..., Array]) -> AddLowRank:
+    return functools.partial(add_low_rank_in_order, _on_shards(mesh, matmul, None, None))
 
 
 def _attend_with_tile(

@@ -4,7 +4,7 @@ import dataclasses
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -14,19 +14,30 @@ from jax.typing import DTypeLike
 
 from jaxserve.ops.cpu.calls import PANEL, quantised_matmul
 from jaxserve.ops.matrices import Matrix, cut_into_panels
+from jaxserve.ops.references import all_reduce_xla
 from jaxserve.ops.sharding import TENSOR, shape_on, split_on
 from pallas_kernels.matmul.quantised import RUN, Quantised, dequantise
+from pallas_kernels.matmul.reference import quantised_matmul_xla
 
 STATIC = {"static": True}
-Multiply = Callable[[Array, Quantised], Array]
+
+
+class Multiply(NamedTuple):
+    """How a device multiplies by its shard of a matrix, and how the devices add their products."""
+
+    on_device: Callable[[Array, Any], Array] = quantised_matmul_xla
+    all_reduce: Callable[[Array], Array] = all_reduce_xla
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class QuantisedMatrix(Matrix):
-    """The layout for the Pallas kernel and its reference. Each device multiplies by its shard."""
+class KernelMatrix(Matrix):
+    """The layout for a Pallas matmul and its reference. Each device multiplies by its shard.
 
-    quantised: Quantised
+    It holds floats only under --batch-invariant, where cuBLAS cannot be used.
+    """
+
+    stored: Quantised | Array
     dtype: DTypeLike = field(metadata=STATIC)
     multiply: Multiply = field(metadata=STATIC)
     mesh: Mesh = field(metadata=STATIC)
@@ -34,7 +45,12 @@ class QuantisedMatrix(Matrix):
 
     @classmethod
     def of(
-        cls, matrix: Quantised, dtype: DTypeLike, multiply: Multiply, mesh: Mesh, axis: int | None
+        cls,
+        matrix: Quantised | Array,
+        dtype: DTypeLike,
+        multiply: Multiply,
+        mesh: Mesh,
+        axis: int | None,
     ) -> Self:
         """Shard along `axis`, or replicate the matrix if that would not cut it evenly.
 
@@ -43,7 +59,7 @@ class QuantisedMatrix(Matrix):
         *out, depth = matrix.shape
         if axis is None or (*out, depth // RUN)[axis] % mesh.size:
             return cls(matrix, dtype, multiply, mesh, None)
-        if axis == -1:  # no group may lie on two devices
+        if axis == -1 and isinstance(matrix, Quantised):  # no group may lie on two devices
             factors: dict[str, Any] = {
                 name: jnp.repeat(array, mesh.size // math.gcd(array.shape[-1], mesh.size), axis=-1)
                 for name, array in matrix.factors.items()
@@ -53,13 +69,13 @@ class QuantisedMatrix(Matrix):
 
     def product(self, x: Array, dtype: DTypeLike | None = None) -> Array:
         axis = self.split_axis
-        splits_inputs = axis == len(self.quantised.shape) - 1
+        splits_inputs = axis == len(self.stored.shape) - 1
 
-        def on_device(x: Array, shard: Quantised) -> Array:
+        def on_device(x: Array, shard: Quantised | Array) -> Array:
             flat = jax.tree.map(lambda array: array.reshape(-1, array.shape[-1]), shard)
-            out = self.multiply(x, flat).reshape(len(x), *shard.shape[:-1])
+            out = self.multiply.on_device(x, flat).reshape(len(x), *shard.shape[:-1])
             out = out.astype(dtype or self.dtype)
-            return lax.psum(out, TENSOR) if splits_inputs else out
+            return self.multiply.all_reduce(out) if splits_inputs else out
 
         return jax.shard_map(
             on_device,
@@ -67,26 +83,27 @@ class QuantisedMatrix(Matrix):
             in_specs=(split_on(1 if splits_inputs else None), split_on(axis)),
             out_specs=split_on(None if axis is None or splits_inputs else axis + 1),
             check_vma=False,
-        )(x.astype(self.dtype), self.quantised)
+        )(x.astype(self.dtype), self.stored)
 
     def rows(self, indices: Array) -> Array:
-        def look_up(indices: Array, shard: Quantised) -> Array:
+        def look_up(indices: Array, shard: Quantised | Array) -> Array:
             chosen = jax.tree.map(lambda x: x.at[indices].get(mode="fill", fill_value=0), shard)
-            return dequantise(chosen).astype(self.dtype)
+            rows = dequantise(chosen) if isinstance(chosen, Quantised) else chosen
+            return rows.astype(self.dtype)
 
-        def on_device(indices: Array, shard: Quantised) -> Array:
+        def on_device(indices: Array, shard: Quantised | Array) -> Array:
             local = indices - lax.axis_index(TENSOR) * (count := shard.shape[0])
             return lax.psum(look_up(jnp.where(local < 0, count, local), shard), TENSOR)
 
         if self.split_axis != 0 or self.mesh.size == 1:
-            return look_up(indices, self.quantised)
+            return look_up(indices, self.stored)
         return jax.shard_map(  # left to itself, XLA may gather the whole table on every device
             on_device,
             mesh=self.mesh,
             in_specs=(split_on(None), split_on(0)),
             out_specs=split_on(None),
             check_vma=False,
-        )(indices, self.quantised)
+        )(indices, self.stored)
 
     def stored_axis(self, axis: int) -> int | None:
         return self.split_axis
@@ -99,13 +116,12 @@ class QuantisedPanels(Matrix):
 
     panels: Quantised
     out_shape: tuple[int, ...] = field(metadata=STATIC)
-    dtype: DTypeLike = field(metadata=STATIC)
     is_exact: bool = field(metadata=STATIC)
 
     @classmethod
-    def of(cls, matrix: Quantised, dtype: DTypeLike, *, is_exact: bool) -> Self:
+    def of(cls, matrix: Quantised, *, is_exact: bool) -> Self:
         panels = jax.tree.map(cut_into_panels, _with_codes_as(jnp.uint32, matrix))
-        return cls(panels, matrix.shape[:-1], jnp.dtype(dtype), is_exact)
+        return cls(panels, matrix.shape[:-1], is_exact)
 
     def product(
         self, x: Array, dtype: DTypeLike | None = None, sizes: Array | None = None
@@ -114,14 +130,14 @@ class QuantisedPanels(Matrix):
         flat = quantised_matmul(
             x.astype(jnp.float32), self.panels, width, sizes, is_exact=self.is_exact
         )
-        return flat.reshape(len(x), *self.out_shape).astype(dtype or self.dtype)
+        return flat.reshape(len(x), *self.out_shape)
 
     def rows(self, indices: Array) -> Array:
         panel, lane = jnp.divmod(indices, PANEL)
         chosen = jax.tree.map(
             lambda array: array.at[panel, :, lane].get(mode="fill", fill_value=0), self.panels
         )
-        return dequantise(_with_codes_as(jnp.uint8, chosen)).astype(self.dtype)
+        return dequantise(_with_codes_as(jnp.uint8, chosen))
 
 
 def _with_codes_as(dtype: DTypeLike, matrix: Quantised) -> Quantised:

@@ -11,10 +11,10 @@ from jax import Array, lax
 from jaxserve.checkpoint.weight_tree import WeightTree
 from jaxserve.core.loading.params import Storage
 from jaxserve.models.decoder import Decoder
-from jaxserve.models.differentiable import cut_into_blocks, join_blocks
 from jaxserve.models.views import PaddedView
 from jaxserve.models.weight_maps.decoder_map import decoder_weights
 from jaxserve.models.weight_maps.weight import Params
+from jaxserve.ops.differentiable import cut_into_blocks, join_blocks
 from jaxserve.ops.jax_settings import usual_promotion
 
 HEAD_TOKENS = 1024  # that reach the vocabulary at a time
@@ -92,8 +92,8 @@ def _target_logprobs(
             variables, block_hidden.reshape(num_sequences * block, -1), method="logits"
         )
         logits = flat.reshape(num_sequences, block, -1) / temperature.reshape(-1, 1, 1)
-        chosen = jnp.take_along_axis(logits, block_targets[:, :, None], axis=2, mode="fill")
-        return chosen[:, :, 0] - jax.nn.logsumexp(logits, axis=2)
+        logprobs = decoder.ops.softmax(logits, log=True)
+        return jnp.take_along_axis(logprobs, block_targets[:, :, None], axis=2, mode="fill")[..., 0]
 
     blocks = cut_into_blocks(hidden, 1, block), cut_into_blocks(targets, 1, block)
     return join_blocks(lax.map(score, blocks), 1, padded_len)

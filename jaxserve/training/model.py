@@ -1,5 +1,6 @@
 """`Model`: a checkpoint's text model, as a differentiable function of its parameters."""
 
+import dataclasses
 import functools
 import os
 from dataclasses import dataclass, field
@@ -23,16 +24,18 @@ from jaxserve.checkpoint.weight_tree import WeightTree
 from jaxserve.config import DEFAULT_MODEL
 from jaxserve.errors import StartError
 from jaxserve.models.decoder import Decoder
-from jaxserve.models.differentiable import grouped_matmul
 from jaxserve.models.weight_maps.decoder_map import (
     check_unused_tensors,
     decoder_weights,
     head_name,
     settle_tying,
 )
+from jaxserve.ops.cpu import library
+from jaxserve.ops.differentiable import grouped_matmul
 from jaxserve.ops.jax_settings import default_jax_settings
 from jaxserve.ops.matrices import Dense
 from jaxserve.ops.operations import Operations
+from jaxserve.training.exact import exact_operations
 from jaxserve.training.files import Remainder, read_floats, read_remainder, write_checkpoint
 from jaxserve.training.logprobs import token_logprobs
 
@@ -92,10 +95,13 @@ class Model:
         only each layer's input, and runs the layer again.
         """
         token_ids, mask, temperature = self._checked(token_ids, attention_mask, temperature)
-        ops = Operations(
-            None, self.dtype, Dense, grouped_matmul=grouped_matmul, rematerialises=remat
-        )
-        inputs = self._arrays(params), token_ids, mask, temperature
+        arrays = self._arrays(params)
+        if _is_on_one_cpu(token_ids, *arrays.values()) and library.load():
+            ops = exact_operations(self.dtype)
+        else:
+            ops = Operations(None, self.dtype, Dense, grouped_matmul=grouped_matmul)
+        ops = dataclasses.replace(ops, rematerialises=remat)
+        inputs = arrays, token_ids, mask, temperature
         return _on_any_mesh(
             functools.partial(token_logprobs, Decoder(self._arch, ops, parent=None)), *inputs
         )
@@ -178,11 +184,20 @@ def _are_on_host(*arrays: Any) -> bool:
     return not any(isinstance(array, Array) for array in arrays)
 
 
+def _meshes(*arrays: Any) -> list[Any]:
+    """The mesh of the caller's context, and that of each array."""
+    return [jax.sharding.get_abstract_mesh(), *(jax.typeof(x).sharding.mesh for x in arrays)]
+
+
+def _is_on_one_cpu(*arrays: Any) -> bool:
+    """Whether the native kernels, which serve one device, can take these arrays."""
+    return jax.default_backend() == "cpu" and all(mesh.size <= 1 for mesh in _meshes(*arrays))
+
+
 def _on_any_mesh(function: Any, arrays: Any, token_ids: Any, *rest: Any) -> Array:
     """Call `function`, leaving any explicit mesh axes to XLA, since the layers name no axis."""
-    shardings = [jax.typeof(x).sharding for x in (token_ids, *arrays.values())]
-    meshes = [jax.sharding.get_abstract_mesh(), *(each.mesh for each in shardings)]
+    meshes = _meshes(token_ids, *arrays.values())
     if mesh := next((mesh for mesh in meshes if mesh.explicit_axes), None):
-        by_row = NamedSharding(mesh, PartitionSpec(shardings[0].spec[0], None))
+        by_row = NamedSharding(mesh, PartitionSpec(jax.typeof(token_ids).sharding.spec[0], None))
         function = jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=by_row)
     return function(arrays, token_ids, *rest)

@@ -18,7 +18,7 @@ from jaxserve.core.loading.placement import Placement
 from jaxserve.errors import StartError
 from jaxserve.models.weight_maps.decoder_map import decoder_weights
 from jaxserve.offline.convert import convert
-from jaxserve.ops.quantised_matrix import QuantisedMatrix, QuantisedPanels
+from jaxserve.ops.quantised_matrix import KernelMatrix, QuantisedPanels
 from pallas_kernels.matmul.quantised import Quantised
 from tests.helpers.quantised import read_values, values_of
 from tests.helpers.random_models import write_model
@@ -217,7 +217,7 @@ def test_a_flag_that_names_the_checkpoints_format_rounds_nothing(tmp_path, name,
     arch, placement = read_checkpoint(source).arch, Placement(EngineConfig(quantization=flag))
     tensors = placement.tensors(source)
     shapes = placement.params(decoder_weights(arch, tensors), tensors, arch).shapes
-    assert isinstance(shapes["head"], QuantisedMatrix | QuantisedPanels) == is_rounded
+    assert isinstance(shapes["head"], KernelMatrix | QuantisedPanels) == is_rounded
     convert(source, tmp_path / "out", flag)
     kinds = json.loads((tmp_path / "out" / "jaxserve.json").read_bytes())["quantised"]
     assert ("lm_head.weight" in kinds) == is_rounded

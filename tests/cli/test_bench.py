@@ -92,6 +92,12 @@ def test_the_check_compares_every_kernel_and_a_wrong_one_fails_its_own_case_alon
     assert [row["case"] for row in rows if row.get("failed")] == ["add and norm, 16 tokens"]
 
 
+def test_the_check_compares_bits_under_batch_invariant_and_times_its_cost():
+    crowd, prompt, timed = part_rows("invariant")
+    assert [(row["same_bits"], row["failed"]) for row in (crowd, prompt)] == [(1, False)] * 2
+    assert timed["cost"] > -1
+
+
 def test_the_check_times_quantised_weights():
     assert [(row["quantization"], row["ms_per_step"] > 0) for row in part_rows("fp8")] == [
         ("fp8", True)

@@ -42,8 +42,8 @@ def step(logits, slots, chains, sample=sample):
     """Every stage of the sampler, for every node -> the new slots, and what was verified."""
     state = node_states(slots, chains, jnp.arange(len(logits)))
     logits = apply_penalties(logits, state)
-    chosen = sample(logits, state, cutoffs(logits, state))
-    return verify(*read_logits(logits), chosen, slots, chains)[::2]
+    chosen = sample(PLAIN, logits, state, cutoffs(logits, state))
+    return verify(*read_logits(PLAIN, logits), chosen, slots, chains)[::2]
 
 
 def distribution(logits, params, output=OUTPUT):

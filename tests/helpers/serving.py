@@ -45,6 +45,8 @@ OPTIONS = {
     "max_num_seqs": 8,
     "max_num_batched_tokens": 32,
 }
+# How far two of the engine's paths may differ. On the native kernels they have the same bits.
+OWN_TOLERANCE = 0 if jax.default_backend() == "cpu" and shutil.which("c++") else 1e-3
 
 
 def skip_warm_up(compiler, warmup_shapes, have_arrays, timed):
@@ -156,12 +158,17 @@ def mixed_jobs(count, seed=0):
     return jobs
 
 
-def assert_same_reply(got, wanted):
+def exactly(wanted):
+    """What another path of the same engine must give."""
+    return pytest.approx(wanted, rel=0, abs=OWN_TOLERANCE)
+
+
+def assert_same_reply(got, wanted, atol=OWN_TOLERANCE):
     assert (got.token_ids, got.text, got.finish) == (wanted.token_ids, wanted.text, wanted.finish)
     for name in ("logprobs", "prompt_logprobs"):
         for ours, theirs in zip(getattr(got, name), getattr(wanted, name), strict=True):
             assert ours.token_id == theirs.token_id
-            assert abs(ours.logprob - theirs.logprob) < 1e-3
+            assert abs(ours.logprob - theirs.logprob) <= atol
 
 
 def wait_until(condition, seconds=60):
@@ -348,7 +355,7 @@ def assert_same_logprobs(got, wanted):
 
     for ours, theirs in zip(got, wanted, strict=True):
         assert ours["bytes"] == theirs["bytes"]
-        assert numbers(ours) == pytest.approx(numbers(theirs), abs=1e-3)
+        assert numbers(ours) == exactly(numbers(theirs))
 
 
 def joined(deltas):

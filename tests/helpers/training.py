@@ -3,6 +3,7 @@
 import zlib
 
 import numpy as np
+from safetensors.numpy import load_file, save_file
 
 from tests.helpers import random_models
 from tests.helpers.families import FAMILIES, PROMPTS, write_family
@@ -21,6 +22,18 @@ def write_trained(name, folder):
         write_qwen3_5(folder)
         return folder
     return random_models.write_model(name, folder)
+
+
+def write_blurred(name, folder):
+    """The same model with noise on its weights, as a drafter that is often right."""
+    rng = np.random.RandomState(0)
+    for path in sorted(write_trained(name, folder).glob("*.safetensors")):
+        tensors = load_file(path)
+        for key, tensor in sorted(tensors.items()):
+            if tensor.dtype != np.uint8:
+                tensors[key] = (tensor * (1 + 0.04 * rng.randn(*tensor.shape))).astype(tensor.dtype)
+        save_file(tensors, path)
+    return str(folder)
 
 
 def loss_weights(sequence):

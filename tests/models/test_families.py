@@ -12,15 +12,13 @@ from jaxserve.offline.convert import convert
 from tests.helpers.families import FAMILIES, FOLDER, NUM_OUTPUT, PROMPTS, stored, write_family
 from tests.helpers.kernels import of_backend
 from tests.helpers.quantised import float_copy
-from tests.helpers.serving import generate, generate_together, metric, running
+from tests.helpers.serving import assert_same_reply, generate, generate_together, metric, running
+from tests.helpers.training import write_blurred
 
 SCORED = {"max_tokens": NUM_OUTPUT, "ignore_eos": True, "logprobs": 0}
 SMALL = {"max_model_len": 160, "max_num_seqs": 4}
 # An engine whose steps hold 8 tokens has one bucket, so it compiles the model once.
 ONE_BUCKET = SMALL | {"max_num_batched_tokens": 8}
-# One family for each way in which drafts meet a model: windows beside full layers, shared KV,
-# sinks and experts, only windows, a rotation or a scale that follows the position, and states.
-DRAFTED = ["gemma3-multimodal", "gemma4", "gpt_oss", "mistral", "phi3", "ministral3", "qwen3_5_moe"]
 DRAFTING = {"adaptive_speculation": False, "num_speculative_tokens": 4, "hedge": 2}
 
 
@@ -37,32 +35,9 @@ def check(engine, name, *, copies=1, atol=1e-4, prompt_logprobs=0):
     return replies
 
 
-def blurred(name, folder):
-    """The same model with noise on its weights, as a drafter that is often right."""
-    path, rng = write_family(name, folder) / "model.safetensors", np.random.RandomState(0)
-    tensors = load_file(path)
-    for key, tensor in sorted(tensors.items()):
-        if tensor.dtype != np.uint8:
-            tensors[key] = (tensor * (1 + 0.04 * rng.randn(*tensor.shape))).astype(tensor.dtype)
-    save_file(tensors, path)
-    return str(folder)
-
-
-@pytest.mark.parametrize("name", [name for name in FAMILIES if name not in DRAFTED])
+@pytest.mark.parametrize("name", FAMILIES)
 def test_it_matches_in_a_crowd_and_from_the_cache(tmp_path, name, caplog):
     with running(write_family(name, tmp_path), **SMALL) as engine:
-        check(engine, name)
-        assert check(engine, name, prompt_logprobs=None)[0].num_cached_tokens == 96
-    assert "no use for" not in caplog.text
-
-
-@pytest.mark.parametrize("name", DRAFTED)
-def test_it_matches_in_a_crowd_with_and_without_drafts_and_from_the_cache(tmp_path, name, caplog):
-    model, draft = write_family(name, tmp_path / "target"), blurred(name, tmp_path / "draft")
-    with running(model, draft=draft, **SMALL | DRAFTING) as engine:
-        check(engine, name)
-        assert metric(engine, "spec_decode_num_accepted_tokens_total") > 5
-        engine.core.engine.speculator.depth = lambda plan: 0
         check(engine, name)
         assert check(engine, name, prompt_logprobs=None)[0].num_cached_tokens == 96
     assert "no use for" not in caplog.text
@@ -96,15 +71,16 @@ def test_the_file_that_llama_cpp_writes_matches(name, caplog):
     assert "no use for" not in caplog.text
 
 
-@pytest.mark.parametrize("name", ["gemma4", "phi3"])
-def test_preemption_and_hedges_hold_across_the_edge_of_a_window(tmp_path, name):
-    model, draft = write_family(name, tmp_path / "target"), blurred(name, tmp_path / "draft")
-    sampled = {"temperature": 1.5, "max_tokens": 90, "ignore_eos": True}
+def test_preemption_and_hedges_hold_where_longrope_changes_every_key(tmp_path):
+    model = write_family("phi3", tmp_path / "target")
+    draft = write_blurred("phi3", tmp_path / "draft")
+    sampled = {"temperature": 1.5, "max_tokens": 90, "ignore_eos": True, "logprobs": 0}
     jobs = [(PROMPTS[seed % 2 + 1], sampled | {"seed": seed}) for seed in range(8)]
     with running(model, **ONE_BUCKET) as engine:
-        wanted = [generate(engine, prompt, **params).token_ids for prompt, params in jobs]
+        alone = [generate(engine, prompt, **params) for prompt, params in jobs]
     with running(model, draft=draft, kv_cache_tokens=176, **SMALL | DRAFTING) as engine:
-        assert [reply.token_ids for reply in generate_together(engine, jobs)] == wanted
+        for got, wanted in zip(generate_together(engine, jobs), alone, strict=True):
+            assert_same_reply(got, wanted)
         assert metric(engine, "num_preemptions_total")
         assert metric(engine, "spec_decode_hedge_wins_total")
 

@@ -6,6 +6,7 @@ import sys
 from unittest import mock
 
 import jax
+import numpy as np
 import pytest
 
 from jaxserve import Model, SamplingParams
@@ -18,12 +19,18 @@ from tests.helpers.llms import (
     GREEDY,
     ONE_BUCKET,
     PROMPT,
-    assert_close,
     device_bytes,
     prompt_logprobs,
     start,
 )
-from tests.helpers.serving import COUNT, TINY, Served, need_native_kernels, start_engine
+from tests.helpers.serving import (
+    COUNT,
+    TINY,
+    Served,
+    exactly,
+    need_native_kernels,
+    start_engine,
+)
 from tests.helpers.speculating import draft_flag
 
 
@@ -67,7 +74,9 @@ def test_weights_can_change_during_sleep_and_a_failed_waking_can_be_tried_again(
             llm.wake_up()
         assert llm.is_sleeping()
         llm.wake_up()
-        assert_close(prompt_logprobs(llm), model.logprobs(params | part, [PROMPT])[0])
+        assert prompt_logprobs(llm) == exactly(
+            np.asarray(model.logprobs(params | part, [PROMPT])[0])
+        )
 
 
 def test_the_admin_routes_sleep_and_wake(tmp_path):

@@ -25,7 +25,16 @@ from tests.helpers.llms import (
     prompt_logprobs,
     start,
 )
-from tests.helpers.serving import COUNT, TINY, few_programs, generate, need_native_kernels, running
+from tests.helpers.serving import (
+    COUNT,
+    OWN_TOLERANCE,
+    TINY,
+    exactly,
+    few_programs,
+    generate,
+    need_native_kernels,
+    running,
+)
 from tests.helpers.speculating import blurred_target
 from tests.helpers.training import write_trained
 
@@ -60,8 +69,8 @@ def llm(shared_llm, reference):
     return shared_llm
 
 
-def assert_serves(llm, model, params, prompt=PROMPT):
-    assert_close(prompt_logprobs(llm, prompt), model.logprobs(params, [prompt])[0])
+def assert_serves(llm, model, params, prompt=PROMPT, atol=OWN_TOLERANCE):
+    assert_close(prompt_logprobs(llm, prompt), model.logprobs(params, [prompt])[0], atol)
 
 
 def test_every_form_of_tree_is_taken_with_no_compile(reference):
@@ -86,7 +95,7 @@ def test_every_form_of_tree_is_taken_with_no_compile(reference):
         before = num_compilations()
         for tree, logprobs in zip(given, wanted, strict=True):
             llm.update_weights(tree)
-            assert_close(prompt_logprobs(llm), logprobs)
+            assert prompt_logprobs(llm) == exactly(logprobs)
         assert num_compilations() == before
 
 
@@ -109,7 +118,7 @@ def test_sharded_arrays_do_not_pass_the_host_and_stay_the_callers(reference, dev
         for name, array in sharded.items():
             np.testing.assert_array_equal(array, params[name])
             array.delete()
-        assert_serves(llm, model, params)
+        assert_serves(llm, model, params, atol=1e-4 if devices[1:] else OWN_TOLERANCE)
         leaves = jax.tree.leaves(llm._host.service.client.core.engine.runner.params)
         assert {device.id for leaf in leaves for device in leaf.devices()} == set(devices)
 
@@ -251,12 +260,12 @@ def test_new_weights_take_effect_at_once_compile_nothing_and_leave_memory_flat()
         before = num_compilations(), device_bytes()
         for swap in range(20):
             llm.update_weights(trees[swap % 2])
-            assert logprob() == pytest.approx([blurred, original][swap % 2], abs=1e-4)
+            assert logprob() == exactly([blurred, original][swap % 2])
         assert (num_compilations(), device_bytes()) == before
 
         with pytest.raises(ValueError, match=r"model\.norm\.weight has shape \[3\]"):
             llm.update_weights(trees[1] | {"model.norm.weight": np.ones(3)})
-        assert logprob() == pytest.approx(original, abs=1e-4)
+        assert logprob() == exactly(original)
 
         with concurrent.futures.ThreadPoolExecutor() as pool:
             running_call = pool.submit(llm.generate, [PROMPT] * 20, GREEDY)

@@ -12,7 +12,7 @@ from jaxserve import SamplingParams
 from jaxserve.errors import EngineError
 from tests.frontend.protocols.test_tools import ADD
 from tests.helpers.llms import GREEDY, PROMPT, device_bytes, start
-from tests.helpers.serving import COUNT, EXPECTED, assert_idle, metric
+from tests.helpers.serving import COUNT, EXPECTED, OWN_TOLERANCE, assert_idle, metric
 
 
 @pytest.fixture(scope="module")
@@ -116,7 +116,8 @@ def test_a_stream_adds_up_to_the_whole_reply_in_both_forms(llm):
             assert [i for each in chunks for i in each.token_ids] == wanted.token_ids
             assert [each.finish_reason for each in chunks[-2:]] == [None, wanted.finish_reason]
             assert chunks[-1].cumulative_logprob == pytest.approx(
-                wanted.cumulative_logprob, abs=1e-3
+                wanted.cumulative_logprob,
+                abs=OWN_TOLERANCE + 1e-12,  # it is summed in other pieces
             )
 
     deltas = [

@@ -31,6 +31,7 @@ from tests.helpers.serving import (
     EXPECTED,
     TINY,
     assert_idle,
+    exactly,
     metric,
     need_native_kernels,
     wait_until,
@@ -105,7 +106,7 @@ def test_a_crowd_of_more_adapters_than_lora_slots_gets_what_each_would_alone(llm
         )
         for ours, theirs in zip(got.outputs, alone.outputs, strict=True):
             assert ours.token_ids == theirs.token_ids
-            assert ours.cumulative_logprob == pytest.approx(theirs.cumulative_logprob, abs=1e-3)
+            assert ours.cumulative_logprob == exactly(theirs.cumulative_logprob)
     assert num_compilations() == before
 
 
@@ -136,7 +137,7 @@ def test_a_folder_that_is_rewritten_is_read_again_and_sleep_keeps_it(llm, tmp_pa
         assert_close(
             prompt_logprobs(llm, lora_request=request),
             wanted := prompt_logprobs(llm, lora_request=lora),
-            1e-6,
+            0,
         )
     llm.sleep(2)
     llm.wake_up()
@@ -182,9 +183,7 @@ def test_drafts_hedges_grammars_and_compression_leave_its_reply_as_it_is(llm, dr
             llm.chat(COUNT["messages"], x, lora_request=lora, **y)[0].outputs[0]
             for x, y in zip(all_params, fields, strict=True)
         ]
-        return [
-            (each.token_ids, pytest.approx(each.cumulative_logprob, abs=1e-3)) for each in outputs
-        ]
+        return [(each.token_ids, exactly(each.cumulative_logprob)) for each in outputs]
 
     def together(llm):
         """Where there is one LoRA slot, they take turns."""

@@ -55,7 +55,7 @@ def test_the_bfloat16_matmul_rounds_its_inputs_and_sums_in_float32():
 
 @pytest.mark.parametrize(("dtype", "kind"), [("bfloat16", CoupledPanels), ("auto", Panels)])
 def test_the_bfloat16_dot_product_is_used_only_if_bfloat16_is_asked_for(monkeypatch, dtype, kind):
-    monkeypatch.setattr("jaxserve.ops.operations.has_fast_bfloat16", lambda: True)
+    monkeypatch.setattr("jaxserve.ops.matrices.has_fast_bfloat16", lambda: True)
     with running(dtype=dtype, max_num_batched_tokens=8) as engine:
         assert generate(engine, COUNT["prompt_ids"]).token_ids == COUNT["output_ids"]
         assert type(engine.core.engine.runner.params["head"]) is kind
@@ -139,7 +139,16 @@ def test_narrower_vectors_give_the_same(monkeypatch, flag):
     monkeypatch.setenv("CXX", f"c++ {flag}")
     files = [__file__, ROOT / "tests" / "pallas_kernels" / "test_paged_attention.py"]
     files += [ROOT / "tests" / "ops" / "test_quantised_matmul.py"]
+    files += [ROOT / "tests" / "ops" / "test_operations.py"]
     files += [f"{files[1].with_name('test_quantised.py')}::{name}" for name in FP8_TESTS]
-    command = [sys.executable, "-m", "pytest", "-q", *files, "-k", "matmul or native"]
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        *files,
+        "-k",
+        "(matmul or native) and not invariant",
+    ]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert (done.returncode, "skipped" in done.stdout) == (0, False), done.stdout

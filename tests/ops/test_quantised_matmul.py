@@ -10,7 +10,7 @@ from jaxserve.ops.quantised_matrix import QuantisedPanels
 from tests.helpers.quantised import FORMS, random_matrix, values_of
 from tests.helpers.serving import need_native_kernels
 
-to_panels = jax.jit(QuantisedPanels.of, static_argnums=1, static_argnames="is_exact")
+to_panels = jax.jit(QuantisedPanels.of, static_argnames="is_exact")
 product = jax.jit(QuantisedPanels.product)
 
 
@@ -30,13 +30,13 @@ def rounded(x, span, largest):
 @pytest.mark.parametrize("form", FORMS)
 def test_the_matmul_rounds_only_its_inputs_and_each_row_by_itself(form, is_exact):
     matrix, rng = random_matrix(form, 70, 768), np.random.default_rng(0)
-    panels = to_panels(matrix, "f4", is_exact=is_exact)
+    panels = to_panels(matrix, is_exact=is_exact)
     x = (rng.normal(size=(101, 768)) * 10.0 ** rng.integers(-9, 9, (101, 1))).astype("f4")
     x[0] = np.sign(x[0])  # the largest inputs, which must not overflow a sum
     inputs = x.astype(float)
     if not is_exact and matrix.kind != "fp8":
         meets_shorts = matrix.kind in ("int8", "iq4")
-        span = 16 if meets_shorts or form in ("Q2_K", "Q3_K", "Q6_K", "int4 by 16") else 32
+        span = 16 if form in ("Q2_K", "Q3_K", "Q6_K", "int4 by 16", "int8 by 16") else 32
         inputs = rounded(x, span, 32767 if meets_shorts else 127)
     whole, wanted = np.asarray(product(panels, x)), inputs @ values_of(matrix).T
     errors = np.linalg.norm(whole - wanted, axis=1) / np.linalg.norm(wanted, axis=1)
@@ -57,5 +57,5 @@ def test_the_largest_codes_do_not_saturate_the_matmul(form):
     ones = lambda x: np.full_like(x, 255 if x.dtype == np.uint8 else 1)  # noqa: E731
     matrix = jax.tree.map(ones, random_matrix(form, 1, 256))
     x = np.float32([[1] * 256, [-1] * 256])
-    got = np.asarray(product(to_panels(matrix, "f4", is_exact=False), x))
+    got = np.asarray(product(to_panels(matrix, is_exact=False), x))
     np.testing.assert_allclose(got[:, 0], np.array([1, -1]) * values_of(matrix).sum(), rtol=1e-6)

@@ -6,13 +6,22 @@ import jax
 import numpy as np
 import pytest
 
-from pallas_kernels import DeltaTokens, StateRows, delta_step_xla
-from pallas_kernels.delta.reference import Spans, delta_chunk, delta_fold, delta_spans_xla
+from jaxserve.ops.cpu import delta as native
+from pallas_kernels import DeltaTokens, StateRows
+from pallas_kernels.delta.reference import Spans
 from tests.helpers.kernels import WAYS, kernel
+from tests.helpers.serving import need_native_kernels
+from tests.helpers.slots import PLAIN
 
 J, G, K, V = 2, 3, 24, 40
 close = functools.partial(np.testing.assert_allclose, atol=2e-5, rtol=0)
-chunk, fold = jax.jit(delta_chunk), jax.jit(delta_fold)
+
+
+def implementation(name, way):
+    if way == "native":
+        need_native_kernels()
+        return jax.jit(getattr(native, f"{name}_native"))
+    return jax.jit(getattr(PLAIN, name)) if way == "xla" else kernel(name, way)
 
 
 def make_case(num_tokens, num_states=1):
@@ -35,9 +44,9 @@ def recur(tokens, path, state):
     return out, state
 
 
-@pytest.mark.parametrize("way", ["xla", *WAYS])
+@pytest.mark.parametrize("way", ["xla", "native", *WAYS])
 def test_a_step_reads_and_writes_the_states_that_it_names(way):
-    step = delta_step_xla if way == "xla" else kernel("delta_step", way)
+    step = implementation("delta_step", way)
     tokens, states = make_case(4, num_states=6)
     rows = StateRows(*np.array([[3, 3, 6], [0, 6, 5], [6, 1, 2], [0, 4, 6]], np.int32).T)
     out, new = step(tokens, states, rows)
@@ -50,9 +59,9 @@ def test_a_step_reads_and_writes_the_states_that_it_names(way):
     assert not out[1].any()
 
 
-@pytest.mark.parametrize("way", ["xla", *WAYS])
+@pytest.mark.parametrize("way", ["xla", "native", *WAYS])
 def test_spans_run_in_order_and_one_may_start_from_the_state_of_another(way):
-    run = delta_spans_xla if way == "xla" else kernel("delta_spans", way)
+    run = implementation("delta_spans", way)
     count = 70 if way == "xla" else 7  # only the reference has chunks
     tokens, states = make_case(count + 6, num_states=5)
     tokens, states = jax.tree.map(lambda x: x[:, :1], (tokens, states))
@@ -70,7 +79,9 @@ def test_spans_run_in_order_and_one_may_start_from_the_state_of_another(way):
 
 
 @pytest.mark.parametrize("repeats", [False, True])
-def test_a_chunk_follows_the_recurrence_even_when_keys_repeat(repeats):
+@pytest.mark.parametrize("way", ["xla", "native"])
+def test_a_chunk_follows_the_recurrence_even_when_keys_repeat(way, repeats):
+    chunk, fold = (implementation(name, way) for name in ("delta_chunk", "delta_fold"))
     tokens, (state,) = make_case(61)
     if repeats:
         tokens.keys[:], tokens.strength[:], tokens.log_decay[:] = tokens.keys[0], 0.99, 0
@@ -81,7 +92,9 @@ def test_a_chunk_follows_the_recurrence_even_when_keys_repeat(repeats):
         close(fold(state, updates, count), wanted_state)
 
 
-def test_each_branch_of_a_tree_sees_only_its_own_past():
+@pytest.mark.parametrize("way", ["xla", "native"])
+def test_each_branch_of_a_tree_sees_only_its_own_past(way):
+    chunk, fold = (implementation(name, way) for name in ("delta_chunk", "delta_fold"))
     tokens, (state,) = make_case(61)
     tokens.keys[3] = np.nan
     paths = [[0]]

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from jaxserve.ops.cpu.calls import rope_store_native
+from jaxserve.ops.cpu.sampling import find_cutoff_native
 from pallas_kernels.cutoff.reference import NO_CUTOFF, distance, find_cutoff_xla
 from pallas_kernels.norm.reference import add_norm_xla
 from pallas_kernels.rope.reference import HeadNorms, Rotation, rope_store_xla
@@ -72,11 +73,14 @@ def test_rope_store(way, group, extra, head_dim, pairs, has_norms, dtype):
     assert (np.isnan(filled[0]).sum(), np.isfinite(filled[1]).all()) == (2, True)
 
 
-@pytest.mark.parametrize("way", [*WAYS, "xla"])
+@pytest.mark.parametrize("way", [*WAYS, "xla", "native"])
 @pytest.mark.parametrize("by_mass", [False, True])
 @pytest.mark.parametrize("length", [5, 1000, 16_384 + 77])
 def test_find_cutoff(way, by_mass, length):
-    find = find_cutoff_xla if way == "xla" else kernel("find_cutoff", way)
+    if way == "native":
+        need_native_kernels()
+    find = {"xla": find_cutoff_xla, "native": find_cutoff_native}.get(way)
+    find = find or kernel("find_cutoff", way)
     values = -np.abs(np.round(8 * random(4, length)) / 2)  # many tie
     values[3, 2:] = -np.inf
     ranked = -np.sort(-values)

@@ -19,13 +19,13 @@ from jaxserve import Model
 from jaxserve.checkpoint.checkpoint import read_checkpoint
 from jaxserve.checkpoint.source import Source
 from jaxserve.errors import StartError
-from jaxserve.models import differentiable
 from jaxserve.offline.convert import convert
+from jaxserve.ops import differentiable
 from jaxserve.training import files
 from tests.helpers.families import FAMILIES, FOLDER, PROMPTS, stored
 from tests.helpers.llms import PROMPT, assert_close, prompt_logprobs, start
 from tests.helpers.random_qwen3_5 import TINY_D3
-from tests.helpers.serving import DATA, ROOT, TINY, VOCAB_SIZE, few_programs
+from tests.helpers.serving import DATA, OWN_TOLERANCE, ROOT, TINY, VOCAB_SIZE, few_programs
 from tests.helpers.training import (
     SEQUENCES,
     TEMPERATURE,
@@ -121,7 +121,7 @@ def test_padding_may_lie_anywhere_and_each_row_have_its_temperature(tiny_model):
     holed = np.insert(ids, [0, 3, 3, 8], 10**6, axis=1)
     got = model.logprobs(params, holed, attention_mask=holed < 10**6, temperature=[1, 2])
     wanted = [model.logprobs({"params": params}, ids[:1], temperature=t)[0] for t in (1, 2)]
-    assert_close(got, np.insert(wanted, [0, 2, 2, 7], 0, axis=1), 1e-5)
+    assert_close(got, np.insert(wanted, [0, 2, 2, 7], 0, axis=1), OWN_TOLERANCE)
     assert np.abs(wanted[0] - wanted[1]).max() > 0.1
     assert not model.logprobs(params, holed, attention_mask=holed < 0, temperature=[1, 2]).any()
 
@@ -130,7 +130,7 @@ def test_it_agrees_with_the_engine(tiny_model):
     model, params = tiny_model
     with start() as llm:
         exact = prompt_logprobs(llm, PROMPTS[0])
-    assert_close(model.logprobs(params, PROMPTS[:1])[0], exact)
+    assert_close(model.logprobs(params, PROMPTS[:1])[0], exact, OWN_TOLERANCE)
     narrow, narrow_params = Model.load(TINY, jnp.bfloat16)
     assert narrow_params["model.norm.weight"].dtype == jnp.bfloat16
     gradients = jax.grad(lambda master: narrow.logprobs(master, PROMPTS[:1]).sum())(params)

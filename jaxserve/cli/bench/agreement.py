@@ -64,18 +64,18 @@ def results(part: str, backend: str, roofline: Roofline) -> Iterator[Result]:
     ]
     with tempfile.TemporaryDirectory() as folder:
         reference_config, tested_config = _configs(part, backend, shape, Path(folder))
-        with _engine(tested_config) as (core, client):
-            replies = _generate(client, jobs[:-1]) + _generate(client, jobs[-1:])
-            drawn = [_generate(client, draw_jobs) for draw_jobs in draws]
+        with dummy_engine(tested_config) as (core, client):
+            replies = generate(client, jobs[:-1]) + generate(client, jobs[-1:])
+            drawn = [generate(client, draw_jobs) for draw_jobs in draws]
             if part == "hybrid":
                 yield _time_prefill(core, client, roofline)
             if part == "drafter":
                 yield _kept_drafts(client)
-        with _engine(reference_config) as (core, client):
+        with dummy_engine(reference_config) as (core, client):
             prompt_only = SamplingParams(max_tokens=0, prompt_logprobs=1)
             texts = [[*each.request.prompt_ids, *each.token_ids] for each in replies]
-            references = _generate(client, [(text, prompt_only) for text in texts])
-            reference_drawn = [_generate(client, draw_jobs) for draw_jobs in draws]
+            references = generate(client, [(text, prompt_only) for text in texts])
+            reference_drawn = [generate(client, draw_jobs) for draw_jobs in draws]
             limit = MAX_ERROR[core.engine.runner.ops.dtype.name]
     for reply, reference in zip(replies, references, strict=True):
         yield _compare(reply, reference, limit, must_be_cached=reply is replies[-1])
@@ -118,7 +118,7 @@ def _configs(
 
 
 @contextlib.contextmanager
-def _engine(config: EngineConfig) -> Iterator[tuple[Core, GenerationClient]]:
+def dummy_engine(config: EngineConfig) -> Iterator[tuple[Core, GenerationClient]]:
     """Start an engine, and free its arrays afterwards, since a small card has no room for two."""
     with contextlib.closing(Core(config)) as core:
         yield core, GenerationClient(core, core.card, core.card.text)
@@ -126,7 +126,7 @@ def _engine(config: EngineConfig) -> Iterator[tuple[Core, GenerationClient]]:
     gc.collect()
 
 
-def _generate(client: GenerationClient, jobs: Sequence[Job]) -> list[Update]:
+def generate(client: GenerationClient, jobs: Sequence[Job]) -> list[Update]:
     builder = RequestBuilder(client)
     requests = [
         dataclasses.replace(builder.prepare([prompt], params)[0], index=index)
@@ -175,7 +175,7 @@ def _time_prefill(core: Core, client: GenerationClient, roofline: Roofline) -> R
     for seed in range(1, 4):
         prompt = np.random.default_rng(seed).integers(arch.vocab_size, size=length)
         started = time.perf_counter()
-        _generate(client, [(prompt.tolist(), SamplingParams(temperature=0, max_tokens=1))])
+        generate(client, [(prompt.tolist(), SamplingParams(temperature=0, max_tokens=1))])
         times.append(time.perf_counter() - started)
     tables = 2 * arch.vocab_size * arch.hidden_size  # embedding and head, which a prefill skips
     ideal = ideal_step_seconds(roofline, core.engine, length, 0, idle_weights=tables)

@@ -21,6 +21,7 @@ PARTS = {
     "pool": "the same, in an fp8 pool of over 2 GiB",
     "hybrid": "the same for Gated DeltaNet, and the speed of its prefill",
     "drafter": "the same with a DSpark drafter and hedges",
+    "invariant": "--batch-invariant gives the same bits in any batch, and what it costs",
     "speed": "tokens a second over HTTP",
     "allocators": "the same under XLA's default and vmm allocators",
     "fp8": "one stream with fp8 weights",

@@ -12,7 +12,7 @@ from importlib import metadata
 
 import jax
 
-from jaxserve.cli.bench import agreement, kernels, steps, throughput
+from jaxserve.cli.bench import agreement, invariance, kernels, steps, throughput
 from jaxserve.cli.bench.check import Result, Run
 from jaxserve.cli.bench.device import Roofline, dense_shape, on_gpu
 from jaxserve.cli.bench.serving import Load
@@ -50,6 +50,8 @@ def results(run: Run) -> Iterator[Result]:
         shape = dense_shape(TINY)
         yield {}, f"{'':8}{steps.HEADING}"
         rows = steps.results(roofline, shape, [1], num_in, min(num_out, 64), **flags)
+    elif run.part == "invariant":
+        rows = invariance.results(backend, roofline)
     else:
         rows = agreement.results(run.part, backend, roofline)
     for row, text in rows:

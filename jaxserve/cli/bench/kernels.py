@@ -292,7 +292,7 @@ def _quantised(kind: str, num_tokens: int, sweep: Sweep) -> Case:
     triton = sweep._replace(backends=[each for each in sweep.backends if each == "triton"])
     calls |= triton.tuned("quantised_matmul", x, matrix, tile=tiles)
     if not on_gpu() and library.load_quantised():
-        panels = QuantisedPanels.of(matrix, x.dtype, is_exact=False)
+        panels = QuantisedPanels.of(matrix, is_exact=False)
         calls["native"] = functools.partial(jax.jit(QuantisedPanels.product), panels, x)
     num_bytes = sum(array.nbytes for array in jax.tree.leaves(matrix))
     return Case(f"{kind} matmul, {num_tokens} x {width}", num_bytes, 2 * x.size * width, calls)

@@ -20,6 +20,7 @@ from jaxserve.core.loading.draft_source import DraftSource
 from jaxserve.core.loading.kv_replication import replicate_kv_heads
 from jaxserve.core.runtime.model_state import drafting_limits, pool_shapes
 from jaxserve.errors import StartError
+from jaxserve.ops.invariant import split_keys_for
 from jaxserve.ops.operations import choose_gpu_kernels
 from jaxserve.ops.sharding import bytes_on_a_device
 from pallas_kernels.limits import TRITON_SAFE_ELEMENTS, triton_can_address
@@ -35,6 +36,7 @@ CPU_PASS, GPU_PASS = (64, 2048), (256, 16_384)  # likewise, in a pooling model's
 DECISION_WINDOW = 32_768  # holds the most video that a request may bring, and as much text
 # Sliding windows that the pool holds if there is room, even beyond a CPU's usual share.
 FEWEST_WINDOWS = 4
+MAX_TILE_LINES = 64  # of paged attention. Each row's last tile may be nearly empty.
 SNAPSHOTS_FOR_A_SLOT = WINDOWS_FOR_A_SLOT = 4  # those that no slot holds are the prefix cache
 
 
@@ -82,6 +84,8 @@ def choose_limits(
         return min(room // 2, MAX_CPU_POOL_BYTES) if on_cpu else room
 
     room -= working_bytes(arch, limits) + _vision_bytes(vision, window)
+    if config.batch_invariant and choose_gpu_kernels(config, mesh):
+        room -= _fixed_splits_bytes(arch, limits, dtype) // mesh.size
     if arch.delta:
         state_bytes = pool_bytes(num_states=1) - pool_bytes()
         num_seqs = limits.max_num_seqs
@@ -204,6 +208,18 @@ def working_bytes(arch: Architecture, limits: Limits) -> int:
     """A generous bound on all but weights and pools: slots, logits, one layer's activations."""
     vocabulary_bytes = 4 * 12 * max(limits.max_nodes, 64) * arch.vocab_size
     return vocabulary_bytes + limits.max_num_batched_tokens * token_bytes(arch) + GIB // 4
+
+
+def _fixed_splits_bytes(arch: Architecture, limits: Limits, dtype: np.dtype) -> int:
+    """A bound on the results of one layer's attention splits, under --batch-invariant."""
+    num_splits = -(-limits.max_model_len // split_keys_for(arch.max_positions))
+
+    def num_values(attention: Attention) -> int:
+        spare_lines = limits.max_num_seqs * attention.num_kv_heads * MAX_TILE_LINES
+        lines = limits.max_num_batched_tokens * attention.num_heads + spare_lines
+        return lines * (attention.head_dim + 2)
+
+    return num_splits * dtype.itemsize * max(map(num_values, arch.attentions))
 
 
 def token_bytes(arch: Architecture) -> int:

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from jaxserve.checkpoint.configs.block import (
     BlockArchitecture,
@@ -58,6 +58,16 @@ def read_draft_source(
     max_drafts = asked or default
     num_hedges = AUTO_HEDGES if config.hedge == "auto" else int(config.hedge)
     return DraftSource(source, arch, max_drafts, 1 + min(num_hedges, max_drafts))
+
+
+def without_hedges(draft: DraftSource, config: EngineConfig) -> DraftSource:
+    """The drafter with one chain, for --batch-invariant on a GPU.
+
+    A hedge's keys lie after a gap, so attention would fold them in other blocks than a decode does.
+    """
+    if config.hedge != "auto" and draft.num_chains > 1:
+        raise StartError("--batch-invariant cannot go with --hedge on a GPU")
+    return replace(draft, num_chains=1)
 
 
 @contextlib.contextmanager

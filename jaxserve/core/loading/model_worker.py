@@ -23,7 +23,7 @@ from jaxserve.core.loading.capacity import (
     choose_pooling_limits,
     free_bytes,
 )
-from jaxserve.core.loading.draft_source import DraftSource, blamed_on
+from jaxserve.core.loading.draft_source import DraftSource, blamed_on, without_hedges
 from jaxserve.core.loading.offloader import Offloader
 from jaxserve.core.loading.params import PendingParams, Storage
 from jaxserve.core.loading.placement import Placement
@@ -54,7 +54,6 @@ from jaxserve.models.weight_maps.decoder_map import (
     settle_tying,
 )
 from jaxserve.models.weight_maps.weight import Params, Weight
-from jaxserve.ops.matrices import Dense
 from jaxserve.ops.sharding import bytes_on_a_device
 from jaxserve.request import Adapter
 
@@ -122,6 +121,8 @@ class GenerationWorker(ModelWorker):
         model: Model
         stored = placement.tensors(source)
         model, pending = self._decoder(stored, arch, vision)
+        if draft and model.ops.has_invariant_kernels:
+            draft = without_hedges(draft, config)
         self._updater = Updater(placement, model.arch, vision, stored)
         self.adapters = bank = None
         if config.enable_lora:
@@ -298,7 +299,14 @@ class PoolingWorker(ModelWorker):
         pooling = checkpoint.retrieval.pooling if checkpoint.retrieval else "last"
         encoder = VisionEncoder(compiler, vision, ops, limits) if vision else None
         self.runner = PoolingRunner(
-            compiler, arch, ops, limits, encoder, is_causal=head.is_causal, pooling=pooling
+            compiler,
+            arch,
+            ops,
+            limits,
+            encoder,
+            is_causal=head.is_causal,
+            pooling=pooling,
+            readout_dtype=checkpoint.decision.readout_dtype if checkpoint.decision else "float32",
         )
         self.offloader = Offloader([*filter(None, [self.runner, encoder])])
         self._set_weights(*shapes)
@@ -320,7 +328,8 @@ class PoolingWorker(ModelWorker):
         if self._config.load_format != "dummy":
             verify_files(source)
         readout = Weight("readout/weight", {"weight": (NUM_CODES, checkpoint.arch.hidden_size)})
-        storage = Storage(placement.mesh, jnp.dtype(checkpoint.decision.readout_dtype), Dense)
+        matrix = placement.operations(checkpoint.arch).matrix
+        storage = Storage(placement.mesh, jnp.dtype(checkpoint.decision.readout_dtype), matrix)
         return [PendingParams([readout], placement.tensors(source, READOUT_FILE), storage)]
 
     def _backbone(self, checkpoint: Checkpoint, arch: Architecture) -> PendingParams:

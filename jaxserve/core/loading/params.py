@@ -19,6 +19,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import traverse_util
 from jax import Array
+from jax.typing import DTypeLike
 from tqdm import tqdm
 
 from jaxserve.checkpoint.quantisation.repacking import Reordered
@@ -29,11 +30,11 @@ from jaxserve.models.weight_maps.weight import Arrange, Params, Weight
 from jaxserve.ops.cpu import library
 from jaxserve.ops.expert_weights import ExpertWeights, GroupedMultiply, multiply_natively
 from jaxserve.ops.jax_settings import default_jax_settings
-from jaxserve.ops.matrices import FloatMatrix, Matrix, Panels
-from jaxserve.ops.quantised_matrix import JoinedMatrix, Multiply, QuantisedMatrix, QuantisedPanels
+from jaxserve.ops.matrices import FloatMatrix, Matrix, Panels, rounded
+from jaxserve.ops.quantised_matrix import JoinedMatrix, KernelMatrix, Multiply, QuantisedPanels
 from jaxserve.ops.sharding import place, shape_on
 from pallas_kernels.matmul.quantised import Quantised, dequantise
-from pallas_kernels.matmul.reference import grouped_matmul_xla, quantised_matmul_xla
+from pallas_kernels.matmul.reference import grouped_matmul_xla
 
 # Values that are loaded at once, unless one parameter has more. Each is held some three times.
 MAX_LOADING_VALUES = 2**27
@@ -49,9 +50,10 @@ class Storage(NamedTuple):
     dtype: np.dtype
     matrix: type[FloatMatrix]
     is_compact: bool = False
-    multiply: Multiply = quantised_matmul_xla
+    multiply: Multiply = Multiply()
     multiply_groups: GroupedMultiply = grouped_matmul_xla
     rounds_inputs: bool = False  # whether the native kernel may, for integer dot products
+    multiplies_floats: bool = False  # whether `multiply` takes float matrices too
 
     def maker(self, weight: Weight) -> "Maker":
         kinds: dict[str, Callable[..., Any]] = {
@@ -65,24 +67,28 @@ class Storage(NamedTuple):
         return Maker(method, storage, weight.arrange, weight.split_axis)
 
     def as_array(self, tensors: tuple[Any, ...], arrange: Arrange, _: int | None) -> Array:
-        return arrange(*map(widened, tensors)).astype(self.dtype)
+        return rounded(arrange(*map(widened, tensors)), self.dtype)
 
     def as_table(self, tensors: tuple[Any, ...], arrange: Arrange, axis: int | None) -> Any:
         """An embedding table. Only its rows are read, so it keeps the checkpoint's layout."""
         if isinstance(table := tensors[0], Quantised):
-            return QuantisedMatrix.of(table, self.dtype, self.multiply, self.mesh, axis)
+            return KernelMatrix.of(table, self._activation_dtype, self.multiply, self.mesh, axis)
         return self.as_array(tensors, arrange, axis)
 
     def as_matrix(self, tensors: tuple[Any, ...], arrange: Arrange, axis: int | None) -> Matrix:
         if all(isinstance(tensor, Array) for tensor in tensors):
-            return self.matrix.of(arrange(*tensors), self.dtype, is_compact=self.is_compact)
+            floats = arrange(*tensors)
+            if self.multiplies_floats:
+                floats = floats.astype(self.dtype)
+                return KernelMatrix.of(floats, self.dtype, self.multiply, self.mesh, axis)
+            return self.matrix.of(floats, self.dtype, is_compact=self.is_compact)
         if isinstance(tensors[0], Quantised) and all(
             _form(t) == _form(tensors[0]) for t in tensors
         ):
             joined = jax.tree.map(arrange, *tensors)  # whole rows move, so they stay quantised
             if issubclass(self.matrix, Panels) and library.load_quantised():
-                return QuantisedPanels.of(joined, self.dtype, is_exact=not self.rounds_inputs)
-            return QuantisedMatrix.of(joined, self.dtype, self.multiply, self.mesh, axis)
+                return QuantisedPanels.of(joined, is_exact=not self.rounds_inputs)
+            return KernelMatrix.of(joined, self.dtype, self.multiply, self.mesh, axis)
         pairs = [t if isinstance(t, Reordered) else (t, None) for t in tensors]
         parts = [self.as_matrix((part,), jnp.asarray, axis and min(axis, 0)) for part, _ in pairs]
         return JoinedMatrix(parts, [order for _, order in pairs], arrange)
@@ -101,7 +107,11 @@ class Storage(NamedTuple):
             as_matrices = jax.vmap(lambda expert: self.as_matrix((expert,), jnp.asarray, None))
             return ExpertWeights([*map(as_matrices, parts)], orders, multiply_natively, jnp.float32)
         parts = [part if isinstance(part, Quantised) else part.astype(self.dtype) for part in parts]
-        return ExpertWeights(parts, orders, self.multiply_groups, self.dtype)
+        return ExpertWeights(parts, orders, self.multiply_groups, self._activation_dtype)
+
+    @property
+    def _activation_dtype(self) -> DTypeLike:
+        return self.matrix.activation_dtype(self.dtype)
 
 
 class Maker(NamedTuple):

@@ -25,11 +25,13 @@ from jaxserve.core.loading.devices import choose_devices, memory_share
 from jaxserve.core.loading.kv_replication import replicate_kv_heads
 from jaxserve.core.loading.params import PendingParams, Storage
 from jaxserve.core.runtime.compiling.compiler import Compiler
+from jaxserve.errors import StartError
 from jaxserve.models.vision import vision_weights
 from jaxserve.models.weight_maps.decoder_map import find_prefix
 from jaxserve.models.weight_maps.weight import Weight
 from jaxserve.ops.cpu import library
 from jaxserve.ops.operations import Operations, choose_operations
+from jaxserve.ops.quantised_matrix import Multiply
 from jaxserve.ops.sharding import make_mesh
 
 logger = logging.getLogger(__name__)
@@ -61,9 +63,14 @@ class Placement:
 
     def operations(self, arch: Architecture) -> Operations:
         head_dims = {attention.head_dim for attention in arch.attentions}
-        return choose_operations(
-            self.config, self.mesh, self.dtype, head_dims, is_native=bool(self._native)
+        ops = choose_operations(
+            self.config, self.mesh, self.dtype, head_dims, arch.max_positions, bool(self._native)
         )
+        if ops.has_invariant_kernels and arch.delta:
+            raise StartError(
+                "--batch-invariant: on a GPU, Gated DeltaNet's prefill rounds unlike its decoding"
+            )
+        return ops
 
     def tensors(self, source: Source, file_name: str | None = None) -> Tensors:
         """Open the model's tensors, or only those in `file_name`."""
@@ -106,9 +113,10 @@ class Placement:
             self.dtype,
             ops.matrix,
             is_compact=asked == "auto",
-            multiply=ops.quantised_matmul,
+            multiply=Multiply(ops.matmul, ops.all_reduce),
             multiply_groups=ops.grouped_matmul,
             rounds_inputs=asked != "float32",
+            multiplies_floats=ops.has_invariant_kernels,
         )
 
 

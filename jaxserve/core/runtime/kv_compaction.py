@@ -66,7 +66,7 @@ def keep(
         pools = _in_blocks(
             pools,
             True,
-            lambda _, *cache_and_block: keep_drafts(*cache_and_block),
+            lambda _, *cache_and_block: keep_drafts(model.ops, *cache_and_block),
             folds,
             is_used,
             model.ops.draft_rows_at_once,

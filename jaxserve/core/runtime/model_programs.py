@@ -1,7 +1,10 @@
 """The model's jitted functions. Weights and state come in as arguments; new state goes out."""
 
+import functools
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -20,6 +23,26 @@ from jaxserve.ops.lora import with_adapters
 from pallas_kernels import PagedRows
 
 
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class FlatParams:
+    """A model's weights, flattened once. Walking their tree would cost each step host time."""
+
+    leaves: list[Any]
+    structure: Any = field(metadata={"static": True})
+
+    @classmethod
+    def of(cls, params: Params) -> "FlatParams":
+        leaves, structure = jax.tree.flatten(params)
+        return cls(leaves, _first_equal(structure))
+
+
+@functools.lru_cache(16)
+def _first_equal(structure: Any) -> Any:
+    """One object for equal structures, so that a launch compares them by identity alone."""
+    return structure
+
+
 def write_pages(_: None, page_table: Array, entries: Array) -> Array:
     """Update a page table. entries: i32[3, count]: slot, column and page."""
     return page_table.at[entries[0], entries[1]].set(entries[2], mode="drop")
@@ -29,14 +52,14 @@ def forward(
     model: Model,
     shape: BatchShape,
     state: ModelState,
-    params: Params,
+    flat_params: FlatParams,
     slots: SlotView,
     packed: Array,
     images: ImageEmbeddings | None,
     bank: Any = None,
 ) -> ModelState:
     """Run the model over a step's tokens, up to the hidden states that the head reads."""
-    batch = shape.views(packed)
+    batch, params = shape.views(packed), flat_params.structure.unflatten(flat_params.leaves)
     row, view = locate(shape.limits, batch, slots)
     slot = batch.slot[row]
     token_ids = decode_drafts(batch.token_ids, slots.drafts, slot)
@@ -44,7 +67,7 @@ def forward(
     token_ids = jnp.where(batch.token_ids == FROM_SLOT, newest, token_ids)
     if state.adapter is not None:
         adapter = jnp.where(view.whole.is_live, batch.adapter[row], NO_ADAPTER)
-        params = with_adapters(params, bank, adapter, model.ops.add_low_rank)
+        params = with_adapters(params, bank, adapter, model.ops)
         state = state._replace(adapter=state.adapter.at[: len(row)].set(adapter))
     inputs = token_ids, state.pools, view, images
     outputs: Any = model.apply({"params": params}, *inputs)
@@ -126,6 +149,6 @@ def _logits(model: Model, inputs: HeadInputs, tokens: Array) -> Any:
     params, hidden, adapter, bank = inputs
     if adapter is not None:
         lora_slots = adapter.at[tokens].get(mode="fill", fill_value=NO_ADAPTER)
-        params = with_adapters(params, bank, lora_slots, model.ops.add_low_rank)
+        params = with_adapters(params, bank, lora_slots, model.ops)
     rows = hidden.at[tokens].get(mode="fill", fill_value=0)
     return model.apply({"params": params}, rows, method="logits")

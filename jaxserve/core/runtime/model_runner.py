@@ -42,7 +42,7 @@ class ModelRunner:
         self.bank = bank
         self.encoder = encoder
         self.model = model
-        self.params: Params = {}
+        self.params = {}
         self.limits = limits
         self.ops = ops = model.ops
         self.nodes_shape = NodesShape(limits)
@@ -56,6 +56,14 @@ class ModelRunner:
             compiler, model_programs.forward, model, donate=(0,), outputs=self.state_shardings
         )
         self._head = Program(compiler, model_programs.head, model, self.nodes_shape, donate=(0,))
+
+    @property
+    def params(self) -> Params:
+        return self._params
+
+    @params.setter
+    def params(self, params: Params) -> None:
+        self._params, self._flat_params = params, model_programs.FlatParams.of(params)
 
     @property
     def head_inputs(self) -> model_programs.HeadInputs:
@@ -92,7 +100,8 @@ class ModelRunner:
             shape.pack(plan, self._scratch, columns.lora_slot if columns else None)
         )
         bank = self.bank and self.bank.params
-        self.state = self._forward(shape, self.state, self.params, slots, packed, images, bank)
+        inputs = self.state, self._flat_params, slots, packed, images, bank
+        self.state = self._forward(shape, *inputs)
         return self.state.hidden
 
     def head(self, plan: Plan, at_least: int = 0, wants: np.ndarray | None = None) -> UploadedNodes:

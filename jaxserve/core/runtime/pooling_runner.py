@@ -42,6 +42,7 @@ class PoolingRunner:
         *,
         is_causal: bool,
         pooling: str,
+        readout_dtype: str,
     ) -> None:
         self.compiler = compiler
         self.ops = ops
@@ -53,8 +54,8 @@ class PoolingRunner:
         longest = max(limits.max_model_len, limits.max_num_batched_tokens)
         self._buckets = Buckets(longest, 128, halves=True)
         stage = functools.partial(Stage, compiler)
-        self._read = stage(Readout(arch.norm_eps, pooling))
-        self._embed = stage(BertEmbedding(arch) if arch.bert else PromptEmbedding(arch, ops))
+        self._read = stage(Readout(arch.norm_eps, pooling, ops, readout_dtype))
+        self._embed = stage(BertEmbedding(arch, ops) if arch.bert else PromptEmbedding(arch, ops))
         self._layers = {
             spec: stage(
                 BertLayer(arch.norm_eps, ops)

@@ -46,7 +46,7 @@ class VisionEncoder:
         self._vision = vision
         self._dtype = ops.dtype
         self._buckets = Buckets(min(vision.max_tokens, limits.max_model_len), 64, halves=True)
-        modules = PatchEmbedding(vision), VisionBlock(ops), Merger()
+        modules = PatchEmbedding(vision, ops), VisionBlock(ops), Merger(ops)
         self._embed, self._block, self._merge = (Stage(compiler, each) for each in modules)
         self._places, self._embeddings = Staging(compiler), Staging(compiler)
         self._features = weakref.WeakKeyDictionary[ImageInput, np.ndarray]()

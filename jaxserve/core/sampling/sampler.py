@@ -7,13 +7,14 @@ apply in vLLM's order. Logprobs are raw: they come from logits before penalties 
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jaxserve.config import MAX_LOGPROBS
 from jaxserve.core.sampling.state import SMALL_TOP_K, SamplerState, has_bit, unpack_bits
 from jaxserve.core.sampling.top_k import candidates, find_cutoff, top_logprobs
 from jaxserve.link.messages import Logprobs
 from jaxserve.ops.operations import Operations
+from jaxserve.ops.references import with_gumbel_noise
 from jaxserve.request import StopCause
 from pallas_kernels.cutoff.reference import distance
 
@@ -55,7 +56,7 @@ def find_top_k_top_p(
     searched, scaled = (_apply_temperature(each, top, state) for each in (searched, logits))
     by_count = find_cutoff(ops, searched, state.top_k, is_wanted & (state.top_k > 0))
     # Tokens that tie with the last of the top k add to the mass, and need not be candidates.
-    mass = jnp.where(distance(scaled) <= by_count[:, None], jnp.exp(scaled), 0).sum(axis=1)
+    mass = ops.sum_rows(jnp.where(distance(scaled) <= by_count[:, None], jnp.exp(scaled), 0))
     has_top_p = is_wanted & (state.top_p < 1)
     by_mass = find_cutoff(ops, searched, state.top_p * mass, has_top_p, by_mass=True)
     return jnp.minimum(by_count, by_mass)
@@ -78,21 +79,9 @@ def _apply_temperature(logits: Array, top: Array, state: SamplerState) -> Array:
     return jnp.where(scaled >= jnp.log(state.min_p)[:, None], scaled, -jnp.inf)
 
 
-def sample(logits: Array, state: SamplerState, cutoff: Array) -> Array:
+def sample(ops: Operations, logits: Array, state: SamplerState, cutoff: Array) -> Array:
     """Draw a token from each row of penalised logits: f32[R, V] -> i32[R]."""
-    return best_token(add_gumbel_noise(logits, state, cutoff))
-
-
-def best_token(ranked: Array) -> Array:
-    """The argmax of each row: f32[R, V] -> i32[R]. Ties go to the lower id."""
-
-    def by_two_reductions() -> Array:
-        """An argmax as a max and a min, which XLA:CPU runs several times as fast."""
-        is_beaten = ranked < ranked.max(axis=1, keepdims=True)
-        ids = jnp.arange(ranked.shape[1], dtype=jnp.float32)
-        return jnp.where(is_beaten, jnp.inf, ids).min(axis=1).astype(jnp.int32)
-
-    return lax.platform_dependent(cpu=by_two_reductions, default=lambda: ranked.argmax(axis=1))
+    return ops.draw_token(*_draw_inputs(logits, state, cutoff))
 
 
 def add_gumbel_noise(logits: Array, state: SamplerState, cutoff: Array) -> Array:
@@ -100,18 +89,18 @@ def add_gumbel_noise(logits: Array, state: SamplerState, cutoff: Array) -> Array
 
     Greedy rows stay as they are.
     """
-    noisy = apply_top_k_top_p(logits, state, cutoff) + gumbel_noise(state, logits.shape[1])
-    return jnp.where(state.is_sampled[:, None], noisy, logits)
+    return with_gumbel_noise(*_draw_inputs(logits, state, cutoff))
 
 
-def gumbel_noise(state: SamplerState, vocab_size: int) -> Array:
-    """Each row's noise for its next output token, f32[R, V]."""
+def _draw_inputs(logits: Array, state: SamplerState, cutoff: Array) -> tuple[Array, Array, Array]:
+    """The transformed logits, the key of each row's next output token, and which rows sample."""
 
-    def row(key_words: Array, output_index: Array) -> Array:
+    def key_of(key_words: Array, output_index: Array) -> Array:
         key = jax.random.wrap_key_data(key_words, impl="threefry2x32")
-        return jax.random.gumbel(jax.random.fold_in(key, output_index), (vocab_size,), jnp.float32)
+        return jax.random.key_data(jax.random.fold_in(key, output_index))
 
-    return jax.vmap(row)(state.noise_key, state.num_output)
+    logits = jnp.where(state.is_sampled[:, None], apply_top_k_top_p(logits, state, cutoff), logits)
+    return logits, jax.vmap(key_of)(state.noise_key, state.num_output), state.is_sampled
 
 
 def stop_cause(token_ids: Array, state: SamplerState) -> Array:
@@ -129,7 +118,7 @@ def score(ops: Operations, logits: Array, token_ids: Array) -> Logprobs:
 
     logits: f32[R, V]; token_ids: i32[R].
     """
-    logprobs = jnp.maximum(jax.nn.log_softmax(logits), LOGPROB_FLOOR)
+    logprobs = jnp.maximum(ops.softmax(logits, log=True), LOGPROB_FLOOR)
     chosen = jnp.take_along_axis(logprobs, token_ids[:, None], axis=1)
     top, top_ids = top_logprobs(ops, logprobs, MAX_LOGPROBS)
     return Logprobs(chosen[:, 0], 1 + (logprobs > chosen).sum(axis=1), top_ids, top)

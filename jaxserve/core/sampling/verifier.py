@@ -10,8 +10,9 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxserve.core.sampling.sampler import best_token, stop_cause
+from jaxserve.core.sampling.sampler import stop_cause
 from jaxserve.core.sampling.state import SamplerState, after_drafts, read_slots
+from jaxserve.ops.operations import Operations
 from jaxserve.request import StopCause
 
 
@@ -41,9 +42,10 @@ def node_states(slots: SamplerState, chains: Chains, nodes: Array) -> SamplerSta
     return after_drafts(read_slots(slots, slot), paths, chains.depth[nodes])
 
 
-def read_logits(logits: Array) -> tuple[Array, Array]:
+def read_logits(ops: Operations, logits: Array) -> tuple[Array, Array]:
     """Each row's best token, and whether its logits are numbers. logits: f32[R, V]."""
-    return best_token(logits), jnp.isfinite(logits.max(axis=1))
+    token_ids, top = ops.best_token(logits)
+    return token_ids, jnp.isfinite(top)
 
 
 def verify(

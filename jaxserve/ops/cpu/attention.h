@@ -1,9 +1,12 @@
-// Paged attention, in float32.
+// Paged attention in float32, with one order of summation for prompts, decodes and drafts.
+//
+// A score is one running sum over the head's dimensions. The softmax subtracts the largest of all
+// of a query's scores, and its total and each output are running sums over the keys, oldest first.
+// A hidden key adds an exact zero. So neither the pages, nor the other queries of a tile, nor the
+// gap before a hedge's keys can change a bit of the result.
 #pragma once
 
 #include <algorithm>
-#include <limits>
-#include <utility>
 #include <vector>
 
 #include "pool.h"
@@ -12,232 +15,245 @@
 
 namespace {
 
-constexpr int kPage = 16, kMaxHeadSize = 512;
-constexpr float kInfinity = std::numeric_limits<float>::infinity(), kNoScore = -1e30f;
+constexpr int kPage = 16;
+constexpr int kStrip = 2 * kLanes;                    // the keys, or dimensions, of a block of sums
+constexpr int kBlockLines = kLanes == 8 ? 6 : 12;     // a block's sums fill the registers
+constexpr int kTileLines = 96, kTileScores = 3 << 16;  // a tile's scores should stay in the cache
+constexpr int kValuesAtOnce = 64;                     // keys whose values are widened together
+constexpr float kNoScore = -1e30f;
 
-// exp(x) for x <= 0, as 2^n times a series in the remainder. NaN stays NaN.
-Floats Exp(Floats x) {
-  constexpr float kRound = 12582912;  // adding 1.5 * 2^23 leaves an integer in the low bits
-  Floats shifted = x * 1.44269504f + kRound, n = shifted - kRound;
-  Floats r = x - n * 0.693359375f + n * 2.12194440e-4f, series = Floats{} + 1.0f / 5040;
+// For each line: sums[line] += factors[line][i] * strips[i], for each i below `count` in turn.
+// Sums and strips have kStrip floats each, and the strips lie end to end.
+template <bool kAdds, int kLines = kBlockLines>
+void SumProducts(int lines, const float* factors, int64_t factor_stride, const float* strips,
+                 int64_t count, float* sums, int64_t sum_stride) {
+  if constexpr (kLines > 1)
+    if (lines < kLines)
+      return SumProducts<kAdds, kLines - 1>(lines, factors, factor_stride, strips, count, sums,
+                                            sum_stride);
+  Floats low[kLines], high[kLines];
   UNROLL
-  for (float factorial : {720.0f, 120.0f, 24.0f, 6.0f, 2.0f, 1.0f, 1.0f})
-    series = series * r + 1 / factorial;
-  return x < -87 ? Floats{} : series * (Floats)(((Words)shifted + 127) << 23);
+  for (int line = 0; line < kLines; ++line) {
+    low[line] = kAdds ? Load<Floats>(sums + line * sum_stride) : Floats{};
+    high[line] = kAdds ? Load<Floats>(sums + line * sum_stride + kLanes) : Floats{};
+  }
+  _Pragma("GCC unroll 4")
+  for (int64_t i = 0; i < count; ++i, strips += kStrip) {
+    const Floats first = Load<Floats>(strips), second = Load<Floats>(strips + kLanes);
+    UNROLL
+    for (int line = 0; line < kLines; ++line) {
+      const Floats factor = Splat(factors[line * factor_stride + i]);
+      low[line] = Fma(first, factor, low[line]), high[line] = Fma(second, factor, high[line]);
+    }
+  }
+  UNROLL
+  for (int line = 0; line < kLines; ++line)
+    Put(sums + line * sum_stride, low[line]), Put(sums + line * sum_stride + kLanes, high[line]);
 }
 
-template <size_t... kLane>
-Floats SumPairs(Floats a, Floats b, std::index_sequence<kLane...>) {
-  return Floats{(2 * kLane < kLanes ? a : b)[2 * kLane % kLanes]...} +
-         Floats{(2 * kLane < kLanes ? a : b)[(2 * kLane + 1) % kLanes]...};
-}
+int64_t RoundUp(int64_t count, int64_t step) { return (count + step - 1) / step * step; }
 
-// Lane i of the result is the sum of vector i's lanes.
-template <int kCount = kLanes>
-Floats SumEach(const Floats* vectors) {
-  if constexpr (kCount == 1)
-    return *vectors;
-  else
-    return SumPairs(SumEach<kCount / 2>(vectors), SumEach<kCount / 2>(vectors + kCount / 2),
-                    std::make_index_sequence<kLanes>());
-}
-
-// One call of paged attention, with the arguments that `PagedRows` describes.
-// A *line* is one token's query for one head.
+// The arguments of one call; `PagedRows` has their contract.
 struct Attention {
   const float* queries;
-  const char* pool;
+  const void* pool;
   const int32_t *query_start, *query_len, *context_len, *page_table;
   const bool* tail_mask;
-  const int32_t* first_seen;  // this and `sinks` may be null
+  const int32_t* first_seen;  // or null, as the sinks may be
   const float* sinks;
   float* out;
-  int64_t item_bytes, kv_heads, group, size, num_pages, table_width, mask_width;
+  int64_t kv_heads, group, size, num_pages, table_width, mask_width;
   bool is_causal;
-
-  const char* Page(int half, int64_t head, int64_t page) const {
-    page = std::clamp<int64_t>(page, 0, num_pages - 1);
-    return pool + ((half * kv_heads + head) * num_pages + page) * item_bytes * kPage * size;
-  }
-
-  const float* Widened(const char* page, float* scratch) const {
-    return WidenItems(page, item_bytes, kPage * size, scratch);
-  }
-
-  int32_t FirstSeen(int64_t token) const { return first_seen ? std::max(first_seen[token], 0) : 0; }
-
-  float FirstTop(int64_t head, int64_t line) const {
-    return sinks ? std::max(sinks[head * group + line % group], kNoScore) : kNoScore;
-  }
-
-  // Attend for a row of one token. It has too few lines to fill a vector, so the lanes hold a
-  // head's values.
-  void Decode(int64_t row, int64_t head, int64_t first_line, int lines) const {
-    Floats sum[2 * kLanes][kMaxHeadSize / kLanes], total[2 * kLanes] = {}, lane;
-    float top[2 * kLanes], scratch[2][kPage * kMaxHeadSize];
-    int64_t token = query_start[row],
-            place = ((token * kv_heads + head) * group + first_line) * size;
-    int32_t reach = context_len[row] - (mask_width && !tail_mask[token * mask_width]);
-    for (int i = 0; i < kLanes; ++i) lane[i] = i;
-    for (int i = 0; i < lines; ++i) {
-      top[i] = FirstTop(head, first_line + i), total[i][0] = top[i] > kNoScore;
-      std::fill_n(sum[i], size / kLanes, Floats{});
-    }
-    const int32_t lowest = FirstSeen(token);
-    const int32_t* pages = page_table + row * table_width + lowest / kPage;
-
-    for (int32_t start = lowest / kPage * kPage; start < reach; start += kPage, ++pages) {
-      const float* keys = Widened(Page(0, head, *pages), scratch[0]);
-      const float* values = Widened(Page(1, head, *pages), scratch[1]);
-      int64_t next = pages[start + kPage < reach], fetched = 0;
-      const char *keys_ahead = Page(0, head, next), *values_ahead = Page(1, head, next);
-      for (int first = 0; first < std::min(kPage, reach - start); first += kLanes)
-        for (int i = 0; i < lines; ++i) {
-          int count = std::min(kLanes, reach - start - first);
-          Floats dots[kLanes] = {};
-          for (int64_t d = 0; d < size; d += kLanes) {
-            Floats query = Load<Floats>(queries + place + i * size + d);
-            UNROLL
-            for (int k = 0; k < kLanes; ++k)
-              dots[k] += Load<Floats>(keys + (first + k) * size + d) * query;
-          }
-          Ints is_seen = (lane < float(count)) & (lane >= float(lowest - start - first));
-          Floats scores = is_seen ? SumEach(dots) : Floats{} - kInfinity;
-          float best = top[i];
-          UNROLL
-          for (int k = 0; k < kLanes; ++k) best = std::max(best, scores[k]);
-          Floats decay = Exp(Floats{} + (top[i] - best)), weights = Exp(scores - best);
-          top[i] = best, total[i] = total[i] * decay + weights;
-          for (int64_t d = 0; d < size; d += kLanes) {
-            Floats part = {};
-            for (int k = 0; k < count; ++k)
-              part += Load<Floats>(values + (first + k) * size + d) * weights[k];
-            sum[i][d / kLanes] = sum[i][d / kLanes] * decay + part;
-            for (int64_t end = fetched + 4 * kLanes * kLanes / lines; fetched < end; fetched += 64)
-              __builtin_prefetch(keys_ahead + fetched), __builtin_prefetch(values_ahead + fetched);
-          }
-        }
-    }
-    for (int i = 0; i < lines; ++i) {
-      float divisor = 0;
-      for (int k = 0; k < kLanes; ++k) divisor += total[i][k];
-      for (int64_t d = 0; d < size; ++d)
-        out[place + i * size + d] = divisor == 0 ? 0 : sum[i][d / kLanes][d % kLanes] / divisor;
-    }
-  }
-
-  // Attend for some lines of a longer row. Each lane holds a line, so the softmax runs down the
-  // lanes and never across them.
-  template <int kVectors>
-  void Tile(int64_t row, int64_t head, int64_t first_line, int lines) const {
-    constexpr int kAtOnce = kVectors == 1 || kLanes == 16 ? 8 : 4;
-    Floats query[kMaxHeadSize][kVectors], sum[kMaxHeadSize][kVectors], score[kPage][kVectors];
-    Floats top[kVectors], total[kVectors] = {}, decay[kVectors];
-    Ints position[kVectors] = {}, firsts[kVectors] = {};
-    float scratch[kPage * kMaxHeadSize];
-    int32_t tail = context_len[row] - query_len[row], lowest = context_len[row], highest = 0;
-    auto place = [&](int i) {
-      int64_t line = first_line + i, token = query_start[row] + line / group;
-      return ((token * kv_heads + head) * group + line % group) * size;
-    };
-    std::memset(query, 0, size * sizeof query[0]), std::memset(sum, 0, size * sizeof sum[0]);
-    std::fill_n(top, kVectors, Floats{} + kNoScore);
-    for (int i = 0; i < lines; ++i) {
-      position[i / kLanes][i % kLanes] = tail + (first_line + i) / group;
-      int32_t first = FirstSeen(query_start[row] + (first_line + i) / group);
-      firsts[i / kLanes][i % kLanes] = first;
-      lowest = std::min(lowest, first), highest = std::max(highest, first);
-      float sink = FirstTop(head, first_line + i);
-      top[i / kLanes][i % kLanes] = sink, total[i / kLanes][i % kLanes] = sink > kNoScore;
-      const float* from = queries + place(i);
-      for (int64_t d = 0; d < size; ++d) query[d][i / kLanes][i % kLanes] = from[d];
-    }
-    int32_t masked_end = tail + std::min<int64_t>(mask_width, query_len[row]);
-    int32_t reach = std::max<int32_t>(tail + (first_line + lines - 1) / group + 1, masked_end);
-    int32_t edge = mask_width ? tail : position[0][0] + 1;  // every line sees the keys before it
-    if (!is_causal) edge = reach = context_len[row];
-    const int32_t* pages = page_table + row * table_width + lowest / kPage;
-
-    for (int32_t start = lowest / kPage * kPage; start < reach; start += kPage, ++pages) {
-      int count = std::min(kPage, reach - start);
-      const char* values_ahead = Page(1, head, *pages);
-      const char* keys_ahead = Page(0, head, pages[start + kPage < reach]);
-      const float* keys = Widened(Page(0, head, *pages), scratch);
-      for (int first = 0; first < count; first += kAtOnce) {
-        Floats sums[kAtOnce][kVectors] = {};
-        for (int64_t d = 0; d < size; ++d, values_ahead += 4 * kAtOnce) {
-          __builtin_prefetch(values_ahead);
-          UNROLL
-          for (int i = 0; i < kAtOnce * kVectors; ++i)
-            sums[i / kVectors][i % kVectors] +=
-                keys[(first + i / kVectors) * size + d] * query[d][i % kVectors];
-        }
-        UNROLL
-        for (int i = 0; i < kAtOnce * kVectors; ++i)
-          score[first + i / kVectors][i % kVectors] = sums[i / kVectors][i % kVectors];
-      }
-      for (int32_t key = start; key < std::min(start + count, highest); ++key)
-        for (int v = 0; v < kVectors; ++v)
-          score[key - start][v] = key < firsts[v] ? Floats{} - kInfinity : score[key - start][v];
-      for (int32_t key = std::max(edge, start); key < start + count; ++key) {
-        Floats* key_scores = score[key - start];
-        if (key >= masked_end) {
-          for (int v = 0; v < kVectors; ++v)
-            key_scores[v] = position[v] < key ? Floats{} - kInfinity : key_scores[v];
-        } else {
-          for (int i = 0; i < lines; ++i)
-            if (!tail_mask[(query_start[row] + (first_line + i) / group) * mask_width + key - tail])
-              key_scores[i / kLanes][i % kLanes] = -kInfinity;
-        }
-      }
-      for (int v = 0; v < kVectors; ++v) {
-        Floats best = top[v];
-        for (int k = 0; k < count; ++k) best = score[k][v] > best ? score[k][v] : best;
-        decay[v] = Exp(top[v] - best), top[v] = best, total[v] *= decay[v];
-        for (int k = 0; k < count; ++k) total[v] += score[k][v] = Exp(score[k][v] - best);
-      }
-      const float* values = Widened(Page(1, head, *pages), scratch);
-      for (int64_t d = 0; d < size; d += kAtOnce) {
-        Floats sums[kAtOnce][kVectors];
-        UNROLL
-        for (int i = 0; i < kAtOnce * kVectors; ++i)
-          sums[i / kVectors][i % kVectors] =
-              sum[d + i / kVectors][i % kVectors] * decay[i % kVectors];
-        for (int k = 0; k < count; ++k, keys_ahead += 4 * kAtOnce) {
-          __builtin_prefetch(keys_ahead);
-          UNROLL
-          for (int i = 0; i < kAtOnce * kVectors; ++i)
-            sums[i / kVectors][i % kVectors] +=
-                values[k * size + d + i / kVectors] * score[k][i % kVectors];
-        }
-        UNROLL
-        for (int i = 0; i < kAtOnce * kVectors; ++i)
-          sum[d + i / kVectors][i % kVectors] = sums[i / kVectors][i % kVectors];
-      }
-    }
-    for (int i = 0; i < lines; ++i) {
-      float divisor = total[i / kLanes][i % kLanes], scale = divisor == 0 ? 0 : 1 / divisor;
-      float* to = out + place(i);
-      for (int64_t d = 0; d < size; ++d) to[d] = sum[d][i / kLanes][i % kLanes] * scale;
-    }
-  }
-
-  void Run(int64_t num_rows) const {
-    std::vector<std::pair<int64_t, int64_t>> tiles;  // row and first line
-    for (int64_t row = 0; row < num_rows; ++row)
-      for (int64_t line = 0; line < query_len[row] * group; line += 2 * kLanes)
-        tiles.emplace_back(row, line);
-    workers->Run(tiles.size() * kv_heads, [&](int64_t task) {
-      auto [row, first] = tiles[task % tiles.size()];
-      int lines = std::min<int64_t>(query_len[row] * group - first, 2 * kLanes);
-      if (query_len[row] == 1)
-        Decode(row, task / tiles.size(), first, lines);
-      else if (lines <= kLanes)
-        Tile<1>(row, task / tiles.size(), first, lines);
-      else
-        Tile<2>(row, task / tiles.size(), first, lines);
-    });
-  }
 };
+
+// Some consecutive lines of one row and one KV head. A *line* is one token's query for one head.
+template <typename Item>
+class Tile : Attention {
+ public:
+  Tile(const Attention& all, int64_t row, int64_t head, int64_t first_line, int lines)
+      : Attention(all), row_(row), head_(head), first_line_(first_line), lines_(lines) {
+    for (int line = 0; line < lines; ++line)
+      begin_ = std::min(begin_, FirstSeen(line)), end_ = std::max(end_, Reach(line));
+    begin_ = std::min(begin_, end_);
+    stride_ = RoundUp(end_ - begin_, 2 * kStrip) + kStrip;  // so that lines share no cache set
+    thread_local std::vector<Floats> scratch;
+    const size_t needed = (lines * (stride_ + 2 * width_) + kValuesAtOnce * width_) / kLanes;
+    if (scratch.size() < needed) scratch.resize(needed);
+    scores_ = (float*)scratch.data(), scaled_ = scores_ + lines * stride_;
+    sums_ = scaled_ + lines * width_, strips_ = sums_ + lines * width_;
+  }
+
+  void Run() {
+    Score();
+    for (int64_t key = begin_; key < begin_ + kStrip; ++key) Prefetch(1, key);
+    float totals[kTileLines] = {};
+    for (int line = 0; line < lines_; ++line) totals[line] = Exponentiate(line);
+    for (int line = 0; line < lines_; line += kLanes) AddUp(line, totals);
+    Mix();
+    for (int line = 0; line < lines_; ++line) {
+      const float scale = totals[line] == 0 ? 0 : 1 / totals[line];
+      float* to = out + Place(line);
+      for (int64_t d = 0; d < size; d += kLanes)
+        PutSome(to + d, size - d, Load<Floats>(sums_ + line * width_ + d) * scale);
+    }
+  }
+
+ private:
+  int64_t Offset(int line) const { return (first_line_ + line) / group; }
+  int64_t Token(int line) const { return query_start[row_] + Offset(line); }
+  int64_t QueryHead(int line) const { return head_ * group + (first_line_ + line) % group; }
+  int64_t Place(int line) const {
+    return (Token(line) * kv_heads * group + QueryHead(line)) * size;
+  }
+  int64_t FirstSeen(int line) const {
+    return first_seen ? std::max(first_seen[Token(line)], 0) : 0;
+  }
+
+  // The line sees no key from this one on.
+  int64_t Reach(int line) const {
+    return is_causal ? std::max(tail_ + Offset(line) + 1, masked_end_) : context_len[row_];
+  }
+
+  // Half 0 of the pool has the keys, and half 1 the values. Later keys are read as the last one.
+  const Item* Items(int half, int64_t key) const {
+    const uint64_t at = std::min(key, end_ - 1);
+    const int64_t listed = page_table[row_ * table_width + at / kPage];
+    const int64_t first = (half * kv_heads + head_) * num_pages;
+    const int64_t page = first + std::clamp<int64_t>(listed, 0, num_pages - 1);
+    return (const Item*)pool + (page * kPage + at % kPage) * size;
+  }
+
+  // It must be inlined, or the compiler would drop the call as having no effect.
+  INLINE void Prefetch(int half, int64_t key) const {
+    const char* bytes = (const char*)Items(half, key);
+    for (size_t at = 0; at < size * sizeof(Item); at += 64) __builtin_prefetch(bytes + at);
+  }
+
+  // Fill `scores_`. Keys are transposed a strip at a time, so that each lane holds one key.
+  void Score() {
+    const float scale = 1 / std::sqrt(double(size));
+    for (int64_t key = begin_; key < begin_ + kStrip; ++key) Prefetch(0, key);
+    for (int line = 0; line < lines_; ++line) {
+      const float* query = queries + Place(line);
+      for (int64_t d = 0; d < size; d += kLanes)
+        Put(scaled_ + line * width_ + d, LoadSome(query + d, size - d) * scale);
+    }
+    for (int64_t first = begin_; first < end_; first += kStrip) {
+      for (int half = 0; half < kStrip; half += kLanes) {
+        const Item* keys[kLanes];
+        for (int k = 0; k < kLanes; ++k)
+          keys[k] = Items(0, first + half + k), Prefetch(0, first + half + k + kStrip);
+        auto transpose = [&](int64_t d, int64_t count) __attribute__((always_inline)) {
+          Floats square[kLanes];
+          UNROLL
+          for (int k = 0; k < kLanes; ++k) square[k] = LoadItems(keys[k] + d, count);
+          Transpose(square);
+          UNROLL
+          for (int k = 0; k < kLanes; ++k) Put(strips_ + (d + k) * kStrip + half, square[k]);
+        };
+        int64_t d = 0;
+        for (; d + kLanes <= size; d += kLanes) transpose(d, kLanes);
+        if (d < size) transpose(d, size - d);
+      }
+      for (int line = 0; line < lines_; line += kBlockLines)
+        SumProducts<false>(lines_ - line, scaled_ + line * width_, width_, strips_, size,
+                           scores_ + line * stride_ + (first - begin_), stride_);
+    }
+  }
+
+  // Turn a line's scores into weights, zero for hidden keys. Returns the weight of its sink.
+  float Exponentiate(int line) {
+    float* scores = scores_ + line * stride_;
+    const int64_t count = RoundUp(end_ - begin_, kLanes);
+    auto hide = [&](int64_t from, int64_t to) {
+      for (int64_t key = std::max(from, begin_); key < std::min(to, begin_ + count); ++key)
+        scores[key - begin_] = -kInfinity;
+    };
+    hide(begin_, FirstSeen(line)), hide(Reach(line), begin_ + count);
+    for (int64_t key = tail_; key < masked_end_; ++key)
+      if (!tail_mask[Token(line) * mask_width + key - tail_]) hide(key, key + 1);
+    const float sink = sinks ? sinks[QueryHead(line)] : -kInfinity;
+    Floats best = Splat(std::max(kNoScore, sink));
+    for (int64_t k = 0; k < count; k += kLanes) best = Max(Load<Floats>(scores + k), best);
+    const float top = MaxLanes(best);
+    for (int64_t k = 0; k < count; k += kLanes)
+      Put(scores + k, Exp(Load<Floats>(scores + k) - top));
+    return Exp(Splat(sink - top))[0];
+  }
+
+  // Add a vector of lines' weights to their totals. They are transposed, so a lane holds one line.
+  void AddUp(int first_line, float* totals) const {
+    const float* weights[kLanes];
+    for (int i = 0; i < kLanes; ++i)
+      weights[i] = scores_ + std::min(first_line + i, lines_ - 1) * stride_;
+    Floats sums = Load<Floats>(totals + first_line);
+    for (int64_t k = 0; k < end_ - begin_; k += kLanes) {
+      Floats square[kLanes];
+      UNROLL
+      for (int i = 0; i < kLanes; ++i) square[i] = Load<Floats>(weights[i] + k);
+      Transpose(square);
+      UNROLL
+      for (int i = 0; i < kLanes; ++i) sums += square[i];
+    }
+    Put(totals + first_line, sums);
+  }
+
+  // Fill `sums_` with each line's weighted sum of the values.
+  void Mix() {
+    std::fill_n(sums_, lines_ * width_, 0.0f);
+    const int64_t at_once = lines_ > kBlockLines ? kValuesAtOnce : kPage;
+    for (int64_t first = begin_; first < end_; first += at_once) {
+      const int64_t count = std::min(at_once, end_ - first);
+      for (int64_t k = 0; k < count; ++k) {
+        const Item* value = Items(1, first + k);
+        Prefetch(1, first + k + kStrip);
+        for (int64_t d = 0; d < width_; d += kStrip) {
+          float* to = strips_ + d * kValuesAtOnce + k * kStrip;
+          Put(to, LoadItems(value + d, size - d));
+          Put(to + kLanes, LoadItems(value + d + kLanes, size - d - kLanes));
+        }
+      }
+      for (int line = 0; line < lines_; line += kBlockLines)
+        for (int64_t d = 0; d < width_; d += kStrip)
+          SumProducts<true>(lines_ - line, scores_ + line * stride_ + (first - begin_), stride_,
+                            strips_ + d * kValuesAtOnce, count, sums_ + line * width_ + d, width_);
+    }
+  }
+
+  const int64_t row_, head_, first_line_;
+  const int lines_;
+  const int64_t tail_ = context_len[row_] - query_len[row_];
+  const int64_t masked_end_ = tail_ + std::min<int64_t>(mask_width, query_len[row_]);
+  const int64_t width_ = RoundUp(size, kStrip);
+  int64_t begin_ = context_len[row_], end_ = 0;  // the keys that any line sees
+  int64_t stride_;                               // from one line's scores to the next's
+  float *scores_, *scaled_, *sums_, *strips_;
+};
+
+// Attend all rows. Tokens that belong to no row get zeros.
+template <typename Item>
+void Attend(const Attention& all, int64_t num_rows, int64_t num_tokens) {
+  struct Lines {
+    int64_t row, first, count;
+  };
+  std::vector<Lines> tiles;
+  std::vector<bool> has_row(num_tokens);
+  for (int64_t row = 0; row < num_rows; ++row) {
+    if (all.query_len[row] <= 0) continue;
+    std::fill_n(has_row.begin() + all.query_start[row], all.query_len[row], true);
+    const int64_t lines = all.query_len[row] * all.group;
+    const int64_t fitting = kTileScores / all.context_len[row] / kBlockLines * kBlockLines;
+    const int64_t each = std::clamp<int64_t>(fitting, kTileLines / 2, kTileLines);
+    for (int64_t first = (lines - 1) / each * each; first >= 0; first -= each)  // the longest first
+      tiles.push_back({row, first, std::min(each, lines - first)});
+  }
+  const int64_t width = all.kv_heads * all.group * all.size;
+  for (int64_t token = 0; token < num_tokens; ++token)
+    if (!has_row[token]) std::fill_n(all.out + token * width, width, 0.0f);
+  workers->Run(tiles.size() * all.kv_heads, [&](int64_t task) {
+    auto [row, first, count] = tiles[task % tiles.size()];
+    Tile<Item>(all, row, task / tiles.size(), first, count).Run();
+  });
+}
 
 }  // namespace

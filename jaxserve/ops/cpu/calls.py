@@ -1,4 +1,4 @@
-"""The native kernels as JAX functions."""
+"""The native matmuls and attention as JAX functions."""
 
 from typing import Any
 
@@ -6,11 +6,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import DTypeLike
 
-from pallas_kernels import PackedRows, PagedRows, packed_attention_xla
+from jaxserve.ops.cpu.library import as_floats, call_kernel
+from jaxserve.ops.cpu.rowwise import split_heads_native
+from pallas_kernels import PackedRows, PagedRows
 from pallas_kernels.matmul.quantised import FACTORS, Quantised
 from pallas_kernels.paged.rows import Extras, check_shapes
-from pallas_kernels.rope.reference import HeadNorms, Rotation, split_heads
+from pallas_kernels.rope.reference import HeadNorms, Rotation
 
 PANEL, PAGE = 32, 16
 _CODINGS = {"fp8": 1, "fp4": 1, "iq4": 2}  # `Coding` in quantised.h; other codes are integers
@@ -22,11 +25,7 @@ def matmul(x: Array, panels: Array, width: int, sizes: Array | None = None) -> A
     Rows of zeros at the end cost nothing. With `sizes`, the panels have a leading axis of
     matrices, as for `grouped_matmul`.
     """
-    result = jax.ShapeDtypeStruct((len(x), width), jnp.float32)
-    product: Any = jax.ffi.ffi_call("jaxserve_matmul", result)(
-        x, _or_empty(sizes, jnp.int32), panels
-    )
-    return product
+    return call_kernel("matmul", [(len(x), width)], x, _as_ints(sizes), panels)[0]
 
 
 def quantised_matmul(
@@ -38,7 +37,7 @@ def quantised_matmul(
     )
     product: Any = call(
         x,
-        _or_empty(sizes, jnp.int32),
+        _as_ints(sizes),
         *jax.tree.leaves([panels.codes, panels.high, *panels.factors.values()]),
         present=np.int32(sum(1 << FACTORS.index(name) for name in panels.factors)),
         bits=np.int32(panels.bits),
@@ -51,9 +50,7 @@ def quantised_matmul(
 
 def add_low_rank(out: Array, *inputs: Any) -> Array:
     """Add LoRA products to `out` in place. `inputs` follow the order of `LowRank` in low_rank.h."""
-    result = jax.ShapeDtypeStruct(out.shape, out.dtype)
-    add: Any = jax.ffi.ffi_call("jaxserve_add_low_rank", result, input_output_aliases={0: 0})
-    return add(out, *inputs)
+    return call_kernel("add_low_rank", [], out, *inputs, in_place=0)[0]
 
 
 def rope_store_native(
@@ -66,20 +63,14 @@ def rope_store_native(
     group: int,
     eps: float,
 ) -> tuple[Array, Array]:
-    """`rope_store_xla` with a native store, since XLA:CPU compiles a scatter for every layer."""
-    queries, keys, values = split_heads(qkv, norms, rotation, group=group, eps=eps)
+    """`rope_store_xla` as native kernels."""
+    queries, keys, values = split_heads_native(qkv, norms, rotation, group=group, eps=eps)
     return queries, _store(pool, keys, values, write_at)
 
 
 def _store(pool: Array, keys: Array, values: Array, write_at: Array) -> Array:
-    result = jax.ShapeDtypeStruct(pool.shape, pool.dtype)
-    store: Any = jax.ffi.ffi_call("jaxserve_store_tokens", result, input_output_aliases={0: 0})
-    return store(pool, keys.astype(jnp.float32), values.astype(jnp.float32), write_at)
-
-
-def supports_head_size(head_dim: int) -> bool:
-    """Whether the native attention kernel supports this head size."""
-    return head_dim <= 512 and head_dim % 16 == 0
+    inputs = pool, as_floats(keys), as_floats(values), _as_ints(write_at)
+    return call_kernel("store_tokens", [], *inputs, in_place=0)[0]
 
 
 def paged_attention_native(
@@ -91,23 +82,35 @@ def paged_attention_native(
     sinks: Array | None = None,
     causal: bool = True,
 ) -> Array:
-    """`paged_attention_xla` as a native kernel, for pages of 16 tokens."""
-    check_shapes(queries, pool, rows, Extras(first_seen, sinks))
-    call = jax.ffi.ffi_call("jaxserve_paged_attention", jax.ShapeDtypeStruct(queries.shape, "f4"))
+    """`paged_attention_xla` as a native kernel, for pages of 16 tokens and queries of any dtype."""
+    as_pool: Any = jax.ShapeDtypeStruct(queries.shape, pool.dtype)
+    check_shapes(as_pool, pool, rows, Extras(first_seen, sinks))
+    if pool.shape[3] != PAGE:
+        raise ValueError(f"the native kernel needs pages of {PAGE} tokens, not {pool.shape[3]}")
     mask = jnp.zeros((len(queries), 0), bool) if rows.tail_mask is None else rows.tail_mask
-    scaled = queries.astype(jnp.float32) * queries.shape[2] ** -0.5
-    extras = _or_empty(first_seen, jnp.int32), _or_empty(sinks, jnp.float32)
-    attended: Any = call(scaled, pool, *rows[:4], mask, *extras, is_causal=causal)
+    inputs = (
+        as_floats(queries),
+        pool,
+        *map(_as_ints, rows[:4]),
+        mask,
+        _as_ints(first_seen),
+        as_floats(sinks),
+    )
+    (attended,) = call_kernel("paged_attention", [queries.shape], *inputs, causal=causal)
     return attended.astype(queries.dtype)
 
 
 def packed_attention_native(
-    queries: Array, keys: Array, values: Array, rows: PackedRows, *, causal: bool = False
+    queries: Array,
+    keys: Array,
+    values: Array,
+    rows: PackedRows,
+    *,
+    causal: bool = False,
+    **extras: Any,
 ) -> Array:
     """`packed_attention_xla` on the native paged kernel, with the rows' KV copied into pages."""
     num_tokens, num_kv_heads, head_dim = keys.shape
-    if not supports_head_size(head_dim):  # a vision tower's may be unsupported
-        return packed_attention_xla(queries, keys, values, rows, causal=causal)
     max_row_pages, row_pages = -(-num_tokens // PAGE), -(-rows.length // PAGE)
     first_page, num_pages = (
         jnp.cumsum(row_pages) - row_pages,
@@ -122,8 +125,29 @@ def packed_attention_native(
     paged = PagedRows(
         rows.start, rows.length, rows.length, first_page[:, None] + jnp.arange(max_row_pages)
     )
-    return paged_attention_native(queries, pool, paged, causal=causal)
+    return paged_attention_native(queries, pool, paged, causal=causal, **extras)
 
 
-def _or_empty(array: Array | None, dtype: type) -> Array:
-    return jnp.zeros(0, dtype) if array is None else array.astype(dtype)
+def padded_attention_native(
+    queries: Array,
+    keys: Array,
+    values: Array,
+    sinks: Array | None,
+    *,
+    window: int | None,
+    pool_dtype: DTypeLike,
+) -> Array:
+    """`padded_attention_xla` on the native paged kernel, with KV rounded as a pool holds it."""
+    num_sequences, padded_len = queries.shape[:2]
+    start = jnp.arange(num_sequences, dtype=jnp.int32) * padded_len
+    rows = PackedRows(start, jnp.full_like(start, padded_len))
+    first_seen = jnp.tile(jnp.arange(padded_len) + 1 - window, num_sequences) if window else None
+    heads = queries, keys.astype(pool_dtype), values.astype(pool_dtype)
+    flat_queries, flat_keys, flat_values = (part.reshape(-1, *part.shape[2:]) for part in heads)
+    return packed_attention_native(
+        flat_queries, flat_keys, flat_values, rows, causal=True, first_seen=first_seen, sinks=sinks
+    ).reshape(queries.shape)
+
+
+def _as_ints(array: Array | None) -> Array:
+    return jnp.zeros(0, jnp.int32) if array is None else array.astype(jnp.int32)

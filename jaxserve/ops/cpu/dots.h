@@ -22,6 +22,13 @@ typedef __m256i Register;
 #define VNNI(name, ...) _mm256_##name##_avx_epi32(__VA_ARGS__)
 #endif
 
+// VNNI adds to its last result four cycles later, so several rows must take turns to keep it busy.
+#if defined(VNNI)
+constexpr int kRowsAbreast = 4;
+#else
+constexpr int kRowsAbreast = 1;
+#endif
+
 // Copy a word to every lane. It is loaded as a float, which some CPUs broadcast in the load itself.
 INLINE Words Spread(const int32_t* word) {
 #if defined(__AVX__) && !defined(__AVX512F__)
@@ -41,10 +48,9 @@ INLINE Ints PortableDot(const Words* weights, const int32_t* inputs) {
   return sum;
 }
 
-// The dot product of weights of kBits, at most 6, and inputs from -127 to 127.
+// `sum` plus the dot product of weights of kBits, at most 6, and inputs from -127 to 127.
 template <int kBits, int kCount>
-INLINE Ints DotBytes(const Words* weights, const int32_t* inputs) {
-  Ints sum = {};
+INLINE Ints DotBytes(Ints sum, const Words* weights, const int32_t* inputs) {
 #if defined(VNNI)
   UNROLL
   for (int i = 0; i < kCount; ++i)
@@ -64,15 +70,14 @@ INLINE Ints DotBytes(const Words* weights, const int32_t* inputs) {
   for (int i = 0; i < kCount; ++i)
     sum = (Ints)vdotq_s32((int32x4_t)sum, (int8x16_t)weights[i], (int8x16_t)Spread(inputs + i));
 #else
-  sum = PortableDot<int8_t, kCount>(weights, inputs);
+  sum += PortableDot<int8_t, kCount>(weights, inputs);
 #endif
   return sum;
 }
 
-// The dot product of weights of 8 bits and inputs of 16.
+// `sum` plus the dot product of weights of 8 bits and inputs of 16.
 template <int kCount>
-INLINE Ints DotShorts(const Words* weights, const int32_t* inputs) {
-  Ints sum = {};
+INLINE Ints DotShorts(Ints sum, const Words* weights, const int32_t* inputs) {
 #if defined(VNNI)
   UNROLL
   for (int i = 0; i < kCount; ++i)
@@ -89,9 +94,9 @@ INLINE Ints DotShorts(const Words* weights, const int32_t* inputs) {
     low = vmlal_s16(low, vget_low_s16(shorts), vget_low_s16(spread));
     high = vmlal_high_s16(high, shorts, spread);
   }
-  sum = (Ints)vpaddq_s32(low, high);
+  sum += (Ints)vpaddq_s32(low, high);
 #else
-  sum = PortableDot<int16_t, kCount>(weights, inputs);
+  sum += PortableDot<int16_t, kCount>(weights, inputs);
 #endif
   return sum;
 }

@@ -12,11 +12,16 @@ import shlex
 import shutil
 import subprocess
 import tempfile
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 import jaxlib
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
 
 from jaxserve.config import cache_folder
 
@@ -24,13 +29,11 @@ logger = logging.getLogger(__name__)
 
 SOURCE = Path(__file__).with_name("kernels.cc")
 QUANTISED_SOURCE = SOURCE.with_name("quantised_kernels.cc")
-TARGETS = (
-    "jaxserve_matmul",
-    "jaxserve_paged_attention",
-    "jaxserve_store_tokens",
-    "jaxserve_add_low_rank",
-)
-FLAGS = ["-std=c++17", "-O2", "-ffp-contract=fast", "-fPIC", "-shared", "-pthread", "-w"]
+KERNELS = ["matmul", "add_low_rank", "paged_attention", "store_tokens", "split_heads", "add_norm"]
+KERNELS += ["norm", "activate", "softmax", "weighted_sum", "best_token", "find_cutoff"]
+KERNELS += ["delta_spans", "delta_tree", "delta_fold"]
+TARGETS = tuple(f"jaxserve_{name}" for name in KERNELS)
+FLAGS = ["-std=c++17", "-O2", "-ffp-contract=off", "-fPIC", "-shared", "-pthread", "-w"]
 FLAGS += ["-mcpu=native" if platform.machine() in ("arm64", "aarch64") else "-march=native"]
 MAX_THREADS = 32
 
@@ -39,6 +42,33 @@ _threads = ctypes.c_void_p()
 
 class NativeKernelsError(Exception):
     """The native kernels were expected but could not be built. A new Placement does without."""
+
+
+def call_kernel(
+    name: str,
+    shapes: Sequence[Sequence[int]],
+    *inputs: ArrayLike,
+    in_place: int | None = None,
+    **settings: float,
+) -> Sequence[Array]:
+    """Call a kernel of kernels.cc, which gives a float32 result for each of `shapes`.
+
+    It may also change the input at index `in_place`, which is then its last result.
+    """
+    results, aliases = [jax.ShapeDtypeStruct(shape, np.float32) for shape in shapes], {}
+    if in_place is not None:
+        changed = jax.typeof(inputs[in_place])
+        aliases[in_place] = len(results)
+        results.append(jax.ShapeDtypeStruct(changed.shape, changed.dtype))
+    call = jax.ffi.ffi_call(
+        f"jaxserve_{name}", results, vmap_method="sequential", input_output_aliases=aliases
+    )
+    return call(*inputs, **{key: np.float32(value) for key, value in settings.items()})
+
+
+def as_floats(array: ArrayLike | None) -> Array:
+    """An input in float32. A kernel takes an empty one for an input that is left out."""
+    return jnp.zeros(0, jnp.float32) if array is None else jnp.asarray(array, jnp.float32)
 
 
 def load() -> bool:

@@ -12,24 +12,6 @@ namespace {
 constexpr int kTeam = 4;                         // tokens in a task
 constexpr int kAbreast = kLanes == 16 ? 4 : 2;  // sums for each token; it divides the highest rank
 
-// An explicit fused multiply-add. On AMD's cores, GCC fuses only where several sums run abreast.
-INLINE Floats AddProduct(Floats sum, Floats a, Floats b) {
-#if defined(__AVX512F__)
-  return _mm512_fmadd_ps(a, b, sum);
-#elif defined(__FMA__)
-  return _mm256_fmadd_ps(a, b, sum);
-#else
-  return sum + a * b;
-#endif
-}
-
-INLINE Floats LoadSome(const float* from, int count) {
-  if (count == kLanes) return Load<Floats>(from);
-  Floats vector = {};
-  std::memcpy(&vector, from, count * sizeof(float));
-  return vector;
-}
-
 // Up to kTeam tokens of one adapter, which one task computes.
 struct Team {
   int adapter, count, tokens[kTeam];
@@ -97,7 +79,7 @@ struct LowRank {
         UNROLL
         for (int t = 0; t < kCount; ++t)
           sums[k][t] =
-              AddProduct(sums[k][t], weights, LoadSome(x + team.tokens[t] * depth + i, count));
+              Fma(weights, LoadSome(x + team.tokens[t] * depth + i, count), sums[k][t]);
       }
     };
     int64_t at = 0;
@@ -125,7 +107,7 @@ struct LowRank {
       const Floats weights = LoadSome(line + i * kLanes, count);
       UNROLL
       for (int t = 0; t < kCount; ++t)
-        sums[i][t] = AddProduct(sums[i][t], weights, narrow[k * kCount + t] - Floats{});
+        sums[i][t] = Fma(weights, narrow[k * kCount + t], sums[i][t]);
     }
     UNROLL
     for (int i = 0; i < kItems; ++i) UNROLL

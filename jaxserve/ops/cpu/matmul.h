@@ -31,18 +31,18 @@ void LoadPair(const Couple* line, int j, Floats& low, Floats& high) {
 
 template <typename Weight>
 INLINE Floats Added(Floats sum, const float* x, Floats weights) {
-  if constexpr (!std::is_same_v<Weight, Couple>) return sum + *x * weights;
+  if constexpr (!std::is_same_v<Weight, Couple>) return Fma(weights, *x, sum);
   Words weight_pairs = (Words)weights, input_pairs = Words{} + Load<uint32_t>(x);
 #if defined(__AVX512BF16__)
   return _mm512_dpbf16_ps(sum, (__m512bh)weight_pairs, (__m512bh)input_pairs);
 #else
-  sum += (Floats)(weight_pairs & 0xFFFF0000u) * (Floats)(input_pairs & 0xFFFF0000u);
-  return sum + (Floats)(weight_pairs << 16) * (Floats)(input_pairs << 16);
+  sum = Fma((Floats)(weight_pairs & 0xFFFF0000u), (Floats)(input_pairs & 0xFFFF0000u), sum);
+  return Fma((Floats)(weight_pairs << 16), (Floats)(input_pairs << 16), sum);
 #endif
 }
 
 // Multiply up to kRows rows by one panel, and prefetch `num_ahead` lines of the next panel.
-// Every output is one running sum over the depth, so it does not depend on the other rows.
+// x: [depth, rows]. Every output is one running sum over the depth, whatever the other rows.
 template <int kRows, bool kFetches, typename Weight>
 void MultiplyTile(int rows, const float* x, const Weight* panel, int64_t depth, float* out,
                   int64_t width, int64_t columns, const Weight* ahead, int64_t num_ahead) {
@@ -68,8 +68,8 @@ void MultiplyTile(int rows, const float* x, const Weight* panel, int64_t depth, 
         LoadPair(line, (first + p) * kLanes, low, high);
         UNROLL
         for (int r = 0; r < kRows; ++r) {
-          sums[r][p][0] = Added<Weight>(sums[r][p][0], x + r * depth + k, low);
-          sums[r][p][1] = Added<Weight>(sums[r][p][1], x + r * depth + k, high);
+          sums[r][p][0] = Added<Weight>(sums[r][p][0], x + k * kRows + r, low);
+          sums[r][p][1] = Added<Weight>(sums[r][p][1], x + k * kRows + r, high);
         }
       }
     }
@@ -83,24 +83,52 @@ void MultiplyTile(int rows, const float* x, const Weight* panel, int64_t depth, 
   for (int r = 0; r < kRows; ++r) std::copy_n(tile[r], columns, out + r * width);
 }
 
+// Calls use(first row, count, tiles left) for even tiles of the rows from `row` to `end`.
+template <typename Use>
+INLINE void ForEachTile(int64_t row, int64_t end, Use use) {
+  for (int64_t left = (end - row + kTileRows - 1) / kTileRows; left; --left) {
+    const int count = (end - row) / left;
+    use(row, count, left), row += count;
+  }
+}
+
+// The inputs with each tile transposed, so that one pointer walks through all of its rows.
+const float* InputsByTile(const Product& product) {
+  if (product.rows == 1) return product.x;
+  thread_local std::vector<float> scratch;
+  const int64_t depth = product.depth;
+  if (scratch.size() < size_t(product.rows * depth)) scratch.resize(product.rows * depth);
+  float* tiles = scratch.data();
+  std::vector<std::pair<int64_t, int>> spans;
+  for (const Block& block : product.Blocks())
+    ForEachTile(block.begin, block.end,
+                [&](int64_t row, int count, int64_t) { spans.push_back({row, count}); });
+  ForEachRow(spans.size(), kTileRows * depth, [&](int64_t at) {
+    const auto [row, count] = spans[at];
+    const float* from = product.x + row * depth;
+    float* to = tiles + row * depth;
+    for (int64_t k = 0; k < depth; ++k)
+      for (int r = 0; r < count; ++r) *to++ = from[r * depth + k];
+  });
+  return tiles;
+}
+
 // panels: [panels, depth, kPanel].
 template <typename Weight>
 void Multiply(Product product, const Weight* panels) {
   const int64_t depth = product.depth, width = product.width;
   product.DropPadding();
-  product.ForEachPanel([&](int64_t row, int64_t end, int64_t column, int64_t p, int64_t next) {
-    int64_t tiles = (end - row + kTileRows - 1) / kTileRows;
-    const int64_t fetchers = std::min(tiles, kFetchers);
-    for (int64_t left = tiles; left; --left) {
-      int count = (end - row) / left;
+  const float* x = InputsByTile(product);
+  product.ForEachPanel([&](int64_t begin, int64_t end, int64_t column, int64_t p, int64_t next) {
+    const int64_t fetchers = std::min((end - begin + kTileRows - 1) / kTileRows, kFetchers);
+    ForEachTile(begin, end, [&](int64_t row, int count, int64_t left) {
       int64_t ahead = next * depth + std::max<int64_t>(fetchers - left, 0) * depth / fetchers;
       auto multiply = left <= fetchers ? MultiplyTile<kTileRows, true, Weight>
                                        : MultiplyTile<kTileRows, false, Weight>;
-      multiply(count, product.x + row * depth, panels + p * depth * kPanel, depth,
+      multiply(count, x + row * depth, panels + p * depth * kPanel, depth,
                product.out + row * width + column, width, std::min<int64_t>(kPanel, width - column),
                panels + ahead * kPanel, depth / fetchers);
-      row += count;
-    }
+    });
   });
 }
 

@@ -12,6 +12,7 @@ namespace {
 
 constexpr int kPanel = 32;      // columns that lie together
 constexpr int kBlockRows = 96;  // they stay in the cache while panels pass by
+constexpr int kSharesForAThread = 3;  // of the panels, so that a thread that is held up takes fewer
 
 // Consecutive rows that meet one matrix of a stack.
 struct Block {
@@ -27,21 +28,20 @@ struct Product {
   const int32_t* sizes;
   int64_t num_sizes;
 
-  template <typename Matrix, typename Sizes>
-  static Product Of(Matrix x, Matrix out, Sizes sizes) {
-    return {x.typed_data(),      out.typed_data(),   x.dimensions()[0],    x.dimensions()[1],
-            out.dimensions()[1], sizes.typed_data(), sizes.dimensions()[0]};
-  }
-
   // Zero the outputs of padding and leave it out of `rows`, so that it costs no arithmetic.
   // Padding is the rows after the last group, or with no groups the rows of zeros at the end.
   void DropPadding() {
-    auto is_zero = [](const float& value) { return Load<uint32_t>(&value) << 1 == 0; };
     int64_t kept = num_sizes ? std::min<int64_t>(rows, std::reduce(sizes, sizes + num_sizes)) : rows;
-    while (!num_sizes && kept && std::all_of(x + (kept - 1) * depth, x + kept * depth, is_zero))
-      --kept;
+    while (!num_sizes && kept && IsZero(kept - 1)) --kept;
     std::fill(out + kept * width, out + rows * width, 0.0f);
     rows = kept;
+  }
+
+  bool IsZero(int64_t row) const {
+    Words bits = {};
+    for (int64_t i = 0; i < depth; i += kLanes)
+      bits |= (Words)LoadSome(x + row * depth + i, depth - i);
+    return !Any(bits << 1 != 0);
   }
 
   std::vector<Block> Blocks() const {
@@ -61,7 +61,8 @@ struct Product {
   void ForEachPanel(Work work) const {
     const std::vector<Block> blocks = Blocks();
     int64_t num_panels = (width + kPanel - 1) / kPanel;
-    int64_t share = (num_panels + workers->size - 1) / workers->size;
+    const int64_t most_shares = workers->size * (rows > 1 ? kSharesForAThread : 1);
+    int64_t share = (num_panels + most_shares - 1) / most_shares;
     int64_t shares = (num_panels + share - 1) / share;
     workers->Run(blocks.size() * shares, [&](int64_t task) {
       auto [begin, end, matrix] = blocks[task / shares];

@@ -5,10 +5,11 @@
 #include <cmath>
 
 #include "vectors.h"
+#include "workers.h"
 
 namespace {
 
-// Round to e4m3, as `fp8.narrow` does.
+// Round to the nearest e4m3 value, as `fp8.narrow` does.
 uint8_t ToE4m3(float value) {
   if (!std::isfinite(value)) return 0x7F;
   float size = std::min(std::abs(value), 448.0f), shifted = size + 0x1p14f;
@@ -17,43 +18,64 @@ uint8_t ToE4m3(float value) {
   return (size < 0x1p-6f ? Load<uint32_t>(&shifted) & 0xF : normal) | std::signbit(value) << 7;
 }
 
-// The bits that a pool stores for a value. For bfloat16 it truncates, as the values come rounded.
-template <typename Item>
-Item ToItem(float value) {
-  if constexpr (sizeof(Item) == 1) return ToE4m3(value);
-  return Load<uint32_t>(&value) >> (32 - 8 * sizeof(Item));
+uint16_t ToBfloat16(float value) {
+  const uint32_t bits = Load<uint32_t>(&value);
+  return std::isnan(value) ? 0x7FC0 : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
 }
 
-// Write keys and values into the pool, as `store_tokens` does.
+// Round the first `count` floats to items, or a whole vector if there are more.
+template <typename Item>
+INLINE void PutItems(Item* to, int64_t count, Floats vector) {
+  if constexpr (sizeof(Item) == 4) return PutSome((float*)to, count, vector);
+  for (int lane = 0; lane < std::min<int64_t>(count, kLanes); ++lane)
+    to[lane] = sizeof(Item) == 1 ? ToE4m3(vector[lane]) : ToBfloat16(vector[lane]);
+}
+
+// Write tokens' keys and values to their places in a pool. `store_tokens` has the contract.
 template <typename Item>
 void Store(const float* keys, const float* values, const int32_t* write_at, int64_t num_tokens,
            Item* pool, int64_t heads, int64_t places, int64_t size) {
-  for (int64_t line = 0; line < num_tokens * heads; ++line, keys += size, values += size) {
-    int64_t at = write_at[line / heads];
-    if (at < 0 || at >= places) continue;
-    Item *key = pool + (line % heads * places + at) * size, *value = key + heads * places * size;
-    for (int64_t d = 0; d < size; ++d) {
-      bool is_sound = std::isfinite(values[d]);
-      key[d] = ToItem<Item>(is_sound ? keys[d] : NAN);
-      value[d] = ToItem<Item>(is_sound ? values[d] : 0);
+  constexpr float kLargest = sizeof(Item) == 2 ? 0x1.FEp127f : std::numeric_limits<float>::max();
+  ForEachRow(num_tokens, 2 * heads * size, [&](int64_t token) {
+    const int64_t at = write_at[token];
+    if (at < 0 || at >= places) return;
+    for (int64_t head = 0, from = token * heads * size; head < heads; ++head, from += size) {
+      Item *key = pool + (head * places + at) * size, *value = key + heads * places * size;
+      for (int64_t d = 0; d < size; d += kLanes) {
+        const Floats given = LoadSome(values + from + d, size - d);
+        const Ints is_sound = (given <= kLargest) & (given >= -kLargest);
+        PutItems(key + d, size - d, is_sound ? LoadSome(keys + from + d, size - d) : Splat(NAN));
+        PutItems(value + d, size - d, is_sound ? given : Floats{});
+      }
     }
+  });
+}
+
+// A vector of items, as floats.
+template <typename Item>
+INLINE Floats LoadItems(const Item* items) {
+  if constexpr (sizeof(Item) == 4) {
+    return Load<Floats>(items);
+  } else if constexpr (sizeof(Item) == 2) {
+    return (Floats)(LoadWidened(items) << 16);
+  } else {
+    Ints codes = LoadWidened(items);
+    return (Floats)((Words)FromMinifloats<4>((Words)codes << 24) | (Words)((codes & 0x7F) == 0x7F));
   }
 }
 
-// Return the items as floats: in place if they are float32, or else widened into `scratch`.
-const float* WidenItems(const char* items, int64_t item_bytes, int64_t count, float* scratch) {
-  if (item_bytes == 4) return (const float*)items;
-  for (int64_t i = 0; i < count; i += kLanes) {
-    Words wide;
-    if (item_bytes == 2) {
-      wide = (Words)LoadWidened((const uint16_t*)items + i) << 16;
-    } else {
-      Ints codes = LoadWidened((const uint8_t*)items + i);
-      wide = (Words)FromMinifloats<4>((Words)codes << 24) | (Words)((codes & 0x7F) == 0x7F);
-    }
-    std::memcpy(scratch + i, &wide, sizeof wide);
-  }
-  return scratch;
+// Fewer items than a vector holds. Other lanes hold zeros.
+template <typename Item>
+__attribute__((noinline)) Floats LoadFewItems(const Item* items, int64_t count) {
+  Item padded[kLanes] = {};
+  std::copy_n(items, std::max<int64_t>(count, 0), padded);
+  return LoadItems(padded);
+}
+
+// The first `count` items, or a whole vector if there are more.
+template <typename Item>
+INLINE Floats LoadItems(const Item* items, int64_t count) {
+  return count < kLanes ? LoadFewItems(items, count) : LoadItems(items);
 }
 
 }  // namespace

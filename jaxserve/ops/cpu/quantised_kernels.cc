@@ -33,7 +33,9 @@ ffi::Error QuantisedMatmul(ffi::BufferR2<ffi::F32> x, ffi::BufferR1<ffi::S32> si
                                factor(2), factor(3),
                                factor(4), float(usual_zero),
                                depth};
-  KernelFor(bits, Coding(coding), matrix.group, is_exact)(Product::Of(x, *out, sizes), matrix);
+  const Product product{x.typed_data(),       out->typed_data(),  x.dimensions()[0],    depth,
+                        out->dimensions()[1], sizes.typed_data(), sizes.dimensions()[0]};
+  KernelFor(bits, Coding(coding), matrix.group, is_exact)(product, matrix);
   return ffi::Error::Success();
 }
 

@@ -1,6 +1,6 @@
 // The product with a quantised matrix.
 //
-// A *part* is the few inputs whose weights, for one vector of outputs, fill eight registers. They
+// A *part* is the few inputs whose weights share their factors, up to a run of 32. The weights
 // are unpacked once and meet every row in turn, so one loop serves a single row and a prompt alike.
 // Each row is rounded by itself, and no output depends on another row.
 #pragma once
@@ -36,14 +36,14 @@ struct Rounded {
   }
 
   INLINE Floats Added(Floats so_far, Ints dot, const Line& line) const {
-    return so_far + (ToFloats(dot) * line.scale - line.offset * sum) * scale;
+    return Fma(Fma(ToFloats(dot), line.scale, -(line.offset * sum)), scale, so_far);
   }
 };
 
 // Codes of 4 to 6 bits meet inputs of 8.
 template <int kCodeBits, int kCount, Coding kCoding = kInteger>
 struct Bytes {
-  static constexpr int kBits = kCodeBits, kInputs = kCount;
+  static constexpr int kBits = kCodeBits, kInputs = kCount, kRowsAtOnce = kRowsAbreast;
   typedef Rounded<int8_t, kInputs> Row;
   Words weights[kInputs / 4];
   Line line;
@@ -53,34 +53,44 @@ struct Bytes {
     for (int i = 0; i < kInputs / 4; ++i)
       weights[i] = matrix.Quad<kBits, kCoding>(run, first + i, lane);
   }
-  INLINE Floats Added(Floats so_far, const Row& row) const {
+  template <int kWords>
+  INLINE Ints Dot(Ints sum, const Row& row, int first) const {
     constexpr int kWeightBits = kCoding == kMinifloat ? 5 : kBits;
-    return row.Added(so_far, DotBytes<kWeightBits, kInputs / 4>(weights, row.words), line);
+    return DotBytes<kWeightBits, kWords>(sum, weights + first, row.words + first);
+  }
+  INLINE Floats Added(Floats so_far, const Row& row) const {
+    return row.Added(so_far, Dot<sizeof row.words / 4>(Ints{}, row, 0), line);
   }
 };
 
 // Codes or levels of 8 bits meet inputs of 16, whose rounding adds nothing to the weights' error.
-template <int kCodeBits, Coding kCoding = kInteger>
+template <int kCodeBits, int kCount, Coding kCoding = kInteger>
 struct Shorts {
-  static constexpr int kBits = kCodeBits, kInputs = 16;
+  static constexpr int kBits = kCodeBits, kInputs = kCount;
+  // Its weights may not fit the registers, so several rows share each load of one.
+  static constexpr int kRowsAtOnce = kCount == kRun ? 4 : kRowsAbreast;
   typedef Rounded<int16_t, kInputs> Row;
-  Words weights[8];
+  Words weights[kInputs / 2];
   Line line;
 
   INLINE void Unpack(const QuantisedMatrix& matrix, int64_t run, int first, int lane) {
     UNROLL
-    for (int i = 0; i < 8; ++i)
+    for (int i = 0; i < kInputs / 2; ++i)
       weights[i] = matrix.Quad<kBits, kCoding>(run, first + i / 2, lane) >> i % 2 * 8 & 0x00FF00FFu;
   }
+  template <int kWords>
+  INLINE Ints Dot(Ints sum, const Row& row, int first) const {
+    return DotShorts<kWords>(sum, weights + first, row.words + first);
+  }
   INLINE Floats Added(Floats so_far, const Row& row) const {
-    return row.Added(so_far, DotShorts<8>(weights, row.words), line);
+    return row.Added(so_far, Dot<sizeof row.words / 4>(Ints{}, row, 0), line);
   }
 };
 
 // Any codes meet inputs that are not rounded.
 template <int kCodeBits, Coding kCoding = kInteger>
 struct Exact {
-  static constexpr int kBits = kCodeBits, kInputs = 8;
+  static constexpr int kBits = kCodeBits, kInputs = 8, kRowsAtOnce = 1;
   struct Row {
     float inputs[8];
     void Set(const float* x) { std::copy_n(x, 8, inputs); }
@@ -95,23 +105,41 @@ struct Exact {
       if constexpr (kCoding == kMinifloat && kBits == 8)
         weights[i] = FromMinifloats<4>(quad << (24 - i % 4 * 8) & 0xFF000000u) * line.scale;
       else
-        weights[i] = ToFloats((Ints)(quad >> i % 4 * 8 & 0xFF)) * line.scale - line.offset;
+        weights[i] = Fma(ToFloats((Ints)(quad >> i % 4 * 8 & 0xFF)), line.scale, -line.offset);
     }
   }
   INLINE Floats Added(Floats so_far, const Row& row) const {
     Floats sum = weights[0] * row.inputs[0];
     UNROLL
-    for (int i = 1; i < 8; ++i) sum += weights[i] * row.inputs[i];
+    for (int i = 1; i < 8; ++i) sum = Fma(weights[i], row.inputs[i], sum);
     return so_far + sum;
   }
 };
+
+// `Added` for kRows rows and kCount parts, whose dot products take turns, from `vector` on.
+template <int kRows, int kCount, typename Part>
+INLINE void AddProducts(const Part* parts, const typename Part::Row* rows,
+                        Floats (*sums)[kVectors], int vector) {
+  constexpr int kWords = sizeof rows->words / 4;
+  Ints dots[kRows][kCount] = {};
+  UNROLL
+  for (int word = 0; word < kWords; ++word) UNROLL
+  for (int r = 0; r < kRows; ++r) UNROLL
+  for (int v = 0; v < kCount; ++v)
+    dots[r][v] = parts[v].template Dot<1>(dots[r][v], rows[r], word);
+  UNROLL
+  for (int r = 0; r < kRows; ++r) UNROLL
+  for (int v = 0; v < kCount; ++v)
+    sums[r][vector + v] = rows[r].Added(sums[r][vector + v], dots[r][v], parts[v].line);
+}
 
 // Multiply `count` rows of inputs, [parts, rows], by one panel. A lone row sums in registers.
 template <typename Part, bool kIsOneRow>
 void MultiplyPanel(const QuantisedMatrix& matrix, int64_t panel,
                    const typename Part::Row* __restrict inputs, int64_t rows, int count,
                    Floats (*__restrict sums)[kVectors]) {
-  constexpr int kParts = kRun / Part::kInputs, kAtOnce = kLanes == 8 ? 1 : 2;  // by the registers
+  constexpr int kParts = kRun / Part::kInputs, kRows = Part::kRowsAtOnce;
+  constexpr int kAtOnce = kLanes == 8 && sizeof(Part::weights) <= 8 * sizeof(Words) ? 1 : 2;
   const int64_t runs = matrix.depth / kRun;
   Floats row_sums[kVectors] = {};
   Line lines[kVectors];
@@ -139,7 +167,11 @@ void MultiplyPanel(const QuantisedMatrix& matrix, int64_t panel,
         Part parts[kAtOnce];
         UNROLL
         for (int v = 0; v < kAtOnce; ++v) parts[v] = unpacked(vector + v);
-        for (int r = 0; r < count; ++r) UNROLL
+        int r = 0;
+        if constexpr (kRows > 1)
+          for (; r + kRows <= count; r += kRows)
+            AddProducts<kRows, kAtOnce>(parts, row + r, sums + r, vector);
+        for (; r < count; ++r) UNROLL
         for (int v = 0; v < kAtOnce; ++v)
           sums[r][vector + v] = parts[v].Added(sums[r][vector + v], row[r]);
       }
@@ -152,7 +184,7 @@ void MultiplyPanel(const QuantisedMatrix& matrix, int64_t panel,
 // The whole product, with the weights unpacked as `Part`: Bytes, Shorts or Exact.
 template <typename Part>
 void MultiplyAs(Product product, const QuantisedMatrix& matrix) {
-  constexpr int kRoundedAtOnce = 8;  // rows; fewer are not worth another thread
+  constexpr int kRoundedAtOnce = 4;  // rows; fewer are not worth another thread
   product.DropPadding();
   const int64_t rows = product.rows, depth = product.depth, parts = depth / Part::kInputs;
   thread_local std::vector<typename Part::Row> scratch;
@@ -180,7 +212,7 @@ template <int kBits>
 QuantisedKernel KernelFor(int64_t group, bool is_exact) {
   if (is_exact) return MultiplyAs<Exact<kBits>>;
   if constexpr (kBits == 8)
-    return MultiplyAs<Shorts<8>>;
+    return group < kRun ? MultiplyAs<Shorts<8, 16>> : MultiplyAs<Shorts<8, 32>>;
   else
     return group < kRun ? MultiplyAs<Bytes<kBits, 16>> : MultiplyAs<Bytes<kBits, 32>>;
 }
@@ -190,7 +222,7 @@ QuantisedKernel KernelFor(int bits, Coding coding, int64_t group, bool is_exact)
   if (coding == kMinifloat)
     return is_exact ? MultiplyAs<Exact<4, kMinifloat>> : MultiplyAs<Bytes<4, 32, kMinifloat>>;
   if (coding == kLevel)
-    return is_exact ? MultiplyAs<Exact<4, kLevel>> : MultiplyAs<Shorts<4, kLevel>>;
+    return is_exact ? MultiplyAs<Exact<4, kLevel>> : MultiplyAs<Shorts<4, 32, kLevel>>;
   if (bits == 4) return KernelFor<4>(group, is_exact);
   if (bits == 5) return KernelFor<5>(group, is_exact);
   return bits == 6 ? KernelFor<6>(group, is_exact) : KernelFor<8>(group, is_exact);

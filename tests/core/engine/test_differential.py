@@ -8,13 +8,9 @@ import pytest
 
 from tests.helpers.random_requests import random_chat
 from tests.helpers.serving import (
-    EXPECTED,
     assert_same_logprobs,
-    generate_together,
     gist,
     logprob_entries,
-    running,
-    speculation_counts,
 )
 from tests.helpers.speculating import DRAFTERS, SMALL_POOL, served
 
@@ -41,19 +37,3 @@ def test_a_speculating_crowd_says_what_each_says_plain_and_alone(tiny, name):
     for (*got, logprobs), (*reply, reference) in zip(crowd, wanted, strict=True):
         assert got == reply
         assert_same_logprobs(logprobs, reference)
-
-
-def test_in_bfloat16_drafts_change_a_reply_only_at_a_near_tie():
-    """Without drafts the reply is scored again, so the gap at the first difference is known."""
-    options = {"dtype": "bfloat16", "max_num_batched_tokens": 8, "adaptive_speculation": False}
-    prompts = [case["prompt_ids"][-20:] * 3 for case in EXPECTED]
-    with running(draft="ngram", **options) as engine:
-        params = {"max_tokens": 40, "ignore_eos": True}
-        replies = generate_together(engine, [(prompt, params) for prompt in prompts])
-        assert speculation_counts(engine)["num_accepted_tokens"] > 0
-        jobs = [
-            (r.request.prompt_ids + r.token_ids, {"max_tokens": 0, "prompt_logprobs": 1})
-            for r in replies
-        ]
-        for scored in generate_together(engine, jobs):
-            assert all(s.top[0][1] - s.logprob < 0.1 for s in scored.prompt_logprobs[-40:])

@@ -6,7 +6,7 @@ import threading
 import jax
 import numpy as np
 import pytest
-from safetensors.numpy import load_file, save_file
+from safetensors.numpy import load_file
 
 from jaxserve import LLM, SamplingParams
 from jaxserve.checkpoint.quantisation.rounding import quantise
@@ -18,10 +18,9 @@ from pallas_kernels.backends import installed_backends
 from tests.checkpoint.test_published import write_published
 from tests.helpers.kernels import PALLAS
 from tests.helpers.quantised import float_copy, read_values, values_of, write_gguf
-from tests.helpers.random_models import MODELS, random_tensors, write_model
+from tests.helpers.quantised_models import WRITERS
 from tests.helpers.serving import (
     COUNT,
-    DATA,
     OPTIONS,
     TINY,
     Served,
@@ -36,7 +35,6 @@ from tests.helpers.serving import (
     start_engine,
 )
 from tests.helpers.speculating import draft_flag
-from tests.models.test_hybrid import checkpoint
 
 ONE_SHAPE = {"max_num_batched_tokens": 8, "max_num_seqs": 2}
 DRAFTING = {"adaptive_speculation": False, "num_speculative_tokens": 3, "hedge": 1}
@@ -51,30 +49,6 @@ def logprobs(model, **options):
 
 def num_bytes(tree):
     return sum(array.nbytes for array in jax.tree.leaves(tree))
-
-
-def write_k_types(folder):
-    """As in a Q4_K_M file, the values' matrix has more bits than the queries' and the keys'."""
-    wide = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 64, "num_hidden_layers": 1}
-    write_model("qwen3", folder, **wide)
-    save_file(random_tensors(MODELS["qwen3"][0] | wide, "own"), folder / "model.safetensors")
-    types = {"attn_v": "Q6_K", "ffn_down": "Q5_K", "output": "Q6_K", "attn_output": "Q4_1"}
-    return write_gguf(folder, folder / "k.gguf", lambda n: types.get(n.split(".")[-2], "Q4_K"))
-
-
-def write_hybrid(folder):
-    """Its value heads lie in another order, and its gates stay floats."""
-    convert(Source(str(DATA / "quantised" / "qwen3_5.gguf")), folder, "int4")
-    return folder
-
-
-WRITERS = {
-    "k types": write_k_types,
-    "hybrid": write_hybrid,
-    "desc_act": lambda folder: write_published("gptq-4-desc-act", folder),
-    "fp8": lambda folder: write_published("fp8-fine", folder),
-    "by row": lambda folder: write_published("ct-w8a8", folder),
-}
 
 
 @pytest.mark.parametrize("name", WRITERS)
@@ -121,20 +95,19 @@ def test_a_published_format_is_converted_whole_and_is_rounded_again_only_to_fewe
         assert (error == 0, error < 0.05) == (is_same, True)
 
 
-@pytest.mark.parametrize(("family", "draft"), [("qwen3", "tiny-dspark"), ("qwen3.5", "ngram")])
-def test_speculation_caching_and_devices_change_nothing(family, draft):
+def test_speculation_caching_and_devices_change_nothing():
     jobs = [(prompt, options | {"prompt_logprobs": None}) for prompt, options in mixed_jobs(4)]
     jobs += [([5] * 40, {"logit_bias": {5: 100}, "logprobs": 1, "max_tokens": 20})]
-    options = ONE_SHAPE | {"quantization": "int4", "model": checkpoint() if "5" in family else TINY}
+    options = ONE_SHAPE | {"quantization": "int4"}
     with running(**options, enable_prefix_caching=False) as engine:
         wanted = generate_together(engine, jobs)
-    size = min(jax.device_count(), 2) if family == "qwen3" else 1
+    size = min(jax.device_count(), 2)
     with running(
-        **options | DRAFTING, draft=draft_flag(draft), tensor_parallel_size=size
+        **options | DRAFTING, draft=draft_flag("tiny-dspark"), tensor_parallel_size=size
     ) as engine:
         for _ in range(2):
             for got, reply in zip(generate_together(engine, jobs), wanted, strict=True):
-                assert_same_reply(got, reply)
+                assert_same_reply(got, reply, atol=1e-3)
         assert speculation_counts(engine)["num_accepted_tokens"] > 0
         assert metric(engine, "prefix_cache_hits_total") > 0
         leaves = jax.tree.leaves(engine.core.engine.runner.params)

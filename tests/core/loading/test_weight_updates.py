@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from jaxserve import Model
-from jaxserve.ops.quantised_matrix import QuantisedMatrix, QuantisedPanels
+from jaxserve.ops.quantised_matrix import KernelMatrix, QuantisedPanels
 from tests.checkpoint.test_published import write_published
 from tests.helpers.llms import start
 
@@ -23,7 +23,7 @@ def test_an_update_is_refused_with_an_adapter_and_leaves_an_fp8_checkpoints_head
         names = "model.embed_tokens.weight", "model.layers.0.mlp.down_proj.weight"
         llm.update_weights({name: params[name] for name in names})
         held = llm._host.service.client.core.engine.runner.params
-    kinds = QuantisedMatrix | QuantisedPanels
+    kinds = KernelMatrix | QuantisedPanels
     assert not isinstance(held["head"], kinds)
     mlp = jax.tree.leaves(held["layers_0"]["mlp"], lambda node: isinstance(node, kinds))
     assert [isinstance(matrix, kinds) for matrix in mlp] == [True, True]

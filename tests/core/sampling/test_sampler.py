@@ -2,14 +2,13 @@
 
 import jax
 import numpy as np
-import pytest
 from scipy import stats
 
 from jaxserve.core.sampling.sampler import apply_penalties, apply_top_k_top_p
 from jaxserve.core.sampling.verifier import Chains
 from jaxserve.request import SamplingParams, StopCause
 from tests.helpers.sampling import EVERYTHING, VOCAB, cutoffs, distribution, slots_for, step
-from tests.helpers.serving import COUNT, generate
+from tests.helpers.serving import COUNT, exactly, generate
 
 
 def decode(logits, slots, slot):
@@ -66,7 +65,7 @@ def test_logprobs_are_raw_and_greedy_ignores_the_cuts(tiny):
         tiny.engine, prompt, top_k=1, logit_bias={third_id: 99}, **options
     ).logprobs
     assert (biased.token_id, biased.rank) == (third_id, 3)
-    assert biased.logprob == pytest.approx(third_logprob, abs=1e-4)
+    assert biased.logprob == exactly(third_logprob)
     assert [token_id for token_id, _ in biased.top] == [token_id for token_id, _ in plain.top]
 
 

@@ -9,17 +9,23 @@ import pytest
 
 from jaxserve.config import MAX_LOGPROBS
 from jaxserve.core.sampling.sampler import LOGPROB_FLOOR, apply_top_k_top_p, sample, score
+from jaxserve.ops.cpu.sampling import draw_token_native, find_cutoff_native
 from tests.helpers.kernels import WAYS, kernel
 from tests.helpers.sampling import cutoffs
 from tests.helpers.seeded_draws import VOCAB, awkward_logits, engine_draws, sampler_cases
-from tests.helpers.serving import DATA, running
+from tests.helpers.serving import DATA, need_native_kernels, running
 from tests.helpers.slots import PLAIN
 
 RELEASED = json.loads((DATA / "seeded_draws.json").read_bytes())
 
 
-@pytest.fixture(params=["xla", "unchunked", *WAYS])
+@pytest.fixture(params=["xla", "unchunked", "native", *WAYS])
 def ops(request):
+    if request.param == "native":
+        need_native_kernels()
+        return dataclasses.replace(
+            PLAIN, find_cutoff=find_cutoff_native, draw_token=draw_token_native
+        )
     if request.param in ("xla", "unchunked"):
         return PLAIN if request.param == "xla" else dataclasses.replace(PLAIN, chunk_tokens=1)
     return dataclasses.replace(PLAIN, find_cutoff=kernel("find_cutoff", request.param))
@@ -30,7 +36,7 @@ def test_cuts_and_draws_are_those_of_the_released_sampler(ops):
     def run(logits, state):
         cutoff = cutoffs(logits, state, ops)
         is_kept = apply_top_k_top_p(logits, state, cutoff) > -np.inf
-        return {"kept": is_kept.sum(axis=1), "drawn": sample(logits, state, cutoff)}
+        return {"kept": is_kept.sum(axis=1), "drawn": sample(ops, logits, state, cutoff)}
 
     assert (
         jax.tree.map(np.ndarray.tolist, jax.device_get(run(*sampler_cases())))

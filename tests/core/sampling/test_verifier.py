@@ -81,9 +81,11 @@ def test_chains_that_draw_independent_noise_fail_that_test():
     layout = 6, np.arange(6).reshape(3, 2), np.tile([0, 1], 3), np.repeat(np.arange(3), 2)
     assert p_value(*verify_many(*layout)) > 1e-3
 
-    def sample_independently(logits, state, cutoff):
+    def sample_independently(ops, logits, state, cutoff):
         chain = np.tile(layout[3], COUNT).astype(np.uint32)
-        return sample(logits, state._replace(noise_key=state.noise_key.at[:, 0].add(chain)), cutoff)
+        return sample(
+            ops, logits, state._replace(noise_key=state.noise_key.at[:, 0].add(chain)), cutoff
+        )
 
     token_ids, _ = verify_many(*layout, sample_independently)
     seen = np.bincount(token_ids[:, 0], minlength=VOCAB)

@@ -12,6 +12,7 @@ from tests.helpers.kernels import PALLAS
 from tests.helpers.serving import (
     COUNT,
     EXPECTED,
+    OWN_TOLERANCE,
     assert_same_reply,
     generate,
     generate_together,
@@ -190,7 +191,7 @@ def test_after_hedge_wins_the_kv_is_what_a_prefill_writes(name):
         hedged = kv(engine)
     with speculating(name, 0) as engine:
         generate(engine, token_ids, max_tokens=1)
-        np.testing.assert_allclose(hedged, kv(engine), atol=1e-3)
+        np.testing.assert_allclose(hedged, kv(engine), atol=OWN_TOLERANCE, rtol=0)
 
 
 def test_a_draft_model_keeps_the_prompt_of_a_request_that_ends_at_once():
@@ -198,7 +199,9 @@ def test_a_draft_model_keeps_the_prompt_of_a_request_that_ends_at_once():
     with speculating("self", 0) as engine:
         generate(engine, [7, *prompt], max_tokens=1)
         models = engine.core.engine.runner, engine.core.engine.speculator.drafter.model
-        np.testing.assert_allclose(*(cached_kv(engine, m, [7, *prompt]) for m in models), atol=1e-3)
+        np.testing.assert_allclose(
+            *(cached_kv(engine, m, [7, *prompt]) for m in models), atol=OWN_TOLERANCE, rtol=0
+        )
 
 
 def test_commit_refuses_tokens_after_a_terminal(caplog):

@@ -14,7 +14,7 @@ from jaxserve.checkpoint.source import Source
 from jaxserve.cli.main import main
 from jaxserve.offline.convert import convert
 from tests.helpers.retrieval import PATH, QUERY, TEXTS, TINY_MODELS, write_retriever
-from tests.helpers.serving import Served, few_programs, start_engine
+from tests.helpers.serving import Served, exactly, few_programs, start_engine
 
 STORED = json.loads(PATH.read_bytes())
 MODELS = [
@@ -81,7 +81,7 @@ def test_a_long_input_is_cut_only_if_that_is_asked_for(embedder):
     ids = embedder.json("/tokenize", {"prompt": body["input"][1]})["tokens"]
     cut = embedder.json("/v1/embeddings", body | {"truncate_prompt_tokens": -1})["data"][1]
     (same,) = embedder.json("/v1/embeddings", {"input": ids[:199] + ids[-1:]})["data"]
-    np.testing.assert_allclose(cut["embedding"], same["embedding"], atol=1e-5)
+    assert cut["embedding"] == exactly(same["embedding"])
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,7 @@ from tests.helpers.retrieval import (
     write_modules,
     write_retriever,
 )
-from tests.helpers.serving import TINY, Served, few_programs, start_engine
+from tests.helpers.serving import TINY, Served, exactly, few_programs, start_engine
 
 STORED = json.loads(PATH.read_bytes())
 END, WINDOW = 540, 400
@@ -211,9 +211,11 @@ def test_another_tokenizers_ids_are_refused_with_langchains_remedy(embedder, tok
 def test_ids_are_read_as_their_text_is_even_when_cut(embedder):
     token_ids = embedder.json("/tokenize", {"prompt": TEXTS[0]})["tokens"]
     for fields in ({}, {"truncate_prompt_tokens": 5}):
-        assert_close(vector(embedder, token_ids, **fields), vector(embedder, TEXTS[0], **fields))
+        assert vector(embedder, token_ids, **fields) == exactly(
+            vector(embedder, TEXTS[0], **fields)
+        )
     bare = {"add_special_tokens": False}
-    assert_close(vector(embedder, token_ids[:-1], **bare), vector(embedder, TEXTS[0], **bare))
+    assert vector(embedder, token_ids[:-1], **bare) == exactly(vector(embedder, TEXTS[0], **bare))
 
 
 @pytest.mark.parametrize("filler", ["x", "é🦊", "<|im_end|>"])
@@ -296,9 +298,9 @@ def test_each_text_may_have_a_limit_of_its_own(reranker):
     query, document = "12345" * 200, "67890" * 280  # a digit is a token
     limits = {"max_tokens_per_query": 7, "max_tokens_per_doc": 12}
     wanted = scores(reranker, query[:7], [document[:12], "3"])
-    assert_close(scores(reranker, query, [document, "3"], **limits), wanted)
+    assert scores(reranker, query, [document, "3"], **limits) == exactly(wanted)
     wanted = scores(reranker, "a", [document], truncate_prompt_tokens=-1)
-    assert_close(scores(reranker, "a", [document], max_tokens_per_doc=4096), wanted)
+    assert scores(reranker, "a", [document], max_tokens_per_doc=4096) == exactly(wanted)
     body = {"query": query, "documents": ["a"], "max_tokens_per_doc": 12}
     assert reranker.send("/v1/rerank", body)[0] == 400
 
@@ -306,7 +308,7 @@ def test_each_text_may_have_a_limit_of_its_own(reranker):
 def test_only_coheres_second_version_cuts_by_default(reranker):
     body = {"query": "a", "documents": ["67890" * 280]}
     wanted = scores(reranker, **body, truncate_prompt_tokens=-1)
-    assert_close(scores(reranker, **body, path="/v2/rerank", max_tokens_per_doc=None), wanted)
+    assert scores(reranker, **body, path="/v2/rerank", max_tokens_per_doc=None) == exactly(wanted)
     assert reranker.send("/v1/rerank", body)[0] == 400
     assert reranker.send("/v2/rerank", body | {"truncation": False})[0] == 400
 

@@ -12,6 +12,7 @@ from tests.helpers.serving import (
     Served,
     assert_idle,
     chat_body,
+    exactly,
     few_programs,
     start_engine,
     wait_until,
@@ -27,7 +28,7 @@ def folders(tmp_path_factory):
 
 
 def total(reply):
-    return pytest.approx(sum(reply["choices"][0]["logprobs"]["token_logprobs"]), abs=1e-4)
+    return exactly(sum(reply["choices"][0]["logprobs"]["token_logprobs"]))
 
 
 def test_adapters_are_listed_loaded_replaced_and_unloaded(folders):
@@ -65,7 +66,7 @@ def test_adapters_are_listed_loaded_replaced_and_unloaded(folders):
             status, text = load(name, path)
             assert (status, cause in text) == (400, True)
         assert load("first", folders[1], load_inplace=True)[0] == 200
-        assert answer("first") == pytest.approx(second, abs=1e-4)
+        assert answer("first") == exactly(second)
 
         with served.stepping() as gate:
             running = served.open("/v1/completions", BODY | {"model": "second"})
@@ -78,7 +79,7 @@ def test_adapters_are_listed_loaded_replaced_and_unloaded(folders):
         assert_idle(engine)
 
         assert served.send("/v1/models/load", {"model": folders[0]})[0] == 400
-        assert answer("first") == pytest.approx(second, abs=1e-4)
+        assert answer("first") == exactly(second)
         with few_programs():
             served.json("/v1/models/load", {"model": str(TINY)})
         assert [card["id"] for card in served.json("/v1/models")["data"]] == ["tiny"]

@@ -34,7 +34,16 @@ from tests.helpers.media_cases import (
     video_url,
 )
 from tests.helpers.random_qwen3_5 import TINY_D3, write_manifest
-from tests.helpers.serving import DATA, ROOT, Served, edited_copy, metric, start_engine, wait_until
+from tests.helpers.serving import (
+    DATA,
+    ROOT,
+    Served,
+    edited_copy,
+    exactly,
+    metric,
+    start_engine,
+    wait_until,
+)
 
 ORACLE = json.loads((DATA / "qwen3_5.json").read_bytes())
 ROUTE, YES = "/v1/systemone", {"q": {"type": "noul"}}
@@ -143,7 +152,7 @@ def test_concurrent_requests_share_passes_and_get_what_each_question_gets_alone(
     assert any(len({len(prompt.images) for prompt in prompts}) > 1 for prompts in passes)
     for body, reply in zip(bodies, replies, strict=True):
         lone = [d3.json(ROUTE, body | {"questions": {k: v}}) for k, v in QUESTIONS.items()]
-        np.testing.assert_allclose(shares(reply), np.concatenate([*map(shares, lone)]), atol=1e-5)
+        assert shares(reply) == exactly(np.concatenate([*map(shares, lone)]))
 
 
 def test_media_are_encoded_once_for_all_questions(d3):

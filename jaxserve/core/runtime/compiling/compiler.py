@@ -21,7 +21,7 @@ from jaxserve.errors import StartError
 from jaxserve.ops.cpu.library import TARGETS, NativeKernelsError, num_threads
 from jaxserve.ops.jax_settings import default_jax_settings
 from jaxserve.ops.sharding import shape_on, sharding
-from pallas_kernels.limits import OperandSizeError
+from pallas_kernels.limits import NotInvariantError, OperandSizeError
 
 logger = logging.getLogger(__name__)
 
@@ -40,6 +40,8 @@ GRAPH_OPTIONS: dict[str, list[Any]] = {
 GPU_OPTIONS = {"xla_disable_hlo_passes": "rematerialization"}
 # XLA's own matmuls add a kernel to sum their splits, and each has to be tuned at a cold start.
 CUBLAS_OPTIONS = {"xla_gpu_enable_triton_gemm": False}
+# XLA would skip a rounding to bfloat16 inside a fusion, and its fusions vary with the batch.
+INVARIANT_OPTIONS = {"xla_allow_excess_precision": False}
 # The native kernels' threads spin between calls, so on two cores a fusion is slower for being
 # split.
 ONE_THREAD_OPTIONS = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
@@ -64,6 +66,7 @@ class Compiler:
         self.mesh, self._native = mesh, native
         self.reuses_graphs = config.graph_reuse
         self._uses_cublas = config.cublas_matmuls
+        self._is_invariant = config.batch_invariant and not native
         self.launch: Launch = _launch  # a benchmark may put its own in this one's place
         self._num_threads = startup_threads(config)
         self._threads: ThreadPoolExecutor | None = None
@@ -105,6 +108,9 @@ class Compiler:
             except OperandSizeError as error:
                 remedy = "use another --tensor-parallel-size, or --gpu-kernels mosaic on jax 0.12.1"
                 raise StartError(f"{error}; {remedy}") from error
+            except NotInvariantError as error:
+                remedy = "use --dtype bfloat16 or --gpu-kernels triton"
+                raise StartError(f"--batch-invariant: {error}; {remedy}") from error
 
     def queue(self, work: Callable[[], None], lowered: Lowered) -> None:
         """Queue a compilation. One that must wait for the native kernels goes after the others."""
@@ -128,11 +134,12 @@ class Compiler:
         return any(target in text for target in TARGETS)
 
     def options(self, program: "Program") -> dict[str, Any]:
+        rounding = INVARIANT_OPTIONS if self._is_invariant else {}
         if self.mesh.devices.flat[0].platform == "cpu":
             is_crowded = self._native and program.name == "forward" and num_threads() <= 2
-            return ONE_THREAD_OPTIONS if is_crowded else {}
+            return ONE_THREAD_OPTIONS if is_crowded else rounding
         graphs = _graph_options(self.mesh) if program.is_graph and self.reuses_graphs else {}
-        return GPU_OPTIONS | graphs | (CUBLAS_OPTIONS if self._uses_cublas else {})
+        return GPU_OPTIONS | rounding | graphs | (CUBLAS_OPTIONS if self._uses_cublas else {})
 
 
 @functools.cache

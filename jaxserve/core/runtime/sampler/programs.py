@@ -99,7 +99,7 @@ def sample(
 
     def drawn(_: Array, nodes: Array) -> Array:
         state = node_states(slots, chains, nodes)
-        return sampler.sample(_rows(logits, nodes), state, cutoffs[nodes])
+        return sampler.sample(ops, _rows(logits, nodes), state, cutoffs[nodes])
 
     return fill_rows(ops, token_ids, drawn, wanting[Work.NOISE, :count])
 
@@ -124,7 +124,7 @@ def verify(
     nodes = jnp.where(is_used, jnp.arange(count), NO_TOKEN)
     blank = jnp.zeros(count, jnp.int32), jnp.zeros(count, bool)
     best_and_sound = fill_rows(
-        ops, blank, lambda _, nodes: verifier.read_logits(_rows(logits, nodes)), nodes
+        ops, blank, lambda _, nodes: verifier.read_logits(ops, _rows(logits, nodes)), nodes
     )
     slots, chosen, verified = verifier.verify(*best_and_sound, token_ids[:count], slots, chains)
     row = jnp.arange(len(chains.slot))

@@ -1,4 +1,4 @@
-"""Attention and the grouped matmul in forms that have a gradient.
+"""Attention, the delta rule and the grouped matmul in forms that have a gradient.
 
 The engine's forms use loops whose length depends on the data, which JAX cannot differentiate.
 """
@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxserve.models.views import PaddedView
 from jaxserve.ops.jax_settings import usual_promotion
+from pallas_kernels.delta.reference import CHUNK_TOKENS, DeltaTokens, delta_chunk, delta_fold
 from pallas_kernels.matmul.reference import grouped_matmul_xla, grouped_outer_xla
 
 BLOCK_QUERIES = 256
@@ -32,15 +32,14 @@ def join_blocks(blocks: Array, axis: int, length: int) -> Array:
     return lax.slice_in_dim(joined, 0, length, axis=axis)
 
 
-def attend_padded(
-    view: PaddedView, queries: Array, *kv: Array, window: int | None, sinks: Array | None
+def padded_attention_xla(
+    queries: Array, keys: Array, values: Array, sinks: Array | None, *, window: int | None
 ) -> Array:
-    """Causal attention over padded sequences.
+    """Causal attention over B sequences that are padded at their ends to L tokens.
 
-    queries: [T, H, D]; kv: keys and values, [T, J, D] -> [T, H, D]. It holds the scores of only one
-    block of queries at a time, in the backward pass too.
+    queries: [B, L, H, D]; keys, values: [B, L, J, D] -> [B, L, H, D]. It holds the scores of only
+    one block of queries at a time, in the backward pass too.
     """
-    keys, values = map(view.by_sequence, kv)
     num_sequences, padded_len, num_kv_heads, head_dim = keys.shape
     block = min(padded_len, BLOCK_QUERIES)
     span = min(padded_len, window + block) if window else padded_len
@@ -72,6 +71,26 @@ def attend_padded(
     )
     attended = lax.map(attend, (jnp.arange(0, padded_len, block), blocks))
     return join_blocks(attended, 1, padded_len).reshape(queries.shape)
+
+
+def delta_padded_xla(tokens: DeltaTokens) -> Array:
+    """The delta rule from a zero state, for tokens with the axes [B, L] -> f32[B, L, J, G, V]."""
+    padded_len = tokens.keys.shape[1]
+    offsets = jnp.arange(min(padded_len, CHUNK_TOKENS))
+
+    @jax.checkpoint
+    def run_chunk(state: Array, chunk: DeltaTokens) -> tuple[Array, Array]:
+        out, updates = delta_chunk(chunk, offsets[:, None] >= offsets, state)
+        return delta_fold(state, updates, offsets[-1] + 1), out
+
+    def run_sequence(sequence: DeltaTokens) -> Array:
+        chunks = jax.tree.map(lambda field: cut_into_blocks(field, 0, len(offsets)), sequence)
+        *heads, value_dim = sequence.values.shape[1:]
+        # The state must vary over the same mesh axes as the tokens.
+        state = jnp.zeros_like(sequence.keys, shape=(*heads, sequence.keys.shape[2], value_dim))
+        return join_blocks(lax.scan(run_chunk, state, chunks)[1], 0, padded_len)
+
+    return jax.vmap(run_sequence)(tokens)
 
 
 def grouped_matmul(x: Array, matrices: Array, sizes: Array) -> Array:
