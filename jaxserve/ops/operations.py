@@ -183,6 +183,7 @@ def _native_operations(dtype: np.dtype, *, has_attention: bool) -> dict[str, Any
     table = NATIVE_ROWWISE | {
         "matrix": native_matrix(dtype),
         "add_low_rank": add_low_rank_native,
+        "segment_sum": invariant.segment_sum_in_order,
         "rope_store": calls.rope_store_native,
         "delta_step": delta.delta_step_native,
         "delta_spans": delta.delta_spans_native,
@@ -266,13 +267,15 @@ def _invariant_operations(
         raise StartError("--batch-invariant cannot go with --no-fused-kernels")
     interpret = mesh.devices.flat[0].platform == "cpu"
     matmul = bind(load_kernel("invariant_matmul", backend), interpret=interpret)
-    grouped = load_kernel("grouped_matmul", backend)
     options = {"interpret": interpret, "split_keys": invariant.split_keys_for(max_positions)}
     return {
         "has_invariant_kernels": True,
         "attend": bind(kernels.paged_attention, backend=backend, **options),
         "matmul": matmul,
-        "grouped_matmul": bind(grouped, interpret=interpret, is_invariant=True),
+        **{
+            name: bind(load_kernel(name, backend), interpret=interpret, is_invariant=True)
+            for name in ("grouped_matmul", "find_cutoff")
+        },
         "add_low_rank": _add_low_rank_on(mesh, matmul),
         "rms_norm": invariant.rms_norm_in_order,
         "layer_norm": invariant.layer_norm_in_order,

@@ -12,39 +12,38 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
-from jax.custom_derivatives import SymbolicZero
+from jax import Array, lax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
 from jax.typing import DTypeLike
 
 from jaxserve.ops.cpu.calls import padded_attention_native
 from jaxserve.ops.cpu.delta import delta_padded_native
 from jaxserve.ops.differentiable import grouped_matmul
-from jaxserve.ops.jax_settings import usual_promotion
 from jaxserve.ops.matrices import Dense, native_matrix, rounded
 from jaxserve.ops.operations import NATIVE_ROWWISE, Operations
+
+
+def _batched(pair: Any, axes: Any) -> tuple[Array, int]:
+    return _exact_p.bind(*map(jnp.moveaxis, pair, axes, (0, 0))), 0
+
+
+# (exact, near) -> `exact`, with the derivatives of `near`, whose own values XLA then drops.
+# A `jax.custom_jvp` would be lost inside a loop, and second derivatives with it.
+_exact_p = Primitive("exact")
+_exact_p.def_impl(lambda exact, near: exact)
+_exact_p.def_abstract_eval(lambda exact, near: near)
+mlir.register_lowering(_exact_p, lambda context, exact, near: [exact])
+ad.defjvp(_exact_p, None, lambda tangent, exact, near: tangent)
+batching.primitive_batchers[_exact_p] = _batched
 
 
 def with_derivative_of(reference: Callable[..., Any], kernel: Callable[..., Any]) -> Any:
     """A function with the values of `kernel`. Arrays are positional, and keywords are static."""
 
     def call(*arrays: Any, **settings: Any) -> Any:
-        function = jax.custom_jvp(usual_promotion()(functools.partial(kernel, **settings)))
-
-        @usual_promotion()
-        def derivative(primals: Any, tangents: Any) -> tuple[Any, Any]:
-            leaves, structure = jax.tree.flatten(primals)
-            slopes = dict(enumerate(jax.tree.leaves(tangents)))
-            slopes = {at: slope for at, slope in slopes.items() if type(slope) is not SymbolicZero}
-
-            def of_varying(varying: dict[int, Array]) -> Any:
-                inputs = jax.tree.unflatten(structure, (dict(enumerate(leaves)) | varying).values())
-                return reference(*inputs, **settings)
-
-            varying = {at: leaves[at] for at in slopes}
-            return function(*primals), jax.jvp(of_varying, [varying], [slopes])[1]
-
-        function.defjvp(derivative, symbolic_zeros=True)
-        return function(*arrays)
+        exact = kernel(*lax.stop_gradient(arrays), **settings)
+        return jax.tree.map(_exact_p.bind, exact, reference(*arrays, **settings))
 
     return call
 

@@ -15,9 +15,15 @@ from pallas_kernels.mosaic_rules import NUM_THREADS, Target, load, repeated, spr
 MAX_HELD = 16_384  # distances and weights that one program's registers hold together
 
 
-@functools.partial(jax.jit, static_argnames=("by_mass", "interpret"))
+@functools.partial(jax.jit, static_argnames=("by_mass", "interpret", "is_invariant"))
 def find_cutoff(
-    values: Array, target: Array, is_wanted: Array, *, by_mass: bool, interpret: bool = False
+    values: Array,
+    target: Array,
+    is_wanted: Array,
+    *,
+    by_mass: bool,
+    interpret: bool = False,
+    is_invariant: bool = False,
 ) -> Array:
     """`find_cutoff_xla` as Mosaic GPU kernels."""
     launch, (num_rows, length) = Target.current(interpret).launch, values.shape
@@ -31,7 +37,7 @@ def find_cutoff(
         )(blocks, trials, is_wanted)
 
     if length * (1 + by_mass) > MAX_HELD:
-        return search_in_passes(weigh, values, target, is_wanted)
+        return search_in_passes(weigh, values, target, is_wanted, is_invariant)
     return launch(
         functools.partial(_held_kernel, by_mass=by_mass),
         name="find_cutoff",

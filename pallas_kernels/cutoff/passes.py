@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from pallas_kernels.cutoff.reference import NO_CUTOFF, NUM_BITS
-from pallas_kernels.sums import sum_in_turn
+from pallas_kernels.sums import sum_rows
 
 BITS_IN_A_PASS = 4
 NUM_TRIALS = 2**BITS_IN_A_PASS
@@ -21,12 +21,16 @@ BLOCK = 2048
 WeighTrials = Callable[[Array, Array, Array], Array]
 
 
-def search_in_passes(weigh: WeighTrials, values: Array, target: Array, is_wanted: Array) -> Array:
+def search_in_passes(
+    weigh: WeighTrials, values: Array, target: Array, is_wanted: Array, is_invariant: bool
+) -> Array:
+    """`is_invariant` adds a row's blocks in one order, whatever the number of rows."""
     blocks = pad_rows(values, BLOCK).reshape(len(values), -1, BLOCK)
     cutoff, digits = jnp.zeros(len(values), jnp.int32), jnp.arange(NUM_TRIALS)
     for shift in reversed(range(0, NUM_BITS, BITS_IN_A_PASS)):
         trials = cutoff[:, None] | (jnp.minimum(digits, NO_CUTOFF >> shift) << shift)
-        weights = sum_in_turn(weigh(blocks, trials, is_wanted.astype(jnp.int32)), 1)
+        by_block = weigh(blocks, trials, is_wanted.astype(jnp.int32))
+        weights = sum_rows(by_block.swapaxes(1, 2)) if is_invariant else by_block.sum(axis=1)
         cutoff = jnp.where(weights < target[:, None], trials, cutoff[:, None]).max(axis=1)
     return jnp.where(is_wanted, cutoff, NO_CUTOFF)
 

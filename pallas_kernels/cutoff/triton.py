@@ -16,9 +16,15 @@ from pallas_kernels.triton_rules import launch, padded, warps_for
 MAX_HELD = 16_384  # a row this short stays in one program's registers
 
 
-@functools.partial(jax.jit, static_argnames=("by_mass", "interpret"))
+@functools.partial(jax.jit, static_argnames=("by_mass", "interpret", "is_invariant"))
 def find_cutoff(
-    values: Array, target: Array, is_wanted: Array, *, by_mass: bool, interpret: bool = False
+    values: Array,
+    target: Array,
+    is_wanted: Array,
+    *,
+    by_mass: bool,
+    interpret: bool = False,
+    is_invariant: bool = False,
 ) -> Array:
     """`find_cutoff_xla` as Triton kernels."""
     num_rows, length = values.shape
@@ -34,7 +40,7 @@ def find_cutoff(
         )(blocks, trials, is_wanted)
 
     if length > MAX_HELD:
-        return search_in_passes(weigh, values, target, is_wanted)
+        return search_in_passes(weigh, values, target, is_wanted, is_invariant)
     return launch(
         functools.partial(_held_kernel, by_mass=by_mass),
         out_shape=jax.ShapeDtypeStruct((num_rows,), jnp.int32),

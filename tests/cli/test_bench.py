@@ -95,7 +95,7 @@ def test_the_check_compares_every_kernel_and_a_wrong_one_fails_its_own_case_alon
 def test_the_check_compares_bits_under_batch_invariant_and_times_its_cost():
     crowd, prompt, timed = part_rows("invariant")
     assert [(row["same_bits"], row["failed"]) for row in (crowd, prompt)] == [(1, False)] * 2
-    assert timed["cost"] > -1
+    assert (timed["case"], timed["rows"]) == ("cost", 1)
 
 
 def test_the_check_times_quantised_weights():

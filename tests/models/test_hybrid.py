@@ -350,5 +350,5 @@ def test_the_kernels_and_a_block_drafter_change_nothing(alone, backend):
         for got, wanted in zip(
             generate_together(served.engine, alone[0][:4]), alone[1], strict=False
         ):
-            assert_same_reply(got, wanted, atol=1e-3)
+            assert_same_reply(got, wanted, atol=1e-3)  # `alone` ran on other kernels
         assert speculation_counts(served.engine)["hedge_rounds"] > 0

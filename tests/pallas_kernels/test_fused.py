@@ -75,12 +75,14 @@ def test_rope_store(way, group, extra, head_dim, pairs, has_norms, dtype):
 
 @pytest.mark.parametrize("way", [*WAYS, "xla", "native"])
 @pytest.mark.parametrize("by_mass", [False, True])
-@pytest.mark.parametrize("length", [5, 1000, 16_384 + 77])
-def test_find_cutoff(way, by_mass, length):
+@pytest.mark.parametrize(
+    ("length", "is_invariant"), [(5, False), (1000, False), (16_461, False), (16_461, True)]
+)
+def test_find_cutoff(way, by_mass, length, is_invariant):
     if way == "native":
         need_native_kernels()
     find = {"xla": find_cutoff_xla, "native": find_cutoff_native}.get(way)
-    find = find or kernel("find_cutoff", way)
+    find = find or kernel("find_cutoff", way, is_invariant=is_invariant)
     values = -np.abs(np.round(8 * random(4, length)) / 2)  # many tie
     values[3, 2:] = -np.inf
     ranked = -np.sort(-values)

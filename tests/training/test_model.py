@@ -37,6 +37,7 @@ from tests.helpers.training import (
 )
 
 GRADIENTS = json.loads((DATA / "gradients.json").read_bytes())
+NORM = "model.norm.weight"
 
 
 @pytest.fixture(scope="module")
@@ -114,6 +115,30 @@ def test_each_shard_of_a_shard_map_adds_to_the_gradient(tmp_path):
         out_specs=PartitionSpec(),
     )
     check_gradients(name, jax.jit(slope)(params, *reference_batch()))
+
+
+def test_on_the_native_kernels_it_works_under_vmap_and_a_shard_map_of_one_device(tiny_model):
+    (model, params), ids, rows = tiny_model, np.array([PROMPT[:8], PROMPT[1:9]]), PartitionSpec("a")
+
+    def loss(params, ids):
+        return model.logprobs(params, ids).sum()
+
+    mesh = jax.make_mesh((1,), ("a",), (AxisType.Auto,))
+    specs = {"in_specs": (PartitionSpec(), rows), "out_specs": PartitionSpec()}
+    sharded = jax.jit(jax.shard_map(jax.grad(loss), mesh=mesh, **specs))(params, ids)
+    by_row = jax.jit(jax.vmap(jax.grad(loss), (None, 0)))(params, ids[:, None])
+    assert_close(sharded[NORM], by_row[NORM].sum(axis=0))
+
+
+def test_it_has_second_derivatives(tiny_model):
+    model, params = tiny_model
+
+    def loss(gain):
+        return model.logprobs(params | {NORM: gain * params[NORM]}, [PROMPTS[1]]).sum()
+
+    slope_and_curve = jax.jit(jax.value_and_grad(jax.grad(loss)))
+    (below, _), (_, curve), (above, _) = map(slope_and_curve, (0.29, 0.3, 0.31))
+    assert float(curve) == pytest.approx(float(above - below) / 0.02, rel=0.01)
 
 
 def test_padding_may_lie_anywhere_and_each_row_have_its_temperature(tiny_model):

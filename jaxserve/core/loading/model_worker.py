@@ -25,7 +25,7 @@ from jaxserve.core.loading.capacity import (
 )
 from jaxserve.core.loading.draft_source import DraftSource, blamed_on, without_hedges
 from jaxserve.core.loading.offloader import Offloader
-from jaxserve.core.loading.params import PendingParams, Storage
+from jaxserve.core.loading.params import PendingParams
 from jaxserve.core.loading.placement import Placement
 from jaxserve.core.loading.weight_updates import Change, Updater
 from jaxserve.core.runtime.adapter_bank import AdapterBank
@@ -328,8 +328,8 @@ class PoolingWorker(ModelWorker):
         if self._config.load_format != "dummy":
             verify_files(source)
         readout = Weight("readout/weight", {"weight": (NUM_CODES, checkpoint.arch.hidden_size)})
-        matrix = placement.operations(checkpoint.arch).matrix
-        storage = Storage(placement.mesh, jnp.dtype(checkpoint.decision.readout_dtype), matrix)
+        dtype = jnp.dtype(checkpoint.decision.readout_dtype)
+        storage = placement.storage(checkpoint.arch)._replace(dtype=dtype, is_compact=False)
         return [PendingParams([readout], placement.tensors(source, READOUT_FILE), storage)]
 
     def _backbone(self, checkpoint: Checkpoint, arch: Architecture) -> PendingParams:

@@ -11,6 +11,7 @@ namespace {
 constexpr int kTileRows = kLanes == 16 ? 12 : 6;  // a tile's sums fill the registers
 constexpr int kStreams = 4;  // one run of addresses cannot fill a core's share of the memory bus
 constexpr int64_t kFetchers = 6;  // a panel's last tiles prefetch, which costs each an eighth
+constexpr size_t kMostKept = 1 << 22;  // floats of scratch
 
 // Load columns j and j + 16 of a panel. In bfloat16 they share a word, low half first.
 void LoadPair(const uint16_t* line, int j, Floats& low, Floats& high) {
@@ -92,13 +93,9 @@ INLINE void ForEachTile(int64_t row, int64_t end, Use use) {
   }
 }
 
-// The inputs with each tile transposed, so that one pointer walks through all of its rows.
-const float* InputsByTile(const Product& product) {
-  if (product.rows == 1) return product.x;
-  thread_local std::vector<float> scratch;
+// Copy the inputs with each tile transposed, so that one pointer walks through all of its rows.
+void TransposeTiles(const Product& product, float* tiles) {
   const int64_t depth = product.depth;
-  if (scratch.size() < size_t(product.rows * depth)) scratch.resize(product.rows * depth);
-  float* tiles = scratch.data();
   std::vector<std::pair<int64_t, int>> spans;
   for (const Block& block : product.Blocks())
     ForEachTile(block.begin, block.end,
@@ -110,7 +107,6 @@ const float* InputsByTile(const Product& product) {
     for (int64_t k = 0; k < depth; ++k)
       for (int r = 0; r < count; ++r) *to++ = from[r * depth + k];
   });
-  return tiles;
 }
 
 // panels: [panels, depth, kPanel].
@@ -118,7 +114,15 @@ template <typename Weight>
 void Multiply(Product product, const Weight* panels) {
   const int64_t depth = product.depth, width = product.width;
   product.DropPadding();
-  const float* x = InputsByTile(product);
+  // A thread keeps room for an engine's step, but not for a trainer's whole batch.
+  thread_local std::vector<float> kept;
+  std::vector<float> passing;
+  const float* x = product.x;
+  if (const size_t size = product.rows * depth; product.rows > 1) {
+    std::vector<float>& tiles = size > kMostKept ? passing : kept;
+    tiles.resize(std::max(tiles.size(), size));
+    TransposeTiles(product, tiles.data()), x = tiles.data();
+  }
   product.ForEachPanel([&](int64_t begin, int64_t end, int64_t column, int64_t p, int64_t next) {
     const int64_t fetchers = std::min((end - begin + kTileRows - 1) / kTileRows, kFetchers);
     ForEachTile(begin, end, [&](int64_t row, int count, int64_t left) {

@@ -90,22 +90,21 @@ def test_embeddings_and_scores(tmp_path, name, dtype):
     check_retriever(name, write_retriever(name, tmp_path / name), dtype)
 
 
+def digest_of_check(model, precision, **variables):
+    """Run the long check briefly, in a process with these variables."""
+    command = [sys.executable, "-m", "tests.checks.exact_bits", model, "--tokens=1000"]
+    options = {"cwd": ROOT, "env": os.environ | variables, "capture_output": True, "text": True}
+    done = subprocess.run([*command, "--only", precision], **options)
+    assert done.returncode == 0, done.stderr
+    return done.stdout.partition("digest ")[2].split()[0]
+
+
 def test_any_number_of_threads_and_any_optimisation_by_xla(tmp_path):
     """The other tests turn XLA's optimiser off, and it is what would fuse a product and a sum."""
     model = write_trained("gemma4-experts", tmp_path)
-    command = [
-        sys.executable,
-        "-m",
-        "tests.checks.exact_bits",
-        model,
-        "--tokens=1000",
-        "--only=auto",
-    ]
-    digests = set()
-    for changes in ({"OMP_NUM_THREADS": "1", "XLA_FLAGS": ""}, {"OMP_NUM_THREADS": "2"}):
-        done = subprocess.run(
-            command, cwd=ROOT, env=os.environ | changes, capture_output=True, text=True
-        )
-        assert done.returncode == 0, done.stderr
-        digests.add(done.stdout.partition("digest ")[2].split()[0])
-    assert len(digests) == 1
+    optimised = digest_of_check(model, "auto", OMP_NUM_THREADS="1", XLA_FLAGS="")
+    assert optimised == digest_of_check(model, "auto", OMP_NUM_THREADS="2")
+
+
+def test_a_hybrid_in_bfloat16_with_xlas_optimiser(tmp_path):
+    assert digest_of_check(write_trained("qwen3_5_moe", tmp_path), "bfloat16", XLA_FLAGS="")
