@@ -51,10 +51,12 @@ def assert_same_bits(got, wanted):
 
 def check_crowd(engine, jobs, alone):
     """Decode all jobs at once, and the first until it is cached. Then score them as prompts."""
-    for some in (jobs, jobs[:1], jobs[:1]):
+    for some in (jobs, *[jobs[:1]] * 3):
         replies = generate_together(engine, some)
         for (ids, _), got, wanted in zip(some, replies, alone, strict=False):
             assert_same_bits(got.logprobs, wanted[len(ids) - 1 :])
+        if some is not jobs and replies[0].num_cached_tokens:
+            break
     scoring = {"max_tokens": 0, "prompt_logprobs": NUM_TOP}
     scored = generate_together(engine, [(ids, scoring) for ids in sequences_of(jobs, alone)])
     for got, wanted in zip(scored, alone, strict=True):
