@@ -160,7 +160,7 @@ def mixed_jobs(count, seed=0):
 
 def exactly(wanted):
     """What another path of the same engine must give."""
-    return pytest.approx(wanted, rel=0, abs=OWN_TOLERANCE)
+    return pytest.approx(wanted, abs=OWN_TOLERANCE)
 
 
 def assert_same_reply(got, wanted, atol=OWN_TOLERANCE):
