@@ -101,11 +101,23 @@ void TransposeTiles(const Product& product, float* tiles) {
     ForEachTile(block.begin, block.end,
                 [&](int64_t row, int count, int64_t) { spans.push_back({row, count}); });
   ForEachRow(spans.size(), kTileRows * depth, [&](int64_t at) {
-    const auto [row, count] = spans[at];
+    const int64_t row = spans[at].first;
+    const int count = spans[at].second;
     const float* from = product.x + row * depth;
     float* to = tiles + row * depth;
-    for (int64_t k = 0; k < depth; ++k)
-      for (int r = 0; r < count; ++r) *to++ = from[r * depth + k];
+    int64_t k = 0;
+    // A whole vector is stored for each input, and the next input's covers its spare lanes.
+    for (; count <= kLanes && k + 2 * kLanes <= depth; k += kLanes) {
+      Floats square[kLanes];
+      UNROLL
+      for (int r = 0; r < kLanes; ++r)
+        square[r] = Load<Floats>(from + std::min(r, count - 1) * depth + k);
+      Transpose(square);
+      UNROLL
+      for (int i = 0; i < kLanes; ++i) Put(to + (k + i) * count, square[i]);
+    }
+    for (; k < depth; ++k)
+      for (int r = 0; r < count; ++r) to[k * count + r] = from[r * depth + k];
   });
 }
 

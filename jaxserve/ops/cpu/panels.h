@@ -12,7 +12,9 @@ namespace {
 
 constexpr int kPanel = 32;      // columns that lie together
 constexpr int kBlockRows = 96;  // they stay in the cache while panels pass by
-constexpr int kSharesForAThread = 3;  // of the panels, so that a thread that is held up takes fewer
+// With several shares of the panels, a thread that is held up takes fewer. But a few rows wait for
+// memory, and the first panel of each share is not prefetched.
+constexpr int kSharesForAThread = 3, kFewRows = 32;
 
 // Consecutive rows that meet one matrix of a stack.
 struct Block {
@@ -61,7 +63,7 @@ struct Product {
   void ForEachPanel(Work work) const {
     const std::vector<Block> blocks = Blocks();
     int64_t num_panels = (width + kPanel - 1) / kPanel;
-    const int64_t most_shares = workers->size * (rows > 1 ? kSharesForAThread : 1);
+    const int64_t most_shares = workers->size * (rows > kFewRows ? kSharesForAThread : 1);
     int64_t share = (num_panels + most_shares - 1) / most_shares;
     int64_t shares = (num_panels + share - 1) / share;
     workers->Run(blocks.size() * shares, [&](int64_t task) {
