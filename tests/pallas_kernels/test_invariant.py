@@ -11,11 +11,6 @@ from tests.helpers.kernels import ATTENTION_TOLERANCE, WAYS, grids_of, kernel
 from tests.helpers.quantised import random_matrix, values_of
 
 
-def dtype_of(way):
-    """Rounding to bfloat16 would hide most changes of order, but Mosaic's cards take no float32."""
-    return "bfloat16" if "card" in way else "float32"
-
-
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("form", [None, "Q4_K"])
 def test_the_matmul(way, form):
@@ -41,9 +36,11 @@ def test_the_grouped_matmul(way):
 
 
 @pytest.mark.parametrize("way", WAYS)
-@pytest.mark.parametrize("window", [None, 150])
-def test_attention_decodes_as_it_prefills(way, window):
-    rng, dtype, context = np.random.default_rng(0), dtype_of(way), 300
+@pytest.mark.parametrize(("window", "dtype"), [(None, "bfloat16"), (150, "float32")])
+def test_attention_decodes_as_it_prefills(way, window, dtype):
+    """Prompts have other tiles only in bfloat16, and only float32 shows every change of order."""
+    rng, context = np.random.default_rng(0), 300
+    dtype = "bfloat16" if "card" in way else dtype  # Mosaic's cards take no float32
     pool = jnp.asarray(rng.normal(size=(2, 1, 19, 16, 32)), dtype)
     queries = jnp.asarray(2 * rng.normal(size=(context, 2, 32)), dtype)
 
