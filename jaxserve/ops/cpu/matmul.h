@@ -11,6 +11,12 @@ namespace {
 constexpr int kTileRows = kLanes == 16 ? 12 : 6;  // a tile's sums fill the registers
 constexpr int kStreams = 4;  // one run of addresses cannot fill a core's share of the memory bus
 constexpr int64_t kFetchers = 6;  // a panel's last tiles prefetch, which costs each an eighth
+// On AMD's cores with AVX-512, a lone row is quicker if it prefetches straight ahead instead.
+#if defined(__AVX512F__) && defined(__SSE4A__)
+constexpr int kBytesAhead = 4096;
+#else
+constexpr int kBytesAhead = 0;
+#endif
 constexpr size_t kMostKept = 1 << 22;  // floats of scratch
 
 // Load columns j and j + 16 of a panel. In bfloat16 they share a word, low half first.
@@ -61,6 +67,7 @@ void MultiplyTile(int rows, const float* x, const Weight* panel, int64_t depth, 
       const Weight* line = panel + k * kPanel;
       const char* later =
           (const char*)(ahead + (k % kStreams * stride + (k / kStreams * pace >> 16)) * kPanel);
+      if constexpr (kRows == 1 && kBytesAhead > 0) later = (const char*)line + kBytesAhead;
       if constexpr (kFetches) UNROLL
       for (size_t at = 0; at < sizeof(Weight) * kPanel; at += 64) __builtin_prefetch(later + at);
       UNROLL
