@@ -77,6 +77,15 @@ async def send(request: web.Request, content: Json) -> web.StreamResponse:
 async def stream(request: web.Request, reply: Reply, on_end: OnEnd) -> web.StreamResponse:
     """Send a reply as server-sent events. A client that has stopped reading is dropped."""
     response = web.StreamResponse()
+    with contextlib.suppress(ConnectionError):
+        await _send_events(request, response, reply, on_end)
+        await _write_or_drop(request, response.write_eof())
+    return response
+
+
+async def _send_events(
+    request: web.Request, response: web.StreamResponse, reply: Reply, on_end: OnEnd
+) -> None:
     is_writing, has_written, dialect = False, False, dialect_of(request.path)
 
     async def keep_alive() -> None:
@@ -90,30 +99,29 @@ async def stream(request: web.Request, reply: Reply, on_end: OnEnd) -> web.Strea
                 has_written = False
 
     response.headers.update({"Content-Type": "text/event-stream", "Cache-Control": "no-cache"})
-    with contextlib.suppress(ConnectionError):
-        await response.prepare(request)
-        pings = asyncio.create_task(keep_alive())
-        try:
-            async with contextlib.aclosing(reply.chunks(on_end)) as batches:
-                async for chunks in batches:
-                    try:
-                        frames = b"".join([_frame(dialect, chunk) for chunk in chunks])
-                    except HasLazyList:
-                        frames = await _long_frames(chunks)
-                    is_writing = True
-                    await _write(request, response, frames or dialect.keep_alive)
-                    is_writing, has_written = False, True
-        except ConnectionError:
-            raise
-        except Exception as error:
-            last = reply.failure_chunk(dialect.error_body(as_failure(error)))
-            await _write(request, response, _frame(dialect, last))
-        finally:
-            pings.cancel()
-        if dialect.last_frame:
-            await _write(request, response, dialect.last_frame)
-        await _write_or_drop(request, response.write_eof())
-    return response
+    await response.prepare(request)
+    pings = asyncio.create_task(keep_alive())
+    try:
+        async with contextlib.aclosing(reply.chunks(on_end)) as batches:
+            async for chunks in batches:
+                try:
+                    frames = (
+                        b"".join([_frame(dialect, each) for each in chunks]) or dialect.keep_alive
+                    )
+                except HasLazyList:
+                    frames = await _long_frames(chunks)
+                is_writing = True
+                await _write(request, response, frames)
+                is_writing, has_written = False, True
+    except ConnectionError:
+        raise
+    except Exception as error:
+        last = reply.failure_chunk(dialect.error_body(as_failure(error)))
+        await _write(request, response, _frame(dialect, last))
+    finally:
+        pings.cancel()
+    if dialect.last_frame:
+        await _write(request, response, dialect.last_frame)
 
 
 def _write(request: web.Request, response: web.StreamResponse, part: bytes) -> Awaitable[None]:
