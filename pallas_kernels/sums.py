@@ -1,9 +1,11 @@
-"""Sums in a fixed order. XLA orders a reduction by the shapes around it, but never an addition."""
+"""Sums in a fixed order, written as additions, which XLA does not reorder as it does reductions."""
 
 import functools
 
 import jax.numpy as jnp
 from jax import Array, lax
+
+TERMS_IN_A_ROUND = 16
 
 
 def sum_in_turn(x: Array, axis: int) -> Array:
@@ -11,10 +13,11 @@ def sum_in_turn(x: Array, axis: int) -> Array:
     return functools.reduce(jnp.add, jnp.unstack(x, axis=axis))
 
 
-def sum_rows(x: Array, at_once: int = 16) -> Array:
+def sum_rows(x: Array) -> Array:
     """Sum the last axis, in an order that only its length decides."""
-    while (length := x.shape[-1]) > at_once:
-        padded = jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, -length % at_once)])
+    while (length := x.shape[-1]) > TERMS_IN_A_ROUND:
+        padded = jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, -length % TERMS_IN_A_ROUND)])
         # The barrier keeps XLA from fusing all rounds, which would leave a row to one thread.
-        x = lax.optimization_barrier(sum_in_turn(padded.reshape(*x.shape[:-1], at_once, -1), -2))
+        terms = padded.reshape(*x.shape[:-1], TERMS_IN_A_ROUND, -1)
+        x = lax.optimization_barrier(sum_in_turn(terms, -2))
     return sum_in_turn(x, -1)

@@ -12,6 +12,7 @@ from jaxserve.models.decoder import ImageEmbeddings, Inputs, embed, first_inputs
 from jaxserve.models.layers import RMSNorm, Stream
 from jaxserve.ops.matrices import Linear, rounded
 from jaxserve.ops.operations import Operations
+from jaxserve.ops.references import token_rows
 from pallas_kernels import PackedRows
 
 
@@ -43,8 +44,7 @@ class Readout(nn.Module):
         if self.pooling in ("first", "last"):
             x = norm(x[rows.start + (rows.length - 1) * (self.pooling == "last")])
         elif self.pooling == "max":
-            row = (jnp.cumsum(rows.length) <= jnp.arange(len(x))[:, None]).sum(axis=1)
-            x = jax.ops.segment_max(norm(x), row, len(rows.length))
+            x = jax.ops.segment_max(norm(x), token_rows(rows.length, len(x)), len(rows.length))
         else:
             sums = self.ops.segment_sum(norm(x), rows.start, rows.length)
             x = sums / jnp.maximum(rows.length, 1)[:, None]

@@ -9,6 +9,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
+from jaxserve.ops.references import token_rows
+
 GroupedMultiply = Callable[[Array, Any, Array], Array]
 
 
@@ -43,4 +45,4 @@ def multiply_natively(x: Array, panels: Any, sizes: Array) -> Array:
 
 def groups_of(sizes: Array, num_rows: int) -> Array:
     """The group of each row, i32[num_rows]. Rows past the end count as the last group's."""
-    return (jnp.cumsum(sizes)[:-1] <= jnp.arange(num_rows)[:, None]).sum(axis=1)
+    return token_rows(sizes[:-1], num_rows)

@@ -1,4 +1,4 @@
-"""The operations between a GPU's kernels under --batch-invariant, with their sums in a fixed order.
+"""Operations in jax.numpy whose sums have a fixed order, chiefly for --batch-invariant on a GPU.
 
 Each function has the contract of its reference, whose name ends in `_xla` where it has `_in_order`.
 """

@@ -240,11 +240,10 @@ def _pallas_operations(
         raise StartError(f"head_dim {head_dim} is over {MAX_PAGED_HEAD_DIM}; {remedy}")
     if capability.startswith(("6.", "7.")):
         raise StartError(f"the attention kernel needs an Ampere card or newer; {remedy}")
-    names = ["delta_step", "delta_spans"]
+    table = {name: load_kernel(name, backend) for name in ("delta_step", "delta_spans")}
     if config.fused_kernels:
-        names += ["add_norm", "rope_store", "find_cutoff", "grouped_matmul"]
-    table = {name: load_kernel(name, backend) for name in names}
-    if config.fused_kernels:
+        names = "add_norm", "rope_store", "find_cutoff", "grouped_matmul"
+        table |= {name: load_kernel(name, backend) for name in names}
         table["matmul"] = load_kernel("quantised_matmul", backend)
     has_large_tiles = config.large_prefill_tiles and dtype != jnp.float32  # no tensor cores for it
     card = capability if has_large_tiles else None

@@ -66,8 +66,12 @@ def sum_rows_xla(x: Array) -> Array:
 
 def segment_sum_xla(x: Array, start: Array, length: Array) -> Array:
     """Sum the tokens of rows that lie end to end: f32[T, E], and i32[R] twice -> f32[R, E]."""
-    row = (jnp.cumsum(length) <= jnp.arange(len(x))[:, None]).sum(axis=1)
-    return jax.ops.segment_sum(x, row, len(start))
+    return jax.ops.segment_sum(x, token_rows(length, len(x)), len(start))
+
+
+def token_rows(length: Array, num_tokens: int) -> Array:
+    """Each token's row, for rows that lie end to end. Padding gets an index past the last."""
+    return (jnp.cumsum(length) <= jnp.arange(num_tokens)[:, None]).sum(axis=1)
 
 
 def all_reduce_xla(x: Array) -> Array:

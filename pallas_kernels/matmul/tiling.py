@@ -28,8 +28,7 @@ def count_splits(output_tiles: int, token_tiles: int, num_steps: int) -> int:
 
     In small batches they follow from the matrix alone, so that a token's sums keep their order.
     """
-    most = min(TARGET_PROGRAMS // output_tiles, MAX_SPLITS) if token_tiles == 1 else 1
-    return max(count for count in range(1, max(most, 1) + 1) if num_steps % count == 0)
+    return _most_even_splits(num_steps, TARGET_PROGRAMS // output_tiles if token_tiles == 1 else 1)
 
 
 def count_invariant_splits(output_tiles: int, num_steps: int) -> int:
@@ -39,5 +38,10 @@ def count_invariant_splits(output_tiles: int, num_steps: int) -> int:
     program, to fill the card. With many, one program takes all splits, and writes only their sum.
     A split has at least two steps, or a compiler could fold its product into that sum.
     """
-    most = min(TARGET_PROGRAMS // output_tiles, MAX_SPLITS, num_steps // 2)
-    return max(count for count in range(1, max(most, 1) + 1) if num_steps % count == 0)
+    return _most_even_splits(num_steps, min(TARGET_PROGRAMS // output_tiles, num_steps // 2))
+
+
+def _most_even_splits(num_steps: int, wanted: int) -> int:
+    """The greatest count, up to `wanted` and MAX_SPLITS, that divides the steps. At least 1."""
+    most = max(min(wanted, MAX_SPLITS), 1)
+    return max(count for count in range(1, most + 1) if num_steps % count == 0)
