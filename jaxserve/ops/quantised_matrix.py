@@ -12,7 +12,7 @@ from jax import Array, lax
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
-from jaxserve.ops.cpu.calls import PANEL, quantised_matmul
+from jaxserve.ops.cpu.calls import PANEL, Field, quantised_matmul
 from jaxserve.ops.matrices import Matrix, cut_into_panels
 from jaxserve.ops.references import all_reduce_xla
 from jaxserve.ops.sharding import TENSOR, shape_on, split_on
@@ -112,37 +112,52 @@ class KernelMatrix(Matrix):
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class QuantisedPanels(Matrix):
-    """The layout for the native CPU matmul: arrays of [panels, n, PANEL], codes in 32-bit words."""
+    """The layout for the native CPU matmul: each output's factors and then its codes, as words.
 
-    panels: Quantised
+    One array holds them all, so it is read as one stream, and costs a launch only one argument.
+    """
+
+    words: Array  # u32[panels, n, PANEL]
+    kind: str = field(metadata=STATIC)
+    fields: tuple[Field, ...] = field(metadata=STATIC)
     out_shape: tuple[int, ...] = field(metadata=STATIC)
     is_exact: bool = field(metadata=STATIC)
 
     @classmethod
     def of(cls, matrix: Quantised, *, is_exact: bool) -> Self:
-        panels = jax.tree.map(cut_into_panels, _with_codes_as(jnp.uint32, matrix))
-        return cls(panels, matrix.shape[:-1], is_exact)
+        arrays = matrix.factors | {"high": matrix.high, "codes": matrix.codes}
+        parts, fields = list[Array](), list[Field]()
+        for name, array in arrays.items():
+            if array is not None:
+                first_word, num_entries = sum(part.shape[1] for part in parts), array.shape[-1]
+                fields.append(Field(name, first_word, num_entries, array.dtype.name))
+                parts.append(_as_words(jnp.reshape(array, (-1, num_entries))))
+        words = cut_into_panels(jnp.concatenate(parts, axis=1))
+        return cls(words, matrix.kind, tuple(fields), matrix.shape[:-1], is_exact)
 
     def product(
         self, x: Array, dtype: DTypeLike | None = None, sizes: Array | None = None
     ) -> Array:
-        width = math.prod(self.out_shape)
+        stored, width = (self.words, self.kind, self.fields), math.prod(self.out_shape)
         flat = quantised_matmul(
-            x.astype(jnp.float32), self.panels, width, sizes, is_exact=self.is_exact
+            x.astype(jnp.float32), *stored, width, sizes, is_exact=self.is_exact
         )
         return flat.reshape(len(x), *self.out_shape)
 
     def rows(self, indices: Array) -> Array:
         panel, lane = jnp.divmod(indices, PANEL)
-        chosen = jax.tree.map(
-            lambda array: array.at[panel, :, lane].get(mode="fill", fill_value=0), self.panels
-        )
-        return dequantise(_with_codes_as(jnp.uint8, chosen))
+        words = self.words.at[panel, :, lane].get(mode="fill", fill_value=0)
+        arrays = {
+            name: words[:, first_word:].view(dtype)[:, :num_entries]
+            for name, first_word, num_entries, dtype in self.fields
+        }
+        return dequantise(Quantised(self.kind, **arrays))
 
 
-def _with_codes_as(dtype: DTypeLike, matrix: Quantised) -> Quantised:
-    codes, high = jax.tree.map(lambda x: jnp.asarray(x).view(dtype), (matrix.codes, matrix.high))
-    return dataclasses.replace(matrix, codes=codes, high=high)
+def _as_words(array: Array) -> Array:
+    """The bytes of each row, padded to whole words: [n, entries] -> u32[n, words]."""
+    row_bytes = array.view(jnp.uint8)
+    return jnp.pad(row_bytes, [(0, 0), (0, -row_bytes.shape[1] % 4)]).view(jnp.uint32)
 
 
 @jax.tree_util.register_dataclass

@@ -4,6 +4,9 @@
 // of a query's scores, and its total and each output are running sums over the keys, oldest first.
 // A hidden key adds an exact zero. So neither the pages, nor the other queries of a tile, nor the
 // gap before a hedge's keys can change a bit of the result.
+//
+// A *line* is one token's query for one head, and a *tile* is some consecutive lines of one row and
+// one KV head. The two kinds of tile do the same arithmetic, and differ in what a vector holds.
 #pragma once
 
 #include <algorithm>
@@ -15,43 +18,58 @@
 
 namespace {
 
-constexpr int kPage = 16;
-constexpr int kStrip = 2 * kLanes;                    // the keys, or dimensions, of a block of sums
-constexpr int kBlockLines = kLanes == 8 ? 6 : 12;     // a block's sums fill the registers
-constexpr int kTileLines = 96, kTileScores = 3 << 16;  // a tile's scores should stay in the cache
-constexpr int kValuesAtOnce = 64;                     // keys whose values are widened together
+constexpr int kPage = 16, kPagesAhead = 2;
+constexpr int kFewLines = kLanes == 16 ? 8 : 6;
+constexpr int kWideVectors = 3, kSumsAbreast = kLanes == 8 ? 4 : 8;  // their sums fill the registers
 constexpr float kNoScore = -1e30f;
 
-// For each line: sums[line] += factors[line][i] * strips[i], for each i below `count` in turn.
-// Sums and strips have kStrip floats each, and the strips lie end to end.
-template <bool kAdds, int kLines = kBlockLines>
-void SumProducts(int lines, const float* factors, int64_t factor_stride, const float* strips,
-                 int64_t count, float* sums, int64_t sum_stride) {
-  if constexpr (kLines > 1)
-    if (lines < kLines)
-      return SumProducts<kAdds, kLines - 1>(lines, factors, factor_stride, strips, count, sums,
-                                            sum_stride);
-  Floats low[kLines], high[kLines];
+// Floats that are read at(i, k).
+struct Grid {
+  const float* first;
+  int64_t i_stride, k_stride;
+  INLINE float at(int i, int64_t k) const { return first[i * i_stride + k * k_stride]; }
+};
+
+// Prefetches a later page in small steps. A burst would hold up the arithmetic until it was served.
+struct Fetcher {
+  const char* next;
+  int64_t step;
+  INLINE void Step() { __builtin_prefetch(next), next += step; }
+};
+
+// sums[i] += factors.at(i, k) * rows[k], for each k below `count` in turn. Each sum and each row
+// has kVectors vectors, and lies `stride` floats after the one before. Each k takes `kSteps` steps.
+template <int kSums, int kVectors, bool kAdds, int kSteps = 1>
+INLINE void SumProducts(Grid factors, const float* rows, int64_t count, int64_t stride,
+                        float* sums, Fetcher& fetcher) {
+  Floats held[kSums][kVectors];
   UNROLL
-  for (int line = 0; line < kLines; ++line) {
-    low[line] = kAdds ? Load<Floats>(sums + line * sum_stride) : Floats{};
-    high[line] = kAdds ? Load<Floats>(sums + line * sum_stride + kLanes) : Floats{};
-  }
-  _Pragma("GCC unroll 4")
-  for (int64_t i = 0; i < count; ++i, strips += kStrip) {
-    const Floats first = Load<Floats>(strips), second = Load<Floats>(strips + kLanes);
+  for (int i = 0; i < kSums; ++i) UNROLL
+  for (int v = 0; v < kVectors; ++v)
+    held[i][v] = kAdds ? Load<Floats>(sums + i * stride + v * kLanes) : Floats{};
+  _Pragma("GCC unroll 2")
+  for (int64_t k = 0; k < count; ++k, rows += stride) {
     UNROLL
-    for (int line = 0; line < kLines; ++line) {
-      const Floats factor = Splat(factors[line * factor_stride + i]);
-      low[line] = Fma(first, factor, low[line]), high[line] = Fma(second, factor, high[line]);
-    }
+    for (int step = 0; step < kSteps; ++step) fetcher.Step();
+    UNROLL
+    for (int i = 0; i < kSums; ++i) UNROLL
+    for (int v = 0; v < kVectors; ++v)
+      held[i][v] = Fma(Load<Floats>(rows + v * kLanes), factors.at(i, k), held[i][v]);
   }
   UNROLL
-  for (int line = 0; line < kLines; ++line)
-    Put(sums + line * sum_stride, low[line]), Put(sums + line * sum_stride + kLanes, high[line]);
+  for (int i = 0; i < kSums; ++i) UNROLL
+  for (int v = 0; v < kVectors; ++v) Put(sums + i * stride + v * kLanes, held[i][v]);
 }
 
 int64_t RoundUp(int64_t count, int64_t step) { return (count + step - 1) / step * step; }
+
+// Widen a page of items, [kPage, size], to floats, [kPage, width].
+template <typename Item>
+void WidenPage(const void* page, int64_t size, int64_t width, float* out) {
+  for (int key = 0; key < kPage; ++key)
+    for (int64_t d = 0; d < width; d += kLanes)
+      Put(out + key * width + d, LoadItems((const Item*)page + key * size + d, size - d));
+}
 
 // The arguments of one call; `PagedRows` has their contract.
 struct Attention {
@@ -62,49 +80,40 @@ struct Attention {
   const int32_t* first_seen;  // or null, as the sinks may be
   const float* sinks;
   float* out;
-  int64_t kv_heads, group, size, num_pages, table_width, mask_width;
+  int64_t item_bytes, kv_heads, group, size, num_pages, table_width, mask_width;
   bool is_causal;
 };
 
-// Some consecutive lines of one row and one KV head. A *line* is one token's query for one head.
-template <typename Item>
-class Tile : Attention {
+// A tile's place among the queries and the pages, and its scratch memory.
+class Tile : protected Attention {
  public:
-  Tile(const Attention& all, int64_t row, int64_t head, int64_t first_line, int lines)
+  // The scratch has room for `held_lines`.
+  Tile(const Attention& all, int64_t row, int64_t head, int64_t first_line, int lines,
+       int held_lines)
       : Attention(all), row_(row), head_(head), first_line_(first_line), lines_(lines) {
     for (int line = 0; line < lines; ++line)
       begin_ = std::min(begin_, FirstSeen(line)), end_ = std::max(end_, Reach(line));
-    begin_ = std::min(begin_, end_);
-    stride_ = RoundUp(end_ - begin_, 2 * kStrip) + kStrip;  // so that lines share no cache set
+    begin_ = std::min(begin_, end_) / kPage * kPage, num_keys_ = RoundUp(end_ - begin_, kPage);
+    for (int key = 0; key < kPagesAhead * kPage; key += kPage)
+      for (int64_t at = 0; at < page_bytes_; at += 64) __builtin_prefetch(Stored(kKeys, key) + at);
     thread_local std::vector<Floats> scratch;
-    const size_t needed = (lines * (stride_ + 2 * width_) + kValuesAtOnce * width_) / kLanes;
+    const size_t needed = (held_lines * (num_keys_ + 2 * width_) + kPage * width_) / kLanes;
     if (scratch.size() < needed) scratch.resize(needed);
-    scores_ = (float*)scratch.data(), scaled_ = scores_ + lines * stride_;
-    sums_ = scaled_ + lines * width_, strips_ = sums_ + lines * width_;
+    scores_ = (float*)scratch.data(), scaled_ = scores_ + held_lines * num_keys_;
+    sums_ = scaled_ + held_lines * width_, widened_ = sums_ + held_lines * width_;
+    std::fill(scaled_, widened_, 0.0f);
   }
 
-  void Run() {
-    Score();
-    for (int64_t key = begin_; key < begin_ + kStrip; ++key) Prefetch(1, key);
-    float totals[kTileLines] = {};
-    for (int line = 0; line < lines_; ++line) totals[line] = Exponentiate(line);
-    for (int line = 0; line < lines_; line += kLanes) AddUp(line, totals);
-    Mix();
-    for (int line = 0; line < lines_; ++line) {
-      const float scale = totals[line] == 0 ? 0 : 1 / totals[line];
-      float* to = out + Place(line);
-      for (int64_t d = 0; d < size; d += kLanes)
-        PutSome(to + d, size - d, Load<Floats>(sums_ + line * width_ + d) * scale);
-    }
-  }
+ protected:
+  enum Half { kKeys, kValues };
 
- private:
   int64_t Offset(int line) const { return (first_line_ + line) / group; }
   int64_t Token(int line) const { return query_start[row_] + Offset(line); }
   int64_t QueryHead(int line) const { return head_ * group + (first_line_ + line) % group; }
   int64_t Place(int line) const {
     return (Token(line) * kv_heads * group + QueryHead(line)) * size;
   }
+  float Sink(int line) const { return sinks ? sinks[QueryHead(line)] : -kInfinity; }
   int64_t FirstSeen(int line) const {
     return first_seen ? std::max(first_seen[Token(line)], 0) : 0;
   }
@@ -114,125 +123,222 @@ class Tile : Attention {
     return is_causal ? std::max(tail_ + Offset(line) + 1, masked_end_) : context_len[row_];
   }
 
-  // Half 0 of the pool has the keys, and half 1 the values. Later keys are read as the last one.
-  const Item* Items(int half, int64_t key) const {
-    const uint64_t at = std::min(key, end_ - 1);
-    const int64_t listed = page_table[row_ * table_width + at / kPage];
-    const int64_t first = (half * kv_heads + head_) * num_pages;
-    const int64_t page = first + std::clamp<int64_t>(listed, 0, num_pages - 1);
-    return (const Item*)pool + (page * kPage + at % kPage) * size;
-  }
-
-  // It must be inlined, or the compiler would drop the call as having no effect.
-  INLINE void Prefetch(int half, int64_t key) const {
-    const char* bytes = (const char*)Items(half, key);
-    for (size_t at = 0; at < size * sizeof(Item); at += 64) __builtin_prefetch(bytes + at);
-  }
-
-  // Fill `scores_`. Keys are transposed a strip at a time, so that each lane holds one key.
-  void Score() {
-    const float scale = 1 / std::sqrt(double(size));
-    for (int64_t key = begin_; key < begin_ + kStrip; ++key) Prefetch(0, key);
-    for (int line = 0; line < lines_; ++line) {
-      const float* query = queries + Place(line);
-      for (int64_t d = 0; d < size; d += kLanes)
-        Put(scaled_ + line * width_ + d, LoadSome(query + d, size - d) * scale);
-    }
-    for (int64_t first = begin_; first < end_; first += kStrip) {
-      for (int half = 0; half < kStrip; half += kLanes) {
-        const Item* keys[kLanes];
-        for (int k = 0; k < kLanes; ++k)
-          keys[k] = Items(0, first + half + k), Prefetch(0, first + half + k + kStrip);
-        auto transpose = [&](int64_t d, int64_t count) __attribute__((always_inline)) {
-          Floats square[kLanes];
-          UNROLL
-          for (int k = 0; k < kLanes; ++k) square[k] = LoadItems(keys[k] + d, count);
-          Transpose(square);
-          UNROLL
-          for (int k = 0; k < kLanes; ++k) Put(strips_ + (d + k) * kStrip + half, square[k]);
-        };
-        int64_t d = 0;
-        for (; d + kLanes <= size; d += kLanes) transpose(d, kLanes);
-        if (d < size) transpose(d, size - d);
-      }
-      for (int line = 0; line < lines_; line += kBlockLines)
-        SumProducts<false>(lines_ - line, scaled_ + line * width_, width_, strips_, size,
-                           scores_ + line * stride_ + (first - begin_), stride_);
-    }
-  }
-
-  // Turn a line's scores into weights, zero for hidden keys. Returns the weight of its sink.
-  float Exponentiate(int line) {
-    float* scores = scores_ + line * stride_;
-    const int64_t count = RoundUp(end_ - begin_, kLanes);
+  // Give the keys that a line does not see a score of -inf. Its scores lie `stride` apart.
+  void Hide(int line, float* scores, int64_t stride) const {
     auto hide = [&](int64_t from, int64_t to) {
-      for (int64_t key = std::max(from, begin_); key < std::min(to, begin_ + count); ++key)
-        scores[key - begin_] = -kInfinity;
+      for (int64_t key = std::max(from, begin_); key < std::min(to, begin_ + num_keys_); ++key)
+        scores[(key - begin_) * stride] = -kInfinity;
     };
-    hide(begin_, FirstSeen(line)), hide(Reach(line), begin_ + count);
+    hide(begin_, FirstSeen(line)), hide(Reach(line), begin_ + num_keys_);
+    const bool* sees = tail_mask + Token(line) * mask_width;
     for (int64_t key = tail_; key < masked_end_; ++key)
-      if (!tail_mask[Token(line) * mask_width + key - tail_]) hide(key, key + 1);
-    const float sink = sinks ? sinks[QueryHead(line)] : -kInfinity;
-    Floats best = Splat(std::max(kNoScore, sink));
-    for (int64_t k = 0; k < count; k += kLanes) best = Max(Load<Floats>(scores + k), best);
-    const float top = MaxLanes(best);
-    for (int64_t k = 0; k < count; k += kLanes)
-      Put(scores + k, Exp(Load<Floats>(scores + k) - top));
-    return Exp(Splat(sink - top))[0];
+      if (!sees[key - tail_]) hide(key, key + 1);
   }
 
-  // Add a vector of lines' weights to their totals. They are transposed, so a lane holds one line.
-  void AddUp(int first_line, float* totals) const {
-    const float* weights[kLanes];
-    for (int i = 0; i < kLanes; ++i)
-      weights[i] = scores_ + std::min(first_line + i, lines_ - 1) * stride_;
-    Floats sums = Load<Floats>(totals + first_line);
-    for (int64_t k = 0; k < end_ - begin_; k += kLanes) {
-      Floats square[kLanes];
-      UNROLL
-      for (int i = 0; i < kLanes; ++i) square[i] = Load<Floats>(weights[i] + k);
-      Transpose(square);
-      UNROLL
-      for (int i = 0; i < kLanes; ++i) sums += square[i];
-    }
-    Put(totals + first_line, sums);
+  // The page that starts `key` keys after the tile's first. The values follow the last keys.
+  const char* Stored(Half half, int64_t key) const {
+    if (half == kKeys && key >= num_keys_) half = kValues, key -= num_keys_;
+    const int64_t at = std::max<int64_t>(std::min(begin_ + key, end_ - 1), 0) / kPage;
+    const int64_t page = std::clamp<int64_t>(page_table[row_ * table_width + at], 0, num_pages - 1);
+    return (const char*)pool + ((half * kv_heads + head_) * num_pages + page) * page_bytes_;
   }
 
-  // Fill `sums_` with each line's weighted sum of the values.
-  void Mix() {
-    std::fill_n(sums_, lines_ * width_, 0.0f);
-    const int64_t at_once = lines_ > kBlockLines ? kValuesAtOnce : kPage;
-    for (int64_t first = begin_; first < end_; first += at_once) {
-      const int64_t count = std::min(at_once, end_ - first);
-      for (int64_t k = 0; k < count; ++k) {
-        const Item* value = Items(1, first + k);
-        Prefetch(1, first + k + kStrip);
-        for (int64_t d = 0; d < width_; d += kStrip) {
-          float* to = strips_ + d * kValuesAtOnce + k * kStrip;
-          Put(to, LoadItems(value + d, size - d));
-          Put(to + kLanes, LoadItems(value + d + kLanes, size - d - kLanes));
-        }
-      }
-      for (int line = 0; line < lines_; line += kBlockLines)
-        for (int64_t d = 0; d < width_; d += kStrip)
-          SumProducts<true>(lines_ - line, scores_ + line * stride_ + (first - begin_), stride_,
-                            strips_ + d * kValuesAtOnce, count, sums_ + line * width_ + d, width_);
-    }
+  // That page as floats, [kPage, width_].
+  const float* Page(Half half, int64_t key) const {
+    if (item_bytes == 4 && size == width_) return (const float*)Stored(half, key);
+    auto widen = item_bytes == 4   ? WidenPage<uint32_t>
+                 : item_bytes == 2 ? WidenPage<uint16_t>
+                                   : WidenPage<uint8_t>;
+    return widen(Stored(half, key), size, width_, widened_), widened_;
+  }
+
+  // For the page that is kPagesAhead after this one, with so many items to a step.
+  Fetcher Ahead(Half half, int64_t key, int items) const {
+    return {Stored(half, key + kPagesAhead * kPage), items * item_bytes};
   }
 
   const int64_t row_, head_, first_line_;
   const int lines_;
   const int64_t tail_ = context_len[row_] - query_len[row_];
   const int64_t masked_end_ = tail_ + std::min<int64_t>(mask_width, query_len[row_]);
-  const int64_t width_ = RoundUp(size, kStrip);
-  int64_t begin_ = context_len[row_], end_ = 0;  // the keys that any line sees
-  int64_t stride_;                               // from one line's scores to the next's
-  float *scores_, *scaled_, *sums_, *strips_;
+  const int64_t width_ = RoundUp(size, 2 * kLanes), page_bytes_ = kPage * size * item_bytes;
+  const float scale_ = 1 / std::sqrt(double(size));
+  int64_t begin_ = context_len[row_], end_ = 0;  // the keys that any line sees, from a page's start
+  int64_t num_keys_;                             // in whole pages
+  float *scores_, *scaled_, *sums_, *widened_;
 };
 
+// A tile of up to kFewLines, as in a decode. A vector holds keys for the scores, and then dimensions.
+template <int kLines>
+class NarrowTile : Tile {
+ public:
+  NarrowTile(const Attention& all, int64_t row, int64_t head, int64_t first_line, int lines)
+      : Tile(all, row, head, first_line, lines, kLines) {}
+
+  void Run() {
+    for (int line = 0; line < lines_; ++line) {
+      const float* query = queries + Place(line);
+      for (int64_t d = 0; d < size; d += kLanes)
+        Put(scaled_ + line * width_ + d, LoadSome(query + d, size - d) * scale_);
+    }
+    for (int64_t key = 0; key < num_keys_; key += kPage) Score(key);
+    float totals[kLines] = {};
+    for (int line = 0; line < lines_; ++line) totals[line] = Exponentiate(line);
+    for (int64_t key = 0; key < num_keys_; key += kPage) Mix(key, totals);
+    for (int line = 0; line < lines_; ++line) {
+      const float gain = totals[line] == 0 ? 0 : 1 / totals[line];
+      float* to = out + Place(line);
+      for (int64_t d = 0; d < size; d += kLanes)
+        PutSome(to + d, size - d, Load<Floats>(sums_ + line * width_ + d) * gain);
+    }
+  }
+
+ private:
+  // Score one page, whose keys are transposed in the registers.
+  void Score(int64_t key) {
+    const float* keys = Page(kKeys, key);
+    Fetcher fetcher = Ahead(kKeys, key, kLanes);
+    const int64_t width = width_;
+    for (int first = 0; first < kPage; first += kLanes) {
+      Floats sums[kLines] = {};
+      for (int64_t d = 0; d < width; d += kLanes) {
+        Floats square[kLanes];
+        UNROLL
+        for (int k = 0; k < kLanes; ++k) square[k] = Load<Floats>(keys + (first + k) * width + d);
+        Transpose(square);
+        UNROLL
+        for (int k = 0; k < kLanes; ++k) {
+          fetcher.Step();
+          UNROLL
+          for (int line = 0; line < kLines; ++line)
+            sums[line] = Fma(square[k], scaled_[line * width + d + k], sums[line]);
+        }
+      }
+      UNROLL
+      for (int line = 0; line < kLines; ++line)
+        Put(scores_ + line * num_keys_ + key + first, sums[line]);
+    }
+  }
+
+  // Turn a line's scores into weights, zero for hidden keys. Returns the weight of its sink.
+  float Exponentiate(int line) {
+    float* scores = scores_ + line * num_keys_;
+    Hide(line, scores, 1);
+    Floats best = Splat(std::max(kNoScore, Sink(line)));
+    for (int64_t k = 0; k < num_keys_; k += kLanes) best = Max(Load<Floats>(scores + k), best);
+    const float top = MaxLanes(best);
+    for (int64_t k = 0; k < num_keys_; k += kLanes)
+      Put(scores + k, Exp(Load<Floats>(scores + k) - top));
+    return Exp(Splat(Sink(line) - top))[0];
+  }
+
+  // Add one page's weights to the totals, and its weighted values to the sums.
+  void Mix(int64_t key, float* __restrict totals) {
+    const float* values = Page(kValues, key);
+    Fetcher fetcher = Ahead(kValues, key, kLanes);
+    const int64_t count = std::min<int64_t>(kPage, end_ - begin_ - key);
+    const Grid weights{scores_ + key, num_keys_, 1};
+    for (int64_t d = 0; d < width_; d += 2 * kLanes)
+      SumProducts<kLines, 2, true, 2>(weights, values + d, count, width_, sums_ + d, fetcher);
+    for (int64_t k = 0; k < count; ++k) UNROLL
+    for (int line = 0; line < kLines; ++line) totals[line] += weights.at(line, k);
+  }
+};
+
+// A tile of a prompt or of drafts. A vector holds lines, so keys and values are read as they lie.
+template <int kVectors>
+class WideTile : Tile {
+  static constexpr int kLines = kVectors * kLanes;
+
+ public:
+  WideTile(const Attention& all, int64_t row, int64_t head, int64_t first_line, int lines)
+      : Tile(all, row, head, first_line, lines, kLines) {}
+
+  void Run() {
+    Floats top[kVectors], totals[kVectors] = {};
+    for (int v = 0; v < kVectors; ++v) ReadQueries(v * kLanes);
+    for (int64_t key = 0; key < num_keys_; key += kPage) Score(key);
+    for (int line = 0; line < lines_; ++line) {
+      Hide(line, scores_ + line, kLines);
+      totals[line / kLanes][line % kLanes] = Sink(line);
+    }
+    UNROLL
+    for (int v = 0; v < kVectors; ++v) top[v] = Max(totals[v], Splat(kNoScore));
+    for (int64_t k = 0; k < num_keys_; ++k) UNROLL
+    for (int v = 0; v < kVectors; ++v)
+      top[v] = Max(Load<Floats>(scores_ + k * kLines + v * kLanes), top[v]);
+    for (int v = 0; v < kVectors; ++v) totals[v] = Exp(totals[v] - top[v]);
+    for (int64_t key = 0; key < num_keys_; key += kPage) Mix(key, top, totals);
+    for (int v = 0; v < kVectors; ++v) Write(v * kLanes, totals[v] == 0 ? Floats{} : 1 / totals[v]);
+  }
+
+ private:
+  // Fill `scaled_`, [width_, kLines], for one vector of lines. Spare lanes repeat the last line.
+  void ReadQueries(int first) {
+    const float* lines[kLanes];
+    for (int i = 0; i < kLanes; ++i) lines[i] = queries + Place(std::min(first + i, lines_ - 1));
+    for (int64_t d = 0; d < size; d += kLanes) {
+      Floats square[kLanes];
+      for (int i = 0; i < kLanes; ++i) square[i] = LoadSome(lines[i] + d, size - d) * scale_;
+      Transpose(square);
+      for (int i = 0; i < kLanes; ++i) Put(scaled_ + (d + i) * kLines + first, square[i]);
+    }
+  }
+
+  void Score(int64_t key) {
+    const float* keys = Page(kKeys, key);
+    Fetcher fetcher = Ahead(kKeys, key, kSumsAbreast);
+    for (int first = 0; first < kPage; first += kSumsAbreast)
+      SumProducts<kSumsAbreast, kVectors, false>({keys + first * width_, width_, 1}, scaled_, width_,
+                                             kLines, scores_ + (key + first) * kLines, fetcher);
+  }
+
+  // Turn one page's scores into weights, and add them and its weighted values up.
+  void Mix(int64_t key, const Floats* __restrict top, Floats* __restrict totals) {
+    const float* values = Page(kValues, key);
+    Fetcher fetcher = Ahead(kValues, key, kSumsAbreast);
+    const int64_t count = std::min<int64_t>(kPage, end_ - begin_ - key);
+    float* weights = scores_ + key * kLines;
+    for (int k = 0; k < count; ++k) UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      const Floats weight = Exp(Load<Floats>(weights + k * kLines + v * kLanes) - top[v]);
+      Put(weights + k * kLines + v * kLanes, weight), totals[v] += weight;
+    }
+    for (int64_t d = 0; d < size; d += kSumsAbreast)
+      SumProducts<kSumsAbreast, kVectors, true>({values + d, 1, width_}, weights, count, kLines,
+                                            sums_ + d * kLines, fetcher);
+  }
+
+  void Write(int first, Floats gain) {
+    float* lines[kLanes];
+    const int count = std::min(kLanes, lines_ - first);
+    for (int i = 0; i < count; ++i) lines[i] = out + Place(first + i);
+    for (int64_t d = 0; d < size; d += kLanes) {
+      Floats square[kLanes];
+      for (int i = 0; i < kLanes; ++i)
+        square[i] = Load<Floats>(sums_ + (d + i) * kLines + first) * gain;
+      Transpose(square);
+      for (int i = 0; i < count; ++i) PutSome(lines[i] + d, size - d, square[i]);
+    }
+  }
+};
+
+template <typename Kind>
+void RunTile(const Attention& all, int64_t row, int64_t head, int64_t first_line, int lines) {
+  Kind(all, row, head, first_line, lines).Run();
+}
+
+// The smallest kind of tile that holds so many lines.
+auto TileFor(int lines) {
+  if (lines > 2 * kLanes) return RunTile<WideTile<3>>;
+  if (lines > kFewLines) return lines > kLanes ? RunTile<WideTile<2>> : RunTile<WideTile<1>>;
+  if (lines > 4) return RunTile<NarrowTile<kFewLines>>;
+  return lines > 3 ? RunTile<NarrowTile<4>> : RunTile<NarrowTile<3>>;
+}
+
 // Attend all rows. Tokens that belong to no row get zeros.
-template <typename Item>
 void Attend(const Attention& all, int64_t num_rows, int64_t num_tokens) {
+  constexpr int64_t kTileLines = kWideVectors * kLanes;
   struct Lines {
     int64_t row, first, count;
   };
@@ -242,17 +348,15 @@ void Attend(const Attention& all, int64_t num_rows, int64_t num_tokens) {
     if (all.query_len[row] <= 0) continue;
     std::fill_n(has_row.begin() + all.query_start[row], all.query_len[row], true);
     const int64_t lines = all.query_len[row] * all.group;
-    const int64_t fitting = kTileScores / all.context_len[row] / kBlockLines * kBlockLines;
-    const int64_t each = std::clamp<int64_t>(fitting, kTileLines / 2, kTileLines);
-    for (int64_t first = (lines - 1) / each * each; first >= 0; first -= each)  // the longest first
-      tiles.push_back({row, first, std::min(each, lines - first)});
+    for (int64_t first = RoundUp(lines, kTileLines); (first -= kTileLines) >= 0;)  // longest first
+      tiles.push_back({row, first, std::min(kTileLines, lines - first)});
   }
   const int64_t width = all.kv_heads * all.group * all.size;
   for (int64_t token = 0; token < num_tokens; ++token)
     if (!has_row[token]) std::fill_n(all.out + token * width, width, 0.0f);
   workers->Run(tiles.size() * all.kv_heads, [&](int64_t task) {
     auto [row, first, count] = tiles[task % tiles.size()];
-    Tile<Item>(all, row, task / tiles.size(), first, count).Run();
+    TileFor(count)(all, row, task / tiles.size(), first, count);
   });
 }
 

@@ -1,6 +1,7 @@
 """The native matmuls and attention as JAX functions."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +18,7 @@ from pallas_kernels.rope.reference import HeadNorms, Rotation
 
 PANEL, PAGE = 32, 16
 _CODINGS = {"fp8": 1, "fp4": 1, "iq4": 2}  # `Coding` in quantised.h; other codes are integers
+FACTOR_DTYPES = "float32", "float16", "bfloat16", "int8", "uint8"
 
 
 def matmul(x: Array, panels: Array, width: int, sizes: Array | None = None) -> Array:
@@ -28,23 +30,37 @@ def matmul(x: Array, panels: Array, width: int, sizes: Array | None = None) -> A
     return call_kernel("matmul", [(len(x), width)], x, _as_ints(sizes), panels)[0]
 
 
+class Field(NamedTuple):
+    """Where one array of a quantised matrix lies among each output's 32-bit words."""
+
+    name: str
+    first_word: int = 0
+    num_entries: int = 0
+    dtype: str = "float32"
+
+
 def quantised_matmul(
-    x: Array, panels: Quantised, width: int, sizes: Array | None = None, *, is_exact: bool
+    x: Array,
+    words: Array,
+    kind: str,
+    fields: Sequence[Field],
+    width: int,
+    sizes: Array | None = None,
+    *,
+    is_exact: bool,
 ) -> Array:
-    """`matmul` for the arrays of `QuantisedPanels`. Inputs are rounded unless `is_exact`."""
+    """`matmul` for the words of `QuantisedPanels`. Inputs are rounded unless `is_exact`."""
+    present: Any = {field.name: field for field in fields}
+    high, codes, *factors = (present.get(name, Field(name)) for name in ("high", "codes", *FACTORS))
+    matrix = Quantised(kind, **present)
+    form = [matrix.bits, _CODINGS.get(kind, 0), matrix.usual_zero, is_exact]
+    form += [high.first_word, codes.first_word]
+    for factor in factors:
+        form += [factor.first_word, factor.num_entries, FACTOR_DTYPES.index(factor.dtype)]
     call = jax.ffi.ffi_call(
         "jaxserve_quantised_matmul", jax.ShapeDtypeStruct((len(x), width), "f4")
     )
-    product: Any = call(
-        x,
-        _as_ints(sizes),
-        *jax.tree.leaves([panels.codes, panels.high, *panels.factors.values()]),
-        present=np.int32(sum(1 << FACTORS.index(name) for name in panels.factors)),
-        bits=np.int32(panels.bits),
-        usual_zero=np.int32(panels.usual_zero),
-        coding=np.int32(_CODINGS.get(panels.kind, 0)),
-        is_exact=is_exact,
-    )
+    product: Any = call(x, _as_ints(sizes), words, form=np.array(form, np.int32))
     return product
 
 

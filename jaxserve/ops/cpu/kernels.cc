@@ -101,13 +101,11 @@ KERNEL(add_low_rank) {
 KERNEL(paged_attention) {
   const auto [queries, pool, start, length, context, table, mask, first_seen, sinks, out] =
       call.Buffers<10>();
-  const Attention all{queries, pool,    start,      length,   context,
-                      table,   mask,    first_seen, sinks,    out,
-                      pool[1], queries[1] / pool[1], pool[4], pool[2], table[1],
-                      mask[1], call.Number("causal") != 0};
-  pool.AsBits([&, rows = length[0], tokens = queries[0]](auto* items) {
-    Attend<std::remove_pointer_t<decltype(items)>>(all, rows, tokens);
-  });
+  const int64_t item_bytes = ffi::ByteWidth(pool.buffer.element_type());
+  Attend({queries, pool, start, length, context, table, mask, first_seen, sinks, out, item_bytes,
+          pool[1], queries[1] / pool[1], pool[4], pool[2], table[1], mask[1],
+          call.Number("causal") != 0},
+         length[0], queries[0]);
 }
 
 // The result is the same buffer as the first argument.

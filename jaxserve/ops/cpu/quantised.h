@@ -9,7 +9,7 @@
 
 namespace {
 
-constexpr int kRun = 32, kVectors = kPanel / kLanes, kRunsAhead = 8;
+constexpr int kRun = 32, kVectors = kPanel / kLanes, kWordsAhead = 32;
 
 // What a code stands for: itself, a small float, or one of IQ4's levels.
 enum Coding { kInteger, kMinifloat, kLevel };
@@ -35,38 +35,40 @@ INLINE Words FromTable(Words codes) {
 #endif
 }
 
-// One array of factors, [panels, entries, kPanel]. With no entries it is left out.
+// One array of factors, from word `first` of each output. With no entries it is left out.
 struct Factor {
-  enum Type { kFloat, kHalf, kBrain, kSigned, kUnsigned };
+  enum Type { kFloat, kHalf, kBrain, kSigned, kUnsigned };  // as FACTOR_DTYPES in calls.py
 
-  Factor(const void* data, Type type, int64_t entries, int64_t depth)
-      : data(data), type(type), entries(entries), pace(((entries << 40) + depth - 1) / depth) {}
+  Factor(const int32_t* place, int64_t depth)
+      : first(place[0]), entries(place[1]), type(Type(place[2])),
+        pace(((entries << 40) + depth - 1) / depth) {}
 
   // Calls use(vector, its factors) for each vector of a panel, at one input.
   template <typename Use>
-  INLINE void ForEach(int64_t panel, int64_t input, Use use) const {
-    int64_t at = (panel * entries + (input * pace >> 40)) * kPanel;
-    auto visit = [&](auto* items, auto widen) __attribute__((always_inline)) {
-      __builtin_prefetch(items + at + 2 * kRunsAhead * kPanel);
+  INLINE void ForEach(const uint32_t* panel, int64_t input, Use use) const {
+    const uint32_t entry = input * pace >> 40;
+    // `widen` finds the entry at the top of each lane.
+    auto visit = [&](uint32_t per_word, auto widen) __attribute__((always_inline)) {
+      const uint32_t* words = panel + (first + entry / per_word) * kPanel;
+      const uint32_t above = (per_word - 1 - entry % per_word) * (32 / per_word);
       UNROLL
-      for (int v = 0; v < kVectors; ++v) use(v, widen(items + at + v * kLanes));
+      for (int v = 0; v < kVectors; ++v) use(v, widen(Load<Words>(words + v * kLanes) << above));
     };
-    auto as_count = [](auto* from) { return ToFloats(LoadWidened(from)); };
     if (type == kHalf)
-      visit((const uint16_t*)data, LoadHalves);
+      visit(2, FromHalves);
     else if (type == kUnsigned)
-      visit((const uint8_t*)data, as_count);
+      visit(4, [](Words top) { return ToFloats((Ints)(top >> 24)); });
     else if (type == kSigned)
-      visit((const int8_t*)data, as_count);
+      visit(4, [](Words top) { return ToFloats((Ints)top >> 24); });
     else if (type == kBrain)
-      visit((const uint16_t*)data, [](auto* from) { return (Floats)(LoadWidened(from) << 16); });
+      visit(2, [](Words top) { return (Floats)(top & 0xFFFF0000u); });
     else
-      visit((const float*)data, Load<Floats>);
+      visit(1, [](Words top) { return (Floats)top; });
   }
 
-  const void* data;
+  int64_t first, entries;
   Type type;
-  int64_t entries, pace;
+  int64_t pace;
 };
 
 // A weight is code * scale - offset.
@@ -74,11 +76,18 @@ struct Line {
   Floats scale, offset;
 };
 
+// The 32 inputs of a panel whose codes are packed together.
+struct Run {
+  const uint32_t* panel;
+  int64_t run;
+};
+
 struct QuantisedMatrix {
-  const uint32_t *codes, *high;  // [panels, words, kPanel]
+  const uint32_t* words;  // [panels, num_words, kPanel]
+  int64_t num_words, first_high, first_code;
   Factor scale, step, zero, minimum, minimum_step;
-  float usual_zero;
-  int64_t depth, group = Group();
+  int32_t usual_zero;
+  int64_t depth, group = Group(), run_words = num_words * kPanel * kRun / depth;
 
   // How many inputs share all their factors.
   int64_t Group() const {
@@ -88,12 +97,18 @@ struct QuantisedMatrix {
     return depth / count;
   }
 
-  INLINE void LinesAt(int64_t panel, int64_t input, Line* lines) const {
-    scale.ForEach(panel, input, [&](int v, Floats f) { lines[v] = {f, f * usual_zero}; });
-    if (step.entries | zero.entries | minimum.entries) Amend(panel, input, lines);
+  // Whether each weight is just (code - usual_zero) * scale.
+  bool IsPlain() const { return !(step.entries | zero.entries | minimum.entries); }
+
+  const uint32_t* Panel(int64_t index) const { return words + index * num_words * kPanel; }
+
+  template <bool kIsPlain>
+  INLINE void LinesAt(const uint32_t* panel, int64_t input, Line* lines) const {
+    scale.ForEach(panel, input, [&](int v, Floats f) { lines[v] = {f, f * float(usual_zero)}; });
+    if (!kIsPlain && !IsPlain()) Amend(panel, input, lines);
   }
 
-  __attribute__((noinline)) void Amend(int64_t panel, int64_t input, Line* lines) const {
+  __attribute__((noinline)) void Amend(const uint32_t* panel, int64_t input, Line* lines) const {
     auto apply = [&](const Factor& factor, auto use) __attribute__((always_inline)) {
       if (factor.entries) factor.ForEach(panel, input, use);
     };
@@ -103,9 +118,11 @@ struct QuantisedMatrix {
     apply(minimum_step, [&](int v, Floats f) { lines[v].offset *= f; });
   }
 
-  // Byte b of each lane is the code of input 4 * quad + b of a run. Runs count from the first panel.
+  // Byte b of each lane is the code of input 4 * quad + b of a run.
   template <int kBits, Coding kCoding = kInteger>
-  INLINE Words Quad(int64_t run, int quad, int lane) const {
+  INLINE Words Quad(Run at, int quad, int lane) const {
+    const auto [panel, run] = at;
+    const uint32_t *codes = panel + first_code * kPanel, *high = panel + first_high * kPanel;
     if constexpr (kBits == 8) return Load<Words>(codes + (run * 8 + quad) * kPanel + lane);
     Words low = Load<Words>(codes + (run * 4 + quad % 4) * kPanel + lane) >> quad / 4 * 4;
     low &= 0x0F0F0F0Fu;
@@ -117,16 +134,13 @@ struct QuantisedMatrix {
     return kCoding == kInteger ? low : FromTable<kCoding>(low);
   }
 
-  // Prefetch the codes that lie kRunsAhead runs after this one.
-  template <int kBits>
-  INLINE void Fetch(int64_t run) const {
-    auto fetch = [&](const uint32_t* words, int per_run) __attribute__((always_inline)) {
-      UNROLL
-      for (int at = 0; at < per_run * kPanel; at += 16)
-        __builtin_prefetch(words + (run + kRunsAhead) * per_run * kPanel + at);
-    };
-    fetch(codes, kBits == 8 ? 8 : 4);
-    fetch(high, kBits % 4);
+  // Prefetch a run's share of the words, which at the end of a panel reach into the next one.
+  template <int kBits, bool kIsPlain>
+  INLINE void Fetch(Run at) const {
+    constexpr int kLines = 2 * kBits + (kIsPlain ? 1 : 2);  // of 64 bytes, with the factors'
+    const uint32_t* from = at.panel + (first_code + kWordsAhead) * kPanel + at.run * run_words;
+    UNROLL
+    for (int line = 0; line < kLines; ++line) __builtin_prefetch(from + 16 * line);
   }
 };
 

@@ -7,35 +7,24 @@ namespace ffi = xla::ffi;
 
 namespace {
 
-Factor::Type FactorType(ffi::DataType type) {
-  if (type == ffi::F16) return Factor::kHalf;
-  if (type == ffi::BF16) return Factor::kBrain;
-  return type == ffi::F32 ? Factor::kFloat : type == ffi::S8 ? Factor::kSigned : Factor::kUnsigned;
-}
-
-// `arrays` are the codes, any high bits, and then a factor for each set bit of `present`.
+// `form` has the bits, the Coding, the usual zero, whether inputs stay exact, where the high bits
+// and the codes start, and then three numbers for each Factor.
 ffi::Error QuantisedMatmul(ffi::BufferR2<ffi::F32> x, ffi::BufferR1<ffi::S32> sizes,
-                           ffi::RemainingArgs arrays, ffi::ResultBufferR2<ffi::F32> out,
-                           int32_t present, int32_t bits, int32_t usual_zero, int32_t coding,
-                           bool is_exact) {
-  int64_t depth = x.dimensions()[1], taken = 0;
-  auto take = [&] { return *arrays.get<ffi::AnyBuffer>(taken++); };
-  auto words = [&] { return (const uint32_t*)take().untyped_data(); };
-  auto factor = [&](int bit) {
-    if (!(present >> bit & 1)) return Factor(nullptr, Factor::kFloat, 0, depth);
-    ffi::AnyBuffer buffer = take();
-    int64_t entries = buffer.dimensions()[buffer.dimensions().size() - 2];
-    return Factor(buffer.untyped_data(), FactorType(buffer.element_type()), entries, depth);
-  };
-  if (coding != kInteger && bits == 4) usual_zero = coding == kLevel ? kIq4Zero : kFp4Zero;
-  const QuantisedMatrix matrix{words(),   bits % 4 ? words() : nullptr,
-                               factor(0), factor(1),
-                               factor(2), factor(3),
-                               factor(4), float(usual_zero),
-                               depth};
+                           ffi::Buffer<ffi::U32> words, ffi::ResultBufferR2<ffi::F32> out,
+                           ffi::Span<const int32_t> form) {
+  const int64_t depth = x.dimensions()[1], bits = form[0];
+  const Coding coding = Coding(form[1]);
+  const int32_t zero = coding == kInteger || bits != 4 ? form[2]
+                       : coding == kLevel              ? kIq4Zero
+                                                       : kFp4Zero;
+  auto factor = [&](int index) { return Factor(form.begin() + 6 + 3 * index, depth); };
+  const int64_t num_words = words.dimensions()[words.dimensions().size() - 2];
+  const QuantisedMatrix matrix{
+      words.typed_data(), num_words, form[4],   form[5], factor(0), factor(1),
+      factor(2),          factor(3), factor(4), zero,    depth};
   const Product product{x.typed_data(),       out->typed_data(),  x.dimensions()[0],    depth,
                         out->dimensions()[1], sizes.typed_data(), sizes.dimensions()[0]};
-  KernelFor(bits, Coding(coding), matrix.group, is_exact)(product, matrix);
+  KernelFor(matrix, bits, coding, form[3])(product, matrix);
   return ffi::Error::Success();
 }
 
@@ -46,10 +35,6 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxserve_quantised_matmul, QuantisedMatmul,
                               ffi::Ffi::Bind()
                                   .Arg<ffi::BufferR2<ffi::F32>>()
                                   .Arg<ffi::BufferR1<ffi::S32>>()
-                                  .RemainingArgs()
+                                  .Arg<ffi::Buffer<ffi::U32>>()
                                   .Ret<ffi::BufferR2<ffi::F32>>()
-                                  .Attr<int32_t>("present")
-                                  .Attr<int32_t>("bits")
-                                  .Attr<int32_t>("usual_zero")
-                                  .Attr<int32_t>("coding")
-                                  .Attr<bool>("is_exact"));
+                                  .Attr<ffi::Span<const int32_t>>("form"));

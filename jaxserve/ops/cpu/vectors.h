@@ -167,13 +167,16 @@ INLINE Floats FromMinifloats(Words top) {
   return (Floats)((Words)(subnormal < size ? subnormal : size) | (top & 0x80000000u));
 }
 
-INLINE Floats LoadHalves(const uint16_t* from) {
+// Widen the float16 at the top of each lane.
+INLINE Floats FromHalves(Words top) {
 #if defined(__AVX512F__)
-  return _mm512_cvtph_ps(Load<__m256i>(from));
-#elif defined(__F16C__)
-  return _mm256_cvtph_ps(Load<__m128i>(from));
+  return _mm512_cvtph_ps(_mm512_cvtepi32_epi16((__m512i)(top >> 16)));
+#elif defined(__AVX2__) && defined(__F16C__)
+  const __m256i low = (__m256i)(top >> 16);
+  return _mm256_cvtph_ps(
+      _mm_packus_epi32(_mm256_castsi256_si128(low), _mm256_extracti128_si256(low, 1)));
 #else
-  return FromMinifloats<5>((Words)LoadWidened(from) << 16);
+  return FromMinifloats<5>(top & 0xFFFF0000u);
 #endif
 }
 

@@ -20,6 +20,7 @@ from jaxserve.core.runtime.compiling.compiler import Compiler, Program
 from jaxserve.ops.sharding import place, shape_on
 
 NO_TOKEN = 2**30  # padding, as an id or an index. It reads as zeros, which a native matmul skips.
+MAX_COMPARED_BYTES = 2**17
 
 
 def split(packed: Any, shapes: Sequence[tuple[int, ...]]) -> list[Any]:
@@ -82,18 +83,25 @@ class Staging:
 
     A CUDA graph holds the addresses of its buffers. XLA must update its nodes whenever one changes,
     which can take the host as long as the step takes the card.
+
+    While the same rows decode, each upload equals the last one, and is not sent again.
     """
 
     def __init__(self, compiler: Compiler) -> None:
         self._compiler = compiler
         self._stage = Program(compiler, stage, donate=(0,), is_graph=False)
         self._buffers: dict[tuple[int, ...], Any] = {}
+        self._contents: dict[tuple[int, ...], bytes | None] = {}
 
     def put(self, upload: np.ndarray) -> Any:
         compiler, shape = self._compiler, upload.shape
         if compiler.is_ahead:
             buffer = shape_on(compiler.mesh, shape, upload.dtype)
             return self._stage(shape, buffer, upload) if compiler.reuses_graphs else buffer
+        content = upload.tobytes() if upload.nbytes <= MAX_COMPARED_BYTES else None
+        if content and content == self._contents.get(shape):
+            return self._buffers[shape]
+        self._contents[shape] = content
         if shape not in self._buffers or not compiler.reuses_graphs:
             self._buffers[shape] = place(upload, compiler.mesh)
         if compiler.reuses_graphs:
