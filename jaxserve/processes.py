@@ -1,8 +1,10 @@
 """Set-up that all of jaxserve's processes share: launching, logging and environment variables."""
 
 import contextlib
+import ctypes
 import logging
 import os
+import platform
 import signal
 import subprocess
 import sys
@@ -46,6 +48,18 @@ def log_to_stderr() -> Iterator[None]:
     finally:
         logger.removeHandler(handler)
         logger.propagate = True
+
+
+def keep_freed_memory() -> None:
+    """Have glibc reuse large blocks. Call it before any thread starts.
+
+    XLA:CPU allocates a program's temporaries at each launch, and mapping them anew takes a third of
+    a training step's time. It changes the whole process, so only a command calls it.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_max, arena_max = -1, -4, -8
+        for option, value in ((arena_max, 1), (mmap_max, 0), (trim_threshold, -1)):
+            ctypes.CDLL(None).mallopt(option, value)
 
 
 @contextlib.contextmanager

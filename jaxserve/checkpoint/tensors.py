@@ -33,7 +33,7 @@ _CODES = {
 TOWERS = (
     "visual|vision_tower|vision_embedder|audio_tower|embed_vision|embed_audio|multi_modal_projector"
 )
-_TOKEN_MAPS = ("d2t", "t2d")  # between a drafter's vocabulary and its target's
+_TOKEN_MAPS = "d2t", "t2d", "masked_embedding.token_ordering"  # a drafter's, of token ids
 
 
 class Named(Protocol):
@@ -250,7 +250,7 @@ class DummyTensors:
 
     def read(self, name: str, shape: Shape) -> np.ndarray:
         dtype = self.describe(name, shape).dtype
-        if name == "d2t":
+        if name in _TOKEN_MAPS:
             return np.zeros(shape, dtype)
         if re.search(r"norm(_\d)?\.weight$|scale$|scalar$", name):
             return np.ones(shape, dtype)

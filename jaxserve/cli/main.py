@@ -4,7 +4,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from jaxserve.cli import batch, bench, convert, serve
+from jaxserve.cli import batch, bench, convert, distill, serve
 from jaxserve.cli.vllm_flags import ADVICE, normalise, settle_model
 from jaxserve.config import VERSION
 from jaxserve.errors import StartError
@@ -19,6 +19,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         "serve": serve,
         "batch": batch,
         "convert": convert,
+        "distill": distill,
         "bench": bench,
     }.items():
         summary = command.__doc__

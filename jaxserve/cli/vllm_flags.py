@@ -321,11 +321,13 @@ def _speculative_config(keys: dict[str, Any]) -> Iterator[str]:
     method, model = keys.pop("method", None), keys.pop("model", None)
     if str(method).startswith("ngram") or model in ("ngram", "[ngram]"):
         model = "ngram"
-    elif method not in (None, "draft_model", "dflash", "dspark"):
-        nearest = "use ngram, or a model with draft_model, dflash or dspark"
+    elif re.fullmatch(r"(\w+_)?mtp", str(method)):
+        model = model or "mtp"  # with a model, vLLM means one of Gemma's assistants
+    elif method not in (None, "draft_model", "dflash", "dflash2", "dspark", "eagle3"):
+        nearest = "use ngram, mtp, or a model with draft_model, dflash, dspark or eagle3"
         raise StartError(f"--speculative-config: the method {method} is not supported; {nearest}")
     if not model:
-        raise StartError("--speculative-config needs a model, or the method ngram")
+        raise StartError("--speculative-config needs a model, or the method ngram or mtp")
     yield f"--draft={model}"
     if (count := keys.pop("num_speculative_tokens", None)) is not None:
         yield f"--num-speculative-tokens={count}"

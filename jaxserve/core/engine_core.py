@@ -134,6 +134,13 @@ class Core:
         if isinstance(self.engine, GenerationEngine) and self.engine.adapters:
             self.engine.adapters.drop(adapter_id)
 
+    def allow_drafts(self, is_allowed: bool) -> None:
+        """Turn the drafter off or on again, to compare the speeds."""
+        engine = self.engine
+        assert isinstance(engine, GenerationEngine)
+        speculator = engine.worker.speculator if is_allowed else None
+        engine.between_steps(lambda: setattr(engine, "speculator", speculator)).result()
+
     def start_profile(self) -> None:
         assert self.profiler
         self.profiler.start()

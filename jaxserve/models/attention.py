@@ -1,44 +1,53 @@
-"""The attention layer, over paged KV, packed prompts or padded sequences."""
+"""The attention layer. It projects the heads, and its view says what they attend to."""
 
 import functools
-from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 import flax.linen as nn
 import jax.numpy as jnp
 from jax import Array
 
 from jaxserve.checkpoint.configs.records import Attention
-from jaxserve.models.views import CacheView, LayerView, PackedView, PaddedView
 from jaxserve.ops.matrices import Linear
 from jaxserve.ops.operations import Operations
 from pallas_kernels.rope.reference import HeadNorms, Rotation
 
-POOL_HEAD_AXIS = 1  # of a layer's pool, [2, J, N, P, D], and of a recurrent layer's arrays
+
+class Heads(NamedTuple):
+    """One layer's queries, keys and values as they were projected, and what turns them."""
+
+    spec: Attention
+    ops: Operations
+    eps: float
+    params: Any  # the layer's, for any sinks and KV scales
+    qkv: Array  # [T, J, queries, any key and value and any gates, D]
+    norms: HeadNorms
+    rotation: Rotation
+
+    def split(self) -> tuple[Array, Array, Array]:
+        """Normed and rotated queries, [T, H, D], and keys and values, [T, J, D]."""
+        return self.ops.split_heads(
+            self.qkv, self.norms, self.rotation, group=self.spec.group, eps=self.eps
+        )
+
+    def queries(self) -> Array:
+        """The queries of a layer that reads another's KV, and so projects nothing else."""
+        return self.ops.rotate_queries(self.qkv, self.norms, self.rotation, eps=self.eps)
 
 
-def attend_packed(
-    ops: Operations, queries: Array, keys: Array, values: Array, view: PackedView
-) -> Array:
-    """Attention within each of several sequences that lie end to end, with no KV cache.
+class LayerView(Protocol):
+    """A step as one layer sees it."""
 
-    queries: [T, H, D]; keys, values: [T, J, D] -> [T, H, D].
-    """
-    heads = None if keys.shape[1] % ops.num_shards else 1  # a vision tower's may not divide
-    attend = functools.partial(ops.attend_packed, causal=view.is_causal)
-    return ops.on_shards(attend, (heads, heads, heads, None), heads)(
-        queries, keys, values, view.rows
-    )
+    @property
+    def is_live(self) -> Array | None:
+        """bool[T], false for padding, or None if the view does not say."""
 
-
-def rope_store(ops: Operations, group: int, eps: float) -> Callable[..., tuple[Array, Array]]:
-    """`ops.rope_store`, sharded over the mesh. It takes (qkv, norms, rotation, write_at, pool)."""
-    store = functools.partial(ops.rope_store, group=group, eps=eps)
-    return ops.on_shards(store, (1, None, None, None, POOL_HEAD_AXIS), (1, POOL_HEAD_AXIS))
+    def attend(self, heads: Heads, pool: Any, /) -> tuple[Array, Any]:
+        """The attended values, [T, H, D], and the new pool, whose form is the view's to choose."""
 
 
 class SelfAttention(nn.Module):
-    """Grouped-query attention. The type of the view says where keys and values come from."""
+    """Grouped-query attention."""
 
     spec: Attention
     eps: float
@@ -48,37 +57,18 @@ class SelfAttention(nn.Module):
     def __call__(
         self, x: Array, rotation: Rotation, pool: Any, view: LayerView
     ) -> tuple[Array, Any]:
-        """x: [T, E] -> [T, E], new pool. With a padded view, the pool is the keys and values."""
-        spec, ops, group = self.spec, self.ops, self.spec.group
+        """x: [T, E] -> [T, E], and the new pool."""
+        spec, ops = self.spec, self.ops
         # Each KV head lies beside its query heads and their gates, so one split over J shards all.
         qkv, norms = self._prepare_norms(Linear(name="qkv")(x))
-        if isinstance(view, PackedView):
-            heads = ops.split_heads(qkv, norms, rotation, group=group, eps=self.eps)
-            attended = attend_packed(ops, *heads, view)
-        elif isinstance(view, PaddedView):
-            if spec.kv_layer is None:
-                queries, *pool = ops.split_heads(qkv, norms, rotation, group=group, eps=self.eps)
-            else:
-                queries = ops.rotate_queries(qkv, norms, rotation, eps=self.eps)
-            sinks: Any = self.get_variable("params", "sinks")
-            by_sequence = map(view.by_sequence, (queries, *pool))
-            attended = ops.attend_padded(*by_sequence, sinks, window=spec.window)
-        elif spec.kv_layer is None:
-            store = rope_store(ops, group, self.eps)
-            scaled = *self._divide_by_kv_scales(qkv, norms), self._fold_in_key_scale(rotation)
-            queries, pool = store(*scaled, view.write_at, pool)
-            attended = self._attend(queries, pool, view)
-        else:
-            queries = ops.rotate_queries(
-                qkv, norms, self._fold_in_key_scale(rotation), eps=self.eps
-            )
-            attended, pool = self._attend(queries, pool, view), None
+        heads = Heads(spec, ops, self.eps, self.variables["params"], qkv, norms, rotation)
+        attended, pool = view.attend(heads, pool)
         attended = attended.reshape(len(x), -1)
         if spec.is_gated:
-            gates = qkv[:, :, group + 2 :].reshape(len(x), -1)
+            gates = qkv[:, :, spec.group + 2 :].reshape(len(x), -1)
             attended = ops.activate(gates, attended, function="sigmoid")
         out = Linear(name="out")(attended)
-        if spec.output_bias and ops.matrix.SKIPS_PADDING and isinstance(view, CacheView):
+        if spec.output_bias and ops.matrix.SKIPS_PADDING and view.is_live is not None:
             out = jnp.where(view.is_live[:, None], out, 0)
         return out, pool
 
@@ -98,39 +88,3 @@ class SelfAttention(nn.Module):
             for part, scale in zip(parts, scales, strict=True)
         ]
         return jnp.concatenate([*normed, rest], axis=2, dtype=qkv.dtype), HeadNorms(values=ones)
-
-    def _divide_by_kv_scales(self, qkv: Array, norms: HeadNorms) -> tuple[Array, HeadNorms]:
-        """Divide keys and values by the checkpoint's scales, if it has any, for an fp8 pool.
-
-        Queries and results are multiplied by the same scales, so no kernel needs to know of them.
-        """
-        params, group = self.variables["params"], self.spec.group
-        for name, part, place in (("k_scale", "keys", group), ("v_scale", "values", group + 1)):
-            if name in params and (norm := getattr(norms, part)) is not None:
-                norms = norms._replace(**{part: norm / params[name]})
-            elif name in params:
-                divisors = jnp.where(jnp.arange(qkv.shape[2]) == place, params[name], 1)
-                qkv = (qkv / divisors[None, None, :, None]).astype(qkv.dtype)
-        return qkv, norms
-
-    def _fold_in_key_scale(self, rotation: Rotation) -> Rotation:
-        """Make the rotation multiply queries by the scale that stored keys were divided by."""
-        scale: Any = self.get_variable("params", "k_scale")
-        if scale is None:
-            return rotation
-        gain = rotation.query_gain
-        gain = jnp.ones(len(rotation.cos), jnp.float32) if gain is None else gain
-        return rotation._replace(query_gain=gain * scale)
-
-    def _attend(self, queries: Array, pool: Array, view: CacheView) -> Array:
-        def attend(queries: Array, pool: Array, view: CacheView, sinks: Array | None) -> Array:
-            return self.ops.attend(
-                queries, pool, view.rows, first_seen=view.first_seen, sinks=sinks
-            )
-
-        sinks: Any = self.get_variable("params", "sinks")
-        scale: Any = self.get_variable("params", "v_scale")
-        attended = self.ops.on_shards(attend, (1, POOL_HEAD_AXIS, None, 0), 1)(
-            queries, pool, view, sinks
-        )
-        return attended if scale is None else (attended * scale[0]).astype(attended.dtype)

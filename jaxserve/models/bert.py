@@ -9,7 +9,6 @@ from jax import Array
 
 from jaxserve.checkpoint.configs.records import Architecture
 from jaxserve.checkpoint.tensors import Tensors
-from jaxserve.models.attention import attend_packed
 from jaxserve.models.layers import LayerNorm
 from jaxserve.models.views import PackedView
 from jaxserve.models.weight_maps.decoder_map import find_prefix
@@ -54,7 +53,7 @@ class BertLayer(nn.Module):
             return Linear(name=name)(jnp.where(is_real, inputs, 0))
 
         queries, keys, values = jnp.unstack(project("qkv", x), axis=2)
-        attended = attend_packed(self.ops, queries, keys, values, view).reshape(x.shape)
+        attended = view.attend_to(self.ops, queries, keys, values).reshape(x.shape)
         x = LayerNorm(self.eps, self.ops, name="attention_norm")(x + project("out", attended))
         wide = self.ops.activate(project("up", x), function="erf_gelu")
         return LayerNorm(self.eps, self.ops, name="mlp_norm")(x + project("down", wide))

@@ -5,7 +5,7 @@ stages of a forward pass, which drafters and pooling models also use.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import flax.linen as nn
@@ -15,12 +15,12 @@ import numpy as np
 from jax import Array
 
 from jaxserve.checkpoint.configs.records import Architecture, Attention, LayerSpec
-from jaxserve.models.attention import SelfAttention
+from jaxserve.models.attention import LayerView, SelfAttention
 from jaxserve.models.delta_net import GatedDeltaNet
 from jaxserve.models.experts import Mixture
-from jaxserve.models.layers import AddNorm, GatedMLP, RMSNorm, Stream
+from jaxserve.models.layers import AddNorm, ConvolvedBranch, GatedMLP, RMSNorm, Stream
 from jaxserve.models.rope import rotation_at
-from jaxserve.models.views import LayerView, PackedView, PaddedView, StepView
+from jaxserve.models.views import PaddedView, StepView
 from jaxserve.ops.matrices import Linear, look_up
 from jaxserve.ops.operations import Operations
 from pallas_kernels.rope.reference import Rotation
@@ -32,6 +32,7 @@ class LayerContext(NamedTuple):
     view: LayerView
     rotation: Rotation | None
     per_layer_input: Array | None  # f32[T, per_layer_width], Gemma's extra input to this layer
+    attention_input: Array | None  # in place of the normed stream
 
 
 class ImageEmbeddings(NamedTuple):
@@ -49,12 +50,14 @@ class Inputs(NamedTuple):
     stream: Stream
     rotations: list[Rotation]  # for each of the architecture's ropes
     per_layer: Array | None = None  # f32[T, layers, per_layer_width]
+    first_attention_input: Array | None = None  # EAGLE's, [T, 2 E]
 
     def context(self, arch: Architecture, index: int, view: LayerView) -> LayerContext:
         attention = arch.layers[index].attention
         rotation = self.rotations[arch.ropes.index(attention.rope)] if attention else None
+        per_layer = None if self.per_layer is None else self.per_layer[:, index]
         return LayerContext(
-            view, rotation, None if self.per_layer is None else self.per_layer[:, index]
+            view, rotation, per_layer, None if index else self.first_attention_input
         )
 
 
@@ -67,11 +70,6 @@ class Decoder(nn.Module):
     def setup(self) -> None:
         self.head: Any = self.get_variable("params", "head")
         self.norm = AddNorm(self.arch.norm_eps, self.ops)
-
-    @property
-    def stacks(self) -> list[Architecture]:
-        """The stacks of layers that the pools belong to, in order."""
-        return [self.arch]
 
     def __call__(self, *inputs: Any) -> tuple[Array, list[Any]]:
         """The arguments of `residual_streams` -> final hidden states f32[T, E], and new pools."""
@@ -134,8 +132,8 @@ class DecoderLayer(nn.Module):
     @nn.compact
     def __call__(self, stream: Stream, pool: Any, context: LayerContext) -> tuple[Stream, Any]:
         """Return the new stream and pool. `pool` is the KV that it reads, or its DeltaCache."""
-        spec, (view, rotation, per_layer_input) = self.spec, context
-        x, normed = self._branch_input("attention", stream)
+        spec, (view, rotation, per_layer_input, attention_input) = self.spec, context
+        x, normed, finish = self._branch("attention", stream, attention_input)
         if isinstance(spec.mixer, Attention):
             assert rotation
             attention = SelfAttention(spec.mixer, self.eps, self.ops, name="attention")
@@ -143,9 +141,8 @@ class DecoderLayer(nn.Module):
         else:
             delta = GatedDeltaNet(spec.mixer, self.eps, self.ops, name="delta")
             update, pool = delta(normed, pool, view)
-        x, normed = self._branch_input("mlp", Stream(x, self._branch_output("attention", update)))
-        is_live = None if isinstance(view, PackedView) else view.is_live
-        stream = Stream(x, self._branch_output("mlp", self._feed_forward(x, normed, is_live)))
+        x, normed, finish = self._branch("mlp", Stream(x, finish(update)))
+        stream = Stream(x, finish(self._feed_forward(x, normed, view.is_live)))
         if per_layer_input is not None:
             gate = Linear(name="per_layer_gate")(x := stream.total)
             gated_input = self.ops.activate(gate, per_layer_input, function="gelu")
@@ -169,17 +166,29 @@ class DecoderLayer(nn.Module):
         routed = mixture(normed, normed, is_live)
         return routed + dense if mlp else routed
 
-    def _branch_input(self, branch: str, stream: Stream) -> tuple[Array, Array]:
-        """The stream's total, and the input of the attention or MLP branch, normed if need be."""
-        if self.spec.norms_inputs:
-            return AddNorm(self.eps, self.ops, name=f"{branch}_norm")(stream)
-        return stream.total, stream.total
+    def _branch(
+        self, name: str, stream: Stream, given: Array | None = None
+    ) -> tuple[Array, Array, Callable[[Array], Array]]:
+        """Open the attention or MLP branch, whose input may be `given`.
 
-    def _branch_output(self, branch: str, update: Array) -> Array:
-        if self.spec.norms_outputs:
-            update = self._norm(f"{branch}_output", update)
-        scale = self.spec.branch_scale
-        return update if scale == 1 else update.astype(jnp.float32) * scale
+        Returns the stream's total, the branch's input, and what makes its output an update.
+        """
+        spec, after = self.spec, None
+        if spec.norms_inputs and given is None:
+            total, x = AddNorm(self.eps, self.ops, name=f"{name}_norm")(stream)
+        else:
+            total, x = stream.total, stream.total if given is None else given
+        if spec.convolution:
+            x, after = ConvolvedBranch(spec.convolution, name=f"{name}_conv")(x)
+
+        def finish(update: Array) -> Array:
+            update = after(update) if after else update
+            if spec.norms_outputs:
+                update = self._norm(f"{name}_output", update)
+            scale = spec.branch_scale
+            return update if scale == 1 else update.astype(jnp.float32) * scale
+
+        return total, x, finish
 
     def _norm(self, name: str, x: Array) -> Array:
         return RMSNorm(self.eps, self.ops, name=f"{name}_norm")(x)
@@ -239,8 +248,12 @@ def run_layers(
     inputs: Inputs,
     pools: list[Any],
     views: Sequence[LayerView],
+    shared_pools: Sequence[Any] = (),
 ) -> tuple[list[Stream], list[Any]]:
-    """Run all layers. Return the stream before the first and after each, and the new pools."""
+    """Run all layers. Return the stream before the first and after each, and the new pools.
+
+    `shared_pools` are another model's, if those are what each `kv_layer` refers to.
+    """
     streams, pools = [inputs.stream], list(pools)
     apply = _apply_rematerialised if ops.rematerialises else _apply
     for index, (spec, view) in enumerate(zip(arch.layers, views, strict=True)):
@@ -249,7 +262,7 @@ def run_layers(
             DecoderLayer(spec, arch.norm_eps, ops, parent=None),
             params[f"layers_{index}"],
             streams[-1],
-            pools[index if source is None else source],
+            pools[index] if source is None else (shared_pools or pools)[source],
             inputs.context(arch, index, view),
         )
         streams.append(stream)

@@ -19,9 +19,8 @@ from jax.typing import DTypeLike
 
 from jaxserve.checkpoint.configs.records import DeltaNet
 from jaxserve.config import NO_STATE
-from jaxserve.models.attention import POOL_HEAD_AXIS
 from jaxserve.models.layers import RMSNorm
-from jaxserve.models.views import LayerView, PackedView, PaddedView
+from jaxserve.models.views import POOL_HEAD_AXIS, PackedView, PaddedView
 from jaxserve.ops.matrices import Linear, rounded
 from jaxserve.ops.operations import Operations
 from pallas_kernels import DeltaTokens, PackedRows, StateRows
@@ -69,9 +68,9 @@ class GatedDeltaNet(nn.Module):
 
     @nn.compact
     def __call__(
-        self, x: Array, cache: DeltaCache | None, view: LayerView
+        self, x: Array, cache: DeltaCache | None, view: Any
     ) -> tuple[Array, DeltaCache | None]:
-        """x: [T, E] -> [T, E], new cache. There is a cache only with a CacheView."""
+        """x: [T, E] -> [T, E], new cache. The view is packed, padded, or one with a cache."""
         delta, ops, zeros = self.spec, self.ops, nn.initializers.zeros
         heads, group = delta.num_key_heads, delta.group
         # All that belongs to a key head lies together, so one split over J shards the layer.

@@ -1,13 +1,15 @@
 """The residual stream, norms and the MLP."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import flax.linen as nn
+import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from jaxserve.checkpoint.configs.records import ClampedSwiglu, Mlp
+from jaxserve.checkpoint.configs.records import BlockConvolution, ClampedSwiglu, Mlp
 from jaxserve.ops.matrices import Linear
 from jaxserve.ops.operations import Operations
 
@@ -72,3 +74,27 @@ def gated(ops: Operations, mlp: Mlp, gate_up: Array) -> Array:
     if isinstance(clamp := mlp.activation, ClampedSwiglu):
         return ops.gated(gate_up, function="clamped_swiglu", alpha=clamp.alpha, limit=clamp.limit)
     return ops.gated(gate_up, function=mlp.activation)
+
+
+class ConvolvedBranch(nn.Module):
+    """Convolves a branch's input and its output along each block of tokens."""
+
+    spec: BlockConvolution
+
+    @nn.compact
+    def __call__(self, x: Array) -> tuple[Array, Callable[[Array], Array]]:
+        """x: [T, E] -> the branch's input, and the function that finishes its output."""
+        spec, base = self.spec, self.variables["params"]["base"]  # [2, taps, E]
+        added = Linear(name="projection")(x).reshape(
+            -1, spec.block_tokens, 2, spec.num_taps, x.shape[1] // spec.group_width
+        )
+        kernels = base + jnp.repeat(added.astype(jnp.float32), spec.group_width, axis=-1)
+
+        def convolve(side: int, values: Array) -> Array:
+            blocks = values.reshape(-1, spec.block_tokens, values.shape[1])
+            padded = jnp.pad(blocks, [(0, 0), (spec.num_taps - 1, 0), (0, 0)])
+            taps = [padded[:, first : first + spec.block_tokens] for first in range(spec.num_taps)]
+            total = (jnp.stack(taps[::-1], axis=2) * kernels[:, :, side]).sum(axis=2)
+            return total.reshape(values.shape).astype(values.dtype)
+
+        return convolve(0, x), functools.partial(convolve, 1)

@@ -1,5 +1,7 @@
 """Views of a step for a layer: where its tokens' keys and values go, and which they attend to."""
 
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -9,7 +11,11 @@ from jax import Array
 
 from jaxserve.checkpoint.configs.records import LayerSpec
 from jaxserve.config import PAGE_TOKENS
+from jaxserve.models.attention import Heads
+from jaxserve.ops.operations import Operations
 from pallas_kernels import PackedRows, PagedRows
+
+POOL_HEAD_AXIS = 1  # of a layer's pool, [2, J, N, P, D], and of a recurrent layer's arrays
 
 
 class CacheView(NamedTuple):
@@ -21,6 +27,51 @@ class CacheView(NamedTuple):
     recurrent: Any = None  # the RecurrentRows of a hybrid model
     first_seen: Array | None = None  # i32[T], the first key in each token's sliding window
 
+    def attend(self, heads: Heads, pool: Array) -> tuple[Array, Array | None]:
+        """Store the keys and values in the pool, unless it is another layer's, and attend to it."""
+        spec, ops, heads = heads.spec, heads.ops, _with_kv_scales(heads)
+        if spec.kv_layer is None:
+            store = rope_store(ops, spec.group, heads.eps)
+            queries, pool = store(heads.qkv, heads.norms, heads.rotation, self.write_at, pool)
+        else:
+            queries = heads.queries()
+
+        def attend(queries: Array, pool: Array, view: CacheView, sinks: Array | None) -> Array:
+            return ops.attend(queries, pool, view.rows, first_seen=view.first_seen, sinks=sinks)
+
+        on_shards = ops.on_shards(attend, (1, POOL_HEAD_AXIS, None, 0), 1)
+        attended = on_shards(queries, pool, self, heads.params.get("sinks"))
+        if "v_scale" in heads.params:
+            attended = (attended * heads.params["v_scale"][0]).astype(attended.dtype)
+        return attended, pool if spec.kv_layer is None else None
+
+
+def rope_store(ops: Operations, group: int, eps: float) -> Callable[..., tuple[Array, Array]]:
+    """`ops.rope_store`, sharded over the mesh. It takes (qkv, norms, rotation, write_at, pool)."""
+    store = functools.partial(ops.rope_store, group=group, eps=eps)
+    return ops.on_shards(store, (1, None, None, None, POOL_HEAD_AXIS), (1, POOL_HEAD_AXIS))
+
+
+def _with_kv_scales(heads: Heads) -> Heads:
+    """Divide keys and values by the checkpoint's scales, if it has any, for an fp8 pool.
+
+    Queries and results are multiplied by the same scales, so no kernel needs to know of them.
+    """
+    params, group = heads.params, heads.spec.group
+    qkv, norms, rotation = heads.qkv, heads.norms, heads.rotation
+    for name, part, place in (("k_scale", "keys", group), ("v_scale", "values", group + 1)):
+        if name not in params or heads.spec.kv_layer is not None:
+            continue
+        if (norm := getattr(norms, part)) is not None:
+            norms = norms._replace(**{part: norm / params[name]})
+        else:
+            divisors = jnp.where(jnp.arange(qkv.shape[2]) == place, params[name], 1)
+            qkv = (qkv / divisors[None, None, :, None]).astype(qkv.dtype)
+    if "k_scale" in params:
+        gain = jnp.ones(len(qkv)) if rotation.query_gain is None else rotation.query_gain
+        rotation = rotation._replace(query_gain=gain * params["k_scale"])
+    return heads._replace(qkv=qkv, norms=norms, rotation=rotation)
+
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
@@ -29,6 +80,20 @@ class PackedView:
 
     rows: PackedRows
     is_causal: bool = field(default=False, metadata={"static": True})
+
+    @property
+    def is_live(self) -> None:
+        return None
+
+    def attend(self, heads: Heads, pool: None) -> tuple[Array, None]:
+        return self.attend_to(heads.ops, *heads.split()), None
+
+    def attend_to(self, ops: Operations, queries: Array, keys: Array, values: Array) -> Array:
+        """queries: [T, H, D]; keys, values: [T, J, D] -> [T, H, D]."""
+        axis = None if keys.shape[1] % ops.num_shards else 1  # a tower's heads may not divide
+        attend = functools.partial(ops.attend_packed, causal=self.is_causal)
+        on_shards = ops.on_shards(attend, (axis, axis, axis, None), axis)
+        return on_shards(queries, keys, values, self.rows)
 
 
 class PaddedView(NamedTuple):
@@ -56,8 +121,11 @@ class PaddedView(NamedTuple):
     def of(self, layer: LayerSpec) -> "PaddedView":
         return self
 
-
-LayerView = CacheView | PackedView | PaddedView
+    def attend(self, heads: Heads, pool: Any) -> tuple[Array, Any]:
+        """The pool is a layer's keys and values, for any later layer that shares them."""
+        queries, *pool = heads.split() if heads.spec.kv_layer is None else (heads.queries(), *pool)
+        inputs = *map(self.by_sequence, (queries, *pool)), heads.params.get("sinks")
+        return heads.ops.attend_padded(*inputs, window=heads.spec.window), pool
 
 
 class StepView(NamedTuple):

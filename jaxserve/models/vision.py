@@ -12,7 +12,6 @@ import numpy as np
 from jax import Array
 
 from jaxserve.checkpoint.configs.vision import FRAMES, MERGE, Vision
-from jaxserve.models.attention import attend_packed
 from jaxserve.models.layers import LayerNorm
 from jaxserve.models.rope import rotation_on_grid
 from jaxserve.models.views import PackedView
@@ -67,7 +66,7 @@ class VisionBlock(nn.Module):
         ops = self.ops
         qkv = Linear(name="qkv")(LayerNorm(NORM_EPS, ops, name="norm1")(x))
         queries, keys, values = ops.split_heads(qkv, HeadNorms(), rotation, group=1, eps=NORM_EPS)
-        x += Linear(name="out")(attend_packed(ops, queries, keys, values, view).reshape(x.shape))
+        x += Linear(name="out")(view.attend_to(ops, queries, keys, values).reshape(x.shape))
         wide = Linear(name="up")(LayerNorm(NORM_EPS, ops, name="norm2")(x))
         return x + Linear(name="down")(ops.activate(wide, function="gelu"))
 

@@ -144,6 +144,13 @@ class BatchInput:
             raise StartError(f"{self._name} repeats custom_id {', '.join(repeats[:5])}{more}")
         return indices
 
+    def digest(self) -> str:
+        """A hash of all the lines."""
+        digest = hashlib.blake2b(digest_size=12)
+        for index in range(len(self)):
+            digest.update(self[index].row_id.encode())
+        return digest.hexdigest()
+
     def check_model(self, names: Sequence[str]) -> None:
         """Stop the job if every line asks for another model, since each row would then fail."""
         other = None

@@ -48,14 +48,14 @@ class Mark(NamedTuple):
             if field.name not in _LEAVES_REPLIES_ALONE
             and (value := getattr(config, field.name)) != field.default
         }
-        facts["model"] = _fingerprint(Source(config.model, config.revision))
+        facts["model"] = fingerprint(Source(config.model, config.revision))
         if config.tokenizer:
-            facts["tokenizer"] = _fingerprint(
+            facts["tokenizer"] = fingerprint(
                 Source(config.tokenizer, flag="--tokenizer", finds_gguf=False)
             )
         if config.lora_modules:
             facts["lora_modules"] = {
-                name: _fingerprint(Source(path, flag="--lora-modules", finds_gguf=False))
+                name: fingerprint(Source(path, flag="--lora-modules", finds_gguf=False))
                 for name, path in config.lora_modules
             }
         if config.chat_template and os.path.isfile(
@@ -75,12 +75,12 @@ class Mark(NamedTuple):
         return "choices" not in body or _full_name(body["model"]) == _full_name(self.model_name)
 
 
-def _fingerprint(source: Source) -> Any:
+def fingerprint(source: Source) -> Any:
     """The commit of a hub repository, or the contents of local files."""
     if gguf := source.gguf_file:
         return [_digest(gguf.with_name(name)) for name in parts_of(gguf.name)]
     if not (folder := Path(source.model).expanduser()).is_dir():
-        return source.folder_with([]).name
+        return source.folder_with(["config.json", "adapter_config.json"]).name
     files = files_in(folder, _FILES)
     with ThreadPoolExecutor() as threads:
         return dict(zip(files, threads.map(_digest, files.values()), strict=True))

@@ -7,7 +7,7 @@ from typing import Any
 from tqdm import tqdm
 
 from jaxserve.checkpoint.checkpoint import read_checkpoint
-from jaxserve.checkpoint.configs.block import is_block_drafter
+from jaxserve.checkpoint.configs.drafters import is_drafter
 from jaxserve.checkpoint.converted import FORMAT_FILE, flatten, is_converted, write_folder
 from jaxserve.checkpoint.folders import check_unused, small_files
 from jaxserve.checkpoint.gguf.header import parts_of
@@ -26,7 +26,7 @@ def convert(source: Source, output: Path, quantization: str | None = None) -> in
     folder = source.settings_folder()
     if is_converted(folder):
         raise StartError(f"--model {source.model} is converted already")
-    if not is_block_drafter(read_config(folder, required=True)):
+    if not is_drafter(read_config(folder, required=True)):
         checkpoint = read_checkpoint(source)  # refuses what could not be served
         quantization = quantization if rounds(quantization, checkpoint.arch.quantisation) else None
         if checkpoint.decision:

@@ -116,12 +116,10 @@ class Adapted(Matrix):
 
 
 def with_adapters(params: Any, bank: dict[str, LowRank], adapter: Array, ops: Any) -> Any:
-    """Wrap each parameter whose path is in `bank` as Adapted, except a block drafter's.
+    """Wrap each parameter whose path is in `bank` as Adapted.
 
     `ops` is the model's table of operations.
     """
-    if "target" in params:
-        return params | {"target": with_adapters(params["target"], bank, adapter, ops)}
     flat = traverse_util.flatten_dict(params, sep="/")
     for path in flat.keys() & bank.keys():
         base = flat[path] if isinstance(flat[path], Matrix) else Dense(flat[path])

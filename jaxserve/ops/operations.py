@@ -189,6 +189,7 @@ def _native_operations(dtype: np.dtype, *, has_attention: bool) -> dict[str, Any
         "delta_spans": delta.delta_spans_native,
         "delta_chunk": delta.delta_chunk_native,
         "delta_fold": delta.delta_fold_native,
+        "delta_padded": delta.delta_padded_native,
         "best_token": sampling.best_token_native,
         "draw_token": sampling.draw_token_native,
         "find_cutoff": sampling.find_cutoff_native,
@@ -199,6 +200,7 @@ def _native_operations(dtype: np.dtype, *, has_attention: bool) -> dict[str, Any
         "attention_name": "native",
         "attend": calls.paged_attention_native,
         "attend_packed": calls.packed_attention_native,
+        "attend_padded": bind(calls.padded_attention_native, pool_dtype=dtype),
     }
 
 

@@ -187,7 +187,7 @@ def trace_engine(folder, model, card="H100", draft=None, is_wanted=lambda shape:
         targeting(mesh),
     ):
         checkpoint = read_checkpoint(Source(config.model))
-        source = read_draft_source(config, checkpoint.arch, Tokenizer(None))
+        source = read_draft_source(config, checkpoint, Tokenizer(None))
         worker = GenerationWorker(checkpoint, source, None, placement.Placement(config))
         with worker.runner.compiler.ahead():
             for shape in filter(is_wanted, worker.warmup_shapes()):

@@ -14,6 +14,7 @@ from jaxserve.config import PAGE_TOKENS
 from jaxserve.core.runtime.compiling.warmup import num_compilations
 from jaxserve.core.scheduling.drafts import NO_DRAFT
 from jaxserve.core.scheduling.pages import page_key
+from jaxserve.core.speculation.picking import Pick
 from jaxserve.request import StopCause
 from tests.helpers.serving import (
     TINY,
@@ -112,11 +113,26 @@ def recorded_rounds(engine):
         yield rounds
 
 
-def cached_kv(engine, model_runner, token_ids):
+@contextlib.contextmanager
+def recorded_picks(engine):
+    """-> a list that fills with each round's first row: its position, and its Pick, [C, K]."""
+    core, picks = engine.core.engine, []
+
+    def run(rows, *args, run=core.speculator.drafter._run):
+        position = int(core.runner.slots.length[rows[0]])
+        download = run(rows, *args)
+        picks.append((position, Pick._make(field[0] for field in download.wait())))
+        return download
+
+    with mock.patch.object(core.speculator.drafter, "_run", run):
+        yield picks
+
+
+def cached_kv(engine, model_runner, token_ids, layers=slice(None)):
     """What the prefix cache holds for the tokens, as [layers, 2, J, pages, P, D]."""
     keys = [b""]
     for start in range(0, len(token_ids) - PAGE_TOKENS + 1, PAGE_TOKENS):
         keys.append(page_key(keys[-1], token_ids[start : start + PAGE_TOKENS]))
     pages = engine.core.engine.scheduler.pool.lookup(keys[1:])
     assert len(pages) == len(keys) - 1
-    return np.stack([np.asarray(pool)[:, :, pages] for pool in model_runner.state.pools])
+    return np.stack([np.asarray(pool)[:, :, pages] for pool in model_runner.state.pools[layers]])

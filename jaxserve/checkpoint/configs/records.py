@@ -123,6 +123,15 @@ class Experts:
 
 
 @dataclass(frozen=True)
+class BlockConvolution:
+    """DFlash 2's causal convolution within a block, whose kernel each token adds to."""
+
+    num_taps: int
+    group_width: int  # channels that share what a token adds
+    block_tokens: int
+
+
+@dataclass(frozen=True)
 class LayerSpec:
     """A mixer, and then an MLP, experts or both. Each of the two adds to the residual stream."""
 
@@ -134,6 +143,7 @@ class LayerSpec:
     branch_scale: float = 1.0
     per_layer_width: int = 0  # of an input that each token has for this layer alone
     scales_stream: bool = False  # by a learned number, at the layer's end
+    convolution: BlockConvolution | None = None  # before and after each branch
 
     @property
     def attention(self) -> Attention | None:

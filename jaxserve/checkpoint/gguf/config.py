@@ -53,10 +53,12 @@ def read_config(header: Header) -> dict[str, Any]:
         key.removeprefix(f"{name}."): v for key, v in fields.items() if key.startswith(f"{name}.")
     }
     config = {to: unread.pop(key) for key, to in _RENAMED.items() if key in unread}
+    if num_head_layers := unread.pop("nextn_predict_layers", 0):
+        config["mtp_num_hidden_layers"] = config["num_nextn_predict_layers"] = num_head_layers
     config |= {
         "model_type": FAMILIES[name].model_type,
         "vocab_size": tensors["token_embd.weight"].shape[0],
-        "num_hidden_layers": unread.pop("block_count") - unread.pop("nextn_predict_layers", 0),
+        "num_hidden_layers": unread.pop("block_count") - num_head_layers,
         "tie_word_embeddings": "output.weight" not in tensors,
         "attention_bias": "blk.0.attn_q.bias" in tensors,
         "mlp_bias": "blk.0.ffn_up.bias" in tensors,

@@ -28,6 +28,12 @@ _IN_ANY_LAYER = {
     "proj": "per_layer_projection",
     "post_norm": "post_per_layer_input_norm",
 }
+_MTP = {
+    "nextn.eh_proj": "fc",
+    "nextn.enorm": "pre_fc_norm_embedding",
+    "nextn.hnorm": "pre_fc_norm_hidden",
+    "nextn.shared_head_norm": "norm",
+}
 _WHOLE_NAMES = {
     "attn_sinks.weight": "self_attn.sinks",
     "layer_output_scale.weight": "layer_scalar",
@@ -52,10 +58,22 @@ def views_of(
     """The name and the View of each tensor that the file's tensor `stored` holds."""
     layer, rest = _NAME.findall(stored)[0]
     module, _, part = rest.partition(".")
-    if stored.startswith("rope_f") or int(layer or 0) >= arch.num_layers:  # or a head for drafts
+    index, is_head = int(layer or 0), int(layer or 0) >= arch.num_layers  # which is for drafts
+    is_mtp = index == arch.num_layers and bool(arch.delta and arch.attentions)
+    if stored.startswith("rope_f") or (is_head and not is_mtp):
         return
-    spec = arch.layers[int(layer or 0)]
-    prefix, names = (f"model.layers.{layer}.", _layer_names(arch, spec)) if layer else ("", _OUTER)
+    if is_mtp:
+        spec, prefix = next(each for each in arch.layers if each.attention), "mtp."
+        names = {stem: f"layers.0.{name}" for stem, name in _layer_names(arch, spec).items()} | _MTP
+        module, _, part = rest.rpartition(".")
+        if module not in names:  # only --draft mtp would mind
+            yield prefix + rest, View()
+            return
+    else:
+        spec = arch.layers[index]
+        prefix, names = (
+            (f"model.layers.{layer}.", _layer_names(arch, spec)) if layer else ("", _OUTER)
+        )
     if layer and rest in _WHOLE_NAMES:
         yield prefix + _WHOLE_NAMES[rest], View()
     elif module in names and part in ("weight", "bias"):

@@ -95,7 +95,7 @@ class StandIn:
             state, self._results[executable] = executable(*arrays)
             if name == "draft":
                 depth = self._results[executable].wait().token_id.shape[2]
-                drafts = np.indices(state.drafts.shape)[1] % depth >= RIGHT_DRAFTS
-                state = state._replace(drafts=place(drafts.astype(np.int32), self._mesh))
+                drafts = np.indices(state.shape)[1] % depth >= RIGHT_DRAFTS
+                state = place(drafts.astype(np.int32), self._mesh)
         result = self._results[executable]
         return state, self._later(result) if name == "draft" else result

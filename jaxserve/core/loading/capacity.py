@@ -78,7 +78,8 @@ def choose_limits(
     def pool_bytes(**changes: Any) -> int:
         """The bytes of every pool on one device. Virtual CPU devices share their memory."""
         total = sum(math.prod(x.shape) * x.dtype.itemsize for x in pools_with(**changes))
-        return total if on_cpu else total // mesh.size
+        state_bytes = changes.get("num_pages", 0) * 4 * (draft.state_width if draft else 0)
+        return total + mesh.size * state_bytes if on_cpu else total // mesh.size + state_bytes
 
     def budget(room: int) -> int:
         return min(room // 2, MAX_CPU_POOL_BYTES) if on_cpu else room

@@ -4,11 +4,10 @@ import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from jaxserve.checkpoint.configs.block import (
-    BlockArchitecture,
-    is_block_drafter,
-    read_block_architecture,
-)
+from jaxserve.checkpoint.checkpoint import Checkpoint
+from jaxserve.checkpoint.configs.block import BlockArchitecture
+from jaxserve.checkpoint.configs.chain import ChainArchitecture, read_mtp
+from jaxserve.checkpoint.configs.drafters import DrafterArchitecture, read_drafter
 from jaxserve.checkpoint.configs.families import read_architecture
 from jaxserve.checkpoint.configs.records import Architecture
 from jaxserve.checkpoint.source import Source, read_config
@@ -16,9 +15,9 @@ from jaxserve.config import MAX_DRAFTS, EngineConfig
 from jaxserve.errors import StartError
 from jaxserve.text.tokenizer.tokenizer import Tokenizer, read_tokenizer
 
-NGRAM = "ngram"
+NGRAM, MTP = "ngram", "mtp"
 NGRAM_DRAFTS = 15  # with the newest token, a row that fills its bucket
-SMALL_MODEL_DRAFTS = 5
+PASSES = 5  # of a drafter that runs once for each draft
 AUTO_HEDGES = 3
 
 
@@ -27,27 +26,41 @@ class DraftSource:
     """The drafter that --draft names, and the length and number of its chains."""
 
     source: Source
-    arch: Architecture | BlockArchitecture | None  # None for prompt lookup
+    arch: Architecture | DrafterArchitecture | None  # None for prompt lookup
     max_drafts: int
     num_chains: int
 
     @property
     def layers(self) -> list[Architecture]:
         """The drafter's stack of layers that need KV, if it has one."""
-        if isinstance(self.arch, BlockArchitecture):
+        if isinstance(self.arch, DrafterArchitecture):
             return [self.arch.layers]
         return [self.arch] if self.arch else []
 
+    @property
+    def is_built_in(self) -> bool:
+        """Whether its weights are in the target's checkpoint."""
+        return self.source.model == MTP
+
+    @property
+    def state_width(self) -> int:
+        """The width of the target's state that it keeps with each page, or 0."""
+        return self.arch.state_width if isinstance(self.arch, ChainArchitecture) else 0
+
 
 def read_draft_source(
-    config: EngineConfig, target: Architecture, tokenizer: Tokenizer
+    config: EngineConfig, target: Checkpoint, tokenizer: Tokenizer
 ) -> DraftSource | None:
     if config.draft is None:
         return None
-    source, arch, default = Source(config.draft, flag="--draft"), None, NGRAM_DRAFTS
-    if config.draft != NGRAM:
-        arch, default = _read_checkpoint(source, target, tokenizer), SMALL_MODEL_DRAFTS
-    asked = config.num_speculative_tokens
+    source = Source(config.draft, flag="--draft")
+    arch: Architecture | DrafterArchitecture | None = None
+    if config.draft == MTP:
+        with blamed_on(source):
+            arch = read_mtp(read_config(target.folder), target.arch)
+    elif config.draft != NGRAM:
+        arch = _read_checkpoint(source, target.arch, tokenizer)
+    asked, default = config.num_speculative_tokens, PASSES if arch else NGRAM_DRAFTS
     if isinstance(arch, BlockArchitecture):
         default = min(arch.max_drafts, MAX_DRAFTS)
         if asked and asked > arch.max_drafts:
@@ -81,12 +94,12 @@ def blamed_on(source: Source) -> Iterator[None]:
 
 def _read_checkpoint(
     source: Source, target: Architecture, tokenizer: Tokenizer
-) -> Architecture | BlockArchitecture:
+) -> Architecture | DrafterArchitecture:
     folder = source.settings_folder()
     with blamed_on(source):
         config = read_config(folder, required=True)
-        if is_block_drafter(config):
-            return read_block_architecture(config, target)
+        if drafter := read_drafter(config, target):
+            return drafter
         arch, path = read_architecture(config), folder / "tokenizer.json"
         if path.exists() and tokenizer.has_text:
             # Equal tokenizers are enough: the sizes of one family pad vocab_size differently.

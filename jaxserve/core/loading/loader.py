@@ -41,7 +41,7 @@ def load_model(
     _check_flags(config, checkpoint, text)
     draft = template = None
     if isinstance(text, TextSettings):
-        draft = read_draft_source(config, checkpoint.arch, text.tokenizer)
+        draft = read_draft_source(config, checkpoint, text.tokenizer)
         template = text.chat.template.source if text.chat else None
     placement = Placement(config, checks_numbers=is_swap)
     if vision := checkpoint.vision:

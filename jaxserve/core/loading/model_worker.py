@@ -12,8 +12,8 @@ import jax.numpy as jnp
 from jaxserve.checkpoint.checkpoint import Checkpoint
 from jaxserve.checkpoint.configs.block import BlockArchitecture
 from jaxserve.checkpoint.configs.decision import NUM_CODES, READOUT_FILE
+from jaxserve.checkpoint.configs.drafters import DrafterArchitecture
 from jaxserve.checkpoint.configs.records import Architecture
-from jaxserve.checkpoint.configs.vision import Vision
 from jaxserve.checkpoint.manifest import verify_files
 from jaxserve.checkpoint.tensors import Tensors
 from jaxserve.config import Limits
@@ -38,22 +38,25 @@ from jaxserve.core.runtime.step_runner import StepRunner
 from jaxserve.core.runtime.vision_encoder import VisionEncoder
 from jaxserve.core.scheduling.scheduler import Scheduler
 from jaxserve.core.speculation.block import BlockDrafter
+from jaxserve.core.speculation.chain import ChainDrafter
 from jaxserve.core.speculation.drafter import Drafter
 from jaxserve.core.speculation.ngram import NgramDrafter
 from jaxserve.core.speculation.small_model import SmallModelDrafter
 from jaxserve.core.speculation.speculator import Speculator
 from jaxserve.errors import StartError, release_frames
 from jaxserve.models.bert import bert_weights
-from jaxserve.models.block_drafter import BlockLayers, Model, WithBlockDrafter
 from jaxserve.models.decoder import Decoder
+from jaxserve.models.drafters.block import BlockLayers
+from jaxserve.models.drafters.chain import ChainLayers
+from jaxserve.models.drafters.served import Model
 from jaxserve.models.weight_maps.decoder_map import (
     backbone_weights,
-    block_weights,
     decoder_weights,
     kv_scale_weights,
     settle_tying,
 )
-from jaxserve.models.weight_maps.weight import Params, Weight
+from jaxserve.models.weight_maps.drafter_map import drafter_weights
+from jaxserve.models.weight_maps.weight import Params, Weight, within
 from jaxserve.ops.sharding import bytes_on_a_device
 from jaxserve.request import Adapter
 
@@ -118,26 +121,32 @@ class GenerationWorker(ModelWorker):
         config, compiler = placement.config, placement.compiler
         source, arch, vision = checkpoint.source, checkpoint.arch, checkpoint.vision
         self._check_window(arch.max_positions)
-        model: Model
         stored = placement.tensors(source)
-        model, pending = self._decoder(stored, arch, vision)
-        if draft and model.ops.has_invariant_kernels:
+        arch = settle_tying(arch, stored)
+        target, weights = self._decoder(stored, arch)
+        if draft and target.ops.has_invariant_kernels:
             draft = without_hedges(draft, config)
+        model = Model(target, self._drafter_layers(draft))
         self._updater = Updater(placement, model.arch, vision, stored)
         self.adapters = bank = None
         if config.enable_lora:
             reader = AdapterReader(config, model.arch, stored, vision)
             bank = AdapterBank(compiler, model.ops, config.max_loras, reader.blank())
             self.adapters = Adapters(reader, bank)
-        self._pending, draft_model = [pending], None
-        if draft and draft.arch:
+        if draft and draft.is_built_in:
+            weights += self._built_in_weights(draft, model, stored)
+        self._pending, draft_model = [placement.params(weights, stored, arch, vision)], None
+        if draft and draft.arch and not draft.is_built_in:
             with blamed_on(draft.source):
-                tensors = placement.tensors(draft.source)
-                if isinstance(draft.arch, BlockArchitecture):
-                    model, pending = self._with_block(model, tensors, draft.arch)
+                tensors, layers = placement.tensors(draft.source), draft.layers[0]
+                if model.drafter:
+                    weights = [
+                        *within("drafter/", "", drafter_weights(model.drafter.spec, tensors))
+                    ]
                 else:
-                    draft_model, pending = self._decoder(tensors, draft.arch, None, is_drafter=True)
-            self._pending.append(pending)
+                    decoder, weights = self._decoder(tensors, settle_tying(layers, tensors))
+                    draft_model = Model(decoder)
+                self._pending.append(placement.params(weights, tensors, layers, is_drafter=True))
 
         shapes = [pending.shapes for pending in self._pending]
         room = placement.room_beside([shapes, bank and bank.params])
@@ -147,9 +156,10 @@ class GenerationWorker(ModelWorker):
         encoder = VisionEncoder(compiler, vision, model.ops, limits) if vision else None
         self.scheduler = Scheduler(limits, config.enable_prefix_caching, config.max_loras)
         self.runner = StepRunner(compiler, model, limits, self.scheduler, encoder, bank)
-        self._draft_runner = draft_model and ModelRunner(
-            compiler, draft_model, drafting_limits(limits, draft_model.arch)
-        )
+        self._draft_runner = None
+        if draft_model:
+            draft_limits = drafting_limits(limits, draft_model.arch)
+            self._draft_runner = ModelRunner(compiler, draft_model, draft_limits)
         self.offloader = Offloader(
             [*filter(None, [self.runner, encoder, self._draft_runner, bank])]
         )
@@ -215,13 +225,14 @@ class GenerationWorker(ModelWorker):
         """The target model's weights, with the tower's under "vision" and without a drafter's."""
         runner = self.runner
         tower = {"vision": runner.encoder.params} if runner.encoder else {}
-        return runner.params.get("target", runner.params) | tower
+        return {name: part for name, part in runner.params.items() if name != "drafter"} | tower
 
     def _warm_up(self, have_weights: Callable[[], None]) -> None:
         def have_arrays() -> None:
             have_weights()
-            for model in filter(None, [self.runner, self._draft_runner]):
-                model.allocate()
+            self.runner.allocate()
+            if self._draft_runner:
+                self._draft_runner.allocate()
 
         timed = self.speculator is not None
         warm_up(self.runner.compiler, self.warmup_shapes(), have_arrays, timed=timed)
@@ -236,44 +247,49 @@ class GenerationWorker(ModelWorker):
         runner, target = self.runner, dict(target)
         if runner.encoder and "vision" in target:
             runner.encoder.params = target.pop("vision")
-        if isinstance(runner.model, WithBlockDrafter):
-            target = {"target": target, "drafter": drafter or runner.params["drafter"]}
-        elif self._draft_runner and drafter:
-            self._draft_runner.params = drafter
-        runner.params = target
+        if self._draft_runner and drafter:
+            self._draft_runner.params, drafter = drafter, None
+        runner.params = runner.params | target | (drafter or {})
 
-    def _decoder(
-        self,
-        tensors: Tensors,
-        arch: Architecture,
-        vision: Vision | None,
-        *,
-        is_drafter: bool = False,
-    ) -> tuple[Decoder, PendingParams]:
-        placement, arch = self._placement, settle_tying(arch, tensors)
-        model = Decoder(placement.replicate_kv_heads(arch), placement.operations(arch))
-        weights = [*decoder_weights(model.arch, tensors)]
-        if model.ops.has_fp8_pool:
-            weights += kv_scale_weights(model.arch, tensors)
-        return model, placement.params(weights, tensors, arch, vision, is_drafter=is_drafter)
-
-    def _with_block(
-        self, target: Decoder, tensors: Tensors, stored: BlockArchitecture
-    ) -> tuple[WithBlockDrafter, PendingParams]:
+    def _decoder(self, tensors: Tensors, arch: Architecture) -> tuple[Decoder, list[Weight]]:
         placement = self._placement
-        block = dataclasses.replace(stored, layers=placement.replicate_kv_heads(stored.layers))
-        model = WithBlockDrafter(target, BlockLayers(block, placement.operations(block.layers)))
-        return model, placement.params(
-            block_weights(block, tensors), tensors, stored.layers, is_drafter=True
+        decoder = Decoder(placement.replicate_kv_heads(arch), placement.operations(arch))
+        weights = [*decoder_weights(decoder.arch, tensors)]
+        if decoder.ops.has_fp8_pool:
+            weights += kv_scale_weights(decoder.arch, tensors)
+        return decoder, weights
+
+    def _drafter_layers(self, draft: DraftSource | None) -> BlockLayers | ChainLayers | None:
+        """The drafter's layers, if they follow each step of the target."""
+        if not (draft and isinstance(draft.arch, DrafterArchitecture)):
+            return None
+        with blamed_on(draft.source):
+            layers = self._placement.replicate_kv_heads(draft.arch.layers)
+            spec, ops = (
+                dataclasses.replace(draft.arch, layers=layers),
+                self._placement.operations(layers),
+            )
+        return (
+            BlockLayers(spec, ops)
+            if isinstance(spec, BlockArchitecture)
+            else ChainLayers(spec, ops)
         )
+
+    def _built_in_weights(self, draft: DraftSource, model: Model, stored: Tensors) -> list[Weight]:
+        assert model.drafter
+        with blamed_on(draft.source):
+            return [*within("drafter/", "", drafter_weights(model.drafter.spec, stored))]
 
     def _drafter(self, draft: DraftSource) -> Drafter:
         runner, limits = self.runner, self.runner.limits
-        if any(layers.max_positions < limits.max_model_len for layers in draft.layers):
+        if any(each.max_positions < limits.max_model_len for each in draft.layers):
             logger.warning("The drafter's context is shorter than ours; it drafts poorly past it")
         if self._draft_runner:
             return SmallModelDrafter(self._draft_runner, runner, self.scheduler)
-        return BlockDrafter(runner) if draft.arch else NgramDrafter(limits, self.scheduler.slots)
+        if isinstance(layers := runner.model.drafter, BlockLayers):
+            return BlockDrafter(runner, layers)
+        slots = self.scheduler.slots
+        return ChainDrafter(runner, layers, slots) if layers else NgramDrafter(limits, slots)
 
 
 class PoolingWorker(ModelWorker):

@@ -12,8 +12,8 @@ from jaxserve.core.runtime.model_programs import in_pool
 from jaxserve.core.runtime.model_state import ModelState, SlotView, table_of
 from jaxserve.core.runtime.step_inputs import NodesShape
 from jaxserve.core.scheduling.drafts import NO_DRAFT
-from jaxserve.models.block_drafter import Model
 from jaxserve.models.delta_net import DeltaCache, keep_drafts
+from jaxserve.models.drafters.served import Model
 from pallas_kernels.rope.reference import move_tokens
 
 MOVE_TOKENS = 32  # whose KV is moved at a time
@@ -28,7 +28,7 @@ def keep(
     paths: Array,
     packed: Array,
 ) -> ModelState:
-    """Move a winning hedge's KV into place, and advance recurrent states over the kept drafts.
+    """Move a winning hedge's KV into place, and advance all states over the kept drafts.
 
     paths: i32[R, K+1], as the verifier left them. The slots have advanced already.
     """
@@ -53,10 +53,19 @@ def keep(
         is_moved = (is_kept & (paths != depth)).ravel()
         pools = _in_blocks(pools, False, move, moves, is_moved, MOVE_TOKENS)
 
+    path = jnp.where(is_kept, chains.node[:, 0, :1] + paths, NO_STATE)
+    has_drafts = (chains.drafts[:, 0, 0] != NO_DRAFT) & (count > 0)
+    if states := state.target_states:
+        kept_at = in_pool(slots.page_tables[0], slot[:, None], start[:, None] + depth)
+        kept_at = jnp.where(is_kept & has_drafts[:, None], kept_at, NO_TOKEN).ravel()
+        is_last, kept = (
+            depth == count[:, None] - 1,
+            states.by_node.at[path.ravel()].get(mode="clip"),
+        )
+        state = state._replace(target_states=states.written(kept_at, is_last.ravel(), kept))
+
     if limits.num_states:
-        path = jnp.where(is_kept, chains.node[:, 0, :1] + paths, NO_STATE)
         to_boundary = PAGE_TOKENS - start % PAGE_TOKENS
-        has_drafts = (chains.drafts[:, 0, 0] != NO_DRAFT) & (count > 0)
         # A snapshot comes first, while the slot's state is the old one.
         targets = [(snapshot, to_boundary), (slot, count)]
         folds = jnp.stack([jnp.column_stack([slot, *target, path]) for target in targets], axis=1)

@@ -1,7 +1,7 @@
 """The model's jitted functions. Weights and state come in as arguments; new state goes out."""
 
 import functools
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import jax
@@ -14,9 +14,9 @@ from jaxserve.core.runtime.model_state import ModelState, SlotView
 from jaxserve.core.runtime.step_inputs import FROM_SLOT, Batch, BatchShape, NodesShape
 from jaxserve.core.sampling import sampler
 from jaxserve.core.sampling.state import decode_drafts
-from jaxserve.models.block_drafter import Model
 from jaxserve.models.decoder import ImageEmbeddings
 from jaxserve.models.delta_net import RecurrentRows
+from jaxserve.models.drafters.served import Model
 from jaxserve.models.views import CacheView, StepView
 from jaxserve.models.weight_maps.weight import Params
 from jaxserve.ops.lora import with_adapters
@@ -35,6 +35,10 @@ class FlatParams:
     def of(cls, params: Params) -> "FlatParams":
         leaves, structure = jax.tree.flatten(params)
         return cls(leaves, _first_equal(structure))
+
+    @property
+    def tree(self) -> Params:
+        return self.structure.unflatten(self.leaves)
 
 
 @functools.lru_cache(16)
@@ -59,7 +63,7 @@ def forward(
     bank: Any = None,
 ) -> ModelState:
     """Run the model over a step's tokens, up to the hidden states that the head reads."""
-    batch, params = shape.views(packed), flat_params.structure.unflatten(flat_params.leaves)
+    batch, params = shape.views(packed), flat_params.tree
     row, view = locate(shape.limits, batch, slots)
     slot = batch.slot[row]
     token_ids = decode_drafts(batch.token_ids, slots.drafts, slot)
@@ -69,10 +73,11 @@ def forward(
         adapter = jnp.where(view.whole.is_live, batch.adapter[row], NO_ADAPTER)
         params = with_adapters(params, bank, adapter, model.ops)
         state = state._replace(adapter=state.adapter.at[: len(row)].set(adapter))
-    inputs = token_ids, state.pools, view, images
-    outputs: Any = model.apply({"params": params}, *inputs)
-    hidden, pools = outputs
-    return state._replace(pools=pools, hidden=state.hidden.at[: len(hidden)].set(hidden))
+    inputs = token_ids, state.pools, state.target_states, view, images
+    hidden, pools, target_states = model.forward(params, *inputs)
+    return ModelState(
+        pools, state.hidden.at[: len(hidden)].set(hidden), state.adapter, target_states
+    )
 
 
 def locate(limits: Limits, batch: Batch, slots: SlotView) -> tuple[Array, StepView]:
@@ -115,6 +120,14 @@ def locate(limits: Limits, batch: Batch, slots: SlotView) -> tuple[Array, StepVi
     return row, StepView(whole, windowed, place - gap, fork, gap, is_long)
 
 
+def locate_ahead(limits: Limits, slots: SlotView, slot: Array, num_tokens: int) -> StepView:
+    """The view of `num_tokens` from the newest token of each of `slot`, i32[R], for a drafter."""
+    no_gap, ones = jnp.zeros(len(slot) * num_tokens, jnp.int32), jnp.ones_like(slot)
+    rows = FROM_SLOT * ones, num_tokens * ones, slot
+    batch = Batch(no_gap, no_gap, no_gap, *rows, *jnp.zeros((3, 0)))
+    return locate(replace(limits, max_drafts=0, num_chains=1), batch, slots)[1]
+
+
 def in_pool(page_table: Array, slot: Array, position: Array) -> Array:
     """The index in the KV pool of a position of a slot's sequence: page * P + offset."""
     page = page_table.at[slot, position // PAGE_TOKENS].get(mode="clip")
@@ -151,4 +164,4 @@ def _logits(model: Model, inputs: HeadInputs, tokens: Array) -> Any:
         lora_slots = adapter.at[tokens].get(mode="fill", fill_value=NO_ADAPTER)
         params = with_adapters(params, bank, lora_slots, model.ops)
     rows = hidden.at[tokens].get(mode="fill", fill_value=0)
-    return model.apply({"params": params}, rows, method="logits")
+    return model.logits(params, rows)

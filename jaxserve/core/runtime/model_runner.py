@@ -17,7 +17,7 @@ from jaxserve.core.runtime.vision_encoder import Span, VisionEncoder
 from jaxserve.core.scheduling.buckets import Buckets
 from jaxserve.core.scheduling.plan import Plan
 from jaxserve.core.scheduling.slots import Slots
-from jaxserve.models.block_drafter import Model
+from jaxserve.models.drafters.served import Model
 from jaxserve.models.weight_maps.weight import Params
 from jaxserve.ops.matrices import Dense, Transposed
 from jaxserve.ops.operations import Operations
@@ -64,11 +64,12 @@ class ModelRunner:
     @params.setter
     def params(self, params: Params) -> None:
         self._params, self._flat_params = params, model_programs.FlatParams.of(params)
+        if "drafter" in params:  # its programs get no others, since each argument costs host time
+            self.drafter_params = model_programs.FlatParams.of(self.model.drafter_params(params))
 
     @property
     def head_inputs(self) -> model_programs.HeadInputs:
-        params = {"head": self.params.get("target", self.params)["head"]}
-        params = {"target": params} if "target" in self.params else params
+        params = {"head": self.params["head"]}
         bank = self.bank and {"head": self.bank.params["head"]}
         return model_programs.HeadInputs(params, self.state.hidden, self.state.adapter, bank)
 

@@ -10,12 +10,14 @@ from jax import Array
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
+from jaxserve.checkpoint.configs.chain import ChainArchitecture
 from jaxserve.checkpoint.configs.records import Architecture, DeltaNet, LayerSpec
 from jaxserve.config import PAGE_TOKENS, Limits
 from jaxserve.core.sampling.state import FLOAT_SETTINGS, SamplerState
-from jaxserve.models.attention import POOL_HEAD_AXIS
-from jaxserve.models.block_drafter import Model
 from jaxserve.models.delta_net import cache_shapes
+from jaxserve.models.drafters.served import Model
+from jaxserve.models.drafters.states import TargetStates
+from jaxserve.models.views import POOL_HEAD_AXIS
 from jaxserve.ops.sharding import shape_on
 
 
@@ -23,6 +25,7 @@ class ModelState(NamedTuple):
     pools: list[Any]  # for each layer its KV, [2, J, N, P, D], its DeltaCache, or None
     hidden: Array  # f32[max T, E], the last step's output; one shape, whatever that step's bucket
     adapter: Array | None = None  # i32[max T] with LoRA, the LoRA slot of each of those tokens
+    target_states: TargetStates | None = None  # for a chain drafter
 
 
 class SlotView(NamedTuple):
@@ -80,12 +83,19 @@ def drafting_limits(limits: Limits, arch: Architecture) -> Limits:
 def model_state_shapes(model: Model, limits: Limits) -> ModelState:
     mesh, dtype, is_fp8 = model.ops.mesh, model.ops.dtype, model.ops.has_fp8_pool
     pools = pool_shapes(model.arch, limits, dtype, is_fp8)
-    for arch in model.stacks[1:]:
+    spec, states = model.drafter and model.drafter.spec, None
+    if spec:
+        arch = spec.layers
         pools += pool_shapes(arch, drafting_limits(limits, arch), dtype, is_fp8)
     pools = jax.tree.map(lambda pool: shape_on(mesh, pool.shape, pool.dtype, POOL_HEAD_AXIS), pools)
     hidden = (limits.max_num_batched_tokens, model.arch.hidden_size)
     adapter = shape_on(mesh, hidden[:1], jnp.int32) if limits.has_adapters else None
-    return ModelState(pools, shape_on(mesh, hidden, jnp.float32), adapter)
+    if isinstance(spec, ChainArchitecture):
+        dims = ((count, spec.state_width) for count in (limits.num_pages, limits.max_nodes))
+        states = TargetStates._make(
+            shape_on(mesh, each, model.ops.activation_dtype) for each in dims
+        )
+    return ModelState(pools, shape_on(mesh, hidden, jnp.float32), adapter, states)
 
 
 def slot_shapes(vocab_size: int, limits: Limits, mesh: Mesh) -> SamplerState:

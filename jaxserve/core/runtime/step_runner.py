@@ -26,7 +26,7 @@ from jaxserve.core.sampling.state import SamplerState
 from jaxserve.core.scheduling.plan import Plan
 from jaxserve.core.scheduling.scheduler import Scheduler
 from jaxserve.link.messages import Failure, Logprobs
-from jaxserve.models.block_drafter import Model
+from jaxserve.models.drafters.served import Model
 from jaxserve.ops.sharding import shape_on
 
 SCORE_ROWS = 64  # prompt positions that reach the vocabulary at a time
@@ -75,6 +75,7 @@ class StepRunner(ModelRunner):
         self._page_tables = [*self._table_shapes]
         self._write_pages = Program(compiler, model_programs.write_pages, donate=(0,))
         self._score_block = Program(compiler, model_programs.score, model)
+        self._keeps_every_draft = bool(limits.num_states or self.state.target_states)
         self._keep = Program(
             compiler, keep, model, self.nodes_shape, donate=(0,), outputs=self.state_shardings
         )
@@ -133,7 +134,7 @@ class StepRunner(ModelRunner):
         """Launch the rest of the step: sampling, verification and KV compaction."""
         if step.nodes:
             step.sampled, drafts = self._sample(step.nodes), step.plan.drafts
-            if drafts and (self.limits.num_states or drafts.num_placed[:, 1:].any()):
+            if drafts and (self._keeps_every_draft or drafts.num_placed[:, 1:].any()):
                 self._keep_drafts(step.nodes)
 
     def wait(self, step: Step) -> tuple[Outcome | None, Logprobs | None]:
@@ -161,7 +162,7 @@ class StepRunner(ModelRunner):
         yield WarmupShape(lambda: self.sampler.admit([]))
         yield WarmupShape(lambda: self._write_table(0, np.full((3, 1), NO_TOKEN)))
         yield WarmupShape(lambda: self._score(np.zeros((2, 1), np.int32)))
-        if limits.max_drafts and (limits.num_chains > 1 or limits.num_states):
+        if limits.max_drafts and (limits.num_chains > 1 or self._keeps_every_draft):
             yield WarmupShape(lambda: self._keep_drafts(self.head(nothing)))
         if self.encoder:
             yield from self.encoder.warmup_shapes()

@@ -11,10 +11,9 @@ from jax import Array
 
 from jaxserve.config import MAX_LOGPROBS
 from jaxserve.core.sampling.state import SMALL_TOP_K, SamplerState, has_bit, unpack_bits
-from jaxserve.core.sampling.top_k import candidates, find_cutoff, top_logprobs
 from jaxserve.link.messages import Logprobs
 from jaxserve.ops.operations import Operations
-from jaxserve.ops.references import with_gumbel_noise
+from jaxserve.ops.top_k import candidates, find_cutoff, top_logprobs
 from jaxserve.request import StopCause
 from pallas_kernels.cutoff.reference import distance
 
@@ -81,26 +80,26 @@ def _apply_temperature(logits: Array, top: Array, state: SamplerState) -> Array:
 
 def sample(ops: Operations, logits: Array, state: SamplerState, cutoff: Array) -> Array:
     """Draw a token from each row of penalised logits: f32[R, V] -> i32[R]."""
-    return ops.draw_token(*_draw_inputs(logits, state, cutoff))
-
-
-def add_gumbel_noise(logits: Array, state: SamplerState, cutoff: Array) -> Array:
-    """Transform penalised logits and add noise, so that each row's best token is its draw.
-
-    Greedy rows stay as they are.
-    """
-    return with_gumbel_noise(*_draw_inputs(logits, state, cutoff))
-
-
-def _draw_inputs(logits: Array, state: SamplerState, cutoff: Array) -> tuple[Array, Array, Array]:
-    """The transformed logits, the key of each row's next output token, and which rows sample."""
-
-    def key_of(key_words: Array, output_index: Array) -> Array:
-        key = jax.random.wrap_key_data(key_words, impl="threefry2x32")
-        return jax.random.key_data(jax.random.fold_in(key, output_index))
-
     logits = jnp.where(state.is_sampled[:, None], apply_top_k_top_p(logits, state, cutoff), logits)
-    return logits, jax.vmap(key_of)(state.noise_key, state.num_output), state.is_sampled
+    return ops.draw_token(logits, jax.random.key_data(_next_keys(state)), state.is_sampled)
+
+
+def noise_of(state: SamplerState, token_ids: Array) -> Array:
+    """The noise that `sample` gives these tokens: i32[R or 1, M] -> f32[R, M].
+
+    It is `jax.random.gumbel` at some indices only. An index has the bits of its `fold_in`.
+    """
+    token_ids = jnp.broadcast_to(token_ids, (len(state.num_output), token_ids.shape[1]))
+    fold_in = jax.vmap(jax.vmap(jax.random.fold_in, (None, 0)))
+    words = jax.random.key_data(fold_in(_next_keys(state), token_ids))
+    uniform = ((words[..., 0] ^ words[..., 1]) >> 9).astype(jnp.float32) * 2.0**-23
+    return -jnp.log(-jnp.log(jnp.maximum(uniform, jnp.finfo(jnp.float32).tiny)))
+
+
+def _next_keys(state: SamplerState) -> Array:
+    """The key of the noise for each row's next output token."""
+    keys = jax.random.wrap_key_data(state.noise_key, impl="threefry2x32")
+    return jax.vmap(jax.random.fold_in)(keys, state.num_output)
 
 
 def stop_cause(token_ids: Array, state: SamplerState) -> Array:

@@ -1,6 +1,6 @@
 """The sampler's state for a request: its settings, and what it has generated so far."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -41,7 +41,7 @@ class SamplerState(NamedTuple):
     num_output: Array  # i32
     last_token: Array  # i32
     length: Array  # i32, the position of that token
-    drafts: Array  # i32[C * K], what a block drafter has proposed to follow it
+    drafts: Any  # i32[C * K], what a drafter on the device has proposed to follow it
     is_done: Array  # bool; set so that a step planned before the host knew of the end does nothing
 
     @property
@@ -72,6 +72,25 @@ def after_drafts(state: SamplerState, drafts: Array, depth: Array) -> SamplerSta
     is_taken = (jnp.arange(drafts.shape[1]) < depth[:, None]).astype(jnp.int32)
     counts = state.counts.at[jnp.arange(len(drafts))[:, None], drafts].add(is_taken)
     return state._replace(counts=counts, num_output=state.num_output + depth)
+
+
+def for_tokens(state: SamplerState, token_ids: Array) -> SamplerState:
+    """The state for a vocabulary of only these tokens, i32[R or 1, M]. It cannot tell stops."""
+
+    def taken(field: Array, columns: Array = token_ids) -> Array:
+        return jnp.take_along_axis(field, columns, axis=1, mode="clip")
+
+    def taken_bits(bits: Array) -> Array:
+        flags = taken(bits, token_ids // 32) >> (token_ids % 32).astype(jnp.uint32) & 1
+        words = jnp.pad(flags, [(0, 0), (0, -flags.shape[1] % 32)]).reshape(len(bits), -1, 32)
+        return (words << jnp.arange(32, dtype=jnp.uint32)).sum(axis=2)
+
+    return state._replace(
+        logit_bias=taken(state.logit_bias),
+        counts=taken(state.counts),
+        early_bits=taken_bits(state.early_bits),
+        prompt_bits=taken_bits(state.prompt_bits),
+    )
 
 
 def decode_drafts(token_ids: Array, drafts: Array, slot: Array) -> Array:

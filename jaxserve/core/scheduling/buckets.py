@@ -36,8 +36,19 @@ class Buckets:
     def pad(self, count: int) -> int:
         return self.lengths[bisect.bisect_left(self.lengths, count)]
 
-    def cost(self, counts: Any) -> Any:
-        """The measured seconds for a count, or for each count in an array."""
+    def cost(self, counts: Any, factors: Any = 1) -> Any:
+        """The seconds for a count or an array of them, with a factor on each length's own."""
+        seconds = self.seconds * factors
         if self._is_elastic:
-            return np.interp(counts, self.lengths, self.seconds)
-        return self.seconds[np.searchsorted(self.lengths, counts)]
+            return np.interp(counts, self.lengths, seconds)
+        return seconds[np.searchsorted(self.lengths, counts)]
+
+    def parts(self, count: int) -> np.ndarray:
+        """What each length's measured seconds add to the cost of a count."""
+        weights, upper = np.zeros(len(self.lengths)), bisect.bisect_left(self.lengths, count)
+        weights[upper] = 1
+        if self._is_elastic and upper:
+            below, above = self.lengths[upper - 1 : upper + 1]
+            weights[upper] = (count - below) / (above - below)
+            weights[upper - 1] = 1 - weights[upper]
+        return weights * self.seconds

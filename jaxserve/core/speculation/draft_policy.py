@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxserve.core.scheduling.buckets import Buckets
 from jaxserve.core.scheduling.drafts import NO_DRAFT, Proposal, count_leading
+from jaxserve.core.speculation.step_costs import StepCosts
 
 LEAD, BRANCH, AFTER_BRANCH = range(3)  # the kinds of draft; a branch counts only if the lead missed
 NUM_BINS = 12  # of confidence. In each, 1 - confidence is about 0.7 of that in the one before.
@@ -15,8 +15,10 @@ HOPE = 0.75  # the acceptance that an untried drafter is assumed to have
 MEMORY = 0.995  # the counts' decay in each step, which gives a dropped drafter another try
 
 MIN_GAIN = 0.02  # even padding is not quite free to fill
-MARGIN = 1.15  # drafting must promise this much, since costs and gains are both estimates
-PACE_WEIGHT, STALE_PACE_WEIGHT = 0.1, 0.01
+MARGIN = 1.05  # drafting must promise this much, since costs and gains are both estimates
+TRIAL_GROWTHS = 0, 2, 4, 0.6  # the kinds of trial, as times the tokens of the usual step
+TRIAL_SHARE = 0.002  # of the time, that each kind may waste
+TRIAL_STEPS, FEWEST_BETWEEN, MOST_BETWEEN = 2, 24, 2000
 # Above any gain, so that these drafts go first and are never traded for time.
 _FORCED_LEAD, _FORCED_HEDGE = 3.0, 2.0
 
@@ -82,29 +84,66 @@ class Load(NamedTuple):
 
 
 class DraftPolicy:
-    """Chooses the drafts that give the most tokens a second, from measured step times."""
+    """Chooses the drafts that give the most tokens a second, by what steps cost.
 
-    def __init__(
-        self, token_buckets: Buckets, node_buckets: Buckets, *, adaptive: bool, fixed_hedge: bool
+    A size of step that seems dear would never be timed again. So now and then there is a *trial* of
+    another size, and the next of its kind waits until the time that it wasted is made up,
+    unless it was quicker than predicted.
+    """
+
+    def __init__(self, costs: StepCosts, *, adaptive: bool, fixed_hedge: bool) -> None:
+        self.costs, self.is_adaptive, self._is_hedge_fixed = costs, adaptive, fixed_hedge
+        self._num_steps = 0
+        self._last_tried = dict.fromkeys(TRIAL_GROWTHS, 0)  # the step of each kind's last trial
+        self._waits = dict.fromkeys(TRIAL_GROWTHS, FEWEST_BETWEEN)
+        self._trial: _Trial | None = None  # of the step that is being planned
+        self._num_tried = 0  # steps of the trial that is going on
+        self._is_promising = False  # whether that trial has been quicker than predicted
+
+    @property
+    def is_trying(self) -> bool:
+        return self.is_adaptive and min(map(self._due, TRIAL_GROWTHS)) <= self._num_steps
+
+    def count_step(self) -> None:
+        """Call it before each step is decided."""
+        trial, self._trial = self._trial, None
+        self._num_steps, self._num_tried = self._num_steps + 1, self._num_tried + bool(trial)
+        if trial and self._num_tried == TRIAL_STEPS:
+            wait = 0 if self._is_promising else TRIAL_STEPS * trial.wasted_steps(self) / TRIAL_SHARE
+            self._waits[trial.growth] = int(min(max(wait, FEWEST_BETWEEN), MOST_BETWEEN))
+            self._last_tried[trial.growth] = self._num_steps
+            self._num_tried, self._is_promising = 0, False
+
+    def observe(
+        self, seconds: float, num_rows: int, num_tokens: int, expected_seconds: float | None
     ) -> None:
-        self.is_adaptive = adaptive
-        self._token_buckets = token_buckets
-        self._node_buckets = node_buckets
-        self._is_hedge_fixed = fixed_hedge
-        # Real seconds for each second that warm-up measured, in plain and in drafted steps. Warm-up
-        # sees no attention, and no host work, which drafts from the host cannot hide.
-        self._pace = {False: 1.0, True: 1.0}
-        self._drafter_pace = 1.0  # likewise, for each second that the drafter expects to take
+        """`StepCosts.observe`. A trial's first step is timed before the trial has ended."""
+        surprise = self.costs.observe(seconds, num_rows, num_tokens, expected_seconds)
+        self._is_promising |= bool(self._trial) and surprise < -1
+
+    def _due(self, growth: float) -> int:
+        return self._last_tried[growth] + self._waits[growth]
 
     def depth(self, load: Load, gains: np.ndarray, draft_seconds: Mapping[int, float]) -> int:
         """How deep to draft, or 0, if lead chains are expected to bring `gains`, f32[R, K]."""
-        best, best_rate = 0, MARGIN * self._plain_rate(load) / self._pace[False]
+        best, best_count, best_rate = 0, 0, MARGIN * self._plain_rate(load)
         for depth, seconds in draft_seconds.items():
-            ranked = -np.sort(-gains[:, :depth], axis=None)[: load.room]
-            rate = self._rates(load, ranked, seconds).max()
-            if rate > best_rate:
-                best, best_rate = depth, rate
-        return best
+            rates = self._rates(load, _ranked(gains, depth, load), seconds)
+            if rates.max() > best_rate:
+                best, best_count, best_rate = depth, int(rates.argmax()), rates.max()
+        if not self.is_trying or load.num_tokens > load.num_decodes:  # a prefill would blur it
+            return best
+        usual, growth = load.num_tokens + best_count, min(TRIAL_GROWTHS, key=self._due)
+        count = max(min(int(growth * usual), max(2 * usual, 16)) - load.num_tokens, 0)
+        enough = (depth for depth in draft_seconds if depth * len(gains) >= count)
+        depth = next(enough, max(draft_seconds)) if count else 0
+        if count and gains[:, 0].max() < MIN_GAIN:
+            self._last_tried[growth] = self._num_steps  # there is nothing to try it on
+            return best
+        tried = _ranked(gains, depth, load)[:count]
+        usual_step = _ranked(gains, best, load)[:best_count], draft_seconds.get(best)
+        self._trial = _Trial(growth, load, (tried, draft_seconds.get(depth)), usual_step)
+        return depth
 
     def select(
         self, load: Load, gains: np.ndarray, is_open: np.ndarray, draft_seconds: float
@@ -121,34 +160,25 @@ class DraftPolicy:
             priority[:, 1:] = gains[:, :1] if self.is_adaptive else _FORCED_HEDGE
         if not self.is_adaptive:
             priority[:, 0] = _FORCED_LEAD
-        row, depth, chain = np.nonzero((is_open & (priority >= MIN_GAIN)).transpose(0, 2, 1))
+        row, depth, chain = np.nonzero(
+            (is_open & (priority >= (0 if self._trial else MIN_GAIN))).transpose(0, 2, 1)
+        )
         order = np.argsort(-priority[row, chain, depth], kind="stable")[: load.room]
         row, chain, depth = row[order], chain[order], depth[order]
         num_forced = np.count_nonzero(priority[row, chain, depth] >= _FORCED_HEDGE)
         rates = self._rates(load, gains[row, chain, depth], draft_seconds)
-        count = num_forced + rates[num_forced:].argmax()
+        count = (
+            len(self._trial.tried[0]) if self._trial else num_forced + rates[num_forced:].argmax()
+        )
         taken = np.zeros(gains.shape[:2], int)
         np.add.at(taken, (row[:count], chain[:count]), 1)
         return taken
 
-    def observe(
-        self, num_tokens: int, seconds: float, *, drafted: bool, drafting: float = 0
-    ) -> None:
-        """Update the pace from the time of a step without prefill.
-
-        The pace of the other kind of step, plain or drafted, drifts along so that it is retried.
-
-        `drafting` is what a drafter on the device was expected to add to those seconds.
-        """
-        pace = self._pace
-        seen = seconds / (self._seconds(num_tokens, num_tokens) + drafting)
-        pace[drafted] = _towards(pace[drafted], seen)
-        pace[not drafted] += STALE_PACE_WEIGHT * (pace[drafted] - pace[not drafted])
-        if not drafted:
-            self._drafter_pace += STALE_PACE_WEIGHT * (pace[False] - self._drafter_pace)
-
-    def observe_drafter(self, seconds: float, expected_seconds: float) -> None:
-        self._drafter_pace = _towards(self._drafter_pace, seconds / expected_seconds)
+    def rate(self, load: Load, gains: np.ndarray, draft_seconds: float | None) -> float:
+        """Tokens a second with all these drafts, or with None for a plain step."""
+        if draft_seconds is None:
+            return self._plain_rate(load)
+        return self._rates(load, gains, draft_seconds)[-1]
 
     def _rates(self, load: Load, gains: np.ndarray, draft_seconds: float) -> np.ndarray:
         """Tokens a second with none, one, ... all of the drafts.
@@ -156,17 +186,34 @@ class DraftPolicy:
         Prefill counts as the tokens that plain decoding would yield in its time.
         """
         count = np.arange(len(gains) + 1)
-        seconds = self._seconds(load.num_tokens + count, load.num_nodes + count)
+        seconds = self.costs.step(load.num_tokens + count, load.num_nodes + count)
         tokens = self._plain_rate(load) * seconds[0] + np.append(0, np.cumsum(gains))
-        # A busy moment that slows plain steps would slow drafted ones too.
-        pace = max(self._pace.values())
-        return tokens / (pace * seconds + max(pace, self._drafter_pace) * draft_seconds)
+        return tokens / self.costs.drafted(seconds, load.num_decodes, draft_seconds)
 
     def _plain_rate(self, load: Load) -> float:
-        return load.num_decodes / float(self._seconds(load.num_decodes, load.num_decodes))
+        return load.num_decodes / float(self.costs.step(load.num_decodes, load.num_decodes))
 
-    def _seconds(self, num_tokens: np.ndarray | int, num_nodes: np.ndarray | int) -> np.ndarray:
-        return self._token_buckets.cost(num_tokens) + self._node_buckets.cost(num_nodes)
+
+class _Trial(NamedTuple):
+    """A step that is tried, and the one that it replaces. Each is the arguments of `rate`."""
+
+    growth: float
+    load: Load
+    tried: tuple[np.ndarray, float | None]
+    usual: tuple[np.ndarray, float | None]
+
+    def wasted_steps(self, policy: DraftPolicy) -> float:
+        """How much longer it takes than its tokens usually would, in usual steps."""
+        tokens, usual_tokens = (
+            self.load.num_decodes + each[0].sum() for each in (self.tried, self.usual)
+        )
+        rate, usual_rate = (policy.rate(self.load, *each) for each in (self.tried, self.usual))
+        return tokens / usual_tokens * (usual_rate / rate - 1)
+
+
+def _ranked(gains: np.ndarray, depth: int, load: Load) -> np.ndarray:
+    """The gains of the drafts up to that depth for which the step has room, the highest first."""
+    return -np.sort(-gains[:, :depth], axis=None)[: load.room]
 
 
 def _kinds(proposal: Proposal) -> np.ndarray:
@@ -179,8 +226,3 @@ def _kinds(proposal: Proposal) -> np.ndarray:
 def _bin(confidence: np.ndarray) -> np.ndarray:
     doubt = np.clip(1 - confidence, 2 ** ((0.5 - NUM_BINS) / 2), 1)
     return (-2 * np.log2(doubt)).astype(int)
-
-
-def _towards(pace: float, seen: float) -> float:
-    """Move a pace towards what was seen, but only so far, since the host may have paused."""
-    return pace + PACE_WEIGHT * (min(seen, 2 * pace) - pace)

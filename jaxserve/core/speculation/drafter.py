@@ -1,24 +1,24 @@
-"""The interface of every drafter, and how a drafter's logits become drafts.
-
-Drafts go through the request's own transforms and noise. A drafter whose logits equal the target's
-is then always right, at any temperature.
-"""
+"""The interface of every drafter, and what those share that keep their drafts on the device."""
 
 import abc
-from collections.abc import Callable, Iterable
-from typing import ClassVar, NamedTuple
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from typing import ClassVar
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
 
-from jaxserve.core.runtime.compiling.warmup import WarmupShape
-from jaxserve.core.sampling.sampler import add_gumbel_noise, apply_penalties, find_top_k_top_p
-from jaxserve.core.sampling.state import SamplerState, after_drafts
-from jaxserve.core.scheduling.drafts import Proposal
+from jaxserve.core.runtime.compiling.transfers import Download
+from jaxserve.core.runtime.compiling.warmup import WarmupShape, bucket_shapes
+from jaxserve.core.runtime.step_runner import StepRunner
+from jaxserve.core.scheduling.buckets import Buckets
+from jaxserve.core.scheduling.drafts import NO_DRAFT, Proposal
 from jaxserve.core.scheduling.plan import Prefill
-from jaxserve.ops.operations import Operations
+from jaxserve.core.speculation.draft_policy import HOPE
+from jaxserve.core.speculation.picking import are_plain
+
+# How far a slot's forecast moves towards each round's confidence, and at each proposal towards
+# HOPE, so that a slot whose drafts were dropped is tried again.
+ROUND_WEIGHT, HOPE_WEIGHT = 0.3, 0.02
 
 
 class Drafter(abc.ABC):
@@ -39,7 +39,7 @@ class Drafter(abc.ABC):
     def seconds(self, rows: np.ndarray) -> dict[int, float]:
         """What drafting would cost, at each depth that is worth asking for."""
 
-    def launch(self, rows: np.ndarray) -> Callable[[], np.ndarray]:
+    def launch(self, rows: np.ndarray, depth: int) -> Callable[[], np.ndarray]:
         """Draft on the device for the rows that took a code.
 
         Returns a function that fetches the ids, i32[R, C, K].
@@ -62,63 +62,57 @@ class Drafter(abc.ABC):
         return ()
 
 
-class Pick(NamedTuple):
-    """Tokens that a drafter has picked. The three fields have the same shape."""
+class DeviceDrafter(Drafter):
+    """A drafter whose weights and pools are part of the target's, and whose drafts stay there.
 
-    token_id: Array  # i32
-    logit: Array  # f32, after the request's transforms and noise
-    confidence: Array  # f32, its softmax share among the tokens not yet picked
-
-
-def best_two(
-    ops: Operations, logits: Array, state: SamplerState, is_sampled: bool
-) -> tuple[Pick, Pick]:
-    """Each row's draft and runner-up, from logits f32[R, V]. `is_sampled` says that some row is."""
-
-    def best(ranked: Array) -> Pick:
-        top = ranked.max(axis=1)
-        share = 1 / jnp.exp(ranked - top[:, None]).sum(axis=1)
-        return Pick(jnp.argmax(ranked, axis=1), top, jnp.nan_to_num(share))
-
-    ranked = apply_penalties(logits, state)
-    if is_sampled:
-        small, wide = (find_top_k_top_p(ops, ranked, state, is_small=s) for s in (True, False))
-        ranked = add_gumbel_noise(ranked, state, jnp.minimum(small, wide))
-    first = best(ranked)
-    is_first = jnp.arange(logits.shape[1]) == first.token_id[:, None]
-    return first, best(jnp.where(is_first, -jnp.inf, ranked))
-
-
-def draft_chains(
-    logits: Array,
-    state: SamplerState,
-    bias_after: Callable[[Array], Array],
-    num_chains: int,
-    choose: Callable[[Array, SamplerState], tuple[Pick, Pick]],
-) -> Pick:
-    """Pick chains, [R, C, K], from a block's logits, f32[R, K, V].
-
-    Chain c takes the runner-up at depth c - 1.
-
-    `bias_after` maps each chain's previous token, i32[R * C], to what that adds to its next logits.
-    `choose` is `best_two`.
+    The host chooses each row's chains before their drafts exist, from the confidence of the slot's
+    last rounds.
     """
-    num_rows, max_drafts, _ = logits.shape
-    state = jax.tree.map(lambda field: jnp.repeat(field, num_chains, axis=0), state)
-    branch_at = jnp.tile(jnp.arange(num_chains) - 1, num_rows)
 
-    def extend(depth: Array, carry: tuple[SamplerState, Pick]) -> tuple[SamplerState, Pick]:
-        state, picks = carry
-        biased = jnp.repeat(logits[:, depth], num_chains, axis=0) + bias_after(state.last_token)
-        pick = jax.tree.map(
-            lambda a, b: jnp.where(branch_at == depth, b, a), *choose(biased, state)
-        )
-        state = after_drafts(state, pick.token_id[:, None], jnp.ones_like(branch_at))
-        # A write at a moving offset, as in `lax.scan`, would keep the loop out of the CUDA graph.
-        is_now = jnp.arange(max_drafts) == depth
-        picks = jax.tree.map(lambda new, old: jnp.where(is_now, new[:, None], old), pick, picks)
-        return state._replace(last_token=pick.token_id), picks
+    IS_ON_DEVICE = True
 
-    blank = jnp.zeros((num_rows * num_chains, max_drafts), jnp.float32)
-    _, picks = lax.fori_loop(0, max_drafts, extend, (state, Pick(blank.astype(int), blank, blank)))
-    return jax.tree.map(lambda field: field.reshape(num_rows, num_chains, max_drafts), picks)
+    def __init__(self, target: StepRunner, codes: np.ndarray, max_rows: int) -> None:
+        """codes: i32[C, K], with NO_DRAFT where a chain has no draft."""
+        self._target, self._limits, self._codes = target, target.limits, codes
+        self._row_buckets = Buckets(max(min(max_rows, self._limits.max_num_seqs), 1))
+        self._confidence = np.full((self._limits.max_num_seqs, *codes.shape), HOPE, np.float32)
+
+    @abc.abstractmethod
+    def _run(self, rows: np.ndarray, count: int, depth: int, is_plain: bool) -> Download:
+        """Launch the programs for `count` rows, padding included. It returns a Pick, [R, C, K]."""
+
+    def propose(self, rows: np.ndarray, depth: int) -> Proposal:
+        proposal = Proposal.empty(len(rows), self._limits.num_chains, depth)
+        rows = rows[: self._row_buckets.lengths[-1]]
+        self._confidence[rows] += HOPE_WEIGHT * (HOPE - self._confidence[rows])
+        proposal.token_ids[: len(rows)] = self._codes[:, :depth]
+        proposal.confidence[: len(rows)] = self._confidence[rows, :, :depth]
+        return proposal
+
+    def launch(self, rows: np.ndarray, depth: int) -> Callable[[], np.ndarray]:
+        count = self._row_buckets.pad(len(rows))
+        download = self._run(rows, count, depth, are_plain(self._target.sampler.wants[rows]))
+
+        def fetch() -> np.ndarray:
+            picks, old = download.wait(), self._confidence[rows, :, :depth]
+            seen = picks.confidence[: len(rows), :, :depth]
+            self._confidence[rows, :, :depth] = old + ROUND_WEIGHT * (seen - old)
+            return np.where(self._codes == NO_DRAFT, NO_DRAFT, picks.token_id[: len(rows)])
+
+        return fetch
+
+    def warmup_shapes(self) -> Iterator[WarmupShape]:
+        run = functools.partial(self._run, np.zeros(0, np.intp), depth=self._limits.max_drafts)
+        yield from bucket_shapes(self._row_buckets, functools.partial(run, is_plain=True))
+        for count in self._row_buckets.lengths:
+            yield WarmupShape(functools.partial(run, count, is_plain=False))
+
+    def _full_seconds(self, rows: np.ndarray) -> float:
+        """What drafting to the full depth would cost."""
+        count = min(len(rows), self._row_buckets.lengths[-1])
+        return self._row_buckets.cost(count) * len(rows) / count
+
+    def _padded(self, rows: np.ndarray, count: int) -> np.ndarray:
+        slot = np.full(count, self._limits.max_num_seqs, np.int32)
+        slot[: len(rows)] = rows
+        return slot

@@ -19,14 +19,16 @@ from jaxserve.core.runtime.compiling.compiler import Program
 from jaxserve.core.runtime.compiling.transfers import Download, Staging
 from jaxserve.core.runtime.compiling.warmup import WarmupShape, bucket_shapes
 from jaxserve.core.runtime.model_runner import ModelRunner
-from jaxserve.core.runtime.step_inputs import NodesShape, Work
+from jaxserve.core.runtime.step_inputs import NodesShape
 from jaxserve.core.runtime.step_runner import StepRunner
-from jaxserve.core.sampling.state import SamplerState, after_drafts, read_slots
+from jaxserve.core.sampling.state import SamplerState, read_slots
 from jaxserve.core.scheduling.drafts import Proposal
 from jaxserve.core.scheduling.plan import Plan, Prefill, StateUse
 from jaxserve.core.scheduling.scheduler import Scheduler
 from jaxserve.core.scheduling.sequence import Sequence
-from jaxserve.core.speculation.drafter import Drafter, best_two
+from jaxserve.core.speculation.drafter import Drafter
+from jaxserve.core.speculation.picking import are_plain, best_two
+from jaxserve.models.drafters.head import DraftLogits
 from jaxserve.ops.operations import Operations
 from jaxserve.ops.sharding import place
 
@@ -52,16 +54,16 @@ def extend(
 ) -> tuple[LeadChains, Download]:
     """Add each row's next draft to its lead chain, and download that and the runner-up.
 
-    The variant is a count of rows, and whether any is sampled. logits: f32[max R, the drafter's V],
+    The variant is a count of rows, and whether all are plain. logits: f32[max R, the drafter's V],
     which may be padded differently from the target's.
     """
-    count, is_sampled = variant
+    count, is_plain = variant
     slot, vocab_size = shape.views(packed, count).chains.slot, slots.counts.shape[1]
     missing = max(vocab_size - logits.shape[1], 0)
     logits = jnp.pad(logits[:count, :vocab_size], [(0, 0), (0, missing)], constant_values=-jnp.inf)
-    state = read_slots(slots, slot)
-    state = after_drafts(state, drafts.token_ids[slot], jnp.full_like(slot, depth))
-    best, runner_up = best_two(ops, logits, state, is_sampled)
+    inputs = DraftLogits(logits[:, None]), read_slots(slots, slot), drafts.token_ids[slot, None]
+    two = best_two(ops, *inputs, depth, is_plain=is_plain)
+    best, runner_up = jax.tree.map(lambda field: field[:, 0], two)
     token_ids = drafts.token_ids.at[slot, depth].set(best.token_id, mode="drop")
     newest = drafts.newest.at[slot].set(best.token_id, mode="drop")
     return LeadChains(token_ids, newest), Download.of((best, runner_up))
@@ -142,7 +144,7 @@ class SmallModelDrafter(Drafter):
         )
         yield from bucket_shapes(self.model.node_buckets, functools.partial(self._pick, nothing, 0))
         for count in self.model.node_buckets.lengths:
-            yield WarmupShape(functools.partial(self._pick, nothing, 0, count, is_sampled=True))
+            yield WarmupShape(functools.partial(self._pick, nothing, 0, count, is_plain=False))
 
     def _ends(self, rows: np.ndarray) -> dict[Sequence, int]:
         """The length of each row's sequence, its newest token included."""
@@ -200,13 +202,11 @@ class SmallModelDrafter(Drafter):
         view = view._replace(last_token=self._drafts.newest, length=length, is_done=self._none_done)
         return self.model.forward(plan, view, at_least)
 
-    def _pick(
-        self, plan: Plan, depth: int, at_least: int = 0, is_sampled: bool = False
-    ) -> Download:
+    def _pick(self, plan: Plan, depth: int, at_least: int = 0, is_plain: bool = True) -> Download:
         nodes, target = self.model.head(plan, at_least), self._target
-        is_sampled |= bool(target.sampler.wants[plan.sampling, Work.NOISE].any())
+        is_plain &= are_plain(target.sampler.wants[plan.sampling])
         inputs = self.model.logits, nodes.packed, target.slots, self._drafts, np.int32(depth)
-        drafts, picks = self._extend((nodes.num_nodes, is_sampled), *inputs)
+        drafts, picks = self._extend((nodes.num_nodes, is_plain), *inputs)
         if not self.model.compiler.is_ahead:
             self._drafts = drafts
         return picks

@@ -13,6 +13,9 @@ from jaxserve.core.scheduling.plan import Plan
 from jaxserve.core.scheduling.scheduler import Scheduler
 from jaxserve.core.speculation.draft_policy import Acceptance, DraftPolicy, Load
 from jaxserve.core.speculation.drafter import Drafter
+from jaxserve.core.speculation.step_costs import StepCosts
+
+MOST_RESTING = 7  # steps without a decision, which takes the host time too, while none drafts
 
 
 @dataclass
@@ -20,8 +23,7 @@ class _Round:
     """What was drafted for one step that is in flight."""
 
     proposal: Proposal  # for every decode of its plan
-    host_seconds: float = 0  # that drafting took
-    device_seconds: float = 0  # that it was expected to take there
+    expected_seconds: float  # of drafting, by the drafter's own account
     # For drafts on the device: their rows, and the function that fetches their ids.
     fetch: tuple[np.ndarray, Callable[[], np.ndarray]] | None = None
 
@@ -33,8 +35,7 @@ class Speculator:
         self.drafter = drafter
         self.acceptance = Acceptance()
         self.policy = DraftPolicy(
-            runner.token_buckets,
-            runner.node_buckets,
+            StepCosts(runner.token_buckets, runner.node_buckets),
             adaptive=config.adaptive_speculation,
             fixed_hedge=config.hedge != "auto",
         )
@@ -42,27 +43,37 @@ class Speculator:
         self._scheduler, self._slots = scheduler, scheduler.slots
         self._is_drafting = not config.adaptive_speculation
         self._rounds: dict[Plan, _Round] = {}  # of the steps in flight
-        self._last_commit = 0.0
+        self._last_commit, self._left_device_idle = 0.0, False
+        self._num_refusals = self._num_resting = (
+            0  # decisions not to draft, and steps until the next
+        )
 
     def depth(self, plan: Plan) -> int:
         """How many drafts to ask for, or 0. The step before this plan may still be running."""
+        if not len(plan.decodes):
+            return 0
+        self.policy.count_step()
+        if self._num_resting and not self.policy.is_trying:
+            self._num_resting -= 1
+            return 0
         load, budget = self._load(plan), self._budget(plan)
         rows, budget = plan.decodes[budget > 0], budget[budget > 0]
         if not len(rows) or not load.room:
             return 0
         if not self.policy.is_adaptive:
             return self._limits.max_drafts
-        seconds = self.drafter.seconds(rows)
-        is_open = (np.arange(self._limits.max_drafts) < budget[:, None]).astype(np.float32)
-        depth = self.policy.depth(load, is_open, seconds)  # if every draft were right
-        if depth:
-            confidence = self.drafter.forecast(rows)
-            if confidence is None:
-                chance = np.full(is_open.shape, self.acceptance.overall)
-            else:
-                chance = self.acceptance.calibrate(confidence)
-            depth = self.policy.depth(load, np.cumprod(chance, axis=1) * is_open, seconds)
-        self._is_drafting = depth > 0
+        is_open = np.arange(self._limits.max_drafts) < budget[:, None]
+        confidence = self.drafter.forecast(rows)
+        if confidence is None:
+            chance = np.full(is_open.shape, self.acceptance.overall)
+        else:
+            chance = self.acceptance.calibrate(confidence)
+        gains = np.cumprod(chance, axis=1) * is_open
+        depth = self.policy.depth(load, gains, self.drafter.seconds(rows))
+        if not self.policy.is_trying:
+            self._is_drafting = depth > 0
+            self._num_refusals = 0 if depth else self._num_refusals + 1
+            self._num_resting = min(self._num_refusals // 2, MOST_RESTING)
         return depth
 
     def add_drafts(self, plan: Plan, depth: int) -> None:
@@ -73,10 +84,9 @@ class Speculator:
         if not len(rows):
             return
         proposal = Proposal.empty(len(plan.decodes), self._limits.num_chains, depth)
-        seconds, started = self.drafter.seconds(plan.decodes[rows])[depth], time.perf_counter()
+        seconds = self.drafter.seconds(plan.decodes[rows])[depth]
         offered = self.drafter.propose(plan.decodes[rows], depth)
         proposal.token_ids[rows], proposal.confidence[rows] = offered.token_ids, offered.confidence
-        proposed = time.perf_counter()
 
         is_open = proposal.is_placed & (np.arange(depth) < budget[:, None, None])
         taken = self.policy.select(load, self.acceptance.gains(proposal), is_open, seconds)
@@ -86,11 +96,10 @@ class Speculator:
         if len(rows):
             scheduler.add_drafts(plan, drafts)
         if not self.drafter.IS_ON_DEVICE:
-            self._rounds[plan] = _Round(proposal, host_seconds=proposed - started)
-            self.policy.observe_drafter(proposed - started, seconds)
+            self._rounds[plan] = _Round(proposal, seconds)
         elif len(rows):
-            fetch = rows, self.drafter.launch(plan.decodes[rows])
-            self._rounds[plan] = _Round(proposal, device_seconds=seconds, fetch=fetch)
+            fetch = rows, self.drafter.launch(plan.decodes[rows], depth)
+            self._rounds[plan] = _Round(proposal, seconds, fetch)
 
     def fetch_drafts(self, plan: Plan) -> None:
         """Put ids in place of a launched plan's codes. They are ready before the model starts."""
@@ -115,11 +124,11 @@ class Speculator:
             depth = drafted.proposal.token_ids.shape[2]
             truth = np.where(np.arange(depth) < counts[:, None], token_ids[:, :depth], NO_DRAFT)
             self.acceptance.learn(drafted.proposal, truth)
-        if not plan.prefills:
-            host, device = (drafted.host_seconds, drafted.device_seconds) if drafted else (0, 0)
-            self.policy.observe(
-                plan.num_tokens, seconds - host, drafted=bool(drafted), drafting=device
-            )
+        # After drafts from the host, a plain step starts on an idle device, and seems slow.
+        if not plan.prefills and (drafted or not self._left_device_idle):
+            sizes = len(plan.decodes), plan.num_tokens
+            self.policy.observe(seconds, *sizes, drafted.expected_seconds if drafted else None)
+        self._left_device_idle = bool(drafted) and not self.drafter.IS_ON_DEVICE
 
     def _load(self, plan: Plan) -> Load:
         limits, num_tokens, num_nodes = self._limits, plan.num_tokens, plan.num_nodes

@@ -1,4 +1,4 @@
-"""The weight maps of decoders and block drafters, and the check for tensors that they miss."""
+"""The weight map of a decoder, and the check for tensors that a map misses."""
 
 import dataclasses
 import logging
@@ -6,16 +6,13 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
-from jaxserve.checkpoint.configs.block import MASK_EMBEDDING, BlockArchitecture
 from jaxserve.checkpoint.configs.records import Architecture, Attention, LayerSpec
 from jaxserve.checkpoint.quantisation.kv_scales import KV_SCALE
 from jaxserve.checkpoint.tensors import TOWERS, Named, Tensors
 from jaxserve.errors import StartError
-from jaxserve.models.weight_maps.mixer_map import attention_weights, context_weights, delta_weights
+from jaxserve.models.weight_maps.mixer_map import attention_weights, delta_weights
 from jaxserve.models.weight_maps.mlp_map import experts_weights, mlp_weights
 from jaxserve.models.weight_maps.weight import Weight, norm, projection, within
 
@@ -51,16 +48,21 @@ def backbone_weights(
     arch: Architecture, tensors: Named, *, has_embedding: bool
 ) -> Iterator[Weight]:
     """A decoder's weights without its output head."""
-    hidden, prefix, names = arch.hidden_size, text_prefix(tensors), tensors.names()
+    hidden, prefix = arch.hidden_size, text_prefix(tensors)
     if has_embedding:
         yield Weight("embedding", {prefix + EMBEDDING: (arch.vocab_size, hidden)}, split_axis=0)
     if arch.per_layer_vocab_size:
         yield from within("per_layer", prefix, _per_layer_input_weights(arch))
     yield norm("norm", f"{prefix}norm", hidden, arch.zero_centred_norms)
-    for index, spec in enumerate(arch.layers):
-        joined = f"{prefix}layers.{index}.{arch.names.experts}.gate_up_proj"
-        layer = _layer_weights(arch, spec, bool({f"{joined}.weight", f"{joined}.bias"} & names))
-        yield from within(f"layers_{index}/", f"{prefix}layers.{index}.", layer)
+    for index in range(arch.num_layers):
+        yield from layer_weights(arch, index, f"{prefix}layers.{index}.", tensors)
+
+
+def layer_weights(arch: Architecture, index: int, prefix: str, tensors: Named) -> Iterator[Weight]:
+    """The weights of one layer, whose tensors' names start with `prefix`."""
+    spec, joined = arch.layers[index], f"{prefix}{arch.names.experts}.gate_up_proj"
+    is_joined = spec.experts and {f"{joined}.weight", f"{joined}.bias"} & tensors.names()
+    return within(f"layers_{index}/", prefix, _layer_weights(arch, spec, bool(is_joined)))
 
 
 def kv_scale_weights(arch: Architecture, tensors: Named) -> Iterator[Weight]:
@@ -73,28 +75,6 @@ def kv_scale_weights(arch: Architecture, tensors: Named) -> Iterator[Weight]:
         for part in ("k_scale", "v_scale"):
             if (name := f"{prefix}layers.{owner}.self_attn.{part}") in names:
                 yield Weight(f"layers_{index}/attention/{part}", {name: (1,)}, is_exact=True)
-
-
-def block_weights(block: BlockArchitecture, tensors: Named) -> Iterator[Weight]:
-    arch, rank, hidden = block.layers, block.markov_rank, block.layers.hidden_size
-    yield Weight("fc/weight", {"fc.weight": (hidden, len(block.taps) * hidden)})
-    yield from (norm(name, name, hidden) for name in ("hidden_norm", "norm"))
-    for index, (spec, attention) in enumerate(zip(arch.layers, arch.attentions, strict=True)):
-        yield from within(f"layers_{index}/", f"layers.{index}.", _layer_weights(arch, spec))
-        context = context_weights(f"context_{index}", hidden, attention)
-        yield from within("", f"layers.{index}.self_attn.", context)
-    if MASK_EMBEDDING in tensors.names():
-        yield Weight(MASK_EMBEDDING, {MASK_EMBEDDING: (hidden,)}, is_exact=True)
-    if block.head_vocab_size:
-        yield Weight("head", {HEAD: (block.head_vocab_size, hidden)})
-    if (num_outputs := block.head_vocab_size or arch.vocab_size) != arch.vocab_size:
-        yield Weight("token_ids", {"d2t": (num_outputs,)}, _from_offsets, is_exact=True)
-    if rank:
-        yield Weight("markov_in", {"markov_head.markov_w1.weight": (arch.vocab_size, rank)})
-        yield Weight("markov_out/weight", {"markov_head.markov_w2.weight": (num_outputs, rank)})
-    if block.has_confidence_head:
-        width = hidden + rank * block.confidence_reads_markov
-        yield from projection("confidence", width, {"confidence_head.proj": 1}, None, True)
 
 
 def settle_tying(arch: Architecture, tensors: Tensors) -> Architecture:
@@ -156,7 +136,7 @@ def head_name(tensors: Named) -> str:
 
 
 def _layer_weights(
-    arch: Architecture, spec: LayerSpec, has_joined_experts: bool = False
+    arch: Architecture, spec: LayerSpec, has_joined_experts: bool
 ) -> Iterator[Weight]:
     hidden, names = arch.hidden_size, arch.names
     if isinstance(spec.mixer, Attention):
@@ -180,6 +160,12 @@ def _layer_weights(
         yield norm("per_layer_norm", "post_per_layer_input_norm", hidden)
     if spec.scales_stream:
         yield Weight("stream_scale", {"layer_scalar": (1,)}, is_exact=True)
+    if spec.convolution:
+        num_taps, num_groups = spec.convolution.num_taps, hidden // spec.convolution.group_width
+        for name in ("attention_conv", "mlp_conv"):
+            yield Weight(f"{name}/base", {f"{name}.base_kernel": (2, num_taps, hidden)})
+            widths = {f"{name}.kernel_projection": 2 * num_taps * num_groups}
+            yield from projection(f"{name}/projection", hidden, widths, None)
 
 
 def _per_layer_input_weights(arch: Architecture) -> Iterator[Weight]:
@@ -189,8 +175,3 @@ def _per_layer_input_weights(arch: Architecture) -> Iterator[Weight]:
     widths = {"per_layer_model_projection": arch.num_layers * width}
     yield from projection("", arch.hidden_size, widths, None)
     yield norm("/norm", "per_layer_projection_norm", width)
-
-
-def _from_offsets(offsets: Array) -> Array:
-    """Target token ids from `d2t`, which stores each as an offset from the drafter's id."""
-    return offsets + jnp.arange(len(offsets))

@@ -265,12 +265,28 @@ def test_a_hedged_dspark_round_works_in_place(tmp_path):
     worker, programs = trace_engine(tmp_path, SHALLOW, draft=DSPARK, is_wanted=wanted, **POOL)
     runner = worker.runner
     assert not any(gpu_report.count_sorts(program.lowered) for program in programs)
-    for name, length in [("forward", 512), ("keep", None), ("run_blocks", 128)]:
+    for name, length in [("forward", 512), ("keep", None)]:
         assert_one_graph_in_place(build(programs, tmp_path, name, length), runner.state)
-    for key in [("verify", 512), ("draft", 128, True)]:
+    own_pools = runner.state._replace(pools=runner.state.pools[runner.model.arch.num_layers :])
+    assert_one_graph_in_place(build(programs, tmp_path, "run_blocks", 128), own_pools)
+    for key in [("verify", 512), ("draft", 128, False)]:
         built = build(programs, tmp_path, *key)
         assert built.outside_graphs == []
         assert temporary_bytes(built) < working_bytes(runner.model.arch, runner.limits)
+
+
+def test_an_mtp_round_loops_inside_its_graph_and_copies_no_pool(tmp_path):
+    options = {"draft": "mtp", "max_num_seqs": 8, "is_wanted": of_length(8), **POOL}
+    worker, programs = trace_engine(tmp_path, QWEN3_5_4B, **options)
+    state = worker.runner.state
+    assert not any(gpu_report.count_sorts(program.lowered) for program in programs)
+    forward = build(programs, tmp_path, "forward", 8)
+    assert_one_graph_in_place(
+        forward, state._replace(pools=[*state.pools, state.target_states.by_page])
+    )
+    assert forward.num_calls("paged_attention") <= 1  # the head only writes its KV there
+    loop = build(programs, tmp_path, "draft_chain", 8, False)
+    assert_one_graph_in_place(loop, state._replace(pools=state.pools[-1:]))
 
 
 @pytest.fixture(scope="module")
@@ -338,6 +354,6 @@ def test_a_qwen3_5_4b_decision_layer_fits_the_memory_that_is_set_aside(qwen3_5_4
     view = PackedView(PackedRows(*[shape_on(mesh, (256,))] * 2))
     params = {"params": runner.params[f"layers_{index}"]}
     memory = compile_for(
-        mesh, jax.jit(layer.apply), params, stream, None, LayerContext(view, rotation, None)
+        mesh, jax.jit(layer.apply), params, stream, None, LayerContext(view, rotation, None, None)
     ).memory_analysis()
     assert memory.temp_size_in_bytes + 2 * num_bytes(stream) < length * token_bytes(arch)

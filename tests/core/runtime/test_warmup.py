@@ -13,6 +13,7 @@ import pytest
 from jaxserve.core.runtime.compiling.compiler import Compiler
 from jaxserve.core.runtime.compiling.warmup import num_compilations
 from jaxserve.request import ImageInput, ImagePlaceholder, PoolingPrompt
+from tests.helpers import drafters
 from tests.helpers.adapters import matrix_shapes, random_adapter, write_adapter
 from tests.helpers.families import write_family
 from tests.helpers.media_cases import image_url, pixels
@@ -83,6 +84,10 @@ def with_adapter(folder):
     return GENERATING | {"enable_lora": True, "lora_modules": (("adapter", str(adapter)),)}
 
 
+def with_mtp(folder):
+    return DRAFTING | {"model": drafters.write_target(drafters.case("mtp"), folder), "draft": "mtp"}
+
+
 def drafting(name):
     return lambda _: DRAFTING | {"draft": draft_flag(name)}
 
@@ -95,6 +100,7 @@ KINDS = {
     "draft model": (drafting("model"), send_text),
     "DFlash": (drafting("tiny-dflash"), send_text),
     "DSpark": (drafting("tiny-dspark"), send_text),
+    "MTP": (with_mtp, send_text),
     "hybrid": (hybrid, send_text_and_images),
     "experts": (lambda at: GENERATING | {"model": write_family("qwen3_moe", at)}, send_text),
     "LoRA": (with_adapter, send_text_to_an_adapter),

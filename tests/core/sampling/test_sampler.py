@@ -4,11 +4,15 @@ import jax
 import numpy as np
 from scipy import stats
 
-from jaxserve.core.sampling.sampler import apply_penalties, apply_top_k_top_p
+from jaxserve.core.sampling.sampler import apply_penalties, apply_top_k_top_p, sample
+from jaxserve.core.sampling.state import after_drafts
 from jaxserve.core.sampling.verifier import Chains
+from jaxserve.core.speculation.picking import best_two
+from jaxserve.models.drafters.head import DraftLogits
 from jaxserve.request import SamplingParams, StopCause
 from tests.helpers.sampling import EVERYTHING, VOCAB, cutoffs, distribution, slots_for, step
 from tests.helpers.serving import COUNT, exactly, generate
+from tests.helpers.slots import PLAIN
 
 
 def decode(logits, slots, slot):
@@ -79,3 +83,20 @@ def test_padding_and_finished_rows_change_no_slot():
     again, sampled = decode(logits, after_stop, np.array([0, 2]))
     assert sampled.kept[:, 0].tolist() == [0, 0]
     assert jax.tree.all(jax.tree.map(np.array_equal, again, after_stop))
+
+
+def test_a_drafter_with_few_candidates_draws_what_the_sampler_would_among_them():
+    rng, params = np.random.default_rng(0), {"temperature": 0.9, "top_k": 9, "top_p": 0.95}
+    params |= {"repetition_penalty": 1.5, "presence_penalty": 0.7, "logit_bias": {3: 2.0, 8: -1.0}}
+    slots = slots_for([SamplingParams(**params, seed=seed, min_tokens=9) for seed in range(40)])
+    token_ids = np.stack([rng.permutation(VOCAB)[:35] for _ in range(40)])
+    logits, whole = rng.normal(size=(40, 35)).astype("f4"), np.full((40, VOCAB), -np.inf, "f4")
+    np.put_along_axis(whole, token_ids, logits, axis=1)
+    earlier, depth = token_ids[:, None, :3], 2
+    picks, _ = best_two(
+        PLAIN, DraftLogits(logits[:, None], token_ids), slots, earlier, depth, is_plain=False
+    )
+    state = after_drafts(slots, earlier[:, 0], np.full(40, depth))
+    penalised = apply_penalties(whole, state)
+    wanted = sample(PLAIN, penalised, state, cutoffs(penalised, state))
+    np.testing.assert_array_equal(picks.token_id[:, 0], wanted)

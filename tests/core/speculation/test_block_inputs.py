@@ -17,9 +17,8 @@ from jaxserve.checkpoint.configs.families import read_architecture
 from jaxserve.checkpoint.opening import open_tensors
 from jaxserve.checkpoint.source import Source
 from jaxserve.errors import StartError
-from jaxserve.models.block_drafter import BlockLayers, WithBlockDrafter
-from jaxserve.models.decoder import Decoder
-from jaxserve.models.weight_maps.decoder_map import block_weights
+from jaxserve.models.drafters.block import BlockLayers
+from jaxserve.models.weight_maps.drafter_map import block_weights
 from jaxserve.offline.convert import convert
 from jaxserve.ops.matrices import Dense
 from jaxserve.ops.operations import Operations
@@ -37,25 +36,24 @@ def call(method, inputs, drafter_params=(), **keys):
     target = replace(TARGET, embedding_scale=8.0, logit_scale=0.5, logit_cap=3.0)
     block = read_block_architecture(CONFIG | keys, target)
     ops = Operations(None, np.dtype("float32"), Dense)
-    model = WithBlockDrafter(Decoder(target, ops), BlockLayers(block, ops))
     head = Dense.of(jnp.asarray(TABLE), ops.dtype, is_compact=False)
-    params = {"target": {"head": head}, "drafter": dict(drafter_params)}
-    return model.apply({"params": params}, jnp.asarray(inputs), method=method)
+    params = {"head": head, "table": head, **dict(drafter_params)}
+    return BlockLayers(block, ops).apply({"params": params}, jnp.asarray(inputs), method=method)
 
 
 def test_a_block_is_embedded_with_the_drafters_scale_and_not_the_targets():
     rows = TABLE[[7] + [MASK_ID] * 7]
-    np.testing.assert_array_equal(call("embed_block", [7])[0], rows)
+    np.testing.assert_array_equal(call("embed", [7])[0], rows)
     nested = CONFIG["dflash_config"] | {"input_embedding_scale": 4}
-    np.testing.assert_array_equal(call("embed_block", [7], dflash_config=nested)[0], 4 * rows)
-    embedded = call("embed_block", [MASK_ID], {"mask_embedding": ROW})
+    np.testing.assert_array_equal(call("embed", [7], dflash_config=nested)[0], 4 * rows)
+    embedded = call("embed", [MASK_ID], {"mask_embedding": ROW})
     np.testing.assert_array_equal(embedded[0], [TABLE[MASK_ID]] + [ROW] * 7)
 
 
 def test_its_logits_have_its_own_multiplier_and_cap():
     plain = TABLE[:2] @ TABLE.T
-    np.testing.assert_allclose(call("draft_logits", TABLE[:2]), plain, atol=1e-4)
-    got = call("draft_logits", TABLE[:2], output_multiplier=2, final_logit_softcapping=30)
+    np.testing.assert_allclose(call("scores", TABLE[None, :2]).logits[0], plain, atol=1e-4)
+    got = call("scores", TABLE[None, :2], output_multiplier=2, final_logit_softcapping=30).logits[0]
     np.testing.assert_allclose(got, 30 * np.tanh(2 * plain / 30), atol=1e-4)
 
 

@@ -14,6 +14,7 @@ from jaxserve.core.scheduling.sequence import Sequence
 from jaxserve.core.scheduling.slots import Slots
 from jaxserve.core.speculation.draft_policy import HOPE, Acceptance, DraftPolicy, Load
 from jaxserve.core.speculation.ngram import NgramDrafter, NgramIndex
+from jaxserve.core.speculation.step_costs import StepCosts
 from jaxserve.errors import StartError
 from jaxserve.request import Request, SamplingParams, StopPolicy
 from tests.helpers.serving import (
@@ -77,12 +78,17 @@ def test_a_lookup_that_carries_on_finds_what_a_fresh_one_does():
         assert growing.matches() == fresh.matches()
 
 
-def policy(free_tokens, **options):
+def device_buckets(free_tokens):
     """A device on which a step costs the same up to `free_tokens`, and in proportion from there."""
     tokens, nodes = Buckets(256), Buckets(256)
     tokens.seconds = np.maximum(np.array(tokens.lengths) / free_tokens, 1)
     nodes.seconds *= 0
-    return DraftPolicy(tokens, nodes, **{"adaptive": True, "fixed_hedge": False} | options)
+    return tokens, nodes
+
+
+def policy(free_tokens, **options):
+    costs = StepCosts(*device_buckets(free_tokens))
+    return DraftPolicy(costs, **{"adaptive": True, "fixed_hedge": False} | options)
 
 
 def decoding(num_rows):
@@ -102,29 +108,67 @@ def test_drafting_stops_when_the_device_is_busy_or_the_drafter_is_dear_or_wrong(
     assert device.depth(decoding(1), gains(1, 0.7), {d: 0.25 * d for d in range(1, 8)}) == 2
 
 
-def test_drafted_steps_that_run_slower_than_planned_are_dropped_and_later_retried():
-    device = policy(free_tokens=32)
-    pays = [device.depth(decoding(1), gains(1, 0.5), {7: 0})]
-    for seconds, drafted, count in (3.0, True, 30), (1.0, False, 300):
-        for _ in range(count):
-            device.observe(8, seconds, drafted=drafted)
-        pays.append(device.depth(decoding(1), gains(1, 0.5), {7: 0}))
-    assert pays == [7, 0, 7]
+def simulate(num_rows, chance, planted, num_steps, seed=0):
+    """Run the policy on a noisy CPU whose warm-up gave `planted` factors of the true times.
+
+    -> the tokens and seconds of each step, and the tokens a second of plain steps.
+    """
+    rng, true, tokens, nodes = (
+        np.random.default_rng(seed),
+        *(Buckets(256, elastic=True) for _ in "123"),
+    )
+    true.seconds = np.array([1, 1.1, 2, 6.5, 25])
+    tokens.seconds = true.seconds * [planted.get(n, 1) for n in true.lengths]
+    nodes.seconds *= 0
+    drafting, load, steps = 0.15 * num_rows**0.5, decoding(num_rows), []
+    expected, lead = drafting * planted.get("drafter", 1), gains(num_rows, chance)
+    device = DraftPolicy(StepCosts(tokens, nodes), adaptive=True, fixed_hedge=False)
+    for _ in range(num_steps):
+        device.count_step()
+        taken = np.zeros(num_rows, int)
+        if depth := device.depth(load, lead, {7: expected}):
+            taken = device.select(load, lead[:, None], lead[:, None] > 0, expected)[:, 0]
+        seconds = true.cost(num_rows + taken.sum()) + drafting * bool(depth)
+        seen = seconds * rng.lognormal(0, 0.1) * (5 if rng.random() < 0.02 else 1)
+        device.observe(seen, num_rows, num_rows + taken.sum(), expected if depth else None)
+        steps.append((num_rows + lead[np.arange(7) < taken[:, None]].sum(), seconds))
+    return np.array(steps), num_rows / true.cost(num_rows)
 
 
-def test_a_drafter_that_is_slower_than_it_says_is_dropped():
-    device = policy(free_tokens=32)
-    assert device.depth(decoding(1), gains(1, 0.7), {7: 0.2}) == 7
-    for _ in range(50):
-        device.observe_drafter(3.0, 0.2)
-    assert device.depth(decoding(1), gains(1, 0.7), {7: 0.2}) == 0
+def speed_up(steps, plain):
+    return steps[:, 0].sum() / steps[:, 1].sum() / plain
+
+
+WRONG_TABLES = [
+    {4: 10, 16: 10},
+    {"drafter": 30},
+    {1: 10},
+    {4: 8},
+    {1: 0.2},
+    {"drafter": 0.02, 16: 0.3},
+]
+
+
+@pytest.mark.parametrize("planted", WRONG_TABLES, ids=str)
+@pytest.mark.parametrize(("num_rows", "chance"), [(1, 0.6), (1, 0.1), (4, 0.8), (16, 0.3)])
+def test_a_wrong_table_of_costs_heals_within_a_few_hundred_steps(num_rows, chance, planted):
+    right, plain = simulate(num_rows, chance, {}, 700)
+    healed = [simulate(num_rows, chance, planted, 700, seed)[0][300:] for seed in range(3)]
+    assert speed_up(np.concatenate(healed), plain) > 0.95 * speed_up(right[300:], plain)
+    assert (speed_up(right, plain) > 1.3) == (chance > 0.5)
+
+
+@pytest.mark.parametrize("num_rows", [1, 2, 8, 32])
+@pytest.mark.parametrize("chance", [0.03, 0.2, 0.4])
+def test_trials_and_mistakes_cost_under_two_percent(num_rows, chance):
+    assert speed_up(*simulate(num_rows, chance, {}, 1500)) > 0.98
 
 
 def test_a_slow_moment_in_plain_steps_does_not_make_drafting_look_good():
     device = policy(free_tokens=32)
-    for _ in range(5):
-        device.observe(1, 2.0, drafted=False)
-    assert device.depth(decoding(1), gains(1, 0.5), {7: 1.0}) == 0
+    for seconds, expected in [(1.0, None), (2.1, 1.0)] * 20 + [(2.0, None)] * 5:
+        device.observe(seconds, 1, 8 if expected else 1, expected)
+    assert device.depth(decoding(1), gains(1, 0.45), {7: 1.0}) == 0
 
 
 @pytest.mark.parametrize(
@@ -205,7 +249,8 @@ def set_costs(engine, free_tokens, drafter_seconds):
     """Timings of a tiny model are noise, so these tests bring their own."""
     speculator = engine.core.engine.speculator
     speculator.policy, speculator.acceptance = policy(free_tokens), Acceptance()
-    speculator.policy.observe = speculator.policy.observe_drafter = mock.Mock()
+    speculator.policy.observe = speculator.policy.count_step = mock.Mock()
+    speculator._num_resting = 0
     return mock.patch.object(speculator.drafter, "seconds", return_value={7: drafter_seconds})
 
 
@@ -237,6 +282,23 @@ def test_a_draft_model_rests_while_it_does_not_pay_and_then_catches_up():
     assert [len(result.token_ids) for _, result in rounds[:3]] == [8, 8, 8]
 
 
+def test_an_engine_drafts_again_after_a_warm_up_that_made_drafts_seem_dear():
+    """Its clock counts a step's tokens, since the timings of a tiny model are noise."""
+    with speculating("tiny-dspark", 0, adaptive_speculation=True) as engine:
+        speculator, (tokens, nodes) = engine.core.engine.speculator, device_buckets(16)
+        tokens.seconds[1:] *= 20
+        costs = StepCosts(tokens, nodes)
+        speculator.policy = DraftPolicy(costs, adaptive=True, fixed_hedge=False)
+        costs.observe = lambda _, *step, observe=costs.observe: observe(1 + 0.02 * step[1], *step)
+        with mock.patch.object(speculator.drafter, "seconds", return_value={7: 5.0}):
+            num_drafted = []
+            for _ in range(4):
+                with recorded_rounds(engine) as rounds:
+                    assert generate(engine, COUNT["prompt_ids"]).token_ids == COUNT["output_ids"]
+                num_drafted.append(sum(len(result.token_ids) for _, result in rounds))
+    assert num_drafted[0] < len(COUNT["output_ids"]) - 10 < num_drafted[-1]
+
+
 def test_default_flags_measure_costs_and_give_the_plain_reply():
     with running(draft="ngram", warm=True, max_num_seqs=1, max_num_batched_tokens=16) as engine:
         assert generate(engine, EXPECTED[2]["prompt_ids"]).token_ids == EXPECTED[2]["output_ids"]
@@ -263,8 +325,12 @@ def test_an_anchor_first_block_needs_no_markov_head(tmp_path):
         ({"shift_label": False}, "shift_label"),
         ({"attention_value_scale": 0.5}, "attention_value_scale"),
         ({"projector_type": "conv"}, "projector_type"),
-        ({"dflash_config": {"conv_kernel_size": 3}}, "conv_kernel_size"),
-        ({"selector_rank": 8}, "selector_rank"),
+        ({"dflash_config": {"conv_kernel_size": 3}}, "conv_group_size is missing"),
+        ({"selector_rank": 8, "selector_top_k": 4}, "both selector_rank and markov_rank"),
+        ({"architectures": ["XPressDraftModel"]}, "XPress is not supported"),
+        ({"dflash_config": {"projector_type": "lilicorr"}}, "LiLiCorr is not supported"),
+        ({"speculators_model_type": "peagle"}, "P-EAGLE is not supported"),
+        ({"architectures": ["EagleLlamaForCausalLM"]}, "EAGLE-1 or EAGLE-2 is not supported"),
         ({"target_layer_ids": [0, 4]}, "target_layer_ids"),
         ({"target_layer_ids": [2, 0]}, "target_layer_ids"),
         ({"target_layer_ids": [0, 1, 2]}, "fc.weight has shape"),

@@ -34,6 +34,7 @@ def usual():
         ({"num_anchors": 512, "sample_from_anchor": False}, True),
         ({"sample_from_anchor": True}, False),
         (SLIDING | {"causal": False}, True),
+        (SLIDING | {"sliding_window_non_causal": True}, True),
         (SLIDING, False),  # which makes it causal
         (SLIDING | {"causal": False, "sliding_window": 4}, False),
     ],
@@ -49,6 +50,7 @@ def test_the_speculators_format_with_a_head_of_its_own(tmp_path, usual):
         "aux_hidden_state_layer_ids": [1, 3],
         "mask_token_id": 543,
         "draft_vocab_size": 570,
+        "sliding_window_non_causal": False,  # as it is saved, also with no sliding layer
     }
     (tmp_path / "config.json").write_text(json.dumps(config))
     used = {token_id for chain in usual for token_id in chain}

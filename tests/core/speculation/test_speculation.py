@@ -24,6 +24,7 @@ from tests.helpers.speculating import (
     DRAFTERS,
     SMALL_POOL,
     cached_kv,
+    recorded_picks,
     recorded_rounds,
     served,
     speculating,
@@ -99,25 +100,17 @@ def test_hedges_and_blocks_run_through_the_kernel(backend):
 def test_every_round_of_a_block_drafter_matches_the_reference(name):
     """With a hedge at every place, for the runners-up, and each anchor made the newest token."""
     with speculating(name, 7, max_num_seqs=1) as engine:
-        drafter, downloads = engine.core.engine.speculator.drafter, []
-
-        def launch(*args, launch=drafter.launch_rows):
-            downloads.append(launch(*args))
-            return downloads[-1]
-
         for case in EXPECTED:
             for wanted in case["drafters"][name]:
-                downloads.clear()
                 prompt = (case["prompt_ids"] + case["output_ids"])[: wanted["anchor_position"]]
-                with mock.patch.object(drafter, "launch_rows", launch):
+                with recorded_picks(engine) as rounds:
                     generate(engine, prompt, max_tokens=3, ignore_eos=True)
-                picks = downloads[0].wait()
-                assert picks.token_id[0, 0].tolist() == wanted["drafts"]
-                assert picks.token_id[0, 1:].diagonal().tolist() == wanted["runners_up"]
-                np.testing.assert_allclose(picks.logit[0, 0], wanted["draft_logits"], atol=1e-3)
+                _, picks = rounds[0]
+                assert picks.token_id[0].tolist() == wanted["drafts"]
+                assert picks.token_id[1:].diagonal().tolist() == wanted["runners_up"]
+                np.testing.assert_allclose(picks.logit[0], wanted["draft_logits"], atol=1e-3)
                 if "confidence" in wanted:
-                    confidence = picks.confidence[0, 0]
-                    np.testing.assert_allclose(confidence, wanted["confidence"], atol=1e-3)
+                    np.testing.assert_allclose(picks.confidence[0], wanted["confidence"], atol=1e-3)
 
 
 @pytest.mark.parametrize("name", ["tiny-dflash", "tiny-dspark"])

@@ -34,12 +34,15 @@ DEFAULTS = gemma3.DEFAULTS | {
 }
 
 
-def read(config: Config) -> Architecture:
+def read(config: Config, target_kv_layers: dict[str, int] | None = None) -> Architecture:
+    """An assistant's layers all read a target's KV: that of `target_kv_layers` for their kind."""
     config = with_defaults(config, **DEFAULTS)
     kinds = [*read_kinds(config, SLIDING, lambda index: (index + 1) % 6)[:-1], FULL]
     num_with_kv = len(kinds) - _read_amount(config, "num_kv_shared_layers")
     kv_layers = {kind: index for index, kind in enumerate(kinds[: max(num_with_kv, 0)])}
-    if kv_layers.keys() != set(kinds):
+    if target_kv_layers is not None:
+        num_with_kv, kv_layers = 0, target_kv_layers
+    if not kv_layers.keys() >= set(kinds):
         raise StartError("config.json: num_kv_shared_layers leaves a kind of layer with no KV")
     layers = [
         _read_layer(

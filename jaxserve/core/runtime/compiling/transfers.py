@@ -98,7 +98,8 @@ class Staging:
         if compiler.is_ahead:
             buffer = shape_on(compiler.mesh, shape, upload.dtype)
             return self._stage(shape, buffer, upload) if compiler.reuses_graphs else buffer
-        content = upload.tobytes() if upload.nbytes <= MAX_COMPARED_BYTES else None
+        is_compared = compiler.reuses_graphs and upload.nbytes <= MAX_COMPARED_BYTES
+        content = upload.tobytes() if is_compared else None
         if content and content == self._contents.get(shape):
             return self._buffers[shape]
         self._contents[shape] = content

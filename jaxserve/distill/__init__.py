@@ -1,0 +1,1 @@
+"""`jaxserve distill`: train a DSpark drafter for a model, on replies that the model writes."""

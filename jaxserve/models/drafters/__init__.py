@@ -1,0 +1,1 @@
+"""Drafters that read the target's hidden states, and the model that joins one to its target."""
