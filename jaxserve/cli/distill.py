@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 from jaxserve.cli.engine_flags import add_engine_flags, engine_config
-from jaxserve.config import DEFAULT_MODEL
+from jaxserve.config import EngineConfig
 from jaxserve.errors import StartError
 from jaxserve.processes import keep_freed_memory
 
@@ -51,7 +51,11 @@ def run(args: argparse.Namespace) -> int:
     record = distill(config, args.output.expanduser(), args.minutes, args.prompts, args.parent)
     assert record.speed
     plain, drafting = record.speed["plain"], record.speed["drafting"]
-    model = ["--model", config.model] * (config.model != DEFAULT_MODEL)
+    model = [
+        f"--{name}={value}"
+        for name in ("model", "revision", "tokenizer", "dtype", "quantization")
+        if (value := getattr(config, name)) != getattr(EngineConfig, name)
+    ]
     lines = [
         f"{args.output}: {record.curve[-1]['tokens_a_round']:.2f} tokens a round on held-out "
         f"prompts, without hedges, after {record.seconds / 60:.1f} minutes",

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from safetensors.numpy import save
 
+from jaxserve.checkpoint.configs.block import MASK_EMBEDDING, MASK_FILE
 from jaxserve.checkpoint.source import read_json
 from jaxserve.distill.recipe import FORMAT_VERSION, stamped
 from jaxserve.errors import StartError
@@ -28,6 +29,8 @@ class Record:
     format_version: int = FORMAT_VERSION
     seconds: float = 0
     load_seconds: float = 0  # that an engine takes to start
+    judging_seconds: float = 0  # that the held-out conversations take
+    writing_from: float | None = None  # when writing began
     num_requests: int = 0  # that the target has been given to answer
     training_from: float | None = None  # when training began
     config: dict[str, Any] | None = None  # the drafter's, from then on
@@ -48,6 +51,8 @@ class JobFolder:
             self.record = Record(**stored or {"identity": identity})
         except TypeError as error:
             raise StartError(f"{path} is damaged: {error}") from error
+        if not any(self.training.glob("*.bin")):  # it failed to start, so its flags may change
+            self.record = Record(identity)
         for flag in (flag for flag in identity if identity[flag] != self.record.identity.get(flag)):
             raise StartError(f"{output} holds a job with another {flag}; give a new --output")
 
@@ -55,8 +60,12 @@ class JobFolder:
         self.record.seconds = seconds
         _replace(self.training / RECORD, json.dumps(dataclasses.asdict(self.record)).encode())
 
-    def save_drafter(self, tensors: Mapping[str, np.ndarray]) -> None:
+    def save_drafter(self, tensors: Mapping[str, np.ndarray], mask_file: Path | None) -> None:
+        """A parent's `mask_file` is copied, since other engines look for its vector only there."""
         assert self.record.config
+        if mask_file and mask_file.exists():
+            _replace(self.output / MASK_FILE, mask_file.read_bytes())
+            tensors = {name: tensor for name, tensor in tensors.items() if name != MASK_EMBEDDING}
         _replace(self.output / "model.safetensors", save(dict(tensors), {"format": "pt"}))
         config = json.dumps(stamped(self.record.config), indent=2)
         _replace(self.output / "config.json", config.encode())
@@ -83,7 +92,9 @@ def open_folder(output: Path, identity: dict[str, Any]) -> Iterator[JobFolder]:
     except BlockingIOError:
         raise StartError(f"another job is writing {output}") from None
     except OSError as error:
-        raise StartError(f"cannot write {output}: {error}; the same command resumes") from error
+        raise StartError(
+            f"the job in {output} has stopped: {error}; the same command resumes"
+        ) from error
 
 
 def _replace(path: Path, content: bytes) -> None:

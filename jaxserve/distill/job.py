@@ -9,7 +9,7 @@ import logging
 import math
 import shutil
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,14 +17,14 @@ import numpy as np
 from tqdm import tqdm
 
 from jaxserve.checkpoint.checkpoint import Checkpoint, configured_checkpoint
-from jaxserve.checkpoint.configs.block import BlockArchitecture, read_block_architecture
+from jaxserve.checkpoint.configs.block import MASK_FILE, BlockArchitecture, read_block_architecture
 from jaxserve.checkpoint.configs.drafters import read_drafter
 from jaxserve.checkpoint.opening import open_tensors
 from jaxserve.checkpoint.source import Source, read_config
 from jaxserve.config import EngineConfig
 from jaxserve.core.engine_core import Core
 from jaxserve.core.loading.devices import choose_devices
-from jaxserve.distill.conversations import Conversations
+from jaxserve.distill.conversations import Batch, Conversations
 from jaxserve.distill.folder import JobFolder, Record, open_folder
 from jaxserve.distill.recipe import ON_CPU, ON_GPU, drafter_config
 from jaxserve.distill.speed import measure_speed
@@ -35,6 +35,7 @@ from jaxserve.distill.writing import OwnPrompts, UserPrompts, Writer
 from jaxserve.errors import StartError
 from jaxserve.frontend.client import connect
 from jaxserve.frontend.protocols.service import Service
+from jaxserve.models.weight_maps.drafter_map import block_weights
 from jaxserve.offline.batch_input import open_input
 from jaxserve.offline.batch_mark import Mark, fingerprint
 from jaxserve.ops.jax_settings import default_jax_settings
@@ -67,7 +68,7 @@ def distill(
         _check_parent(source, checkpoint)
     with contextlib.ExitStack() as stack:
         lines = stack.enter_context(open_input(*prompts)) if prompts else None
-        user_prompts = UserPrompts(lines, config.seed or 0) if lines else None
+        user_prompts = UserPrompts(lines, _seed_of(config)) if lines else None
         identity = {
             "model or flags": Mark.of(config).text,
             "--prompts": lines and lines.digest(),
@@ -83,11 +84,19 @@ def distill(
     return record
 
 
+def _seed_of(config: EngineConfig) -> int:
+    return (config.seed or 0) % 2**30
+
+
 def _check_parent(source: Source, target: Checkpoint) -> None:
     try:
         spec = read_drafter(read_config(source.settings_folder(), required=True), target.arch)
         if not isinstance(spec, BlockArchitecture) or spec.selector:
             raise StartError("only a DSpark or a DFlash drafter can be trained")
+        tensors = open_tensors(source.weights_folder())
+        for weight in block_weights(spec, tensors):
+            for name_and_shape in weight.sources.items():
+                tensors.describe(*name_and_shape)
     except StartError as error:
         raise StartError(f"--from {source.model}: {error}") from error
 
@@ -106,7 +115,7 @@ class _Job:
         self._config, self._checkpoint, self._folder = config, checkpoint, folder
         self._record, self._limit, self.now = folder.record, limit, now
         self._recipe = ON_CPU if choose_devices(config)[0].platform == "cpu" else ON_GPU
-        self._seed = config.seed or 0
+        self._seed = _seed_of(config)
         self._training = Conversations(folder.training, "training")
         self._held_out = Conversations(folder.training, "held-out")
         # A drafter learns as well from a target in bfloat16, which some CPUs run twice as fast.
@@ -129,14 +138,16 @@ class _Job:
 
     def _write(self, user_prompts: UserPrompts | None) -> None:
         record, recipe, config = self._record, self._recipe, self._quick_config
+        self._checkpoint.source.weights_folder()  # a download is no part of later starts
         num_seqs, started = config.max_num_seqs or recipe.num_seqs, self.now()
         config = dataclasses.replace(config, max_num_seqs=num_seqs, clamp_max_tokens=True)
         writer = Writer(self._training, self._held_out, recipe.conversation_tokens, self._seed)
         with _engine(config) as core:
-            record.load_seconds = max(self.now() - started, record.load_seconds)
-            until = record.load_seconds + WRITING_SHARE * (
-                self._training_until - record.load_seconds
-            )
+            record.load_seconds = self.now() - started
+            if record.writing_from is None:
+                record.writing_from = self.now()
+            span = WRITING_SHARE * (self._training_until - record.writing_from)
+            until = record.writing_from + span
             service = Service(connect(core, core.card))
             prompts = user_prompts or OwnPrompts(service, recipe.conversation_tokens, self._seed)
             unanswered = itertools.dropwhile(record.num_requests.__gt__, prompts.numbers)
@@ -150,9 +161,8 @@ class _Job:
                     show(conversations=len(self._training))
 
                 # Replies that have begun get some more time, and the rest are dropped.
-                asyncio.run(
-                    writer.run(service, prompts, numbers, 1.2 * until - self.now(), on_answer)
-                )
+                seconds = until + span / 4 - self.now()
+                asyncio.run(writer.run(service, prompts, numbers, seconds, on_answer))
         if not (len(self._training) and len(self._held_out)):
             shutil.rmtree(self._folder.training)  # so that a corrected command starts afresh
             cause = writer.first_refusal or "it had too little time; give it more --minutes"
@@ -167,45 +177,48 @@ class _Job:
         if record.training_from is None:
             record.training_from = self.now()
         self._folder.save_record(saved_at := self.now())
-        span, losses = max(self._training_until - record.training_from, 1e-9), list[float]()
-        judging = record.curve[-1]["judging_seconds"] if record.curve else 0
+        begun, losses = record.training_from, list[float]()
+        span = max(self._training_until - begun, 1e-9)
 
-        def report() -> float:
-            started = self.now()
-            loss, tokens = trainer.judge(held_out())
-            point = {"minutes": self.now() / 60, "step": trainer.step, "loss": loss}
-            record.curve.append(
-                point | {"tokens_a_round": tokens, "judging_seconds": self.now() - started}
-            )
-            with tqdm.external_write_mode():
-                logger.info(
-                    "%.1f minutes, step %d: held-out loss %.3f, %.2f tokens a round",
-                    *point.values(),
-                    tokens,
-                )
-            return self.now() - started
+        def progress() -> float:
+            """From 0 to 1, with time left for the last report."""
+            return (self.now() + record.judging_seconds - begun) / span if trainer.step else 0
 
+        reported = progress()
         with self._progress("Training", self._training_until) as show:
-            while (
-                not trainer.step
-                or (share := (self.now() + judging - record.training_from) / span) < 1
-            ):
-                share = share if trainer.step else 0
+            while (share := progress()) < 1:
                 rate = min((1 - share) / DECAY_SHARE, 1) * (FINE_TUNING_RATE if parent else 1)
                 losses = [*losses[-19:], float(trainer.train(batches[trainer.step], rate))]
                 show(step=trainer.step, loss=f"{np.mean(losses):.3f}")
-                last = 60 * record.curve[-1]["minutes"] if record.curve else record.training_from
-                if self.now() - last > span / NUM_REPORTS and share < 1 - 0.5 / NUM_REPORTS:
-                    judging = report()
+                if reported + 1 / NUM_REPORTS < share < 1 - 0.5 / NUM_REPORTS:
+                    self._report(trainer, held_out())
+                    reported = share
                 if self.now() - saved_at > SAVE_SECONDS:
                     trainer.save(state_folder)
                     self._folder.save_record(saved_at := self.now())
-        report()
+        self._report(trainer, held_out())
         if not math.isfinite(record.curve[-1]["loss"]):
             raise StartError("the loss is not a number; check the model's weights")
         trainer.save(state_folder)
-        self._folder.save_drafter(trainer.tensors())
+        mask_file = parent.settings_folder() / MASK_FILE if parent else None
+        self._folder.save_drafter(trainer.tensors(), mask_file)
         self._folder.save_record(self.now())
+
+    def _report(self, trainer: Trainer, held_out: Iterable[Batch]) -> None:
+        started = self.now()
+        loss, tokens = trainer.judge(held_out)
+        self._record.judging_seconds = self.now() - started
+        point = {
+            "minutes": self.now() / 60,
+            "step": trainer.step,
+            "loss": loss,
+            "tokens_a_round": tokens,
+        }
+        self._record.curve.append(point)
+        with tqdm.external_write_mode():
+            logger.info(
+                "%.1f minutes, step %d: held-out loss %.3f, %.2f tokens a round", *point.values()
+            )
 
     def _start_training(self, parent: Source | None) -> tuple[Trainer, Any, Callable[[], Any]]:
         """The trainer as it starts, its batches by step, and a function for the held-out ones."""
@@ -241,18 +254,8 @@ class _Job:
             self._config, draft=str(self._folder.output.resolve()), **changes
         )
         with _engine(config) as core:
-            prompts, pair_seconds, last = (
-                [each.tolist() for each, _ in self._held_out],
-                0.0,
-                self.now(),
-            )
-
-            def has_time() -> bool:
-                nonlocal pair_seconds, last
-                pair_seconds, last = max(pair_seconds, self.now() - last), self.now()
-                return last + 2 * pair_seconds < self._limit
-
-            self._record.speed = measure_speed(core, prompts, has_time)
+            prompts = [prompt.tolist() for prompt, _ in self._held_out]
+            self._record.speed = measure_speed(core, prompts, lambda: self._limit - self.now())
 
     @contextlib.contextmanager
     def _progress(self, name: str, until: float) -> Iterator[Callable[..., None]]:

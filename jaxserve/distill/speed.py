@@ -13,7 +13,7 @@ REPLY_TOKENS = 128
 
 
 def measure_speed(
-    core: Core, prompts: Sequence[list[int]], has_time: Callable[[], bool]
+    core: Core, prompts: Sequence[list[int]], seconds_left: Callable[[], float]
 ) -> dict[str, float]:
     """Answer the prompts greedily, each in both ways in turn, since a machine's speed drifts.
 
@@ -32,9 +32,10 @@ def measure_speed(
 
     async def answer_all() -> None:
         for prompt, order in zip(prompts, itertools.cycle([(False, True), (True, False)])):
+            before = seconds_left()
             for drafts in order:
                 await answer(prompt, drafts)
-            if not has_time():
+            if (left := seconds_left()) < 2 * (before - left):
                 break
 
     asyncio.run(answer_all())

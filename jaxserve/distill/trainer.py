@@ -27,6 +27,7 @@ from jaxserve.ops.operations import Operations
 # Muon trains the matrices, since it learns more than Adam from a short run's few steps.
 MATRIX_RATE, OTHER_RATE = 0.02, 0.005
 WARM_STEPS = 20
+MAX_LOGITS = 2**26  # at once, when the drafter is judged
 
 
 def _optimiser(names: Iterable[str]) -> Any:
@@ -92,7 +93,7 @@ class Trainer:
         """The loss, and the tokens a round without hedges, on greedy replies with all anchors."""
         losses, weights, num_rounds, num_tokens = [], [], 0, 0
         for batch in batches:
-            loss, kept = jax.device_get(_judge(self.student, *self._inputs(batch)))
+            loss, kept = self._judge_in_parts(batch)
             counts = (batch.anchors < batch.token_ids.shape[1]).sum(axis=1)
             losses.append(loss)
             weights.append(counts.sum())
@@ -127,6 +128,25 @@ class Trainer:
                     self.step = step
         except Exception as error:  # Orbax passes on whatever its storage raises
             raise StartError(f"{folder} is damaged: {error!s:.200}") from error
+
+    def _judge_in_parts(self, batch: Batch) -> tuple[float, np.ndarray]:
+        """`_judge` on some anchors at a time, since it computes all logits of every draft."""
+        trained, gains, frozen, placed, features = self._inputs(batch)
+        (num_sequences, num_anchors), padded_len = batch.anchors.shape, batch.token_ids.shape[1]
+        per_anchor = num_sequences * self.student.spec.max_drafts * len(frozen.target_head)
+        count = min(max(MAX_LOGITS // per_anchor, 1), num_anchors)
+        anchors = np.pad(
+            batch.anchors, [(0, 0), (0, -num_anchors % count)], constant_values=padded_len
+        )
+        parts = np.split(anchors, anchors.shape[1] // count, axis=1)
+        results = [
+            _judge(self.student, trained, gains, frozen, placed._replace(anchors=part), features)
+            for part in parts
+        ]
+        losses, kept = zip(*jax.device_get(results), strict=True)
+        return np.average(losses, weights=[(part < padded_len).sum() for part in parts]), np.hstack(
+            kept
+        )
 
     def _adopt(self, state: dict[str, Any]) -> None:
         teacher, everything = self._teacher, np.arange(self._teacher.arch.vocab_size)

@@ -124,8 +124,21 @@ def test_more_minutes_train_on_and_a_later_format_is_refused(finished, prompts, 
 
 def test_a_hybrid_model_with_no_chat_template_gets_a_drafter(tmp_path):
     model = write_family("qwen3_5_moe", tmp_path / "model")
-    record = run_job(tmp_path / "job", 0.3, dataclasses.replace(CONFIG, model=str(model)))
+    record = run_job(tmp_path / "job", 0.3, dataclasses.replace(CONFIG, model=str(model), seed=-1))
     assert (record.curve[-1]["step"] > 5, np.isfinite(record.curve[-1]["loss"])) == (True, True)
+
+
+def test_a_job_that_could_not_start_does_not_hold_its_folder(tmp_path):
+    for length, cause in ((10**7, "over the model's"), (10**8, "100000000 is over")):
+        with pytest.raises(StartError, match=cause):
+            run_job(tmp_path, 1, dataclasses.replace(CONFIG, max_model_len=length))
+
+
+def test_a_parent_without_weights_is_refused_before_any_work(tmp_path):
+    shutil.copy(TINY.parent / "tiny-dspark" / "config.json", tmp_path)
+    with pytest.raises(StartError, match=r"^--from .*model\.safetensors is missing"):
+        run_job(tmp_path / "job", 1, parent=str(tmp_path))
+    assert not (tmp_path / "job").exists()
 
 
 @pytest.mark.parametrize(
@@ -160,7 +173,7 @@ def test_the_command_refuses_what_cannot_work(tmp_path, capsys, words, cause):
 
 
 @pytest.mark.parametrize(
-    ("drafting", "verdict"), [(130, "serve --model m --draft"), (102, "does not pay")]
+    ("drafting", "verdict"), [(130, "serve --model=m --draft"), (102, "does not pay")]
 )
 def test_the_command_says_whether_the_drafter_pays(capsys, drafting, verdict):
     record = Record({}, curve=[{"tokens_a_round": 1.5}], speed={"plain": 100, "drafting": drafting})

@@ -95,6 +95,16 @@ def test_several_devices_take_the_step_that_one_does(new_shape):
     assert losses[0][1] < 0.95 * losses[0][0]
 
 
+def test_judging_a_few_anchors_at_a_time_counts_the_same_rounds(monkeypatch):
+    trainer, batch = (
+        trainer_for(TINY.parent / "tiny-dspark"),
+        batch_of([TOKEN_IDS], [range(17, 40)]),
+    )
+    whole = trainer.judge([batch])[1]
+    monkeypatch.setattr("jaxserve.distill.trainer.MAX_LOGITS", 5 * 7 * 576)
+    assert trainer.judge([batch])[1] == whole > 3
+
+
 def test_the_written_gradient_of_the_loss_is_jaxs_own():
     logits, target = jax.random.normal(jax.random.key(0), (2, 3, 20))
     probs, weights = jax.nn.softmax(2 * target), jnp.array([[1.0, 2, 3], [5, 0, -1]])

@@ -1,5 +1,6 @@
 """What the device can do at best, and how device work is timed."""
 
+import math
 import statistics
 import time
 from collections.abc import Callable
@@ -13,7 +14,8 @@ from jaxserve.core.engine.generation import GenerationEngine
 from jaxserve.core.loading.capacity import GIB, free_bytes
 from jaxserve.ops.cpu import library
 from jaxserve.ops.matrices import Dense, Matrix, Panels, Transposed
-from pallas_kernels.matmul.quantised import Quantised
+from jaxserve.ops.quantised_matrix import QuantisedPanels
+from pallas_kernels.matmul.quantised import BITS, Quantised
 
 RUN_SECONDS, NUM_RUNS, MAX_CALLS = 0.05, 5, 200
 QWEN3_4B_BYTES = 18 * GIB  # 7.5 of weights, 2.5 to work in, and KV for over a hundred clients
@@ -83,7 +85,9 @@ def ideal_step_seconds(
     Each token is multiplied by every weight but the `idle_weights`.
     """
     weights, pools = jax.tree.leaves(engine.runner.params), engine.runner.state.pools
-    arrays = jax.tree.leaves(engine.runner.params, lambda x: isinstance(x, Quantised))
+    arrays = jax.tree.leaves(
+        engine.runner.params, lambda x: isinstance(x, Quantised | QuantisedPanels)
+    )
     kv_bytes = sum(pool.nbytes for pool in pools if isinstance(pool, jax.Array))
     num_bytes = (
         sum(x.nbytes for x in weights) + context * kv_bytes / engine.card.limits.kv_cache_tokens
@@ -94,9 +98,15 @@ def ideal_step_seconds(
 
 
 def _num_values(array: Any) -> int:
-    return (
-        array.codes.nbytes * (1 + (array.bits < 8)) if isinstance(array, Quantised) else array.size
-    )
+    if isinstance(array, QuantisedPanels):
+        codes = array.fields[-1]
+        return (
+            array.words.size
+            // array.words.shape[-2]
+            * codes.num_entries
+            * (1 + (BITS[array.kind] < 8))
+        )
+    return math.prod(array.shape)
 
 
 def _product(x: jax.Array, matrix: Matrix) -> jax.Array:

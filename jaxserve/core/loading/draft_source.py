@@ -9,6 +9,7 @@ from jaxserve.checkpoint.configs.block import BlockArchitecture
 from jaxserve.checkpoint.configs.chain import ChainArchitecture, read_mtp
 from jaxserve.checkpoint.configs.drafters import DrafterArchitecture, read_drafter
 from jaxserve.checkpoint.configs.families import read_architecture
+from jaxserve.checkpoint.configs.fields import with_defaults
 from jaxserve.checkpoint.configs.records import Architecture
 from jaxserve.checkpoint.source import Source, read_config
 from jaxserve.config import MAX_DRAFTS, EngineConfig
@@ -53,9 +54,13 @@ def read_draft_source(
 ) -> DraftSource | None:
     if config.draft is None:
         return None
-    source = Source(config.draft, flag="--draft")
+    # vLLM's way to ask for a model's MTP head may name the model again.
+    is_own_head = config.draft == config.model and with_defaults(read_config(target.folder)).get(
+        "mtp_num_hidden_layers"
+    )
+    source = Source(MTP if is_own_head else config.draft, flag="--draft")
     arch: Architecture | DrafterArchitecture | None = None
-    if config.draft == MTP:
+    if source.model == MTP:
         with blamed_on(source):
             arch = read_mtp(read_config(target.folder), target.arch)
     elif config.draft != NGRAM:

@@ -40,6 +40,7 @@ from jaxserve.models.weight_maps.decoder_map import (
 )
 from jaxserve.models.weight_maps.weight import Params, Weight
 from jaxserve.ops.matrices import Panels
+from jaxserve.ops.quantised_matrix import QuantisedPanels
 from jaxserve.ops.sharding import shape_on, sharding
 from pallas_kernels.matmul.quantised import Quantised
 
@@ -338,7 +339,7 @@ def _gatherer(whole: NamedSharding) -> Any:
 
 def _has_quantised(param: Any) -> bool:
     def is_quantised(node: Any) -> bool:
-        return isinstance(node, Quantised)
+        return isinstance(node, Quantised | QuantisedPanels)
 
     return any(map(is_quantised, jax.tree.leaves(param, is_quantised)))
 

@@ -93,7 +93,8 @@ def test_drafts_match_the_reference_cold_after_rejections_and_after_a_prefix_hit
 
 
 def test_an_mtp_head_is_read_from_the_gguf_file_that_llama_cpp_wrote():
-    with drafting("mtp", model=FOLDER / "mtp.gguf") as engine:
+    """Here --draft names the model again, as vLLM's users may."""
+    with drafting("mtp", model=FOLDER / "mtp.gguf", draft=str(FOLDER / "mtp.gguf")) as engine:
         assert_drafts_match(engine, "mtp")
 
 
