@@ -85,7 +85,8 @@ def with_adapter(folder):
 
 
 def with_mtp(folder):
-    return DRAFTING | {"model": drafters.write_target(drafters.case("mtp"), folder), "draft": "mtp"}
+    model = drafters.write_target(drafters.case("mtp"), folder)
+    return DRAFTING | {"model": model, "draft": "mtp", "language_model_only": True}
 
 
 def drafting(name):
