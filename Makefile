@@ -8,6 +8,7 @@ ARGS ?=
 SERVE_ENV := .venv
 TEST_ENV := .venv-test
 NEWEST_ENV := .venv-newest
+TUNIX_ENV := .venv-tunix
 COMMA := ,
 STAMP := installed-$(or $(CUDA),cpu)
 # Each worker takes whole files, in the order that tests/conftest.py gives them.
@@ -20,16 +21,19 @@ NEWEST_TESTS := tests/pallas_kernels tests/core/runtime tests/core/sampling \
 	tests/frontend/protocols/test_openai.py tests/text/test_history.py tests/text/test_markups.py \
 	tests/text/test_templates.py tests/text/test_text.py
 
-.PHONY: serve test test-newest lint gpu-check
+.PHONY: serve test test-newest test-tunix lint gpu-check
 
 serve: $(SERVE_ENV)/$(STAMP)
 	$(SERVE_ENV)/bin/python serve.py $(ARGS)
 
 test: $(TEST_ENV)/$(STAMP)
-	$(TEST_ENV)/bin/python -m pytest $(WORKERS) $(ARGS)
+	$(TEST_ENV)/bin/python -m pytest $(WORKERS) --ignore tests/tunix $(ARGS)
 
 test-newest: $(NEWEST_ENV)/installed
 	$(NEWEST_ENV)/bin/python -m pytest $(WORKERS) $(NEWEST_TESTS) $(ARGS)
+
+test-tunix: $(TUNIX_ENV)/installed
+	$(TUNIX_ENV)/bin/python -m pytest $(WORKERS) --disable-warnings tests/tunix $(ARGS)
 
 gpu-check: $(SERVE_ENV)/$(STAMP)
 	$(SERVE_ENV)/bin/python -m jaxserve bench --mode check $(ARGS)
@@ -49,6 +53,13 @@ $(NEWEST_ENV)/installed: pyproject.toml constraints.txt
 	$(NEWEST_ENV)/bin/python -m pip install --disable-pip-version-check -c constraints.txt \
 		-e ".[test,video]" "tokenizers==0.22.*" jax-cuda12-plugin nvidia-cuda-nvcc-cu12
 	$(NEWEST_ENV)/bin/python -m pip install --disable-pip-version-check --upgrade jax
+	touch $@
+
+# Tunix holds JAX at an older release, and its newest needs Python 3.12.
+$(TUNIX_ENV)/installed: pyproject.toml constraints.txt
+	micromamba create --yes --quiet --prefix $(abspath $(TUNIX_ENV)) --channel conda-forge python=3.13 pip
+	$(TUNIX_ENV)/bin/python -m pip install --disable-pip-version-check -c constraints.txt \
+		-e ".[tunix]" "google-tunix>=0.1.8" pytest pytest-xdist
 	touch $@
 
 %/$(STAMP): pyproject.toml constraints.txt

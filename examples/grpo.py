@@ -1,6 +1,5 @@
 """Teach a model to name the largest of three digits with GRPO.
 
-    pip install optax
     python examples/grpo.py
     python examples/grpo.py --model HuggingFaceTB/SmolLM2-135M-Instruct --learning-rate 1e-5 \\
         --prompts 4 --group 8 --steps 30
@@ -61,8 +60,8 @@ def evaluate(llm: LLM, tasks: list[Digits]) -> float:
 
 def roll_out(llm: LLM, tasks: list[Digits], group: int) -> Batch:
     """Sample `group` replies to each prompt, and take their advantages within that group."""
-    sampling = SamplingParams(n=group, max_tokens=MAX_TOKENS, logprobs=0)
-    outputs = llm.generate([*map(prompt, tasks)], sampling, use_tqdm=False)
+    sampling = SamplingParams(n=group, max_tokens=MAX_TOKENS, logprobs=0, flat_logprobs=True)
+    outputs: list[Any] = llm.generate([*map(prompt, tasks)], sampling, use_tqdm=False)
     shape = len(tasks) * group, max(len(each.prompt_token_ids) for each in outputs) + MAX_TOKENS
     by_token = [np.zeros(shape, kind) for kind in (np.int32, bool, bool, np.float32)]
     batch = Batch._make([*by_token, np.zeros(shape[0], np.float32)])
@@ -71,10 +70,9 @@ def roll_out(llm: LLM, tasks: list[Digits], group: int) -> Batch:
         for choice, choice_reward in zip(output.outputs, rewards, strict=True):
             row, ids = index * group + choice.index, output.prompt_token_ids + choice.token_ids
             reply = slice(len(output.prompt_token_ids), len(ids))
-            scored = zip(choice.logprobs or [], choice.token_ids, strict=True)
             batch.token_ids[row, : len(ids)], batch.is_real[row, : len(ids)] = ids, True
             batch.is_reply[row, reply] = True
-            batch.old_logprobs[row, reply] = [top[token].logprob for top, token in scored]
+            batch.old_logprobs[row, reply] = choice.logprobs.logprobs
             batch.advantages[row] = (choice_reward - rewards.mean()) / (rewards.std() + 1e-4)
     return batch
 

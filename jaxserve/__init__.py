@@ -1,5 +1,6 @@
 """An LLM serving engine in JAX. Only the names here are public; its modules are private."""
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 from jaxserve.config import VERSION
@@ -14,7 +15,7 @@ __all__ = ["LLM", "LoRARequest", "Model", "SamplingParams"]
 
 
 def __getattr__(name: str) -> Any:
-    """Import `LLM` and `Model` on first use, so that `--help` does not wait seconds for JAX."""
+    """Import what needs JAX on first use, so that `--help` does not wait seconds for it."""
     if name == "LLM":
         from jaxserve.offline.llm import LLM
 
@@ -23,4 +24,6 @@ def __getattr__(name: str) -> Any:
         from jaxserve.training.model import Model
 
         return Model
+    if name == "tunix":
+        return importlib.import_module("jaxserve.tunix")
     raise AttributeError(f"module 'jaxserve' has no attribute {name!r}")

@@ -27,6 +27,7 @@ CHOICES = {
     "quantization": ("int8", "int4", "fp8"),
     "kv_cache_dtype": ("auto", "fp8"),
     "task": ("auto", "generate", "embed", "score"),
+    "logprobs_mode": ("raw_logprobs", "processed_logprobs", "raw_logits", "processed_logits"),
 }
 
 
@@ -71,6 +72,8 @@ class EngineConfig:
     max_images: int | None = None  # in a prompt; this and the next are --limit-mm-per-prompt
     max_videos: int | None = None
     max_logprobs: int = MAX_LOGPROBS
+    logprobs_mode: str = "raw_logprobs"
+    enable_return_routed_experts: bool = False
     trust_special_tokens: bool = False
     clamp_max_tokens: bool = False
     quantization: str | None = None

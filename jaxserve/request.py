@@ -62,6 +62,8 @@ class SamplingParams:
     skip_special_tokens: bool = True
     logprobs: int | None = None
     prompt_logprobs: int | None = None
+    flat_logprobs: bool = False
+    return_routed_experts: bool | None = None  # None leaves it to the engine's flag
 
     def __post_init__(self) -> None:
         if self.stop is None or isinstance(self.stop, str):  # as vLLM's users write it
@@ -238,7 +240,7 @@ class LoRARequest:
 
 
 class StopCause(enum.IntEnum):
-    """Why a reply ended. The device decides all but the last two."""
+    """Why a reply ended. The device decides all but the last three."""
 
     NONE = 0
     EOS = 1
@@ -247,6 +249,7 @@ class StopCause(enum.IntEnum):
     FAULT = 4  # the model's logits were not numbers, or a failed grammar allowed no token
     STOP_STRING = 5
     FULL_CHUNK = 6
+    ABORT = 7  # by a pause
 
 
 class Finish(NamedTuple):
@@ -257,11 +260,11 @@ class Finish(NamedTuple):
 
     @property
     def finish_reason(self) -> str:
-        return "length" if self.cause is StopCause.LENGTH else "stop"
+        return {StopCause.LENGTH: "length", StopCause.ABORT: "abort"}.get(self.cause, "stop")
 
 
 class TokenLogprob(NamedTuple):
-    """A token's raw logprob and rank (from 1), and the likeliest (id, logprob) pairs there."""
+    """A token's logprob and rank (from 1), and the likeliest (id, logprob) pairs there."""
 
     token_id: int
     logprob: float
@@ -272,11 +275,12 @@ class TokenLogprob(NamedTuple):
 class TokenLogprobs(Sequence[TokenLogprob]):
     """A sequence of `TokenLogprob` that is stored in one array, since a reply may hold millions.
 
-    lines: i32[tokens, 3 + 2 * top]. A line has a token's id, the bits of its logprob and its rank,
-    and then an id and a logprob for each of the likeliest.
+    lines: i32[tokens, FIRST_TOP + 2 * top]. A line has a token's id, the bits of its logprob, its
+    rank and whether it was forced, and then an id and a logprob for each of the likeliest.
     """
 
     __slots__ = ("lines",)
+    FIRST_TOP = 4
 
     def __init__(self, lines: np.ndarray) -> None:
         self.lines = lines
@@ -296,6 +300,10 @@ class TokenLogprobs(Sequence[TokenLogprob]):
     def values(self) -> list[float]:
         return self.lines[:, 1].view(np.float32).tolist()
 
+    @property
+    def forced(self) -> list[bool]:
+        return self.lines[:, 3].astype(bool).tolist()
+
     def __eq__(self, other: object) -> bool:
         return isinstance(other, TokenLogprobs) and np.array_equal(self.lines, other.lines)
 
@@ -313,12 +321,11 @@ class TokenLogprobs(Sequence[TokenLogprob]):
             return TokenLogprobs(self.lines[index])
         line = self.lines[index]
         ints, floats = line.tolist(), line.view(np.float32).tolist()
-        return TokenLogprob(
-            ints[0], floats[1], ints[2], [*zip(ints[3::2], floats[4::2], strict=True)]
-        )
+        top = zip(ints[self.FIRST_TOP :: 2], floats[self.FIRST_TOP + 1 :: 2], strict=True)
+        return TokenLogprob(ints[0], floats[1], ints[2], [*top])
 
 
-NO_LOGPROBS = TokenLogprobs(np.zeros((0, 3), np.int32))
+NO_LOGPROBS = TokenLogprobs(np.zeros((0, TokenLogprobs.FIRST_TOP), np.int32))
 
 
 @dataclass(frozen=True, slots=True)
@@ -335,3 +342,6 @@ class Update:
     is_first: bool = False
     num_cached_tokens: int = 0
     prompt_logprobs: TokenLogprobs = NO_LOGPROBS  # from the second prompt token on
+    weight_versions: Sequence[int] = ()  # of the weights that chose each token
+    # In the last update, i16[tokens, layers, K]: for the prompt and all but the reply's last token.
+    routed_experts: np.ndarray | None = None

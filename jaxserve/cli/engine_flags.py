@@ -82,6 +82,8 @@ _FLAGS: dict[str, tuple[Any, str]] = {
     "parallel_startup": (bool, "read weights and compile programs at once, on several threads"),
     "max_image_pixels": (int, "scale larger images down (default: 1048576 on a CPU)"),
     "max_logprobs": (int, "the most alternatives for a token that a request may ask for"),
+    "logprobs_mode": (str, "raw values, or those after penalties, temperature, top-k and top-p"),
+    "enable_return_routed_experts": (bool, "make return_routed_experts the default of requests"),
     "trust_special_tokens": (bool, "read special tokens in messages and tools as those tokens"),
     "clamp_max_tokens": (bool, "cut max_tokens to the room in the window, and do not refuse it"),
     "quantization": (

@@ -152,7 +152,7 @@ def run(args: argparse.Namespace) -> int:
 
             enable_compile_cache()
             profiler, url = args.profile_dir and Profiler(args.profile_dir), front.url
-            core = Core(with_runner(config, args.runner), profiler)
+            core = Core(with_runner(config, args.runner), profiler, takes_updates=args.enable_admin)
             front.attach(core)
         gc.enable()
         events: queue.SimpleQueue[object] = queue.SimpleQueue()

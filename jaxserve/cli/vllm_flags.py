@@ -125,7 +125,6 @@ _UNSUPPORTED: dict[str, tuple[tuple[str, ...], str]] = {
     "--default-chat-template-kwargs": ((), "send chat_template_kwargs, or use --chat-template"),
     "--mm-processor-kwargs": ((), "use --max-image-pixels"),
     "--pooler-config": ((), "edit 1_Pooling/config.json in a copy of the checkpoint"),
-    "--logprobs-mode": (("raw_logprobs",), "logprobs are always raw"),
     "--chat-template-content-format": (("auto", "string"), "a template gets text as one string"),
     **dict.fromkeys(
         ["--tool-parser-plugin", "--reasoning-parser-plugin"],

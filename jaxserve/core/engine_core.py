@@ -1,9 +1,9 @@
 """The core as its client sees it: the current engine, and every operation on it."""
 
 import contextlib
-import functools
 import gc
 import logging
+import os
 import threading
 from concurrent.futures import Future
 from pathlib import Path
@@ -19,7 +19,7 @@ from jaxserve.core.loading.loader import load_model
 from jaxserve.core.loading.model_worker import GenerationWorker
 from jaxserve.core.loading.offloader import forget_programs
 from jaxserve.core.runtime.profiling import Profiler
-from jaxserve.errors import EngineError, StartError, release_frames
+from jaxserve.errors import EngineError, RequestError, StartError, release_frames
 from jaxserve.link.messages import Listener, ModelCard, ignore_output
 from jaxserve.ops.cpu.library import NativeKernelsError
 from jaxserve.ops.jax_settings import default_jax_settings
@@ -32,14 +32,17 @@ AnyEngine = GenerationEngine | PoolingEngine
 class Core:
     """Owns the engine, and replaces it in a swap. It is a `CoreLink` within one process.
 
-    Constructing it loads the model and warms it up.
+    Constructing it loads the model and warms it up. With `takes_updates`, that includes the
+    programs of `update_weights`.
 
     To add an operation, write a method here. A client in either process reaches it with `call`.
     """
 
-    def __init__(self, config: EngineConfig, profiler: Profiler | None = None) -> None:
+    def __init__(
+        self, config: EngineConfig, profiler: Profiler | None = None, *, takes_updates: bool = False
+    ) -> None:
         self.stopped: Future[EngineError] = Future()  # set if the current engine ends
-        self.profiler = profiler
+        self.profiler, self._takes_updates = profiler, takes_updates
         self.is_swapping = self._is_heap_frozen = False
         self._listener: Listener = ignore_output
         checkpoint = configured_checkpoint(config)
@@ -88,24 +91,35 @@ class Core:
                 gc.freeze()
         return self.card
 
-    def prepare_updates(self) -> None:
-        """Compile the programs that `update_weights` will need."""
-        if isinstance(engine := self.engine, GenerationEngine):
-            engine.between_steps(engine.worker.prepare_updates).result()
+    @default_jax_settings()
+    def update_weights(self, source: Any, version: int | None = None) -> int:
+        """Replace weights from a tree or a checkpoint's folder, and return their version.
 
-    def update_weights(self, tree: Any) -> None:
-        """Replace all or some of the weights. No request may be running."""
+        Requests that are running go on with the KV that they have.
+        """
         engine = self.engine
         assert isinstance(engine, GenerationEngine)
-        engine.between_steps(functools.partial(engine.worker.replace_weights, tree)).result()
+        if not isinstance(source, str | os.PathLike):
+            return engine.between_steps(lambda: engine.update_weights(source, version)).result()
+        try:
+            tree = engine.worker.read_weights(Path(source).expanduser())
+            return self.update_weights(tree, version)
+        except (StartError, ValueError, OSError) as error:
+            raise RequestError("model_path", " ".join(str(error).split())) from None
+
+    def set_paused(self, is_paused: bool) -> None:
+        """Stop planning steps, once the running one is committed, or start again."""
+        engine = self.engine
+        engine.between_steps(lambda: setattr(engine, "is_paused", is_paused)).result()
 
     def sleep(self, level: int) -> None:
-        """Free the pools, and at level 2 the weights. No request may come until `wake_up`."""
+        """Free the pools, and at level 2 the weights. Any requests wait for `wake_up`."""
         engine = self.engine
 
         def sleep() -> None:
             engine.clear_cache()
             engine.offloader.offload() if level == 2 else engine.offloader.free_pools()
+            engine.is_sleeping = True
 
         engine.between_steps(sleep).result()
 
@@ -115,6 +129,7 @@ class Core:
         def wake_up() -> None:
             try:
                 offloader.restore()
+                self.engine.is_sleeping = False
             except (MemoryError, jax.errors.JaxRuntimeError) as error:
                 offloader.free_pools()
                 raise EngineError(
@@ -178,6 +193,8 @@ class Core:
             else PoolingEngine(card, worker)
         )
         try:
+            if self._takes_updates and isinstance(worker, GenerationWorker):
+                engine.between_steps(worker.prepare_updates).result()
             engine.answer_probe()
         except EngineError as error:
             engine.release()

@@ -43,7 +43,7 @@ def forward(
         jnp.arange(padded_len) < lengths[:, None], is_long if arch.max_short_tokens else None
     )
     target = decoder.bind({"params": params})
-    streams, _ = target.residual_streams(token_ids.ravel(), [None] * arch.num_layers, view, None)
+    streams, *_ = target.residual_streams(token_ids.ravel(), [None] * arch.num_layers, view, None)
     tapped = jnp.concatenate([streams[layer + 1].total for layer in taps], axis=1)
     return Features._make(map(view.by_sequence, (tapped, target.hidden_states(streams[-1]))))
 

@@ -1,4 +1,4 @@
-"""Hold the current model, and swap it, put it to sleep or give it adapters between requests."""
+"""Hold the current model, and swap, pause, update or put it to sleep, or give it adapters."""
 
 import asyncio
 import contextlib
@@ -7,8 +7,8 @@ import functools
 import gc
 import logging
 import time
-from collections.abc import AsyncIterator, Callable
-from typing import Any
+from collections.abc import AsyncIterator, Callable, Coroutine
+from typing import Any, TypeVar
 
 from jaxserve.checkpoint.checkpoint import Checkpoint, configured_checkpoint
 from jaxserve.errors import Asleep, EngineError, RequestError, StartError
@@ -19,6 +19,9 @@ from jaxserve.request import Adapter
 from jaxserve.text.settings import read_model_text
 
 logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+PAUSE_MODES = "abort", "wait", "keep"
 
 
 class ModelHost:
@@ -36,7 +39,7 @@ class ModelHost:
         self._opened: asyncio.Future[None] | None = None  # while the gate is closed
         self._drained: asyncio.Future[None] | None = None
         self._users: set[asyncio.Future[None]] = set()  # one for each request, set when it leaves
-        self.is_sleeping = False
+        self.is_sleeping = self.is_paused = False
 
     @contextlib.asynccontextmanager
     async def using(self) -> AsyncIterator[tuple[Service, Callable[[], None]]]:
@@ -59,17 +62,23 @@ class ModelHost:
             release()
 
     @contextlib.asynccontextmanager
-    async def alone(self, seconds: float | None = None) -> AsyncIterator[None]:
-        """Have the model alone: hold new requests, and wait up to `seconds` for running ones."""
+    async def alone(
+        self, seconds: float | None = None, *, drains: bool | None = None
+    ) -> AsyncIterator[None]:
+        """Have the model alone: hold new requests, and wait up to `seconds` for running ones.
+
+        By default it does not wait while paused or asleep, since they would never end.
+        """
         await self._wait_at_gate()
+        drains = not (self.is_paused or self.is_sleeping) if drains is None else drains
         loop = asyncio.get_running_loop()
         self._opened, self.closed_since = loop.create_future(), time.monotonic()
         try:
             async with asyncio.timeout(seconds):
-                if self._users:
+                if drains and self._users:
                     self._drained = loop.create_future()
                     await self._until(self._drained)
-                while not self.service.client.is_idle:  # aborts may still be on their way
+                while drains and not self.service.client.is_idle:  # aborts may be on their way
                     await asyncio.sleep(0.002)
             yield
         finally:
@@ -96,11 +105,44 @@ class ModelHost:
                 self.is_sleeping = bool(level)
 
         if level or self.is_sleeping or self._opened:
-            try:
-                await asyncio.shield(change())
-            except TimeoutError:
-                cause = f"requests still generated after the {seconds:g} s of --swap-wait-seconds"
-                raise RequestError(None, f"{cause}; the engine stays awake", 409) from None
+            await _to_its_end(change(), seconds, "the engine stays awake")
+
+    async def pause(self, mode: str, seconds: float | None = None) -> None:
+        """Stop generating. Requests in flight are aborted, waited for, or kept where they are."""
+        if mode not in PAUSE_MODES:
+            raise RequestError("mode", f"must be one of {', '.join(PAUSE_MODES)}, not {mode!r:.80}")
+        if self.service.builder.client.retrieval:
+            raise RequestError(None, "a reranker cannot be paused")
+
+        async def change() -> None:
+            if mode != "abort":
+                async with self.alone(seconds, drains=False if mode == "keep" else None):
+                    return await self._set_paused(True)
+            await self._wait_at_gate()  # for a swap, which would replace the client
+            with self.service.builder.client.aborting():
+                async with self.alone(seconds, drains=True):
+                    await self._set_paused(True)
+
+        await _to_its_end(change(), seconds, "the engine has not paused")
+
+    async def resume(self) -> None:
+        async def change() -> None:
+            async with self.alone(drains=False):
+                await self._set_paused(False)
+
+        await asyncio.shield(change())
+
+    async def update_weights(
+        self, source: Any, version: int | None, seconds: float | None = None
+    ) -> int:
+        """Take weights from a tree or a folder, once requests have ended or are paused."""
+
+        async def change() -> int:
+            async with self.alone(seconds):
+                _ = self.service.builder  # which refuses a pooling model
+                return await self.call_core("update_weights", source, version)
+
+        return await _to_its_end(change(), seconds, "pause the engine first")
 
     async def read_adapter(self, name: str, source: Any, param: str) -> Adapter:
         """Have the core load an adapter while other requests run. Errors name `param`."""
@@ -152,7 +194,7 @@ class ModelHost:
             cause = f"requests still generated after the {seconds:g} s of --swap-wait-seconds"
             logger.error("Loading failed: %s", cause)
             return RequestError(None, f"{cause}; the old model serves on", 409)
-        except EngineError as error:
+        except (EngineError, RequestError) as error:
             return error
         except asyncio.CancelledError:
             raise
@@ -184,6 +226,8 @@ class ModelHost:
         async with self.alone(seconds):
             if self.is_sleeping:
                 raise Asleep
+            if self.is_paused:
+                raise RequestError(None, "the engine is paused; resume it first", 409)
             # Read first, so that nothing can fail once the old weights are gone.
             text = await asyncio.to_thread(read_model_text, checkpoint, config)
             card = await self.call_core("replace", config, checkpoint)
@@ -191,6 +235,10 @@ class ModelHost:
             self.service = Service(client, cuts_to_window=self._cuts_to_window)
             gc.collect()  # the old tokenizer and grammars
         logger.info("Now serving %r", self.service.client.model_name)
+
+    async def _set_paused(self, is_paused: bool) -> None:
+        await self.call_core("set_paused", is_paused)
+        self.is_paused = is_paused
 
     async def _wait_at_gate(self) -> None:
         while self._opened:
@@ -212,3 +260,12 @@ class ModelHost:
             user.set_result(None)
         if self._drained and not self._users and not self._drained.done():
             self._drained.set_result(None)
+
+
+async def _to_its_end(change: Coroutine[Any, Any, T], seconds: float | None, outcome: str) -> T:
+    """Run a change even if the caller leaves. If it waited `seconds` in vain, that is a 409."""
+    try:
+        return await asyncio.shield(change)
+    except TimeoutError:
+        cause = f"requests still generated after the {seconds:g} s of --swap-wait-seconds"
+        raise RequestError(None, f"{cause}; {outcome}", 409) from None

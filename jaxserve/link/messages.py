@@ -53,10 +53,11 @@ class ModelCard:
 
 
 class Logprobs(NamedTuple):
-    """The raw logprobs of N tokens: numpy on the host, traced arrays on the device."""
+    """The logprobs of N tokens: numpy on the host, traced arrays on the device."""
 
     logprob: Any  # f32[N]
     rank: Any  # i32[N], from 1
+    is_forced: Any  # i32[N], 1 if no other token was allowed
     top_ids: Any  # i32[N, MAX_LOGPROBS]
     top_logprobs: Any  # f32[N, MAX_LOGPROBS]
 
@@ -72,6 +73,7 @@ class Tokens(NamedTuple):
     counts: list[int]  # 0 for a request that had already ended
     causes: list[int]  # the device's StopCause for each one's last token
     logprobs: Logprobs | None  # of the tokens of the requests that asked, end to end
+    weight_version: int
 
 
 class Rounds(NamedTuple):
@@ -91,6 +93,7 @@ class CoreEvent(enum.Enum):
     ADMITTED = enum.auto()  # the number of its prompt's tokens that were cached, and the time
     PROMPT_SCORED = enum.auto()  # the Logprobs of its next prompt tokens
     PROMPT_READ = enum.auto()  # nothing; it wanted no tokens, and has ended
+    ROUTED = enum.auto()  # its tokens' routed experts, just before it ends
     READ_OUT = enum.auto()  # the logits or the embedding of each of its pooling prompts
     ABORTED = enum.auto()  # nothing
     FAILED = enum.auto()  # a Failure

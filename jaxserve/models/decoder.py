@@ -33,6 +33,7 @@ class LayerContext(NamedTuple):
     rotation: Rotation | None
     per_layer_input: Array | None  # f32[T, per_layer_width], Gemma's extra input to this layer
     attention_input: Array | None  # in place of the normed stream
+    replayed: Array | None = None  # i32[T, K], experts in place of those that the router chooses
 
 
 class ImageEmbeddings(NamedTuple):
@@ -51,14 +52,24 @@ class Inputs(NamedTuple):
     rotations: list[Rotation]  # for each of the architecture's ropes
     per_layer: Array | None = None  # f32[T, layers, per_layer_width]
     first_attention_input: Array | None = None  # EAGLE's, [T, 2 E]
+    routing: Array | None = None  # i32[T, layers with experts, K], to replay
 
     def context(self, arch: Architecture, index: int, view: LayerView) -> LayerContext:
         attention = arch.layers[index].attention
         rotation = self.rotations[arch.ropes.index(attention.rope)] if attention else None
         per_layer = None if self.per_layer is None else self.per_layer[:, index]
-        return LayerContext(
-            view, rotation, per_layer, None if index else self.first_attention_input
-        )
+        attention_input, replayed = None if index else self.first_attention_input, None
+        if self.routing is not None and arch.layers[index].experts:
+            replayed = self.routing[:, [*arch.expert_layers].index(index)]
+        return LayerContext(view, rotation, per_layer, attention_input, replayed)
+
+
+class Outputs(NamedTuple):
+    """The outputs of the stack of layers."""
+
+    streams: list[Stream]  # before the first layer, and after each
+    pools: list[Any]
+    routing: Array | None  # i32[T, layers with experts, K]
 
 
 class Decoder(nn.Module):
@@ -73,7 +84,7 @@ class Decoder(nn.Module):
 
     def __call__(self, *inputs: Any) -> tuple[Array, list[Any]]:
         """The arguments of `residual_streams` -> final hidden states f32[T, E], and new pools."""
-        streams, pools = self.residual_streams(*inputs)
+        streams, pools, _ = self.residual_streams(*inputs)
         return self.hidden_states(streams[-1]), pools
 
     def residual_streams(
@@ -82,13 +93,14 @@ class Decoder(nn.Module):
         pools: list[Any],
         view: StepView | PaddedView,
         images: ImageEmbeddings | None,
-    ) -> tuple[list[Stream], list[Any]]:
-        """token_ids: i32[T] -> the embeddings and each layer's output, and new pools."""
+        routing: Array | None = None,
+    ) -> Outputs:
+        """Embed token_ids, i32[T], and run the layers. `routing` gives experts to replay."""
         arch, embedded = self.arch, self.embed(token_ids)
         inputs = first_inputs(arch, self.ops, embedded, view.positions, images, view.is_long)
         if arch.per_layer_vocab_size:
             inputs = inputs._replace(per_layer=self._per_layer_inputs(token_ids, embedded))
-        views = [view.of(layer) for layer in arch.layers]
+        inputs, views = inputs._replace(routing=routing), [view.of(layer) for layer in arch.layers]
         return run_layers(arch, self.ops, self.variables["params"], inputs, pools, views)
 
     def hidden_states(self, stream: Stream) -> Array:
@@ -130,9 +142,14 @@ class DecoderLayer(nn.Module):
     ops: Operations
 
     @nn.compact
-    def __call__(self, stream: Stream, pool: Any, context: LayerContext) -> tuple[Stream, Any]:
-        """Return the new stream and pool. `pool` is the KV that it reads, or its DeltaCache."""
-        spec, (view, rotation, per_layer_input, attention_input) = self.spec, context
+    def __call__(
+        self, stream: Stream, pool: Any, context: LayerContext
+    ) -> tuple[Stream, Any, Array | None]:
+        """Return the new stream and pool, and any routed experts.
+
+        `pool` is the KV that it reads, or its DeltaCache.
+        """
+        spec, (view, rotation, per_layer_input, attention_input, replayed) = self.spec, context
         x, normed, finish = self._branch("attention", stream, attention_input)
         if isinstance(spec.mixer, Attention):
             assert rotation
@@ -142,7 +159,8 @@ class DecoderLayer(nn.Module):
             delta = GatedDeltaNet(spec.mixer, self.eps, self.ops, name="delta")
             update, pool = delta(normed, pool, view)
         x, normed, finish = self._branch("mlp", Stream(x, finish(update)))
-        stream = Stream(x, finish(self._feed_forward(x, normed, view.is_live)))
+        update, chosen = self._feed_forward(x, normed, view.is_live, replayed)
+        stream = Stream(x, finish(update))
         if per_layer_input is not None:
             gate = Linear(name="per_layer_gate")(x := stream.total)
             gated_input = self.ops.activate(gate, per_layer_input, function="gelu")
@@ -150,21 +168,24 @@ class DecoderLayer(nn.Module):
         if spec.scales_stream:
             scale: Any = self.get_variable("params", "stream_scale")
             stream = Stream(stream.residual * scale, stream.update * scale)
-        return stream, pool
+        return stream, pool, chosen
 
-    def _feed_forward(self, x: Array, normed: Array, is_live: Array | None) -> Array:
+    def _feed_forward(
+        self, x: Array, normed: Array, is_live: Array | None, replayed: Array | None
+    ) -> tuple[Array, Array | None]:
         mlp, experts = self.spec.mlp, self.spec.experts
         dense: Any = mlp and GatedMLP(mlp, self.ops, name="mlp")(normed)
         if not experts:
-            return dense
+            return dense, None
         mixture = Mixture(experts, self.ops, name="experts")
         if experts.is_separate_branch:
-            routed = mixture(self._norm("experts", x), self._norm("router", x), is_live)
-            return self._norm("dense_output", dense) + self._norm("experts_output", routed)
+            inputs = self._norm("experts", x), self._norm("router", x)
+            routed, chosen = mixture(*inputs, is_live, replayed)
+            return self._norm("dense_output", dense) + self._norm("experts_output", routed), chosen
         if experts.gates_dense:
             dense = self.ops.activate(Linear(name="dense_gate")(normed), dense, function="sigmoid")
-        routed = mixture(normed, normed, is_live)
-        return routed + dense if mlp else routed
+        routed, chosen = mixture(normed, normed, is_live, replayed)
+        return routed + dense if mlp else routed, chosen
 
     def _branch(
         self, name: str, stream: Stream, given: Array | None = None
@@ -249,16 +270,13 @@ def run_layers(
     pools: list[Any],
     views: Sequence[LayerView],
     shared_pools: Sequence[Any] = (),
-) -> tuple[list[Stream], list[Any]]:
-    """Run all layers. Return the stream before the first and after each, and the new pools.
-
-    `shared_pools` are another model's, if those are what each `kv_layer` refers to.
-    """
-    streams, pools = [inputs.stream], list(pools)
+) -> Outputs:
+    """Run all layers. `shared_pools` are another model's, if each `kv_layer` refers to those."""
+    streams, pools, routing = [inputs.stream], list(pools), []
     apply = _apply_rematerialised if ops.rematerialises else _apply
     for index, (spec, view) in enumerate(zip(arch.layers, views, strict=True)):
         source = spec.attention.kv_layer if spec.attention else None
-        stream, pools[index] = apply(
+        stream, pools[index], chosen = apply(
             DecoderLayer(spec, arch.norm_eps, ops, parent=None),
             params[f"layers_{index}"],
             streams[-1],
@@ -266,4 +284,5 @@ def run_layers(
             inputs.context(arch, index, view),
         )
         streams.append(stream)
-    return streams, pools
+        routing += [chosen] if spec.experts else []
+    return Outputs(streams, pools, jnp.stack(routing, axis=1) if routing else None)

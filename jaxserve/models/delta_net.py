@@ -153,8 +153,12 @@ def run_padded(
     history = jnp.pad(mixed, [(0, 0), (len(conv) - 1, 0), (0, 0), (0, 0)])
     lags = [history[:, lag : lag + mixed.shape[1]] for lag in range(len(conv))]
     taps = [lagged.reshape(inputs.mixed.shape) for lagged in lags]
+    if view.offsets is not None:  # a tap before its document's start reads zeros
+        position = view.positions[:, None, None]
+        taps = [jnp.where(position >= len(taps) - 1 - at, tap, 0) for at, tap in enumerate(taps)]
     tokens = _LayerPass(delta, ops, inputs, conv).tokens(taps, inputs)
-    return ops.delta_padded(jax.tree.map(view.by_sequence, tokens)).reshape(tokens.values.shape)
+    out = ops.delta_padded(jax.tree.map(view.by_sequence, tokens), view.offsets)
+    return out.reshape(tokens.values.shape)
 
 
 def keep_drafts(ops: Operations, cache: DeltaCache, folds: Array) -> DeltaCache:

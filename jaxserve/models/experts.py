@@ -22,13 +22,19 @@ class Mixture(nn.Module):
     spec: Experts
     ops: Operations
 
-    def __call__(self, x: Array, routed_by: Array, is_live: Array | None) -> Array:
-        """x, routed_by: [T, E]; is_live: bool[T] -> f32[T, E]. The mesh splits the experts."""
+    def __call__(
+        self, x: Array, routed_by: Array, is_live: Array | None, replayed: Array | None
+    ) -> tuple[Array, Array]:
+        """Run each token through its experts, which the mesh splits.
+
+        x, routed_by: [T, E]; is_live: bool[T] -> f32[T, E], and the experts, i32[T, K]. Those in
+        `replayed` replace the router's choice, unless a token's are negative.
+        """
         spec, params = self.spec, self.variables["params"]
         logits = params["router"]["weight"].product(routed_by, jnp.float32)
         if spec.mlp.has_bias:
             logits += params["router"]["bias"]
-        chosen, shares = _route(self.ops, spec, logits)
+        chosen, shares = _route(self.ops, spec, logits, replayed)
         if spec.is_separate_branch:
             shares *= params["scales"][chosen]
         if is_live is not None:
@@ -38,12 +44,13 @@ class Mixture(nn.Module):
             _mix, self.ops, spec, spec.count // self.ops.num_shards if is_split else spec.count
         )
         weights = {name: params[name] for name in ("gate_up", "down")}
-        return self.ops.on_shards(mix, (0 if is_split else None, None, None, None))(
-            weights, x, chosen, shares
-        )
+        on_shards = self.ops.on_shards(mix, (0 if is_split else None, None, None, None))
+        return on_shards(weights, x, chosen, shares), chosen
 
 
-def _route(ops: Operations, spec: Experts, logits: Array) -> tuple[Array, Array]:
+def _route(
+    ops: Operations, spec: Experts, logits: Array, replayed: Array | None
+) -> tuple[Array, Array]:
     """Choose each token's top K experts. A tie goes to the lower index.
 
     logits: f32[T, N] -> the experts, i32[T, K], and their shares of the output, f32[T, K].
@@ -54,6 +61,8 @@ def _route(ops: Operations, spec: Experts, logits: Array) -> tuple[Array, Array]
         axis=2
     )
     chosen = jnp.where(rank[:, None] == jnp.arange(spec.num_chosen)[:, None], expert, 0).sum(axis=2)
+    if replayed is not None:
+        chosen = jnp.where((replayed >= 0).all(axis=1, keepdims=True), replayed, chosen)
     if spec.renormalises:
         return chosen, ops.softmax(jnp.take_along_axis(logits, chosen, axis=1))
     return chosen, jnp.take_along_axis(ops.softmax(logits), chosen, axis=1)

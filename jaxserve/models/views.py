@@ -97,13 +97,17 @@ class PackedView:
 
 
 class PaddedView(NamedTuple):
-    """B sequences, one after another, each padded at its end to the same length L.
+    """B rows, one after another, each padded at its end to the same length L.
 
-    There is no KV cache, and every operation on this view has a gradient.
+    A row holds one document or several. There is no KV cache, and every operation on this view has
+    a gradient.
     """
 
     is_real: Array  # bool[B, L]
     is_long: Array | None  # bool[T], for LongRoPE
+    offsets: Array | None = (
+        None  # i32[B, L], each token's place in its document, if rows are packed
+    )
 
     @property
     def is_live(self) -> Array:
@@ -111,6 +115,8 @@ class PaddedView(NamedTuple):
 
     @property
     def positions(self) -> Array:
+        if self.offsets is not None:
+            return self.offsets.ravel()
         num_sequences, padded_len = self.is_real.shape
         return jnp.tile(jnp.arange(padded_len, dtype=jnp.int32), num_sequences)
 
@@ -125,7 +131,7 @@ class PaddedView(NamedTuple):
         """The pool is a layer's keys and values, for any later layer that shares them."""
         queries, *pool = heads.split() if heads.spec.kv_layer is None else (heads.queries(), *pool)
         inputs = *map(self.by_sequence, (queries, *pool)), heads.params.get("sinks")
-        return heads.ops.attend_padded(*inputs, window=heads.spec.window), pool
+        return heads.ops.attend_padded(*inputs, self.offsets, window=heads.spec.window), pool
 
 
 class StepView(NamedTuple):

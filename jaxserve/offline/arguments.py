@@ -20,6 +20,7 @@ _IGNORED_VLLM_OPTIONS = (
     *("trust_remote_code", "enforce_eager", "disable_log_stats", "swap_space"),
     *("enable_sleep_mode", "max_cpu_loras"),
 )
+NO_LIMIT = 2**62  # as `max_tokens`, which is then cut to the window
 Sampling = SamplingParams | Sequence[SamplingParams] | None
 
 
@@ -33,6 +34,8 @@ def engine_config(model: str | os.PathLike[str], options: dict[str, Any]) -> Eng
         options |= {"served_model_name": names[0], "other_model_names": tuple(names[1:])}
     for kind, count in (options.pop("limit_mm_per_prompt", None) or {}).items():
         options |= {} if kind == "audio" else {f"max_{kind}s": count}
+    if "return_routed_experts" in options:
+        options["enable_return_routed_experts"] = options.pop("return_routed_experts")
     if (devices := options.pop("devices", None)) is not None:
         options["devices"] = tuple(np.ravel(devices).tolist())
         if not options["devices"]:
@@ -103,7 +106,9 @@ def _sampling_fields(sampling: Sampling, count: int) -> list[Json]:
 
 def _as_fields(params: SamplingParams) -> Json:
     """`params` as request fields. `max_tokens=None` runs to the end of the window."""
-    return dataclasses.asdict(params) | ({"max_tokens": 2**62} if params.max_tokens is None else {})
+    return dataclasses.asdict(params) | (
+        {"max_tokens": NO_LIMIT} if params.max_tokens is None else {}
+    )
 
 
 def prompt_of(prompt: Any) -> Any:

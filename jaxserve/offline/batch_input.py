@@ -3,6 +3,7 @@
 import bisect
 import codecs
 import contextlib
+import gzip
 import hashlib
 import io
 import itertools
@@ -10,6 +11,7 @@ import json
 import os
 import shutil
 import tempfile
+import zlib
 from array import array
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -28,7 +30,8 @@ ROUTES = {
     "/v1/rerank": "documents",
 }
 ROW_PREFIX = "batch_req_"
-_NOT_TEXT = {b"\x1f\x8b": "gzip", b"PK\x03\x04": "a zip archive", b"PAR1": "Parquet"}
+GZIP, PARQUET, ZIP = b"\x1f\x8b", b"PAR1", b"PK\x03\x04"  # how such files start
+READ_ERRORS = OSError, UnicodeError, EOFError, zlib.error
 
 
 class Line(NamedTuple):
@@ -175,26 +178,28 @@ def open_input(*paths: Path) -> Iterator[BatchInput]:
 
 @contextlib.contextmanager
 def _open_file(path: Path) -> Iterator[_InputFile]:
-    """Open and index a file. A pipe, UTF-16 or UTF-32 is first copied to a temporary UTF-8 file."""
+    """Open and index a file. A pipe, gzip, UTF-16 or UTF-32 is first copied out as UTF-8."""
     with contextlib.ExitStack() as files:
         try:
             file: IO[bytes] = files.enter_context(path.open("rb"))
             if not file.seekable():
-                file = _copied(file, files.enter_context(tempfile.TemporaryFile()))
-            start = os.pread(file.fileno(), 4, 0)
-            for magic, kind in _NOT_TEXT.items():
-                if start.startswith(magic):
-                    raise StartError(f"{path} is {kind}; a batch is a text file of JSON lines")
+                file = copied(file, files.enter_context(tempfile.TemporaryFile()))
+            if os.pread(file.fileno(), len(GZIP), 0) == GZIP:
+                unzipped: Any = gzip.GzipFile(fileobj=file)
+                file = copied(unzipped, files.enter_context(tempfile.TemporaryFile()))
+            if (start := os.pread(file.fileno(), 4, 0)) in (PARQUET, ZIP):
+                kind = "Parquet" if start == PARQUET else "a zip archive"
+                raise StartError(f"{path} is {kind}, and requests are a text file of JSON lines")
             if not (encoding := json.detect_encoding(start)).startswith("utf-8"):
                 recoded: Any = codecs.EncodedFile(file, "utf-8", encoding)
-                file = _copied(recoded, files.enter_context(tempfile.TemporaryFile()))
+                file = copied(recoded, files.enter_context(tempfile.TemporaryFile()))
             lines = _InputFile(path, file)
-        except (OSError, UnicodeError) as error:
+        except READ_ERRORS as error:
             raise StartError(f"cannot read {path}: {error}") from error
         yield lines
 
 
-def _copied(source: IO[bytes], copy: IO[bytes]) -> IO[bytes]:
+def copied(source: IO[bytes], copy: IO[bytes]) -> IO[bytes]:
     shutil.copyfileobj(source, copy)
     copy.seek(0)
     return copy

@@ -40,14 +40,19 @@ class Mark(NamedTuple):
     model_name: str
 
     @classmethod
-    def of(cls, config: EngineConfig) -> "Mark":
-        """Compute the mark of a config. This reads every file of a model that is in a folder."""
+    def of(cls, config: EngineConfig, job_facts: Mapping[str, Any] | None = None) -> "Mark":
+        """Compute the mark of a config, and of any settings of the job's own.
+
+        This reads every file of a model that is in a folder.
+        """
         facts = {
             field.name: value
             for field in dataclasses.fields(config)
             if field.name not in _LEAVES_REPLIES_ALONE
             and (value := getattr(config, field.name)) != field.default
         }
+        if job_facts:
+            facts["job"] = job_facts
         facts["model"] = fingerprint(Source(config.model, config.revision))
         if config.tokenizer:
             facts["tokenizer"] = fingerprint(

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import gc
 import itertools
+import operator
 import os
 import threading
 import weakref
@@ -63,14 +64,13 @@ class LLM:
     """
 
     def __init__(self, model: str | os.PathLike[str] = DEFAULT_MODEL, **options: Any) -> None:
-        core = Core(engine_config(model, options))
+        core = Core(engine_config(model, options), takes_updates=True)
         self._host: ModelHost | None = ModelHost(connect(core, core.card), cuts_to_window=True)
         self._loras = LoraRequests(self._host)
         # A loop of its own, so that it also works where one is running, as in a notebook.
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=_run_loop, args=[self._loop], name="llm", daemon=True).start()
         self._release = weakref.finalize(self, _release, core, self._loop)
-        core.prepare_updates()
 
     def generate(
         self,
@@ -188,21 +188,33 @@ class LLM:
         """The engine's tokenizer and chat template, with the method names of transformers."""
         return LLMTokenizer(self._open_host.service)
 
-    def update_weights(self, tree: Any) -> None:
+    def update_weights(self, tree: Any, version: int | None = None) -> int:
         """Replace all or some weights with arrays under the checkpoint's names, in any pytree.
 
-        It waits for calls in flight. A tree that does not fit raises a ValueError and changes none.
+        `tree` may also be a checkpoint's folder. Unless generation is paused, it waits for calls in
+        flight. Weights that do not fit raise a ValueError and change none.
+
+        Returns the `version` that later tokens carry, which by default is the last one plus 1.
         """
+        version = version if version is None else operator.index(version)
+        return self._call(self._open_host.update_weights(tree, version))
 
-        async def update(host: ModelHost) -> None:
-            async with host.alone():
-                _ = host.service.builder  # which refuses a pooling model
-                await host.call_core("update_weights", tree)
+    def pause_generation(self, *, mode: str = "abort") -> None:
+        """Stop generating until `resume_generation`. Calls that come meanwhile wait.
 
-        self._call(update(self._open_host))
+        Calls in flight end with what they have ("abort"), run to their end first ("wait"), or stop
+        after the running step and keep their KV ("keep").
+        """
+        self._call(self._open_host.pause(mode))
+
+    def resume_generation(self) -> None:
+        self._call(self._open_host.resume())
+
+    def is_paused(self) -> bool:
+        return self._open_host.is_paused
 
     def sleep(self, level: int = 1) -> None:
-        """Free the KV cache once calls in flight end. Level 2 also moves weights to the host."""
+        """Free the KV cache once calls end or are paused. Level 2 moves weights to the host."""
         if level not in (1, 2):
             raise ValueError(f"level must be 1 or 2, not {level!r}")
         self._call(self._open_host.sleep(level))

@@ -2,13 +2,15 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Generic, TypeVar, cast
+
+import numpy as np
 
 from jaxserve.frontend.protocols.openai.chat import ChatReply, MessageParts
 from jaxserve.frontend.protocols.openai.completions import CompletionReply
 from jaxserve.frontend.tasks.chat import Text
-from jaxserve.request import TokenLogprob, Update
+from jaxserve.request import TokenLogprob, TokenLogprobs, Update
 from jaxserve.text.tokenizer.tokenizer import Tokenizer
 
 T = TypeVar("T")
@@ -23,23 +25,57 @@ class Logprob:
     decoded_token: str
 
 
+@dataclass(frozen=True, eq=False)
+class FlatLogprobs:
+    """Logprobs as arrays, with no object for each token.
+
+    A position's entries lie from its start index to its end index: first its own token's, and then
+    those of the likeliest tokens. So with `logprobs=0`, each array has one entry for each token.
+    """
+
+    token_ids: np.ndarray  # i32[entries]
+    logprobs: np.ndarray  # f32[entries]
+    ranks: np.ndarray  # i32[entries]
+    start_indices: np.ndarray  # i32[positions]
+    end_indices: np.ndarray  # i32[positions]
+
+    @classmethod
+    def of(cls, logprobs: TokenLogprobs, num_unscored: int) -> "FlatLogprobs":
+        """The first `num_unscored` positions come before those of `logprobs`, and are empty."""
+        lines = logprobs.lines
+        pairs = np.delete(lines, np.s_[2 : TokenLogprobs.FIRST_TOP], axis=1)
+        width = pairs.shape[1] // 2
+        ranks = np.tile(np.arange(width, dtype=np.int32), (len(lines), 1))
+        ranks[:, 0] = lines[:, 2]
+        edges = np.arange(-num_unscored, len(lines) + 1, dtype=np.int32).clip(0) * width
+        token_ids, values = pairs[:, ::2].flatten(), pairs[:, 1::2].flatten().view(np.float32)
+        return cls(token_ids, values, ranks.ravel(), edges[:-1], edges[1:])
+
+    def __len__(self) -> int:
+        return len(self.start_indices)
+
+
 @dataclass(frozen=True)
 class CompletionOutput:
     """One of the `n` choices for a prompt.
 
-    `logprobs` has a dict for each token, from token id to `Logprob`. It and `cumulative_logprob`
-    are None unless `SamplingParams.logprobs` is set.
+    `logprobs` has a dict for each token, from token id to `Logprob`, unless it is flat. It,
+    `cumulative_logprob` and `forced` are None unless `SamplingParams.logprobs` is set.
     """
 
     index: int
     text: str
     token_ids: list[int]
     cumulative_logprob: float | None
-    logprobs: list[dict[int, Logprob]] | None
+    logprobs: list[dict[int, Logprob]] | FlatLogprobs | None
     finish_reason: str | None  # None in a stream, until its last piece
     stop_reason: int | str | None
     reasoning_content: str | None
     tool_calls: list[dict[str, Any]]
+    forced: list[bool] | None  # whether each token was the only one allowed
+    weight_versions: list[int]  # of the weights that chose each token
+    # i16[tokens, layers, K], for the prompt and all but the last of the reply
+    routed_experts: np.ndarray | None = field(compare=False)
 
     @property
     def reasoning(self) -> str | None:
@@ -56,7 +92,7 @@ class RequestOutput:
     request_id: str
     prompt: str
     prompt_token_ids: list[int]
-    prompt_logprobs: list[dict[int, Logprob] | None] | None
+    prompt_logprobs: list[dict[int, Logprob] | None] | FlatLogprobs | None
     outputs: list[CompletionOutput]
     num_cached_tokens: int
     reasoning_compression: dict[str, Any] | None
@@ -114,7 +150,7 @@ class Outputs:
             request_id=self._reply.id,
             prompt=prompt if isinstance(prompt, str) else self._tokenizer.decode(ids),
             prompt_token_ids=list(ids),
-            prompt_logprobs=[None, *map(self._logprobs_by_id, first.prompt_logprobs)]
+            prompt_logprobs=self._logprobs(first, first.prompt_logprobs, num_unscored=1)
             if has_logprobs
             else None,
             outputs=[],
@@ -135,7 +171,7 @@ class Outputs:
             text=message.content,
             token_ids=list(update.token_ids),
             cumulative_logprob=self._cumulative_logprobs[index] if has_logprobs else None,
-            logprobs=list(map(self._logprobs_by_id, update.logprobs)) if has_logprobs else None,
+            logprobs=self._logprobs(update, update.logprobs) if has_logprobs else None,
             finish_reason=message.finish_reason or (finish.finish_reason if finish else None),
             stop_reason=finish.stop_reason if finish else None,
             reasoning_content=message.reasoning or None,
@@ -143,7 +179,15 @@ class Outputs:
                 call if is_whole else {"index": number, **call}
                 for number, call in message.calls.items()
             ],
+            forced=update.logprobs.forced if has_logprobs else None,
+            weight_versions=list(update.weight_versions),
+            routed_experts=update.routed_experts,
         )
+
+    def _logprobs(self, update: Update, logprobs: TokenLogprobs, num_unscored: int = 0) -> Any:
+        if update.request.params.flat_logprobs:
+            return FlatLogprobs.of(logprobs, num_unscored)
+        return [*[None] * num_unscored, *map(self._logprobs_by_id, logprobs)]
 
     def _logprobs_by_id(self, token: TokenLogprob) -> dict[int, Logprob]:
         entries = [(token.token_id, token.logprob, token.rank)]

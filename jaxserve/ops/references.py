@@ -111,3 +111,8 @@ def with_gumbel_noise(logits: Array, keys: Array, is_noisy: Array) -> Array:
 def draw_token_xla(logits: Array, keys: Array, is_noisy: Array) -> Array:
     """The argmax of `with_gumbel_noise`, i32[R]. A noisy row's logits are at most 0."""
     return best_token_xla(with_gumbel_noise(logits, keys, is_noisy))[0]
+
+
+def over_temperature(logits: Array, temperature: Array) -> Array:
+    """Divide by a temperature. XLA would turn only a constant's division into this product."""
+    return logits * (1 / temperature)

@@ -38,11 +38,14 @@ class OutputProcessor:
         self._num_held_newlines = 0
         self._num_tokens = len(request.earlier_ids)
 
-    def read(self, token_ids: Sequence[int], cause: StopCause) -> Update:
+    def read(self, token_ids: Sequence[int], cause: StopCause, version: int = 0) -> Update:
         """Process a step's tokens. `cause` says whether, and why, the last one ends the reply.
 
-        Tokens after a stop string or a full reasoning chunk are dropped.
+        Tokens after a stop string or a full reasoning chunk are dropped. `version` is that of the
+        weights.
         """
+        if cause is StopCause.ABORT:
+            return self._held_back()
         if not token_ids:  # max_tokens is 0: only the prompt was wanted
             return Update(self._request, finish=Finish(StopCause.LENGTH))
         text = reasoning = ""
@@ -86,7 +89,17 @@ class OutputProcessor:
             reasoning=self._without_last_newlines(reasoning),
             num_reasoning_tokens=num_reasoning_tokens,
             finish=finish,
+            weight_versions=[version] * count,
         )
+
+    def _held_back(self) -> Update:
+        """The last update of an aborted reply, with the text that had not been released yet."""
+        text, reasoning = (
+            part.push(0, is_last=True, may_stop=False, piece=b"")
+            for part in (self._answer, self._reasoning)
+        )
+        reasoning, finish = self._without_last_newlines(reasoning), Finish(StopCause.ABORT)
+        return Update(self._request, text=text, reasoning=reasoning, finish=finish)
 
     def _without_last_newlines(self, reasoning: str) -> str:
         """Hold back trailing newlines until more reasoning follows them."""

@@ -20,6 +20,7 @@ from jax.typing import DTypeLike
 from jaxserve.ops.cpu.calls import padded_attention_native
 from jaxserve.ops.cpu.delta import delta_padded_native
 from jaxserve.ops.differentiable import grouped_matmul
+from jaxserve.ops.lora import add_low_rank_native
 from jaxserve.ops.matrices import Dense, native_matrix, rounded
 from jaxserve.ops.operations import NATIVE_ROWWISE, Operations
 
@@ -92,6 +93,7 @@ def exact_operations(dtype: np.dtype) -> Operations:
     kernels: dict[str, Any] = NATIVE_ROWWISE | {
         "attend_padded": functools.partial(padded_attention_native, pool_dtype=dtype),
         "delta_padded": delta_padded_native,
+        "add_low_rank": add_low_rank_native,
     }
     table = {name: with_derivative_of(getattr(references, name), kernels[name]) for name in kernels}
     return dataclasses.replace(references, **table)

@@ -1,5 +1,6 @@
 """A trainer's weights, read from a checkpoint and written as one."""
 
+import itertools
 import json
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -16,20 +17,10 @@ from jaxserve.checkpoint.folders import new_folder, small_files
 from jaxserve.checkpoint.manifest import MANIFEST_FILE
 from jaxserve.checkpoint.quantisation.kv_scales import KV_SCALE
 from jaxserve.checkpoint.source import Source, read_json
-from jaxserve.checkpoint.tensors import Shape, Tensors
-from jaxserve.checkpoint.weight_tree import published_layout
-from jaxserve.core.loading.params import widened
+from jaxserve.core.loading.params import read_floats
 from jaxserve.models.weight_maps.decoder_map import decoder_weights, head_name
 
 SHARD_BYTES = 5 * 10**9  # the host holds one shard at a time
-
-
-def read_floats(
-    arch: Architecture, tensors: Tensors, name: str, shape: Shape
-) -> dict[str, np.ndarray]:
-    """One tensor of the weight map, widened if it is quantised, under its published names."""
-    layout = published_layout(name, shape, tensors.names(), arch.names.alternates_gates)
-    return layout.cut(np.asarray(widened(tensors.read(name, shape))))
 
 
 class Remainder(NamedTuple):
@@ -55,11 +46,15 @@ def read_remainder(source: Source, arch: Architecture, tensors: ExpertTensors) -
 
 
 def write_checkpoint(
-    output: Path, remainder: Remainder, arch: Architecture, trained: dict[str, Any]
+    remainder: Remainder,
+    arch: Architecture,
+    dtype: str,
+    output: Path,
+    trained: Iterable[tuple[str, np.ndarray]],
 ) -> None:
-    config = _config_to_save(remainder.config, arch, max(trained.values(), key=np.size).dtype.name)
+    config = _config_to_save(remainder.config, arch, dtype)
     files = remainder.files | {"config.json": json.dumps(config, indent=2).encode()}
-    arrays = (trained | remainder.arrays).items()
+    arrays = itertools.chain(trained, remainder.arrays.items())
     with new_folder(output, files) as folder:
         weight_map, total = dict[str, str](), 0
         for number, shard in enumerate(_shards(arrays), 1):

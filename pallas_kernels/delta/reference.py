@@ -130,12 +130,15 @@ def delta_spans_xla(tokens: DeltaTokens, states: Array, spans: Spans) -> tuple[A
     return out, flat.reshape(states.shape)
 
 
-def delta_chunk(tokens: DeltaTokens, sees: Array, state: Array) -> tuple[Array, Updates]:
+def delta_chunk(
+    tokens: DeltaTokens, sees: Array, state: Array, continues: Array | None = None
+) -> tuple[Array, Updates]:
     """Run many tokens at once from `state`, and leave their updates for `delta_fold`.
 
     state: f32[J, G, K, V] -> the outputs, f32[T, J, G, V], and the updates. sees: bool[T, T] says
     whether token s is token t or one of its ancestors. That is a lower triangle for a sequence, and
-    part of one for a tree of drafts.
+    part of one for a tree of drafts. Tokens for which `continues`, bool[T], is false start from a
+    zero state.
     """
     # A zero weight would not keep a NaN from the tokens that do not see it.
     is_finite = jnp.isfinite(sum(field.reshape(len(sees), -1).sum(axis=1) for field in tokens))
@@ -149,6 +152,7 @@ def delta_chunk(tokens: DeltaTokens, sees: Array, state: Array) -> tuple[Array, 
     def recall(probes: Array) -> tuple[Array, Array]:
         """What the old state returns for `probes`, and the weight of each earlier correction."""
         old = _einsum("jtk,jgkv->jgtv", probes, state) * jnp.exp(total)[..., None]
+        old = old if continues is None else jnp.where(continues[:, None], old, 0)
         return old, _einsum("jtk,jsk->jts", probes, keys)[:, None] * decay
 
     old, weights = recall(keys)

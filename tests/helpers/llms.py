@@ -1,12 +1,17 @@
 """`LLM` on a tiny checkpoint."""
 
+import contextlib
 import gc
+import threading
+from concurrent.futures import Future
+from unittest import mock
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxserve import LLM, SamplingParams
-from tests.helpers.serving import COUNT, OPTIONS, TINY, few_programs
+from tests.helpers.serving import COUNT, OPTIONS, TINY, few_programs, wait_until
 
 GREEDY = SamplingParams(temperature=0, max_tokens=200)
 PROMPT = COUNT["prompt_ids"]
@@ -38,3 +43,41 @@ def prompt_logprobs(llm, token_ids=PROMPT, **fields):
 
 def assert_close(got, wanted, atol=1e-4):
     np.testing.assert_allclose(got, wanted, atol=atol, rtol=0)
+
+
+@contextlib.contextmanager
+def interrupted(engine, num_steps, interrupt):
+    """Call `interrupt` on a thread, during the launch of the engine's step of that number.
+
+    The launch goes on once the engine's thread has been told. It yields the call's future, and the
+    list of launched plans.
+    """
+    launch, plans, called = engine.runner.launch, [], Future()
+
+    def call():
+        try:
+            called.set_result(interrupt())
+        except Exception as error:
+            called.set_exception(error)
+
+    def counted(plan):
+        plans.append(plan)
+        if len(plans) == num_steps:
+            threading.Thread(target=call, daemon=True).start()
+            wait_until(lambda: engine._inbox.qsize() or called.done())
+        return launch(plan)
+
+    with mock.patch.object(engine.runner, "launch", counted):
+        yield called, plans
+
+
+def client_of(llm):
+    return llm._host.service.client
+
+
+def shaken(params, seed=0):
+    rng = np.random.RandomState(seed)
+    return {
+        name: jnp.asarray(np.asarray(x) * (1 + 0.1 * rng.randn(*x.shape)), x.dtype)
+        for name, x in params.items()
+    }

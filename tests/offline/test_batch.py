@@ -168,7 +168,7 @@ def test_files_as_people_save_them_give_the_clean_result(job):
         (json.dumps(LINES, indent=2), "jq -c '.[]'"),
         (json.dumps(LINES[0], indent=2), "indented JSON"),
         ("\n", "has no requests"),
-        (b"\x1f\x8b\x08\x00", "is gzip"),
+        (b"\x1f\x8b\x08\x00", "ended before the end-of-stream"),
         (jsonl(LINES + LINES[1:2]), "'é1' (lines 2 and 7)"),
         (jsonl([LINES[0] | {"model": "gpt-4o"}]), "--served-model-name gpt-4o"),
         (None, "No such file"),

@@ -23,6 +23,7 @@ from tests.helpers.llms import (
     assert_close,
     device_bytes,
     prompt_logprobs,
+    shaken,
     start,
 )
 from tests.helpers.serving import (
@@ -41,14 +42,6 @@ from tests.helpers.training import write_trained
 KEYS, UP = "model.layers.1.self_attn.k_proj.weight", "model.layers.0.mlp.up_proj.weight"
 EMBEDDING, NORM = "model.embed_tokens.weight", "model.norm.weight"
 OTHERS = "value_head.weight", "model.value_head.weight", "lm_head.bias"
-
-
-def shaken(params, seed=0):
-    rng = np.random.RandomState(seed)
-    return {
-        name: jnp.asarray(np.asarray(x) * (1 + 0.1 * rng.randn(*x.shape)), x.dtype)
-        for name, x in params.items()
-    }
 
 
 @pytest.fixture(scope="module")

@@ -201,10 +201,10 @@ def test_bad_arguments_are_named(tiny_model, ids, options, cause):
         tiny_model[0].logprobs(tiny_model[1], ids, **options)
 
 
-def test_segment_numbers_are_refused_on_a_device_and_give_nan_under_a_trace(tiny_model):
+def test_segment_numbers_in_the_mask_are_refused_on_a_device_and_give_nan_under_a_trace(tiny_model):
     (model, params), ids = tiny_model, np.ones((2, 4), int)
     mask = jnp.array([[1, 1, 2, 2], [1, 1, 1, 0]])
-    with pytest.raises(ValueError, match="packing is not supported"):
+    with pytest.raises(ValueError, match="as segment_ids"):
         model.logprobs(params, ids, attention_mask=mask)
     traced = jax.jit(lambda mask: model.logprobs(params, ids, attention_mask=mask))(mask)
     assert np.isnan(traced).tolist() == [[True] * 3, [False] * 3]

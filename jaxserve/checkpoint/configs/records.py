@@ -225,6 +225,17 @@ class Architecture:
         return [layer.attention for layer in self.layers if layer.attention]
 
     @property
+    def expert_layers(self) -> dict[int, Experts]:
+        """The experts of each layer that has any, by its index."""
+        return {index: layer.experts for index, layer in enumerate(self.layers) if layer.experts}
+
+    @property
+    def routing_shape(self) -> tuple[int, int]:
+        """The shape of one token's routed experts: layers with experts, and choices in each."""
+        layers = self.expert_layers.values()
+        return len(layers), max((experts.num_chosen for experts in layers), default=0)
+
+    @property
     def delta(self) -> DeltaNet | None:
         """The spec of a hybrid model's recurrent layers, or None."""
         return next(

@@ -47,10 +47,11 @@ class Commit:
             self._run_stop_checkers()
         slots.append(rows, outcome.token_ids, self.counts)
 
-    def tokens(self) -> Tokens:
+    def tokens(self, weight_version: int) -> Tokens:
         logprobs = self._outcome.logprobs and self._logprobs(self._outcome.logprobs)
         request_ids = self._slots.request_id[self.rows].tolist()
-        return Tokens(request_ids, self._token_ids, self.counts.tolist(), self.causes, logprobs)
+        counts = self.counts.tolist()
+        return Tokens(request_ids, self._token_ids, counts, self.causes, logprobs, weight_version)
 
     def rounds(self) -> Rounds | None:
         """The step's speculation counts for the metrics, or None if it had no drafts."""
@@ -114,11 +115,11 @@ class Commit:
     def _logprobs(self, by_node: Logprobs) -> Logprobs:
         """The logprobs of the kept tokens, end to end, for the requests that asked for them."""
         counts = self.counts * self._slots.wants_logprobs[self.rows]
-        nodes = _winning_nodes(self._plan, self._outcome)
+        nodes = winning_nodes(self._plan, self._outcome)
         return by_node.take(nodes[np.arange(nodes.shape[1]) < counts[:, None]])
 
 
-def _winning_nodes(plan: Plan, outcome: Outcome) -> np.ndarray:
+def winning_nodes(plan: Plan, outcome: Outcome) -> np.ndarray:
     """The node at which each token of the winning chains was chosen, i32[R, K+1]."""
     offsets = np.zeros_like(outcome.token_ids)
     if drafts := plan.drafts:

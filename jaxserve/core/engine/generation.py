@@ -2,10 +2,12 @@
 
 import time
 from collections.abc import Sequence as Many
+from typing import Any
 
 import numpy as np
 
-from jaxserve.core.engine.commit import NOT_NUMBERS, Commit
+from jaxserve.core.engine.commit import NOT_NUMBERS, Commit, winning_nodes
+from jaxserve.core.engine.routing import RoutingRecorder
 from jaxserve.core.engine.structured_output import Masking, SequencePreparer
 from jaxserve.core.engine.thread import EngineThread
 from jaxserve.core.engine.vision_scheduler import VisionScheduler
@@ -27,6 +29,7 @@ class GenerationEngine(EngineThread):
     def __init__(self, card: ModelCard, worker: GenerationWorker) -> None:
         self.worker, self.runner, self.scheduler = worker, worker.runner, worker.scheduler
         self.speculator, self.adapters = worker.speculator, worker.adapters
+        self.is_paused, self.weight_version = False, 0
         self._num_steps = 0
         self._sequences: dict[int, Sequence] = {}  # unfinished, by their requests' ids
         self._running: Step | None = None  # launched, and not yet committed
@@ -37,6 +40,9 @@ class GenerationEngine(EngineThread):
         self._masking = Masking(self.scheduler, self._post)
         self._vision = (
             VisionScheduler(self.runner.encoder, self.scheduler) if self.runner.encoder else None
+        )
+        self._routing = RoutingRecorder(
+            self.scheduler.slots, card.limits.num_pages, card.checkpoint.arch.routing_shape
         )
         super().__init__(card, worker.offloader)
 
@@ -50,7 +56,15 @@ class GenerationEngine(EngineThread):
         self._post(add)
 
     def clear_cache(self) -> None:
-        self.scheduler.clear_cache()
+        self.scheduler.evict_all()
+
+    def update_weights(self, tree: Any, version: int | None) -> int:
+        """Replace weights between steps, and return their version: by default, the next number."""
+        self.worker.replace_weights(tree)
+        if self._vision:
+            self._vision.forget()
+        self.weight_version = self.weight_version + 1 if version is None else version
+        return self.weight_version
 
     def _probe(self, token_id: int) -> Request:
         return Request([token_id], SamplingParams(temperature=0), StopPolicy(), 1, (0, 0))
@@ -74,9 +88,18 @@ class GenerationEngine(EngineThread):
             # Always sent, so that a client that stopped reading knows that nothing more comes.
             self._emit(request_id, CoreEvent.ABORTED)
 
+    @property
+    def _is_halted(self) -> bool:
+        """Whether it is paused or asleep. Requests are then accepted and aborted, but not run."""
+        return self.is_paused or self.is_sleeping
+
     def _turn(self) -> None:
         vision = self._vision
-        self._read_inbox(wait=self._is_stuck and not (vision and vision.has_work))
+        is_idle = self._is_stuck and not (vision and vision.has_work)
+        self._read_inbox(wait=is_idle or self._is_halted)
+        if self._is_halted:
+            self._is_stuck = False
+            return
         self._num_steps, started = self._num_steps + 1, time.monotonic()
         with step_span("step", step_num=self._num_steps):
             self._step()
@@ -138,10 +161,14 @@ class GenerationEngine(EngineThread):
             outcome, prompt_logprobs = self.runner.wait(step)
         with span("commit"):
             plan, slots, counts = step.plan, self.scheduler.slots, np.zeros(0, np.int32)
+            commit = Commit(slots, step, outcome) if outcome else None
+            if step.routing:
+                nodes = winning_nodes(plan, outcome) if outcome else counts
+                self._routing.record(step, nodes, commit.counts if commit else counts)
             self._commit_prefills(plan, prompt_logprobs)
-            if outcome:
-                commit = Commit(slots, step, outcome)
-                self._output.tokens, self._output.rounds = commit.tokens(), commit.rounds()
+            if outcome and commit:
+                self._output.tokens = commit.tokens(self.weight_version)
+                self._output.rounds = commit.rounds()
                 for row, failure in commit.ended.items():
                     self._finish(
                         slots.sequences[commit.rows[row]],
@@ -182,6 +209,8 @@ class GenerationEngine(EngineThread):
         self._preparer.finished(sequence)
         if self.adapters:
             self.adapters.finished(sequence)
+        if sequence.request.params.return_routed_experts:
+            self._emit(sequence.request_id, CoreEvent.ROUTED, self._routing.take(sequence))
         if event:
             self._emit(sequence.request_id, event, value)
 

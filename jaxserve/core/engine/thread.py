@@ -44,6 +44,7 @@ class EngineThread(abc.ABC):
     def __init__(self, card: ModelCard, offloader: Offloader) -> None:
         self.card, self.offloader = card, offloader
         self.listener: Listener = ignore_output
+        self.is_sleeping = False
         self._output = CoreOutput()
         self._gauges: Gauges | None = None  # as last sent
         self.stopped: Future[EngineError] = Future()  # set when the thread ends, with the reason
@@ -128,7 +129,7 @@ class EngineThread(abc.ABC):
         return future
 
     def clear_cache(self) -> None:
-        """Empty the prefix cache, for when the KV pools have lost their contents."""
+        """Give up all KV, for when the pools lose their contents."""
         return
 
     @abc.abstractmethod

@@ -34,6 +34,11 @@ class VisionScheduler:
     def add(self, held: list[tuple[Sequence, list[ImageInput]]]) -> None:
         self._held += held
 
+    def forget(self) -> None:
+        """Drop what the tower has encoded, and any pass under way, since its weights changed."""
+        self._pass = None
+        self._encoder.forget()
+
     def take_turn(self, *, is_alone: bool) -> None:
         """Run the tower for about TURN_SECONDS, if its turn has come.
 

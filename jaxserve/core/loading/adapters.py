@@ -4,13 +4,10 @@
 the model's matrices are.
 """
 
-import functools
 import itertools
-import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
 from jaxserve.checkpoint.configs.records import Architecture
@@ -31,13 +28,12 @@ from jaxserve.models.weight_maps.decoder_map import (
     embedding_name,
     head_name,
 )
-from jaxserve.models.weight_maps.weight import Arrange, Weight
+from jaxserve.models.weight_maps.lora_map import LoraTarget, module_name
+from jaxserve.models.weight_maps.weight import Weight
 from jaxserve.ops.jax_settings import default_jax_settings
 from jaxserve.ops.lora import LowRank
 
-RANK_STEP = 4  # the native kernel takes this many ranks at a time
 QUANTISED_ERROR = 0.2  # relative; a table of four bits is well within it
-_NESTING = re.compile(r"^((model|language_model)\.)+")
 _adapter_ids = itertools.count(1)  # never reused, since the keys of cached pages include them
 
 AdapterArrays = dict[str, LowRank]  # by the paths of the parameters
@@ -95,14 +91,6 @@ class Adapters:
                 self._installed[lora_slot] = adapter_id
 
 
-class _Target(NamedTuple):
-    """A matrix of the model that adapters can change. It may join several checkpoint modules."""
-
-    modules: dict[str, tuple[int, ...]]  # the shape of each module that is joined in it
-    order: np.ndarray  # for each output, its place among those of the modules, end to end
-    runs: tuple[tuple[int, int], ...]  # as in LowRank
-
-
 class AdapterReader:
     """Reads adapters, and lays them out as the model's matrices are, on the host.
 
@@ -125,7 +113,7 @@ class AdapterReader:
             for weight in decoder_weights(arch, stored)
             if weight.path.endswith(("/weight", "/embedding"))
         )
-        self._targets = {weight.path: _target(weight) for weight in (*tables, *others)}
+        self._targets = {weight.path: LoraTarget.of(weight) for weight in (*tables, *others)}
 
     def blank(self) -> AdapterArrays:
         """An adapter that changes nothing. Every adapter has its shapes."""
@@ -139,14 +127,14 @@ class AdapterReader:
             tensors = named_arrays(source.tensors)
             peft = read_peft(source.config, tensors, runs_tower=self._runs_tower)
         self._check_bases(peft)
-        factors = {_module(name): pair for name, pair in peft.factors.items()}
+        factors = {module_name(name): pair for name, pair in peft.factors.items()}
         shapes = {
             name: shape
             for target in self._targets.values()
             for name, shape in target.modules.items()
         }
         for name, (down, up, is_for_rows) in peft.factors.items():
-            if (shape := shapes.get(_module(name))) is None or is_for_rows != (
+            if (shape := shapes.get(module_name(name))) is None or is_for_rows != (
                 "embed_tokens" in name
             ):
                 raise StartError(f"{name} is not a module of this model that can be adapted")
@@ -160,21 +148,8 @@ class AdapterReader:
         return self._laid_out(factors)
 
     def _laid_out(self, factors: dict[str, Factors]) -> AdapterArrays:
-        max_rank, arrays = -(-self._max_rank // RANK_STEP) * RANK_STEP, {}
-        for path, (modules, order, runs) in self._targets.items():
-            depth, start = next(iter(modules.values()))[1], 0
-            down = np.zeros((len(modules), max_rank, depth), np.float32)
-            up = np.zeros((max_rank, len(order)), np.float32)
-            ranks = np.zeros(len(modules), np.int32)
-            for part, (module, (width, _)) in enumerate(modules.items()):
-                if pair := factors.get(module):
-                    rank = ranks[part] = len(pair.down)
-                    is_in_module = (order >= start) & (order < start + width)
-                    down[part, :rank] = pair.down
-                    up[:rank, is_in_module] = pair.up[order[is_in_module] - start].T
-                start += width
-            arrays[path] = LowRank(down, up, ranks, runs)
-        return arrays
+        targets = self._targets.items()
+        return {path: target.lay_out(factors, self._max_rank) for path, target in targets}
 
     def _check_bases(self, peft: Peft) -> None:
         """Refuse an adapter whose saved embedding or head differs from the checkpoint's.
@@ -183,8 +158,8 @@ class AdapterReader:
         """
         stored, table = self._stored, (self._arch.vocab_size, self._arch.hidden_size)
         for name, copy in peft.bases.items():
-            is_head = f"{_module(name)}.weight" == HEAD and not self._arch.tied_head
-            is_same = copy.shape == table and f"{_module(name)}.weight" in (HEAD, EMBEDDING)
+            is_head = f"{module_name(name)}.weight" == HEAD and not self._arch.tied_head
+            is_same = copy.shape == table and f"{module_name(name)}.weight" in (HEAD, EMBEDDING)
             if is_same and not isinstance(stored, DummyTensors):
                 stored_table = stored.read(
                     (head_name if is_head else embedding_name)(stored), table
@@ -196,28 +171,3 @@ class AdapterReader:
                 raise StartError(
                     f"its {name} is not the model's own; merge the adapter into the model"
                 )
-
-
-def _module(name: str) -> str:
-    """A module's name without the prefixes in which checkpoints and model classes differ."""
-    return _NESTING.sub("", name.removesuffix(".weight"))
-
-
-def _target(weight: Weight) -> _Target:
-    modules = {_module(name): shape for name, shape in weight.sources.items()}
-    return _Target(
-        modules, *_output_order(weight.arrange, tuple(width for width, _ in modules.values()))
-    )
-
-
-@functools.lru_cache(64)
-def _output_order(
-    arrange: Arrange, widths: tuple[int, ...]
-) -> tuple[np.ndarray, tuple[tuple[int, int], ...]]:
-    """A `_Target`'s `order` and `runs`, found by passing row numbers through `arrange`."""
-    ends = np.cumsum(widths)
-    numbers = np.split(np.arange(ends[-1], dtype=np.int32)[:, None], ends[:-1])
-    order = np.asarray(jax.jit(arrange)(*numbers)).flatten()
-    parts = np.searchsorted(ends, order, side="right")
-    lasts = np.flatnonzero(np.diff(parts, append=-1))
-    return order, tuple(zip((lasts + 1).tolist(), parts[lasts].tolist(), strict=True))

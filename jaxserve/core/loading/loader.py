@@ -74,6 +74,12 @@ def _check_flags(
     config: EngineConfig, checkpoint: Checkpoint, text: TextSettings | Tokenizer
 ) -> None:
     """Refuse the flags that do not apply to this kind of model."""
+    if config.logprobs_mode != "raw_logprobs" and (checkpoint.retrieval or checkpoint.decision):
+        raise StartError("--logprobs-mode applies only to a model that generates")
+    if config.enable_return_routed_experts and (
+        checkpoint.is_pooling or not checkpoint.arch.expert_layers
+    ):
+        raise StartError("--enable-return-routed-experts needs a model that generates with experts")
     if isinstance(text, TextSettings):
         if config.permutation_average:
             raise StartError("--permutation-average applies to decision models only")

@@ -5,6 +5,7 @@ import dataclasses
 import logging
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
 import jax.numpy as jnp
@@ -122,7 +123,7 @@ class GenerationWorker(ModelWorker):
         source, arch, vision = checkpoint.source, checkpoint.arch, checkpoint.vision
         self._check_window(arch.max_positions)
         stored = placement.tensors(source)
-        arch = settle_tying(arch, stored)
+        arch = self._arch = settle_tying(arch, stored)
         target, weights = self._decoder(stored, arch)
         if draft and target.ops.has_invariant_kernels:
             draft = without_hedges(draft, config)
@@ -155,7 +156,9 @@ class GenerationWorker(ModelWorker):
         )
         encoder = VisionEncoder(compiler, vision, model.ops, limits) if vision else None
         self.scheduler = Scheduler(limits, config.enable_prefix_caching, config.max_loras)
-        self.runner = StepRunner(compiler, model, limits, self.scheduler, encoder, bank)
+        self.runner = StepRunner(
+            compiler, model, limits, self.scheduler, encoder, bank, config.logprobs_mode
+        )
         self._draft_runner = None
         if draft_model:
             draft_limits = drafting_limits(limits, draft_model.arch)
@@ -181,8 +184,12 @@ class GenerationWorker(ModelWorker):
     def prepare_updates(self) -> None:
         self._updater.prepare(self._target_params)
 
+    def read_weights(self, folder: Path) -> dict[str, Any]:
+        """Read a checkpoint of this model to the host, for `replace_weights`. Any thread may."""
+        return self._updater.read_folder(folder, self._arch)
+
     def replace_weights(self, tree: Any) -> None:
-        """Update the weights while idle. A tree that does not fit raises a ValueError."""
+        """Update the weights between steps. A tree that does not fit raises a ValueError."""
         changes, was_offloaded = self._updater.read(tree), not self.offloader.has_weights
         try:
             self._apply_changes(changes)
@@ -200,7 +207,7 @@ class GenerationWorker(ModelWorker):
             sizes = [sum(array.nbytes for array in change.arrays.values()) for change in changes]
             needed = min(sum(sizes), 2 * bytes_on_a_device(runner.params)) + 3 * max(sizes)
             if needed > free_bytes(runner.ops.mesh.devices.flat[0]):
-                self.scheduler.clear_cache()
+                self.scheduler.evict_all()
                 offloader.free_pools()
             self._assign_params(self._updater.updated(self._target_params, changes))
             self.scheduler.clear_cache()
@@ -213,6 +220,7 @@ class GenerationWorker(ModelWorker):
         if types_of(runner.params) != old_types:
             for program in runner.compiler.programs:
                 program.forget()
+            self.scheduler.evict_all()
             offloader.free_pools()
             self._warm_up(lambda: None)
             self.prepare_updates()

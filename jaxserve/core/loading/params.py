@@ -22,8 +22,10 @@ from jax import Array
 from jax.typing import DTypeLike
 from tqdm import tqdm
 
+from jaxserve.checkpoint.configs.records import Architecture
 from jaxserve.checkpoint.quantisation.repacking import Reordered
-from jaxserve.checkpoint.tensors import Tensors
+from jaxserve.checkpoint.tensors import Shape, Tensors
+from jaxserve.checkpoint.weight_tree import published_layout
 from jaxserve.errors import StartError
 from jaxserve.models.weight_maps.decoder_map import check_unused_tensors
 from jaxserve.models.weight_maps.weight import Arrange, Params, Weight
@@ -202,6 +204,14 @@ def widened(tensor: Any) -> Array:
     if isinstance(tensor, Reordered):
         return widened(tensor.matrix)[:, jnp.argsort(tensor.order)]
     return dequantise(tensor) if isinstance(tensor, Quantised) else tensor
+
+
+def read_floats(
+    arch: Architecture, tensors: Tensors, name: str, shape: Shape
+) -> dict[str, np.ndarray]:
+    """One tensor of the weight map, widened if it is quantised, under its published names."""
+    layout = published_layout(name, shape, tensors.names(), arch.names.alternates_gates)
+    return layout.cut(np.asarray(widened(tensors.read(name, shape))))
 
 
 @functools.lru_cache(256)

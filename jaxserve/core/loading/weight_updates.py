@@ -4,9 +4,11 @@ Each parameter has a small program that checks, joins, casts and lays out its te
 joined from several has a second, which keeps the old rows of the tensors that were not given.
 """
 
+import dataclasses
 import functools
 import logging
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -16,10 +18,13 @@ from flax import traverse_util
 from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec
 
+from jaxserve.checkpoint.configs.families import read_architecture
 from jaxserve.checkpoint.configs.records import Architecture
 from jaxserve.checkpoint.configs.vision import Vision
 from jaxserve.checkpoint.expert_tensors import stacked_name
+from jaxserve.checkpoint.opening import open_tensors
 from jaxserve.checkpoint.quantisation.rounding import kind_for, quantise
+from jaxserve.checkpoint.source import read_config
 from jaxserve.checkpoint.tensors import Named
 from jaxserve.checkpoint.weight_tree import (
     Layout,
@@ -28,13 +33,16 @@ from jaxserve.checkpoint.weight_tree import (
     checked_floats,
     published_layout,
 )
-from jaxserve.core.loading.params import Maker
+from jaxserve.core.loading.params import Maker, read_floats
 from jaxserve.core.loading.placement import Placement, with_tower
 from jaxserve.core.runtime.compiling.compiler import Program, types_of
+from jaxserve.errors import StartError
 from jaxserve.models.weight_maps.decoder_map import (
+    check_unused_tensors,
     decoder_weights,
     embedding_name,
     head_name,
+    settle_tying,
     text_prefix,
     unused_tensors,
 )
@@ -109,6 +117,19 @@ class Updater:
                         self._make(change, old, shapes, merges=True)
                     if weight.path == "head" and self._arch.tied_head:
                         self._are_equal(*[*shapes.values()] * 2)
+
+    def read_folder(self, folder: Path, served: Architecture) -> dict[str, np.ndarray]:
+        """All tensors of a checkpoint, by name. One of another architecture is a StartError."""
+        if not folder.is_dir():
+            raise StartError(f"{folder} is not a folder")
+        arch, tensors = read_architecture(read_config(folder, required=True)), open_tensors(folder)
+        arch = dataclasses.replace(settle_tying(arch, tensors), quantisation=served.quantisation)
+        for name in (name for name, value in vars(arch).items() if value != vars(served)[name]):
+            raise StartError(f"{folder} differs from the served model in its {name}")
+        check_unused_tensors(weights := self._weights(tensors), tensors)
+        sources = dict(source for weight in weights for source in weight.sources.items())
+        read = (read_floats(arch, tensors, *source) for source in sources.items())
+        return {name: array for arrays in read for name, array in arrays.items()}
 
     def read(self, new_weights: Any) -> list[Change]:
         """Match a tree's tensors to parameters, and check every name, shape and dtype."""

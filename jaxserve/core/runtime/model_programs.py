@@ -74,10 +74,11 @@ def forward(
         params = with_adapters(params, bank, adapter, model.ops)
         state = state._replace(adapter=state.adapter.at[: len(row)].set(adapter))
     inputs = token_ids, state.pools, state.target_states, view, images
-    hidden, pools, target_states = model.forward(params, *inputs)
-    return ModelState(
-        pools, state.hidden.at[: len(hidden)].set(hidden), state.adapter, target_states
-    )
+    hidden, pools, target_states, routing = model.forward(params, *inputs)
+    if state.routing is not None:
+        state = state._replace(routing=state.routing.at[: len(row)].set(routing))
+    hidden = state.hidden.at[: len(hidden)].set(hidden)
+    return state._replace(pools=pools, hidden=hidden, target_states=target_states)
 
 
 def locate(limits: Limits, batch: Batch, slots: SlotView) -> tuple[Array, StepView]:
@@ -150,12 +151,18 @@ def head(
     return logits.at[:count].set(_logits(model, inputs, shape.views(packed, count).token))
 
 
-def score(model: Model, _: None, inputs: HeadInputs, targets: Array) -> Download:
+def score(model: Model, mode: str, _: None, inputs: HeadInputs, targets: Array) -> Download:
     """Compute prompt logprobs.
 
     targets: i32[2, R], indices into the step's tokens, and the ids that follow them.
     """
-    return Download.of(sampler.score(model.ops, _logits(model, inputs, targets[0]), targets[1]))
+    logits = _logits(model, inputs, targets[0])
+    return Download.of(sampler.score(model.ops, logits, targets[1], mode))
+
+
+def read_routing(_: None, routing: Array, tokens: Array) -> Download:
+    """Copy the routed experts of some of the step's tokens, before the next overwrites them."""
+    return Download.of(routing.at[tokens[0]].get(mode="clip"))
 
 
 def _logits(model: Model, inputs: HeadInputs, tokens: Array) -> Any:

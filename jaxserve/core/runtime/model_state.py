@@ -26,6 +26,7 @@ class ModelState(NamedTuple):
     hidden: Array  # f32[max T, E], the last step's output; one shape, whatever that step's bucket
     adapter: Array | None = None  # i32[max T] with LoRA, the LoRA slot of each of those tokens
     target_states: TargetStates | None = None  # for a chain drafter
+    routing: Array | None = None  # i32[max T, layers, K], the experts of those tokens
 
 
 class SlotView(NamedTuple):
@@ -95,7 +96,10 @@ def model_state_shapes(model: Model, limits: Limits) -> ModelState:
         states = TargetStates._make(
             shape_on(mesh, each, model.ops.activation_dtype) for each in dims
         )
-    return ModelState(pools, shape_on(mesh, hidden, jnp.float32), adapter, states)
+    routing = None
+    if model.arch.expert_layers:
+        routing = shape_on(mesh, (hidden[0], *model.arch.routing_shape), jnp.int32)
+    return ModelState(pools, shape_on(mesh, hidden, jnp.float32), adapter, states, routing)
 
 
 def slot_shapes(vocab_size: int, limits: Limits, mesh: Mesh) -> SamplerState:

@@ -105,7 +105,7 @@ class PoolingRunner:
             x = inputs.stream
             for index, spec in enumerate(self._arch.layers):
                 context = inputs.context(self._arch, index, view)
-                x, _ = call(self._layers[spec], params[f"layers_{index}"], x, None, context)
+                x, *_ = call(self._layers[spec], params[f"layers_{index}"], x, None, context)
         readout_params = {
             name: params[name] for name in ("norm", "pooler", "readout") if name in params
         }

@@ -30,6 +30,7 @@ from jaxserve.models.drafters.served import Model
 from jaxserve.ops.sharding import shape_on
 
 SCORE_ROWS = 64  # prompt positions that reach the vocabulary at a time
+ROUTING_TOKENS = 256  # whose routed experts are downloaded at a time
 TABLE_ENTRIES = 512  # page table entries that are written at a time
 
 
@@ -40,6 +41,7 @@ class Step:
     plan: Plan
     nodes: UploadedNodes | None
     scored: list[Download]  # prompt logprobs, in blocks
+    routing: list[Download]  # its tokens' routed experts, in blocks, if any request wants them
     sampled: Sampled | None = None
     grammar_failures: Mapping[int, Failure] = field(default_factory=dict)  # by row
 
@@ -65,16 +67,18 @@ class StepRunner(ModelRunner):
         limits: Limits,
         scheduler: Scheduler,
         encoder: VisionEncoder | None,
-        bank: AdapterBank | None = None,
+        bank: AdapterBank | None,
+        logprobs_mode: str,
     ) -> None:
         super().__init__(compiler, model, limits, encoder, bank)
         self._slots, self._windows = scheduler.slots, scheduler.windows
-        self.sampler = Sampler(compiler, self.ops, limits, model.arch.vocab_size)
+        self.sampler = Sampler(compiler, self.ops, limits, model.arch.vocab_size, logprobs_mode)
         table = limits.max_num_seqs, pages_for(limits.max_model_len)
         self._table_shapes = [shape_on(self.ops.mesh, table, jnp.int32) for _ in scheduler.pools]
         self._page_tables = [*self._table_shapes]
         self._write_pages = Program(compiler, model_programs.write_pages, donate=(0,))
-        self._score_block = Program(compiler, model_programs.score, model)
+        self._score_block = Program(compiler, model_programs.score, model, logprobs_mode)
+        self._read_routing = Program(compiler, model_programs.read_routing)
         self._keeps_every_draft = bool(limits.num_states or self.state.target_states)
         self._keep = Program(
             compiler, keep, model, self.nodes_shape, donate=(0,), outputs=self.state_shardings
@@ -122,9 +126,9 @@ class StepRunner(ModelRunner):
             )
         self._run(plan)
         scored = self._score(_score_targets(plan))
-        return Step(
-            plan, self.head(plan, wants=self.sampler.wants) if plan.num_nodes else None, scored
-        )
+        nodes = self.head(plan, wants=self.sampler.wants) if plan.num_nodes else None
+        routing = self._routing(plan.num_tokens) if self._wants_routing(plan) else []
+        return Step(plan, nodes, scored, routing)
 
     def apply_masks(self, masks: Mapping[int, np.ndarray]) -> None:
         """Apply grammar masks, by node, to the logits of the step that was launched last."""
@@ -162,6 +166,8 @@ class StepRunner(ModelRunner):
         yield WarmupShape(lambda: self.sampler.admit([]))
         yield WarmupShape(lambda: self._write_table(0, np.full((3, 1), NO_TOKEN)))
         yield WarmupShape(lambda: self._score(np.zeros((2, 1), np.int32)))
+        if self.state.routing is not None:
+            yield WarmupShape(lambda: self._routing(1))
         if limits.max_drafts and (limits.num_chains > 1 or self._keeps_every_draft):
             yield WarmupShape(lambda: self._keep_drafts(self.head(nothing)))
         if self.encoder:
@@ -186,6 +192,16 @@ class StepRunner(ModelRunner):
     def _keep_drafts(self, nodes: UploadedNodes) -> None:
         inputs = self.slot_view(), self.sampler.paths, nodes.packed
         self.state = self._keep(None, self.state, *inputs)
+
+    def _wants_routing(self, plan: Plan) -> bool:
+        if self.state.routing is None:
+            return False
+        slots = [*plan.decodes, *(prefill.sequence.slot for prefill in plan.prefills)]
+        return bool(self._slots.wants_routing[slots].any())
+
+    def _routing(self, num_tokens: int) -> list[Download]:
+        blocks = in_blocks(np.arange(num_tokens)[None], ROUTING_TOKENS)
+        return [self._read_routing(None, self.state.routing, block).start() for block in blocks]
 
     def _score(self, targets: Any) -> list[Download]:
         return [

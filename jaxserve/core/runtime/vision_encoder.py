@@ -83,6 +83,9 @@ class VisionEncoder:
     def has_encoded(self, image: ImageInput) -> bool:
         return image in self._features
 
+    def forget(self) -> None:
+        self._features.clear()
+
     def next_pass(self, images: Iterable[ImageInput]) -> Iterator[Any]:
         """Encode the first images that need it, as many as fit.
 

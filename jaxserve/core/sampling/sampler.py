@@ -2,7 +2,8 @@
 
 A token is argmax(transformed logits + Gumbel noise), with the noise keyed by the request and the
 token's index in the output. So no batch, slot, preemption or draft can change it. The transforms
-apply in vLLM's order. Logprobs are raw: they come from logits before penalties and temperature.
+apply in vLLM's order. *Raw* logprobs follow only the grammar's mask, and *processed* ones follow
+every transform.
 """
 
 import jax
@@ -13,6 +14,7 @@ from jaxserve.config import MAX_LOGPROBS
 from jaxserve.core.sampling.state import SMALL_TOP_K, SamplerState, has_bit, unpack_bits
 from jaxserve.link.messages import Logprobs
 from jaxserve.ops.operations import Operations
+from jaxserve.ops.references import over_temperature
 from jaxserve.ops.top_k import candidates, find_cutoff, top_logprobs
 from jaxserve.request import StopCause
 from pallas_kernels.cutoff.reference import distance
@@ -78,6 +80,21 @@ def _apply_temperature(logits: Array, top: Array, state: SamplerState) -> Array:
     return jnp.where(scaled >= jnp.log(state.min_p)[:, None], scaled, -jnp.inf)
 
 
+def processed_logits(logits: Array, state: SamplerState, cutoff: Array) -> Array:
+    """The logits of the distribution that `sample` draws from. A greedy row's stay as they are.
+
+    No maximum is subtracted, so that their softmax has the bits that a trainer computes.
+    """
+    is_cut = jnp.isneginf(apply_top_k_top_p(logits, state, cutoff))
+    scaled = over_temperature(logits, jnp.maximum(state.temperature, MIN_TEMPERATURE)[:, None])
+    return jnp.where(state.is_sampled[:, None], jnp.where(is_cut, -jnp.inf, scaled), logits)
+
+
+def is_forced(logits: Array) -> Array:
+    """Whether each row of masked logits allows only one token: f32[R, V] -> i32[R]."""
+    return (jnp.count_nonzero(logits > -jnp.inf, axis=1) == 1).astype(jnp.int32)
+
+
 def sample(ops: Operations, logits: Array, state: SamplerState, cutoff: Array) -> Array:
     """Draw a token from each row of penalised logits: f32[R, V] -> i32[R]."""
     logits = jnp.where(state.is_sampled[:, None], apply_top_k_top_p(logits, state, cutoff), logits)
@@ -112,17 +129,20 @@ def stop_cause(token_ids: Array, state: SamplerState) -> Array:
     return jnp.select(list(conditions.values()), list(map(int, conditions)), int(StopCause.NONE))
 
 
-def score(ops: Operations, logits: Array, token_ids: Array) -> Logprobs:
-    """Each token's logprob and rank, and the top logprobs.
+def score(ops: Operations, logits: Array, token_ids: Array, mode: str) -> Logprobs:
+    """Each token's logprob and rank, and the top logprobs. A `mode` of logits takes no softmax.
 
     logits: f32[R, V]; token_ids: i32[R].
     """
-    logprobs = jnp.maximum(ops.softmax(logits, log=True), LOGPROB_FLOOR)
+    values = logits if mode.endswith("logits") else ops.softmax(logits, log=True)
+    logprobs = jnp.maximum(values, LOGPROB_FLOOR)
     chosen = jnp.take_along_axis(logprobs, token_ids[:, None], axis=1)
     top, top_ids = top_logprobs(ops, logprobs, MAX_LOGPROBS)
-    return Logprobs(chosen[:, 0], 1 + (logprobs > chosen).sum(axis=1), top_ids, top)
+    rank = 1 + (logprobs > chosen).sum(axis=1)
+    return Logprobs(chosen[:, 0], rank, jnp.zeros_like(rank), top_ids, top)
 
 
 def blank_logprobs(count: int) -> Logprobs:
     chosen, top = jnp.zeros(count, jnp.float32), jnp.zeros((count, MAX_LOGPROBS), jnp.float32)
-    return Logprobs(chosen, chosen.astype(jnp.int32), top.astype(jnp.int32), top)
+    integers = chosen.astype(jnp.int32)
+    return Logprobs(chosen, integers, integers, top.astype(jnp.int32), top)

@@ -70,8 +70,7 @@ class PagePool:
         return page in self._key_by_page
 
     def clear(self) -> None:
-        """Forget what the pages hold. None may be in use."""
-        assert self.num_free == self.num_pages
+        """Empty the cache. Pages that are in use stay with their holders."""
         self._blank += self._idle
         for record in (self._idle, self._page_by_key, self._key_by_page):
             record.clear()

@@ -65,10 +65,19 @@ class Scheduler:
         return [self.pool, self.windows.pool] if self.windows else [self.pool]
 
     def clear_cache(self) -> None:
+        """Empty the prefix cache. Running sequences keep their KV, and share none of it."""
+        for sequence in self.slots.sequences.values():
+            sequence.is_stale = True
         for pool in self.pools:
             pool.clear()
         if self.snapshots:
             self.snapshots.pool.clear()
+
+    def evict_all(self) -> None:
+        """Give up all KV, before the pools are freed. No step may be in flight."""
+        for slot in self.slots.running[::-1].tolist():
+            self.vacate_slot(self.slots.sequences[slot])
+        self.clear_cache()
 
     def plan(self) -> Plan:
         """Plan the next step. It has no rows if there is no work, or another must end first."""
@@ -420,5 +429,6 @@ class Scheduler:
     def _release(self, sequence: Sequence) -> None:
         self._cut(sequence.slot, 0)
         self.slots.give_back(sequence)
+        sequence.is_stale = False
         if not (sequence.is_finished or sequence.is_held):
             self._wait(sequence, goes_first=True)

@@ -37,6 +37,8 @@ class Prompt:
         self._digests[0] = request.cache_key
         if request.adapter_id:
             self._digests[0] += request.adapter_id.to_bytes(8)
+        if request.params.return_routed_experts:  # only such requests record a page's experts
+            self._digests[0] += b"routed"
         for start, image in request.images:
             self._digests[start // PAGE_TOKENS] += image.digest
         self.page_keys: list[bytes] = []
@@ -77,6 +79,7 @@ class Sequence:
         self.pages = array("i")
         self.num_prefill_tokens = 0  # more than the prompt after a preemption
         self.num_mirrored = 0  # tokens that have KV in a draft model
+        self.is_stale = False  # older weights wrote some of its KV, so no other may find its pages
 
         # Under a hybrid model.
         self.state = NO_STATE  # where its next row finds its recurrent state
@@ -105,8 +108,7 @@ class Sequence:
         """The cache key of one of its pages, whose tokens must be committed."""
         if index >= len(self._page_keys):
             self._prompt.add_keys(self._page_keys, self.token_ids, index + 1)
-        key = self._page_keys[index]
-        return key + b"long" if self.is_long else key
+        return self._page_keys[index] + b"long" * self.is_long + b"stale" * self.is_stale
 
 
 class Waiting:

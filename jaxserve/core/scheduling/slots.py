@@ -47,6 +47,7 @@ class Slots:
         self.longest = column()  # tokens at the end of its budget, the prompt included
         self.position_shift = column()  # images take fewer positions than tokens
         self.wants_logprobs = column(bool)
+        self.wants_routing = column(bool)
         self.adapter_id = column()
         self.lora_slot = column()  # of its adapter, unless it is paused
 
@@ -69,6 +70,7 @@ class Slots:
         if sequence.stop_checker:
             self.stop_checkers[slot] = sequence.stop_checker
         self.wants_logprobs[slot] = request.params.logprobs is not None
+        self.wants_routing[slot] = bool(request.params.return_routed_experts)
         return slot
 
     def give_back(self, sequence: Sequence) -> None:

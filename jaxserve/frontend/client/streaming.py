@@ -9,7 +9,7 @@ import contextlib
 import functools
 import logging
 from collections import defaultdict, deque
-from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterable, Sequence
+from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -52,6 +52,7 @@ class _Entry:
     num_cached_tokens: int = 0
     prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)
     num_prompt_logprobs: int = 0
+    routed_experts: np.ndarray | None = None
 
     def fail(self, error: EngineError) -> None:
         self.listener(error)
@@ -62,6 +63,7 @@ class GenerationClient(Client[_Entry]):
 
     def __init__(self, core: CoreLink, card: ModelCard, text: TextSettings) -> None:
         self.text, self.tokenizer = text, text.tokenizer
+        self._num_aborting = 0
         super().__init__(core, card)
 
     async def batches(
@@ -95,7 +97,20 @@ class GenerationClient(Client[_Entry]):
             )
             for request in requests
         ]
-        return self._submit(entries, requests)
+        request_ids = self._submit(entries, requests)
+        if self._num_aborting:
+            self.abort(request_ids)
+        return request_ids
+
+    @contextlib.contextmanager
+    def aborting(self) -> Iterator[None]:
+        """End all requests, and those submitted inside the block, with what they have so far."""
+        self._num_aborting += 1
+        try:
+            self.abort([*self._entries])
+            yield
+        finally:
+            self._num_aborting -= 1
 
     def abort(self, request_ids: Iterable[int]) -> None:
         """Abort the requests that have not finished."""
@@ -125,6 +140,10 @@ class GenerationClient(Client[_Entry]):
             entry.num_prompt_logprobs += len(token_ids)
         elif event is CoreEvent.PROMPT_READ:
             self._update(request_id, entry, [], StopCause.NONE, NO_LOGPROBS, now)
+        elif event is CoreEvent.ROUTED:
+            entry.routed_experts = value
+        elif event is CoreEvent.ABORTED and self._num_aborting and not entry.has_failed:
+            self._update(request_id, entry, [], StopCause.ABORT, NO_LOGPROBS, now)
         else:
             del self._entries[request_id]
             if not entry.has_failed:
@@ -141,7 +160,15 @@ class GenerationClient(Client[_Entry]):
                 logprobs = NO_LOGPROBS
                 if num_top is not None and lines is not None:
                     logprobs, lines = _token_logprobs(token_ids, lines, num_top), lines[count:]
-                self._update(request_id, entry, token_ids, _CAUSES[cause], logprobs, now)
+                self._update(
+                    request_id,
+                    entry,
+                    token_ids,
+                    _CAUSES[cause],
+                    logprobs,
+                    now,
+                    tokens.weight_version,
+                )
 
     def _update(
         self,
@@ -151,11 +178,12 @@ class GenerationClient(Client[_Entry]):
         cause: StopCause,
         logprobs: TokenLogprobs,
         now: float,
+        weight_version: int = 0,
     ) -> None:
         if entry.has_failed:
             return
         try:
-            update = entry.processor.read(token_ids, cause)
+            update = entry.processor.read(token_ids, cause, weight_version)
         except Exception as error:
             log_without_text(logger, "Reading a reply failed", error)
             entry.has_failed = True
@@ -163,10 +191,12 @@ class GenerationClient(Client[_Entry]):
             entry.listener(EngineError(INTERNAL))
             self.core.abort([request_id])
             return
-        entry.clock.produced(len(token_ids), now)
+        if cause is not StopCause.ABORT:
+            entry.clock.produced(len(token_ids), now)
         if update.finish:
             self._entries.pop(request_id, None)
             entry.clock.ended(update.finish.finish_reason)
+            update = replace(update, routed_experts=entry.routed_experts)
         if entry.is_first:
             cached, prompt = entry.num_cached_tokens, TokenLogprobs.joined(entry.prompt_logprobs)
             entry.is_first, entry.prompt_logprobs = False, []
@@ -180,10 +210,11 @@ class GenerationClient(Client[_Entry]):
 
 def _lines(logprobs: Logprobs) -> np.ndarray:
     """Lay logprobs out as `TokenLogprobs` does, with every alternative and no token id yet."""
-    lines = np.empty((len(logprobs.rank), 3 + 2 * MAX_LOGPROBS), np.int32)
+    top = TokenLogprobs.FIRST_TOP
+    lines = np.empty((len(logprobs.rank), top + 2 * MAX_LOGPROBS), np.int32)
     floats = lines.view(np.float32)
-    floats[:, 1], floats[:, 4::2] = logprobs.logprob, logprobs.top_logprobs
-    lines[:, 2], lines[:, 3::2] = logprobs.rank, logprobs.top_ids
+    floats[:, 1], lines[:, 2], lines[:, 3] = logprobs.logprob, logprobs.rank, logprobs.is_forced
+    lines[:, top::2], floats[:, top + 1 :: 2] = logprobs.top_ids, logprobs.top_logprobs
     return lines
 
 
@@ -191,7 +222,7 @@ def _token_logprobs(
     token_ids: Sequence[int], lines: np.ndarray, num_top: int | None
 ) -> TokenLogprobs:
     """The logprobs of these tokens, whose lines come first in `lines`."""
-    kept = lines[: len(token_ids), : 3 + 2 * (num_top or 0)].copy()
+    kept = lines[: len(token_ids), : TokenLogprobs.FIRST_TOP + 2 * (num_top or 0)].copy()
     kept[:, 0] = token_ids
     return TokenLogprobs(kept)
 
@@ -221,6 +252,8 @@ def merge(updates: Sequence[Update]) -> Update:
         num_reasoning_tokens=sum(update.num_reasoning_tokens for update in updates),
         logprobs=TokenLogprobs.joined(update.logprobs for update in updates),
         finish=updates[-1].finish,
+        weight_versions=[version for update in updates for version in update.weight_versions],
+        routed_experts=updates[-1].routed_experts,
     )
 
 

@@ -65,6 +65,9 @@ class GenerationBody(Body):
     include_stop_str_in_output: bool | None = None
     skip_special_tokens: bool | None = None
     prompt_logprobs: int | None = None
+    flat_logprobs: bool | None = None  # only `LLM` has two forms of them
+    return_routed_experts: bool | None = None
+    logprobs_mode: str | None = None  # it must be the engine's
 
     response_format: ResponseFormat = ResponseFormat(type="text")
     structured_outputs: StructuredOutputs = StructuredOutputs.model_validate({})
@@ -310,6 +313,7 @@ class SingleTurnBody(TurnBody):
         asked = {"n": self.n not in (None, 1), "prompt_logprobs": self.prompt_logprobs is not None}
         asked |= {
             "return_token_ids": self.return_token_ids,
+            "return_routed_experts": bool(self.return_routed_experts),
             "logprobs": bool((self.model_extra or {}).get("logprobs")),
         }
         for name in filter(asked.get, asked):
@@ -370,6 +374,15 @@ class LoadBody(Body):
     model: Annotated[str, Field(min_length=1)]
     revision: str | None = None
     served_model_name: str | None = None
+
+
+class WeightsBody(Body):
+    """The body of /update_weights_from_disk."""
+
+    model_config = pydantic.ConfigDict(extra="forbid")
+
+    model_path: Annotated[str, Field(min_length=1)]
+    weight_version: Annotated[int, Field(strict=False, ge=0, lt=2**63)] | None = None
 
 
 class AdapterName(Body):

@@ -185,7 +185,9 @@ class Service:
 
         def prepare() -> Any:
             """Return the reply, or the parsed body if its grammar has to be checked first."""
-            body = self._parse(schema, fields)
+            body, mode = self._parse(schema, fields), self.client.config.logprobs_mode
+            if body.logprobs_mode not in (None, mode):
+                raise RequestError("logprobs_mode", f"is {mode} here; --logprobs-mode sets it")
             if body.needs_grammar:
                 return body
             return kind(builder, body, kind.structure(builder.client.text, body))

@@ -34,8 +34,7 @@ async def _unload_adapter(host: ModelHost, request: web.Request, _: float) -> Js
 
 
 async def _sleep(host: ModelHost, request: web.Request, seconds: float) -> Json:
-    fields = await read_body(request, lambda _: None) if request.body_exists else {}
-    if (level := str(request.query.get("level", fields.get("level", 1)))) not in ("1", "2"):
+    if (level := str((await _options(request)).get("level", 1))) not in ("1", "2"):
         raise RequestError("level", "must be 1 or 2")
     await host.sleep(int(level), seconds)
     return {"is_sleeping": True}
@@ -50,6 +49,34 @@ async def _is_sleeping(host: ModelHost, request: web.Request, _: float) -> Json:
     return {"is_sleeping": host.is_sleeping}
 
 
+async def _pause(host: ModelHost, request: web.Request, seconds: float) -> Json:
+    options = await _options(request)
+    waits = str(options.get("wait_for_inflight_requests")).lower() in ("true", "1")  # vLLM's too
+    await host.pause(options.get("mode", "wait" if waits else "abort"), seconds)
+    return {"status": "paused"}
+
+
+async def _resume(host: ModelHost, request: web.Request, _: float) -> Json:
+    await host.resume()
+    return {"status": "resumed"}
+
+
+async def _is_paused(host: ModelHost, request: web.Request, _: float) -> Json:
+    return {"is_paused": host.is_paused}
+
+
+async def _update_weights(host: ModelHost, request: web.Request, seconds: float) -> Json:
+    body = await _body(schemas.WeightsBody, request)
+    version = await host.update_weights(body.model_path, body.weight_version, seconds)
+    return {"success": True, "weight_version": version}
+
+
+async def _options(request: web.Request) -> Json:
+    """A route's options, which may be in its query or its body."""
+    fields = await read_body(request, lambda _: None) if request.body_exists else {}
+    return fields | dict(request.query)
+
+
 async def _body(schema: type[schemas.AnyBody], request: web.Request) -> schemas.AnyBody:
     return schemas.parse(schema, await read_body(request, lambda _: None))
 
@@ -61,4 +88,8 @@ ADMIN_ROUTES: dict[str, tuple[str, AdminRoute]] = {
     "/sleep": ("POST", _sleep),
     "/wake_up": ("POST", _wake_up),
     "/is_sleeping": ("GET", _is_sleeping),
+    "/pause": ("POST", _pause),
+    "/resume": ("POST", _resume),
+    "/is_paused": ("GET", _is_paused),
+    "/update_weights_from_disk": ("POST", _update_weights),
 }

@@ -58,6 +58,7 @@ class Ending(enum.Enum):
     CALLS = enum.auto()
     LENGTH = enum.auto()  # or anything else has cut a call short, or come before a required one
     WINDOW = enum.auto()
+    ABORT = enum.auto()
 
 
 class Ended(NamedTuple):
@@ -97,6 +98,7 @@ class ChatTask:
         )
         if compression and (structure.thinking or chat_input.is_compression_asked):
             _check_compressible(form, params)
+            params = replace(params, return_routed_experts=False)
         if compression:
             params = replace(params, max_tokens=pool_tokens(params, client.text.default_max_tokens))
         may_outlast_window = bool(compression and (structure.thinking or not params.min_tokens))
@@ -138,6 +140,8 @@ class ChatTask:
 
     def _ending(self, update: Update, parser: CallParser | None) -> Ending:
         assert update.finish
+        if update.finish.cause is StopCause.ABORT:
+            return Ending.ABORT
         if update.finish.cause is StopCause.LENGTH:
             request = update.request
             is_cut = not self.compressed and request.max_tokens < (request.params.max_tokens or 0)
@@ -156,6 +160,7 @@ def _check_compressible(form: ChatFormat, params: SamplingParams) -> None:
         "n": params.n > 1,
         "logprobs": params.logprobs is not None,
         "prompt_logprobs": params.prompt_logprobs is not None,
+        "return_routed_experts": params.return_routed_experts,
     }
     for name in filter(asked.get, asked):
         raise RequestError(name, "needs reasoning_compression to be false")

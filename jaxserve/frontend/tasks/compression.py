@@ -117,7 +117,10 @@ class CompressedReply:
             if update.finish.cause is StopCause.FULL_CHUNK:
                 yield [Update(self._request)]
                 yield [await self._write_note(request)]
-                request = self._chunk_request(self._thinking._replace(is_open=True))
+                resumed = self._thinking._replace(is_open=True)
+                request = None if self._held else self._chunk_request(resumed)
+            elif update.finish.cause is StopCause.ABORT:
+                request = None
             else:
                 request = self._after_ending(request)
         self.report.ms = round(1000 * (time.monotonic() - started))
@@ -206,9 +209,14 @@ class CompressedReply:
         return self._continued([*request.prompt_ids, *chunk], closing)
 
     async def _write_note(self, chunk_request: Request) -> Update:
+        """Replace the held chunk with a note. If that is aborted, the reply's end is held."""
         chunk, self._held = merge(self._held), []
         request = self._note_request([*chunk_request.prompt_ids, *chunk.token_ids])
-        token_ids = (await collect(self._client.batches([request])))[0].token_ids
+        (written,) = await collect(self._client.batches([request]))
+        if written.finish == Finish(StopCause.ABORT):
+            self._held = [replace(chunk, finish=written.finish)]
+            return Update(self._request)
+        token_ids = written.token_ids
         report, is_cut = self.report, token_ids[-1] not in request.stops.stop_ids
         note = self._notes.cleaned(token_ids if is_cut else token_ids[:-1])
         if not note:
@@ -224,6 +232,7 @@ class CompressedReply:
             token_ids=[*chunk.token_ids, *token_ids],
             reasoning=self._notes.add(note),
             num_reasoning_tokens=chunk.num_reasoning_tokens + len(token_ids),
+            weight_versions=[*chunk.weight_versions, *written.weight_versions],
         )
 
     def _note_request(self, context: list[int]) -> Request:

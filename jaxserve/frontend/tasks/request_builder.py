@@ -1,6 +1,7 @@
 """Check prompts and sampling parameters against the model, and build the engine's requests."""
 
 import copy
+import dataclasses
 import hashlib
 import random
 import struct
@@ -78,6 +79,11 @@ class RequestBuilder:
         for name in ("logprobs", "prompt_logprobs"):
             if (getattr(params, name) or 0) > (most := self.client.config.max_logprobs):
                 raise RequestError(name, f"asks for more alternatives than --max-logprobs, {most}")
+        if params.return_routed_experts is None:
+            by_default = self.client.config.enable_return_routed_experts
+            params = dataclasses.replace(params, return_routed_experts=by_default)
+        elif params.return_routed_experts and not self.client.arch.expert_layers:
+            raise RequestError("return_routed_experts", "this model has no experts")
         stops = self.stop_policy(params)
         requests: list[Request] = []
         salt = cache_salt.encode(errors="surrogatepass")

@@ -97,7 +97,9 @@ class BlockLayers(nn.Module):
         """
         arch, x = self.spec.layers, self.embed(anchors)
         inputs = first_inputs(arch, self.ops, x.reshape(-1, x.shape[2]), positions)
-        streams, pools = run_layers(arch, self.ops, self.variables["params"], inputs, pools, views)
+        streams, pools, _ = run_layers(
+            arch, self.ops, self.variables["params"], inputs, pools, views
+        )
         hidden = self.norm(streams[-1], jnp.float32)[1].reshape(x.shape)
         return hidden[:, -self.spec.max_drafts :], pools
 

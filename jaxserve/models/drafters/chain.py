@@ -74,7 +74,7 @@ class ChainLayers(nn.Module):
         arch, kind, params = self.spec.layers, self.spec.kind, self.variables["params"]
         inputs = self._inputs(embedded, state, positions)
         views = [self._view_of(layer, view) for layer in arch.layers]
-        streams, pools = run_layers(arch, self.ops, params, inputs, pools, views, target_pools)
+        streams, pools, _ = run_layers(arch, self.ops, params, inputs, pools, views, target_pools)
         state, hidden = AddNorm(arch.norm_eps, self.ops, name="norm")(streams[-1], jnp.float32)
         if isinstance(kind, Assistant):
             state = Linear(name="state_out")(hidden).astype(jnp.float32)

@@ -39,21 +39,24 @@ class Model:
         states: TargetStates | None,
         view: StepView,
         images: ImageEmbeddings | None,
-    ) -> tuple[Array, list[Any], TargetStates | None]:
+    ) -> tuple[Array, list[Any], TargetStates | None, Array | None]:
         """Run the target, and bring the drafter's KV up to date with its tokens.
 
-        Returns the final hidden states, f32[T, E], and the new pools and states.
+        Returns the final hidden states, f32[T, E], the new pools and states, and the target's
+        routed experts.
         """
         target, split = self.target.bind({"params": params}), self.arch.num_layers
-        streams, target_pools = target.residual_streams(token_ids, pools[:split], view, images)
+        streams, target_pools, routing = target.residual_streams(
+            token_ids, pools[:split], view, images
+        )
         hidden, draft_pools = target.hidden_states(streams[-1]), pools[split:]
         if not self.drafter:
-            return hidden, target_pools, None
+            return hidden, target_pools, None, routing
         drafter = self.drafter.bind({"params": self.drafter_params(params)})
         taps = [streams[layer + 1].total for layer in drafter.spec.taps]
         if isinstance(drafter, BlockLayers):
             draft_pools = drafter.store_context(jnp.concatenate(taps, axis=1), view, draft_pools)
-            return hidden, target_pools + draft_pools, None
+            return hidden, target_pools + draft_pools, None, routing
         assert states
         states, before = states.after(view, drafter.target_state(hidden, taps))
         embedded, positions = drafter.embed(token_ids), view.positions
@@ -61,7 +64,7 @@ class Model:
             embedded, positions = streams[0].residual, positions + images.places[:3]
         if drafter.spec.has_kv:  # only the KV is kept, so XLA drops the last attention and MLP
             draft_pools = drafter(embedded, before, positions, view, draft_pools).pools
-        return hidden, target_pools + draft_pools, states
+        return hidden, target_pools + draft_pools, states, routing
 
     def logits(self, params: Params, hidden: Array) -> Any:
         return self.target.apply({"params": params}, hidden, method="logits")

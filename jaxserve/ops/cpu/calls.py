@@ -11,6 +11,7 @@ from jax.typing import DTypeLike
 
 from jaxserve.ops.cpu.library import as_floats, call_kernel
 from jaxserve.ops.cpu.rowwise import split_heads_native
+from jaxserve.ops.differentiable import num_seen_before
 from pallas_kernels import PackedRows, PagedRows
 from pallas_kernels.matmul.quantised import FACTORS, Quantised
 from pallas_kernels.paged.rows import Extras, check_shapes
@@ -149,6 +150,7 @@ def padded_attention_native(
     keys: Array,
     values: Array,
     sinks: Array | None,
+    offsets: Array | None,
     *,
     window: int | None,
     pool_dtype: DTypeLike,
@@ -157,7 +159,10 @@ def padded_attention_native(
     num_sequences, padded_len = queries.shape[:2]
     start = jnp.arange(num_sequences, dtype=jnp.int32) * padded_len
     rows = PackedRows(start, jnp.full_like(start, padded_len))
-    first_seen = jnp.tile(jnp.arange(padded_len) + 1 - window, num_sequences) if window else None
+    first_seen = None
+    if window or offsets is not None:
+        num_seen = num_seen_before(queries.shape[:2], offsets, window)
+        first_seen = (jnp.arange(padded_len) - num_seen).ravel()
     heads = queries, keys.astype(pool_dtype), values.astype(pool_dtype)
     flat_queries, flat_keys, flat_values = (part.reshape(-1, *part.shape[2:]) for part in heads)
     return packed_attention_native(

@@ -17,12 +17,14 @@ def delta_step_native(tokens: DeltaTokens, states: Array, rows: StateRows) -> tu
     return _run_spans(tokens, states, start, (rows.write < len(states)).astype(jnp.int32), *rows)
 
 
-def delta_padded_native(tokens: DeltaTokens) -> Array:
+def delta_padded_native(tokens: DeltaTokens, offsets: Array | None) -> Array:
     num_sequences, padded_len, *state_shape, value_dim = tokens.values.shape
     flat = DeltaTokens._make(field.reshape(-1, *field.shape[2:]) for field in tokens)
     unused = jnp.zeros((1, *state_shape, tokens.keys.shape[-1], value_dim), jnp.float32)
     start = jnp.arange(num_sequences, dtype=jnp.int32) * padded_len
     length, nowhere = jnp.full_like(start, padded_len), jnp.full_like(start, NO_STATE)
+    if offsets is not None:
+        flat = flat._replace(log_decay=_forgetting(flat.log_decay, offsets.ravel() == 0))
     out, _ = delta_spans_native(flat, unused, Spans(start, length, nowhere, nowhere))
     return out.reshape(tokens.values.shape)
 
@@ -37,6 +39,11 @@ def delta_fold_native(state: Array, updates: Updates, count: Array) -> Array:
     unused = jnp.zeros(0, jnp.float32)
     inputs = unused, *updates, unused, count.astype(jnp.int32), state
     return call_kernel("delta_fold", [state.shape], *inputs)[0]
+
+
+def _forgetting(log_decay: Array, is_first: Array) -> Array:
+    """Decays that leave exactly nothing of the state at a document's first token."""
+    return jnp.where(is_first[:, None, None], -jnp.inf, log_decay)
 
 
 def _run_spans(tokens: DeltaTokens, states: Array, *columns: Array) -> tuple[Array, Array]:

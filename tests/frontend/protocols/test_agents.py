@@ -229,8 +229,7 @@ def test_a_tool_that_a_later_item_brings_joins_there():
 @pytest.mark.parametrize(
     "field",
     [
-        {"logprobs_mode": "processed_logprobs"},
-        {"return_routed_experts": True},
+        {"enable_return_routed_experts": True},
         {"return_logprob": True},
         {"max_tool_calls": 1},
         {"enable_thinking": "false"},

@@ -137,13 +137,32 @@ def verify(
 
 
 def logprobs(
-    ops: Operations, shape: NodesShape, count: int, raw: Array, token_ids: Array, packed: Array
+    ops: Operations,
+    shape: NodesShape,
+    mode: str,
+    count: int,
+    raw: Array | None,
+    logits: Array,
+    cutoffs: Array,
+    token_ids: Array,
+    slots: SamplerState,
+    packed: Array,
 ) -> Download:
-    def scored(_: Logprobs, nodes: Array) -> Logprobs:
-        return sampler.score(ops, _rows(raw, nodes), token_ids[nodes])
+    """Score the chosen tokens, from the `raw` logits if given and else from the processed ones."""
+    _, chains, _, wanting = shape.views(packed)
 
-    wanting = shape.views(packed).wanting[Work.LOGPROBS, :count]
-    return Download.of(fill_rows(ops, sampler.blank_logprobs(len(raw)), scored, wanting))
+    def scored(_: Logprobs, nodes: Array) -> Logprobs:
+        penalised = _rows(logits, nodes)
+        if raw is None:  # the slots have advanced, but only their settings are read
+            state = node_states(slots, chains, nodes)
+            rows = sampler.processed_logits(penalised, state, cutoffs[nodes])
+        else:
+            rows = _rows(raw, nodes)
+        scores = sampler.score(ops, rows, token_ids[nodes], mode)
+        return scores._replace(is_forced=sampler.is_forced(penalised))
+
+    blank = sampler.blank_logprobs(len(logits))
+    return Download.of(fill_rows(ops, blank, scored, wanting[Work.LOGPROBS, :count]))
 
 
 def _rows(logits: Array, nodes: Array) -> Array:

@@ -42,7 +42,12 @@ class Sampler:
     """Holds the slots on the device, and launches the programs that a step's nodes need."""
 
     def __init__(
-        self, compiler: Compiler, ops: Operations, limits: Limits, vocab_size: int
+        self,
+        compiler: Compiler,
+        ops: Operations,
+        limits: Limits,
+        vocab_size: int,
+        logprobs_mode: str,
     ) -> None:
         self._vocab_size = vocab_size
         self._init_shape, shape = AdmissionShape(limits, vocab_size), NodesShape(limits)
@@ -51,7 +56,8 @@ class Sampler:
         self._mask_buckets = Buckets(most, SMALLEST_BUCKET, elastic=True)
         self.wants = np.zeros((limits.max_num_seqs, len(Work)), bool)  # by slot
         by_node = shape_on(ops.mesh, (most,), jnp.int32)
-        raw = shape_on(ops.mesh, (most, vocab_size), jnp.float32)
+        is_raw = logprobs_mode.startswith("raw")
+        raw = shape_on(ops.mesh, (most, vocab_size), jnp.float32) if is_raw else None
         paths = shape_on(ops.mesh, (limits.max_num_seqs, limits.max_drafts + 1), jnp.int32)
         self._shapes = slot_shapes(vocab_size, limits, ops.mesh), raw, by_node, by_node, paths
         self.release()
@@ -64,7 +70,7 @@ class Sampler:
         self._find_cutoffs = in_place(programs.find_cutoffs, ops, shape)
         self._sample = in_place(programs.sample, ops, shape)
         self._verify = Program(compiler, programs.verify, ops, shape, donate=(0, 1, 2))
-        self._logprobs = Program(compiler, programs.logprobs, ops, shape)
+        self._logprobs = Program(compiler, programs.logprobs, ops, shape, logprobs_mode)
 
     def allocate(self) -> None:
         self.slots, self._raw, self._cutoffs, self._token_ids, self.paths = allocate(self._shapes)
@@ -109,7 +115,7 @@ class Sampler:
         """Choose each node's token and verify the drafts. `logits` is donated, and comes back."""
         packed, slots, logprobs = nodes.packed, self.slots, None
         counts = [count and self.buckets.pad(count) for count in nodes.num_wanting]
-        if count := counts[Work.LOGPROBS]:
+        if (count := counts[Work.LOGPROBS]) and self._raw is not None:
             self._raw = self._keep_raw(count, self._raw, logits, packed)
         if count := counts[Work.PENALTIES]:
             logits = self._apply_penalties(count, logits, slots, packed)
@@ -126,7 +132,8 @@ class Sampler:
             self.buckets.pad(nodes.num_nodes), slots, self._token_ids, self.paths, logits, packed
         )
         if count := counts[Work.LOGPROBS]:
-            logprobs = self._logprobs(count, self._raw, self._token_ids, packed).start()
+            inputs = self._raw, logits, self._cutoffs, self._token_ids, self.slots, packed
+            logprobs = self._logprobs(count, *inputs).start()
         return logits, Sampled(verified.start(), logprobs)
 
 

@@ -12,6 +12,7 @@ _REASONS = {
     Ending.CALLS: "tool_use",
     Ending.LENGTH: "max_tokens",
     Ending.WINDOW: "model_context_window_exceeded",
+    Ending.ABORT: "pause_turn",
 }
 _DELTAS = {
     "reasoning": ("thinking_delta", "thinking"),

@@ -10,7 +10,7 @@ from jaxserve.frontend.protocols.turn import TurnReply
 from jaxserve.frontend.tasks.chat import Arguments, CallBegun, Ended, Ending, Event, Reasoning, Text
 from jaxserve.request import TokenLogprob, Update
 
-_REASONS = {Ending.STOP: "stop", Ending.CALLS: "tool_calls"}
+_REASONS = {Ending.STOP: "stop", Ending.CALLS: "tool_calls", Ending.ABORT: "abort"}
 
 
 class MessageParts:

@@ -2,10 +2,14 @@
 
 import abc
 import asyncio
+import base64
 import contextlib
+import io
 import itertools
 from collections.abc import AsyncGenerator, Iterable, Iterator, Sequence
 from typing import Any, ClassVar
+
+import numpy as np
 
 from jaxserve.frontend.protocols.json_writer import json_list
 from jaxserve.frontend.protocols.reply import IDS_PER_PIECE, Json, OnEnd, Reply
@@ -82,7 +86,14 @@ class ChoicesReply(Reply):
             "stop_reason": finish.stop_reason if finish else None,
         }
         if self._body.return_token_ids:
-            choice["token_ids"] = json_list(update.token_ids, len(update.token_ids), IDS_PER_PIECE)
+            by_token = {"token_ids": update.token_ids, "weight_versions": update.weight_versions}
+            if update.request.params.logprobs is not None:
+                by_token["forced"] = update.logprobs.forced
+            for name, values in by_token.items():
+                choice[name] = json_list(values, len(values), IDS_PER_PIECE)
+        if update.routed_experts is not None:
+            np.save(file := io.BytesIO(), update.routed_experts)
+            choice["routed_experts"] = base64.b64encode(file.getbuffer()).decode()
         return choice
 
     def _prompt_fields(self, update: Update) -> Json:

@@ -68,8 +68,11 @@ class CompletionReply(ChoicesReply):
 
     def _chunk_contents(self, update: Update) -> Iterator[Json]:
         if not update.token_ids:  # a bare echo: a finish with no ids must carry no text
-            yield self._whole_content([dataclasses.replace(update, finish=None)])
-            update = Update(update.request, finish=update.finish)
+            finish, routed = update.finish, update.routed_experts
+            yield self._whole_content(
+                [dataclasses.replace(update, finish=None, routed_experts=None)]
+            )
+            update = Update(update.request, finish=finish, routed_experts=routed)
         yield self._whole_content([update])
 
     def text(self, update: Update) -> str:

@@ -19,6 +19,12 @@ _TYPES = {
     "custom_tool_call": ("ctc", "custom_tool_call_input", "input"),
 }
 
+_CUT_REASONS = {
+    Ending.LENGTH: "max_output_tokens",
+    Ending.WINDOW: "max_output_tokens",
+    Ending.ABORT: "abort",
+}
+
 
 class ResponsesReply(ItemsReply):
     """Renders a turn as the Responses API's output items, whole or as events."""
@@ -78,13 +84,15 @@ class ResponsesReply(ItemsReply):
             "incomplete" if self._is_cut else "completed",
             output=[self._item(item, True) for item in self._items],
             usage=usage,
-            incomplete_details={"reason": "max_output_tokens"} if self._is_cut else None,
+            incomplete_details={"reason": _CUT_REASONS[ended.why]}
+            if (ended := self._ended) and self._is_cut
+            else None,
             **self.compression_fields,
         )
 
     @property
     def _is_cut(self) -> bool:
-        return bool(self._ended and self._ended.why in (Ending.LENGTH, Ending.WINDOW))
+        return bool(self._ended and self._ended.why in _CUT_REASONS)
 
     def _response(self, status: str, **fields: Any) -> Json:
         body, params = self._body, self._requests[0].params
