@@ -44,6 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--task", ["random"], "json is chat under a schema; edit copies", choices=TASKS, nargs="+")
     add_length("--input-len", 128, "words in a random prompt, about a token each")
     add_length("--output-len", 128, "tokens in a reply; natural ones may end sooner")
+    add("--temperature", 0.0, "of the requests to servers", type=float)
     add_length("--requests-per-client", 2, "requests that a client sends in turn")
     add_length("--kernel-tokens", 2048, "the length of a kernel's rows")
     add("--repeats", 3, "runs on each server, alternating; medians are shown", type=positive)

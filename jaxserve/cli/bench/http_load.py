@@ -171,7 +171,7 @@ class _Target:
             **fields,
             "model": self._model,
             "max_tokens": num_tokens,
-            "temperature": 0,
+            "temperature": self._args.temperature,
             "stream": True,
             "stream_options": {"include_usage": True},
         }
