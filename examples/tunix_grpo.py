@@ -140,7 +140,7 @@ def main(argv: list[str] | None = None) -> list[float]:
     parser = argparse.ArgumentParser(description="Train a model with Tunix's GRPO.")
     parser.add_argument("--model", default=str(TINY))
     parser.add_argument("--race", action="store_true")
-    defaults = {"steps": 30, "prompts": 4, "group": 8, "learning-rate": 1e-3, "tokens": 128}
+    defaults = {"steps": 50, "prompts": 16, "group": 8, "learning-rate": 3e-4, "tokens": 128}
     for name, default in (defaults | {"seed": 0}).items():
         parser.add_argument(f"--{name}", type=type(default), default=default)
     args = parser.parse_args(argv)

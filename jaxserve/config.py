@@ -1,6 +1,8 @@
 """The engine's settings, as the user gives them."""
 
+import math
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -28,7 +30,10 @@ CHOICES = {
     "kv_cache_dtype": ("auto", "fp8"),
     "task": ("auto", "generate", "embed", "score"),
     "logprobs_mode": ("raw_logprobs", "processed_logprobs", "raw_logits", "processed_logits"),
+    "scheduling_policy": ("fcfs", "priority"),
 }
+# A request gives a chat template these through its own fields, and never as its variables.
+NOT_TEMPLATE_VARIABLES = ("messages", "tools", "chat_template", "continue_final_message")
 
 
 @dataclass(frozen=True)
@@ -44,12 +49,19 @@ class EngineConfig:
     dtype: str = "auto"
     load_format: str = "auto"
     chat_template: str | None = None
+    default_chat_template_kwargs: Mapping[str, Any] | None = None
+    generation_config: str = "auto"
+    override_generation_config: Mapping[str, Any] | None = None
     max_model_len: int | None = None
     max_num_seqs: int | None = None
     max_num_batched_tokens: int | None = None
     kv_cache_tokens: int | None = None
     gpu_memory_utilization: float = 0.9
     enable_prefix_caching: bool = True
+    kv_offloading_size: float | None = None  # GiB, as is the next but one
+    kv_cache_dir: str | None = None
+    kv_cache_dir_size: float = 16
+    scheduling_policy: str = "fcfs"
     tensor_parallel_size: int = 1
     attention_backend: str = "auto"
     gpu_kernels: str = "auto"
@@ -76,6 +88,7 @@ class EngineConfig:
     enable_return_routed_experts: bool = False
     trust_special_tokens: bool = False
     clamp_max_tokens: bool = False
+    auto_truncate: bool = False
     quantization: str | None = None
     kv_cache_dtype: str = "auto"
     task: str = "auto"
@@ -84,6 +97,7 @@ class EngineConfig:
     max_loras: int = 1
     max_lora_rank: int = 16
     devices: tuple[Any, ...] = ()  # only `LLM` can set this
+    memory_bytes: int | None = None  # its part of a device that a server divides among its models
 
     def __post_init__(self) -> None:
         for name, choices in CHOICES.items():
@@ -127,10 +141,38 @@ class EngineConfig:
             raise StartError(f"--lora-modules: the name {name} is taken")
         if self.devices and len(self.devices) != self.tensor_parallel_size:
             self._refuse("tensor_parallel_size", f"the number of devices, {len(self.devices)}")
+        self._check_offloading()
+        self._check_defaults()
+
+    @property
+    def offloads_kv(self) -> bool:
+        return bool(self.kv_offloading_size or self.kv_cache_dir)
 
     @property
     def model_names(self) -> tuple[str, ...]:
         return self.served_model_name or self.model, *self.other_model_names
+
+    def _check_offloading(self) -> None:
+        if not 0 <= (self.kv_offloading_size or 0) < math.inf:
+            self._refuse("kv_offloading_size", "a number of GiB")
+        if not 0 < self.kv_cache_dir_size < math.inf:
+            self._refuse("kv_cache_dir_size", "a number of GiB above 0")
+        if self.kv_cache_dir == "":
+            raise StartError("--kv-cache-dir is empty; give a folder")
+        if self.kv_cache_dir_size != EngineConfig.kv_cache_dir_size and not self.kv_cache_dir:
+            raise StartError("--kv-cache-dir-size needs --kv-cache-dir")
+        if self.offloads_kv and not self.enable_prefix_caching:
+            raise StartError("--kv-offloading-size and --kv-cache-dir need the prefix cache")
+
+    def _check_defaults(self) -> None:
+        for name in ("default_chat_template_kwargs", "override_generation_config"):
+            if not isinstance(getattr(self, name), Mapping | None):
+                self._refuse(name, "a JSON object")
+        variables = self.default_chat_template_kwargs or {}
+        for name in filter(variables.__contains__, NOT_TEMPLATE_VARIABLES):
+            raise StartError(f"--default-chat-template-kwargs cannot set {name}")
+        if not isinstance(variables.get("enable_thinking", True), bool):
+            raise StartError("--default-chat-template-kwargs: enable_thinking is true or false")
 
     def _refuse(self, name: str, wanted: str) -> None:
         raise StartError(f"--{name.replace('_', '-')} must be {wanted}, not {getattr(self, name)}")

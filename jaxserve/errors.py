@@ -62,6 +62,12 @@ class ShuttingDown(EngineError):
         return "the server is shutting down"
 
 
+class Unavailable(EngineError):
+    """A model cannot take requests for now. The message says why."""
+
+    status = 503
+
+
 class Asleep(EngineError):
     status = 503
 

@@ -13,7 +13,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-SIGNALS = (signal.SIGINT, signal.SIGTERM)
+SIGNALS = (signal.SIGINT, signal.SIGTERM)  # that stop a server
 # The GIL's switch interval. A step or a write releases the GIL many times, and each time a busy
 # thread may keep it for this long.
 SWITCH_SECONDS = 0.0002

@@ -184,6 +184,29 @@ class ImagePlaceholder(NamedTuple):
         return self.start + self.image.num_tokens
 
 
+class Lane(NamedTuple):
+    """Whose a request is and how urgent, which decides its turn at the engine.
+
+    A priority above 0 yields to every lower one. One below 0 goes first only among its owner's
+    requests, or any key could starve the others by asking for it.
+    """
+
+    owner: bytes = b""  # a digest of the API key
+    priority: int = 0
+
+    @property
+    def level(self) -> int:
+        return max(self.priority, 0)
+
+    def outranks(self, other: "Lane") -> bool:
+        if self.owner == other.owner:
+            return self.priority < other.priority
+        return self.level < other.level
+
+
+DEFAULT_LANE = Lane()
+
+
 @dataclass(frozen=True, eq=False)
 class PoolingPrompt:
     """A decision's question, a text to embed or a pair to score, checked against the model."""
@@ -191,6 +214,12 @@ class PoolingPrompt:
     token_ids: np.ndarray  # i32[tokens]
     images: Sequence[ImagePlaceholder] = ()
     num_second: int = 0  # how many of its last tokens have BERT's second token type
+
+
+@dataclass(frozen=True, eq=False)
+class PoolingRequest:
+    prompts: Sequence[PoolingPrompt]
+    lane: Lane = DEFAULT_LANE
 
 
 @dataclass(frozen=True, eq=False)
@@ -209,6 +238,7 @@ class Request:
     goes_first: bool = False  # it continues a reply, whose KV would go cold in the queue
     cache_key: bytes = b""  # it shares cached pages only with requests that have the same
     adapter_id: int = 0  # of a LoRA adapter that the core has loaded; no id is used twice
+    lane: Lane = DEFAULT_LANE  # it shares cached pages only with its owner's requests
 
 
 class Adapter(NamedTuple):

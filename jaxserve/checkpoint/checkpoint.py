@@ -34,6 +34,13 @@ class Checkpoint(NamedTuple):
         return bool(self.decision or (self.retrieval and self.retrieval.kind != "judge"))
 
     @property
+    def task(self) -> str:
+        """What it is for: "generate", "embed", "score" or "decide"."""
+        if self.retrieval:
+            return "embed" if self.retrieval.kind == "embedder" else "score"
+        return "decide" if self.decision else "generate"
+
+    @property
     def shape(self) -> tuple[Architecture, Vision | None, Retrieval | None, bool]:
         """Everything that its compiled programs depend on."""
         return self.arch, self.vision, self.retrieval, self.is_pooling

@@ -21,6 +21,7 @@ from huggingface_hub.errors import (
     OfflineModeIsEnabled,
     RepositoryNotFoundError,
 )
+from huggingface_hub.utils.tqdm import tqdm
 
 from jaxserve.checkpoint.configs.block import MASK_FILE
 from jaxserve.checkpoint.configs.fields import with_defaults
@@ -55,6 +56,17 @@ SETTINGS = [
 LICENCES = ["LICEN[CS]E*", "NOTICE*", "COPYING*", "USE_POLICY*", "README.md"]
 _WEIGHTS = ["model*.safetensors", "model.safetensors.index.json", "readout.safetensors"]
 _REFUSALS = HfHubHTTPError, HFValidationError  # the hub has refused, or the name is invalid
+
+
+class _LateBar(tqdm):
+    """A progress bar that appears after a second, so that files in the cache show none."""
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options | {"delay": 1})
+
+    def refresh(self, *args: Any, **options: Any) -> None:
+        if not self.disable and self.format_dict["elapsed"] >= self.delay:
+            super().refresh(*args, **options)
 
 
 @dataclass(frozen=True)
@@ -278,6 +290,7 @@ class Source:
                 local_files_only=is_offline,
                 allow_patterns=patterns,
                 ignore_patterns=ignored,
+                tqdm_class=_LateBar,
             )
         )
 

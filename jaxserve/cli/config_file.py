@@ -14,6 +14,8 @@ _NULL = "tag:yaml.org,2002:null"
 def read_config(path: Path) -> Iterator[tuple[str, list[str]]]:
     """Yield each key of the file with its values. A blank key has none.
 
+    A value of `models` is one entry's own keys and values, in JSON.
+
     An error says where the fault is and quotes nothing, since the file may hold keys.
     """
     try:
@@ -22,10 +24,7 @@ def read_config(path: Path) -> Iterator[tuple[str, list[str]]]:
             return
         if not isinstance(root, yaml.MappingNode):
             raise StartError(f"--config {path} must be YAML that maps flags to their values")
-        loader.flatten_mapping(root)
-        for key, value in root.value:
-            items = value.value if isinstance(value, yaml.SequenceNode) else [value]
-            yield str(key.value), [_text(loader, item) for item in items if item.tag != _NULL]
+        yield from _pairs(loader, root)
     except OSError as error:
         raise StartError(f"cannot read --config {path}: {error.strerror}") from None
     except (yaml.YAMLError, ValueError, TypeError, RecursionError) as error:
@@ -35,6 +34,20 @@ def read_config(path: Path) -> Iterator[tuple[str, list[str]]]:
             f"cannot read --config {path}: it is not valid YAML{where}; "
             "quote a value that starts with a sign such as * or @"
         ) from None
+
+
+def _pairs(loader: yaml.SafeLoader, node: yaml.MappingNode) -> Iterator[tuple[str, list[str]]]:
+    loader.flatten_mapping(node)
+    for key, value in node.value:
+        items = value.value if isinstance(value, yaml.SequenceNode) else [value]
+        read = _entry if key.value == "models" else _text
+        yield str(key.value), [read(loader, item) for item in items if item.tag != _NULL]
+
+
+def _entry(loader: yaml.SafeLoader, node: yaml.Node) -> str:
+    if isinstance(node, yaml.MappingNode):
+        return json.dumps([*_pairs(loader, node)])
+    return json.dumps([("model", [_text(loader, node)])])
 
 
 def _text(loader: yaml.SafeLoader, node: yaml.Node) -> str:

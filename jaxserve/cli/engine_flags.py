@@ -41,6 +41,12 @@ def media_limits(text: str) -> dict[str, int]:
     return {f"max_{kind}s": count for kind, count in counts.items() if kind != "audio"}
 
 
+def json_object(text: str) -> dict[str, Any]:
+    if not isinstance(value := json.loads(text), dict):
+        raise argparse.ArgumentTypeError("must be a JSON object")
+    return value
+
+
 _FLAGS: dict[str, tuple[Any, str]] = {
     "model": (str, "a Hugging Face id, a folder, a GGUF file, or REPO:Q4_K_M"),
     "revision": (str, "the hub branch, tag or commit"),
@@ -50,12 +56,19 @@ _FLAGS: dict[str, tuple[Any, str]] = {
     "dtype": (str, "auto is bfloat16 on a GPU and float32 on a CPU"),
     "load_format": (str, "dummy makes weights up, and needs only config.json"),
     "chat_template": (str, "a Jinja file or string to use in place of the model's"),
+    "default_chat_template_kwargs": (json_object, "JSON with defaults of the template's variables"),
+    "generation_config": (str, "a folder with other sampling defaults, or vllm for none"),
+    "override_generation_config": (json_object, "JSON with sampling defaults over the model's"),
     "max_model_len": (size, "tokens of prompt and reply (default: the model's, or what fits)"),
     "max_num_seqs": (int, "requests in a step (default: 256 on a GPU, 32 on a CPU)"),
     "max_num_batched_tokens": (size, "tokens in a step (default: 2048 on a GPU, 256 on a CPU)"),
     "kv_cache_tokens": (size, "the KV cache's capacity (default: from free memory)"),
     "gpu_memory_utilization": (float, "the share of the card's memory to take"),
     "enable_prefix_caching": (bool, "reuse the KV of prompts that begin alike"),
+    "kv_offloading_size": (float, "GiB of host memory for prefixes that leave the KV cache"),
+    "kv_cache_dir": (str, "a folder that keeps the KV of prefixes, across restarts"),
+    "kv_cache_dir_size": (float, "the GiB that this folder may take"),
+    "scheduling_policy": (str, "priority lets a request have one; the lowest number goes first"),
     "tensor_parallel_size": (int, "devices to split the model over"),
     "attention_backend": (str, "auto is pallas on a GPU; on a CPU pallas is interpreted, slowly"),
     "gpu_kernels": (str, "the Pallas backend; auto is triton if this JAX has it, or else mosaic"),
@@ -86,6 +99,7 @@ _FLAGS: dict[str, tuple[Any, str]] = {
     "enable_return_routed_experts": (bool, "make return_routed_experts the default of requests"),
     "trust_special_tokens": (bool, "read special tokens in messages and tools as those tokens"),
     "clamp_max_tokens": (bool, "cut max_tokens to the room in the window, and do not refuse it"),
+    "auto_truncate": (bool, "cut a text that is too long to embed or rerank, and do not refuse it"),
     "quantization": (
         str,
         "quantise the weights as they load; a quantised checkpoint needs no flag",
@@ -137,10 +151,15 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def engine_config(args: argparse.Namespace) -> EngineConfig:
+    return EngineConfig(**engine_flag_values(args))
+
+
+def engine_flag_values(args: argparse.Namespace) -> dict[str, Any]:
+    """The fields of an `EngineConfig`, not yet checked against each other."""
     values = {name: getattr(args, name) for name in _FLAGS} | args.limit_mm_per_prompt
     values["lora_modules"] = tuple(args.lora_modules)
     values["served_model_name"], *others = args.served_model_name or [None]
-    return EngineConfig(**values, other_model_names=tuple(others))
+    return values | {"other_model_names": tuple(others)}
 
 
 def with_runner(config: EngineConfig, runner: str) -> EngineConfig:

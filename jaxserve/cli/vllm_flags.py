@@ -6,7 +6,7 @@ import json
 import logging
 import os
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -73,6 +73,8 @@ _IDLE_SWITCHES = [
     "disable-fastapi-docs",
     "use-tqdm-on-load",
     "enable-sleep-mode",
+    "enable-request-id-headers",
+    "enable-tokenizer-info-endpoint",
     "fully-sharded-loras",
     "disable-cascade-attn",
     "disable-hybrid-kv-cache-manager",
@@ -120,9 +122,6 @@ _UNSUPPORTED: dict[str, tuple[tuple[str, ...], str]] = {
     "--disable-sliding-window": ((), "use --max-model-len"),
     "--tokenizer-mode": (("auto", "hf"), _OWN_FILES),
     "--config-format": (("auto", "hf"), _OWN_FILES),
-    "--generation-config": (("auto",), "send sampling fields with each request"),
-    "--override-generation-config": ((), "edit generation_config.json in a copy of the checkpoint"),
-    "--default-chat-template-kwargs": ((), "send chat_template_kwargs, or use --chat-template"),
     "--mm-processor-kwargs": ((), "use --max-image-pixels"),
     "--pooler-config": ((), "edit 1_Pooling/config.json in a copy of the checkpoint"),
     "--chat-template-content-format": (("auto", "string"), "a template gets text as one string"),
@@ -130,7 +129,7 @@ _UNSUPPORTED: dict[str, tuple[tuple[str, ...], str]] = {
         ["--tool-parser-plugin", "--reasoning-parser-plugin"],
         ((), "leave it out; the markup is found from the checkpoint"),
     ),
-    "--scheduling-policy": (("fcfs",), "requests are served in order"),
+    "--kv-offloading-backend": (("native",), "use --kv-offloading-size and --kv-cache-dir"),
     "--logits-processors": ((), "use logit_bias or structured_outputs"),
     "--device": (("auto",), "JAX takes a GPU if it has one; JAX_PLATFORMS=cpu forbids that"),
     "--structured-outputs-config": ((), "send structured_outputs with each request"),
@@ -138,9 +137,8 @@ _UNSUPPORTED: dict[str, tuple[tuple[str, ...], str]] = {
     "--calculate-kv-scales": ((), "leave it out; --kv-cache-dtype fp8 needs no calibration"),
     "--response-role": (("assistant",), "replies are always the assistant's"),
     "--allow-credentials": ((), "use --allowed-origins, and send the key in a header"),
-    "--root-path": ((), "have the proxy strip the prefix"),
     "--lora-dtype": (("auto",), "adapters take --dtype"),
-    **dict.fromkeys(["--ssl-keyfile", "--ssl-certfile"], ((), "put a TLS proxy in front")),
+    **dict.fromkeys(["--ssl-ca-certs", "--ssl-cert-reqs"], (("0",), "check clients at a proxy")),
 }
 _UNSUPPORTED_VALUES = {
     "--dtype": (("half", "float16"), "use bfloat16"),
@@ -152,7 +150,8 @@ _TRUTHS = dict.fromkeys(["true", "yes", "on", "1"], True)
 _TRUTHS |= dict.fromkeys(["false", "no", "off", "0"], False)
 _OFF = "off:"  # before the name of a switch that has no opposite
 _KEYS = ("--api-key", "--admin-key")
-_NEVER_BLANK = (*_KEYS, "--host")  # a blank one must not open the server
+# A blank one of these must not leave the server open.
+_NEVER_BLANK = (*_KEYS, "--api-key-file", "--host", "--ssl-certfile")
 _FLAG = re.compile(r"--?[A-Za-z][\w.-]*(=.*)?", re.DOTALL)
 
 Flag = tuple[str, list[str]]  # its name and its values. The first of a line has no name.
@@ -163,19 +162,43 @@ def normalise(argv: Sequence[str], parser: argparse.ArgumentParser) -> list[str]
 
     The command line wins over a file.
     """
-    actions = {name: action for action in parser._actions for name in action.option_strings}
-    switches = {name for name, action in actions.items() if action.nargs == 0}
+    actions, switches = _actions(parser)
     bare, *flags = _split(argv, switches)
     if ("--config", []) in flags:
         raise StartError("--config needs a file")
     files = [values[0] for name, values in flags if name == "--config"]
     on_command_line = {actions.get(name.removeprefix(_OFF), name) for name, _ in flags}
-    from_files = (flag for path in files for flag in _from_file(Path(path), actions, switches))
+    from_files = [
+        flag
+        for path in files
+        for flag in _from_file(read_config(Path(path)), parser, f"--config {path}")
+    ]
+    if {"--model", "--models"} <= dict(from_files).keys():
+        raise StartError("--config has both model and models; keep one")
+    if actions.get("--model") in on_command_line:
+        on_command_line.add(actions.get("--models", "--models"))
     flags = [
         *(flag for flag in from_files if actions.get(flag[0], flag[0]) not in on_command_line),
         *flags,
     ]
-    first, rest = [*bare[1]], list[str]()
+    return _as_words(bare[1], flags)
+
+
+def normalise_entry(
+    entry: Iterable[tuple[str, list[str]]], parser: argparse.ArgumentParser, where: str
+) -> list[str]:
+    """Rewrite the keys and values of one entry of a file's `models` as arguments for `parser`."""
+    return _as_words([], [*_from_file(entry, parser, where)])
+
+
+def _actions(parser: argparse.ArgumentParser) -> tuple[dict[str, argparse.Action], set[str]]:
+    """A parser's actions by their flags, and the flags that are switches."""
+    actions = {name: action for action in parser._actions for name in action.option_strings}
+    return actions, {name for name, action in actions.items() if action.nargs == 0}
+
+
+def _as_words(bare: list[str], flags: list[Flag]) -> list[str]:
+    first, rest = [*bare], list[str]()
     for name, values in _undotted(flags):
         words = [*_words(name, values)]
         # A word after a flag that is left out may be the model, which no list may swallow.
@@ -184,19 +207,20 @@ def normalise(argv: Sequence[str], parser: argparse.ArgumentParser) -> list[str]
 
 
 def settle_model(args: argparse.Namespace, argv: Sequence[str]) -> None:
-    """Set `args.model` from the positional MODEL, which wins over a --config file's model.
+    """Set `args.model` from the first positional MODEL, which wins over a --config file's models.
 
     Beside --model, a bare word is refused as a stray value of some other flag.
     """
+    if (named := getattr(args, "named_models", None)) is None:
+        return
     has_flag = any(word.partition("=")[0] == "--model" for word in argv)
-    named, names = getattr(args, "named_model", ""), getattr(args, "served_model_name", None) or []
-    may_follow = named is None and len(names) > 1 and args.model == DEFAULT_MODEL and not has_flag
-    if may_follow and _is_like_a_model(names[-1]):
-        named = args.served_model_name.pop()  # it is the model, after the names
+    names, has_other = args.served_model_name or [], has_flag or args.model != DEFAULT_MODEL
+    if not (named or has_other or args.models) and len(names) > 1 and _is_like_a_model(names[-1]):
+        named = args.named_models = [names.pop()]  # it is the model, after the names
     if named:
-        if named != args.model and has_flag:
+        if named != [args.model] and has_flag:
             raise StartError(f"there is a bare word beside --model; {ADVICE}")
-        args.model = named
+        args.model = named[0]
 
 
 def _is_like_a_model(word: str) -> bool:
@@ -253,21 +277,25 @@ def _switched(name: str, value: str, switches: Collection[str]) -> Flag:
 
 
 def _from_file(
-    path: Path, actions: dict[str, argparse.Action], switches: Collection[str]
+    pairs: Iterable[tuple[str, list[str]]], parser: argparse.ArgumentParser, where: str
 ) -> Iterator[Flag]:
-    for key, values in read_config(path):
+    actions, switches = _actions(parser)
+    for key, values in pairs:
         name = _our_name(f"--{key}")
         outer, is_list = name.partition(".")[0], getattr(actions.get(name), "nargs", None) == "+"
         is_idle = outer.removeprefix("--") in _IDLE_OPTIONS
         if name == "--config":
-            raise StartError(f"--config {path} names another file; give each on the command line")
+            raise StartError(f"{where} names another file; give each on the command line")
         if not (
             is_idle or _is_switch(name, switches) or outer in {*actions, *_UNSUPPORTED, *_READERS}
         ):
             shown = re.split(r"[^\w.-]", key)[0]  # a lost space may have joined a secret to it
-            raise StartError(f"--config {path}: {shown:.60} is not a flag of this command")
+            raise StartError(f"{where}: {shown:.60} is not a flag that it can have")
+        if name == "--api-key" and values:
+            yield from ((name, [key]) for key in values)
+            continue
         if len(values) > 1 and not (is_list or is_idle):
-            raise StartError(f"--config {path}: {key} takes one value, not a list")
+            raise StartError(f"{where}: {key} takes one value, not a list")
         if is_idle or not (values or name in _NEVER_BLANK):
             continue
         if _is_switch(name, switches):
@@ -279,9 +307,12 @@ def _from_file(
 def _words(name: str, values: list[str]) -> Iterator[str]:
     """Our words for one flag. Words after its value are passed on, since one may be the model."""
     first, bare_name = values[0] if values else None, name.removeprefix("--")
-    if name in _KEYS and not all(map(_is_like_a_model, values[1:])):  # or a key went to the hub
-        raise StartError(f"{name} is followed by a second word; {ADVICE}")
-    if name.startswith(_OFF) or bare_name.removeprefix("no-") in _IDLE_SWITCHES:
+    if name == "--api-key" and values and not any(map(_is_like_a_model, values[1:])):
+        yield from (f"{name}={key}" for key in values)
+    elif name in _KEYS and not all(map(_is_like_a_model, values[1:])):
+        # Or a key would go to the hub as a model, or a model's name would open the server.
+        raise StartError(f"{name} is followed by a word that may be a model; put models first")
+    elif name.startswith(_OFF) or bare_name.removeprefix("no-") in _IDLE_SWITCHES:
         yield from values
     elif bare_name in _IDLE_OPTIONS or name == "--config":
         yield from values[1:]

@@ -43,7 +43,7 @@ class Core:
     ) -> None:
         self.stopped: Future[EngineError] = Future()  # set if the current engine ends
         self.profiler, self._takes_updates = profiler, takes_updates
-        self.is_swapping = self._is_heap_frozen = False
+        self._is_heap_frozen = False
         self._listener: Listener = ignore_output
         checkpoint = configured_checkpoint(config)
         with contextlib.suppress(NativeKernelsError):
@@ -71,7 +71,6 @@ class Core:
 
     def replace(self, config: EngineConfig, checkpoint: Checkpoint) -> ModelCard:
         """Swap the model, with no request running. After a StartError the old one still serves."""
-        self.is_swapping = True
         if self._is_heap_frozen:
             gc.unfreeze()  # so that the old model can be collected
         try:
@@ -86,7 +85,6 @@ class Core:
             logger.exception("The new model's loader failed")
             raise StartError(repr(error)) from None
         finally:
-            self.is_swapping = False
             if self._is_heap_frozen:
                 gc.freeze()
         return self.card

@@ -19,6 +19,7 @@ from tqdm import tqdm
 from jaxserve.checkpoint.checkpoint import Checkpoint, configured_checkpoint
 from jaxserve.checkpoint.configs.block import MASK_FILE, BlockArchitecture, read_block_architecture
 from jaxserve.checkpoint.configs.drafters import read_drafter
+from jaxserve.checkpoint.fingerprint import fingerprint
 from jaxserve.checkpoint.opening import open_tensors
 from jaxserve.checkpoint.source import Source, read_config
 from jaxserve.config import EngineConfig
@@ -37,7 +38,7 @@ from jaxserve.frontend.client import connect
 from jaxserve.frontend.protocols.service import Service
 from jaxserve.models.weight_maps.drafter_map import block_weights
 from jaxserve.offline.batch_input import open_input
-from jaxserve.offline.batch_mark import Mark, fingerprint
+from jaxserve.offline.batch_mark import Mark
 from jaxserve.ops.jax_settings import default_jax_settings
 
 logger = logging.getLogger(__name__)

@@ -60,6 +60,11 @@ class Metrics:
         self.preemptions = counter("num_preemptions", "Requests sent back to the queue")
         self.prefix_queries = counter("prefix_cache_queries", "Prompt tokens looked up")
         self.prefix_hits = counter("prefix_cache_hits", "Prompt tokens found in the cache")
+        self._restored = counter("external_prefix_cache_hits", "Tokens read from host or disk")
+        self._by_key = [
+            self._series(Counter, f"{kind}_tokens_by_key", "The same, by API key", ["key"])
+            for kind in ("prompt", "generation")
+        ]
         self.compilations = counter("compilations", "Programs compiled or read from the disk cache")
         endings = self._series(Counter, "request_success", "Requests ended", ["finished_reason"])
         self.endings = {
@@ -107,6 +112,8 @@ class Metrics:
             self.kv_usage.set(gauges.kv_usage)
             self.count_compilations(gauges.num_compilations)
         self.preemptions.inc(output.num_preempted)
+        if output.num_restored_tokens:
+            self._restored.inc(output.num_restored_tokens)
         for num_tokens in output.step_tokens:
             self.iteration_tokens.observe(num_tokens)
         if rounds := output.rounds:
@@ -118,6 +125,11 @@ class Metrics:
             self._hedge_wins.inc(rounds.num_hedge_wins)
             for position, count in zip(self._accepted_at, rounds.num_accepted, strict=False):
                 position.inc(count)
+
+    def count_for_key(self, label: str, num_prompt_tokens: int, num_generated: int) -> None:
+        if label:
+            for series, count in zip(self._by_key, (num_prompt_tokens, num_generated), strict=True):
+                series.labels(**self._labels, key=label).inc(count)
 
     def count_compilations(self, total: int) -> None:
         """Raise the counter to the core's running total."""
@@ -148,8 +160,8 @@ class Metrics:
 class RequestClock:
     """Times one request from arrival to finish, and records that in the metrics."""
 
-    def __init__(self, metrics: Metrics, request: Request) -> None:
-        self._metrics = metrics
+    def __init__(self, metrics: Metrics, request: Request, key_label: str) -> None:
+        self._metrics, self._key_label = metrics, key_label
         self._request = request
         self._arrived = time.monotonic()
         self._admitted = self._first_token = self._last_token = 0.0
@@ -177,6 +189,8 @@ class RequestClock:
     def ended(self, reason: str) -> None:
         metrics, request = self._metrics, self._request
         metrics.endings[reason].inc()
+        if self._first_token:
+            metrics.count_for_key(self._key_label, len(request.prompt_ids), self._num_tokens)
         if reason in ("abort", "error"):
             return
         decode_seconds = self._last_token - self._first_token

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import dataclasses
+import enum
 import functools
 import gc
 import logging
@@ -11,7 +12,7 @@ from collections.abc import AsyncIterator, Callable, Coroutine
 from typing import Any, TypeVar
 
 from jaxserve.checkpoint.checkpoint import Checkpoint, configured_checkpoint
-from jaxserve.errors import Asleep, EngineError, RequestError, StartError
+from jaxserve.errors import Asleep, EngineError, RequestError, StartError, Unavailable
 from jaxserve.frontend.client import AnyClient, connect
 from jaxserve.frontend.protocols.schemas import LoadBody
 from jaxserve.frontend.protocols.service import Service
@@ -24,14 +25,27 @@ T = TypeVar("T")
 PAUSE_MODES = "abort", "wait", "keep"
 
 
+class Weights(enum.Enum):
+    LOADED = enum.auto()  # those of the checkpoint
+    UPDATED = enum.auto()
+    LOST = enum.auto()  # an earlier core of this model had updated ones
+
+
 class ModelHost:
     """The current model's `Service`, and a gate that holds requests while the model changes.
 
     Its coroutines belong to one event loop. None of them waits for an engine that has ended.
     """
 
-    def __init__(self, client: AnyClient, *, cuts_to_window: bool = False) -> None:
-        self._cuts_to_window = cuts_to_window
+    def __init__(
+        self,
+        client: AnyClient,
+        *,
+        cuts_to_window: bool = False,
+        is_taken: Callable[[str], bool] = lambda _: False,
+    ) -> None:
+        """`is_taken` says whether another model of the server has a name."""
+        self._cuts_to_window, self._is_taken = cuts_to_window, is_taken
         self.stopped = client.stopped  # which is the core's, and outlasts a swap
         self.service = Service(client, cuts_to_window=cuts_to_window)
         self.num_held = 0  # requests at the gate
@@ -40,6 +54,12 @@ class ModelHost:
         self._drained: asyncio.Future[None] | None = None
         self._users: set[asyncio.Future[None]] = set()  # one for each request, set when it leaves
         self.is_sleeping = self.is_paused = False
+        self.weights = Weights.LOADED
+
+    @property
+    def is_changed(self) -> bool:
+        """Whether it is in a state that a new core would not be in."""
+        return self.is_sleeping or self.is_paused or self.weights is Weights.UPDATED
 
     @contextlib.asynccontextmanager
     async def using(self) -> AsyncIterator[tuple[Service, Callable[[], None]]]:
@@ -54,6 +74,8 @@ class ModelHost:
             self.num_held -= 1
         if self.is_sleeping:
             raise Asleep
+        if self.weights is Weights.LOST:
+            raise Unavailable("the model has restarted and lost its updated weights; update again")
         self._users.add(user := asyncio.get_running_loop().create_future())
         release = functools.partial(self._release, user)
         try:
@@ -140,7 +162,9 @@ class ModelHost:
         async def change() -> int:
             async with self.alone(seconds):
                 _ = self.service.builder  # which refuses a pooling model
-                return await self.call_core("update_weights", source, version)
+                new_version = await self.call_core("update_weights", source, version)
+                self.weights = Weights.UPDATED
+                return new_version
 
         return await _to_its_end(change(), seconds, "pause the engine first")
 
@@ -159,7 +183,8 @@ class ModelHost:
         def check() -> None:
             if service is not self.service:
                 raise RequestError(None, "the model was swapped meanwhile", 409)
-            if name in service.model_names or (name in service.adapters and not may_replace):
+            is_a_model = name in service.model_names or self._is_taken(name)
+            if is_a_model or (name in service.adapters and not may_replace):
                 raise RequestError(
                     "lora_name", f"{name!r} is taken; load_inplace replaces an adapter"
                 )
@@ -207,6 +232,8 @@ class ModelHost:
     async def _load(self, body: LoadBody, seconds: float) -> None:
         config = self.service.client.config
         name = body.served_model_name or config.served_model_name
+        if self._is_taken(name or body.model):
+            raise RequestError("served_model_name", "another model of this server has that name")
         config = dataclasses.replace(
             config,
             model=body.model,
@@ -233,6 +260,7 @@ class ModelHost:
             card = await self.call_core("replace", config, checkpoint)
             client = connect(self.service.client.core, card, text)
             self.service = Service(client, cuts_to_window=self._cuts_to_window)
+            self.weights = Weights.LOADED
             gc.collect()  # the old tokenizer and grammars
         logger.info("Now serving %r", self.service.client.model_name)
 

@@ -1,4 +1,4 @@
-"""Send messages and calls between the server's two processes, as pickles over a socket pair."""
+"""Send messages and calls between the front end and a core, as pickles over a socket pair."""
 
 import contextlib
 import itertools

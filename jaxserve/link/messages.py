@@ -1,36 +1,44 @@
 """The messages between the core, which owns the device, and its client. All can be pickled."""
 
 import enum
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 from jaxserve.checkpoint.checkpoint import Checkpoint
-from jaxserve.config import MAX_QUEUED_REQUESTS, SWAP_WAIT_SECONDS, EngineConfig, Limits
+from jaxserve.config import EngineConfig, Limits
 from jaxserve.errors import EngineError, RequestError
-from jaxserve.request import Adapter, PoolingPrompt, Request
+from jaxserve.request import Adapter, PoolingRequest, Request
 
 Failure = RequestError | EngineError  # of one request
-CoreRequest = tuple[int, Request | Sequence[PoolingPrompt]]  # under an id that the client chose
+CoreRequest = tuple[int, Request | PoolingRequest]  # under an id that the client chose
 
 
-class ServerOptions(NamedTuple):
-    """The flags of `serve` that the front end reads."""
+class CoreOptions(NamedTuple):
+    """What a core's process is started with."""
 
-    host: str = "127.0.0.1"
-    port: int = 0
-    api_key: str | None = None
-    enable_admin: bool = False
-    has_profiler: bool = False
-    max_queued: int = MAX_QUEUED_REQUESTS
-    swap_wait_seconds: float = SWAP_WAIT_SECONDS
-    allowed_origins: Sequence[str] = ()
-    access_log: bool = False
-    metrics_prefix: str = "jaxserve"
-    admin_key: str | None = None
-    allowed_hosts: Sequence[str] = ()
-    echoes_request_ids: bool = False
+    config: EngineConfig
+    profile_dir: Path | None = None
+    takes_updates: bool = False
+
+
+class ModelSet(NamedTuple):
+    """The models of one server, for a process that divides the device's memory among them."""
+
+    configs: Sequence[EngineConfig]
+    shared: Mapping[str, Any]  # the fields as they were given for all of them
+    max_loaded: int
+
+
+class ModelPlan(NamedTuple):
+    """What a server knows of a model that it has not loaded."""
+
+    config: EngineConfig
+    name: str
+    task: str = "generate"
+    max_model_len: int | None = None
 
 
 @dataclass(frozen=True)
@@ -42,7 +50,7 @@ class ModelCard:
     checkpoint: Checkpoint
     limits: Limits
     num_compilations: int
-    template: str | None  # the chat template's source
+    placement: Mapping[str, str]  # its device, dtype and kernels, for people to read
     text: Any  # the tokenizer and template that the core read, for a client in the same process
     adapters: Sequence[Adapter]  # those that were loaded at the start
 
@@ -117,6 +125,7 @@ class CoreOutput:
     rounds: Rounds | None = None
     step_tokens: list[int] = field(default_factory=list)  # of each step that was launched
     num_preempted: int = 0
+    num_restored_tokens: int = 0  # whose KV came back from the host or the disk
     gauges: Gauges | None = None
     time: float = 0.0  # of `time.monotonic`, which all processes share
 

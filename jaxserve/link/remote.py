@@ -6,18 +6,44 @@ Large requests take a second socket, the bulk connection, so that they hold up n
 import contextlib
 import functools
 import pickle
+import signal
+import subprocess
+import sys
 import threading
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from typing import Any
 
 from jaxserve.errors import EngineError
 from jaxserve.link.channel import Channel
 from jaxserve.link.messages import CoreLink, CoreRequest, Listener, ignore_output
+from jaxserve.processes import SIGNALS, start_module
 from jaxserve.request import Request
 
 LARGE_NUMBERS = 2**14  # requests with this many ids, or with an image, take the bulk connection
+
+
+def start_peer(module: str, **options: Any) -> tuple[subprocess.Popen[Any], Connection, Connection]:
+    """Start the link's other process, and return it with this end of both connections.
+
+    It begins with the stopping signals blocked, so that Ctrl-C cannot interrupt its imports.
+    """
+    (near, far), (near_bulk, far_bulk) = Pipe(), Pipe()
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
+    try:
+        with far, far_bulk:
+            files = [far.fileno(), far_bulk.fileno()]
+            options |= {"pass_fds": files, "stdin": subprocess.DEVNULL}
+            return start_module(module, *map(str, files), **options), near, near_bulk
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def peer_connections() -> tuple[Connection, Connection]:
+    """The two connections of a process that `start_peer` started."""
+    return Connection(int(sys.argv[1])), Connection(int(sys.argv[2]))
 
 
 class RemoteCore:
@@ -94,5 +120,7 @@ def _is_large(requests: Sequence[CoreRequest]) -> bool:
             count += len(request.prompt_ids) + len(params.logit_bias) + len(params.stop_token_ids)
             count += LARGE_NUMBERS * len(request.images)
         else:
-            count += sum(len(each.token_ids) + LARGE_NUMBERS * len(each.images) for each in request)
+            count += sum(
+                len(each.token_ids) + LARGE_NUMBERS * len(each.images) for each in request.prompts
+            )
     return count >= LARGE_NUMBERS

@@ -10,15 +10,12 @@ import hashlib
 import json
 import os
 from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from jaxserve.checkpoint.gguf.header import parts_of
-from jaxserve.checkpoint.manifest import sha256_of
-from jaxserve.checkpoint.source import SETTINGS, TOOL_TEMPLATE, Source, files_in
+from jaxserve.checkpoint.fingerprint import file_digest, fingerprint
+from jaxserve.checkpoint.source import Source
 from jaxserve.config import EngineConfig
-from jaxserve.errors import StartError
 
 # Any other field of the config is part of the mark, so that a new one cannot be forgotten.
 _LEAVES_REPLIES_ALONE = {
@@ -28,8 +25,8 @@ _LEAVES_REPLIES_ALONE = {
     *("draft", "num_speculative_tokens", "hedge", "adaptive_speculation", "native_kernels"),
     *("fused_kernels", "cublas_matmuls", "large_prefill_tiles", "chunked_top_k", "graph_reuse"),
     *("parallel_startup", "enable_lora", "max_loras", "max_lora_rank", "batch_invariant"),
+    *("kv_offloading_size", "kv_cache_dir", "kv_cache_dir_size", "scheduling_policy"),
 }
-_FILES = [*SETTINGS, TOOL_TEMPLATE, "*.safetensors", "*.index.json", "weights/**/*", "[0-9]_*/*"]
 
 
 class Mark(NamedTuple):
@@ -66,7 +63,10 @@ class Mark(NamedTuple):
         if config.chat_template and os.path.isfile(
             path := os.path.expanduser(config.chat_template)
         ):
-            facts["chat_template"] = _digest(Path(path))
+            facts["chat_template"] = file_digest(Path(path))
+        if config.generation_config not in ("auto", "vllm"):
+            defaults = Path(config.generation_config).expanduser() / "generation_config.json"
+            facts["generation_config"] = file_digest(defaults)
         text = hashlib.blake2b(json.dumps(facts, sort_keys=True).encode(), digest_size=8)
         source = f"{_full_name(config.model)}@{config.revision or 'main'}"
         second = hashlib.blake2b(os.fsencode(source), digest_size=4)
@@ -78,24 +78,6 @@ class Mark(NamedTuple):
             return mark in (self.text, self.second_form)
         body = row["response"]["body"]  # a decision model's name is not its --model
         return "choices" not in body or _full_name(body["model"]) == _full_name(self.model_name)
-
-
-def fingerprint(source: Source) -> Any:
-    """The commit of a hub repository, or the contents of local files."""
-    if gguf := source.gguf_file:
-        return [_digest(gguf.with_name(name)) for name in parts_of(gguf.name)]
-    if not (folder := Path(source.model).expanduser()).is_dir():
-        return source.folder_with(["config.json", "adapter_config.json"]).name
-    files = files_in(folder, _FILES)
-    with ThreadPoolExecutor() as threads:
-        return dict(zip(files, threads.map(_digest, files.values()), strict=True))
-
-
-def _digest(path: Path) -> str:
-    try:
-        return sha256_of(path)
-    except OSError as error:
-        raise StartError(f"cannot read {path}: {error.strerror}") from error
 
 
 def _full_name(model: str) -> str:

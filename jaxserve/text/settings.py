@@ -10,7 +10,6 @@ from jaxserve.checkpoint.configs.fields import read_group
 from jaxserve.checkpoint.source import TEMPLATES_FOLDER, read_json
 from jaxserve.config import EngineConfig
 from jaxserve.errors import RequestError, StartError
-from jaxserve.request import SamplingParams
 from jaxserve.text.chat.chat_format import ChatFormat
 from jaxserve.text.chat.template import ChatTemplate
 from jaxserve.text.chat.tools.prompting import native_format
@@ -18,20 +17,12 @@ from jaxserve.text.decision_prompt import read_decision_tokenizer
 from jaxserve.text.grammar.channels import CHANNEL
 from jaxserve.text.grammar.checker import GrammarChecker
 from jaxserve.text.grammar.compiler import Vocabulary
+from jaxserve.text.sampling_defaults import read_sampling_defaults
 from jaxserve.text.tokenizer.tokenizer import Tokenizer, read_tokenizer
 
 _GEMMA_EOS = "<eos>"  # its chat models may write it, and their files may list only the end of turn
 _HARMONY_END = "<|return|>"
 _THOUGHT, _REPLY, _QUESTION = "The thought ends here.", "The reply ends here.", "The next question."
-_SAMPLING_KEYS = (
-    "temperature",
-    "top_k",
-    "top_p",
-    "min_p",
-    "repetition_penalty",
-    "presence_penalty",
-    "frequency_penalty",
-)
 
 
 @dataclass(frozen=True)
@@ -46,25 +37,17 @@ class TextSettings:
     default_max_tokens: int | None
 
 
-def read_model_text(
-    checkpoint: Checkpoint, config: EngineConfig, template: str | None = None
-) -> TextSettings | Tokenizer:
+def read_model_text(checkpoint: Checkpoint, config: EngineConfig) -> TextSettings | Tokenizer:
     """Read what a model needs for text. For a pooling model, that is only its tokenizer."""
     if checkpoint.decision:
         return read_decision_tokenizer(checkpoint.folder, checkpoint.decision)
     if checkpoint.is_pooling:
         return read_tokenizer(checkpoint.folder, for_retrieval=True)
-    return read_text_settings(checkpoint.folder, config, checkpoint.arch.vocab_size, template)
+    return read_text_settings(checkpoint.folder, config, checkpoint.arch.vocab_size)
 
 
-def read_text_settings(
-    folder: Path, config: EngineConfig, vocab_size: int, template: str | None = None
-) -> TextSettings:
-    """Read a generative model's text settings from its folder.
-
-    `template` is the chat template's source if it was read already, since a pipe can be read only
-    once.
-    """
+def read_text_settings(folder: Path, config: EngineConfig, vocab_size: int) -> TextSettings:
+    """Read a generative model's text settings from its folder."""
     path = folder / "tokenizer.json"
     if not path.exists() and config.load_format != "dummy":
         raise StartError(f"{path} is missing")
@@ -84,7 +67,7 @@ def read_text_settings(
         if not isinstance(token_id, int) or not 0 <= token_id < vocab_size:
             raise StartError(f"eos_token_id {token_id!r} is outside the vocabulary of {vocab_size}")
 
-    source = template or _template_source(folder, config.chat_template, tokenizer_config)
+    source = _template_source(folder, config.chat_template, tokenizer_config)
     default = ChatTemplate(source, special_tokens) if source else None
     tool_source = (
         None if config.chat_template else _named_source(folder, "tool_use", tokenizer_config)
@@ -98,13 +81,14 @@ def read_text_settings(
     eos_ids += [end for end in ends if end is not None and end < vocab_size]
     eos_ids = list(dict.fromkeys(eos_ids))
     grammars = GrammarChecker(Vocabulary(tokenizer.source, vocab_size, eos_ids))
+    defaults, default_max_tokens = read_sampling_defaults(generation, config, vocab_size)
     return TextSettings(
         tokenizer=tokenizer,
         grammars=grammars,
         chat=ChatFormat(default, tokenizer, grammars, for_tools) if default else None,
         eos_ids=tuple(eos_ids),
-        sampling_defaults=_sampling_defaults(generation, vocab_size),
-        default_max_tokens=generation.get("max_new_tokens"),
+        sampling_defaults=defaults,
+        default_max_tokens=default_max_tokens,
     )
 
 
@@ -162,7 +146,7 @@ def _template_source(
     if override and ("{{" in override or "{%" in override):
         return override
     if override:
-        return _read_template(Path(override).expanduser())
+        return read_template(Path(override).expanduser())
     return _named_source(folder, "default", tokenizer_config)
 
 
@@ -171,14 +155,14 @@ def _named_source(folder: Path, name: str, tokenizer_config: Mapping[str, Any]) 
     default = folder / "chat_template.jinja"
     path = default if name == "default" else folder / TEMPLATES_FOLDER / f"{name}.jinja"
     if path.exists() or default.exists():
-        return _read_template(path) if path.exists() else None
+        return read_template(path) if path.exists() else None
     source = (read_json(folder / "chat_template.json") or tokenizer_config).get("chat_template")
     if isinstance(source, list):
         source = {entry["name"]: entry["template"] for entry in source}
     return (source if isinstance(source, dict) else {"default": source}).get(name)
 
 
-def _read_template(path: Path) -> str:
+def read_template(path: Path) -> str:
     try:
         text = path.read_text(encoding="utf-8-sig")
     except (OSError, UnicodeDecodeError) as error:
@@ -186,23 +170,3 @@ def _read_template(path: Path) -> str:
     if not text.strip():
         raise StartError(f"the chat template {path} is empty")
     return text
-
-
-def _sampling_defaults(generation: Mapping[str, Any], vocab_size: int) -> dict[str, Any]:
-    defaults = {key: generation[key] for key in _SAMPLING_KEYS if generation.get(key) is not None}
-    if generation.get("do_sample") is False:
-        defaults["temperature"] = 0.0
-    for key, value in {**defaults, "max_new_tokens": generation.get("max_new_tokens") or 0}.items():
-        if not isinstance(value, int | float):
-            raise StartError(f"generation_config.json: {key} must be a number, not {value!r}")
-    if suppressed := generation.get("suppress_tokens"):
-        if not isinstance(suppressed, list) or not all(
-            token_id in range(vocab_size) for token_id in suppressed
-        ):
-            raise StartError("generation_config.json: suppress_tokens must be a list of token ids")
-        defaults["logit_bias"] = dict.fromkeys(map(int, suppressed), -100.0)
-    try:
-        SamplingParams(**defaults, max_tokens=generation.get("max_new_tokens"))
-    except RequestError as error:
-        raise StartError(f"generation_config.json: {error}") from error
-    return defaults

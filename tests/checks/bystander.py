@@ -121,6 +121,10 @@ GENERATING = {
         [400_000, 4_000_000],
         lambda n: ("/tokenize", {"prompt": "a b" * (n // 3)}),
     ),
+    "messages to render": (
+        [1600, 16_000],
+        lambda n: ("/v1/chat/completions/render", messages(n) | {"truncate_prompt_tokens": -1}),
+    ),
     "ids to detokenize": ([400_000, 4_000_000], lambda n: ("/detokenize", {"tokens": [300] * n})),
     "escapes in a string": ([10**6, 10**7], lambda n: (COMPLETIONS, forced(1, user="\n" * n))),
     "keys of a map": (
@@ -179,6 +183,11 @@ EMBEDDING = {
     "text to cut": ([80_000, 800_000], lambda n: (EMBEDDINGS, {"input": "word " * n} | CUT)),
 }
 RERANKING = {
+    "pairs": ([200, 2000], lambda n: ("/score", {"text_1": ["a"] * n, "text_2": ["b"] * n})),
+    "long texts to score": (
+        [20_000, 200_000],
+        lambda n: ("/v1/score", {"text_1": "a " * n, "text_2": "b " * n, **CUT}),
+    ),
     "long pair": ([20_000, 200_000], lambda n: (RERANK, pairs(n, n, **CUT))),
     "query by documents": ([200, 2000], lambda n: (RERANK, pairs(10 * n, 1, n, **CUT))),
     "documents": ([200, 2000], lambda n: ("/rerank", pairs(5, 20, n))),

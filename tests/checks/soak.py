@@ -10,10 +10,10 @@ import re
 import subprocess
 import sys
 from collections import Counter
-from pathlib import Path
 
 import aiohttp
 
+from tests.helpers.processes import resident_mib
 from tests.helpers.random_requests import random_chat
 from tests.helpers.serving import ROOT, TINY
 
@@ -43,8 +43,7 @@ async def gauges(session, pid):
     async with session.get("/metrics") as response:
         series = dict(re.findall(r"^jaxserve:(\w+){.*} (\S+)", await response.text(), re.M))
     names = ["num_requests_running", "num_requests_waiting", "kv_cache_usage_perc"]
-    resident = re.search(r"VmRSS:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[1]
-    return sum(float(series[n]) for n in names), series["compilations_total"], int(resident) >> 10
+    return sum(float(series[n]) for n in names), series["compilations_total"], resident_mib(pid)
 
 
 async def soak(url, pid):

@@ -32,8 +32,8 @@ def start(tmp_path, capsys):
 
 @pytest.mark.parametrize("name", ["JAXSERVE_API_KEY", "VLLM_API_KEY", "DECISION_API_KEY"])
 def test_each_variable_gives_the_key_and_none_may_be_empty(start, name):
-    assert start(**{name: "secret\n"}).api_key == "secret"
-    assert start("--api-key", "flag", **{name: "secret"}).api_key == "flag"
+    assert start(**{name: "secret\n"}).api_keys == ["secret"]
+    assert start("--api-key", "flag", **{name: "secret"}).api_keys == ["flag"]
     assert f"{name} is given but empty" in start(**{name: ""})
 
 
@@ -53,22 +53,33 @@ def test_a_key_or_host_that_is_empty_or_unexpanded_stops_the_start(start, flag, 
 @pytest.mark.parametrize("switch", [["--enable-admin"], ["--profile-dir", "traces"]])
 def test_admin_routes_need_a_key_of_their_own_beside_an_api_key(start, switch):
     assert "--admin-key" in start("--api-key", "a", *switch)
+    assert "--admin-key" in start("--api-key-file", "a", *switch)
     assert "--admin-key" in start("--api-key", "a", "--admin-key", "a", *switch)
     assert start("--api-key", "a", *switch, JAXSERVE_ADMIN_KEY="b").admin_key == "b"
 
 
 @pytest.mark.parametrize("key", ["012345", "no", "1e3", "0x1f", "12:30", "2026-01-01", "1_000"])
 def test_a_value_in_a_file_is_the_text_that_was_written(start, key):
-    assert start(yaml=f"api-key: {key}").api_key == key
+    assert start(yaml=f"api-key: {key}").api_keys == [key]
 
 
 def test_a_switch_that_the_command_line_turns_off_is_off(start):
     assert not start("--enable-admin=false", yaml="enable-admin: true").enable_admin
 
 
-def test_a_second_key_is_not_taken_for_the_model(start):
-    error = start("--api-key", "a", "sesame", yaml="model: a/b")
-    assert ("second word" in error, "sesame" in error) == (True, False)
+def test_there_may_be_several_keys(start):
+    assert start("--api-key", "a", "b", "--api-key", "c/d").api_keys == ["a", "b", "c/d"]
+    assert start(yaml="api-key: [a, c/d]").api_keys == ["a", "c/d"]
+    assert start("--api-key", "b", yaml="api-key: [a, c/d]").api_keys == ["b"]
+
+
+def test_a_key_and_a_model_are_not_taken_for_each_other(start):
+    assert start("--api-key", "a", "org/model").api_keys == ["a"]
+    error = start("--api-key", "a", "sesame", "org/model")
+    assert ("put models first" in error, "sesame" in error) == (True, False)
+    for words in (["org/model", "--api-key", "a", "b/c"], ["--api-key-file", ""]):
+        with pytest.raises(SystemExit):
+            start(*words)
 
 
 def test_a_revision_and_a_quoted_switch_in_a_file(tmp_path):
@@ -86,7 +97,7 @@ def test_a_revision_and_a_quoted_switch_in_a_file(tmp_path):
         ("api-key: *sesame", "line 1"),
         ("api-key: !sesame", "line 1"),
         ("api-key: [sesame", "line 1"),
-        ("api-key: [sesame, sesame]", "one value"),
+        ("admin-key: [sesame, sesame]", "one value"),
         ("api-key=sesame: 1", "api-key is not a flag"),
     ],
 )

@@ -15,23 +15,15 @@ from pathlib import Path
 
 import pytest
 
-from tests.helpers.processes import ONE_ROW, fetch, serve
+from tests.helpers.processes import ONE_ROW, cores_of, fetch, serve
 from tests.helpers.serving import ROOT, TINY, chat_body, edited_copy, wait_until
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 LONG = {"prompt": [1], "max_tokens": 2000, "ignore_eos": True, "stream": True}
 
 
-def front_end_of(pid):
-    for entry in Path("/proc").glob("[0-9]*"):
-        try:
-            parent = entry.joinpath("stat").read_text().rpartition(")")[2].split()[1]
-            command = entry.joinpath("cmdline").read_bytes()
-            if int(parent) == pid and b"jaxserve.frontend" in command:
-                return int(entry.name)
-        except OSError:  # it has just ended
-            continue
-    return None
+def core_of(pid):
+    return next(iter(cores_of(pid)), None)
 
 
 def is_gone(pid):
@@ -47,34 +39,33 @@ def long_stream(url):
     return stream
 
 
-def test_if_the_core_dies_the_front_end_fails_its_requests_and_ends(tmp_path):
+def test_if_the_only_core_dies_its_requests_fail_and_the_server_exits_with_1(tmp_path):
     with serve(tmp_path / "log", *ONE_ROW) as (process, url, _), long_stream(url) as stream:
-        front_end = front_end_of(process.pid)
-        process.kill()
+        assert "jaxlib" not in Path(f"/proc/{process.pid}/maps").read_text()
+        os.kill(core_of(process.pid), signal.SIGKILL)
         assert b"the engine's process has ended" in stream.read()
-        wait_until(lambda: is_gone(front_end))
-
-
-def test_if_the_front_end_dies_the_core_exits_with_1(tmp_path):
-    with serve(tmp_path / "log", *ONE_ROW) as (process, url, _), long_stream(url):
-        front_end = front_end_of(process.pid)
-        assert "jaxlib" not in Path(f"/proc/{front_end}/maps").read_text()
-        os.kill(front_end, signal.SIGKILL)
         assert process.wait(30) == 1
-    assert "The front end's process has ended" in (tmp_path / "log").read_text()
+    assert "has stopped: the engine's process has ended" in (tmp_path / "log").read_text()
+
+
+def test_if_the_front_end_dies_the_core_ends(tmp_path):
+    with serve(tmp_path / "log", *ONE_ROW) as (process, url, _), long_stream(url):
+        core = core_of(process.pid)
+        process.kill()
+        wait_until(lambda: is_gone(core))
 
 
 def test_a_sigterm_to_both_processes_drains_once(tmp_path):
     with serve(tmp_path / "log", *ONE_ROW) as (process, url, _), long_stream(url) as stream:
-        front_end = front_end_of(process.pid)
-        for pid in (front_end, process.pid):
+        core = core_of(process.pid)
+        for pid in (core, process.pid):
             os.kill(pid, signal.SIGTERM)
         assert (stream.read().count(b'"choices"'), process.wait(30)) == (1999, 0)
-        assert is_gone(front_end)
+        assert is_gone(core)
 
 
 @pytest.mark.parametrize("signals", [[signal.SIGTERM] * 2, [signal.SIGINT]])
-def test_signals_to_the_front_end_alone_stop_the_server_too(tmp_path, signals):
+def test_signals_to_the_only_core_stop_the_server_too(tmp_path, signals):
     with (
         serve(log := tmp_path / "log", *ONE_ROW, "--drain-seconds", "600") as (process, url, _),
         socket.create_connection(("127.0.0.1", urllib.parse.urlsplit(url).port)) as unfinished,
@@ -84,7 +75,7 @@ def test_signals_to_the_front_end_alone_stop_the_server_too(tmp_path, signals):
         )
         fetch(f"{url}/health")
         for number in signals:
-            os.kill(front_end_of(process.pid), number)
+            os.kill(core_of(process.pid), number)
             wait_until(lambda: process.poll() is not None or "Draining" in log.read_text())
         assert process.wait(30) == 0
 
@@ -119,7 +110,7 @@ def test_a_signal_in_a_swap_answers_those_that_wait_with_503(tmp_path, number):
         (other / "special_tokens_map.json").write_text("{}")  # for the front end, but not the core
         waiting += [post("/v1/completions", {"prompt": [1]}) for _ in range(3)]
         wait_until(lambda: re.search(r"waiting_for_swap{.*} 3", fetch(f"{url}/metrics")))
-        wait_until(lambda: f"{process.pid} is swapping" in log.read_text())
+        wait_until(lambda: f"{core_of(process.pid)} is swapping" in log.read_text())
         process.send_signal(number)
         replies = [each.getresponse() for each in waiting]
         assert {(each.status, b"shutting down" in each.read()) for each in replies} == {(503, True)}
@@ -134,7 +125,7 @@ def test_both_processes_keep_what_they_started_with_from_the_collector(tmp_path)
     )
     paths = os.pathsep.join([str(ROOT), str(tmp_path)])
     with serve(log := tmp_path / "log", *ONE_ROW, PYTHONPATH=paths) as (process, _, _):
-        for pid in (process.pid, front_end_of(process.pid)):
+        for pid in (process.pid, core_of(process.pid)):
             os.kill(pid, signal.SIGUSR1)
         wait_until(lambda: log.read_text().count("unfrozen") == 2)
     assert max(map(int, re.findall(r"unfrozen (\d+)", log.read_text()))) < 10_000
@@ -148,15 +139,15 @@ def test_a_template_may_come_from_a_pipe(tmp_path):
     assert json.loads(reply)["usage"]["prompt_tokens"] == 1
 
 
-@pytest.mark.parametrize(("victim", "status"), [("group", 0), ("front end", 1)])
+@pytest.mark.parametrize(("victim", "status"), [("group", 0), ("core", 1)])
 def test_while_the_model_loads_both_end_together(victim, status):
     command = [sys.executable, ROOT / "serve.py", "--port", "0", *ONE_ROW]
     with subprocess.Popen(command, stderr=subprocess.PIPE, start_new_session=True) as process:
-        wait_until(lambda: front_end_of(process.pid))
-        front_end = front_end_of(process.pid)
+        wait_until(lambda: core_of(process.pid))
+        core = core_of(process.pid)
         if victim == "group":  # as Ctrl-C does
             os.killpg(process.pid, signal.SIGINT)
         else:
-            os.kill(front_end, signal.SIGKILL)
+            os.kill(core, signal.SIGKILL)
         assert (b"Traceback" in process.stderr.read(), process.wait(30)) == (False, status)
-    assert is_gone(front_end)
+    assert is_gone(core)

@@ -12,8 +12,9 @@ import pytest
 from jaxserve.cli import serve, vllm_flags
 from jaxserve.cli.engine_flags import engine_config
 from jaxserve.cli.main import main
+from jaxserve.cli.model_set import model_set
 from jaxserve.config import VERSION, EngineConfig
-from jaxserve.link.messages import ServerOptions
+from jaxserve.frontend.server.options import ServerOptions
 
 
 def parsed(line):
@@ -79,7 +80,7 @@ def test_the_command_line_wins_over_its_file(tmp_path, encoding):
     assert engine_config(args) == EngineConfig(
         "b", enable_prefix_caching=False, draft="ngram", num_speculative_tokens=7
     )
-    path.write_text("api-key: [a, b]")
+    path.write_text("host: [a, b]")
     assert main(["serve", "--config", str(path)]) == 1
 
 
@@ -89,12 +90,12 @@ def test_the_command_line_wins_over_its_file(tmp_path, encoding):
         ("--dtype half", "use bfloat16"),
         ("-pp 2", "use --tensor-parallel-size"),
         ("--rope-scaling {}", "edit config.json"),
-        ("--generation-config vllm", "send sampling fields"),
+        ("--ssl-cert-reqs 2", "at a proxy"),
         ("""--speculative-config '{"method": "medusa", "model": "a"}'""", "use ngram"),
         ("--speculative-config {", "is not valid JSON"),
         ("--config absent.yaml", "cannot read --config"),
         ("--config", "needs a file"),
-        ("--model a --api-key b c", "a flag takes one value"),
+        ("--model a b", "a flag takes one value"),
         ("-sc.method draft_model", "needs a model"),
         ("--limit-mm-per-prompt.image [1", "cannot read the value"),
         ("""--hf-overrides '{"matryoshka_dimensions": [256]}'""", "matryoshka_dimensions"),
@@ -109,7 +110,8 @@ def test_what_we_lack_is_refused_with_the_nearest(capsys, line, advice):
 # The flags that are passed over, by the reason for which none can change a result or a limit.
 HARMLESS = {
     "it is always on": """enable-auto-tool-choice enable-chunked-prefill enable-reasoning
-        async-scheduling enable-prompt-tokens-details enable-sleep-mode""",
+        async-scheduling enable-prompt-tokens-details enable-sleep-mode enable-request-id-headers
+        enable-tokenizer-info-endpoint""",
     "the checkpoint tells it": "tool-call-parser reasoning-parser trust-remote-code",
     "it tunes how vLLM computes the same reply": """enforce-eager enable-expert-parallel -O0 -O1
         -O2 -O3 disable-custom-all-reduce fully-sharded-loras disable-cascade-attn swap-space
@@ -134,14 +136,20 @@ SAMPLES = {
     "--hf-overrides": """'{"classifier_from_token": ["no", "yes"]}'""",
     "--allowed-origins": "https://a",
     "--admin-key": "k --enable-admin",
+    "--ssl-keyfile": "k --ssl-certfile c",
+    "--kv-cache-dir-size": "1 --kv-cache-dir d",
+    "--default-chat-template-kwargs": """'{"a": 1}'""",
+    "--override-generation-config": """'{"top_k": 1}'""",
+    "--models": """'[["model", ["a"]]]'""",
+    "--max-loaded-models": "1 --seed 0 a b",
 }
 
 
 def settings(line):
     """All that `serve` acts on."""
     args = parsed(line)
-    rest = args.runner, args.drain_seconds, args.profile_dir
-    return engine_config(args), serve.server_options(args), rest
+    runner, args.runner = args.runner, "auto"  # which may ask the hub
+    return model_set(args), serve.server_options(args), runner
 
 
 def test_every_accepted_flag_has_an_effect_or_a_reason():
@@ -166,7 +174,7 @@ def test_every_accepted_flag_has_an_effect_or_a_reason():
 
 def test_every_setting_is_read_by_the_engine_or_the_server():
     package = Path(serve.__file__).parents[1]
-    declaring = ("config.py", "engine_flags.py", "serve.py", "front_process.py")
+    declaring = ("config.py", "engine_flags.py", "serve.py", "options.py")
     source = "".join(p.read_text() for p in package.rglob("*.py") if p.name not in declaring)
     names = [field.name for field in dataclasses.fields(EngineConfig)] + [*ServerOptions._fields]
     assert [name for name in names if not re.search(rf"\.{name}\b", source)] == []

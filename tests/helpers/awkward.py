@@ -244,10 +244,13 @@ class Awkward:
         """For one of the kinds in tests/helpers/servers.py. A few go to a route that it lacks."""
         rng = self.rng
         generating = [self.request] * 5 + [self.response, self.anthropic_message] * 2
-        generating.append(self.detokenizing)
+        generating += [self.detokenizing, self.rendering]
         makers = {"embedder": [self.embedding], "decider": [self.decision]}
         makers |= dict.fromkeys(["generator", "adapters"], generating)
-        makers |= {"scorer": [self.reranking], "judge": [self.reranking]}
+        makers |= {
+            "scorer": [self.reranking, self.scoring],
+            "judge": [self.reranking, self.scoring],
+        }
         kind = rng.choice([*makers]) if rng.random() < 0.03 else server
         path, body = rng.choice(makers[kind])()
         if server == "adapters":
@@ -354,6 +357,16 @@ class Awkward:
         texts = [self.prose() for _ in range(self.count(50))]
         body = {"query": self.prose(), "documents": [rng.choice([t, {"text": t}]) for t in texts]}
         return rng.choice([RERANK, "/rerank", "/v2/rerank"]), body | self.some(makers)
+
+    def scoring(self):
+        body = self.reranking()[1]
+        body["queries"] = self.rng.choice([body.pop("query"), body["documents"], ["a", "b"]])
+        return self.rng.choice(["/score", "/v1/score"]), body
+
+    def rendering(self):
+        body = {"messages": [{"role": "user", "content": self.prose()}]}
+        cut = {"truncate_prompt_tokens": lambda: self.rng.choice([self.count(), *NUMBERS])}
+        return "/v1/chat/completions/render", body | self.some(cut, 1)
 
     def decision(self):
         rng = self.rng

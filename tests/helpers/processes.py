@@ -29,12 +29,21 @@ def serve(log_path, *flags, **environment):
         with subprocess.Popen(command, text=True, **options) as process:
             try:
                 banner = ""
-                while "\n  batch " not in banner and (line := process.stdout.readline()):
+                while "\n  access " not in banner and (line := process.stdout.readline()):
                     banner += line
                 assert banner, log_path.read_text()
                 yield process, re.search(r"http://\S+", banner)[0], banner
             finally:
                 process.kill()
+
+
+def cores_of(pid):
+    """The ids of a server's child processes that hold a model, oldest first."""
+    cores = []
+    for child in sorted(psutil.Process(pid).children(), key=lambda child: child.pid):
+        with contextlib.suppress(psutil.Error):  # it has just ended
+            cores += [child.pid] * ("jaxserve.core.process" in child.cmdline())
+    return cores
 
 
 def resident_mib(pid):

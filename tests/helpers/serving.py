@@ -27,8 +27,8 @@ from jaxserve.core.scheduling.buckets import Buckets
 from jaxserve.frontend.client import connect
 from jaxserve.frontend.client.streaming import collect
 from jaxserve.frontend.server.app import Server
+from jaxserve.frontend.server.options import ServerOptions
 from jaxserve.frontend.tasks.request_builder import RequestBuilder
-from jaxserve.link.messages import ServerOptions
 from jaxserve.ops.cpu import library
 from jaxserve.request import SamplingParams
 
@@ -178,6 +178,14 @@ def wait_until(condition, seconds=60):
         time.sleep(0.002)
 
 
+def wait_until_stored(engine):
+    """Until the KV of all finished requests has reached the host or the disk."""
+    core_engine = engine.core.engine
+    store = core_engine.worker.kv_store
+    core_engine.between_steps(store.save).result()
+    store._writer.submit(int).result()
+
+
 def assert_idle(engine):
     scheduler = engine.core.engine.scheduler
     wait_until(lambda: len(scheduler.slots.free) == engine.limits.max_num_seqs)
@@ -245,9 +253,12 @@ class Served:
         self._num_compilations = num_compilations()
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
-        self.url = self._call(self.server.listen("127.0.0.1", 0))
+        self.url = self._call(self.server.listen())
         if engine:
-            self.server.attach(engine)
+            self.attach(engine)
+
+    def attach(self, engine):
+        self.host = self.server.models.attach(engine)
 
     def _call(self, coroutine):
         return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result()
@@ -257,7 +268,7 @@ class Served:
 
     def __exit__(self, *_):
         if self.engine:
-            self.server.host.service.client.core.close()
+            self.host.service.client.core.close()
         self._call(self.server.close())
         self._loop.call_soon_threadsafe(self._loop.stop)
 
@@ -289,11 +300,11 @@ class Served:
             finally:
                 gate.permits.release(10**6)
 
-    def open(self, path, body=None):
+    def open(self, path, body=None, headers=None):
         """Sends the request and returns the connection, unread."""
         connection = http.client.HTTPConnection(self.url.removeprefix("http://"), timeout=300)
         payload = body if isinstance(body, bytes | None) else json.dumps(body)
-        connection.request("GET" if body is None else "POST", path, payload)
+        connection.request("GET" if body is None else "POST", path, payload, headers or {})
         return connection
 
     def send(self, path, body=None):

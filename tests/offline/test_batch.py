@@ -262,7 +262,7 @@ def test_an_output_of_the_second_format_resumes(job):
     rows = (DATA / "batch-format-2" / "output.jsonl").read_bytes()
     lines = (DATA / "batch-format-1" / "input.jsonl").read_bytes()
     job.output.write_bytes(rows)
-    with mock.patch.object(batch_mark, "_fingerprint", return_value=""):
+    with mock.patch.object(batch_mark, "fingerprint", return_value=""):
         assert (job.run(lines, "--model", SMOLLM), "another --model" in job.stderr) == (1, True)
         assert job.run(lines, "--model", SMOLLM, "--revision", REVISION) == 3
     assert (job.output.read_bytes().startswith(rows), len(job.rows())) == (True, 3)

@@ -1,16 +1,19 @@
 """The engine that generates: it plans a step, launches it, and commits the step before it."""
 
 import time
+from collections.abc import Mapping
 from collections.abc import Sequence as Many
 from typing import Any
 
 import numpy as np
 
+from jaxserve.config import PAGE_TOKENS
 from jaxserve.core.engine.commit import NOT_NUMBERS, Commit, winning_nodes
 from jaxserve.core.engine.routing import RoutingRecorder
 from jaxserve.core.engine.structured_output import Masking, SequencePreparer
 from jaxserve.core.engine.thread import EngineThread
 from jaxserve.core.engine.vision_scheduler import VisionScheduler
+from jaxserve.core.kv_store.store import KvStore
 from jaxserve.core.loading.model_worker import GenerationWorker
 from jaxserve.core.runtime.profiling import span, step_span
 from jaxserve.core.runtime.step_runner import Step
@@ -47,13 +50,18 @@ class GenerationEngine(EngineThread):
         super().__init__(card, worker.offloader)
 
     def submit(self, requests: Many[CoreRequest]) -> None:
-        sequences = _sequences_of(requests)
+        sequences = _sequences_of(requests, self.adapters.digests if self.adapters else {})
 
         def add() -> None:
             self._sequences |= {sequence.request_id: sequence for sequence in sequences}
             self._preparer.add(sequences)
 
         self._post(add)
+
+    def close(self) -> None:
+        super().close()
+        if self.worker.kv_store:
+            self.worker.kv_store.close()
 
     def clear_cache(self) -> None:
         self.scheduler.evict_all()
@@ -104,9 +112,18 @@ class GenerationEngine(EngineThread):
         with step_span("step", step_num=self._num_steps):
             self._step()
         self._masking.observe(time.monotonic() - started)
+        if self.worker.kv_store:
+            with span("offload"):
+                self._move_kv(self.worker.kv_store)
         if vision and vision.has_work:
             with span("vision"):
                 vision.take_turn(is_alone=self._is_stuck)
+            self._is_stuck = False
+
+    def _move_kv(self, store: KvStore) -> None:
+        store.save()
+        if (num_pages := store.restore(lambda: self._post(lambda: None))) is not None:
+            self._output.num_restored_tokens += num_pages * PAGE_TOKENS
             self._is_stuck = False
 
     def _step(self) -> None:
@@ -229,7 +246,9 @@ class GenerationEngine(EngineThread):
         return len(scheduler.slots.sequences), len(self._sequences) - scheduler.num_running, usage
 
 
-def _sequences_of(requests: Many[CoreRequest]) -> list[Sequence]:
+def _sequences_of(
+    requests: Many[CoreRequest], adapter_digests: Mapping[int, bytes]
+) -> list[Sequence]:
     """Make a sequence of each core request, all in one group.
 
     The choices of a prompt share one list of ids, and so get one `Prompt`.
@@ -238,6 +257,6 @@ def _sequences_of(requests: Many[CoreRequest]) -> list[Sequence]:
     for request_id, request in requests:
         if isinstance(request, Request):
             if (key := id(request.prompt_ids)) not in prompts:
-                prompts[key] = Prompt(request)
+                prompts[key] = Prompt(request, adapter_digests.get(request.adapter_id, b""))
             sequences.append(Sequence(request, request_id, group, prompts[key]))
     return sequences

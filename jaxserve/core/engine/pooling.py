@@ -11,18 +11,19 @@ from jaxserve.core.engine.commit import NOT_NUMBERS
 from jaxserve.core.engine.thread import PROBE_ID, EngineThread
 from jaxserve.core.loading.model_worker import PoolingWorker
 from jaxserve.core.runtime.profiling import span, step_span
+from jaxserve.core.scheduling.fair_queue import FairQueue
 from jaxserve.errors import EngineError
 from jaxserve.link.messages import CoreEvent, CoreRequest, ModelCard
-from jaxserve.request import PoolingPrompt, Request
+from jaxserve.request import PoolingPrompt, PoolingRequest
 
 
 class _Job:
     """One request: its prompts that wait for a pass, and the outputs of those that have run."""
 
-    def __init__(self, request_id: int, prompts: Sequence[PoolingPrompt]) -> None:
-        self.request_id = request_id
-        self.waiting = deque(prompts)
-        self.num_prompts = len(prompts)
+    def __init__(self, request_id: int, request: PoolingRequest) -> None:
+        self.request_id, self.lane = request_id, request.lane
+        self.waiting = deque(request.prompts)
+        self.num_prompts = len(request.prompts)
         self.logits: list[np.ndarray] = []
 
 
@@ -35,20 +36,21 @@ class PoolingEngine(EngineThread):
         self.runner = worker.runner
         self._num_passes = 0
         self._jobs: dict[int, _Job] = {}
-        self._turns: deque[_Job] = deque()  # the jobs with prompts waiting, in order of turn
+        self._turns = FairQueue[_Job]()  # the jobs with prompts waiting
         self._running: tuple[list[_Job], Any] | None = None  # each row's job, and the logits
         super().__init__(card, worker.offloader)
 
     def submit(self, requests: Sequence[CoreRequest]) -> None:
-        jobs = [_Job(key, prompts) for key, prompts in requests if not isinstance(prompts, Request)]
+        jobs = [_Job(key, each) for key, each in requests if isinstance(each, PoolingRequest)]
         self._post(functools.partial(self._add, jobs))
 
-    def _probe(self, token_id: int) -> list[PoolingPrompt]:
-        return [PoolingPrompt(np.array([token_id], np.int32))]
+    def _probe(self, token_id: int) -> PoolingRequest:
+        return PoolingRequest([PoolingPrompt(np.array([token_id], np.int32))])
 
     def _add(self, jobs: list[_Job]) -> None:
         self._jobs |= {job.request_id: job for job in jobs}
-        self._turns += jobs
+        for job in jobs:
+            self._turns.add(job.lane, job)
 
     def _abort(self, request_ids: Sequence[int]) -> None:
         for request_id in request_ids:
@@ -93,21 +95,21 @@ class PoolingEngine(EngineThread):
     def _plan(self) -> tuple[list[_Job], list[PoolingPrompt]]:
         """Choose the next pass's prompts, and return the job of each and the prompts.
 
-        Requests take turns, so that many prompts of one do not hold up the few of another. A prompt
-        that is over the token budget has a pass to itself.
+        Keys and requests take turns, so that many prompts of one do not hold up the few of another.
+        A prompt that is over the token budget has a pass to itself.
         """
         jobs: list[_Job] = []
         limits = self.card.limits
         prompts, room = [], limits.max_num_batched_tokens
         while self._turns and len(jobs) < limits.max_num_seqs:
-            if self._turns[0].request_id not in self._jobs:  # it was aborted
-                self._turns.popleft()
+            if self._turns.first.request_id not in self._jobs:  # it was aborted
+                self._turns.take()
                 continue
-            room -= len(self._turns[0].waiting[0].token_ids)
+            room -= len(self._turns.first.waiting[0].token_ids)
             if room < 0 and jobs:
                 break
-            jobs.append(job := self._turns.popleft())
+            jobs.append(job := self._turns.take())
             prompts.append(job.waiting.popleft())
             if job.waiting:
-                self._turns.append(job)
+                self._turns.add(job.lane, job)
         return jobs, prompts

@@ -15,7 +15,7 @@ import logging
 import os
 import threading
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
@@ -27,6 +27,7 @@ from jaxserve.core.scheduling.scheduler import Scheduler
 from jaxserve.core.scheduling.sequence import Group, Sequence
 from jaxserve.errors import INTERNAL, EngineError, log_without_text
 from jaxserve.link.messages import Failure
+from jaxserve.request import Lane
 from jaxserve.text.grammar import sandbox
 from jaxserve.text.grammar.compiler import GrammarCompiler
 from jaxserve.text.grammar.matcher import Chain, Cursor, GrammarMatcher, Mask
@@ -42,6 +43,7 @@ MAX_THREADS = 1024  # one starts only when all others are busy
 NUM_THREADS = min(1 + (os.cpu_count() or 1) // 4, 8)  # that start on one step's masks
 # Compiled grammars for requests that wait. The requests behind those take no such memory yet.
 SPARE_GRAMMARS = 64
+FEWEST_GRAMMARS = 4  # that a key, or a kind of priority, may have however many the others have
 LATE_SECONDS = 0.1  # a mask is late when it has taken this much longer than a step
 FREE_SECONDS = 0.002  # what a request's masks may take in a step, however short that is
 # A request's debt is the seconds by which its masks have outlasted their steps.
@@ -69,13 +71,14 @@ class SequencePreparer:
         self._tokenizer, self._compiler = text.tokenizer, GrammarCompiler(text.grammars.vocabulary)
         self._post, self._accept = post, accept
         self._max_compiled = max_num_seqs + SPARE_GRAMMARS
-        self._uncompiled: deque[list[Sequence]] = deque()
+        self._uncompiled: dict[Lane, deque[list[Sequence]]] = {}
+        self._num_compiled: Counter[Lane] = Counter()
         self._num_unfinished: dict[Group, int] = {}  # of the requests that have a compiled grammar
 
     def add(self, sequences: list[Sequence]) -> None:
         requests = [sequence.request for sequence in sequences]
         if any(request.structure.grammar for request in requests):
-            self._uncompiled.append(sequences)
+            self._uncompiled.setdefault(_coarse_lane(sequences[0]), deque()).append(sequences)
             self._compile_more()
         elif any(has_masks(request.structure) or may_be_cut(request) for request in requests):
             self._accept(sequences, self._add_stop_checkers(sequences))
@@ -87,11 +90,21 @@ class SequencePreparer:
             self._num_unfinished[group] -= 1
             if not self._num_unfinished[group]:
                 del self._num_unfinished[group]
+                self._num_compiled -= Counter([_coarse_lane(sequence)])
                 self._compile_more()
 
     def _compile_more(self) -> None:
-        while self._uncompiled and len(self._num_unfinished) < self._max_compiled:
-            if sequences := [each for each in self._uncompiled.popleft() if not each.is_finished]:
+        """Compile while there is room, for the lanes that have the fewest grammars first."""
+        while self._uncompiled:
+            lane = min(self._uncompiled, key=self._num_compiled.__getitem__)
+            is_full = len(self._num_unfinished) >= self._max_compiled
+            if is_full and self._num_compiled[lane] >= FEWEST_GRAMMARS:
+                return
+            choices = self._uncompiled[lane].popleft()
+            if not self._uncompiled[lane]:
+                del self._uncompiled[lane]
+            if sequences := [each for each in choices if not each.is_finished]:
+                self._num_compiled[lane] += 1
                 self._num_unfinished[sequences[0].group] = len(sequences)
                 _start_worker(self._compile, sequences)
 
@@ -112,6 +125,11 @@ class SequencePreparer:
             log_without_text(logger, "Preparing a request failed", error)
             return EngineError(INTERNAL)
         return None
+
+
+def _coarse_lane(sequence: Sequence) -> Lane:
+    """Its lane with only the sign of its priority, so that a key has few."""
+    return sequence.lane._replace(priority=max(min(sequence.lane.priority, 1), -1))
 
 
 class Masking:

@@ -24,7 +24,7 @@ from jaxserve.link.messages import (
     ignore_output,
 )
 from jaxserve.ops.jax_settings import default_jax_settings
-from jaxserve.request import PoolingPrompt, Request
+from jaxserve.request import PoolingRequest, Request
 
 logger = logging.getLogger(__name__)
 
@@ -60,7 +60,7 @@ class EngineThread(abc.ABC):
     def submit(self, requests: Sequence[CoreRequest]) -> None: ...
 
     @abc.abstractmethod
-    def _probe(self, token_id: int) -> Request | Sequence[PoolingPrompt]:
+    def _probe(self, token_id: int) -> Request | PoolingRequest:
         """The smallest request that runs the whole model."""
 
     def answer_probe(self) -> None:

@@ -4,10 +4,12 @@
 the model's matrices are.
 """
 
+import hashlib
 import itertools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from jaxserve.checkpoint.configs.records import Architecture
@@ -52,8 +54,10 @@ class Adapters:
     Any thread may call `load` and `drop`. The other methods are for the engine's thread.
     """
 
-    def __init__(self, reader: "AdapterReader", bank: AdapterBank) -> None:
-        self._reader, self._bank = reader, bank
+    def __init__(self, reader: "AdapterReader", bank: AdapterBank, *, has_digests: bool) -> None:
+        """`has_digests` names each adapter by its contents, for KV that outlasts the process."""
+        self._reader, self._bank, self._has_digests = reader, bank, has_digests
+        self.digests: dict[int, bytes] = {}
         self._loaded: dict[int, AdapterArrays] = {}
         # An adapter that is dropped stays here until its last sequence has finished.
         self._in_use: dict[int, tuple[AdapterArrays, set[Sequence]]] = {}
@@ -65,10 +69,13 @@ class Adapters:
         except (StartError, ValueError) as error:
             raise StartError(f"cannot load the adapter {name!r:.200}: {error}") from error
         self._loaded[adapter_id := next(_adapter_ids)] = arrays
+        if self._has_digests:
+            self.digests[adapter_id] = _digest(arrays)
         return adapter_id
 
     def drop(self, adapter_id: int) -> None:
         self._loaded.pop(adapter_id, None)
+        self.digests.pop(adapter_id, None)
 
     def add(self, sequence: Sequence) -> bool:
         """Keep the sequence's adapter until it finishes. Returns False if that is not loaded."""
@@ -89,6 +96,13 @@ class Adapters:
             if self._installed.get(lora_slot) != adapter_id and adapter_id in self._in_use:
                 self._bank.install(lora_slot, self._in_use[adapter_id][0])
                 self._installed[lora_slot] = adapter_id
+
+
+def _digest(arrays: AdapterArrays) -> bytes:
+    digest = hashlib.blake2b(digest_size=16, person=b"adapter")
+    for array in jax.tree.leaves(arrays):
+        digest.update(np.asarray(array).tobytes())
+    return digest.digest()
 
 
 class AdapterReader:

@@ -18,6 +18,7 @@ from jaxserve.config import PAGE_TOKENS, EngineConfig, Limits, pages_for
 from jaxserve.core.loading.devices import free_and_total_bytes, jax_fraction
 from jaxserve.core.loading.draft_source import DraftSource
 from jaxserve.core.loading.kv_replication import replicate_kv_heads
+from jaxserve.core.runtime.kv_copies import MAX_COPIED_BYTES
 from jaxserve.core.runtime.model_state import drafting_limits, pool_shapes
 from jaxserve.errors import StartError
 from jaxserve.ops.invariant import split_keys_for
@@ -85,6 +86,7 @@ def choose_limits(
         return min(room // 2, MAX_CPU_POOL_BYTES) if on_cpu else room
 
     room -= working_bytes(arch, limits) + _vision_bytes(vision, window)
+    room -= MAX_COPIED_BYTES * (config.offloads_kv and not on_cpu)
     if config.batch_invariant and choose_gpu_kernels(config, mesh):
         room -= _fixed_splits_bytes(arch, limits, dtype) // mesh.size
     if arch.delta:
@@ -276,15 +278,17 @@ def _fit_window(config: EngineConfig, window: int, num_pages: int) -> int:
     return min(window, capacity)
 
 
-def room_beside(weights: Any, mesh: Mesh, share: float = 1) -> int:
+def room_beside(weights: Any, mesh: Mesh, share: float = 1, most: int | None = None) -> int:
     """The bytes that a device will have left once it holds its part of `weights` (shapes).
 
+    The engine may take `share` of what JAX holds on a card, and no more than `most` bytes.
     Weights that do not fit raise a StartError, since an operating system that ran out of memory
     would kill the process without a message.
     """
     device = mesh.devices.flat[0]
     needed = bytes_on_a_device(weights) * (mesh.size if device.platform == "cpu" else 1)
-    if needed > (free := free_bytes(device, share)):
+    free = free_bytes(device, share)
+    if needed > (free := min(free, most or free)):
         sizes = f"{needed / GIB:.1f} GiB of memory, and there is {free / GIB:.1f}"
         raise StartError(f"the weights need {sizes}")
     return free - needed

@@ -49,6 +49,8 @@ def _start_jax(config: EngineConfig) -> None:
     """
     global _usual_fraction
     variables = {}
+    for name in _FRACTIONS if config.memory_bytes else ():
+        os.environ.pop(name, None)  # it was the whole server's, and this core has only a part
     if not any(map(os.environ.get, _FRACTIONS)):
         variables[_FRACTION] = str(_usual_fraction := config.gpu_memory_utilization)
     if (count := config.tensor_parallel_size) > 1:

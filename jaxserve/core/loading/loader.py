@@ -20,12 +20,16 @@ from jaxserve.text.settings import TextSettings, read_model_text, read_text_sett
 from jaxserve.text.tokenizer.tokenizer import Tokenizer
 
 CPU_IMAGE_PIXELS = 2**20  # a block of the tower takes time quadratic in the pixels
-_GENERATION_FLAGS = (
+GENERATION_FLAGS = (
     "draft",
     "kv_cache_tokens",
     "compress_reasoning",
     "max_image_pixels",
     "enable_lora",
+    "kv_offloading_size",
+    "kv_cache_dir",
+    "default_chat_template_kwargs",
+    "override_generation_config",
 )
 
 
@@ -36,13 +40,29 @@ def load_model(
 
     `limits` are those of an earlier model of the same shape, if there was one.
     """
+    checkpoint, text, worker = build_worker(config, checkpoint, limits, is_swap=is_swap)
+    adapters = worker.load_adapters()  # first, so that a bad one is refused quickly
+    worker.start()
+    ops, name = worker.runner.ops, served_name(config, checkpoint)
+    placement = {
+        "device": f"{ops.mesh.size} x {ops.mesh.devices.flat[0].device_kind}",
+        "dtype": str(ops.dtype),
+        "attention": ", ".join(filter(None, [ops.attention_name, ops.gpu_kernels])),
+    }
+    facts = worker.runner.limits, num_compilations(), placement, text, adapters
+    return ModelCard(config, name, checkpoint, *facts), worker
+
+
+def build_worker(
+    config: EngineConfig, checkpoint: Checkpoint, limits: Limits | None, *, is_swap: bool
+) -> tuple[Checkpoint, TextSettings | Tokenizer, GenerationWorker | PoolingWorker]:
+    """Check the flags against a model, and lay it out in shapes, with no weights read yet."""
     text = read_model_text(checkpoint, config)
     checkpoint = _with_rerank_template(config, checkpoint, text)
     _check_flags(config, checkpoint, text)
-    draft = template = None
+    draft = None
     if isinstance(text, TextSettings):
         draft = read_draft_source(config, checkpoint, text.tokenizer)
-        template = text.chat.template.source if text.chat else None
     placement = Placement(config, checks_numbers=is_swap)
     if vision := checkpoint.vision:
         checkpoint = checkpoint._replace(vision=_sized_vision(vision, text, placement))
@@ -51,11 +71,7 @@ def load_model(
         if checkpoint.is_pooling
         else GenerationWorker(checkpoint, draft, limits, placement)
     )
-    adapters = worker.load_adapters()  # first, so that a bad one is refused quickly
-    worker.start()
-    name, limits = _served_name(config, checkpoint), worker.runner.limits
-    card = ModelCard(config, name, checkpoint, limits, num_compilations(), template, text, adapters)
-    return card, worker
+    return checkpoint, text, worker
 
 
 def _with_rerank_template(
@@ -80,6 +96,8 @@ def _check_flags(
         checkpoint.is_pooling or not checkpoint.arch.expert_layers
     ):
         raise StartError("--enable-return-routed-experts needs a model that generates with experts")
+    if config.auto_truncate and not checkpoint.retrieval:
+        raise StartError("--auto-truncate applies only to a model that embeds or reranks")
     if isinstance(text, TextSettings):
         if config.permutation_average:
             raise StartError("--permutation-average applies to decision models only")
@@ -90,7 +108,7 @@ def _check_flags(
         return
     retrieval = checkpoint.retrieval
     has_template = retrieval and retrieval.template not in (None, QWEN3_TEMPLATE)
-    for flag in _GENERATION_FLAGS if has_template else (*_GENERATION_FLAGS, "chat_template"):
+    for flag in GENERATION_FLAGS if has_template else (*GENERATION_FLAGS, "chat_template"):
         if getattr(config, flag):
             kind = "retrieval" if retrieval else "decision"
             raise StartError(f"--{flag.replace('_', '-')} does not apply to a {kind} model")
@@ -108,7 +126,7 @@ def _sized_vision(vision: Vision, text: TextSettings | Tokenizer, placement: Pla
     return vision.within(max_pixels) if max_pixels else vision
 
 
-def _served_name(config: EngineConfig, checkpoint: Checkpoint) -> str:
+def served_name(config: EngineConfig, checkpoint: Checkpoint) -> str:
     if not checkpoint.decision:
         return config.served_model_name or config.model
     published = read_manifest(checkpoint.folder).get("model_name")

@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import functools
 import logging
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -18,6 +19,8 @@ from jaxserve.checkpoint.configs.records import Architecture
 from jaxserve.checkpoint.manifest import verify_files
 from jaxserve.checkpoint.tensors import Tensors
 from jaxserve.config import Limits
+from jaxserve.core.kv_store.identity import kv_identity
+from jaxserve.core.kv_store.store import KvStore
 from jaxserve.core.loading.adapters import AdapterReader, Adapters
 from jaxserve.core.loading.capacity import (
     choose_limits,
@@ -32,6 +35,7 @@ from jaxserve.core.loading.weight_updates import Change, Updater
 from jaxserve.core.runtime.adapter_bank import AdapterBank
 from jaxserve.core.runtime.compiling.compiler import startup_threads, types_of
 from jaxserve.core.runtime.compiling.warmup import WarmupShape, warm_up
+from jaxserve.core.runtime.kv_copies import KvCopies
 from jaxserve.core.runtime.model_runner import ModelRunner
 from jaxserve.core.runtime.model_state import drafting_limits
 from jaxserve.core.runtime.pooling_runner import PoolingRunner
@@ -71,6 +75,8 @@ class ModelWorker(abc.ABC):
     """
 
     offloader: Offloader
+    room: int  # the bytes of a device that its weights leave
+    limits_within: Callable[[int], Limits]  # what it would hold with so much room
     _pending: list[PendingParams]
 
     def __init__(self, placement: Placement) -> None:
@@ -133,7 +139,7 @@ class GenerationWorker(ModelWorker):
         if config.enable_lora:
             reader = AdapterReader(config, model.arch, stored, vision)
             bank = AdapterBank(compiler, model.ops, config.max_loras, reader.blank())
-            self.adapters = Adapters(reader, bank)
+            self.adapters = Adapters(reader, bank, has_digests=bool(config.kv_cache_dir))
         if draft and draft.is_built_in:
             weights += self._built_in_weights(draft, model, stored)
         self._pending, draft_model = [placement.params(weights, stored, arch, vision)], None
@@ -150,10 +156,11 @@ class GenerationWorker(ModelWorker):
                 self._pending.append(placement.params(weights, tensors, layers, is_drafter=True))
 
         shapes = [pending.shapes for pending in self._pending]
-        room = placement.room_beside([shapes, bank and bank.params])
-        limits = limits or choose_limits(
-            config, arch, vision, draft, placement.dtype, placement.mesh, room
+        self.room = placement.room_beside([shapes, bank and bank.params])
+        self.limits_within = functools.partial(
+            choose_limits, config, arch, vision, draft, placement.dtype, placement.mesh
         )
+        limits = limits or self.limits_within(self.room)
         encoder = VisionEncoder(compiler, vision, model.ops, limits) if vision else None
         self.scheduler = Scheduler(limits, config.enable_prefix_caching, config.max_loras)
         self.runner = StepRunner(
@@ -170,10 +177,25 @@ class GenerationWorker(ModelWorker):
         self.speculator = None
         if draft:
             self.speculator = Speculator(config, self._drafter(draft), self.runner, self.scheduler)
+        self.kv_store = None
+        if config.offloads_kv:
+            self.kv_store = KvStore(config, self.scheduler, KvCopies(self.runner))
+        has_own_kv = draft and model.drafter and not draft.is_built_in
+        self._kv_sources = [source, draft.source] if draft and has_own_kv else [source]
+
+    def start(self) -> None:
+        if not (self.kv_store and self._config.kv_cache_dir):
+            return super().start()
+        with ThreadPoolExecutor(1, "fingerprint") as thread:  # it reads all of a local checkpoint
+            parts = self._config, self._kv_sources, self.runner, self.kv_store.copies
+            identity = thread.submit(kv_identity, *parts)
+            super().start()
+        self.kv_store.identity = identity.result()
 
     def warmup_shapes(self) -> list[WarmupShape]:
         drafting = self.speculator.drafter.warmup_shapes() if self.speculator else ()
-        return [*self.runner.warmup_shapes(), *drafting]
+        copying = self.kv_store.copies.warmup_shapes() if self.kv_store else ()
+        return [*self.runner.warmup_shapes(), *drafting, *copying]
 
     def load_adapters(self) -> list[Adapter]:
         if not self.adapters:
@@ -211,6 +233,8 @@ class GenerationWorker(ModelWorker):
                 offloader.free_pools()
             self._assign_params(self._updater.updated(self._target_params, changes))
             self.scheduler.clear_cache()
+            if self.kv_store:
+                self.kv_store.forget()
         except Exception as error:
             release_frames(error)
             raise
@@ -317,9 +341,12 @@ class PoolingWorker(ModelWorker):
         arch, ops = placement.replicate_kv_heads(stored), placement.operations(stored)
         self._pending = [*self._readout(checkpoint), self._backbone(checkpoint, arch)]
         shapes = [pending.shapes for pending in self._pending]
-        room = placement.room_beside(shapes)
+        self.room = placement.room_beside(shapes)
+        self.limits_within = functools.partial(
+            choose_pooling_limits, config, arch, vision, longest, ops.mesh
+        )
         if not limits or limits.max_model_len > longest:
-            limits = choose_pooling_limits(config, arch, vision, longest, ops.mesh, room)
+            limits = self.limits_within(self.room)
         pooling = checkpoint.retrieval.pooling if checkpoint.retrieval else "last"
         encoder = VisionEncoder(compiler, vision, ops, limits) if vision else None
         self.runner = PoolingRunner(

@@ -104,7 +104,7 @@ class Placement:
         return asked if is_dummy or rounds(asked, arch.quantisation) else None
 
     def room_beside(self, weights: Any) -> int:
-        return room_beside(weights, self.mesh, memory_share(self.config))
+        return room_beside(weights, self.mesh, memory_share(self.config), self.config.memory_bytes)
 
     def storage(self, arch: Architecture) -> Storage:
         ops, asked = self.operations(arch), self.config.dtype

@@ -49,6 +49,9 @@ class PagePool:
         self.mirrored.discard(page)
         return page
 
+    def has(self, key: bytes) -> bool:
+        return key in self._page_by_key
+
     def lookup(self, keys: Iterable[bytes]) -> list[int]:
         """The cached pages for the longest leading run of `keys`."""
         pages = []

@@ -6,20 +6,24 @@ are planned as columns, and a row runs Python only at admission, a page boundary
 
 No one request may keep the others out. One with many choices takes turns, and lets others go first
 while it holds half of the slots or pages. A short request takes a slot from one that holds more,
-and overtakes a long prefill. Adapters for which the device has no room take turns.
+and overtakes a long prefill. Adapters for which the device has no room take turns. Priorities and
+API keys come before all that, as `Fairness` says.
 """
 
 import itertools
+import time
 from collections.abc import Callable
 
 import numpy as np
 
 from jaxserve.config import NO_ADAPTER, PAGE_TOKENS, Limits, pages_for
 from jaxserve.core.scheduling.drafts import Drafts
+from jaxserve.core.scheduling.fairness import Fairness
 from jaxserve.core.scheduling.lora_slots import LoraSlots
+from jaxserve.core.scheduling.offloading import Kind, Load, Offloading
 from jaxserve.core.scheduling.pages import PagePool
 from jaxserve.core.scheduling.plan import Plan, Prefill, StateUse
-from jaxserve.core.scheduling.sequence import Group, Sequence, Waiting
+from jaxserve.core.scheduling.sequence import Sequence, Waiting
 from jaxserve.core.scheduling.slots import Slots
 from jaxserve.core.scheduling.snapshots import Snapshots
 from jaxserve.core.scheduling.windows import Windows
@@ -40,7 +44,10 @@ class Scheduler:
         self.snapshots = Snapshots(limits, self.slots) if limits.num_states else None
         self.windows = Windows(limits, self.slots) if limits.sliding_window else None
         self.lora_slots = LoraSlots(max_loras, self.slots)
-        self.waiting = Waiting()
+        self._second_cache = self.snapshots or self.windows  # no model has both
+        self._fairness = Fairness(limits, self.slots, self.windows)
+        self.waiting = Waiting(self._fairness.rank)
+        self.offloading: Offloading | None = None
         self.is_encoded: Callable[[ImageInput], bool] = lambda _: True
         self._prefilling: list[Sequence] = []  # running, with a part of their prefill unplanned
         self._leaving: list[Sequence] = []  # finished or evicted, and still in a step
@@ -50,6 +57,16 @@ class Scheduler:
         self._max_tokens = limits.max_model_len
         self._max_short_tokens = limits.max_short_tokens or limits.max_model_len
         self._prefix_caching = prefix_caching
+
+    def offload_to(self, is_stored: Callable[[Kind, bytes], bool]) -> Offloading:
+        """Start keeping cached pages in a store beyond the device."""
+        self.offloading = Offloading(self.pool, self._second_cache, is_stored)
+        return self.offloading
+
+    def end_restore(self, loaded: list[Load]) -> None:
+        """Let a sequence that waited for stored KV go on, with the pages that have come back."""
+        if self.offloading and self.offloading.restore:
+            self.resume(self.offloading.end(loaded))
 
     def add(self, sequence: Sequence) -> None:
         self._wait(sequence, goes_first=sequence.request.goes_first)
@@ -66,6 +83,7 @@ class Scheduler:
 
     def clear_cache(self) -> None:
         """Empty the prefix cache. Running sequences keep their KV, and share none of it."""
+        self.end_restore([])
         for sequence in self.slots.sequences.values():
             sequence.is_stale = True
         for pool in self.pools:
@@ -161,6 +179,10 @@ class Scheduler:
         """End a sequence. Its pages and slot are released when its last step is committed."""
         sequence.is_finished = True
         self._stop_waiting(sequence)
+        if (
+            restore := self.offloading and self.offloading.restore
+        ) and restore.sequence is sequence:
+            self.end_restore([])
         self.vacate_slot(sequence)
 
     def vacate_slot(self, sequence: Sequence) -> None:
@@ -228,56 +250,64 @@ class Scheduler:
             self.windows.cut(slot, num_pages)
 
     def _preempt(self, plan: Plan) -> None:
-        """Evict the youngest sequence: that of a request with over half the engine, if any."""
-        hog = self._hog()
-        self.vacate_slot(hog.running[-1] if hog else self.slots.sequences[self.slots.running[-1]])
+        self.vacate_slot(self._fairness.first_to_yield())
         plan.num_preempted += 1
 
     def _plan_prefills(self, plan: Plan, prefilling: list[Sequence]) -> None:
         """Fill the step's token budget with prefills, admitting sequences that wait.
 
-        Long prefills come last, and half of the budget is reserved for them.
+        Long prefills come last. Half of the budget is reserved for them, unless another that has
+        started outranks them all.
         """
         budget, planned = self._max_step_tokens - len(plan.decodes), self.slots.num_planned
         longest = LONG_PREFILL_STEPS * self._max_step_tokens
         long = [s for s in prefilling if s.num_prefill_tokens - planned[s.slot] > longest]
-        reserved, num_entries = (budget + 1) // 2 if long else 0, 0
+        long.sort(key=lambda sequence: (sequence.lane.level, sequence.lane.priority))
+        is_reserved = long and all(self._waits_for(each, long) for each in prefilling)
+        reserved, num_entries = (budget + 1) // 2 if is_reserved else 0, 0
         for sequence in prefilling:
             if budget > reserved and sequence not in long:
                 budget -= self._add_prefill(plan, sequence, budget - reserved)
         while self.waiting and budget > reserved and num_entries < MAX_ADMISSION_ENTRIES:
-            if not (taken := self._take_next(plan, only_short=bool(long))):
+            if not (taken := self._take_next(plan, long)):
                 break
             if not taken.is_held:
                 plan.admitted.append(taken)
                 num_entries += taken.num_admission_entries
                 budget -= self._add_prefill(plan, taken, budget - reserved)
+        if self.waiting and not (self._leaving or plan.num_preempted):
+            self._make_room(plan, long)
         for sequence in long:
             if planned[sequence.slot] > LONG_CONTEXT and plan:
                 budget = min(budget, -(-self._max_step_tokens // 2))
             if budget and sequence in self._prefilling:
                 budget -= self._add_prefill(plan, sequence, budget)
 
-    def _take_next(self, plan: Plan, *, only_short: bool) -> Sequence | None:
-        """Take the next sequence off the queue, for a slot or to have its images encoded."""
+    def _take_next(self, plan: Plan, long: list[Sequence]) -> Sequence | None:
+        """Take the next sequence off the queue, for a slot or to be held."""
         slots, heads, usual = self.slots, self.waiting.heads, None
+        first = next(heads())
+        only_short = self._waits_for(first, long)
         if slots.free and not only_short:
-            modest = (each for each in heads() if self._share(each.group) < 0.5)
-            usual = self._favoured or next(modest, next(heads()))
+            in_lane = itertools.takewhile(lambda each: each.lane == first.lane, heads())
+            modest = (each for each in in_lane if self._fairness.share(each.group.running) < 0.5)
+            usual = self._favoured or next(modest, first)
             if self._admit(plan, usual):
                 return usual
             if passer := self._admit_past(plan, usual):
                 return passer
-        hog = None if self._leaving else self._hog()
+        hog = None if self._leaving else self._fairness.hog()
         # One that waits for pages is not passed, or it might never get them.
         count = MAX_OVERTAKEN if hog or (only_short and slots.free) else min(len(slots.free), 1)
-        newcomers = itertools.islice((each for each in heads() if not each.group.running), count)
+        peers = (each for each in heads() if not first.lane.outranks(each.lane))
+        newcomers = itertools.islice((each for each in peers if not each.group.running), count)
         short = (each for each in newcomers if self._num_uncached(each) <= self._max_step_tokens)
         if not (newcomer := next(short, None)):
             return None
         if slots.free and newcomer is not usual and self._admit(plan, newcomer):
             return newcomer
-        if hog and not (slots.free and newcomer.request.adapter_id in self.lora_slots.queue):
+        waits_for_adapter = slots.free and newcomer.request.adapter_id in self.lora_slots.queue
+        if hog and not (waits_for_adapter or hog.running[-1].lane.outranks(newcomer.lane)):
             self.vacate_slot(hog.running[-1])
             self._favoured = newcomer
             plan.num_preempted += 1
@@ -299,55 +329,71 @@ class Scheduler:
             return passer
         return None
 
-    def _share(self, group: Group) -> float:
-        """The share of the slots or of the pages that a request holds, whichever is more."""
-        running, windows = group.running, self.windows
-        shares = [len(running) / len(self.slots.capacity)]
-        shares.append(sum(len(seq.pages) for seq in running) / self.pool.num_pages)
-        if windows:
-            shares.append(
-                sum(len(windows.pages[seq.slot]) for seq in running) / windows.pool.num_pages
-            )
-        return max(shares)
+    def _make_room(self, plan: Plan, long: list[Sequence]) -> None:
+        """Evict a sequence for the first that waits, if its priority or its key's share says so."""
+        first = next(self.waiting.heads())
+        if not (victim := self._fairness.yields_to(first)):
+            return
+        if first.request.adapter_id in self.lora_slots.queue:
+            return
+        if self._waits_for(first, long) and self._num_uncached(first) > self._max_step_tokens:
+            return
+        if not (self.slots.free and self._has_room(first, self._cached_pages(first)[0])):
+            self.vacate_slot(victim)
+            plan.num_preempted += 1
 
-    def _hog(self) -> Group | None:
-        """The request that has over half of the engine and several running choices, if any."""
-        hog = max(self.slots.crowds, key=self._share, default=None)
-        return hog if hog and self._share(hog) > 0.5 else None
+    def _waits_for(self, sequence: Sequence, long: list[Sequence]) -> bool:
+        """Whether these long prefills must end before it starts another."""
+        return not all(sequence.lane.outranks(each.lane) for each in long)
 
     def _num_uncached(self, sequence: Sequence) -> int:
         """How many of a waiting sequence's tokens its prefill would have to run."""
-        return len(sequence.token_ids) - PAGE_TOKENS * len(self._cached_pages(sequence)[0])
+        num_pages = len(self._cached_pages(sequence)[0])
+        if self.offloading and not sequence.has_tried_restore:
+            available = self.offloading.num_available(sequence, sequence.num_skippable_pages)[0]
+            num_pages = max(num_pages, available)
+        return len(sequence.token_ids) - PAGE_TOKENS * num_pages
 
     def _cached_pages(self, sequence: Sequence) -> tuple[list[int], int]:
         """The cached pages that a sequence can start after, and how many of its pages match.
 
         More may match than can be used, if the snapshot or the window at their end is not cached.
         """
-        # A token whose logits are wanted has to be run, whether or not its KV is cached.
-        unscored = sequence.unscored
-        num_skippable = unscored.start if unscored else len(sequence.token_ids) - 1
-        hits = self.pool.lookup(map(sequence.page_key, range(num_skippable // PAGE_TOKENS)))
+        hits = self.pool.lookup(map(sequence.page_key, range(sequence.num_skippable_pages)))
         num_matched = len(hits)
-        if second_cache := self.snapshots or self.windows:  # no model has both
-            del hits[second_cache.num_usable(sequence, num_matched) :]
+        if second := self._second_cache:
+            del hits[second.num_usable(sequence, num_matched, second.pool.has) :]
         return hits, num_matched
+
+    def _has_room(self, sequence: Sequence, hits: list[int]) -> bool:
+        """Whether there are pages for all of a sequence's tokens after these cached ones."""
+        num_new = pages_for(len(sequence.token_ids)) - len(hits)
+        headroom = len(self.slots.running)  # a page each, or this prefill would soon be thrown away
+        if num_new + self.pool.count_free(hits) + headroom > self.pool.num_free:
+            return False
+        start = len(hits) * PAGE_TOKENS
+        return not self.windows or self.windows.has_room(sequence, start, self._prefilling)
 
     def _admit(self, plan: Plan, sequence: Sequence) -> bool:
         """Give a sequence a slot, and pages for all its tokens so that its prefill never runs out.
 
-        Returns whether it left the queue. One whose images are not encoded is held in place of
-        being admitted.
+        Returns whether it left the queue. One whose stored KV is not back yet, or whose images are
+        not encoded, is held in place of being admitted.
         """
-        slots, num_tokens = self.slots, len(sequence.token_ids)
         hits, num_matched = self._cached_pages(sequence)
-        num_new = pages_for(num_tokens) - len(hits)
-        headroom = len(slots.running)  # a page each, or this prefill would soon be thrown away
-        if num_new + self.pool.count_free(hits) + headroom > self.pool.num_free:
-            return False
         start = len(hits) * PAGE_TOKENS
-        if self.windows and not self.windows.has_room(sequence, start, self._prefilling):
+        if not self._has_room(sequence, hits):
             return False
+        if offloading := self.offloading:
+            available, num_known = offloading.num_available(sequence, sequence.num_skippable_pages)
+            num_matched = max(num_matched, num_known)
+            if available > len(hits) and not sequence.has_tried_restore:
+                if offloading.restore:
+                    return False
+                if offloading.start(sequence, available):
+                    sequence.has_tried_restore = True
+                    self.hold(sequence)
+                    return True
         needed = (
             placeholder.image for placeholder in sequence.request.images if placeholder.end > start
         )
@@ -358,23 +404,31 @@ class Scheduler:
         adapter_id = sequence.request.adapter_id
         if (lora_slot := self.lora_slots.request(adapter_id) if adapter_id else NO_ADAPTER) is None:
             return False
+        self._start(sequence, hits, num_matched, lora_slot)
+        return True
+
+    def _start(self, sequence: Sequence, hits: list[int], num_matched: int, lora_slot: int) -> None:
+        """Move a sequence from the queue into a slot, after the cached pages `hits`."""
+        slots, num_tokens, start = self.slots, len(sequence.token_ids), len(hits) * PAGE_TOKENS
         self._stop_waiting(sequence)
         self.pool.share(hits)
-        slot = slots.take(sequence, lora_slot)
+        slot, num_new = slots.take(sequence, lora_slot), pages_for(num_tokens) - len(hits)
         slots.add_pages(slot, hits + [self.pool.allocate() for _ in range(num_new)])
         slots.num_published[slot], slots.num_planned[slot] = len(hits), start
         sequence.num_prefill_tokens, sequence.num_mirrored = num_tokens, 0
         slots.ceiling[slot] = self._max_tokens if sequence.is_long else self._max_short_tokens
-        if second_cache := self.snapshots or self.windows:
-            second_cache.admit(sequence, start, num_matched)
+        if self._second_cache:
+            self._second_cache.admit(sequence, start, num_matched)
+        if self.offloading:
+            sequence.admitted_ns, sequence.has_tried_restore = time.time_ns(), False
+            self.offloading.save_hits(sequence, len(hits))
         if sequence.num_cached_tokens is None:
             sequence.num_cached_tokens = start
         self._prefilling.append(sequence)
         sequence.group.num_turn_tokens += num_tokens - start
-        if sequence.group.num_turn_tokens >= self._max_step_tokens:
+        if has_had_turn := sequence.group.num_turn_tokens >= self._max_step_tokens:
             sequence.group.num_turn_tokens = 0
-            self.waiting.send_back(sequence.group)
-        return True
+        self.waiting.end_turn(sequence, of_its_request=has_had_turn)
 
     def _add_prefill(self, plan: Plan, sequence: Sequence, budget: int) -> int:
         """Add the sequence's next chunk to the plan, and return its number of tokens."""
@@ -385,6 +439,8 @@ class Scheduler:
             return 0
         if self.snapshots:
             end, states = self.snapshots.prefill(sequence, start, end)
+            if states.snapshot_after:
+                self._save_before(sequence, start + states.snapshot_after)
         scored = range(sequence.unscored.start, min(sequence.unscored.stop, end))
         sequence.num_scored += len(scored)
         # Steps run in order and each layer writes before it reads, so these pages can be shared
@@ -424,9 +480,20 @@ class Scheduler:
             self.pool.publish(sequence.pages[index], sequence.page_key(index))
             if self.windows:
                 self.windows.publish(sequence, index)
+            if self.offloading:
+                self.offloading.save(sequence, column := range(index, index + 1))
+                if self.windows and self.windows.is_worth_keeping(sequence.slot, index):
+                    self.offloading.save(sequence, column, Kind.WINDOW)
         self.slots.num_published[sequence.slot] = num_pages
 
+    def _save_before(self, sequence: Sequence, position: int) -> None:
+        """Store the snapshot or the window that a later prompt needs to start at this position."""
+        if self.offloading and self._second_cache:
+            columns = self._second_cache.columns_before(position // PAGE_TOKENS)
+            self.offloading.save(sequence, columns, self.offloading.second_kind)
+
     def _release(self, sequence: Sequence) -> None:
+        self._save_before(sequence, int(self.slots.num_tokens[sequence.slot]) - 1)
         self._cut(sequence.slot, 0)
         self.slots.give_back(sequence)
         sequence.is_stale = False

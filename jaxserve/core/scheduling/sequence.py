@@ -6,13 +6,14 @@ A `Sequence` is one choice of a request. It has what changes only now and then, 
 
 from array import array
 from collections import OrderedDict, defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 
 from jaxserve.config import NO_STATE, PAGE_TOKENS
 from jaxserve.core.scheduling.pages import page_key
-from jaxserve.request import Request
+from jaxserve.request import Lane, Request
 from jaxserve.text.stop_checker import StopChecker
 
 
@@ -30,13 +31,14 @@ class Prompt:
     It is hashed once, and not on the engine's thread.
     """
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: Request, adapter_digest: bytes = b"") -> None:
+        """`adapter_digest` stands for the adapter's id, which only this process knows."""
         self.token_ids = np.array(request.prompt_ids, np.int32)
         # What else goes into each page's key. Token ids alone do not tell images apart.
         self._digests: dict[int, bytes] = defaultdict(bytes)
-        self._digests[0] = request.cache_key
+        self._digests[0] = request.lane.owner + request.cache_key
         if request.adapter_id:
-            self._digests[0] += request.adapter_id.to_bytes(8)
+            self._digests[0] += adapter_digest or request.adapter_id.to_bytes(8)
         if request.params.return_routed_experts:  # only such requests record a page's experts
             self._digests[0] += b"routed"
         for start, image in request.images:
@@ -61,7 +63,7 @@ class Sequence:
         group: Group | None = None,
         prompt: Prompt | None = None,
     ) -> None:
-        self.request, self.request_id = request, request_id
+        self.request, self.request_id, self.lane = request, request_id, request.lane
         self.group, self._prompt = group or Group(), prompt or Prompt(request)
         self.stop_checker: StopChecker | None = None
         # The prompt and then the committed output. While it runs, a view of its slot's whole array.
@@ -70,14 +72,16 @@ class Sequence:
         self.num_scored = 0  # prompt positions whose logits have been asked for
         self.num_passes = 0  # times it was overtaken while its adapter waited for a turn
         self.is_finished = False
-        self.is_held = False  # it sits out until its mask or its images are ready
+        self.is_held = False  # it sits out until its mask, its images or its KV are ready
         self.is_long = False  # for LongRoPE; settled whenever it starts to wait
+        self.has_tried_restore = False  # since it last started to wait
         self._page_keys = self._prompt.page_keys.copy()
 
         # From admission to preemption or release.
         self.slot = -1
         self.pages = array("i")
         self.num_prefill_tokens = 0  # more than the prompt after a preemption
+        self.admitted_ns = 0  # by the wall clock
         self.num_mirrored = 0  # tokens that have KV in a draft model
         self.is_stale = False  # older weights wrote some of its KV, so no other may find its pages
 
@@ -98,6 +102,12 @@ class Sequence:
         return range(self.num_scored, self.num_prompt_tokens - 1)
 
     @property
+    def num_skippable_pages(self) -> int:
+        """How many of its pages may come from a cache. A token whose logits are wanted must run."""
+        unscored = self.unscored
+        return (unscored.start if unscored else len(self.token_ids) - 1) // PAGE_TOKENS
+
+    @property
     def num_admission_entries(self) -> int:
         """About how many numbers are uploaded to the device when it is admitted."""
         params, num_tokens = self.request.params, self.num_prefill_tokens
@@ -112,37 +122,48 @@ class Sequence:
 
 
 class Waiting:
-    """The queue of sequences that wait for a slot, grouped by request.
+    """The queue of sequences that wait for a slot, by lane and then by request.
 
-    Requests are in the order of their turns. Any sequence can leave in constant time.
+    A lane's requests are in the order of their turns. Any sequence can leave in constant time.
     """
 
-    def __init__(self) -> None:
-        self._groups: OrderedDict[Group, OrderedDict[Sequence, None]] = OrderedDict()
+    def __init__(self, rank: Callable[[Lane], Any]) -> None:
+        """`rank` puts the lanes in order. Those that tie take turns."""
+        self._rank = rank
+        self._lanes: OrderedDict[Lane, OrderedDict[Group, OrderedDict[Sequence, None]]]
+        self._lanes = OrderedDict()
 
     def __bool__(self) -> bool:
-        return bool(self._groups)
+        return bool(self._lanes)
 
     def __iter__(self) -> Iterator[Sequence]:
-        return (sequence for choices in self._groups.values() for sequence in choices)
+        groups = (choices for groups in self._lanes.values() for choices in groups.values())
+        return (sequence for choices in groups for sequence in choices)
 
     def heads(self) -> Iterator[Sequence]:
-        """The first waiting sequence of each request."""
-        return (next(iter(choices)) for choices in self._groups.values())
+        """The first waiting sequence of each request, lane by lane."""
+        lanes = sorted(self._lanes, key=self._rank) if len(self._lanes) > 1 else self._lanes
+        return (next(iter(choices)) for lane in lanes for choices in self._lanes[lane].values())
 
     def add(self, sequence: Sequence, *, goes_first: bool) -> None:
-        choices = self._groups.setdefault(sequence.group, OrderedDict())
+        groups = self._lanes.setdefault(sequence.lane, OrderedDict())
+        choices = groups.setdefault(sequence.group, OrderedDict())
         choices[sequence] = None
         if goes_first:
             choices.move_to_end(sequence, last=False)
-            self._groups.move_to_end(sequence.group, last=False)
+            groups.move_to_end(sequence.group, last=False)
 
-    def send_back(self, group: Group) -> None:
-        if group in self._groups:
-            self._groups.move_to_end(group)
+    def end_turn(self, sequence: Sequence, *, of_its_request: bool) -> None:
+        """Send an admitted sequence's lane to the back, and perhaps its request's other choices."""
+        if groups := self._lanes.get(sequence.lane):
+            self._lanes.move_to_end(sequence.lane)
+            if of_its_request and sequence.group in groups:
+                groups.move_to_end(sequence.group)
 
     def discard(self, sequence: Sequence) -> None:
-        if choices := self._groups.get(sequence.group):
+        if (groups := self._lanes.get(sequence.lane)) and (choices := groups.get(sequence.group)):
             choices.pop(sequence, None)
             if not choices:
-                del self._groups[sequence.group]
+                del groups[sequence.group]
+            if not groups:
+                del self._lanes[sequence.lane]

@@ -24,6 +24,7 @@ class Slots:
         self.running = np.zeros(0, np.intp)  # the slots in use, oldest first
         self.sequences: dict[int, Sequence] = {}
         self.crowds: set[Group] = set()  # the requests that hold several slots
+        self.by_owner: dict[bytes, list[Sequence]] = {}  # oldest first
         self.stop_checkers: dict[int, StopChecker] = {}
         # By slot, the first column of its page table that the device does not have yet.
         self.stale_tables: dict[int, int] = {}
@@ -56,6 +57,7 @@ class Slots:
         self.running = np.append(self.running, slot)
         self.sequences[slot], sequence.slot = sequence, slot
         sequence.group.running.append(sequence)
+        self.by_owner.setdefault(sequence.lane.owner, []).append(sequence)
         if len(sequence.group.running) > 1:
             self.crowds.add(sequence.group)
         self.num_tokens[slot] = count = len(sequence.token_ids)
@@ -76,6 +78,9 @@ class Slots:
     def give_back(self, sequence: Sequence) -> None:
         slot, sequence.slot = sequence.slot, -1
         sequence.group.running.remove(sequence)
+        self.by_owner[owner := sequence.lane.owner].remove(sequence)
+        if not self.by_owner[owner]:
+            del self.by_owner[owner]
         if len(sequence.group.running) < 2:
             self.crowds.discard(sequence.group)
         sequence.token_ids = self.token_ids[slot, : self.num_tokens[slot]].copy()

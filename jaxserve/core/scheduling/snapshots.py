@@ -5,6 +5,8 @@ Copies are kept at a prompt's last boundary, where it parts from an earlier prom
 reply's newest boundary. They are cached under that page's key, after the slots' own states.
 """
 
+from collections.abc import Callable
+
 import numpy as np
 
 from jaxserve.config import NO_STATE, PAGE_TOKENS, Limits
@@ -22,11 +24,15 @@ class Snapshots:
         self._first = limits.max_num_seqs
         self.pool = PagePool(limits.num_states - self._first)
 
-    def num_usable(self, sequence: Sequence, num_pages: int) -> int:
-        """The most of its `num_pages` cached pages that end at a snapshot."""
-        while num_pages and not self.pool.lookup([sequence.page_key(num_pages - 1)]):
+    def num_usable(self, sequence: Sequence, num_pages: int, has: Callable[[bytes], bool]) -> int:
+        """The most of its `num_pages` pages that end at a snapshot whose key `has` knows."""
+        while num_pages and not has(sequence.page_key(num_pages - 1)):
             num_pages -= 1
         return num_pages
+
+    def columns_before(self, num_pages: int) -> range:
+        """The page whose key has the snapshot for a start after this many pages."""
+        return range(max(num_pages - 1, 0), num_pages)
 
     def admit(self, sequence: Sequence, start: int, num_matched_pages: int) -> None:
         """Start a sequence from its snapshot, and choose where its prefill will take new ones.

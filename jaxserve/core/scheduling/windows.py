@@ -5,6 +5,7 @@ that see everything. A prefix is of use up to a boundary only if the window befo
 cached as well.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -28,14 +29,23 @@ class Windows:
         self._span = min(limits.window_span, pages_for(self._width + RESERVED_CHUNK) + 2)
         self._marks: dict[int, tuple[int, int]] = {}  # where a later prompt may want to start
 
-    def num_usable(self, sequence: Sequence, num_pages: int) -> int:
-        """The most of its `num_pages` cached whole pages that end at a cached window."""
+    def num_usable(self, sequence: Sequence, num_pages: int, has: Callable[[bytes], bool]) -> int:
+        """The most of its `num_pages` whole pages that end at a window whose keys `has` knows."""
         column = num_pages
         while column > self._oldest(num_pages * PAGE_TOKENS):
             column -= 1
-            if not self.pool.lookup([sequence.page_key(column)]):
+            if not has(sequence.page_key(column)):
                 num_pages = column
         return num_pages
+
+    def columns_before(self, num_pages: int) -> range:
+        """The window pages that a sequence needs, to start after this many whole pages."""
+        return range(self._oldest(num_pages * PAGE_TOKENS), num_pages)
+
+    def is_worth_keeping(self, slot: int, column: int) -> bool:
+        """Whether a page lies in a window at which a later prompt may want to start."""
+        reach = pages_for(self._width) + 1 + REWRITTEN_PAGES
+        return any(0 < mark - column <= reach for mark in self._marks[slot])
 
     def has_room(self, sequence: Sequence, start: int, prefilling: list[Sequence]) -> bool:
         """Whether there are pages for its prefill from `start`.
@@ -72,12 +82,12 @@ class Windows:
         running = self._slots.running
         oldest = self._oldest(self._slots.num_planned[running])
         for row in (oldest > self.first[running]).nonzero()[0].tolist():
-            slot, reach = int(running[row]), pages_for(self._width) + 1 + REWRITTEN_PAGES
+            slot = int(running[row])
             columns, pages = range(self.first[slot], oldest[row]), self.pages[slot]
             self.pool.release(dropped := pages[: len(columns)])
             self.pages[slot], self.first[slot] = pages[len(columns) :], columns.stop
             for column, page in zip(columns, dropped, strict=True):
-                if not any(0 < mark - column <= reach for mark in self._marks[slot]):
+                if not self.is_worth_keeping(slot, column):
                     self.pool.demote(page)
 
     def publish(self, sequence: Sequence, column: int) -> None:
@@ -105,8 +115,7 @@ class Windows:
         return int(self.first[slot]) + len(self.pages[slot])
 
     def _hits(self, sequence: Sequence, start: int) -> list[int]:
-        columns = range(self._oldest(start), start // PAGE_TOKENS)
-        return self.pool.lookup(map(sequence.page_key, columns))
+        return self.pool.lookup(map(sequence.page_key, self.columns_before(start // PAGE_TOKENS)))
 
     def _add(self, slot: int, pages: list[int]) -> None:
         self.new_entries |= {(slot, at): page for at, page in enumerate(pages, self._end(slot))}

@@ -15,7 +15,7 @@ def connect(
     core: CoreLink, card: ModelCard, text: TextSettings | Tokenizer | None = None
 ) -> AnyClient:
     """Make a client for the model that the core has now. It takes over from any earlier one."""
-    text = text or card.text or read_model_text(card.checkpoint, card.config, card.template)
+    text = text or card.text or read_model_text(card.checkpoint, card.config)
     if isinstance(text, Tokenizer):
         return PoolingClient(core, card, text)
     return GenerationClient(core, card, text)

@@ -5,13 +5,28 @@ import functools
 import itertools
 from collections.abc import Sequence
 from concurrent.futures import Future
-from typing import Any, Generic, Protocol, TypeVar
+from contextvars import ContextVar
+from dataclasses import replace
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
-from jaxserve.errors import EngineError
+from jaxserve.errors import EngineError, RequestError
 from jaxserve.frontend.metrics import Metrics
 from jaxserve.link.messages import CoreLink, CoreOutput, ModelCard
+from jaxserve.request import Lane
 
 _request_ids = itertools.count()  # across swaps, so that a late event finds no other request
+
+
+class Caller(NamedTuple):
+    """An API key, as all but the code that checks keys knows it."""
+
+    label: str = ""
+    digest: bytes = b""
+
+
+ANYONE = Caller()
+# The clients mark every request with this as they submit it, so that no route can forget to.
+current_caller: ContextVar[Caller] = ContextVar("current_caller", default=ANYONE)
 
 
 class InFlight(Protocol):
@@ -46,11 +61,19 @@ class Client(abc.ABC, Generic[Entry]):
     def is_idle(self) -> bool:
         return not self._entries
 
+    def lane(self, priority: int) -> Lane:
+        """The lane of a request with this priority, or a refusal if priorities are not in use."""
+        if priority and self.config.scheduling_policy != "priority":
+            raise RequestError("priority", "needs a server with --scheduling-policy priority")
+        return Lane(priority=priority)
+
     @abc.abstractmethod
     def receive(self, output: CoreOutput) -> None:
         """Count one of the core's outputs, and pass its parts to their requests."""
 
     def _submit(self, entries: Sequence[Entry], payloads: Sequence[Any]) -> list[int]:
+        if owner := current_caller.get().digest:
+            payloads = [replace(each, lane=each.lane._replace(owner=owner)) for each in payloads]
         request_ids = [next(_request_ids) for _ in entries]
         self._entries.update(zip(request_ids, entries, strict=True))
         if self.stopped.done():  # asked only now, so that a core that is stopping cannot miss them

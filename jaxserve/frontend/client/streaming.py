@@ -17,7 +17,7 @@ import numpy as np
 
 from jaxserve.config import MAX_LOGPROBS
 from jaxserve.errors import INTERNAL, EngineError, log_without_text
-from jaxserve.frontend.client.base import Client
+from jaxserve.frontend.client.base import Client, current_caller
 from jaxserve.frontend.metrics import RequestClock
 from jaxserve.link.messages import (
     CoreEvent,
@@ -93,7 +93,7 @@ class GenerationClient(Client[_Entry]):
                 request,
                 listener,
                 OutputProcessor(self.tokenizer, request),
-                RequestClock(self.metrics, request),
+                RequestClock(self.metrics, request, current_caller.get().label),
             )
             for request in requests
         ]

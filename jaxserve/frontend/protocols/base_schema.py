@@ -1,5 +1,6 @@
 """What every part of a request body has in common."""
 
+from dataclasses import dataclass
 from typing import Annotated, Any, TypeVar
 
 import pydantic
@@ -40,6 +41,19 @@ def at_most(limit: int, what: str) -> Any:
         return items
 
     return pydantic.BeforeValidator(check)
+
+
+@dataclass(frozen=True)
+class OrType:
+    """Tells /openapi.json of another JSON type that a field's validator converts."""
+
+    name: str
+
+    def __get_pydantic_json_schema__(self, schema: Any, describe: Any) -> dict[str, Any]:
+        return {"anyOf": [{"type": self.name}, describe(schema)]}
+
+
+OR_TEXT = OrType("string")
 
 
 def are_token_ids(value: Any) -> bool:

@@ -47,6 +47,8 @@ def _responses_error(error: Failure) -> Json:
     code = _CODES.get(error.status, "invalid_prompt" if error.status < 500 else "server_error")
     if inner["message"].endswith("(context_length_exceeded)"):
         code = "context_length_exceeded"
+    if (error.status, inner["param"]) == (404, "previous_response_id"):
+        code = "previous_response_not_found"
     if param := _RESPONSES_NAMES.get(inner["param"]):
         inner |= {"param": param, "message": inner["message"].replace(inner["param"], param, 1)}
     return {"error": inner | {"code": code}}

@@ -3,11 +3,11 @@
 import contextlib
 import json
 from collections.abc import Sequence
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 import pydantic
 
-from jaxserve.frontend.protocols.base_schema import Items, Schema
+from jaxserve.frontend.protocols.base_schema import OR_TEXT, Items, Schema
 from jaxserve.frontend.protocols.structure_schemas import decode_object
 from jaxserve.text.chat.prompt import Attachment
 from jaxserve.text.tokenizer.tokenizer import MAX_CHARACTERS
@@ -109,7 +109,7 @@ class ContentPart(Schema):
 
 class Message(Schema):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Items[ContentPart] = []
+    content: Annotated[Items[ContentPart], OR_TEXT] = []
     tool_calls: Items[PastCall] = []
 
     @pydantic.model_validator(mode="before")

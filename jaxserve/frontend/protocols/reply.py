@@ -53,7 +53,7 @@ class Reply(abc.ABC):
         self.batches: Batches = functools.partial(builder.client.batches, requests)
         self._tokenizer = builder.client.text.tokenizer
         self._body = body
-        self._requests = requests
+        self.first_request = requests[0]
         self.id, self._created = self.ID_PREFIX + uuid.uuid4().hex, int(time.time())
         self._model_name = builder.model_name
         self.first_token_at: float | None = None  # of `time.perf_counter`

@@ -5,28 +5,34 @@ import dataclasses
 import functools
 import reprlib
 from collections.abc import Mapping
-from typing import Annotated, Any, Self, TypeVar
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 import pydantic
 from pydantic import Field
 
-from jaxserve.config import MAX_LOGPROBS
+from jaxserve.config import MAX_LOGPROBS, NOT_TEMPLATE_VARIABLES
 from jaxserve.errors import RequestError
 from jaxserve.frontend.protocols.aliases import check_unread, normalise
-from jaxserve.frontend.protocols.base_schema import Items, Schema, are_token_ids, at_most
+from jaxserve.frontend.protocols.base_schema import (
+    OR_TEXT,
+    Items,
+    OrType,
+    Schema,
+    are_token_ids,
+    at_most,
+)
 from jaxserve.frontend.protocols.message_schemas import MAX_MESSAGES, Message, check_totals
 from jaxserve.frontend.protocols.structure_schemas import ResponseFormat, StructuredOutputs
 from jaxserve.frontend.protocols.tool_schemas import MAX_TOOLS, ToolChoice, ToolSpec
 from jaxserve.frontend.tasks.chat import ChatInput
 from jaxserve.frontend.tasks.compression import Compression
-from jaxserve.frontend.tasks.request_builder import FieldNames
+from jaxserve.frontend.tasks.request_builder import FieldNames, PromptCut
 from jaxserve.request import MAX_ALL_CHOICES, MAX_LISTED_IDS, Grammar, SamplingParams
 from jaxserve.text.chat.prompt import Chat
 from jaxserve.text.chat.reasoning import Effort
 from jaxserve.text.chat.tools.call_format import ToolUse
 from jaxserve.text.grammar.schemas.json_grammar import JsonAnswer
 
-_NOT_VARIABLES = ("messages", "tools", "chat_template", "continue_final_message")
 _PREFILL_MARKS = ("prefix", "partial")  # Mistral's and DeepSeek's, and Moonshot's
 
 NumLogprobs = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
@@ -41,7 +47,23 @@ class StreamOptions(Schema):
     continuous_usage_stats: bool = False
 
 
-class GenerationBody(Body):
+class ScheduledBody(Body):
+    """The fields of every request that runs on the engine, whatever the model's task."""
+
+    cache_salt: str = ""
+    priority: Annotated[int, Field(ge=-(2**63), lt=2**63)] = 0
+    truncate_prompt_tokens: Annotated[int, Field(ge=-1)] | None = None
+    truncation_side: Literal["left", "right"] | None = None
+
+    @pydantic.field_validator("truncate_prompt_tokens")
+    @classmethod
+    def _not_zero(cls, count: int | None) -> int | None:
+        if count == 0:
+            raise ValueError("must be at least 1, or -1 for the model's limit")
+        return count
+
+
+class GenerationBody(ScheduledBody):
     """The sampling, grammar and streaming fields of every route that generates.
 
     `None` leaves a field to generation_config.json, and then to `SamplingParams`.
@@ -59,7 +81,7 @@ class GenerationBody(Body):
     seed: int | None = None
     max_tokens: int | None = None
     min_tokens: int | None = None
-    stop: Items[str] | None = None
+    stop: Annotated[Items[str], OR_TEXT] | None = None
     stop_token_ids: Annotated[Items[int], at_most(MAX_LISTED_IDS, "ids")] | None = None
     ignore_eos: bool | None = None
     include_stop_str_in_output: bool | None = None
@@ -71,7 +93,6 @@ class GenerationBody(Body):
 
     response_format: ResponseFormat = ResponseFormat(type="text")
     structured_outputs: StructuredOutputs = StructuredOutputs.model_validate({})
-    cache_salt: str = ""
     best_of: int | None = None
 
     stream: bool = False
@@ -116,6 +137,11 @@ class GenerationBody(Body):
     def needs_grammar(self) -> bool:
         return self.response_format.type != "text" or self.structured_outputs.is_given
 
+    @property
+    def prompt_cut(self) -> PromptCut | None:
+        count = self.truncate_prompt_tokens
+        return PromptCut(count, keeps_end=self.truncation_side != "right") if count else None
+
     def grammar(self) -> Grammar | JsonAnswer | None:
         return self.structured_outputs.grammar(self.response_format)
 
@@ -138,8 +164,15 @@ def as_prompts(prompt: Any) -> Any:
     return prompts
 
 
+Prompts = Annotated[
+    list[str | list[int]],
+    pydantic.PlainValidator(as_prompts),
+    pydantic.WithJsonSchema({"type": ["string", "array"]}),
+]
+
+
 class CompletionBody(GenerationBody):
-    prompt: Annotated[list[str | list[int]], pydantic.PlainValidator(as_prompts)]
+    prompt: Prompts
     echo: bool = False
     logprobs: int | None = None
     add_special_tokens: bool = True
@@ -187,7 +220,7 @@ class TemplatedBody(Body):
 
     @pydantic.model_validator(mode="after")
     def _check_variables(self) -> Self:
-        for name in filter(self.chat_template_kwargs.get, _NOT_VARIABLES):
+        for name in filter(self.chat_template_kwargs.get, NOT_TEMPLATE_VARIABLES):
             raise RequestError("chat_template_kwargs", f"cannot set {name}")
         return self
 
@@ -254,7 +287,7 @@ class TurnBody(GenerationBody, TemplatedBody):
     """A request for the next turn of a conversation, in any dialect."""
 
     max_tokens: Annotated[int, Field(ge=1)] | None = None
-    reasoning_compression: CompressionSettings | None = None
+    reasoning_compression: Annotated[CompressionSettings, OrType("boolean")] | None = None
 
     @pydantic.field_validator("reasoning_compression", mode="before")
     @classmethod
@@ -282,6 +315,8 @@ class TurnBody(GenerationBody, TemplatedBody):
             compression,
             bool(asked),
             self.cache_salt,
+            priority=self.priority,
+            cut=self.prompt_cut,
         )
 
     @property
@@ -325,7 +360,9 @@ class ChatBody(TurnBody, Conversation):
     max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
     logprobs: bool = False
     top_logprobs: NumLogprobs = 0
-    tool_choice: ToolChoice = ToolChoice()
+    tool_choice: Annotated[ToolChoice, pydantic.WithJsonSchema({"type": ["string", "object"]})] = (
+        ToolChoice()
+    )
     parallel_tool_calls: bool = True
 
     @pydantic.model_validator(mode="after")
@@ -353,6 +390,11 @@ class ChatBody(TurnBody, Conversation):
 class TokenizeBody(Body):
     prompt: str
     add_special_tokens: bool = True
+    return_token_strs: bool = False
+
+
+class TokenizeChatBody(Conversation):
+    return_token_strs: bool = False
 
 
 class DetokenizeBody(Body):

@@ -10,6 +10,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from concurrent.futures import Executor
 from typing import Any, NamedTuple, TypeVar
 
+from jaxserve.checkpoint.source import read_json
 from jaxserve.errors import RequestError
 from jaxserve.frontend.client import AnyClient, GenerationClient, PoolingClient
 from jaxserve.frontend.protocols import executors, schemas
@@ -23,10 +24,11 @@ from jaxserve.frontend.protocols.openai.completions import CompletionReply
 from jaxserve.frontend.protocols.reply import IDS_PER_PIECE, Json
 from jaxserve.frontend.protocols.responses.reply import ResponsesReply
 from jaxserve.frontend.protocols.responses.schemas import ResponsesBody
-from jaxserve.frontend.protocols.retrieval.reply import EmbeddingsReply, RerankReply
+from jaxserve.frontend.protocols.retrieval.reply import EmbeddingsReply, RerankReply, ScoreReply
 from jaxserve.frontend.protocols.retrieval.schemas import (
     EmbeddingsBody,
     RerankBody,
+    ScoreBody,
     with_cohere_defaults,
 )
 from jaxserve.frontend.tasks.chat import encode_chat
@@ -35,9 +37,11 @@ from jaxserve.frontend.tasks.request_builder import RequestBuilder, check_ids
 from jaxserve.frontend.tasks.retrieval import what_it_serves
 from jaxserve.media.videos import can_read_videos
 from jaxserve.request import Adapter
+from jaxserve.text.settings import read_special_tokens
 
 Fields = Mapping[str, Any]
 AnyReply = TypeVar("AnyReply", ChatReply, CompletionReply, ResponsesReply, MessagesReply)
+T = TypeVar("T")
 PREPARE_SECONDS = 30
 DECODE_SECONDS = 600  # for a decision request, which may bring long videos
 MAX_DECODED_BYTES = 2**24
@@ -79,6 +83,9 @@ class Service:
     async def chat(self, fields: Fields) -> ChatReply:
         return await self._reply(ChatReply, schemas.ChatBody, fields)
 
+    async def render(self, fields: Fields) -> Json:
+        return (await self.chat(fields)).rendered()
+
     async def response(self, fields: Fields) -> ResponsesReply:
         return await self._reply(ResponsesReply, ResponsesBody, fields)
 
@@ -102,11 +109,10 @@ class Service:
         )
 
     async def rerank(self, fields: Fields) -> RerankReply:
-        if fields.get("model") in [*self.adapters]:
-            raise RequestError("model", "an adapter cannot rerank; merge it into the model")
-        return await executors.prepared(
-            lambda: RerankReply(self.client, self._parse(RerankBody, fields)), PREPARE_SECONDS
-        )
+        return await self._scoring(RerankReply, RerankBody, fields)
+
+    async def score(self, fields: Fields) -> ScoreReply:
+        return await self._scoring(ScoreReply, ScoreBody, fields)
 
     async def decision(self, fields: Fields) -> Decision:
         if not (isinstance(self.client, PoolingClient) and self.client.decision):
@@ -121,16 +127,26 @@ class Service:
         )
 
     async def tokenize(self, fields: Fields) -> Json:
-        def encode() -> list[int]:
-            if fields.get("messages") is not None:
-                client, chat = self.builder.client, self._parse(schemas.Conversation, fields).chat
-                return encode_chat(client, chat)[0]
-            body, tokenizer = self._parse(schemas.TokenizeBody, fields), self.client.tokenizer
-            return tokenizer.encode(body.prompt, add_special_tokens=body.add_special_tokens)
+        tokenizer = self.client.tokenizer
 
-        ids = await executors.prepared(encode, PREPARE_SECONDS, self._executor_for(fields))
-        window, tokens = self.client.limits.max_model_len, json_list(ids, len(ids), IDS_PER_PIECE)
-        return {"count": len(ids), "max_model_len": window, "tokens": tokens}
+        def encode() -> tuple[list[int], bool]:
+            if fields.get("messages") is not None:
+                client, talk = self.builder.client, self._parse(schemas.TokenizeChatBody, fields)
+                return encode_chat(client, talk.chat)[0], talk.return_token_strs
+            body = self._parse(schemas.TokenizeBody, fields)
+            ids = tokenizer.encode(body.prompt, add_special_tokens=body.add_special_tokens)
+            return ids, body.return_token_strs
+
+        executor = self._executor_for(fields)
+        ids, has_strings = await executors.prepared(encode, PREPARE_SECONDS, executor)
+        return {
+            "count": len(ids),
+            "max_model_len": self.client.limits.max_model_len,
+            "tokens": json_list(ids, len(ids), IDS_PER_PIECE),
+            "token_strs": json_list(map(tokenizer.token, ids), len(ids), IDS_PER_PIECE)
+            if has_strings
+            else None,
+        }
 
     async def detokenize(self, fields: Fields) -> Json:
         def decode() -> str:
@@ -143,6 +159,17 @@ class Service:
             return tokenizer.decode(body.tokens)
 
         return {"prompt": await executors.prepared(decode, PREPARE_SECONDS)}
+
+    def tokenizer_info(self, name: str | None) -> Json:
+        """The tokenizer's settings, with the chat template that is in use. It reads files."""
+        self._check_model(name)
+        folder, chat = (
+            self.client.card.checkpoint.folder,
+            self._builder and self._builder.client.text.chat,
+        )
+        settings = read_json(folder / "tokenizer_config.json") | read_special_tokens(folder)
+        template = chat.template.source if chat else None
+        return {"tokenizer_class": "PreTrainedTokenizerFast", **settings, "chat_template": template}
 
     def health(self) -> Json:
         if self._builder or self.client.retrieval:
@@ -164,13 +191,9 @@ class Service:
 
     def model_card(self, name: str | None) -> Json:
         self._check_model(name)
-        card = {
-            "id": name or self.client.model_name,
-            "object": "model",
-            "created": self._created,
-            "owned_by": "jaxserve",
-            "max_model_len": self.client.limits.max_model_len,
-        }
+        client = self.client
+        facts = self._created, client.card.checkpoint.task, client.limits.max_model_len
+        card = model_card(name or client.model_name, *facts)
         if adapter := self.adapters.get(name or ""):
             card |= {"root": adapter.path, "parent": self.client.model_name}
         return card
@@ -201,6 +224,13 @@ class Service:
         # This needs no time limit, since the sandbox has one.
         structure = await executors.prepared(check, None, executors.GRAMMARS)
         return await run(lambda: kind(builder, body, structure))
+
+    async def _scoring(self, kind: Callable[[AnyClient, Any], T], schema: Any, fields: Fields) -> T:
+        if fields.get("model") in [*self.adapters]:
+            raise RequestError("model", "an adapter cannot rerank; merge it into the model")
+        return await executors.prepared(
+            lambda: kind(self.client, self._parse(schema, fields)), PREPARE_SECONDS
+        )
 
     @property
     def _description(self) -> str:
@@ -240,26 +270,49 @@ class Service:
             )
 
 
+def model_card(name: str, created: int, task: str, max_model_len: int | None) -> Json:
+    """One entry of /v1/models."""
+    card = {"id": name, "object": "model", "created": created, "owned_by": "jaxserve"}
+    return card | {"max_model_len": max_model_len, "task": task}
+
+
 class Route(NamedTuple):
     """A route that takes a body: what prepares its reply, and the dialect that it speaks."""
 
     # It returns the answer itself, or an accepted request whose `whole` gives the answer.
     prepare: Callable[[Service, Json], Awaitable[Any]]
+    body: type[schemas.Body] | None
+    summary: str
+    task: str = "generate"  # of the model that answers if the request names none
     dialect: Dialect = OPENAI
 
 
+_RERANK = Route(Service.rerank, RerankBody, "Rank documents for a query.", "score")
+_SCORE = Route(Service.score, ScoreBody, "Score pairs of a query and a document.", "score")
 ROUTES = {
-    "/v1/completions": Route(Service.completion),
-    "/v1/chat/completions": Route(Service.chat),
-    "/v1/responses": Route(Service.response, RESPONSES),
-    "/v1/messages": Route(Service.message, ANTHROPIC),
-    "/v1/messages/count_tokens": Route(Service.count_tokens, ANTHROPIC),
-    "/v1/embeddings": Route(Service.embeddings),
-    **dict.fromkeys(["/v1/rerank", "/rerank"], Route(Service.rerank)),
-    "/v2/rerank": Route(lambda service, fields: service.rerank(with_cohere_defaults(fields))),
-    "/v1/systemone": Route(Service.decision, DECISIONS),
-    "/tokenize": Route(Service.tokenize),
-    "/detokenize": Route(Service.detokenize),
+    "/v1/completions": Route(Service.completion, schemas.CompletionBody, "Continue a text."),
+    "/v1/chat/completions": Route(Service.chat, schemas.ChatBody, "Answer a chat."),
+    "/v1/chat/completions/render": Route(
+        Service.render, schemas.ChatBody, "A chat's prompt and sampling fields, without running it."
+    ),
+    "/v1/responses": Route(
+        Service.response, ResponsesBody, "OpenAI's Responses API.", dialect=RESPONSES
+    ),
+    "/v1/messages": Route(
+        Service.message, MessagesBody, "Anthropic's Messages API.", dialect=ANTHROPIC
+    ),
+    "/v1/messages/count_tokens": Route(
+        Service.count_tokens, CountBody, "Count a message's tokens.", dialect=ANTHROPIC
+    ),
+    "/v1/embeddings": Route(Service.embeddings, EmbeddingsBody, "Embed texts.", "embed"),
+    **dict.fromkeys(["/v1/rerank", "/rerank"], _RERANK),
+    "/v2/rerank": _RERANK._replace(
+        prepare=lambda service, fields: service.rerank(with_cohere_defaults(fields))
+    ),
+    **dict.fromkeys(["/v1/score", "/score"], _SCORE),
+    "/v1/systemone": Route(Service.decision, None, "Answer typed questions.", "decide", DECISIONS),
+    "/tokenize": Route(Service.tokenize, schemas.TokenizeBody, "Turn a text or a chat into ids."),
+    "/detokenize": Route(Service.detokenize, schemas.DetokenizeBody, "Turn ids into text."),
 }
 
 

@@ -1,84 +1,90 @@
-"""The routes that change the engine, which `--enable-admin` opens."""
+"""The routes that change an engine, which `--enable-admin` and `--profile-dir` open."""
 
-import asyncio
-from collections.abc import Awaitable, Callable
-
-from aiohttp import web
+from collections.abc import Awaitable, Callable, Mapping
 
 from jaxserve.errors import RequestError
 from jaxserve.frontend.model_host import ModelHost
 from jaxserve.frontend.protocols import schemas
 from jaxserve.frontend.protocols.reply import Json
-from jaxserve.frontend.server.wire import read_body
 
-# The float is the seconds that a route may wait for running requests to end.
-AdminRoute = Callable[[ModelHost, web.Request, float], Awaitable[Json]]
+Query = Mapping[str, str]
+# It gets the request's body and query, and the seconds that it may wait for running requests.
+AdminRoute = Callable[[ModelHost, Json, Query, float], Awaitable[Json]]
 
 
-async def _load_model(host: ModelHost, request: web.Request, seconds: float) -> Json:
-    await host.load(await _body(schemas.LoadBody, request), seconds)
+async def _load_model(host: ModelHost, body: Json, query: Query, seconds: float) -> Json:
+    """Swap the model for another."""
+    await host.load(schemas.parse(schemas.LoadBody, body), seconds)
     return host.service.model_card(None)
 
 
-async def _load_adapter(host: ModelHost, request: web.Request, _: float) -> Json:
-    body = await _body(schemas.AdapterBody, request)
-    await asyncio.shield(
-        host.load_adapter(body.lora_name, body.lora_path, may_replace=body.load_inplace)
-    )
-    return host.service.model_card(body.lora_name)
+async def _load_adapter(host: ModelHost, body: Json, query: Query, seconds: float) -> Json:
+    """Load a LoRA adapter."""
+    adapter = schemas.parse(schemas.AdapterBody, body)
+    await host.load_adapter(adapter.lora_name, adapter.lora_path, may_replace=adapter.load_inplace)
+    return host.service.model_card(adapter.lora_name)
 
 
-async def _unload_adapter(host: ModelHost, request: web.Request, _: float) -> Json:
-    host.unload_adapter(name := (await _body(schemas.AdapterName, request)).lora_name)
+async def _unload_adapter(host: ModelHost, body: Json, query: Query, seconds: float) -> Json:
+    """Unload a LoRA adapter."""
+    host.unload_adapter(name := schemas.parse(schemas.AdapterName, body).lora_name)
     return {"id": name, "object": "model", "deleted": True}
 
 
-async def _sleep(host: ModelHost, request: web.Request, seconds: float) -> Json:
-    if (level := str((await _options(request)).get("level", 1))) not in ("1", "2"):
+async def _sleep(host: ModelHost, body: Json, query: Query, seconds: float) -> Json:
+    """Free the device's memory."""
+    if (level := str({**body, **query}.get("level", 1))) not in ("1", "2"):
         raise RequestError("level", "must be 1 or 2")
     await host.sleep(int(level), seconds)
     return {"is_sleeping": True}
 
 
-async def _wake_up(host: ModelHost, request: web.Request, seconds: float) -> Json:
+async def _wake_up(host: ModelHost, body: Json, query: Query, seconds: float) -> Json:
+    """Take the device's memory back."""
     await host.sleep(0, seconds)
     return {"is_sleeping": False}
 
 
-async def _is_sleeping(host: ModelHost, request: web.Request, _: float) -> Json:
+async def _is_sleeping(host: ModelHost, body: Json, query: Query, seconds: float) -> Json:
+    """Whether the engine is asleep."""
     return {"is_sleeping": host.is_sleeping}
 
 
-async def _pause(host: ModelHost, request: web.Request, seconds: float) -> Json:
-    options = await _options(request)
+async def _pause(host: ModelHost, body: Json, query: Query, seconds: float) -> Json:
+    """Stop generating."""
+    options = {**body, **query}
     waits = str(options.get("wait_for_inflight_requests")).lower() in ("true", "1")  # vLLM's too
     await host.pause(options.get("mode", "wait" if waits else "abort"), seconds)
     return {"status": "paused"}
 
 
-async def _resume(host: ModelHost, request: web.Request, _: float) -> Json:
+async def _resume(host: ModelHost, body: Json, query: Query, seconds: float) -> Json:
+    """Go on generating."""
     await host.resume()
     return {"status": "resumed"}
 
 
-async def _is_paused(host: ModelHost, request: web.Request, _: float) -> Json:
+async def _is_paused(host: ModelHost, body: Json, query: Query, seconds: float) -> Json:
+    """Whether the engine is paused."""
     return {"is_paused": host.is_paused}
 
 
-async def _update_weights(host: ModelHost, request: web.Request, seconds: float) -> Json:
-    body = await _body(schemas.WeightsBody, request)
-    version = await host.update_weights(body.model_path, body.weight_version, seconds)
+async def _update_weights(host: ModelHost, body: Json, query: Query, seconds: float) -> Json:
+    """Take new weights from a folder."""
+    update = schemas.parse(schemas.WeightsBody, body)
+    version = await host.update_weights(update.model_path, update.weight_version, seconds)
     return {"success": True, "weight_version": version}
 
 
-async def _options(request: web.Request) -> Json:
-    """A route's options, which may be in its query or its body."""
-    fields = await read_body(request, lambda _: None) if request.body_exists else {}
-    return fields | dict(request.query)
+async def _start_profile(host: ModelHost, body: Json, query: Query, seconds: float) -> Json:
+    """Start recording a trace."""
+    await host.call_core("start_profile")
+    return {"status": "recording"}
 
 
-async def _body(schema: type[schemas.AnyBody], request: web.Request) -> schemas.AnyBody:
-    return schemas.parse(schema, await read_body(request, lambda _: None))
+async def _stop_profile(host: ModelHost, body: Json, query: Query, seconds: float) -> Json:
+    """Write the trace."""
+    return {"status": "written", "folder": str(await host.call_core("stop_profile"))}
 
 
 ADMIN_ROUTES: dict[str, tuple[str, AdminRoute]] = {
@@ -92,4 +98,8 @@ ADMIN_ROUTES: dict[str, tuple[str, AdminRoute]] = {
     "/resume": ("POST", _resume),
     "/is_paused": ("GET", _is_paused),
     "/update_weights_from_disk": ("POST", _update_weights),
+}
+PROFILE_ROUTES: dict[str, tuple[str, AdminRoute]] = {
+    "/start_profile": ("POST", _start_profile),
+    "/stop_profile": ("POST", _stop_profile),
 }

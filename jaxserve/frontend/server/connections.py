@@ -15,6 +15,7 @@ logger = logging.getLogger(__name__)
 
 FIRST_REQUEST_SECONDS = 10  # for a new connection's request line and headers
 IDLE_SECONDS = 75  # between requests. A proxy must close first, and most do after 60.
+HANDSHAKE_SECONDS = 5  # of TLS
 SWEEP_SECONDS = 1
 SPARE_FILES = 128  # for grammars' sandboxes, the page's files and a burst of accepts
 LOG_INTERVAL_SECONDS = 60
@@ -23,7 +24,8 @@ LOG_INTERVAL_SECONDS = 60
 class Connections:
     """Tracks the open connections, with a deadline for each that is silent."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, has_tls: bool) -> None:
+        self._opening_seconds = SWEEP_SECONDS + HANDSHAKE_SECONDS * has_tls
         self._open: set[web.RequestHandler] = set()
         # When to close each connection that we wait to hear from, the longest silent first.
         self._deadlines: dict[web.RequestHandler, float] = {}
@@ -70,11 +72,11 @@ class Connections:
     def _forget_closed(self) -> None:
         """Forget the connections that have closed, and so have no transport.
 
-        One that was only just accepted has none either, and is told apart by its fresh deadline.
+        One that is still opening has none either, and is told apart by its fresh deadline.
         """
-        newest = time.monotonic() + FIRST_REQUEST_SECONDS - SWEEP_SECONDS
+        newest = time.monotonic() + FIRST_REQUEST_SECONDS - self._opening_seconds
         for connection in [each for each in self._open if not each.transport]:
-            if not 0 < self._deadlines.get(connection, 0) - newest <= SWEEP_SECONDS:
+            if not 0 < self._deadlines.get(connection, 0) - newest <= self._opening_seconds:
                 self._close(connection)
 
     def _close(self, connection: web.RequestHandler) -> None:

@@ -51,7 +51,10 @@ class Origins:
         if request.method != "OPTIONS" or not self._allows(request):
             return await handler(request)
         asked = request.headers.get("Access-Control-Request-Headers", "")  # it comes with no key
-        headers = {"Access-Control-Allow-Methods": "GET, POST", "Access-Control-Max-Age": "600"}
+        headers = {
+            "Access-Control-Allow-Methods": "GET, POST, DELETE",
+            "Access-Control-Max-Age": "600",
+        }
         headers["Access-Control-Allow-Headers"] = asked if asked.isascii() else ""
         return web.Response(status=204, headers=headers)
 

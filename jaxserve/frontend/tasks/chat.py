@@ -9,7 +9,7 @@ from jaxserve.errors import RequestError
 from jaxserve.frontend.client import GenerationClient
 from jaxserve.frontend.tasks.attachments import Attachments
 from jaxserve.frontend.tasks.compression import CompressedReply, Compression, pool_tokens
-from jaxserve.frontend.tasks.request_builder import FieldNames, RequestBuilder
+from jaxserve.frontend.tasks.request_builder import FieldNames, PromptCut, RequestBuilder
 from jaxserve.request import ImagePlaceholder, SamplingParams, StopCause, Structure, Update
 from jaxserve.text.chat.chat_format import ChatFormat
 from jaxserve.text.chat.prompt import Chat
@@ -30,6 +30,8 @@ class ChatInput(NamedTuple):
     is_compression_asked: bool = False  # and not only the server's default
     cache_salt: str = ""
     clamps_budget: bool = False  # to the room in the window
+    priority: int = 0
+    cut: PromptCut | None = None
 
 
 class Reasoning(NamedTuple):
@@ -81,6 +83,8 @@ def encode_chat(
     client: GenerationClient, chat: Chat, window: int | None = None
 ) -> tuple[list[int], list[ImagePlaceholder]]:
     """Render and tokenize a conversation, and return its ids and its images' places."""
+    if defaults := client.config.default_chat_template_kwargs:
+        chat = chat._replace(variables={**defaults, **chat.variables})
     form, attachments = chat_format(client.text), Attachments(client, chat)
     trusts = client.config.trust_special_tokens
     return attachments.placed(form.encode(attachments.chat, window, trusts_special_tokens=trusts))
@@ -92,7 +96,7 @@ class ChatTask:
     def __init__(self, builder: RequestBuilder, chat_input: ChatInput, answer: Structure) -> None:
         client, params, compression = builder.client, chat_input.params, chat_input.compression
         form = chat_format(client.text)
-        prompt_ids, images = encode_chat(client, chat_input.chat, client.limits.max_model_len)
+        prompt_ids, images = _prompt(client, chat_input)
         structure = form.with_thinking(
             answer, prompt_ids, chat_input.thinking_budget, chat_input.chat.begun
         )
@@ -109,6 +113,7 @@ class ChatTask:
             images=images,
             names=chat_input.names,
             cache_salt=chat_input.cache_salt,
+            priority=chat_input.priority,
             may_pass_window=may_outlast_window or chat_input.clamps_budget,
         )
         self.compressed = None
@@ -149,6 +154,17 @@ class ChatTask:
         if parser and (parser.is_in_call or (self._owes_a_call and not parser.num_calls)):
             return Ending.LENGTH
         return Ending.CALLS if parser and parser.num_calls else Ending.STOP
+
+
+def _prompt(
+    client: GenerationClient, chat_input: ChatInput
+) -> tuple[list[int], list[ImagePlaceholder]]:
+    window, cut = client.limits.max_model_len, chat_input.cut
+    token_ids, images = encode_chat(client, chat_input.chat, None if cut else window)
+    kept = cut.apply(token_ids, window, chat_input.params.max_tokens) if cut else token_ids
+    if images and len(kept) < len(token_ids):
+        raise RequestError("truncate_prompt_tokens", "cannot cut a prompt that has images")
+    return kept, images
 
 
 def _check_compressible(form: ChatFormat, params: SamplingParams) -> None:

@@ -31,6 +31,21 @@ class FieldNames(NamedTuple):
     max_tokens: str = "max_tokens"
 
 
+class PromptCut(NamedTuple):
+    """How a request wants its prompt truncated."""
+
+    num_tokens: int  # or -1 for as many as leave room for the reply
+    keeps_end: bool
+
+    def apply(self, token_ids: list[int], window: int, max_tokens: int | None) -> list[int]:
+        if self.num_tokens > window:
+            raise RequestError("truncate_prompt_tokens", f"is over the model's {window}")
+        count = self.num_tokens
+        if count < 0:
+            count = window - (max_tokens if max_tokens is not None and max_tokens < window else 1)
+        return token_ids[-count:] if self.keeps_end else token_ids[:count]
+
+
 _PLAIN_NAMES = FieldNames()
 
 
@@ -72,9 +87,11 @@ class RequestBuilder:
         may_pass_window: bool = False,
         num_prompts: int = 1,
         cache_salt: str = "",
+        priority: int = 0,
     ) -> list[Request]:
         """`params.n` requests for each prompt, or a RequestError if any could not finish."""
-        vocab_size = self.client.arch.vocab_size
+        vocab_size, lane = self.client.arch.vocab_size, self.client.lane(priority)
+        params = self._capped(params)
         check_ids("logit_bias", params.logit_bias, vocab_size)
         for name in ("logprobs", "prompt_logprobs"):
             if (getattr(params, name) or 0) > (most := self.client.config.max_logprobs):
@@ -122,9 +139,18 @@ class RequestBuilder:
                         images,
                         cache_key=cache_key,
                         adapter_id=self._adapter_id,
+                        lane=lane,
                     )
                 )
         return requests
+
+    def _capped(self, params: SamplingParams) -> SamplingParams:
+        """As in vLLM, `max_new_tokens` in --override-generation-config limits every reply."""
+        override = self.client.config.override_generation_config or {}
+        most = override.get("max_new_tokens") and self.client.text.default_max_tokens
+        if not most or max(params.max_tokens or 0, params.min_tokens) <= most:
+            return params
+        return dataclasses.replace(params, max_tokens=most)
 
     def _room(self, names: FieldNames, num_prompt_tokens: int, params: SamplingParams) -> int:
         window = self.client.limits.max_model_len

@@ -23,13 +23,14 @@ _SEND_TEXT = (
 
 
 class Options(NamedTuple):
-    """The options of an embedding or scoring request. None leaves an option to the model."""
+    """The options of an embedding or scoring request. None leaves one to the model or flags."""
 
-    truncate_to: int | None = None  # tokens, or -1 for the window. None cuts nothing.
+    truncate_to: int | None = None  # tokens, -1 for the window, or 0 to cut nothing
     truncation_side: str | None = None
     is_activated: bool | None = None
     add_special_tokens: bool = True
     cache_salt: str = ""
+    priority: int = 0
     dimensions: int | None = None
     max_tokens_per_query: int = 0
     max_tokens_per_doc: int = 0
@@ -42,7 +43,9 @@ class _Task:
 
     def __init__(self, client: AnyClient, head: Retrieval, options: Options, param: str) -> None:
         self.prompts: list[PoolingPrompt] = []
-        self.num_tokens = 0
+        self.num_tokens, self._lane = 0, client.lane(options.priority)
+        if options.truncate_to is None and client.config.auto_truncate:
+            options = options._replace(truncate_to=-1)
         self._client, self._head, self._options, self._param = client, head, options, param
         self._window = client.limits.max_model_len - (head.kind == "judge")  # it generates a token
         if (options.truncate_to or 0) > client.limits.max_model_len:
@@ -55,7 +58,7 @@ class _Task:
         asked, side = self._options.truncate_to, self._options.truncation_side
         longest = min(asked, self._window) if asked and asked > 0 else self._window
         keeps_end = (side or self._head.truncation_side) == "left"
-        return Truncation(longest, asked is not None, limits, keeps_end)
+        return Truncation(longest, bool(asked), limits, keeps_end)
 
     def _refuse(self, *names: str) -> None:
         for name in names:
@@ -82,7 +85,7 @@ class _Task:
     async def _read_out(self) -> np.ndarray:
         """Run the prompts on the pooling engine. Cancelling drops those that have not run."""
         assert isinstance(self._client, PoolingClient)
-        rows = np.stack(await asyncio.wrap_future(self._client.submit(self.prompts)))
+        rows = np.stack(await asyncio.wrap_future(self._client.submit(self.prompts, self._lane)))
         if not np.isfinite(rows).all():
             raise EngineError("the model's outputs are not numbers; check its weights")
         return rows
@@ -192,7 +195,10 @@ class Scoring(_Task):
             SamplingParams(temperature=0, max_tokens=1, logprobs=0, logit_bias={token_id: 100})
             for token_id in self._head.answer_ids
         )
-        by_answer = [builder.prepare(prompts, params, cache_salt=salt) for params in forced]
+        by_answer = [
+            builder.prepare(prompts, params, cache_salt=salt, priority=self._lane.priority)
+            for params in forced
+        ]
         requests = (request for pair in zip(*by_answer, strict=True) for request in pair)
         return [dataclasses.replace(request, index=at) for at, request in enumerate(requests)]
 

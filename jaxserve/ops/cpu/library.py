@@ -132,7 +132,7 @@ def num_threads() -> int:
 
 def has_fast_bfloat16() -> bool:
     """Whether the CPU's bfloat16 dot product beats float32. Intel's has one, but it is slower."""
-    words = " ".join(_cpu()).split()
+    words = " ".join(cpu_features()).split()
     return "avx512_bf16" in words and "AMD" in words
 
 
@@ -140,7 +140,7 @@ def _open(source: Path | None = None) -> ctypes.CDLL:
     """Load the library for `source` from the cache, compiling it if it is not there."""
     source = source or SOURCE
     sources = [path.read_text() for path in (source, *sorted(source.parent.glob("*.h")))]
-    key = repr([sources, os.environ.get("CXX"), FLAGS, jaxlib.__version__, _cpu()])
+    key = repr([sources, os.environ.get("CXX"), FLAGS, jaxlib.__version__, cpu_features()])
     name = f"{source.stem}-{hashlib.sha256(key.encode()).hexdigest()[:16]}"
     # A file's name ends with its own hash: loading a damaged library could crash the process.
     for path in cache_folder().glob(f"{name}-*.so"):
@@ -172,7 +172,7 @@ def _compile(source: Path, output: Path) -> Path:
     return output
 
 
-def _cpu() -> list[str]:
+def cpu_features() -> list[str]:
     """The CPU's model and features.
 
     They are part of the cache key, since machines that share a home folder must not share a library

@@ -19,7 +19,7 @@ from tests.helpers.families import write_family
 from tests.helpers.media_cases import image_url, pixels
 from tests.helpers.random_qwen3_5 import TINY_D3, write_qwen3_5
 from tests.helpers.retrieval import write_retriever
-from tests.helpers.serving import TINY, Served, edited_copy, start_engine
+from tests.helpers.serving import TINY, Served, edited_copy, start_engine, wait_until_stored
 from tests.helpers.speculating import draft_flag
 
 TOKEN_SIDE = 32  # in pixels, of an image's token
@@ -27,6 +27,7 @@ TOKEN_SIDE = 32  # in pixels, of an image's token
 GENERATING = {"max_model_len": 192, "max_num_seqs": 9, "max_num_batched_tokens": 16}
 DRAFTING = GENERATING | {"max_num_seqs": 5, "num_speculative_tokens": 2, "hedge": 1}
 DRAFTING |= {"adaptive_speculation": False}
+OFFLOADING = GENERATING | {"kv_offloading_size": 0.01}
 POOLING = {"max_model_len": 192, "max_num_batched_tokens": 192, "max_num_seqs": 2}
 
 PROMPT = [5, 5, 6, 5, 5, 7, 5, 5]  # prompt lookup finds a draft in it, and a hedge
@@ -63,6 +64,16 @@ def send_text_to_an_adapter(served):
     send_text(served, model="adapter")
 
 
+def send_text_and_evict_it(served):
+    """Stored pages come back eight at a time. They go out so too, if the store has lost them."""
+    send_text(served)
+    engine = served.engine.core.engine
+    for change in (engine.clear_cache, engine.worker.kv_store.forget, engine.clear_cache):
+        served.complete([9] * 150, max_tokens=2)
+        wait_until_stored(served.engine)
+        engine.between_steps(change).result()
+
+
 def send_prompts(served, with_images=False):
     """To the engine itself, since a decision's template alone is longer than the least bucket."""
     for length in (1, 64, 65, 96, 97, 128, 129, 192):
@@ -97,6 +108,7 @@ def drafting(name):
 KINDS = {
     "plain": (lambda _: GENERATING, send_text),
     "plain on XLA's kernels": (lambda _: GENERATING | {"native_kernels": False}, send_text),
+    "offloading": (lambda _: OFFLOADING, send_text_and_evict_it),
     "n-gram": (drafting("ngram"), send_text),
     "draft model": (drafting("model"), send_text),
     "DFlash": (drafting("tiny-dflash"), send_text),

@@ -8,10 +8,11 @@ import pytest
 
 from jaxserve.config import PAGE_TOKENS, Limits
 from jaxserve.core.scheduling.drafts import Proposal, lay_out
+from jaxserve.core.scheduling.offloading import Kind
 from jaxserve.core.scheduling.plan import StateUse
 from jaxserve.core.scheduling.scheduler import Scheduler
 from jaxserve.core.scheduling.sequence import Group, Sequence
-from jaxserve.request import Request, SamplingParams
+from jaxserve.request import DEFAULT_LANE, Lane, Request, SamplingParams
 
 MAX_DRAFTS = 20
 
@@ -27,6 +28,7 @@ class World:
         self.live, self.held, self.in_flight = [], [], None
         self.weights, self.places, self.states = 0, {}, {}
         self.tables, self.lengths = np.full((2, 4, 8), -1), np.zeros(4, int)  # the device's
+        self.lanes, self.stored = [DEFAULT_LANE], {}
         self.truth = {}  # each sequence's prompt, and all that it will say
 
     def arrive(self):
@@ -36,11 +38,14 @@ class World:
             prompt = rng.choice([*self.truth.values()][-8:])[:64] + prompt[-1:]
         budget = rng.choice([rng.randint(1, 60), PAGE_TOKENS - len(prompt) % PAGE_TOKENS])
         adapter_id = rng.choice(self.adapter_ids) if self.adapter_ids else 0
-        self.add(prompt, budget, rng.choice([1, 1, 1, 5]), adapter_id)
+        lane = rng.choice(self.lanes) if self.lanes[1:] else DEFAULT_LANE
+        self.add(prompt, budget, rng.choice([1, 1, 1, 5]), adapter_id, lane)
 
-    def add(self, prompt, budget, num_choices=1, adapter_id=0):
+    def add(self, prompt, budget, num_choices=1, adapter_id=0, lane=DEFAULT_LANE):
         """-> its last choice."""
-        request = Request(prompt, SamplingParams(), None, budget, (0, 0), adapter_id=adapter_id)
+        request = Request(
+            prompt, SamplingParams(), None, budget, (0, 0), adapter_id=adapter_id, lane=lane
+        )
         group = Group()
         for _ in range(num_choices):
             sequence = Sequence(request, group=group)
@@ -68,13 +73,14 @@ class World:
             self.step()
         self.scheduler.clear_cache()
         self.weights += 1
+        self.stored.clear()
 
     def step(self):
         if self.held and self.rng.random() < 0.2:
             self.scheduler.resume(self.held.pop(0))
         plan = self.scheduler.plan()
         assert not any(self.scheduler.slots.sequences[slot].is_held for slot in plan.decodes)
-        if not (plan or plan.num_preempted or self.in_flight or self.held):
+        if not (plan or plan.num_preempted or self.in_flight or self.held or self.restore):
             assert not self.live  # or the engine would wait for a message that never comes
         self.seen.update(paused=int(self.scheduler.slots.is_paused.any()))
         hits = sum(sequence.num_cached_tokens > 0 for sequence in plan.admitted)
@@ -92,7 +98,32 @@ class World:
         launched = plan, self.run(plan)
         self.commit()
         self.in_flight = launched if plan else None
+        if self.scheduler.offloading:
+            self.move_kv()
         self.audit()
+
+    @property
+    def restore(self):
+        return self.scheduler.offloading and self.scheduler.offloading.restore
+
+    def cells(self, kind, page):
+        """-> the dict that holds a page's contents, and their keys in it."""
+        if kind is Kind.SNAPSHOT:
+            return self.states, [self.limits.max_num_seqs + page]
+        return self.places, [(int(kind), page, offset) for offset in range(PAGE_TOKENS)]
+
+    def move_kv(self):
+        """As the store does, which is slow and loses some pages."""
+        for save, page in self.scheduler.offloading.take_saves():
+            holder, cells = self.cells(save.kind, page)
+            self.stored.setdefault(save[:2], [holder.get(cell) for cell in cells])
+        if self.restore and self.rng.random() < 0.4:
+            loaded = [load for load in self.restore.loads if self.rng.random() < 0.95]
+            for load in loaded:
+                holder, cells = self.cells(load.kind, load.page)
+                holder.update(zip(cells, self.stored[load[:2]], strict=True))
+            self.seen.update(restored=len(loaded))
+            self.scheduler.end_restore(loaded)
 
     def add_drafts(self, plan):
         count, slots = len(plan.decodes), self.scheduler.slots
@@ -136,7 +167,7 @@ class World:
         assert adapter_id == sequence.request.adapter_id
 
         def content(length):
-            return self.weights, adapter_id, sequence.is_long, *truth[:length]
+            return self.weights, adapter_id, sequence.lane.owner, sequence.is_long, *truth[:length]
 
         assert pages[: len(sequence.pages)].tolist() == sequence.pages.tolist()
         assert start + num_tokens <= len(sequence.pages) * PAGE_TOKENS
@@ -183,10 +214,12 @@ class World:
         held = Counter(
             page for sequence in scheduler.slots.sequences.values() for page in sequence.pages
         )
+        held.update(self.restore.held[Kind.WHOLE] if self.restore else ())
         assert pool._holders == [held[page] for page in range(pool.num_pages)]
         assert sorted([*held, *pool._blank, *pool._idle]) == list(range(pool.num_pages))
         if windows := scheduler.windows:
             held = Counter(page for pages in windows.pages.values() for page in pages)
+            held.update(self.restore.held[Kind.WINDOW] if self.restore else ())
             assert windows.pool._holders == [held[page] for page in range(windows.pool.num_pages)]
             assert windows.pages.keys() == scheduler.slots.sequences.keys()
         slots = [
@@ -196,7 +229,7 @@ class World:
         assert sorted(slots) == list(range(self.limits.max_num_seqs))
         assert not any(sequence.pages for sequence in scheduler.waiting)
         tracked = {*scheduler.slots.sequences.values(), *scheduler.waiting, *self.held}
-        assert set(self.live) <= tracked
+        assert set(self.live) <= tracked | {self.restore and self.restore.sequence}
 
 
 KINDS = {
@@ -209,9 +242,15 @@ KINDS = {
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize(("seed", "max_loras"), [(0, 0), (3, 1), (4, 2)])
-def test_every_row_reads_its_own_tokens_and_nothing_leaks(seed, max_loras, kind):
+@pytest.mark.parametrize(
+    ("seed", "max_loras", "is_shared"), [(0, 0, 0), (3, 1, 0), (4, 2, 0), (5, 0, 1), (6, 2, 1)]
+)
+def test_every_row_reads_its_own_tokens_and_nothing_leaks(seed, max_loras, is_shared, kind):
+    """A shared engine has several keys and priorities, and a store."""
     world = World(seed, KINDS[kind], max_loras)
+    if is_shared:
+        world.lanes = [Lane(b"a"), Lane(b"a"), Lane(b"a", -1), Lane(b"b"), Lane(b"b", 3)]
+        world.scheduler.offload_to(lambda *name: name in world.stored)
     for _ in range(2000):
         event = world.rng.random()
         if event < 0.2 and len(world.live) < 8:
@@ -229,6 +268,7 @@ def test_every_row_reads_its_own_tokens_and_nothing_leaks(seed, max_loras, kind)
         min(world.seen[name] for name in ("preempted", "hit", "uncertain", "finished", "held")) > 5
     )
     assert world.seen["paused"] or max_loras != 1
+    assert world.seen["restored"] > 5 or not is_shared
 
 
 def steps_until_done(world, sequence, each_step=lambda: None):
@@ -305,3 +345,47 @@ def test_a_request_that_waits_for_its_turn_is_passed_only_a_few_times():
     for _ in range(7):
         world.step()
     assert (first.slot, sum(each.is_finished for each in passers)) == (-1, 4)
+
+
+def flood(world, lane, prompt=(1,), count=50):
+    world.add_drafts = lambda plan: None
+    sequences = [world.add([n % 3, n // 3 % 3, *prompt], 80, lane=lane) for n in range(count)]
+    for _ in range(10):
+        world.step()
+    return sequences
+
+
+@pytest.mark.parametrize("num_pages", [40, 9], ids=["slots", "pages"])
+@pytest.mark.parametrize("priority", [0, -100])
+def test_a_key_that_floods_the_queue_cannot_starve_another(num_pages, priority):
+    world = World(0, {"num_pages": num_pages})
+    flood(world, Lane(b"a", priority), [1] * 15)
+    assert steps_until_done(world, world.add([2], 5, lane=Lane(b"b"))) <= 10
+
+
+def test_two_keys_that_flood_get_half_each_and_do_not_take_turns_to_evict():
+    world = World(0, {"num_pages": 40})
+    flood(world, Lane(b"a"))
+    flood(world, Lane(b"b"))
+    for _ in range(300):
+        world.step()
+    assert [len(each) for each in world.scheduler.slots.by_owner.values()] == [2, 2]
+    assert world.seen["preempted"] == 2
+
+
+@pytest.mark.parametrize("owner", [b"a", b"b"])
+def test_a_lower_priority_takes_the_whole_engine_and_then_gives_it_back(owner):
+    world = World(0, {"num_pages": 40})
+    evaluations = flood(world, Lane(b"a", 10), count=6)
+    people = [world.add([2], 20, lane=Lane(owner)) for _ in range(4)]
+    assert steps_until_done(world, people[-1]) <= 20 + 10
+    assert not any(each.is_finished for each in evaluations)
+    steps_until_done(world, evaluations[-1])
+
+
+def test_a_long_prompt_does_not_wait_for_the_long_prefill_of_a_higher_priority():
+    world = World(0, {"num_pages": 40})
+    evaluation = world.add([1] * 120, 1, lane=Lane(priority=1))
+    world.step()
+    steps_until_done(world, world.add([2] * 60, 1))
+    assert not evaluation.is_finished

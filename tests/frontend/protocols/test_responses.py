@@ -138,13 +138,14 @@ def test_custom_and_namespaced_tools_and_structured_text(tiny):
 @pytest.mark.parametrize(
     ("fields", "param", "code"),
     [
-        ({"previous_response_id": "a"}, "previous_response_id", "invalid_prompt"),
+        ({"previous_response_id": 1}, "previous_response_id", "invalid_prompt"),
         ({"input": [{"type": "item_reference"}]}, "input", "invalid_prompt"),
         ({"input": []}, "input", "invalid_prompt"),
         ({"tool_choice": {"type": "mcp"}}, "tool_choice", "invalid_prompt"),
         ({"tools": [{"type": "function", "name": 'a"'}]}, "tools", "invalid_prompt"),
         ({"tool_choice": "some"}, "tool_choice", "invalid_prompt"),
         ({"max_output_tokens": 0}, "max_output_tokens", "invalid_prompt"),
+        ({"background": True}, "background", "invalid_prompt"),
         ({"n": 2}, "n", "invalid_prompt"),
         ({"input": "a b " * 999}, "input", "context_length_exceeded"),
         ({"max_output_tokens": 999}, "max_output_tokens", "context_length_exceeded"),

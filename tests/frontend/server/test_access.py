@@ -19,7 +19,7 @@ BODY = {"prompt": "a", "max_tokens": 1}
 def door(tiny, **options):
     """Another server before the shared engine."""
     with Served(None, **options) as served:
-        served.server.attach(tiny.engine)
+        served.attach(tiny.engine)
         yield served
 
 
@@ -51,7 +51,7 @@ def test_allowed_names_and_origins_and_a_key_let_more_in(tiny):
     named, page = {"Host": "llm.example:8000"}, {"Origin": "https://app.example"}
     with door(tiny, allowed_hosts=["llm.example"], allowed_origins=[page["Origin"]]) as server:
         assert [status(server, each) for each in (named, page, {"Host": "a.b"})] == [200, 200, 403]
-    with door(tiny, api_key="k") as server:
+    with door(tiny, api_keys=["k"]) as server:
         assert [status(server, {"x-api-key": "k"} | each) for each in (named, page)] == [200, 403]
 
 
@@ -72,7 +72,7 @@ def test_names_on_a_network_with_no_key(tiny, hosts, headers, is_taken):
 
 
 def test_a_clients_key_opens_no_admin_route(tiny):
-    with door(tiny, api_key="client", admin_key="admin", enable_admin=True) as server:
+    with door(tiny, api_keys=["client"], admin_key="admin", enable_admin=True) as server:
         for path, (method, _) in ADMIN_ROUTES.items():
             got = [ask(server, method, path, {"x-api-key": key})[0] for key in ("", "client")]
             assert got == [401, 403]
@@ -81,10 +81,12 @@ def test_a_clients_key_opens_no_admin_route(tiny):
         assert [status(server, {}), status(server, {}, "/v1/models/load")] == [200, 401]
 
 
-def test_a_request_id_is_echoed_only_if_that_is_asked_for(tiny):
-    with door(tiny, echoes_request_ids=True) as server:
-        ids = [ask(s, "GET", "/health", {"X-Request-Id": "a"})[1] for s in (server, tiny)]
-    assert [headers["x-request-id"] == "a" for headers in ids] == [True, False]
+def test_a_clients_request_id_is_in_the_reply_and_stays_text_in_the_log(tiny, caplog):
+    with caplog.at_level(logging.INFO, "jaxserve.frontend.server.access_log"):
+        for given in ("a-1", 'b key=admin "'):
+            assert ask(tiny, "GET", "/version", {"X-Request-Id": given})[1]["x-request-id"] == given
+        wait_until(lambda: 'client_id="b key=admin \\""' in caplog.text)
+    assert "client_id=a-1\n" in caplog.text
 
 
 STALLS = [

@@ -76,10 +76,10 @@ def test_admin_routes_are_absent_unless_enabled(tiny):
 
 @pytest.mark.parametrize("path", ["/stop_profile", "/start_profile"])
 def test_a_profile_route_gets_a_503_before_the_model_is_ready_and_the_server_lives_on(tiny, path):
-    with Served(None, has_profiler=True) as server:
+    with Served(None, profile_dir="traces") as server:
         status, text = server.send(path, {})
         assert (status, "not ready" in text) == (503, True), text
-        server.server.attach(tiny.engine)
+        server.attach(tiny.engine)
         assert server.complete("a", max_tokens=1)["choices"]
 
 
@@ -89,7 +89,7 @@ def test_a_swap_drains_running_requests_and_holds_new_ones(admin):
         running = admin.open("/v1/completions", BODY)
         gate.step(1)
         loading = admin.open(LOAD, {"model": other})
-        wait_until(lambda: admin.server.host.closed_since)
+        wait_until(lambda: admin.host.closed_since)
         waiting = admin.open("/v1/completions", BODY | {"model": str(TINY)})
         wait_until(lambda: admin.server.backpressure.num_choices == 2)
         assert admin.json("/health")["model"] == str(TINY)
@@ -218,7 +218,7 @@ def test_a_swap_shows_in_health_and_metrics_and_gives_up_at_its_deadline(admin):
         gate.step(1)
         admin.server._swap_wait_seconds = 3
         loading = admin.open(LOAD, {"model": str(blurred_target())})
-        wait_until(lambda: admin.server.host.closed_since)
+        wait_until(lambda: admin.host.closed_since)
         waiting = admin.open("/v1/completions", BODY)
         wait_until(lambda: gauges() == [1, 1], seconds=2)
         assert admin.json("/health")["swapping"]
@@ -233,7 +233,7 @@ def test_a_swap_shows_in_health_and_metrics_and_gives_up_at_its_deadline(admin):
 @pytest.mark.parametrize("path", [LOAD, "/start_profile", "/stop_profile"])
 def test_without_a_key_a_web_page_cannot_use_the_admin_routes(tiny, path):
     headers = {"Origin": "http://pages.example", "Content-Type": "text/plain"}
-    with Served(tiny.engine, enable_admin=True, has_profiler=True) as server:
+    with Served(tiny.engine, enable_admin=True, profile_dir="traces") as server:
         server.engine = None  # so that it is not closed
         request = urllib.request.Request(server.url + path, b'{"model": "./absent"}', headers)
         with pytest.raises(urllib.error.HTTPError, match="403"):
@@ -241,7 +241,7 @@ def test_without_a_key_a_web_page_cannot_use_the_admin_routes(tiny, path):
 
 
 def test_a_trace_names_the_parts_of_a_step(tmp_path):
-    with speculating("self", 0) as engine, Served(engine, has_profiler=True) as server:
+    with speculating("self", 0) as engine, Served(engine, profile_dir="traces") as server:
         engine.core.profiler = Profiler(tmp_path)
         server.engine = None  # so that it is not closed
         server.chat(QUESTION, max_tokens=12, **DIGITS)

@@ -15,7 +15,7 @@ PAGE, KEY = "https://app.example", {"x-api-key": "secret"}
 @pytest.fixture(scope="module")
 def server():
     options = {"allowed_origins": [PAGE], "metrics_prefix": "vllm", "enable_admin": True}
-    with Served(start_engine(), api_key="secret", **options) as served:
+    with Served(start_engine(), api_keys=["secret"], **options) as served:
         yield served
 
 
@@ -61,8 +61,8 @@ def test_requests_are_logged_and_counted_without_their_text(server, caplog):
     body = {"prompt": "private words", "max_tokens": 3, "ignore_eos": True, "stream": True}
     with caplog.at_level(logging.INFO, "jaxserve.frontend.server.access_log"):
         request_id = ask(server, "POST", "/v1/completions?private", KEY, body)[1]["x-request-id"]
-        ask(server, "GET", "/private", KEY)
-        wait_until(lambda: "GET other 404" in caplog.text)
+        ask(server, "GET", "/v1/no%0Aroute?private", KEY)
+        wait_until(lambda: "GET /v1/no%0Aroute 404" in caplog.text)
     assert f"POST /v1/completions 200 id={request_id} input_tokens=" in caplog.text
     assert "output_tokens=3 first_token_ms=" in caplog.text
     assert "private" not in caplog.text

@@ -7,7 +7,8 @@ from unittest import mock
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from tests.helpers.serving import COUNT, DATA, Served, assert_idle, start_engine, wait_until
+from tests.helpers.retrieval import write_retriever
+from tests.helpers.serving import COUNT, DATA, Served, assert_idle, metric, start_engine, wait_until
 
 BROWSER = shutil.which("chromium") or shutil.which("google-chrome")
 pytestmark = pytest.mark.skipif(not BROWSER, reason="needs Chromium")
@@ -27,7 +28,7 @@ FILL_STORAGE = """() => {
 @pytest.fixture(scope="module")
 def server():
     with Served(
-        start_engine(draft="ngram", adaptive_speculation=False), api_key="secret"
+        start_engine(draft="ngram", adaptive_speculation=False), api_keys=["secret"]
     ) as served:
         yield served
 
@@ -584,3 +585,27 @@ def test_hung_metrics_hold_up_neither_a_reply_nor_stop(tabs, page):
     page.click("#stop")
     expect(page.locator(".unanswered")).to_contain_text("stopped")
     expect(page.locator("#send")).to_be_enabled()
+
+
+def test_the_picker_shows_every_model_and_the_choice_is_asked_and_kept(browser, tmp_path):
+    embedder = write_retriever("bert", tmp_path)
+    with Served(start_engine(embedder, max_model_len=64, served_model_name="embedder")) as server:
+        others = [start_engine(served_model_name=name) for name in ("first", "<b>second")]
+        for engine in others:
+            server.server.models.attach(engine)
+        tabs = Tabs(browser, server.url)
+        page = tabs.open({"jaxserve.v2.setting.max_tokens": '"3"'})
+        options = page.locator("#model option")
+        expect(options).to_have_text(["embedder (embeddings)", "first", "<b>second"])
+        expect(options.first).to_be_disabled()
+        expect(page.locator("#model")).to_have_value("first")
+        page.locator("#model").select_option("<b>second")
+        page.reload()
+        expect(page.locator("#model")).to_have_value("<b>second")
+        say(page, "Hello")
+        expect(page.locator(".facts")).to_contain_text("3 tokens")
+        assert [metric(engine, "generation_tokens_total") for engine in others] == [0, 3]
+        assert (page.evaluate("document.documentElement.scrollWidth"), tabs.faults) == (WIDTH, [])
+        tabs.context.close()
+        for engine in others:
+            engine.core.close()

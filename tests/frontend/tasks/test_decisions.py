@@ -221,7 +221,7 @@ def test_the_official_clients(d3):
 
 
 def test_a_key_guards_every_route_but_health(d3):
-    with Served(d3.engine, api_key="sesame") as guarded:
+    with Served(d3.engine, api_keys=["sesame"]) as guarded:
         guarded.engine = None  # so that it is not closed
         assert refusal(guarded, {"questions": YES}, 401) == "Missing or invalid API key."
         assert (guarded.send("/metrics")[0], guarded.json("/health")["authentication"]) == (

@@ -9,7 +9,7 @@ import pydantic
 from pydantic import Field
 
 from jaxserve.errors import RequestError
-from jaxserve.frontend.protocols.base_schema import Items, Schema, at_most
+from jaxserve.frontend.protocols.base_schema import OR_TEXT, Items, Schema, at_most
 from jaxserve.frontend.protocols.message_schemas import (
     MAX_MESSAGES,
     check_totals,
@@ -65,7 +65,7 @@ class Source(Schema):
     media_type: str = ""
     data: str = ""
     url: str = ""
-    content: Annotated[Items["Block"], _AS_BLOCKS] = []
+    content: Annotated[Items["Block"], _AS_BLOCKS, OR_TEXT] = []
 
 
 class Block(Schema):
@@ -94,7 +94,7 @@ class Block(Schema):
     name: str = Field("", validation_alias=pydantic.AliasChoices("name", "tool_name"))
     input: dict[str, Any] = {}
     tool_use_id: str = ""
-    content: Annotated[Items["Block"], _AS_BLOCKS] = []
+    content: Annotated[Items["Block"], _AS_BLOCKS, OR_TEXT] = []
     is_error: bool = False
     status: str = ""
     tool: dict[str, Any] = {}
@@ -142,7 +142,7 @@ class Block(Schema):
             yield self.text
 
 
-Blocks = Annotated[Items[Block], _AS_BLOCKS]
+Blocks = Annotated[Items[Block], _AS_BLOCKS, OR_TEXT]
 
 
 class OutputConfig(Schema):

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from jaxserve.frontend.protocols.json_writer import json_list
 from jaxserve.frontend.protocols.openai.choices import ChoicesReply
-from jaxserve.frontend.protocols.reply import Json
+from jaxserve.frontend.protocols.reply import IDS_PER_PIECE, Json
 from jaxserve.frontend.protocols.schemas import ChatBody
 from jaxserve.frontend.protocols.turn import TurnReply
 from jaxserve.frontend.tasks.chat import Arguments, CallBegun, Ended, Ending, Event, Reasoning, Text
@@ -48,6 +48,21 @@ class ChatReply(TurnReply, ChoicesReply):
     CHUNK_OBJECT = "chat.completion.chunk"
     _body: ChatBody
     _has_started = False
+
+    def rendered(self) -> Json:
+        """What would run, for /v1/chat/completions/render."""
+        request = self.first_request
+        token_ids = json_list(request.prompt_ids, len(request.prompt_ids), IDS_PER_PIECE)
+        sampling = vars(request.params)
+        return {
+            "request_id": self.id,
+            "model": self._model_name,
+            "token_ids": token_ids,
+            "sampling_params": sampling | {"max_tokens": request.max_tokens},
+            "stream": self.is_streamed,
+            "priority": self._body.priority,
+            "cache_salt": self._body.cache_salt or None,
+        }
 
     def _whole_content(self, updates: Sequence[Update]) -> Json:
         choices = json_list(map(self._whole_choice, updates), len(updates), 1)

@@ -11,10 +11,14 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from jaxserve.config import VERSION
 from jaxserve.frontend.protocols.json_writer import json_list
 from jaxserve.frontend.protocols.reply import IDS_PER_PIECE, Json, OnEnd, Reply
 from jaxserve.frontend.protocols.schemas import StreamOptions
 from jaxserve.request import TokenLogprob, Update
+
+# These are null when unasked, as in vLLM, since OpenAI's SDK raises for a field that is absent.
+NO_PROMPT_FIELDS: Json = {"prompt_token_ids": None, "prompt_logprobs": None}
 
 
 class ChoicesReply(Reply):
@@ -25,7 +29,12 @@ class ChoicesReply(Reply):
 
     @property
     def _envelope(self) -> Json:
-        return {"id": self.id, "created": self._created, "model": self._model_name}
+        return {
+            "id": self.id,
+            "created": self._created,
+            "model": self._model_name,
+            "system_fingerprint": f"jaxserve-{VERSION}",
+        }
 
     def render(self, updates: Sequence[Update]) -> Json:
         for update in updates:
@@ -98,7 +107,7 @@ class ChoicesReply(Reply):
 
     def _prompt_fields(self, update: Update) -> Json:
         """The prompt's ids and logprobs, if asked for. They go out once, with the first update."""
-        fields: Json = {}
+        fields = NO_PROMPT_FIELDS.copy()
         if self._body.return_token_ids:
             prompt_ids = update.request.prompt_ids
             fields["prompt_token_ids"] = json_list(prompt_ids, len(prompt_ids), IDS_PER_PIECE)

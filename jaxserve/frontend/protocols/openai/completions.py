@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from jaxserve.errors import RequestError
 from jaxserve.frontend.protocols.json_writer import json_list
-from jaxserve.frontend.protocols.openai.choices import ChoicesReply
+from jaxserve.frontend.protocols.openai.choices import NO_PROMPT_FIELDS, ChoicesReply
 from jaxserve.frontend.protocols.reply import IDS_PER_PIECE, Json
 from jaxserve.frontend.protocols.schemas import CompletionBody
 from jaxserve.frontend.tasks.request_builder import RequestBuilder
@@ -41,20 +41,29 @@ class CompletionReply(ChoicesReply):
             raise RequestError(
                 "prompt", f"prompts times n is {count}; the limit is {MAX_ALL_CHOICES}"
             )
-        window = builder.client.limits.max_model_len
-        prompts = (  # one by one, so that the first that is too long ends the work
-            text.tokenizer.encode(prompt, add_special_tokens=body.add_special_tokens, window=window)
-            if isinstance(prompt, str)
-            else prompt
-            for prompt in body.prompt
-        )
+        self._prompts: list[str | list[int]] = []  # as they are echoed
+        window, cut = builder.client.limits.max_model_len, body.prompt_cut
+
+        def encode(prompt: str | list[int]) -> list[int]:
+            token_ids = prompt
+            if isinstance(token_ids, str):
+                token_ids = text.tokenizer.encode(
+                    token_ids,
+                    add_special_tokens=body.add_special_tokens,
+                    window=None if cut else window,
+                )
+            kept = cut.apply(token_ids, window, params.max_tokens) if cut else token_ids
+            self._prompts.append(prompt if len(kept) == len(token_ids) else kept)
+            return kept
+
         requests = builder.prepare(
-            prompts,
+            map(encode, body.prompt),  # one by one, so that the first that is too long ends it
             params,
             structure=structure,
             default_max_tokens=DEFAULT_MAX_TOKENS,
             num_prompts=len(body.prompt),
             cache_salt=body.cache_salt,
+            priority=body.priority,
         )
         super().__init__(builder, body, requests)
         self._text_offsets: dict[int, Offsets] = {}  # by choice
@@ -84,7 +93,7 @@ class CompletionReply(ChoicesReply):
         echoes = body.echoes_text and update.is_first
         logprobs = None if body.logprobs is None else self._logprobs(update, echoes)
         choice = self._choice(update, text=text, logprobs=logprobs)
-        return choice | self._prompt_fields(update) if update.is_first else choice
+        return choice | (self._prompt_fields(update) if update.is_first else NO_PROMPT_FIELDS)
 
     def _logprobs(self, update: Update, echoes: bool) -> Json:
         logprobs = (
@@ -116,14 +125,14 @@ class CompletionReply(ChoicesReply):
         return [*self._prompt_offsets(request), *reply_offsets] if echoes else reply_offsets
 
     def _prompt_offsets(self, request: Request) -> list[int]:
-        prompt, tokenizer = self._body.prompt[request.index // request.params.n], self._tokenizer
+        prompt, tokenizer = self._prompts[request.index // request.params.n], self._tokenizer
         if isinstance(prompt, str):
             return tokenizer.offsets(prompt, add_special_tokens=self._body.add_special_tokens)
         loses_space = tokenizer.adds_leading_space and tokenizer.token_bytes(prompt[0])[:1] == b" "
         return Offsets(-loses_space).of(map(tokenizer.token_bytes, prompt))
 
     def _prompt_text(self, request: Request) -> str:
-        prompt = self._body.prompt[request.index // request.params.n]
+        prompt = self._prompts[request.index // request.params.n]
         return prompt if isinstance(prompt, str) else self._tokenizer.decode(prompt)
 
     def _top_logprobs(self, token: TokenLogprob) -> dict[str, float]:

@@ -2,11 +2,12 @@
 
 import functools
 import itertools
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from jaxserve.frontend.protocols.reply import Json
-from jaxserve.frontend.protocols.responses.schemas import ResponsesBody
+from jaxserve.frontend.protocols.responses.schemas import ResponsesBody, Tool
 from jaxserve.frontend.protocols.transcript import sealed
 from jaxserve.frontend.protocols.turn import Item, ItemsReply, arguments_of
 from jaxserve.frontend.tasks.chat import Ending
@@ -30,6 +31,7 @@ class ResponsesReply(ItemsReply):
     """Renders a turn as the Responses API's output items, whole or as events."""
 
     ID_PREFIX = "resp_"
+    keep: Callable[[Json], None] | None = None  # which a server sets, to store the response
     _body: ResponsesBody
 
     def failure_chunk(self, body: Json) -> Json:
@@ -66,10 +68,14 @@ class ResponsesReply(ItemsReply):
         yield self._event("output_item.done", output_index=item.index, item=whole)
 
     def _finished(self) -> Iterator[Json]:
-        response = self._whole()
-        yield self._event(response["status"], response=response)
+        yield self._event(self._final["status"], response=self._final)
 
     def _whole(self) -> Json:
+        return self._final
+
+    @functools.cached_property
+    def _final(self) -> Json:
+        """The response that has ended. It is stored before its client can ask for it."""
         usage = {
             "input_tokens": self.num_input_tokens,
             "input_tokens_details": {
@@ -80,26 +86,31 @@ class ResponsesReply(ItemsReply):
             "output_tokens_details": {"reasoning_tokens": self._num_reasoning_tokens},
             "total_tokens": self.num_input_tokens + self.num_output_tokens,
         }
-        return self._response(
+        response = self._response(
             "incomplete" if self._is_cut else "completed",
             output=[self._item(item, True) for item in self._items],
             usage=usage,
             incomplete_details={"reason": _CUT_REASONS[ended.why]}
             if (ended := self._ended) and self._is_cut
             else None,
+            completed_at=None if self._is_cut else int(time.time()),
             **self.compression_fields,
         )
+        if self.keep:
+            self.keep(response)
+        return response
 
     @property
     def _is_cut(self) -> bool:
         return bool(self._ended and self._ended.why in _CUT_REASONS)
 
     def _response(self, status: str, **fields: Any) -> Json:
-        body, params = self._body, self._requests[0].params
+        body, params = self._body, self.first_request.params
         return {
             "id": self.id,
             "object": "response",
             "created_at": self._created,
+            "completed_at": None,
             "model": self._model_name,
             "status": status,
             "output": [],
@@ -110,11 +121,23 @@ class ResponsesReply(ItemsReply):
             "max_output_tokens": body.max_tokens,
             "temperature": params.temperature,
             "top_p": params.top_p,
-            "tools": [tool.model_dump(exclude_unset=True) for tool in body.tools],
+            "presence_penalty": params.presence_penalty,
+            "frequency_penalty": params.frequency_penalty,
+            "top_logprobs": 0,
+            "reasoning": {"effort": body.reasoning_effort, "summary": None},
+            "text": {"format": _text_format(body)},
+            "truncation": "disabled",
+            "tools": [*map(_echoed_tool, body.tools)],
+            "max_tool_calls": None,
             "tool_choice": body.tool_choice,
             "parallel_tool_calls": body.parallel_tool_calls,
             "metadata": body.metadata,
-            "store": False,
+            "previous_response_id": body.previous_response_id,
+            "store": bool(self.keep),
+            "background": False,
+            "service_tier": "default",
+            "safety_identifier": body.safety_identifier,
+            "prompt_cache_key": body.prompt_cache_key,
             **fields,
         }
 
@@ -163,6 +186,20 @@ class ResponsesReply(ItemsReply):
     @functools.cached_property
     def _numbers(self) -> Iterator[int]:
         return itertools.count()
+
+
+def _echoed_tool(tool: Tool) -> Json:
+    unset = {"description": None, "parameters": None, "strict": False}
+    return (unset if tool.type == "function" else {}) | tool.model_dump(exclude_unset=True)
+
+
+def _text_format(body: ResponsesBody) -> Json:
+    form = body.response_format
+    if not (named := form.json_schema):
+        return {"type": form.type}
+    given = named.model_extra or {}
+    about = {"name": given.get("name", "response"), "description": given.get("description")}
+    return {"type": "json_schema", **about, "schema": named.content, "strict": form.is_strict}
 
 
 def _part(item: Item, text: str) -> Json:

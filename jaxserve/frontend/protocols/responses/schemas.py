@@ -1,4 +1,4 @@
-"""The body of /v1/responses. Nothing is stored, so each request brings the whole history."""
+"""The body of /v1/responses. By now `store.py` has put stored items into its input."""
 
 import functools
 import json
@@ -10,7 +10,7 @@ import pydantic
 from pydantic import Field
 
 from jaxserve.errors import RequestError
-from jaxserve.frontend.protocols.base_schema import Items, Schema, at_most
+from jaxserve.frontend.protocols.base_schema import OR_TEXT, Items, Schema, at_most
 from jaxserve.frontend.protocols.message_schemas import (
     MAX_PARTS,
     CalledFunction,
@@ -75,6 +75,7 @@ class Content(Schema):
 Contents = Annotated[
     Items[Content],
     pydantic.BeforeValidator(lambda x: [{"type": "text", "text": x}] if isinstance(x, str) else x),
+    OR_TEXT,
 ]
 
 
@@ -213,6 +214,7 @@ class ResponsesBody(SingleTurnBody):
             lambda x: [{"role": "user", "content": x}] if isinstance(x, str) else x
         ),
         at_most(MAX_PARTS, "items"),
+        OR_TEXT,
     ]
     instructions: str | None = None
     tools: Annotated[Items[Tool], at_most(MAX_TOOLS, "tools")] = []
@@ -221,14 +223,18 @@ class ResponsesBody(SingleTurnBody):
     text: TextOptions = TextOptions()
     include: Items[str] = []
     metadata: dict[str, Any] = {}
+    previous_response_id: str | None = None
+    store: bool = True
+    safety_identifier: str | None = None
+    prompt_cache_key: str | None = None
 
     @pydantic.model_validator(mode="after")
-    def _check_stateless(self) -> Self:
+    def _check_supported(self) -> Self:
         for name in filter(
             (self.model_extra or {}).get,
-            ("previous_response_id", "conversation", "background", "prompt"),
+            ("conversation", "background", "prompt"),
         ):
-            raise RequestError(name, "is not supported: nothing is stored, so send the whole input")
+            raise RequestError(name, "is not supported; send the input, or previous_response_id")
         if "message.output_text.logprobs" in self.include:
             raise RequestError(
                 "include", "logprobs are not supported here; use /v1/chat/completions"

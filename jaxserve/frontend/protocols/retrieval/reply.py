@@ -1,6 +1,7 @@
-"""The replies of /v1/embeddings and /v1/rerank. Each is an accepted request, not yet started."""
+"""The replies of the routes that embed and score. Each is an accepted request, not yet started."""
 
 import base64
+import time
 import uuid
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 from jaxserve.frontend.client import AnyClient
 from jaxserve.frontend.protocols.json_writer import json_list
 from jaxserve.frontend.protocols.reply import Json
-from jaxserve.frontend.protocols.retrieval.schemas import EmbeddingsBody, RerankBody
+from jaxserve.frontend.protocols.retrieval.schemas import EmbeddingsBody, RerankBody, ScoreBody
 from jaxserve.frontend.tasks.retrieval import Embedding, Scoring
 
 
@@ -68,3 +69,14 @@ class RerankReply(_RetrievalReply):
             for at in best
         )
         return self._envelope("rerank", results=json_list(results, len(best)))
+
+
+class ScoreReply(_RetrievalReply):
+    def __init__(self, client: AnyClient, body: ScoreBody) -> None:
+        task = Scoring(client, body.pairs, body.options)
+        super().__init__(body.model or client.model_name, task, 1)
+
+    async def whole(self) -> Json:
+        scores = (await self._task.run()).tolist()
+        data = [{"object": "score", "index": at, "score": x} for at, x in enumerate(scores)]
+        return self._envelope("score", object="list", created=int(time.time()), data=data)

@@ -1,5 +1,6 @@
-"""The bodies of /v1/embeddings and /v1/rerank, as OpenAI, vLLM, Cohere and Jina spell them."""
+"""The bodies of the routes that embed and score, as OpenAI, vLLM, Cohere and Jina have them."""
 
+import itertools
 from collections import ChainMap
 from collections.abc import Iterator
 from typing import Annotated, Any, ClassVar, Literal
@@ -8,8 +9,8 @@ import pydantic
 from pydantic import Field
 
 from jaxserve.errors import RequestError
-from jaxserve.frontend.protocols.base_schema import MAX_FIELDS, Items, at_most
-from jaxserve.frontend.protocols.schemas import Body, as_prompts
+from jaxserve.frontend.protocols.base_schema import MAX_FIELDS, OR_TEXT, Items, at_most
+from jaxserve.frontend.protocols.schemas import Prompts, ScheduledBody
 from jaxserve.frontend.tasks.retrieval import Options
 from jaxserve.request import MAX_ALL_CHOICES
 
@@ -82,15 +83,12 @@ def with_cohere_defaults(fields: dict[str, Any]) -> ChainMap[str, Any]:
     return ChainMap(defaults, fields)
 
 
-class RetrievalFields(Body):
+class RetrievalFields(ScheduledBody):
     """The options that the embedding and reranking routes share."""
 
-    truncate_prompt_tokens: Annotated[int, Field(ge=-1)] | None = None
-    truncate: bool = False
-    truncation_side: Literal["left", "right"] | None = None
+    truncate: bool | None = None
     use_activation: bool | None = None
     add_special_tokens: bool = True
-    cache_salt: str = ""
     dimensions: Annotated[int, Field(ge=1)] | None = None
     max_tokens_per_query: Annotated[int, Field(ge=0)] = 0
     max_tokens_per_doc: Annotated[int, Field(ge=0)] = 0
@@ -113,13 +111,6 @@ class RetrievalFields(Body):
                     raise RequestError(source, "does not apply here")
         return normalised
 
-    @pydantic.field_validator("truncate_prompt_tokens")
-    @classmethod
-    def _not_zero(cls, count: int | None) -> int | None:
-        if count == 0:
-            raise ValueError("must be at least 1, or -1 for the model's limit")
-        return count
-
     @pydantic.field_validator("chat_template_kwargs")
     @classmethod
     def _plain_values(cls, variables: dict[str, Any]) -> dict[str, Any]:
@@ -136,11 +127,13 @@ class RetrievalFields(Body):
     @property
     def options(self) -> Options:
         return Options(
-            truncate_to=self.truncate_prompt_tokens or (-1 if self.truncate else None),
+            truncate_to=self.truncate_prompt_tokens
+            or {True: -1, False: 0, None: None}[self.truncate],
             truncation_side=self.truncation_side,
             is_activated=self.use_activation,
             add_special_tokens=self.add_special_tokens,
             cache_salt=self.cache_salt,
+            priority=self.priority,
             dimensions=self.dimensions,
             max_tokens_per_query=self.max_tokens_per_query,
             max_tokens_per_doc=self.max_tokens_per_doc,
@@ -150,7 +143,7 @@ class RetrievalFields(Body):
 
 
 class EmbeddingsBody(RetrievalFields):
-    input: Annotated[list[str | list[int]], pydantic.PlainValidator(as_prompts)]
+    input: Prompts
     encoding_format: Literal["float", "base64"] = "float"
     embed_dtype: Literal["float32"] = "float32"
     endianness: Literal["native", "little"] = "little"
@@ -168,15 +161,32 @@ def _as_text(document: Any) -> Any:
 
 
 Text = Annotated[str, pydantic.BeforeValidator(_as_text)]
+Texts = Annotated[
+    Items[Text],
+    Field(min_length=1),
+    at_most(MAX_ALL_CHOICES, "documents"),
+    pydantic.BeforeValidator(lambda given: [given] if isinstance(given, str) else given),
+    OR_TEXT,
+]
 
 
 class RerankBody(RetrievalFields):
     query: Text
-    documents: Annotated[
-        Items[Text],
-        Field(min_length=1),
-        at_most(MAX_ALL_CHOICES, "documents"),
-        pydantic.BeforeValidator(lambda given: [given] if isinstance(given, str) else given),
-    ]
+    documents: Texts
     top_n: Annotated[int, Field(ge=0)] = 0
     return_documents: bool = True
+
+
+class ScoreBody(RetrievalFields):
+    """vLLM's /score: one query for all the documents, or one for each."""
+
+    queries: Texts = Field(validation_alias=pydantic.AliasChoices("queries", "text_1", "data_1"))
+    documents: Texts = Field(
+        validation_alias=pydantic.AliasChoices("documents", "items", "text_2", "data_2")
+    )
+
+    @property
+    def pairs(self) -> list[tuple[str, str]]:
+        if len(self.queries) not in (1, len(self.documents)):
+            raise RequestError("queries", "must be one text, or as many as there are documents")
+        return [*zip(itertools.cycle(self.queries), self.documents)]

@@ -50,15 +50,16 @@ function unreadable() {
   throw new Error("The server sent something that this page cannot read.");
 }
 
-export async function modelName(key) {
+// The served models, as {id, task}.
+export async function servedModels(key) {
   const response = await call("v1/models", key, { signal: AbortSignal.timeout(1000 * MODELS_SECONDS) });
-  return response.json().then((body) => body.data[0].id).catch(unreadable);
+  return response.json().then((body) => body.data.map(({ id, task }) => ({ id, task }))).catch(unreadable);
 }
 
 // The server's totals of drafts, [accepted, verified], or null. They cover all of its clients.
 export async function draftCounts(key, signal) {
   const text = await call("metrics", key, { signal }).then((response) => response.text()).catch(() => null);
-  const total = (name) => Number(text.match(`spec_decode_num_${name}_tokens_total\\{.*\\} (\\S+)`)?.[1] ?? 0);
+  const total = (name) => [...text.matchAll(`spec_decode_num_${name}_tokens_total\\{.*\\} (\\S+)`)].reduce((sum, match) => sum + Number(match[1]), 0);
   return text && [total("accepted"), total("draft")];
 }
 

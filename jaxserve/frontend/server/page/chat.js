@@ -5,6 +5,7 @@ import * as chats from "./conversations.js";
 import { byId } from "./dom.js";
 import { keepDraft, setDraft } from "./draft.js";
 import { checkServer, showError, showFailure } from "./notices.js";
+import { modelField, showChoice } from "./picker.js";
 import { apiKey, loadSettings, requestFields, settingsProblem } from "./settings.js";
 import { flush, newId } from "./storage.js";
 import { scrollToEnd, showTurns } from "./transcript.js";
@@ -104,7 +105,7 @@ async function addDraftShare(id, reply, countsBefore, countDrafts) {
 // Writes one more reply to the last question, and returns the error that ended it, if one did.
 async function answer() {
   const [id, key, { question }] = [chatId, apiKey(), turns.at(-1)];
-  const fields = requestFields(chats.promptOf(turns));
+  const fields = { ...modelField(), ...requestFields(chats.promptOf(turns)) };
   const reply = { id: chats.nextMessageId(id), role: "assistant", questionId: question.id, content: "", reasoning: "", facts: "", state: "writing" };
   const run = (running = { reply, controller: new AbortController() });
   keepReply(id, reply);
@@ -156,6 +157,7 @@ function followOtherTabs() {
   const [key, problem] = [apiKey(), settingsProblem()];
   flush();
   loadSettings();
+  showChoice();
   keepDraft();
   if (problem !== settingsProblem()) showFailure(settingsProblem());
   if (key !== apiKey()) checkServer();

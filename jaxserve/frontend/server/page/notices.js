@@ -1,7 +1,8 @@
 // What the page says about failures, and the watch on the server that ends them.
 
-import { isRefusal, modelName } from "./api.js";
+import { isRefusal, servedModels } from "./api.js";
 import { byId } from "./dom.js";
+import { showModels } from "./picker.js";
 import { apiKey } from "./settings.js";
 import { hasUnsaved } from "./storage.js";
 
@@ -27,13 +28,13 @@ export function showError(error) {
   show();
 }
 
-// Shows the model's name, or why there is none. It asks again until the server is up.
+// Shows the server's models, or why there are none. It asks again until the server is up.
 export async function checkServer() {
   const number = ++numChecks;
   clearTimeout(timer);
-  const [name, error] = await modelName(apiKey()).then((id) => [id, null], (reason) => [null, reason]);
+  const [models, error] = await servedModels(apiKey()).then((list) => [list, null], (reason) => [null, reason]);
   if (number !== numChecks) return;
-  if (name) byId("model").textContent = name;
+  if (models) showModels(models);
   if (!error && serverProblem && endsWithServerProblem) failure = "";
   serverProblem = error?.message ?? "";
   show();

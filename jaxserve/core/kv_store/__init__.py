@@ -1,0 +1,1 @@
+"""Cached KV beyond the device: in host memory, and in a folder that outlasts the process."""
