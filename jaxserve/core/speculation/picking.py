@@ -5,12 +5,13 @@ is then always right, at any temperature. All of that works on the drafter's can
 one with a small vocabulary is cheap.
 """
 
+import functools
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxserve.core.runtime.step_inputs import Work
 from jaxserve.core.sampling import sampler
@@ -63,15 +64,22 @@ def best_two(
         state = requests if logits.token_ids is None else for_tokens(requests, token_ids)
         ranked = _transformed(ops, ranked, token_ids, state, earlier, depth)
 
-    def best(ranked: Array) -> tuple[Array, Pick]:
+    def best(ranked: Array) -> list[Array]:
         flat = ranked.reshape(-1, width)
-        column, top = (part.reshape(num_rows, num_chains) for part in ops.best_token(flat))
-        share = 1 / jnp.exp(ranked - top[..., None]).sum(axis=2)
-        token_id = jnp.take_along_axis(token_ids, column, axis=1, mode="clip")
-        return column, Pick(token_id, top, jnp.nan_to_num(share))
+        return [part.reshape(num_rows, num_chains) for part in ops.best_token(flat)]
 
-    column, first = best(ranked)
-    return first, best(jnp.where(jnp.arange(width) == column[..., None], -jnp.inf, ranked))[1]
+    column, top = best(ranked)
+    rest = jnp.where(jnp.arange(width) == column[..., None], -jnp.inf, ranked)
+    second_column, second = best(rest)
+    # The runner-up's share of the rest gives the best one's share of all, with no second pass.
+    shares = ops.softmax(rest.reshape(-1, width)).reshape(rest.shape)
+    share = jnp.nan_to_num(jnp.take_along_axis(shares, second_column[..., None], axis=2)[..., 0])
+    top_share = jnp.where(share > 0, share / (share + jnp.exp(second - top)), top > -jnp.inf)
+
+    def token_id(column: Array) -> Array:
+        return jnp.take_along_axis(token_ids, column, axis=1, mode="clip")
+
+    return Pick(token_id(column), top, top_share), Pick(token_id(second_column), second, share)
 
 
 def forked(first: Pick, second: Pick, depth: Array, num_chains: int) -> Pick:
@@ -96,7 +104,19 @@ def _transformed(
     added = sum(token_ids[:, None] == draft[..., None] for draft in jnp.unstack(drafted, axis=2))
     state = state._replace(counts=state.counts + jnp.reshape(added, (-1, width)))
     flat = sampler.apply_penalties(logits.reshape(-1, width), state)
-    small, wide = (sampler.find_top_k_top_p(ops, flat, state, is_small=s) for s in (True, False))
-    cut = sampler.apply_top_k_top_p(flat, state, jnp.minimum(small, wide)).reshape(logits.shape)
-    noisy = cut + sampler.noise_of(requests, token_ids)[:, None]
+
+    def with_cuts() -> Array:
+        find = functools.partial(sampler.find_top_k_top_p, ops, flat, state)
+        cutoff = jnp.minimum(find(is_small=True), find(is_small=False))
+        return sampler.apply_top_k_top_p(flat, state, cutoff)
+
+    def without_cuts() -> Array:
+        temperature = jnp.maximum(state.temperature, sampler.MIN_TEMPERATURE)
+        return (flat - ops.best_token(flat)[1][:, None]) / temperature[:, None]
+
+    if ops.is_row_by_row:  # on a CPU, the searches cost as much as all the rest of a draft
+        cut = lax.cond((state.has_cut | (state.min_p > 0)).any(), with_cuts, without_cuts)
+    else:
+        cut = with_cuts()
+    noisy = cut.reshape(logits.shape) + sampler.noise_of(requests, token_ids)[:, None]
     return jnp.where(requests.is_sampled[:, None, None], noisy, flat.reshape(logits.shape))
