@@ -29,7 +29,13 @@ CHOICES = {
     "quantization": ("int8", "int4", "fp8"),
     "kv_cache_dtype": ("auto", "fp8"),
     "task": ("auto", "generate", "embed", "score"),
-    "logprobs_mode": ("raw_logprobs", "processed_logprobs", "raw_logits", "processed_logits"),
+    "logprobs_mode": (
+        "raw_logprobs",
+        "processed_logprobs",
+        "raw_logits",
+        "processed_logits",
+        "uncut_logprobs",
+    ),
     "scheduling_policy": ("fcfs", "priority"),
 }
 # A request gives a chat template these through its own fields, and never as its variables.

@@ -1,5 +1,6 @@
 """What tells one checkpoint from another, whatever either is called."""
 
+import glob
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 from jaxserve.checkpoint.gguf.header import parts_of
 from jaxserve.checkpoint.manifest import sha256_of
 from jaxserve.checkpoint.source import SETTINGS, TOOL_TEMPLATE, Source, files_in
+from jaxserve.checkpoint.tensors import model_files
 from jaxserve.errors import StartError
 
 _FILES = [*SETTINGS, TOOL_TEMPLATE, "*.safetensors", "*.index.json", "weights/**/*", "[0-9]_*/*"]
@@ -18,7 +20,7 @@ def fingerprint(source: Source) -> Any:
         return [file_digest(gguf.with_name(name)) for name in parts_of(gguf.name)]
     if not (folder := Path(source.model).expanduser()).is_dir():
         return source.folder_with(["config.json", "adapter_config.json"]).name
-    files = files_in(folder, _FILES)
+    files = files_in(folder, [*_FILES, *map(glob.escape, sorted(model_files(folder)))])
     with ThreadPoolExecutor() as threads:
         return dict(zip(files, threads.map(file_digest, files.values()), strict=True))
 

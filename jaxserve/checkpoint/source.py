@@ -140,7 +140,7 @@ class Source:
 
     def folder_with(self, names: Iterable[str]) -> Path:
         """The checkpoint's folder, once the files of these names have been fetched."""
-        return self._fetch([*map(glob.escape, set(names))], ignored=None)
+        return self._fetch([*map(glob.escape, set(names))] or ["config.json"], ignored=None)
 
     @functools.cached_property
     def gguf_file(self) -> Path | None:

@@ -199,8 +199,10 @@ def _actions(parser: argparse.ArgumentParser) -> tuple[dict[str, argparse.Action
 
 def _as_words(bare: list[str], flags: list[Flag]) -> list[str]:
     first, rest = [*bare], list[str]()
+    has_model = bool(bare or {"--model", "--models"} & dict(flags).keys())
     for name, values in _undotted(flags):
-        words = [*_words(name, values)]
+        is_listed = name in _KEYS and len(values) > 1
+        words = _key_words(name, values, has_model) if is_listed else [*_words(name, values)]
         # A word after a flag that is left out may be the model, which no list may swallow.
         (rest if words and _FLAG.fullmatch(words[0]) else first).extend(words)
     return [*first, *rest]
@@ -220,7 +222,30 @@ def settle_model(args: argparse.Namespace, argv: Sequence[str]) -> None:
     if named:
         if named != [args.model] and has_flag:
             raise StartError(f"there is a bare word beside --model; {ADVICE}")
+        if (
+            named[1:]
+            and named != [*itertools.takewhile(lambda x: x[:1] != "-", argv)][-len(named) :]
+        ):
+            raise StartError(
+                f"there is a bare word among the flags; put models first, and {ADVICE}"
+            )
         args.model = named[0]
+
+
+def _key_words(name: str, values: list[str], has_model: bool) -> list[str]:
+    """Our words for a key's flag with several words after it, of which none may be mistaken.
+
+    A key would go to the hub as a model, and a model's name would open the server.
+    """
+    like_models = [*filter(_is_like_a_model, values[1:])]
+    if name == "--api-key" and has_model and not like_models:
+        return [f"{name}={key}" for key in values]
+    if not has_model and like_models == values[1:] == values[-1:]:
+        return [f"{name}={values[0]}", values[1]]
+    raise StartError(
+        f"{name} is followed by a word that may be a model; put models first, "
+        f"and give a key that has a slash after a {name} of its own"
+    )
 
 
 def _is_like_a_model(word: str) -> bool:
@@ -307,12 +332,7 @@ def _from_file(
 def _words(name: str, values: list[str]) -> Iterator[str]:
     """Our words for one flag. Words after its value are passed on, since one may be the model."""
     first, bare_name = values[0] if values else None, name.removeprefix("--")
-    if name == "--api-key" and values and not any(map(_is_like_a_model, values[1:])):
-        yield from (f"{name}={key}" for key in values)
-    elif name in _KEYS and not all(map(_is_like_a_model, values[1:])):
-        # Or a key would go to the hub as a model, or a model's name would open the server.
-        raise StartError(f"{name} is followed by a word that may be a model; put models first")
-    elif name.startswith(_OFF) or bare_name.removeprefix("no-") in _IDLE_SWITCHES:
+    if name.startswith(_OFF) or bare_name.removeprefix("no-") in _IDLE_SWITCHES:
         yield from values
     elif bare_name in _IDLE_OPTIONS or name == "--config":
         yield from values[1:]

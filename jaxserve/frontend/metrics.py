@@ -1,5 +1,6 @@
 """Prometheus series, under the names that vLLM's dashboards know."""
 
+import collections
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -61,10 +62,7 @@ class Metrics:
         self.prefix_queries = counter("prefix_cache_queries", "Prompt tokens looked up")
         self.prefix_hits = counter("prefix_cache_hits", "Prompt tokens found in the cache")
         self._restored = counter("external_prefix_cache_hits", "Tokens read from host or disk")
-        self._by_key = [
-            self._series(Counter, f"{kind}_tokens_by_key", "The same, by API key", ["key"])
-            for kind in ("prompt", "generation")
-        ]
+        self.tokens_by_key = collections.Counter[tuple[str, str]]()  # by kind and key label
         self.compilations = counter("compilations", "Programs compiled or read from the disk cache")
         endings = self._series(Counter, "request_success", "Requests ended", ["finished_reason"])
         self.endings = {
@@ -128,8 +126,8 @@ class Metrics:
 
     def count_for_key(self, label: str, num_prompt_tokens: int, num_generated: int) -> None:
         if label:
-            for series, count in zip(self._by_key, (num_prompt_tokens, num_generated), strict=True):
-                series.labels(**self._labels, key=label).inc(count)
+            counts = {("prompt", label): num_prompt_tokens, ("generation", label): num_generated}
+            self.tokens_by_key.update(counts)
 
     def count_compilations(self, total: int) -> None:
         """Raise the counter to the core's running total."""

@@ -11,6 +11,7 @@ import functools
 import logging
 import math
 import time
+from collections import Counter
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Sequence
 from typing import Any
 
@@ -44,6 +45,8 @@ class ServedModel:
         self.is_due = False  # to be started again, though no request waits for it
         self.failure: Unavailable | None = None  # of its last start
         self.weights = Weights.LOADED
+        self.is_leaving = False  # once its requests have ended
+        self._earlier_tokens = Counter[tuple[str, str]]()
 
     @property
     def plan(self) -> ModelPlan:
@@ -68,11 +71,20 @@ class ServedModel:
 
     @property
     def state(self) -> str:
+        if self.host and self.host.weights is Weights.LOST:
+            return "needs weights"
         if self.host:
             return "asleep" if self.host.is_sleeping else "ready"
         if self.failure:
             return "failed"
         return "loading" if self.is_due or self.waiters else "unloaded"
+
+    @property
+    def tokens_by_key(self) -> Counter[tuple[str, str]]:
+        """`Metrics.tokens_by_key`, over all the cores that it has had."""
+        live = self.host.service.client.metrics.tokens_by_key.copy() if self.host else Counter()
+        live.update(self._earlier_tokens)
+        return live
 
     @property
     def is_exiting(self) -> bool:
@@ -99,6 +111,7 @@ class ServedModel:
     def drop_host(self) -> None:
         if self.host:
             self.weights = Weights.LOADED if self.host.weights is Weights.LOADED else Weights.LOST
+            self._earlier_tokens = self.tokens_by_key
             self._plan, self.host = self.plan, None
 
     def _take_waiters(self) -> list[Waiter]:
@@ -147,7 +160,8 @@ class ServedModels:
         """Add a model whose core someone else has started, and will end."""
         self._models.append(model := ServedModel(ModelPlan(client.config, client.model_name)))
         self.is_ready = True
-        return self._host(model, client)
+        model.host = self._host(model, client)
+        return model.host
 
     async def close(self) -> None:
         self._is_closing = True
@@ -215,10 +229,11 @@ class ServedModels:
             elif all(each.host and each.host.is_changed for each in self if each.life):
                 model.refuse(Unavailable("no loaded model can give way; see --max-loaded-models"))
         for model in self:
-            if model in leaving and not model.users:
+            model.is_leaving = model in leaving
+            if model.is_leaving and not model.users:
                 logger.info("Unloading %s", model.names[0])
                 self._unload(model)
-            elif model.host and model not in leaving:
+            elif model.host and not model.is_leaving:
                 model.let_in()
 
     def _wanted(self) -> list[ServedModel]:
@@ -229,11 +244,14 @@ class ServedModels:
         return sorted(wanted, key=lambda model: next(iter(model.waiters.values()), now))
 
     def _next_to_leave(self, leaving: set[ServedModel]) -> ServedModel | None:
-        """The least recently used model. One that an admin has changed would lose the change."""
+        """The least recently used model. One that an admin has changed would lose the change.
+
+        A busy one stays chosen until it is idle, or two could take turns and neither drain.
+        """
         loaded = (each for each in self if each.host and not each.host.is_changed)
         return min(
             (each for each in loaded if each not in leaving),
-            key=lambda model: (bool(model.users), model.last_used),
+            key=lambda model: (bool(model.users), not model.is_leaving, model.last_used),
             default=None,
         )
 
@@ -245,11 +263,22 @@ class ServedModels:
     async def _live(self, model: ServedModel) -> None:
         """Start a model's core, and serve with it until it ends or this task is cancelled."""
         name, ready_at, process = model.names[0], math.inf, None
+        config = model.plan.config
+        # Once the server is up, an adapter that has gone must not take its model with it.
+        adapters = config.lora_modules if self.is_ready else ()
         try:
-            process = self._launch(model.plan.config)
+            process = self._launch(
+                dataclasses.replace(config, lora_modules=()) if adapters else config
+            )
             if len(self) > 1:
                 logger.info("Loading %s in process %d", name, process.pid)
             host = self._host(model, await process.connect())
+            for adapter, path in adapters:
+                try:
+                    await host.load_adapter(adapter, path, may_replace=False)
+                except (RequestError, EngineError) as error:
+                    logger.error("%s goes on without the adapter %s: %s", name, adapter, error)
+            model.host = host
             model.failure, model.is_due, ready_at = None, False, time.monotonic()
             model.let_in()  # before it can be chosen to leave, or its requests might never run
             self._settle()
@@ -292,9 +321,9 @@ class ServedModels:
         def is_taken(name: str) -> bool:
             return any(name in other.names for other in self if other is not model)
 
-        model.host = ModelHost(client, is_taken=is_taken)
-        model.host.weights = model.weights
-        return model.host
+        host = ModelHost(client, is_taken=is_taken)
+        host.weights = model.weights
+        return host
 
 
 async def _uninterrupted(work: Coroutine[Any, Any, None]) -> None:

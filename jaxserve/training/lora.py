@@ -33,6 +33,7 @@ class Lora:
     tensors: dict[str, Any]
     rank: int = field(metadata={"static": True})
     alpha: float = field(metadata={"static": True})
+    base_model: str | None = field(default=None, metadata={"static": True})
 
     @classmethod
     def start(
@@ -66,6 +67,7 @@ class Lora:
         return {
             "peft_type": "LORA",
             "task_type": "CAUSAL_LM",
+            "base_model_name_or_path": self.base_model,
             "r": self.rank,
             "lora_alpha": self.alpha,
             "target_modules": self._modules,

@@ -51,6 +51,7 @@ class Model:
 
     _remainder: Remainder = field(compare=False, repr=False)
     _weights: Sequence[Weight] = field(compare=False, repr=False)
+    _name: str = field(compare=False)
     _arch: Architecture
     dtype: np.dtype  # of the computation, whatever the parameters' dtype
 
@@ -65,7 +66,7 @@ class Model:
         if not any(dtype == each for each in ("float32", "bfloat16", jnp.float32, jnp.bfloat16)):
             raise ValueError(f"dtype must be float32 or bfloat16, not {dtype}")
         source = Source(os.fspath(model), revision, "the model")
-        checkpoint = read_checkpoint(source)
+        checkpoint = read_checkpoint(source, has_tower=False)
         arch = checkpoint.arch
         if arch.bert or checkpoint.decision:
             raise StartError(f"{model} predicts no tokens, so it has no logprobs")
@@ -84,7 +85,7 @@ class Model:
                     )
         with default_jax_settings():
             return cls(
-                read_remainder(source, arch, tensors), weights, arch, jnp.dtype(dtype)
+                read_remainder(source, arch, tensors), weights, source.model, arch, jnp.dtype(dtype)
             ), params
 
     def forward(
@@ -168,7 +169,8 @@ class Model:
             raise ValueError(f"rank must be a whole number of at least 1, not {rank!r}")
         if not math.isfinite(alpha := float(rank if alpha is None else alpha)):
             raise ValueError(f"alpha must be finite, not {alpha}")
-        return Lora.start(key, self._weights, int(rank), alpha, target_modules)
+        lora = Lora.start(key, self._weights, int(rank), alpha, target_modules)
+        return dataclasses.replace(lora, base_model=self._name)
 
     def save(self, params: Any, folder: str | os.PathLike[str]) -> None:
         """Write a checkpoint for jaxserve and transformers, in the dtypes of `params`.

@@ -50,7 +50,7 @@ class Rollout(BaseRollout):
         defaults = {
             "dtype": "bfloat16" if dtype == jnp.bfloat16 else "float32",
             "max_model_len": max(config.kv_cache_size, longest),
-            "logprobs_mode": "processed_logprobs",
+            "logprobs_mode": "uncut_logprobs",
             "gpu_memory_utilization": config.rollout_vllm_hbm_utilization or GPU_SHARE,
             "devices": _devices(
                 mesh, options.pop("tensor_parallel_size", config.tensor_parallel_size)
@@ -169,7 +169,7 @@ class Rollout(BaseRollout):
         entropy = [next(self._calls), *(int(word) % 2**64 for word in np.ravel(seed))]
         num_top = getattr(config, "num_logprobs", 1)
         settings = {
-            "temperature": config.temperature,
+            "temperature": 0 if config.top_p is None else config.temperature,  # as in Tunix
             "top_p": 1.0 if config.top_p is None else config.top_p,
             "top_k": config.top_k or 0,
             "max_tokens": config.max_tokens_to_generate,

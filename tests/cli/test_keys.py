@@ -68,18 +68,23 @@ def test_a_switch_that_the_command_line_turns_off_is_off(start):
 
 
 def test_there_may_be_several_keys(start):
-    assert start("--api-key", "a", "b", "--api-key", "c/d").api_keys == ["a", "b", "c/d"]
+    assert start("m", "--api-key", "a", "b", "--api-key", "c/d").api_keys == ["a", "b", "c/d"]
     assert start(yaml="api-key: [a, c/d]").api_keys == ["a", "c/d"]
     assert start("--api-key", "b", yaml="api-key: [a, c/d]").api_keys == ["b"]
 
 
 def test_a_key_and_a_model_are_not_taken_for_each_other(start):
     assert start("--api-key", "a", "org/model").api_keys == ["a"]
-    error = start("--api-key", "a", "sesame", "org/model")
-    assert ("put models first" in error, "sesame" in error) == (True, False)
-    for words in (["org/model", "--api-key", "a", "b/c"], ["--api-key-file", ""]):
-        with pytest.raises(SystemExit):
-            start(*words)
+    for error in (
+        start("--api-key", "a", "sesame", "org/model"),
+        start("--api-key", "a", "sesame"),
+        start("org/model", "--api-key", "a", "sesame/c"),
+        start("--api-key", "a", "sesame/c", yaml="models: [a, b]"),
+        start("org/model", "--trust-remote-code", "sesame"),
+    ):
+        assert ("put models first" in error, "sesame" in error) == (True, False)
+    with pytest.raises(SystemExit):
+        start("--api-key-file", "")
 
 
 def test_a_revision_and_a_quoted_switch_in_a_file(tmp_path):

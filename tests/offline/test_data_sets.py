@@ -17,6 +17,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from jaxserve.cli.main import main
+from jaxserve.errors import StartError
 from jaxserve.offline import batch, progress
 from jaxserve.offline.dataset import journal, reading
 from tests.helpers.serving import COUNT, ROOT, TINY, wait_until
@@ -254,6 +255,52 @@ def test_shards_and_several_files_give_the_rows_of_one_job(job):
         assert job.run(as_parquet(rows[:5]), *flags, *more, output=f"all/{at}.parquet") == 0
         assert job.rows() == whole[at::3]
     assert pq.read_table(job.folder / "all").num_rows == 11
+
+
+@pytest.mark.parametrize(
+    ("text", "questions"),
+    [
+        ('id\tq\n1\t"Hello\n2\tb\n3\tit is 5"\n', ['"Hello', "b", 'it is 5"']),
+        ('id\tq\n1\t"Hi" means?\n2\t"a ""b"""\n', ['"Hi" means?', 'a "b"']),
+        ('id\tq\n1\t"two\nlines"\n', ["two\nlines"]),
+        ("q\nHello, you\n", ["Hello, you"]),
+        ("id (a, b, c)\tq\n1\tx\n", ["x"]),
+    ],
+)
+def test_tsv_with_and_without_quoting(tmp_path, text, questions):
+    (path := tmp_path / "a.tsv").write_text(text)
+    with reading.open_data_set([path]) as data:
+        assert [*data.prompts(slice(0, None, 1), "q")] == questions
+
+
+def test_columns_that_python_or_arrow_lack_a_form_for_pass_through(job):
+    nested = pa.array([{"at": [1500]}] * 3, pa.struct({"at": pa.list_(pa.timestamp("ns"))}))
+    columns = {"question": pa.array(["a", "b", "c"], pa.string_view()), "nested": nested}
+    pq.write_table(
+        pa.table(columns | {"took": pa.array([1500] * 3, "duration[ns]")}), file := io.BytesIO()
+    )
+    assert job.run(file.getvalue(), "--max-tokens", "1", "--shard", "0/2", output="a.jsonl") == 0
+    passed = [(row["question"], row["took"], row["nested"]["at"][0][-4:]) for row in job.rows()]
+    assert passed == [("a", "1500", "1500"), ("c", "1500", "1500")]
+    assert job.run(as_jsonl([{"question": "a", "x": x} for x in (1.5, True)]), *SHORT) == 0
+    assert [row["x"] for row in job.rows()] == ["1.5", "true"]
+
+
+def test_a_raw_row_keeps_to_the_models_limit(job, tiny):
+    with mock.patch.object(
+        tiny.engine, "text", dataclasses.replace(tiny.engine.text, default_max_tokens=1)
+    ):
+        assert job.run(as_jsonl([{"question": "1, 2, 3,"}]), "--raw", "--temperature", "0") == 0
+    assert len(job.rows()[0]["response"]) < 5
+
+
+def test_a_file_that_appears_before_a_resume_is_not_overwritten(job):
+    with mock.patch("jaxserve.offline.dataset.job.write_output", side_effect=StartError("full")):
+        assert job.run(as_jsonl(ROWS), *SHORT) == 1
+    job.output.write_text("mine")
+    assert (job.run(as_jsonl(ROWS), *SHORT), job.output.read_text()) == (1, "mine")
+    job.output.unlink()
+    assert (job.run(as_jsonl(ROWS), *SHORT), "6 from earlier runs" in job.stderr) == (0, True)
 
 
 def test_a_finished_job_is_left_alone_and_no_other_file_is_overwritten(job):

@@ -213,3 +213,13 @@ def test_what_it_cannot_do_is_refused_by_name(start):
     actor.value_head = nnx.Param(jnp.ones(3))
     with pytest.raises(ValueError, match="parameter value_head has no place"):
         rollout.update_params(nnx.state(actor))
+
+
+def test_top_k_and_top_p_leave_the_logprobs_as_the_trainers_and_no_top_p_is_greedy(start):
+    rollout = start(actor := make_actor("qwen3"))
+    output = rollout.generate(PROMPTS, dataclasses.replace(CONFIG, top_k=5, top_p=0.8))
+    is_seen = np.logical_and.accumulate(padded(output.tokens) != PAD, axis=1)
+    wanted = trainer_logprobs(actor, output, CONFIG.temperature)
+    np.testing.assert_allclose(padded(output.logprobs)[is_seen], wanted[is_seen], atol=1e-3)
+    greedy = rollout.generate(PROMPTS[:1] * 4, dataclasses.replace(CONFIG, top_p=None))
+    assert len({*map(tuple, greedy.tokens)}) == 1

@@ -3,6 +3,7 @@
 import concurrent.futures
 import itertools
 import logging
+import threading
 from collections import defaultdict, deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -20,6 +21,8 @@ from jaxserve.core.scheduling.scheduler import Scheduler
 from jaxserve.errors import StartError
 
 logger = logging.getLogger(__name__)
+
+MAX_READ_SECONDS = 10  # for one block, after which the rest of a prefix is computed
 
 GIB = 2**30
 READ_AHEAD_BYTES = MAX_COPIED_BYTES // 8  # which is also the most that comes back between two steps
@@ -57,6 +60,7 @@ class KvStore:
         self._writes: deque[tuple[Future[None], int, list[bytes]]] = deque()  # with bytes and names
         self._unwritten: set[bytes] = set()
         self._restore: Restore | None = None
+        self._clock: threading.Timer | None = None
         self._unread: deque[list[Load]] = deque()
         self._blocks: deque[_Block] = deque()
         self._loaded: list[Load] = []
@@ -104,6 +108,7 @@ class KvStore:
         """
         if (restore := self._offloading.restore) is not self._restore:
             self._begin(restore)
+            self._restart_clock(wake)
         if not restore:
             return None
         while self._blocks and self._blocks[0].reading.done():
@@ -112,16 +117,36 @@ class KvStore:
             if whole and records:
                 self.copies.write(loads[0].kind, [load.page for load in loads], records)
             self._loaded += whole
+            self._restart_clock(wake)
         while (
             self._unread and sum(self._size(each.loads) for each in self._blocks) < READ_AHEAD_BYTES
         ):
             reading = self._readers.submit(self._read, self._tiers, loads := self._unread.popleft())
             reading.add_done_callback(lambda _: wake())
             self._blocks.append(_Block(loads, reading))
-        if self._blocks:
+        if self._blocks and not self._is_late.is_set():
             return None
-        self._scheduler.end_restore(self._loaded)
+        if self._blocks:
+            logger.warning("Stored KV has not come in %d s; computing it again", MAX_READ_SECONDS)
+        for block in self._blocks:
+            block.reading.cancel()
+        self._scheduler.end_restore(self._loaded, is_stuck=bool(self._blocks))
         return sum(load.kind is Kind.WHOLE for load in self._loaded)
+
+    def _restart_clock(self, wake: Callable[[], None]) -> None:
+        """Set `_is_late` and wake the engine, unless this is called again in time."""
+        self._is_late = is_late = threading.Event()
+
+        def ring() -> None:
+            is_late.set()
+            wake()
+
+        if self._clock:
+            self._clock.cancel()
+        if self._restore:
+            self._clock = threading.Timer(MAX_READ_SECONDS, ring)
+            self._clock.daemon = True
+            self._clock.start()
 
     def _begin(self, restore: Restore | None) -> None:
         self._restore, self._unread, self._blocks, self._loaded = restore, deque(), deque(), []

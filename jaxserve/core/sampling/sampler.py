@@ -80,12 +80,12 @@ def _apply_temperature(logits: Array, top: Array, state: SamplerState) -> Array:
     return jnp.where(scaled >= jnp.log(state.min_p)[:, None], scaled, -jnp.inf)
 
 
-def processed_logits(logits: Array, state: SamplerState, cutoff: Array) -> Array:
+def processed_logits(logits: Array, state: SamplerState, cutoff: Array, mode: str) -> Array:
     """The logits of the distribution that `sample` draws from. A greedy row's stay as they are.
 
     No maximum is subtracted, so that their softmax has the bits that a trainer computes.
     """
-    is_cut = jnp.isneginf(apply_top_k_top_p(logits, state, cutoff))
+    is_cut = jnp.isneginf(apply_top_k_top_p(logits, state, cutoff)) & (mode != "uncut_logprobs")
     scaled = over_temperature(logits, jnp.maximum(state.temperature, MIN_TEMPERATURE)[:, None])
     return jnp.where(state.is_sampled[:, None], jnp.where(is_cut, -jnp.inf, scaled), logits)
 

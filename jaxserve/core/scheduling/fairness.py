@@ -1,20 +1,34 @@
 """Who has how much of the engine, and so who goes first and who yields.
 
-A lower priority goes first. Within one, the API key that holds the least of the engine does.
+A lower priority goes first. Within one, the API key that has the least of the engine does: of its
+slots, of its pages, or of the last steps' room for prompts.
 """
 
 from collections.abc import Collection
 
 from jaxserve.config import Limits, pages_for
+from jaxserve.core.scheduling.plan import Prefill
 from jaxserve.core.scheduling.sequence import Group, Sequence
 from jaxserve.core.scheduling.slots import Slots
 from jaxserve.core.scheduling.windows import Windows
 from jaxserve.request import Lane
 
+STEP_WEIGHT = 0.25  # of the newest step, in a key's share of the prefills
+
 
 class Fairness:
     def __init__(self, limits: Limits, slots: Slots, windows: Windows | None) -> None:
         self._limits, self._slots, self._windows = limits, slots, windows
+        self._prefill_shares: dict[bytes, float] = {}
+
+    def count_prefills(self, prefills: Collection[Prefill], budget: int) -> None:
+        """Record who has had a step's `budget` of tokens. Short requests hold little else."""
+        older = self._prefill_shares.items()
+        shares = {owner: share * (1 - STEP_WEIGHT) for owner, share in older if share > 0.01}
+        for prefill in prefills:
+            owner = prefill.sequence.lane.owner
+            shares[owner] = shares.get(owner, 0) + STEP_WEIGHT * prefill.num_tokens / budget
+        self._prefill_shares = shares
 
     def share(self, running: Collection[Sequence], newcomer: Sequence | None = None) -> float:
         """The share of the slots or of the pages that these hold, whichever is more."""
@@ -28,7 +42,12 @@ class Fairness:
         return max(shares)
 
     def rank(self, lane: Lane) -> tuple[int, float, int]:
-        """A key to sort lanes by. The least goes first, and the greatest yields first."""
+        """A key to sort waiting lanes by. The least goes first."""
+        level, held, priority = self._holding(lane)
+        return level, max(held, self._prefill_shares.get(lane.owner, 0)), priority
+
+    def _holding(self, lane: Lane) -> tuple[int, float, int]:
+        """A key to sort running lanes by. The greatest yields first."""
         return lane.level, self.share(self._slots.by_owner.get(lane.owner, ())), lane.priority
 
     def hog(self) -> Group | None:
@@ -39,7 +58,7 @@ class Fairness:
     def first_to_yield(self) -> Sequence:
         """The youngest sequence of the last lane: that of its hog, if it has one."""
         youngest = {each.lane: each for owned in self._slots.by_owner.values() for each in owned}
-        lane = max(youngest, key=self.rank) if len(youngest) > 1 else next(iter(youngest))
+        lane = max(youngest, key=self._holding) if len(youngest) > 1 else next(iter(youngest))
         hog = self.hog()
         return hog.running[-1] if hog and hog.running[-1].lane == lane else youngest[lane]
 

@@ -45,6 +45,7 @@ class Restore(NamedTuple):
     sequence: Sequence
     loads: list[Load]
     held: dict[Kind, list[int]]
+    behind: list[Sequence]  # held until it ends, since they have stored KV too
 
 
 class Offloading:
@@ -113,7 +114,7 @@ class Offloading:
             num_new = len(keys[kind]) - len(cached[kind])
             if num_new + pool.count_free(cached[kind].values()) > pool.num_free:
                 return False
-        self.restore = restore = Restore(sequence, [], {})
+        self.restore = restore = Restore(sequence, [], {}, [])
         for kind, pool in self.pools.items():
             pool.share(cached[kind].values())
             new = {key: pool.allocate() for key in keys[kind] if key not in cached[kind]}

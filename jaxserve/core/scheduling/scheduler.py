@@ -63,9 +63,15 @@ class Scheduler:
         self.offloading = Offloading(self.pool, self._second_cache, is_stored)
         return self.offloading
 
-    def end_restore(self, loaded: list[Load]) -> None:
-        """Let a sequence that waited for stored KV go on, with the pages that have come back."""
+    def end_restore(self, loaded: list[Load], *, is_stuck: bool = False) -> None:
+        """Let a sequence that waited for stored KV go on, with the pages that have come back.
+
+        Those that waited behind it have their turn, unless the store `is_stuck`.
+        """
         if self.offloading and self.offloading.restore:
+            for sequence in reversed(self.offloading.restore.behind):
+                sequence.has_tried_restore = is_stuck
+                self.resume(sequence)
             self.resume(self.offloading.end(loaded))
 
     def add(self, sequence: Sequence) -> None:
@@ -126,6 +132,8 @@ class Scheduler:
             self.snapshots.decode(plan)
         prefilling = [each for each in self._prefilling if not slots.is_paused[each.slot]]
         self._plan_prefills(plan, prefilling)
+        if plan:
+            self._fairness.count_prefills(plan.prefills, self._max_step_tokens - len(plan.decodes))
         if prefilling and not (plan or plan.num_preempted or slots.num_in_flight.any()):
             self._preempt(plan)  # the prefills have run out of window pages
         return plan
@@ -389,7 +397,9 @@ class Scheduler:
             num_matched = max(num_matched, num_known)
             if available > len(hits) and not sequence.has_tried_restore:
                 if offloading.restore:
-                    return False
+                    offloading.restore.behind.append(sequence)
+                    self.hold(sequence)
+                    return True
                 if offloading.start(sequence, available):
                     sequence.has_tried_restore = True
                     self.hold(sequence)

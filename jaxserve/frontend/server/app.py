@@ -218,6 +218,8 @@ class Server:
             if not (request.path == "/stop_profile" and self.models.is_ready):  # even in a drain
                 self._check_ready()
             model = self.models.route(request.query.get("model"), "generate")
+            if request.method == "GET" and not model.host:  # a question is no reason to load it
+                return web.json_response({request.path.removeprefix("/"): False})
             body = await read_body(request, lambda _: None) if request.body_exists else {}
 
             async def run() -> Json:
@@ -330,6 +332,12 @@ def _series(model: ServedModel) -> Iterator[Metric]:
     failures = CounterMetricFamily("jaxserve:core_failures", "Cores that failed", labels=labels)
     for family, value in ((loaded, bool(model.host)), (failures, model.num_failures)):
         family.add_metric([model.names[0], "0"], value)
+        yield family
+    for (kind, key), count in model.tokens_by_key.items():
+        family = CounterMetricFamily(
+            f"jaxserve:{kind}_tokens_by_key", "Tokens by API key", labels=[*labels, "key"]
+        )
+        family.add_metric([model.names[0], "0", key], count)
         yield family
     if host := model.host:
         metrics = host.service.client.metrics

@@ -18,7 +18,7 @@ from jaxserve.offline.arguments import NO_LIMIT
 from jaxserve.offline.batch import Job, Settings, Summary, start_job
 from jaxserve.offline.batch_defaults import CHAT, COMPLETIONS
 from jaxserve.offline.batch_mark import Mark
-from jaxserve.offline.dataset.journal import Answer, Journal, open_journal
+from jaxserve.offline.dataset.journal import Answer, Journal, check_unwritten, open_journal
 from jaxserve.offline.dataset.reading import BLOCK_ROWS, DataSet, open_data_set
 from jaxserve.offline.dataset.writing import output_format, output_names, write_output
 
@@ -53,6 +53,7 @@ def run_data_set(settings: Settings, column: str | None, *, is_raw: bool) -> Sum
             if not journal.is_done:
                 if digest != data.digest():
                     raise StartError("the input has changed while the job ran")
+                check_unwritten(target)
                 write_output(target, data, shard, journal.answers())
                 journal.finish()
             summary.num_failed, summary.first_error = journal.failures()
@@ -64,6 +65,7 @@ class _Prompts:
 
     def __init__(self, settings: Settings, data: DataSet, column: str, is_raw: bool) -> None:
         self._settings, self._data, self._column, self._is_raw = settings, data, column, is_raw
+        self._max_tokens = NO_LIMIT  # of a prompt that is continued as it is
 
     def first_url(self) -> str:
         """The route of the first usable prompt. A column that has none stops the job."""
@@ -78,6 +80,7 @@ class _Prompts:
     async def answer_all(self, job: Job, journal: Journal, first_url: str) -> None:
         await self._check_defaults(job, first_url)
         shard = self._settings.shard
+        self._max_tokens = job.service.builder.client.text.default_max_tokens or NO_LIMIT
 
         def rows() -> Iterator[Row]:
             indices = itertools.count(shard.start, shard.step)
@@ -133,7 +136,7 @@ class _Prompts:
             raise RequestError(self._column, "holds token ids, which cannot take --system")
         return COMPLETIONS, {
             "prompt": [prompt],
-            "max_tokens": defaults.sampling.get("max_tokens", NO_LIMIT),
+            "max_tokens": defaults.sampling.get("max_tokens", self._max_tokens),
         }
 
 

@@ -27,6 +27,11 @@ class Answer(NamedTuple):
     error: str | None = None
 
 
+def check_unwritten(output: Path) -> None:
+    if output.exists():
+        raise StartError(f"{output} exists and is not this job's; move or remove it, and run again")
+
+
 class Journal:
     """`input_id` stands for the job's rows, and `mark` for all else that decides their answers."""
 
@@ -46,10 +51,7 @@ class Journal:
         job = self._sql("SELECT input, mark, is_done FROM job").fetchone()
         has_answers = job and (output.exists() if job[2] else len(self) > 0)
         if not has_answers:
-            if output.exists():
-                raise StartError(
-                    f"{output} exists and is not this job's; remove it, or give another"
-                )
+            check_unwritten(output)
             self._script("BEGIN; DELETE FROM job; DELETE FROM answers; COMMIT;")
             self._sql("INSERT INTO job VALUES (?, ?, 0, 0, '')", (input_id, mark))
             return
@@ -63,6 +65,7 @@ class Journal:
             cause = "holds answers from other weights, or other flags that change replies"
             raise StartError(f"{holder} {cause}; {remedy}{keep}")
         if not self.is_done:
+            check_unwritten(output)
             self._sql("UPDATE job SET mark = ?", (mark,))
 
     def __len__(self) -> int:

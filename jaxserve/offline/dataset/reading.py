@@ -80,6 +80,11 @@ class _TextFile(_File):
             remedy = f"convert it with: jq -c {query} {path} > rows.jsonl"
             raise StartError(f"{path} needs one JSON object on each line; {remedy}")
         self._header: list[str] = []
+        self._delimiters = "\t" if ".tsv" in kinds and "\t" in first else _DELIMITERS
+        self._usual_delimiter = "\t" if ".tsv" in kinds else ","
+        with self._lines() as lines:
+            tab_counts = {line.count("\t") for line in lines if line.strip()}
+        self._has_even_tabs = len(tab_counts) == 1 and 0 not in tab_counts
         names, self.num_rows = dict[str, None](), 0
         for record in self._records():
             names |= dict.fromkeys(record)
@@ -111,20 +116,25 @@ class _TextFile(_File):
         while not any(map(str.strip, head)) and (line := next(lines, None)) is not None:
             head.append(line)
         first = "".join(head).strip()
-        delimiter = max(_DELIMITERS, key=lambda x: len(next(csv.reader([first], delimiter=x))))
+        delimiter = max(self._delimiters, key=lambda x: len(next(csv.reader([first], delimiter=x))))
+        delimiter = delimiter if delimiter in first else self._usual_delimiter
         if hint := re.fullmatch("sep=(.)", first):  # Excel's
             head, delimiter = [""], hint[1]
         is_spaced = first.count(f"{delimiter} ") == first.count(delimiter) > 0  # as in "id, text"
+        # Most TSV has no quoting, and a lone quote there must not swallow the next lines.
+        is_by_line = delimiter == "\t" and self._has_even_tabs
         reader = csv.reader(
             itertools.chain(head, lines),
             delimiter=delimiter,
             skipinitialspace=is_spaced,
+            quoting=csv.QUOTE_NONE if is_by_line else csv.QUOTE_MINIMAL,
             strict=True,
         )
         start = 1
         header: list[str] = []
         try:
-            for cells in reader:
+            for given in reader:
+                cells = [*map(_unquoted, given)] if is_by_line else given
                 if any(map(str.strip, cells)) and not header:
                     names = (cell.strip() or f"Unnamed: {at}" for at, cell in enumerate(cells))
                     self._header = header = [*names]
@@ -135,6 +145,10 @@ class _TextFile(_File):
                 start = reader.line_num + 1
         except csv.Error as error:
             raise StartError(f"line {start} of {self.path} is not valid CSV: {error}") from None
+
+
+def _unquoted(cell: str) -> str:
+    return cell[1:-1].replace('""', '"') if re.fullmatch(r'"(?:[^"]|"")*+"', cell) else cell
 
 
 def _json_records(lines: Iterator[str]) -> Iterator[Record]:
@@ -152,6 +166,14 @@ def _json_records(lines: Iterator[str]) -> Iterator[Record]:
         except (ValueError, RecursionError) as error:
             record = BadLine(f"line {number} is not a JSON record: {error}")
         yield record
+
+
+def _every(block: Block, start: int, step: int) -> Block:
+    """`block[start::step]`, which Arrow lacks for some types of column."""
+    if isinstance(block, list) or step == 1:
+        return block[start::step]
+    rows = (block.slice(at, 1) for at in range(start, len(block), step))
+    return pa.concat_batches([block.slice(0, 0), *rows])
 
 
 def _start(file: IO[bytes]) -> bytes:
@@ -197,7 +219,7 @@ class DataSet:
         for file in self._files:
             with _reading(file.path):
                 for block in file.blocks(columns):
-                    rows = block[(shard.start - first) % shard.step :: shard.step]
+                    rows = _every(block, (shard.start - first) % shard.step, shard.step)
                     first += len(block)
                     if len(rows):
                         yield rows

@@ -77,10 +77,20 @@ def write_output(path: Path, data: DataSet, shard: slice, answers: Iterator[Answ
 def _records(block: Block) -> list[Record]:
     if isinstance(block, list):
         return block
-    # Python has no type for nanoseconds.
-    times = (pa.types.is_timestamp, pa.types.is_time)
-    columns = [x.cast(pa.string()) if any(f(x.type) for f in times) else x for x in block.columns]
+    columns = [column.cast(_with_times_as_text(column.type)) for column in block.columns]
     return pa.record_batch(columns, names=block.schema.names).to_pylist()
+
+
+def _with_times_as_text(kind: Any) -> Any:
+    """The type with text in place of times, at any depth, since Python has no nanoseconds."""
+    if pa.types.is_timestamp(kind) or pa.types.is_time(kind) or kind == pa.duration("ns"):
+        return pa.string()
+    if pa.types.is_struct(kind):
+        return pa.struct([field.with_type(_with_times_as_text(field.type)) for field in kind])
+    if pa.types.is_map(kind):
+        return pa.map_(*map(_with_times_as_text, (kind.key_type, kind.item_type)))
+    is_list = isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
+    return pa.large_list(_with_times_as_text(kind.value_type)) if is_list else kind
 
 
 def _json(value: Any) -> bytes:
@@ -142,7 +152,10 @@ def _infer_types(columns: list[str], blocks: Callable[[], Iterator[Block]]) -> d
     types: dict[str, Any] = dict.fromkeys(columns, pa.null())
 
     def widened(block: Block, name: str) -> Any:
-        seen = types[name], pa.array([record.get(name) for record in block]).type
+        values = [record.get(name) for record in block]
+        if {bool, float} <= {*map(type, values)}:
+            raise TypeError("Arrow would turn true into 1.0")
+        seen = types[name], pa.array(values).type
         schemas = [pa.schema({name: kind}) for kind in seen]
         return pa.unify_schemas(schemas, promote_options="permissive").types[0]
 

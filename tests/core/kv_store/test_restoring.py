@@ -12,7 +12,9 @@ from unittest import mock
 import pytest
 
 from jaxserve import LoRARequest, Model, SamplingParams
-from jaxserve.core.kv_store import identity
+from jaxserve.checkpoint.fingerprint import fingerprint
+from jaxserve.checkpoint.source import Source
+from jaxserve.core.kv_store import identity, store
 from jaxserve.core.kv_store.tiers import DiskTier, HostTier
 from jaxserve.frontend.client.base import Caller, current_caller
 from jaxserve.frontend.tasks.request_builder import RequestBuilder
@@ -140,6 +142,16 @@ def test_a_pages_name_covers_all_that_its_bits_depend_on(tmp_path):
         assert hits() == 0
 
 
+def test_the_fingerprint_covers_shards_wherever_the_index_puts_them(tmp_path):
+    (tmp_path / "model.safetensors.index.json").write_text('{"weight_map": {"a": "shards/a.bin"}}')
+    (tmp_path / "shards").mkdir()
+    prints = []
+    for content in "ab":
+        (tmp_path / "shards" / "a.bin").write_text(content)
+        prints.append(fingerprint(Source(str(tmp_path))))
+    assert prints[0] != prints[1]
+
+
 def test_adapters_salts_and_keys_keep_apart_across_a_restart(tmp_path):
     made = [random_adapter(matrix_shapes(TINY), seed=seed) for seed in range(3)]
     loras = [LoRARequest(str(i), peft_config=c, lora_tensors=t) for i, (c, t) in enumerate(made)]
@@ -247,6 +259,23 @@ def test_steps_go_on_while_the_disk_is_stuck_and_a_restore_can_be_left(tmp_path)
             engine.abort(request_ids)
             assert_idle(engine)
         assert_same_reply(generate(engine, PROMPT, **ASKED), wanted)
+
+
+def test_restores_from_a_stuck_disk_hold_up_no_other_and_are_given_up(tmp_path, monkeypatch):
+    with on_disk(tmp_path, kv_cache_tokens=512) as engine:
+        wanted = generate(engine, PROMPT, **ASKED)
+        evict(engine)
+        with stalled(DiskTier, "read") as is_reading:
+            monkeypatch.setattr(store, "MAX_READ_SECONDS", 1000)
+            requests = RequestBuilder(engine).prepare([PROMPT], SamplingParams(n=2))
+            request_ids = engine.submit(requests, lambda _: None)
+            wait_until(is_reading.is_set)
+            assert len(generate(engine, OTHER, **ASKED).token_ids) == 30
+            engine.abort(request_ids)
+            assert_idle(engine)
+            monkeypatch.setattr(store, "MAX_READ_SECONDS", 0.1)
+            assert_same_reply(got := generate(engine, PROMPT, **ASKED), wanted)
+            assert got.num_cached_tokens == 0
 
 
 def test_a_sleep_in_the_middle_of_a_restore_loses_nothing():

@@ -229,7 +229,9 @@ class World:
         assert sorted(slots) == list(range(self.limits.max_num_seqs))
         assert not any(sequence.pages for sequence in scheduler.waiting)
         tracked = {*scheduler.slots.sequences.values(), *scheduler.waiting, *self.held}
-        assert set(self.live) <= tracked | {self.restore and self.restore.sequence}
+        assert set(self.live) <= tracked | {
+            *([self.restore.sequence, *self.restore.behind] if self.restore else [])
+        }
 
 
 KINDS = {
@@ -361,6 +363,19 @@ def test_a_key_that_floods_the_queue_cannot_starve_another(num_pages, priority):
     world = World(0, {"num_pages": num_pages})
     flood(world, Lane(b"a", priority), [1] * 15)
     assert steps_until_done(world, world.add([2], 5, lane=Lane(b"b"))) <= 10
+
+
+@pytest.mark.parametrize("length", [30, 100])
+def test_a_flood_of_prompts_that_hold_little_cannot_starve_a_key_that_holds_more(length):
+    world = World(0, {"num_pages": 60})
+    world.add_drafts = lambda plan: None
+    for n in range(2):
+        world.add([n], 120, lane=Lane(b"a"))
+    for _ in range(200):
+        world.add(world.rng.choices(range(3), k=length), 0, lane=Lane(b"b"))
+    for _ in range(10):
+        world.step()
+    assert steps_until_done(world, world.add([2] * 40, 1, lane=Lane(b"a"))) <= 20
 
 
 def test_two_keys_that_flood_get_half_each_and_do_not_take_turns_to_evict():

@@ -9,9 +9,9 @@ from unittest import mock
 import pytest
 
 from jaxserve.config import EngineConfig
-from jaxserve.errors import EngineError, ShuttingDown, StartError, Unavailable
+from jaxserve.errors import EngineError, RequestError, ShuttingDown, StartError, Unavailable
 from jaxserve.frontend.client import connect
-from jaxserve.frontend.model_host import Weights
+from jaxserve.frontend.model_host import ModelHost, Weights
 from jaxserve.frontend.served_models import ServedModels
 from jaxserve.link.messages import ModelPlan
 from jaxserve.request import Adapter
@@ -96,6 +96,20 @@ def test_steady_traffic_on_every_model_starves_none_and_drops_nothing(run, max_l
     run(lambda cores: asyncio.gather(*(client(cores, x) for x in "aabbcc")), "abc", max_loaded)
 
 
+def test_two_busy_models_do_not_starve_a_third(run):
+    async def test(cores):
+        async def client(name, seconds):
+            while "c" not in cores.alive:
+                await cores.ask(name, seconds)
+
+        clients = asyncio.gather(*(client("ab"[n % 2], 0.02 + 0.007 * n) for n in range(8)))
+        await asyncio.sleep(0.05)
+        await asyncio.wait_for(cores.ask("c"), 5)
+        await clients
+
+    run(test)
+
+
 def test_a_model_stays_if_the_request_for_another_leaves(run):
     async def test(cores):
         busy = asyncio.create_task(cores.ask("a", 0.1))
@@ -132,9 +146,14 @@ def test_a_restart_keeps_adapters_and_does_not_serve_old_weights_for_updated_one
             await cores.ask("b")
         await cores.kill("a")
         assert cores.models.route("tuned", "").names[0] == "a"
-        with pytest.raises(Unavailable, match="lost its updated weights"):
+        gone = RequestError("lora_path", "it has gone")
+        with (
+            mock.patch.object(ModelHost, "load_adapter", side_effect=gone) as load,
+            pytest.raises(Unavailable, match="lost its updated weights"),
+        ):
             await cores.ask("a")
-        assert cores.started[-1].lora_modules == (("tuned", "path"),)
+        assert (load.call_args.args, cores.started[-1].lora_modules) == (("tuned", "path"), ())
+        assert cores.models.route("a", "").state == "needs weights"
 
     run(test, "ab", 1)
 

@@ -155,7 +155,7 @@ def logprobs(
         penalised = _rows(logits, nodes)
         if raw is None:  # the slots have advanced, but only their settings are read
             state = node_states(slots, chains, nodes)
-            rows = sampler.processed_logits(penalised, state, cutoffs[nodes])
+            rows = sampler.processed_logits(penalised, state, cutoffs[nodes], mode)
         else:
             rows = _rows(raw, nodes)
         scores = sampler.score(ops, rows, token_ids[nodes], mode)
