@@ -199,6 +199,9 @@ class Limits:
     num_window_pages: int = 0
     max_short_tokens: int = 0  # LongRoPE's threshold. Past it, all of a sequence's KV differs.
     has_adapters: bool = False
+    # Where an image's tokens see one another, a chunk of a prompt runs on to its image's end.
+    # `max_num_batched_tokens` includes so many tokens for that.
+    image_overshoot: int = 0
 
     @property
     def max_nodes(self) -> int:

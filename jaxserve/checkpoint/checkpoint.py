@@ -7,7 +7,7 @@ from typing import NamedTuple
 from jaxserve.checkpoint.configs.decision import DECISION_FILE, DecisionConfig, read_decision_config
 from jaxserve.checkpoint.configs.families import read_architecture
 from jaxserve.checkpoint.configs.records import Architecture
-from jaxserve.checkpoint.configs.retrieval import Retrieval, read_retrieval
+from jaxserve.checkpoint.configs.retrieval import Retrieval, is_bidirectional, read_retrieval
 from jaxserve.checkpoint.configs.vision import Vision, read_vision
 from jaxserve.checkpoint.other_tokenizer import read_vocabulary
 from jaxserve.checkpoint.source import Source, read_config, read_json
@@ -80,7 +80,9 @@ def read_checkpoint(source: Source, task: str = "auto", *, has_tower: bool = Tru
     decision = None
     if not retrieval and (folder / DECISION_FILE).exists():
         decision = read_decision_config(read_json(folder / DECISION_FILE))
-    if not (retrieval or decision) and config.get("is_causal") is False:
-        raise StartError("config.json: with is_causal = false it cannot generate; use --task embed")
+    if not (retrieval or decision) and is_bidirectional(config):
+        raise StartError(
+            "config.json: with attention that is not causal it cannot generate; use --task embed"
+        )
     vision = read_vision(config, processor, arch) if has_tower and not retrieval else None
     return Checkpoint(source, folder, arch, vision, retrieval, decision)

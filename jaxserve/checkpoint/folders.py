@@ -25,6 +25,8 @@ def check_unused(output: Path, label: str) -> None:
 def small_files(source: Source) -> dict[str, Path]:
     """The files that a copy of the checkpoint needs besides its tensors, by relative path."""
     files = source.settings_files()
+    if dense := [f"{name}/model.safetensors" for kind, name in source.modules() if kind == "Dense"]:
+        files |= {name: source.folder_with(dense) / name for name in dense}
     return files | files_in(source.licence_folder(), [*LICENCES, READOUT_FILE])
 
 

@@ -9,8 +9,8 @@ from jaxserve.checkpoint.expert_tensors import ExpertTensors
 from jaxserve.checkpoint.gguf.header import HEADER_FILE
 from jaxserve.checkpoint.gguf.tensors import GgufTensors
 from jaxserve.checkpoint.mask_embedding import with_mask_embedding
+from jaxserve.checkpoint.quantisation.fp4 import Mxfp4Tensors
 from jaxserve.checkpoint.quantisation.kv_scales import with_kv_scales
-from jaxserve.checkpoint.quantisation.mxfp4 import Mxfp4Tensors
 from jaxserve.checkpoint.quantisation.published import PublishedTensors
 from jaxserve.checkpoint.source import read_config
 from jaxserve.checkpoint.tensors import SafetensorsFolder, ShapedTensors

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxserve.checkpoint.source import Source, read_json
-from jaxserve.checkpoint.tensors import TOWERS, SafetensorsFolder
+from jaxserve.checkpoint.tensors import IN_TOWER, SafetensorsFolder
 from jaxserve.errors import StartError
 
 CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
@@ -21,7 +21,6 @@ _REFUSED = re.compile(
 )
 _HARMLESS = "use_rslora", "eva_config", "runtime_config"
 _INITS_THAT_KEEP_THE_BASE = None, True, False, "gaussian", "eva", "orthogonal"
-_IN_TOWER = re.compile(rf"(^|\.)({TOWERS})(\.|$)")
 _TENSOR = re.compile(
     r"(?:base_model\.model\.)?(.+)\.(lora_(?:embedding_)?[AB]|base_layer)(?:\.default)?(?:\.weight)?"
 )
@@ -64,7 +63,7 @@ def read_peft(
     _check_config(config, runs_tower)
     modules: dict[str, dict[str, np.ndarray]] = {}
     for name in _in_use(tensors, runs_tower):
-        if _IN_TOWER.search(name):
+        if IN_TOWER.search(name):
             raise StartError(
                 f"tensor {name} is for the vision tower, which cannot be adapted; merge the "
                 "adapter into the model, or serve text alone with --language-model-only"
@@ -88,7 +87,7 @@ def read_peft(
 
 
 def _in_use(names: Iterable[Any], runs_tower: bool) -> list[str]:
-    return sorted(name for name in map(str, names) if runs_tower or not _IN_TOWER.search(name))
+    return sorted(name for name in map(str, names) if runs_tower or not IN_TOWER.search(name))
 
 
 def _check_config(config: Mapping[str, Any], runs_tower: bool) -> None:

@@ -26,7 +26,7 @@ from huggingface_hub.utils.tqdm import tqdm
 from jaxserve.checkpoint.configs.block import MASK_FILE
 from jaxserve.checkpoint.configs.fields import with_defaults
 from jaxserve.checkpoint.configs.quantisation import KEY, SIDE_FILES
-from jaxserve.checkpoint.configs.retrieval import MODULES_FILE, SETTINGS_FILE, module_name
+from jaxserve.checkpoint.configs.retrieval import MODULES_FILE, SETTINGS_FILE, Module, module_name
 from jaxserve.checkpoint.gguf.folder import settings_folder
 from jaxserve.checkpoint.gguf.header import MAGIC
 from jaxserve.checkpoint.gguf.remote import (
@@ -102,7 +102,7 @@ class Source:
     def settings_files(self) -> dict[str, Path]:
         """The checkpoint's own small files, by their paths in it."""
         folder = self.original_settings_folder()
-        configs = [f"{glob.escape(name)}/config.json" for name in self.modules().values() if name]
+        configs = [f"{glob.escape(name)}/config.json" for _, name in self.modules() if name]
         return files_in(folder, [*SETTINGS, TOOL_TEMPLATE, *configs])
 
     def original_settings_folder(self) -> Path:
@@ -123,16 +123,16 @@ class Source:
         self._refuse_unnamed_gguf()
         return folder
 
-    def modules(self) -> dict[str, str]:
-        """The folder of each sentence-transformers module, by class. Fetches their configs."""
+    def modules(self) -> list[Module]:
+        """Its sentence-transformers modules, in order. Fetches their configs."""
         if not (path := self.original_settings_folder() / MODULES_FILE).exists():
-            return {}
+            return []
         try:
             listed = json.loads(path.read_bytes())
-            modules = {module_name(each["type"]): Path(each["path"]).name for each in listed}
+            modules = [Module(module_name(x["type"]), Path(x["path"]).name) for x in listed]
         except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
             raise StartError(f"{path} is not a list of modules: {error!r:.200}") from error
-        self.folder_with(f"{name}/config.json" for name in modules.values())
+        self.folder_with(f"{name}/config.json" for _, name in modules)
         return modules
 
     def licence_folder(self) -> Path:

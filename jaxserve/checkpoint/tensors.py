@@ -32,7 +32,9 @@ _CODES = {
 # The modules that bring images and sound to a text model, as a pattern.
 TOWERS = (
     "visual|vision_tower|vision_embedder|audio_tower|embed_vision|embed_audio|multi_modal_projector"
+    "|vision_model|connector|mm_projector"
 )
+IN_TOWER = re.compile(rf"(^|\.)({TOWERS})(\.|$)")
 _TOKEN_MAPS = "d2t", "t2d", "masked_embedding.token_ordering"  # a drafter's, of token ids
 
 

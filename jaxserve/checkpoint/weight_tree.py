@@ -15,7 +15,7 @@ from jaxserve.checkpoint.expert_tensors import one_expert, stacked_name
 from jaxserve.checkpoint.tensors import Shape
 
 Form = Literal["whole", "apart", "turned"]
-_EXPERT_TENSOR = re.compile(r"(.*\.experts\.)(\w+_proj)\.(weight|bias)")
+_EXPERT_TENSOR = re.compile(r"(.*\.experts\.)(\w+_proj|w[123])\.(weight|bias)")
 _FLOATS = ("bfloat16", "float16", "float32", "float64")
 
 

@@ -51,6 +51,7 @@ _VALUES: dict[str, dict[str, str | None]] = {
             "gguf",
             "moe_wna16",
             "modelopt",
+            "modelopt_fp4",
             "auto-round",
             "fbgemm_fp8",
         ]
@@ -144,7 +145,7 @@ _UNSUPPORTED_VALUES = {
     "--dtype": (("half", "float16"), "use bfloat16"),
     "--kv-cache-dtype": (("fp8_e5m2",), "use fp8, which is e4m3"),
     "--load-format": (("mistral",), _OWN_FILES),
-    "--quantization": (("bitsandbytes", "modelopt_fp4", "torchao"), "use int4, int8 or fp8"),
+    "--quantization": (("bitsandbytes", "torchao"), "use int4, int8 or fp8"),
 }
 _TRUTHS = dict.fromkeys(["true", "yes", "on", "1"], True)
 _TRUTHS |= dict.fromkeys(["false", "no", "off", "0"], False)

@@ -66,14 +66,14 @@ class Video:
         ]
 
     def _frames(self, grid: tuple[int, int]) -> list[tuple[int, np.ndarray]]:
-        frames = []
+        frames, size = [], (grid[0] * self._side, grid[1] * self._side)
         with self._open() as (_, capture):
             for index in range(self._indices[-1] + 1):
                 if not capture.grab():
                     break
                 if index in self._indices and (frame := capture.retrieve()[1]) is not None:
                     _check_frame(*frame.shape[:2])
-                    frames.append((index, resize(frame[:, :, ::-1], grid, self._side)))
+                    frames.append((index, resize(frame[:, :, ::-1], size)))
         return frames
 
     def _grid(self, num_frames: int) -> tuple[int, int]:

@@ -14,12 +14,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxserve.checkpoint.configs.records import Architecture, Attention, LayerSpec
+from jaxserve.checkpoint.configs.records import Architecture, DeltaNet, LayerSpec, ShortConv
 from jaxserve.models.attention import LayerView, SelfAttention
 from jaxserve.models.delta_net import GatedDeltaNet
 from jaxserve.models.experts import Mixture
+from jaxserve.models.latent_attention import LatentAttention
 from jaxserve.models.layers import AddNorm, ConvolvedBranch, GatedMLP, RMSNorm, Stream
 from jaxserve.models.rope import rotation_at
+from jaxserve.models.short_conv import GatedConvolution
 from jaxserve.models.views import PaddedView, StepView
 from jaxserve.ops.matrices import Linear, look_up
 from jaxserve.ops.operations import Operations
@@ -34,15 +36,20 @@ class LayerContext(NamedTuple):
     per_layer_input: Array | None  # f32[T, per_layer_width], Gemma's extra input to this layer
     attention_input: Array | None  # in place of the normed stream
     replayed: Array | None = None  # i32[T, K], experts in place of those that the router chooses
+    added: Array | None = None  # [T, E], deep features of images, to add to the layer's output
 
 
 class ImageEmbeddings(NamedTuple):
     """The embeddings of a batch's image tokens, and the M-RoPE positions of all its tokens."""
 
     # i32[4, T]: the offsets from a token's index in its sequence to its time, row and column, and
-    # then 1 if it belongs to an image.
+    # then how many tokens its image has from this one on, or 0 for text.
     places: Array
-    embeddings: Array  # [T, E], read for those tokens only
+    embeddings: Array  # [T, 1 + deep features, E], read for an image's tokens only
+
+    @property
+    def is_image(self) -> Array:
+        return self.places[3] > 0
 
 
 class Inputs(NamedTuple):
@@ -53,6 +60,7 @@ class Inputs(NamedTuple):
     per_layer: Array | None = None  # f32[T, layers, per_layer_width]
     first_attention_input: Array | None = None  # EAGLE's, [T, 2 E]
     routing: Array | None = None  # i32[T, layers with experts, K], to replay
+    deep_features: Sequence[Array] = ()  # [T, E] for each of the first layers
 
     def context(self, arch: Architecture, index: int, view: LayerView) -> LayerContext:
         attention = arch.layers[index].attention
@@ -61,7 +69,8 @@ class Inputs(NamedTuple):
         attention_input, replayed = None if index else self.first_attention_input, None
         if self.routing is not None and arch.layers[index].experts:
             replayed = self.routing[:, [*arch.expert_layers].index(index)]
-        return LayerContext(view, rotation, per_layer, attention_input, replayed)
+        added = self.deep_features[index] if index < len(self.deep_features) else None
+        return LayerContext(view, rotation, per_layer, attention_input, replayed, added)
 
 
 class Outputs(NamedTuple):
@@ -98,8 +107,12 @@ class Decoder(nn.Module):
         """Embed token_ids, i32[T], and run the layers. `routing` gives experts to replay."""
         arch, embedded = self.arch, self.embed(token_ids)
         inputs = first_inputs(arch, self.ops, embedded, view.positions, images, view.is_long)
+        if images and isinstance(view, StepView):
+            view = view._replace(num_ahead=jnp.maximum(images.places[3] - 1, 0))
+            token_ids = jnp.where(images.is_image, arch.per_layer_image_id, token_ids)
         if arch.per_layer_vocab_size:
-            inputs = inputs._replace(per_layer=self._per_layer_inputs(token_ids, embedded))
+            per_layer = self._per_layer_inputs(token_ids, inputs.stream.residual)
+            inputs = inputs._replace(per_layer=per_layer)
         inputs, views = inputs._replace(routing=routing), [view.of(layer) for layer in arch.layers]
         return run_layers(arch, self.ops, self.variables["params"], inputs, pools, views)
 
@@ -135,7 +148,7 @@ class Decoder(nn.Module):
 
 
 class DecoderLayer(nn.Module):
-    """One layer of any family: attention or Gated DeltaNet, and then an MLP, experts or both."""
+    """One layer of any family: a mixer such as attention, and then an MLP, experts or both."""
 
     spec: LayerSpec
     eps: float
@@ -147,17 +160,14 @@ class DecoderLayer(nn.Module):
     ) -> tuple[Stream, Any, Array | None]:
         """Return the new stream and pool, and any routed experts.
 
-        `pool` is the KV that it reads, or its DeltaCache.
+        `pool` is the KV that it reads, or its RecurrentCache.
         """
-        spec, (view, rotation, per_layer_input, attention_input, replayed) = self.spec, context
+        spec, (view, rotation, per_layer_input, attention_input, replayed, added) = (
+            self.spec,
+            context,
+        )
         x, normed, finish = self._branch("attention", stream, attention_input)
-        if isinstance(spec.mixer, Attention):
-            assert rotation
-            attention = SelfAttention(spec.mixer, self.eps, self.ops, name="attention")
-            update, pool = attention(normed, rotation, pool, view)
-        else:
-            delta = GatedDeltaNet(spec.mixer, self.eps, self.ops, name="delta")
-            update, pool = delta(normed, pool, view)
+        update, pool = self._mix(normed, rotation, pool, view)
         x, normed, finish = self._branch("mlp", Stream(x, finish(update)))
         update, chosen = self._feed_forward(x, normed, view.is_live, replayed)
         stream = Stream(x, finish(update))
@@ -168,7 +178,22 @@ class DecoderLayer(nn.Module):
         if spec.scales_stream:
             scale: Any = self.get_variable("params", "stream_scale")
             stream = Stream(stream.residual * scale, stream.update * scale)
+        if added is not None:
+            stream = Stream(stream.residual + added, stream.update)
         return stream, pool, chosen
+
+    def _mix(
+        self, x: Array, rotation: Rotation | None, pool: Any, view: LayerView
+    ) -> tuple[Array, Any]:
+        mixer, ops = self.spec.mixer, self.ops
+        if isinstance(mixer, DeltaNet):
+            return GatedDeltaNet(mixer, self.eps, ops, name="delta")(x, pool, view)
+        if isinstance(mixer, ShortConv):
+            return GatedConvolution(ops, name="conv")(x, pool, view)
+        assert rotation
+        if mixer.latent:
+            return LatentAttention(mixer, ops, name="attention")(x, rotation, pool, view)
+        return SelfAttention(mixer, self.eps, ops, name="attention")(x, rotation, pool, view)
 
     def _feed_forward(
         self, x: Array, normed: Array, is_live: Array | None, replayed: Array | None
@@ -227,11 +252,16 @@ def first_inputs(
 
     embedded: [T, E]; positions: i32[T].
     """
+    deep = []
     if images:
-        embedded = jnp.where(images.places[3, :, None], images.embeddings, embedded)
-        positions += images.places[:3]
+        first, *deep = jnp.unstack(
+            jnp.where(images.is_image[:, None, None], images.embeddings, 0), axis=1
+        )
+        embedded = jnp.where(images.is_image[:, None], first, embedded)
+        positions = positions + images.places[:3] if arch.has_position_axes else positions
     stream = Stream(embedded.astype(jnp.float32), jnp.zeros_like(embedded, ops.activation_dtype))
-    return Inputs(stream, [rotation_at(ops, positions, rope, is_long) for rope in arch.ropes])
+    rotations = [rotation_at(ops, positions, rope, is_long) for rope in arch.ropes]
+    return Inputs(stream, rotations, deep_features=deep)
 
 
 def embed(arch: Architecture, ops: Operations, table: Any, token_ids: Array) -> Array:

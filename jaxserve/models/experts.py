@@ -11,7 +11,7 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxserve.checkpoint.configs.records import Experts
+from jaxserve.checkpoint.configs.records import Experts, SigmoidRouter
 from jaxserve.models.layers import gated
 from jaxserve.ops.expert_weights import groups_of
 from jaxserve.ops.operations import Operations
@@ -34,7 +34,7 @@ class Mixture(nn.Module):
         logits = params["router"]["weight"].product(routed_by, jnp.float32)
         if spec.mlp.has_bias:
             logits += params["router"]["bias"]
-        chosen, shares = _route(self.ops, spec, logits, replayed)
+        chosen, shares = _route(self.ops, spec, logits, params.get("choice_bias"), replayed)
         if spec.is_separate_branch:
             shares *= params["scales"][chosen]
         if is_live is not None:
@@ -49,23 +49,46 @@ class Mixture(nn.Module):
 
 
 def _route(
-    ops: Operations, spec: Experts, logits: Array, replayed: Array | None
+    ops: Operations, spec: Experts, logits: Array, bias: Array | None, replayed: Array | None
 ) -> tuple[Array, Array]:
     """Choose each token's top K experts. A tie goes to the lower index.
 
     logits: f32[T, N] -> the experts, i32[T, K], and their shares of the output, f32[T, K].
     """
-    expert, scores = jnp.arange(spec.count), jnp.nan_to_num(logits)
-    score, other_score = scores[:, :, None], scores[:, None]
-    rank = ((other_score > score) | ((other_score == score) & (expert < expert[:, None]))).sum(
-        axis=2
-    )
+    router, expert = spec.sigmoid, jnp.arange(spec.count)
+    rank = _ranks(_sigmoid_scores(ops, router, logits, bias) if router else jnp.nan_to_num(logits))
     chosen = jnp.where(rank[:, None] == jnp.arange(spec.num_chosen)[:, None], expert, 0).sum(axis=2)
     if replayed is not None:
         chosen = jnp.where((replayed >= 0).all(axis=1, keepdims=True), replayed, chosen)
+    chosen_logits = jnp.take_along_axis(logits, chosen, axis=1)
+    if router and spec.renormalises:  # a softmax of the sigmoids' logarithms divides by their sum
+        logarithms = -ops.activate(-chosen_logits, function="softplus")
+        return chosen, ops.softmax(logarithms) * router.scale
+    if router:
+        return chosen, ops.activate(chosen_logits, router.scale, function="sigmoid")
     if spec.renormalises:
-        return chosen, ops.softmax(jnp.take_along_axis(logits, chosen, axis=1))
+        return chosen, ops.softmax(chosen_logits)
     return chosen, jnp.take_along_axis(ops.softmax(logits), chosen, axis=1)
+
+
+def _sigmoid_scores(
+    ops: Operations, router: SigmoidRouter, logits: Array, bias: Array | None
+) -> Array:
+    """The scores that experts are chosen by, with -inf outside the best groups."""
+    scores = ops.activate(logits, function="sigmoid")
+    scores = jnp.nan_to_num(scores if bias is None else scores + bias)
+    if router.num_chosen_groups == router.num_groups:
+        return scores
+    by_group = scores.reshape(len(scores), router.num_groups, -1)
+    second = jnp.where(_ranks(by_group) == 1, by_group, -jnp.inf).max(axis=2)
+    is_chosen = _ranks(by_group.max(axis=2) + second) < router.num_chosen_groups
+    return jnp.where(is_chosen[:, :, None], by_group, -jnp.inf).reshape(scores.shape)
+
+
+def _ranks(scores: Array) -> Array:
+    """Each score's rank along the last axis, from 0 for the greatest."""
+    index, score, other = jnp.arange(scores.shape[-1]), scores[..., None], scores[..., None, :]
+    return ((other > score) | ((other == score) & (index < index[:, None]))).sum(axis=-1)
 
 
 def _mix(

@@ -40,9 +40,10 @@ class LayerNorm(nn.Module):
     ops: Operations
 
     def __call__(self, x: Array) -> Array:
-        """Normalises the last axis, in float32."""
+        """Normalises the last axis, in float32. It may have no bias."""
         params = self.variables["params"]
-        return self.ops.layer_norm(x, params["scale"], params["bias"], eps=self.eps)
+        bias = params["bias"] if "bias" in params else jnp.zeros_like(params["scale"])
+        return self.ops.layer_norm(x, params["scale"], bias, eps=self.eps)
 
 
 class AddNorm(nn.Module):

@@ -8,8 +8,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxserve.checkpoint.configs.records import Architecture
+from jaxserve.checkpoint.configs.retrieval import DenseModule
 from jaxserve.models.decoder import ImageEmbeddings, Inputs, embed, first_inputs
-from jaxserve.models.layers import RMSNorm, Stream
+from jaxserve.models.layers import LayerNorm, RMSNorm, Stream
 from jaxserve.ops.matrices import Linear, rounded
 from jaxserve.ops.operations import Operations
 from jaxserve.ops.references import token_rows
@@ -29,18 +30,20 @@ class PromptEmbedding(nn.Module):
 
 
 class Readout(nn.Module):
-    """Pools each prompt's tokens, and applies any norm, pooler and output matrix in its params."""
+    """Pools each prompt's tokens, and applies any norm, pooler and matrices in its params."""
 
-    eps: float
-    pooling: str
+    arch: Architecture
     ops: Operations
-    dtype: str  # to which the output matrix's input and result are rounded
+    pooling: str = "last"
+    dense: tuple[DenseModule, ...] = ()
+    dtype: str = "float32"  # to which the output matrix's input and result are rounded
 
     @nn.compact
     def __call__(self, stream: Stream | Array, rows: PackedRows) -> Array:
         """stream: [T, E] -> f32[R, outputs]."""
         x, params = stream.total if isinstance(stream, Stream) else stream, self.variables["params"]
-        norm = RMSNorm(self.eps, self.ops, name="norm") if "norm" in params else jnp.asarray
+        eps, kind = self.arch.norm_eps, LayerNorm if self.arch.bert else RMSNorm
+        norm = kind(eps, self.ops, name="norm") if "norm" in params else jnp.asarray
         if self.pooling in ("first", "last"):
             x = norm(x[rows.start + (rows.length - 1) * (self.pooling == "last")])
         elif self.pooling == "max":
@@ -48,7 +51,13 @@ class Readout(nn.Module):
         else:
             sums = self.ops.segment_sum(norm(x), rows.start, rows.length)
             x = sums / jnp.maximum(rows.length, 1)[:, None]
-        if "pooler" in params:
+        for at, dense in enumerate(self.dense):
+            x = Linear(name=f"dense_{at}")(x)
+            x = self.ops.activate(x, function="tanh") if dense.has_tanh else x
+        if "pooler_norm" in params:
+            x = self.ops.activate(Linear(name="pooler")(x), function="erf_gelu")
+            x = LayerNorm(eps, self.ops, name="pooler_norm")(x)
+        elif "pooler" in params:
             x = self.ops.activate(Linear(name="pooler")(x), function="tanh")
         if "readout" in params:
             dtype = jnp.dtype(self.dtype)

@@ -26,6 +26,7 @@ class CacheView(NamedTuple):
     is_live: Array  # bool[T], false for padding
     recurrent: Any = None  # the RecurrentRows of a hybrid model
     first_seen: Array | None = None  # i32[T], the first key in each token's sliding window
+    num_ahead: Array | None = None  # i32[T], the later tokens of its image that each one sees
 
     def attend(self, heads: Heads, pool: Array) -> tuple[Array, Array | None]:
         """Store the keys and values in the pool, unless it is another layer's, and attend to it."""
@@ -37,13 +38,27 @@ class CacheView(NamedTuple):
             queries = heads.queries()
 
         def attend(queries: Array, pool: Array, view: CacheView, sinks: Array | None) -> Array:
-            return ops.attend(queries, pool, view.rows, first_seen=view.first_seen, sinks=sinks)
+            sight = {"first_seen": view.first_seen, "num_ahead": view.num_ahead}
+            return ops.attend(queries, pool, view.rows, sinks=sinks, **sight)
 
         on_shards = ops.on_shards(attend, (1, POOL_HEAD_AXIS, None, 0), 1)
         attended = on_shards(queries, pool, self, heads.params.get("sinks"))
         if "v_scale" in heads.params:
             attended = (attended * heads.params["v_scale"][0]).astype(attended.dtype)
         return attended, pool if spec.kv_layer is None else None
+
+    def attend_latents(
+        self, ops: Operations, queries: Array, latents: Array, rank: int, pool: Array
+    ) -> tuple[Array, Array]:
+        """`attend` under MLA. queries: [T, H, D]; latents: [T, J, D] -> [T, H, rank]."""
+
+        def attend(queries: Array, latents: Array, pool: Array, view: CacheView) -> Any:
+            pool = ops.store_latents(pool, latents, view.write_at)
+            options = {"first_seen": view.first_seen, "value_dim": rank}
+            return ops.attend(queries, pool, view.rows, **options), pool
+
+        on_shards = ops.on_shards(attend, (1, 1, POOL_HEAD_AXIS, None), (1, POOL_HEAD_AXIS))
+        return on_shards(queries, latents, pool, self)
 
 
 def rope_store(ops: Operations, group: int, eps: float) -> Callable[..., tuple[Array, Array]]:
@@ -85,15 +100,30 @@ class PackedView:
     def is_live(self) -> None:
         return None
 
-    def attend(self, heads: Heads, pool: None) -> tuple[Array, None]:
-        return self.attend_to(heads.ops, *heads.split()), None
+    def without_padding(self, x: Array) -> Array:
+        """x, [T, E], with zeros at the padding, which the native matmul then skips."""
+        return jnp.where(jnp.arange(len(x))[:, None] < self.rows.length.sum(), x, 0)
 
-    def attend_to(self, ops: Operations, queries: Array, keys: Array, values: Array) -> Array:
-        """queries: [T, H, D]; keys, values: [T, J, D] -> [T, H, D]."""
+    def attend(self, heads: Heads, pool: None) -> tuple[Array, None]:
+        return self.attend_to(heads.ops, *heads.split(), window=heads.spec.window), None
+
+    def attend_to(
+        self,
+        ops: Operations,
+        queries: Array,
+        keys: Array,
+        values: Array,
+        window: int | None = None,
+        bias: Array | None = None,
+    ) -> Array:
+        """The arguments are those of `packed_attention_xla`."""
         axis = None if keys.shape[1] % ops.num_shards else 1  # a tower's heads may not divide
-        attend = functools.partial(ops.attend_packed, causal=self.is_causal)
-        on_shards = ops.on_shards(attend, (axis, axis, axis, None), axis)
-        return on_shards(queries, keys, values, self.rows)
+
+        def attend(bias: Array | None, *inputs: Any) -> Array:
+            return ops.attend_packed(*inputs, causal=self.is_causal, window=window, bias=bias)
+
+        on_shards = ops.on_shards(attend, (axis and 0, axis, axis, axis, None), axis)
+        return on_shards(bias, queries, keys, values, self.rows)
 
 
 class PaddedView(NamedTuple):
@@ -133,6 +163,13 @@ class PaddedView(NamedTuple):
         inputs = *map(self.by_sequence, (queries, *pool)), heads.params.get("sinks")
         return heads.ops.attend_padded(*inputs, self.offsets, window=heads.spec.window), pool
 
+    def attend_latents(
+        self, ops: Operations, queries: Array, latents: Array, rank: int, pool: None
+    ) -> tuple[Array, None]:
+        inputs = map(self.by_sequence, (queries, latents, latents))
+        attended = ops.attend_padded(*inputs, None, self.offsets, window=None)
+        return attended.reshape(queries.shape)[:, :, :rank], None
+
 
 class StepView(NamedTuple):
     """A step as all layers see it. `of` derives one layer's CacheView.
@@ -146,11 +183,18 @@ class StepView(NamedTuple):
     fork: Array  # i32[T], the position from which the gap applies
     gap: Array  # i32[T]
     is_long: Array | None  # bool[T], for LongRoPE
+    num_ahead: Array | None = None  # i32[T], how many tokens of its image follow each token
 
     def of(self, layer: LayerSpec) -> CacheView:
-        if not (layer.attention and (window := layer.attention.window)):
+        if not (attention := layer.attention):
             return self.whole
-        view, first = self.windowed or self.whole, self.positions + 1 - window
-        if window >= view.rows.page_table.shape[1] * PAGE_TOKENS:
+        view, window = (
+            self.windowed if attention.window and self.windowed else self.whole,
+            attention.window,
+        )
+        if attention.sees_whole_images:
+            view = view._replace(num_ahead=self.num_ahead)
+        if not window or window >= view.rows.page_table.shape[1] * PAGE_TOKENS:
             return view
+        first = self.positions + 1 - window
         return view._replace(first_seen=first + jnp.where(first < self.fork, 0, self.gap))

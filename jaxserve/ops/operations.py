@@ -44,7 +44,12 @@ from pallas_kernels.delta.reference import delta_chunk, delta_fold, delta_spans_
 from pallas_kernels.limits import MAX_PAGED_HEAD_DIM
 from pallas_kernels.matmul.reference import grouped_matmul_xla, quantised_matmul_xla
 from pallas_kernels.norm.reference import add_norm_xla, rms_norm
-from pallas_kernels.rope.reference import rope_store_xla, rotate_queries, split_heads
+from pallas_kernels.rope.reference import (
+    rope_store_xla,
+    rotate_queries,
+    split_heads,
+    store_latents_xla,
+)
 from pallas_kernels.sums import sum_rows
 
 CHUNK_TOKENS = 16
@@ -96,6 +101,7 @@ class Operations:
     split_heads: Callable[..., tuple[Array, Array, Array]] = split_heads
     rotate_queries: Callable[..., Array] = rotate_queries
     rope_store: Callable[..., tuple[Array, Array]] = rope_store_xla
+    store_latents: Callable[..., Array] = store_latents_xla
     delta_step: Callable[..., tuple[Array, Array]] = kernels.delta_step_xla
     delta_spans: Callable[..., tuple[Array, Array]] = delta_spans_xla
     delta_chunk: Callable[..., tuple[Array, Any]] = delta_chunk
@@ -185,6 +191,7 @@ def _native_operations(dtype: np.dtype, *, has_attention: bool) -> dict[str, Any
         "add_low_rank": add_low_rank_native,
         "segment_sum": invariant.segment_sum_in_order,
         "rope_store": calls.rope_store_native,
+        "store_latents": calls.store_latents_native,
         "delta_step": delta.delta_step_native,
         "delta_spans": delta.delta_spans_native,
         "delta_chunk": delta.delta_chunk_native,

@@ -13,6 +13,8 @@ RUN = 32  # inputs whose codes are packed together
 HALF = RUN // 2
 MIN_GROUP = 16  # inputs that share their factors
 BITS = {"int4": 4, "int5": 5, "int6": 6, "int8": 8, "fp8": 8, "fp4": 4, "iq4": 4}
+NVFP4 = "nvfp4", "nvfp4_divided"
+BITS |= dict.fromkeys(NVFP4, 4)
 IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 FACTORS = ("scale", "step", "zero", "minimum", "minimum_step")
 
@@ -30,14 +32,15 @@ class Quantised:
     bytes a run: with q = i // 4, input i has byte 4 * (q * E // 8) + i % 4, from bit q * E % 8.
 
     The codes of fp8 are e4m3, and those of fp4 stand for twice their value in e2m1. Those of iq4
-    are indices into `IQ4_LEVELS`.
+    are indices into `IQ4_LEVELS`. NVFP4 has the codes of fp4, and steps that are positive e4m3. In
+    nvfp4_divided the step is divided by the scale.
     """
 
     kind: str = field(metadata={"static": True})
     codes: Any  # u8
     scale: Any  # float16, bfloat16 or float32
     high: Any = None  # u8
-    step: Any = None  # i8
+    step: Any = None  # i8, or u8 in NVFP4
     zero: Any = None  # u8
     minimum: Any = None  # float16
     minimum_step: Any = None  # u8
@@ -61,14 +64,18 @@ class Quantised:
     def factors(self) -> dict[str, Any]:
         return {name: array for name in FACTORS if (array := getattr(self, name)) is not None}
 
+    def scaled(self, x: Any, scale: Any) -> Any:
+        return x / scale if self.kind == "nvfp4_divided" else x * scale
+
     def values(self, codes: Array, factors: dict[str, Array]) -> Array:
         """Dequantise unpacked codes, given a float32 factor of each name for each -> float32."""
         if self.kind == "fp8":
             return fp8.widen(codes, keeps_nan=False) * factors.get("scale", 1)
-        if self.kind == "fp4":
+        if self.kind in ("fp4", *NVFP4):
             size = _as_float(codes & 7)
             size += jnp.maximum(size - 4, 0) + 2 * jnp.maximum(size - 6, 0)  # 0 to 4, 6, 8 and 12
-            return jnp.where(codes < 8, size, -size) * factors.get("scale", 1)
+            step = _from_e4m3(factors["step"]) if self.kind in NVFP4 else 1
+            return jnp.where(codes < 8, size, -size) * self.scaled(step, factors.get("scale", 1))
         if self.kind == "iq4":
             steps = _iq4_levels(codes)
         else:
@@ -85,6 +92,12 @@ def _as_float(codes: Array) -> Array:
     A card's own conversion cannot keep up with its memory.
     """
     return lax.bitcast_convert_type(codes.astype(jnp.int32) | 0x4B000000, jnp.float32) - 2.0**23
+
+
+def _from_e4m3(codes: Array) -> Array:
+    """Decode positive e4m3 numbers whose codes are given as floats."""
+    normal = lax.bitcast_convert_type((codes.astype(jnp.int32) + (120 << 3)) << 20, jnp.float32)
+    return jnp.where(codes < 8, codes * 2.0**-9, normal)
 
 
 def _iq4_levels(codes: Array) -> Array:
@@ -117,4 +130,6 @@ def dequantise(matrix: Quantised) -> Array:
         name: jnp.repeat(array.astype(jnp.float32), depth // array.shape[-1], axis=-1)
         for name, array in matrix.factors.items()
     }
+    if matrix.kind == "nvfp4_divided":  # or XLA would multiply by a reciprocal
+        factors["scale"] = lax.optimization_barrier(factors["scale"])
     return matrix.values(codes.reshape(matrix.shape), factors)

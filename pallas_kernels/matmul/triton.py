@@ -174,7 +174,7 @@ def _quantised_sums(
             sums += dot(refs.values(codes_of(step, half), factors), inputs.T)
         if not scales_last:
             return sums
-        return total + sums * plt.load(refs.scale.at[rows, first // groups["scale"]])
+        return total + refs.scaled(sums, plt.load(refs.scale.at[rows, first // groups["scale"]]))
 
     return lax.fori_loop(*steps, fold, jnp.zeros((tile.outputs, tile.tokens), jnp.float32))
 

@@ -13,18 +13,28 @@ TILE_TOKENS = 128
 BLOCK_KEYS = 128
 
 
-@functools.partial(jax.jit, static_argnames="causal")
+@functools.partial(jax.jit, static_argnames=("causal", "window"))
 def packed_attention_xla(
-    queries: Array, keys: Array, values: Array, rows: PackedRows, *, causal: bool = False
+    queries: Array,
+    keys: Array,
+    values: Array,
+    rows: PackedRows,
+    *,
+    causal: bool = False,
+    window: int | None = None,
+    bias: Array | None = None,
 ) -> Array:
     """Attend each row to itself, with scale D ** -0.5 and float32 sums, in memory linear in T.
 
     queries: [T, H, D]; keys, values: [T, J, D], of the same dtype -> [T, H, D]. Tokens that belong
     to no row come out as zeros.
+
+    A query sees only the keys that are fewer than `window` tokens away. bias: f32[H, 2 * R + 1] is
+    added to the scores, by how far the key lies after the query, which is clipped to -R and R.
     """
     check_packed(queries, keys, values)
     num_tokens, num_kv_heads, head_dim = keys.shape
-    tiles = cut_packed(rows, num_tokens, TILE_TOKENS, causal)
+    tiles = cut_packed(rows, num_tokens, TILE_TOKENS, causal, window)
     grouped = queries.reshape(num_tokens, num_kv_heads, -1, head_dim)
     einsum = functools.partial(jnp.einsum, precision="highest")
 
@@ -43,7 +53,14 @@ def packed_attention_xla(
             live = key < tile.end_key
             at = jnp.where(live, key, num_tokens)  # a zero weight would not silence a NaN
             scores = einsum("jgtd,jkd->jgtk", tile_queries, read(keys, at))
-            scores = jnp.where(live & (key <= token[:, None]) if causal else live, scores, -jnp.inf)
+            after = key - token[:, None]
+            if bias is not None:
+                column = jnp.clip(after + bias.shape[1] // 2, 0, bias.shape[1] - 1)
+                scores += bias[:, column].reshape(scores.shape)
+            is_seen = live & (after <= 0) if causal else live
+            scores = jnp.where(
+                is_seen & (abs(after) < window) if window else is_seen, scores, -jnp.inf
+            )
             return softmax.with_block(
                 scores, lambda weights: einsum("jgtk,jkd->jgtd", weights, read(values, at))
             )

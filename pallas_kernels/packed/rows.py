@@ -5,6 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
+from pallas_kernels.paged.rows import Extras
 from pallas_kernels.tiles import max_tiles, split_rows
 
 
@@ -28,12 +29,30 @@ class PackedTiles(NamedTuple):
     num_tokens: Array  # 0 for an unused tile
 
 
-def cut_packed(rows: PackedRows, num_tokens: int, tile_tokens: int, causal: bool) -> PackedTiles:
+def cut_packed(
+    rows: PackedRows, num_tokens: int, tile_tokens: int, causal: bool, window: int | None
+) -> PackedTiles:
     num_tiles = max_tiles(num_tokens, len(rows.length), tile_tokens)
     row, offset, count = split_rows(rows.length, tile_tokens, num_tiles)
     start = rows.start[row]
     reach = offset + count if causal else rows.length[row]
-    return PackedTiles(start + offset, start, start + jnp.where(count > 0, reach, 0), count)
+    first = jnp.maximum(offset + 1 - window, 0) if window else 0
+    reach = jnp.minimum(reach, offset + count - 1 + window) if window else reach
+    end = jnp.where(count > 0, reach, first)
+    return PackedTiles(start + offset, start + first, start + end, count)
+
+
+def as_paged_extras(rows: PackedRows, num_tokens: int, causal: bool, window: int | None) -> Extras:
+    """The extras under which paged attention, which is causal, sees what these rows do."""
+    offsets = jnp.arange(num_tokens)[:, None] - rows.start
+    in_row = (offsets >= 0) & (offsets < rows.length)
+    offset, num_later = (
+        jnp.where(in_row, x, 0).sum(1) for x in (offsets, rows.length - 1 - offsets)
+    )
+    return Extras(
+        first_seen=offset + 1 - window if window else None,
+        num_ahead=None if causal else jnp.minimum(num_later, (window or num_tokens) - 1),
+    )
 
 
 def check_packed(queries: Array, keys: Array, values: Array) -> None:

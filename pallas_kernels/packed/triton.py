@@ -24,7 +24,7 @@ class TileShape(NamedTuple):
     num_warps: int
 
 
-@functools.partial(jax.jit, static_argnames=("causal", "interpret", "block_keys"))
+@functools.partial(jax.jit, static_argnames=("causal", "window", "interpret", "block_keys"))
 def packed_attention(
     queries: Array,
     keys: Array,
@@ -32,6 +32,8 @@ def packed_attention(
     rows: PackedRows,
     *,
     causal: bool = False,
+    window: int | None = None,
+    bias: Array | None = None,
     interpret: bool = False,
     block_keys: int | None = None,
 ) -> Array:
@@ -42,16 +44,16 @@ def packed_attention(
     if block_keys:
         check_block(block_keys)
         shape = shape._replace(block_keys=block_keys)
-    tiles = cut_packed(rows, len(queries), shape.tile_tokens, causal)
+    tiles = cut_packed(rows, len(queries), shape.tile_tokens, causal, window)
     out = launch(
-        functools.partial(_kernel, shape=shape, causal=causal),
+        functools.partial(_kernel, shape=shape, causal=causal, window=window),
         out_shape=jax.ShapeDtypeStruct(queries.shape, queries.dtype),
         grid=(len(tiles.num_tokens), queries.shape[1]),
         num_warps=shape.num_warps,
         num_stages=2,
         interpret=interpret,
         name="packed_attention",
-    )(tiles, queries, keys, values)
+    )(tiles, queries, keys, values, bias)
     offset = jnp.arange(len(queries))[:, None] - rows.start
     in_a_row = ((offset >= 0) & (offset < rows.length)).any(axis=1)
     return jnp.where(in_a_row[:, None, None], out, 0)
@@ -72,10 +74,12 @@ def _kernel(
     queries_ref: Any,
     keys_ref: Any,
     values_ref: Any,
+    bias_ref: Any,
     out_ref: Any,
     *,
     shape: TileShape,
     causal: bool,
+    window: int | None,
 ) -> None:
     index, head = pl.program_id(0), pl.program_id(1)
     tile = PackedTiles(*(ref[index] for ref in tile_refs))
@@ -95,14 +99,19 @@ def _kernel(
             keys = plt.load(keys_ref.at[at], mask=cells, other=0)
             values = plt.load(values_ref.at[at], mask=cells, other=0)
             scores = dot(queries, keys.T) * head_dim**-0.5
+            after = key[None] - token
+            if bias_ref is not None:
+                column = jnp.clip(after + bias_ref.shape[1] // 2, 0, bias_ref.shape[1] - 1)
+                scores += plt.load(bias_ref.at[head, column])
             if at_edge:
-                visible = live[None] & (key[None] <= token) if causal else live[None]
+                visible = live[None] & (after <= 0) if causal else live[None]
+                visible = visible & (abs(after) < window) if window else visible
                 scores = jnp.where(visible, scores, -jnp.inf)
             return softmax.with_block(scores, lambda weights: dot(weights, values))
 
         # Blocks before the edge are seen whole by every query, and skip the mask.
         seen_by_all = (tile.first_token if causal else tile.end_key) - tile.first_key
-        edge = lax.div(seen_by_all, shape.block_keys)
+        edge = lax.div(seen_by_all, shape.block_keys) * (not window)
         last = pl.cdiv(tile.end_key - tile.first_key, shape.block_keys)
         softmax = Softmax.empty(queries.shape)
         softmax = lax.fori_loop(0, edge, functools.partial(fold, at_edge=False), softmax)

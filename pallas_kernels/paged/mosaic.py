@@ -36,7 +36,7 @@ from pallas_kernels.mosaic_rules import (
     swizzled,
 )
 from pallas_kernels.paged.reference import paged_attention_xla
-from pallas_kernels.paged.rows import Extras, PagedRows, check_shapes
+from pallas_kernels.paged.rows import Extras, PagedRows, check_shapes, count_head_groups
 from pallas_kernels.paged.splits import (
     TARGET_PROGRAMS,
     Launch,
@@ -63,7 +63,14 @@ class Sight(NamedTuple):
 
 @functools.partial(
     jax.jit,
-    static_argnames=("interpret", "block_keys", "fused_merge", "prefill_tile", "split_keys"),
+    static_argnames=(
+        "interpret",
+        "block_keys",
+        "fused_merge",
+        "prefill_tile",
+        "split_keys",
+        "value_dim",
+    ),
 )
 def paged_attention(
     queries: Array,
@@ -77,25 +84,27 @@ def paged_attention(
     split_keys: int | None = None,
     first_seen: Array | None = None,
     sinks: Array | None = None,
+    num_ahead: Array | None = None,
+    value_dim: int | None = None,
 ) -> Array:
     """`pallas_kernels.paged_attention` on Mosaic GPU. Every tile has four warps.
 
     It falls back to the reference for float32 on a card, for pages of other than 16 tokens, and
     for a head size that is no multiple of 16, or of 32 in fp8. With `split_keys` it refuses those.
     """
-    check_shapes(queries, pool, rows, extras := Extras(first_seen, sinks))
-    check_head_size(queries.shape[2], MAX_PAGED_HEAD_DIM)
-    target, (_, num_kv_heads, _, page_tokens, head_dim) = Target.current(interpret), pool.shape
+    check_shapes(queries, pool, rows, extras := Extras(first_seen, sinks, num_ahead), value_dim)
+    check_head_size(value_dim or queries.shape[2], MAX_PAGED_HEAD_DIM)
+    target, (*_, page_tokens, head_dim) = Target.current(interpret), pool.shape
     is_tiled = page_tokens == PAGE_TOKENS and head_dim % max(MMA_DEPTH, 32 // pool.itemsize) == 0
     if not (is_tiled and target.can_multiply(queries.dtype)):
         if split_keys:
             raise NotInvariantError(
                 f"Mosaic's attention cannot take {queries.dtype} heads of {head_dim}"
             )
-        return paged_attention_xla(queries, pool, rows, first_seen=first_seen, sinks=sinks)
-    defaults = default_shapes(queries.shape[1] // num_kv_heads, head_dim)
+        return paged_attention_xla(queries, pool, rows, **extras._asdict(), value_dim=value_dim)
+    defaults = default_shapes(queries.shape[1] // count_head_groups(queries, pool), head_dim)
     shapes = choose_shapes(defaults, block_keys, prefill_tile)
-    sight = _sight_of(rows, len(queries), first_seen)
+    sight = _sight_of(rows, len(queries), extras)
 
     def attend(plan: Launch) -> tuple[Array, Array, Array]:
         name = "prefill_attention" if plan.is_wide else "paged_attention"
@@ -108,7 +117,7 @@ def paged_attention(
         split_keys,
         INTERPRETED_PROGRAMS if interpret else TARGET_PROGRAMS,
     )
-    return attend_in_splits(queries, pool, rows, extras, shapes, attend, *options)
+    return attend_in_splits(queries, pool, rows, extras, shapes, attend, *options)[:, :, :value_dim]
 
 
 def prefill_tile(compute_capability: str, head_dim: int) -> TileShape:
@@ -128,12 +137,15 @@ def default_shapes(group: int, head_dim: int) -> tuple[TileShape, TileShape]:
     return narrow, narrow._replace(lines=max(lines, most))
 
 
-def _sight_of(rows: PagedRows, num_tokens: int, first_seen: Array | None) -> Sight:
+def _sight_of(rows: PagedRows, num_tokens: int, extras: Extras) -> Sight:
     offset = jnp.arange(num_tokens)[:, None] - rows.query_start
     in_row = (offset >= 0) & (offset < rows.query_len)  # bool[T, R]
     tail_starts = rows.context_len - rows.query_len
     fields = tail_starts + offset, tail_starts, rows.query_len
-    last, tail_start, query_len = (jnp.where(in_row, x, 0).sum(axis=1) for x in fields)
+    position, tail_start, query_len = (jnp.where(in_row, x, 0).sum(axis=1) for x in fields)
+    last, first_seen = position, extras.first_seen
+    if extras.num_ahead is not None:
+        last = jnp.minimum(position + extras.num_ahead, tail_start + query_len - 1)
     if rows.tail_mask is None:
         return Sight(last, first_seen)
     width = rows.tail_mask.shape[1]
@@ -141,6 +153,8 @@ def _sight_of(rows: PagedRows, num_tokens: int, first_seen: Array | None) -> Sig
     in_tail = key - tail_start[:, None]
     allowed = jnp.take_along_axis(rows.tail_mask, in_tail, axis=1, mode="clip").astype(bool)
     is_masked = (in_tail >= 0) & (in_tail < jnp.minimum(width, query_len)[:, None])
+    if extras.num_ahead is not None:
+        allowed |= (key > position[:, None]) & (key <= last[:, None])
     bits = jnp.where(is_masked, allowed, key <= last[:, None]).reshape(num_tokens, -1, WORD)
     return Sight(last, first_seen, (bits.astype(jnp.int32) << jnp.arange(WORD)).sum(axis=2).T)
 
@@ -158,7 +172,10 @@ def attend_splits(
     name: str,
 ) -> tuple[Array, Array, Array]:
     """Launch the kernel for a list of splits, and return what `AttendSplits` describes."""
-    (num_tokens, num_heads, head_dim), num_kv_heads = queries.shape, pool.shape[1]
+    (num_tokens, num_heads, head_dim), num_kv_heads = (
+        queries.shape,
+        count_head_groups(queries, pool),
+    )
     group, shape = num_heads // num_kv_heads, plan.shape
     shape = shape._replace(block_keys=max(shape.block_keys, WORD))
     num_lines = min(shape.lines, num_tokens * group)
@@ -238,6 +255,7 @@ def _kernel(
     buffers, layouts = _Buffers(*scratch), MmaLayouts.of(min(lines // MMA_ROWS, NUM_WARPS))
     place = values_ref.shape[0] - 1 - place  # a prompt's last tiles see most keys, so they go first
     by_line, pages_in_block = layouts.sums.reduce(1), block_keys // page_tokens
+    value_half, pool_head = (1, kv_head) if pool_ref.shape[0] == 2 else (0, 0)
 
     def across(each_line: Array, width: int) -> Array:
         return repeated(each_line, (lines, width), 1, layouts.sums)
@@ -257,8 +275,8 @@ def _kernel(
             for index in range(pages_in_block):
                 column = jnp.clip((first_block + step) * pages_in_block + index, *bounds)
                 page, at = table_ref[tile.row, column], pl.ds(index * page_tokens, page_tokens)
-                pairs += [(pool_ref.at[0, kv_head, page], buffers.keys.at[stage, at])]
-                pairs += [(pool_ref.at[1, kv_head, page], buffers.values.at[stage, at])]
+                pairs += [(pool_ref.at[0, pool_head, page], buffers.keys.at[stage, at])]
+                pairs += [(pool_ref.at[value_half, pool_head, page], buffers.values.at[stage, at])]
             return pairs
 
         def fold(step: Array, stage: Array, so_far: Any) -> Any:

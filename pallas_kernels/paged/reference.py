@@ -4,6 +4,8 @@ Gathering a whole page table would cost its width. The loops here have dynamic b
 costs what its rows really hold.
 """
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
@@ -20,7 +22,7 @@ PREFILL_TILE_TOKENS = 64
 PREFILL_BLOCK_KEYS = 128
 
 
-@jax.jit
+@functools.partial(jax.jit, static_argnames="value_dim")
 def paged_attention_xla(
     queries: Array,
     pool: Array,
@@ -28,6 +30,8 @@ def paged_attention_xla(
     *,
     first_seen: Array | None = None,
     sinks: Array | None = None,
+    num_ahead: Array | None = None,
+    value_dim: int | None = None,
 ) -> Array:
     """Attend ragged rows of queries to their pages, with scale D ** -0.5 and float32 sums.
 
@@ -36,19 +40,23 @@ def paged_attention_xla(
 
     first_seen: i32[T] makes a sliding window. A query sees no position before its own entry, and
     pages that lie wholly before those of a row's queries are not read. sinks: f32[H] adds one more
-    score to each head's softmax, for a key whose value is zero.
+    score to each head's softmax, for a key whose value is zero. num_ahead: i32[T] lets a query also
+    see so many positions after its own, as an image's tokens may.
+
+    With `value_dim` the pool is [1, 1, N, P, D] and holds latents: all heads share one key, whose
+    first `value_dim` numbers are also the value -> [T, H, value_dim].
 
     Tokens that belong to no row, or that see no key, come out as zeros.
     """
-    check_shapes(queries, pool, rows, Extras(first_seen, sinks))
+    check_shapes(queries, pool, rows, extras := Extras(first_seen, sinks, num_ahead), value_dim)
     num_tokens, _, head_dim = queries.shape
     grouped = queries.reshape(num_tokens, pool.shape[1], -1, head_dim).astype(jnp.float32)
     grouped *= head_dim**-0.5
-    extras = Extras(first_seen, None if sinks is None else sinks.reshape(pool.shape[1], -1, 1))
+    extras = extras._replace(sinks=None if sinks is None else sinks.reshape(pool.shape[1], -1, 1))
     out = _decode(grouped, pool, rows, extras)
     if num_tokens > DECODE_ROW_TOKENS:
         out = _prefill(out, grouped, pool, rows, extras)
-    return out.reshape(queries.shape).astype(queries.dtype)
+    return out.reshape(queries.shape)[:, :, :value_dim].astype(queries.dtype)
 
 
 def _decode(queries: Array, pool: Array, rows: PagedRows, extras: Extras) -> Array:
@@ -58,14 +66,14 @@ def _decode(queries: Array, pool: Array, rows: PagedRows, extras: Extras) -> Arr
     one list that is taken several at a time.
     """
     num_tiles = min(len(queries), len(rows.query_len) * DECODE_ROW_TOKENS)
-    tiles = cut_tiles(rows, rows.query_len <= DECODE_ROW_TOKENS, 1, num_tiles, extras.first_seen)
+    tiles = cut_tiles(rows, rows.query_len <= DECODE_ROW_TOKENS, 1, num_tiles, extras)
     block_keys = _whole_pages(DECODE_BLOCK_KEYS, pool)
     end_blocks = -(-tiles.reach // block_keys)
     num_blocks = end_blocks - _first_block(tiles, block_keys)
     ends = jnp.cumsum(num_blocks)
     at_once = min(DECODE_BLOCKS_AT_ONCE, 2 * num_tiles)
     empty = Softmax.empty((num_tiles, *queries.shape[1:3], 1, queries.shape[3]), extras.sinks)
-    inputs = queries, pool, rows, extras.first_seen
+    inputs = queries, pool, rows, extras
 
     def attend(item: Array) -> tuple[Array, Softmax]:
         # An item beyond the list becomes a block beyond the last tile's reach, which adds nothing.
@@ -93,8 +101,8 @@ def _prefill(out: Array, queries: Array, pool: Array, rows: PagedRows, extras: E
     tile_tokens = min(len(queries), PREFILL_TILE_TOKENS)
     num_tiles = max_tiles(len(queries), len(rows.query_len), tile_tokens)
     is_long = rows.query_len > DECODE_ROW_TOKENS
-    tiles = cut_tiles(rows, is_long, tile_tokens, num_tiles, extras.first_seen)
-    inputs = queries, pool, rows, extras.first_seen
+    tiles = cut_tiles(rows, is_long, tile_tokens, num_tiles, extras)
+    inputs = queries, pool, rows, extras
     block_keys = _whole_pages(PREFILL_BLOCK_KEYS, pool)
 
     def attend(index: Array, out: Array) -> Array:
@@ -131,7 +139,7 @@ def _attend_block(
     queries: Array,
     pool: Array,
     rows: PagedRows,
-    first_seen: Array | None,
+    extras: Extras,
     tile: Tiles,
     tokens: Array,
     first_key: Array,
@@ -146,11 +154,15 @@ def _attend_block(
     pages = rows.page_table.at[tile.row, columns].get(mode="clip")
     positions = first_key + jnp.arange(num_keys)
     is_in_reach, is_seen = positions < tile.reach, _visible(rows, tile, tokens, positions)
-    if first_seen is not None:
+    if extras.num_ahead is not None:
+        ahead = positions - tile.position - jnp.arange(len(tokens))[:, None]
+        most = extras.num_ahead.at[tokens].get(mode="clip")[:, None]
+        is_seen |= is_in_reach & (ahead > 0) & (ahead <= most)
+    if (first_seen := extras.first_seen) is not None:
         is_in_reach &= positions >= tile.lowest
         is_seen &= positions >= first_seen.at[tokens].get(mode="clip")[:, None]
     # A zero weight would not silence a stale NaN in a page that the row does not own.
-    values = jnp.where(is_in_reach[:, None], _gather(pool, 1, pages), 0)
+    values = jnp.where(is_in_reach[:, None], _gather(pool, len(pool) - 1, pages), 0)
     tile_queries = queries.at[tokens].get(mode="clip").transpose(1, 2, 0, 3)
     scores = jnp.einsum(
         "jgtd,jkd->jgtk", tile_queries, _gather(pool, 0, pages), precision="highest"

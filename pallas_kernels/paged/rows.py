@@ -8,6 +8,8 @@ from jax import Array
 
 from pallas_kernels.tiles import split_rows
 
+MAX_LATENT_HEADS = 16  # that one program takes
+
 
 class PagedRows(NamedTuple):
     """Where each row's queries and keys lie. A row with no queries is padding.
@@ -26,10 +28,11 @@ class PagedRows(NamedTuple):
 
 
 class Extras(NamedTuple):
-    """A layer's optional sliding window and sinks, which `paged_attention_xla` describes."""
+    """A layer's optional arrays, which `paged_attention_xla` describes."""
 
     first_seen: Any = None  # i32[T]
     sinks: Any = None  # f32[H]
+    num_ahead: Any = None  # i32[T]
 
 
 class Tiles(NamedTuple):
@@ -50,7 +53,7 @@ class Tiles(NamedTuple):
 
 
 def cut_tiles(
-    rows: PagedRows, chosen: Array, tile_tokens: int, num_tiles: int, first_seen: Array | None
+    rows: PagedRows, chosen: Array, tile_tokens: int, num_tiles: int, extras: Extras
 ) -> Tiles:
     """Cut the rows that `chosen` (bool[R]) marks into at most `num_tiles` tiles."""
     query_len = jnp.where(chosen, rows.query_len, 0)
@@ -66,25 +69,47 @@ def cut_tiles(
         tail_start=tail_start,
         reach=jnp.where(num_tokens > 0, tail_start + tail_reach, 0),
     )
-    if first_seen is None:
-        return tiles
     in_tile = jnp.minimum(jnp.arange(tile_tokens), num_tokens[:, None] - 1)
-    firsts = first_seen.at[tiles.first_token[:, None] + in_tile].get(mode="clip")
-    firsts = jnp.clip(firsts, 0, tiles.reach[:, None])
+    tokens = tiles.first_token[:, None] + in_tile
+    if extras.num_ahead is not None:
+        furthest = (in_tile + extras.num_ahead.at[tokens].get(mode="clip")).max(axis=1)
+        reach = jnp.minimum(tiles.position + furthest + 1, rows.context_len[row])
+        tiles = tiles._replace(reach=jnp.where(num_tokens > 0, jnp.maximum(tiles.reach, reach), 0))
+    if extras.first_seen is None:
+        return tiles
+    firsts = jnp.clip(extras.first_seen.at[tokens].get(mode="clip"), 0, tiles.reach[:, None])
     return tiles._replace(lowest=firsts.min(axis=1), highest=firsts.max(axis=1))
 
 
-def check_shapes(queries: Array, pool: Array, rows: PagedRows, extras: Extras) -> None:
-    if queries.ndim != 3 or pool.ndim != 5 or len(pool) != 2 or pool.shape[4] != queries.shape[2]:
+def count_head_groups(queries: Any, pool: Any) -> int:
+    """Into how many groups a kernel's programs divide the query heads.
+
+    There is one for each KV head. Heads that all share a latent would not fit one program.
+    """
+    if pool.shape[0] == 2:
+        return pool.shape[1]
+    num_heads = queries.shape[1]
+    return num_heads // max(n for n in range(1, MAX_LATENT_HEADS + 1) if num_heads % n == 0)
+
+
+def check_shapes(
+    queries: Array, pool: Array, rows: PagedRows, extras: Extras, value_dim: int | None = None
+) -> None:
+    form, leading = ("[1, 1, N, P, D]", (1, 1)) if value_dim else ("[2, J, N, P, D]", (2,))
+    is_pool = pool.ndim == 5 and pool.shape[: len(leading)] == leading
+    if queries.ndim != 3 or not is_pool or pool.shape[4] != queries.shape[2]:
         raise ValueError(
-            f"need queries [T, H, D] and a pool [2, J, N, P, D], got {queries.shape}, {pool.shape}"
+            f"need queries [T, H, D] and a pool {form}, got {queries.shape}, {pool.shape}"
         )
+    if value_dim and value_dim >= pool.shape[4]:
+        raise ValueError(f"value_dim must be under the keys' {pool.shape[4]}, not {value_dim}")
     if queries.shape[1] % pool.shape[1]:
         raise ValueError(f"{queries.shape[1]} heads do not divide among {pool.shape[1]} KV heads")
     if pool.dtype not in (queries.dtype, jnp.uint8):
         raise ValueError(f"queries are {queries.dtype} but the pool is {pool.dtype}")
     if rows.tail_mask is not None and len(rows.tail_mask) != len(queries):
         raise ValueError(f"tail_mask has {len(rows.tail_mask)} rows for {len(queries)} tokens")
-    for name, array, length in zip(Extras._fields, extras, queries.shape, strict=False):
+    lengths = len(queries), queries.shape[1], len(queries)
+    for name, array, length in zip(Extras._fields, extras, lengths, strict=True):
         if array is not None and array.shape != (length,):
             raise ValueError(f"{name} has shape {array.shape}, not ({length},)")

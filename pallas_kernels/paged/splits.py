@@ -15,7 +15,7 @@ from jax import Array
 
 from pallas_kernels.limits import check_block
 from pallas_kernels.merge.reference import Partials
-from pallas_kernels.paged.rows import Extras, PagedRows, Tiles, cut_tiles
+from pallas_kernels.paged.rows import Extras, PagedRows, Tiles, count_head_groups, cut_tiles
 from pallas_kernels.tiles import max_tiles, split_rows
 
 TARGET_PROGRAMS = 512  # about four for each core of an H100, or two if their tiles are wide
@@ -100,7 +100,7 @@ def attend_in_splits(
     # With few tokens, each has many splits, and the merge must not wait for them one by one.
     is_sparse = len(launches[0].splits.ordinal) > 8 * len(queries)
     at_once = 1 if split_keys else 16 if is_sparse else 4
-    group = queries.shape[1] // pool.shape[1]
+    group = queries.shape[1] // count_head_groups(queries, pool)
     return merge(partials, group=group, dtype=queries.dtype, at_once=at_once)
 
 
@@ -118,14 +118,15 @@ def plan_launches(
     With `split_keys` there is only the wide one. It reads only the shapes of the queries and the
     pool, so all layers share one plan.
     """
-    (num_tokens, num_heads, _), (_, num_kv_heads, _, page_tokens, _) = queries.shape, pool.shape
+    (num_tokens, num_heads, _), page_tokens = queries.shape, pool.shape[3]
+    num_kv_heads = count_head_groups(queries, pool)
     num_rows, group = min(len(rows.query_len), num_tokens), num_heads // num_kv_heads
     longest = rows.page_table.shape[1] * page_tokens
     narrow_tokens, wide_tokens = (shape.lines // group for shape in shapes)
 
     def plan(is_wide: bool, chosen: Array, num_tiles: int, num_spare: int) -> Launch:
         shape = shapes[is_wide]
-        tiles = cut_tiles(rows, chosen, shape.lines // group, num_tiles, extras.first_seen)
+        tiles = cut_tiles(rows, chosen, shape.lines // group, num_tiles, extras)
         grain = max(split_keys or SPLIT_GRAIN, shape.block_keys)
         least = max(grain, MIN_WIDE_SPLIT) if is_wide and not split_keys else grain
         most_spare = num_tiles * (-(-longest // least) - 1)

@@ -15,13 +15,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as plt
-from jax.typing import DTypeLike
 
 from pallas_kernels.fp8 import from_pool
 from pallas_kernels.limits import MAX_PAGED_HEAD_DIM, check_head_size
 from pallas_kernels.merge.reference import merge_splits_xla
 from pallas_kernels.merge.triton import merge_splits
-from pallas_kernels.paged.rows import Extras, PagedRows, Tiles, check_shapes
+from pallas_kernels.paged.rows import Extras, PagedRows, Tiles, check_shapes, count_head_groups
 from pallas_kernels.paged.splits import Launch, Splits, TileShape, attend_in_splits, choose_shapes
 from pallas_kernels.softmax import Softmax
 from pallas_kernels.triton_rules import MIN_DOT, dot, launch, padded
@@ -29,7 +28,14 @@ from pallas_kernels.triton_rules import MIN_DOT, dot, launch, padded
 
 @functools.partial(
     jax.jit,
-    static_argnames=("interpret", "block_keys", "fused_merge", "prefill_tile", "split_keys"),
+    static_argnames=(
+        "interpret",
+        "block_keys",
+        "fused_merge",
+        "prefill_tile",
+        "split_keys",
+        "value_dim",
+    ),
 )
 def paged_attention(
     queries: Array,
@@ -43,14 +49,18 @@ def paged_attention(
     split_keys: int | None = None,
     first_seen: Array | None = None,
     sinks: Array | None = None,
+    num_ahead: Array | None = None,
+    value_dim: int | None = None,
 ) -> Array:
     """`pallas_kernels.paged_attention` on Triton."""
-    check_shapes(queries, pool, rows, extras := Extras(first_seen, sinks))
-    check_head_size(queries.shape[2], MAX_PAGED_HEAD_DIM)
-    (_, num_heads, head_dim), num_kv_heads = queries.shape, pool.shape[1]
-    group = num_heads // num_kv_heads
+    check_shapes(queries, pool, rows, extras := Extras(first_seen, sinks, num_ahead), value_dim)
+    check_head_size(value_dim or queries.shape[2], MAX_PAGED_HEAD_DIM)
+    head_dim, num_kv_heads = value_dim or queries.shape[2], count_head_groups(queries, pool)
+    group = queries.shape[1] // num_kv_heads
     mask = None if rows.tail_mask is None else rows.tail_mask.astype(jnp.int32)
-    shapes = choose_shapes(_default_shapes(queries, group), block_keys, prefill_tile)
+    shapes = choose_shapes(
+        _default_shapes(queries.dtype, head_dim, group), block_keys, prefill_tile
+    )
 
     def attend(plan: Launch) -> tuple[Array, Array, Array]:
         is_prefill = plan.is_wide and plan.shape == prefill_tile
@@ -85,10 +95,10 @@ def prefill_tile(compute_capability: str, head_dim: int) -> TileShape:
     return TileShape(128, 64, 8, 3) if is_hopper else TileShape(128, 32, 8, 3)
 
 
-def _default_shapes(queries: Array, group: int) -> tuple[TileShape, TileShape]:
+def _default_shapes(dtype: Any, head_dim: int, group: int) -> tuple[TileShape, TileShape]:
     """A narrow and a wide tile that fit the registers and shared memory of every card."""
-    line_bytes = padded(queries.shape[2]) * queries.dtype.itemsize
-    exact = queries.dtype == jnp.float32  # no tensor cores, so operands live in registers
+    line_bytes = padded(head_dim) * dtype.itemsize
+    exact = dtype == jnp.float32  # no tensor cores, so operands live in registers
     is_huge = line_bytes > 512
     block_keys = MIN_DOT if exact or is_huge else 64 if line_bytes <= 256 else 32
     narrow = TileShape(padded(group), block_keys, 8 if line_bytes > 256 else 4, 2)
@@ -112,7 +122,7 @@ def _kernel(
     loop: Callable[..., Softmax],
     is_prefill: bool,
 ) -> None:
-    (_, num_heads, head_dim), num_kv_heads = queries_ref.shape, pool_ref.shape[1]
+    (_, num_heads, key_dim), (_, num_kv_heads, _, head_dim) = queries_ref.shape, values_ref.shape
     # A prompt's last tiles see the most keys, so they start first.
     program = pl.num_programs(0) - 1 - pl.program_id(0) if is_prefill else pl.program_id(0)
     place, kv_head = lax.div(program, num_kv_heads), lax.rem(program, num_kv_heads)
@@ -121,27 +131,31 @@ def _kernel(
 
     @pl.when(tile.num_tokens > 0)
     def attend() -> None:
-        lines = _Lines.of(tile, kv_head, shape.lines, num_heads // num_kv_heads, head_dim)
-        queries = lines.queries(queries_ref, tile)
-        first_seen, sinks = lines.extras(extra_refs, tile)
-        if sinks is not None:
+        # A latent's key is longer than its value. Its rest is read apart, to spare the padding.
+        parts = [range(head_dim), *[range(head_dim, key_dim)] * (key_dim > head_dim)]
+        lines = _Lines.of(tile, kv_head, shape.lines, num_heads // num_kv_heads)
+        queries = [lines.queries(queries_ref, tile, part) for part in parts]
+        extras = lines.extras(extra_refs, tile)
+        if (sinks := extras.sinks) is not None:
             sinks = jnp.where(split.ordinal == 0, sinks, -jnp.inf)
 
         def read(block: Array, *, is_masked: bool, is_whole: bool = False) -> tuple[Array, Array]:
             positions = block * shape.block_keys + jnp.arange(shape.block_keys)
             keys, values = _load_block(
-                pool_ref, table_ref, tile, kv_head, positions, queries.dtype, is_whole=is_whole
+                pool_ref, table_ref, tile, kv_head, positions, parts, is_whole=is_whole
             )
-            scores = dot(queries, keys.T)
+            products = (dot(q, from_pool(k, q.dtype).T) for q, k in zip(queries, keys, strict=True))
+            scores = functools.reduce(jnp.add, products)
             if is_masked:
-                is_seen = _visible_keys(tile, lines.offset, positions, mask_ref, first_seen)
+                is_seen = _visible_keys(tile, lines.offset, positions, mask_ref, extras)
                 scores = jnp.where(is_seen, scores, -jnp.inf)
-            return scores, values
+            return scores, from_pool(values, queries_ref.dtype, keeps_nan=False)
 
         blocks = _Blocks.of(split, mask_ref, shape.block_keys)
-        softmax = loop(read, blocks, head_dim**-0.5, queries.shape, sinks)
+        softmax = loop(read, blocks, key_dim**-0.5, queries[0].shape, sinks)
         line, result = jnp.arange(shape.lines), softmax.result().astype(values_ref.dtype)
-        plt.store(values_ref.at[place, kv_head, line[:, None], lines.dim], result, mask=lines.cells)
+        dim, cells = lines.cells(parts[0])
+        plt.store(values_ref.at[place, kv_head, line[:, None], dim], result, mask=cells)
         log_total = softmax.top + jnp.log(softmax.divisor)
         plt.store(log_totals_ref.at[place, kv_head, line], log_total, mask=lines.is_used)
 
@@ -229,27 +243,35 @@ class _Lines(NamedTuple):
     offset: Array  # i32[lines], of each line's token within the tile
     head: Array  # i32[lines]
     is_used: Array  # bool[lines]
-    dim: Array  # i32[1, padded D]
-    cells: Array  # bool[lines, padded D]
 
     @classmethod
-    def of(cls, tile: Tiles, kv_head: Array, count: int, group: int, head_dim: int) -> "_Lines":
-        line, dim = jnp.arange(count), jnp.arange(padded(head_dim))[None]
+    def of(cls, tile: Tiles, kv_head: Array, count: int, group: int) -> "_Lines":
+        line = jnp.arange(count)
         offset, head = lax.div(line, group), kv_head * group + lax.rem(line, group)
-        is_used = offset < tile.num_tokens
-        return cls(offset, head, is_used, dim, is_used[:, None] & (dim < head_dim))
+        return cls(offset, head, offset < tile.num_tokens)
 
-    def queries(self, ref: Any, tile: Tiles) -> Array:
-        at = (tile.first_token + self.offset)[:, None], self.head[:, None], self.dim
-        return plt.load(ref.at[at], mask=self.cells, other=0)
+    def cells(self, part: range) -> tuple[Array, Array]:
+        """Part of a head's dimensions, i32[1, padded], and the used cells, bool[lines, padded]."""
+        dim = _padded_dims(part)
+        return dim, self.is_used[:, None] & (dim < part.stop)
+
+    def queries(self, ref: Any, tile: Tiles, part: range) -> Array:
+        dim, cells = self.cells(part)
+        at = (tile.first_token + self.offset)[:, None], self.head[:, None], dim
+        return plt.load(ref.at[at], mask=cells, other=0)
 
     def extras(self, refs: Extras, tile: Tiles) -> Extras:
-        """Each line's first seen position and sink."""
-        places = tile.first_token + self.offset, self.head
+        """Each line's entry of each of the extras."""
+        places = tile.first_token + self.offset, self.head, tile.first_token + self.offset
         return Extras._make(
             None if ref is None else plt.load(ref.at[at], mask=self.is_used, other=0)
             for ref, at in zip(refs, places, strict=True)
         )
+
+
+def _padded_dims(part: range) -> Array:
+    dim = jnp.arange(padded(len(part)))[None]
+    return dim + part.start if part.start else dim
 
 
 def _load_block(
@@ -258,22 +280,18 @@ def _load_block(
     tile: Tiles,
     kv_head: Array,
     positions: Array,
-    dtype: DTypeLike,
+    parts: list[range],
     *,
     is_whole: bool,
-) -> tuple[Array, Array]:
-    """Load keys and values, [keys, padded D], with zeros where no query of the tile looks.
+) -> tuple[list[Array], Array]:
+    """Load the keys' parts and the values, [keys, padded], with zeros where no query looks.
 
     `is_whole` promises that there is no such position, which spares the loads their masks.
     """
-    *_, page_tokens, head_dim = pool_ref.shape
-    dim = jnp.arange(padded(head_dim))[None]
+    page_tokens, is_latent = pool_ref.shape[3], pool_ref.shape[0] == 1
     live = None if is_whole else positions < tile.reach
     if live is not None and tile.lowest is not None:
         live &= positions >= tile.lowest
-    cells = None if head_dim == padded(head_dim) else dim < head_dim
-    if live is not None:
-        cells = live[:, None] if cells is None else live[:, None] & cells
 
     def load(ref: Any, mask: Array | None) -> Array:
         if mask is None:
@@ -281,22 +299,33 @@ def _load_block(
         return plt.load(ref, mask=jnp.broadcast_to(mask, ref.shape), other=0)
 
     page = load(table_ref.at[tile.row, lax.div(positions, page_tokens)], live)
-    at = kv_head, page[:, None], lax.rem(positions, page_tokens)[:, None], dim
-    keys, values = load(pool_ref.at[0, *at], cells), load(pool_ref.at[1, *at], cells)
-    return from_pool(keys, dtype), from_pool(values, dtype, keeps_nan=False)
+    at = 0 if is_latent else kv_head, page[:, None], lax.rem(positions, page_tokens)[:, None]
+
+    def load_part(half: int, part: range) -> Array:
+        dim = _padded_dims(part)
+        cells = None if len(part) == dim.size else dim < part.stop
+        if live is not None:
+            cells = live[:, None] if cells is None else live[:, None] & cells
+        return load(pool_ref.at[half, *at, dim], cells)
+
+    keys = [load_part(0, part) for part in parts]
+    return keys, keys[0] if is_latent else load_part(1, parts[0])
 
 
 def _visible_keys(
-    tile: Tiles, offset: Array, positions: Array, mask_ref: Any, first_seen: Array | None
+    tile: Tiles, offset: Array, positions: Array, mask_ref: Any, extras: Extras
 ) -> Array:
     """Which of the keys at `positions` each line sees -> bool[lines, keys]."""
     live = (positions < tile.reach)[None]
-    if first_seen is not None:
-        live &= positions[None] >= first_seen[:, None]
-    causal = positions[None] <= tile.position + offset[:, None]
-    if mask_ref is None:
-        return live & causal
-    in_tail = (positions - tile.tail_start)[None]
-    masked = (in_tail >= 0) & (in_tail < mask_ref.shape[1]) & (offset < tile.num_tokens)[:, None]
-    at = (tile.first_token + offset)[:, None], in_tail
-    return live & jnp.where(masked, plt.load(mask_ref.at[at], mask=masked, other=0) != 0, causal)
+    if extras.first_seen is not None:
+        live &= positions[None] >= extras.first_seen[:, None]
+    own = tile.position + offset[:, None]
+    is_seen = positions[None] <= own
+    if mask_ref is not None:
+        in_tail, is_used = (positions - tile.tail_start)[None], offset < tile.num_tokens
+        masked = (in_tail >= 0) & (in_tail < mask_ref.shape[1]) & is_used[:, None]
+        at = (tile.first_token + offset)[:, None], in_tail
+        is_seen = jnp.where(masked, plt.load(mask_ref.at[at], mask=masked, other=0) != 0, is_seen)
+    if extras.num_ahead is not None:
+        is_seen |= (positions[None] > own) & (positions[None] <= own + extras.num_ahead[:, None])
+    return live & is_seen

@@ -89,6 +89,12 @@ def store_tokens(pool: Array, keys_values: Array, write_at: Array) -> Array:
     return pool.at[_cells(pool, write_at)].set(to_pool(keys_values, pool.dtype), mode="drop")
 
 
+def store_latents_xla(pool: Array, latents: Array, write_at: Array) -> Array:
+    """Write latents, [T, J, D], into a pool that has no separate values, [1, J, N, P, D]."""
+    stored = to_pool(latents[:, :, None], pool.dtype)
+    return pool.at[_cells(pool, write_at)].set(stored, mode="drop")
+
+
 def move_tokens(pool: Array, read_at: Array, write_at: Array) -> Array:
     moved = pool.at[_cells(pool, read_at)].get(mode="clip")
     return pool.at[_cells(pool, write_at)].set(moved, mode="drop")
@@ -99,6 +105,6 @@ def _cells(pool: Array, places: Array) -> tuple[Array, ...]:
 
     It indexes every leading axis, which lets XLA work in place. Slicing one transposes the pool.
     """
-    _, num_kv_heads, _, page_tokens, _ = pool.shape
-    at = places[:, None, None]
-    return jnp.arange(2), jnp.arange(num_kv_heads)[:, None], at // page_tokens, at % page_tokens
+    num_halves, num_kv_heads, _, page_tokens, _ = pool.shape
+    at, heads = places[:, None, None], jnp.arange(num_kv_heads)[:, None]
+    return jnp.arange(num_halves), heads, at // page_tokens, at % page_tokens

@@ -81,6 +81,25 @@ TOWER = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_
 SIGLIP, PIXTRAL = TOWER | {"image_size": 28, "patch_size": 14}, TOWER | {"model_type": "pixtral"}
 QWEN_TOWER = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 1}
 QWEN_TOWER |= {"out_hidden_size": 32, "patch_size": 4, "num_position_embeddings": 16}
+QWEN3_VL = HEADS | {
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 2, 2]}
+}
+DEEP_TOWER = QWEN_TOWER | {"depth": 3, "deepstack_visual_indexes": [0, 2]}
+DELTA = {key: value for key, value in QWEN3_5.items() if key != "rope_parameters"}
+ROUTED = {
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 32,
+    "first_k_dense_replace": 1,
+}
+LATENT = ROUTED | {
+    "num_key_value_heads": 4,
+    "kv_lora_rank": 32,
+    "qk_rope_head_dim": 16,
+    "qk_nope_head_dim": 32,
+    "v_head_dim": 24,
+}
+CONVOLVED = {"layer_types": ["conv", FULL], "block_multiple_of": 32}
 
 # name -> the class, its text config, and for a multimodal one the rest of its config.
 CASES = {
@@ -161,6 +180,61 @@ CASES = {
             "residual_multiplier": 0.4,
             "logits_scaling": 0.5,
         },
+    ),
+    "granitemoe": (
+        "GraniteMoeForCausalLM",
+        {
+            "num_local_experts": 6,
+            "intermediate_size": 32,
+            "attention_multiplier": 0.2,
+            "residual_multiplier": 0.4,
+        },
+    ),
+    "idefics3": (
+        "Idefics3ForConditionalGeneration",
+        {"model_type": "llama"},
+        {"vision_config": SIGLIP, "tie_word_embeddings": False},
+    ),
+    "qwen3_vl": ("Qwen3VLForConditionalGeneration", QWEN3_VL, {"vision_config": DEEP_TOWER}),
+    "qwen3_vl_moe": (
+        "Qwen3VLMoeForConditionalGeneration",
+        QWEN3_VL | MOE,
+        {"vision_config": DEEP_TOWER},
+    ),
+    "qwen3_next": ("Qwen3NextForCausalLM", DELTA),
+    "deepseek_v3": (
+        "DeepseekV3ForCausalLM",
+        LATENT
+        | {
+            "q_lora_rank": 32,
+            "n_group": 4,
+            "topk_group": 2,
+            "n_shared_experts": 2,
+            "rope_parameters": YARN | {"rope_theta": 1e4, "mscale": 1.0, "mscale_all_dim": 0.7},
+        },
+    ),
+    "glm4_moe": (
+        "Glm4MoeForCausalLM",
+        HEADS | ROUTED | {"use_qk_norm": True, "attention_bias": True, "norm_topk_prob": False},
+    ),
+    "glm4_moe_lite": (
+        "Glm4MoeLiteForCausalLM",
+        LATENT | {"q_lora_rank": None, "rope_interleave": False},
+    ),
+    "minimax_m2": (
+        "MiniMaxM2ForCausalLM",
+        HEADS
+        | {
+            "num_local_experts": 6,
+            "num_experts_per_tok": 2,
+            "intermediate_size": 32,
+            "rotary_dim": 8,
+        },
+    ),
+    "lfm2": ("Lfm2ForCausalLM", CONVOLVED),
+    "lfm2_moe": (
+        "Lfm2MoeForCausalLM",
+        MOE | {"layer_types": [FULL, "conv"], "num_dense_layers": 1, "routed_scaling_factor": 1.5},
     ),
     "olmo2": ("Olmo2ForCausalLM", {"hidden_size": 64, "intermediate_size": 32}),
 }

@@ -5,6 +5,7 @@ compared in full here, and the tests keep a fingerprint of each.
 """
 
 import json
+import sys
 import tempfile
 from pathlib import Path
 
@@ -23,6 +24,8 @@ from tests.helpers.training import (
     loss_weights,
     write_trained,
 )
+
+BUFFERS = "layer_scalar", "correction_bias", "expert_bias"  # which transformers does not train
 
 
 def their_gradients(folder, scratch):
@@ -56,7 +59,7 @@ def compare(name, scratch):
         )
 
     ours = jax.grad(loss)(params)
-    trained = [key for key in ours if not key.endswith("layer_scalar")]  # a buffer, to transformers
+    trained = [key for key in ours if not key.endswith(BUFFERS)]
     errors = {
         key: np.linalg.norm(ours[key] - theirs[key]) / np.linalg.norm(theirs[key])
         for key in trained
@@ -69,10 +72,11 @@ def compare(name, scratch):
 
 
 if __name__ == "__main__":
-    lines = []
-    for name in TRAINED:
-        with tempfile.TemporaryDirectory() as scratch:
-            lines.append(f'"{name}": {json.dumps(compare(name, Path(scratch)))}')
-        jax.clear_caches()
     path = Path(__file__).parents[1] / "data" / "gradients.json"
-    path.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    entries = json.loads(path.read_bytes())
+    for name in sys.argv[1:] or TRAINED:
+        with tempfile.TemporaryDirectory() as scratch:
+            entries[name] = compare(name, Path(scratch))
+        jax.clear_caches()
+        lines = [f'"{key}": {json.dumps(entry)}' for key, entry in entries.items()]
+        path.write_text("{\n" + ",\n".join(lines) + "\n}\n")

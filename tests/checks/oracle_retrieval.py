@@ -8,15 +8,37 @@ import torch
 import transformers
 from tokenizers import Tokenizer
 
-from tests.checks.oracle_families import saved
-from tests.helpers.retrieval import JUDGE, PATH, QUERY, TEXTS, TINY_MODELS, write_retriever
+from tests.checks.oracle_families import GEMMA3, saved
+from tests.helpers.retrieval import (
+    JUDGE,
+    PATH,
+    QUERY,
+    TEXTS,
+    TINY_MODELS,
+    dense_tensors,
+    write_retriever,
+)
 
 ONE_LABEL, ROBERTA = {"num_labels": 1}, {"pad_token_id": 1, "type_vocab_size": 1}
 HEADS = {"num_attention_heads": 2, "head_dim": 16}
+MODERN = {
+    "local_attention": 12,
+    "num_hidden_layers": 3,
+    "global_attn_every_n_layers": 2,
+    "cls_token_id": 1,
+    "sep_token_id": 2,
+}
 CASES = {
     "bert": ("BertModel", {}),
     "xlm-roberta": ("XLMRobertaModel", ROBERTA),
     "qwen3-embedding": ("Qwen3Model", {}),
+    "mpnet": ("MPNetModel", {"pad_token_id": 1}),
+    "modernbert": ("ModernBertModel", MODERN),
+    "embedding-gemma": ("Gemma3TextModel", GEMMA3 | {"use_bidirectional_attention": True}),
+    "modernbert-scorer": (
+        "ModernBertForSequenceClassification",
+        MODERN | ONE_LABEL | {"classifier_pooling": "mean"},
+    ),
     "bert-scorer": ("BertForSequenceClassification", ONE_LABEL),
     "xlm-roberta-scorer": ("XLMRobertaForSequenceClassification", ROBERTA | ONE_LABEL),
     "qwen3-scorer": ("Qwen3ForSequenceClassification", ONE_LABEL),
@@ -24,6 +46,8 @@ CASES = {
 }
 REAL = {
     "sentence-transformers/all-MiniLM-L6-v2": ("BertModel", "mean"),
+    "sentence-transformers/all-mpnet-base-v2": ("MPNetModel", "mean"),
+    "answerdotai/ModernBERT-base": ("ModernBertModel", "cls"),
     "cross-encoder/ms-marco-MiniLM-L6-v2": ("BertForSequenceClassification", None),
 }
 
@@ -45,6 +69,14 @@ def output(model, tokenizer, pooling, text):
     result = model(torch.tensor([encoding.ids]), **types)[0][0]
     if pooling:
         pooled = {"mean": result.mean(0), "cls": result[0], "lasttoken": result[-1]}[pooling]
+        if model.config.model_type == "gemma3_text":
+            first, second = (
+                {k: torch.tensor(v.astype("f4")) for k, v in x.items()} for x in dense_tensors()
+            )
+            pooled = (
+                second["linear.weight"]
+                @ (first["linear.weight"] @ pooled + first["linear.bias"]).tanh()
+            )
         return [round(x, 6) for x in (pooled / pooled.norm()).tolist()]
     if result.ndim == 2:
         result = result[-1, tokenizer.token_to_id("yes")] - result[-1, tokenizer.token_to_id("no")]

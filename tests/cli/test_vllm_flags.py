@@ -141,7 +141,7 @@ SAMPLES = {
     "--default-chat-template-kwargs": """'{"a": 1}'""",
     "--override-generation-config": """'{"top_k": 1}'""",
     "--models": """'[["model", ["a"]]]'""",
-    "--max-loaded-models": "1 --seed 0 a b",
+    "--max-loaded-models": "1",
 }
 
 
@@ -169,7 +169,10 @@ def test_every_accepted_flag_has_an_effect_or_a_reason():
     for line in lines:
         flag, *rest = re.split(" (?=--)", line)
         rest += ["--draft ngram"] * ("speculation" in flag)
-        assert settings(" ".join([flag, *rest])) != settings(" ".join(rest)), flag
+        models = "a b" * ("max-loaded" in flag)
+        assert settings(" ".join([models, flag, *rest])) != settings(" ".join([models, *rest])), (
+            flag
+        )
 
 
 def test_every_setting_is_read_by_the_engine_or_the_server():

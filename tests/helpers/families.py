@@ -30,6 +30,10 @@ def random_tensor(name, shape):
     if name.endswith(("_blocks", "_scales")):
         low, high = (0, 256) if name.endswith("_blocks") else (121, 125)
         return rng.randint(low, high, shape).astype(np.uint8)
+    if name.endswith(("put_min", "put_max")):  # limits that cut some values
+        return np.array(
+            (2.5 + rng.rand()) * (-1 if name.endswith("min") else 1), ml_dtypes.bfloat16
+        )
     values = rng.randn(*shape)
     if name.endswith(("bias", "sinks", "A_log")):
         values *= 1 if name.endswith("sinks") else 0.3

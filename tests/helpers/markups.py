@@ -28,6 +28,19 @@ def listed(calls):
     return dumps([{"name": "f", "arguments": call} for call in calls])
 
 
+def section(calls, call, gap="", tags=None):
+    first, last = tags or (BEGIN_CALLS, END_CALLS)
+    return first + gap.join(call % dumps(each) for each in calls) + last
+
+
+def tagged(calls, call, argument, gap=""):
+    def arguments(values):
+        texts = {key: x if isinstance(x, str) else dumps(x) for key, x in values.items()}
+        return "".join(argument % pair for pair in texts.items())
+
+    return gap.join(call % arguments(each) for each in calls)
+
+
 class Markup(NamedTuple):
     tokens: str
     template: str
@@ -68,7 +81,67 @@ PHI = Markup(
     "{% if m.tools %}<|tool|>{{ m.tools }}<|/tool|>{% endif %}{% endfor %}",
     lambda calls: f"functools{listed(calls)}",
 )
+THINK = "<think>{}</think>"
+BEGIN_CALLS, END_CALLS, BEGIN_CALL, SEPARATOR, END_CALL = DEEPSEEK_TOKENS = [
+    f"<\uff5ctool\u2581{name}\uff5c>".replace(" ", "\u2581")
+    for name in ("calls begin", "calls end", "call begin", "sep", "call end")
+]
+DEEPSEEK = Markup(
+    " ".join([*DEEPSEEK_TOKENS, "<think>", "</think>"]),
+    "{% for m in messages %}{{ m.role }}: {{ m.content or '' }}{% for call in m.tool_calls %}"
+    + BEGIN_CALLS
+    + "{{ call.function.name + call.function.arguments }}{% endfor %}\n{% endfor %}{{ thinking }}",
+    lambda calls: section(calls, f"{BEGIN_CALL}f{SEPARATOR}%s{END_CALL}"),
+    THINK,
+)
+GLM = Markup(
+    "<tool_call> </tool_call> <arg_key> </arg_key> <arg_value> </arg_value> <think> </think>",
+    "{# <tool_call></arg_key><arg_value> #}{{ tools }}" + ROLES,
+    lambda calls: tagged(
+        calls, "<tool_call>f%s</tool_call>", "<arg_key>%s</arg_key><arg_value>%s</arg_value>"
+    ),
+    THINK,
+)
 MARKUPS = {
+    "deepseek": DEEPSEEK,
+    "deepseek-fenced": DEEPSEEK._replace(
+        template="{# ```json #}" + DEEPSEEK.template,
+        calls=lambda calls: section(
+            calls, f"{BEGIN_CALL}function{SEPARATOR}f\n```json\n%s\n```{END_CALL}", "\n"
+        ),
+    ),
+    "kimi": Markup(
+        "<|tool_calls_section_begin|> <|tool_calls_section_end|> <|tool_call_begin|> "
+        "<|tool_call_argument_begin|> <|tool_call_end|> <think> </think>",
+        "{# <|tool_calls_section_begin|> #}{{ tools }}{{ messages[-1].tool_call_id }}" + ROLES,
+        lambda calls: section(
+            calls,
+            "<|tool_call_begin|>functions.f:10<|tool_call_argument_begin|>%s<|tool_call_end|>",
+            tags=("<|tool_calls_section_begin|>", "<|tool_calls_section_end|>"),
+        ),
+        THINK,
+    ),
+    "glm": GLM,
+    "glm-lines": GLM._replace(
+        template="{# <tool_call><arg_key> #}{{ tools }}" + ROLES,
+        calls=lambda calls: tagged(
+            calls,
+            "<tool_call>f\n%s</tool_call>",
+            "<arg_key>%s</arg_key>\n<arg_value>%s</arg_value>\n",
+            "\n",
+        ),
+        thought="\n" + THINK,
+    ),
+    "minimax": Markup(
+        "<minimax:tool_call> </minimax:tool_call> <think> </think>",
+        "{# <minimax:tool_call> #}{{ tools }}" + ROLES,
+        lambda calls: "<minimax:tool_call>\n{}</minimax:tool_call>".format(
+            tagged(
+                calls, '<invoke name="f">\n%s</invoke>\n', '<parameter name="%s">%s</parameter>\n'
+            )
+        ),
+        THINK,
+    ),
     "harmony": HARMONY,
     "harmony, recipient first": HARMONY._replace(
         calls=lambda calls: f" to=functions.f<|channel|>commentary json<|message|>{dumps(calls[0])}"

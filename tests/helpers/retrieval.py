@@ -2,7 +2,9 @@
 
 import json
 
-from tests.helpers.families import FOLDER, write_checkpoint
+from safetensors.numpy import save_file
+
+from tests.helpers.families import FOLDER, random_tensor, write_checkpoint
 
 PATH = FOLDER.with_name("retrieval.json")
 QUERY = "How many people live in Berlin?"
@@ -11,6 +13,10 @@ TINY_MODELS = {
     "bert": "mean",
     "xlm-roberta": "cls",
     "qwen3-embedding": "lasttoken",
+    "mpnet": "mean",
+    "modernbert": "mean",
+    "embedding-gemma": "mean",
+    "modernbert-scorer": None,
     "bert-scorer": None,
     "xlm-roberta-scorer": None,
     "qwen3-scorer": None,
@@ -36,10 +42,26 @@ def write_modules(folder, **configs):
     modules = [{"path": "", "type": "sentence_transformers.models.Transformer"}]
     for number, (kind, config) in enumerate(configs.items(), start=1):
         path = f"{number}_{kind}"
-        modules.append({"path": path, "type": f"sentence_transformers.models.{kind}"})
+        modules.append({"path": path, "type": f"sentence_transformers.models.{kind.rstrip('_')}"})
         (folder / path).mkdir(exist_ok=True)
         (folder / path / "config.json").write_text(json.dumps(config))
     (folder / "modules.json").write_text(json.dumps(modules))
+
+
+DENSE = {
+    "Dense": {"in_features": 32, "out_features": 64},
+    "Dense_": {
+        "in_features": 64,
+        "out_features": 48,
+        "bias": False,
+        "activation_function": "torch.nn.modules.linear.Identity",
+    },
+}
+
+
+def dense_tensors():
+    shapes = {"linear.weight": (64, 32), "linear.bias": (64,)}, {"linear.weight": (48, 64)}
+    return [{name: random_tensor(name, shape) for name, shape in each.items()} for each in shapes]
 
 
 def write_retriever(name, folder, stored=None):
@@ -60,7 +82,10 @@ def write_retriever(name, folder, stored=None):
     keys["added_tokens"][-4]["content"], keys["added_tokens"][-3]["content"] = "yes", "no"
     (folder / "tokenizer.json").write_text(json.dumps(keys))
     if pooling := TINY_MODELS[name]:
-        write_modules(folder, Pooling={"pooling_mode": pooling}, Normalize={})
+        dense = DENSE if name == "embedding-gemma" else {}
+        write_modules(folder, Pooling={"pooling_mode": pooling}, **dense, Normalize={})
+        for path, tensors in zip(sorted(folder.glob("*_Dense*")), dense_tensors(), strict=False):
+            save_file(tensors, path / "model.safetensors")
     if name == "qwen3-scorer":
         (folder / "chat_template.jinja").write_text(pair_template(JUDGE))
     return folder

@@ -253,3 +253,26 @@ def test_gpt_oss_may_call_from_its_analysis_channel(thought, choice):
     written = (thought and markup.thought.format(thought)) + call
     assert reply.allows(written)
     assert reply.read(written) == (thought, "", [{"text": "a"}])
+
+
+def prompt_after_a_call(name, **variables):
+    call = {"id": "call_1", "type": "function", "function": {"name": "f", "arguments": {"a": "é"}}}
+    messages = [
+        {"role": "user", "content": "Hi"},
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+        {"role": "tool", "content": "1", "tool_call_id": "call_1"},
+    ]
+    tool = {"type": "function", "function": {"name": "f", "description": "Adds."}}
+    text = text_of(MARKUPS[name][:2])
+    ids = text.chat.encode(Chat(messages, [tool], variables), None, trusts_special_tokens=False)
+    return ids, b"".join(map(text.tokenizer.token_bytes, ids)).decode()
+
+
+def test_deepseeks_template_is_given_the_tools_its_arguments_as_text_and_its_own_switch():
+    ids, prompt = prompt_after_a_call("deepseek", enable_thinking=True)
+    assert ("Adds." in prompt, 'f{"a": "é"}' in prompt, prompt.endswith("True")) == (True,) * 3
+    assert ids.count(544) == 2  # in the example, and before the call
+
+
+def test_kimis_template_is_given_the_ids_that_kimi_writes():
+    assert prompt_after_a_call("kimi")[1].count("functions.f:0") == 2

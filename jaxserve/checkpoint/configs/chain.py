@@ -23,7 +23,9 @@ _EAGLE_TAPS = "eagle_aux_hidden_state_layer_ids"
 
 @dataclass(frozen=True)
 class Mtp:
-    """The head for multi-token prediction that a Qwen3.5 checkpoint has beside its model."""
+    """The head for multi-token prediction that a checkpoint has beside its model."""
+
+    stored_layer: int | None = None  # DeepSeek and GLM store it as this layer, after the last
 
 
 @dataclass(frozen=True)
@@ -61,17 +63,24 @@ class ChainArchitecture:
     @property
     def sees_images(self) -> bool:
         """Whether it gets the embeddings and the positions that the target gives to images."""
-        return isinstance(self.kind, Mtp)
+        return isinstance(self.kind, Mtp) and self.layers.has_position_axes
 
 
 def read_mtp(config: Config, target: Architecture) -> ChainArchitecture:
     """The head that lies in the target's own checkpoint, whose config this is."""
     config = with_defaults(config)
+    experts = target.layers[-1].experts
+    if experts and experts.sigmoid and target.names.shared_expert:
+        if config.get("num_nextn_predict_layers", config.get("num_mtp_layers")) == 0:
+            raise StartError("this model has no MTP head, since num_nextn_predict_layers is 0")
+        refuse_others(config, {"num_nextn_predict_layers": (1,), "num_mtp_layers": (1,)})
+        layers = replace(target, layers=target.layers[-1:])
+        return ChainArchitecture(Mtp(target.num_layers), layers, target.hidden_size)
     if not (target.delta and target.attentions):
         raise StartError(
             f"the MTP head of {config.get('model_type')} is not supported"
-            if config.get("num_nextn_predict_layers")
-            else "this model has no MTP head; Qwen3.5 and later do"
+            if config.get("num_nextn_predict_layers") or config.get("use_mtp")
+            else "this model has no MTP head; Qwen3.5, DeepSeek-V3 and GLM do"
         )
     if config.get("mtp_num_hidden_layers") == 0:
         raise StartError("this model has no MTP head, since mtp_num_hidden_layers is 0")

@@ -19,12 +19,14 @@ from jaxserve.checkpoint.configs.records import (
     LayerSpec,
     Mlp,
     Rope,
+    ShortConv,
     YarnScaling,
 )
 from jaxserve.checkpoint.configs.rope import read_rope
+from jaxserve.config import PAGE_TOKENS
 from jaxserve.errors import StartError
 
-FULL, SLIDING, RECURRENT = "full_attention", "sliding_attention", "linear_attention"
+FULL, SLIDING, RECURRENT, CONV = "full_attention", "sliding_attention", "linear_attention", "conv"
 DEFAULT_POSITIONS = 32_768
 _ACTIVATIONS: dict[str, Literal["silu", "gelu"]] = {
     "silu": "silu",
@@ -132,11 +134,17 @@ def read_mlp(config: Config, key: str = "intermediate_size", *, has_bias: Any = 
 def read_experts(
     config: Config, mlp: Mlp, chosen_key: str = "num_experts_per_tok", **changes: Any
 ) -> Experts:
-    key = "num_experts" if "num_experts" in config else "num_local_experts"
+    key = next(filter(config.get, ("n_routed_experts", "num_experts")), "num_local_experts")
     count, num_chosen = read_count(config, key), read_count(config, chosen_key)
     if num_chosen > count:
         raise StartError(f"config.json: {chosen_key} is over {key}")
     return Experts(count, num_chosen, mlp, **changes)
+
+
+def read_conv_tokens(config: Config, key: str, default: int) -> int:
+    if not 1 < (count := read_count(config, key, default)) <= PAGE_TOKENS:
+        raise StartError(f"config.json: {key} must be from 2 to {PAGE_TOKENS}")
+    return count
 
 
 def _restated(layers: Sequence[LayerSpec]) -> dict[str, tuple[Any, ...]]:
@@ -150,4 +158,6 @@ def _restated(layers: Sequence[LayerSpec]) -> dict[str, tuple[Any, ...]]:
 
 
 def _kind_of(layer: LayerSpec) -> str:
+    if isinstance(layer.mixer, ShortConv):
+        return CONV
     return RECURRENT if not layer.attention else SLIDING if layer.attention.window else FULL

@@ -58,3 +58,8 @@ def read_count(config: Config, key: str, default: int | None = None) -> int:
     if not value.is_integer():
         raise StartError(f"config.json: {key} must be a whole number, not {value}")
     return int(value)
+
+
+def read_amount(config: Config, key: str) -> int:
+    """A count that may also be 0 or absent."""
+    return read_count(config, key) if config.get(key) else 0

@@ -25,6 +25,11 @@ _AUTO_ROUND_LAYOUTS = {
     "auto_round:auto_awq": "awq",
     "auto_round:awq": "awq",
 }
+_MODELOPT_KINDS = {
+    **dict.fromkeys(["fp8", "fp8_per_channel_per_token", "fp8_pb_wo", "w8a16_fp8"], "fp8"),
+    **dict.fromkeys(["nvfp4", "w4a16_nvfp4"], "nvfp4"),
+}
+_FP4_FORMATS = {"nvfp4-pack-quantized": "nvfp4", "mxfp4-pack-quantized": "mxfp4"}
 
 
 def read_quantisation(config: Config) -> Quantisation | None:
@@ -82,13 +87,29 @@ def _modelopt(settings: Config) -> Quantisation:
     settings = read_group(settings, "quantization") or settings
     if settings.get("quant_algo") is None and not settings.get("config_groups"):
         return Quantisation("fp8", ())
-    algorithms = "fp8", "fp8_per_channel_per_token", "fp8_pb_wo", "w8a16_fp8"
-    has_blocks = _choice(settings, "quant_algo", *algorithms, required=True) == "fp8_pb_wo"
-    return Quantisation("fp8", (8,), block=(128, 128) if has_blocks else None, kind="fp8")
+    algorithms = [
+        _choice(settings, "quant_algo", *_MODELOPT_KINDS, "mixed_precision", required=True)
+    ]
+    if algorithms == ["mixed_precision"]:
+        layers = read_group(settings, "quantized_layers")
+        algorithms = [
+            _choice(read_group(layers, name), "quant_algo", *_MODELOPT_KINDS, required=True)
+            for name in layers
+        ]
+    kinds = {_MODELOPT_KINDS[name] for name in algorithms}
+    bits = tuple(sorted({8 if kind == "fp8" else 4 for kind in kinds}))
+    block = (128, 128) if "fp8_pb_wo" in algorithms else None
+    return Quantisation("fp8", bits, block=block, kind=_only(kinds))
 
 
 def _compressed(settings: Config) -> Quantisation:
-    formats = ("pack-quantized", "float-quantized", "int-quantized", "naive-quantized")
+    formats = (
+        "pack-quantized",
+        "float-quantized",
+        "int-quantized",
+        "naive-quantized",
+        *_FP4_FORMATS,
+    )
     _refuse_any(settings, "transform_config")
     if read_group(settings, "sparsity_config").get("format") != "dense":  # which only counts zeros
         _refuse_any(settings, "sparsity_config")
@@ -103,6 +124,11 @@ def _compressed(settings: Config) -> Quantisation:
         layout = _choice(group, "format", settings.get("format"), *formats)
         if not settings.get("kv_cache_scheme"):  # which older releases also write in this form
             _refuse_any(group, "output_activations")
+        if layout in _FP4_FORMATS:
+            _choice(weights, "strategy", "tensor_group", "group")
+            bits.add(_choice(weights, "num_bits", 4))
+            kinds.add(_FP4_FORMATS[layout])
+            continue
         _choice(weights, "strategy", "tensor", "channel", "group", "block")
         is_int = _choice(weights, "type", "int", "float") == "int"
         widths = (8, 4) if is_int and layout == "pack-quantized" else (8,)

@@ -57,6 +57,20 @@ class Rope:
 
 
 @dataclass(frozen=True)
+class Latent:
+    """Multi-head latent attention (MLA), whose heads' keys and values come from one vector.
+
+    Its Attention has one KV head, which is that latent and then a rotated key.
+    """
+
+    rank: int
+    query_rank: int | None  # of the queries' own latent, if they have one
+    plain_dim: int  # the part of a head's query and key that is not rotated
+    value_dim: int
+    is_interleaved: bool  # the checkpoint rotates neighbouring dimensions
+
+
+@dataclass(frozen=True)
 class Attention:
     num_heads: int
     num_kv_heads: int
@@ -73,10 +87,17 @@ class Attention:
     kv_layer: int | None = None  # an earlier layer, whose KV it reads in place of having any
     is_causal: bool = True  # a drafter's may see its whole block
     kv_copies: int = 1  # of each stored KV head, for a mesh with more devices than KV heads
+    latent: Latent | None = None
+    sees_whole_images: bool = False  # an image's tokens see its later ones too
 
     @property
     def group(self) -> int:
         return self.num_heads // self.num_kv_heads
+
+    @property
+    def attended_dim(self) -> int:
+        """The size of the values in its cache."""
+        return self.latent.rank if self.latent else self.head_dim
 
 
 @dataclass(frozen=True)
@@ -97,6 +118,22 @@ class DeltaNet:
 
 
 @dataclass(frozen=True)
+class ShortConv:
+    """LFM2's gated causal convolution, which keeps only its last inputs in place of KV."""
+
+    width: int
+    conv_tokens: int
+    num_parts: int = 1  # of its channels, one for each device
+
+    @property
+    def conv_width(self) -> int:
+        return self.width // self.num_parts
+
+
+Mixer = Attention | DeltaNet | ShortConv
+
+
+@dataclass(frozen=True)
 class ClampedSwiglu:
     """(up + 1) * gate * sigmoid(alpha * gate), after both are clamped to the limit."""
 
@@ -112,6 +149,16 @@ class Mlp:
 
 
 @dataclass(frozen=True)
+class SigmoidRouter:
+    """DeepSeek's router. It chooses by sigmoids plus a bias, and weighs by the sigmoids alone."""
+
+    num_groups: int = 1  # of experts. A group's score is that of its two best.
+    num_chosen_groups: int = 1
+    scale: float = 1.0  # of the shares
+    has_bias: bool = True
+
+
+@dataclass(frozen=True)
 class Experts:
     count: int
     num_chosen: int
@@ -120,6 +167,7 @@ class Experts:
     gates_dense: bool = False  # the layer's own MLP is a shared expert, with a gate
     # Gemma 4: they are a branch beside that MLP, with separate norms and a scale for each expert.
     is_separate_branch: bool = False
+    sigmoid: SigmoidRouter | None = None  # in place of a softmax
 
 
 @dataclass(frozen=True)
@@ -135,7 +183,7 @@ class BlockConvolution:
 class LayerSpec:
     """A mixer, and then an MLP, experts or both. Each of the two adds to the residual stream."""
 
-    mixer: Attention | DeltaNet
+    mixer: Mixer
     mlp: Mlp | None
     experts: Experts | None = None
     norms_inputs: bool = True  # of the two branches
@@ -158,12 +206,25 @@ class Names:
     mlp_norm: str = "post_attention_layernorm"
     attention_output_norm: str = "post_attention_layernorm"
     mlp_output_norm: str = "post_feedforward_layernorm"
+    final_norm: str = "norm"
     qkv: str | None = None  # if one matrix holds all three
-    gate_up: str | None = None
+    attention_out: str = "o_proj"
+    q_norm: str = "q_norm"
+    k_norm: str = "k_norm"
+    fuses_delta: bool = False  # DeltaNet's inputs are two matrices, with rows by key head
+    gate: str = "gate_proj"  # these three are those of the experts too
+    up: str = "up_proj"
+    down: str = "down_proj"
+    gate_up: str | None = None  # if one matrix holds both
     mlp: str = "mlp"
+    shared_expert: str | None = None  # the MLP of a layer with experts, if it has another name
     router: str = "mlp.gate"
+    router_bias: str = "mlp.gate.e_score_correction_bias"
     experts: str = "mlp.experts"
     alternates_gates: bool = False  # the experts' gates and ups are interleaved in one tensor
+
+    def mlp_of(self, layer: LayerSpec) -> str:
+        return (layer.experts and self.shared_expert) or self.mlp
 
 
 @dataclass(frozen=True)
@@ -193,10 +254,13 @@ class Quantisation:
 
 @dataclass(frozen=True)
 class Bert:
-    """An encoder with learned positions and layer norms. Its layer specs give only sizes."""
+    """An encoder with layer norms. Only ModernBERT's layer specs give more than sizes."""
 
-    num_token_types: int
-    first_position: int = 0  # RoBERTa counts from after its padding id
+    kind: Literal["bert", "mpnet", "modernbert"]
+    num_token_types: int = 0
+    first_position: int = 0  # RoBERTa and MPNet count from after their padding id
+    num_bias_buckets: int = 0  # of MPNet's bias on attention, by distance
+    head_pooling: str = "first"  # of a reranker
 
 
 @dataclass(frozen=True)
@@ -212,6 +276,7 @@ class Architecture:
     logit_scale: float = 1.0
     logit_cap: float | None = None
     per_layer_vocab_size: int = 0  # of the table of per-layer inputs, or 0 if there is none
+    per_layer_image_id: int = 0  # the row of that table which an image's tokens read
     names: Names = field(default_factory=Names)
     quantisation: Quantisation | None = None
     bert: Bert | None = None
@@ -237,10 +302,20 @@ class Architecture:
 
     @property
     def delta(self) -> DeltaNet | None:
-        """The spec of a hybrid model's recurrent layers, or None."""
+        """The spec of its Gated DeltaNet layers, or None."""
         return next(
             (layer.mixer for layer in self.layers if isinstance(layer.mixer, DeltaNet)), None
         )
+
+    @property
+    def is_recurrent(self) -> bool:
+        """Whether any layer keeps a state in place of KV."""
+        return len(self.attentions) < self.num_layers
+
+    @property
+    def has_position_axes(self) -> bool:
+        """Whether positions have a time, a row and a column, as under M-RoPE."""
+        return any(rope.sections for rope in self.ropes)
 
     @property
     def ropes(self) -> list[Rope]:

@@ -1,8 +1,8 @@
 """How a model embeds a text or scores a pair, from its config and sentence-transformers' files."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from jaxserve.checkpoint.configs.fields import Config, read_count, read_group
 from jaxserve.checkpoint.configs.records import Architecture
@@ -17,6 +17,23 @@ _BATCH_OPTIONS = {"padding", "padding_side", "pad_to_multiple_of", "return_tenso
 _BATCH_OPTIONS |= {"max_length", "restore_suffix"}
 
 ReadJson = Callable[[str], dict[str, Any]]
+
+
+class Module(NamedTuple):
+    """One of sentence-transformers' modules."""
+
+    kind: str  # its class
+    folder: str
+
+
+class DenseModule(NamedTuple):
+    """A linear layer after the pooling."""
+
+    file_name: str
+    in_width: int
+    out_width: int
+    has_bias: bool
+    has_tanh: bool
 
 
 @dataclass(frozen=True)
@@ -35,7 +52,9 @@ class Retrieval:
     prefix: str = ""  # of every text or query. A template gets it as the system message.
     lowers_case: bool = False
     truncation_side: str = "right"
+    width: int = 1  # of the result
     dimensions: int | None = None  # that an embedding keeps by default
+    dense: tuple[DenseModule, ...] = ()
 
     # Of a decoder that reranks.
     answer_ids: tuple[int, int] | None = None  # a judge's true and false, if not "yes" and "no"
@@ -58,15 +77,13 @@ def module_name(class_path: str) -> str:
 def read_retrieval(
     config: Config,
     arch: Architecture,
-    modules: Mapping[str, str],
+    listed: Sequence[Module],
     read: ReadJson,
     task: str,
     name: str,
 ) -> Retrieval | None:
-    """How the model embeds or reranks, or None if it is to generate.
-
-    `modules` has the folder of each of sentence-transformers' modules, by its class.
-    """
+    """How the model embeds or reranks, or None if it is to generate."""
+    modules = dict(listed)
     is_qwen3 = "qwen3" in f"{config.get('model_type')}{config.get('architectures')}".lower()
     is_named = is_qwen3 and "qwen3-reranker" in name.lower()
     pools = any(module.endswith("Pooling") for module in modules)
@@ -79,7 +96,7 @@ def read_retrieval(
         head = _read_judge(config, arch, modules, read, has_qwen3_prompt)
     elif arch.bert or task == "embed" or (task != "generate" and pools):
         _check_task(task, "embed")
-        head = _read_embedder(config, arch, modules, read)
+        head = _read_embedder(config, arch, listed, read)
     else:
         return None
     _check_model_code(config)
@@ -87,17 +104,38 @@ def read_retrieval(
 
 
 def _read_embedder(
-    config: Config, arch: Architecture, modules: Mapping[str, str], read: ReadJson
+    config: Config, arch: Architecture, listed: Sequence[Module], read: ReadJson
 ) -> Retrieval:
-    _check_modules(modules, "Pooling", "Normalize")
+    order = ["Transformer", "Pooling", "Dense", "Normalize"]
+    _check_modules(modules := dict(listed), *order)
+    if [*listed] != sorted(listed, key=lambda module: order.index(module.kind)):
+        raise StartError(f"{MODULES_FILE}: the modules must have the order {', '.join(order)}")
+    width, dense = arch.hidden_size, []
+    for folder in (folder for kind, folder in listed if kind == "Dense"):
+        dense.append(_read_dense(read, folder, width))
+        width = dense[-1].out_width
     is_causal, settings = _is_causal(config, arch), read(SETTINGS_FILE)
     pooling = "last" if is_causal else "first"
     if "Pooling" in modules:
         pooling = _read_pooling(read, f"{modules['Pooling']}/config.json", bool(_prefix(read)))
     normalises = not modules or "Normalize" in modules
-    width = min(read_count(settings, "truncate_dim", arch.hidden_size), arch.hidden_size)
-    return Retrieval(
-        "embedder", pooling, is_causal, normalises, _max_length(arch, read), dimensions=width
+    head = Retrieval("embedder", pooling, is_causal, normalises, _max_length(arch, read))
+    kept = min(read_count(settings, "truncate_dim", width), width)
+    return replace(head, width=width, dimensions=kept, dense=tuple(dense))
+
+
+def _read_dense(read: ReadJson, folder: str, in_width: int) -> DenseModule:
+    keys = read(name := f"{folder}/config.json")
+    activation = str(keys.get("activation_function", "Tanh")).rpartition(".")[2]
+    usual: dict[str, Any] = {"in_features": in_width, "use_residual": False}
+    usual |= dict.fromkeys(["module_input_name", "module_output_name"], "sentence_embedding")
+    for key in (key for key, value in usual.items() if keys.get(key) not in (value, None)):
+        raise StartError(f"{name}: {key} = {keys[key]!s:.80} is not supported")
+    if activation not in ("Tanh", "Identity"):
+        raise StartError(f"{name}: the activation {activation:.80} is not supported")
+    out_width, has_bias = read_count(keys, "out_features"), bool(keys.get("bias", True))
+    return DenseModule(
+        f"{folder}/model.safetensors", in_width, out_width, has_bias, activation == "Tanh"
     )
 
 
@@ -109,7 +147,7 @@ def _read_scorer(
         raise StartError(f"config.json: a reranker has one label, and this model has {count}")
     return Retrieval(
         "scorer",
-        "first" if arch.bert else "last",
+        arch.bert.head_pooling if arch.bert else "last",
         _is_causal(config, arch),
         _has_sigmoid(config, read),
         _max_length(arch, read),
@@ -199,8 +237,12 @@ def _check_modules(modules: Mapping[str, str], *supported: str) -> None:
         raise StartError(f"{MODULES_FILE}: the module {module} is not supported for this task")
 
 
+def is_bidirectional(config: Config) -> bool:
+    return config.get("is_causal") is False or config.get("use_bidirectional_attention") is True
+
+
 def _is_causal(config: Config, arch: Architecture) -> bool:
-    return not arch.bert and config.get("is_causal") is not False
+    return not (arch.bert or is_bidirectional(config))
 
 
 def _has_sigmoid(config: Config, read: ReadJson) -> bool:

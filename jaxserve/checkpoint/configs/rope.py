@@ -68,6 +68,12 @@ def read_rope(
     )
 
 
+def read_sections(config: Config, default: list[int]) -> tuple[int, ...]:
+    """M-RoPE's pairs for time, row and column."""
+    sections = {"mrope_section": rope_keys(config).get("mrope_section") or default}
+    return tuple(read_list(sections, "mrope_section", 3, int))
+
+
 def _read_scaling(rope: Config, num_pairs: int, original: int, positions: int) -> Scaling | None:
     def divisors(key: str) -> tuple[float, ...]:
         return tuple(

@@ -8,7 +8,7 @@ from collections.abc import Callable
 import gguf
 import numpy as np
 
-from jaxserve.checkpoint.quantisation.mxfp4 import halved_powers
+from jaxserve.checkpoint.quantisation.fp4 import halved_powers
 from jaxserve.checkpoint.quantisation.repacking import pack
 from pallas_kernels.matmul.quantised import Quantised
 

@@ -96,11 +96,16 @@ def _layer_names(arch: Architecture, spec: LayerSpec) -> dict[str, str]:
     hf_names = arch.names
     names = _IN_ANY_LAYER | {"attn_norm": hf_names.attention_norm, "ffn_norm": hf_names.mlp_norm}
     for part in ("gate", "up", "down"):
-        names[f"ffn_{part}"] = names[f"ffn_{part}_shexp"] = f"{hf_names.mlp}.{part}_proj"
+        names[f"ffn_{part}"] = names[f"ffn_{part}_shexp"] = (
+            f"{hf_names.mlp_of(spec)}.{getattr(hf_names, part)}"
+        )
     if spec.experts:
         parts = "gate", "up", "gate_up", "down"
         names |= {f"ffn_{part}_exps": f"{hf_names.experts}.{part}_proj" for part in parts}
-        names |= {"ffn_gate_inp": hf_names.router, "ffn_gate_inp_shexp": f"{hf_names.mlp}_gate"}
+        names |= {
+            "ffn_gate_inp": hf_names.router,
+            "ffn_gate_inp_shexp": f"{hf_names.shared_expert}_gate",
+        }
     if hf_names.qkv:
         names |= {
             "attn_qkv": f"self_attn.{hf_names.qkv}",

@@ -1,4 +1,4 @@
-"""The quantised formats of safetensors checkpoints: FP8, compressed-tensors, AWQ and GPTQ.
+"""The quantised formats of safetensors checkpoints: FP8, FP4, compressed-tensors, AWQ and GPTQ.
 
 A module is quantised if it has a format's tensors, whatever the config lists. It is then offered
 as one tensor, `weight`. Scales for activations are left out, since we do not round those to 8 bits.
@@ -12,6 +12,7 @@ import jax
 import numpy as np
 
 from jaxserve.checkpoint.configs.records import Quantisation
+from jaxserve.checkpoint.quantisation.fp4 import mxfp4_rows, nvfp4_rows
 from jaxserve.checkpoint.quantisation.kv_scales import is_for_activations
 from jaxserve.checkpoint.quantisation.repacking import (
     E4M3,
@@ -24,10 +25,17 @@ from jaxserve.checkpoint.quantisation.repacking import (
 )
 from jaxserve.checkpoint.tensors import Shape, StoredTensors, check_shape
 from jaxserve.errors import StartError
+from pallas_kernels.fp8 import NAN_CODE
 
 _SCALES = ("weight_scale_inv", "weight_scale", "scales")
+_GLOBAL_SCALES = (
+    "weight_scale_2",
+    "weight_global_scale",
+)  # ModelOpt multiplies, and the other divides
 _PARTS = {
     *_SCALES,
+    *_GLOBAL_SCALES,
+    "input_global_scale",
     *("weight", "weight_packed", "weight_shape", "weight_zero_point", "weight_g_idx"),
     *("qweight", "qzeros", "g_idx", "input_scale", "input_zero_point", "activation_scale"),
 }
@@ -100,6 +108,9 @@ class _Module:
 
     @functools.cached_property
     def shape(self) -> Shape:
+        if self._fp4_part:
+            width, num_pairs = self._dims(self._fp4_part)
+            return width, 2 * num_pairs
         if "weight_packed" in self._parts:
             return tuple(self._read_values("weight_shape", (2,), "int32", "int64").tolist())
         if "qweight" not in self._parts:
@@ -124,6 +135,8 @@ class _Module:
 
     def maker(self) -> MakeRows:
         """A function from a slice of rows to those rows of the matrix."""
+        if self._fp4_part:
+            return self._fp4_rows(self._fp4_part)
         is_words = "qweight" in self._parts
         if is_words != self._scheme.layout.startswith(("awq", "gptq")):
             raise StartError(f"the tensors of {self._name} are not those of {self._scheme.layout}")
@@ -138,6 +151,32 @@ class _Module:
             )
 
         return make
+
+    @functools.cached_property
+    def _fp4_part(self) -> str | None:
+        """The part that holds pairs of four-bit floats, if any does."""
+        for part in self._parts & {"weight", "weight_packed"}:
+            if self._stored.raw_shape(f"{self._name}.{part}").dtype == np.uint8:
+                return part
+        return None
+
+    def _fp4_rows(self, part: str) -> MakeRows:
+        (width, depth), scale_part = self.shape, {*_GLOBAL_SCALES} & self._parts
+        if 4 not in self._scheme.bits or depth % (16 if scale_part else 32):
+            raise StartError(f"the tensors of {self._name} are not those that config.json says")
+        for other in self._parts & {"weight_zero_point", "weight_g_idx"}:
+            raise StartError(f"tensor {self._name}.{other} is not supported with four-bit floats")
+        pairs = self._take(part, (width, depth // 2), "uint8")
+        if not scale_part:
+            exponents = self._take("weight_scale", (width, depth // 32), "uint8")
+            return lambda rows: mxfp4_rows(pairs[rows], exponents[rows])
+        steps = self._take("weight_scale", (width, depth // 16), E4M3.name)
+        if steps.strides[0] and steps.view(np.uint8).max() >= NAN_CODE:  # not if only described
+            raise StartError(f"tensor {self._name}.weight_scale holds a NaN or a negative number")
+        dims = (1,) * len(self._stored.shape(f"{self._name}.{min(scale_part)}"))
+        scale = self._read_values(min(scale_part), dims, *_FLOATS)
+        divides = "weight_global_scale" in scale_part
+        return lambda rows: nvfp4_rows(pairs[rows], steps[rows], scale, divides=divides)
 
     @functools.cached_property
     def _group(self) -> int:

@@ -18,11 +18,13 @@ from jaxserve.checkpoint.quantisation.repacking import (
     pack,
     zero_arrays,
 )
-from jaxserve.checkpoint.tensors import Shape, Tensors
+from jaxserve.checkpoint.tensors import IN_TOWER, Shape, Tensors
 from pallas_kernels import fp8
 from pallas_kernels.matmul.quantised import BITS, RUN, Quantised, dequantise
 
-_PROJECTION = re.compile(r"layers\.\d+\..*(_proj|in_proj_qkv|in_proj_z)\.weight$")
+_PROJECTION = re.compile(
+    r"layers\.\d+\..*((?<!kv_b)_proj|in_proj_(qkv|z|qkvz)|with_mqa|put_linear|\.w[123])\.weight$"
+)
 _TABLE = re.compile(r"(embed_tokens(_per_layer)?|lm_head)\.weight$")
 _dequantise = jax.jit(dequantise)
 
@@ -30,8 +32,8 @@ _dequantise = jax.jit(dequantise)
 class QuantisingTensors:
     """Wraps tensors, to quantise the matrices to `kind` as they are read.
 
-    Embedding tables and the head get int8 whatever is asked. A vision tower and recurrent gates are
-    left alone.
+    Embedding tables and the head get int8 whatever is asked. A vision tower, recurrent gates and
+    MLA's expansion are left alone.
     """
 
     def __init__(self, tensors: Tensors, kind: str) -> None:
@@ -71,7 +73,7 @@ def rounds(asked: str | None, published: Quantisation | None) -> bool:
 
 def kind_for(name: str, shape: Shape, asked: str | None) -> str | None:
     """What a tensor of floats becomes under `--quantization`."""
-    if not asked or len(shape) < 2 or shape[-1] % RUN:
+    if not asked or len(shape) < 2 or shape[-1] % RUN or IN_TOWER.search(name):
         return None
     return "int8" if _TABLE.search(name) else asked if _PROJECTION.search(name) else None
 

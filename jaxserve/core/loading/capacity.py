@@ -12,8 +12,8 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxserve.checkpoint.configs.records import Architecture, Attention, LayerSpec
-from jaxserve.checkpoint.configs.vision import MERGE, Vision
+from jaxserve.checkpoint.configs.records import Architecture, Attention, DeltaNet, LayerSpec
+from jaxserve.checkpoint.configs.vision import Vision
 from jaxserve.config import PAGE_TOKENS, EngineConfig, Limits, pages_for
 from jaxserve.core.loading.devices import free_and_total_bytes, jax_fraction
 from jaxserve.core.loading.draft_source import DraftSource
@@ -59,6 +59,10 @@ def choose_limits(
     window = config.max_model_len or arch.max_positions
     limits = _step_limits(config, window, CPU_STEP if on_cpu else GPU_STEP)
     limits = replace(limits, has_adapters=config.enable_lora)
+    if vision and any(attention.sees_whole_images for attention in arch.attentions):
+        overshoot = min(vision.max_tokens, window) - 1
+        step_tokens = limits.max_num_batched_tokens + overshoot
+        limits = replace(limits, max_num_batched_tokens=step_tokens, image_overshoot=overshoot)
     if draft:
         limits = replace(limits, max_drafts=draft.max_drafts, num_chains=draft.num_chains)
     if (widest := max([0, *(each.window or 0 for each in arch.attentions)])) < window:
@@ -89,7 +93,7 @@ def choose_limits(
     room -= MAX_COPIED_BYTES * (config.offloads_kv and not on_cpu)
     if config.batch_invariant and choose_gpu_kernels(config, mesh):
         room -= _fixed_splits_bytes(arch, limits, dtype) // mesh.size
-    if arch.delta:
+    if arch.is_recurrent:
         state_bytes = pool_bytes(num_states=1) - pool_bytes()
         num_seqs = limits.max_num_seqs
         if not config.max_num_seqs:
@@ -237,7 +241,9 @@ def token_bytes(arch: Architecture) -> int:
             )
         if isinstance(mixer, Attention):
             return count + 8 * mixer.num_heads * mixer.head_dim
-        return count + 4 * mixer.num_key_heads * mixer.conv_width
+        if isinstance(mixer, DeltaNet):
+            return count + 4 * mixer.num_key_heads * mixer.conv_width
+        return count + (6 + mixer.conv_tokens) * mixer.width
 
     return 4 * max(
         num_values(spec) + 3 * spec.per_layer_width * arch.num_layers for spec in arch.layers
@@ -248,8 +254,8 @@ def _vision_bytes(vision: Vision | None, window: int) -> int:
     """A bound on the vision tower's activations."""
     if vision is None:
         return 0
-    num_patches = min(vision.max_tokens, window) * MERGE**2
-    return 4 * num_patches * (2 * vision.mlp_width + 8 * vision.width)
+    num_patches = min(vision.max_tokens, window) * vision.merge**2
+    return 4 * num_patches * (3 * vision.mlp_width + 8 * vision.width + vision.patch_values)
 
 
 def _step_limits(config: EngineConfig, window: int, defaults: tuple[int, int]) -> Limits:

@@ -55,9 +55,8 @@ def read_draft_source(
     if config.draft is None:
         return None
     # vLLM's way to ask for a model's MTP head may name the model again.
-    is_own_head = config.draft == config.model and with_defaults(read_config(target.folder)).get(
-        "mtp_num_hidden_layers"
-    )
+    keys = with_defaults(read_config(target.folder)) if config.draft == config.model else {}
+    is_own_head = keys.get("mtp_num_hidden_layers") or keys.get("num_nextn_predict_layers")
     source = Source(MTP if is_own_head else config.draft, flag="--draft")
     arch: Architecture | DrafterArchitecture | None = None
     if source.model == MTP:

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from jaxserve.checkpoint.configs.records import Architecture, Attention, DeltaNet
+from jaxserve.checkpoint.configs.records import Architecture, Attention, Mixer, ShortConv
 from jaxserve.errors import StartError
 
 
@@ -23,13 +23,17 @@ def replicate_kv_heads(arch: Architecture, num_devices: int) -> Architecture:
     return replace(arch, layers=tuple(layers))
 
 
-def _heads(mixer: Attention | DeltaNet) -> tuple[int, int]:
+def _heads(mixer: Mixer) -> tuple[int, int]:
     """The number of heads that have keys, and the number of all heads."""
+    if isinstance(mixer, ShortConv):  # each channel stands alone
+        return mixer.width, mixer.width
     keys = mixer.num_kv_heads if isinstance(mixer, Attention) else mixer.num_key_heads
     return keys, keys * mixer.group
 
 
-def _replicated(mixer: Attention | DeltaNet, num_devices: int) -> Attention | DeltaNet:
+def _replicated(mixer: Mixer, num_devices: int) -> Mixer:
+    if isinstance(mixer, ShortConv):
+        return replace(mixer, num_parts=num_devices)
     if (copies := num_devices // _heads(mixer)[0]) < 2:
         return mixer
     if isinstance(mixer, Attention):

@@ -71,7 +71,7 @@ def build_worker(
         if checkpoint.is_pooling
         else GenerationWorker(checkpoint, draft, limits, placement)
     )
-    return checkpoint, text, worker
+    return checkpoint._replace(vision=worker.vision), text, worker
 
 
 def _with_rerank_template(
@@ -122,7 +122,9 @@ def _sized_vision(vision: Vision, text: TextSettings | Tokenizer, placement: Pla
             raise StartError(f"config.json: the image and video token ids must be {pad_ids}")
         return dataclasses.replace(vision, min_pixels=MIN_IMAGE_PIXELS, max_pixels=MAX_IMAGE_PIXELS)
     is_cpu = placement.mesh.devices.flat[0].platform == "cpu"
-    max_pixels = placement.config.max_image_pixels or is_cpu * CPU_IMAGE_PIXELS
+    max_pixels = placement.config.max_image_pixels
+    if not max_pixels and is_cpu and vision.kind == "qwen":  # the others have small images or tiles
+        max_pixels = CPU_IMAGE_PIXELS
     return vision.within(max_pixels) if max_pixels else vision
 
 

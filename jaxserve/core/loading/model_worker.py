@@ -16,8 +16,9 @@ from jaxserve.checkpoint.configs.block import BlockArchitecture
 from jaxserve.checkpoint.configs.decision import NUM_CODES, READOUT_FILE
 from jaxserve.checkpoint.configs.drafters import DrafterArchitecture
 from jaxserve.checkpoint.configs.records import Architecture
+from jaxserve.checkpoint.configs.vision import Vision
 from jaxserve.checkpoint.manifest import verify_files
-from jaxserve.checkpoint.tensors import Tensors
+from jaxserve.checkpoint.tensors import IN_TOWER, Tensors
 from jaxserve.config import Limits
 from jaxserve.core.kv_store.identity import kv_identity
 from jaxserve.core.kv_store.store import KvStore
@@ -49,11 +50,12 @@ from jaxserve.core.speculation.ngram import NgramDrafter
 from jaxserve.core.speculation.small_model import SmallModelDrafter
 from jaxserve.core.speculation.speculator import Speculator
 from jaxserve.errors import StartError, release_frames
-from jaxserve.models.bert import bert_weights
 from jaxserve.models.decoder import Decoder
 from jaxserve.models.drafters.block import BlockLayers
 from jaxserve.models.drafters.chain import ChainLayers
 from jaxserve.models.drafters.served import Model
+from jaxserve.models.encoders import ENCODERS
+from jaxserve.models.readout import Readout
 from jaxserve.models.weight_maps.decoder_map import (
     backbone_weights,
     decoder_weights,
@@ -61,7 +63,7 @@ from jaxserve.models.weight_maps.decoder_map import (
     settle_tying,
 )
 from jaxserve.models.weight_maps.drafter_map import drafter_weights
-from jaxserve.models.weight_maps.weight import Params, Weight, within
+from jaxserve.models.weight_maps.weight import Params, Weight, projection, within
 from jaxserve.ops.sharding import bytes_on_a_device
 from jaxserve.request import Adapter
 
@@ -75,6 +77,7 @@ class ModelWorker(abc.ABC):
     """
 
     offloader: Offloader
+    vision: Vision | None
     room: int  # the bytes of a device that its weights leave
     limits_within: Callable[[int], Limits]  # what it would hold with so much room
     _pending: list[PendingParams]
@@ -129,6 +132,10 @@ class GenerationWorker(ModelWorker):
         source, arch, vision = checkpoint.source, checkpoint.arch, checkpoint.vision
         self._check_window(arch.max_positions)
         stored = placement.tensors(source)
+        if vision and stored.names() and not any(map(IN_TOWER.search, stored.names())):
+            logger.info("This checkpoint was saved without its vision tower, so it reads only text")
+            vision = None
+        self.vision = vision
         arch = self._arch = settle_tying(arch, stored)
         target, weights = self._decoder(stored, arch)
         if draft and target.ops.has_invariant_kernels:
@@ -331,6 +338,7 @@ class PoolingWorker(ModelWorker):
         super().__init__(placement)
         config, compiler = placement.config, placement.compiler
         stored, vision = checkpoint.arch, checkpoint.vision
+        self.vision = vision
         head = checkpoint.decision or checkpoint.retrieval
         assert head
         longest = min(head.max_length or stored.max_positions, stored.max_positions)
@@ -347,17 +355,16 @@ class PoolingWorker(ModelWorker):
         )
         if not limits or limits.max_model_len > longest:
             limits = self.limits_within(self.room)
-        pooling = checkpoint.retrieval.pooling if checkpoint.retrieval else "last"
+        readout = Readout(arch, ops)
+        if checkpoint.retrieval:
+            readout = readout.clone(
+                pooling=checkpoint.retrieval.pooling, dense=checkpoint.retrieval.dense
+            )
+        elif checkpoint.decision:
+            readout = readout.clone(dtype=checkpoint.decision.readout_dtype)
         encoder = VisionEncoder(compiler, vision, ops, limits) if vision else None
         self.runner = PoolingRunner(
-            compiler,
-            arch,
-            ops,
-            limits,
-            encoder,
-            is_causal=head.is_causal,
-            pooling=pooling,
-            readout_dtype=checkpoint.decision.readout_dtype if checkpoint.decision else "float32",
+            compiler, arch, ops, limits, encoder, readout, is_causal=head.is_causal
         )
         self.offloader = Offloader([*filter(None, [self.runner, encoder])])
         self._set_weights(*shapes)
@@ -372,10 +379,16 @@ class PoolingWorker(ModelWorker):
         warm_up(self._placement.compiler, [*self.runner.warmup_shapes()], have_weights, timed=False)
 
     def _readout(self, checkpoint: Checkpoint) -> list[PendingParams]:
-        """A decision model's head, which has a file and a dtype of its own."""
-        placement, source = self._placement, checkpoint.source
+        """An embedder's Dense modules or a decision model's head, which have files of their own."""
+        placement, source, pending = self._placement, checkpoint.source, []
+        for at, dense in enumerate(checkpoint.retrieval.dense if checkpoint.retrieval else ()):
+            source.folder_with([dense.file_name])
+            widths = {"linear": dense.out_width}
+            weights = projection(f"dense_{at}", dense.in_width, widths, None, dense.has_bias)
+            tensors = placement.tensors(source, dense.file_name)
+            pending.append(PendingParams(weights, tensors, placement.storage(checkpoint.arch)))
         if not checkpoint.decision:
-            return []
+            return pending
         if self._config.load_format != "dummy":
             verify_files(source)
         readout = Weight("readout/weight", {"weight": (NUM_CODES, checkpoint.arch.hidden_size)})
@@ -387,7 +400,7 @@ class PoolingWorker(ModelWorker):
         tensors = self._placement.tensors(checkpoint.source)
         has_head = bool(checkpoint.retrieval and checkpoint.retrieval.kind == "scorer")
         if arch.bert:
-            weights = [*bert_weights(arch, tensors, has_head=has_head)]
+            weights = [*ENCODERS[arch.bert.kind].weights(arch, tensors, has_head=has_head)]
         else:
             weights = [*backbone_weights(arch, tensors, has_embedding=True)]
             if has_head:
@@ -397,9 +410,9 @@ class PoolingWorker(ModelWorker):
 
 def _check_needs_no_cache(arch: Architecture) -> None:
     """Refuse the features that work only with a KV cache, which a pooling model lacks."""
-    needs_pages = (a.window or a.has_sinks or a.kv_layer is not None for a in arch.attentions)
+    needs_pages = (a.latent or a.has_sinks or a.kv_layer is not None for a in arch.attentions)
     if arch.per_layer_vocab_size or arch.max_short_tokens or any(needs_pages):
         raise StartError(
-            "a model for decisions or retrieval cannot have windows, sinks, shared KV, "
+            "a model for decisions or retrieval cannot have MLA, sinks, shared KV, "
             "per-layer inputs or LongRoPE"
         )

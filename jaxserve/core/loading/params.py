@@ -63,6 +63,7 @@ class Storage(NamedTuple):
             "head": Storage.as_matrix,
             "embedding": Storage.as_table,
             "matrices": Storage.as_experts,
+            "head_matrices": Storage.as_head_matrices,
         }
         storage = self._replace(dtype=np.dtype(np.float32)) if weight.is_exact else self
         method = kinds.get(weight.path.rpartition("/")[2], Storage.as_array)
@@ -110,6 +111,12 @@ class Storage(NamedTuple):
             return ExpertWeights([*map(as_matrices, parts)], orders, multiply_natively, jnp.float32)
         parts = [part if isinstance(part, Quantised) else part.astype(self.dtype) for part in parts]
         return ExpertWeights(parts, orders, self.multiply_groups, self._activation_dtype)
+
+    def as_head_matrices(
+        self, tensors: tuple[Any, ...], arrange: Arrange, axis: int | None
+    ) -> ExpertWeights:
+        """One matrix for each head. `arrange` may transpose them, so they cannot stay quantised."""
+        return self.as_experts((arrange(*map(widened, tensors)),), jnp.asarray, axis)
 
     @property
     def _activation_dtype(self) -> DTypeLike:

@@ -27,7 +27,6 @@ from jaxserve.core.loading.params import PendingParams, Storage
 from jaxserve.core.runtime.compiling.compiler import Compiler
 from jaxserve.errors import StartError
 from jaxserve.models.vision import vision_weights
-from jaxserve.models.weight_maps.decoder_map import find_prefix
 from jaxserve.models.weight_maps.weight import Weight
 from jaxserve.ops.cpu import library
 from jaxserve.ops.operations import Operations, choose_operations
@@ -62,7 +61,7 @@ class Placement:
         return replicate_kv_heads(arch, self.mesh.size)
 
     def operations(self, arch: Architecture) -> Operations:
-        head_dims = {attention.head_dim for attention in arch.attentions}
+        head_dims = {attention.attended_dim for attention in arch.attentions}
         ops = choose_operations(
             self.config, self.mesh, self.dtype, head_dims, arch.max_positions, bool(self._native)
         )
@@ -122,5 +121,4 @@ class Placement:
 
 def with_tower(weights: Iterable[Weight], vision: Vision | None, tensors: Named) -> list[Weight]:
     """`weights`, and those of the vision tower, if any, whose paths start with "vision"."""
-    prefix = find_prefix(tensors, "visual.", "model.visual.")
-    return [*weights, *(vision_weights(vision, prefix) if vision else ())]
+    return [*weights, *(vision_weights(vision, tensors) if vision else ())]

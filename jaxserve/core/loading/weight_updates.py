@@ -25,7 +25,7 @@ from jaxserve.checkpoint.expert_tensors import stacked_name
 from jaxserve.checkpoint.opening import open_tensors
 from jaxserve.checkpoint.quantisation.rounding import kind_for, quantise
 from jaxserve.checkpoint.source import read_config
-from jaxserve.checkpoint.tensors import Named
+from jaxserve.checkpoint.tensors import IN_TOWER, Named
 from jaxserve.checkpoint.weight_tree import (
     Layout,
     Pieces,
@@ -190,8 +190,12 @@ class Updater:
         modules = {
             prefix + name.removeprefix(prefix).partition(".")[0] + "." for name in text_names
         }
+        in_tower = (name for x in weights if x.path.startswith("vision/") for name in x.sources)
+        tower_modules = tuple(
+            {name[: match.end()] for name in in_tower if (match := IN_TOWER.search(name))}
+        )
         for name in sorted(unmatched):
-            is_tower = self._vision and name.startswith(("visual.", "model.visual."))
+            is_tower = name.startswith(tower_modules)
             if is_tower or stacked_name(name) in wrong:
                 is_inside = name.startswith((*modules,)) or self._changes_logits(tree, name)
                 if not is_complete or is_tower or is_inside:

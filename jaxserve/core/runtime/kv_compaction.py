@@ -12,8 +12,8 @@ from jaxserve.core.runtime.model_programs import in_pool
 from jaxserve.core.runtime.model_state import ModelState, SlotView, table_of
 from jaxserve.core.runtime.step_inputs import NodesShape
 from jaxserve.core.scheduling.drafts import NO_DRAFT
-from jaxserve.models.delta_net import DeltaCache, keep_drafts
 from jaxserve.models.drafters.served import Model
+from jaxserve.models.recurrent import RecurrentCache, keep_drafts
 from pallas_kernels.rope.reference import move_tokens
 
 MOVE_TOKENS = 32  # whose KV is moved at a time
@@ -96,7 +96,7 @@ def _in_blocks(
     chosen = {
         at: pool
         for at, pool in enumerate(pools)
-        if pool is not None and isinstance(pool, DeltaCache) == is_recurrent
+        if pool is not None and isinstance(pool, RecurrentCache) == is_recurrent
     }
 
     def step(index: Array, carried: dict[int, Any]) -> dict[int, Any]:

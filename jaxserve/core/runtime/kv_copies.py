@@ -18,7 +18,7 @@ from jaxserve.core.runtime.compiling.warmup import WarmupShape
 from jaxserve.core.runtime.model_runner import ModelRunner
 from jaxserve.core.runtime.model_state import ModelState, table_of
 from jaxserve.core.scheduling.offloading import Kind
-from jaxserve.models.delta_net import DeltaCache
+from jaxserve.models.recurrent import RecurrentCache
 from jaxserve.ops.sharding import shape_on
 
 BLOCK_PAGES = 8  # in one launch, unless there are fewer
@@ -137,8 +137,10 @@ def _layouts(runner: ModelRunner) -> dict[Kind, Layout]:
     places = jax.tree.unflatten(structure, range(len(leaves)))
     parts: dict[Kind, list[Part]] = {Kind.WHOLE: []}
     for at, pool in enumerate(places.pools):
-        if isinstance(pool, DeltaCache):
-            parts.setdefault(Kind.SNAPSHOT, []).extend(Part(int(leaf), 0) for leaf in pool[:2])
+        if isinstance(pool, RecurrentCache):
+            parts.setdefault(Kind.SNAPSHOT, []).extend(
+                Part(int(leaf), 0) for leaf in jax.tree.leaves(pool[:2])
+            )
         elif pool is not None:
             is_window = at < len(layers) and table_of(layers[at], runner.limits)
             kind = Kind.WINDOW if is_window else Kind.WHOLE

@@ -15,8 +15,8 @@ from jaxserve.core.runtime.step_inputs import FROM_SLOT, Batch, BatchShape, Node
 from jaxserve.core.sampling import sampler
 from jaxserve.core.sampling.state import decode_drafts
 from jaxserve.models.decoder import ImageEmbeddings
-from jaxserve.models.delta_net import RecurrentRows
 from jaxserve.models.drafters.served import Model
+from jaxserve.models.recurrent import RecurrentRows
 from jaxserve.models.views import CacheView, StepView
 from jaxserve.models.weight_maps.weight import Params
 from jaxserve.ops.lora import with_adapters

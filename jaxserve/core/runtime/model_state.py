@@ -11,18 +11,18 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from jaxserve.checkpoint.configs.chain import ChainArchitecture
-from jaxserve.checkpoint.configs.records import Architecture, DeltaNet, LayerSpec
+from jaxserve.checkpoint.configs.records import Architecture, Attention, LayerSpec
 from jaxserve.config import PAGE_TOKENS, Limits
 from jaxserve.core.sampling.state import FLOAT_SETTINGS, SamplerState
-from jaxserve.models.delta_net import cache_shapes
 from jaxserve.models.drafters.served import Model
 from jaxserve.models.drafters.states import TargetStates
+from jaxserve.models.recurrent import cache_shapes
 from jaxserve.models.views import POOL_HEAD_AXIS
 from jaxserve.ops.sharding import shape_on
 
 
 class ModelState(NamedTuple):
-    pools: list[Any]  # for each layer its KV, [2, J, N, P, D], its DeltaCache, or None
+    pools: list[Any]  # for each layer its KV, [1 or 2, J, N, P, D], its RecurrentCache, or None
     hidden: Array  # f32[max T, E], the last step's output; one shape, whatever that step's bucket
     adapter: Array | None = None  # i32[max T] with LoRA, the LoRA slot of each of those tokens
     target_states: TargetStates | None = None  # for a chain drafter
@@ -48,13 +48,13 @@ def pool_shapes(
     """
 
     def shapes(layer: LayerSpec) -> Any:
-        if isinstance(mixer := layer.mixer, DeltaNet):
+        if not isinstance(mixer := layer.mixer, Attention):
             num_pending = limits.max_nodes if limits.max_drafts else 0
             return cache_shapes(mixer, limits.num_states, num_pending, dtype)
         if mixer.kv_layer is not None:
             return None
         num_pages = (limits.num_pages, limits.num_window_pages)[table_of(layer, limits)]
-        dims = 2, mixer.num_kv_heads, num_pages, PAGE_TOKENS, mixer.head_dim
+        dims = 1 if mixer.latent else 2, mixer.num_kv_heads, num_pages, PAGE_TOKENS, mixer.head_dim
         return jax.ShapeDtypeStruct(dims, jnp.uint8 if is_fp8 else dtype)
 
     return [*map(shapes, arch.layers)]
@@ -70,7 +70,7 @@ def drafting_limits(limits: Limits, arch: Architecture) -> Limits:
 
     All its KV lies in whole pages, and a hybrid drafter has two states for each slot.
     """
-    num_states = 2 * limits.max_num_seqs if arch.delta else 0
+    num_states = 2 * limits.max_num_seqs if arch.is_recurrent else 0
     return replace(
         limits,
         max_drafts=0,

@@ -20,8 +20,8 @@ from jaxserve.core.runtime.compiling.transfers import NO_TOKEN
 from jaxserve.core.runtime.compiling.warmup import WarmupShape
 from jaxserve.core.runtime.vision_encoder import Span, VisionEncoder
 from jaxserve.core.scheduling.buckets import Buckets
-from jaxserve.models.bert import BertEmbedding, BertLayer
 from jaxserve.models.decoder import DecoderLayer
+from jaxserve.models.encoders import ENCODERS
 from jaxserve.models.readout import PromptEmbedding, Readout
 from jaxserve.models.views import PackedView
 from jaxserve.models.weight_maps.weight import Params
@@ -39,10 +39,9 @@ class PoolingRunner:
         ops: Operations,
         limits: Limits,
         encoder: VisionEncoder | None,
+        readout: Readout,
         *,
         is_causal: bool,
-        pooling: str,
-        readout_dtype: str,
     ) -> None:
         self.compiler = compiler
         self.ops = ops
@@ -54,16 +53,10 @@ class PoolingRunner:
         longest = max(limits.max_model_len, limits.max_num_batched_tokens)
         self._buckets = Buckets(longest, 128, halves=True)
         stage = functools.partial(Stage, compiler)
-        self._read = stage(Readout(arch.norm_eps, pooling, ops, readout_dtype))
-        self._embed = stage(BertEmbedding(arch, ops) if arch.bert else PromptEmbedding(arch, ops))
-        self._layers = {
-            spec: stage(
-                BertLayer(arch.norm_eps, ops)
-                if arch.bert
-                else DecoderLayer(spec, arch.norm_eps, ops)
-            )
-            for spec in {*arch.layers}
-        }
+        kind = arch.bert and ENCODERS[arch.bert.kind]
+        embedding, layer = (kind.Embedding, kind.Layer) if kind else (PromptEmbedding, DecoderLayer)
+        self._embed, self._read = stage(embedding(arch, ops)), stage(readout)
+        self._layers = {spec: stage(layer(spec, arch.norm_eps, ops)) for spec in {*arch.layers}}
 
     def launch(self, prompts: Sequence[PoolingPrompt]) -> jax.Array:
         """Launch a pass without waiting. Returns f32[max rows, outputs], a row for each prompt."""
@@ -95,9 +88,10 @@ class PoolingRunner:
         params, view = self.params, PackedView(rows, self._is_causal)
 
         if self._arch.bert:
-            x = call(self._embed, params["embedding"], token_ids, positions, types)
+            x, by_rope = call(self._embed, params["embedding"], token_ids, positions, types)
             for index, spec in enumerate(self._arch.layers):
-                x = call(self._layers[spec], params[f"layers_{index}"], x, view)
+                placed = by_rope[self._arch.ropes.index(self._arch.attentions[index].rope)]
+                x = call(self._layers[spec], params[f"layers_{index}"], x, placed, view)
         else:
             inputs = call(
                 self._embed, {"embedding": params["embedding"]}, token_ids, positions, images
@@ -107,6 +101,6 @@ class PoolingRunner:
                 context = inputs.context(self._arch, index, view)
                 x, *_ = call(self._layers[spec], params[f"layers_{index}"], x, None, context)
         readout_params = {
-            name: params[name] for name in ("norm", "pooler", "readout") if name in params
+            name: part for name, part in params.items() if not name.startswith(("embed", "layers_"))
         }
         return call(self._read, readout_params, x, rows)

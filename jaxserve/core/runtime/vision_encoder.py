@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxserve.checkpoint.configs.vision import FRAMES, MERGE, Vision
+from jaxserve.checkpoint.configs.vision import Vision
 from jaxserve.config import Limits
 from jaxserve.core.runtime.compiling.compiler import Call, Compiler, Stage
 from jaxserve.core.runtime.compiling.transfers import Staging
@@ -22,7 +22,8 @@ from jaxserve.core.runtime.compiling.warmup import WarmupShape
 from jaxserve.core.scheduling.buckets import Buckets
 from jaxserve.models.decoder import ImageEmbeddings
 from jaxserve.models.views import PackedView
-from jaxserve.models.vision import Merger, PatchEmbedding, Patches, VisionBlock
+from jaxserve.models.vision import TOWERS
+from jaxserve.models.vision.parts import Patches
 from jaxserve.models.weight_maps.weight import Params
 from jaxserve.ops.operations import Operations
 from jaxserve.request import ImageInput, ImagePlaceholder
@@ -46,7 +47,8 @@ class VisionEncoder:
         self._vision = vision
         self._dtype = ops.dtype
         self._buckets = Buckets(min(vision.max_tokens, limits.max_model_len), 64, halves=True)
-        modules = PatchEmbedding(vision, ops), VisionBlock(ops), Merger(ops)
+        tower = TOWERS[vision.kind]
+        modules = (stage(vision, ops) for stage in (tower.Embedding, tower.Block, tower.Merger))
         self._embed, self._block, self._merge = (Stage(compiler, each) for each in modules)
         self._places, self._embeddings = Staging(compiler), Staging(compiler)
         self._features = weakref.WeakKeyDictionary[ImageInput, np.ndarray]()
@@ -66,10 +68,12 @@ class VisionEncoder:
             first += count
         while not all(self.has_encoded(image) for image, _, _ in pieces):
             deque(self.next_pass(image for image, _, _ in pieces), maxlen=0)
-        embeddings = np.zeros((num_tokens, self._vision.out_width), self._dtype)
+        dims = num_tokens, 1 + len(self._vision.deep_blocks), self._vision.out_width
+        embeddings = np.zeros(dims, self._dtype)
         for image, origin, overlap in pieces:
             at = slice(origin + overlap.start, origin + overlap.stop)
-            places[3, at], embeddings[at] = 1, self._features[image][overlap.start : overlap.stop]
+            places[3, at] = image.num_tokens - np.array(overlap)
+            embeddings[at] = self._features[image][overlap.start : overlap.stop]
         if num_tokens > MAX_STAGED_TOKENS:
             return ImageEmbeddings._make([places, embeddings])
         # Embeddings are read only where there is an image, so a step of text uploads none.
@@ -98,21 +102,23 @@ class VisionEncoder:
         count = max(int((ends <= min(PASS_TOKENS, self._buckets.lengths[-1])).sum()), 1)
         for output in self._run(operator.call, waiting[:count], self._buckets.pad(ends[count - 1])):
             yield output
-        parts = np.split(np.asarray(output), ends[:count])
+        parts = np.split(np.stack(output, axis=1), ends[:count])
         self._features.update(zip(waiting[:count], map(np.copy, parts), strict=False))
 
     def _compile(self, num_tokens: int) -> Any:
         return [*self._run(Stage.compile_only, [], num_tokens)][-1]
 
     def _run(self, call: Call, images: list[ImageInput], num_tokens: int) -> Iterator[Any]:
-        """Yields each block's output, and last the features."""
-        patches, rows = _pack(self._vision, images, num_tokens * MERGE**2)
+        """Yields each block's output, and last the features: the final ones, and any deep ones."""
+        patches, rows = _pack(self._vision, images, num_tokens * self._vision.merge**2)
         x, rotation = call(self._embed, self.params["embedding"], patches)
-        view = PackedView(rows)
+        view, deep = PackedView(rows), []
         for index in range(self._vision.depth):
             x = call(self._block, self.params[f"blocks_{index}"], x, rotation, view)
+            if index in self._vision.deep_blocks:
+                deep.append(call(self._merge, self.params[f"merger_{index}"], x))
             yield x
-        yield call(self._merge, self.params["merger"], x)
+        yield [call(self._merge, self.params["merger"], x), *deep]
 
 
 def _overlap(placeholder: ImagePlaceholder, start: int, count: int) -> range:
@@ -141,16 +147,16 @@ def _pack(vision: Vision, images: list[ImageInput], count: int) -> tuple[Patches
     pixels = np.zeros((count, vision.patch_values), np.uint8)
     places, last_places = np.zeros((2, 2, count), np.int32)
     starts, lengths = np.zeros((2, PASS_IMAGES), np.int32)
-    side, first = vision.patch_side, 0
+    side, merge, first = vision.patch_side, vision.merge, 0
     for index, image in enumerate(images):
-        (rows, columns), length = image.grid, image.num_tokens * MERGE**2
+        (rows, columns), length = image.grid, image.num_tokens * merge**2
         patches = slice(first, first + length)
-        cut = image.frames.reshape(-1, rows, MERGE, side, columns, MERGE, side, 3)
-        # A still image fills both frames.
-        by_patch = pixels[patches].reshape(rows, columns, MERGE, MERGE, 3, FRAMES, side, side)
+        cut = image.frames.reshape(-1, rows, merge, side, columns, merge, side, 3)
+        # A still image fills all frames.
+        by_patch = pixels[patches].reshape(rows, columns, merge, merge, 3, -1, side, side)
         by_patch[:] = cut.transpose(1, 4, 2, 5, 7, 0, 3, 6)
-        corner, within = np.indices((rows, columns, MERGE, MERGE)).reshape(2, 2, length)
-        places[:, patches] = corner * MERGE + within
-        last_places[:, patches] = np.array(image.grid)[:, None] * MERGE - 1
+        corner, within = np.indices((rows, columns, merge, merge)).reshape(2, 2, length)
+        places[:, patches] = corner * merge + within
+        last_places[:, patches] = np.array(image.grid)[:, None] * merge - 1
         starts[index], lengths[index], first = first, length, patches.stop
     return Patches._make([pixels, places, last_places]), PackedRows._make([starts, lengths])

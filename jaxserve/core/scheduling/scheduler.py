@@ -27,7 +27,7 @@ from jaxserve.core.scheduling.sequence import Sequence, Waiting
 from jaxserve.core.scheduling.slots import Slots
 from jaxserve.core.scheduling.snapshots import Snapshots
 from jaxserve.core.scheduling.windows import Windows
-from jaxserve.request import ImageInput
+from jaxserve.request import ImageInput, ImagePlaceholder
 
 LONG_PREFILL_STEPS = 2
 LONG_CONTEXT = 2**14  # past it attention is slow, so a chunk that shares its step is halved
@@ -53,7 +53,8 @@ class Scheduler:
         self._leaving: list[Sequence] = []  # finished or evicted, and still in a step
         self._favoured: Sequence | None = None  # goes next, since another was evicted for it
         self._has_lent = False  # whether drafts have ever borrowed pages
-        self._max_step_tokens = limits.max_num_batched_tokens
+        self._max_step_tokens = limits.max_num_batched_tokens - limits.image_overshoot
+        self._keeps_images_whole = limits.image_overshoot > 0
         self._max_tokens = limits.max_model_len
         self._max_short_tokens = limits.max_short_tokens or limits.max_model_len
         self._prefix_caching = prefix_caching
@@ -133,7 +134,9 @@ class Scheduler:
         prefilling = [each for each in self._prefilling if not slots.is_paused[each.slot]]
         self._plan_prefills(plan, prefilling)
         if plan:
-            self._fairness.count_prefills(plan.prefills, self._max_step_tokens - len(plan.decodes))
+            self._fairness.count_prefills(
+                plan.prefills, max(self._max_step_tokens - len(plan.decodes), 1)
+            )
         if prefilling and not (plan or plan.num_preempted or slots.num_in_flight.any()):
             self._preempt(plan)  # the prefills have run out of window pages
         return plan
@@ -288,7 +291,7 @@ class Scheduler:
         for sequence in long:
             if planned[sequence.slot] > LONG_CONTEXT and plan:
                 budget = min(budget, -(-self._max_step_tokens // 2))
-            if budget and sequence in self._prefilling:
+            if budget > 0 and sequence in self._prefilling:
                 budget -= self._add_prefill(plan, sequence, budget)
 
     def _take_next(self, plan: Plan, long: list[Sequence]) -> Sequence | None:
@@ -445,8 +448,14 @@ class Scheduler:
         slots, slot, states = self.slots, sequence.slot, StateUse()
         start = int(slots.num_planned[slot])
         end = min(sequence.num_prefill_tokens, start + budget)
-        if self.windows and (end := self.windows.cover(slot, end)) == start:
-            return 0
+        if image := self._image_around(sequence, end):
+            end = image.end
+        if self.windows:
+            end = self.windows.cover(slot, end)
+            if image := self._image_around(sequence, end):
+                end = image.start
+            if end <= start:
+                return 0
         if self.snapshots:
             end, states = self.snapshots.prefill(sequence, start, end)
             if states.snapshot_after:
@@ -465,6 +474,11 @@ class Scheduler:
         samples = is_last and sequence.request.max_tokens > 0
         plan.prefills.append(Prefill(sequence, start, end - start, samples, scored, states))
         return end - start
+
+    def _image_around(self, sequence: Sequence, position: int) -> ImagePlaceholder | None:
+        """The image that a chunk must not cut by ending at this position, if there is one."""
+        images = sequence.request.images if self._keeps_images_whole else ()
+        return next((each for each in images if each.start < position < each.end), None)
 
     def _release_leaving(self) -> None:
         for sequence in [each for each in self._leaving if not self.slots.num_in_flight[each.slot]]:

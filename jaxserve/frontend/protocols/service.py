@@ -194,6 +194,7 @@ class Service:
         client = self.client
         facts = self._created, client.card.checkpoint.task, client.limits.max_model_len
         card = model_card(name or client.model_name, *facts)
+        card["root"] = client.model_name
         if adapter := self.adapters.get(name or ""):
             card |= {"root": adapter.path, "parent": self.client.model_name}
         return card
@@ -273,7 +274,7 @@ class Service:
 def model_card(name: str, created: int, task: str, max_model_len: int | None) -> Json:
     """One entry of /v1/models."""
     card = {"id": name, "object": "model", "created": created, "owned_by": "jaxserve"}
-    return card | {"max_model_len": max_model_len, "task": task}
+    return card | {"root": name, "parent": None, "max_model_len": max_model_len, "task": task}
 
 
 class Route(NamedTuple):

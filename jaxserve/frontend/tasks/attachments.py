@@ -10,9 +10,9 @@ from typing import Any
 from jaxserve.errors import AttachmentError, RequestError, over_window
 from jaxserve.frontend.client import GenerationClient
 from jaxserve.media.data_urls import MediaError
-from jaxserve.media.images import Image
-from jaxserve.media.placeholders import expand
-from jaxserve.request import ImageInput, ImagePlaceholder
+from jaxserve.media.images import Decoded, Image
+from jaxserve.media.placeholders import expand, image_text, template_mark
+from jaxserve.request import ImagePlaceholder
 from jaxserve.text.cancellation import check_wanted
 from jaxserve.text.chat.prompt import Attachment, Chat
 
@@ -37,11 +37,11 @@ class Attachments:
         )
         images = self._opened()
         self._check_window(0, {index: image.num_tokens for index, image in images.items()})
-        self._images: dict[int, ImageInput] = {}
+        self._images: dict[int, Decoded] = {}
         for index, image in images.items():
             check_wanted()
             try:
-                self._images[index] = image.decode(upright=True)
+                self._images[index] = image.decode(as_shown=True)
             except MediaError as error:
                 self._leave_out(index, error)
 
@@ -53,19 +53,37 @@ class Attachments:
             messages=[self._with_notes(each, numbered) for each in self._chat.messages]
         )
 
+    def written(self, prompt: str) -> str:
+        """The rendered prompt, with the model's own text for each image in place of its mark."""
+        if not (self._images and (vision := self._client.vision)):
+            return prompt
+        first, *rest = prompt.split(template_mark(vision, self._text_of))
+        self._check_count(len(rest), len(self._images))
+        texts = (image_text(vision, image.tiles, self._text_of) for image in self._images.values())
+        return first + "".join(text + after for text, after in zip(texts, rest, strict=True))
+
     def placed(self, token_ids: list[int]) -> tuple[list[int], list[ImagePlaceholder]]:
-        """Expand the one pad token that `token_ids` has for each image, and say where each lies."""
+        """Expand the pad token that `token_ids` has for each part, and say where each lies."""
         if not (self._images and (vision := self._client.vision)):
             return token_ids, []
-        if (num_pads := token_ids.count(vision.image_id)) != len(self._images):
+        parts = [part for image in self._images.values() for part in image.parts]
+        self._check_count(token_ids.count(vision.image_id), len(parts))
+        sizes = {at: sum(x.num_tokens for x in image.parts) for at, image in self._images.items()}
+        self._check_window(len(token_ids) - len(parts), sizes)
+        return expand(token_ids, [vision.image_id], parts)
+
+    def _text_of(self, token_id: int) -> str:
+        if not (text := self._client.tokenizer.token(token_id)):
+            raise RequestError("messages", f"the tokenizer lacks the images' token {token_id}")
+        return text
+
+    def _check_count(self, num_marks: int, num_images: int) -> None:
+        if num_marks != num_images:
             raise RequestError(
                 "messages",
-                f"the prompt has {num_pads} image placeholders for {len(self._images)} images; "
+                f"the prompt has {num_marks} image placeholders for {num_images} images; "
                 "either the text holds a literal one, or the chat template does not write them",
             )
-        sizes = {index: image.num_tokens for index, image in self._images.items()}
-        self._check_window(len(token_ids) - num_pads, sizes)
-        return expand(token_ids, [vision.image_id], [*self._images.values()])
 
     def _opened(self) -> dict[int, Image]:
         """Open the images without decoding them, newest first, so that a limit drops the oldest."""

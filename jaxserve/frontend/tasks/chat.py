@@ -87,7 +87,10 @@ def encode_chat(
         chat = chat._replace(variables={**defaults, **chat.variables})
     form, attachments = chat_format(client.text), Attachments(client, chat)
     trusts = client.config.trust_special_tokens
-    return attachments.placed(form.encode(attachments.chat, window, trusts_special_tokens=trusts))
+    token_ids = form.encode(
+        attachments.chat, window, trusts_special_tokens=trusts, amend=attachments.written
+    )
+    return attachments.placed(token_ids)
 
 
 class ChatTask:

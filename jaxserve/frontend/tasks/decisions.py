@@ -186,7 +186,7 @@ class RequestMedia:
     def decode_images(self) -> Iterator[ImageInput]:
         for index, image in enumerate(self.images):
             with _blaming("image", index):
-                yield image.decode(upright=False)
+                yield from image.decode(as_shown=False).parts
 
     def decode_videos(self) -> Iterator[list[tuple[float, ImageInput]]]:
         for index, video in enumerate(self.videos):

@@ -37,13 +37,18 @@ class PromptCut(NamedTuple):
     num_tokens: int  # or -1 for as many as leave room for the reply
     keeps_end: bool
 
-    def apply(self, token_ids: list[int], window: int, max_tokens: int | None) -> list[int]:
+    def apply(
+        self, token_ids: list[int], window: int, max_tokens: int | None, num_added: int = 0
+    ) -> list[int]:
+        """The first `num_added` tokens, such as a BOS that the tokenizer added, always stay."""
         if self.num_tokens > window:
             raise RequestError("truncate_prompt_tokens", f"is over the model's {window}")
         count = self.num_tokens
         if count < 0:
             count = window - (max_tokens if max_tokens is not None and max_tokens < window else 1)
-        return token_ids[-count:] if self.keeps_end else token_ids[:count]
+        if not self.keeps_end or not num_added < count < len(token_ids):
+            return token_ids[:count]
+        return token_ids[:num_added] + token_ids[num_added - count :]
 
 
 _PLAIN_NAMES = FieldNames()

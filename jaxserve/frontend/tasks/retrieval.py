@@ -104,8 +104,8 @@ class Embedding(_Task):
         super().__init__(client, head, options, "input")
         self._refuse("instruction", "chat_template_kwargs")
         self._refuse("max_tokens_per_query", "max_tokens_per_doc")
-        if (options.dimensions or 0) > client.arch.hidden_size:
-            raise RequestError("dimensions", f"is over the model's {client.arch.hidden_size}")
+        if (options.dimensions or 0) > head.width:
+            raise RequestError("dimensions", f"is over the model's {head.width}")
         prompts = FramedPrompts(
             client.tokenizer, head, self._truncation(0), options.add_special_tokens, ["input"]
         )

@@ -8,18 +8,18 @@ from collections.abc import Iterable, Iterator, Sequence
 import jax
 import numpy as np
 
-from jaxserve.checkpoint.configs.records import Architecture, Attention, LayerSpec
+from jaxserve.checkpoint.configs.records import Architecture, LayerSpec
 from jaxserve.checkpoint.quantisation.kv_scales import KV_SCALE
 from jaxserve.checkpoint.tensors import TOWERS, Named, Tensors
 from jaxserve.errors import StartError
-from jaxserve.models.weight_maps.mixer_map import attention_weights, delta_weights
+from jaxserve.models.weight_maps.mixer_map import mixer_weights
 from jaxserve.models.weight_maps.mlp_map import experts_weights, mlp_weights
 from jaxserve.models.weight_maps.weight import Weight, norm, projection, within
 
 EMBEDDING, HEAD = "embed_tokens.weight", "lm_head.weight"
 _NEVER_USED = re.compile(
     rf"^mtp\.|^(model\.)?({TOWERS})\.|rotary_emb\.\w+$|^t2d$|^verifier_|position_ids$|^pooler\."
-    rf"|{KV_SCALE.pattern}"
+    rf"|{KV_SCALE.pattern}|layers\.\d+\.(embed_tokens|shared_head\.head)\."  # an MTP head's copies
 )
 _LAYER = re.compile(r"(.*\.)?layers?\.\d+\.")
 _SHARED_KV = re.compile(r"self_attn\.[kv]_(proj|norm)\.weight$")  # Gemma 4 stores unused ones
@@ -53,7 +53,7 @@ def backbone_weights(
         yield Weight("embedding", {prefix + EMBEDDING: (arch.vocab_size, hidden)}, split_axis=0)
     if arch.per_layer_vocab_size:
         yield from within("per_layer", prefix, _per_layer_input_weights(arch))
-    yield norm("norm", f"{prefix}norm", hidden, arch.zero_centred_norms)
+    yield norm("norm", prefix + arch.names.final_norm, hidden, arch.zero_centred_norms)
     for index in range(arch.num_layers):
         yield from layer_weights(arch, index, f"{prefix}layers.{index}.", tensors)
 
@@ -69,7 +69,7 @@ def kv_scale_weights(arch: Architecture, tensors: Named) -> Iterator[Weight]:
     """The scales of an fp8 KV cache. A layer that reads another's KV takes that layer's scales."""
     prefix, names = text_prefix(tensors), tensors.names()
     for index, layer in enumerate(arch.layers):
-        if not layer.attention:
+        if not layer.attention or layer.attention.latent:
             continue
         owner = index if layer.attention.kv_layer is None else layer.attention.kv_layer
         for part in ("k_scale", "v_scale"):
@@ -120,7 +120,12 @@ def check_unused_tensors(weights: Sequence[Weight], tensors: Tensors) -> None:
 
 
 def text_prefix(tensors: Named) -> str:
-    nested = "model.language_model.", "language_model.model.", "language_model."
+    nested = (
+        "model.language_model.",
+        "model.text_model.",
+        "language_model.model.",
+        "language_model.",
+    )
     is_bare = any(
         name.startswith(("embed_tokens.", "layers.", "norm.")) for name in tensors.names()
     )
@@ -139,12 +144,9 @@ def _layer_weights(
     arch: Architecture, spec: LayerSpec, has_joined_experts: bool
 ) -> Iterator[Weight]:
     hidden, names = arch.hidden_size, arch.names
-    if isinstance(spec.mixer, Attention):
-        yield from within("attention/", "self_attn.", attention_weights(arch, spec.mixer))
-    else:
-        yield from within("delta/", "linear_attn.", delta_weights(spec.mixer, hidden))
+    yield from mixer_weights(arch, spec.mixer)
     if spec.mlp:
-        yield from within("mlp/", f"{names.mlp}.", mlp_weights(arch, spec.mlp))
+        yield from within("mlp/", f"{names.mlp_of(spec)}.", mlp_weights(arch, spec.mlp))
     if spec.experts:
         yield from experts_weights(arch, spec.experts, has_joined_experts)
     norms = ["attention_norm", "mlp_norm"] * spec.norms_inputs

@@ -6,16 +6,25 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxserve.checkpoint.configs.block import MASK_EMBEDDING, BlockArchitecture
-from jaxserve.checkpoint.configs.chain import Assistant, ChainArchitecture, Eagle
+from jaxserve.checkpoint.configs.chain import Assistant, ChainArchitecture, Eagle, Mtp
 from jaxserve.checkpoint.configs.drafters import DrafterArchitecture
 from jaxserve.checkpoint.configs.records import Architecture
 from jaxserve.checkpoint.tensors import Named, Shape
 from jaxserve.errors import StartError
-from jaxserve.models.weight_maps.decoder_map import EMBEDDING, HEAD, find_prefix, layer_weights
+from jaxserve.models.weight_maps.decoder_map import (
+    EMBEDDING,
+    HEAD,
+    find_prefix,
+    layer_weights,
+    text_prefix,
+)
 from jaxserve.models.weight_maps.mixer_map import context_weights
 from jaxserve.models.weight_maps.weight import Weight, norm, projection, reshaped, within
 
 MTP = "mtp."
+# The matrix that joins a token to a state, and the norms of the token, the state and the output.
+_QWEN_MTP = "fc", "pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"
+_DEEPSEEK_MTP = "eh_proj", "enorm", "hnorm", "shared_head.norm"
 MARKOV_IN, MARKOV_OUT = "markov_head.markov_w1.weight", "markov_head.markov_w2.weight"
 
 
@@ -26,7 +35,7 @@ def drafter_weights(spec: DrafterArchitecture, tensors: Named) -> Iterator[Weigh
         return _eagle_weights(spec, spec.kind, tensors)
     if isinstance(spec.kind, Assistant):
         return _assistant_weights(spec, spec.kind, tensors)
-    return _mtp_weights(spec.layers, tensors)
+    return _mtp_weights(spec.layers, spec.kind, tensors)
 
 
 def block_weights(block: BlockArchitecture, tensors: Named) -> Iterator[Weight]:
@@ -57,15 +66,18 @@ def block_weights(block: BlockArchitecture, tensors: Named) -> Iterator[Weight]:
             yield Weight(f"{role}s", {name: (arch.vocab_size, block.selector.rank)})
 
 
-def _mtp_weights(arch: Architecture, tensors: Named) -> Iterator[Weight]:
-    if tensors.names() and not any(name.startswith(MTP) for name in tensors.names()):
+def _mtp_weights(arch: Architecture, mtp: Mtp, tensors: Named) -> Iterator[Weight]:
+    hidden, prefix, layer, names = arch.hidden_size, MTP, f"{MTP}layers.0.", _QWEN_MTP
+    if mtp.stored_layer is not None:
+        prefix = layer = f"{text_prefix(tensors)}layers.{mtp.stored_layer}."
+        names = _DEEPSEEK_MTP
+    if tensors.names() and not any(name.startswith(prefix) for name in tensors.names()):
         raise StartError("this checkpoint was saved without its MTP head")
-    hidden = arch.hidden_size
-    yield from projection("fc", 2 * hidden, {f"{MTP}fc": hidden}, None)
-    names = {"embedding_norm": "pre_fc_norm_embedding", "state_norm": "pre_fc_norm_hidden"}
-    for path, name in (names | {"norm": "norm"}).items():
-        yield norm(path, MTP + name, hidden, arch.zero_centred_norms)
-    yield from layer_weights(arch, 0, f"{MTP}layers.0.", tensors)
+    joining, *norms = (prefix + name for name in names)
+    yield from projection("fc", 2 * hidden, {joining: hidden}, None)
+    for path, name in zip(("embedding_norm", "state_norm", "norm"), norms, strict=True):
+        yield norm(path, name, hidden, arch.zero_centred_norms)
+    yield from layer_weights(arch, 0, layer, tensors)
 
 
 def _eagle_weights(spec: ChainArchitecture, eagle: Eagle, tensors: Named) -> Iterator[Weight]:

@@ -12,7 +12,7 @@ from jaxserve.models.weight_maps.weight import Arrange, Weight
 from jaxserve.ops.lora import LowRank
 
 RANK_STEP = 4  # the native kernel takes this many ranks at a time
-_NESTING = re.compile(r"^((model|language_model)\.)+")
+_NESTING = re.compile(r"^((model|language_model|text_model)\.)+")
 
 
 def module_name(name: str) -> str:

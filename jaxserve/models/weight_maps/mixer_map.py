@@ -1,17 +1,27 @@
-"""The weights of attention and of Gated DeltaNet, laid out so that one split shards a layer."""
+"""The weights of each kind of mixer, laid out so that one split shards a layer."""
 
 from collections.abc import Iterator
 
 import jax.numpy as jnp
 from jax import Array
 
-from jaxserve.checkpoint.configs.records import Architecture, Attention, DeltaNet
+from jaxserve.checkpoint.configs.records import Architecture, Attention, DeltaNet, Latent, ShortConv
 from jaxserve.checkpoint.tensors import Shape
-from jaxserve.models.weight_maps.weight import Weight, norm, projection, reshaped
+from jaxserve.models.weight_maps.weight import Weight, norm, projection, reshaped, within
 from jaxserve.ops.operations import bind
 
 
-def attention_weights(arch: Architecture, spec: Attention) -> Iterator[Weight]:
+def mixer_weights(arch: Architecture, mixer: Attention | DeltaNet | ShortConv) -> Iterator[Weight]:
+    if isinstance(mixer, DeltaNet):
+        return within("delta/", "linear_attn.", _delta_weights(arch, mixer))
+    if isinstance(mixer, ShortConv):
+        return within("conv/", "conv.", _conv_weights(mixer))
+    if mixer.latent:
+        return within("attention/", "self_attn.", _latent_weights(arch, mixer, mixer.latent))
+    return within("attention/", "self_attn.", _attention_weights(arch, mixer))
+
+
+def _attention_weights(arch: Architecture, spec: Attention) -> Iterator[Weight]:
     hidden, q_width, has_kv = (
         arch.hidden_size,
         spec.num_heads * spec.head_dim,
@@ -23,10 +33,10 @@ def attention_weights(arch: Architecture, spec: Attention) -> Iterator[Weight]:
     if arch.names.qkv:
         widths = {arch.names.qkv: sum(widths.values())}
     yield from projection("qkv", hidden, widths, 0, spec.qkv_bias, bind(_qkv, spec))
-    yield from projection("out", q_width, {"o_proj": hidden}, -1, spec.output_bias)
+    yield from projection("out", q_width, {arch.names.attention_out: hidden}, -1, spec.output_bias)
     if spec.qk_norm == "each head":
         for name in ["q_norm", "k_norm"][: 1 + has_kv]:
-            yield norm(name, name, spec.head_dim, arch.zero_centred_norms)
+            yield norm(name, getattr(arch.names, name), spec.head_dim, arch.zero_centred_norms)
     elif spec.qk_norm:
         yield norm("q_norm", "q_norm", q_width)
         yield norm("k_norm", "k_norm", _kv_width(spec))._replace(arrange=bind(_kv_heads, spec))
@@ -41,13 +51,47 @@ def context_weights(path: str, hidden: int, spec: Attention) -> Iterator[Weight]
     yield norm(path, "k_norm", spec.head_dim)
 
 
-def delta_weights(delta: DeltaNet, hidden: int) -> Iterator[Weight]:
+def _latent_weights(arch: Architecture, spec: Attention, latent: Latent) -> Iterator[Weight]:
+    hidden, rotated_dim = arch.hidden_size, spec.head_dim - latent.rank
+    if latent.query_rank:
+        yield from projection("q_down", hidden, {"q_a_proj": latent.query_rank}, None)
+        yield norm("q_norm", "q_a_layernorm", latent.query_rank)
+    name, depth = ("q_b_proj", latent.query_rank) if latent.query_rank else ("q_proj", hidden)
+    query_dim, turned = latent.plain_dim + rotated_dim, rotated_dim * latent.is_interleaved
+    by_head = bind(_pairs_apart, (spec.num_heads, query_dim), turned)
+    yield from projection("q", depth, {name: spec.num_heads * query_dim}, 0, False, by_head)
+    apart = bind(_pairs_apart, (spec.head_dim,), turned)
+    yield from projection(
+        "kv_down", hidden, {"kv_a_proj_with_mqa": spec.head_dim}, None, False, apart
+    )
+    yield norm("kv_norm", "kv_a_layernorm", latent.rank)
+    width = spec.num_heads * (latent.plain_dim + latent.value_dim)
+    expansion: dict[str, Shape] = {"kv_b_proj.weight": (width, latent.rank)}
+    yield Weight("keys/head_matrices", expansion, bind(_key_matrices, latent), 0)
+    yield Weight("values/head_matrices", expansion, bind(_value_matrices, latent), 0)
+    yield from projection("out", spec.num_heads * latent.value_dim, {"o_proj": hidden}, -1)
+
+
+def _conv_weights(conv: ShortConv) -> Iterator[Weight]:
+    width, by_part = conv.width, bind(_by_part, conv)
+    yield from projection("in", width, {"in_proj": 3 * width}, 0, False, by_part)
+    yield from projection("out", width, {"out_proj": width}, -1)
+    yield Weight(
+        "conv", {"conv.weight": (width, 1, conv.conv_tokens)}, bind(_taps_by_part, conv), 1
+    )
+
+
+def _delta_weights(arch: Architecture, delta: DeltaNet) -> Iterator[Weight]:
+    hidden, is_fused = arch.hidden_size, arch.names.fuses_delta
     heads, num_value_heads = delta.num_key_heads, delta.num_key_heads * delta.group
     values = num_value_heads * delta.value_dim
     mixed = 2 * heads // delta.key_copies * delta.key_dim + values
     widths = {"qkv": mixed, "z": values, "b": num_value_heads, "a": num_value_heads}
+    widths = {"qkvz": mixed + values, "ba": 2 * num_value_heads} if is_fused else widths
     inputs = {f"in_proj_{name}": width for name, width in widths.items()}
-    yield from projection("in", hidden, inputs, 0, False, bind(_by_key_head, delta))
+    yield from projection(
+        "in", hidden, inputs, 0, False, bind(_unfused if is_fused else _by_key_head, delta)
+    )
     yield from projection("out", values, {"out_proj": hidden}, -1)
     conv: dict[str, Shape] = {"conv1d.weight": (mixed, 1, delta.conv_tokens)}
     yield Weight("conv", conv, bind(_taps_first, delta), 1)
@@ -95,3 +139,40 @@ def _by_key_head(delta: DeltaNet, qkv: Array, *rest: Array) -> Array:
 
 def _taps_first(delta: DeltaNet, conv: Array) -> Array:
     return jnp.moveaxis(_by_key_head(delta, conv[:, 0]), 2, 0)
+
+
+def _unfused(delta: DeltaNet, qkvz: Array, ba: Array) -> Array:
+    """`_by_key_head` for two matrices whose rows are grouped by the checkpoint's key heads."""
+    stored, values = delta.num_key_heads // delta.key_copies, delta.group * delta.key_copies
+    ends = [delta.key_dim, 2 * delta.key_dim, 2 * delta.key_dim + values * delta.value_dim]
+    parts = jnp.split(qkvz.reshape(stored, -1, qkvz.shape[1]), ends, axis=1)
+    parts += jnp.split(ba.reshape(stored, -1, ba.shape[1]), 2, axis=1)
+    flat = [part.reshape(-1, qkvz.shape[1]) for part in parts]
+    return _by_key_head(delta, jnp.concatenate(flat[:3]), *flat[3:])
+
+
+def _by_part(conv: ShortConv, inputs: Array) -> Array:
+    """[3 * width, in] -> [parts, 3, channels, in]."""
+    return inputs.reshape(3, conv.num_parts, conv.conv_width, -1).swapaxes(0, 1)
+
+
+def _taps_by_part(conv: ShortConv, taps: Array) -> Array:
+    return taps[:, 0].T.reshape(conv.conv_tokens, conv.num_parts, -1)
+
+
+def _pairs_apart(shape: Shape, num_interleaved: int, matrix: Array) -> Array:
+    """Give a matrix these output axes, and part the pairs of neighbours that end each head."""
+    first, rows = shape[-1] - num_interleaved, matrix.reshape(*shape, -1)
+    parts = rows[..., :first, :], rows[..., first::2, :], rows[..., first + 1 :: 2, :]
+    return jnp.concatenate(parts, axis=-2)
+
+
+def _key_matrices(latent: Latent, expansion: Array) -> Array:
+    """What takes each head's query to the latent's space -> [H, rank, plain_dim]."""
+    by_head = expansion.reshape(-1, latent.plain_dim + latent.value_dim, latent.rank)
+    return by_head[:, : latent.plain_dim].swapaxes(1, 2)
+
+
+def _value_matrices(latent: Latent, expansion: Array) -> Array:
+    by_head = expansion.reshape(-1, latent.plain_dim + latent.value_dim, latent.rank)
+    return by_head[:, latent.plain_dim :]

@@ -5,17 +5,17 @@ from collections.abc import Iterator
 import jax.numpy as jnp
 from jax import Array
 
-from jaxserve.checkpoint.configs.records import Architecture, Experts, Mlp
+from jaxserve.checkpoint.configs.records import Architecture, Experts, Mlp, Names
 from jaxserve.checkpoint.tensors import Shape
 from jaxserve.models.weight_maps.weight import Weight, norm, projection, within
 from jaxserve.ops.operations import bind
 
 
 def mlp_weights(arch: Architecture, mlp: Mlp) -> Iterator[Weight]:
-    hidden, joined = arch.hidden_size, arch.names.gate_up
-    widths = {joined: 2 * mlp.width} if joined else {"gate_proj": mlp.width, "up_proj": mlp.width}
+    hidden, names = arch.hidden_size, arch.names
+    widths = _gate_up_widths(names, mlp.width, names.gate_up)
     yield from projection("gate_up", hidden, widths, 1, mlp.has_bias, _side_by_side)
-    yield from projection("down", mlp.width, {"down_proj": hidden}, -1, mlp.has_bias)
+    yield from projection("down", mlp.width, {names.down: hidden}, -1, mlp.has_bias)
 
 
 def experts_weights(arch: Architecture, spec: Experts, is_joined: bool) -> Iterator[Weight]:
@@ -26,7 +26,9 @@ def experts_weights(arch: Architecture, spec: Experts, is_joined: bool) -> Itera
     )
     yield from within("experts/", f"{names.experts}.", _expert_matrices(arch, spec, is_joined))
     if spec.gates_dense:
-        yield from projection("dense_gate", hidden, {f"{names.mlp}_gate": 1}, None)
+        yield from projection("dense_gate", hidden, {f"{names.shared_expert}_gate": 1}, None)
+    if spec.sigmoid and spec.sigmoid.has_bias:
+        yield Weight("experts/choice_bias", {names.router_bias: (spec.count,)}, is_exact=True)
     if spec.is_separate_branch:
         yield Weight("experts/scales", {"router.per_expert_scale": (spec.count,)}, is_exact=True)
         yield Weight(
@@ -38,12 +40,12 @@ def experts_weights(arch: Architecture, spec: Experts, is_joined: bool) -> Itera
 
 
 def _expert_matrices(arch: Architecture, spec: Experts, is_joined: bool) -> Iterator[Weight]:
-    hidden, width = arch.hidden_size, spec.mlp.width
-    ups = {"gate_up_proj": 2 * width} if is_joined else {"gate_proj": width, "up_proj": width}
+    hidden, width, names = arch.hidden_size, spec.mlp.width, arch.names
+    ups = _gate_up_widths(names, width, "gate_up_proj" if is_joined else names.gate_up)
     gates_first = bind(_gates_first, is_joined and arch.names.alternates_gates)
     for path, widths, depth, arrange in (
         ("gate_up", ups, hidden, gates_first),
-        ("down", {"down_proj": hidden}, width, jnp.asarray),
+        ("down", {"down_proj" if is_joined else names.down: hidden}, width, jnp.asarray),
     ):
         sources: dict[str, Shape] = {
             f"{k}.weight": (spec.count, n, depth) for k, n in widths.items()
@@ -52,6 +54,10 @@ def _expert_matrices(arch: Architecture, spec: Experts, is_joined: bool) -> Iter
         if spec.mlp.has_bias:
             sources = {f"{name}.bias": (spec.count, n) for name, n in widths.items()}
             yield Weight(f"{path}/bias", sources, arrange, 0)
+
+
+def _gate_up_widths(names: Names, width: int, joined: str | None) -> dict[str, int]:
+    return {joined: 2 * width} if joined else {names.gate: width, names.up: width}
 
 
 def _side_by_side(*parts: Array) -> Array:

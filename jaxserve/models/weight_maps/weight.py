@@ -17,7 +17,8 @@ class Weight(NamedTuple):
     """One parameter, and the tensors that it is made from."""
 
     # Its last part says how it is held: "weight" and "head" as a Matrix, "embedding" as a table,
-    # "matrices" as ExpertWeights, and any other as an array.
+    # "matrices" as ExpertWeights, "head_matrices" as ExpertWeights that are never quantised, and
+    # any other as an array.
     path: str
     sources: dict[str, Shape]
     # Makes the parameter from its sources, on the device. Weights that are alike must share one
@@ -63,6 +64,16 @@ def norm(path: str, source: str, width: int, is_zero_centred: bool = False) -> W
     if is_zero_centred:
         return Weight(f"{path}/scale", sources, _plus_one, is_exact=True)
     return Weight(f"{path}/scale", sources)
+
+
+def layer_norm(path: str, source: str, width: int) -> Iterator[Weight]:
+    yield norm(path, source, width)
+    yield Weight(f"{path}/bias", {f"{source}.bias": (width,)})
+
+
+def thirds_by_head(num_heads: int, *parts: Array) -> Array:
+    """Queries, keys and values, in one array or three -> [heads, 3, head size, ...]."""
+    return jnp.concatenate(parts).reshape(3, num_heads, -1, *parts[0].shape[1:]).swapaxes(0, 1)
 
 
 def _plus_one(scale: Array) -> Array:

@@ -77,11 +77,11 @@ struct Attention {
   const void* pool;
   const int32_t *query_start, *query_len, *context_len, *page_table;
   const bool* tail_mask;
-  const int32_t* first_seen;  // or null, as the sinks may be
-  const float* sinks;
+  const int32_t *first_seen, *num_ahead;  // or null, as the next two may be
+  const float *sinks, *bias;
   float* out;
-  int64_t item_bytes, kv_heads, group, size, num_pages, table_width, mask_width;
-  bool is_causal;
+  int64_t item_bytes, kv_heads, group, size, num_pages, table_width, mask_width, bias_width;
+  int64_t halves;  // of the pool. With one, the keys are the values too.
 };
 
 // A tile's place among the queries and the pages, and its scratch memory.
@@ -118,13 +118,23 @@ class Tile : protected Attention {
     return first_seen ? std::max(first_seen[Token(line)], 0) : 0;
   }
 
-  // The line sees no key from this one on.
-  int64_t Reach(int line) const {
-    return is_causal ? std::max(tail_ + Offset(line) + 1, masked_end_) : context_len[row_];
+  int64_t Position(int line) const { return tail_ + Offset(line); }
+  int64_t LastAhead(int line) const {
+    const int64_t count = num_ahead ? num_ahead[Token(line)] : 0;
+    return std::min<int64_t>(Position(line) + count, context_len[row_] - 1);
   }
 
-  // Give the keys that a line does not see a score of -inf. Its scores lie `stride` apart.
+  // The line sees no key from this one on.
+  int64_t Reach(int line) const { return std::max(LastAhead(line) + 1, masked_end_); }
+
+  // Add any bias to a line's scores, which lie `stride` apart, and give unseen keys -inf.
   void Hide(int line, float* scores, int64_t stride) const {
+    if (bias) {
+      const float* by_distance = bias + QueryHead(line) * bias_width;
+      const int64_t first = begin_ - Position(line) + bias_width / 2;
+      for (int64_t k = 0; k < num_keys_; ++k)
+        scores[k * stride] += by_distance[std::clamp<int64_t>(first + k, 0, bias_width - 1)];
+    }
     auto hide = [&](int64_t from, int64_t to) {
       for (int64_t key = std::max(from, begin_); key < std::min(to, begin_ + num_keys_); ++key)
         scores[(key - begin_) * stride] = -kInfinity;
@@ -132,7 +142,7 @@ class Tile : protected Attention {
     hide(begin_, FirstSeen(line)), hide(Reach(line), begin_ + num_keys_);
     const bool* sees = tail_mask + Token(line) * mask_width;
     for (int64_t key = tail_; key < masked_end_; ++key)
-      if (!sees[key - tail_]) hide(key, key + 1);
+      if (!sees[key - tail_] && (key <= Position(line) || key > LastAhead(line))) hide(key, key + 1);
   }
 
   // The page that starts `key` keys after the tile's first. The values follow the last keys.
@@ -140,7 +150,7 @@ class Tile : protected Attention {
     if (half == kKeys && key >= num_keys_) half = kValues, key -= num_keys_;
     const int64_t at = std::max<int64_t>(std::min(begin_ + key, end_ - 1), 0) / kPage;
     const int64_t page = std::clamp<int64_t>(page_table[row_ * table_width + at], 0, num_pages - 1);
-    return (const char*)pool + ((half * kv_heads + head_) * num_pages + page) * page_bytes_;
+    return (const char*)pool + ((half * (halves - 1) * kv_heads + head_) * num_pages + page) * page_bytes_;
   }
 
   // That page as floats, [kPage, width_].

@@ -13,13 +13,15 @@ from jaxserve.ops.cpu.library import as_floats, call_kernel
 from jaxserve.ops.cpu.rowwise import split_heads_native
 from jaxserve.ops.differentiable import num_seen_before
 from pallas_kernels import PackedRows, PagedRows
-from pallas_kernels.matmul.quantised import FACTORS, Quantised
+from pallas_kernels.matmul.quantised import FACTORS, NVFP4, Quantised
+from pallas_kernels.packed.rows import as_paged_extras
 from pallas_kernels.paged.rows import Extras, check_shapes
 from pallas_kernels.rope.reference import HeadNorms, Rotation
 
 PANEL, PAGE = 32, 16
-_CODINGS = {"fp8": 1, "fp4": 1, "iq4": 2}  # `Coding` in quantised.h; other codes are integers
-FACTOR_DTYPES = "float32", "float16", "bfloat16", "int8", "uint8"
+# `Coding` in quantised.h. Other codes are integers.
+_CODINGS = {"iq4": 2} | dict.fromkeys(["fp8", "fp4", *NVFP4], 1)
+FACTOR_DTYPES = "float32", "float16", "bfloat16", "int8", "uint8", *NVFP4  # the last are its steps
 
 
 def matmul(x: Array, panels: Array, width: int, sizes: Array | None = None) -> Array:
@@ -57,7 +59,8 @@ def quantised_matmul(
     form = [matrix.bits, _CODINGS.get(kind, 0), matrix.usual_zero, is_exact]
     form += [high.first_word, codes.first_word]
     for factor in factors:
-        form += [factor.first_word, factor.num_entries, FACTOR_DTYPES.index(factor.dtype)]
+        dtype = kind if kind in NVFP4 and factor.name == "step" else factor.dtype
+        form += [factor.first_word, factor.num_entries, FACTOR_DTYPES.index(dtype)]
     call = jax.ffi.ffi_call(
         "jaxserve_quantised_matmul", jax.ShapeDtypeStruct((len(x), width), "f4")
     )
@@ -85,7 +88,11 @@ def rope_store_native(
     return queries, _store(pool, keys, values, write_at)
 
 
-def _store(pool: Array, keys: Array, values: Array, write_at: Array) -> Array:
+def store_latents_native(pool: Array, latents: Array, write_at: Array) -> Array:
+    return _store(pool, latents, None, write_at)
+
+
+def _store(pool: Array, keys: Array, values: Array | None, write_at: Array) -> Array:
     inputs = pool, as_floats(keys), as_floats(values), _as_ints(write_at)
     return call_kernel("store_tokens", [], *inputs, in_place=0)[0]
 
@@ -97,11 +104,16 @@ def paged_attention_native(
     *,
     first_seen: Array | None = None,
     sinks: Array | None = None,
-    causal: bool = True,
+    num_ahead: Array | None = None,
+    value_dim: int | None = None,
+    bias: Array | None = None,
 ) -> Array:
-    """`paged_attention_xla` as a native kernel, for pages of 16 tokens and queries of any dtype."""
+    """`paged_attention_xla` as a native kernel, for pages of 16 tokens and queries of any dtype.
+
+    It also takes the `bias` of packed attention.
+    """
     as_pool: Any = jax.ShapeDtypeStruct(queries.shape, pool.dtype)
-    check_shapes(as_pool, pool, rows, Extras(first_seen, sinks))
+    check_shapes(as_pool, pool, rows, Extras(first_seen, sinks, num_ahead), value_dim)
     if pool.shape[3] != PAGE:
         raise ValueError(f"the native kernel needs pages of {PAGE} tokens, not {pool.shape[3]}")
     mask = jnp.zeros((len(queries), 0), bool) if rows.tail_mask is None else rows.tail_mask
@@ -111,10 +123,12 @@ def paged_attention_native(
         *map(_as_ints, rows[:4]),
         mask,
         _as_ints(first_seen),
+        _as_ints(num_ahead),
         as_floats(sinks),
+        as_floats(bias),
     )
-    (attended,) = call_kernel("paged_attention", [queries.shape], *inputs, causal=causal)
-    return attended.astype(queries.dtype)
+    (attended,) = call_kernel("paged_attention", [queries.shape], *inputs)
+    return attended[:, :, :value_dim].astype(queries.dtype)
 
 
 def packed_attention_native(
@@ -124,6 +138,7 @@ def packed_attention_native(
     rows: PackedRows,
     *,
     causal: bool = False,
+    window: int | None = None,
     **extras: Any,
 ) -> Array:
     """`packed_attention_xla` on the native paged kernel, with the rows' KV copied into pages."""
@@ -142,7 +157,8 @@ def packed_attention_native(
     paged = PagedRows(
         rows.start, rows.length, rows.length, first_page[:, None] + jnp.arange(max_row_pages)
     )
-    return paged_attention_native(queries, pool, paged, causal=causal, **extras)
+    extras = as_paged_extras(rows, num_tokens, causal, window)._asdict() | extras
+    return paged_attention_native(queries, pool, paged, **extras)
 
 
 def padded_attention_native(

@@ -99,12 +99,12 @@ KERNEL(add_low_rank) {
 }
 
 KERNEL(paged_attention) {
-  const auto [queries, pool, start, length, context, table, mask, first_seen, sinks, out] =
-      call.Buffers<10>();
+  const auto [queries, pool, start, length, context, table, mask, first_seen, num_ahead, sinks, bias,
+              out] = call.Buffers<12>();
   const int64_t item_bytes = ffi::ByteWidth(pool.buffer.element_type());
-  Attend({queries, pool, start, length, context, table, mask, first_seen, sinks, out, item_bytes,
-          pool[1], queries[1] / pool[1], pool[4], pool[2], table[1], mask[1],
-          call.Number("causal") != 0},
+  Attend({queries, pool, start, length, context, table, mask, first_seen, num_ahead, sinks, bias,
+          out, item_bytes, pool[1], queries[1] / pool[1], pool[4], pool[2], table[1], mask[1],
+          bias.Size() / queries[1], pool[0]},
          length[0], queries[0]);
 }
 

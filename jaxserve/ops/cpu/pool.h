@@ -32,6 +32,7 @@ INLINE void PutItems(Item* to, int64_t count, Floats vector) {
 }
 
 // Write tokens' keys and values to their places in a pool. `store_tokens` has the contract.
+// Latents have no values.
 template <typename Item>
 void Store(const float* keys, const float* values, const int32_t* write_at, int64_t num_tokens,
            Item* pool, int64_t heads, int64_t places, int64_t size) {
@@ -42,6 +43,10 @@ void Store(const float* keys, const float* values, const int32_t* write_at, int6
     for (int64_t head = 0, from = token * heads * size; head < heads; ++head, from += size) {
       Item *key = pool + (head * places + at) * size, *value = key + heads * places * size;
       for (int64_t d = 0; d < size; d += kLanes) {
+        if (!values) {
+          PutItems(key + d, size - d, LoadSome(keys + from + d, size - d));
+          continue;
+        }
         const Floats given = LoadSome(values + from + d, size - d);
         const Ints is_sound = (given <= kLargest) & (given >= -kLargest);
         PutItems(key + d, size - d, is_sound ? LoadSome(keys + from + d, size - d) : Splat(NAN));

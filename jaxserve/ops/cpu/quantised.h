@@ -37,7 +37,8 @@ INLINE Words FromTable(Words codes) {
 
 // One array of factors, from word `first` of each output. With no entries it is left out.
 struct Factor {
-  enum Type { kFloat, kHalf, kBrain, kSigned, kUnsigned };  // as FACTOR_DTYPES in calls.py
+  // As FACTOR_DTYPES in calls.py.
+  enum Type { kFloat, kHalf, kBrain, kSigned, kUnsigned, kE4m3, kE4m3OverScale };
 
   Factor(const int32_t* place, int64_t depth)
       : first(place[0]), entries(place[1]), type(Type(place[2])),
@@ -62,6 +63,8 @@ struct Factor {
       visit(4, [](Words top) { return ToFloats((Ints)top >> 24); });
     else if (type == kBrain)
       visit(2, [](Words top) { return (Floats)(top & 0xFFFF0000u); });
+    else if (type >= kE4m3)
+      visit(4, [](Words top) { return FromMinifloats<4>(top & 0xFF000000u); });
     else
       visit(1, [](Words top) { return (Floats)top; });
   }
@@ -112,6 +115,10 @@ struct QuantisedMatrix {
     auto apply = [&](const Factor& factor, auto use) __attribute__((always_inline)) {
       if (factor.entries) factor.ForEach(panel, input, use);
     };
+    if (step.type == Factor::kE4m3OverScale)
+      return apply(step, [&](int v, Floats f) {
+        lines[v].scale = f / lines[v].scale, lines[v].offset = lines[v].scale * float(usual_zero);
+      });
     apply(step, [&](int v, Floats f) { lines[v].scale *= f, lines[v].offset *= f; });
     apply(zero, [&](int v, Floats f) { lines[v].offset = lines[v].scale * f; });
     apply(minimum, [&](int v, Floats f) { lines[v].offset = f; });

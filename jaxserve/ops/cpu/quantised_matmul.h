@@ -237,6 +237,8 @@ QuantisedKernel KernelFor(const QuantisedMatrix& matrix, bool is_exact) {
 
 QuantisedKernel KernelFor(const QuantisedMatrix& matrix, int bits, Coding coding, bool is_exact) {
   if (coding == kMinifloat && bits == 8) return MultiplyAs<Exact<8, kMinifloat>>;
+  if (coding == kMinifloat && !is_exact && matrix.group < kRun)
+    return MultiplyAs<Bytes<4, 16, false, kMinifloat>>;
   if (coding == kMinifloat)
     return is_exact ? MultiplyAs<Exact<4, kMinifloat>> : MultiplyAs<Bytes<4, 32, false, kMinifloat>>;
   if (coding == kLevel)

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from jaxserve.errors import RequestError
@@ -44,10 +44,22 @@ class ChatFormat:
         if isinstance(harmony := self.call_format, HarmonyFormat):
             start, channel, message, end = (harmony.token_ids[word] for word in harmony.words[:4])
             self._channels = Channels(start, channel, message, end)
-        self.thoughts = find_reasoning_format(tokenizer, is_harmony=bool(self._channels))
+        self.thoughts = find_reasoning_format(
+            tokenizer, is_harmony=bool(self._channels), lead=self.call_format.before_thinking
+        )
 
-    def encode(self, chat: Chat, window: int | None, *, trusts_special_tokens: bool) -> list[int]:
-        """Render and tokenize a chat. A client's special tokens stay text unless trusted."""
+    def encode(
+        self,
+        chat: Chat,
+        window: int | None,
+        *,
+        trusts_special_tokens: bool,
+        amend: Callable[[str], str] = str,
+    ) -> list[int]:
+        """Render a chat, `amend` the text, and tokenize it.
+
+        A client's special tokens stay text unless trusted.
+        """
         chat = chat if trusts_special_tokens else self._quoted(chat, window)
 
         def prompt_of(template: AdaptedTemplate) -> str:
@@ -63,7 +75,10 @@ class ChatFormat:
                 raise
             prompt = prompt_of(self._plain)
         return self._tokenizer.encode(
-            prompt, add_special_tokens=chat.add_special_tokens, param="messages", window=window
+            amend(prompt),
+            add_special_tokens=chat.add_special_tokens,
+            param="messages",
+            window=window,
         )
 
     def _quoted(self, chat: Chat, window: int | None) -> Chat:

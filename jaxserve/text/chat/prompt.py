@@ -17,6 +17,7 @@ from jaxserve.text.chat.tools.prompting import (
     spell_out_tools,
     with_calls_as_text,
 )
+from jaxserve.text.chat.tools.section_formats import DeepSeekFormat
 from jaxserve.text.tokenizer.tokenizer import Tokenizer
 
 _NO_THOUGHT = "<think>\n\n</think>\n\n"
@@ -95,6 +96,8 @@ class AdaptedTemplate:
         messages, variables, native = chat.messages, chat.variables, self.native
         if effort := self._efforts.get(str(variables.get("reasoning_effort"))):
             variables = {**variables, "reasoning_effort": effort}
+        if isinstance(native, DeepSeekFormat) and "enable_thinking" in variables:
+            variables = {"thinking": variables["enable_thinking"], **variables}
 
         def render(messages: Sequence[Message]) -> str:
             return template.render(

@@ -80,18 +80,23 @@ class LateReasoningReader:
         return b""
 
 
-def find_reasoning_format(tokenizer: Tokenizer, *, is_harmony: bool) -> ReasoningFormat | None:
-    """The first known reasoning format whose tags are in the vocabulary."""
+def find_reasoning_format(
+    tokenizer: Tokenizer, *, is_harmony: bool, lead: str = ""
+) -> ReasoningFormat | None:
+    """The first known reasoning format whose tags are in the vocabulary.
+
+    `lead` is text that the model writes before it opens its reasoning.
+    """
     for tags in (_HARMONY,) if is_harmony else _KNOWN_TAGS:
         first, close_id = tokenizer.token_id(tags.open), tokenizer.token_id(tags.close)
         if first is None or close_id is None:
             continue
         ids = (
-            tokenizer.encode(tags.open + tags.label, add_special_tokens=False)
-            if tags.label
+            tokenizer.encode(lead + tags.open + tags.label, add_special_tokens=False)
+            if tags.label or lead
             else [first]
         )
-        at = len(ids) - 1 if tags.starts_answers else 0
+        at = len(ids) - 1 if tags.starts_answers or lead else 0
         lead_ids, label_ids = tuple(ids[:at]), tuple(ids[at + 1 :])
         thinking = Thinking(ids[at], close_id, False, lead_ids=lead_ids, label_ids=label_ids)
         return ReasoningFormat(tags, thinking)

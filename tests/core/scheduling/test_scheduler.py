@@ -369,10 +369,10 @@ def test_a_key_that_floods_the_queue_cannot_starve_another(num_pages, priority):
 def test_a_flood_of_prompts_that_hold_little_cannot_starve_a_key_that_holds_more(length):
     world = World(0, {"num_pages": 60})
     world.add_drafts = lambda plan: None
-    for n in range(2):
+    for n in range(3):
         world.add([n], 120, lane=Lane(b"a"))
     for _ in range(200):
-        world.add(world.rng.choices(range(3), k=length), 0, lane=Lane(b"b"))
+        world.add(world.rng.choices(range(3), k=length), 1, lane=Lane(b"b"))
     for _ in range(10):
         world.step()
     assert steps_until_done(world, world.add([2] * 40, 1, lane=Lane(b"a"))) <= 20

@@ -99,12 +99,14 @@ def test_steady_traffic_on_every_model_starves_none_and_drops_nothing(run, max_l
 def test_two_busy_models_do_not_starve_a_third(run):
     async def test(cores):
         async def client(name, seconds):
-            while "c" not in cores.alive:
+            while not is_answered.is_set():
                 await cores.ask(name, seconds)
 
+        is_answered = asyncio.Event()
         clients = asyncio.gather(*(client("ab"[n % 2], 0.02 + 0.007 * n) for n in range(8)))
         await asyncio.sleep(0.05)
         await asyncio.wait_for(cores.ask("c"), 5)
+        is_answered.set()
         await clients
 
     run(test)

@@ -94,7 +94,7 @@ def test_the_size_of_an_image(size, wanted):
 
 def test_resizing_gives_torchvisions_very_pixels():
     for (source, (height, width)), digest in zip(RESIZES, ORACLE["resizes"], strict=True):
-        resized = resize(harsh(*source), (height // 32, width // 32), 32)
+        resized = resize(harsh(*source), (height, width))
         assert hashlib.sha256(resized.tobytes()).hexdigest() == digest
 
 
@@ -104,7 +104,7 @@ def test_resizing_gives_torchvisions_very_pixels():
 )
 def test_every_colour_mode_becomes_rgb_whatever_the_url_calls_it(mode, kind):
     url = image_url(Pillow.new("RGB", (64, 96), (102, 102, 102)).convert(mode), kind)
-    image = Image(url.replace(kind, "jpg", 1), VISION).decode(upright=False)
+    image = Image(url.replace(kind, "jpg", 1), VISION).decode(as_shown=False).parts[0]
     assert (image.frames.shape, np.abs(image.frames - 102.0).max() <= 2) == (
         (1, 96, 64, 3),
         True,

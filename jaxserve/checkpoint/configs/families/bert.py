@@ -18,5 +18,5 @@ def read(config: Config) -> Architecture:
         max_positions=read_count(config, "max_position_embeddings", 512) - first,
         norm_eps=read_number(config, "layer_norm_eps", 1e-12),
         tied_head=False,
-        bert=Bert(read_count(config, "type_vocab_size", 2), first),
+        bert=Bert("bert", read_count(config, "type_vocab_size", 2), first),
     )

@@ -1,4 +1,4 @@
-"""Gemma 3's text model: sliding layers among full ones, with norms around each branch."""
+"""Gemma 3 and EmbeddingGemma: sliding layers among full ones, with norms around each branch."""
 
 from typing import Any
 
@@ -47,12 +47,17 @@ def read(config: Config) -> Architecture:
 
     def layer(kind: str, **keys: Any) -> LayerSpec:
         layer_config = {**config, "rope_parameters": read_group(ropes, kind), **keys}
-        attention = read_attention(layer_config, qk_norm="each head", score_scale=scale)
+        attention = read_attention(
+            layer_config, qk_norm="each head", score_scale=scale, sees_whole_images=True
+        )
         return LayerSpec(attention, read_mlp(config), norms_outputs=True)
 
     full = layer(FULL, rope_theta=read_number(config, "rope_theta", 1e6))
     local = layer(SLIDING, rope_theta=config.get("rope_local_base_freq"), rope_scaling=None)
-    local = with_attention(local, window=read_count(config, "sliding_window"))
+    window = read_count(config, "sliding_window")
+    if config.get("use_bidirectional_attention") is True:  # half of the window lies on each side
+        config, window = {**config, "use_bidirectional_attention": None}, window // 2 + 1
+    local = with_attention(local, window=window)
     period = read_count(config, "sliding_window_pattern", 6)
     kinds = read_kinds(config, SLIDING, lambda index: (index + 1) % period)
     layers = [local if kind == SLIDING else full for kind in kinds]

@@ -14,6 +14,7 @@ from jaxserve.checkpoint.configs.decoder import (
 from jaxserve.checkpoint.configs.families import gemma3
 from jaxserve.checkpoint.configs.fields import (
     Config,
+    read_amount,
     read_count,
     read_group,
     refuse_others,
@@ -38,7 +39,7 @@ def read(config: Config, target_kv_layers: dict[str, int] | None = None) -> Arch
     """An assistant's layers all read a target's KV: that of `target_kv_layers` for their kind."""
     config = with_defaults(config, **DEFAULTS)
     kinds = [*read_kinds(config, SLIDING, lambda index: (index + 1) % 6)[:-1], FULL]
-    num_with_kv = len(kinds) - _read_amount(config, "num_kv_shared_layers")
+    num_with_kv = len(kinds) - read_amount(config, "num_kv_shared_layers")
     kv_layers = {kind: index for index, kind in enumerate(kinds[: max(num_with_kv, 0)])}
     if target_kv_layers is not None:
         num_with_kv, kv_layers = 0, target_kv_layers
@@ -58,12 +59,12 @@ def read(config: Config, target_kv_layers: dict[str, int] | None = None) -> Arch
         else 0
     )
     config = {**config, "layer_types": kinds, "per_layer_config": None}
-    return gemma3.read_gemma(config, layers, per_layer_vocab_size=per_layer_vocab_size)
-
-
-def _read_amount(config: Config, key: str) -> int:
-    """A count that may also be 0 or absent."""
-    return read_count(config, key) if config.get(key) else 0
+    return gemma3.read_gemma(
+        config,
+        layers,
+        per_layer_vocab_size=per_layer_vocab_size,
+        per_layer_image_id=read_amount(config, "pad_token_id"),
+    )
 
 
 def _layer_keys(config: Config, index: int, kind: str) -> Config:
@@ -91,6 +92,7 @@ def _read_layer(config: Config, kind: str, kv_layer: int | None) -> LayerSpec:
         norms_values=True,
         values_from_keys=kind == FULL and bool(config.get("attention_k_eq_v")),
         kv_layer=kv_layer,
+        sees_whole_images=kind == SLIDING and config.get("use_bidirectional_attention") == "vision",
     )
     mlp, experts = read_mlp(config), None
     if kv_layer is not None and config.get("use_double_wide_mlp"):
@@ -98,7 +100,7 @@ def _read_layer(config: Config, kind: str, kv_layer: int | None) -> LayerSpec:
     if config.get("enable_moe_block"):
         expert_mlp = read_mlp(config, "moe_intermediate_size")
         experts = read_experts(config, expert_mlp, "top_k_experts", is_separate_branch=True)
-    per_layer_width = _read_amount(config, "hidden_size_per_layer_input")
+    per_layer_width = read_amount(config, "hidden_size_per_layer_input")
     return LayerSpec(
         attention,
         mlp,

@@ -5,6 +5,7 @@ from dataclasses import replace
 from jaxserve.checkpoint.configs.decoder import (
     RECURRENT,
     read_attention,
+    read_conv_tokens,
     read_decoder,
     read_head_dim,
     read_kinds,
@@ -13,13 +14,11 @@ from jaxserve.checkpoint.configs.decoder import (
 from jaxserve.checkpoint.configs.fields import (
     Config,
     read_count,
-    read_list,
     refuse_others,
     with_defaults,
 )
 from jaxserve.checkpoint.configs.records import Architecture, DeltaNet, Experts, LayerSpec, Mlp
-from jaxserve.checkpoint.configs.rope import read_rope, rope_keys
-from jaxserve.config import PAGE_TOKENS
+from jaxserve.checkpoint.configs.rope import read_rope, read_sections
 from jaxserve.errors import StartError
 
 
@@ -27,15 +26,16 @@ def read(config: Config) -> Architecture:
     return read_hybrid(config, read_mlp(with_defaults(config)), None)
 
 
-def read_hybrid(config: Config, mlp: Mlp, experts: Experts | None) -> Architecture:
+def read_hybrid(
+    config: Config, mlp: Mlp, experts: Experts | None, *, has_axes: bool = True
+) -> Architecture:
     """Read Qwen3.5's layers, with this MLP and these experts in each.
 
     `layer_types` wins over `full_attention_interval`, which is stale in a pruned model.
     """
     config = with_defaults(config, partial_rotary_factor=0.25, head_dim=256)
     rope = read_rope(config, read_head_dim(config), may_be_partial=True)
-    sections = {"mrope_section": rope_keys(config).get("mrope_section") or [11, 11, 10]}
-    rope = replace(rope, sections=tuple(read_list(sections, "mrope_section", 3, int)))
+    rope = replace(rope, sections=read_sections(config, [11, 11, 10]) if has_axes else ())
     attention = read_attention(config, rope=rope, qk_norm="each head", is_gated=True)
     delta, interval = _read_delta_net(config), read_count(config, "full_attention_interval", 4)
     kinds = read_kinds(config, RECURRENT, lambda index: (index + 1) % interval)
@@ -49,12 +49,10 @@ def _read_delta_net(config: Config) -> DeltaNet:
     group, rest = divmod(read_count(config, "linear_num_value_heads", 32), num_key_heads)
     if rest:
         raise StartError("config.json: linear_num_key_heads must divide linear_num_value_heads")
-    if (conv_tokens := read_count(config, "linear_conv_kernel_dim", 4)) > PAGE_TOKENS:
-        raise StartError(f"config.json: linear_conv_kernel_dim must be at most {PAGE_TOKENS}")
     return DeltaNet(
         num_key_heads=num_key_heads,
         group=group,
         key_dim=read_count(config, "linear_key_head_dim", 128),
         value_dim=read_count(config, "linear_value_head_dim", 128),
-        conv_tokens=conv_tokens,
+        conv_tokens=read_conv_tokens(config, "linear_conv_kernel_dim", 4),
     )

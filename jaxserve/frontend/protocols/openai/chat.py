@@ -60,6 +60,8 @@ class ChatReply(TurnReply, ChoicesReply):
             "token_ids": token_ids,
             "sampling_params": sampling | {"max_tokens": request.max_tokens},
             "stream": self.is_streamed,
+            "stream_options": self._body.stream_options
+            and self._body.stream_options.model_dump(exclude_unset=True),
             "priority": self._body.priority,
             "cache_salt": self._body.cache_salt or None,
         }

@@ -45,15 +45,22 @@ class CompletionReply(ChoicesReply):
         window, cut = builder.client.limits.max_model_len, body.prompt_cut
 
         def encode(prompt: str | list[int]) -> list[int]:
-            token_ids = prompt
+            token_ids, num_added = prompt, 0
             if isinstance(token_ids, str):
                 token_ids = text.tokenizer.encode(
                     token_ids,
                     add_special_tokens=body.add_special_tokens,
                     window=None if cut else window,
                 )
-            kept = cut.apply(token_ids, window, params.max_tokens) if cut else token_ids
-            self._prompts.append(prompt if len(kept) == len(token_ids) else kept)
+                frame = (
+                    text.tokenizer.frame(1, add_special_tokens=body.add_special_tokens)
+                    if cut
+                    else None
+                )
+                num_added = len(frame.special_ids[0]) if frame else 0
+            kept = cut.apply(token_ids, window, params.max_tokens, num_added) if cut else token_ids
+            shown = text.tokenizer.decode(kept[num_added:]) if num_added else kept
+            self._prompts.append(prompt if len(kept) == len(token_ids) else shown)
             return kept
 
         requests = builder.prepare(

@@ -180,6 +180,12 @@ class InputItem(Schema):
             raise ValueError(f"an item of type {self.type[:40]!a} is not supported")
         if self.type == "message" and not self.role:
             raise ValueError("a message needs a role")
+        if (
+            self.type == "message"
+            and self.role != "assistant"
+            and "content" not in self.model_fields_set
+        ):
+            raise ValueError("a message needs content")
         return self
 
     def add_to(self, transcript: Transcript, announcements: Sequence[str]) -> None:

@@ -35,7 +35,9 @@ class _RetrievalReply:
 class EmbeddingsReply(_RetrievalReply):
     def __init__(self, client: AnyClient, body: EmbeddingsBody) -> None:
         task = Embedding(client, body.input, body.options)
-        super().__init__(body.model or client.model_name, task, client.arch.hidden_size)
+        super().__init__(
+            body.model or client.model_name, task, client.retrieval.width if client.retrieval else 1
+        )
         self._is_base64 = body.encoding_format == "base64"
 
     async def whole(self) -> Json:

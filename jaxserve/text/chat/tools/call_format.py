@@ -77,6 +77,7 @@ class CallFormat(abc.ABC):
         str, ...
     ] = ()  # reasoning efforts that its models know, if their templates take any
     follows_text = True  # whether calls may come after text
+    before_thinking = ""  # what its models write before the tag that opens their reasoning
 
     def __init__(self, token_id: Callable[[str], int | None] = lambda _: None) -> None:
         """`token_id` looks up an added token's id."""

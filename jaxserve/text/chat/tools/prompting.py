@@ -1,6 +1,7 @@
 """Which call format a chat template teaches, and how to teach one where it does not."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -17,13 +18,22 @@ from jaxserve.text.chat.tools.json_formats import (
     MistralListFormat,
     PhiFormat,
 )
-from jaxserve.text.chat.tools.xml_format import XmlFormat
+from jaxserve.text.chat.tools.section_formats import (
+    DeepSeekFormat,
+    FencedDeepSeekFormat,
+    KimiFormat,
+)
+from jaxserve.text.chat.tools.xml_format import GlmFormat, GlmLinesFormat, MiniMaxFormat, XmlFormat
 from jaxserve.text.grammar.channels import CHANNEL
 from jaxserve.text.tokenizer.tokenizer import Tokenizer
 
 # Each format, and the strings that identify its templates. The first that matches is taken.
 _SIGNS: list[tuple[type[CallFormat], tuple[str, ...]]] = [
     (XmlFormat, (OPEN_TAG, "<function=")),
+    (GlmFormat, (GlmFormat.after_key,)),
+    (GlmLinesFormat, (GlmFormat.before_key,)),
+    (MiniMaxFormat, MiniMaxFormat.tags),
+    (KimiFormat, KimiFormat.tags),
     (JsonFormat, (OPEN_TAG,)),
     (GemmaFormat, GemmaFormat.tags),
     (MistralFormat, (MISTRAL_TAG, "[ARGS]")),
@@ -41,6 +51,10 @@ def native_format(template: ChatTemplate, tokenizer: Tokenizer) -> CallFormat | 
         return HarmonyFormat(token_id)
     if "<|/tool|>" in source and "tools" not in template.variables:
         return PhiFormat(token_id)
+    if DeepSeekFormat.tags[0] in source and None not in map(token_id, DeepSeekFormat.words):
+        form = FencedDeepSeekFormat if "```json" in source else DeepSeekFormat
+        dumps_json = re.search(r"arguments\W*\| *tojson", source) is not None
+        return form(token_id, prints_tools="tools" in template.variables, dumps_json=dumps_json)
     kinds = (kind for kind, signs in _SIGNS if all(sign in source for sign in signs))
     kind = next(kinds, None) if "tools" in template.variables else None
     return kind(token_id) if kind else None

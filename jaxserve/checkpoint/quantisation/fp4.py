@@ -1,4 +1,4 @@
-"""MXFP4, in which gpt-oss's experts are published: 32 four-bit floats share a power of two."""
+"""Four-bit floats. In MXFP4, 32 share a power of two. In NVFP4, 16 share an e4m3 scale."""
 
 from collections.abc import Callable
 from typing import Any
@@ -16,7 +16,7 @@ from jaxserve.checkpoint.quantisation.repacking import (
 )
 from jaxserve.checkpoint.tensors import Shape, StoredTensors, check_shape
 from jaxserve.errors import StartError
-from pallas_kernels.matmul.quantised import RUN, Quantised
+from pallas_kernels.matmul.quantised import RUN, Quantised, dequantise
 
 
 def halved_powers(exponents: np.ndarray) -> np.ndarray:
@@ -28,8 +28,32 @@ def halved_powers(exponents: np.ndarray) -> np.ndarray:
     return np.where(exponents == 255, np.uint16(0x7FC0), bits).view(jax.numpy.bfloat16)  # NaN
 
 
+def mxfp4_rows(pairs: np.ndarray, exponents: np.ndarray) -> Quantised:
+    """pairs: u8[n, in / 2], with the first of each two low; exponents: u8[n, in / 32]."""
+    return pack("fp4", _unpaired(pairs), scale=halved_powers(exponents))
+
+
+def nvfp4_rows(
+    pairs: np.ndarray, steps: np.ndarray, scale: np.ndarray, *, divides: bool
+) -> Quantised | np.ndarray:
+    """steps: e4m3[n, in / 16]. `scale` is the whole matrix's, and multiplies or `divides` them.
+
+    A matrix that no kernel takes is widened to floats.
+    """
+    codes, kind = _unpaired(pairs), "nvfp4_divided" if divides else "nvfp4"
+    scales = np.full((len(pairs), 1), scale.item() * (2 if divides else 0.5), np.float32)
+    if not (depth := codes.shape[1]) % RUN:
+        return pack(kind, codes, scale=scales, step=steps.view(np.uint8))
+    codes, steps = np.tile(codes, 2), np.tile(steps.view(np.uint8), 2)
+    return np.asarray(dequantise(pack(kind, codes, scale=scales, step=steps)))[:, :depth]
+
+
+def _unpaired(pairs: np.ndarray) -> np.ndarray:
+    return np.stack([pairs & 15, pairs >> 4], axis=-1).reshape(len(pairs), -1)
+
+
 class Mxfp4Tensors:
-    """Wraps stored tensors, to offer NAME_blocks and NAME_scales as one tensor, NAME.weight."""
+    """Wraps gpt-oss's tensors, to offer NAME_blocks and NAME_scales as one, NAME.weight."""
 
     def __init__(self, stored: StoredTensors) -> None:
         self._stored = stored
@@ -72,9 +96,4 @@ class Mxfp4Tensors:
             return in_rows(read(raw_name), shape)
 
         blocks, scales = take("blocks", RUN // 2), take("scales")
-
-        def make(rows: slice) -> Quantised:
-            codes = np.stack([blocks[rows] & 15, blocks[rows] >> 4], axis=-1)
-            return pack("fp4", codes.reshape(-1, shape[-1]), scale=halved_powers(scales[rows]))
-
-        return make
+        return lambda rows: mxfp4_rows(blocks[rows], scales[rows])
