@@ -113,7 +113,8 @@ class Thinking(NamedTuple):
     budget: int | None = None  # tokens between the tags
     call_id: int | None = None  # opens a tool call, which closes the block too
     chunk_tokens: int | None = None  # the request ends if it thinks for this many
-    lead_ids: tuple[int, ...] = ()  # come before `open_id`, and may start an answer as well
+    lead_ids: tuple[int, ...] = ()  # come before `open_id`, or before an answer
+    is_lead_matched: bool = False  # by the answer's grammar, which otherwise starts after them
     label_ids: tuple[int, ...] = ()  # follow `open_id`, and are no part of the reasoning
 
     @property

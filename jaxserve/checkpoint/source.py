@@ -24,12 +24,14 @@ from huggingface_hub.errors import (
 from huggingface_hub.utils.tqdm import tqdm
 
 from jaxserve.checkpoint.configs.block import MASK_FILE
-from jaxserve.checkpoint.configs.fields import with_defaults
+from jaxserve.checkpoint.configs.decision import READOUT_FILE
+from jaxserve.checkpoint.configs.fields import read_group, with_defaults
 from jaxserve.checkpoint.configs.quantisation import KEY, SIDE_FILES
 from jaxserve.checkpoint.configs.retrieval import MODULES_FILE, SETTINGS_FILE, Module, module_name
 from jaxserve.checkpoint.gguf.folder import settings_folder
 from jaxserve.checkpoint.gguf.header import MAGIC
 from jaxserve.checkpoint.gguf.remote import (
+    HubFile,
     check_before_download,
     choose_files,
     labels_of,
@@ -54,7 +56,8 @@ SETTINGS = [
     SETTINGS_FILE,
 ]
 LICENCES = ["LICEN[CS]E*", "NOTICE*", "COPYING*", "USE_POLICY*", "README.md"]
-_WEIGHTS = ["model*.safetensors", "model.safetensors.index.json", "readout.safetensors"]
+INDEX_FILE = "model.safetensors.index.json"
+_WEIGHTS = ["model*.safetensors", INDEX_FILE, READOUT_FILE]
 _REFUSALS = HfHubHTTPError, HFValidationError  # the hub has refused, or the name is invalid
 
 
@@ -113,7 +116,7 @@ class Source:
 
     def weights_folder(self) -> Path:
         folder = self._fetch(_WEIGHTS)
-        shards = read_json(folder / "model.safetensors.index.json").get("weight_map")
+        shards = read_json(folder / INDEX_FILE).get("weight_map")
         if (folder / "jaxserve.json").exists():
             return self._fetch(["weights/*"], ignored=None)
         if self.gguf_file or (folder / "model.safetensors").exists():
@@ -148,36 +151,67 @@ class Source:
 
         The file holds both settings and weights, so it is fetched whole once its header is checked.
         """
-        path, (name, _, label) = Path(self.model).expanduser(), self.model.partition(":")
-        if path.is_file():
+        if (path := Path(self.model).expanduser()).is_file():
             return path if _is_gguf(path) else None
-        is_labelled = bool(name and label) and not path.exists()
-        holder = dataclasses.replace(self, model=name) if is_labelled else self
-        if (holder._is_path and not holder._folder) or not (is_labelled or self.finds_gguf):
+        holder, names, is_offline = self._gguf_choice
+        if not names:
             return None
+        if parts := holder._not_downloaded(names):
+            with self._blamed():
+                check_before_download(parts, needs_tokenizer=self.tokenizer is None)
+        with holder._explaining_errors():
+            patterns = [*map(glob.escape, names)]
+            folder = holder._folder or holder._snapshot(self.revision, is_offline, patterns, None)
+        return folder / names[0]
+
+    def remote_weights(self) -> list[HubFile]:
+        """The files of weights on the hub, or none if they are all on this machine."""
+        holder, names, _ = self._gguf_choice
+        if not names and self._listing:
+            index = self._fetch([INDEX_FILE]) / INDEX_FILE
+            shards = read_group(read_json(index), "weight_map").values()
+            wanted = {"model.safetensors"} & {*self._listing} or {*map(str, shards)}
+            wanted |= {f"{name}/model.safetensors" for _, name in self.modules()} | {READOUT_FILE}
+            names = sorted(wanted & {*self._listing})
+        return holder._not_downloaded(names)
+
+    @functools.cached_property
+    def _gguf_choice(self) -> tuple["Source", list[str], bool]:
+        """Where its GGUF files are, their names, and whether only the cache can give them."""
+        name, _, label = self.model.partition(":")
+        is_labelled = bool(name and label) and not Path(self.model).expanduser().exists()
+        holder = dataclasses.replace(self, model=name) if is_labelled else self
+        is_file = Path(self.model).expanduser().is_file()
+        if is_file or (holder._is_path and not holder._folder):
+            return self, [], False
+        if not (is_labelled or self.finds_gguf):
+            return self, [], False
         try:
             names, is_offline = holder._file_names()
         except StartError:
             if is_labelled:
                 raise
-            return None  # fetching its settings will say why
-        try:
+            return self, [], False  # fetching its settings will say why
+        with self._blamed(", in the cache" if is_offline else ""):
             names = choose_files(names, label) if is_labelled else only_model(names)
-            if names and not (holder._folder or is_offline):
-                commit = getattr(holder._hub_info, "sha", None) or self.revision
-                needs_tokenizer = self.tokenizer is None
-                check_before_download(holder.model, commit, names, needs_tokenizer=needs_tokenizer)
-        except StartError as error:
-            where = ", in the cache" if is_offline else ""
-            raise StartError(f"{self.flag} {self.model}{where}: {error}") from error
-        if not names:
-            return None
-        if not is_labelled:
+        if names and not is_labelled:
             logger.info("%s has one GGUF model, %s", self.model, names[0])
-        with holder._explaining_errors():
-            patterns = [*map(glob.escape, names)]
-            folder = holder._folder or holder._snapshot(self.revision, is_offline, patterns, None)
-        return folder / names[0]
+        return holder, names, is_offline
+
+    def _not_downloaded(self, names: list[str]) -> list[HubFile]:
+        """These files on the hub, unless it has not answered or the cache has them all."""
+        if not self._listing:
+            return []
+        commit = getattr(self._hub_info, "sha", None) or self.revision
+        files = [HubFile(self.model, commit, name) for name in names]
+        return [] if all(file.is_cached() for file in files) else files
+
+    @contextlib.contextmanager
+    def _blamed(self, where: str = "") -> Iterator[None]:
+        try:
+            yield
+        except StartError as error:
+            raise StartError(f"{self.flag} {self.model}{where}: {error}") from error
 
     @functools.cached_property
     def _tokenizer_files(self) -> dict[str, Path]:

@@ -14,7 +14,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from jaxserve.checkpoint.quantisation.repacking import E4M3
-from jaxserve.checkpoint.source import read_json
+from jaxserve.checkpoint.source import INDEX_FILE, read_json
 from jaxserve.errors import StartError
 from pallas_kernels.matmul.quantised import Quantised
 
@@ -165,7 +165,7 @@ def model_files(folder: Path) -> set[str]:
 
     As in transformers, a single file wins over an index, which may be left from an old save.
     """
-    index = folder / "model.safetensors.index.json"
+    index = folder / INDEX_FILE
     if (folder / "model.safetensors").exists() or not index.exists():
         return {"model.safetensors"}
     files = read_json(index).get("weight_map")

@@ -4,7 +4,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from jaxserve.cli import batch, bench, convert, distill, serve
+from jaxserve.cli import batch, bench, convert, distill, inspect, serve
 from jaxserve.cli.vllm_flags import ADVICE, normalise, settle_model
 from jaxserve.config import VERSION
 from jaxserve.errors import StartError
@@ -18,6 +18,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     for name, command in {
         "serve": serve,
         "batch": batch,
+        "inspect": inspect,
         "convert": convert,
         "distill": distill,
         "bench": bench,
@@ -29,7 +30,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     words = [*(sys.argv[1:] if argv is None else argv)]
     try:
         with log_to_stderr():
-            takes_vllm_flags = words[:1] in (["serve"], ["batch"])
+            takes_vllm_flags = words[:1] in (["serve"], ["batch"], ["inspect"])
             args, unknown = parser.parse_known_args(
                 [words[0], *normalise(words[1:], commands.choices[words[0]])]
                 if takes_vllm_flags

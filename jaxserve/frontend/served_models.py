@@ -59,7 +59,9 @@ class ServedModel:
         if modules != config.lora_modules:
             config = dataclasses.replace(config, lora_modules=modules)
         task = client.card.checkpoint.task
-        return ModelPlan(config, client.model_name, task, client.limits.max_model_len)
+        return ModelPlan(
+            config, client.model_name, task, client.limits.max_model_len, bool(client.vision)
+        )
 
     @property
     def names(self) -> list[str]:
@@ -94,7 +96,13 @@ class ServedModel:
         """Its part of /v1/models."""
         if self.host:
             return self.host.service.models()
-        facts = self._created, self._plan.task, self._plan.max_model_len
+        plan = self._plan
+        facts = (
+            self._created,
+            plan.task,
+            plan.max_model_len,
+            ["text", *["image"] * plan.reads_images],
+        )
         return {"data": [model_card(name, *facts) for name in self.names], "models": []}
 
     def let_in(self) -> None:

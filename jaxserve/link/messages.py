@@ -39,6 +39,7 @@ class ModelPlan(NamedTuple):
     name: str
     task: str = "generate"
     max_model_len: int | None = None
+    reads_images: bool = False
 
 
 @dataclass(frozen=True)

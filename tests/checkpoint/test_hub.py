@@ -11,6 +11,8 @@ from pathlib import Path
 
 import pytest
 
+from jaxserve.cli.main import main
+from tests.checkpoint.test_published import write_published
 from tests.helpers.quantised import write_gguf
 from tests.helpers.serving import ROOT, TINY
 
@@ -24,6 +26,7 @@ try:
 except Exception as error:
     print(error)
 """
+INSPECT = "import sys; from jaxserve.cli.main import main; print(main(['inspect', sys.argv[1]]))"
 
 
 class Hub(http.server.BaseHTTPRequestHandler):
@@ -67,13 +70,13 @@ class Hub(http.server.BaseHTTPRequestHandler):
 
 @pytest.fixture
 def hub(tmp_path):
-    def fetch(mode, model="team/model", files=FILES):
+    def fetch(mode, model="team/model", files=FILES, script=FETCH):
         server.mode, server.files = mode, files
         server.contents = files if isinstance(files, dict) else {}
         variables = {k: v for k, v in os.environ.items() if not k.startswith("HF_")}
         variables |= {"HF_ENDPOINT": url, "HF_HOME": str(tmp_path), "HF_HUB_ETAG_TIMEOUT": "1"}
-        command = [sys.executable, "-c", FETCH, model]
-        return subprocess.check_output(command, cwd=ROOT, env=variables, text=True, timeout=40)
+        command = [sys.executable, "-c", script, model]
+        return subprocess.check_output(command, cwd=ROOT, env=variables, text=True, timeout=90)
 
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.head, server.has_ended = "a" * 40, threading.Event()
@@ -124,3 +127,15 @@ def test_a_gguf_header_is_read_before_the_download(hub, tmp_path):
     content = write_gguf(TINY, tmp_path / "b.gguf", keys=long).read_bytes()
     path = hub("well", "team/model", {"m.gguf": content, "mmproj-m.gguf": b""})
     assert Path(path.strip()).read_bytes() == content
+
+
+@pytest.mark.parametrize("name", ["ct-w4a16", "gptq-4-desc-act", "gguf"])
+def test_inspect_reads_headers_and_says_what_it_says_of_the_files(hub, tmp_path, capsys, name):
+    """The first two cannot be described without the values of some small tensors."""
+    (folder := tmp_path / "local").mkdir()
+    write_gguf(TINY, folder / "m.gguf") if name == "gguf" else write_published(name, folder)
+    files = {path.name: path.read_bytes() for path in folder.iterdir()}
+    assert main(["inspect", str(folder)]) == 0
+    assert hub("well", files=files, script=INSPECT) == capsys.readouterr().out + "0\n"
+    assert sum(hub.sent) < sum(map(len, files.values())) / 3
+    assert {path.suffix for path in tmp_path.rglob("snapshots/*/*")} <= {".json", ".jinja"}

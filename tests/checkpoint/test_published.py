@@ -1,7 +1,8 @@
-"""FP8, compressed-tensors, AWQ and GPTQ, on what each format's own library wrote and decoded."""
+"""FP8, FP4, compressed-tensors, AWQ and GPTQ, on what their own libraries wrote and decoded."""
 
 import hashlib
 import json
+import re
 
 import numpy as np
 import pytest
@@ -27,6 +28,7 @@ from tests.helpers.serving import DATA
 FIXTURES = DATA / "quantised"
 FORMATS = sorted(path.stem for path in FIXTURES.glob("*.safetensors"))
 DOWN = "model.layers.0.mlp.down_proj"
+MIXED = {"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION"}
 AUTO_ROUND = {"quant_method": "auto-round", "data_type": "int"}
 
 
@@ -177,10 +179,38 @@ def test_modelopt_fp8_is_described_in_a_file_of_its_own(tmp_path, name, algorith
     np.testing.assert_equal(read_values(tmp_path), wanted)
 
 
+def write_mixed(folder):
+    """As in NVIDIA's files, the MLP is NVFP4 and attention is FP8."""
+    eight_bits = SafetensorsFolder(FIXTURES, "ct-fp8-tensor.safetensors")
+
+    def attention_in_fp8(tensors):
+        for name in [name for name in tensors if re.search(r"0\.self_attn\.._proj", name)]:
+            del tensors[name]
+        tensors |= {
+            name: eight_bits.read_raw(name) for name in eight_bits.names() if "attn" in name
+        }
+
+    layers = {DOWN: {"quant_algo": "W4A16_NVFP4"}, "self_attn.q_proj": {"quant_algo": "FP8"}}
+    return write_published(
+        "modelopt-nvfp4", folder, attention_in_fp8, **MIXED, quantized_layers=layers
+    )
+
+
+def test_nvfp4_beside_fp8_keeps_the_values_of_each_when_it_is_converted(tmp_path):
+    four, eight = (
+        read_values(write_published(name, tmp_path / name))
+        for name in ("modelopt-nvfp4", "ct-fp8-tensor")
+    )
+    convert(Source(str(write_mixed(tmp_path / "mixed"))), tmp_path / "converted")
+    wanted = {name: (eight if "attn" in name else four)[name] for name in four}
+    for name in ("mixed", "converted"):
+        np.testing.assert_equal(read_values(tmp_path / name), wanted)
+
+
 def test_a_side_file_of_another_format_is_refused_without_the_weights(tmp_path):
     (write_published("awq", tmp_path) / "model.safetensors").unlink()
-    described_by(tmp_path, "hf_quant_config.json", {"quantization": {"quant_algo": "NVFP4"}})
-    with pytest.raises(StartError, match="quant_algo = NVFP4"):
+    described_by(tmp_path, "hf_quant_config.json", {"quantization": {"quant_algo": "W4A8_AWQ"}})
+    with pytest.raises(StartError, match="quant_algo = W4A8_AWQ"):
         read_checkpoint(Source(str(tmp_path)))
 
 
@@ -237,7 +267,7 @@ def weights_of(**arguments):
         ("gptq-4", {"checkpoint_format": "marlin"}, "marlin"),
         ("fp8-fine", {"scale_fmt": "ue8m0"}, "ue8m0"),
         ("fp8-fine", {"weight_block_size": [128]}, "weight_block_size"),
-        ("ct-w4a16", {"format": "nvfp4-pack-quantized"}, "nvfp4"),
+        ("ct-w4a16", {"format": "mxfp8-quantized"}, "mxfp8"),
         ("ct-w4a16", {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparsity_config"),
         ("ct-w4a16", {"transform_config": {"config_groups": {"u": 1}}}, "transform_config"),
         ("gptq-4", {"dynamic": {"+:(": {"sym": False}}}, "bad pattern"),
@@ -245,8 +275,8 @@ def weights_of(**arguments):
         ("gptq-4", AUTO_ROUND | {"extra_config": {DOWN: {"bits": 2}}}, "bits = 2"),
         ("gptq-4", AUTO_ROUND | {"packing_format": "auto_round:mlx"}, "auto_round:mlx"),
         ("gptq-4", AUTO_ROUND | {"rotation_config": {"block_size": 32}}, "rotation_config"),
-        ("fp8-fine", {"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION"}, "MIXED_PREC"),
-        ("fp8-fine", {"quant_method": None, "quant_algo": "NVFP4"}, "quant_algo = NVFP4"),
+        ("fp8-fine", MIXED | {"quantized_layers": {DOWN: {"quant_algo": "INT4"}}}, "algo = INT4"),
+        ("fp8-fine", {"quant_method": None, "quant_algo": "NVFP4_AWQ"}, "quant_algo = NVFP4_AWQ"),
         ("ct-w4a16", weights_of(type="float"), "num_bits = 4"),
         ("ct-w4a16", weights_of(strategy="tensor_group"), "tensor_group"),
     ],
@@ -267,6 +297,14 @@ def test_what_changes_the_maths_is_refused_from_the_config_alone(tmp_path, name,
         ("fp8-fine", "weight_scale_inv", None, "weight is F8_E4M3"),
         ("fp8-fine", "weight_scale_inv", lambda x: x.astype(np.int32), "is int32"),
         ("ct-w8a8", "weight_scale", lambda x: x[:5].copy(), "weight_scale has shape"),
+        ("ct-nvfp4", "weight_global_scale", None, "weight_scale has shape"),
+        ("modelopt-nvfp4", "weight_scale", lambda x: -x, "holds a NaN or a negative number"),
+        (
+            "modelopt-nvfp4",
+            "weight_scale_2",
+            lambda _: np.ones(3, "f4"),
+            "weight_scale_2 has shape",
+        ),
         ("ct-w8a8", "weight_global_scale", lambda _: np.ones(1, "f4"), "weight_global_scale"),
     ],
 )

@@ -19,6 +19,7 @@ from dflash.model import DFlash2DraftModel
 from safetensors.torch import load_file
 from speculators.models.eagle3 import Eagle3DraftModel, Eagle3SpeculatorConfig
 from speculators.models.mtp.model_definitions import mtp_model_classes
+from transformers.modeling_layers import MtpModel
 
 from tests.helpers.drafters import (
     FOLDER,
@@ -85,6 +86,40 @@ class Mtp:
             hidden = self.module(states, embedded, causal(len(tokens)), None, rotation)[:, -1:]
             yield (pick := best(target.lm_head(hidden)[0, 0]))
             states, tokens = torch.cat([states, hidden], 1), [*tokens, pick[0]]
+
+
+class DeepSeekMtp:
+    """transformers' layer, in the same loop. It is stored as one more layer of its target."""
+
+    target, target_changes, config = "deepseek_v3", {"num_nextn_predict_layers": 1}, None
+
+    def __init__(self, target):
+        family, width = stored(self.target), target.config.hidden_size
+        last, own = (f"model.layers.{target.config.num_hidden_layers - n}." for n in (1, 0))
+        shapes = {k.removeprefix(last): v for k, v in family["shapes"].items() if last in k}
+        shapes |= {f"{name}.weight": [width] for name in ("enorm", "hnorm", "shared_head.norm")}
+        shapes["eh_proj.weight"] = [width, 2 * width]
+        self.shapes = {own + name: shape for name, shape in shapes.items()}
+
+    def load(self, folder):
+        target = load_target(folder)  # which looks for the head only at the published depths
+        target._keys_to_ignore_on_load_unexpected = [
+            rf"model\.layers\.{len(target.model.layers)}.*"
+        ]
+        self.module = MtpModel.from_pretrained(target).float().eval()
+
+    def draft(self, target, ids, outputs):
+        states, tokens, decoder = outputs.hidden_states[-1], ids[1:], target.get_decoder()
+        for _ in range(NUM_DRAFTS):
+            rotation = decoder.rotary_emb(states, 1 + torch.arange(len(tokens))[None])
+            inputs = decoder.embed_tokens(torch.tensor([tokens])), states, rotation
+            hidden = self.module.layers[0](*inputs, causal(len(tokens)), None, None)[:, -1:]
+            yield (pick := best(target.lm_head(hidden)[0, 0]))
+            states, tokens = torch.cat([states, hidden], 1), [*tokens, pick[0]]
+
+
+class GlmMtp(DeepSeekMtp):
+    target = "glm4_moe"
 
 
 class Eagle:
@@ -240,6 +275,8 @@ class AssistantWithCentroids(Assistant):
 
 KINDS = {
     "mtp": Mtp,
+    "mtp-deepseek": DeepSeekMtp,
+    "mtp-glm": GlmMtp,
     "dflash2": DFlash2,
     "assistant": Assistant,
     "assistant-centroids": AssistantWithCentroids,
@@ -275,12 +312,17 @@ def write_case(name, scratch):
     }
     target = load_target(write_target(spec, scratch / "bare"))
     reference = kind(target)
-    spec |= {"config": reference.config, "shapes": shapes_of(reference.module, reference.name)}
+    loads_itself = isinstance(reference, DeepSeekMtp)
+    shapes = reference.shapes if loads_itself else shapes_of(reference.module, reference.name)
+    spec |= {"config": reference.config, "shapes": shapes}
     folder, draft = write_pair(spec, scratch)
-    tensors = load_file((folder if draft == "mtp" else Path(draft)) / "model.safetensors")
-    for own, tensor in reference.module.eval().state_dict().items():
-        if published := reference.name(own):
-            tensor.copy_(tensors[published])
+    if loads_itself:
+        reference.load(folder)
+    else:
+        tensors = load_file((folder if draft == "mtp" else Path(draft)) / "model.safetensors")
+        for own, tensor in reference.module.eval().state_dict().items():
+            if published := reference.name(own):
+                tensor.copy_(tensors[published])
     spec["replies"] = []
     for prompt in PROMPTS:
         ids, rounds = list(prompt), []

@@ -17,7 +17,7 @@ from tests.helpers.random_models import write_model
 from tests.helpers.random_qwen3_5 import write_qwen3_5
 
 FAMILIES = ["qwen3_moe", "qwen3_5_moe", "gemma3", "gemma4", "gemma4-experts", "gpt_oss-mxfp4"]
-FAMILIES += ["ministral3", "phi3", "smollm3", "granite", "olmo2"]
+FAMILIES += ["ministral3", "phi3", "smollm3", "granite", "granitemoe", "olmo2"]
 WRITERS = {name: functools.partial(write_family, name) for name in FAMILIES}
 WRITERS |= {name: functools.partial(write_model, name) for name in ("llama", "qwen2")}
 WRITERS["qwen3_5"] = write_qwen3_5

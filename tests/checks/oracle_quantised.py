@@ -1,13 +1,14 @@
 """Have each format's own library write the fixtures in data/quantised.
 
     pip install ".[oracle]" compressed-tensors accelerate
-    pip install --no-deps auto-gptq autoawq
-    python -m tests.checks.oracle_quantised
+    pip install --no-deps auto-gptq autoawq nvidia-modelopt
+    python -m tests.checks.oracle_quantised [NAME ...]
 
 A safetensors file holds the quantised modules of one layer of the random Qwen3, and in its metadata
 the config and a hash of what the library decodes each to.
 """
 
+import functools
 import hashlib
 import importlib.util
 import json
@@ -19,8 +20,10 @@ from unittest import mock
 import numpy as np
 import torch
 from compressed_tensors.compressors import BaseCompressor
+from compressed_tensors.compressors.nvfp4 import base as fp4_compressor
 from compressed_tensors.quantization import QuantizationArgs, QuantizationConfig, QuantizationScheme
-from compressed_tensors.quantization.utils import calculate_qparams
+from compressed_tensors.quantization.quant_scheme import MXFP4A16, NVFP4A16
+from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 from safetensors.torch import save_file
 from transformers import FineGrainedFP8Config
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize, Fp8Quantize
@@ -66,6 +69,38 @@ def compressed(layout, **arguments):
         return parts, compressor.decompress(exact, scheme)["weight"], config.model_dump(mode="json")
 
     return make
+
+
+def four_bit_floats(layout, preset):
+    def make(weight):
+        scheme = QuantizationScheme(targets=["Linear"], **preset, format=layout)
+        groups = weight.unflatten(1, (-1, scheme.weights.group_size))
+        state = {"weight": weight}
+        if preset is NVFP4A16:
+            state["weight_global_scale"] = generate_gparam(weight.min(), weight.max())
+        limits = groups.amin(2), groups.amax(2), scheme.weights, state.get("weight_global_scale")
+        compressor = BaseCompressor.get_value_from_registry(layout)
+        parts = compressor.compress(state | {"weight_scale": calculate_qparams(*limits)[0]}, scheme)
+        unrounded = functools.partial(fp4_compressor.unpack_fp4_from_uint8, dtype=torch.float32)
+        with mock.patch.object(fp4_compressor, "unpack_fp4_from_uint8", unrounded):
+            values = compressor.decompress(parts, scheme)["weight"]
+        config = QuantizationConfig(
+            config_groups={"group_0": scheme}, format=layout, quantization_status="compressed"
+        )
+        return parts, values, config.model_dump(mode="json")
+
+    return make
+
+
+def modelopt_nvfp4(weight):
+    from modelopt.torch.quantization.qtensor import NVFP4QTensor
+
+    packed, steps, scale = NVFP4QTensor.quantize(weight, 16)
+    parts = {"weight": packed._quantized_data, "weight_scale": steps, "weight_scale_2": scale}
+    factors = {"scale": steps, "double_scale": scale, "block_sizes": {-1: 16}}
+    config = {"quant_method": "modelopt", "quant_algo": "NVFP4"}
+    values = packed.dequantize(torch.float32, **factors)
+    return parts | {"input_scale": torch.tensor(0.5)}, values, config
 
 
 def min_max(weight, groups, bits):
@@ -163,6 +198,9 @@ FORMATS = {
     "ct-w8a16": compressed("pack-quantized", **INT8, group_size=GROUP),
     "ct-w4a16": compressed("pack-quantized", **INT4, group_size=16),
     "ct-w4a16-asymmetric": compressed("pack-quantized", **INT4, group_size=GROUP, symmetric=False),
+    "ct-nvfp4": four_bit_floats("nvfp4-pack-quantized", NVFP4A16),
+    "ct-mxfp4": four_bit_floats("mxfp4-pack-quantized", MXFP4A16),
+    "modelopt-nvfp4": modelopt_nvfp4,
     "awq": awq,
     "gptq-4": gptq(4, 64),  # which leaves a short last group
     "gptq-4-desc-act": gptq(4, desc_act=True),
@@ -187,5 +225,5 @@ def write_modules(name, make):
 if __name__ == "__main__":
     FOLDER.mkdir(exist_ok=True)
     torch.manual_seed(0)
-    for name, make in FORMATS.items():
-        write_modules(name, make)
+    for name in sys.argv[1:] or FORMATS:
+        write_modules(name, FORMATS[name])

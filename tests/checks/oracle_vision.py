@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 import transformers
 from PIL import Image
+from transformers.models.gemma4_unified import modeling_gemma4_unified as unified
 
 from tests.checks.oracle_families import (
     DEEP_TOWER,
@@ -185,6 +186,9 @@ def case(name):
 
 
 if __name__ == "__main__":
+    # Its `forward` lets an image's tokens see one another in full layers too, unlike Google's code
+    # and unlike its own mask for `generate`.
+    unified.create_masks_for_generate = unified.create_masks_for_vision_model
     entries = json.loads(PATH.read_bytes()) if PATH.exists() else {}
     for name in sys.argv[1:] or [*CASES, SMOLVLM]:
         entries[name] = case(name)

@@ -11,6 +11,7 @@ from safetensors.numpy import load_file, save_file
 
 from jaxserve.checkpoint.gguf.blocks import UNPACKERS
 from jaxserve.checkpoint.opening import open_tensors
+from jaxserve.checkpoint.quantisation.fp4 import nvfp4_rows
 from jaxserve.checkpoint.quantisation.repacking import Reordered, in_rows, pack_groups
 from jaxserve.checkpoint.quantisation.rounding import quantise
 from jaxserve.checkpoint.source import Source
@@ -24,7 +25,7 @@ GROUPED = {
     "int8 by 16": ("int8", 16, np.float32, False),
     "fp8 by 128": ("fp8", 128, np.float32, False),
 }
-FORMS = [*UNPACKERS, *GROUPED]
+FORMS = [*UNPACKERS, *GROUPED, "nvfp4", "nvfp4_divided"]
 
 
 def random_blocks(name, rows, depth, seed=0):
@@ -51,7 +52,13 @@ def random_blocks(name, rows, depth, seed=0):
 def random_matrix(form, rows, depth):
     if form in UNPACKERS:
         return UNPACKERS[form](random_blocks(form, rows, depth))
-    rng, (kind, group, dtype, has_zero) = np.random.default_rng(0), GROUPED[form]
+    rng = np.random.default_rng(0)
+    if form.startswith("nvfp4"):
+        pairs = rng.integers(0, 256, (rows, depth // 2), np.uint8)
+        steps = rng.integers(0, 127, (rows, depth // 16), np.uint8)
+        divides = form == "nvfp4_divided"
+        return nvfp4_rows(pairs, steps, np.float32(2345 if divides else 3e-4), divides=divides)
+    kind, group, dtype, has_zero = GROUPED[form]
     group, top = group or depth, 16 if kind == "int4" else 256
     codes = rng.integers(0, top, (rows, depth), np.uint8)
     if kind == "fp8":

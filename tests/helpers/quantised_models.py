@@ -4,7 +4,7 @@ from safetensors.numpy import save_file
 
 from jaxserve.checkpoint.source import Source
 from jaxserve.offline.convert import convert
-from tests.checkpoint.test_published import write_published
+from tests.checkpoint.test_published import write_mixed, write_published
 from tests.helpers.quantised import write_gguf
 from tests.helpers.random_models import MODELS, random_tensors, write_model
 from tests.helpers.serving import DATA
@@ -30,5 +30,7 @@ WRITERS = {
     "hybrid": write_hybrid,
     "desc_act": lambda folder: write_published("gptq-4-desc-act", folder),
     "fp8": lambda folder: write_published("fp8-fine", folder),
+    "nvfp4": lambda folder: write_published("ct-nvfp4", folder),
+    "nvfp4 and fp8": write_mixed,
     "by row": lambda folder: write_published("ct-w8a8", folder),
 }

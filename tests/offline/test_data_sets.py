@@ -300,7 +300,9 @@ def test_a_file_that_appears_before_a_resume_is_not_overwritten(job):
     job.output.write_text("mine")
     assert (job.run(as_jsonl(ROWS), *SHORT), job.output.read_text()) == (1, "mine")
     job.output.unlink()
-    assert (job.run(as_jsonl(ROWS), *SHORT), "6 from earlier runs" in job.stderr) == (0, True)
+    assert (job.run(as_jsonl(ROWS), *SHORT), "6 from earlier runs" in job.stderr) == (0, True), (
+        job.stderr
+    )
 
 
 def test_a_finished_job_is_left_alone_and_no_other_file_is_overwritten(job):

@@ -36,7 +36,7 @@ def test_the_matmul_rounds_only_its_inputs_and_each_row_by_itself(form, is_exact
     inputs = x.astype(float)
     if not is_exact and matrix.kind != "fp8":
         meets_shorts = matrix.kind in ("int8", "iq4")
-        span = 16 if form in ("Q2_K", "Q3_K", "Q6_K", "int4 by 16", "int8 by 16") else 32
+        span = 16 if form.endswith("by 16") or form.startswith(("Q2", "Q3", "Q6", "nvfp4")) else 32
         inputs = rounded(x, span, 32767 if meets_shorts else 127)
     whole, wanted = np.asarray(product(panels, x)), inputs @ values_of(matrix).T
     errors = np.linalg.norm(whole - wanted, axis=1) / np.linalg.norm(wanted, axis=1)

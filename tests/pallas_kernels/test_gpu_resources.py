@@ -109,6 +109,25 @@ def test_windows_sinks_and_wide_heads(backend, card, heads, kv_heads, head_dim):
     assert_no_spills(compiled, 4 * ((backend, card) == ("triton", "L4")))
 
 
+@on_cards(("heads", "pool_dtype"), ("H100 B200", 16, BF16), ("A100", 20, "uint8"), ("L4", 20, BF16))
+def test_latents(backend, card, heads, pool_dtype):
+    queries, _, rows = paged_inputs(heads, 1, 576, mask=False)
+    pool, tile = array(1, 1, 4096, 16, 576, dtype=pool_dtype), large_tile(backend, card, 576)
+    options = {"prefill_tile": tile, "value_dim": 512}
+    assert_no_spills(
+        compile_kernel(backend, card, "paged_attention", queries, pool, rows, **options)
+    )
+
+
+@on_cards((), ["H100"])
+def test_images_that_see_ahead_and_an_encoders_window(backend, card):
+    options = {"num_ahead": array(512), "prefill_tile": large_tile(backend, card, 256)}
+    inputs = paged_inputs(16, 8, 256, mask=False)
+    assert_no_spills(compile_kernel(backend, card, "paged_attention", *inputs, **options))
+    inputs = *[array(8192, 12, 64, dtype=BF16)] * 3, PackedRows(array(256), array(256))
+    assert_no_spills(compile_kernel(backend, card, "packed_attention", *inputs, window=65))
+
+
 @on_cards(
     ("heads", "kv_heads", "head_dim", "causal"),
     ("A100", 12, 12, 64, False),
@@ -150,6 +169,8 @@ def test_float32_has_kernels_in_triton_and_goes_to_the_references_in_mosaic(back
     ("H100", "fp8 by 128", 256),
     ("A100 L4 H100 B200", "Q4_K", 256),  # with one more stage, it spills
     ("L4", "Q6_K", 256),
+    ("H100 B200", "nvfp4", 8),
+    ("A100", "nvfp4_divided", 256),
 )
 def test_the_quantised_matmul_widens_nothing_in_memory(backend, card, form, count):
     inputs = array(count, 2560, dtype=BF16), quantised_matrix(form, 6144)

@@ -31,13 +31,17 @@ def make_case(heads=4, kv_heads=2, head_dim=32, dtype="float32"):
     return [jnp.asarray(array, dtype) for array in arrays]
 
 
-def dense(queries, keys, values, causal):
+def dense(queries, keys, values, causal, window=None, bias=None):
     queries, keys, values = (np.asarray(x).astype(float) for x in (queries, keys, values))
     keys, values = (x.repeat(queries.shape[1] // x.shape[1], axis=1) for x in (keys, values))
     out = np.zeros_like(queries)
     for start, length in zip(*ROWS, strict=True):
         row = slice(start, start + length)
         weights = np.exp(np.einsum("thd,khd->htk", queries[row], keys[row]) / keys.shape[2] ** 0.5)
+        after = np.arange(length) - np.arange(length)[:, None]
+        if bias is not None:
+            weights *= np.exp(bias.take(after + bias.shape[1] // 2, axis=1, mode="clip"))
+        weights *= abs(after) < (window or np.inf)
         weights = np.tril(weights) if causal else weights
         out[row] = np.einsum("htk,khd->thd", weights / weights.sum(2, keepdims=True), values[row])
     return out
@@ -61,6 +65,17 @@ def test_matches_dense_attention(attend, heads, kv_heads, head_dim, dtype, causa
         np.abs(np.asarray(out).astype(float) - dense(*case, causal)).max()
         < ATTENTION_TOLERANCE[dtype]
     )
+
+
+@pytest.mark.parametrize(
+    "extras",
+    [{"window": 9}, {"window": 70}, {"bias": np.random.RandomState(0).randn(4, 41).astype("f4")}],
+    ids=["short window", "long window", "bias"],
+)
+def test_a_window_and_a_bias_by_distance(attend, extras):
+    case = make_case()
+    error = np.abs(attend(*case, ROWS, **extras) - dense(*case, False, **extras)).max()
+    assert error < ATTENTION_TOLERANCE["float32"]
 
 
 def test_a_row_gives_the_same_bits_wherever_it_lies(attend):

@@ -26,7 +26,7 @@ MIXED = [(1, 200), (70, 70), (0, 0), (3, 40), (37, 290), (1, 5)]
 def attend(request):
     if request.param == "native":
         need_native_kernels()
-        return jax.jit(paged_attention_native)
+        return jax.jit(paged_attention_native, static_argnames="value_dim")
     if request.param == "xla":
         return paged_attention_xla
     # The defaults merge in a kernel and have smaller wide tiles, so these are the other two paths.
@@ -56,15 +56,15 @@ def make_case(lengths, heads=4, kv_heads=2, head_dim=32, dtype="float32", paddin
     return jnp.asarray(queries, dtype), jnp.asarray(pool, dtype), rows
 
 
-def dense(queries, pool, rows, first_seen=None, sinks=None):
+def dense(queries, pool, rows, first_seen=None, sinks=None, num_ahead=None, value_dim=None):
     queries, pool = np.asarray(queries).astype(float), np.asarray(pool).astype(float)
     out = np.zeros_like(queries)
     for start, count, length, pages in zip(*rows[:4], strict=True):
         at = np.arange(length)
-        context = pool[:, :, pages[at // PAGE], at % PAGE]
+        context = pool[:, :, pages[at // PAGE], at % PAGE][[0, -1]]
         keys, values = np.repeat(context, queries.shape[1] // pool.shape[1], axis=1)
         for i in range(count):
-            seen = at <= length - count + i
+            seen = at <= length - count + i + (0 if num_ahead is None else num_ahead[start + i])
             if rows.tail_mask is not None:
                 width = min(count, rows.tail_mask.shape[1])
                 seen[length - count :][:width] = rows.tail_mask[start + i, :width]
@@ -76,7 +76,7 @@ def dense(queries, pool, rows, first_seen=None, sinks=None):
                 sunk = 0 if sinks is None else np.exp(sinks)[:, None]
                 weights /= weights.sum(axis=1, keepdims=True) + sunk
                 out[start + i] = np.einsum("hk,hkd->hd", weights, values[:, seen])
-    return out
+    return out[:, :, :value_dim]
 
 
 def check(attend, queries, pool, rows, **extras):
@@ -118,6 +118,23 @@ def test_a_window_reads_no_page_before_it_and_sinks_take_their_share(
         first_seen[start : start + count] = np.arange(length - count, length) + 1 - window
         pool[:, :, pages[: max(length - count + 1 - window, 0) // PAGE]] = np.nan
     check(attend, queries, pool, rows, first_seen=first_seen, sinks=np.float32([4, -9, 0, 30]))
+
+
+def test_the_tokens_of_an_image_see_one_another_across_tiles(attend):
+    queries, pool, rows = make_case([(1, 40), (150, 190), (5, 5)])
+    num_ahead = np.zeros(len(queries), np.int32)
+    for start, end in [(4, 140), (142, 151), (152, 155)]:
+        num_ahead[start:end] = np.arange(end - start)[::-1]
+    first_seen = np.arange(len(queries), dtype=np.int32) * (np.arange(len(queries)) < 151) - 30
+    check(attend, queries, pool, rows, num_ahead=num_ahead, first_seen=first_seen)
+
+
+@pytest.mark.parametrize(
+    ("lengths", "heads"), [(DECODE, 20), (MIXED[1:4], 4)], ids=["decode", "mixed"]
+)
+def test_all_heads_share_a_latent_whose_front_is_the_value(attend, lengths, heads):
+    queries, pool, rows = make_case(lengths, heads, kv_heads=1, head_dim=192)
+    check(attend, queries, pool[:1], rows, value_dim=128)
 
 
 def test_one_long_request_is_split_and_merged(attend):

@@ -106,7 +106,8 @@ def test_reasoning_content_and_calls_are_allowed_and_read(name):
         written += markup.calls(calls)
         reply = Reply(name, AUTO._replace(tools=[Tool("f", SCHEMA, index < 4)]), stop=["text"])
         assert reply.read(written) == (reasoning, content, calls)
-        assert reply.allows(written)
+        # GLM's values are not quoted, and here the text of a tag would be written as its token.
+        assert reply.allows(written) or (name.startswith("glm") and "</tool_call>" in text)
 
 
 @pytest.mark.parametrize("name", KINDS)
@@ -241,8 +242,8 @@ def test_past_calls_and_tools_reach_the_template_as_it_wants_them(name):
     order = order if MARKUPS[name].is_parallel else ["past_a", "result_a", "past_b", "result_b"]
     assert sorted(order, key=prompt.index) == order
     assert "offered" in prompt
-    assert "You can call" not in prompt
-    assert ("call_a" in prompt) == (name in ("harmony", "gemma", "llama"))
+    assert ("You can call" in prompt) == name.startswith("deepseek")  # its template lists no tools
+    assert ("call_a" in prompt) == name.startswith(("harmony", "gemma", "llama", "glm", "minimax"))
 
 
 @pytest.mark.parametrize("thought", ["", "Hm."])

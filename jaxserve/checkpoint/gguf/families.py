@@ -124,6 +124,11 @@ def _granite(unread: Keys, config: Keys, tensors: Collection[str]) -> Keys:
     }
 
 
+def _granite_moe(unread: Keys, config: Keys, tensors: Collection[str]) -> Keys:
+    keys = {"num_local_experts": config["num_experts"], "has_separate_gates": True}
+    return _granite(unread, config, tensors) | keys
+
+
 FAMILIES = {
     "llama": Family("llama", has_adjacent_pairs=True),
     "qwen2": Family("qwen2"),
@@ -138,5 +143,6 @@ FAMILIES = {
     "phi3": Family("phi3", _phi3),
     "smollm3": Family("smollm3", _smollm3, has_adjacent_pairs=True),
     "granite": Family("granite", _granite, has_adjacent_pairs=True),
+    "granitemoe": Family("granitemoe", _granite_moe, has_adjacent_pairs=True),
     "olmo2": Family("olmo2"),
 }

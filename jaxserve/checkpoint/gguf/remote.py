@@ -73,32 +73,31 @@ def _stem(name: str) -> str:
     return PART.sub("", name).removesuffix(".gguf")
 
 
-def check_before_download(
-    repository: str, revision: str | None, names: list[str], *, needs_tokenizer: bool
-) -> None:
-    """Refuse a model that we cannot serve, from its header on the hub. `names` are its parts.
+def check_before_download(parts: list[Any], *, needs_tokenizer: bool) -> None:
+    """Refuse a model that we cannot serve, from the headers of its parts on the hub.
 
     Errors of the hub are only logged, since the download will report them.
     """
-    cached = (
-        huggingface_hub.try_to_load_from_cache(repository, n, revision=revision) for n in names
-    )
-    if all(isinstance(path, str) for path in cached):
-        return
-    parts: list[Any] = [_HubFile(repository, revision, name) for name in names]
     try:
         if parts[0].read(0, len(MAGIC)) == MAGIC:
             read_settings(parts, needs_tokenizer=needs_tokenizer)
     except OSError as error:
-        logger.info("The header of %s could not be read ahead: %s", names[0], error)
+        logger.info("The header of %s could not be read ahead: %s", parts[0].name, error)
 
 
-class _HubFile:
-    """A `GgufFile` that is read by range requests."""
+class HubFile:
+    """A file that is read by range requests. It can serve as a `GgufFile`."""
 
     def __init__(self, repository: str, revision: str | None, name: str) -> None:
-        self.name = name
+        self.name, self._repository, self._revision = name, repository, revision
         self._url = huggingface_hub.hf_hub_url(repository, name, revision=revision)
+        self.received: dict[int, bytes] = {}  # all that has been read, by its offset
+
+    def is_cached(self) -> bool:
+        path = huggingface_hub.try_to_load_from_cache(
+            self._repository, self.name, revision=self._revision
+        )
+        return isinstance(path, str)
 
     def read(self, offset: int, num_bytes: int) -> bytes:
         headers = build_hf_headers() | {"Range": f"bytes={offset}-{offset + num_bytes - 1}"}
@@ -118,7 +117,8 @@ class _HubFile:
                         break
         except Exception as error:  # the hub client passes on its HTTP library's errors
             raise OSError(" ".join(str(error).split())) from error
-        return bytes(received[start : start + num_bytes])
+        self.received[offset] = wanted = bytes(received[start : start + num_bytes])
+        return wanted
 
     def reader(self) -> gguf.GGUFReader:
         return _HeaderReader(self)
@@ -127,7 +127,7 @@ class _HubFile:
 class _HeaderReader(gguf.GGUFReader):
     """The library's parser over the start of a file, which is fetched as far as it reads."""
 
-    def __init__(self, file: _HubFile) -> None:
+    def __init__(self, file: HubFile) -> None:
         self._file, self._start, self._is_at_tensors = file, b"", False
         with tempfile.NamedTemporaryFile() as placeholder:  # the library insists on mapping a file
             placeholder.truncate(1)

@@ -52,10 +52,10 @@ class GgufTensors:
     def describe(self, name: str, shape: Shape) -> Any:
         _, entry, view = self._checked(name, shape)
         if entry.type in FLOATS:
-            dtype = np.float32 if view.change else _stored_shape(entry).dtype
+            dtype = np.float32 if view.change else stored_shape(entry).dtype
             tensor = jax.ShapeDtypeStruct(shape, dtype)
         else:
-            raw = zero_arrays(_stored_shape(entry))
+            raw = zero_arrays(stored_shape(entry))
             tensor = describe_rows(lambda rows: unpack_blocks(entry.type, raw[rows]), shape)
         return (
             tensor
@@ -65,7 +65,7 @@ class GgufTensors:
 
     def read(self, name: str, shape: Shape) -> Any:
         stored, entry, view = self._checked(name, shape)
-        raw = read_array(stored, Path(entry.path), entry.offset, _stored_shape(entry))
+        raw = read_array(stored, Path(entry.path), entry.offset, stored_shape(entry))
         raw = raw if view.rows is None else raw[view.rows]
         if entry.type in FLOATS:
             tensor = (view.change(raw.astype(np.float32)) if view.change else raw).reshape(shape)
@@ -81,7 +81,7 @@ class GgufTensors:
         return self._views[name]
 
 
-def _stored_shape(entry: Entry) -> jax.ShapeDtypeStruct:
+def stored_shape(entry: Entry) -> jax.ShapeDtypeStruct:
     if entry.type in FLOATS:
         return jax.ShapeDtypeStruct(entry.shape, np.dtype(FLOATS[entry.type]))
     num_values, num_bytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[entry.type]]

@@ -28,10 +28,7 @@ from jaxserve.errors import StartError
 from pallas_kernels.fp8 import NAN_CODE
 
 _SCALES = ("weight_scale_inv", "weight_scale", "scales")
-_GLOBAL_SCALES = (
-    "weight_scale_2",
-    "weight_global_scale",
-)  # ModelOpt multiplies, and the other divides
+_GLOBAL_SCALES = "weight_scale_2", "weight_global_scale"  # the first multiplies, the other divides
 _PARTS = {
     *_SCALES,
     *_GLOBAL_SCALES,
@@ -137,6 +134,8 @@ class _Module:
         """A function from a slice of rows to those rows of the matrix."""
         if self._fp4_part:
             return self._fp4_rows(self._fp4_part)
+        for part in self._parts.intersection(_GLOBAL_SCALES):
+            raise StartError(f"tensor {self._name}.{part} is supported only with four-bit floats")
         is_words = "qweight" in self._parts
         if is_words != self._scheme.layout.startswith(("awq", "gptq")):
             raise StartError(f"the tensors of {self._name} are not those of {self._scheme.layout}")

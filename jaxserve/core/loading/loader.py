@@ -6,7 +6,7 @@ from pathlib import Path
 from jaxserve.checkpoint.checkpoint import Checkpoint
 from jaxserve.checkpoint.configs.decision import MAX_IMAGE_PIXELS, MIN_IMAGE_PIXELS
 from jaxserve.checkpoint.configs.vision import Vision
-from jaxserve.checkpoint.manifest import read_manifest
+from jaxserve.checkpoint.manifest import read_manifest, verify_files
 from jaxserve.config import EngineConfig, Limits
 from jaxserve.core.loading.draft_source import read_draft_source
 from jaxserve.core.loading.model_worker import GenerationWorker, PoolingWorker
@@ -40,30 +40,33 @@ def load_model(
 
     `limits` are those of an earlier model of the same shape, if there was one.
     """
-    checkpoint, text, worker = build_worker(config, checkpoint, limits, is_swap=is_swap)
+    placement = Placement(config, checks_numbers=is_swap)
+    checkpoint, text, worker = build_worker(placement, checkpoint, limits)
+    if checkpoint.decision and config.load_format != "dummy":
+        verify_files(checkpoint.source)
     adapters = worker.load_adapters()  # first, so that a bad one is refused quickly
     worker.start()
     ops, name = worker.runner.ops, served_name(config, checkpoint)
-    placement = {
+    where = {
         "device": f"{ops.mesh.size} x {ops.mesh.devices.flat[0].device_kind}",
         "dtype": str(ops.dtype),
         "attention": ", ".join(filter(None, [ops.attention_name, ops.gpu_kernels])),
     }
-    facts = worker.runner.limits, num_compilations(), placement, text, adapters
+    facts = worker.runner.limits, num_compilations(), where, text, adapters
     return ModelCard(config, name, checkpoint, *facts), worker
 
 
 def build_worker(
-    config: EngineConfig, checkpoint: Checkpoint, limits: Limits | None, *, is_swap: bool
+    placement: Placement, checkpoint: Checkpoint, limits: Limits | None = None
 ) -> tuple[Checkpoint, TextSettings | Tokenizer, GenerationWorker | PoolingWorker]:
     """Check the flags against a model, and lay it out in shapes, with no weights read yet."""
+    config = placement.config
     text = read_model_text(checkpoint, config)
     checkpoint = _with_rerank_template(config, checkpoint, text)
     _check_flags(config, checkpoint, text)
     draft = None
     if isinstance(text, TextSettings):
         draft = read_draft_source(config, checkpoint, text.tokenizer)
-    placement = Placement(config, checks_numbers=is_swap)
     if vision := checkpoint.vision:
         checkpoint = checkpoint._replace(vision=_sized_vision(vision, text, placement))
     worker = (

@@ -17,7 +17,6 @@ from jaxserve.checkpoint.configs.decision import NUM_CODES, READOUT_FILE
 from jaxserve.checkpoint.configs.drafters import DrafterArchitecture
 from jaxserve.checkpoint.configs.records import Architecture
 from jaxserve.checkpoint.configs.vision import Vision
-from jaxserve.checkpoint.manifest import verify_files
 from jaxserve.checkpoint.tensors import IN_TOWER, Tensors
 from jaxserve.config import Limits
 from jaxserve.core.kv_store.identity import kv_identity
@@ -389,8 +388,6 @@ class PoolingWorker(ModelWorker):
             pending.append(PendingParams(weights, tensors, placement.storage(checkpoint.arch)))
         if not checkpoint.decision:
             return pending
-        if self._config.load_format != "dummy":
-            verify_files(source)
         readout = Weight("readout/weight", {"weight": (NUM_CODES, checkpoint.arch.hidden_size)})
         dtype = jnp.dtype(checkpoint.decision.readout_dtype)
         storage = placement.storage(checkpoint.arch)._replace(dtype=dtype, is_compact=False)

@@ -18,6 +18,7 @@ from jaxserve.core.loading import capacity
 from jaxserve.core.loading.capacity import GIB, free_bytes
 from jaxserve.core.loading.devices import choose_devices, jax_fraction, memory_share
 from jaxserve.core.loading.loader import GENERATION_FLAGS, build_worker, served_name
+from jaxserve.core.loading.placement import Placement
 from jaxserve.errors import StartError
 from jaxserve.link.messages import ModelPlan, ModelSet
 from jaxserve.ops.cpu.library import NativeKernelsError
@@ -99,7 +100,7 @@ def _measure(
         checkpoint = configured_checkpoint(config)
         config = _fitted(config, shared, checkpoint)
         free = free_bytes(device, memory_share(config))
-        worker = build_worker(config, checkpoint, None, is_swap=False)[2]
+        worker = build_worker(Placement(config), checkpoint)[2]
     except StartError as error:
         raise StartError(f"cannot load {config.model_names[0]}: {error}") from None
     with contextlib.suppress(NativeKernelsError):  # once, so that each core finds them compiled
@@ -124,7 +125,8 @@ def _measure(
     least = smallest_size(lambda limits: limits.max_model_len >= window)
     offloaded = int(GIB * (config.kv_offloading_size or 0)) if device.platform == "cpu" else 0
     needs = Needs(least, max(smallest_size(best.__eq__), least), PROCESS_BYTES + offloaded)
-    return ModelPlan(config, served_name(config, checkpoint), checkpoint.task), needs, limits_within
+    plan = ModelPlan(config, served_name(config, checkpoint), checkpoint.task)
+    return plan._replace(reads_images=bool(worker.vision)), needs, limits_within
 
 
 def _fitted(

@@ -193,7 +193,7 @@ class Service:
         self._check_model(name)
         client = self.client
         facts = self._created, client.card.checkpoint.task, client.limits.max_model_len
-        card = model_card(name or client.model_name, *facts)
+        card = model_card(name or client.model_name, *facts, self._input_limits()["modalities"])
         card["root"] = client.model_name
         if adapter := self.adapters.get(name or ""):
             card |= {"root": adapter.path, "parent": self.client.model_name}
@@ -271,10 +271,13 @@ class Service:
             )
 
 
-def model_card(name: str, created: int, task: str, max_model_len: int | None) -> Json:
+def model_card(
+    name: str, created: int, task: str, max_model_len: int | None, modalities: list[str]
+) -> Json:
     """One entry of /v1/models."""
-    card = {"id": name, "object": "model", "created": created, "owned_by": "jaxserve"}
-    return card | {"root": name, "parent": None, "max_model_len": max_model_len, "task": task}
+    card: Json = {"id": name, "object": "model", "created": created, "owned_by": "jaxserve"}
+    card |= {"root": name, "parent": None, "max_model_len": max_model_len}
+    return card | {"task": task, "modalities": modalities}
 
 
 class Route(NamedTuple):

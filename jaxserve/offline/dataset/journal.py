@@ -81,7 +81,7 @@ class Journal:
     def answers(self) -> Iterator[Answer]:
         """All answers, in the order of their rows."""
         rows = self._sql("SELECT response, finish_reason, error FROM answers ORDER BY row")
-        return map(Answer._make, rows)
+        yield from map(Answer._make, rows)
 
     def finish(self) -> None:
         """Drop the answers, which the output now has."""

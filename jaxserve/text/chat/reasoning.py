@@ -99,7 +99,7 @@ def find_reasoning_format(
         at = len(ids) - 1 if tags.starts_answers or lead else 0
         lead_ids, label_ids = tuple(ids[:at]), tuple(ids[at + 1 :])
         thinking = Thinking(ids[at], close_id, False, lead_ids=lead_ids, label_ids=label_ids)
-        return ReasoningFormat(tags, thinking)
+        return ReasoningFormat(tags, thinking._replace(is_lead_matched=tags.starts_answers))
     return None
 
 

@@ -57,7 +57,7 @@ class GrammarState:
             self._opening_left = opening_left[1:]
             if len(self._opening_left) <= len(thinking.label_ids):
                 self.part = Part.REASONING
-            elif self._keeps_answer:
+            elif self._keeps_answer and thinking.is_lead_matched:
                 self.answer_ids.append(token_id)
             return Part.TAG
         if thinking and self.part is Part.REASONING:

@@ -191,10 +191,10 @@ def test_a_hung_step_answers_everyone_and_turns_health_red():
 
 
 def test_a_bug_in_one_reply_ends_only_that_one_and_keeps_its_text_out_of_the_log(tiny, caplog):
-    def read(processor, token_ids, cause, read=OutputProcessor.read):
+    def read(processor, *arguments, read=OutputProcessor.read):
         if processor._request.prompt_ids == [7]:
             raise ValueError("secret".upper())
-        return read(processor, token_ids, cause)
+        return read(processor, *arguments)
 
     with mock.patch.object(OutputProcessor, "read", read):
         good = tiny.open("/v1/completions", {"prompt": COUNT["prompt_ids"], "temperature": 0})

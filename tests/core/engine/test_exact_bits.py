@@ -22,7 +22,7 @@ from tests.helpers.serving import ROOT, need_native_kernels, running
 from tests.helpers.training import TRAINED, write_blurred, write_trained
 
 ALONE = {"max_num_seqs": 1, "max_num_batched_tokens": 128, "enable_prefix_caching": False}
-CROWD = {"max_num_seqs": 5, "max_num_batched_tokens": 32, "kv_cache_tokens": 192}
+CROWD = {"max_num_seqs": 5, "max_num_batched_tokens": 32, "kv_cache_tokens": 160}
 CROWD |= {"adaptive_speculation": False, "num_speculative_tokens": 4, "hedge": 2}
 PRECISIONS = [
     {"dtype": "auto"},

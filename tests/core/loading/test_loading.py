@@ -26,7 +26,7 @@ UP = "model.layers.2.mlp.up_proj.weight"
     [
         (
             {"architectures": ["GPT2LMHeadModel"]},
-            "GPT2LMHeadModel is not supported; .*Llama.*GptOss",
+            "GPT2LMHeadModel is not supported; .*llama.*gpt_oss",
         ),
         ({"rope_parameters": {"rope_type": "longrope"}}, "short_factor must be a list"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "rope_type dynamic"),

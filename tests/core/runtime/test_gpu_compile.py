@@ -33,6 +33,7 @@ from tests.helpers.absent_cards import (
 )
 from tests.helpers.compiled_kernels import KERNEL_NAMES, in_process_of, stop_processes
 from tests.helpers.kernels import EACH_BACKEND
+from tests.helpers.published_shapes import PUBLISHED, shallow
 from tests.helpers.quantised import random_matrix
 
 pytestmark = needs_gpu_compiler
@@ -40,46 +41,7 @@ pytestmark = needs_gpu_compiler
 SHALLOW = QWEN3_4B | {"num_hidden_layers": 4}  # where depth adds only compile time
 DSPARK = dspark_for(SHALLOW)
 QWEN3_5_4B = shapes.QWEN3_5_4B | {"num_hidden_layers": 2, "full_attention_interval": 2}
-MIXTURES = {
-    "Qwen3-30B-A3B": QWEN3_4B
-    | {
-        "architectures": ["Qwen3MoeForCausalLM"],
-        "hidden_size": 2048,
-        "num_hidden_layers": 48,
-        "num_key_value_heads": 4,
-        "num_experts": 128,
-        "moe_intermediate_size": 768,
-        "norm_topk_prob": True,
-        "tie_word_embeddings": False,
-    },
-    "Gemma-4-26B-A4B": {
-        "architectures": ["Gemma4ForCausalLM"],
-        "hidden_size": 2816,
-        "intermediate_size": 2112,
-        "num_hidden_layers": 30,
-        "num_attention_heads": 16,
-        "num_key_value_heads": 8,
-        "num_global_key_value_heads": 2,
-        "attention_k_eq_v": True,
-        "sliding_window": 1024,
-        "hidden_size_per_layer_input": 0,
-        "enable_moe_block": True,
-        "num_experts": 128,
-        "top_k_experts": 8,
-        "moe_intermediate_size": 704,
-        "final_logit_softcapping": 30.0,
-    },
-    "gpt-oss-20b": {
-        "architectures": ["GptOssForCausalLM"],
-        "vocab_size": 201_088,
-        "hidden_size": 2880,
-        "intermediate_size": 2880,
-        "num_hidden_layers": 24,
-        "num_attention_heads": 64,
-        "num_local_experts": 32,
-        "quantization_config": {"quant_method": "mxfp4"},
-    },
-}
+STAGES = "Embedding", "PlainBlock", "Block", "Merger"  # of vision towers
 POOL = {"kv_cache_tokens": 65_536}
 
 
@@ -190,26 +152,34 @@ def test_a_quantised_step_is_one_graph_and_widens_no_matrix(tmp_path, kind, size
         assert "all-gather" not in built.executable.as_text()
 
 
-@pytest.mark.parametrize("name", MIXTURES)
-def test_a_step_of_experts_is_one_graph_and_copies_no_weights(tmp_path, name):
-    """With one layer of each kind. `python -m tests.checks.mixture_report` has all, and prefill."""
-    config = MIXTURES[name] | {"num_hidden_layers": 1 if name.startswith("Qwen") else 2}
-    check_mixture(tmp_path, config, 1)
+@pytest.mark.parametrize(
+    "name", ["Gemma-4-26B-A4B", "gpt-oss-20b", "DeepSeek-V3", "LFM2-8B-A1B", "Qwen3-VL-30B-A3B"]
+)
+def test_a_step_of_each_kind_of_layer_is_one_graph_and_copies_no_weights(tmp_path, name):
+    """`python -m tests.checks.shapes_report` has every family, its prefill and its vision tower."""
+    check_shape(tmp_path, shallow(name), 1)
 
 
-def check_mixture(folder, config, *lengths):
+def check_shape(folder, config, *lengths, has_tower=False):
     """-> for each length, the step's kernels and its temporary bytes."""
-    options = {"is_wanted": of_length(*lengths), "max_model_len": 32_768}
+
+    def is_wanted(shape):
+        return of_length(*lengths)(shape) if shape.buckets else has_tower
+
     with mxfp4_dummies() if "quantization_config" in config else contextlib.nullcontext():
-        worker, programs = trace_engine(folder, config, **options)
-    runner, figures = worker.runner, {}
-    smallest = num_bytes(runner.params["layers_0"]["experts"]["down"]["matrices"])
-    for length in lengths:
-        built = build(programs, folder, "forward", length)
+        worker, programs = trace_engine(folder, config, is_wanted=is_wanted, max_model_len=32_768)
+    runner, arch, figures = worker.runner, worker.runner.model.arch, {}
+    last = runner.params[f"layers_{arch.num_layers - 1}"]
+    down = num_bytes(last["experts"]["down"]) / 16 if arch.expert_layers else num_bytes(last) / 8
+    for at, program in enumerate(p for p in programs if p.name == "forward"):
+        built = program.compile(folder / f"forward{at}")
         assert_one_graph_in_place(built, runner.state)
-        assert built.num_calls("grouped_matmul") >= 2 * config["num_hidden_layers"]
-        figures[length] = built.num_kernels, temporary_bytes(built)
-        assert temporary_bytes(built) < smallest / 16 + length * token_bytes(runner.model.arch)
+        assert built.num_calls("grouped_matmul") >= 2 * len(arch.expert_layers)
+        figures[program.length] = built.num_kernels, temporary_bytes(built)
+        assert temporary_bytes(built) < down + program.length * token_bytes(arch)
+    for at, program in enumerate({p.name: p for p in programs if p.name in STAGES}.values()):
+        assert program.compile(folder / f"tower{at}").outside_graphs == []  # at its largest
+    assert figures
     return figures
 
 
@@ -342,7 +312,7 @@ def test_a_pool_or_weights_that_triton_cannot_address_are_refused_by_name(tmp_pa
     experts = {"num_hidden_layers": 1, "num_experts": 512, "moe_intermediate_size": 1536}
     flags = {"quantization": "fp8", "gpu_kernels": "triton", "is_wanted": of_length(1)}
     with pytest.raises(StartError, match=r"grouped_matmul cannot address .* --gpu-kernels mosaic"):
-        trace_engine(tmp_path / "experts", MIXTURES["Qwen3-30B-A3B"] | experts, **flags | POOL)
+        trace_engine(tmp_path / "experts", PUBLISHED["Qwen3-30B-A3B"] | experts, **flags | POOL)
 
 
 @pytest.mark.parametrize("index", [0, 1], ids=["recurrent", "attention"])

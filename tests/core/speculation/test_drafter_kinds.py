@@ -44,7 +44,7 @@ from tests.helpers.speculating import cached_kv, recorded_picks, recorded_rounds
 SCRATCH = tempfile.TemporaryDirectory()
 SIZES = {"max_num_batched_tokens": 16, "max_num_seqs": 3, "max_model_len": 192}
 ALWAYS = {"adaptive_speculation": False, "num_speculative_tokens": NUM_DRAFTS}
-ONE_OF_EACH = ["mtp", "dflash2", "assistant", "eagle3.1"]
+ONE_OF_EACH = ["mtp", "mtp-deepseek", "dflash2", "assistant", "eagle3.1"]
 # The noise outweighs the logits, so even a random drafter is often right.
 HOT = {"temperature": 2, "seed": 1, "ignore_eos": True, "logprobs": 1}
 

@@ -1,14 +1,19 @@
 """The chat page, in a real browser at a phone's width."""
 
+import base64
+import io
 import json
 import shutil
 from unittest import mock
 
 import pytest
+from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 
+from tests.helpers.media_cases import pixels
 from tests.helpers.retrieval import write_retriever
 from tests.helpers.serving import COUNT, DATA, Served, assert_idle, metric, start_engine, wait_until
+from tests.helpers.vision import write_vision_model
 
 BROWSER = shutil.which("chromium") or shutil.which("google-chrome")
 pytestmark = pytest.mark.skipif(not BROWSER, reason="needs Chromium")
@@ -609,3 +614,67 @@ def test_the_picker_shows_every_model_and_the_choice_is_asked_and_kept(browser, 
         tabs.context.close()
         for engine in others:
             engine.core.close()
+
+
+HAND_OVER = """([type, content]) => {
+  const data = new DataTransfer();
+  data.items.add(new File([Uint8Array.from(content)], "a.png", { type: "image/png" }));
+  const Kind = type === "paste" ? ClipboardEvent : DragEvent;
+  const fields = { clipboardData: data, dataTransfer: data, bubbles: true, cancelable: true };
+  return document.getElementById("draft").dispatchEvent(new Kind(type, fields));
+}"""
+STORED_IMAGES = "import('./page/images.js').then((images) => images.imageIds())"
+
+
+def picture(kind, *shape):
+    Image.fromarray(pixels(*shape)).save(content := io.BytesIO(), kind)
+    return {"name": f"a.{kind}", "mimeType": f"image/{kind}", "buffer": content.getvalue()}
+
+
+def sent_images(message):
+    urls = (part["image_url"]["url"] for part in message["content"] if "image_url" in part)
+    return [base64.b64decode(url.partition(",")[2]) for url in urls]
+
+
+def test_images_are_attached_pasted_and_dropped_and_last_as_long_as_their_chat(browser, tmp_path):
+    small = picture("png", 30, 40)
+    engine = start_engine(write_vision_model("gemma3", tmp_path), max_num_batched_tokens=8)
+    with Served(engine) as server:
+        tabs = Tabs(browser, server.url)
+        page = tabs.open({"jaxserve.v2.setting.max_tokens": '"3"'})
+        with page.expect_file_chooser() as choice:
+            page.get_by_role("button", name="Image").click()
+        choice.value.set_files([picture("bmp", 100, 4096), small | {"buffer": b"no image"}])
+        expect(page.locator("#error")).to_contain_text("a.png is not an image")
+        for event in ("paste", "drop", "drop"):
+            assert not page.evaluate(HAND_OVER, [event, [*small["buffer"]]])
+        expect(page.locator("#attached img")).to_have_count(4)
+        page.get_by_label("Remove this image").last.click()
+        page.reload()
+        expect(page.locator("#attached img[src]")).to_have_count(3)
+        page.get_by_role("button", name="Send").click()
+        expect(page.locator(".facts")).to_contain_text("3 tokens")
+        scaled, *others = sent_images(tabs.requests[0]["messages"][0])
+        assert (Image.open(io.BytesIO(scaled)).size, others) == ((2048, 50), [small["buffer"]] * 2)
+
+        page.reload()
+        expect(page.locator(".user img[src]")).to_have_count(3)
+        expect(page.locator("#attached img")).to_have_count(0)
+        expect(page.get_by_role("button", name="Image")).to_be_visible()
+        page.evaluate(HAND_OVER, ["drop", [*small["buffer"]]])
+        tabs.script(fails(400, "messages: image 3: has too many pixels", "messages"))
+        say(page, "And this?")
+        expect(page.locator("#error")).to_contain_text("refused an image")
+        expect(page.locator("#attached img")).to_have_count(1)
+        assert tabs.requests[1]["messages"][0] == tabs.requests[0]["messages"][0]
+        assert page.evaluate("document.documentElement.scrollWidth") == WIDTH
+        page.get_by_role("button", name="Delete").click()
+        assert (len(page.evaluate(STORED_IMAGES)), tabs.faults) == (1, [])  # the unsent one
+        tabs.context.close()
+
+
+def test_a_model_for_text_takes_no_image(page):
+    expect(page.locator("#model option")).to_have_count(1)
+    assert not page.evaluate(HAND_OVER, ["drop", [*picture("png", 3, 3)["buffer"]]])
+    expect(page.locator("#error")).to_have_text("This model does not read images.")
+    expect(page.locator("#attach")).to_be_hidden()

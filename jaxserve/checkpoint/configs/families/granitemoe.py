@@ -19,4 +19,5 @@ def read(config: Config) -> Architecture:
     config = with_defaults(config, num_local_experts=8, num_experts_per_tok=2)
     dense, experts = granite.read(config), read_experts(config, read_mlp(config))
     layers = (replace(layer, mlp=None, experts=experts) for layer in dense.layers)
-    return replace(dense, layers=tuple(layers), names=NAMES)
+    names = Names() if config.get("has_separate_gates") else NAMES  # as a GGUF file has
+    return replace(dense, layers=tuple(layers), names=names)

@@ -17,6 +17,7 @@ function refusalWords({ param, message }) {
     return `${LABELS.get(param)} is more than this conversation leaves of the model's ${window} tokens. Lower or clear it under Settings.`;
   }
   if (window) return `The prompt is too long for this model, which holds ${window} tokens. Shorten the message, or start a new conversation.`;
+  if (/^image \d+: /.test(reason)) return `The server refused an image: ${reason.replace(/^image \d+: /, "")}.`;
   if (LABELS.has(param)) return `The server refused the setting ${LABELS.get(param)}: ${reason}. Change it under Settings.`;
   return `The server refused that: ${reason}.`;
 }
@@ -50,10 +51,10 @@ function unreadable() {
   throw new Error("The server sent something that this page cannot read.");
 }
 
-// The served models, as {id, task}.
+// The served models, as {id, task, modalities}.
 export async function servedModels(key) {
   const response = await call("v1/models", key, { signal: AbortSignal.timeout(1000 * MODELS_SECONDS) });
-  return response.json().then((body) => body.data.map(({ id, task }) => ({ id, task }))).catch(unreadable);
+  return response.json().then((body) => body.data.map(({ id, task, modalities }) => ({ id, task, modalities }))).catch(unreadable);
 }
 
 // The server's totals of drafts, [accepted, verified], or null. They cover all of its clients.

@@ -1,9 +1,11 @@
 // The chat page: what its buttons do. The screen is drawn from the storage, which all tabs share.
 
 import { chatChunks, draftCounts, isRefusal } from "./api.js";
+import { attached, removeUnused, setAttached, whenAttached } from "./attachments.js";
 import * as chats from "./conversations.js";
 import { byId } from "./dom.js";
 import { keepDraft, setDraft } from "./draft.js";
+import { withImages } from "./images.js";
 import { checkServer, showError, showFailure } from "./notices.js";
 import { modelField, showChoice } from "./picker.js";
 import { apiKey, loadSettings, requestFields, settingsProblem } from "./settings.js";
@@ -66,8 +68,9 @@ function finish(state) {
 }
 
 // Streams the reply, and returns the state in which it ended.
-async function readReply(run, fields, key) {
+async function readReply(run, prompt, key) {
   const { reply, controller } = run;
+  const fields = { ...modelField(), ...requestFields(await Promise.all(prompt.map(withImages))) };
   let first = null; // the time and the count of tokens at the first chunk
   let [state, frame, timer] = ["whole", 0, 0];
   for await (const { choices, usage } of chatChunks(fields, key, controller.signal)) {
@@ -105,7 +108,7 @@ async function addDraftShare(id, reply, countsBefore, countDrafts) {
 // Writes one more reply to the last question, and returns the error that ended it, if one did.
 async function answer() {
   const [id, key, { question }] = [chatId, apiKey(), turns.at(-1)];
-  const fields = { ...modelField(), ...requestFields(chats.promptOf(turns)) };
+  const prompt = chats.promptOf(turns);
   const reply = { id: chats.nextMessageId(id), role: "assistant", questionId: question.id, content: "", reasoning: "", facts: "", state: "writing" };
   const run = (running = { reply, controller: new AbortController() });
   keepReply(id, reply);
@@ -115,7 +118,7 @@ async function answer() {
   const { signal } = (metrics = new AbortController());
   const countDrafts = () => draftCounts(key, signal);
   const countsBefore = countDrafts();
-  const outcome = await readReply(run, fields, key).then((state) => ({ state }), (error) => ({ state: "failed", error }));
+  const outcome = await readReply(run, prompt, key).then((state) => ({ state }), (error) => ({ state: "failed", error }));
   if (running !== run) return null;
   finish(outcome.state);
   if (outcome.error) showError(outcome.error);
@@ -136,19 +139,21 @@ function prepare() {
 // A refused question goes back to the box to be edited, unless the box holds something else by now.
 function takeBack(question) {
   const turn = turns.find((each) => each.question.id === question.id);
-  if (!turn || byId("draft").value || turn.replies.some((reply) => chats.hasText(reply) || reply.state === "writing")) return;
+  if (!turn || byId("draft").value || attached().length || turn.replies.some((reply) => chats.hasText(reply) || reply.state === "writing")) return;
   setDraft(question.content);
+  setAttached(question.images ?? []);
   for (const message of [question, ...turn.replies]) chats.removeMessage(chatId, message);
   refresh();
 }
 
 async function send() {
-  const content = byId("draft").value;
-  if (!content.trim() || !prepare()) return;
-  const isRepeat = turns.length > 0 && chats.repeats(turns.at(-1), content);
-  const question = { id: chats.nextMessageId(chatId), role: "user", content };
-  if (!isRepeat) chats.keepMessage(chatId, question);
+  await whenAttached();
+  const [content, images] = [byId("draft").value, attached()];
+  if (!(content.trim() || images.length) || !prepare()) return;
+  const question = { id: chats.nextMessageId(chatId), role: "user", content, ...(images.length && { images }) };
+  if (!(turns.length && chats.repeats(turns.at(-1), question))) chats.keepMessage(chatId, question);
   setDraft("");
+  setAttached([]);
   turns = chats.turnsOf(chatId);
   if (isRefusal(await answer())) takeBack(question);
 }
@@ -189,6 +194,7 @@ byId("new").addEventListener("click", () => {
 byId("delete").addEventListener("click", () => {
   if (!turns.length || !confirm("Delete this conversation?")) return;
   chats.removeChat(chatId);
+  removeUnused(turns.flatMap(({ question }) => question.images ?? []));
   open(newId());
 });
 byId("conversations").addEventListener("change", (event) => open(event.target.value));

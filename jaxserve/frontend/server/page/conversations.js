@@ -1,7 +1,8 @@
 // Stored conversations. A message is written only by the tab that made it, and never replaces another.
 //
-// A question is {id, role, content}. A reply also has {questionId, reasoning, facts, state}, where the
-// state is "writing", "whole", "limit", "stopped", "failed" or "left". A turn is {question, replies}.
+// A question is {id, role, content}, and may have the ids of `images`. A reply also has {questionId,
+// reasoning, facts, state}, where the state is "writing", "whole", "limit", "stopped", "failed" or "left".
+// A turn is {question, replies}.
 
 import * as format1 from "./format1.js";
 import { PREFIX, namesUnder, newId, read, readForTab, remove, write, writeForTab } from "./storage.js";
@@ -37,7 +38,7 @@ export function turnsOf(chatId) {
 // Returns [id, first question] of each conversation, the newest first.
 export function titles() {
   const titles = new Map();
-  const offer = (chatId, message) => isQuestion(message) && titles.set(chatId, message.content);
+  const offer = (chatId, message) => isQuestion(message) && titles.set(chatId, message.content.trim() ? message.content : "An image");
   for (const chatId of format1.chatIds()) offer(chatId, format1.messages(chatId).find(isQuestion));
   for (const name of namesUnder(MESSAGE)) {
     const [chatId] = name.split(".");
@@ -45,6 +46,8 @@ export function titles() {
   }
   return [...titles].sort(([one], [other]) => (one < other ? 1 : -1));
 }
+
+export const sentImages = () => namesUnder(MESSAGE).flatMap((name) => read(MESSAGE + name)?.images ?? []);
 
 export function removeChat(chatId) {
   for (const id of namesUnder(keyOf(chatId))) remove(keyOf(chatId, id));
@@ -67,14 +70,14 @@ export function mainReply({ replies }) {
   return replies.findLast(isAnswer) ?? replies.findLast(hasContent) ?? replies.findLast(hasText);
 }
 
-export const repeats = (turn, text) => turn.question.content.trim() === text.trim() && !turn.replies.some(isAnswer);
+const wordsOf = ({ content, images = [] }) => JSON.stringify([content.trim(), images]);
+export const repeats = (turn, question) => wordsOf(turn.question) === wordsOf(question) && !turn.replies.some(isAnswer);
 
 // Returns the messages that ask the last turn's question. Earlier questions are left out if they got no
 // text in reply, or if their reply broke off and they were asked again.
 export function promptOf(turns) {
   const earlier = turns.slice(0, -1).filter((turn, index) => {
-    return hasContent(mainReply(turn)) && !turns.slice(index + 1).some((later) => repeats(turn, later.question.content));
+    return hasContent(mainReply(turn)) && !turns.slice(index + 1).some((later) => repeats(turn, later.question));
   });
-  const messages = [...earlier.flatMap((turn) => [turn.question, mainReply(turn)]), turns.at(-1).question];
-  return messages.map(({ role, content }) => ({ role, content }));
+  return [...earlier.flatMap((turn) => [turn.question, mainReply(turn)]), turns.at(-1).question];
 }

@@ -2,6 +2,7 @@
 
 import { hasContent, hasText, mainReply } from "./conversations.js";
 import { byId, element, setChildren } from "./dom.js";
+import { imageNode } from "./images.js";
 import { markdown } from "./markdown.js";
 
 const MARKS = {
@@ -42,7 +43,7 @@ function questionMark(turn, runningId) {
 }
 
 function turnView(question) {
-  const asked = element("article", [question.content], { className: "user" });
+  const asked = element("article", [...(question.images ?? []).map(imageNode), question.content], { className: "user" });
   const mark = element("p", [], { className: "mark unanswered" });
   const [summary, answered] = [element("summary"), element("article", [], { className: "assistant" })];
   const fold = element("details", [summary], { className: "earlier" });
