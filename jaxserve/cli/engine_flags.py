@@ -93,7 +93,10 @@ _FLAGS: dict[str, tuple[Any, str]] = {
     "chunked_top_k": (bool, "find the best tokens among the best chunks of the vocabulary"),
     "graph_reuse": (bool, "keep a step's buffers in place, so that CUDA graphs launch unchanged"),
     "parallel_startup": (bool, "read weights and compile programs at once, on several threads"),
-    "max_image_pixels": (int, "scale larger images down (default: 1048576 on a CPU)"),
+    "max_image_pixels": (
+        int,
+        "scale larger images down (default: the model's; Qwen on a CPU, 1048576)",
+    ),
     "max_logprobs": (int, "the most alternatives for a token that a request may ask for"),
     "logprobs_mode": (str, "raw values, or those after penalties, temperature, top-k and top-p"),
     "enable_return_routed_experts": (bool, "make return_routed_experts the default of requests"),

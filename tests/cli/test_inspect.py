@@ -68,4 +68,6 @@ def test_a_model_that_is_too_large_is_weighed_and_told_what_would_fit(inspect, t
     assert (status, lines["Weights"]) == (1, "2.7 GiB")
     assert lines["Loads"].startswith("config.json is supported, but")
     assert lines["Fits"].startswith("no: the weights alone")
-    assert re.search(r"int8 .* do not fit\. .*int4 the weights take \S+ MiB, and fit$", lines["Fits"])
+    assert re.search(
+        r"int8 .* do not fit\. .*int4 the weights take \S+ MiB, and fit$", lines["Fits"]
+    )

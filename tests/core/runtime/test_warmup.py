@@ -49,6 +49,8 @@ def send_text(served, **fields):
     for num_rows in (1, 2, 3, limits.max_num_seqs):
         for options in SAMPLER_OPTIONS:
             served.complete([PROMPT] * num_rows, max_tokens=16, ignore_eos=True, **options | fields)
+    if served.engine.card.checkpoint.arch.expert_layers:
+        served.complete(PROMPT, max_tokens=2, return_routed_experts=True)
 
 
 def send_text_and_images(served):

@@ -46,7 +46,9 @@ def test_cuts_and_draws_are_those_of_the_released_sampler(ops):
 
 def test_top_logprobs_are_those_of_a_stable_sort(ops):
     logits = awkward_logits()
-    scored = jax.jit(score, static_argnums=0)(ops, logits, np.full(len(logits), VOCAB - 1))
+    scored = jax.jit(score, static_argnums=(0, 3))(
+        ops, logits, np.full(len(logits), VOCAB - 1), "raw_logprobs"
+    )
     logprobs = np.maximum(jax.jit(jax.nn.log_softmax)(logits), LOGPROB_FLOOR)
     wanted = np.argsort(-logprobs, axis=1, kind="stable")[:, :MAX_LOGPROBS]
     assert scored.top_ids.tolist() == wanted.tolist()

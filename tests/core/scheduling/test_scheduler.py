@@ -20,14 +20,17 @@ MAX_DRAFTS = 20
 class World:
     """It plans a step before the one in flight is committed, as the engine does."""
 
-    def __init__(self, seed, options, max_loras=0):
+    def __init__(self, seed, options, max_loras=0, num_slots=4):
         self.rng, self.seen = random.Random(seed), Counter()
-        self.limits = Limits(128, 4, 24, max_drafts=MAX_DRAFTS, **{"num_pages": 10} | options)
+        self.limits = Limits(
+            128, num_slots, 24, max_drafts=MAX_DRAFTS, **{"num_pages": 10} | options
+        )
         self.scheduler = Scheduler(self.limits, prefix_caching=True, max_loras=max_loras)
         self.adapter_ids = range(max_loras and max_loras + 3)
         self.live, self.held, self.in_flight = [], [], None
         self.weights, self.places, self.states = 0, {}, {}
-        self.tables, self.lengths = np.full((2, 4, 8), -1), np.zeros(4, int)  # the device's
+        # The device's page tables and lengths.
+        self.tables, self.lengths = np.full((2, num_slots, 8), -1), np.zeros(num_slots, int)
         self.lanes, self.stored = [DEFAULT_LANE], {}
         self.truth = {}  # each sequence's prompt, and all that it will say
 
@@ -367,7 +370,7 @@ def test_a_key_that_floods_the_queue_cannot_starve_another(num_pages, priority):
 
 @pytest.mark.parametrize("length", [30, 100])
 def test_a_flood_of_prompts_that_hold_little_cannot_starve_a_key_that_holds_more(length):
-    world = World(0, {"num_pages": 60})
+    world = World(0, {"num_pages": 100}, num_slots=8)
     world.add_drafts = lambda plan: None
     for n in range(3):
         world.add([n], 120, lane=Lane(b"a"))
