@@ -13,6 +13,7 @@ import urllib.request
 import jsonschema
 import pytest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
+from tokenizers import Tokenizer, processors
 
 from jaxserve.config import EngineConfig
 from jaxserve.errors import StartError
@@ -21,7 +22,7 @@ from jaxserve.text.sampling_defaults import read_sampling_defaults
 from tests.frontend.server.test_access import door
 from tests.frontend.server.test_keys_and_logs import ask
 from tests.helpers.retrieval import QUERY, TEXTS, write_retriever
-from tests.helpers.serving import COUNT, Served, chat_body, start_engine
+from tests.helpers.serving import COUNT, TINY, Served, chat_body, edited_copy, start_engine
 
 QUESTION, RENDER = COUNT["messages"][0]["content"], "/v1/chat/completions/render"
 
@@ -79,6 +80,22 @@ def test_a_prompt_is_truncated_if_that_is_asked_for(tiny, fields, kept):
     assert len(echoed["logprobs"]["text_offset"]) == len(ids) + 2
     chat_ids = tiny.json("/tokenize", chat_body(text))["tokens"]
     assert tiny.chat(text, **asked)["prompt_token_ids"] == chat_ids[kept]
+
+
+def test_truncation_keeps_the_bos_that_the_tokenizer_adds_and_echo_hides_it(tmp_path):
+    library = Tokenizer.from_file(str(TINY / "tokenizer.json"))
+    library.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 541)])
+    library.save(str(edited_copy(TINY, tmp_path) / "tokenizer.json"))
+    with Served(start_engine(tmp_path)) as server:
+        fields = {"truncate_prompt_tokens": 3, "max_tokens": 1}
+        (choice,) = server.complete("12345", return_token_ids=True, **fields)["choices"]
+        assert choice["prompt_token_ids"] == [541, *library.encode("45").ids[1:]]
+        assert server.complete("12345", echo=True, **fields)["choices"][0]["text"][:2] == "45"
+
+
+def test_a_message_of_the_responses_api_needs_content(tiny):
+    status, text = tiny.send("/v1/responses", {"input": [{"type": "message", "role": "user"}]})
+    assert (status, "a message needs content" in text) == (400, True)
 
 
 @pytest.mark.parametrize(

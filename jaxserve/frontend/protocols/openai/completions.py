@@ -52,12 +52,8 @@ class CompletionReply(ChoicesReply):
                     add_special_tokens=body.add_special_tokens,
                     window=None if cut else window,
                 )
-                frame = (
-                    text.tokenizer.frame(1, add_special_tokens=body.add_special_tokens)
-                    if cut
-                    else None
-                )
-                num_added = len(frame.special_ids[0]) if frame else 0
+                if cut and body.add_special_tokens:
+                    num_added = len(text.tokenizer.frame(1, add_special_tokens=True).special_ids[0])
             kept = cut.apply(token_ids, window, params.max_tokens, num_added) if cut else token_ids
             shown = text.tokenizer.decode(kept[num_added:]) if num_added else kept
             self._prompts.append(prompt if len(kept) == len(token_ids) else shown)

@@ -180,11 +180,8 @@ class InputItem(Schema):
             raise ValueError(f"an item of type {self.type[:40]!a} is not supported")
         if self.type == "message" and not self.role:
             raise ValueError("a message needs a role")
-        if (
-            self.type == "message"
-            and self.role != "assistant"
-            and "content" not in self.model_fields_set
-        ):
+        has_content = "content" in self.model_fields_set
+        if self.type == "message" and self.role != "assistant" and not has_content:
             raise ValueError("a message needs content")
         return self
 
