@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -18,7 +19,7 @@ class ExpertTensors:
     """Wraps tensors, to offer experts as `experts.PROJECTION.weight`, [N, out, in], and `.bias`.
 
     A checkpoint stores them one by one, as `experts.7.up_proj.weight`, or stacked under a bare name
-    with no `.weight`. Bare tensors that have a bias are gpt-oss's, which are [N, in, out].
+    with no `.weight`. Bare tensors may be [N, in, out], as gpt-oss's and Qwen3-VL's are.
     """
 
     def __init__(self, tensors: Any) -> None:
@@ -27,7 +28,7 @@ class ExpertTensors:
             _ONE_EXPERT.sub("", name) for name in names if _ONE_EXPERT.search(name)
         )
         self._bare = {stacked_name(name): name for name in names if _BARE.fullmatch(name)}
-        self._transposed = {name for name, bare in self._bare.items() if f"{bare}_bias" in names}
+        self._transposed = {*self._stored_inputs_first()}
         self._names = set(map(stacked_name, names))
 
     def names(self) -> set[str]:
@@ -69,6 +70,14 @@ class ExpertTensors:
             for array, part in zip(jax.tree.leaves(stacked), jax.tree.leaves(expert), strict=True):
                 array[index] = part
         return stacked
+
+    def _stored_inputs_first(self) -> Iterator[str]:
+        """Only then is gate_up_proj's middle axis as long as down_proj's last."""
+        for up in (name for name in self._bare if name.endswith("gate_up_proj.weight")):
+            if (down := up.replace("gate_up_proj", "down_proj")) in self._bare:
+                up_shape, down_shape = (self._tensors.shape(self._bare[x]) for x in (up, down))
+                if up_shape[1:2] == down_shape[2:]:
+                    yield from (up, down)
 
     def _transpose_shape(self, name: str, shape: Shape) -> Shape:
         return (*shape[:1], *shape[:0:-1]) if name in self._transposed else shape

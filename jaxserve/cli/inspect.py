@@ -1,6 +1,7 @@
 """Say whether a model loads, what memory it takes and what fits, with no weights downloaded."""
 
 import argparse
+import logging
 
 from jaxserve.cli.engine_flags import add_engine_flags, engine_config, with_runner
 from jaxserve.errors import StartError
@@ -16,6 +17,7 @@ def run(args: argparse.Namespace) -> int:
 
     if len(args.named_models) > 1:
         raise StartError("inspect takes one model")
+    logging.getLogger("jaxserve").setLevel(logging.ERROR)  # the report says what it would warn of
     report = inspect_model(with_runner(engine_config(args), args.runner))
     for label, text in report.lines.items():
         print(f"{label + ':':<10}", " ".join(text.split()), sep="")

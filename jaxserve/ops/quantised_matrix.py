@@ -87,9 +87,9 @@ class KernelMatrix(Matrix):
 
     def rows(self, indices: Array) -> Array:
         def look_up(indices: Array, shard: Quantised | Array) -> Array:
-            chosen = jax.tree.map(lambda x: x.at[indices].get(mode="fill", fill_value=0), shard)
+            chosen = jax.tree.map(lambda x: x.at[indices].get(mode="clip"), shard)
             rows = dequantise(chosen) if isinstance(chosen, Quantised) else chosen
-            return rows.astype(self.dtype)
+            return jnp.where(indices[:, None] < shard.shape[0], rows.astype(self.dtype), 0)
 
         def on_device(indices: Array, shard: Quantised | Array) -> Array:
             local = indices - lax.axis_index(TENSOR) * (count := shard.shape[0])
@@ -146,12 +146,13 @@ class QuantisedPanels(Matrix):
 
     def rows(self, indices: Array) -> Array:
         panel, lane = jnp.divmod(indices, PANEL)
-        words = self.words.at[panel, :, lane].get(mode="fill", fill_value=0)
+        words = self.words.at[panel, :, lane].get(mode="clip")
         arrays = {
             name: words[:, first_word:].view(dtype)[:, :num_entries]
             for name, first_word, num_entries, dtype in self.fields
         }
-        return dequantise(Quantised(self.kind, **arrays))
+        rows = dequantise(Quantised(self.kind, **arrays))
+        return jnp.where(indices[:, None] < math.prod(self.out_shape), rows, 0)
 
 
 def _as_words(array: Array) -> Array:

@@ -4,6 +4,7 @@ import hashlib
 import http.server
 import json
 import os
+import re
 import subprocess
 import sys
 import threading
@@ -136,6 +137,7 @@ def test_inspect_reads_headers_and_says_what_it_says_of_the_files(hub, tmp_path,
     write_gguf(TINY, folder / "m.gguf") if name == "gguf" else write_published(name, folder)
     files = {path.name: path.read_bytes() for path in folder.iterdir()}
     assert main(["inspect", str(folder)]) == 0
-    assert hub("well", files=files, script=INSPECT) == capsys.readouterr().out + "0\n"
+    reports = hub("well", files=files, script=INSPECT), capsys.readouterr().out + "0\n"
+    assert len({re.sub("Machine:.*", "", report) for report in reports}) == 1, reports
     assert sum(hub.sent) < sum(map(len, files.values())) / 3
     assert {path.suffix for path in tmp_path.rglob("snapshots/*/*")} <= {".json", ".jinja"}

@@ -265,7 +265,7 @@ def weights_of(**arguments):
         ("gptq-4", {"bits": 3}, "bits = 3"),
         ("gptq-4", {"dynamic": {"+:.*down": {"bits": 2}}}, "bits = 2"),
         ("gptq-4", {"checkpoint_format": "marlin"}, "marlin"),
-        ("fp8-fine", {"scale_fmt": "ue8m0"}, "ue8m0"),
+        ("fp8-fine", {"fmt": "e5m2"}, "fmt = e5m2"),
         ("fp8-fine", {"weight_block_size": [128]}, "weight_block_size"),
         ("ct-w4a16", {"format": "mxfp8-quantized"}, "mxfp8"),
         ("ct-w4a16", {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparsity_config"),

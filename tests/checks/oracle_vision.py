@@ -18,6 +18,7 @@ from tests.checks.oracle_families import (
     FULL,
     GEMMA3,
     GEMMA4,
+    MOE,
     QWEN3_VL,
     SLIDING,
     saved,
@@ -54,6 +55,8 @@ GEMMA4_IDS = {
     "video_token_id": VIDEO,
 }
 PATCHES = {"patch_size": 4, "pooling_kernel_size": 2}
+QWEN_TOWER = {"vision_config": DEEP_TOWER, "image_token_id": IMAGE, "video_token_id": VIDEO}
+QWEN_TOWER |= {"vision_start_token_id": START, "vision_end_token_id": END}
 CASES = {
     "idefics3": (
         "Idefics3",
@@ -64,17 +67,8 @@ CASES = {
             "tie_word_embeddings": False,
         },
     ),
-    "qwen3_vl": (
-        "Qwen3VL",
-        QWEN3_VL | {"num_hidden_layers": 3},
-        {
-            "vision_config": DEEP_TOWER,
-            "image_token_id": IMAGE,
-            "video_token_id": VIDEO,
-            "vision_start_token_id": START,
-            "vision_end_token_id": END,
-        },
-    ),
+    "qwen3_vl": ("Qwen3VL", QWEN3_VL | {"num_hidden_layers": 3}, QWEN_TOWER),
+    "qwen3_vl_moe": ("Qwen3VLMoe", QWEN3_VL | MOE | {"moe_intermediate_size": 96}, QWEN_TOWER),
     "gemma3": (
         "Gemma3",
         GEMMA3,
@@ -122,7 +116,7 @@ CASES = {
 
 
 def processor_of(name, folder):
-    stem, settings = CASES[name][0], TINY_MODELS[name][1]
+    stem, settings = CASES[name][0].removesuffix("Moe"), TINY_MODELS[name][1]
     named = {
         "image_token": "<image>",
         "boi_token": "<start_of_image>",

@@ -11,10 +11,11 @@ from safetensors.numpy import load_file, save_file
 from jaxserve.checkpoint import tensors
 from jaxserve.cli.main import main
 from jaxserve.core.loading import capacity
+from tests.checkpoint.test_published import write_published
 from tests.helpers.families import write_family
 from tests.helpers.published_shapes import PUBLISHED
 from tests.helpers.retrieval import write_retriever
-from tests.helpers.serving import TINY, running
+from tests.helpers.serving import TINY, edited_copy, running
 
 
 @pytest.fixture
@@ -71,3 +72,21 @@ def test_a_model_that_is_too_large_is_weighed_and_told_what_would_fit(inspect, t
     assert re.search(
         r"int8 .* do not fit\. .*int4 the weights take \S+ MiB, and fit$", lines["Fits"]
     )
+
+
+@pytest.mark.parametrize("settings", [{"fmt": "float8_e4m3fn"}, {"scale_fmt": "ue8m0"}])
+def test_fp8_as_minimax_and_deepseek_describe_it(inspect, tmp_path, settings):
+    assert inspect(write_published("fp8-fine", tmp_path, **settings))[1]["Loads"] == "yes"
+
+
+def test_a_quantised_config_alone_gives_its_own_type_and_no_warning(inspect, tmp_path):
+    (write_published("gptq-4", tmp_path) / "model.safetensors").unlink()
+    with mock.patch("logging.Logger.handle") as handle:
+        assert re.fullmatch(r"about \S+ KiB, in int4", inspect(tmp_path)[1]["Weights"])
+    assert not handle.called
+
+
+def test_an_encoder_ignores_the_settings_of_a_head_that_it_lacks(inspect, tmp_path):
+    model = write_retriever("modernbert", tmp_path / "a")
+    edited = edited_copy(model, tmp_path / "b", "config.json", classifier_activation="silu")
+    assert inspect(edited)[1]["Loads"] == "yes"

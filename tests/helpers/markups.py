@@ -105,7 +105,8 @@ GLM = Markup(
 MARKUPS = {
     "deepseek": DEEPSEEK,
     "deepseek-fenced": DEEPSEEK._replace(
-        template="{# ```json #}" + DEEPSEEK.template,
+        template="{# ```json #}"
+        + DEEPSEEK.template.replace("m.tool_calls", "m.tool_calls if m.content is none"),
         calls=lambda calls: section(
             calls, f"{BEGIN_CALL}function{SEPARATOR}f\n```json\n%s\n```{END_CALL}", "\n"
         ),

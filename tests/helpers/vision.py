@@ -22,6 +22,7 @@ GEMMA4 = {"patch_size": 4, "pooling_kernel_size": 2, "max_soft_tokens": 70}
 TINY_MODELS = {
     "idefics3": ("<image>", {"size": {"longest_edge": 70}, "max_image_size": {"longest_edge": 26}}),
     "qwen3_vl": ("<start_of_image><image><end_of_image>", QWEN),
+    "qwen3_vl_moe": ("<start_of_image><image><end_of_image>", QWEN),
     "gemma3": ("<start_of_image>", {"size": {"height": 40, "width": 40}}),
     "gemma4": ("<image>", GEMMA4),
     "gemma4_unified": ("<image>", GEMMA4),

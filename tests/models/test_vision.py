@@ -5,10 +5,11 @@ import pytest
 from PIL import Image
 from safetensors.numpy import load_file, save_file
 
-from jaxserve import SamplingParams
+from jaxserve import LoRARequest, SamplingParams
 from jaxserve.checkpoint.checkpoint import read_checkpoint
 from jaxserve.checkpoint.source import Source
 from jaxserve.media import images
+from tests.helpers.adapters import matrix_shapes, random_adapter
 from tests.helpers.kernels import of_backend
 from tests.helpers.llms import start
 from tests.helpers.media_cases import image_url, pixels
@@ -73,6 +74,32 @@ def test_other_kernels_and_meshes_match(tmp_path, name, options):
         write_vision_model(name, tmp_path), max_num_batched_tokens=8, **SMALL | options
     ) as llm:
         assert_matches(llm.chat(image_chat(), GREEDY)[0], stored(name)["replies"][0])
+
+
+def test_experts_may_be_stacked_with_their_inputs_first_as_qwen_publishes_them(tmp_path):
+    path = write_vision_model("qwen3_vl_moe", tmp_path) / "model.safetensors"
+    tensors = load_file(path)
+    for name in (stacked := [name for name in tensors if ".experts." in name]):
+        tensors[name] = tensors[name].swapaxes(1, 2).copy()
+    assert stacked
+    save_file(tensors, path)
+    with start(tmp_path, **SMALL) as llm:
+        assert_matches(llm.chat(image_chat(), GREEDY)[0], stored("qwen3_vl_moe")["replies"][0])
+
+
+def test_images_reach_a_quantised_model_with_an_adapter(tmp_path):
+    need_native_kernels()
+    folder = write_vision_model("qwen3_vl", tmp_path)
+    shapes = {k: v for k, v in matrix_shapes(folder).items() if "language_model" in k}
+    config, tensors = random_adapter(shapes)
+    lora = LoRARequest("a", peft_config=config, lora_tensors=tensors)
+    chats = [image_chat(), image_chat(), image_chat([SHAPES[0], (61, 37)])]
+    with start(folder, quantization="int8", enable_lora=True, **SMALL) as llm:
+        together = llm.chat(chats, GREEDY, lora_request=[None, lora, lora])
+        (alone,) = llm.chat(image_chat(), GREEDY, lora_request=lora, cache_salt="alone")
+    plain, adapted, other = (each.outputs[0].logprobs.logprobs[0] for each in together)
+    assert plain == pytest.approx(stored("qwen3_vl")["replies"][0]["logprobs"][0], abs=0.1)
+    assert plain != adapted == alone.outputs[0].logprobs.logprobs[0] != other
 
 
 def test_a_checkpoint_that_was_saved_without_its_tower_serves_text(tmp_path):

@@ -256,11 +256,11 @@ def test_gpt_oss_may_call_from_its_analysis_channel(thought, choice):
     assert reply.read(written) == (thought, "", [{"text": "a"}])
 
 
-def prompt_after_a_call(name, **variables):
+def prompt_after_a_call(name, said="", **variables):
     call = {"id": "call_1", "type": "function", "function": {"name": "f", "arguments": {"a": "é"}}}
     messages = [
         {"role": "user", "content": "Hi"},
-        {"role": "assistant", "content": "", "tool_calls": [call]},
+        {"role": "assistant", "content": said, "tool_calls": [call]},
         {"role": "tool", "content": "1", "tool_call_id": "call_1"},
     ]
     tool = {"type": "function", "function": {"name": "f", "description": "Adds."}}
@@ -273,6 +273,11 @@ def test_deepseeks_template_is_given_the_tools_its_arguments_as_text_and_its_own
     ids, prompt = prompt_after_a_call("deepseek", enable_thinking=True)
     assert ("Adds." in prompt, 'f{"a": "é"}' in prompt, prompt.endswith("True")) == (True,) * 3
     assert ids.count(544) == 2  # in the example, and before the call
+
+
+def test_r1s_template_keeps_a_call_that_came_with_text():
+    prompt = prompt_after_a_call("deepseek-fenced", "Let me see.")[1]
+    assert prompt.index("Let me see.") < prompt.index('f{"a": "é"}')
 
 
 def test_kimis_template_is_given_the_ids_that_kimi_writes():

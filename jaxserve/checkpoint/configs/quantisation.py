@@ -75,8 +75,8 @@ def _read_group_size(settings: Config) -> int | None:
 
 
 def _fp8(settings: Config) -> Quantisation:
-    _choice(settings, "fmt", "e4m3")
-    _choice(settings, "scale_fmt", "float")
+    _choice(settings, "fmt", "e4m3", "float8_e4m3fn")
+    _choice(settings, "scale_fmt", "float", "ue8m0")  # powers of two, which may be in float32
     _choice(settings, "activation_scheme", "dynamic", "static")
     _choice(settings, "expert_dtype", "fp8")
     return Quantisation("fp8", (8,), block=_read_block(settings, "weight_block_size"), kind="fp8")

@@ -1,7 +1,6 @@
 """Say whether a model loads and what memory it takes, by laying it out as a start would."""
 
 import contextlib
-import logging
 import math
 from collections import Counter
 from collections.abc import Iterator
@@ -61,7 +60,6 @@ class _Layout:
 
 def inspect_model(config: EngineConfig) -> Report:
     """Read the small files and the weights' headers. With no weights, config.json decides."""
-    capacity.logger.setLevel(logging.ERROR)  # the report says what it would warn of
     named = Source(config.model, config.revision, tokenizer=config.tokenizer)
     remote = named.remote_weights()
     if not any(file.name.endswith(".gguf") for file in remote) and not named.gguf_file:
@@ -80,23 +78,25 @@ def inspect_model(config: EngineConfig) -> Report:
 def _report(config: EngineConfig, source: Source) -> Report:
     checkpoint = read_checkpoint(source, config.task, has_tower=not config.language_model_only)
     verdict, scheme = "yes", checkpoint.arch.quantisation
+    kind, note = config.quantization or (scheme and (scheme.kind or scheme.layout)), ""
     if not (source.gguf_file or files_in(checkpoint.folder, _WEIGHTS)):
         verdict = "config.json is supported, but there are no safetensors or GGUF files to check"
         config = replace(config, load_format="dummy")
         if scheme and scheme.bits:
             nearest = scheme.kind if scheme.kind in CHOICES["quantization"] else None
             config = replace(config, quantization=nearest or f"int{max(scheme.bits)}")
+            note = "about " if len(set(scheme.bits)) == 1 else "at most about "
     layout = _Layout(config, checkpoint)
     checkpoint, arch, mesh = layout.checkpoint, checkpoint.arch, layout.placement.mesh
     purpose = _PURPOSES[checkpoint.task] + ", and reads images" * bool(checkpoint.vision)
-    kind = config.quantization or (scheme and (scheme.kind or scheme.layout))
+    weights = note + _size(layout.placement.weight_bytes)
     device = mesh.devices.flat[0]
     each = " on each device" * (mesh.size > 1 and device.platform != "cpu")
     lines = {
         "Model": f"{family_of(read_config(checkpoint.folder))}, {arch.num_layers} layers, "
         f"up to {arch.max_positions:,} tokens; it {purpose}",
         "Loads": verdict,
-        "Weights": _size(layout.placement.weight_bytes) + each + (f", in {kind}" if kind else ""),
+        "Weights": weights + each + (f", in {kind}" if kind else ""),
         "KV cache": "; ".join(_cache_sizes(layout)) or "none",
         "Machine": f"{mesh.size} x {device.device_kind}, with {_size(layout.free)}{each}",
         "Fits": _fit(layout),

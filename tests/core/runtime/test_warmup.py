@@ -159,6 +159,4 @@ def test_nothing_compiles_after_ready_under_traffic_that_reaches_every_program(t
     assert num_compilations() == before  # which also counts what JAX compiles outside a Program
     unreached = [compiled[executable] for executable in warm - launched]
     # A step of text uploads no image embeddings, and no step as short as these holds an image.
-    assert [
-        name for name in unreached if name not in ("stage for (1, 64)", "stage for (4, 64)")
-    ] == []
+    assert set(unreached) <= {"stage for (1, 1, 64)", "stage for (4, 1, 64)"}

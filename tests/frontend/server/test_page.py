@@ -254,7 +254,7 @@ def test_a_deleted_conversation_stays_deleted(tabs, page, is_writing):
     wait_until(lambda: ".message." not in stored_text(other))
     tabs.ask(other, "q", "a")
     other.reload()
-    expect(other.locator("option")).to_have_text(["q"])
+    expect(other.locator("#conversations option")).to_have_text(["q"])
     assert "private" not in stored_text(other)
 
 
@@ -408,7 +408,7 @@ def test_a_conversation_of_the_first_format_goes_on_and_is_deleted(tabs):
     page.click("#delete")
     change_setting(page, "API key", "")
     page.reload()
-    expect(page.locator("option")).to_have_count(3)
+    expect(page.locator("#conversations option")).to_have_count(3)
     expect(page.get_by_label("Seed")).to_have_value("7")
     assert not [word for word in ("anyone", "Indeed", "secret") if word in stored_text(page)]
 
@@ -518,7 +518,7 @@ def test_a_missing_key_and_a_wrong_one_are_told_apart(tabs):
 
 
 def test_a_page_opened_during_warm_up_notices_its_end(server, tabs, page):
-    with mock.patch.object(server.server, "host", None):
+    with mock.patch.object(type(server.server.models), "is_ready", False):
         page.reload()
         expect(page.get_by_role("alert")).to_contain_text("still loading")
         say(page, QUESTION)

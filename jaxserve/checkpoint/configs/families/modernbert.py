@@ -12,10 +12,11 @@ from jaxserve.checkpoint.configs.records import Architecture, Bert, LayerSpec, M
 
 
 def read(config: Config) -> Architecture:
-    biases = dict.fromkeys(["attention_bias", "mlp_bias", "norm_bias", "classifier_bias"], (False,))
-    activations = dict.fromkeys(["hidden_activation", "classifier_activation"], ("gelu",))
-    others = {"classifier_pooling": ("cls", "mean"), "quantization_config": ()}
-    refuse_others(config, {**biases, **activations, **others})
+    refuse_others(config, dict.fromkeys(["attention_bias", "mlp_bias", "norm_bias"], (False,)))
+    refuse_others(config, {"hidden_activation": ("gelu",), "quantization_config": ()})
+    if "ForSequenceClassification" in str(config.get("architectures")):
+        refuse_others(config, {"classifier_bias": (False,), "classifier_activation": ("gelu",)})
+        refuse_others(config, {"classifier_pooling": ("cls", "mean")})
 
     def layer(kind: str, theta: float, window: int | None) -> LayerSpec:
         rope = read_group(read_group(config, "rope_parameters"), kind)

@@ -51,9 +51,9 @@ class DeepSeekFormat(SectionFormat):
     def for_template(
         self, messages: Sequence[Message], tools: Sequence[Message]
     ) -> tuple[Sequence[Message], Sequence[Message]]:
-        turns = [
-            self._with_calls_fitted(turn) if turn.get("tool_calls") else turn for turn in messages
-        ]
+        turns: list[Message] = []
+        for turn in messages:
+            turns += self._fitted(turn) if turn.get("tool_calls") else [turn]
         if self._prints_tools or not tools:
             return turns, tools
         example = self._render_call({"name": "NAME", "arguments": {"KEY": "VALUE"}})
@@ -67,11 +67,12 @@ class DeepSeekFormat(SectionFormat):
             lines.insert(0, turns.pop(0)["content"] + "\n")
         return [{"role": "system", "content": "\n".join(lines)}, *turns], ()
 
-    def _with_calls_fitted(self, turn: Message) -> Message:
+    def _fitted(self, turn: Message) -> list[Message]:
+        """A turn with calls, as the template needs it."""
         calls = [{**call, "function": {**call["function"]}} for call in turn["tool_calls"]]
         for function in (call["function"] for call in calls if not self._dumps_json):
             function["arguments"] = json.dumps(function["arguments"], ensure_ascii=False)
-        return {**turn, "content": turn["content"] or None, "tool_calls": calls}
+        return [{**turn, "content": turn["content"] or None, "tool_calls": calls}]
 
 
 class FencedDeepSeekFormat(DeepSeekFormat):
@@ -79,6 +80,11 @@ class FencedDeepSeekFormat(DeepSeekFormat):
 
     before_name = f"{_BEGIN_CALL}function{_SEPARATOR}"
     after_name, ending = "\n```json\n", f"\n```{_END_CALL}"
+
+    def _fitted(self, turn: Message) -> list[Message]:
+        """R1's template leaves out the calls of a turn that has text, so the text goes first."""
+        text = [{"role": "assistant", "content": turn["content"]}] * bool(turn["content"])
+        return [*text, *super()._fitted({**turn, "content": None})]
 
 
 class KimiFormat(SectionFormat):
