@@ -7,11 +7,12 @@ from jaxserve.config import VERSION
 from jaxserve.request import LoRARequest, SamplingParams
 
 if TYPE_CHECKING:
+    from jaxserve.offline.dataset.generator import BatchGenerator
     from jaxserve.offline.llm import LLM
     from jaxserve.training.model import Model
 
 __version__ = VERSION
-__all__ = ["LLM", "LoRARequest", "Model", "SamplingParams"]
+__all__ = ["LLM", "BatchGenerator", "LoRARequest", "Model", "SamplingParams"]
 
 
 def __getattr__(name: str) -> Any:
@@ -20,6 +21,10 @@ def __getattr__(name: str) -> Any:
         from jaxserve.offline.llm import LLM
 
         return LLM
+    if name == "BatchGenerator":
+        from jaxserve.offline.dataset.generator import BatchGenerator
+
+        return BatchGenerator
     if name == "Model":
         from jaxserve.training.model import Model
 

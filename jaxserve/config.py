@@ -69,6 +69,11 @@ class EngineConfig:
     kv_cache_dir_size: float = 16
     scheduling_policy: str = "fcfs"
     tensor_parallel_size: int = 1
+    data_parallel_size: int = 1
+    nnodes: int = 1
+    node_rank: int = 0
+    master_addr: str = "127.0.0.1"
+    master_port: int = 29501
     attention_backend: str = "auto"
     gpu_kernels: str = "auto"
     native_kernels: bool = True
@@ -104,6 +109,7 @@ class EngineConfig:
     max_lora_rank: int = 16
     devices: tuple[Any, ...] = ()  # only `LLM` can set this
     memory_bytes: int | None = None  # its part of a device that a server divides among its models
+    data_parallel_rank: int | None = None  # which replica a server's core is
 
     def __post_init__(self) -> None:
         for name, choices in CHOICES.items():
@@ -113,6 +119,8 @@ class EngineConfig:
             "max_model_len": 2,
             "max_num_seqs": 1,
             "tensor_parallel_size": 1,
+            "data_parallel_size": 1,
+            "nnodes": 1,
             "max_num_batched_tokens": 1,
             "kv_cache_tokens": PAGE_TOKENS,
             "max_image_pixels": 1024,
@@ -147,6 +155,7 @@ class EngineConfig:
             raise StartError(f"--lora-modules: the name {name} is taken")
         if self.devices and len(self.devices) != self.tensor_parallel_size:
             self._refuse("tensor_parallel_size", f"the number of devices, {len(self.devices)}")
+        self._check_hosts()
         self._check_offloading()
         self._check_defaults()
 
@@ -157,6 +166,18 @@ class EngineConfig:
     @property
     def model_names(self) -> tuple[str, ...]:
         return self.served_model_name or self.model, *self.other_model_names
+
+    def _check_hosts(self) -> None:
+        if self.node_rank not in range(self.nnodes):
+            self._refuse("node_rank", f"from 0 to {self.nnodes - 1}, below --nnodes")
+        if self.master_port not in range(1, 2**16):
+            self._refuse("master_port", "from 1 to 65535")
+        if self.tensor_parallel_size % self.nnodes:
+            self._refuse("tensor_parallel_size", f"a multiple of --nnodes {self.nnodes}")
+        if self.nnodes > 1 and self.data_parallel_size > 1:
+            raise StartError(
+                "replicas lie on one machine, so --data-parallel-size excludes --nnodes"
+            )
 
     def _check_offloading(self) -> None:
         if not 0 <= (self.kv_offloading_size or 0) < math.inf:

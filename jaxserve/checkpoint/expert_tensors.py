@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxserve.checkpoint import own_rows
 from jaxserve.checkpoint.tensors import Shape, check_shape
 from jaxserve.errors import StartError
 
@@ -57,12 +58,15 @@ class ExpertTensors:
             stored = self._tensors.read(
                 self._bare.get(name, name), self._transpose_shape(name, shape)
             )
-            return (
-                np.ascontiguousarray(stored.swapaxes(1, 2)) if name in self._transposed else stored
-            )
+            if name not in self._transposed:
+                return stored
+            transposed, at = np.empty(shape, stored.dtype), own_rows.among(shape[0])
+            transposed[at.start : at.stop] = stored[at.start : at.stop].swapaxes(1, 2)
+            return transposed
         stacked = jax.tree.map(lambda x: np.empty(x.shape, x.dtype), self.describe(name, shape))
-        for index in range(shape[0]):
-            expert = self._tensors.read(one_expert(name, index), shape[1:])
+        for index in own_rows.among(shape[0]):
+            with own_rows.reading(None):
+                expert = self._tensors.read(one_expert(name, index), shape[1:])
             if _signature(expert, 0) != _signature(stacked, 1):
                 raise StartError(
                     f"tensor {one_expert(name, index)} is not of the same type as expert 0's"

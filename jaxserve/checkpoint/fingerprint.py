@@ -1,6 +1,8 @@
 """What tells one checkpoint from another, whatever either is called."""
 
 import glob
+import hashlib
+import os
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -11,6 +13,7 @@ from jaxserve.checkpoint.source import SETTINGS, TOOL_TEMPLATE, Source, files_in
 from jaxserve.checkpoint.tensors import model_files
 from jaxserve.errors import StartError
 
+NUM_SAMPLES, SAMPLE_BYTES = 1024, 4096  # in each file
 _FILES = [*SETTINGS, TOOL_TEMPLATE, "*.safetensors", "*.index.json", "weights/**/*", "[0-9]_*/*"]
 
 
@@ -30,3 +33,29 @@ def file_digest(path: Path) -> str:
         return sha256_of(path)
     except OSError as error:
         raise StartError(f"cannot read {path}: {error.strerror}") from error
+
+
+def sampled_fingerprint(source: Source) -> str:
+    """A digest of the config and of blocks from all over the weights, wherever they came from.
+
+    It tells fine-tunes apart in a moment, but may miss a few changed values in a large file.
+    """
+    if gguf := source.gguf_file:
+        paths = [*map(gguf.with_name, parts_of(gguf.name))]
+    else:
+        folder = source.weights_folder()
+        names = ["config.json", "weights/**/*", *map(glob.escape, model_files(folder))]
+        paths = [path for _, path in sorted(files_in(folder, names).items())]
+    with ThreadPoolExecutor() as threads:
+        return hashlib.blake2b(b"".join(threads.map(_sample, paths)), digest_size=8).hexdigest()
+
+
+def _sample(path: Path) -> bytes:
+    try:
+        digest = hashlib.blake2b(b"%d" % (size := path.stat().st_size))
+        with path.open("rb") as file:
+            for offset in range(0, size, max(size // NUM_SAMPLES, SAMPLE_BYTES)):
+                digest.update(os.pread(file.fileno(), SAMPLE_BYTES, offset))
+    except OSError as error:
+        raise StartError(f"cannot read {path}: {error.strerror}") from error
+    return digest.digest()

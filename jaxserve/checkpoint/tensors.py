@@ -13,6 +13,7 @@ import jax
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
+from jaxserve.checkpoint import own_rows
 from jaxserve.checkpoint.quantisation.repacking import E4M3
 from jaxserve.checkpoint.source import INDEX_FILE, read_json
 from jaxserve.errors import StartError
@@ -108,7 +109,11 @@ def read_array(name: str, path: Path, offset: int, like: jax.ShapeDtypeStruct) -
     The libraries would map the file and then copy it, under the GIL.
     """
     try:
-        raw = np.fromfile(path, np.uint8, like.size * like.dtype.itemsize, offset=offset)
+        size = like.size * like.dtype.itemsize
+        if own_rows.is_partial():
+            raw = np.asarray(np.memmap(path, np.uint8, "r", offset, size))
+        else:
+            raw = np.fromfile(path, np.uint8, size, offset=offset)
         return raw.view(like.dtype).reshape(like.shape)
     except (OSError, ValueError) as error:  # the file has changed since it was opened
         raise StartError(f"cannot read tensor {name} from {path}: {error}") from error

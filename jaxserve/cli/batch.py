@@ -42,6 +42,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="resume an output of other weights or flags",
     )
+    add("--ray", metavar="ADDRESS", help="run the engines on this Ray cluster, or on a local one")
+    add("--replicas", type=positive, metavar="N", help="how many engines --ray runs (default: 1)")
     add = parser.add_argument_group("data sets: Parquet, CSV or JSON lines").add_argument
     add("--prompt-column", metavar="NAME", help="the column of text, messages or token ids")
     add("--raw", action="store_true", help="continue the text, without the chat template")
@@ -96,10 +98,22 @@ def _is_data_set(args: argparse.Namespace) -> bool:
     return False
 
 
+def _check_placement(args: argparse.Namespace) -> None:
+    if args.node_rank:
+        raise StartError("a job runs on host 0; start the others with `jaxserve serve --headless`")
+    if args.ray is None and args.replicas:
+        raise StartError("--replicas needs --ray, whose address may be local")
+    if args.ray is not None and not args.ray.strip():
+        raise StartError("--ray is empty; give an address, auto or local")
+    if args.ray and (args.nnodes > 1 or args.profile_dir):
+        raise StartError("--ray takes neither --nnodes nor --profile-dir")
+
+
 def run(args: argparse.Namespace) -> int:
     if len({*args.output}) > 1:
         raise StartError("a job has one --output")
     config, output = with_runner(engine_config(args), args.runner), args.output[0]
+    _check_placement(args)
     is_data_set, sampling = _is_data_set(args), _sampling(args)
     schema = _json_schema(args.json_schema)
     from jaxserve.core.runtime.compiling.warmup import enable_compile_cache
@@ -111,8 +125,10 @@ def run(args: argparse.Namespace) -> int:
     enable_compile_cache()
     profiler = args.profile_dir and Profiler(args.profile_dir)
     defaults = Defaults(sampling, args.system, schema, args.reasoning_effort)
+    files = args.input, output, args.shard
+    placement = args.ray, args.replicas or 1
     settings = Settings(
-        config, args.input, output, args.shard, defaults, profiler, args.allow_other_model
+        config, *files, defaults, profiler, args.allow_other_model, *placement
     ).checked()
     if is_data_set:
         summary = run_data_set(settings, args.prompt_column, is_raw=args.raw)

@@ -14,8 +14,10 @@ from jaxserve.cli.engine_flags import add_engine_flags, positive
 from jaxserve.cli.keys import read_keys
 from jaxserve.cli.model_set import model_set
 from jaxserve.config import MAX_QUEUED_REQUESTS, SWAP_WAIT_SECONDS, VERSION
+from jaxserve.core.headless import follow
 from jaxserve.errors import StartError
 from jaxserve.frontend.server.options import ServerOptions, filled_in
+from jaxserve.link.messages import ModelSet
 
 
 def _names_in(text: str) -> list[str]:
@@ -57,6 +59,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=positive,
         help="load models on demand, and unload the least recently used to stay within this",
     )
+    add("--headless", action="store_true", help="be a host other than 0 of a model on --nnodes")
     add("--version", action="version", version=f"jaxserve {VERSION}")
     add("--config", metavar="FILE", help="YAML that maps flags to values; the command line wins")
     add("--speculative-config", metavar="JSON", help="vLLM's spelling of --draft and its depth")
@@ -154,6 +157,13 @@ def server_options(args: argparse.Namespace) -> ServerOptions:
     )
 
 
+def _check_hosts(models: ModelSet, is_headless: bool) -> None:
+    if len(models.configs) > 1 and any(config.nnodes > 1 for config in models.configs):
+        raise StartError("--nnodes takes one model")
+    if is_headless != (models.configs[0].node_rank > 0):
+        raise StartError("--headless goes with a --node-rank above 0, and only host 0 serves")
+
+
 def run(args: argparse.Namespace) -> int:
     """Be the front end's process. It returns only if the server cannot start."""
     options = server_options(args)
@@ -162,6 +172,9 @@ def run(args: argparse.Namespace) -> int:
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     try:
         models = model_set(args)
+        _check_hosts(models, args.headless)
+        if args.headless:
+            follow(models.configs[0], options.drain_seconds)
         from jaxserve.frontend.server.running import serve  # which other commands do not wait for
     except KeyboardInterrupt:
         return 0

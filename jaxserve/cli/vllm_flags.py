@@ -24,6 +24,8 @@ _NAMES = {
     "-q": "--quantization",
     "-pp": "--pipeline-parallel-size",
     "-dp": "--data-parallel-size",
+    "-n": "--nnodes",
+    "-r": "--node-rank",
     "-sc": "--speculative-config",
     "-cc": "--compilation-config",
     "--speculative-model": "--draft",
@@ -112,7 +114,6 @@ _OWN_FILES = "leave it out; the model is read from transformers' files"
 # What we lack: the values that ask for nothing, and the nearest that we have.
 _UNSUPPORTED: dict[str, tuple[tuple[str, ...], str]] = {
     "--pipeline-parallel-size": (("1",), "use --tensor-parallel-size"),
-    "--data-parallel-size": (("1",), "run one server for each card, behind a router"),
     "--cpu-offload-gb": (("0",), "use --quantization to make the weights smaller"),
     "--kv-cache-memory-bytes": ((), "use --kv-cache-tokens"),
     "--num-gpu-blocks-override": ((), "use --kv-cache-tokens"),

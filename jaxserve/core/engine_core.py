@@ -15,9 +15,11 @@ from jaxserve.checkpoint.checkpoint import Checkpoint, configured_checkpoint
 from jaxserve.config import EngineConfig, Limits
 from jaxserve.core.engine.generation import GenerationEngine
 from jaxserve.core.engine.pooling import PoolingEngine
+from jaxserve.core.loading.cluster import join, spans_hosts
 from jaxserve.core.loading.loader import load_model
 from jaxserve.core.loading.model_worker import GenerationWorker
 from jaxserve.core.loading.offloader import forget_programs
+from jaxserve.core.runtime.hosts.replay import SeveralHosts
 from jaxserve.core.runtime.profiling import Profiler
 from jaxserve.errors import EngineError, RequestError, StartError, release_frames
 from jaxserve.link.messages import Listener, ModelCard, ignore_output
@@ -45,6 +47,9 @@ class Core:
         self.profiler, self._takes_updates = profiler, takes_updates
         self._is_heap_frozen = False
         self._listener: Listener = ignore_output
+        self.hosts: SeveralHosts | None = None  # all but the leader's core can only `follow` it
+        if spans_hosts(config):
+            config, self._takes_updates = join(config, takes_updates)
         checkpoint = configured_checkpoint(config)
         with contextlib.suppress(NativeKernelsError):
             self._adopt(self._start(config, checkpoint), checkpoint)
@@ -71,6 +76,8 @@ class Core:
 
     def replace(self, config: EngineConfig, checkpoint: Checkpoint) -> ModelCard:
         """Swap the model, with no request running. After a StartError the old one still serves."""
+        if self.hosts:
+            raise StartError("a model on several hosts cannot be swapped; restart them")
         if self._is_heap_frozen:
             gc.unfreeze()  # so that the old model can be collected
         try:
@@ -136,11 +143,11 @@ class Core:
 
         self.engine.between_steps(wake_up).result()
 
-    def load_adapter(self, name: str, source: Any) -> int:
+    def load_adapter(self, name: str, source: Any, adapter_id: int | None = None) -> int:
         """Load an adapter from a path, or within one process from memory, and return its id."""
         if not (isinstance(self.engine, GenerationEngine) and self.engine.adapters):
             raise StartError("adapters need --enable-lora")
-        return self.engine.adapters.load(name, source)
+        return self.engine.adapters.load(name, source, adapter_id)
 
     def drop_adapter(self, adapter_id: int) -> None:
         """Unload an adapter. Requests that the engine has already accepted finish with it."""
@@ -173,6 +180,8 @@ class Core:
     def close(self) -> None:
         """Stop the engine. Unfinished requests get an error."""
         self.engine.close()
+        if self.hosts and self.hosts.is_leader and self.card.config.nnodes > 1:
+            self.hosts.close()
 
     @default_jax_settings()
     def _start(
@@ -185,19 +194,36 @@ class Core:
     ) -> AnyEngine:
         """Load a model, start its engine, and check that it answers a request."""
         card, worker = load_model(config, checkpoint, limits, is_swap=is_swap)
+        if self._takes_updates and isinstance(worker, GenerationWorker):
+            worker.prepare_updates()
         engine = (
             GenerationEngine(card, worker)
             if isinstance(worker, GenerationWorker)
             else PoolingEngine(card, worker)
         )
+        if isinstance(hosts := worker.hosts, SeveralHosts):
+            self.hosts = hosts
+            hosts.leave_lockstep()
+        if refusal := self._probe(engine):
+            engine.release()
+            raise StartError(f"{config.model} cannot answer a request: {refusal}")
+        if self.hosts and hosts.is_leader and config.nnodes > 1:
+            self.hosts.keep_alive(engine.stop)
+        return engine
+
+    def _probe(self, engine: AnyEngine) -> str | None:
+        """Have the engine answer a request, and return why it could not, on every host."""
+        if self.hosts and not self.hosts.is_leader:
+            engine.release()  # its arrays now live as long as the leader's do
+            return self.hosts.follow()
+        refusal = None
         try:
-            if self._takes_updates and isinstance(worker, GenerationWorker):
-                engine.between_steps(worker.prepare_updates).result()
             engine.answer_probe()
         except EngineError as error:
-            engine.release()
-            raise StartError(f"{config.model} cannot answer a request: {error}") from None
-        return engine
+            refusal = str(error)
+        if self.hosts:
+            self.hosts.end(refusal)
+        return refusal
 
     def _load_beside(
         self, old: AnyEngine, config: EngineConfig, checkpoint: Checkpoint

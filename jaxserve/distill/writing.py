@@ -145,7 +145,7 @@ class Writer:
             on_answer(number)
 
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(for_each(numbers, answer, service.client.limits), seconds)
+            await asyncio.wait_for(for_each(numbers, answer, service.client.num_slots), seconds)
         if self.num_left_out:
             logger.warning(
                 "Left out %d requests; the first: %.300s", self.num_left_out, self.first_refusal

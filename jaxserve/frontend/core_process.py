@@ -13,13 +13,22 @@ from typing import Any
 from jaxserve.errors import EngineError, StartError
 from jaxserve.frontend.client import AnyClient, connect
 from jaxserve.link.channel import Channel
-from jaxserve.link.messages import CoreOptions, ModelSet
+from jaxserve.link.messages import CoreLink, CoreOptions, ModelCard, ModelSet
 from jaxserve.link.remote import RemoteCore, start_peer
 
 logger = logging.getLogger(__name__)
 
 MAX_MESSAGES = 16  # in a turn of the loop; streams that have fallen behind get them in one write
 EXIT_SECONDS = 15  # after which a hung device must not keep its process alive
+
+
+async def serving_client(core: CoreLink, card: ModelCard) -> AnyClient:
+    client = await asyncio.to_thread(connect, core, card)
+    # Each full collection would walk the modules and the vocabulary, and hold up the streams.
+    gc.unfreeze()
+    gc.collect()
+    gc.freeze()
+    return client
 
 
 class CoreConnection:
@@ -31,7 +40,7 @@ class CoreConnection:
         self._failure: str | None = None
         self.ended: asyncio.Future[None] = self._loop.create_future()
         self._channel = Channel(connection, self)
-        self._core = RemoteCore(self._channel, bulk)
+        self.core = RemoteCore(self._channel, bulk)
         self._has_more = select.poll()  # the connection's own `poll` builds a selector each time
         self._has_more.register(connection, select.POLLIN)
         self._loop.add_reader(connection, self._read)
@@ -50,12 +59,7 @@ class CoreConnection:
         return self._started.result()
 
     async def connect(self) -> AnyClient:
-        client = await asyncio.to_thread(connect, self._core, await self.started())
-        # Each full collection would walk the modules and the vocabulary, and hold up the streams.
-        gc.unfreeze()
-        gc.collect()
-        gc.freeze()
-        return client
+        return await serving_client(self.core, await self.started())
 
     async def _cause_of_death(self) -> str:
         return "the engine's process ended while it loaded"
@@ -69,7 +73,7 @@ class CoreConnection:
                 is_open = False
             if not is_open:
                 self._loop.remove_reader(self._channel.connection)
-                self._core.on_stop(EngineError("the engine's process has ended"))
+                self.core.on_stop(EngineError("the engine's process has ended"))
                 self.ended.set_result(None)
                 return
             if not self._has_more.poll(0):

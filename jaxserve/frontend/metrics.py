@@ -45,6 +45,8 @@ class Metrics:
 
         self.running = gauge("num_requests_running", "Requests that hold a slot")
         self.waiting = gauge("num_requests_waiting", "Requests in the queue")
+        self.replicas = gauge("replicas", "Replicas that take requests")
+        self.replicas.set(1)
         self.swapping = gauge("swap_in_progress", "1 while a swap holds new requests")
         self.held = gauge("num_requests_waiting_for_swap", "Requests that a swap holds")
         self.kv_usage = gauge("kv_cache_usage_perc", "Share of pages held by requests, 0 to 1")
@@ -107,6 +109,7 @@ class Metrics:
         if gauges := output.gauges:
             self.running.set(gauges.num_running)
             self.waiting.set(gauges.num_waiting)
+            self.replicas.set(gauges.num_replicas)
             self.kv_usage.set(gauges.kv_usage)
             self.count_compilations(gauges.num_compilations)
         self.preemptions.inc(output.num_preempted)

@@ -22,6 +22,7 @@ from jaxserve.frontend.core_process import CoreProcess
 from jaxserve.frontend.model_host import ModelHost, Weights
 from jaxserve.frontend.protocols.reply import Json
 from jaxserve.frontend.protocols.service import model_card
+from jaxserve.frontend.replicas.group import Replicas
 from jaxserve.link.messages import ModelPlan
 
 logger = logging.getLogger(__name__)
@@ -275,9 +276,9 @@ class ServedModels:
         # Once the server is up, an adapter that has gone must not take its model with it.
         adapters = config.lora_modules if self.is_ready else ()
         try:
-            process = self._launch(
-                dataclasses.replace(config, lora_modules=()) if adapters else config
-            )
+            config = dataclasses.replace(config, lora_modules=()) if adapters else config
+            is_one = config.data_parallel_size == 1
+            process = self._launch(config) if is_one else Replicas(config, self._launch)
             if len(self) > 1:
                 logger.info("Loading %s in process %d", name, process.pid)
             host = self._host(model, await process.connect())

@@ -115,6 +115,7 @@ class Gauges(NamedTuple):
     num_waiting: int
     kv_usage: float
     num_compilations: int
+    num_replicas: int = 1  # that take requests
 
 
 @dataclass
@@ -123,6 +124,7 @@ class CoreOutput:
 
     events: list[tuple[int, CoreEvent, Any]] = field(default_factory=list)
     tokens: Tokens | None = None
+    ended: list[int] = field(default_factory=list)  # the requests of which nothing more comes
     rounds: Rounds | None = None
     step_tokens: list[int] = field(default_factory=list)  # of each step that was launched
     num_preempted: int = 0

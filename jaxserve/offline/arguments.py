@@ -27,6 +27,8 @@ Sampling = SamplingParams | Sequence[SamplingParams] | None
 def engine_config(model: str | os.PathLike[str], options: dict[str, Any]) -> EngineConfig:
     options = {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in options.items()}
     options = {name: value for name, value in options.items() if name not in _IGNORED_VLLM_OPTIONS}
+    if options.get("nnodes", 1) != 1:
+        raise StartError("nnodes: call jax.distributed.initialize, and pass devices=jax.devices()")
     if not isinstance(modules := options.pop("lora_modules", None) or {}, Mapping):
         raise StartError("lora_modules must map names to paths")
     options["lora_modules"] = tuple((name, os.fspath(path)) for name, path in modules.items())

@@ -5,7 +5,7 @@ import contextlib
 import os
 import time
 from array import array
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar
@@ -13,19 +13,17 @@ from typing import TypeVar
 import grain
 
 from jaxserve.config import EngineConfig
-from jaxserve.core.engine_core import Core
 from jaxserve.core.runtime.profiling import Profiler
-from jaxserve.errors import EngineError, RequestError, StartError
-from jaxserve.frontend.client import connect
-from jaxserve.frontend.protocols.reply import Json, as_failure
-from jaxserve.frontend.protocols.service import ROUTES, Service, dialect_of
-from jaxserve.frontend.tasks.request_builder import noise_key
-from jaxserve.offline.batch_defaults import Defaults
+from jaxserve.errors import StartError
+from jaxserve.frontend.protocols.reply import Json
+from jaxserve.offline.batch_defaults import Defaults, seeded
+from jaxserve.offline.batch_engine import Answered, BatchEngine, LocalEngine
 from jaxserve.offline.batch_input import Line, open_input
 from jaxserve.offline.batch_mark import Mark
 from jaxserve.offline.batch_output import open_output
 from jaxserve.offline.concurrency import for_each
 from jaxserve.offline.progress import progress
+from jaxserve.offline.ray_engines import RayEngines, connected
 
 T = TypeVar("T")
 PROFILE_SECONDS = 10  # a trace is held in memory until it ends
@@ -55,6 +53,8 @@ class Settings:
     defaults: Defaults
     profiler: Profiler | None
     allows_other_model: bool
+    ray_address: str | None = None
+    num_replicas: int = 1
 
     def checked(self) -> "Settings":
         """The settings, with a chat template that is a pipe read: the mark needs its text too."""
@@ -72,8 +72,8 @@ class Settings:
 class Job:
     """Answers rows on a loaded model, and counts them in the summary."""
 
-    def __init__(self, service: Service, settings: Settings, summary: Summary) -> None:
-        self.service, self._settings, self._summary = service, settings, summary
+    def __init__(self, engine: BatchEngine, settings: Settings, summary: Summary) -> None:
+        self.engine, self._settings, self._summary = engine, settings, summary
 
     async def run(self, rows: Iterable[T], work: Callable[[T], Awaitable[None]]) -> None:
         summary, started = self._summary, time.monotonic()
@@ -84,32 +84,39 @@ class Job:
 
         with progress(summary.num_rows, summary.num_resumed) as count_row:
             async with _profiled(self._settings.profiler):
-                await for_each(rows, counted, self.service.client.limits)
+                await for_each(rows, counted, self.engine.facts.num_slots)
         summary.seconds = time.monotonic() - started
 
-    async def answer(self, url: str, fields: Json, row_id: str) -> Json:
-        """The body of the reply. With --seed, a row's own follows from `row_id`, in any shard."""
-        fields, seed = self._settings.defaults.fill(url, fields), self.service.client.config.seed
-        if url.endswith("completions") and seed is not None and fields.get("seed") is None:
-            fields = fields | {"seed": noise_key(f"{seed}/{row_id}")[0]}
-        body = await (await ROUTES[url].prepare(self.service, fields)).whole()
-        usage = body["usage"]
-        self._summary.input_tokens += usage.get("prompt_tokens") or usage["input_tokens"]
-        self._summary.output_tokens += usage.get("completion_tokens", 0)
-        return body
-
-    def row_failure(self, error: Exception) -> RequestError | EngineError:
-        """The error that a row gets. If the engine has stopped, the job ends instead."""
-        if (stopped := self.service.client.stopped).done():
-            raise StartError(f"{stopped.result()}; the same command resumes") from error
-        return as_failure(error)
+    async def answer(self, url: str, fields: Json, row_id: str) -> Answered:
+        settings = self._settings
+        fields = seeded(url, settings.defaults.fill(url, fields), settings.config.seed, row_id)
+        answered = await self.engine.answer(url, fields)
+        if usage := answered.body.get("usage"):
+            self._summary.input_tokens += usage.get("prompt_tokens") or usage["input_tokens"]
+            self._summary.output_tokens += usage.get("completion_tokens", 0)
+        return answered
 
 
-@contextlib.contextmanager
-def start_job(settings: Settings, summary: Summary, *, cuts_to_window: bool) -> Iterator[Job]:
-    with contextlib.closing(Core(settings.config)) as core:
-        service = Service(connect(core, core.card), cuts_to_window=cuts_to_window)
-        yield Job(service, settings, summary)
+def run_job(
+    settings: Settings,
+    summary: Summary,
+    work: Callable[[Job], Awaitable[None]],
+    *,
+    cuts_to_window: bool,
+) -> None:
+    """Load the model, here or on Ray, and do a job's work with it."""
+
+    async def run(engine: LocalEngine | RayEngines) -> None:
+        if isinstance(engine, RayEngines):
+            await engine.start()
+        await work(Job(engine, settings, summary))
+
+    if settings.ray_address:
+        with connected(settings.ray_address):
+            asyncio.run(run(RayEngines(settings.config, settings.num_replicas, cuts_to_window)))
+    else:
+        with contextlib.closing(LocalEngine(settings.config, cuts_to_window)) as engine:
+            asyncio.run(run(engine))
 
 
 def run_batch(settings: Settings) -> Summary:
@@ -133,28 +140,30 @@ def run_batch(settings: Settings) -> Summary:
                 grain.ReadOptions(num_threads=0, prefetch_buffer_size=0)
             )
 
-            async def work(line: Line) -> None:
-                output.append(await _row(job, line))
+            async def answer_all(job: Job) -> None:
+                async def work(line: Line) -> None:
+                    output.append(await _row(job, line))
 
-            with start_job(settings, summary, cuts_to_window=False) as job:
-                asyncio.run(job.run(unread_lines, work))
+                await job.run(unread_lines, work)
+
+            run_job(settings, summary, answer_all, cuts_to_window=False)
         summary.num_failed = sum(output.failed[index] for index in shard_indices)
         summary.first_error = output.first_error
     return summary
 
 
 async def _row(job: Job, line: Line) -> Json:
-    url, status, error = None, 200, None
     try:
         url, fields = line.request()
-        body = await job.answer(url, fields, line.row_id)
     except Exception as raised:
-        failure = job.row_failure(raised)
-        status, body = failure.status, dialect_of(url).error_body(failure)
-        code = "invalid_request" if status < 500 else "server_error"
-        error = {"code": code, "message": f"{line.place}: {failure}", "line": line.number}
+        status, body, message = Answered.failure(None, raised)
+    else:
+        status, body, message = await job.answer(url, fields, line.row_id)
+    code = "invalid_request" if status < 500 else "server_error"
+    error = {"code": code, "message": f"{line.place}: {message}", "line": line.number}
     response = {"status_code": status, "request_id": body.get("id", line.row_id), "body": body}
-    return {"id": line.row_id, "custom_id": line.custom_id, "response": response, "error": error}
+    row = {"id": line.row_id, "custom_id": line.custom_id, "response": response}
+    return row | {"error": None if message is None else error}
 
 
 @contextlib.asynccontextmanager

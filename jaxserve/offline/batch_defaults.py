@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from jaxserve.frontend.protocols.reply import Json
+from jaxserve.frontend.tasks.request_builder import noise_key
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 _GRAMMARS = "response_format", "structured_outputs"
@@ -35,6 +36,13 @@ class Defaults:
         if url == CHAT and self.system is not None and _lacks_system(fields.get("messages")):
             fields["messages"] = [{"role": "system", "content": self.system}, *fields["messages"]]
         return fields
+
+
+def seeded(url: str, fields: Json, seed: int | None, row_id: str) -> Json:
+    """With --seed, a row's own follows from `row_id`, in any shard and on any engine."""
+    if url.endswith("completions") and seed is not None and fields.get("seed") is None:
+        return fields | {"seed": noise_key(f"{seed}/{row_id}")[0]}
+    return fields
 
 
 def _lacks_system(messages: Any) -> bool:

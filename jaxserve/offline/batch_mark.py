@@ -26,6 +26,7 @@ _LEAVES_REPLIES_ALONE = {
     *("fused_kernels", "cublas_matmuls", "large_prefill_tiles", "chunked_top_k", "graph_reuse"),
     *("parallel_startup", "enable_lora", "max_loras", "max_lora_rank", "batch_invariant"),
     *("kv_offloading_size", "kv_cache_dir", "kv_cache_dir_size", "scheduling_policy"),
+    *("nnodes", "master_addr", "master_port"),
 }
 
 

@@ -4,13 +4,11 @@ import asyncio
 from collections.abc import Awaitable, Callable, Iterable
 from typing import TypeVar
 
-from jaxserve.config import Limits
-
 T = TypeVar("T")
 
 
 async def for_each(
-    items: Iterable[T], work: Callable[[T], Awaitable[None]], limits: Limits
+    items: Iterable[T], work: Callable[[T], Awaitable[None]], num_slots: int
 ) -> None:
     """Run `work` on every item, on twice as many tasks as the engine has slots.
 
@@ -22,7 +20,7 @@ async def for_each(
         for item in shared:
             await work(item)
 
-    workers = [asyncio.create_task(worker()) for _ in range(2 * limits.max_num_seqs)]
+    workers = [asyncio.create_task(worker()) for _ in range(2 * num_slots)]
     try:
         await asyncio.gather(*workers)
     finally:

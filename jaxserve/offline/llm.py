@@ -38,6 +38,7 @@ from jaxserve.offline.arguments import (
     prompt_of,
 )
 from jaxserve.offline.concurrency import for_each
+from jaxserve.offline.in_unison import InUnison
 from jaxserve.offline.lora_requests import Lora, LoraRequests
 from jaxserve.offline.outputs import (
     EmbeddingOutput,
@@ -70,6 +71,7 @@ class LLM:
         # A loop of its own, so that it also works where one is running, as in a notebook.
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=_run_loop, args=[self._loop], name="llm", daemon=True).start()
+        self._in_unison = InUnison(core, self._host) if core.hosts else None
         self._release = weakref.finalize(self, _release, core, self._loop)
 
     def generate(
@@ -118,6 +120,7 @@ class LLM:
 
         Each output holds only what one step added.
         """
+        self._check_alone("stream")
         prompt = plain(prompt)
         is_chat = isinstance(prompt, list) and any(
             isinstance(x, dict) and "role" in x for x in prompt
@@ -146,7 +149,8 @@ class LLM:
         inputs = [*map(prompt_of, as_many(prompts))]
         if not all(isinstance(each, str) or are_token_ids(each) for each in inputs):
             raise RequestError("prompts", "each must be a string or a list of token ids")
-        results = self._call(_retrieve(self._open_host, Embedding, inputs, fields, use_tqdm))
+        work = _retrieve(self._open_host, Embedding, inputs, fields, use_tqdm)
+        results = self._call(work, inputs, fields)
         return [PoolingRequestOutput(EmbeddingOutput(row), ids) for row, ids in results]
 
     def score(
@@ -161,7 +165,8 @@ class LLM:
                 "queries", f"there are {len(queries)} for {len(documents)} documents"
             )
         pairs = [*zip(itertools.cycle(queries), documents)]
-        results = self._call(_retrieve(self._open_host, Scoring, pairs, fields, use_tqdm))
+        work = _retrieve(self._open_host, Scoring, pairs, fields, use_tqdm)
+        results = self._call(work, pairs, fields)
         return [PoolingRequestOutput(ScoringOutput(score), ids) for score, ids in results]
 
     def decide(
@@ -182,7 +187,7 @@ class LLM:
             async with host.using() as (service, _):
                 return await (await service.decision(fields)).whole()
 
-        return self._call(decide(self._open_host))
+        return self._call(decide(self._open_host), fields)
 
     def get_tokenizer(self) -> LLMTokenizer:
         """The engine's tokenizer and chat template, with the method names of transformers."""
@@ -197,7 +202,7 @@ class LLM:
         Returns the `version` that later tokens carry, which by default is the last one plus 1.
         """
         version = version if version is None else operator.index(version)
-        return self._call(self._open_host.update_weights(tree, version))
+        return self._call(self._open_host.update_weights(tree, version), version, lent=tree)
 
     def pause_generation(self, *, mode: str = "abort") -> None:
         """Stop generating until `resume_generation`. Calls that come meanwhile wait.
@@ -205,6 +210,7 @@ class LLM:
         Calls in flight end with what they have ("abort"), run to their end first ("wait"), or stop
         after the running step and keep their KV ("keep").
         """
+        self._check_alone("pause_generation")
         self._call(self._open_host.pause(mode))
 
     def resume_generation(self) -> None:
@@ -217,18 +223,18 @@ class LLM:
         """Free the KV cache once calls end or are paused. Level 2 moves weights to the host."""
         if level not in (1, 2):
             raise ValueError(f"level must be 1 or 2, not {level!r}")
-        self._call(self._open_host.sleep(level))
+        self._call(self._open_host.sleep(level), level)
 
     def wake_up(self) -> None:
         """Undo `sleep`."""
-        self._call(self._open_host.sleep(0))
+        self._call(self._open_host.sleep(0), 0)
 
     def is_sleeping(self) -> bool:
         return self._open_host.is_sleeping
 
     def close(self) -> None:
         """Release the device."""
-        self._host = None
+        self._host = self._in_unison = None
         vars(self._loras).clear()  # it holds a reference to the model
         self._release()
         gc.collect()
@@ -249,9 +255,20 @@ class LLM:
         self, prepare: Prepare, bodies: list[Json], lora: Loras, use_tqdm: bool
     ) -> list[RequestOutput]:
         loras = for_each_prompt(lora, len(bodies))
-        return self._call(_reply_to(self._open_host, self._loras, prepare, bodies, loras, use_tqdm))
+        work = _reply_to(self._open_host, self._loras, prepare, bodies, loras, use_tqdm)
+        return self._call(work, bodies, [str(getattr(each, "lora_name", each)) for each in loras])
 
-    def _call(self, coroutine: Coroutine[Any, Any, T]) -> T:
+    def _check_alone(self, method: str) -> None:
+        if self._in_unison:
+            raise ValueError(f"{method} needs a model whose devices are all this process's")
+
+    def _call(self, work: Coroutine[Any, Any, T], *arguments: Any, lent: Any = None) -> T:
+        """Answer a call. On several processes `arguments` must agree, and it may read `lent`."""
+        if self._in_unison:
+            return self._in_unison.call(self._run, work, arguments, lent)
+        return self._run(work)
+
+    def _run(self, coroutine: Coroutine[Any, Any, T]) -> T:
         """Run a coroutine on this object's loop, and wait for its result."""
         future = asyncio.run_coroutine_threadsafe(coroutine, self._loop)
         try:
@@ -289,7 +306,7 @@ async def _reply_to(
         with tqdm(
             total=len(bodies), desc="Generating", unit="prompt", disable=not use_tqdm
         ) as progress:
-            await for_each(range(len(bodies)), run, service.client.limits)
+            await for_each(range(len(bodies)), run, service.client.num_slots)
     return [outputs[index] for index in range(len(bodies))]
 
 

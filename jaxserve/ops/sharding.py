@@ -39,8 +39,12 @@ def shape_on(
     return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding_for(shape, mesh, split_axis))
 
 
-def place(array: np.ndarray, mesh: Mesh, split_axis: int | None = None) -> jax.Array:
-    return jax.device_put(array, sharding_for(array.shape, mesh, split_axis))
+def place(array: Any, mesh: Mesh, split_axis: int | None = None) -> jax.Array:
+    """Put an array on the mesh. Each of several hosts reads only its own shards of it."""
+    wanted = sharding_for(array.shape, mesh, split_axis)
+    if wanted.is_fully_addressable:
+        return jax.device_put(array, wanted)
+    return jax.make_array_from_callback(array.shape, wanted, array.__getitem__)
 
 
 def bytes_on_a_device(tree: Any) -> int:

@@ -75,8 +75,8 @@ def test_a_model_that_is_too_large_is_weighed_and_told_what_would_fit(inspect, t
 
 
 @pytest.mark.parametrize("settings", [{"fmt": "float8_e4m3fn"}, {"scale_fmt": "ue8m0"}])
-def test_fp8_as_minimax_and_deepseek_describe_it(inspect, tmp_path, settings):
-    assert inspect(write_published("fp8-fine", tmp_path, **settings))[1]["Loads"] == "yes"
+def test_fp8_as_minimax_and_deepseek_describe_it(tmp_path, settings):
+    assert main(["inspect", str(write_published("fp8-fine", tmp_path, **settings))]) == 0
 
 
 def test_a_quantised_config_alone_gives_its_own_type_and_no_warning(inspect, tmp_path):

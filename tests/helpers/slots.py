@@ -4,7 +4,8 @@ import jax
 import numpy as np
 
 from jaxserve.config import Limits
-from jaxserve.core.runtime.model_state import allocate, slot_shapes
+from jaxserve.core.runtime.hosts.replay import Hosts
+from jaxserve.core.runtime.model_state import allocator, slot_shapes
 from jaxserve.core.runtime.sampler.slot_init import AdmissionShape, Admitted, admit
 from jaxserve.ops.matrices import Dense
 from jaxserve.ops.operations import Operations
@@ -17,7 +18,7 @@ def admitted_slots(requests, vocab_size, output_ids=()):
     limits = Limits(99, len(requests), len(requests), 1)
     shape, slots = (
         AdmissionShape(limits, vocab_size),
-        allocate(slot_shapes(vocab_size, limits, PLAIN.mesh)),
+        allocator(Hosts(), slot_shapes(vocab_size, limits, PLAIN.mesh))(),
     )
     for packed in shape.pack([Admitted(*pair, output_ids) for pair in enumerate(requests)])[1]:
         slots = jax.jit(admit, static_argnums=(0, 1, 2))(PLAIN, shape, None, slots, packed)

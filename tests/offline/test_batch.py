@@ -14,7 +14,7 @@ import pytest
 
 from jaxserve.checkpoint.source import Source
 from jaxserve.cli.main import main
-from jaxserve.offline import batch, batch_mark, batch_output
+from jaxserve.offline import batch_engine, batch_mark, batch_output
 from jaxserve.offline.batch_input import open_input
 from tests.frontend.protocols.test_tools import ADD
 from tests.helpers.awkward import Awkward, chain_of_refs
@@ -67,8 +67,8 @@ def job(tiny, tmp_path, capsys):
     """On the shared engine, as if it had been started with a seed."""
     engine = tiny.engine
     with (
-        mock.patch.object(batch, "Core"),
-        mock.patch.object(batch, "connect", return_value=engine),
+        mock.patch.object(batch_engine, "Core"),
+        mock.patch.object(batch_engine, "connect", return_value=engine),
         mock.patch.object(engine, "config", dataclasses.replace(engine.config, seed=1)),
     ):
         yield Job(tmp_path, capsys)

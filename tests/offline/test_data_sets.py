@@ -18,7 +18,7 @@ import pytest
 
 from jaxserve.cli.main import main
 from jaxserve.errors import StartError
-from jaxserve.offline import batch, progress
+from jaxserve.offline import batch_engine, progress
 from jaxserve.offline.dataset import journal, reading
 from tests.helpers.serving import COUNT, ROOT, TINY, wait_until
 
@@ -81,8 +81,8 @@ def job(tiny, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(reading, "BLOCK_ROWS", 4)
     engine = tiny.engine
     with (
-        mock.patch.object(batch, "Core") as core,
-        mock.patch.object(batch, "connect", return_value=engine),
+        mock.patch.object(batch_engine, "Core") as core,
+        mock.patch.object(batch_engine, "connect", return_value=engine),
         mock.patch.object(engine, "config", dataclasses.replace(engine.config, seed=1)),
     ):
         yield Job(tmp_path, capsys, core)

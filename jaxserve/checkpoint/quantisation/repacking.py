@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jaxserve.checkpoint import own_rows
 from pallas_kernels.matmul.quantised import BITS, MIN_GROUP, RUN, Quantised
 
 VALUES_AT_ONCE = 2**20
@@ -70,8 +71,10 @@ def gather_rows(make: MakeRows, shape: tuple[int, ...]) -> Any:
     whole = jax.tree.map(lambda x: np.empty(x.shape, x.dtype), describe_rows(make, shape))
     arrays, num_rows = jax.tree.leaves(in_rows(whole, shape)), math.prod(shape[:-1])
     step = max(VALUES_AT_ONCE // shape[-1] // ROW_STEP, 1) * ROW_STEP
-    for start in range(0, num_rows, step):
-        rows = slice(start, min(start + step, num_rows))
+    wanted = own_rows.among(num_rows)
+    end = min(wanted.stop + -wanted.stop % ROW_STEP, num_rows)
+    for start in range(wanted.start // ROW_STEP * ROW_STEP, end, step):
+        rows = slice(start, min(start + step, end))
         for array, part in zip(arrays, jax.tree.leaves(make(rows)), strict=True):
             array[rows] = part
     return whole

@@ -222,6 +222,7 @@ class GenerationEngine(EngineThread):
         With no event, the client learns of the end in another way, such as from its last tokens.
         """
         del self._sequences[sequence.request_id]
+        self._output.ended.append(sequence.request_id)
         self.scheduler.finish(sequence)
         self._preparer.finished(sequence)
         if self.adapters:

@@ -55,6 +55,7 @@ class PoolingEngine(EngineThread):
     def _abort(self, request_ids: Sequence[int]) -> None:
         for request_id in request_ids:
             if self._jobs.pop(request_id, None):
+                self._output.ended.append(request_id)
                 self._emit(request_id, CoreEvent.ABORTED)
 
     def _turn(self) -> None:
@@ -83,6 +84,7 @@ class PoolingEngine(EngineThread):
             job.logits.append(logits)
             if len(job.logits) == job.num_prompts and job.request_id in self._jobs:
                 del self._jobs[job.request_id]
+                self._output.ended.append(job.request_id)
                 if job.request_id == PROBE_ID and not np.isfinite(logits).all():
                     self._emit(job.request_id, CoreEvent.FAILED, EngineError(NOT_NUMBERS))
                 else:  # a request's answers fail one by one, in its reply

@@ -96,7 +96,7 @@ class EngineThread(abc.ABC):
         self._is_closing = True
         self._post(lambda: None)
         self._thread.join(0 if self.stopped.done() else CLOSING_SECONDS)
-        self._stop(ShuttingDown())
+        self.stop(ShuttingDown())
 
     def release(self) -> None:
         """Close it, and free its arrays even if a traceback still refers to it."""
@@ -122,7 +122,7 @@ class EngineThread(abc.ABC):
                 if (is_fatal or not is_usual) and not self.stopped.done():
                     raise
 
-        with self._submitting:  # so that `_stop` cannot miss it, and the future is always set
+        with self._submitting:  # so that `stop` cannot miss it, and the future is always set
             if self.stopped.done():
                 raise self.stopped.result()
             self._post(run)
@@ -180,16 +180,17 @@ class EngineThread(abc.ABC):
         except BaseException as error:  # a panic in Rust is not an Exception
             logger.exception("The engine failed")
             reason = EngineError(f"the engine failed: {error}")
-        self._stop(reason)
+        self.stop(reason)
 
     def _run_watchdog(self) -> None:
         """Stop the engine if a step has hung, so that its requests are answered."""
         while not concurrent.futures.wait([self.stopped], timeout=1).done:
             if (since := self._busy_since) and time.monotonic() - since > self.STALL_SECONDS:
                 logger.error("A step has not returned in %g s", self.STALL_SECONDS)
-                self._stop(EngineError("the engine failed: the device does not answer"))
+                self.stop(EngineError("the engine failed: the device does not answer"))
 
-    def _stop(self, reason: EngineError) -> None:
+    def stop(self, reason: EngineError) -> None:
+        """Give unfinished requests this error, even if a step hangs."""
         with self._submitting:
             if self.stopped.done():
                 return

@@ -33,6 +33,7 @@ _LEAVES_KV_ALONE = {
     *("draft", "num_speculative_tokens", "hedge", "adaptive_speculation", "chunked_top_k"),
     *("max_logprobs", "logprobs_mode", "enable_return_routed_experts", "compress_reasoning"),
     *("max_image_pixels", "max_images", "max_videos"),
+    *("data_parallel_size", "data_parallel_rank", "node_rank", "master_addr", "master_port"),
 }
 # The code between a checkpoint's files and its KV.
 _PACKAGE = Path(__file__).parents[2]

@@ -63,12 +63,13 @@ class Adapters:
         self._in_use: dict[int, tuple[AdapterArrays, set[Sequence]]] = {}
         self._installed: dict[int, int] = {}  # the id of the adapter in each LoRA slot
 
-    def load(self, name: str, source: str | InMemory) -> int:
+    def load(self, name: str, source: str | InMemory, adapter_id: int | None = None) -> int:
+        """Returns the adapter's id, which the caller may choose so that replicas agree on it."""
         try:
             arrays = self._reader.read(source)
         except (StartError, ValueError) as error:
             raise StartError(f"cannot load the adapter {name!r:.200}: {error}") from error
-        self._loaded[adapter_id := next(_adapter_ids)] = arrays
+        self._loaded[adapter_id := adapter_id or next(_adapter_ids)] = arrays
         if self._has_digests:
             self.digests[adapter_id] = _digest(arrays)
         return adapter_id

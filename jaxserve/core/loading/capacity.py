@@ -291,7 +291,7 @@ def room_beside(weights: Any, mesh: Mesh, share: float = 1, most: int | None = N
     Weights that do not fit raise a StartError, since an operating system that ran out of memory
     would kill the process without a message.
     """
-    needed, free = weight_bytes(weights, mesh), free_bytes(mesh.devices.flat[0], share)
+    needed, free = weight_bytes(weights, mesh), free_bytes(mesh.local_devices[0], share)
     if needed > (free := min(free, most or free)):
         sizes = f"{needed / GIB:.1f} GiB of memory, and there is {free / GIB:.1f}"
         raise StartError(f"the weights need {sizes}")
@@ -300,7 +300,8 @@ def room_beside(weights: Any, mesh: Mesh, share: float = 1, most: int | None = N
 
 def weight_bytes(weights: Any, mesh: Mesh) -> int:
     """What `weights` take of a device's memory. Virtual CPU devices share theirs."""
-    return bytes_on_a_device(weights) * (mesh.size if mesh.devices.flat[0].platform == "cpu" else 1)
+    local = mesh.local_devices
+    return bytes_on_a_device(weights) * (len(local) if local[0].platform == "cpu" else 1)
 
 
 def free_bytes(device: Any, share: float = 1) -> int:

@@ -9,6 +9,7 @@ from jax._src.xla_bridge import backends_are_initialized
 
 from jaxserve.config import EngineConfig
 from jaxserve.errors import StartError
+from jaxserve.ops.cpu.library import num_threads
 from jaxserve.processes import exported
 
 LIBRARY = "libcuda.so.1"  # NVIDIA's driver
@@ -18,18 +19,28 @@ _usual_fraction = 0.75  # of a card's memory, which JAX takes unless the environ
 
 
 def choose_devices(config: EngineConfig) -> list[Any]:
+    """The engine's devices: this process's, or equally many of each of JAX's processes."""
     count = config.tensor_parallel_size
+    if config.data_parallel_size > 1 and config.data_parallel_rank is None:
+        raise StartError("--data-parallel-size is for serve; batch has --ray local --replicas N")
+    if config.nnodes > 1 and not jax.distributed.is_initialized():
+        raise StartError("--nnodes is for serve and batch")
     if not backends_are_initialized():
         _start_jax(config)
-    devices = jax.local_devices()
+    local, ranks = jax.local_devices(), range(jax.process_count())
     if config.devices:
-        return _named(config.devices, devices)
+        return _named(config.devices, local)
+    if len(local) >= count and config.nnodes == 1:
+        return local[:count]
+    devices = [each for rank in ranks for each in jax.local_devices(rank)[: count // len(ranks)]]
+    if count % len(ranks):
+        raise StartError(f"{count} devices cannot be spread evenly over {len(ranks)} processes")
     if len(devices) < count:
         remedy = f"; set JAX_NUM_CPU_DEVICES={count}" if devices[0].platform == "cpu" else ""
         raise StartError(
             f"--tensor-parallel-size {count} is over the {len(devices)} that JAX sees{remedy}"
         )
-    return devices[:count]
+    return devices
 
 
 def memory_share(config: EngineConfig) -> float:
@@ -53,11 +64,20 @@ def _start_jax(config: EngineConfig) -> None:
         os.environ.pop(name, None)  # it was the whole server's, and this core has only a part
     if not any(map(os.environ.get, _FRACTIONS)):
         variables[_FRACTION] = str(_usual_fraction := config.gpu_memory_utilization)
-    if (count := config.tensor_parallel_size) > 1:
+    if (count := config.tensor_parallel_size // config.nnodes) > 1:
         flag = f"--xla_force_host_platform_device_count={count}"
         variables["XLA_FLAGS"] = f"{flag} {os.environ.get('XLA_FLAGS', '')}"
+    if (rank := config.data_parallel_rank) is not None:
+        cards = ",".join(map(str, range(rank * count, (rank + 1) * count)))
+        jax.config.update("jax_cuda_visible_devices", cards)
+        threads = max(num_threads() // config.data_parallel_size, 1)
+        os.environ.setdefault("OMP_NUM_THREADS", str(threads))
     with exported(variables):
-        jax.local_devices()
+        try:
+            jax.local_devices()
+        except RuntimeError as error:
+            remedy = f"; replica {rank} needs the cards {cards}" if rank else ""
+            raise StartError(f"JAX cannot start: {error}{remedy}") from error
 
 
 def _named(asked: tuple[Any, ...], local: list[Any]) -> list[Any]:
@@ -66,13 +86,16 @@ def _named(asked: tuple[Any, ...], local: list[Any]) -> list[Any]:
         local[each] if type(each) is int and 0 <= each < len(local) else each for each in asked
     ]
     for device in devices:
-        if not isinstance(device, jax.Device) or device.process_index != jax.process_index():
+        if not isinstance(device, jax.Device):
             raise StartError(
                 f"devices: {device!r} is not one of this process's {len(local)} devices"
             )
     if len(set(devices)) < len(devices) or len({each.platform for each in devices}) > 1:
         raise StartError("devices: they must be different devices of one kind")
-    return devices
+    ranks = {device.process_index for device in devices}
+    if ranks not in ({jax.process_index()}, {*range(jax.process_count())}):
+        raise StartError("devices: they must be this process's, or else some of every process's")
+    return sorted(devices, key=lambda device: device.process_index)
 
 
 def free_and_total_bytes(ordinal: int) -> tuple[int, int]:

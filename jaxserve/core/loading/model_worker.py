@@ -83,6 +83,7 @@ class ModelWorker(abc.ABC):
 
     def __init__(self, placement: Placement) -> None:
         self._config, self._placement = placement.config, placement
+        self.hosts = placement.compiler.hosts
 
     def load_adapters(self) -> list[Adapter]:
         """Load the LoRA adapters that the flags name."""
@@ -95,8 +96,8 @@ class ModelWorker(abc.ABC):
         with ThreadPoolExecutor(1, "weights") as thread:
             loading = thread.submit(lambda: [part.load(num_threads) for part in pending])
             try:
-                if not self._config.parallel_startup:
-                    loading.result()
+                if not self._config.parallel_startup:  # as it never is on several hosts
+                    self.hosts.adopt(loading.result())
                 self._warm_up(lambda: self._set_weights(*loading.result()))
                 self._placement.compiler.wait_for_kernels()
             finally:
@@ -177,7 +178,7 @@ class GenerationWorker(ModelWorker):
             draft_limits = drafting_limits(limits, draft_model.arch)
             self._draft_runner = ModelRunner(compiler, draft_model, draft_limits)
         self.offloader = Offloader(
-            [*filter(None, [self.runner, encoder, self._draft_runner, bank])]
+            [*filter(None, [self.runner, encoder, self._draft_runner, bank])], compiler.hosts
         )
         self._assign_params(*shapes)
         self.speculator = None
@@ -234,10 +235,13 @@ class GenerationWorker(ModelWorker):
             # Old and new weights coexist until all are checked, and one is held three times.
             sizes = [sum(array.nbytes for array in change.arrays.values()) for change in changes]
             needed = min(sum(sizes), 2 * bytes_on_a_device(runner.params)) + 3 * max(sizes)
-            if needed > free_bytes(runner.ops.mesh.devices.flat[0]):
+            if needed > free_bytes(runner.ops.mesh.local_devices[0]):
                 self.scheduler.evict_all()
                 offloader.free_pools()
-            self._assign_params(self._updater.updated(self._target_params, changes))
+            updated = self._updater.updated(self._target_params, changes)
+            if self.hosts.count > 1 and types_of(updated) != types_of(self._target_params):
+                raise ValueError("on several hosts, an update cannot change a matrix's type")
+            self._assign_params(updated)
             self.scheduler.clear_cache()
             if self.kv_store:
                 self.kv_store.forget()
@@ -365,7 +369,7 @@ class PoolingWorker(ModelWorker):
         self.runner = PoolingRunner(
             compiler, arch, ops, limits, encoder, readout, is_causal=head.is_causal
         )
-        self.offloader = Offloader([*filter(None, [self.runner, encoder])])
+        self.offloader = Offloader([*filter(None, [self.runner, encoder])], compiler.hosts)
         self._set_weights(*shapes)
 
     def _set_weights(self, *parts: Params) -> None:

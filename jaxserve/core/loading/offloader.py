@@ -1,11 +1,24 @@
 """Clear the device, for a trainer or for another model, in a way that can be undone."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 
+from jaxserve.core.runtime.hosts.replay import Hosts
 from jaxserve.core.runtime.model_runner import ModelRunner
+
+
+class OnHost:
+    """This host's shards of an array, each once."""
+
+    def __init__(self, array: jax.Array) -> None:
+        self.shape, self.dtype, self._sharding = array.shape, array.dtype, array.sharding
+        self._shards = jax.device_get({str(x.index): x.data for x in array.addressable_shards})
+
+    def on_device(self) -> jax.Array:
+        shards = self._shards
+        return jax.make_array_from_callback(self.shape, self._sharding, lambda at: shards[str(at)])
 
 
 class Offloader:
@@ -14,15 +27,11 @@ class Offloader:
     Each method does only what is left to do.
     """
 
-    def __init__(self, holders: Sequence[Any]) -> None:
+    def __init__(self, holders: Sequence[Any], hosts: Hosts) -> None:
         """`holders` are the objects that have weights, each in its `params`."""
-        self.holders, self.has_pools = holders, True
+        self.holders, self.has_pools, self.has_weights = holders, True, True
         self._models = [each for each in holders if isinstance(each, ModelRunner)]
-        self._shardings: list[Any] | None = None  # while the weights are on the host
-
-    @property
-    def has_weights(self) -> bool:
-        return self._shardings is None
+        self._to_host, self._to_device = hosts.share(OnHost, 0), hosts.share(OnHost.on_device, 0)
 
     def free_pools(self) -> None:
         self.has_pools = False
@@ -31,18 +40,15 @@ class Offloader:
 
     def offload(self) -> None:
         """Move the weights to the host, and free the pools. If that fails, nothing has changed."""
-        if self._shardings is None:
-            params = [each.params for each in self.holders]
-            shardings = jax.tree.map(lambda array: array.sharding, params)
-            self._assign_params(jax.device_get(params))
-            self._shardings = shardings
+        if self.has_weights:
+            self._move_weights(self._to_host)
+            self.has_weights = False
         self.free_pools()
 
     def restore_weights(self) -> None:
-        if self._shardings is not None:
-            params = jax.device_put([each.params for each in self.holders], self._shardings)
-            self._assign_params(jax.block_until_ready(params))
-            self._shardings = None
+        if not self.has_weights:
+            self._move_weights(self._to_device)
+            self.has_weights = True
 
     def restore(self) -> None:
         """Put the weights back on the device, and allocate the pools, which come back empty."""
@@ -53,7 +59,8 @@ class Offloader:
                 jax.block_until_ready(model.state)
             self.has_pools = True
 
-    def _assign_params(self, params: list[Any]) -> None:
+    def _move_weights(self, move: Callable[[Any], Any]) -> None:
+        params = jax.block_until_ready(jax.tree.map(move, [each.params for each in self.holders]))
         for holder, holder_params in zip(self.holders, params, strict=True):
             holder.params = holder_params
 

@@ -12,6 +12,7 @@ import math
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from fractions import Fraction
 from typing import Any, NamedTuple
 
 import jax
@@ -22,6 +23,7 @@ from jax import Array
 from jax.typing import DTypeLike
 from tqdm import tqdm
 
+from jaxserve.checkpoint import own_rows
 from jaxserve.checkpoint.configs.records import Architecture
 from jaxserve.checkpoint.quantisation.repacking import Reordered
 from jaxserve.checkpoint.tensors import Shape, Tensors
@@ -177,14 +179,24 @@ class PendingParams:
         with self._room_for(sum(map(math.prod, weight.sources.values()))):
             if self._is_cancelled:
                 raise StartError("loading was cancelled")
-            axis = weight.split_axis and min(weight.split_axis, 0)  # a tensor has outputs first
-            send = functools.partial(place, mesh=self._storage.mesh, split_axis=axis)
-            sources = [
-                jax.tree.map(send, self._tensors.read(*source)) for source in weight.sources.items()
-            ]
+            sources = [self._upload(*each, weight.split_axis) for each in weight.sources.items()]
             with self._dispatching:
                 param = self._builders[weight.path][0](*sources)
             return jax.block_until_ready(param)
+
+    def _upload(self, name: str, shape: Shape, split_axis: int | None) -> Any:
+        """Put a tensor on the devices. Each of several hosts reads only its run of the rows.
+
+        If the parameter is split in another way, its builder exchanges the parts among them.
+        """
+        mesh, part = self._storage.mesh, None
+        axis = split_axis and min(split_axis, 0)  # a tensor has outputs first
+        if mesh.is_multi_process and len(shape) > 1 and shape[0] % mesh.size == 0:
+            axis, first = 0, [*mesh.devices].index(mesh.local_devices[0])
+            part = Fraction(first, mesh.size), Fraction(first + len(mesh.local_devices), mesh.size)
+        with own_rows.reading(part):
+            tensor = self._tensors.read(name, shape)
+        return jax.tree.map(functools.partial(place, mesh=mesh, split_axis=axis), tensor)
 
     @contextlib.contextmanager
     def _room_for(self, num_values: int) -> Iterator[None]:

@@ -20,7 +20,7 @@ from jaxserve.checkpoint.tensors import (
     Tensors,
 )
 from jaxserve.config import EngineConfig
-from jaxserve.core.loading.capacity import room_beside
+from jaxserve.core.loading.capacity import free_bytes, room_beside
 from jaxserve.core.loading.devices import choose_devices, memory_share
 from jaxserve.core.loading.kv_replication import replicate_kv_heads
 from jaxserve.core.loading.params import PendingParams, Storage
@@ -103,7 +103,12 @@ class Placement:
         return asked if is_dummy or rounds(asked, arch.quantisation) else None
 
     def room_beside(self, weights: Any) -> int:
-        return room_beside(weights, self.mesh, memory_share(self.config), self.config.memory_bytes)
+        """The bytes that the fullest device will have left. Replicas on a CPU share its memory."""
+        config, device, most = self.config, self.mesh.local_devices[0], self.config.memory_bytes
+        if device.platform == "cpu" and config.data_parallel_size > 1:
+            most = (most or free_bytes(device)) // config.data_parallel_size
+        room = room_beside(weights, self.mesh, memory_share(config), most)
+        return min(self.compiler.hosts.gather(room))
 
     def storage(self, arch: Architecture) -> Storage:
         ops, asked = self.operations(arch), self.config.dtype

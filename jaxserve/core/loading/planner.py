@@ -100,11 +100,12 @@ def _measure(
         checkpoint = configured_checkpoint(config)
         config = _fitted(config, shared, checkpoint)
         free = free_bytes(device, memory_share(config))
-        worker = build_worker(Placement(config), checkpoint)[2]
+        worker = build_worker(Placement(replace(config, data_parallel_size=1)), checkpoint)[2]
     except StartError as error:
         raise StartError(f"cannot load {config.model_names[0]}: {error}") from None
     with contextlib.suppress(NativeKernelsError):  # once, so that each core finds them compiled
         worker.runner.compiler.wait_for_kernels()
+    num_copies = config.data_parallel_size if device.platform == "cpu" else 1  # on this device
     weight_bytes, best = free - worker.room, worker.runner.limits
 
     def limits_within(size: int) -> Limits:
@@ -124,9 +125,11 @@ def _measure(
     window = min(best.max_model_len, SHORTEST_WINDOW)
     least = smallest_size(lambda limits: limits.max_model_len >= window)
     offloaded = int(GIB * (config.kv_offloading_size or 0)) if device.platform == "cpu" else 0
-    needs = Needs(least, max(smallest_size(best.__eq__), least), PROCESS_BYTES + offloaded)
+    sizes = least, max(smallest_size(best.__eq__), least), PROCESS_BYTES + offloaded
+    needs = Needs._make(num_copies * size for size in sizes)
     plan = ModelPlan(config, served_name(config, checkpoint), checkpoint.task)
-    return plan._replace(reads_images=bool(worker.vision)), needs, limits_within
+    plan = plan._replace(reads_images=bool(worker.vision))
+    return plan, needs, lambda size: limits_within(size // num_copies)
 
 
 def _fitted(

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import traverse_util
 from jax import Array
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxserve.checkpoint.configs.families import read_architecture
 from jaxserve.checkpoint.configs.records import Architecture
@@ -49,7 +49,7 @@ from jaxserve.models.weight_maps.decoder_map import (
 from jaxserve.models.weight_maps.weight import Params, Weight
 from jaxserve.ops.matrices import Panels
 from jaxserve.ops.quantised_matrix import QuantisedPanels
-from jaxserve.ops.sharding import shape_on, sharding
+from jaxserve.ops.sharding import place, shape_on, sharding
 from pallas_kernels.matmul.quantised import Quantised
 
 logger = logging.getLogger(__name__)
@@ -93,6 +93,7 @@ class Updater:
         self._storage, self._mesh = placement.storage(arch), placement.mesh
         self._programs: dict[Any, Program] = {}
         self._same = self._program(_are_equal)
+        self._send = placement.compiler.hosts.share(functools.partial(_replicated, self._mesh), 0)
 
     def prepare(self, params: Params) -> None:
         """Compile for trees in the checkpoint's layout, so that no update has to."""
@@ -245,22 +246,6 @@ class Updater:
                 raise ValueError(f"tensor {name} holds a NaN or an infinity")
         return jax.block_until_ready(param)  # after which the caller may change its arrays
 
-    def _send(self, array: Any) -> Array:
-        """Put a whole copy of the array on each of the engine's devices."""
-        if not isinstance(array, Array):
-            array = array.astype(np.float32) if array.dtype == np.float64 else array
-            return jax.device_put(array, sharding(self._mesh))
-        source = array.sharding
-        # `device_put` alone would gather the shards by way of the host.
-        if isinstance(source, NamedSharding) and not source.is_fully_replicated:
-            with jax.enable_x64(array.dtype == np.float64):
-                array = _gatherer(NamedSharding(source.mesh, PartitionSpec()))(array)
-        array = array.addressable_data(0) if array.is_fully_replicated else array
-        if array.dtype == np.float64:
-            with jax.enable_x64(True):
-                array = array.astype(np.float32)
-        return jax.device_put(array, sharding(self._mesh))
-
     def _recipe(
         self, change: Change, old: Any, arrays: dict[str, Any]
     ) -> tuple["_Recipe", list[Pieces]]:
@@ -355,6 +340,22 @@ def _marked(tensor: Any, is_given: Array) -> Any:
 
 def _are_equal(_: Any, first: Array, second: Array) -> Array:
     return jnp.array_equal(first, second, equal_nan=True)
+
+
+def _replicated(mesh: Mesh, array: Any) -> Array:
+    """A whole copy of the array on each of the engine's devices."""
+    if not isinstance(array, Array):
+        return place(array.astype(np.float32) if array.dtype == np.float64 else array, mesh)
+    source = array.sharding
+    # `device_put` alone would gather the shards by way of the host.
+    if isinstance(source, NamedSharding) and not source.is_fully_replicated:
+        with jax.enable_x64(array.dtype == np.float64):
+            array = _gatherer(NamedSharding(source.mesh, PartitionSpec()))(array)
+    array = array.addressable_data(0) if array.is_fully_replicated else array
+    if array.dtype == np.float64:
+        with jax.enable_x64(True):
+            array = array.astype(np.float32)
+    return place(array, mesh)
 
 
 @functools.lru_cache(16)

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 
 from jaxserve.core.runtime.compiling.compiler import Compiler, Program
-from jaxserve.core.runtime.model_state import allocate
+from jaxserve.core.runtime.model_state import allocator
 from jaxserve.ops.lora import LowRank, add_low_rank_native
 from jaxserve.ops.operations import Operations
 from jaxserve.ops.sharding import shape_on
@@ -36,10 +36,11 @@ class AdapterBank:
             )
 
         self.params, self._blank = jax.tree.map(shape, blank), blank
+        self._zeros = allocator(compiler.hosts, self.params)
         self._install = Program(compiler, install, donate=(0,), is_graph=False)
 
     def allocate(self) -> None:
-        self.params = allocate(self.params)
+        self.params = self._zeros()
 
     def prepare(self) -> None:
         self._install.prepare(None, self.params, np.int32(0), self._blank)

@@ -10,7 +10,7 @@ from jaxserve.core.runtime import model_programs
 from jaxserve.core.runtime.adapter_bank import AdapterBank
 from jaxserve.core.runtime.compiling.compiler import Compiler, Program
 from jaxserve.core.runtime.compiling.transfers import Staging
-from jaxserve.core.runtime.model_state import SlotView, allocate, model_state_shapes
+from jaxserve.core.runtime.model_state import SlotView, allocator, model_state_shapes
 from jaxserve.core.runtime.sampler.sampler_runner import UploadedNodes
 from jaxserve.core.runtime.step_inputs import BatchShape, NodesShape, Scratch
 from jaxserve.core.runtime.vision_encoder import Span, VisionEncoder
@@ -50,6 +50,7 @@ class ModelRunner:
         logits = shape_on(ops.mesh, (limits.max_nodes, model.arch.vocab_size), jnp.float32)
         self.state, self.logits = self._shapes = model_state_shapes(model, limits), logits
         self.state_shardings = jax.tree.map(lambda shape: shape.sharding, self.state)
+        self._zeros = allocator(compiler.hosts, self._shapes)
         self._scratch = Scratch()
         self._batches, self._nodes = Staging(compiler), Staging(compiler)
         self._forward = Program(
@@ -74,7 +75,7 @@ class ModelRunner:
         return model_programs.HeadInputs(params, self.state.hidden, self.state.adapter, bank)
 
     def allocate(self) -> None:
-        self.state, self.logits = allocate(self._shapes)
+        self.state, self.logits = self._zeros()
 
     def release(self) -> None:
         """Free all but the weights."""

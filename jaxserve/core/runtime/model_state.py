@@ -1,6 +1,7 @@
 """The arrays that stay on the device between steps: their shapes, and their allocation."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from jax.typing import DTypeLike
 from jaxserve.checkpoint.configs.chain import ChainArchitecture
 from jaxserve.checkpoint.configs.records import Architecture, Attention, LayerSpec
 from jaxserve.config import PAGE_TOKENS, Limits
+from jaxserve.core.runtime.hosts.replay import Hosts
 from jaxserve.core.sampling.state import FLOAT_SETTINGS, SamplerState
 from jaxserve.models.drafters.served import Model
 from jaxserve.models.drafters.states import TargetStates
@@ -117,10 +119,10 @@ def slot_shapes(vocab_size: int, limits: Limits, mesh: Mesh) -> SamplerState:
     return SamplerState._make(shape_on(mesh, (limits.max_num_seqs, *dims), t) for dims, t in fields)
 
 
-def allocate(shapes: Any) -> Any:
-    """Arrays of zeros for a tree of shapes with shardings."""
+def allocator(hosts: Hosts, shapes: Any) -> Callable[[], Any]:
+    """A function that makes arrays of zeros for a tree of shapes with shardings."""
     leaves, structure = jax.tree.flatten(shapes)
-    return jax.tree.unflatten(structure, _zeros(tuple(leaves))())
+    return hosts.share(lambda: jax.tree.unflatten(structure, _zeros(tuple(leaves))()))
 
 
 @functools.lru_cache(16)

@@ -26,7 +26,6 @@ from jaxserve.models.readout import PromptEmbedding, Readout
 from jaxserve.models.views import PackedView
 from jaxserve.models.weight_maps.weight import Params
 from jaxserve.ops.operations import Operations
-from jaxserve.ops.sharding import place
 from jaxserve.request import PoolingPrompt
 from pallas_kernels import PackedRows
 
@@ -84,7 +83,7 @@ class PoolingRunner:
             starts[row], lengths[row], first = first, len(prompt.token_ids), tokens.stop
         spans = [Span(prompt.images, 0, len(prompt.token_ids)) for prompt in prompts]
         images = self.encoder.inputs(spans, num_tokens) if self.encoder else None
-        rows = PackedRows(*(place(array, self.ops.mesh) for array in (starts, lengths)))
+        rows = PackedRows(*map(self.compiler.upload, (starts, lengths)))
         params, view = self.params, PackedView(rows, self._is_causal)
 
         if self._arch.bert:

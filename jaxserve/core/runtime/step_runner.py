@@ -17,7 +17,7 @@ from jaxserve.core.runtime.compiling.transfers import NO_TOKEN, Download, in_blo
 from jaxserve.core.runtime.compiling.warmup import WarmupShape, bucket_shapes
 from jaxserve.core.runtime.kv_compaction import keep
 from jaxserve.core.runtime.model_runner import ModelRunner
-from jaxserve.core.runtime.model_state import SlotView, allocate
+from jaxserve.core.runtime.model_state import SlotView, allocator
 from jaxserve.core.runtime.sampler.sampler_runner import Sampled, Sampler, UploadedNodes
 from jaxserve.core.runtime.sampler.slot_init import Admitted
 from jaxserve.core.runtime.step_inputs import Work
@@ -76,6 +76,7 @@ class StepRunner(ModelRunner):
         table = limits.max_num_seqs, pages_for(limits.max_model_len)
         self._table_shapes = [shape_on(self.ops.mesh, table, jnp.int32) for _ in scheduler.pools]
         self._page_tables = [*self._table_shapes]
+        self._new_tables = allocator(compiler.hosts, self._table_shapes)
         self._write_pages = Program(compiler, model_programs.write_pages, donate=(0,))
         self._score_block = Program(compiler, model_programs.score, model, logprobs_mode)
         self._read_routing = Program(compiler, model_programs.read_routing)
@@ -91,7 +92,7 @@ class StepRunner(ModelRunner):
     def allocate(self) -> None:
         super().allocate()
         self.sampler.allocate()
-        self._page_tables = allocate(self._table_shapes)
+        self._page_tables = self._new_tables()
 
     def release(self) -> None:
         super().release()

@@ -30,7 +30,6 @@ from jaxserve.core.speculation.drafter import Drafter
 from jaxserve.core.speculation.picking import are_plain, best_two
 from jaxserve.models.drafters.head import DraftLogits
 from jaxserve.ops.operations import Operations
-from jaxserve.ops.sharding import place
 
 PAYBACK_ROUNDS = 32  # catching up must pay for itself within this many
 
@@ -81,11 +80,11 @@ class SmallModelDrafter(Drafter):
         self._limits = limits = target.limits
         self._slots, self._pool = scheduler.slots, scheduler.pool
         self._extend = Program(model.compiler, extend, model.ops, model.nodes_shape, donate=(3,))
-        mesh = model.ops.mesh
+        upload = model.compiler.upload
         zeros = np.zeros((limits.max_num_seqs, limits.max_drafts), np.int32)
-        self._drafts = LeadChains(place(zeros, mesh), place(zeros[:, 0], mesh))
+        self._drafts = LeadChains(upload(zeros), upload(zeros[:, 0]))
         # A request that has just ended is still followed, since its pages serve later ones.
-        self._none_done = place(np.zeros(limits.max_num_seqs, bool), mesh)
+        self._none_done = upload(np.zeros(limits.max_num_seqs, bool))
         self._lengths = Staging(model.compiler)
         self._last_leads: dict[Sequence, tuple[int, list[int]]] = {}  # position, drafts with KV
 

@@ -61,6 +61,11 @@ class Client(abc.ABC, Generic[Entry]):
     def is_idle(self) -> bool:
         return not self._entries
 
+    @property
+    def num_slots(self) -> int:
+        """How many requests can run at once, on all replicas together."""
+        return self.limits.max_num_seqs * self.config.data_parallel_size
+
     def lane(self, priority: int) -> Lane:
         """The lane of a request with this priority, or a refusal if priorities are not in use."""
         if priority and self.config.scheduling_policy != "priority":

@@ -189,7 +189,7 @@ class Server:
     ) -> web.StreamResponse:
         record = current_request.get()
         record.model = model.names[0]
-        num_running = model.host.service.client.limits.max_num_seqs if model.host else 0
+        num_running = model.host.service.client.num_slots if model.host else 0
         ticket.hold_choices(1, model, num_running)  # not sooner, or a slow sender holds a place
         keep = None
         if route.dialect is RESPONSES:

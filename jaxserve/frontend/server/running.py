@@ -24,15 +24,15 @@ SAME_SIGNAL_SECONDS = 1  # within which a supervisor has signalled all of the se
 class _Signals:
     """The signals that the server's processes have had. One that all of them got counts once."""
 
-    def __init__(self, *, has_one_model: bool) -> None:
+    def __init__(self, *, has_one_core: bool) -> None:
         self.stop, self.hurry = asyncio.Event(), asyncio.Event()
-        self._has_one_model, self._counts = has_one_model, Counter[CoreProcess | None]()
+        self._has_one_core, self._counts = has_one_core, Counter[CoreProcess | None]()
         for number in SIGNALS:
             asyncio.get_running_loop().add_signal_handler(number, self._count, None, number)
 
     def from_core(self, core: CoreProcess, number: int) -> None:
         """A signal to one core among several is for that core, which is then started again."""
-        if self._has_one_model:
+        if self._has_one_core:
             self._count(core, number)
         else:
             asyncio.get_running_loop().call_later(SAME_SIGNAL_SECONDS, self._end_core, core)
@@ -51,7 +51,8 @@ class _Signals:
 async def serve(options: ServerOptions, models: ModelSet) -> int:
     """Serve until told to stop, and return the exit status."""
     sys.setswitchinterval(SWITCH_SECONDS)
-    server, signals = Server(options), _Signals(has_one_model=len(models.configs) == 1)
+    num_cores = sum(config.data_parallel_size for config in models.configs)
+    server, signals = Server(options), _Signals(has_one_core=num_cores == 1)
     try:
         url = await server.listen()
         await _first(_start(server, options, models, signals), signals.stop.wait())
@@ -73,8 +74,9 @@ async def _start(
     server: Server, options: ServerOptions, models: ModelSet, signals: _Signals
 ) -> None:
     def launch(config: EngineConfig) -> CoreProcess:
-        job = CoreOptions(config, options.profile_dir, options.enable_admin)
-        return CoreProcess(job, signals.from_core)
+        traces, rank = options.profile_dir, config.data_parallel_rank
+        traces = traces / f"replica-{rank}" if traces and rank else traces
+        return CoreProcess(CoreOptions(config, traces, options.enable_admin), signals.from_core)
 
     plans = [ModelPlan(config, config.model_names[0]) for config in models.configs]
     if len(plans) > 1:
@@ -124,6 +126,8 @@ def _facts(client: AnyClient) -> dict[str, str]:
         del facts["KV cache"]
         rows = "questions" if client.decision else "inputs"
         facts["batch"] = f"{limits.max_num_seqs} {rows}, {limits.max_num_batched_tokens} tokens"
+    if (count := client.config.data_parallel_size) > 1:
+        facts["replicas"] = f"{count}, each with the above"
     if draft := client.config.draft:
         facts["drafts"] = f"{draft}, up to {limits.max_drafts}, {limits.num_chains - 1} hedges"
     return facts

@@ -1,6 +1,6 @@
 """Answer the prompts in one column of a data set."""
 
-import asyncio
+import functools
 import itertools
 import json
 import logging
@@ -11,15 +11,11 @@ import grain
 
 from jaxserve.checkpoint.checkpoint import configured_checkpoint
 from jaxserve.errors import RequestError, StartError
-from jaxserve.frontend.protocols.base_schema import are_token_ids
-from jaxserve.frontend.protocols.reply import Json
-from jaxserve.frontend.protocols.service import ROUTES
-from jaxserve.offline.arguments import NO_LIMIT
-from jaxserve.offline.batch import Job, Settings, Summary, start_job
-from jaxserve.offline.batch_defaults import CHAT, COMPLETIONS
+from jaxserve.offline.batch import Job, Settings, Summary, run_job
 from jaxserve.offline.batch_mark import Mark
 from jaxserve.offline.dataset.journal import Answer, Journal, check_unwritten, open_journal
 from jaxserve.offline.dataset.reading import BLOCK_ROWS, DataSet, open_data_set
+from jaxserve.offline.dataset.requests import Requests, answer_of
 from jaxserve.offline.dataset.writing import output_format, output_names, write_output
 
 logger = logging.getLogger(__name__)
@@ -48,8 +44,8 @@ def run_data_set(settings: Settings, column: str | None, *, is_raw: bool) -> Sum
             journal.begin(target, input_id, mark, allows_other_model=settings.allows_other_model)
             summary = Summary(num_rows, num_rows if journal.is_done else len(journal))
             if summary.num_resumed < num_rows:
-                with start_job(settings, summary, cuts_to_window=True) as job:
-                    asyncio.run(prompts.answer_all(job, journal, first_url))
+                work = functools.partial(prompts.answer_all, journal, first_url)
+                run_job(settings, summary, work, cuts_to_window=True)
             if not journal.is_done:
                 if digest != data.digest():
                     raise StartError("the input has changed while the job ran")
@@ -61,26 +57,25 @@ def run_data_set(settings: Settings, column: str | None, *, is_raw: bool) -> Sum
 
 
 class _Prompts:
-    """Turns a column's values into requests, and their replies into answers."""
+    """Sends a column's values to a job, and writes their answers in the journal."""
 
     def __init__(self, settings: Settings, data: DataSet, column: str, is_raw: bool) -> None:
-        self._settings, self._data, self._column, self._is_raw = settings, data, column, is_raw
-        self._max_tokens = NO_LIMIT  # of a prompt that is continued as it is
+        self._settings, self._data, self._column = settings, data, column
+        self._requests = Requests(column, settings.defaults, is_raw)
 
     def first_url(self) -> str:
         """The route of the first usable prompt. A column that has none stops the job."""
         first_error = None
         for prompt in self._data.prompts(slice(0, None, 1), self._column):
             try:
-                return self._request(prompt)[0]
+                return self._requests.of(prompt)[0]
             except RequestError as error:
                 first_error = first_error or error
         raise StartError(f"no row has a usable prompt; in the first, {first_error}")
 
-    async def answer_all(self, job: Job, journal: Journal, first_url: str) -> None:
-        await self._check_defaults(job, first_url)
+    async def answer_all(self, journal: Journal, first_url: str, job: Job) -> None:
+        await self._requests.fit(job.engine, first_url)
         shard = self._settings.shard
-        self._max_tokens = job.service.builder.client.text.default_max_tokens or NO_LIMIT
 
         def rows() -> Iterator[Row]:
             indices = itertools.count(shard.start, shard.step)
@@ -99,52 +94,12 @@ class _Prompts:
         finally:
             unanswered.close()
 
-    async def _check_defaults(self, job: Job, url: str) -> None:
-        """Stop the job if its flags would fail every row."""
-        if url == CHAT and job.service.builder.client.text.chat is None:
-            raise StartError("this model has no chat template; pass --raw or --chat-template")
-        prompt = (
-            {"messages": [{"role": "user", "content": "?"}]} if url == CHAT else {"prompt": [0]}
-        )
-        try:
-            await ROUTES[url].prepare(job.service, self._settings.defaults.fill(url, prompt))
-        except RequestError as error:
-            raise StartError(f"the job's flags would fail every row: {error}") from None
-
     async def _answer(self, job: Job, index: int, prompt: Any) -> Answer:
         try:
-            body = await job.answer(*self._request(prompt), f"row {index}")
-        except Exception as error:
-            return Answer(error=str(job.row_failure(error)))
-        (choice,) = body["choices"]
-        text = choice["message"]["content"] if "message" in choice else choice["text"]
-        return Answer(text, choice["finish_reason"])
-
-    def _request(self, prompt: Any) -> tuple[str, Json]:
-        if isinstance(prompt, RequestError):
-            raise prompt
-        if prompt in (None, "", []):
-            raise RequestError(self._column, "is empty")
-        if isinstance(prompt, str) and not self._is_raw:
-            prompt = [{"role": "user", "content": prompt}]
-        if isinstance(prompt, list) and isinstance(prompt[0], dict):
-            return CHAT, {"messages": _without_nulls(prompt)}
-        if not (isinstance(prompt, str) or are_token_ids(prompt)):
-            raise RequestError(self._column, f"is {prompt!r:.60}, not text, messages or token ids")
-        defaults = self._settings.defaults
-        if defaults.system is not None:
-            raise RequestError(self._column, "holds token ids, which cannot take --system")
-        return COMPLETIONS, {
-            "prompt": [prompt],
-            "max_tokens": defaults.sampling.get("max_tokens", self._max_tokens),
-        }
-
-
-def _without_nulls(value: Any) -> Any:
-    """Messages without the null fields that Parquet adds where another message has that field."""
-    if isinstance(value, dict):
-        return {name: _without_nulls(inner) for name, inner in value.items() if inner is not None}
-    return [*map(_without_nulls, value)] if isinstance(value, list) else value
+            request = self._requests.of(prompt)
+        except RequestError as error:
+            return Answer(error=str(error))
+        return answer_of(await job.answer(*request, f"row {index}"))
 
 
 class _Stream(grain.IterDataset):

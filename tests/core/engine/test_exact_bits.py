@@ -22,7 +22,7 @@ from tests.helpers.serving import ROOT, need_native_kernels, running
 from tests.helpers.training import TRAINED, write_blurred, write_trained
 
 ALONE = {"max_num_seqs": 1, "max_num_batched_tokens": 128, "enable_prefix_caching": False}
-CROWD = {"max_num_seqs": 5, "max_num_batched_tokens": 32, "kv_cache_tokens": 192}
+CROWD = {"max_num_seqs": 5, "max_num_batched_tokens": 32, "kv_cache_tokens": 176}
 CROWD |= {"adaptive_speculation": False, "num_speculative_tokens": 4, "hedge": 2}
 PRECISIONS = [
     {"dtype": "auto"},
@@ -43,8 +43,8 @@ def native():
 
 def check_engines(model, draft, seed, **precision):
     """-> the jobs, what each gives alone, and the ways that the crowd has taken."""
-    # Each ends at seven pages, so no two fit the crowd's pool.
-    jobs = [(x, p | {"max_tokens": 100 - len(x)}) for x, p in jobs_for(seeded_prompts(seed), 0)]
+    # Each ends at six pages, so no two fit the crowd's pool.
+    jobs = [(x, p | {"max_tokens": 96 - len(x)}) for x, p in jobs_for(seeded_prompts(seed), 0)]
     with running(model, max_model_len=128, **ALONE | precision) as engine:
         engine.core.engine.runner.token_buckets.lengths = [1, 128]
         alone = each_alone(engine, jobs)

@@ -518,7 +518,7 @@ def test_a_missing_key_and_a_wrong_one_are_told_apart(tabs):
 
 
 def test_a_page_opened_during_warm_up_notices_its_end(server, tabs, page):
-    with mock.patch.object(type(server.server.models), "is_ready", False):
+    with mock.patch.object(server.server.models, "is_ready", False):
         page.reload()
         expect(page.get_by_role("alert")).to_contain_text("still loading")
         say(page, QUESTION)

@@ -17,10 +17,11 @@ from jax.stages import Compiled, Lowered
 from tqdm import tqdm
 
 from jaxserve.config import EngineConfig
+from jaxserve.core.runtime.hosts.replay import hosts_of
 from jaxserve.errors import StartError
 from jaxserve.ops.cpu.library import TARGETS, NativeKernelsError, num_threads
 from jaxserve.ops.jax_settings import default_jax_settings
-from jaxserve.ops.sharding import shape_on, sharding
+from jaxserve.ops.sharding import place, shape_on, sharding
 from pallas_kernels.limits import NotInvariantError, OperandSizeError
 
 logger = logging.getLogger(__name__)
@@ -40,6 +41,9 @@ GRAPH_OPTIONS: dict[str, list[Any]] = {
 GPU_OPTIONS = {"xla_disable_hlo_passes": "rematerialization"}
 # XLA's own matmuls add a kernel to sum their splits, and each has to be tuned at a cold start.
 CUBLAS_OPTIONS = {"xla_gpu_enable_triton_gemm": False}
+# XLA would share its tuning among the processes, and wait for one that finds the program in its
+# cache or does not compile it at all.
+ALONE_OPTIONS = {"xla_gpu_shard_autotuning": False}
 # XLA would skip a rounding to bfloat16 inside a fusion, and its fusions vary with the batch.
 INVARIANT_OPTIONS = {"xla_allow_excess_precision": False}
 # The native kernels' threads spin between calls, so on two cores a fusion is slower for being
@@ -64,6 +68,10 @@ class Compiler:
     def __init__(self, mesh: Mesh, config: EngineConfig, native: Future[bool] | None) -> None:
         """`native` is the build of the native kernels, if programs may call them."""
         self.mesh, self._native = mesh, native
+        self.hosts = hosts_of(mesh)
+        self.upload = self.hosts.share(
+            functools.partial(place, mesh=mesh), 0
+        )  # whole, to each device
         self.reuses_graphs = config.graph_reuse
         self._uses_cublas = config.cublas_matmuls
         self._is_invariant = config.batch_invariant and not native
@@ -100,7 +108,7 @@ class Compiler:
             raise NativeKernelsError
 
     def lower(self, jitted: Any, *args: Any) -> Lowered:
-        device = self.mesh.devices.flat[0]
+        device = self.mesh.local_devices[0]
         # Mosaic makes code for the default device, whichever one the program will run on.
         with jax.default_device(device) if device.platform == "gpu" else contextlib.nullcontext():
             try:
@@ -139,7 +147,9 @@ class Compiler:
             is_crowded = self._native and program.name == "forward" and num_threads() <= 2
             return ONE_THREAD_OPTIONS if is_crowded else rounding
         graphs = _graph_options(self.mesh) if program.is_graph and self.reuses_graphs else {}
-        return GPU_OPTIONS | rounding | graphs | (CUBLAS_OPTIONS if self._uses_cublas else {})
+        tuning = ALONE_OPTIONS if jax.distributed.is_initialized() else {}
+        matmuls = CUBLAS_OPTIONS if self._uses_cublas else {}
+        return GPU_OPTIONS | rounding | graphs | tuning | matmuls
 
 
 @functools.cache
@@ -183,6 +193,7 @@ class Program:
             keep_unused=bool(donate),  # or a buffer that is only written would not be reused
         )
         self._executables: dict[Hashable, Compiled] = {}
+        self._launches: dict[Hashable, Callable[..., Any]] = {}
         self._results: dict[Hashable, Any] = {}
         compiler.programs.add(self)
 
@@ -191,17 +202,22 @@ class Program:
             return self.prepare(variant, *arrays)
         if variant not in self._executables:
             self.prepare(variant, *arrays)
-        return self._compiler.launch(self.name, self._executables[variant], arrays)
+        return self._launches[variant](*arrays)
 
     def prepare(self, variant: Hashable, *arrays: Any) -> Any:
         """Compile, now or ahead, without running. Returns the shapes of the results."""
         if variant not in self._results:
-            lowered = self._compiler.lower(self._jitted, *self._fixed, variant, *arrays)
+            compiler, name, executables = self._compiler, self.name, self._executables
+            lowered = compiler.lower(self._jitted, *self._fixed, variant, *arrays)
 
             def compile_it() -> None:
-                self._executables[variant] = self._compiler.compile(self, variant, lowered)
+                executables[variant] = compiler.compile(self, variant, lowered)
 
-            self._compiler.queue(compile_it, lowered) if self._compiler.is_ahead else compile_it()
+            def launch(*arrays: Any) -> Any:
+                return compiler.launch(name, executables[variant], arrays)
+
+            self._launches[variant] = compiler.hosts.share(launch, *arrays)
+            compiler.queue(compile_it, lowered) if compiler.is_ahead else compile_it()
             self._results[variant] = lowered.out_info
         return self._results[variant]
 

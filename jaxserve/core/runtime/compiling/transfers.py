@@ -17,7 +17,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxserve.core.runtime.compiling.compiler import Compiler, Program
-from jaxserve.ops.sharding import place, shape_on
+from jaxserve.ops.sharding import shape_on
 
 NO_TOKEN = 2**30  # padding, as an id or an index. It reads as zeros, which a native matmul skips.
 MAX_COMPARED_BYTES = 2**17
@@ -104,7 +104,7 @@ class Staging:
             return self._buffers[shape]
         self._contents[shape] = content
         if shape not in self._buffers or not compiler.reuses_graphs:
-            self._buffers[shape] = place(upload, compiler.mesh)
+            self._buffers[shape] = compiler.upload(upload)
         if compiler.reuses_graphs:
             self._buffers[shape] = self._stage(shape, self._buffers[shape], upload)
         return self._buffers[shape]

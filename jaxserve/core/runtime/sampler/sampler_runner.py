@@ -11,7 +11,7 @@ from jax import Array
 from jaxserve.config import Limits
 from jaxserve.core.runtime.compiling.compiler import Compiler, Program
 from jaxserve.core.runtime.compiling.transfers import NO_TOKEN, Download
-from jaxserve.core.runtime.model_state import allocate, slot_shapes
+from jaxserve.core.runtime.model_state import allocator, slot_shapes
 from jaxserve.core.runtime.sampler import programs
 from jaxserve.core.runtime.sampler.slot_init import AdmissionShape, Admitted, admit
 from jaxserve.core.runtime.step_inputs import NodesShape, Work
@@ -60,6 +60,7 @@ class Sampler:
         raw = shape_on(ops.mesh, (most, vocab_size), jnp.float32) if is_raw else None
         paths = shape_on(ops.mesh, (limits.max_num_seqs, limits.max_drafts + 1), jnp.int32)
         self._shapes = slot_shapes(vocab_size, limits, ops.mesh), raw, by_node, by_node, paths
+        self._zeros = allocator(compiler.hosts, self._shapes)
         self.release()
 
         in_place = functools.partial(Program, compiler, donate=(0,))
@@ -73,7 +74,7 @@ class Sampler:
         self._logprobs = Program(compiler, programs.logprobs, ops, shape, logprobs_mode)
 
     def allocate(self) -> None:
-        self.slots, self._raw, self._cutoffs, self._token_ids, self.paths = allocate(self._shapes)
+        self.slots, self._raw, self._cutoffs, self._token_ids, self.paths = self._zeros()
 
     def release(self) -> None:
         self.slots, self._raw, self._cutoffs, self._token_ids, self.paths = self._shapes

@@ -1,0 +1,1 @@
+"""Several cores of one model behind one client."""
