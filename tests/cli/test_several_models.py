@@ -6,7 +6,6 @@ import re
 import signal
 import subprocess
 import sys
-import urllib.error
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -17,20 +16,12 @@ from jaxserve.core.loading.planner import MIB, Needs, divide
 from jaxserve.errors import StartError
 from tests.cli.test_processes import is_gone, long_stream
 from tests.cli.test_vllm_flags import parsed
-from tests.helpers.processes import cores_of, fetch, serve
+from tests.helpers.processes import call, cores_of, fetch, serve
 from tests.helpers.retrieval import write_retriever
 from tests.helpers.serving import ROOT, TINY, chat_body, edited_copy, wait_until
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 RERANK = {"query": "a", "documents": ["b"]}
-
-
-def call(url, path, body=None):
-    """-> the reply, or the status and the message of its error."""
-    try:
-        return json.loads(fetch(url + path, body))
-    except urllib.error.HTTPError as error:
-        return error.code, json.load(error)["error"]["message"]
 
 
 def write_config(folder, *names):

@@ -4,8 +4,10 @@ import contextlib
 import json
 import os
 import re
+import socket
 import subprocess
 import sys
+import urllib.error
 import urllib.request
 
 import psutil
@@ -18,6 +20,37 @@ ONE_ROW = ["--model", TINY, "--max-num-seqs", "1", "--max-num-batched-tokens", "
 def fetch(url, body=None):
     with urllib.request.urlopen(url, None if body is None else json.dumps(body).encode()) as reply:
         return reply.read().decode()
+
+
+def call(url, path, body=None):
+    """-> the reply, or the status and the message of its error."""
+    try:
+        return json.loads(fetch(url + path, body))
+    except urllib.error.HTTPError as error:
+        return error.code, json.load(error)["error"]["message"]
+
+
+def series(url, name):
+    return float(re.search(rf"^jaxserve:{name}{{.*}} (.*)", fetch(url + "/metrics"), re.M)[1])
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+@contextlib.contextmanager
+def started(log_path, *words, **environment):
+    """A Python process, with both of its outputs in the log."""
+    command, options = [sys.executable, *map(str, words)], {"env": os.environ | environment}
+    with (
+        log_path.open("w") as log,
+        subprocess.Popen(command, stdout=log, stderr=log, cwd=ROOT, **options) as process,
+    ):
+        try:
+            yield process
+        finally:
+            process.kill()
 
 
 @contextlib.contextmanager

@@ -64,8 +64,9 @@ def _start_jax(config: EngineConfig) -> None:
         os.environ.pop(name, None)  # it was the whole server's, and this core has only a part
     if not any(map(os.environ.get, _FRACTIONS)):
         variables[_FRACTION] = str(_usual_fraction := config.gpu_memory_utilization)
-    if (count := config.tensor_parallel_size // config.nnodes) > 1:
-        flag = f"--xla_force_host_platform_device_count={count}"
+    count = config.tensor_parallel_size // config.nnodes
+    if (num_cpus := count + (config.nnodes > 1)) > 1:  # the last carries the hosts' records
+        flag = f"--xla_force_host_platform_device_count={num_cpus}"
         variables["XLA_FLAGS"] = f"{flag} {os.environ.get('XLA_FLAGS', '')}"
     if (rank := config.data_parallel_rank) is not None:
         cards = ",".join(map(str, range(rank * count, (rank + 1) * count)))

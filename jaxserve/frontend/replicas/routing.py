@@ -67,6 +67,6 @@ def choose(replicas: Sequence[Replica], keys: Sequence[int]) -> Replica:
     )
     num_matched, excess = holder.num_matched(keys), holder.load - idlest.load
     if num_matched and holder.is_common(keys[num_matched - 1]):
-        is_fuller = holder.num_new_pages - idlest.num_new_pages > holder.capacity // 4
+        is_fuller = holder.num_new_pages - idlest.num_new_pages > holder.capacity // 16
         return idlest if excess > 1 or (is_fuller and num_matched < len(keys)) else holder
     return idlest if excess > max(idlest.load, min(MUCH_BUSIER, holder.num_slots)) else holder

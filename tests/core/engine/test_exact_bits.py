@@ -43,8 +43,10 @@ def native():
 
 def check_engines(model, draft, seed, **precision):
     """-> the jobs, what each gives alone, and the ways that the crowd has taken."""
-    # Each ends at six pages, so no two fit the crowd's pool.
-    jobs = [(x, p | {"max_tokens": 96 - len(x)}) for x, p in jobs_for(seeded_prompts(seed), 0)]
+    jobs = jobs_for(seeded_prompts(seed), 28)
+    if seed != "phi3":  # whose short prompts would cross LongRoPE's threshold
+        # Each ends at six pages, so no two fit the crowd's pool.
+        jobs = [(ids, params | {"max_tokens": 96 - len(ids)}) for ids, params in jobs]
     with running(model, max_model_len=128, **ALONE | precision) as engine:
         engine.core.engine.runner.token_buckets.lengths = [1, 128]
         alone = each_alone(engine, jobs)

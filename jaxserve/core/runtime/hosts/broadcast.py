@@ -13,7 +13,7 @@ import numpy as np
 from flax import serialization
 from jax.sharding import Mesh
 
-from jaxserve.ops.sharding import make_mesh, sharding
+from jaxserve.ops.sharding import make_mesh, place, sharding
 
 # The first block of a message holds its length, and all of a decoding step's launch.
 BLOCK_BYTES = 2**14, 2**18, 2**22
@@ -47,6 +47,11 @@ def gather(value: Any) -> list[Any]:
     return values
 
 
+def shares_a_device(mesh: Mesh) -> bool:
+    """Whether a message would run on one of the mesh's devices, which can only be CPUs."""
+    return not {*_adder().mesh.devices}.isdisjoint(mesh.devices)
+
+
 def warm_up() -> None:
     for size in BLOCK_BYTES:
         _sum(b"", size).block_until_ready()
@@ -60,17 +65,28 @@ def _block_sizes(num_bytes: int) -> Iterator[int]:
 
 def _sum(content: bytes | memoryview, size: int) -> jax.Array:
     """The sum of all hosts' blocks. Those of the receivers are zeros."""
-    block, (mesh, add) = np.zeros((1, size), np.uint8), _program()
+    block = np.zeros((1, size), np.uint8)
     block[0, : len(content)] = np.frombuffer(content, np.uint8)
-    own = jax.device_put(block.view(np.int32), mesh.local_devices[0])
-    shape = mesh.size, own.shape[1]
-    return add(jax.make_array_from_single_device_arrays(shape, sharding(mesh, 0), [own]))
+    return _adder()(block.view(np.int32))
 
 
-@functools.cache
-def _program() -> tuple[Mesh, Any]:
-    def broadcast(blocks: jax.Array) -> jax.Array:
-        return blocks.sum(axis=0)
+class _Adder:
+    """Each sum takes a count from the last one, or XLA:CPU might run them in another order."""
 
-    mesh = make_mesh([jax.local_devices(rank, "cpu")[0] for rank in range(jax.process_count())])
-    return mesh, jax.jit(broadcast, out_shardings=sharding(mesh))
+    def __init__(self) -> None:
+        def broadcast(count: jax.Array, blocks: jax.Array) -> tuple[jax.Array, jax.Array]:
+            return count + 1, blocks.sum(axis=0)
+
+        ranks = range(jax.process_count())
+        self.mesh = make_mesh([jax.local_devices(rank, "cpu")[-1] for rank in ranks])
+        self._add = jax.jit(broadcast, out_shardings=sharding(self.mesh))
+        self._count = place(np.zeros((), np.int32), self.mesh)
+
+    def __call__(self, block: np.ndarray) -> jax.Array:
+        shape, rows = (self.mesh.size, block.size), sharding(self.mesh, 0)
+        blocks = jax.make_array_from_callback(shape, rows, lambda _: block)
+        self._count, total = self._add(self._count, blocks)
+        return total
+
+
+_adder = functools.cache(_Adder)

@@ -50,7 +50,12 @@ class Hosts:
 
 
 class SeveralHosts(Hosts):
-    def __init__(self) -> None:
+    def __init__(self, mesh: Mesh) -> None:
+        # XLA:CPU keeps collectives in order only among programs that have several local devices.
+        # Otherwise two that are in flight could meet the wrong partners, so each is waited for.
+        device, *others = mesh.local_devices
+        may_cross = device.platform == "cpu" and (not others or broadcast.shares_a_device(mesh))
+        self._settle = jax.block_until_ready if may_cross else lambda arrays: arrays
         self.count, self.is_leader = jax.process_count(), jax.process_index() == 0
         self._functions: list[tuple[Callable[..., Any], Any]] = []  # with their arguments' trees
         self._is_in_lockstep = True
@@ -100,6 +105,7 @@ class SeveralHosts(Hosts):
         """Let launches take a trainer's arrays, which every host has, inside the block."""
         arrays = [each for each in jax.tree.leaves(tree) if isinstance(each, jax.Array)]
         first = self._next_number
+        self._settle(jax.live_arrays())  # the trainer may have collectives of its own in flight
         self.adopt(arrays)
         try:
             yield
@@ -162,20 +168,20 @@ class SeveralHosts(Hosts):
                 values = [x for x, at in zip(leaves, numbers, strict=True) if at == _BY_VALUE]
                 assert all(isinstance(value, np.ndarray | np.generic) for value in values)
                 self._send(function, numbers, values)
-            self.adopt(results := self._functions[function][0](*args))
+            self.adopt(results := self._settle(self._functions[function][0](*args)))
             return results
 
     def _replay(self, record: dict[str, Any]) -> None:
         (function, structure), values = self._functions[record["function"]], iter(record["values"])
         numbers = record["arrays"].tolist()
         leaves = [next(values) if at == _BY_VALUE else self._held[at] for at in numbers]
-        self.adopt(function(*structure.unflatten(leaves)))
+        self.adopt(self._settle(function(*structure.unflatten(leaves))))
 
     def _send(self, function: int, numbers: list[int], values: list[Any]) -> jax.Array:
         dropped = [self._dropped.popleft() for _ in range(len(self._dropped))]
         record = {"function": function, "next": self._next_number, "values": values}
         record |= {"arrays": np.array(numbers, np.int64), "dropped": np.array(dropped, np.int64)}
-        return broadcast.send(record)
+        return self._settle(broadcast.send(record))
 
     def _forget(self, key: int, number: int, _: Any = None) -> None:
         self._numbers.pop(key, None)
@@ -184,4 +190,8 @@ class SeveralHosts(Hosts):
 
 
 def hosts_of(mesh: Mesh) -> Hosts:
-    return SeveralHosts() if jax.distributed.is_initialized() and mesh.is_multi_process else Hosts()
+    return (
+        SeveralHosts(mesh)
+        if jax.distributed.is_initialized() and mesh.is_multi_process
+        else Hosts()
+    )
