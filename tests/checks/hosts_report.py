@@ -47,7 +47,7 @@ if __name__ == "__main__":
         print(f"{name}: {weights:.1f} GiB of weights, {pools:.1f} of KV for {tokens:,} tokens")
         flags = flags | {"max_model_len": 32_768, "kv_cache_tokens": 65_536}
         fewer, more = (
-            steps(config | {"num_hidden_layers": count}, flags, 1, 2048)[1]
+            steps(config | {"num_hidden_layers": count}, flags, 8, 2048)[1]
             for count in (depth, depth + 1)
         )
         for length, (kinds, size) in more.items():

@@ -128,6 +128,7 @@ def test_what_is_transparent_is_white(tmp_path):
     assert part.frames.min() == 255
 
 
+@pytest.mark.hub
 def test_smolvlm_matches_on_its_real_weights():
     """One image of five tiles. `python -m tests.checks.vision_speed` checks the larger ones."""
     with start(SMOLVLM, max_model_len=1024, max_num_batched_tokens=128, max_num_seqs=1) as llm:

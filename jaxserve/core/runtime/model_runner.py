@@ -120,7 +120,8 @@ def _buckets(ops: Operations, limits: Limits) -> tuple[Buckets, Buckets]:
     most = limits.max_num_batched_tokens
     if ops.matrix is Dense:
         # XLA pads 2 to 7 rows for cuBLAS, in kernels of their own. For one node it widens the head.
-        return Buckets(most, 8, also=1), Buckets(limits.max_nodes, 8)
+        # To look up a single token in a sharded embedding, it would gather the whole table.
+        return Buckets(most, 8, also=int(ops.mesh.size == 1)), Buckets(limits.max_nodes, 8)
     # XLA:CPU multiplies a single bfloat16 row by first widening every weight.
     smallest = 2 if ops.matrix is Transposed and ops.dtype == jnp.bfloat16 else 1
     elastic = ops.matrix.SKIPS_PADDING

@@ -74,7 +74,8 @@ class DeviceDrafter(Drafter):
     def __init__(self, target: StepRunner, codes: np.ndarray, max_rows: int) -> None:
         """codes: i32[C, K], with NO_DRAFT where a chain has no draft."""
         self._target, self._limits, self._codes = target, target.limits, codes
-        self._row_buckets = Buckets(max(min(max_rows, self._limits.max_num_seqs), 1))
+        fewest = min(target.ops.mesh.size, 2)  # XLA gathers a sharded table to look up one token
+        self._row_buckets = Buckets(max(min(max_rows, self._limits.max_num_seqs), 1), fewest)
         self._confidence = np.full((self._limits.max_num_seqs, *codes.shape), HOPE, np.float32)
 
     @abc.abstractmethod

@@ -220,9 +220,10 @@ def test_lora_adds_no_second_graph_and_no_copy_of_the_pools(tmp_path):
 
 
 def test_two_h100s_hold_half_each_and_gather_no_weights_or_kv(tmp_path):
-    options = {"is_wanted": of_length(8), "tensor_parallel_size": 2}
+    options = {"is_wanted": of_length(1, 8), "tensor_parallel_size": 2}
     worker, programs = trace_engine(tmp_path, SHALLOW, **options | POOL)
-    runner, built = worker.runner, build(programs, tmp_path, "forward", 8)
+    runner = worker.runner
+    built = build(programs, tmp_path, "forward", runner.token_buckets.pad(1))
     memory = built.executable.memory_analysis()
     assert memory.argument_size_in_bytes < 0.51 * num_bytes([runner.params, runner.state])
     assert memory.temp_size_in_bytes < 2**23
