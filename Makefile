@@ -19,6 +19,7 @@ NEWEST_TESTS := tests/pallas_kernels tests/core/runtime tests/core/sampling \
 	tests/core/engine/test_differential.py tests/core/engine/test_engine.py \
 	tests/models/test_reference.py tests/offline/test_convert.py tests/offline/test_llm.py \
 	tests/frontend/protocols/test_openai.py tests/text/test_history.py tests/text/test_markups.py \
+	tests/cli/test_hosts.py::test_hosts_that_differ_refuse_to_start_and_say_how \
 	tests/text/test_templates.py tests/text/test_text.py
 
 .PHONY: serve test test-newest test-tunix lint gpu-check

@@ -5,6 +5,7 @@ import gc
 import logging
 import os
 import threading
+from collections.abc import Iterator
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from typing import Any
 import jax
 
 from jaxserve.checkpoint.checkpoint import Checkpoint, configured_checkpoint
+from jaxserve.checkpoint.fingerprint import sampled_fingerprint
 from jaxserve.config import EngineConfig, Limits
 from jaxserve.core.engine.generation import GenerationEngine
 from jaxserve.core.engine.pooling import PoolingEngine
@@ -31,6 +33,14 @@ logger = logging.getLogger(__name__)
 AnyEngine = GenerationEngine | PoolingEngine
 
 
+@contextlib.contextmanager
+def _blamed_on_the_path() -> Iterator[None]:
+    try:
+        yield
+    except (StartError, ValueError, OSError) as error:
+        raise RequestError("model_path", " ".join(str(error).split())) from None
+
+
 class Core:
     """Owns the engine, and replaces it in a swap. It is a `CoreLink` within one process.
 
@@ -46,6 +56,8 @@ class Core:
         self.stopped: Future[EngineError] = Future()  # set if the current engine ends
         self.profiler, self._takes_updates = profiler, takes_updates
         self._is_heap_frozen = False
+        self._staged: Any = None
+        self._weights_digest: str | None = None
         self._listener: Listener = ignore_output
         self.hosts: SeveralHosts | None = None  # all but the leader's core can only `follow` it
         if spans_hosts(config):
@@ -104,13 +116,32 @@ class Core:
         """
         engine = self.engine
         assert isinstance(engine, GenerationEngine)
-        if not isinstance(source, str | os.PathLike):
-            return engine.between_steps(lambda: engine.update_weights(source, version)).result()
-        try:
-            tree = engine.worker.read_weights(Path(source).expanduser())
+        if isinstance(source, str | os.PathLike):
+            self.stage_weights(source)
+            return self.apply_weights(version)
+        version = engine.between_steps(lambda: engine.update_weights(source, version)).result()
+        self._weights_digest = f"update {version}"
+        return version
+
+    @default_jax_settings()
+    def stage_weights(self, folder: str | os.PathLike[str] | None) -> None:
+        """Read a checkpoint to the host for `apply_weights`, or with None drop it again."""
+        engine = self.engine
+        assert isinstance(engine, GenerationEngine)
+        self._staged = None
+        if folder is not None:
+            with _blamed_on_the_path():
+                self._staged = engine.worker.read_weights(Path(folder).expanduser())
+
+    def apply_weights(self, version: int | None) -> int:
+        tree, self._staged = self._staged, None
+        with _blamed_on_the_path():
             return self.update_weights(tree, version)
-        except (StartError, ValueError, OSError) as error:
-            raise RequestError("model_path", " ".join(str(error).split())) from None
+
+    def contents(self) -> tuple[str | None, dict[int, bytes]]:
+        """A replica's digests of its weights, and of each adapter."""
+        adapters = self.engine.adapters if isinstance(self.engine, GenerationEngine) else None
+        return self._weights_digest, adapters.digests.copy() if adapters else {}
 
     def set_paused(self, is_paused: bool) -> None:
         """Stop planning steps, once the running one is committed, or start again."""
@@ -179,9 +210,10 @@ class Core:
 
     def close(self) -> None:
         """Stop the engine. Unfinished requests get an error."""
+        failure = str(self.stopped.result()) if self.stopped.done() else None
         self.engine.close()
         if self.hosts and self.hosts.is_leader and self.card.config.nnodes > 1:
-            self.hosts.close()
+            self.hosts.close(failure)
 
     @default_jax_settings()
     def _start(
@@ -247,6 +279,10 @@ class Core:
         """Make `engine` the current one."""
         self.engine, self.card, self._shape = engine, engine.card, checkpoint.shape
         self.submit, self.abort = engine.submit, engine.abort
+        has_peers = (
+            self.card.config.data_parallel_size > 1 and self.card.config.load_format != "dummy"
+        )
+        self._weights_digest = sampled_fingerprint(checkpoint.source) if has_peers else None
         engine.listener = self._listener
         engine.stopped.add_done_callback(self._on_engine_stop)
 

@@ -41,9 +41,11 @@ def _run(config: EngineConfig, is_ready: threading.Event) -> NoReturn:
         core.freeze_heap()
         is_ready.set()
         logger.info("Host %d of %d is ready", config.node_rank, config.nnodes)
-        core.hosts.follow()
+        failure = core.hosts.follow()
         jax.distributed.shutdown()
-        os._exit(0)
+        if not failure:
+            os._exit(0)
+        logger.error("Host 0 has stopped: %s", failure)
     except StartError as error:
         logger.error("%s", " ".join(str(error).split()))
     except BaseException:

@@ -88,8 +88,9 @@ class Job:
         summary.seconds = time.monotonic() - started
 
     async def answer(self, url: str, fields: Json, row_id: str) -> Answered:
-        settings = self._settings
-        fields = seeded(url, settings.defaults.fill(url, fields), settings.config.seed, row_id)
+        fields = seeded(
+            url, self._settings.defaults.fill(url, fields), self.engine.facts.seed, row_id
+        )
         answered = await self.engine.answer(url, fields)
         if usage := answered.body.get("usage"):
             self._summary.input_tokens += usage.get("prompt_tokens") or usage["input_tokens"]

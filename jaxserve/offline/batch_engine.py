@@ -27,6 +27,7 @@ class EngineFacts(NamedTuple):
     num_slots: int
     has_chat_template: bool
     default_max_tokens: int | None
+    seed: int | None
 
 
 class BatchEngine(Protocol):
@@ -45,16 +46,18 @@ class LocalEngine:
         client = connect(core, core.card)
         self._service = Service(client, cuts_to_window=cuts_to_window)
         text = client.text if isinstance(client, GenerationClient) else None
-        self.facts = EngineFacts(
-            client.num_slots, bool(text and text.chat), text.default_max_tokens if text else None
+        has_template, max_tokens = (
+            bool(text and text.chat),
+            text.default_max_tokens if text else None,
         )
+        self.facts = EngineFacts(client.num_slots, has_template, max_tokens, client.config.seed)
 
     async def answer(self, url: str, fields: Json, only_checks: bool = False) -> Answered:
         try:
             reply = await ROUTES[url].prepare(self._service, fields)
             return Answered(200, {} if only_checks else await reply.whole())
         except Exception as error:
-            if (stopped := self._core.stopped).done():
+            if (stopped := self._service.client.stopped).done():
                 raise StartError(f"{stopped.result()}; the same command resumes") from error
             return Answered.failure(url, error)
 

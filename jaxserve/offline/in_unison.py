@@ -11,6 +11,8 @@ import threading
 from collections.abc import Callable, Coroutine
 from typing import Any
 
+import jax
+
 from jaxserve.core.engine_core import Core
 from jaxserve.errors import Asleep, EngineError, RequestError
 from jaxserve.frontend.model_host import ModelHost
@@ -32,7 +34,12 @@ class InUnison:
 
     def call(self, run: Callable[[Work], Any], work: Work, arguments: Any, lent: Any) -> Any:
         """Return `run(work)` of the leader. `lent` is a tree of arrays that the work reads."""
-        digest = hashlib.blake2b(json.dumps(plain(arguments), sort_keys=True).encode()).digest()
+        arrays = [
+            f"{path} {x.shape} {x.dtype}" if isinstance(x, jax.Array) else str(path)
+            for path, x in jax.tree.leaves_with_path(lent)
+        ]
+        call = plain([getattr(work, "__qualname__", ""), arguments, arrays])
+        digest = hashlib.blake2b(json.dumps(call, sort_keys=True).encode()).digest()
         with self._calling, self._hosts.borrowing(lent), default_jax_settings():
             is_alike = len({*self._hosts.gather(digest)}) == 1
             if is_alike and self._hosts.is_leader:

@@ -28,7 +28,8 @@ from jaxserve.processes import exported
 logger = logging.getLogger(__name__)
 
 MAX_RESTARTS = 3  # of each engine, so that a row which kills engines ends the job
-_PROXY = "http_proxy"
+WAIT_SECONDS = 120  # between the lines that say that no engine has started
+_PROXY_VARIABLES = "http_proxy", "no_proxy", "NO_PROXY"
 
 
 @contextlib.contextmanager
@@ -40,10 +41,14 @@ def connected(address: str) -> Iterator[None]:
             options |= {"include_dashboard": False, "object_store_memory": 2**30}
             # Ray asks the clouds' metadata servers where it runs, even with its statistics off.
             # A proxy that refuses keeps that request on this machine. Workers get the usual one.
-            options["runtime_env"] = {"env_vars": {_PROXY: os.environ.get(_PROXY, "")}}
+            usual = {name: os.environ[name] for name in _PROXY_VARIABLES if name in os.environ}
+            usual.setdefault("http_proxy", os.environ.get("HTTP_PROXY", ""))
+            usual.setdefault("no_proxy", usual.setdefault("NO_PROXY", ""))
+            options["runtime_env"] = {"env_vars": usual}
             (dead_end := stack.enter_context(socket.socket())).bind(("127.0.0.1", 0))
             variables = {
-                _PROXY: f"http://127.0.0.1:{dead_end.getsockname()[1]}",
+                **dict.fromkeys(_PROXY_VARIABLES, "localhost"),
+                "http_proxy": f"http://127.0.0.1:{dead_end.getsockname()[1]}",
                 "RAY_USAGE_STATS_ENABLED": "0",
                 "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # which means loopback, on any system
                 "RAY_AUTH_MODE": "token",
@@ -72,14 +77,15 @@ class EngineActor:
     async def start(self) -> EngineFacts | StartError:
         try:
             return (await self._engine()).facts
-        except StartError as error:
-            return StartError(f"on {socket.gethostname()}: {error}")
+        except Exception as error:
+            cause = error if isinstance(error, StartError) else repr(error)
+            return StartError(f"on {socket.gethostname()}: {cause}")
 
     async def answer(self, url: str, fields: Json, only_checks: bool) -> Answered:
         try:
             answered = await (await self._engine()).answer(url, fields, only_checks)
-        except StartError as error:
-            logger.error("%s", error)
+        except Exception:  # the engine has stopped, or did not load; a row's own error is a reply
+            logger.exception("The engine failed")
             os._exit(1)  # for Ray to restart it
         # A long reply has parts that are made only as it is written.
         return answered._replace(body=json.loads(b"".join(Writer().blocks_here(answered.body))))
@@ -105,11 +111,12 @@ class RayEngines:
 
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
         options = resources(nodes, count, config.tensor_parallel_size)
+        logger.info("Asking Ray for %d engines, each with %s", count, options)
         options |= {"max_restarts": MAX_RESTARTS, "max_concurrency": 2**16}
         kind: Any = ray.remote(**options)(EngineActor)
         weights = _weights_of(config)
         self._actors = [kind.remote(config, cuts_to_window, weights) for _ in range(count)]
-        self._errors = ray.exceptions.RayActorError, ray.exceptions.OutOfMemoryError
+        self._ray_error, self._task_error = ray.exceptions.RayError, ray.exceptions.RayTaskError
         # An entry for each further row that an engine may take, with the event of its failure.
         self._room: asyncio.Queue[tuple[Any, asyncio.Event] | StartError] = asyncio.Queue()
         self._num_left = count
@@ -117,17 +124,22 @@ class RayEngines:
     async def start(self) -> None:
         """Wait for the first engine. The others join when they are ready."""
         self._keepers = [asyncio.create_task(self._keep(actor)) for actor in self._actors]
-        self._room.put_nowait(await self._take_room())
+        first = asyncio.create_task(self._take_room())
+        while not (await asyncio.wait([first], timeout=WAIT_SECONDS))[0]:
+            logger.info("No engine is ready yet; `ray status` shows whether they have been placed")
+        self._room.put_nowait(first.result())
 
     async def answer(self, url: str, fields: Json, only_checks: bool = False) -> Answered:
         while True:
             actor, failure = room = await self._take_room()
             try:
                 answered = await actor.answer.remote(url, fields, only_checks)
-            except self._errors:
+            except self._task_error as error:
+                raise StartError(f"a worker failed: {error}; the same command resumes") from error
+            except self._ray_error:
                 failure.set()
                 continue
-            except Exception as error:  # such as for a row that is nested too deeply to send
+            except (RecursionError, TypeError) as error:  # the row is nested too deeply to send
                 answered = Answered.failure(url, error)
             self._room.put_nowait(room)
             return answered
@@ -141,7 +153,7 @@ class RayEngines:
 
     async def _keep(self, actor: Any) -> None:
         """Offer an engine's room whenever it is up, until Ray gives up on it."""
-        with contextlib.suppress(*self._errors):
+        try:
             while True:
                 facts = await actor.start.options(max_task_retries=-1).remote()
                 if isinstance(facts, StartError):
@@ -152,9 +164,10 @@ class RayEngines:
                     self._room.put_nowait((actor, failure))
                 await failure.wait()
                 logger.warning("An engine has died, so its rows go to another")
-        self._num_left -= 1
-        if not self._num_left:
-            self._room.put_nowait(StartError("the engines keep dying; the same command resumes"))
+        except Exception as error:
+            self._num_left -= 1
+            if not self._num_left:
+                self._room.put_nowait(StartError(f"no engine is left: {error!s:.500}"))
 
 
 def resources(nodes: list[dict[str, float]], count: int, num_devices: int) -> dict[str, Any]:

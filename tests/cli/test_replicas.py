@@ -13,6 +13,7 @@ import pytest
 from jaxserve.config import Limits
 from jaxserve.frontend.replicas.routing import Destination, choose, page_keys
 from jaxserve.request import Lane, Request, SamplingParams, StopPolicy
+from tests.cli.test_processes import long_stream
 from tests.helpers.adapters import matrix_shapes, random_adapter, write_adapter
 from tests.helpers.processes import ONE_ROW, call, cores_of, series, serve
 from tests.helpers.serving import COUNT, TINY, wait_until
@@ -62,7 +63,7 @@ def test_conversations_with_one_system_prompt_spread_and_hit_as_in_one_large_cac
 )
 def test_changes_reach_every_replica_and_a_dead_ones_requests_go_to_the_other(tmp_path):
     adapter = write_adapter(tmp_path / "adapter", *random_adapter(matrix_shapes(TINY), size=0.5))
-    flags = *ONE_ROW, "-dp", "2", "--enable-admin", "--enable-lora", "--max-model-len", "256"
+    flags = *ONE_ROW, "-dp", "2", "--enable-admin", "--enable-lora", "--profile-dir", tmp_path
     with serve(tmp_path / "log", *flags) as (process, url, _), ThreadPoolExecutor(4) as threads:
 
         def complete(ids=COUNT["prompt_ids"], **fields):
@@ -100,11 +101,24 @@ def test_changes_reach_every_replica_and_a_dead_ones_requests_go_to_the_other(tm
         update = {"model_path": str(TINY)}
         assert call(url, "/update_weights_from_disk", {"model_path": "/no"})[0] == 400
         assert call(url, "/update_weights_from_disk", update)["weight_version"] == 1
-        kill_and_wait(cores_of(process.pid)[0])
-        wait_until(lambda: "after the next update" in (tmp_path / "log").read_text(), 300)
+        write_adapter(adapter, *random_adapter(matrix_shapes(TINY), seed=1, size=0.5))
+        call(url, "/start_profile", {})
+        with long_stream(url) as first, long_stream(url) as second:
+            kill_and_wait(cores_of(process.pid)[0])
+            ends = [b"its replica has stopped" in stream.read() for stream in (first, second)]
+        assert sorted(ends) == [False, True]
+        wait_until(lambda: "is idle until" in (tmp_path / "log").read_text(), 300)
+        assert call(url, "/stop_profile", {})["status"] == "written"
         assert on_both()[9:] == [1] * 9
         assert call(url, "/update_weights_from_disk", update)["weight_version"] == 2
-        assert (series(url, "replicas"), on_both()[9:]) == (2, [2] * 9)
+        assert (series(url, "replicas"), on_both(model="a")[:9]) == (1, adapted[:9])
+        call(url, "/v1/unload_lora_adapter", {"lora_name": "a"})
+        wait_until(lambda: series(url, "replicas") == 2)
+        assert (call(url, "/sleep", {}), complete()[0]) == ({"is_sleeping": True}, 503)
+        call(url, "/wake_up", {})
+        assert on_both()[9:] == [2] * 9
+        assert call(url, "/v1/models/load", {"model": str(TINY)})["object"] == "model"
+        assert (on_both(), series(url, "replicas")) == (plain, 2)
 
         for pid in cores_of(process.pid):
             os.kill(pid, signal.SIGKILL)

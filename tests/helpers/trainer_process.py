@@ -4,6 +4,7 @@ It samples from an engine of its own, and then from one that lies on the devices
 """
 
 import sys
+from unittest import mock
 
 import jax
 import numpy as np
@@ -14,6 +15,7 @@ ADDRESS, RANK = sys.argv[1], int(sys.argv[2])
 jax.distributed.initialize(ADDRESS, 2, RANK, coordinator_bind_address=ADDRESS)
 
 from jaxserve import SamplingParams  # noqa: E402
+from jaxserve.checkpoint import own_rows  # noqa: E402
 from jaxserve.errors import Asleep  # noqa: E402
 from jaxserve.ops.sharding import make_mesh, place  # noqa: E402
 from tests.helpers.llms import PROMPT, assert_close, device_bytes, prompt_logprobs, start  # noqa: E402
@@ -34,12 +36,17 @@ with start(**SMALL) as llm:
     llm.update_weights({name: x.astype(np.float32) * np.float32(1.1) for name, x in stored.items()})
     assert_close(prompt_logprobs(llm), after)
 
-with start(warm=True, devices=jax.devices(), **SMALL) as llm:
+with mock.patch.object(own_rows, "reading", wraps=own_rows.reading) as reading:
+    llm = start(warm=True, devices=jax.devices(), **SMALL)
+assert {each.args[0] for each in reading.call_args_list} == {None, (RANK / 2, (RANK + 1) / 2)}
+with llm:
     assert_close(prompt_logprobs(llm), before)
     (choice,) = llm.generate(PROMPT, GREEDY, use_tqdm=False)[0].outputs
     assert choice.token_ids == choice.logprobs.token_ids[::2].tolist() == COUNT["output_ids"][:6]
     with pytest.raises(ValueError, match="the same calls"):
         llm.generate([5 + RANK])
+    with pytest.raises(ValueError, match="the same calls"):
+        llm.sleep(1) if RANK else llm.update_weights({}, 1)
     with pytest.raises(ValueError, match="maximum context length"):
         llm.generate([5] * 600)
     with pytest.raises(ValueError, match="float32 or bfloat16"):

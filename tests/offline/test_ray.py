@@ -1,8 +1,10 @@
 """Batch jobs on a real, local Ray."""
 
+import asyncio
 import json
 import re
 import sys
+from unittest import mock
 
 import jax
 import psutil
@@ -12,8 +14,10 @@ import pytest
 
 from jaxserve import BatchGenerator
 from jaxserve.cli.main import main
+from jaxserve.config import EngineConfig
 from jaxserve.errors import StartError
-from jaxserve.offline.ray_engines import resources
+from jaxserve.offline import ray_engines
+from jaxserve.offline.ray_engines import EngineActor, resources
 from tests.helpers.processes import ONE_ROW, started
 from tests.helpers.serving import COUNT, OPTIONS, TINY, few_programs, wait_until
 
@@ -45,6 +49,10 @@ def test_a_job_that_loses_a_worker_writes_what_one_engine_writes(tmp_path):
     flags = ["batch", *map(str, ONE_ROW), "--seed=1", "--max-model-len=128", "-i", str(source)]
     output, log = tmp_path / "out.jsonl", tmp_path / "log"
     ray = "--ray=local", "--replicas=2"
+    alone = tmp_path / "alone.jsonl"
+    with few_programs():
+        assert main([*flags, "-o", str(alone)]) == 3
+    output.write_bytes(alone.read_bytes()[:1500])  # as if it had been killed in its third row
     with started(log, "-m", "jaxserve", *flags, "-o", output, *ray) as job:
 
         def is_under_way():
@@ -60,8 +68,6 @@ def test_a_job_that_loses_a_worker_writes_what_one_engine_writes(tmp_path):
         max(workers, key=lambda worker: sum(worker.cpu_times()[:2])).kill()
         assert job.wait(300) == 3, log.read_text()
     assert "An engine has died" in log.read_text()
-    with few_programs():
-        assert main([*flags, "-o", str(alone := tmp_path / "alone.jsonl")]) == 3
     assert (rows_of(output), len(rows_of(output))) == (rows_of(alone), 303)
     before = output.read_bytes()
     assert (main([*flags, "-o", str(output)]), output.read_bytes()) == (3, before)
@@ -77,6 +83,13 @@ def test_the_example_for_ray_data(tmp_path):
     answered, empty = pq.read_table(tmp_path / "out").sort_by("input_response").to_pylist()
     assert (answered["response"], answered["error"]) == ("I reached 29.", None)
     assert (empty["response"], empty["error"]) == (None, "prompt: is empty")
+
+
+def test_any_failure_to_load_is_reported_and_not_waited_for():
+    actor = EngineActor(EngineConfig(load_format="dummy"), False, None)
+    with mock.patch.object(ray_engines, "LocalEngine", side_effect=OSError("no disk")):
+        error = asyncio.run(actor.start())
+    assert (type(error), "no disk" in str(error)) == (StartError, True)
 
 
 def test_a_seeded_row_has_one_reply_in_any_batch():

@@ -55,7 +55,7 @@ class Adapters:
     """
 
     def __init__(self, reader: "AdapterReader", bank: AdapterBank, *, has_digests: bool) -> None:
-        """`has_digests` names each adapter by its contents, for KV that outlasts the process."""
+        """`has_digests` names each adapter by its contents, for KV on disk or for replicas."""
         self._reader, self._bank, self._has_digests = reader, bank, has_digests
         self.digests: dict[int, bytes] = {}
         self._loaded: dict[int, AdapterArrays] = {}
@@ -140,6 +140,13 @@ class AdapterReader:
             peft = read_peft_folder(source, runs_tower=self._runs_tower)
         else:
             tensors = named_arrays(source.tensors)
+            for name, x in tensors.items():
+                if isinstance(x, jax.Array) and not (
+                    x.is_fully_addressable or x.is_fully_replicated
+                ):
+                    raise StartError(
+                        f"{name} is sharded over several processes; replicate it first"
+                    )
             peft = read_peft(source.config, tensors, runs_tower=self._runs_tower)
         self._check_bases(peft)
         factors = {module_name(name): pair for name, pair in peft.factors.items()}

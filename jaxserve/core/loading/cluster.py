@@ -1,7 +1,9 @@
 """Join the hosts of one model through `jax.distributed`, and check that they are alike."""
 
 import dataclasses
+import functools
 import hashlib
+import itertools
 import logging
 import socket
 from pathlib import Path
@@ -9,6 +11,9 @@ from typing import Any
 
 import jax
 import jaxlib
+from jax._src import distributed, xla_bridge
+from jax._src.lib import _jax
+from jax.extend.backend import register_backend_factory
 
 import pallas_kernels
 from jaxserve.checkpoint.fingerprint import sampled_fingerprint
@@ -24,6 +29,7 @@ logger = logging.getLogger(__name__)
 
 JOIN_SECONDS = 3600  # another host may still be downloading
 SILENT_SECONDS = 20  # after which JAX ends every process of the cluster
+_barriers = itertools.count()
 
 # The flags that may differ. Weights are compared by their contents, and only the leader reads most.
 _OWN_FLAGS = {
@@ -49,6 +55,8 @@ def join(config: EngineConfig, takes_updates: bool) -> tuple[EngineConfig, bool]
     facts = _facts(config)
     if config.nnodes > 1:
         _connect(config)
+    else:  # a first collective gives the others only half a minute to come
+        _client().wait_at_barrier(f"jaxserve {next(_barriers)}", 1000 * JOIN_SECONDS)
     facts["devices"] = choose_devices(config)[0].client.platform, jax.local_devices()[0].device_kind
     leader, *others = broadcast.gather({name: str(value) for name, value in facts.items()})
     differences = [
@@ -77,9 +85,9 @@ def join(config: EngineConfig, takes_updates: bool) -> tuple[EngineConfig, bool]
 def _connect(config: EngineConfig) -> None:
     host, port = config.master_addr, config.master_port
     address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
     if config.node_rank == 0:
         try:  # JAX would crash without naming the cause
-            family = socket.AF_INET6 if ":" in host else socket.AF_INET
             socket.create_server((host, port), family=family).close()
         except OSError as error:
             raise StartError(f"host 0 cannot listen at {address}: {error.strerror}") from error
@@ -95,6 +103,16 @@ def _connect(config: EngineConfig) -> None:
         heartbeat_timeout_seconds=SILENT_SECONDS,
         shutdown_timeout_seconds=SILENT_SECONDS // 2,
     )
+    # Gloo would listen at the address of this host's name, which may be loopback or a public one.
+    with socket.socket(family, socket.SOCK_DGRAM) as probe:
+        probe.connect((host, port))  # it sends nothing, and only chooses the route
+        gloo = _jax.make_gloo_tcp_collectives(_client(), hostname=probe.getsockname()[0])
+    make_client = functools.partial(xla_bridge.make_cpu_client, gloo)
+    register_backend_factory("cpu", make_client, priority=0, fail_quietly=False)
+
+
+def _client() -> Any:
+    return distributed.global_state.client
 
 
 def _facts(config: EngineConfig) -> dict[str, Any]:

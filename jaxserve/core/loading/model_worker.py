@@ -146,7 +146,8 @@ class GenerationWorker(ModelWorker):
         if config.enable_lora:
             reader = AdapterReader(config, model.arch, stored, vision)
             bank = AdapterBank(compiler, model.ops, config.max_loras, reader.blank())
-            self.adapters = Adapters(reader, bank, has_digests=bool(config.kv_cache_dir))
+            has_digests = bool(config.kv_cache_dir) or config.data_parallel_size > 1
+            self.adapters = Adapters(reader, bank, has_digests=has_digests)
         if draft and draft.is_built_in:
             weights += self._built_in_weights(draft, model, stored)
         self._pending, draft_model = [placement.params(weights, stored, arch, vision)], None

@@ -1,10 +1,11 @@
 """Replicas as one `CoreLink`: a request goes to one of them, and an operation to all.
 
-Every replica that takes requests is in the same state. One that fails an operation which another
-has carried out is ended. One that ends is started again, and brought to that state first.
+Every replica that takes requests is in the same state. One that fails a change which another has
+made is ended. One that ends is started again, and serves once its weights and adapters are right.
 """
 
 import asyncio
+import contextlib
 import logging
 import time
 from collections import defaultdict
@@ -40,7 +41,7 @@ class _Replica(Destination):
         super().__init__(card.limits, card.config.enable_prefix_caching)
         self.rank, self.process, self.core = rank, process, process.core
         self.gauges = Gauges(0, 0, 0, card.num_compilations)
-        self.has_old_weights = False  # it started after an update, and waits for the next
+        self.is_serving = True  # unless its weights or adapters are not the others'
 
     def call(self, operation: str, *args: Any) -> asyncio.Future[Any]:
         return asyncio.wrap_future(self.core.call(operation, *args))
@@ -72,7 +73,7 @@ class Replicas:
         # The state that a new core has to be brought to.
         self._adapters: dict[int, tuple[str, str]] = {}
         self._is_paused, self._sleep_level = False, 0
-        self._weight_version: int | None = None  # once the weights are not the checkpoint's
+        self._weight_version = 0
         self._next_adapter_id = FIRST_ADAPTER_ID
 
     async def connect(self) -> AnyClient:
@@ -106,7 +107,9 @@ class Replicas:
     def call(self, operation: str, *args: Any) -> Future[Any]:
         async def change() -> Any:
             async with self._changing:
-                return await self._change(operation, *args)
+                result = await self._change(operation, *args)
+                await self._compare()
+                return result
 
         async def to_its_end() -> Any:
             return await asyncio.shield(change())
@@ -115,7 +118,7 @@ class Replicas:
 
     @property
     def _serving(self) -> list[_Replica]:
-        return [replica for replica in self._replicas if not replica.has_old_weights]
+        return [replica for replica in self._replicas if replica.is_serving]
 
     def _route(self, requests: Iterable[CoreRequest], can_move: bool) -> None:
         """Send on each prompt with all its choices, which then share its KV."""
@@ -174,9 +177,10 @@ class Replicas:
             return await self._load_adapter(*args)
         if operation == "replace":
             return await self._swap(*args)
-        if operation == "update_weights":  # a replica that missed some must get the same version
-            args = args[0], (self._weight_version or 0) + 1 if args[1] is None else args[1]
-        result, *_ = await self._on_all(lambda replica: replica.call(operation, *args))
+        if operation == "update_weights":
+            return await self._update_weights(*args)
+        is_vital = not operation.endswith("_profile")
+        result, *_ = await self._on_all(lambda replica: replica.call(operation, *args), is_vital)
         match operation:
             case "drop_adapter":
                 self._adapters.pop(args[0], None)
@@ -186,20 +190,21 @@ class Replicas:
                 self._sleep_level = args[0] if args else 0
                 for replica in self._replicas:
                     replica.forget()
-            case "update_weights":
-                self._has_new_weights(result)
         return result
 
     async def _load_adapter(self, name: str, path: str) -> int:
         adapter_id = self._next_adapter_id = self._next_adapter_id + 1
-        loads = [each.call("load_adapter", name, path, adapter_id) for each in self._replicas]
-        results = await asyncio.gather(*loads, return_exceptions=True)
-        for error in (result for result in results if isinstance(result, Exception)):
-            for replica in self._replicas:
-                replica.core.call("drop_adapter", adapter_id)
-            raise error
+        await self._or_undo(("load_adapter", name, path, adapter_id), ("drop_adapter", adapter_id))
         self._adapters[adapter_id] = name, path
         return adapter_id
+
+    async def _update_weights(self, path: str, version: int | None) -> int:
+        """All read and check the folder before any takes it."""
+        version = self._weight_version + 1 if version is None else version
+        await self._or_undo(("stage_weights", path), ("stage_weights", None))
+        await self._on_all(lambda replica: replica.call("apply_weights", version))
+        self._has_new_weights(version)
+        return version
 
     async def _swap(self, config: EngineConfig, checkpoint: Any) -> ModelCard:
         async def swap(replica: _Replica) -> ModelCard:
@@ -210,24 +215,39 @@ class Replicas:
 
         card = self._common(await self._on_all(swap), config)
         self._adapters = {}
-        self._has_new_weights(None)
+        self._has_new_weights(0)
         return card
 
-    def _has_new_weights(self, version: int | None) -> None:
+    def _has_new_weights(self, version: int) -> None:
         self._weight_version = version
         for replica in self._replicas:
-            replica.has_old_weights = False
             replica.forget()
+
+    async def _compare(self) -> None:
+        """Let those serve that hold what the first serving one does. Files may have changed."""
+        replicas = sorted(self._replicas, key=lambda replica: not replica.is_serving)
+        asked = (replica.call("contents") for replica in replicas)
+        answers = zip(replicas, await asyncio.gather(*asked, return_exceptions=True), strict=True)
+        held = {replica: answer for replica, answer in answers if replica in self._replicas}
+        for replica, contents in held.items():
+            replica.is_serving = contents == next(iter(held.values()))
         self._report([])
 
-    async def _on_all(self, start: Callable[[_Replica], Any]) -> list[Any]:
+    async def _or_undo(self, change: tuple[Any, ...], undo: tuple[Any, ...]) -> None:
+        calls = [replica.call(*change) for replica in self._replicas]
+        results = await asyncio.gather(*calls, return_exceptions=True)
+        for error in (result for result in results if isinstance(result, Exception)):
+            await asyncio.gather(*(x.call(*undo) for x in self._replicas), return_exceptions=True)
+            raise error
+
+    async def _on_all(self, start: Callable[[_Replica], Any], is_vital: bool = True) -> list[Any]:
         """The results of those that succeed. If none does, this raises, and nothing has changed."""
         replicas = [*self._replicas]
         results = await asyncio.gather(*map(start, replicas), return_exceptions=True)
         errors = {r: x for r, x in zip(replicas, results, strict=True) if isinstance(x, Exception)}
         if len(errors) == len(replicas):
             raise next(iter(errors.values()), None) or self.stopped.result()
-        for replica, error in errors.items():
+        for replica, error in errors.items() if is_vital else ():
             replica.core.on_stop(EngineError(f"it could not follow the others: {error}"))
         return [result for result in results if not isinstance(result, Exception)]
 
@@ -281,6 +301,8 @@ class Replicas:
             await self._processes[rank].close()
             await asyncio.sleep(delay)
             delay = min(2 * delay + 1, MAX_DELAY_SECONDS)
+            while self._sleep_level:  # another program may have the memory
+                await asyncio.sleep(1)
             try:
                 replica = await self._restart(rank)
             except (StartError, RequestError, EngineError, OSError) as error:
@@ -294,12 +316,16 @@ class Replicas:
             if config is not self._config:
                 raise StartError("the model was swapped meanwhile")
             for adapter_id, (name, path) in self._adapters.items():
-                await replica.call("load_adapter", name, path, adapter_id)
+                with contextlib.suppress(StartError):  # then it differs from the others
+                    await replica.call("load_adapter", name, path, adapter_id)
             await replica.call("set_paused", self._is_paused)
             if self._sleep_level:
                 await replica.call("sleep", self._sleep_level)
-            replica.has_old_weights = self._weight_version is not None
+            replica.is_serving = False
             self._add(replica)
-        waits = ", and takes requests after the next update" * replica.has_old_weights
-        logger.info("Replica %d is back%s", rank, waits)
+            await self._compare()
+        if replica.is_serving:
+            logger.info("Replica %d is back", rank)
+        else:
+            logger.warning("Replica %d is idle until it has the others' weights and adapters", rank)
         return replica

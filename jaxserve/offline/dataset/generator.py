@@ -41,7 +41,7 @@ class BatchGenerator:
             raise ValueError("sampling: a row has one response, so n must be 1")
         config = engine_config(model, options)
         self._defaults = Defaults(sampling or {}, system, json_schema, reasoning_effort)
-        self._column, self._seed = prompt_column, config.seed
+        self._column = prompt_column
         self._requests = Requests(prompt_column, self._defaults, raw)
         self._engine, self._loop = LocalEngine(config, True), asyncio.new_event_loop()
         self._loop.run_until_complete(
@@ -72,5 +72,5 @@ class BatchGenerator:
             url, fields = self._requests.of(row[self._column])
         except RequestError as error:
             return Answer(error=str(error))
-        fields = seeded(url, self._defaults.fill(url, fields), self._seed, repr(row))
+        fields = seeded(url, self._defaults.fill(url, fields), self._engine.facts.seed, repr(row))
         return answer_of(await self._engine.answer(url, fields))

@@ -152,12 +152,12 @@ class SeveralHosts(Hosts):
 
         threading.Thread(target=beat, name="keep-alive", daemon=True).start()
 
-    def close(self) -> None:
+    def close(self, failure: str | None) -> None:
         """Let the headless hosts go, unless one of them has already gone."""
         was_closed, self._is_closed = self._is_closed, True
         with contextlib.suppress(jax.errors.JaxRuntimeError, ValueError):
             if not was_closed:
-                self.end(None)
+                self.end(failure)
                 jax.distributed.shutdown()
 
     def _launch(self, function: int, *args: Any) -> Any:
