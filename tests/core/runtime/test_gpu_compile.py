@@ -43,6 +43,7 @@ DSPARK = dspark_for(SHALLOW)
 QWEN3_5_4B = shapes.QWEN3_5_4B | {"num_hidden_layers": 2, "full_attention_interval": 2}
 STAGES = "Embedding", "PlainBlock", "Block", "Merger"  # of vision towers
 POOL = {"kv_cache_tokens": 65_536}
+CUBLAS_WORKSPACE = 2**22
 
 
 def of_length(*lengths):
@@ -176,7 +177,8 @@ def check_shape(folder, config, *lengths, has_tower=False):
         assert_one_graph_in_place(built, runner.state)
         assert built.num_calls("grouped_matmul") >= 2 * len(arch.expert_layers)
         figures[program.length] = built.num_kernels, temporary_bytes(built)
-        assert temporary_bytes(built) < down + program.length * token_bytes(arch)
+        allowed = max(down, CUBLAS_WORKSPACE) + program.length * token_bytes(arch)
+        assert temporary_bytes(built) < allowed
     for at, program in enumerate({p.name: p for p in programs if p.name in STAGES}.values()):
         assert program.compile(folder / f"tower{at}").outside_graphs == []  # at its largest
     assert figures
