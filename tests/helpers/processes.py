@@ -56,7 +56,7 @@ def started(log_path, *words, **environment):
 @contextlib.contextmanager
 def serve(log_path, *flags, **environment):
     """-> the process, its URL and the rest of its banner."""
-    command = [sys.executable, ROOT / "serve.py", "--port", "0", *flags]
+    command = [sys.executable, ROOT / "serve.py", *flags, "--port", "0"]
     with log_path.open("w") as log:
         options = {"stdout": subprocess.PIPE, "stderr": log, "env": os.environ | environment}
         with subprocess.Popen(command, text=True, **options) as process:

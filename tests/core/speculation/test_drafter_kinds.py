@@ -9,6 +9,7 @@ from unittest import mock
 import jax
 import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 
 from jaxserve.checkpoint.source import Source
 from jaxserve.errors import StartError
@@ -240,3 +241,19 @@ def test_a_drafter_that_does_not_fit_is_refused(tmp_path, name, changes, cause):
     model, draft = pair(name)
     with pytest.raises(StartError, match=f"^--draft .*{cause}"):
         start_engine(model, draft=str(edited_copy(draft, tmp_path, **changes)))
+
+
+def test_qwen3_nexts_head_loads_under_the_names_that_qwen3_5_kept(tmp_path):
+    path = write_family("qwen3_next", tmp_path) / "model.safetensors"
+    tensors = load_file(path)
+    layer = next(name.partition("self_attn")[0] for name in tensors if "self_attn" in name)
+    norm = tensors["model.norm.weight"]
+    head = {k.replace(layer, "mtp.layers.0."): v for k, v in tensors.items() if k.startswith(layer)}
+    head |= {
+        f"mtp.{x}.weight": norm for x in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden")
+    }
+    head["mtp.fc.weight"] = np.eye(len(norm), 2 * len(norm), dtype=norm.dtype)
+    save_file(tensors | head, path)
+    with running(tmp_path, draft="mtp", adaptive_speculation=False) as engine:
+        reply = generate(engine, [5, 6, 7], max_tokens=9, ignore_eos=True)
+        assert (len(reply.token_ids), speculation_counts(engine)["num_drafts"] > 0) == (9, True)
