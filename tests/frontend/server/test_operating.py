@@ -91,6 +91,9 @@ def test_truncation_keeps_the_bos_that_the_tokenizer_adds_and_echo_hides_it(tmp_
         (choice,) = server.complete("12345", return_token_ids=True, **fields)["choices"]
         assert choice["prompt_token_ids"] == [541, *library.encode("45").ids[1:]]
         assert server.complete("12345", echo=True, **fields)["choices"][0]["text"][:2] == "45"
+        # The cut falls inside a character, so the echoed text has other tokens than the prompt.
+        (choice,) = server.complete("a日", echo=True, logprobs=0, **fields)["choices"]
+        assert len(choice["logprobs"]["text_offset"]) == len(choice["logprobs"]["tokens"]) == 4
 
 
 def test_a_message_of_the_responses_api_needs_content(tiny):

@@ -55,8 +55,7 @@ class CompletionReply(ChoicesReply):
                 if cut and body.add_special_tokens:
                     num_added = len(text.tokenizer.frame(1, add_special_tokens=True).special_ids[0])
             kept = cut.apply(token_ids, window, params.max_tokens, num_added) if cut else token_ids
-            shown = text.tokenizer.decode(kept[num_added:]) if num_added else kept
-            self._prompts.append(prompt if len(kept) == len(token_ids) else shown)
+            self._prompts.append(prompt if len(kept) == len(token_ids) else kept[num_added:])
             return kept
 
         requests = builder.prepare(
@@ -131,8 +130,9 @@ class CompletionReply(ChoicesReply):
         prompt, tokenizer = self._prompts[request.index // request.params.n], self._tokenizer
         if isinstance(prompt, str):
             return tokenizer.offsets(prompt, add_special_tokens=self._body.add_special_tokens)
-        loses_space = tokenizer.adds_leading_space and tokenizer.token_bytes(prompt[0])[:1] == b" "
-        return Offsets(-loses_space).of(map(tokenizer.token_bytes, prompt))
+        pieces, added = [*map(tokenizer.token_bytes, prompt)], len(request.prompt_ids) - len(prompt)
+        loses_space = tokenizer.adds_leading_space and b"".join(pieces[:1]).startswith(b" ")
+        return [0] * added + Offsets(-loses_space).of(pieces)
 
     def _prompt_text(self, request: Request) -> str:
         prompt = self._prompts[request.index // request.params.n]
