@@ -138,7 +138,7 @@ def test_language_model_only_leaves_a_tower_out_if_there_is_one():
         (LLAMA | {"use_qk_norm": True}, "use_qk_norm"),
         (QWEN3 | {"qkv_bias": True}, "qkv_bias"),
         (QWEN2 | {"use_mrope": True}, "use_mrope"),
-        (QWEN2 | {"is_causal": False}, "is_causal = false it cannot generate"),
+        (QWEN2 | {"is_causal": False}, "not causal it cannot generate"),
         (LLAMA | {"rope_parameters": {"short_mscale": 1.2}}, "short_mscale"),
         (LLAMA | {"rope_parameters": {"mrope_interleaved": False}}, "mrope_interleaved"),
         (LLAMA | {"rope_theta": 10**400}, "rope_theta must be a positive number"),

@@ -142,6 +142,8 @@ SAMPLES = {
     "--override-generation-config": """'{"top_k": 1}'""",
     "--models": """'[["model", ["a"]]]'""",
     "--max-loaded-models": "1",
+    "--nnodes": "2 --tensor-parallel-size 2",
+    "--node-rank": "1 --nnodes 2 --tensor-parallel-size 2",
 }
 
 
@@ -149,7 +151,7 @@ def settings(line):
     """All that `serve` acts on."""
     args = parsed(line)
     runner, args.runner = args.runner, "auto"  # which may ask the hub
-    return model_set(args), serve.server_options(args), runner
+    return model_set(args), serve.server_options(args), runner, args.headless
 
 
 def test_every_accepted_flag_has_an_effect_or_a_reason():

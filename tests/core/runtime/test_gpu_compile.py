@@ -143,8 +143,8 @@ def check_step_on(tmp_path, card, length):
 def test_a_quantised_step_is_one_graph_and_widens_no_matrix(tmp_path, kind, size):
     flags = {"quantization": kind, "kv_cache_dtype": "fp8", "tensor_parallel_size": size}
     shape = QWEN3_4B | {"num_hidden_layers": 2}
-    worker, programs = trace_engine(tmp_path, shape, is_wanted=of_length(1), **flags | POOL)
-    built = build(programs, tmp_path, "forward", 1)
+    worker, programs = trace_engine(tmp_path, shape, is_wanted=of_length(1, 8), **flags | POOL)
+    built = build(programs, tmp_path, "forward", worker.runner.token_buckets.pad(1))
     assert built.num_calls("quantised_matmul") >= 8
     assert temporary_bytes(built) < 2560 * 4096 // 2  # the smallest matrix, as it is quantised
     if size == 1:
