@@ -17,8 +17,9 @@ from jaxserve.checkpoint.opening import open_tensors
 from jaxserve.checkpoint.quantisation import rounding
 from jaxserve.cli.main import main
 from tests.helpers.adapters import matrix_shapes, random_adapter, write_adapter
-from tests.helpers.processes import ONE_ROW, call, free_port, serve, started
-from tests.helpers.serving import TINY, Served, edited_copy, start_engine
+from tests.helpers.processes import ONE_ROW, call, free_port, series, serve, started
+from tests.helpers.serving import COUNT, TINY, Served, edited_copy, start_engine
+from tests.helpers.speculating import draft_flag
 from tests.helpers.training import write_blurred, write_trained
 
 pytestmark = pytest.mark.skipif(
@@ -89,6 +90,29 @@ def test_two_hosts_answer_as_one_process_does_and_end_when_one_dies(tmp_path):
                 follower.kill()
                 assert b'"error"' in reply.read()
             assert leader.wait(60) == 1
+
+
+def test_a_drafter_on_the_device_and_stored_kv_on_two_hosts_which_then_stop_together(tmp_path):
+    flags = ["--model", TINY, "-tp=2", "-n=2", f"--master-port={free_port()}", "--hedge=1"]
+    flags += ["--draft", draft_flag("tiny-dspark"), "--no-adaptive-speculation", "--max-num-seqs=1"]
+    flags += ["--num-speculative-tokens=2", "--max-num-batched-tokens=8", "--kv-cache-tokens=64"]
+    flags += ["--kv-offloading-size=0.01"]
+    prompt, wanted = COUNT["prompt_ids"] + COUNT["output_ids"][:20], COUNT["output_ids"][20:32]
+    with (
+        started(tmp_path / "1", "serve.py", *flags, "-r=1", "--headless") as follower,
+        serve(tmp_path / "0", *flags) as (leader, url, _),
+    ):
+        body = {"temperature": 0, "max_tokens": 12, "return_token_ids": True}
+        for _ in range(2):
+            (choice,) = call(url, "/v1/completions", body | {"prompt": prompt})["choices"]
+            assert choice["token_ids"] == wanted
+            call(url, "/v1/completions", body | {"prompt": [7] * 52})  # which evicts the other
+        assert series(url, "external_prefix_cache_hits_total") > 0
+        assert series(url, "spec_decode_num_accepted_tokens_total") > 0
+        follower.terminate()  # it stays for as long as the leader serves
+        assert call(url, "/v1/completions", body | {"prompt": prompt})["choices"] == [choice]
+        leader.terminate()
+        assert (leader.wait(60), follower.wait(60)) == (0, 0)
 
 
 def test_hosts_that_differ_refuse_to_start_and_say_how(tmp_path):

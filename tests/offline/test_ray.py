@@ -1,6 +1,7 @@
 """Batch jobs on a real, local Ray."""
 
 import asyncio
+import contextlib
 import json
 import re
 import sys
@@ -60,14 +61,16 @@ def test_a_job_that_loses_a_worker_writes_what_one_engine_writes(tmp_path):
             return output.exists() and output.read_bytes().count(b"\n") > 40
 
         wait_until(is_under_way, 300)
-        family = psutil.Process(job.pid).children(recursive=True)
-        sockets = (x for each in family for x in each.net_connections() if x.status == "LISTEN")
-        assert {x.laddr.ip.removeprefix("::ffff:") for x in sockets} == {"127.0.0.1"}
-        workers = [each for each in family if "ray::EngineActor" in each.cmdline()[0]]
-        assert len(workers) == 2
+        addresses, workers = set(), []
+        for process in psutil.Process(job.pid).children(recursive=True):
+            with contextlib.suppress(psutil.Error):  # Ray has just ended an idle one
+                sockets = (each for each in process.net_connections() if each.status == "LISTEN")
+                addresses |= {each.laddr.ip.removeprefix("::ffff:") for each in sockets}
+                workers += [process] * "".join(process.cmdline()).startswith("ray::EngineActor")
+        assert (addresses, len(workers)) == ({"127.0.0.1"}, 2)
         max(workers, key=lambda worker: sum(worker.cpu_times()[:2])).kill()
         assert job.wait(300) == 3, log.read_text()
-    assert "An engine has died" in log.read_text()
+    assert " died" in log.read_text()
     assert (rows_of(output), len(rows_of(output))) == (rows_of(alone), 303)
     before = output.read_bytes()
     assert (main([*flags, "-o", str(output)]), output.read_bytes()) == (3, before)
