@@ -134,7 +134,7 @@ def _fit(layout: _Layout) -> str:
         return f"yes, with texts of up to {limits.max_model_len:,} tokens"
     return (
         f"yes, with a window of {limits.max_model_len:,} tokens, {limits.max_num_seqs} requests at "
-        f"once and a KV cache of {limits.num_pages * PAGE_TOKENS:,} tokens"
+        f"once and a KV cache of {limits.kv_cache_tokens:,} tokens"
     )
 
 

@@ -39,7 +39,7 @@ FIRST_ADAPTER_ID = 2**32  # above those that a core gives the adapters of its fl
 class _Replica(Destination):
     def __init__(self, rank: int, process: CoreProcess, card: ModelCard) -> None:
         super().__init__(card.limits, card.config.enable_prefix_caching)
-        self.rank, self.process, self.core = rank, process, process.core
+        self.rank, self.core = rank, process.core
         self.gauges = Gauges(0, 0, 0, card.num_compilations)
         self.is_serving = True  # unless its weights or adapters are not the others'
 

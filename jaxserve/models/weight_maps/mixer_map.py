@@ -5,13 +5,20 @@ from collections.abc import Iterator
 import jax.numpy as jnp
 from jax import Array
 
-from jaxserve.checkpoint.configs.records import Architecture, Attention, DeltaNet, Latent, ShortConv
+from jaxserve.checkpoint.configs.records import (
+    Architecture,
+    Attention,
+    DeltaNet,
+    Latent,
+    Mixer,
+    ShortConv,
+)
 from jaxserve.checkpoint.tensors import Shape
 from jaxserve.models.weight_maps.weight import Weight, norm, projection, reshaped, within
 from jaxserve.ops.operations import bind
 
 
-def mixer_weights(arch: Architecture, mixer: Attention | DeltaNet | ShortConv) -> Iterator[Weight]:
+def mixer_weights(arch: Architecture, mixer: Mixer) -> Iterator[Weight]:
     if isinstance(mixer, DeltaNet):
         return within("delta/", "linear_attn.", _delta_weights(arch, mixer))
     if isinstance(mixer, ShortConv):
